@@ -1,13 +1,13 @@
 """Seeded operands, plain NumPy answers, and the one rule for whether an output is right."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tierbench_kernels.backend import TF32, Constants
-from tierbench_kernels.backends.host import aligned_copy
+from tierbench_kernels.backends.host import aligned_copy, aligned_empty
 from tierbench_kernels.precision import ELEMENTS, Array, Element
 from tierbench_kernels.problem import THRESHOLD_LEVELS, ConvProblem, Epilogue, Operand, Problem
 from tierbench_kernels.weightless import values_of
@@ -15,14 +15,20 @@ from tierbench_kernels.weightless import values_of
 # Recorded with every result: zeros or sparse data would run faster than a real network's.
 DISTRIBUTION = "dense uniform: floats in [-1, 1), integers over their whole set"
 _ROUNDOFF = 2.0**-24
+# A language model's matrices are taken in parts, whose temporaries stay in the caches.
+_DRAWN_AT_ONCE = 2**14
+_COLUMNS_AT_ONCE = 256
 
 
 def random_values(operand: Operand, rng: np.random.Generator) -> Array:
     element = operand.element
     values: Array
     if element.limits is None:
-        values = 2 * rng.random(operand.shape, np.float32) - 1
-    elif element.name == "binary":
+        values = aligned_empty(operand.shape, element.dtype)
+        for part in np.array_split(values.reshape(-1), 1 + operand.size // _DRAWN_AT_ONCE):
+            part[:] = 2 * rng.random(part.size, np.float32) - 1
+        return values
+    if element.name == "binary":
         values = 2 * rng.integers(0, 2, operand.shape, np.int8) - 1
     else:
         values = rng.integers(*element.limits, size=operand.shape, dtype=element.dtype, endpoint=True)
@@ -129,19 +135,27 @@ def _sums(
     problem: Problem, inputs: Sequence[Array], constants: Constants, algorithm: str | None
 ) -> tuple[Array, Array | float]:
     left = inputs[0].astype(np.float64)
-    right = (inputs[1] if constants.weights is None else constants.weights).astype(np.float64)
+    right = inputs[1] if constants.weights is None else constants.weights
     if isinstance(problem, ConvProblem):
-        sums, right = _convolve(problem, left, right), right.reshape(-1, problem.filters)
+        sums, right = _convolve(problem, left, right.astype(np.float64)), right.reshape(-1, problem.filters)
     else:
-        sums = left @ right
+        sums = _by_columns(lambda part: left @ part, right)
     if problem.types.result.limits is not None:
         return sums, 0.0
-    largest, reach = np.abs(left).max(), np.abs(right).sum(axis=-2, keepdims=True)
+    largest = np.abs(left).max()
+    reach = _by_columns(lambda part: np.abs(part, out=part).sum(axis=-2, keepdims=True), right)
     roundoffs = (64 + math.sqrt(problem.depth)) * largest * reach
     if algorithm == TF32:
-        spread = largest * np.linalg.norm(right, axis=-2, keepdims=True)
+        spread = largest * _by_columns(lambda part: np.linalg.norm(part, axis=-2, keepdims=True), right)
         return sums, roundoffs + 2.0**14 * np.abs(sums) + 2.0**16 * spread
     return sums, roundoffs
+
+
+def _by_columns(function: Callable[[Array], Array], matrix: Array) -> Array:
+    """The function gets a float64 copy of a few columns at a time."""
+    starts = range(0, matrix.shape[-1], _COLUMNS_AT_ONCE)
+    parts = (matrix[..., start : start + _COLUMNS_AT_ONCE].astype(np.float64) for start in starts)
+    return np.concatenate(list(map(function, parts)), axis=-1)
 
 
 def _store(element: Element, values: Array) -> Array:

@@ -74,3 +74,15 @@ def test_bytes_read_match_a_count_of_the_pixels_that_taps_meet(problem):
         host_activation_bytes(problem)
         == len(met) * problem.batch * problem.channels + 4 * problem.output.size
     )
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_matrix_taken_in_parts_has_the_values_and_the_answer_of_the_whole(batch):
+    problem = GemmProblem(m=2, n=601, k=67, batch=batch)
+    (left,), constants = random_operands(problem, 5)
+    drawn = 2 * np.random.default_rng(5).random(left.size + constants.weights.size, np.float32) - 1
+    assert np.array_equal(constants.weights.ravel(), drawn[left.size :])
+    right, found = constants.weights.astype(np.float64), answer(problem, [left], constants)
+    slack = (64 + 67**0.5) * 2.0**-24 * np.abs(left).max() * np.abs(right).sum(axis=-2, keepdims=True)
+    assert found.low == pytest.approx(left @ right - slack, abs=2e-6)
+    assert found.high == pytest.approx(left @ right + slack, abs=2e-6)

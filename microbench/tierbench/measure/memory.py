@@ -138,7 +138,7 @@ def _step_bytes(job: KernelJob) -> int:
 
 
 def _scratch_bytes(problem: Problem) -> int:
-    """The float64 reference with its temporaries, or a library's unrolled convolution if that is larger."""
+    """The temporaries of the float64 reference or of packing, or a library's unrolled convolution."""
     inputs = sum(operand.size for operand in problem.inputs)
     weights = problem.weights.size if problem.weights else 0
     unrolled = 0
