@@ -41,6 +41,11 @@ def test_memory_of_llama_70b(tmp_path):
     assert model.weight_bytes("int4-int8") == pytest.approx(70.55e9 / 2, rel=1e-3)
 
 
+def compressed(weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}}
+
+
 @pytest.mark.parametrize(
     ("fields", "precision"),
     [
@@ -50,10 +55,15 @@ def test_memory_of_llama_70b(tmp_path):
         ({"quantization_config": {"quant_method": "bitnet"}}, "ternary-int8"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "int4-int8"),
         ({"quantization_config": {"load_in_8bit": True, "load_in_4bit": False}}, "int8"),
+        (compressed({"num_bits": 4, "type": "int"}), "int4-int8"),
+        (compressed({"num_bits": 8, "type": "float"}), "fp32"),
+        (compressed(None), "fp32"),
     ],
 )
 def test_stored_precision(fields, precision, tmp_path):
-    assert read_architecture(saved(tmp_path, LLAMA | fields)).precision == precision
+    model = read_architecture(saved(tmp_path, LLAMA | fields))
+    assert model.precision == precision
+    assert ("output head in floats" in " ".join(model.notes)) == ("int" in precision)
 
 
 def test_what_is_assumed_is_said(tmp_path):

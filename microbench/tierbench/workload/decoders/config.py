@@ -1,8 +1,9 @@
 """Reads a Hugging Face config.json. An optional field that is absent means what it does to transformers."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tierbench.errors import InputError
 from tierbench.workload.decoders.architecture import Architecture
@@ -35,6 +36,10 @@ _ACTIVATIONS = {
 }
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _EXPORT = "export the model to ONNX and give that file"
+_FLOAT_ENDS = (
+    "a quantized checkpoint often keeps its embeddings and output head in floats, "
+    "and is then larger and slower than with the integers that are assumed for them"
+)
 
 
 def is_config(model: str | Path) -> bool:
@@ -162,12 +167,21 @@ def _stored_precision(fields: Fields, family: str, floats: str) -> tuple[str, tu
     if not isinstance(stated, dict):
         raise fields.misfit("quantization_config", "a table of fields")
     if family == "bitnet" or stated.get("quant_method") == "bitnet":
-        return "ternary-int8", ()
+        return "ternary-int8", (_FLOAT_ENDS,)
     for bits, precision in ((4, "int4-int8"), (8, "int8")):
-        if stated.get("bits") == bits or stated.get(f"load_in_{bits}bit"):
-            return precision, ()
+        if bits in (stated.get("bits"), _compressed_bits(stated)) or stated.get(f"load_in_{bits}bit"):
+            return precision, (_FLOAT_ENDS,)
     unknown = f"its quantization, {str(stated.get('quant_method'))[:40]!r}, matches no precision here"
     return floats, (f"{unknown}; choose the nearest with --precision",) if stated else ()
+
+
+def _compressed_bits(stated: Mapping[str, Any]) -> object:
+    """The compressed-tensors format lists groups of layers. Only one group of integers has one width."""
+    try:
+        (group,) = stated["config_groups"].values()
+        return group["weights"]["num_bits"] if group["weights"]["type"] == "int" else None
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
 
 
 def _name(path: Path) -> str:
