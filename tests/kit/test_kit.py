@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import pickle
+import runpy
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,13 @@ import onnx
 import pytest
 
 import tierbench
+from decoder_configs import LLAMA, saved
 from tierbench.api import kits
 from tierbench.render.terminal import print_results
 from tierbench.results import read_results
 from tierbench.runtimes.reference import Expected
 from tierbench.runtimes.returned import fault_of
+from tierbench.workload.kit.sheets import About, read_about
 from tierbench.workload.trained import FOLDER
 
 NAMES = [f"generic-tiny-{number}" for number in range(5)] + ["generic-stem-0", "generic-dense-0"]
@@ -124,6 +127,13 @@ def test_what_comes_back_is_a_profile_that_says_whose_word_it_is(kit, tmp_path, 
     assert PROXY in capsys.readouterr().out
 
 
+def test_a_language_model_on_it_says_whose_word_it_is_too(kit, tmp_path):
+    config, results = saved(tmp_path, LLAMA), tierbench.import_(kit)
+    own, other = tierbench.predict(config, device=results, precisions=["fp32", "int8"]).generations
+    assert "self-reported" in " ".join(own.notes)
+    assert "its kit was not timed in int8" in other.reason
+
+
 def test_openvino_runs_it_in_fp32_whatever_its_default(sent, tmp_path):
     if importlib.util.find_spec("openvino") is None:
         pytest.skip("needs the openvino extra")
@@ -211,13 +221,13 @@ def test_no_tolerance_passes_what_only_has_the_right_range(precision):
 
 def test_missing_rows_lower_the_coverage_in_a_sheet_as_a_spreadsheet_saves_it(kit):
     lines = ["Acme's times;;", ";;", "Case;Latency (\u00b5s);Precision", f"{FIRST}.onnx;1.250,5;Float32"]
-    lines += [f"{SECOND};failed;", f"{THIRD};2 ms;", "resnet50;9;fp32", f"{NAMES[3]};#DIV/0!;"]
+    lines += [f"{SECOND};error 12;", f"{THIRD};2 ms;", "resnet50;9;fp32", f"{NAMES[3]};#DIV/0!;"]
     (kit / "timings.csv").write_text("\r\n".join(lines), "utf-16")
     (kit / "about.csv").unlink()
     results = tierbench.import_(kit)
     times = {record.name: record.seconds for record in results.records if record.seconds}
     assert times == pytest.approx({FIRST: 1250.5e-6, THIRD: 2e-3})
-    assert reasons(results, "skipped")[SECOND] == "failed"
+    assert reasons(results, "skipped")[SECOND] == "error 12"
     reported = results.cost_models[0].reported
     assert (reported.fitted, reported.cases, reported.sdk, reported.transfers_timed) == (2, 7, None, None)
     assert "not in this kit: resnet50" in " ".join(results.warnings)
@@ -238,6 +248,19 @@ def test_what_cannot_be_read_is_refused_by_its_line(kit, name, text, message):
     (kit / name).write_text(text)
     with pytest.raises(tierbench.InputError, match=message):
         tierbench.import_(kit)
+
+
+def test_an_about_sheet_with_its_row_cleared_says_nothing(tmp_path):
+    (tmp_path / "about.csv").write_text("device,sdk,threads,transfers_timed\n,,,\n")
+    assert read_about(tmp_path) == About()
+
+
+def test_the_script_says_once_that_its_sdk_is_not_installed(sent, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    monkeypatch.setattr(sys, "argv", ["time_kit.py", "--sdk", "openvino"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(sent / "time_kit.py"), run_name="__main__")
+    assert capsys.readouterr().err.count("pip install openvino") == 1
 
 
 def test_a_case_cannot_be_named_after_a_path(kit):

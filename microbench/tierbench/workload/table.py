@@ -71,7 +71,9 @@ class Row:
         )
 
 
-def read_table(path: Path, is_header: Callable[[Collection[str]], bool], expected: str) -> list[Row]:
+def read_table(
+    path: Path, is_header: Callable[[Collection[str]], bool], expected: str, optional: bool = False
+) -> list[Row]:
     """The rows under the first one whose names satisfy `is_header`. `expected` describes that to the user."""
     with open_input(path, "a CSV file", MAX_FILE_BYTES) as file:
         text = decode_text(path, file.read())
@@ -100,7 +102,7 @@ def read_table(path: Path, is_header: Callable[[Collection[str]], bool], expecte
         rows.append(row)
     if rows and _TOTAL.fullmatch(next(filter(None, rows[-1].cells.values()))):
         rows.pop()
-    if not rows:
+    if not (rows or optional):
         raise InputError(f"{path}: there are no rows under the header")
     return rows
 

@@ -42,6 +42,7 @@ def generation_of(
     kv_precision = precision if precision in _FLOATS else "fp32" if priced else shape.dtype or "fp32"
     decode = Pass(1, context, batch, precision, kv_precision)
     seated = device if isinstance(device, Roofs) else None
+    kit_notes = seated.kit_notes(precision) if seated else []
     case = Generation(
         model=model.name,
         device=device.name,
@@ -52,7 +53,7 @@ def generation_of(
         context=context,
         longest_context=shape.longest_context,
         memory=_memory_fit(shape, decode, memory_bytes(device)),
-        notes=notes,
+        notes=notes + kit_notes,
     )
     if not isinstance(device, Roofs | Sheet):
         return case.model_copy(update={"status": "unsupported", "reason": _ON_OVERLAY})
@@ -75,7 +76,10 @@ def generation_of(
     reason = next((each.reason for each in estimates.values() if each.reason), None)
     if not phases["decode"].bound_seconds:
         command = "calibrate" if priced else "roofs"
-        reason = f"{device.name} lacks a roof; run `tierbench {command} --precision {precision}` there"
+        fix = f"; run `tierbench {command} --precision {precision}` there"
+        reason = f"{device.name} lacks a roof" + (
+            f", as its kit was not timed in {precision}" if kit_notes else fix
+        )
     known = any(each.bound_seconds or each.estimate_seconds for each in phases.values())
     outcome = {"status": "ok" if known else "unsupported", "reason": reason}
     return case.model_copy(update={**phases, **outcome, "warnings": list(dict.fromkeys(warnings))})

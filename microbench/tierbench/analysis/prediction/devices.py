@@ -62,6 +62,11 @@ class Roofs:
     def _is_kit(self) -> bool:
         return any(model.reported for model in self.cost_models)
 
+    def kit_notes(self, precision: str) -> list[str]:
+        """Whose word its figures are. There are none where tierbench measured them."""
+        reported = self._is_kit and nearest_model(self.cost_models, precision, self.threads).reported
+        return [f"it rests on {reported.summary}", _INFERRED] if reported else []
+
     def predict(self, graph: Graph) -> Prediction:
         if self._is_kit and graph.precision not in self.precisions:
             if graph.precision == "fp32" and not graph.retyped:  # as the SDK narrowed the kit's own files
@@ -114,7 +119,7 @@ class Roofs:
             "coverage": found.coverage,
             "uncovered": [UncountedNode(**dataclasses.asdict(node)) for node in found.uncovered],
             "warnings": list(found.warnings),
-            "notes": [f"it rests on {model.reported.summary}", _INFERRED] if model.reported else [],
+            "notes": self.kit_notes(graph.precision),
             "layers": layers,
         }
 

@@ -22,7 +22,7 @@ _SPELLINGS = {
 }
 _PRECISIONS = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others)}
 _ANSWERS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0"), False)
-_FIGURE = re.compile(r"(?!#).*\d")  # not a word, or a spreadsheet's error such as #DIV/0!
+_FIGURE = re.compile(r"(?!#)\W*\d")  # not words, such as `error 12`, or a spreadsheet's #DIV/0!
 _UNSAID = ("", "unknown", "na")
 _ABOUT_COLUMNS = ("device", "sdk", "threads", "transfers_timed")
 _MOST_CHARACTERS = 300
@@ -77,9 +77,10 @@ def read_about(folder: Path) -> About:
     path = inside(folder, ABOUT)
     if not os.path.lexists(path):
         return About()
-    row, *others = read_table(
-        path, lambda names: {"device", "sdk"} <= {*names}, f"the columns {', '.join(_ABOUT_COLUMNS)}"
-    )
+    expected = f"the columns {', '.join(_ABOUT_COLUMNS)}"
+    if not (rows := read_table(path, lambda names: {"device", "sdk"} <= {*names}, expected, optional=True)):
+        return About()
+    row, *others = rows
     if others:
         raise others[0].error("a kit describes one device, in one row; remove the others")
     device, sdk, threads, transfers = (_said(row, column) for column in _ABOUT_COLUMNS)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import csv
+import importlib.util
 import itertools
 import json
 import multiprocessing
@@ -231,6 +232,8 @@ def main() -> int:
         0 < value < 1e6 for value in (options.threads, options.memory_mb, options.timeout, options.seconds)
     ):
         parser.error("--threads, --seconds, --memory-mb and --timeout must be above 0, and under a million")
+    if options.sdk != "yours" and importlib.util.find_spec(options.sdk) is None:
+        parser.error(f"{options.sdk} is not installed; run `pip install {options.sdk}`")
 
     cases = json.loads((KIT / "kit.json").read_bytes())["cases"]
     found: dict[str, Any] = {case["name"]: {"samples": []} for case in cases}
