@@ -10,6 +10,7 @@ from tierbench.analysis.language import estimates
 from tierbench.api.language import phase_subjects
 from tierbench.errors import InputError
 from tierbench.render import terminal
+from tierbench.render.generation_tables import memory_table, speed_table
 from tierbench.results.files import read_document
 
 HIDDEN, WIDE, BLOCKS, WORDS, KEYS = 256, 512, 6, 1000, 64
@@ -126,6 +127,13 @@ def test_a_context_past_the_longest_is_said(config, card):
     assert [each.context for each in tierbench.predict(path, device="l4").generations] == [128, 1024]
 
 
+def test_a_context_without_positions_neither_fits_nor_sizes_the_cache(config):
+    path = config(model_type="gpt2", max_position_embeddings=1024, num_key_value_heads=None)
+    cases = tierbench.predict(path, device="l4", contexts=[512, 4096]).generations
+    assert [row[-1] for row in speed_table(cases).rows] == ["yes", "-"]
+    assert "512" in memory_table(cases).rows[0]
+
+
 def test_a_context_needs_a_config_with_free_axes(config):
     for model, keywords in (("mlp", {}), (config(), {"dims": {"past": 3}}), (config(), {"contexts": [0]})):
         with pytest.raises(InputError, match="--context"):
@@ -140,9 +148,17 @@ def test_a_model_too_large_to_run_is_refused_before_measuring(config):
 def test_kernels_get_one_blocks_shapes_in_both_phases(config):
     problems = {each.name: each.problem for each in phase_subjects(config(), ["int8"], [], [32])}
     shapes = {name: (each.m, each.n, each.k, each.precision) for name, each in problems.items()}
-    assert shapes["up, decode at 32"] == (1, WIDE, HIDDEN, "int8")
-    assert shapes["down, prefill of 32"] == (32, HIDDEN, WIDE, "int8")
-    assert shapes["logits, decode at 32"] == (1, WORDS, HIDDEN, "int8")
+    assert shapes["decode at 32: up"] == (1, WIDE, HIDDEN, "int8")
+    assert shapes["prefill of 32: down"] == (32, HIDDEN, WIDE, "int8")
+    assert shapes["decode at 32: logits"] == (1, WORDS, HIDDEN, "int8")
+
+
+def test_a_shape_too_large_for_memory_is_skipped_and_the_rest_are_timed(config):
+    path = config(vocab_size=2**24, hidden_size=2**14, head_dim=2, intermediate_size=8)
+    found = tierbench.kernels(path, backends=["native"], contexts=[2], threads=[1], budget_seconds=0.03)
+    (skipped,) = [each for each in found.records if each.status != "ok"]
+    assert skipped.name == "decode at 2: logits" and "too large for memory" in skipped.reason
+    assert {each.cache for each in found.records if each.name.endswith("down")} == {"cold"}
 
 
 def test_it_is_printed_saved_drawn_and_exported(config, card, tmp_path, capsys):

@@ -97,7 +97,7 @@ def phase_subjects(
     precisions = precisions or [read_architecture(os.fspath(path)).precision]
     return [
         Subject(
-            f"{layer.name.rpartition('/')[2]}, {phase}",
+            f"{phase}: {layer.name.rpartition('/')[2]}",  # a narrow table keeps a name's end
             dataclasses.replace(work.problem, epilogue=None),
             model.graph.batch,
         )

@@ -10,6 +10,7 @@ from tierbench.results.diagnoses import DiagnosedGeneration, Remedy
 from tierbench.results.generations import Generation, Part, Phase
 
 _LIMITS = {"weights": "the weights' bandwidth", "KV cache": "the KV cache's bandwidth", "compute": "compute"}
+_FITS = {True: "yes", False: "NO", None: "unknown"}
 _BEYOND = " is extrapolated to "
 _WORTHWHILE_SPEEDUP = 1.05
 _KEYS: dict[str, Callable[[Generation], str]] = {
@@ -57,7 +58,7 @@ def speed_table(cases: Sequence[Generation], intervals: bool = False) -> Table:
             rate(each.decode.estimate_tokens_per_second),
             _rate_interval(each) if intervals else UNKNOWN,
             each.decode.limit or UNKNOWN,
-            {True: "yes", False: "NO", None: "unknown"}[each.memory.fits],
+            _FITS[each.memory.fits] if _has_positions(each) else UNKNOWN,
         ]
         for each in cases
     ]
@@ -83,7 +84,7 @@ def memory_table(cases: Sequence[Generation]) -> Table:
     titles = ("weights", "KV cache", "at context", "device's, memory", "longest context, that fits")
     rows = []
     for label, own in grouped(cases, labels.own).items():
-        last = max(own, key=lambda each: each.context)
+        last = max(own, key=lambda each: (_has_positions(each), each.context))
         fit = last.memory
         longest = "unknown" if fit.longest_context is None else f"{fit.longest_context:,}"
         if fit.longest_context in (0, last.longest_context):
@@ -194,6 +195,10 @@ def remedies_table(case: DiagnosedGeneration) -> Table:
 
 def _phases(case: DiagnosedGeneration) -> list[tuple[str, Phase, list[Remedy]]]:
     return [("Prefill", case.prefill, case.prefill_remedies), ("Decode", case.decode, case.decode_remedies)]
+
+
+def _has_positions(case: Generation) -> bool:
+    return case.status == "ok" or case.context <= case.longest_context
 
 
 def _seconds(part: Part) -> float:
