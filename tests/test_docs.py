@@ -20,6 +20,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_example_runs(example, tmp_path, monkeypatch):
+    if "import torch" in example:
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(synthesizing, "search", partial(synthesizing.search, generations=1))
     if "out/results.json" in example:

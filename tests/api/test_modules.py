@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import warnings
+from importlib.util import find_spec
 
 import pytest
 
@@ -150,6 +151,7 @@ def test_the_module_its_inputs_and_torch_are_left_as_they_were(spelling):
         (Function(threading.Lock()), torch.ones(1, 8), "Function: cannot be copied .*lock"),
         (Function(torch.linalg.svdvals), torch.ones(8, 8), "cannot be exported to ONNX .*svd"),
         (Function(lambda x: None), torch.ones(8, 8), "returns no tensor"),
+        (nn.Linear(8, 8, device="meta"), torch.ones(1, 8), "on the meta device"),
         (nn.Linear, torch.ones(1, 8), "a type is not a model"),
         ("cnv", torch.ones(1, 8), "example_inputs is for a torch.nn.Module"),
     ],
@@ -168,16 +170,15 @@ def test_an_operator_that_the_tracer_lacks_is_exported_all_the_same():
 
 def test_layers_are_timed_by_module_name_in_pytorch_and_beside_it():
     module = nn.Sequential(Block(8, 8, 1), Block(8, 8, 1))
-    results = tierbench.layers(
-        module, example_inputs=torch.randn(1, 8, 8, 8), backends=["torch", "onnxruntime"], **QUICK
-    )
+    backends = ["torch", "onnxruntime", "native", *["openvino"] * bool(find_spec("openvino"))]
+    results = tierbench.layers(module, example_inputs=torch.randn(1, 8, 8, 8), backends=backends, **QUICK)
     wholes = {each.backend: each for each in results.records if each.tier == 3}
-    assert [each.status for each in wholes.values()] == ["ok", "ok"]
+    assert {name: each.status for name, each in wholes.items()} == dict.fromkeys(backends, "ok")
     assert wholes["torch"].variant == "eager" and wholes["torch"].checked_after_timing
-    assert wholes["torch"].rounds == wholes["onnxruntime"].rounds
+    assert len({each.rounds for each in wholes.values()}) == 1
     timed = {(each.backend, each.scope, each.name) for each in results.records if each.seconds}
     assert {("torch", "layer", "1.conv2"), ("torch", "layer", "1.bn2"), ("torch", "block", "1")} <= timed
-    assert ("onnxruntime", "layer", "1.conv2") in timed
+    assert {(backend, "layer", "1.conv2") for backend in backends} <= timed
     assert tempfile.tempdir not in to_json(results)
 
 

@@ -30,6 +30,8 @@ def export_module(
     name = path.stem
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError(f"{name}: is TorchScript; give the module that it was made from, or {_BY_HAND}")
+    if any(each.is_meta for each in module.parameters()):
+        raise InputError(f"{name}: is on the meta device, which holds no weights; build it on the CPU")
     with _explained(f"{name}: cannot be copied to the CPU", _BY_HAND):
         if (size_bytes := sum(each.nbytes for each in module.parameters())) > MAX_FILE_BYTES:
             raise InputError(f"{name}: has {size_bytes:,} bytes of weights, over the 2 GB limit; {_BY_HAND}")
