@@ -14,21 +14,20 @@ import numpy as np
 
 from language_exports import Feeds, exported, feeds, open_session
 from tables import table
-from tierbench.api.calibrating import calibrate
 from tierbench.api.predicting import predict
 from tierbench.errors import InputError
+from tierbench.measure.rounds import Progress
+from tierbench.measure.sensors import open_meter
 from tierbench.measure.statistics import ESTIMATE_QUANTILE, quantile
-from tierbench.results import Results, read_results
-from tierbench.workload.feeds import generated_inputs
-from tierbench.workload.generic import family_of
-from tierbench.workload.spec import ModelSpec
-from tierbench.workload.twins import standard_model
+from tierbench.measure.workers import Crew
+from tierbench.results import Results, to_json
+from tierbench.tiers.calibration import Calibration, Sitting
+from tierbench.tiers.order import Order
+from tierbench.tiers.profiles import Profile
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 MOST_ERROR = 0.15
-_FEWEST_ROUNDS = 5
 _SHORT_RUNS_A_VISIT = 4
-_CONTROLS = ("transformer", "wide")  # arithmetic limits the one, like a prompt, and memory the other
 
 
 @dataclass
@@ -58,29 +57,34 @@ class Case(NamedTuple):
     timed: Timed
 
 
-class Control(NamedTuple):
-    """A network of the calibration, timed again beside the models to show how far the machine has drifted."""
+class Interleaver:
+    """Visits the models before each round of a calibration, so that a slow spell falls on both alike."""
 
-    name: str
-    calibrated_seconds: float
-    timed: Timed
+    def __init__(self, timed: Sequence[Timed]) -> None:
+        self.rounds = 0
+        self._timed, self._shuffler = timed, random.Random(0)
+        self._phase, self._own_seconds = "", 0.0
+
+    def clock(self) -> float:
+        """It stands still during the visits, so the calibration is one of the usual size."""
+        return time.monotonic() - self._own_seconds
+
+    def __call__(self, progress: Progress) -> None:
+        if progress.phase.startswith("round") and progress.phase != self._phase:
+            start = time.monotonic()
+            for each in self._shuffler.sample(self._timed, len(self._timed)):
+                each.visit()
+            self._own_seconds += time.monotonic() - start
+            self.rounds += 1
+        self._phase = progress.phase
 
 
-def control(profile: Results, family: str, threads: int) -> list[Control]:
-    """The family's longest, if the profile has any."""
-    seconds = {
-        record.name: record.seconds
-        for record in profile.records
-        if (family_of(record.name), record.backend, record.threads) == (family, "onnxruntime", threads)
-        and record.seconds
-        and not record.retyped
-    }
-    if not seconds:
-        return []
-    spec = ModelSpec(max(seconds, key=lambda name: seconds[name]))
-    session = open_session(standard_model(spec, 0).SerializeToString(), threads)
-    given = dict(zip((each.name for each in session.get_inputs()), generated_inputs(spec), strict=True))
-    return [Control(spec.model, seconds[spec.model], Timed(session, given))]
+def calibrated(order: Order, interleaver: Interleaver) -> Results:
+    with Crew(order.seed, order.timeout_seconds) as crew:
+        calibration = Calibration(crew, order, open_meter(None), interleaver, interleaver.clock)
+        sitting = Sitting(calibration.entrants[0], "fp32")
+        runs = calibration.time_generic(sitting)
+        return Profile().add(sitting, runs, calibration.results(complete=True))
 
 
 def cases_of(config: Path, path: Path, contexts: Sequence[int], threads: int) -> list[Case]:
@@ -92,16 +96,6 @@ def cases_of(config: Path, path: Path, contexts: Sequence[int], threads: int) ->
         cases.append(Case(config, context, False, Timed(session, prompt, runs_a_visit=1)))
         cases.append(Case(config, context, True, Timed(session, step)))
     return cases
-
-
-def measure(timed: Sequence[Timed], budget_seconds: float) -> int:
-    """Each once a round, so that a slow spell falls on all alike. Gives the number of rounds."""
-    deadline, shuffler, rounds = time.monotonic() + budget_seconds, random.Random(0), 0
-    while rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
-        for each in shuffler.sample(timed, len(timed)):
-            each.visit()
-        rounds += 1
-    return rounds
 
 
 def predicted_seconds(case: Case, profile: Results, threads: int) -> float | None:
@@ -144,26 +138,21 @@ def cells(case: Case, seconds: float | None) -> list[str]:
 def report(arguments: argparse.Namespace, folder: Path) -> str:
     threads = arguments.threads
     files = [exported(name, arguments.attention, folder) for name in arguments.models or MODELS]
-    kept = arguments.profile or folder / "onnxruntime-fp32.profile.json"
-    if not (arguments.profile or kept.exists()):
-        calibrate(backends=["onnxruntime"], threads=[threads], output=kept)
-    profile = read_results(kept)
     cases = [case for each in files for case in cases_of(*each, arguments.context, threads)]
+    interleaver = Interleaver([case.timed for case in cases])
+    order = Order(
+        backends=["onnxruntime"], threads=[threads], budget_seconds=arguments.budget, seed=arguments.seed
+    )
+    profile = calibrated(order, interleaver)
+    (folder / "profile.json").write_text(to_json(profile))
     estimates = [predicted_seconds(case, profile, threads) for case in cases]
-    controls = [each for family in _CONTROLS for each in control(profile, family, threads)]
-    rounds = measure([case.timed for case in cases] + [each.timed for each in controls], arguments.budget)
     head = ("model", "figure", "context", "measured", "its median", "predicted", "error", "verdict")
     notes = (
         f"Target: within {MOST_ERROR:.0%}. Predicted from config.json and a calibration on generic networks.",
         f"Measured on PyTorch's export of the real weights, in fp32 with {arguments.attention} attention.",
         "Both sides work out the logits of the last token only.",
-        f"The quantile {ESTIMATE_QUANTILE} of the times in {rounds} rounds, as in the calibration, "
+        f"The quantile {ESTIMATE_QUANTILE} of the times in the calibration's own {interleaver.rounds} rounds, "
         f"with --threads {threads} on {profile.host and profile.host.cpu}.",
-        *(
-            f"Since the calibration, the time of {name} moved by {timed.seconds / before - 1:+.1%}. "
-            "No error is corrected for that."
-            for name, before, timed in controls
-        ),
         *profile.warnings,
     )
     return "\n".join([table(head, map(cells, cases, estimates)), "", *(f"- {note}" for note in notes)])
@@ -172,11 +161,11 @@ def report(arguments: argparse.Namespace, folder: Path) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"on the Hugging Face hub; default: {' '.join(MODELS)}")
-    parser.add_argument("--folder", type=Path, help="keeps the exports and the profile, and reuses them")
-    parser.add_argument("--profile", type=Path, help="of ONNX Runtime on this machine; default: calibrate")
+    parser.add_argument("--folder", type=Path, help="keeps the profile, and the exports for the next run")
     parser.add_argument("--context", type=int, nargs="+", default=[128, 768], metavar="TOKENS")
     parser.add_argument("--attention", choices=("eager", "sdpa"), default="eager", help="as exported")
-    parser.add_argument("--budget", type=float, default=60, metavar="SECONDS", help="to measure the models")
+    parser.add_argument("--budget", type=float, default=180, metavar="SECONDS", help="of the calibration")
+    parser.add_argument("--seed", type=int, default=0, help="of the calibration's networks")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args(argv)
     if min(*arguments.context, arguments.threads) < 1:

@@ -32,7 +32,7 @@ _CLASSES = {operator.lower(): name for name, listed in _OPERATORS.items() for op
 _FAMILIES = {
     "product": (
         *(FIRST_CONVOLUTION, WINOGRAD_CONVOLUTION, "1x1 convolution", "convolution", "grouped convolution"),
-        *("transposed convolution", "GEMM", "batched GEMM", "attention"),
+        *("transposed convolution", "GEMM", "batched GEMM", "batched GEMV", "attention"),
     ),
     "depthwise": ("depthwise convolution",),
     "GEMV": ("GEMV",),
@@ -72,7 +72,8 @@ def work_class(work: Sequence[Work]) -> str | None:
     if isinstance(problem, ConvProblem):
         return _convolution_class(problem)
     if isinstance(problem, GemmProblem):
-        return "batched GEMM" if not problem.constant else "GEMV" if problem.m == 1 else "GEMM"
+        name = "GEMV" if problem.m == 1 else "GEMM"
+        return name if problem.constant else f"batched {name}"
     if isinstance(problem, PoolProblem):
         return "global pool" if problem.out_size == (1, 1) else f"{problem.operation} pool"
     return None

@@ -19,7 +19,7 @@ _MODULES = {
     **dict.fromkeys(("stem", "spatial", "pointwise", "separable", "grouped", "residual"), "images"),
     **dict.fromkeys(("branches", "pools", "tiny", "large", "deep", "signal"), "images"),
     **dict.fromkeys(("pairs", "rarepairs", "elementwise", "movement"), "passes"),
-    **dict.fromkeys(("dense", "wide", "transformer", "recurrent"), "sequences"),
+    **dict.fromkeys(("dense", "wide", "transformer", "cached", "recurrent"), "sequences"),
     **dict.fromkeys(("int8", "ternary", "binary"), "quantized"),
     **dict.fromkeys(("medley", "phrases"), "medleys"),
     "tower": "towers",
@@ -31,7 +31,7 @@ QUANTIZED_FAMILIES = ("int8", "ternary", "binary")  # written in that precision;
 _LAP = """
     stem spatial pointwise separable dense transformer residual pairs grouped branches pools tiny wide
     recurrent elementwise movement signal rarepairs deep spatial separable transformer stem branches
-    residual tiny dense wide large medley medley medley medley phrases
+    residual tiny dense wide large cached medley medley medley medley phrases
 """.split()  # noqa: SIM905
 # A kit has no profiler to watch for fusions, and each of its networks is a file to be sent.
 _KIT_LAP = """

@@ -124,6 +124,39 @@ def transformer(net: Sketch) -> Tensor:
     return after(net.dense(expanded, hidden), x)
 
 
+def _in_sight(net: Sketch, new: Tensor, past: int, sharers: int) -> Tensor:
+    """New keys or values behind the cached ones, repeated for each query head that shares them."""
+    batch, heads, _, size = new.shape
+    cache = Tensor(net.input(f"{new.name}_cache", heads, past, size), (batch, heads, past, size))
+    every = net.concat(cache, new, axis=2)
+    if sharers == 1:
+        return every
+    spread = net.node("Unsqueeze", every.name, net.indices(2))
+    repeated = net.node("Expand", spread, net.indices(1, 1, sharers, 1, 1))
+    return net.view(Tensor(repeated, every.shape), heads * sharers, *every.shape[2:])
+
+
+def cached(net: Sketch) -> Tensor:
+    """Attention as a decoder runs it: from one new token, or a few, to a long cache."""
+    dice = net.dice
+    size, groups, sharers = dice.pick((32, 64, 64, 80, 128)), dice.between(1, 4), dice.pick((1, 2, 4, 4, 7))
+    length, hidden = 1 if dice.chance(0.75) else dice.size(2, 48), dice.width(32, 128, awkward=0)
+    x = net.start(1, length, hidden)
+
+    def heads_of(count: int) -> Tensor:
+        projected = net.dense(x, count * size, bias=False)
+        return net.transpose(net.view(projected, length, count, size), 0, 2, 1, 3)
+
+    for _ in range(2):
+        past, query = dice.size(48, 2400), heads_of(groups * sharers)
+        keys, values = (_in_sight(net, heads_of(groups), past, sharers) for _ in "kv")
+        scores = net.node("MatMul", query.name, net.transpose(keys, 0, 1, 3, 2).name)
+        shares = net.node("Softmax", net.node("Mul", scores, net.constant(size**-0.5)), axis=-1)
+        context = net.transpose(Tensor(net.node("MatMul", shares, values.name), query.shape), 0, 2, 1, 3)
+        x = net.dense(net.view(context, length, groups * sharers * size), hidden, bias=False)
+    return x
+
+
 def recurrent(net: Sketch) -> Tensor:
     dice, batch = net.dice, net.batch()
     typical = dice.size(24, 512)
