@@ -143,6 +143,8 @@ def test_a_context_needs_a_config_with_free_axes(config):
 def test_a_model_too_large_to_run_is_refused_before_measuring(config):
     with pytest.raises(InputError, match="give --device"):
         tierbench.diagnose(config(vocab_size=2**21))
+    with pytest.raises(InputError, match="give --device"):  # as Qwen2.5-0.5B is, by its table's second copy
+        tierbench.diagnose(config(vocab_size=2**20, tie_word_embeddings=True))
 
 
 def test_kernels_get_one_blocks_shapes_in_both_phases(config):

@@ -77,10 +77,12 @@ def phase_models(
 ) -> Iterator[tuple[str, Model]]:
     """Each phase's name, and a network to measure that is named after it."""
     whole = read_architecture(os.fspath(path))
-    if not blocks and (weight_bytes := whole.weight_bytes("fp32")) >= _MOST_RUN_BYTES:
+    weight_bytes = dataclasses.replace(whole, tied=False).weight_bytes("fp32")  # a network holds both
+    if not blocks and weight_bytes >= _MOST_RUN_BYTES:
         raise InputError(
-            f"{path}: its weights take {weight_bytes / 1e9:,.1f} GB in fp32, and only 2 GB can be run here; "
-            "give --device with a profile or a catalogue name, or time its shapes with `tierbench kernels`"
+            f"{path}: its weights take {weight_bytes / 1e9:,.1f} GB as an fp32 network, and only 2 GB can be "
+            "run here; give --device with a profile or a catalogue name, "
+            "or time its shapes with `tierbench kernels`"
         )
     for context in _contexts(contexts, MEASURED_CONTEXT, whole.longest_context):
         for phase, new in ((f"decode at {context}", 1), (f"prefill of {context}", context)):
