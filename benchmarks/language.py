@@ -151,7 +151,7 @@ def report(arguments: argparse.Namespace, folder: Path) -> str:
         f"Target: within {MOST_ERROR:.0%}. Predicted from config.json and a calibration on generic networks.",
         f"Measured on PyTorch's export of the real weights, in fp32 with {arguments.attention} attention.",
         "Both sides work out the logits of the last token only.",
-        f"The quantile {ESTIMATE_QUANTILE} of the times in the calibration's own {interleaver.rounds} rounds, "
+        f"The quantile {ESTIMATE_QUANTILE} of the times in the calibration's {interleaver.rounds} rounds, "
         f"with --threads {threads} on {profile.host and profile.host.cpu}.",
         *profile.warnings,
     )
