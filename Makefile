@@ -9,16 +9,22 @@ CYTHON_FILES := $(wildcard $(addprefix kernels/tierbench_kernels/backends/cython
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) $(CYTHON_FILES)
 EXTRAS ?= test,lint
 DEV := $(VENV)/.with-$(EXTRAS)
+EVERY_EXTRA := test,lint,cuda13,fleet,mlperf,openvino,torch,transformers,tvm
+# One release of PyTorch is tested, so that no upgrade starts a download of several GB.
+PINS ?= $(if $(findstring torch,$*),torch==2.13.0)
+PYTHON310 ?= python3.10
+PYTHON313 ?= python3.13
 
 .PRECIOUS: $(VENV)/.with-%
-.PHONY: run test test-example test-pynq lint bench test-full test-sanitized test-simde test-arm test-cuda test-rtl gpu-check clean
+.PHONY: run test test-example test-pynq lint bench bench-language gpu-check clean
+.PHONY: ci test-full test-packages test-py310 test-py313 test-sanitized test-simde test-arm test-cuda test-rtl
 
 run: $(VENV)/.built
 	$(BIN)/tierbench run $(MODEL) -o $(OUT)
 
 # A file stays in one process, since its tests share what they compile.
 test: $(DEV)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SELECT) $(ARGS)
 
 # As a vendor would: a package of its own, found through its entry point. It goes in a folder apart, so that
 # it is no backend of the other tests.
@@ -31,7 +37,7 @@ test-example: $(DEV)
 # PYNQ's own classes on a simulated board. It needs NumPy 1, so it has an environment of its own.
 PYNQ_VENV := build/pynq-venv
 test-pynq: $(PYNQ_VENV)/.built
-	PYTHONPATH=kernels TIERBENCH_REQUIRE=fpga $(PYNQ_VENV)/bin/pytest -q tests/board $(ARGS)
+	PYTHONPATH=kernels $(PYNQ_VENV)/bin/pytest -q tests/board $(ARGS)
 
 $(PYNQ_VENV)/.built:
 	$(PYTHON) -m venv $(PYNQ_VENV)
@@ -70,12 +76,33 @@ $(VENV)/.built: $(SOURCES) | $(BIN)/python
 	touch $@
 
 $(VENV)/.with-%: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@ $(VENV)/.built
 
-# The contract tests on builds that Python cannot load. docs/development.md lists the system packages.
-test-full: test test-example test-pynq test-sanitized test-simde test-arm test-cuda test-rtl
+# These two install every optional part, and a test that would skip for want of one fails: see tests/skips.py.
+ci:
+	TIERBENCH_MAY_SKIP="hardware outside" $(MAKE) EXTRAS=$(EVERY_EXTRA) lint test-example test-pynq test
 
+PARTS ?= test test-example test-pynq test-packages test-py310 test-py313 \
+	test-sanitized test-simde test-arm test-cuda test-rtl
+test-full:
+	TIERBENCH_MAY_SKIP=hardware $(MAKE) EXTRAS=$(EVERY_EXTRA) $(PARTS)
+
+test-packages: $(DEV)
+	$(BIN)/pytest --verbose --durations 0 tests/installs.py $(ARGS)
+
+# A compiled module has its Python's version in its name, so these share the checkout with $(VENV).
+# They leave out PyTorch, of which PyPI has only CUDA builds of several GB, and CuPy needs NumPy 2.
+NO_TORCH := not torch and not transformers
+test-py310:
+	$(MAKE) test PYTHON=$(PYTHON310) VENV=build/py310 EXTRAS=test,fleet,mlperf,openvino,tvm PINS="'numpy==1.26.*'" \
+		SELECT="--ignore tests/api/test_modules.py -k '$(NO_TORCH) and not cupy'"
+
+test-py313:
+	$(MAKE) test PYTHON=$(PYTHON313) VENV=build/py313 EXTRAS=test,cuda13,fleet,mlperf,openvino,tvm PINS="'numpy>=2'" \
+		SELECT="--ignore tests/api/test_modules.py -k '$(NO_TORCH)'"
+
+# The contract tests on builds that Python cannot load. docs/development.md lists the system packages.
 define harness
 	$(BIN)/cmake -S . -B build/$(1) -DTIERBENCH_HARNESS=ON $(2)
 	$(BIN)/cmake --build build/$(1) --parallel 2 -- --no-print-directory
@@ -104,8 +131,8 @@ test-cuda: $(DEV)
 
 # The RTL at the ends of its parameters' ranges, and the contract on more designs. Each is a build of its own.
 test-rtl: $(DEV)
-	TIERBENCH_RTL_CORNERS=1 TIERBENCH_REQUIRE=fpga $(BIN)/pytest -q tests/kernels/fpga/test_rtl.py \
+	TIERBENCH_RTL_CORNERS=1 $(BIN)/pytest -q tests/kernels/fpga/test_rtl.py \
 		tests/kernels/fpga/test_engine_contract.py
 
 clean:
-	rm -rf $(VENV) build $(OUT) kernels/*.egg-info kernels/tierbench_kernels/backends/*/*.so
+	rm -rf $(VENV) build $(OUT) *.egg-info kernels/tierbench_kernels/backends/*/*.so
