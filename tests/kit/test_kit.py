@@ -250,6 +250,14 @@ def test_what_cannot_be_read_is_refused_by_its_line(kit, name, text, message):
         tierbench.import_(kit)
 
 
+@pytest.mark.parametrize(
+    ("name", "message"), [("timings.csv", "import its folder"), ("kit.zip", "unpack it")]
+)
+def test_a_sheet_or_an_archive_in_place_of_the_folder_gets_advice(sent, name, message):
+    with pytest.raises(tierbench.InputError, match=message):
+        tierbench.import_(sent / name)
+
+
 def test_an_about_sheet_with_its_row_cleared_says_nothing(tmp_path):
     (tmp_path / "about.csv").write_text("device,sdk,threads,transfers_timed\n,,,\n")
     assert read_about(tmp_path) == About()

@@ -17,11 +17,13 @@ from tierbench.results.datasheets import Datasheet
 from tierbench.tiers.gather import version
 from tierbench.tiers.models import PathLike
 from tierbench.workload import measurements, qutibench
+from tierbench.workload.kit.layout import ABOUT, MANIFEST, TIMINGS
 from tierbench.workload.measurements import Measurement
 from tierbench.workload.table import read_table
 
 MAX_DEVICES = 100
 _LINES_SHOWN = 10
+_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z")
 
 
 def devices(*names: PathLike) -> list[Datasheet]:
@@ -48,6 +50,10 @@ def import_(
         if device is not None:
             raise InputError("--device: a kit names its device in about.csv; leave the flag out")
         return import_kit(path, output, progress)
+    if path.name in (MANIFEST, TIMINGS, ABOUT) and os.path.exists(path.with_name(MANIFEST)):  # noqa: PTH110
+        raise InputError(f"{path}: is part of a kit; import its folder, {path.parent}")
+    if path.name.lower().endswith(_ARCHIVES):
+        raise InputError(f"{path}: is an archive; unpack it, and import the kit's folder or the CSV file")
     if output is not None and os.path.realpath(output) == os.path.realpath(path):
         raise InputError(f"{output}: is the file to be imported; give -o another name")
     saved = None if output is None else Output(output)

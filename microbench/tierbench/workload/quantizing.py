@@ -61,7 +61,10 @@ def quantize(spec: ModelSpec, batches: Iterable[Sequence[Array]], path: Path, se
 
 
 def quantized_model(
-    model: onnx.ModelProto, batches: Iterable[Sequence[Array]], spared: Sequence[str] = ()
+    model: onnx.ModelProto,
+    batches: Iterable[Sequence[Array]],
+    spared: Sequence[str] = (),
+    per_channel: bool = True,
 ) -> onnx.ModelProto:
     """`spared` names nodes to leave in floats."""
     from onnxruntime import quantization
@@ -79,7 +82,7 @@ def quantized_model(
             quantization.QuantFormat.QDQ,
             [*_PRODUCTS, "Relu", *(_AROUND_CONVOLUTIONS if has_convolutions else ())],
             nodes_to_exclude=list(spared),
-            per_channel=True,
+            per_channel=per_channel,
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,

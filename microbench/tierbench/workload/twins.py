@@ -33,9 +33,12 @@ def standard_model(spec: ModelSpec, seed: int = 0) -> onnx.ModelProto:
         fold_constants(model)
     if spec.retyped != "int8":
         return model
-    layers = spec.graph().layers if names_config(spec.model) else ()
-    spared = [layer.name for layer in layers if not layer.matrices]
-    return quantized_model(model, [generated_inputs(spec, seed)], spared)
+    batches = [generated_inputs(spec, seed)]
+    if not names_config(spec.model):
+        return quantized_model(model, batches)
+    # The quantizer visits each channel in Python, and a vocabulary has many. Seeded ones are all alike.
+    spared = [layer.name for layer in spec.graph().layers if not layer.matrices]
+    return quantized_model(model, batches, spared, per_channel=False)
 
 
 def _is_int8(spec: ModelSpec) -> bool:
