@@ -1,5 +1,6 @@
 """A network as kernel calls over named tensors: all that running it takes, but for its values."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -58,11 +59,15 @@ def packed_tensors(
         if launch.fallback or widens or not capabilities.reads_packed(launch.problem):
             packed.discard(first.name)
 
-    pools = [
-        {launch.inputs[0].name, launch.output.name}
-        for launch in launches
-        if isinstance(launch.problem, PoolProblem)
-    ]
-    while half_packed := next((ends for ends in pools if len(ends & packed) == 1), None):
-        packed -= half_packed
+    # A pool is packed at both ends or at neither.
+    other_ends: dict[str, list[str]] = defaultdict(list)
+    for launch in launches:
+        if isinstance(launch.problem, PoolProblem):
+            other_ends[launch.inputs[0].name].append(launch.output.name)
+            other_ends[launch.output.name].append(launch.inputs[0].name)
+    unpacked = list(other_ends.keys() - packed)
+    while unpacked:
+        reached = packed.intersection(other_ends[unpacked.pop()])
+        packed -= reached
+        unpacked += reached
     return frozenset(packed)

@@ -18,7 +18,8 @@ def lower(graph: Graph, groups: Sequence[Group], capabilities: Capabilities) -> 
         raise NotImplementedError(f"cannot run {node.operator} {node.name!r}: {node.reason}")
     builder = Builder(capabilities)
     builder.loading = True
-    inputs = tuple(_load(builder, graph, value) for value in graph.inputs)
+    images = _as_images(graph)
+    inputs = tuple(_load(builder, graph, value, images.get(value.name)) for value in graph.inputs)
     builder.loading = False
 
     for group in groups:
@@ -54,7 +55,7 @@ def _alias(builder: Builder, view: Layer) -> None:
         builder.stored[view.outputs[0].name] = builder.stored[view.inputs[0].name]
 
 
-def _load(builder: Builder, graph: Graph, value: Value) -> Stored:
+def _load(builder: Builder, graph: Graph, value: Value, image: Value | None) -> Stored:
     """Gives the input as it arrives, and leaves it in the layout and the type that its readers take."""
     given = Stored(value.name, "int8" if value.integer else "fp32")
     if value.element not in ("fp32", "int8", "ternary", "binary"):
@@ -68,19 +69,20 @@ def _load(builder: Builder, graph: Graph, value: Value) -> Stored:
             problem = conversion((value.size,), "fp32", epilogue)
             stored = builder.launch(f"{value.name}:quantize", "conversion", problem, [stored], Layout())
             builder.stored[value.name] = stored
-        if image := _as_image(graph, value):
+        if image:
             layout = Layout.of(image.shape, channels_last(len(image.shape)))
             builder.stored[value.name] = builder.read(value, layout)
     return given
 
 
-def _as_image(graph: Graph, value: Value) -> Value | None:
-    """What a window first sees of an input, if the layers before it take any layout."""
-    reached = {value.name}
+def _as_images(graph: Graph) -> dict[str, Value]:
+    """What a window first sees of each input, by its name, if the layers before it take any layout."""
+    origins = {value.name: value.name for value in graph.inputs}
+    images: dict[str, Value] = {}
     for layer in graph.layers:
-        if layer.inputs and layer.inputs[0].name in reached:
+        if layer.inputs and (origin := origins.get(layer.inputs[0].name)):
             if layer.work and isinstance(layer.work[0].problem, WindowProblem):
-                return layer.inputs[0]
-            if layer.kind == "view" or is_pointwise(layer):
-                reached.add(layer.outputs[0].name)
-    return None
+                images.setdefault(origin, layer.inputs[0])
+            elif layer.kind == "view" or is_pointwise(layer):
+                origins[layer.outputs[0].name] = origin
+    return images

@@ -1,5 +1,6 @@
 """How much memory a run's activations need."""
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -34,13 +35,21 @@ def share_buffers(spans: Sequence[tuple[int, int, int]]) -> tuple[list[int], lis
     """
     chosen: list[int] = []
     sizes: list[int] = []
-    ends: list[int] = []
+    buffers: list[tuple[int, int, int]] = []  # each one's last moment, bytes and number, in that order
     for first, last, size in spans:
-        free = [index for index, end in enumerate(ends) if end < first]
-        index = max(free, key=lambda index: (ends[index], -abs(sizes[index] - size)), default=len(ends))
-        if not free:
+        if free := bisect_left(buffers, (first,)):
+            _, _, number = buffers.pop(_closest(buffers, buffers[free - 1][0], size))
+        else:
+            number = len(sizes)
             sizes.append(0)
-            ends.append(0)
-        sizes[index], ends[index] = max(sizes[index], size), last
-        chosen.append(index)
+        sizes[number] = max(sizes[number], size)
+        insort(buffers, (last, sizes[number], number))
+        chosen.append(number)
     return chosen, sizes
+
+
+def _closest(buffers: Sequence[tuple[int, int, int]], end: int, size: int) -> int:
+    """Of the buffers that were freed at `end`, the place of the one that is nearest in size."""
+    larger = bisect_left(buffers, (end, size))
+    places = [place for place in (larger, larger - 1) if 0 <= place < len(buffers) and buffers[place][0] == end]
+    return min(places, key=lambda place: abs(buffers[place][1] - size))

@@ -1,5 +1,7 @@
 """Moves an explicit Pad into the convolutions that read it."""
 
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tierbench.workload.graph import UNIT_GRID, Graph, Layer, Value, Work
@@ -8,38 +10,51 @@ from tierbench_kernels.problem import ConvProblem
 
 def fold_padding(graph: Graph) -> Graph:
     """The graph with each such Pad as a view. TensorFlow's exporters write them for uneven padding."""
-    for pad in [layer for layer in graph.layers if layer.operator == "Pad"]:
-        graph = _folded(graph, pad) or graph
-    return graph
+    pads = [position for position, layer in enumerate(graph.layers) if layer.operator == "Pad"]
+    if not pads:
+        return graph
+    layers = list(graph.layers)
+    readers: dict[str, list[int]] = defaultdict(list)
+    for position, layer in enumerate(layers):
+        for value in layer.inputs:
+            readers[value.name].append(position)
+    kept = {value.name for value in graph.outputs}.union(*(node.inputs for node in graph.uncounted))
+    for start in pads:
+        for position, layer in _folded(layers, start, readers, kept).items():
+            layers[position] = layer
+    return replace(graph, layers=tuple(layers))
 
 
-def _folded(graph: Graph, pad: Layer) -> Graph | None:
+def _folded(
+    layers: Sequence[Layer], start: int, readers: Mapping[str, list[int]], kept: Collection[str]
+) -> dict[int, Layer]:
+    """The layers that change, by position. There are none if anything needs the padded tensor."""
+    pad = layers[start]
     sides = _sides(pad)
     if sides is None:
-        return None
-    padded = {pad.outputs[0].name}
+        return {}
 
     def unpadded(values: tuple[Value, ...]) -> tuple[Value, ...]:
-        return tuple(replace(v, shape=pad.inputs[0].shape) if v.name in padded else v for v in values)
+        return (replace(values[0], shape=pad.inputs[0].shape), *values[1:])
 
-    layers = []
-    for layer in graph.layers:
-        if layer is pad:
-            layer = replace(layer, kind="view", outputs=unpadded(layer.outputs), constants=()).recounted()
-        elif any(value.name in padded for value in layer.inputs):
+    changed = {start: replace(pad, kind="view", outputs=unpadded(pad.outputs), constants=()).recounted()}
+    padded = [pad.outputs[0].name]
+    while padded:
+        if (name := padded.pop()) in kept:
+            return {}
+        for position in readers.get(name, ()):
+            layer = layers[position]
             if len(layer.inputs) > 1:
-                return None
+                return {}
             if layer.kind == "view" and layer.outputs[0].shape == layer.inputs[0].shape:
-                padded.add(layer.outputs[0].name)
+                padded.append(layer.outputs[0].name)
                 layer = replace(layer, outputs=unpadded(layer.outputs))
             elif layer.operator == "Conv" and layer.operands[0] == layer.inputs[0] and _is_windowed(layer):
                 layer = replace(layer, work=(_padding(layer, sides),))
             else:
-                return None
-            layer = replace(layer, inputs=unpadded(layer.inputs)).recounted()
-        layers.append(layer)
-    kept = {value.name for value in graph.outputs}.union(*(node.inputs for node in graph.uncounted))
-    return replace(graph, layers=tuple(layers)) if kept.isdisjoint(padded) else None
+                return {}
+            changed[position] = replace(layer, inputs=unpadded(layer.inputs)).recounted()
+    return changed
 
 
 def _sides(pad: Layer) -> tuple[int, ...] | None:
