@@ -138,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--fresh", type=int, default=14, metavar="COUNT", help="how many of those")
     arguments = parser.parse_args(argv)
     if not (MODELS / "expected.csv").exists():
-        parser.error("../shared/data/models/expected.csv is absent, and it lists the networks to judge")
+        parser.error("models/expected.csv lists the networks to judge, and is not under TIERBENCH_TEST_DATA")
     with tempfile.TemporaryDirectory(prefix="tierbench-") as scratch:
         folder = arguments.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The networks that estimates are judged on."""
 
 import csv
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from tierbench.runtimes import LIBRARIES
 from tierbench.tiers.models import Model
 from tierbench.workload.spec import ModelSpec
 
-MODELS = Path(__file__).resolve().parents[2] / "shared" / "data" / "models"
+MODELS = Path(os.environ.get("TIERBENCH_TEST_DATA", "data"), "models").resolve()
 _BUILT_IN = (
     "resnet18",
     "resnet50",
@@ -62,7 +63,7 @@ def _is_float(model: Model) -> bool:
 def _listed(skipped: list[str]) -> Iterator[Model]:
     listing = MODELS / "expected.csv"
     if not listing.exists():
-        skipped.append("the outside networks, as ../shared/data/models/expected.csv is absent")
+        skipped.append("the outside networks, as models/expected.csv is absent from TIERBENCH_TEST_DATA")
         return
     for row in csv.DictReader(listing.read_text().splitlines()):
         name = row["file"]

@@ -1,4 +1,4 @@
-"""Headless Chromium, driven over its DevTools pipe. With TIERBENCH_REQUIRE_CHROMIUM set, nothing skips."""
+"""Headless Chromium, driven over its DevTools pipe."""
 
 import itertools
 import json
@@ -11,10 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 PROGRAM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-needs_chromium = pytest.mark.skipif(
-    not PROGRAM and not os.environ.get("TIERBENCH_REQUIRE_CHROMIUM"),
-    reason="chromium is not installed",
-)
+needs_chromium = pytest.mark.skipif(not PROGRAM, reason="chromium is not installed")
 _FLAGS = (
     "--headless",
     "--remote-debugging-pipe",

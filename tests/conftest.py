@@ -3,6 +3,8 @@ from pathlib import Path
 
 from hypothesis import HealthCheck, settings
 
+from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 settings.register_profile(

@@ -1,16 +1,12 @@
-"""Marks for tests that need the FPGA tools. Where TIERBENCH_REQUIRE names `fpga`, they never skip."""
+"""Marks for tests that need the FPGA tools."""
 
-import os
 import shutil
 
 import pytest
 
 
 def needs(program):
-    required = "fpga" in os.environ.get("TIERBENCH_REQUIRE", "").split()
-    return pytest.mark.skipif(
-        not required and not shutil.which(program), reason=f"{program} is not installed"
-    )
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
 needs_verilator = needs("verilator")

@@ -1,15 +1,16 @@
 """Helpers that tests in several folders share."""
 
+import os
 from pathlib import Path
 
 import pytest
 
-_SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+_FOLDER = os.environ.get("TIERBENCH_TEST_DATA")
+_DATA = Path(_FOLDER).resolve() if _FOLDER else None  # now, since tests change the working folder
 
 
 def shared_file(relative):
-    """A file of the outside test data, which lies beside the checkout. Skips the test where it is absent."""
-    path = _SHARED_DATA / relative
-    if not path.exists():
-        pytest.skip(f"outside test data is absent: ../shared/data/{relative}")
-    return path
+    """A file of the outside test data, which docs/development.md lists. Skips where it is absent."""
+    if _DATA is None or not (_DATA / relative).exists():
+        pytest.skip(f"outside: {relative} is not under TIERBENCH_TEST_DATA")
+    return _DATA / relative

@@ -115,7 +115,7 @@ def test_pairs_race_in_the_same_rounds_and_a_retyped_one_has_no_accuracy():
     assert {each.rounds for each in results.records[:3]} == {results.rounds}
 
 
-@pytest.mark.skipif(read_host().threads < 2, reason="two streams need two CPUs")
+@pytest.mark.skipif(read_host().threads < 2, reason="hardware: two streams need two CPUs")
 def test_streams_divide_the_cpus_and_too_many_are_skipped(records):
     cpus = read_host().cpus[:2]
     words = ["network", "mlp", "--backend", "native", "--budget", "0.03", "--cpus", ",".join(map(str, cpus))]
@@ -186,7 +186,7 @@ def test_an_external_meters_log_gives_energy(records, tmp_path):
     assert "--meter meter.csv" in record["command"]
     power = record["power"]
     if "no reading for" in (power["reason"] or ""):
-        pytest.skip("this machine is too busy for the test's logger to keep time")
+        pytest.skip("hardware: this machine is too busy for the test's logger to keep time")
     assert (power["basis"], power["idle_watts"], power["loaded_watts"]) == (
         "imported",
         *[pytest.approx(7.5)] * 2,

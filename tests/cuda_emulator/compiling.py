@@ -33,7 +33,7 @@ EMU_EXPORT thread_local int emu_anchor;
 
 def _compile(*arguments, text=None):
     if sys.platform != "linux":
-        pytest.skip("the CUDA emulator needs Linux")
+        pytest.skip("hardware: the CUDA emulator needs Linux")
     done = subprocess.run([*COMPILER, *map(str, arguments)], input=text, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"the emulator cannot compile this:\n{done.stderr[:6000]}")

@@ -25,10 +25,7 @@ from tierbench.results.fleets import Fleet
 from tierbench.tiers.fleet import dispatch
 from tierbench.tiers.fleet.cluster import start_worker
 
-if "fleet" not in os.environ.get("TIERBENCH_REQUIRE", "").split():
-    pytest.importorskip("distributed", reason="needs the fleet extra")
-
-import distributed
+distributed = pytest.importorskip("distributed", reason="needs the fleet extra")
 
 CURSED = f"{fake_backend.CURSED_M}x8x8"
 FAKE = {"backends": ["fake:fleet"], "precisions": ["fp32"], "threads": [1], "budget_seconds": 0.3}

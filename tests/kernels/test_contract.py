@@ -1,11 +1,9 @@
 """One contract, over every backend, precision and instruction set; and what `native` promises beyond it."""
 
-import os
-
 import numpy as np
 import pytest
 
-from targets import APART, may_decline, open_target, target_names
+from targets import may_decline, open_target, target_names
 from tierbench_kernels.backend import PACKED, Constants, Format
 from tierbench_kernels.precision import ELEMENTS, PRECISIONS
 from tierbench_kernels.problem import (
@@ -21,8 +19,6 @@ from tierbench_kernels.registry import open_backend
 from tierbench_kernels.testing import Contract
 from tierbench_kernels.testing.checks import check, run
 
-NOT_BACKENDS = {"fleet", "transformers"}
-REQUIRED = {"numba", "cython", *os.environ.get("TIERBENCH_REQUIRE", "").split()} - NOT_BACKENDS
 every_native = pytest.mark.parametrize("name", [name for name in target_names() if name.startswith("native")])
 
 
@@ -32,8 +28,10 @@ class TestEveryBackend(Contract):
     may_decline = staticmethod(may_decline)
 
 
-@pytest.mark.parametrize("name", sorted(REQUIRED - set(APART)))
-def test_a_required_backend_is_not_left_out_of_the_contract(name):
+@pytest.mark.parametrize("name", ["cython", "numba", "onnxruntime", "openvino", "torch", "tvm"])
+def test_an_installed_backend_is_not_left_out_of_the_contract(name):
+    if name in ("openvino", "torch", "tvm"):
+        pytest.importorskip(name)
     assert open_backend(name).name == name
 
 

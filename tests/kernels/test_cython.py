@@ -127,7 +127,7 @@ assert not child or os.waitpid(child, 0)[1] == 0
 """)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="maps a guard page through libc")
+@pytest.mark.skipif(sys.platform != "linux", reason="hardware: maps a guard page through libc")
 def test_no_array_is_read_or_written_past_its_end():
     python("""
 import ctypes, mmap

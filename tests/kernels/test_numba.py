@@ -44,7 +44,7 @@ def conv(precision, size, channels, filters, **more):
 )
 def test_a_lesser_processor_is_exact_even_at_the_extremes(processor, precision, variant):
     if not processor.features <= target_processor().features:
-        pytest.skip("this processor lacks AVX2")
+        pytest.skip("hardware: this processor lacks AVX2")
     backend = NumbaBackend(Options(), processor)
     check(backend, conv(precision, 9, 3, 21, stride=(2, 1), batch=2))
     check(backend, conv(precision, 5, 150, 38, groups=2))
@@ -88,7 +88,7 @@ def test_one_layer_serves_several_callers_at_once():
             assert answer(problem, [x], constants).mismatch(y) is None
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="hardware: there is no fork here")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_starts_helpers_of_its_own():
     ones = np.ones((600, 600), np.float32)
@@ -103,7 +103,7 @@ def test_a_forked_child_starts_helpers_of_its_own():
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads cannot be pinned here")
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="hardware: threads cannot be pinned here")
 def test_a_helper_is_pinned_and_the_caller_is_not():
     allowed, before = os.sched_getaffinity(0), set(threading.enumerate())
     backend = open_backend("numba", 2, cpus=[min(allowed), max(allowed)])

@@ -90,7 +90,7 @@ def test_sums_that_fp32_would_round_are_refused(name):
 def test_torch_runs_packed_mkl(problem):
     backend = peer("torch")
     if "mkl" not in backend.capabilities.algorithms["fp32"]:
-        pytest.skip("this torch has no MKL")
+        pytest.skip("hardware: this torch has no MKL")
     checks.check(backend, dataclasses.replace(problem, batch=1, constant=True), algorithm="mkl")
 
 
@@ -199,7 +199,7 @@ def test_onnxruntime_times_one_node(problem, monkeypatch, tmp_path):
         (typed(CONV, "binary"), None, ["BinaryConvolution u1", "FakeQuantize f32"]),
     ],
 )
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the kernels' names are those of x86")
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="hardware: the kernels' names are those of x86")
 def test_openvino_times_only_the_kernel_in_its_precision(problem, algorithm, expected):
     backend = peer("openvino")
     from tierbench_kernels.backends.openvino.models import model_for

@@ -192,7 +192,7 @@ def test_compile_time_goes_to_the_step_that_needed_the_kernel(tmp_path, monkeypa
 
 
 @needs_tvm
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="no affinity on this system")
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="hardware: no affinity on this system")
 def test_each_backend_has_its_own_threads_on_its_own_cpus():
     def threads():
         return set(map(int, os.listdir("/proc/self/task")))  # noqa: PTH208

@@ -59,7 +59,7 @@ def test_throttling_shows_as_a_steady_state_below_the_burst():
     assert (found.series[3].at_seconds, found.series[3].celsius) == (10, 50)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps a peak that can be reset")
+@pytest.mark.skipif(sys.platform != "linux", reason="hardware: only Linux keeps a peak that can be reset")
 def test_peak_memory_counts_what_is_held_and_what_passes_but_not_loading():
     residency = Residency()
     held = np.ones(40_000_000, np.uint8)

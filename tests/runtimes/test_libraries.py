@@ -144,7 +144,7 @@ def test_onnxruntime_takes_the_exact_int8_path(name):
 
 def test_the_saturating_path_is_refused(monkeypatch):
     if not saturates():
-        pytest.skip("nothing saturates on this processor")
+        pytest.skip("hardware: nothing saturates on this processor")
     monkeypatch.setattr(runtime, "saturates", lambda: False)
     spec = ModelSpec(str(shared_file(QDQ)))
     assert "is off by" in verdict(runtime.open_session(Options(), spec, 0, None), spec)

@@ -18,7 +18,7 @@ from tierbench_kernels.problem import GemmProblem
 from tierbench_kernels.registry import open_backend
 
 pytestmark = pytest.mark.skipif(
-    not placement.can_pin() or len(allowed_cpus()) < 2, reason="needs two CPUs to pin workers to"
+    not placement.can_pin() or len(allowed_cpus()) < 2, reason="hardware: needs two CPUs to pin workers to"
 )
 FIRST, SECOND = (allowed_cpus() * 2)[:2]
 PLAIN = fake_machines.sockets([[FIRST], [SECOND]])

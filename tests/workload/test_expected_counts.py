@@ -31,7 +31,7 @@ def locate(name):
     try:
         return hub.hf_hub_download(f"{owner}/{repository}", file, etag_timeout=5)
     except Exception as error:  # its errors depend on the HTTP library that it was built on
-        pytest.skip(f"Hugging Face is unreachable: {type(error).__name__}")
+        pytest.skip(f"outside: Hugging Face is unreachable: {type(error).__name__}")
 
 
 def test_counts_are_exact(row):

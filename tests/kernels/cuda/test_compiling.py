@@ -14,6 +14,8 @@ from tierbench_kernels.backends.cuda.backend import KERNELS
 from tierbench_kernels.backends.cuda.compiling import compile_kernel, nvrtc_version
 from tierbench_kernels.backends.cuda.gpu import SOURCES, Kernel
 
+pytestmark = pytest.mark.cupy
+
 ARCHITECTURES = (75, 80, 87, 90, 120)
 PROPERTIES = re.compile(
     r"Function properties for (\w+)\n"
@@ -39,8 +41,6 @@ def _needs_nvrtc():
     try:
         nvrtc_version()
     except UnavailableError as error:
-        if os.environ.get("TIERBENCH_REQUIRE_NVRTC"):
-            raise
         pytest.skip(f"needs CuPy and NVRTC: {error}")
 
 

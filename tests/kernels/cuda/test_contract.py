@@ -69,10 +69,10 @@ def test_passes_over_packed_tensors(element):
 
 def test_the_tests_above_launched_every_kernel(request):
     ran = [item for item in request.session.items if item.path == request.path]
-    if request.config.option.keyword or len({item.originalname for item in ran}) < len(TESTS):
-        pytest.skip("needs the rest of this file to have run")
     launched = set().union(*(backend_on(card).gpu.launched for card in CARDS))
     missed = SOLVERS - launched
+    if missed and (request.config.option.keyword or len({item.originalname for item in ran}) < len(TESTS)):
+        pytest.skip("needs the rest of this file to have run")
     assert not missed, "\n".join(map(str, missed))
     assert launched <= set(KERNELS), "a kernel that is not listed is not compiled by test_compiling.py"
 

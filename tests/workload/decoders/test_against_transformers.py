@@ -1,7 +1,6 @@
 """A config's counts and results, against the model that transformers builds from the same file."""
 
 import importlib
-import os
 
 import numpy as np
 import onnxruntime
@@ -19,8 +18,7 @@ BATCH, PROMPT = 2, 9  # longer than the sliding windows
 
 @pytest.fixture(scope="module")
 def transformers():
-    required = "transformers" in os.environ.get("TIERBENCH_REQUIRE", "").split()
-    return (importlib.import_module if required else pytest.importorskip)("transformers")
+    return pytest.importorskip("transformers")
 
 
 @pytest.fixture(scope="module")
