@@ -1,6 +1,7 @@
 """Builds the native and Cython modules with CMake. Everything else about the package is in pyproject.toml."""
 
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ class CMakeBuild(build_ext):
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
+        definitions += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         subprocess.run(["cmake", "-S", Path(__file__).parent, "-B", build, *definitions], check=True)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(min(os.cpu_count() or 1, 8))
         subprocess.run(["cmake", "--build", build, "--parallel", jobs], check=True)
