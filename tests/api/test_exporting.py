@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 
 import pytest
 
@@ -82,9 +83,14 @@ def test_the_command_prints_or_writes_and_refuses_clearly(tmp_path, monkeypatch,
     assert capsys.readouterr().out.encode() == (tmp_path / "a.CSV").read_bytes()
     assert main(["export", "a.json", "a.json", "-o", "a.md"]) == 0
     assert (tmp_path / "a.md").read_text().count("| a.json | 1 | square |") == 2
+    assert main(["export", "a.json", "--json", "-o", "c.csv"]) == 0
+    printed, saved = json.loads(capsys.readouterr().out), (tmp_path / "c.csv").read_text()
+    assert printed["table"] == "records" and printed["rows"][0]["seconds"] == results().records[0].seconds
+    assert [list(row) for row in printed["rows"]] == [list(row) for row in csv.DictReader(io.StringIO(saved))]
     for words, said in {
-        "a.json -o a.xlsx": "end it in .csv or .md",
-        "a.json --format xml": "give csv or md",
+        "a.json -o a.xlsx": "end it in .csv, .md or .json",
+        "a.json --format xml": "give csv, md or json",
+        "a.json --format csv --json": "both want standard output",
         "a.json --table cases": "has records, samples",
         "a.json --table costs": "try --table records or samples or roofs",
         "a.json c.json -o b.csv": "c.json: holds comparison",

@@ -190,7 +190,7 @@ def test_inspect_and_backends(document, capfd):
     )
     assert sum(layer["macs"] for layer in single["layers"]) == single["macs"]
     assert main(["backends"]) == 0
-    assert "gemm and conv in" in capfd.readouterr().out
+    assert "GEMM and convolution in" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

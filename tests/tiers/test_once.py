@@ -6,7 +6,7 @@ import fake_backend
 import tierbench
 from fake_backend import CURSED_M, OPS_PER_SECOND, TRANSFER_SECONDS, expected_seconds
 from tierbench.analysis.diagnosis.measured import diagnose_results
-from tierbench.cli.options import WHERE
+from tierbench.cli.options import BACKENDS
 from tierbench.errors import InputError
 from tierbench.measure.host import read_host
 from tierbench.measure.workers import Crew
@@ -129,5 +129,5 @@ def test_calibrating_a_simulator_is_refused_with_the_better_command(diary):
 def test_a_file_in_a_selector_keeps_its_commas_and_its_case(tmp_path):
     bitstream = tmp_path / "Rev B, final,2.BIT"
     bitstream.touch()
-    specs = WHERE[0].parse([f"native:avx2, fpga:{bitstream},numpy", "numpy"])
+    specs = BACKENDS.parse([f"native:avx2, fpga:{bitstream},numpy", "numpy"])
     assert specs == ["native:avx2", f"fpga:{bitstream}", "numpy"]

@@ -1,11 +1,11 @@
 """The commands that measure nothing."""
 
 import dataclasses
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from tierbench.api.modules import Module, takes_modules
+from tierbench.api.saving import open_output
 from tierbench.errors import InputError
 from tierbench.measure.host import read_host
 from tierbench.measure.workers import Crew
@@ -13,7 +13,6 @@ from tierbench.results import (
     BackendList,
     InspectedLayer,
     Inspection,
-    Output,
     UncountedNode,
     to_json,
 )
@@ -25,13 +24,16 @@ from tierbench.workload.graph import Layer
 from tierbench_kernels.registry import backend_names
 
 
-def backends() -> BackendList:
+def backends(*, output: PathLike | None = None) -> BackendList:
     """What runs here, and why the rest doesn't. Each is opened in a worker, so a broken one harms nothing."""
-    host = read_host()
+    host, file = read_host(), open_output(output, [])
     with Crew() as crew:
         alone = cpu_set(host, 1)
         entries = [open_entrant(crew, host, with_forced_isa(name), alone).entry() for name in backend_names()]
-    return BackendList(host=host, backends=entries)
+    listing = BackendList(host=host, backends=entries)
+    if file:
+        file.write(to_json(listing))
+    return listing
 
 
 @takes_modules
@@ -63,22 +65,20 @@ def inspect(
         uncounted=[UncountedNode(**dataclasses.asdict(node)) for node in graph.uncounted],
         notes=list(graph.notes),
     )
-    if output is not None:
-        Output(output).write(to_json(inspection))
+    if file := open_output(output, [model]):
+        file.write(to_json(inspection))
     return inspection
 
 
-def report(*results: Document | PathLike, output: PathLike) -> Path:
+def report(*files: Document | PathLike, output: PathLike = "report.html") -> Path:
     """Draw results, predictions and diagnoses, or their files, as one offline HTML page. Gives its path."""
     from tierbench.render.page import render_page  # Matplotlib takes a second to import
 
-    if not results:
+    if not files:
         raise InputError("report: name at least one results file")
-    loaded = [each if isinstance(each, Document) else read_document(each) for each in results]
-    files: Sequence[PathLike] = [each for each in results if not isinstance(each, Document)]
-    if os.path.realpath(output) in map(os.path.realpath, files):
-        raise InputError(f"{output}: is one of the results files; give -o another name")
-    page = Output(output)
+    loaded = [each if isinstance(each, Document) else read_document(each) for each in files]
+    page = open_output(output, files)
+    assert page
     page.write(render_page(loaded))
     return page.paths[0]
 

@@ -1,17 +1,17 @@
-"""`export`: saved files as tidy CSV or Markdown."""
+"""`export`: saved files as tidy CSV, Markdown or JSON."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tierbench.api.saving import open_output
 from tierbench.errors import InputError
-from tierbench.render.exports import csv_text, markdown_table, markdown_text, readable
+from tierbench.render.exports import csv_text, json_text, markdown_table, markdown_text, readable
 from tierbench.render.tidy import TABLES, Row, Tidy
 from tierbench.results.comparisons import Comparison
 from tierbench.results.files import Document, read_document
 from tierbench.tiers.models import PathLike
 
-_FORMATS = {"csv": "csv", "md": "md", "markdown": "md"}
+_FORMATS = {"csv": "csv", "md": "md", "markdown": "md", "json": "json"}
 
 
 def export(
@@ -22,7 +22,7 @@ def export(
 ) -> str:
     """One table of these documents, or of their files, as text. They must be of one kind.
 
-    `format` is "csv" or "md"; by default it follows the name of `output`, and without that is "csv".
+    `format` is "csv", "md" or "json"; by default it follows the name of `output`, or else is "csv".
     """
     if not files:
         raise InputError("export: name at least one file that -o saved")
@@ -46,6 +46,8 @@ def export(
 
     if chosen == "csv":
         text = csv_text(rows())
+    elif chosen == "json":
+        text = json_text(name, list(rows()))
     else:
         text = _markdown(name, list(rows()), tidy, conclusions, several=len(files) > 1)
     if not text:
@@ -75,11 +77,11 @@ def _kind(document: Document) -> str:
 
 def _format(given: str | None, output: PathLike | None) -> str:
     if given is not None and given.lower() not in _FORMATS:
-        raise InputError(f"--format {given!r}: give csv or md")
+        raise InputError(f"--format {given!r}: give csv, md or json")
     named = "csv" if output is None else _FORMATS.get(Path(output).suffix.lower().lstrip("."))
     if chosen := _FORMATS[given.lower()] if given else named:
         return chosen
-    raise InputError(f"{output}: its name gives no format; end it in .csv or .md, or give --format")
+    raise InputError(f"{output}: its name gives no format; end it in .csv, .md or .json, or give --format")
 
 
 def _table(document: Document, given: str | None) -> tuple[str, Tidy]:

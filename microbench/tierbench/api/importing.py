@@ -9,11 +9,13 @@ from pathlib import Path
 
 from tierbench.analysis.datasheet_fit import can_fit, fit_datasheet, scarcity
 from tierbench.analysis.imported import FLAGS, imported_records
+from tierbench.api.saving import open_output
 from tierbench.api.settings import OnProgress
 from tierbench.errors import InputError
 from tierbench.results import FORMAT, Output, Record, Results, to_json
 from tierbench.results.catalogue import answers_to, catalogue, find_device, listed_device, plain_name
 from tierbench.results.datasheets import Datasheet
+from tierbench.results.listings import DeviceList
 from tierbench.tiers.gather import version
 from tierbench.tiers.models import PathLike
 from tierbench.workload import measurements, qutibench
@@ -26,9 +28,14 @@ _LINES_SHOWN = 10
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z")
 
 
-def devices(*names: PathLike) -> list[Datasheet]:
-    """The datasheets of these catalogue names or TOML files; without any, the whole catalogue."""
-    return list(map(find_device, names) if names else catalogue())
+def devices(*names: PathLike, output: PathLike | None = None) -> list[Datasheet]:
+    """The datasheets of these catalogue names or TOML files; without any, or with "all", the catalogue's."""
+    sheets = [
+        each for name in names or ["all"] for each in (catalogue() if name == "all" else [find_device(name)])
+    ]
+    if file := open_output(output, names):
+        file.write(to_json(DeviceList(devices=sheets)))
+    return sheets
 
 
 def import_(

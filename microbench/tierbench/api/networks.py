@@ -125,7 +125,7 @@ def network(
 @takes_modules
 def run(
     *models: ModelChoice | Module,
-    output: PathLike,
+    output: PathLike = "out",
     backends: Sequence[str] = (),
     precisions: Sequence[str] = (),
     batches: Sequence[int] = (),

@@ -2,12 +2,13 @@
 
 import math
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tierbench.analysis.sweep import exceeded
 from tierbench.api.modules import Module, takes_modules
 from tierbench.api.saving import open_output, save
+from tierbench.api.settings import OnProgress
 from tierbench.errors import InputError
 from tierbench.measure.rounds import Progress
 from tierbench.results import Output
@@ -45,12 +46,13 @@ def sweep(
     dims: Mapping[str, int] | None = None,
     timeout_seconds: float = 1800,
     output: PathLike | None = None,
-    progress: Callable[[Progress], None] = lambda progress: None,
+    progress: OnProgress = None,
 ) -> Sweep:
     """Every combination of the lists, with its speed by the cycle model and its resources by Yosys.
 
     `luts`, `brams` and `dsps` replace the board's own figures. `output` is JSON, a page, or the plot alone.
     """
+    tell = progress or (lambda _: None)
     target = _with_budget(find_board(board), {"luts": luts, "brams": brams, "dsps": dsps})
     platform = _platform(clock_mhz)
     sizes = _sizes("pe", pes or PES), _sizes("simd", simds or SIMDS), _sizes("weight_words", weight_words)
@@ -67,14 +69,14 @@ def sweep(
         yosys = find_yosys(timeout_seconds)
         tried: list[Candidate] = []
         for number, variant in enumerate(versions):
-            progress(Progress("estimating", number / len(versions)))
+            tell(Progress("estimating", number / len(versions)))
             tried += candidates(variant, *sizes, platform, target.budget.brams)
         used = synthesise(
             [each.design for each in tried],
             target.family,
             yosys,
             timeout_seconds=timeout_seconds,
-            progress=lambda done: progress(Progress("synthesising", done)),
+            progress=lambda done: tell(Progress("synthesising", done)),
         )
     except TimeoutError as error:
         raise InputError(f"{error}; they are cached, so run it again, or raise --timeout") from error

@@ -43,12 +43,12 @@ def synth(
     batch: int | None = None,
     save_statistics: PathLike | None = None,
     validate: bool = False,
-    backends: Sequence[str] | None = None,
-    threads: Sequence[ThreadCount] | None = None,
+    backends: Sequence[str] = (),
+    threads: Sequence[ThreadCount] = (),
     cpus: CpuChoice = None,
     budget_seconds: float | None = None,
     timeout_seconds: float | None = None,
-    device: DeviceChoice | Sequence[DeviceChoice] | None = None,
+    device: DeviceChoice | Sequence[DeviceChoice] = (),
     report: PathLike | None = None,
     progress: OnProgress = None,
 ) -> Proxy:
@@ -70,12 +70,12 @@ def synth(
         raise InputError(f"the workload has no work to stand in for: {cause}")
     proxy_file, statistics_file = _outputs(output, save_statistics, models)
     settings: dict[str, Any] = {
-        "backends": backends,
-        "threads": threads,
+        "backends": backends or None,
+        "threads": threads or None,
         "cpus": cpus,
         "budget_seconds": budget_seconds,
         "timeout_seconds": timeout_seconds,
-        "devices": device,
+        "devices": device or None,
         "report": report,
     }
     settings = {name: value for name, value in settings.items() if value is not None}

@@ -1,4 +1,7 @@
-"""The `tierbench` command: parses, calls one function of the API, prints."""
+"""The `tierbench` command: parses, calls one function of the API, prints.
+
+What is slow to import waits until a command runs, so that --help is quick.
+"""
 
 import io
 import logging
@@ -7,8 +10,7 @@ from collections.abc import Sequence
 
 import typer
 
-from tierbench.cli import comparing, exporting, fleet, scoring  # noqa: F401 - each adds its command
-from tierbench.cli.commands import app
+from tierbench.cli.app import app
 from tierbench.errors import InputError
 from tierbench.render.text import one_line
 

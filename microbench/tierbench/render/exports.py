@@ -1,7 +1,8 @@
-"""CSV and Markdown in which a name stays text, whatever it holds."""
+"""CSV, Markdown and JSON in which a name stays text, whatever it holds."""
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -33,6 +34,10 @@ def _csv_cell(value: Value) -> Value:
     if not value.isprintable():
         value = "".join(each if each in "\t\r\n" else printable(each) for each in value)
     return f"'{value}" if _FORMULA.match(value) else value
+
+
+def json_text(table: str, rows: Sequence[Row]) -> str:
+    return json.dumps({"table": table, "rows": rows}, allow_nan=False) + "\n" if rows else ""
 
 
 def markdown_text(text: str) -> str:

@@ -3,26 +3,40 @@
 from tierbench.render import text
 from tierbench.render.tables import Column, Table, grouped
 from tierbench.render.text import figure, plural
-from tierbench.results import BackendList, Inspection
+from tierbench.results import BackendEntry, BackendList, Inspection
+
+_PRODUCTS = ("gemm", "conv")
 
 
 def backends_table(listing: BackendList) -> Table:
-    rows = []
-    for entry in listing.backends:
-        offers = grouped(entry.precisions.items(), lambda offer: ", ".join(offer[1]))
-        runs = "; ".join(f"{' and '.join(dict(kinds))} in {names}" for names, kinds in offers.items())
-        versions = ", ".join(f"{name} {version}" for name, version in entry.versions.items())
-        where = entry.device or "unavailable"
-        if where == "cpu" and entry.isa:  # another device's name already says what it is
-            where += f" {entry.isa}"
-        rows.append([entry.spec, where, entry.reason or runs, versions])
     columns = [
         Column("backend", "word"),
         Column("runs on", "word"),
-        Column("offers", "prose"),
-        Column("versions", "prose"),
+        Column("GEMM and convolution in", "prose"),
+        Column("versions", "prose", wide=True),
     ]
-    return Table(f"Backends on {listing.host.cpu}, {plural(listing.host.threads, 'thread')}", columns, rows)
+    rows, notes = [], []
+    for entry in (each for each in listing.backends if each.available):
+        where = f"cpu {entry.isa}" if entry.device == "cpu" and entry.isa else entry.device or ""
+        versions = ", ".join(f"{name} {version}" for name, version in entry.versions.items())
+        rows.append([entry.spec, where, _precisions(entry), versions])
+        if others := [kind for kind in entry.precisions if kind not in _PRODUCTS]:
+            notes.append(f"{entry.spec} also runs {', '.join(others)}.")
+    absent = grouped([each for each in listing.backends if not each.available], lambda entry: entry.reason)
+    notes += [
+        f"Unavailable: {', '.join(each.spec for each in group)}: {why}" for why, group in absent.items()
+    ]
+    title = f"Backends on {listing.host.cpu}, {plural(listing.host.threads, 'thread')}"
+    return Table(title, columns, rows, notes)
+
+
+def _precisions(entry: BackendEntry) -> str:
+    kinds = grouped(
+        [(name, kind) for kind in _PRODUCTS for name in entry.precisions.get(kind, [])], lambda pair: pair[0]
+    )
+    return ", ".join(
+        name if len(pairs) > 1 else f"{name} ({pairs[0][1]} only)" for name, pairs in kinds.items()
+    )
 
 
 def layers_table(inspection: Inspection) -> Table:

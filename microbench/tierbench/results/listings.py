@@ -1,5 +1,6 @@
 """What the commands that measure nothing give back."""
 
+from tierbench.results.datasheets import Datasheet
 from tierbench.results.figures import Model
 from tierbench.results.machine import BackendEntry, Host
 from tierbench.results.schema import UncountedNode
@@ -9,6 +10,10 @@ from tierbench.results.showing import Shown
 class BackendList(Shown):
     host: Host
     backends: list[BackendEntry]
+
+
+class DeviceList(Model):
+    devices: list[Datasheet]
 
 
 class InspectedLayer(Model):
