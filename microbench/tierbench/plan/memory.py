@@ -51,5 +51,7 @@ def share_buffers(spans: Sequence[tuple[int, int, int]]) -> tuple[list[int], lis
 def _closest(buffers: Sequence[tuple[int, int, int]], end: int, size: int) -> int:
     """Of the buffers that were freed at `end`, the place of the one that is nearest in size."""
     larger = bisect_left(buffers, (end, size))
-    places = [place for place in (larger, larger - 1) if 0 <= place < len(buffers) and buffers[place][0] == end]
+    places = [
+        place for place in (larger, larger - 1) if 0 <= place < len(buffers) and buffers[place][0] == end
+    ]
     return min(places, key=lambda place: abs(buffers[place][1] - size))

@@ -9,18 +9,20 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tierbench.errors import InputError
+from tierbench.reading import open_input
 from tierbench.workload import reader
 from tierbench.workload.builtin import builtin_model
 from tierbench.workload.decoders.passes import request_of
 from tierbench.workload.editing import Editor
-from tierbench.workload.files import open_input
 from tierbench.workload.generic import family_of
 from tierbench.workload.models import model_path, model_source, names_config
 from tierbench.workload.reader.axes import Binding
 from tierbench.workload.reader.branches import inline_branches
+from tierbench.workload.reader.external import ExternalData, stored_tensors
 from tierbench.workload.reader.flattening import flatten
 from tierbench.workload.reader.inference import Trace
-from tierbench.workload.reader.source import MAX_FILE_BYTES, ExternalData, stored_tensors
+from tierbench.workload.reader.limits import MAX_FILE_BYTES
+from tierbench.workload.reader.source import parse_file
 from tierbench.workload.reader.tensors import Node
 from tierbench.workload.spec import ModelSpec
 from tierbench_kernels.precision import Array
@@ -83,8 +85,7 @@ def _whole(spec: ModelSpec, seed: int) -> onnx.ModelProto:
 
 
 def _read_whole(path: Path) -> onnx.ModelProto:
-    with open_input(path, "an ONNX file", MAX_FILE_BYTES) as file:
-        model = onnx.load_model_from_string(file.read())
+    model, _ = parse_file(path)
     external, room_bytes = ExternalData(path), MAX_FILE_BYTES - path.stat().st_size
     pieces = []
     for tensor in stored_tensors(model):

@@ -105,13 +105,12 @@ def ship_model(model: str, retyped: str | None, place: str) -> Shipment:
         return Shipment(str(there), {str(there): config_path(model)}, retyped)
     if model in TRAINED_NAMES or (path := model_path(model)) is None:
         return Shipment(model, retyped=retyped)
-    import onnx
-
-    from tierbench.workload.reader.source import ExternalData, stored_tensors
+    from tierbench.workload.reader.external import ExternalData, stored_tensors
+    from tierbench.workload.reader.source import parse_file
 
     there, external = _there(path, place), ExternalData(path)
     files = {str(there): path}
-    tensors = stored_tensors(onnx.load_model_from_string(path.read_bytes()))
+    tensors = stored_tensors(parse_file(path)[0])
     for location in {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}:
         if store := external.find(location):
             if not _is_below(Path(location)):

@@ -15,7 +15,7 @@ from tierbench.workload.decoders.architecture import Architecture
 from tierbench.workload.decoders.config import DIMS, read_architecture
 from tierbench.workload.decoders.writing import Pass, block_input, block_scope, write_pass
 from tierbench.workload.graph import Graph, Layer, Value
-from tierbench.workload.reader.source import MAX_FILE_BYTES
+from tierbench.workload.reader.limits import MAX_FILE_BYTES
 from tierbench_kernels.problem import Shape
 
 _DEFAULT_SEQUENCE = 128

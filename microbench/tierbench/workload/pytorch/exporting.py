@@ -17,7 +17,7 @@ from tierbench.errors import InputError
 from tierbench.workload.pytorch import ExportedModule
 from tierbench.workload.pytorch.calls import Call
 from tierbench.workload.pytorch.exporters import Flat, captured, traced
-from tierbench.workload.reader.source import MAX_FILE_BYTES
+from tierbench.workload.reader.limits import MAX_FILE_BYTES
 
 _LONGEST_CAUSE = 300
 _BY_HAND = "export it to ONNX yourself, and give that file"

@@ -1,7 +1,8 @@
 """The ONNX reader.
 
-`source` opens a file, `flattening` orders its nodes, `axes` binds the inputs, `inference` finds every
-tensor's shape and type on the `branches` that run, and `layers` turns the nodes into layers.
+`source` opens a file and its `external` data, `flattening` orders its nodes, `axes` binds the inputs,
+`inference` finds every tensor's shape and type on the `branches` that run, and `layers` turns the nodes into
+layers. `wire` and `expansion` hold a model to the `limits` before it is parsed or inlined.
 """
 
 import hashlib

@@ -1,18 +1,16 @@
 """A model's nodes as one flat list in running order."""
 
 import graphlib
-from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx
 import onnx.inliner
 
 from tierbench.errors import InputError
-from tierbench.workload.reader.nodes import given_names, nested_nodes, reads
+from tierbench.workload.reader.expansion import check_expansion
+from tierbench.workload.reader.limits import within_limits
+from tierbench.workload.reader.nodes import given_names, reads
 from tierbench.workload.reader.source import Source
-
-MAX_NODES = 200_000  # with functions expanded
-MAX_FUNCTION_DEPTH = 64
 
 
 def flatten(source: Source) -> Source:
@@ -20,8 +18,8 @@ def flatten(source: Source) -> Source:
     model = source.model
     if not model.graph.node:
         raise InputError(f"{source.label}: the graph is empty; export the model again")
-    if _expanded_size(source) > MAX_NODES:
-        raise InputError(f"{source.label}: the graph has over {MAX_NODES:,} nodes, which is the limit")
+    with within_limits(source.label):
+        check_expansion(model)
     if model.functions:
         try:
             model = onnx.inliner.inline_local_functions(model)
@@ -30,29 +28,6 @@ def flatten(source: Source) -> Source:
             raise InputError(f"{source.label}: its functions cannot be inlined: {cause}") from None
     _sort(source.label, model.graph)
     return replace(source, model=model)
-
-
-def _expanded_size(source: Source) -> int:
-    """Counted before inlining, because a few nested functions can stand for billions of nodes."""
-    functions = {(f.domain, f.name, f.overload): f for f in source.model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
-
-    def size(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
-        if depth > MAX_FUNCTION_DEPTH:
-            raise InputError(
-                f"{source.label}: its functions call themselves, or nest over {MAX_FUNCTION_DEPTH} deep"
-            )
-        total = 0
-        for node in nested_nodes(nodes):
-            key = (node.domain, node.op_type, node.overload)
-            if key in functions and key not in sizes:
-                sizes[key] = size(functions[key].node, depth + 1)
-            total += max(sizes.get(key, 1), 1)
-            if total > MAX_NODES:
-                break
-        return total
-
-    return size(source.model.graph.node, 0)
 
 
 def _sort(label: str, graph: onnx.GraphProto) -> None:

@@ -12,12 +12,13 @@ import numpy as np
 import onnx
 
 from tierbench.errors import InputError
-from tierbench.workload.graph import PRODUCT_KINDS, Uncounted, Value
+from tierbench.workload.graph import Uncounted, Value
 from tierbench.workload.reader.axes import Binding, declared_axes
 from tierbench.workload.reader.blocks import unpacked
 from tierbench.workload.reader.branches import running
+from tierbench.workload.reader.limits import check_constant_bytes, within_limits
 from tierbench.workload.reader.nodes import reads, subgraphs
-from tierbench.workload.reader.operators import KINDS, RANDOM, SIZED_BY_DATA, TWINS
+from tierbench.workload.reader.operators import FOLDED, KINDS, RANDOM, SIZED_BY_DATA, TWINS
 from tierbench.workload.reader.outputs import infer_outputs, malformed_is_uncountable
 from tierbench.workload.reader.quantization import quantized
 from tierbench.workload.reader.source import Source
@@ -40,8 +41,9 @@ class Trace:
 
 def trace(source: Source, binding: Binding, original: Trace | None = None) -> Trace:
     """`original` is the same model at its own fixed batch size, when `binding` changes that."""
-    walk = _Walk(source, binding, original)
-    nodes = tuple(filter(None, map(walk.visit, running(source.model.graph, walk.decide, walk.enter))))
+    with within_limits(source.label):
+        walk = _Walk(source, binding, original)
+        nodes = tuple(filter(None, map(walk.visit, running(source.model.graph, walk.decide, walk.enter))))
     return Trace(nodes, walk.tensors, walk.outputs, binding.batch, walk.conditions)
 
 
@@ -55,6 +57,7 @@ class _Walk:
         self.declared: dict[str, onnx.TypeProto] = {}
         self.names: set[str] = set()
         self.conditions: dict[str, bool] = {}
+        self.folded_bytes = 0
         versions = [entry.version for entry in source.model.opset_import if entry.domain in ("", "ai.onnx")]
         self.opset = min(max(1, *versions), onnx.defs.onnx_opset_version())
         self.tensors = {
@@ -140,6 +143,8 @@ class _Walk:
         outputs = [replace(tensor, constant=constant) for tensor in outputs]
         if constant and _worth_evaluating(node, outputs, read):
             outputs = _evaluated(proto, read, self.opset) or outputs
+            self.folded_bytes += sum(tensor.data.nbytes for tensor in outputs if tensor.data is not None)
+            check_constant_bytes(self.folded_bytes)
         outputs = [t if t.known or not t.name else self._declared(t.name, constant) for t in outputs]
         if not all(tensor.known for tensor in outputs if tensor.name):
             sized = node.op in KINDS or node.op in SIZED_BY_DATA or constant
@@ -218,13 +223,17 @@ def _holding(name: str, data: Array) -> Tensor:
 
 
 def _worth_evaluating(node: Node, outputs: list[Tensor], read: list[Tensor]) -> bool:
-    """Only what is sure to be quick: no loops, no windows, and nothing with a large result."""
+    """Only what is sure to be quick: its work is bounded by its operands and results, and those are small."""
     if node.twin or any(tensor.data is None for tensor in read):
         return False
     if node.op in SIZED_BY_DATA:
         return True
-    slow = KINDS.get(node.op) in PRODUCT_KINDS or node.op in ("If", "Loop", "Scan") or "Pool" in node.op
-    return not slow and all(tensor.known and is_small(tensor.shape, tensor.dtype) for tensor in outputs)
+    if node.op == "Pad" and (pads := node.optional(1)) and pads.data is not None and (pads.data < 0).any():
+        return False  # it pads before it crops
+    if not all(tensor.known and is_small(tensor.shape, tensor.dtype) for tensor in outputs):
+        return False
+    # An axis of 0 hides the others, along which NumPy may still allocate.
+    return node.op in FOLDED and all(is_small(tuple(filter(None, t.shape)), t.dtype) for t in outputs)
 
 
 def _evaluated(proto: onnx.NodeProto, read: list[Tensor], opset: int) -> list[Tensor] | None:

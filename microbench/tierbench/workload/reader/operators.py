@@ -38,6 +38,13 @@ SELECTING = frozenset(
     {"Gather", "GatherElements", "GatherND", "GatherBlockQuantized", "Slice", "EmbedLayerNormalization"}
 )
 RANDOM = frozenset({"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"})
+# Worked out when their operands are small constants. The rest loop, slide windows or resample.
+FOLDED = frozenset(
+    {op for op, kind in KINDS.items() if kind in ("elementwise", "conversion", "view") or "Reduce" in op}
+    | {"ArgMax", "ArgMin", "TopK", "Constant", "ConstantOfShape", "EyeLike", "Range", "ReverseSequence"}
+    | {"Concat", "Expand", "OneHot", "Pad", "Slice", "Split", "Tile", "Transpose"}
+    | {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
+)
 SIZED_BY_DATA = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
 
 

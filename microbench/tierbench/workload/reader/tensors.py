@@ -9,6 +9,7 @@ import onnx
 from onnx import TensorProto
 
 from tierbench.workload.graph import Value
+from tierbench.workload.reader.limits import MAX_ELEMENTS, MAX_RANK, LimitError
 from tierbench.workload.reader.operators import Twin
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
@@ -62,6 +63,10 @@ class Tensor:
         sizes = None if shape is None else tuple(map(int, shape))
         if sizes is None or dtype not in TYPES or min(sizes, default=0) < 0:
             return cls(name, constant=facts.get("constant", False))
+        if len(sizes) > MAX_RANK:
+            raise LimitError(f"{name!r} has over {MAX_RANK} axes")
+        if math.prod(filter(None, sizes)) > MAX_ELEMENTS:
+            raise LimitError(f"{name!r}, of {by(sizes)}, has over {MAX_ELEMENTS:.1e} elements")
         return cls(name, sizes, dtype, *TYPES[dtype], **facts)
 
     @classmethod
@@ -126,7 +131,7 @@ class Node:
 
 
 def is_small(shape: Shape, dtype: int) -> bool:
-    if dtype not in TYPES or min(shape, default=0) < 0:
+    if dtype not in TYPES or len(shape) > MAX_RANK or min(shape, default=0) < 0:
         return False
     return math.prod(shape) <= (_MAX_INDICES if TYPES[dtype][0] == "index" else _MAX_NUMBERS)
 
