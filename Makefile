@@ -41,7 +41,7 @@ test-pynq: $(PYNQ_VENV)/.built
 
 $(PYNQ_VENV)/.built:
 	$(PYTHON) -m venv $(PYNQ_VENV)
-	$(PYNQ_VENV)/bin/python -m pip install --quiet 'pynq>=4,<5' hypothesis ml_dtypes pytest
+	$(PYNQ_VENV)/bin/python -m pip install --quiet 'pynq>=4,<5' hypothesis ml_dtypes psutil pytest
 	touch $@
 
 lint: $(DEV)

@@ -1,9 +1,10 @@
 """The backend over an engine, wherever that runs. Tensors stay on the host, which packs them for each job."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+
+import psutil
 
 from tierbench_kernels.backend import Accelerator, Activity, Call, Options, Probe, Request, Step
 from tierbench_kernels.backends.fpga.cycles import estimate
@@ -40,13 +41,11 @@ class FpgaBackend(HostBackend):
         size = f"{design.pe}x{design.simd}@{self.platform.clock_hz / 1e6:g}"
         is_file = (options.selector or "").strip().lower().endswith((".toml", ".bit"))
         self.device = f"fpga:{options.selector if is_file else size}"  # a spec that opens it again
-        memory_bytes, free_bytes = (
-            os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE") for pages in ("SC_PHYS_PAGES", "SC_AVPHYS_PAGES")
-        )
+        memory = psutil.virtual_memory()
         self.accelerator = Accelerator(
             f"{design} overlay at {self.platform}{where}",
-            memory_bytes,
-            free_bytes,
+            memory.total,
+            memory.available,
             cache_bytes=design.pe * design.weight_words * design.simd // 8,
             shares_host_memory=True,
             on_rails=self.basis == "measured",
