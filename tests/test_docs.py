@@ -12,7 +12,7 @@ from tierbench.api import synthesizing
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
-    pytest.param(example, id=page.stem)
+    pytest.param(example, id=page.stem, marks=[pytest.mark.torch] * ("import torch" in example))
     for page in PAGES
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 ]

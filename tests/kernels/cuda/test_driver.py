@@ -161,6 +161,7 @@ def test_cards_that_nvrtc_does_not_know(machine):
         compiling.target(61)
 
 
+@pytest.mark.cupy
 def test_the_cache_follows_headers_and_outlives_damage(real, tmp_path, monkeypatch):
     monkeypatch.setenv("TIERBENCH_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.cu").write_text('#include "a.cuh"\nextern "C" __global__ void a(int* x) { *x = N + M; }')

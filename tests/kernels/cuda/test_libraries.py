@@ -71,6 +71,7 @@ def test_cublas_is_sought_where_that_cupy_finds_it(monkeypatch, version, path):
     assert library._library_path() == path
 
 
+@pytest.mark.cupy
 def test_the_real_cublas_has_our_prototypes_or_is_reported_missing():
     pytest.importorskip("cupy")
     try:
