@@ -213,3 +213,14 @@ def test_a_family_spans_batch_sizes_but_not_other_shapes():
     one, eight = (each.graph for each in load_models(["lstm"], batches=[1, 8]))
     other = load_models(["mlp"])[0].graph
     assert one.family == eight.family != other.family and one.digest != eight.digest
+
+
+def test_an_overlay_is_predicted_beside_the_other_devices():
+    model, devices = "fashion-cnn-32-binary", ["l4", "fpga:32x128@300"]
+    found = tierbench.compare(*devices, models=[model])
+    predicted = tierbench.predict(model, device=devices).predictions
+    assert [each.prediction for each in found.forecasts] == [
+        each.model_copy(update={"layers": []}) for each in predicted
+    ]
+    with pytest.raises(tierbench.InputError, match=r"^fpga:7x7: "):
+        tierbench.compare("l4", "fpga:7x7", models=[model])

@@ -13,7 +13,7 @@ from tierbench.analysis.comparison.contests import Terms, contests, device_names
 from tierbench.analysis.comparison.gate import gate
 from tierbench.analysis.comparison.matching import like_for_like, tallied
 from tierbench.analysis.comparison.repeats import pooled
-from tierbench.analysis.comparison.runs import Run, datasheet_run, run_of
+from tierbench.analysis.comparison.runs import Run, datasheet_run, design_run, run_of
 from tierbench.api.forecasting import Forecaster
 from tierbench.api.saving import open_output, save
 from tierbench.api.sources import Choice, Opened, labels_of, members, opened
@@ -22,6 +22,7 @@ from tierbench.render.conclusions import conclusion, some
 from tierbench.results import Output, Results, read_results
 from tierbench.results.catalogue import plain_name
 from tierbench.results.comparisons import Comparison, Flag
+from tierbench.results.datasheets import Datasheet
 from tierbench.tiers.models import ModelChoice, PathLike, load_models
 
 _some = partial(some, most=8)
@@ -44,8 +45,8 @@ def compare(
 ) -> Comparison:
     """Each file against the baseline, which by default is the first; and each device's best against the rest.
 
-    A file is a saved result, profile or import, its `Results`, a catalogue name, a datasheet's TOML file, or
-    "all". A folder of files stands for repeats of one run.
+    A file is a saved result, profile or import, its `Results`, a catalogue name, a datasheet's TOML file, "all",
+    or an FPGA overlay as `predict` takes it. A folder of files stands for repeats of one run.
     `min_accuracy` is a top-1 share, from 0 to 1. `prices` are dollars, by a file's or a device's name.
     `models` are predicted on each device, as `precisions`, `batches`, `inputs` and `dims` say. `plots` is a
     folder for the page's plots. With `fail_slower_percent`, the answer is in `gate.passed`.
@@ -79,7 +80,10 @@ def _runs(label: str, choice: Opened, forecaster: Forecaster) -> Iterator[Run]:
         if not number:
             forecaster.add(label, held)
         path = str(choice) if isinstance(choice, Path) else None
-        yield run_of(label, held, path) if isinstance(held, Results) else datasheet_run(label, held)
+        if isinstance(held, Results):
+            yield run_of(label, held, path)
+        else:
+            yield datasheet_run(label, held) if isinstance(held, Datasheet) else design_run(label)
 
 
 def _compared(

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import get_args
 
 from tierbench.analysis.comparison.contests import Terms
 from tierbench.analysis.comparison.runs import hardware_of
 from tierbench.analysis.prediction.devices import Device, Sheet
+from tierbench.analysis.prediction.memory import footprint_bytes, with_fit
+from tierbench.analysis.prediction.overlay import Fabric
 from tierbench.analysis.prediction.profiles import devices_of
 from tierbench.errors import InputError
 from tierbench.results import Results
 from tierbench.results.comparisons import Forecast
 from tierbench.results.datasheets import Datasheet
-from tierbench.results.predictions import Prediction
+from tierbench.results.predictions import Arrangement, Prediction
 from tierbench.tiers.models import Model
+from tierbench_kernels.backends.fpga.selector import Overlay
 
 
 @dataclass
@@ -23,18 +27,14 @@ class Forecaster:
     warnings: list[str] = field(default_factory=list)
     _by_source: list[list[tuple[str, Prediction]]] = field(default_factory=list)
 
-    def add(self, label: str, held: Results | Datasheet) -> None:
+    def add(self, label: str, held: Results | Datasheet | Overlay) -> None:
         devices = []
         try:
             devices = list(_devices(label, held)) if self.models else []
         except InputError as error:
             self.warnings.append(f"No prediction for {str(error).removeprefix('--device ')}.")
         self._by_source.append(
-            [
-                (hardware, device.predict(model.graph).model_copy(update={"layers": []}))
-                for model in self.models
-                for hardware, device in devices
-            ]
+            [(hardware, _totals(model, device)) for model in self.models for hardware, device in devices]
         )
 
     def forecasts(self, names: Mapping[tuple[int, str], str], terms: Terms) -> list[Forecast]:
@@ -45,8 +45,16 @@ class Forecaster:
         ]
 
 
-def _devices(label: str, held: Results | Datasheet) -> Iterator[tuple[str, Device]]:
+def _totals(model: Model, device: Device) -> Prediction:
+    whole = with_fit(device.predict(model.graph), footprint_bytes(model.graph), device)
+    return whole.model_copy(update={"layers": []})
+
+
+def _devices(label: str, held: Results | Datasheet | Overlay) -> Iterator[tuple[str, Device]]:
     """Each with the name of its hardware."""
+    if isinstance(held, Overlay):
+        yield from ((label, Fabric(label, *held, arrangement)) for arrangement in get_args(Arrangement))
+        return
     sheets = [held] if isinstance(held, Datasheet) else held.datasheets
     yield from ((sheet.name, Sheet(sheet.name, sheet)) for sheet in sheets)
     if isinstance(held, Results) and (held.roofs or held.cost_models or not sheets):

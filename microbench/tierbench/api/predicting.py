@@ -107,8 +107,8 @@ def read_devices(
 def _sources(choice: DeviceChoice) -> Iterator[tuple[str, Results | Sheet | Overlay]]:
     if isinstance(choice, Results):
         name, results = choice.host.cpu if choice.host else "results", choice
-    elif overlay := _overlay(choice):
-        yield f"fpga {overlay}", overlay
+    elif overlay := named_overlay(choice):
+        yield overlay_name(overlay), overlay
         return
     elif choice == "all" or names_datasheet(choice):
         sheets = catalogue() if choice == "all" else [find_device(choice)]
@@ -125,7 +125,11 @@ def _sources(choice: DeviceChoice) -> Iterator[tuple[str, Results | Sheet | Over
         yield name, results
 
 
-def _overlay(choice: PathLike) -> Overlay | None:
+def overlay_name(overlay: Overlay) -> str:
+    return f"fpga {overlay}"
+
+
+def named_overlay(choice: PathLike) -> Overlay | None:
     name, _, selector = choice.partition(":") if isinstance(choice, str) else ("", "", "")
     if name.lower() != "fpga":
         return None

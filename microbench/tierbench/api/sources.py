@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from tierbench.api.predicting import named_overlay, overlay_name
 from tierbench.errors import InputError
 from tierbench.results import Results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet
 from tierbench.results.datasheets import Datasheet
 from tierbench.tiers.models import PathLike
+from tierbench_kernels.backends.fpga.selector import Overlay
 
 Choice: TypeAlias = PathLike | Results
-Opened: TypeAlias = Path | Results | Datasheet
+Opened: TypeAlias = Path | Results | Datasheet | Overlay
 
 
 def opened(files: Sequence[Choice], baseline: Choice | None) -> list[Opened]:
@@ -39,14 +41,14 @@ def _open(choice: Choice) -> Sequence[Opened]:
         return [path]
     if path.suffix.lower() == ".csv":
         raise InputError(f"{choice}: is a sheet; give the file that `tierbench import -o` makes of it")
-    if choice == "all" or names_datasheet(choice):
-        try:
+    try:
+        if overlay := named_overlay(choice):
+            return [overlay]
+        if choice == "all" or names_datasheet(choice):
             return catalogue() if choice == "all" else [find_device(choice)]
-        except InputError as error:
-            text = (
-                str(error).removeprefix("--device ").replace(" is not in the", " is no file, nor in the", 1)
-            )
-            raise InputError(text) from None
+    except InputError as error:
+        text = str(error).removeprefix("--device ").replace(" is not in the", " is no file, nor in the", 1)
+        raise InputError(text) from None
     return [path]
 
 
@@ -61,7 +63,7 @@ def labels_of(chosen: Sequence[Opened]) -> list[str]:
     parts = [
         (*each.absolute().parent.parts[1:], each.absolute().name.removesuffix(".json"))
         if isinstance(each, Path)
-        else (each.name if isinstance(each, Datasheet) else "results",)
+        else (_name(each),)
         for each in chosen
     ]
     tails = Counter(each[-count:] for each in set(parts) for count in range(1, len(each) + 1))
@@ -72,6 +74,12 @@ def labels_of(chosen: Sequence[Opened]) -> list[str]:
         numbered = (f"{plain} ({number})" if number > 1 else plain for number in range(1, len(parts) + 2))
         labels[next(label for label in numbered if label not in labels)] = None
     return list(labels)
+
+
+def _name(choice: Results | Datasheet | Overlay) -> str:
+    if isinstance(choice, Overlay):
+        return overlay_name(choice)
+    return choice.name if isinstance(choice, Datasheet) else "results"
 
 
 def members(choice: Opened) -> Sequence[Opened]:

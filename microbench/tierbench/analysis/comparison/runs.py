@@ -126,6 +126,11 @@ def datasheet_run(label: str, sheet: Datasheet) -> Run:
     return Run(Source(label=label, kind="datasheet", devices=[sheet.name], bases=["datasheet"], roofs=roofs))
 
 
+def design_run(label: str) -> Run:
+    """An FPGA overlay that has not been run, and so has only predictions."""
+    return Run(Source(label=label, kind="datasheet", devices=[label], bases=["datasheet"]))
+
+
 def title(name: str, precision: str, batch: int, configuration: str) -> str:
     return f"{name} ({precision}, {f'batch {batch}, ' * (batch > 1)}{configuration})"
 
