@@ -66,7 +66,9 @@ _MODULES = {
 def __getattr__(name: str) -> object:
     for module, functions in _MODULES.items():
         if name in functions:
-            return getattr(import_module(f"tierbench.api.{module}"), name)
+            from tierbench.api.keywords import public
+
+            return public(getattr(import_module(f"tierbench.api.{module}"), name))
     raise AttributeError(f"module 'tierbench' has no attribute {name!r}")
 
 
