@@ -1,4 +1,5 @@
 # Every target makes the environment that it needs. All it takes is Python 3.10+, make and a C++ compiler.
+.NOTPARALLEL:  # targets share environments, and some tests measure
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -17,7 +18,8 @@ PYTHON313 ?= python3.13
 
 .PRECIOUS: $(VENV)/.with-%
 .PHONY: run test test-example test-pynq lint bench bench-language gpu-check clean
-.PHONY: ci test-full test-packages test-py310 test-py313 test-sanitized test-simde test-arm test-cuda test-rtl
+.PHONY: ci test-full test-fuzz test-packages test-py310 test-py313
+.PHONY: test-sanitized test-simde test-arm test-cuda test-rtl
 
 run: $(VENV)/.built
 	$(BIN)/tierbench run $(MODEL) -o $(OUT)
@@ -83,10 +85,14 @@ $(VENV)/.with-%: $(SOURCES) | $(BIN)/python
 ci:
 	TIERBENCH_MAY_SKIP="hardware outside" $(MAKE) EXTRAS=$(EVERY_EXTRA) lint test-example test-pynq test
 
-PARTS ?= test test-example test-pynq test-packages test-py310 test-py313 \
+PARTS ?= test test-example test-pynq test-fuzz test-packages test-py310 test-py313 \
 	test-sanitized test-simde test-arm test-cuda test-rtl
+MAY_SKIP ?= hardware
 test-full:
-	TIERBENCH_MAY_SKIP=hardware $(MAKE) EXTRAS=$(EVERY_EXTRA) $(PARTS)
+	TIERBENCH_MAY_SKIP="$(MAY_SKIP)" $(MAKE) --keep-going EXTRAS=$(EVERY_EXTRA) $(PARTS)
+
+test-fuzz: $(DEV)
+	TIERBENCH_FUZZ_CASES=3000 $(BIN)/pytest -q tests/readers/test_fuzz.py
 
 test-packages: $(DEV)
 	$(BIN)/pytest --verbose --durations 0 tests/installs.py $(ARGS)
