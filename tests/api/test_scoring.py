@@ -191,7 +191,7 @@ def test_a_file_as_windows_saves_it(encoding):
         ("hardware.gpu.size = 1", "use [overrides.NAME]"),
         ("hardware.ours.class = 'fpgaa'", "did you mean fpga?"),
         ("# empty", "it sets nothing"),
-        ("[weights", "not TOML"),
+        ("[weights", "not valid TOML"),
     ],
 )
 def test_errors_name_the_key(toml, message):

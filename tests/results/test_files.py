@@ -1,6 +1,5 @@
 import json
 import os
-from pathlib import Path
 
 import pytest
 
@@ -24,10 +23,10 @@ def changed(change):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        (b"", "not whole JSON"),
-        (changed(lambda data: None)[:200], "not whole JSON"),
-        (b"\x80\x81binary", "not whole JSON"),
-        (b"[" * 100_000, "not whole JSON"),
+        (b"", "is empty"),
+        (changed(lambda data: None)[:200], "not valid JSON"),
+        (b"\x80\x81binary", "not valid JSON"),
+        (b"[" * 100_000, "levels of nesting"),
         (b"[1]", "no format number"),
         (changed(lambda data: data.update(format=2)), "format 2 is newer"),
         (changed(lambda data: data.pop("host")), "damaged.*host"),
@@ -40,7 +39,7 @@ def changed(change):
 def test_a_bad_file_gets_one_line_that_names_it(tmp_path, content, complaint):
     path = tmp_path / "bad.json"
     path.write_bytes(content)
-    with pytest.raises(InputError, match=f"bad.json: .*{complaint}") as caught:
+    with pytest.raises(InputError, match=f"bad.json.*{complaint}") as caught:
         read_results(path)
     assert "\n" not in str(caught.value)
 
@@ -61,16 +60,33 @@ def test_earlier_files_are_kept_under_one_number_from_the_first_write(tmp_path, 
     assert "r.2.json" in caplog.text
 
 
+def test_two_commands_that_write_one_name_both_keep_their_results(tmp_path, caplog):
+    first, second = Output(tmp_path / "r.json"), Output(tmp_path / "r.json")
+    for turn in range(3):
+        first.write(f"first {turn}")
+        second.write(f"second {turn}")
+    found = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert found == {"r.1.json": "first 2", "r.json": "second 2"}
+    assert "something else has written" in caplog.text
+
+
+def test_a_file_that_appears_during_a_run_is_kept_too(tmp_path):
+    output = Output(tmp_path / "r.json", tmp_path / "r.html")
+    output.write("results")
+    (tmp_path / "r.html").write_text("drawn meanwhile")
+    output.write("page", index=1)
+    assert (tmp_path / "r.1.html").read_text() == "drawn meanwhile"
+
+
 def test_a_failed_write_leaves_the_last_one_whole(tmp_path, monkeypatch):
     output = Output(tmp_path / "r.json")
     output.write("whole")
 
-    def fill_the_disk(path, text, **_):
-        path.write_bytes(text[:2].encode())
+    def fill_the_disk(_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
-    with pytest.raises(InputError, match="No space left"):
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    with pytest.raises(InputError, match="No space left on device; free some space"):
         output.write("longer")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"r.json": "whole"}
 

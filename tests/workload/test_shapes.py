@@ -70,7 +70,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ("1,2,3\n", "no header row; it needs the columns m, n, k"),
         ("h,w,c,k,filter_h,filter_w,groups\n8,8,6,4,3,3,4\n", "line 2: conv: 4 groups"),
         ("h,w,c,k,filter_h,filter_w,stride\n8,8,6,4,3,3,2\n", "unknown column 'stride'"),
-        (b"PK\x03\x04....", "save the sheet as CSV"),
+        (b"PK\x03\x04....", "save or unpack it as a CSV file"),
         (b"m,n,k\n1,\0,3", "not text"),
     ],
 )

@@ -2,22 +2,15 @@
 
 import datetime
 import math
-import sys
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tierbench.errors import InputError
+from tierbench.reading import read_toml
 from tierbench.results.catalogue import plain_name
-from tierbench.results.catalogue_format import MAX_FILE_BYTES
 from tierbench.results.scorecards import CRITERIA, HIGHEST, LOWEST, TITLES, Candidate, Cell, Subject
-from tierbench.results.toml_tables import decoded, known, suggestion, typed
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from tierbench.results.toml_tables import known, suggestion, typed
 
 CLASSES = ("cpu", "gpu", "fpga", "asic")
 SYNONYMS = {title: key for key, title in TITLES.items()} | {"license": "licence"}
@@ -28,30 +21,15 @@ _CELL_KEYS = ("score", "values", "partial", "note", "source", "date", "basis")
 @cache
 def shipped(subject: Subject) -> tuple[Candidate, ...]:
     paths = sorted(Path(__file__).with_name(_FOLDERS[subject]).glob("*.toml"))
-    return tuple(read_candidate(path.stem, read_toml(path), CRITERIA[subject], path.stem) for path in paths)
+    return tuple(
+        read_candidate(path.stem, read_toml(path, "a candidate's file"), CRITERIA[subject], path.stem)
+        for path in paths
+    )
 
 
 def is_called(candidate: Candidate, name: str) -> bool:
     spellings = (candidate.name, candidate.title, *candidate.aliases)
     return name in spellings or plain_name(name) in filter(None, map(plain_name, spellings))
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if not path.is_file():
-            raise InputError(f"{path}: no such file; `tierbench scorecard --template` prints one to edit")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path}: the limit for this file is {MAX_FILE_BYTES:,} bytes")
-        content = decoded(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    try:
-        return tomllib.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path}: not TOML: {error}; words, and keys with spaces, go in straight quotes, "
-            "and numbers have no commas"
-        ) from None
 
 
 def read_candidate(name: str, given: object, criteria: Collection[str], place: str) -> Candidate:

@@ -1,22 +1,16 @@
 """Reads a device's TOML file. The catalogue's own files and a user's are alike."""
 
 import re
-import sys
 import unicodedata
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from tierbench.errors import InputError
+from tierbench.reading import read_toml
 from tierbench.results.datasheets import ARITHMETICS, Datasheet, DeviceKind, Fact
-from tierbench.results.toml_tables import decoded, known, suggestion, typed
+from tierbench.results.toml_tables import known, suggestion, typed
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-MAX_FILE_BYTES = 2**18
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _BYTES = {f"{prefix}b": size for prefix, size in _PREFIXES.items()} | {
     f"{prefix}ib": 1024.0**power for power, prefix in enumerate("kmgt", 1)
@@ -41,18 +35,9 @@ _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?) *([A-Za-z/ ]
 
 
 def read_datasheet(path: Path) -> Datasheet:
+    document = read_toml(path, "a device's TOML file")
     try:
-        if not path.is_file():
-            raise ValueError("no such file; give a device's TOML file, or a name from the catalogue")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"the limit for a device's file is {MAX_FILE_BYTES:,} bytes")
-        return _datasheet(tomllib.loads(decoded(path.read_bytes())), path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(
-            f'{path}: not TOML: {error}; a figure goes in straight quotes, as in bandwidth = "25.6 GB/s"'
-        ) from None
+        return _datasheet(document, path)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
-from tierbench.results.candidates import SYNONYMS, number, read_candidate, read_toml, score, table, words
+from tierbench.reading import read_toml
+from tierbench.results.candidates import SYNONYMS, number, read_candidate, score, table, words
 from tierbench.results.scorecards import CRITERIA, TITLES, Candidate, Requirement, Subject
 from tierbench.results.toml_tables import known, suggestion
 
@@ -31,7 +32,7 @@ class Criteria:
 
 
 def read_criteria(path: Path) -> Criteria:
-    document = read_toml(path)
+    document = read_toml(path, "a TOML file such as `tierbench scorecard --template` prints")
     try:
         return _criteria(document)
     except ValueError as error:

@@ -1,16 +1,9 @@
-"""TOML as people save and type it: any usual encoding, and keys in any case and spacing."""
+"""TOML as people save and type it: keys in any case and spacing."""
 
 import difflib
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
-
-
-def decoded(content: bytes) -> str:
-    try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def suggestion(given: str, keys: Collection[str]) -> str:

@@ -4,7 +4,6 @@ The encoding, the separator, titles, comments, empty rows, a row of totals and t
 worked out. What could mean two things is an error that names the line.
 """
 
-import codecs
 import csv
 import io
 import re
@@ -16,20 +15,13 @@ from decimal import Decimal
 from pathlib import Path
 
 from tierbench.errors import InputError
-from tierbench.workload.files import open_input
+from tierbench.reading import read_text
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ROWS = 100_000
 _MAX_LINES = 2**20  # empty ones included: a spreadsheet may save all of its rows
 _HEAD_CHARACTERS = 2**16  # the header must be within these
 _SEPARATORS = ",;\t| "
-_MARKS = (  # UTF-32's begin like UTF-16's, and so come first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\x1a"))
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d{1,2})?", re.ASCII)
 _GROUPED_NUMBER = re.compile(
@@ -75,9 +67,8 @@ def read_table(
     path: Path, is_header: Callable[[Collection[str]], bool], expected: str, optional: bool = False
 ) -> list[Row]:
     """The rows under the first one whose names satisfy `is_header`. `expected` describes that to the user."""
-    with open_input(path, "a CSV file", MAX_FILE_BYTES) as file:
-        text = decode_text(path, file.read())
-    if max(text.count("\n"), text.count("\r")) > _MAX_LINES:
+    text = read_text(path, "a CSV file", MAX_FILE_BYTES)
+    if text.count("\n") > _MAX_LINES:
         raise InputError(f"{path}: the limit is {MAX_ROWS:,} rows; split the file")
     found = _find_header(path, text[:_HEAD_CHARACTERS], is_header)
     if found is None:
@@ -107,22 +98,6 @@ def read_table(
     return rows
 
 
-def decode_text(path: Path, content: bytes) -> str:
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path}: this is a workbook or an archive; save the sheet as CSV")
-    encodings = [encoding for mark, encoding in _MARKS if content.startswith(mark)][:1]
-    if not encodings and b"\0" in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.translate(_INVISIBLE)
-    raise InputError(f"{path}: this is not text in a known encoding; save it as CSV in UTF-8")
-
-
 def _find_header(
     path: Path, head: str, is_header: Callable[[Collection[str]], bool]
 ) -> tuple[str, int, list[str]] | None:
@@ -136,7 +111,7 @@ def _find_header(
 
 def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds anything but a comment, with its line number and no empty cells at its end."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for record in reader:

@@ -102,7 +102,7 @@ def test_saved_statistics_pool_as_their_models_do_in_any_order(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda text: text[:99], "not whole JSON"),
+        (lambda text: text[:99], "not valid JSON"),
         (lambda _: "", "is empty"),
         (lambda _: '{"format": 1, "records": []}', "holds no workload's statistics"),
         (lambda _: '{"format": 1, "workload_statistics": []}', "holds no model"),

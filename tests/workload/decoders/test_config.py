@@ -106,7 +106,7 @@ def test_refusals_name_the_file_and_the_cause(fields, said, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [("", "empty"), ("{", "not valid JSON"), ("[]", "not a table"), ("[" * 10**5, "not valid")],
+    [("", "empty"), ("{", "not valid JSON"), ("[]", "not a table"), ("[" * 10**5, "levels of nesting")],
     ids=range(4),
 )
 def test_a_file_that_is_no_config(text, said, tmp_path):

@@ -2,16 +2,11 @@
 
 import dataclasses
 import re
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tierbench_kernels.backends.fpga.design import Design, Platform
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from tierbench_kernels.text import decode, parse_toml
 
 _MOST_FILE_BYTES = 1 << 16
 _SIZE = re.compile(r"(?:(\d{1,9})x(\d{1,9}))?(?:@(\d+(?:\.\d+)?) ?(?:mhz)?)?")
@@ -82,7 +77,4 @@ def _read(path: Path) -> dict[str, Any]:
         raise ValueError(f"cannot read the file: {error.strerror}") from None
     if len(data) > _MOST_FILE_BYTES:
         raise ValueError(f"a design's file holds {_MOST_FILE_BYTES} bytes at most, and this is larger")
-    try:
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except (UnicodeDecodeError, RecursionError, tomllib.TOMLDecodeError) as error:
-        raise ValueError(f"not valid TOML: {error}") from None
+    return parse_toml(decode(data))

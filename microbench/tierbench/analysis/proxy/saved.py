@@ -1,6 +1,5 @@
 """The file of a workload's statistics, which stands for its models once they are gone."""
 
-import codecs
 import hashlib
 import json
 import math
@@ -13,7 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from tierbench.analysis.proxy.census import Census
 from tierbench.errors import InputError
-from tierbench.workload.files import open_input
+from tierbench.reading import open_input, read_json
+from tierbench_kernels.text import decode
 
 FORMAT = 1
 LEAST_WEIGHT, MOST_WEIGHT = 1e-12, 1e15
@@ -43,21 +43,15 @@ def holds_statistics(path: Path) -> bool:
     if path.suffix.lower() == ".json":
         return True
     try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return file.read(4).removeprefix(codecs.BOM_UTF8).startswith(b"{")
-    except (OSError, ValueError):
+        with open_input(path, "a model", 2**63) as file:
+            return decode(file.read(4)).startswith("{")
+    except ValueError:
         return False
 
 
 def read_statistics(path: Path, weight: float = 1.0) -> list[Census]:
     """Its models, each with its saved weight times `weight`."""
-    with open_input(path, "saved statistics", _LIMIT_BYTES) as file:
-        try:
-            data = json.loads(file.read())
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}: not whole JSON ({error}); {_AGAIN}") from None
+    data = read_json(path, "a file that --save-statistics wrote", _LIMIT_BYTES)
     if not isinstance(data, dict) or _KEY not in data or not isinstance(data.get("format"), int):
         raise InputError(f"{path}: holds no workload's statistics; {_AGAIN}")
     if data["format"] > FORMAT:

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import json
 import logging
 import os
 import subprocess
@@ -17,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
+from tierbench.reading import read_json
 from tierbench.results.fleets import HostStatus
 from tierbench.tiers.fleet.agent import NAME_VARIABLE
 from tierbench.tiers.models import PathLike
-from tierbench.workload.files import open_input
 
 _LOOPBACK = "127.0.0.1"
 _GLANCE_SECONDS = 0.25
@@ -113,13 +112,10 @@ def scheduler_address(given: PathLike) -> str:
     """From an address, or from the file of `dask scheduler --scheduler-file`."""
     text = os.fspath(given)
     if os.path.exists(text) or ":" not in text:  # noqa: PTH110 - it raises nothing
-        with open_input(Path(text), "a scheduler file, or an address such as tcp://HOST:8786", 2**26) as file:
-            try:
-                text = str(json.load(file)["address"])
-            except (ValueError, TypeError, KeyError, RecursionError):
-                raise InputError(
-                    f"--scheduler {given}: holds no address; give a file from `dask scheduler`"
-                ) from None
+        found = read_json(Path(text), "a scheduler file, or an address such as tcp://HOST:8786", 2**26)
+        if not isinstance(found, dict) or "address" not in found:
+            raise InputError(f"--scheduler {given}: holds no address; give a file from `dask scheduler`")
+        text = str(found["address"])
     host, _, port = text.rpartition("://")[2].rstrip("/").rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port[:6]) < 2**16):
         raise InputError(f"--scheduler {text}: write it with a host and a port, as in tcp://HOST:8786")

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tierbench.errors import InputError
+from tierbench.reading import open_input
 from tierbench.workload import trained
 from tierbench.workload.datasets import archives, folders, idx
 from tierbench.workload.datasets.arrays import ReadyArrays
@@ -15,7 +16,6 @@ from tierbench.workload.datasets.dataset import Batch, Dataset, Samples
 from tierbench.workload.datasets.images import ImageArray, ImageFiles
 from tierbench.workload.datasets.labels import Labels, array_labels, read_labels
 from tierbench.workload.datasets.preprocessing import PREPROCESSINGS
-from tierbench.workload.files import open_input
 
 __all__ = ["PREPROCESSINGS", "Batch", "Dataset", "load_dataset"]
 

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tierbench.errors import InputError
-from tierbench.workload.files import open_input
+from tierbench.reading import open_input
 from tierbench_kernels.precision import Array
 
 MAX_BYTES = 2**31  # once decompressed

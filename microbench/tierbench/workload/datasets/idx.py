@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tierbench.errors import InputError
-from tierbench.workload.files import open_input
+from tierbench.reading import open_input
 from tierbench_kernels.precision import Array
 
 MAX_BYTES = 2**30  # once decompressed

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tierbench.errors import InputError
+from tierbench.reading import open_input
 from tierbench.workload.datasets.arrays import array_content
 from tierbench.workload.datasets.dataset import shape_text
 from tierbench.workload.datasets.preprocessing import Recipe, channels_last, recipe
 from tierbench.workload.feeds import Feed
-from tierbench.workload.files import open_input
 from tierbench_kernels.precision import Array
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from tierbench.errors import InputError
+from tierbench.reading import open_input, read_text
 from tierbench.workload.datasets import archives, idx
-from tierbench.workload.files import open_input
-from tierbench.workload.table import MAX_FILE_BYTES, Row, decode_text, read_table
+from tierbench.workload.table import MAX_FILE_BYTES, Row, read_table
 from tierbench_kernels.precision import Array
 
 _LABEL_COLUMNS = ("label", "labels", "class_id", "class_index", "class", "target", "category", "y")
@@ -87,8 +87,7 @@ def named_labels(source: str, names: Sequence[str], known: Collection[str]) -> L
 
 def _listed(path: Path) -> Labels | None:
     """Lines of `LABEL` or `FILE LABEL` with no header, as ImageNet's are. None for anything else."""
-    with open_input(path, "a list of labels", MAX_FILE_BYTES) as file:
-        lines = [line.strip() for line in decode_text(path, file.read()).splitlines()]
+    lines = [line.strip() for line in read_text(path, "a CSV file or a list", MAX_FILE_BYTES).splitlines()]
     matches = []
     for line in lines:
         if line and not line.startswith("# "):

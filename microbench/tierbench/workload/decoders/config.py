@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tierbench.errors import InputError
+from tierbench.reading import open_input
 from tierbench.workload.decoders.architecture import Architecture
 from tierbench.workload.decoders.fields import Fields
-from tierbench.workload.files import open_input
 
 DIMS = ("batch", "sequence", "past", "logits", "blocks")  # what --dim can set
 _MAX_BLOCKS = 1024

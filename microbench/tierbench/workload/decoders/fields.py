@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
-from tierbench.workload.files import open_input
+from tierbench.reading import read_json
 
 _MAX_FILE_BYTES = 2**22
 _LARGEST_SIZE = 2**24
@@ -18,12 +18,7 @@ class Fields:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with open_input(path, "a Hugging Face config.json", _MAX_FILE_BYTES) as file:
-            content = file.read()
-        try:
-            self._values: Mapping[str, Any] = json.loads(_text(content))
-        except (ValueError, RecursionError) as error:
-            raise self.error(f"not valid JSON ({error})") from None
+        self._values: Mapping[str, Any] = read_json(path, "a Hugging Face config.json", _MAX_FILE_BYTES)
         if not isinstance(self._values, dict):
             raise self.error("this JSON is not a table of fields")
 
@@ -68,8 +63,3 @@ class Fields:
 
     def error(self, cause: str, fix: str = _FIX) -> InputError:
         return InputError(f"{self.path}: {cause}; {fix}")
-
-
-def _text(content: bytes) -> str:
-    """In any encoding that JSON has. What is not valid in it can only be in text that is of no use here."""
-    return content.decode(json.detect_encoding(content), errors="replace")

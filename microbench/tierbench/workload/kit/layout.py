@@ -9,13 +9,13 @@ import numpy as np
 from pydantic import ValidationError
 
 from tierbench.errors import InputError
+from tierbench.reading import open_input, read_json
 from tierbench.results.kits import Kit
-from tierbench.workload.files import open_input
-from tierbench.workload.table import MAX_FILE_BYTES, decode_text
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
 MANIFEST, TIMINGS, ABOUT = "kit.json", "timings.csv", "about.csv"
+_MAX_MANIFEST_BYTES = 2**24
 _MAX_MODEL_BYTES = 2**31
 
 
@@ -40,10 +40,8 @@ def read_manifest(folder: Path) -> Kit:
         raise InputError(
             f"{folder}: has no {MANIFEST}; give a CSV file, or the folder that `calibrate --kit` wrote"
         )
-    with open_input(path, "a kit's list of cases", MAX_FILE_BYTES) as file:
-        text = decode_text(path, file.read())
     try:
-        kit = Kit.model_validate_json(text)
+        kit = Kit.model_validate(read_json(path, f"the {MANIFEST} that was sent", _MAX_MANIFEST_BYTES))
     except ValidationError as error:
         first = error.errors()[0]
         cause = " ".join([*map(str, first["loc"]), first["msg"]])

@@ -1,0 +1,77 @@
+"""Opening the files that users name, and reading them as text, JSON or TOML within a limit."""
+
+import json
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pydantic_core import from_json
+
+from tierbench.errors import InputError
+from tierbench_kernels.text import TOO_DEEP, check_depth, decode, parse_toml
+
+MAX_TOML_BYTES = 2**18
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip, as .xlsx is; .xls; gzip
+
+
+@contextmanager
+def open_input(path: Path, what: str, limit_bytes: int) -> Iterator[BinaryIO]:
+    """An ordinary file of 1 to `limit_bytes` bytes, or an InputError. `what` reads like "an ONNX file"."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+            raise InputError(f"{path}: this is {kind}; give the path of {what}")
+        if status.st_size == 0:
+            raise InputError(f"{path}: the file is empty; give the path of {what}")
+        if status.st_size > limit_bytes:
+            raise InputError(
+                f"{path}: the file has {status.st_size:,} bytes, and the limit for {what} is {limit_bytes:,}"
+            )
+        with path.open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file; give the path of {what}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    except MemoryError:
+        raise InputError(f"{path}: there is too little free memory to read it") from None
+
+
+def read_text(path: Path, what: str, limit_bytes: int) -> str:
+    with open_input(path, what, limit_bytes) as file:
+        content = file.read()
+        if content.startswith(_ARCHIVES):
+            raise InputError(f"{path}: this is a workbook or an archive; save or unpack it as {what}")
+        text = decode(content)
+    if "\0" in text:
+        raise InputError(f"{path}: this is not text; give the path of {what}")
+    return text
+
+
+def read_json(path: Path, what: str, limit_bytes: int) -> Any:
+    text = read_text(path, what, limit_bytes)
+    with suppress(ValueError):
+        return from_json(text)  # several times as fast on samples. It stops at about the same depth
+    try:
+        document = json.loads(text)  # which also takes the lone surrogates of undecodable file names
+        check_depth(document)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}: column {error.colno}); give {what}"
+        ) from None
+    except RecursionError:
+        raise InputError(f"{path}: {TOO_DEEP}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+    return document
+
+
+def read_toml(path: Path, what: str) -> dict[str, Any]:
+    text = read_text(path, what, MAX_TOML_BYTES)
+    try:
+        return parse_toml(text)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
