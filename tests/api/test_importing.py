@@ -6,8 +6,8 @@ import pytest
 from support import shared_file
 from tierbench.api.importing import devices, import_
 from tierbench.errors import InputError
-from tierbench.render.catalogue_tables import catalogue_table, datasheet_table
-from tierbench.render.imported import imported_chart, imported_summary, imported_tables
+from tierbench.render.choosing.catalogue_tables import catalogue_table, datasheet_table
+from tierbench.render.measured.imported import imported_chart, imported_summary, imported_tables
 from tierbench.results import read_results
 from tierbench.workload import load_model
 from tierbench.workload.trained import FOLDER

@@ -10,7 +10,7 @@ from tierbench.analysis.language import estimates
 from tierbench.api.language import phase_subjects
 from tierbench.errors import InputError
 from tierbench.render import terminal
-from tierbench.render.generation_tables import memory_table, speed_table
+from tierbench.render.predicted.generation_tables import memory_table, speed_table
 from tierbench.results.files import read_document
 
 HIDDEN, WIDE, BLOCKS, WORDS, KEYS = 256, 512, 6, 1000, 64

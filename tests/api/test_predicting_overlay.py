@@ -6,8 +6,8 @@ import pytest
 import tierbench
 from fpga_support import needs_verilator
 from tierbench.errors import InputError
-from tierbench.render import findings, prediction_tables
 from tierbench.render.page import render_page
+from tierbench.render.predicted import findings, prediction_tables
 from tierbench.runtimes.executor import Executor
 from tierbench.tiers.models import load_models
 from tierbench_kernels.registry import open_backend

@@ -4,10 +4,10 @@ import pytest
 
 from tierbench.api.validating import prepare_validation
 from tierbench.errors import InputError
-from tierbench.render import validation_tables
 from tierbench.render.page import render_page
-from tierbench.render.validation_plots import validation_picture
-from tierbench.render.validation_views import print_validation
+from tierbench.render.proxy import validation_tables
+from tierbench.render.proxy.validation_plots import validation_picture
+from tierbench.render.proxy.validation_views import print_validation
 from tierbench.results.files import read_document
 from tierbench.tiers import side_by_side
 from tierbench.tiers.models import load_models

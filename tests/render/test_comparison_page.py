@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import tierbench
 from fake_results import roof
 from fake_runs import run
-from tierbench.render.comparison_plots import plot_files
-from tierbench.render.comparison_tables import VERDICTS, cases_table
+from tierbench.render.comparison.plots import plot_files
+from tierbench.render.comparison.tables import VERDICTS, cases_table
 from tierbench.results.comparisons import Case, Cell, Comparison, Source
 
 

@@ -1,8 +1,8 @@
 from html.parser import HTMLParser
 
 from fake_results import hybrid_results, network, parts, record, results, whole
+from tierbench.render.measured.size_plots import size_charts
 from tierbench.render.page import render_page
-from tierbench.render.size_plots import size_charts
 
 
 class Page(HTMLParser):

@@ -2,7 +2,7 @@ import pytest
 
 from fake_results import hybrid_results, network, record, results, roof
 from tierbench.render import text
-from tierbench.render.kernel_tables import precision_table
+from tierbench.render.measured.kernel_tables import precision_table
 from tierbench.render.terminal import print_results
 
 

@@ -10,8 +10,8 @@ from tierbench.cli.options import BACKENDS
 from tierbench.errors import InputError
 from tierbench.measure.host import read_host
 from tierbench.measure.workers import Crew
-from tierbench.render.digest import result_tables
-from tierbench.render.network_tables import latency_table
+from tierbench.render.measured.digest import result_tables
+from tierbench.render.measured.network_tables import latency_table
 from tierbench.render.page import render_page
 from tierbench.tiers.lineup import Lineup
 from tierbench.tiers.placement import cpu_set

@@ -18,7 +18,7 @@ from tierbench.api.forecasting import Forecaster
 from tierbench.api.saving import open_output, save
 from tierbench.api.sources import Choice, Opened, labels_of, members, opened
 from tierbench.errors import InputError
-from tierbench.render.conclusions import conclusion, some
+from tierbench.render.comparison.conclusions import conclusion, some
 from tierbench.results import Output, Results, read_results
 from tierbench.results.catalogue import plain_name
 from tierbench.results.comparisons import Comparison, Flag
@@ -166,7 +166,7 @@ def _by_device(prices: Mapping[str, float], runs: Sequence[Run]) -> dict[str, fl
 
 
 def _save_plots(found: Comparison, folder: Path) -> None:
-    from tierbench.render.comparison_plots import plot_files  # Matplotlib is slow to import
+    from tierbench.render.comparison.plots import plot_files  # Matplotlib is slow to import
 
     drawn = plot_files(found, "svg") | plot_files(found, "png")
     files = Output(*(folder / name for name in drawn))

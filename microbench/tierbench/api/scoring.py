@@ -9,9 +9,9 @@ from tierbench.analysis.scorecard.standings import card
 from tierbench.analysis.scorecard.wishes import as_wished, called, did_you_mean, strange_words
 from tierbench.api.saving import open_output, save
 from tierbench.errors import InputError
+from tierbench.render.choosing.scorecard_tables import tidy_rows
+from tierbench.render.choosing.scorecard_views import scorecard_markdown
 from tierbench.render.exports import csv_text
-from tierbench.render.scorecard_tables import tidy_rows
-from tierbench.render.scorecard_views import scorecard_markdown
 from tierbench.render.text import plural
 from tierbench.results import FORMAT, read_results
 from tierbench.results.candidates import shipped

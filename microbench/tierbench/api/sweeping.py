@@ -173,7 +173,7 @@ def _hosted(variant: Variant) -> str:
 def _save(found: Sweep, files: Output) -> None:
     kind = files.paths[0].suffix.lower()[1:]
     if kind in ("png", "svg"):
-        from tierbench.render.sweep_plots import sweep_picture  # Matplotlib takes a second to import
+        from tierbench.render.choosing.sweep_plots import sweep_picture  # Matplotlib takes a second to import
 
         files.write(sweep_picture(found, kind))
     else:

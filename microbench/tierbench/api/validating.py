@@ -135,7 +135,7 @@ def _standing(device: Device, members: Members, proxy: Model, scale: float) -> S
 def _save(found: Validation, report: Output) -> None:
     kind = report.paths[0].suffix.lower()[1:]
     if kind in ("png", "svg"):
-        from tierbench.render.validation_plots import (
+        from tierbench.render.proxy.validation_plots import (
             validation_picture,
         )  # Matplotlib takes a second to import
 

@@ -37,7 +37,7 @@ _log = logging.getLogger("tierbench")
 )
 def compare(as_json: bool, *files: str, **keywords: Any) -> int:
     """Say what changed between runs, and which device is best."""
-    from tierbench.render.comparison_terminal import print_comparison
+    from tierbench.render.comparison.terminal import print_comparison
 
     found = tierbench.compare(*files, **keywords)
     paths = [keywords.get("output"), keywords.get("plots")]
@@ -61,7 +61,7 @@ def compare(as_json: bool, *files: str, **keywords: Any) -> int:
 )
 def scorecard(as_json: bool, *files: str, template: bool = False, **keywords: Any) -> None:
     """Score hardware and frameworks against your criteria."""
-    from tierbench.render.scorecard_views import print_scorecard
+    from tierbench.render.choosing.scorecard_views import print_scorecard
     from tierbench.results.criteria_format import TEMPLATE
 
     if not template:

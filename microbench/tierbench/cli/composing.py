@@ -18,7 +18,8 @@ from tierbench.cli.parsing import integers, numbers
 )
 def predict(as_json: bool, *models: str, **keywords: Any) -> int:
     """Bound and estimate networks on any device; runs nothing."""
-    from tierbench.render import generation_tables, prediction_tables, terminal
+    from tierbench.render import terminal
+    from tierbench.render.predicted import generation_tables, prediction_tables
 
     found = tierbench.predict(*models, **keywords)
     warnings = (
@@ -41,7 +42,8 @@ def diagnose(as_json: bool, model: str, **keywords: Any) -> int:
 
     It measures here, or with --device works from a prediction.
     """
-    from tierbench.render import findings, generation_tables, terminal
+    from tierbench.render import terminal
+    from tierbench.render.predicted import findings, generation_tables
 
     found = printing.with_progress(partial(tierbench.diagnose, model, **keywords))
     warnings = [*findings.cautions(found), *generation_tables.remarks(found.generations)[0]]
@@ -73,7 +75,7 @@ def sweep(as_json: bool, model: str, **keywords: Any) -> None:
 
     Speed is estimated by the cycle model, and resources come from Yosys.
     """
-    from tierbench.render import sweep_tables, sweep_views
+    from tierbench.render.choosing import sweep_tables, sweep_views
 
     found = printing.with_progress(
         partial(tierbench.sweep, model, **keywords), "what Yosys finished is cached"
@@ -97,7 +99,7 @@ def sweep(as_json: bool, model: str, **keywords: Any) -> None:
 )
 def synth(as_json: bool, *models: str, **keywords: Any) -> int:
     """Make one small, shareable network that times like a workload."""
-    from tierbench.render import proxy_views
+    from tierbench.render.proxy import proxy_views
 
     proxy = printing.with_progress(partial(tierbench.synth, *models, **keywords))
     warnings = [*proxy_views.cautions(proxy), *(proxy.validation.warnings if proxy.validation else ())]

@@ -38,7 +38,7 @@ def fleet(
 
     The flags from --gemm on are those of the suite's own command.
     """
-    from tierbench.render import fleet_views
+    from tierbench.render.choosing import fleet_views
 
     _check_flags(suite, keywords)
     run, summary = (

@@ -3,23 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tierbench.render import (
-    diagnosis_tables,
-    findings,
-    generation_tables,
-    imported,
-    prediction_tables,
-    tables,
-)
-from tierbench.render.accelerator_tables import accelerator_tables
+from tierbench.render import tables
 from tierbench.render.folding import folded
-from tierbench.render.generation_plots import context_chart
 from tierbench.render.heatmap import prediction_heatmap
-from tierbench.render.kit_tables import is_kit, kit_tables
-from tierbench.render.profile_tables import cost_models_table
-from tierbench.render.roof_tables import roof_tables
+from tierbench.render.measured import imported
+from tierbench.render.measured.accelerator_tables import accelerator_tables
+from tierbench.render.measured.kit_tables import is_kit, kit_tables
+from tierbench.render.measured.profile_tables import cost_models_table
+from tierbench.render.measured.roof_tables import roof_tables
+from tierbench.render.predicted import diagnosis_tables, findings, generation_tables, prediction_tables
+from tierbench.render.predicted.generation_plots import context_chart
+from tierbench.render.predicted.waterfall import waterfall_chart
 from tierbench.render.text import plural
-from tierbench.render.waterfall import waterfall_chart
 from tierbench.results import Results
 from tierbench.results.diagnoses import DiagnosedGeneration, Diagnoses, Diagnosis
 from tierbench.results.generations import Generation

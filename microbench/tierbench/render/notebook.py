@@ -3,12 +3,12 @@
 from html import escape
 from typing import Any
 
-from tierbench.render import proxy_views
-from tierbench.render.catalogue_tables import datasheet_table
-from tierbench.render.findings import sentence
-from tierbench.render.fleet_views import cautions, conclusions, fleet_tables
+from tierbench.render.choosing.catalogue_tables import datasheet_table
+from tierbench.render.choosing.fleet_views import cautions, conclusions, fleet_tables
 from tierbench.render.listing_tables import backends_table, layers_table
 from tierbench.render.page import article_of, page_of
+from tierbench.render.predicted.findings import sentence
+from tierbench.render.proxy import proxy_views
 from tierbench.render.tables import Column, Table
 from tierbench.render.text import count, percent
 from tierbench.results import BackendList, Inspection

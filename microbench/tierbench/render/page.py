@@ -7,9 +7,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tierbench.analysis.diagnosis.measured import diagnose_results
 from tierbench.analysis.roofline import Ceilings, Holder, ceilings_for, holder_of
-from tierbench.render import (
+from tierbench.render import articles, tables, text
+from tierbench.render.choosing.scorecard_views import scorecard_view
+from tierbench.render.choosing.sweep_views import sweep_view
+from tierbench.render.comparison.view import comparison_view
+from tierbench.render.measured import (
     accuracy_tables,
-    articles,
     kernel_tables,
     layer_tables,
     network_plots,
@@ -18,18 +21,13 @@ from tierbench.render import (
     roof_plots,
     roof_tables,
     step_tables,
-    tables,
-    text,
 )
-from tierbench.render.accelerator_tables import accelerator_tables
-from tierbench.render.cases import Cases, fastest, featured, network_name, rivalries
-from tierbench.render.comparison_view import comparison_view
-from tierbench.render.findings import sentence
-from tierbench.render.pareto_plots import pareto_chart
-from tierbench.render.scorecard_views import scorecard_view
-from tierbench.render.size_plots import size_charts
-from tierbench.render.sweep_views import sweep_view
-from tierbench.render.validation_views import validation_view
+from tierbench.render.measured.accelerator_tables import accelerator_tables
+from tierbench.render.measured.cases import Cases, fastest, featured, network_name, rivalries
+from tierbench.render.measured.pareto_plots import pareto_chart
+from tierbench.render.measured.size_plots import size_charts
+from tierbench.render.predicted.findings import sentence
+from tierbench.render.proxy.validation_views import validation_view
 from tierbench.results import Record, Results, Roof
 from tierbench.results.comparisons import Comparison
 from tierbench.results.diagnoses import Diagnoses
@@ -48,7 +46,7 @@ def render_page(documents: Sequence[Document]) -> str:
 
 def page_of(views: Sequence[dict[str, Any]]) -> str:
     environment = Environment(
-        loader=PackageLoader("tierbench.render", "."),
+        loader=PackageLoader("tierbench.render"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -4,14 +4,15 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-from tierbench.render import findings, generation_tables, prediction_tables, tables
-from tierbench.render.catalogue_tables import catalogue_table, datasheet_table
-from tierbench.render.diagnosis_tables import ranking_table, remedies_table, waterfall_table
-from tierbench.render.digest import result_tables
+from tierbench.render import tables
+from tierbench.render.choosing.catalogue_tables import catalogue_table, datasheet_table
 from tierbench.render.folding import folded
-from tierbench.render.imported import imported_summary
-from tierbench.render.kit_tables import is_kit, kit_tables
 from tierbench.render.listing_tables import backends_table, layers_table
+from tierbench.render.measured.digest import result_tables
+from tierbench.render.measured.imported import imported_summary
+from tierbench.render.measured.kit_tables import is_kit, kit_tables
+from tierbench.render.predicted import findings, generation_tables, prediction_tables
+from tierbench.render.predicted.diagnosis_tables import ranking_table, remedies_table, waterfall_table
 from tierbench.render.tables import Table
 from tierbench.render.terminal_layout import print_line, print_table
 from tierbench.results import BackendList, Inspection, Results

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, get_args, get_origin
 
 from pydantic import BaseModel
 
-from tierbench.render.scorecard_tables import tidy_rows
+from tierbench.render.choosing.scorecard_tables import tidy_rows
 from tierbench.results import Record, Results, Roof
 from tierbench.results.comparisons import Comparison
 from tierbench.results.diagnoses import Diagnoses

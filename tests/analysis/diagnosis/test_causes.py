@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tierbench.analysis.diagnosis.causes import Step, explain, traffic
 from tierbench.analysis.diagnosis.summary import diagnosis_of, with_remedies
 from tierbench.analysis.roofline import Bound, Ceilings, Level
-from tierbench.render.diagnosis_tables import waterfall
-from tierbench.render.findings import evidence
+from tierbench.render.predicted.diagnosis_tables import waterfall
+from tierbench.render.predicted.findings import evidence
 from tierbench.results.diagnoses import Evidence
 from tierbench.results.predictions import Case
 

@@ -4,8 +4,8 @@ import heapq
 import math
 from collections.abc import Sequence
 
-from tierbench.render.comparison_tables import VERDICTS, case_name, change, span, times
-from tierbench.render.conclusions import best_forecasts, leads, setting, some
+from tierbench.render.comparison.conclusions import best_forecasts, leads, setting, some
+from tierbench.render.comparison.tables import VERDICTS, case_name, change, span, times
 from tierbench.render.tables import Column, Table, filled, grouped
 from tierbench.render.text import UNKNOWN, duration, energy, plural, rate, score
 from tierbench.results.comparisons import Comparison, Contest, Standing

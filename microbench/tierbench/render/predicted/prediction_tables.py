@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tierbench.render.findings import case_label, device_label, network_label, sentence
+from tierbench.render.predicted.findings import case_label, device_label, network_label, sentence
 from tierbench.render.tables import Column, Table, filled, grouped
 from tierbench.render.text import UNKNOWN, count, duration, percent, plural, rate
 from tierbench.results.predictions import PredictedLayer, Prediction

@@ -6,10 +6,10 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from tierbench.render.canvas import GREY, picture
-from tierbench.render.comparison_fronts import accuracy_fronts, trade_offs
-from tierbench.render.comparison_roofs import rooflines
-from tierbench.render.comparison_series import Palette, Plot
-from tierbench.render.speedup_map import speedup_maps
+from tierbench.render.comparison.fronts import accuracy_fronts, trade_offs
+from tierbench.render.comparison.roofs import rooflines
+from tierbench.render.comparison.series import Palette, Plot
+from tierbench.render.comparison.speedup_map import speedup_maps
 from tierbench.results.comparisons import Comparison
 
 

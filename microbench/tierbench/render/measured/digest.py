@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tierbench.render import (
+from tierbench.render.measured import (
     accuracy_tables,
     kernel_tables,
     layer_tables,
@@ -12,9 +12,9 @@ from tierbench.render import (
     roof_tables,
     step_tables,
 )
-from tierbench.render.accelerator_tables import accelerator_tables
-from tierbench.render.cases import featured
-from tierbench.render.profile_tables import cost_models_table
+from tierbench.render.measured.accelerator_tables import accelerator_tables
+from tierbench.render.measured.cases import featured
+from tierbench.render.measured.profile_tables import cost_models_table
 from tierbench.render.tables import Table, of_tier, troubles_table
 from tierbench.results import Results
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tierbench.render import text
-from tierbench.render.accelerator_tables import throttling
-from tierbench.render.cases import Cases, fastest, rivalries, whose
+from tierbench.render.measured.accelerator_tables import throttling
+from tierbench.render.measured.cases import Cases, fastest, rivalries, whose
 from tierbench.render.tables import (
     Column,
     Table,

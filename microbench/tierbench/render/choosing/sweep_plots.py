@@ -7,8 +7,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from tierbench.analysis.sweep import chosen, resource_front
 from tierbench.render.canvas import ALARM, GREY, INK, picture, precision_colour
+from tierbench.render.choosing.sweep_tables import NAMES, amount, by_precision, shape, title
 from tierbench.render.labels import Point, name_points
-from tierbench.render.sweep_tables import NAMES, amount, by_precision, shape, title
 from tierbench.render.text import printable
 from tierbench.results.sweeps import RESOURCES, Resource, Sweep, SweptDesign
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tierbench.render.cases import Cases
+from tierbench.render.measured.cases import Cases
 from tierbench.render.tables import Column, Table, backend_label, backend_labels, filled, of_tier, seating
 from tierbench.render.text import energy, figure, plural
 from tierbench.results import Power, PowerSource, Results

@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from tierbench.analysis.pareto import front
 from tierbench.render.canvas import ALARM, INK
-from tierbench.render.comparison_series import Palette, Plot, heading, log_axes, log_limits, log_ticks, name
+from tierbench.render.comparison.series import Palette, Plot, heading, log_axes, log_limits, log_ticks, name
 from tierbench.render.labels import name_points
 from tierbench.render.text import count, duration, plural
 from tierbench.results.comparisons import Comparison, Contest, Point

@@ -4,8 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tierbench.render.exports import markdown_table, markdown_text
-from tierbench.render.scorecard_tables import (
+from tierbench.render.choosing.scorecard_tables import (
     CREDIT,
     counted,
     evidence_table,
@@ -14,6 +13,7 @@ from tierbench.render.scorecard_tables import (
     scores_table,
     standings_table,
 )
+from tierbench.render.exports import markdown_table, markdown_text
 from tierbench.render.tables import Table
 from tierbench.render.terminal_layout import print_line, print_table
 from tierbench.results.scorecards import TITLES, Card, Scorecard

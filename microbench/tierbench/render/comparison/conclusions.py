@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tierbench.render.comparison_tables import case_name, times
+from tierbench.render.comparison.tables import case_name, times
 from tierbench.render.tables import grouped
 from tierbench.render.text import duration, plural, rate
 from tierbench.results.comparisons import (

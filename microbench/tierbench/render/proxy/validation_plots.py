@@ -9,8 +9,8 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from tierbench.analysis.proxy_check import CONFIDENCE
 from tierbench.render.canvas import GREY, INK, picture, series_colour
+from tierbench.render.proxy.validation_tables import signed, title
 from tierbench.render.text import printable
-from tierbench.render.validation_tables import signed, title
 from tierbench.results.validations import Bar, Trial, Validation
 
 _PANEL_INCHES = 2.5

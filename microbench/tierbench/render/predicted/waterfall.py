@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 
 from tierbench.render.canvas import GREY, INK, svg
-from tierbench.render.diagnosis_tables import Bar, waterfall
-from tierbench.render.layer_tables import signed
+from tierbench.render.measured.layer_tables import signed
+from tierbench.render.predicted.diagnosis_tables import Bar, waterfall
 from tierbench.render.text import duration, printable
 from tierbench.results.diagnoses import Diagnosis
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tierbench.render import sweep_tables
+from tierbench.render.choosing import sweep_tables
 from tierbench.render.terminal_layout import print_line, print_table
 from tierbench.render.text import printable
 from tierbench.results.sweeps import Sweep
@@ -32,7 +32,7 @@ def print_sweep(sweep: Sweep) -> None:
 
 def sweep_view(sweep: Sweep) -> dict[str, Any]:
     from tierbench.render.canvas import inline  # Matplotlib takes a second to import
-    from tierbench.render.sweep_plots import sweep_picture
+    from tierbench.render.choosing.sweep_plots import sweep_picture
 
     return {
         "template": "sweep.html",

@@ -13,8 +13,8 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from tierbench.render.canvas import GREY, INK
-from tierbench.render.comparison_series import Plot, log_ticks, name
-from tierbench.render.comparison_tables import case_name, change, times
+from tierbench.render.comparison.series import Plot, log_ticks, name
+from tierbench.render.comparison.tables import case_name, change, times
 from tierbench.render.text import plural
 from tierbench.results.comparisons import Cell, Comparison, Standing
 

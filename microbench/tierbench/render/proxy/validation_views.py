@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tierbench.render import validation_tables as says
+from tierbench.render.proxy import validation_tables as says
 from tierbench.render.terminal_layout import print_line, print_table
 from tierbench.results.validations import Validation
 
@@ -24,7 +24,7 @@ def print_validation(found: Validation) -> None:
 
 def validation_view(found: Validation) -> dict[str, Any]:
     from tierbench.render.canvas import inline  # Matplotlib takes a second to import
-    from tierbench.render.validation_plots import validation_picture
+    from tierbench.render.proxy.validation_plots import validation_picture
 
     return {
         "template": "validation.html",

@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from tierbench.render import comparison_briefs as briefs
-from tierbench.render.comparison_tables import conditions_table, flags_table
+from tierbench.render.comparison import briefs
+from tierbench.render.comparison.tables import conditions_table, flags_table
 from tierbench.render.terminal_layout import print_line, print_table
 from tierbench.render.text import plural
 from tierbench.results.comparisons import Comparison

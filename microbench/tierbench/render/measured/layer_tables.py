@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tierbench.render.cases import network_name
+from tierbench.render.measured.cases import network_name
 from tierbench.render.tables import (
     Column,
     Table,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tierbench.render.comparison_series import Palette, Plot, Series, heading, log_axes, name
+from tierbench.render.comparison.series import Palette, Plot, Series, heading, log_axes, name
 from tierbench.render.tables import arithmetic_order, grouped
 from tierbench.render.text import count, figure, plural
 from tierbench.results import Roof

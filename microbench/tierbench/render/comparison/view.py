@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from tierbench.render import comparison_tables as tables
 from tierbench.render.canvas import inline, picture
-from tierbench.render.comparison_plots import plots
-from tierbench.render.comparison_tables import VERDICTS, times
+from tierbench.render.comparison import tables
+from tierbench.render.comparison.plots import plots
+from tierbench.render.comparison.tables import VERDICTS, times
 from tierbench.render.text import duration, plural, rate, score
 from tierbench.results.comparisons import Comparison, Contest
 

@@ -6,10 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from tierbench.render.accuracy_tables import Contest
 from tierbench.render.canvas import GREY, INK, plain_tick, precision_colour, series_marker, svg
-from tierbench.render.cases import Cases
 from tierbench.render.labels import Point, name_points
+from tierbench.render.measured.accuracy_tables import Contest
+from tierbench.render.measured.cases import Cases
 from tierbench.render.tables import bases, grouped, precision_order
 from tierbench.render.text import printable, shorten
 from tierbench.results import Record

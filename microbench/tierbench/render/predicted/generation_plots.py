@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from tierbench.render.canvas import GREY, INK, inline, picture, plain_tick, series_colour, series_marker
-from tierbench.render.generation_tables import Labels
+from tierbench.render.predicted.generation_tables import Labels
 from tierbench.render.tables import grouped
 from tierbench.render.text import duration, printable, rate, shorten, size
 from tierbench.results.generations import Generation

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tierbench.render.profile_tables import cost_models_table
+from tierbench.render.measured.profile_tables import cost_models_table
 from tierbench.render.tables import Column, Table
 from tierbench.render.text import UNKNOWN, duration, percent, rate
 from tierbench.results import Results

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tierbench.render.findings import remedy_name, sentence, times
-from tierbench.render.prediction_tables import interval
+from tierbench.render.predicted.findings import remedy_name, sentence, times
+from tierbench.render.predicted.prediction_tables import interval
 from tierbench.render.tables import Column, Table, filled, grouped
 from tierbench.render.text import UNKNOWN, count, duration, percent, plural, rate, size
 from tierbench.results.diagnoses import DiagnosedGeneration, Remedy

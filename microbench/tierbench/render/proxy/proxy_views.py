@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from tierbench.render.findings import sentence
+from tierbench.render.predicted.findings import sentence
+from tierbench.render.proxy.validation_views import print_validation
 from tierbench.render.tables import Column, Table
 from tierbench.render.terminal_layout import print_line, print_table
 from tierbench.render.text import UNKNOWN, count, figure, percent, plural, size
-from tierbench.render.validation_views import print_validation
 from tierbench.results.proxies import Amount, Match, Missing, Proxy
 
 _TOTAL_TOLERANCE, _CLUSTER_TOLERANCE = 0.01, 0.03  # of the MACs

@@ -1,0 +1,1 @@
+"""What a run measured: roofs, kernels, layers and networks, here or imported."""

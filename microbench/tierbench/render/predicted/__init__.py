@@ -1,0 +1,1 @@
+"""Predictions and diagnoses, of networks and of language models."""

@@ -1,0 +1,1 @@
+"""A proxy network, and its validation."""
