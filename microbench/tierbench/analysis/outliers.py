@@ -13,6 +13,7 @@ from tierbench.analysis.comparison.verdicts import judge
 from tierbench.analysis.merging import roof_identity
 from tierbench.results import Results
 from tierbench.results.fleets import SlowCase, Standing
+from tierbench.wording import plural
 
 FEWEST_HOSTS = 3  # of two that differ, either may be the odd one
 _FEWEST_FOR_SPREAD = 5
@@ -88,9 +89,7 @@ def _roof_times(hosts: Mapping[str, Results]) -> dict[Hashable, list[_Time]]:
     for host, results in hosts.items():
         for roof in results.roofs:
             if roof.work_per_second and roof.basis == "measured" and len(roof.samples) >= _FEWEST_SAMPLES:
-                seat = (
-                    roof.accelerator or roof.placement or f"{roof.threads} thread{'s' * (roof.threads > 1)}"
-                )
+                seat = roof.accelerator or roof.placement or plural(roof.threads, "thread")
                 case = f"{roof.name} roof ({roof.backend}, {seat})"
                 times[roof_identity(roof)].append(_Time(1 / roof.work_per_second, host, case, None))
     return times

@@ -18,6 +18,7 @@ from tierbench.results.datasheets import Datasheet
 from tierbench.results.listings import DeviceList
 from tierbench.tiers.gather import version
 from tierbench.tiers.models import PathLike
+from tierbench.wording import listing
 from tierbench.workload import measurements, qutibench
 from tierbench.workload.kit.layout import ABOUT, MANIFEST, TIMINGS
 from tierbench.workload.measurements import Measurement
@@ -155,6 +156,4 @@ def _sheet(path: Path, spelling: str, chosen: Datasheet | None) -> Datasheet | N
 
 
 def _lines(lines: Sequence[int]) -> str:
-    shown = ", ".join(map(str, sorted(lines)[:_LINES_SHOWN]))
-    more = f" and {len(lines) - _LINES_SHOWN:,} more" if len(lines) > _LINES_SHOWN else ""
-    return f"line{'s' * (len(lines) > 1)} {shown}{more}"
+    return f"line{'s' * (len(lines) > 1)} {listing(map(str, sorted(lines)), _LINES_SHOWN)}"

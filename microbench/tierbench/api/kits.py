@@ -15,6 +15,7 @@ from tierbench.results.kits import Kit
 from tierbench.tiers.gather import version
 from tierbench.tiers.kits import Returned, fitted
 from tierbench.tiers.models import PathLike
+from tierbench.wording import listing
 from tierbench.workload.generic import kit_names
 from tierbench.workload.kit.layout import ABOUT, MANIFEST, TIMINGS, read_manifest
 from tierbench.workload.kit.sheets import About, read_about, read_timings
@@ -99,5 +100,4 @@ def _warnings(
 
 
 def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(ascii(name[:80])[1:-1] for name in names[:_NAMES_SHOWN]) + more
+    return listing((ascii(name[:80])[1:-1] for name in names), _NAMES_SHOWN)

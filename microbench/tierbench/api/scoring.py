@@ -12,7 +12,6 @@ from tierbench.errors import InputError
 from tierbench.render.choosing.scorecard_tables import tidy_rows
 from tierbench.render.choosing.scorecard_views import scorecard_markdown
 from tierbench.render.exports import csv_text
-from tierbench.render.text import plural
 from tierbench.results import FORMAT, read_results
 from tierbench.results.candidates import shipped
 from tierbench.results.catalogue import catalogue, find_device, listed_device, names_datasheet
@@ -21,6 +20,7 @@ from tierbench.results.datasheets import Datasheet
 from tierbench.results.scorecards import CRITERIA, Candidate, Scorecard
 from tierbench.tiers.gather import version
 from tierbench.tiers.models import PathLike
+from tierbench.wording import plural
 
 
 def scorecard(

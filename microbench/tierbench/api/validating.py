@@ -13,7 +13,6 @@ from tierbench.api.saving import open_output, save
 from tierbench.api.settings import OnProgress, budget
 from tierbench.errors import InputError
 from tierbench.render import tables
-from tierbench.render.text import plural
 from tierbench.results import Output, Record, Results
 from tierbench.results.validations import Member, Standing, Trial, Validation
 from tierbench.tiers.advice import BUSY_SHARE
@@ -21,6 +20,7 @@ from tierbench.tiers.models import Model, PathLike, load_models
 from tierbench.tiers.order import Order
 from tierbench.tiers.placement import CpuChoice, ThreadCount, chosen_host
 from tierbench.tiers.side_by_side import Seat, time_side_by_side
+from tierbench.wording import plural
 from tierbench_kernels.registry import backend_names
 
 _BUDGET_SECONDS = 30.0

@@ -9,8 +9,8 @@ from pathlib import Path
 from tierbench.analysis.proxy.census import Census, census_of
 from tierbench.analysis.proxy.saved import checked_weight, holds_statistics, read_statistics
 from tierbench.errors import InputError
-from tierbench.render.text import plural
 from tierbench.tiers.models import Model, PathLike, load_models
+from tierbench.wording import plural
 from tierbench.workload import BUILTIN_NAMES, TRAINED_NAMES, expand_models
 from tierbench.workload.decoders import DIMS
 from tierbench.workload.models import model_source, names_config

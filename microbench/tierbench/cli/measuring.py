@@ -88,7 +88,7 @@ def calibrate(as_json: bool, **keywords: Any) -> int:
 
 
 def _packed(as_json: bool, kit: Path, **keywords: Any) -> int:
-    from tierbench.render.text import plural
+    from tierbench.wording import plural
 
     made = printing.with_progress(partial(tierbench.calibrate, kit=kit, **keywords))
     printing.show(made, as_json, lambda _: None)

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from tierbench.render.canvas import GREY, INK, svg
-from tierbench.render.text import UNKNOWN, plural, printable, rate, shorten
+from tierbench.render.text import UNKNOWN, printable, rate, shorten
 from tierbench.results.predictions import Prediction
+from tierbench.wording import plural
 
 MAX_ROWS, MAX_COLUMNS = 80, 20
 _SIGNS = {"bound": "\u2264", "estimated": "~"}

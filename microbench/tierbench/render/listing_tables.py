@@ -2,8 +2,9 @@
 
 from tierbench.render import text
 from tierbench.render.tables import Column, Table, grouped
-from tierbench.render.text import figure, plural
+from tierbench.render.text import figure
 from tierbench.results import BackendEntry, BackendList, Inspection
+from tierbench.wording import plural
 
 _PRODUCTS = ("gemm", "conv")
 

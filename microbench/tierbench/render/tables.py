@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple, TypeVar
 
 from tierbench.measure.cpu_lists import cpu_list_text
 from tierbench.render import text
-from tierbench.render.text import UNKNOWN, duration, plural
+from tierbench.render.text import UNKNOWN, duration
 from tierbench.results import AcceleratorEntry, Host, Network, Record, Results, Roof
+from tierbench.wording import plural
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import PRECISIONS
 

@@ -83,7 +83,3 @@ def percent(share: float | None) -> str:
 def score(share: float | None) -> str:
     """An accuracy in percent, to one input in ten thousand."""
     return UNKNOWN if share is None else f"{100 * share:.2f}"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -20,9 +20,10 @@ from tierbench.tiers.alone import Solo
 from tierbench.tiers.power import PowerLog
 from tierbench.tiers.records import placement_fields, share_fields, time_fields, verdict
 from tierbench.tiers.runs import Run
+from tierbench.wording import listing
 
 _BURST_SHARE = 0.1  # of a sustained run, at its start
-_MOST_NAMED_STEPS = 3
+_MOST_NAMED = 3
 
 
 def works_and_bounds(
@@ -150,10 +151,10 @@ def _host_notes(steps: Sequence[StepFacts], host_ops: int, ops: int) -> list[str
     ]
     if not names:
         return []
-    shown = ", ".join(names[:_MOST_NAMED_STEPS])
-    shown += f" and {more} more" if (more := len(names[_MOST_NAMED_STEPS:])) else ""
     held = f", with {100 * host_ops / ops:.3g}% of its operations" if host_ops else ""
-    return [f"Its simulated time and speed leave out what runs on the host{held}: {shown}."]
+    return [
+        f"Its simulated time and speed leave out what runs on the host{held}: {listing(names, _MOST_NAMED)}."
+    ]
 
 
 def sustained(stint: Stint, batch: int, readings: Sequence[tuple[float, Conditions]]) -> Sustained:

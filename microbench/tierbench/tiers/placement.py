@@ -10,6 +10,7 @@ from tierbench.measure.cpu_lists import cpu_list_text, parse_cpu_list
 from tierbench.measure.host import read_host
 from tierbench.measure.topology import working_order
 from tierbench.results import Cpu, Host
+from tierbench.wording import plural
 from tierbench_kernels.caches import allowed_cpus
 
 ThreadCount: TypeAlias = int | Literal["all"]
@@ -68,7 +69,7 @@ def placement(cpus: Sequence[int] | None, topology: Sequence[Cpu]) -> str | None
     cores = Counter({cpu.core: cpu.core_type for cpu in members}.values())
     parts = []
     if len({cpu.core_type for cpu in topology}) > 1 or cores.total() < len(members):
-        parts += [f"{count} {name}{'s' * (count > 1)}" for name, count in cores.items()]
+        parts += [plural(count, name) for name, count in cores.items()]
     nodes = {cpu.node for cpu in members if cpu.node is not None}
     if nodes and len({cpu.node for cpu in topology}) > 1:
         parts.append(f"node{'s' * (len(nodes) > 1)} {cpu_list_text(nodes)}")

@@ -4,9 +4,9 @@ from rich.console import Console
 
 from tierbench.render.tables import Column, Table, filled
 from tierbench.render.terminal_layout import print_line, print_table
-from tierbench.render.text import UNKNOWN, plural
+from tierbench.render.text import UNKNOWN
 from tierbench.results.fleets import Fleet, Missing, Standing
-from tierbench.tiers.fleet.roster import listing
+from tierbench.wording import listing, plural
 
 _MOST_CASES = 5
 

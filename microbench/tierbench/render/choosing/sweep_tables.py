@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from tierbench.analysis.sweep import TIE, chosen, is_dominated, shares
 from tierbench.render.tables import Column, Table, grouped
-from tierbench.render.text import duration, percent, plural, rate, size
+from tierbench.render.text import duration, percent, rate, size
 from tierbench.results.sweeps import RESOURCES, Resource, Resources, Sweep, SweptDesign
+from tierbench.wording import plural
 
 NAMES: dict[Resource, str] = {"luts": "LUTs", "brams": "block RAMs", "dsps": "DSPs"}
 _CROWDED = 0.8

@@ -12,8 +12,9 @@ from tierbench.analysis.pareto import front
 from tierbench.render.canvas import ALARM, INK
 from tierbench.render.comparison.series import Palette, Plot, heading, log_axes, log_limits, log_ticks, name
 from tierbench.render.labels import name_points
-from tierbench.render.text import count, duration, plural
+from tierbench.render.text import count, duration
 from tierbench.results.comparisons import Comparison, Contest, Point
+from tierbench.wording import plural
 
 _MOST_PANELS, _MOST_FRONTS, _MOST_NAMES = 6, 2, 8
 _FAINT = " A faint point misses a limit."

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 
 from tierbench.render.comparison.series import Palette, Plot, Series, heading, log_axes, name
 from tierbench.render.tables import arithmetic_order, grouped
-from tierbench.render.text import count, figure, plural
+from tierbench.render.text import count, figure
 from tierbench.results import Roof
 from tierbench.results.comparisons import Comparison, Point
+from tierbench.wording import plural
 
 _MOST_PANELS, _MOST_POINTS = 6, 300  # of points, in one panel
 _NOTE = "Each device's highest compute roof, with the bandwidth of its main memory on the same cores."

@@ -14,9 +14,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from tierbench.render.canvas import plain_tick, series_colour
 from tierbench.render.tables import grouped
-from tierbench.render.text import plural, printable, shorten
+from tierbench.render.text import printable, shorten
 from tierbench.results import Roof
 from tierbench.results.comparisons import Comparison, Point
+from tierbench.wording import plural
 
 MOST_COLOURS = 7
 _CROWD = "#c5cad3"

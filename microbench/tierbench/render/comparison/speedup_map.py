@@ -15,8 +15,8 @@ from matplotlib.ticker import MaxNLocator
 from tierbench.render.canvas import GREY, INK
 from tierbench.render.comparison.series import Plot, log_ticks, name
 from tierbench.render.comparison.tables import case_name, change, times
-from tierbench.render.text import plural
 from tierbench.results.comparisons import Cell, Comparison, Standing
+from tierbench.wording import plural
 
 MOST_ROWS, MOST_COLUMNS = 30, 10
 _SIGNS = {"faster": "\u25b2", "slower": "\u25bc", "same": "=", "inconclusive": "?"}

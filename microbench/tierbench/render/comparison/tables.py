@@ -2,15 +2,17 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from tierbench.render.tables import Column, Table, filled
-from tierbench.render.text import UNKNOWN, duration, energy, figure, plural, rate, score
+from tierbench.render.text import UNKNOWN, duration, energy, figure, rate, score
 from tierbench.results.comparisons import Case, Cell, Comparison, Verdict
+from tierbench.wording import listing, plural
 
 VERDICTS: tuple[Verdict, ...] = ("faster", "same", "slower", "inconclusive", "not comparable")
 _WEIGHTS = {"slower": 3, "faster": 3, "inconclusive": 2, "not comparable": 1}
-_MOST_NAMED = 4
+_some = partial(listing, most=4)
 
 
 def times(ratio: float | None) -> str:
@@ -46,13 +48,6 @@ def _table(
 
 def _words(*titles: str) -> list[Column]:
     return [Column(title, "word") for title in titles]
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:_MOST_NAMED]) + f" and {len(listed) - _MOST_NAMED} more" * (
-        len(listed) > _MOST_NAMED
-    )
 
 
 def sources_table(comparison: Comparison, most_rows: int) -> Table | None:

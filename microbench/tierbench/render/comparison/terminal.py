@@ -5,8 +5,8 @@ from rich.console import Console
 from tierbench.render.comparison import briefs
 from tierbench.render.comparison.tables import conditions_table, flags_table
 from tierbench.render.terminal_layout import print_line, print_table
-from tierbench.render.text import plural
 from tierbench.results.comparisons import Comparison
+from tierbench.wording import plural
 
 _MOST_ROWS, _MOST_CASES, _MOST_ASIDE, _MOST_CONTESTS = 8, 12, 5, 3
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from tierbench.analysis.pareto import front
 from tierbench.render.measured.cases import Cases, network_name
 from tierbench.render.tables import Column, Table, bases, filled, grouped, simulation_notes
-from tierbench.render.text import duration, energy, plural, rate, score
+from tierbench.render.text import duration, energy, rate, score
 from tierbench.results import Evaluation, Record
+from tierbench.wording import plural
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from tierbench.render.tables import Column, Table, backend_labels, bases, filled, grouped, seating
-from tierbench.render.text import UNKNOWN, plural
+from tierbench.render.text import UNKNOWN
 from tierbench.results import Record
+from tierbench.wording import plural
 from tierbench.workload.trained import TRAINED_NAMES
 
 _SETTINGS: dict[str, tuple[Callable[[Record], object], Callable[[Record], str]]] = {  # as a cell, in a title

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from tierbench.analysis.datasheet_fit import COVERAGE
 from tierbench.analysis.imported import FLAGS
 from tierbench.render.tables import Column, Table, filled, grouped
-from tierbench.render.text import UNKNOWN, duration, figure, percent, plural, rate, score
+from tierbench.render.text import UNKNOWN, duration, figure, percent, rate, score
 from tierbench.results import Record, Results
+from tierbench.wording import plural
 
 
 def imported_summary(results: Results) -> Table:

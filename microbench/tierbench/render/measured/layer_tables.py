@@ -19,8 +19,9 @@ from tierbench.render.tables import (
     seated,
     share_cells,
 )
-from tierbench.render.text import UNKNOWN, duration, energy, percent, plural
+from tierbench.render.text import UNKNOWN, duration, energy, percent
 from tierbench.results import Record, Results
+from tierbench.wording import plural
 
 _FLAGS = ("above-roof",)
 _CLOCK_SHARE = 0.2  # of the layers' sum; a smaller excess over a whole run may be noise

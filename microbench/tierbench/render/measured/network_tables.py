@@ -16,8 +16,9 @@ from tierbench.render.tables import (
     share_cells,
     simulation_notes,
 )
-from tierbench.render.text import UNKNOWN, duration, figure, percent, plural, rate
+from tierbench.render.text import UNKNOWN, duration, figure, percent, rate
 from tierbench.results import Record
+from tierbench.wording import plural
 
 _MOST_NAMED_FALLBACKS = 3
 _RUNS_FOR_A_TAIL = 100

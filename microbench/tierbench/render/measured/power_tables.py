@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from tierbench.render.measured.cases import Cases
 from tierbench.render.tables import Column, Table, backend_label, backend_labels, filled, of_tier, seating
-from tierbench.render.text import energy, figure, plural
+from tierbench.render.text import energy, figure
 from tierbench.results import Power, PowerSource, Results
+from tierbench.wording import plural
 
 _TITLES = ["idle, W", "loaded, W", "GOP/s, per W"]
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from tierbench.render import text
 from tierbench.render.tables import Column, Table, backend_label, seated
-from tierbench.render.text import UNKNOWN, duration, percent, plural
+from tierbench.render.text import UNKNOWN, duration, percent
 from tierbench.results import Network, NetworkStep
+from tierbench.wording import plural
 
 
 def network_title(network: Network, peers: Sequence[Network]) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from tierbench.render.predicted.findings import remedy_name, sentence, times
 from tierbench.render.predicted.prediction_tables import interval
 from tierbench.render.tables import Column, Table, filled, grouped
-from tierbench.render.text import UNKNOWN, count, duration, percent, plural, rate, size
+from tierbench.render.text import UNKNOWN, count, duration, percent, rate, size
 from tierbench.results.diagnoses import DiagnosedGeneration, Remedy
 from tierbench.results.generations import Generation, Part, Phase
+from tierbench.wording import plural
 
 _LIMITS = {"weights": "the weights' bandwidth", "KV cache": "the KV cache's bandwidth", "compute": "compute"}
 _FITS = {True: "yes", False: "NO", None: "unknown"}

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tierbench.render.predicted.findings import case_label, device_label, network_label, sentence
 from tierbench.render.tables import Column, Table, filled, grouped
-from tierbench.render.text import UNKNOWN, count, duration, percent, plural, rate
+from tierbench.render.text import UNKNOWN, count, duration, percent, rate
 from tierbench.results.predictions import PredictedLayer, Prediction
+from tierbench.wording import plural
 
 _MEANINGS = "A bound is the least time that the roofs allow; an estimate, the time to expect."
 _MOST_NAMED = 5

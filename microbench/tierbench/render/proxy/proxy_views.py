@@ -8,8 +8,9 @@ from tierbench.render.predicted.findings import sentence
 from tierbench.render.proxy.validation_views import print_validation
 from tierbench.render.tables import Column, Table
 from tierbench.render.terminal_layout import print_line, print_table
-from tierbench.render.text import UNKNOWN, count, figure, percent, plural, size
+from tierbench.render.text import UNKNOWN, count, figure, percent, size
 from tierbench.results.proxies import Amount, Match, Missing, Proxy
+from tierbench.wording import plural
 
 _TOTAL_TOLERANCE, _CLUSTER_TOLERANCE = 0.01, 0.03  # of the MACs
 

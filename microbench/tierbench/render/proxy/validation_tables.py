@@ -4,8 +4,9 @@ import itertools
 
 from tierbench.analysis.proxy_check import CONFIDENCE
 from tierbench.render.tables import Column, Table, filled
-from tierbench.render.text import UNKNOWN, duration, figure, plural
+from tierbench.render.text import UNKNOWN, duration, figure
 from tierbench.results.validations import Bar, Standing, Trial, Validation
+from tierbench.wording import plural
 
 PRIVACY = "Unlike the proxy, this names the workload's models and gives their times. Keep it private."
 _DISTURBED = " The machine was busy, so trust neither the errors nor their intervals."

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tierbench.wording import plural
+
 NAME_VARIABLE = "TIERBENCH_HOST"
 # In a job's folder.
 FILES, REQUEST, PROGRESS, RESULTS, OUTCOME, LOG = "files", "request", "progress", "results", "outcome", "log"
@@ -45,12 +47,11 @@ def identify() -> str:
         for line in read(path).splitlines()
         if line.startswith("Model:")
     ]
-    threads = f"{host.threads} thread{'s' * (host.threads > 1)}"
     identity = {
         "name": os.environ.get(NAME_VARIABLE) or platform.node(),
         # Containers on one machine have names of their own, but share a kernel.
         "machine": read(Path("/proc/sys/kernel/random/boot_id")).strip() or platform.node(),
-        "kind": ", ".join([host.cpu, threads, *sorted(cards)]),
+        "kind": ", ".join([host.cpu, plural(host.threads, "thread"), *sorted(cards)]),
         "version": version(),
     }
     return json.dumps(identity)

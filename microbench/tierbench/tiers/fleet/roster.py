@@ -15,6 +15,7 @@ from tierbench.results.figures import Model
 from tierbench.tiers.fleet import agent
 from tierbench.tiers.fleet.cluster import Cluster, HostError
 from tierbench.tiers.gather import version
+from tierbench.wording import listing
 
 _ASKED_AT_ONCE = 64
 _LONGEST_NAME = 100
@@ -64,10 +65,6 @@ def names_by(key: Callable[[Member], str | None], members: Iterable[Member]) -> 
         if not member.trouble:
             groups[key(member)].append(member.name)
     return groups
-
-
-def listing(names: Sequence[str], most: int = 6) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _identify(cluster: Cluster, stopping: Event, worker: str) -> Member:

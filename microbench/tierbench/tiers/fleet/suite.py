@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
-from tierbench.tiers.fleet.roster import listing
+from tierbench.wording import listing
 from tierbench.workload.decoders import config_path, read_architecture
 from tierbench.workload.models import model_path, names_config
 from tierbench.workload.shapes import NamedProblem

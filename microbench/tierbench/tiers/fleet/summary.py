@@ -7,8 +7,9 @@ from tierbench.results import FORMAT, Record, Results, Roof
 from tierbench.results.fleets import Fleet, FleetHost, HostStatus, Missing, Standing
 from tierbench.tiers.fleet.folder import MERGED, host_file
 from tierbench.tiers.fleet.ledger import Duty, Ledger
-from tierbench.tiers.fleet.roster import Member, listing, names_by
+from tierbench.tiers.fleet.roster import Member, names_by
 from tierbench.tiers.gather import version
+from tierbench.wording import listing
 
 
 def summary(members: Sequence[Member], ledger: Ledger, started: str, least_ratio: float) -> Fleet:
