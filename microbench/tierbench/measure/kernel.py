@@ -43,13 +43,20 @@ class Operands:
             output[self.answer.low > 0] = -1
 
 
-def stored_bytes(step: Step, problem: Problem) -> tuple[int, int]:
-    """Of its inputs, and of its output."""
+def describe(step: Step, problem: Problem, mismatch: str | None) -> Prepared:
+    """Without the times that only the host's clock can give."""
     result = problem.output
     plain_bytes = math.prod(result.shape) * result.element.dtype.itemsize
     stored = plain_bytes if step.output.layout == "plain" else result.dense_bytes
     output_bytes = min(stored, step.activation_bytes)
-    return step.activation_bytes - output_bytes, output_bytes
+    return Prepared(
+        variant=step.variant,
+        executed_ops=step.executed_ops,
+        weight_bytes=step.weight_bytes,
+        input_bytes=step.activation_bytes - output_bytes,
+        output_bytes=output_bytes,
+        mismatch=mismatch,
+    )
 
 
 class Kernel:
@@ -79,17 +86,11 @@ class Kernel:
             copies = min(cold_copies_needed(self._sampler.best_seconds), most_cold_copies(job.problem))
             self._calls += [self._prepare().bind(self._inputs, self._output) for _ in range(copies)]
 
-        input_bytes, output_bytes = stored_bytes(step, job.problem)
-        self.prepared = Prepared(
-            variant=step.variant,
-            executed_ops=step.executed_ops,
-            weight_bytes=step.weight_bytes,
-            input_bytes=input_bytes,
-            output_bytes=output_bytes,
+        self.prepared = dataclasses.replace(
+            describe(step, job.problem, mismatch),
             compile_seconds=step.compile_seconds,
             prepare_seconds=max(prepared_at - start - step.compile_seconds, 0.0),
             transfer_seconds=upload_seconds + self._download_seconds,
-            mismatch=mismatch,
         )
 
     def visit(self, evictor: Callable[[], Call]) -> Visit:

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from tierbench.measure.activity import Tally
-from tierbench.measure.jobs import NO_CANARY, KernelJob, Prepared, Visit
-from tierbench.measure.kernel import Operands, stored_bytes
+from tierbench.measure.jobs import NO_CANARY, KernelJob, Visit
+from tierbench.measure.kernel import Operands, describe
 from tierbench_kernels.backend import Backend
 
 
@@ -29,12 +29,4 @@ class SimulatedKernel:
             self.visited = Visit([tally.time([step.bind(inputs, output)])], [NO_CANARY], shares=tally.take())
             backend.download(output, values)
             mismatch = mismatch or operands.mismatch(values, job.algorithm)
-        input_bytes, output_bytes = stored_bytes(step, job.problem)
-        self.prepared = Prepared(
-            variant=step.variant,
-            executed_ops=step.executed_ops,
-            weight_bytes=step.weight_bytes,
-            input_bytes=input_bytes,
-            output_bytes=output_bytes,
-            mismatch=mismatch,
-        )
+        self.prepared = describe(step, job.problem, mismatch)
