@@ -12,10 +12,10 @@ from tierbench.api.predicting import DeviceChoice, device_files, device_list, re
 from tierbench.api.saving import open_output, save
 from tierbench.api.settings import OnProgress, budget
 from tierbench.errors import InputError
+from tierbench.measure.statistics import BUSY_SHARE
 from tierbench.render import tables
 from tierbench.results import Output, Record, Results
 from tierbench.results.validations import Member, Standing, Trial, Validation
-from tierbench.tiers.advice import BUSY_SHARE
 from tierbench.tiers.models import Model, PathLike, load_models
 from tierbench.tiers.order import Order
 from tierbench.tiers.placement import CpuChoice, ThreadCount, chosen_host

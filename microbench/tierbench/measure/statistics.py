@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 QUIET_SLOWDOWN = 1.05  # a canary within this of its best ran undisturbed
+BUSY_SHARE = 0.1  # of the CPUs' time; if other programs take more, the machine was busy
 ESTIMATE_QUANTILE = 0.10
 FEWEST_QUIET_SAMPLES = 5
 SPELLS = 5

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from tierbench.measure.statistics import QUIET_SLOWDOWN
+from tierbench.measure.statistics import BUSY_SHARE, QUIET_SLOWDOWN
 from tierbench.results import Results
 
 _FEW_ROUNDS = 10
 _RARELY_QUIET_SHARE = 0.15
-BUSY_SHARE = 0.1
 _THROTTLED_SHARE = 0.05
 _QUIETER = "Stop other work, or raise --budget so that the rounds span a quiet spell."
 

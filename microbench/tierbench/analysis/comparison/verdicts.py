@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tierbench.analysis.comparison.drift import doubt, drift, is_crowded, keep_pace, paced_doubt, paced_level
 from tierbench.analysis.comparison.timings import Timing
+from tierbench.measure.statistics import BUSY_SHARE
 
 Verdict: TypeAlias = Literal["faster", "slower", "same", "inconclusive"]
 
@@ -108,7 +109,7 @@ def _squares(values: Sequence[float]) -> float:
 
 
 def _advice(runs: Sequence[Timing], drifted: bool) -> str:
-    if max(run.setting.foreign_share for run in runs) > 0.1:
+    if max(run.setting.foreign_share for run in runs) > BUSY_SHARE:
         return "other programs took a share of the CPUs; stop them and run again"
     if min(run.rounds for run in runs) < _ENOUGH_ROUNDS:
         return f"a run had under {_ENOUGH_ROUNDS} rounds; raise --budget"

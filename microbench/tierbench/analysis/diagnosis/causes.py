@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from tierbench.analysis.roofline import Bound, Ceilings
 from tierbench.results.diagnoses import Cause, DiagnosedLayer, Evidence, Loss
 
-# A loss of this share of the time is the main cause, even though the work itself takes longer.
 _ROUNDING_SECONDS = 1e-15  # what is left when equal times are subtracted
+# A loss of this share of the time is the main cause, even though the work itself takes longer.
 _TELLING_SHARE = 0.2
 # What no other cause claims goes to the step's own limit, if it then runs at this share of that roof.
 _NEAR_ROOF_SHARE = 0.4
@@ -52,6 +52,14 @@ def traffic(
         "roof_bytes_per_second": slowest.bytes_per_second,
         "memory_seconds": sum(seconds.values()),
     }
+
+
+def thread_evidence(
+    one_thread_seconds: float, one_thread_bound: float | None, bound: float | None, threads: int
+) -> dict[str, Any]:
+    """The two bounds, in seconds, say what speed-up the roofs allow."""
+    speedup = one_thread_bound / bound if one_thread_bound and bound else threads
+    return {"one_thread_seconds": one_thread_seconds, "roof_speedup": min(speedup, threads)}
 
 
 def compute_seconds(evidence: Evidence) -> float:

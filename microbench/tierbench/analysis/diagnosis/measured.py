@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from tierbench.analysis.diagnosis.causes import Step, traffic
+from tierbench.analysis.diagnosis.causes import Step, thread_evidence, traffic
 from tierbench.analysis.diagnosis.probes import CHAIN_LENGTH, CHAIN_NAMES, tile_evidence
 from tierbench.analysis.diagnosis.summary import BATCH_FACTOR, batched_seconds, diagnosis_of, with_remedies
 from tierbench.analysis.roofline import Bound, above_roof, ceilings_for, holder_of
+from tierbench.measure.statistics import BUSY_SHARE
 from tierbench.results import Basis, NetworkStep, Record, Results
 from tierbench.results.diagnoses import Diagnosis, Evidence
 from tierbench.results.predictions import Case
 from tierbench_kernels.problem import Problem, problem_from_dict
 
-_BUSY_SHARE = 0.1
 _SLOWEST_CLOCK_SECONDS = 2e-5  # an excess beyond this comes from a slow spell, not from a profiler
 _DISAGREEING_SHARE = 0.25
 
@@ -121,7 +121,7 @@ class _Run:
             ops=part.ops,
             executed_ops=part.executed_ops or 0,
             roof_ops_per_second=roof,
-            foreign_share=foreign_share if foreign_share > _BUSY_SHARE else 0.0,
+            foreign_share=foreign_share if foreign_share > BUSY_SHARE else 0.0,
             overhead_seconds=self.overhead_seconds(kind),
             **traffic(part.weight_bytes or 0, activation_bytes, self.whole.weight_bytes or 0, self.ceilings),
             **self.tiles(part),
@@ -135,10 +135,7 @@ class _Run:
         own = next((part for part in self.parts if part.name == other.name and part.seconds), None)
         if own is None:
             return {}
-        speedup = (
-            own.bound_seconds / other.bound_seconds if own.bound_seconds and other.bound_seconds else threads
-        )
-        return {"one_thread_seconds": self.seconds[own.key], "roof_speedup": min(speedup, threads)}
+        return thread_evidence(self.seconds[own.key], own.bound_seconds, other.bound_seconds, threads)
 
 
 def _diagnosis(run: _Run, runs: Sequence[_Run], rivals: Sequence[tuple[Case, float, Basis]]) -> Diagnosis:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tierbench.analysis.diagnosis.causes import Step, traffic
+from tierbench.analysis.diagnosis.causes import Step, thread_evidence, traffic
 from tierbench.analysis.diagnosis.probes import (
     CHAIN_LENGTH,
     CHAIN_NAMES,
@@ -134,7 +134,4 @@ def _prober(graph: Graph, device: Roofs | Sheet) -> Callable[[PredictedLayer], d
 def _scaling(layer: PredictedLayer, alone: PredictedLayer | None, threads: int) -> dict[str, Any]:
     if not (alone and alone.estimate_seconds):
         return {}
-    speedup = (
-        alone.bound_seconds / layer.bound_seconds if alone.bound_seconds and layer.bound_seconds else threads
-    )
-    return {"one_thread_seconds": alone.estimate_seconds, "roof_speedup": min(speedup, threads)}
+    return thread_evidence(alone.estimate_seconds, alone.bound_seconds, layer.bound_seconds, threads)
