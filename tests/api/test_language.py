@@ -179,4 +179,4 @@ def test_identical_blocks_are_listed_once(config, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     terminal.print_listing(tierbench.inspect(config()))
     printed = capsys.readouterr().out
-    assert printed.count("mlp/up") == 1 and f"{BLOCKS} x block/mlp/up" in printed
+    assert printed.count("mlp/up") == 1 and f"block*/mlp/up (x{BLOCKS})" in printed

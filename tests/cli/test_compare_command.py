@@ -92,3 +92,9 @@ def test_many_files_with_odd_names_stay_short_and_stay_text(compared):
     out = compared(" ".join(f"{number}.json" for number in range(40)) + " --fail-slower 5", status=1)
     assert "[red]<b>$x$\\x1b[2J" in out and "\x1b" not in out
     assert len(out.splitlines()) < 130 and max(map(len, out.splitlines())) <= 80
+
+
+def test_predictions_say_what_they_leave_out(compared):
+    out = " ".join(compared("l4 fpga --model fashion-cnn-32-binary").split())
+    assert "(dataflow, without the host's layers)" in out and "engine" in out
+    assert "l4 has no peak for binary" in out and "it can only rule a device out" in out

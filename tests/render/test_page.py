@@ -1,6 +1,10 @@
 from html.parser import HTMLParser
 
+from pytest import approx, raises
+
+import tierbench
 from fake_results import hybrid_results, network, parts, record, results, whole
+from tierbench.render.measured.precision_plots import ladders
 from tierbench.render.measured.size_plots import size_charts
 from tierbench.render.page import render_page
 
@@ -78,3 +82,42 @@ def test_layers_in_place_get_a_waterfall_from_the_bound_to_the_measurement():
     network = whole(seconds=8e-3)
     texts = Page(results(records=[network, *parts(network)])).texts
     assert {"From the bound to the measurement", "3.95 ms", "compute", "8.00 ms"} <= set(texts)
+
+
+def precisions():
+    seconds = {
+        ("native", "fp32"): 4e-5,
+        ("native", "binary"): 5e-6,
+        ("numpy", "fp32"): 8e-5,
+        ("torch", "fp32"): 5e-5,
+        ("sloppy", "binary"): 1e-6,
+    }
+    return [
+        record(
+            backend=backend,
+            precision=precision,
+            seconds=each,
+            bound_seconds=each / 2,
+            status="inexact" if backend == "sloppy" else "ok",
+        )
+        for (backend, precision), each in seconds.items()
+    ]
+
+
+def test_each_precision_stands_beside_its_roof_and_its_fastest_verified_rival():
+    run = results(records=precisions())
+    (ladder,) = ladders(run)
+    assert [(each.precision, each.gops, each.roof_gops, each.rival) for each in ladder.rungs] == [
+        ("fp32", approx(50), approx(100), ("torch", approx(40))),
+        ("binary", approx(400), approx(800), None),
+    ]
+    assert "400  (8.0x fp32)" in Page(run).texts
+
+
+def test_a_report_named_as_a_picture_is_that_plot_alone(tmp_path):
+    run = results(records=precisions())
+    assert tierbench.report(run, output=tmp_path / "a.PNG").read_bytes().startswith(b"\x89PNG")
+    assert "8.0x fp32" in tierbench.report(run, output=tmp_path / "a.svg").read_text()
+    with raises(tierbench.InputError, match="several precisions"):
+        tierbench.report(results(records=[record()]), output=tmp_path / "b.svg")
+    assert not (tmp_path / "b.svg").exists()

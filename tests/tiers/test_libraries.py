@@ -16,7 +16,7 @@ HOST = results().host.model_copy(
         ("int8", ["torch"], False, "Install the torch extra"),
         ("int8", [], False, "`tierbench roofs` times a large GEMM"),
         ("int8", [], True, "No verified library case beat the probe"),
-        ("ternary-int8", ["torch"], True, "no extra would show it"),
+        ("ternary-int8", ["torch"], True, "installing one would not help"),
     ],
 )
 def test_a_roof_that_may_understate_says_what_would_help(monkeypatch, precision, absent, surveyed, advice):

@@ -45,8 +45,8 @@ def compare(
 ) -> Comparison:
     """Each file against the baseline, which by default is the first; and each device's best against the rest.
 
-    A file is a saved result, profile or import, its `Results`, a catalogue name, a datasheet's TOML file, "all",
-    or an FPGA overlay as `predict` takes it. A folder of files stands for repeats of one run.
+    A file is a saved result, profile or import, its `Results`, a catalogue name, a datasheet's TOML file,
+    "all", or an FPGA overlay as `predict` takes it. A folder of files stands for repeats of one run.
     `min_accuracy` is a top-1 share, from 0 to 1. `prices` are dollars, by a file's or a device's name.
     `models` are predicted on each device, as `precisions`, `batches`, `inputs` and `dims` say. `plots` is a
     folder for the page's plots. With `fail_slower_percent`, the answer is in `gate.passed`.

@@ -1,7 +1,7 @@
 """The commands that measure nothing."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tierbench.api.modules import Module, takes_modules
@@ -13,6 +13,7 @@ from tierbench.results import (
     BackendList,
     InspectedLayer,
     Inspection,
+    Results,
     UncountedNode,
     to_json,
 )
@@ -71,7 +72,10 @@ def inspect(
 
 
 def report(*files: Document | PathLike, output: PathLike = "report.html") -> Path:
-    """Draw results, predictions and diagnoses, or their files, as one offline HTML page. Gives its path."""
+    """Draw results, predictions and diagnoses, or their files, as one offline HTML page. Gives its path.
+
+    An `output` that ends in .png or .svg gets the page's first plot of speed by precision, alone.
+    """
     from tierbench.render.page import render_page  # Matplotlib takes a second to import
 
     if not files:
@@ -79,8 +83,21 @@ def report(*files: Document | PathLike, output: PathLike = "report.html") -> Pat
     loaded = [each if isinstance(each, Document) else read_document(each) for each in files]
     page = open_output(output, files)
     assert page
-    page.write(render_page(loaded))
+    kind = page.paths[0].suffix.lower().lstrip(".")
+    page.write(_picture(loaded, kind, output) if kind in ("png", "svg") else render_page(loaded))
     return page.paths[0]
+
+
+def _picture(documents: Sequence[Document], kind: str, output: PathLike) -> bytes:
+    from tierbench.render.measured.precision_plots import ladders
+
+    found = [ladder for each in documents if isinstance(each, Results) for ladder in ladders(each)]
+    if not found:
+        raise InputError(
+            f"{output}: a picture shows one shape in several precisions, which these files lack; "
+            "measure one with `tierbench kernels --gemm MxNxK`, or end the name in .html"
+        )
+    return found[0].picture(kind)
 
 
 def _inspected(layer: Layer) -> InspectedLayer:

@@ -43,7 +43,10 @@ def devices(as_json: bool, *names: str, output: Path | None = None) -> None:
     printing.show(found, as_json, lambda _: print_datasheets(found.devices, bool(names)), paths=[output])
 
 
-@command(arguments("FILE", "Files that -o saved."), flags.output("HTML", "By default report.html."))
+@command(
+    arguments("FILE", "Files that -o saved."),
+    flags.output("FILE", "By default report.html. A .png or .svg gets the plot of speed by precision."),
+)
 def report(as_json: bool, *files: str, **keywords: Any) -> None:
     """Draw saved files as one offline HTML page."""
     page = tierbench.report(*files, **keywords)

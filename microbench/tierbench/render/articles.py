@@ -14,11 +14,11 @@ from tierbench.render.measured.roof_tables import roof_tables
 from tierbench.render.predicted import diagnosis_tables, findings, generation_tables, prediction_tables
 from tierbench.render.predicted.generation_plots import context_chart
 from tierbench.render.predicted.waterfall import waterfall_chart
-from tierbench.render.text import plural
 from tierbench.results import Results
 from tierbench.results.diagnoses import DiagnosedGeneration, Diagnoses, Diagnosis
 from tierbench.results.generations import Generation
 from tierbench.results.predictions import Case, Predictions
+from tierbench.wording import plural
 
 MOST_CHARTS = 12  # of one kind: each takes a while to draw, and a sweep has many cases
 _MOST_LAYER_TABLES = 24
@@ -92,6 +92,7 @@ def diagnosis_views(diagnoses: Sequence[Diagnosis]) -> list[dict[str, Any]]:
             "waterfall": diagnosis_tables.waterfall_table(each),
             "chart": waterfall_chart(each) if number < MOST_CHARTS and not each.bound_only else None,
             "remedies": diagnosis_tables.remedies_table(each),
+            "kinds": diagnosis_tables.kinds_table(each),
             "ranking": diagnosis_tables.ranking_table(each),
         }
         for number, each in enumerate(diagnoses)

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from tierbench.analysis.diagnosis.measured import diagnose_results
 from tierbench.analysis.roofline import Ceilings, Holder, ceilings_for, holder_of
 from tierbench.render import articles, tables, text
+from tierbench.render.canvas import inline
 from tierbench.render.choosing.scorecard_views import scorecard_view
 from tierbench.render.choosing.sweep_views import sweep_view
 from tierbench.render.comparison.view import comparison_view
@@ -25,6 +26,7 @@ from tierbench.render.measured import (
 from tierbench.render.measured.accelerator_tables import accelerator_tables
 from tierbench.render.measured.cases import Cases, fastest, featured, network_name, rivalries
 from tierbench.render.measured.pareto_plots import pareto_chart
+from tierbench.render.measured.precision_plots import ladders
 from tierbench.render.measured.size_plots import size_charts
 from tierbench.render.predicted.findings import sentence
 from tierbench.render.proxy.validation_views import validation_view
@@ -95,6 +97,7 @@ def _view(results: Results) -> dict[str, Any]:
         "facts": tables.run_facts(results),
         "absences": tables.absences(results),
         **_whole_networks(results),
+        "ladders": [inline(each.picture("svg")) for each in ladders(results)],
         "diagnoses": articles.diagnosis_views(list(diagnose_results(results).values())),
         "stacks": _stacks(results),
         "movement": layer_tables.EXPLANATION,

@@ -12,7 +12,12 @@ from tierbench.render.measured.digest import result_tables
 from tierbench.render.measured.imported import imported_summary
 from tierbench.render.measured.kit_tables import is_kit, kit_tables
 from tierbench.render.predicted import findings, generation_tables, prediction_tables
-from tierbench.render.predicted.diagnosis_tables import ranking_table, remedies_table, waterfall_table
+from tierbench.render.predicted.diagnosis_tables import (
+    kinds_table,
+    ranking_table,
+    remedies_table,
+    waterfall_table,
+)
 from tierbench.render.tables import Table
 from tierbench.render.terminal_layout import print_line, print_table
 from tierbench.results import BackendList, Inspection, Results
@@ -105,7 +110,9 @@ def print_diagnoses(document: Diagnoses) -> None:
             console.print()
             print_line(console, findings.case_label(diagnosis), "bold underline")
         ranking = ranking_table(diagnosis, _WORST_LAYERS)
-        _print_tables(console, [waterfall_table(diagnosis), ranking, remedies_table(diagnosis)])
+        _print_tables(
+            console, [waterfall_table(diagnosis), kinds_table(diagnosis), ranking, remedies_table(diagnosis)]
+        )
         for note in diagnosis.notes:
             print_line(console, findings.sentence(note), "dim")
     warnings = dict.fromkeys(warning for each in diagnoses for warning in each.warnings)

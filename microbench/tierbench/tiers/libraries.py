@@ -62,7 +62,7 @@ def _caveat(roof: Roof, units: Sequence[str], surveyed: bool) -> str:
             "No verified library case beat it; `tierbench roofs` tries the libraries that --backend names."
         )
     elif not libraries:
-        advice = "None of the library backends runs this precision, so no extra would show it."
+        advice = "None of the library backends runs this precision, so installing one would not help."
     elif missing := [name for name in libraries if name in _EXTRAS and not installed(name)]:
         advice = f"Install the {' or '.join(missing)} extra, and run `tierbench roofs`."
     elif not surveyed:

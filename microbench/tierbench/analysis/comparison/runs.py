@@ -13,6 +13,7 @@ from tierbench.analysis.comparison.timings import Timing
 from tierbench.results import Basis, Cache, Record, Results, Roof, Scope, Status
 from tierbench.results.comparisons import Flag, Source
 from tierbench.results.datasheets import Datasheet
+from tierbench.wording import plural
 
 
 class Setup(NamedTuple):
@@ -32,9 +33,10 @@ class Setup(NamedTuple):
 
     def __str__(self) -> str:
         backend = [self.backend, (self.provider or "").removesuffix("ExecutionProvider"), self.algorithm]
-        seat = self.placement or (self.threads and f"{self.threads} thread{'s' * (self.threads > 1)}")
+        seat = self.placement or (self.threads and plural(self.threads, "thread"))
+        names_backend = not seat and self.device.startswith(f"{self.backend}:")  # as "cuda:1" does
         parts = [
-            " ".join(filter(None, backend)),
+            " ".join(filter(None, backend[names_backend:])),
             seat or self.device,
             f"{self.streams} streams" * (self.streams > 1),
             "cold" * (self.cache == "cold"),

@@ -2,13 +2,17 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tierbench.render.comparison.conclusions import best_forecasts, leads, setting, some
 from tierbench.render.comparison.tables import VERDICTS, case_name, change, span, times
+from tierbench.render.predicted.prediction_tables import remarks
 from tierbench.render.tables import Column, Table, filled, grouped
-from tierbench.render.text import UNKNOWN, duration, energy, plural, rate, score
-from tierbench.results.comparisons import Comparison, Contest, Standing
+from tierbench.render.text import UNKNOWN, duration, energy, rate, score
+from tierbench.results.comparisons import Comparison, Contest, Forecast, Standing
+from tierbench.wording import plural
+
+_MOST_EXPLAINED = 8  # predictions whose warnings are given
 
 
 def sources_brief(found: Comparison, most: int) -> Table | None:
@@ -108,11 +112,12 @@ def forecasts_brief(found: Comparison, most: int) -> Table | None:
     rows = []
     for each in bests:
         case = each.prediction
-        parts = [case.precision, case.backend, plural(case.threads, "thread") if case.threads else None]
+        threads = plural(case.threads, "thread") if case.threads else None
+        parts = [case.precision, case.backend, threads, case.arrangement]
         sign = "<= " * (case.estimate_seconds is None)
         rows.append(
             [
-                case.model,
+                case.model * (len(models) > 1),
                 f"{case.device}: {', '.join(filter(None, parts))}"
                 + f", batch {case.batch}" * (case.batch > 1),
                 *(duration(case.estimate_seconds), duration(case.bound_seconds), case.bound_basis or UNKNOWN),
@@ -123,7 +128,17 @@ def forecasts_brief(found: Comparison, most: int) -> Table | None:
     columns += [Column("bound"), Column("roofs", "word"), Column("inputs/s"), Column("per $")]
     reasons = grouped((each for each in bests if each.excluded), lambda each: each.excluded)
     notes = [f"{some([each.prediction.device for each in own])}: {why}" for why, own in reasons.items()]
-    return _table("Predicted, not measured", columns, rows, sum(map(len, models)), notes)
+    if len(bests) <= _MOST_EXPLAINED:
+        notes += remarks([each.prediction for each in bests])[0]
+    title = "Predicted, not measured" + (f": {bests[0].prediction.model}" if len(models) == 1 else "")
+    return _table(title, columns, rows, sum(map(len, models)), [*notes, *_forecast_notes(bests)])
+
+
+def _forecast_notes(forecasts: Sequence[Forecast]) -> Iterator[str]:
+    if any(not each.prediction.estimate_seconds for each in forecasts):
+        yield "A bound (<=) leaves out launches, transfers and other losses; it can only rule a device out."
+    if any(each.prediction.arrangement == "dataflow" for each in forecasts):
+        yield "The dataflow pipeline is a model, which has not been built or simulated."
 
 
 def _is_ranked(standing: Standing) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tierbench.render.comparison.tables import case_name, times
 from tierbench.render.tables import grouped
-from tierbench.render.text import duration, plural, rate
+from tierbench.render.text import duration, rate
 from tierbench.results.comparisons import (
     Comparison,
     Contest,
@@ -16,6 +16,8 @@ from tierbench.results.comparisons import (
     Standing,
     Verdict,
 )
+from tierbench.results.predictions import Prediction
+from tierbench.wording import listing, plural
 
 _MOST_NAMED = 3
 _VERDICTS: tuple[Verdict, ...] = ("slower", "faster", "same", "inconclusive", "not comparable")
@@ -49,9 +51,12 @@ def best_forecasts(found: Comparison) -> list[list[Forecast]]:
     def order(each: Forecast) -> tuple[bool, bool, float]:
         return bool(each.excluded), each.prediction.estimate_seconds is None, -(each.per_second or 0)
 
+    def device(each: Forecast) -> tuple[str, str | None]:
+        return each.prediction.device, each.prediction.arrangement
+
     by_model = grouped(found.forecasts, lambda each: each.prediction.model)
     return [
-        [own[0] for own in grouped(sorted(forecasts, key=order), lambda f: f.prediction.device).values()]
+        [own[0] for own in grouped(sorted(forecasts, key=order), device).values()]
         for forecasts in by_model.values()
     ]
 
@@ -120,7 +125,7 @@ def _choices(found: Comparison) -> Iterator[str]:
     if len(networks) > _MOST_NAMED:
         yield from _counted(networks, "network contest")
     for contest in telling[:_MOST_NAMED]:
-        yield f"For {contest.name}{terms}, {_outcome(contest, 'inputs')}"
+        yield f"For {contest.name}{terms}, {_outcome(contest, 'inputs')}{_unranked(contest)}"
     kernels = [each for each in found.contests if each.tier == 1]
     if len(kernels) == 1:
         yield f"For {kernels[0].name} {limits[0]}".strip() + f", {_outcome(kernels[0], 'calls')}"
@@ -156,6 +161,15 @@ def _outcome(contest: Contest, unit: str) -> str:
     return text + _value(ranked, unit)
 
 
+def _unranked(contest: Contest) -> str:
+    """The best figure that tierbench did not measure, which has no rank."""
+    others = [(s.best, s.device) for s in contest.standings if s.best and s.best.basis != "measured"]
+    if not others:
+        return ""
+    best, device = max(others, key=lambda pair: pair[0].per_second)
+    return f" Not ranked: {device}, at {rate(best.per_second)} inputs/s ({best.basis})."
+
+
 def _value(ranked: Sequence[Standing], unit: str) -> str:
     priced = [(value, s.device) for s in ranked if s.best and (value := s.best.per_second_per_dollar)]
     if len(priced) < 2:
@@ -164,13 +178,20 @@ def _value(ranked: Sequence[Standing], unit: str) -> str:
     return f" Per dollar, {device} gives the most: {rate(value)} {unit}/s."
 
 
+def _predicted_device(prediction: Prediction) -> str:
+    if not prediction.arrangement:
+        return prediction.device
+    partly = ", without the host's layers" * bool(prediction.uncovered)
+    return f"{prediction.device} ({prediction.arrangement}{partly})"
+
+
 def _predicted(found: Comparison) -> Iterator[str]:
     for bests in best_forecasts(found)[:_MOST_NAMED]:
         within = [each for each in bests if not each.excluded]
         estimate = next((each for each in within if each.prediction.estimate_seconds), None)
         bound = next((each for each in within if not each.prediction.estimate_seconds), None)
         parts = [
-            f"{what} is {each.prediction.device}'s, {most}{rate(each.per_second)} inputs/s"
+            f"{what} is {most}{rate(each.per_second)} inputs/s, on {_predicted_device(each.prediction)}"
             for each, what, most in (
                 (estimate, "the best estimate", ""),
                 (bound, "the highest bound without an estimate", "at most "),
@@ -182,6 +203,4 @@ def _predicted(found: Comparison) -> Iterator[str]:
 
 
 def some(names: Sequence[str], separator: str = ", ", most: int = _MOST_NAMED) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = len(distinct) - most
-    return separator.join(distinct[:most]) + f" and {more:,} more" * (more > 0)
+    return listing(dict.fromkeys(names), most, separator)

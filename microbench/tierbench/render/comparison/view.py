@@ -5,13 +5,16 @@ from typing import Any
 
 from tierbench.render.canvas import inline, picture
 from tierbench.render.comparison import tables
+from tierbench.render.comparison.briefs import forecasts_brief
 from tierbench.render.comparison.plots import plots
 from tierbench.render.comparison.tables import VERDICTS, times
-from tierbench.render.text import duration, plural, rate, score
+from tierbench.render.text import duration, rate, score
 from tierbench.results.comparisons import Comparison, Contest
+from tierbench.wording import plural
 
 MOST_ROWS = 500
 _MOST_TALLIES, _MOST_RACES, _MOST_BARS, _MOST_FAILURES = 6, 4, 6, 5
+_MOST_FORECASTS = 12
 _TABLES = (
     tables.sources_table,
     tables.standings_table,
@@ -39,6 +42,7 @@ def comparison_view(comparison: Comparison) -> dict[str, Any]:
         "more_tallies": len(changed[_MOST_TALLIES:]),
         "races": list(map(_race, networks[:_MOST_RACES])),
         "more_races": len(networks[_MOST_RACES:]),
+        "forecasts": forecasts_brief(comparison, _MOST_FORECASTS),
         "plots": [(plot, inline(picture(plot.inches, plot.draw, "svg"))) for plot in plots(comparison)],
         "tables": [table(comparison, MOST_ROWS) for table in _TABLES],
     }
@@ -52,7 +56,7 @@ def _title(comparison: Comparison) -> str:
 
 
 def _facts(comparison: Comparison) -> str:
-    facts = [plural(len(comparison.cases), "like-for-like case")]
+    facts = [plural(len(comparison.cases), "like-for-like case")] * bool(comparison.cases)
     facts += [f"{len(comparison.unmatched):,} unmatched"] * bool(comparison.unmatched)
     facts += [f"{plural(len(comparison.flags), 'finding')} of the audit"] * bool(comparison.flags)
     if comparison.max_latency_seconds:

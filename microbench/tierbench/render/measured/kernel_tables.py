@@ -29,15 +29,20 @@ def precision_tables(records: Sequence[Record]) -> list[Table]:
     return list(filter(None, map(precision_table, by_device.values())))
 
 
-def precision_table(records: Sequence[Record]) -> Table | None:
-    """Backend by precision, on the one shape that fills the most cells, so that the cells compare."""
+def commonest_shape(records: Sequence[Record]) -> list[Record]:
+    """The cases of the one shape that was timed on the most backends and precisions, so that they compare."""
     by_shape = grouped(records, lambda record: repr({**record.problem, "precision": None}))
     timed = {shape: [r for r in members if r.seconds] for shape, members in by_shape.items()}
     if not any(timed.values()):
-        return None
-    chosen = by_shape[
+        return []
+    return by_shape[
         max(timed, key=lambda s: (len({(r.backend, r.precision) for r in timed[s]}), by_shape[s][0].ops))
     ]
+
+
+def precision_table(records: Sequence[Record]) -> Table | None:
+    if not (chosen := commonest_shape(records)):
+        return None
     several_states = len({(seating(record), record.cache) for record in chosen}) > 1
 
     def heading(record: Record) -> str:

@@ -6,8 +6,12 @@ from typing import NamedTuple
 from tierbench.render.measured.layer_tables import signed
 from tierbench.render.predicted.findings import cause_name, evidence, remedy_name, times
 from tierbench.render.tables import Column, Table, grouped, with_columns
-from tierbench.render.text import duration, percent, plural
+from tierbench.render.text import duration, percent
 from tierbench.results.diagnoses import Cause, Diagnosis
+from tierbench.wording import plural
+
+_SLIGHT_SHARE = 0.01
+_BELOW_ROOF = "Time is lost to compute, or to a level of memory, where layers run below that roof."
 
 
 class Bar(NamedTuple):
@@ -19,10 +23,18 @@ class Bar(NamedTuple):
 
 def waterfall(diagnosis: Diagnosis) -> list[Bar]:
     """The bound, each loss from where the last one ended, and the whole."""
+    slight = [loss for loss in diagnosis.losses if 0 < loss.seconds < _SLIGHT_SHARE * diagnosis.seconds]
+    slight = slight if len(slight) > 1 else []
+    parts = [
+        (cause_name(loss.cause, loss.level), loss.seconds, loss.cause)
+        for loss in diagnosis.losses
+        if loss not in slight
+    ]
+    if slight:
+        parts.append((f"{len(slight)} smaller causes", sum(loss.seconds for loss in slight), slight[0].cause))
     bars = [Bar("bound", 0.0, diagnosis.bound_seconds)]
-    for loss in diagnosis.losses:
-        start = bars[-1].start_seconds + bars[-1].seconds
-        bars.append(Bar(cause_name(loss.cause, loss.level), start, loss.seconds, loss.cause))
+    for label, seconds, cause in parts:
+        bars.append(Bar(label, bars[-1].start_seconds + bars[-1].seconds, seconds, cause))
     return [*bars, Bar(diagnosis.basis, 0.0, diagnosis.seconds)]
 
 
@@ -38,16 +50,35 @@ def waterfall_table(diagnosis: Diagnosis) -> Table | None:
     *parts, whole = waterfall(diagnosis)
     columns = [Column("part", "word"), Column("time"), Column("share"), Column("", "word")]
     goal = "estimate" if diagnosis.basis == "estimated" else "measurement"
-    return Table(f"From the bound to the {goal}", columns, list(map(row, parts)), total=[*row(whole)[:3], ""])
+    notes = [_BELOW_ROOF] * any(bar.cause in ("compute", "memory") for bar in parts)
+    rows, total = list(map(row, parts)), [*row(whole)[:3], ""]
+    return Table(f"From the bound to the {goal}", columns, rows, notes, total)
+
+
+def kinds_table(diagnosis: Diagnosis) -> Table | None:
+    """A transformer's time is spread over a hundred small layers, none of which tops the ranking."""
+    kinds = grouped(diagnosis.layers, lambda layer: layer.kind)
+    if diagnosis.bound_only or len(kinds) < 2:
+        return None
+    rows = []
+    for kind, layers in sorted(kinds.items(), key=lambda pair: -sum(each.seconds for each in pair[1])):
+        seconds, bound = sum(each.seconds for each in layers), sum(each.bound_seconds for each in layers)
+        times_taken = [duration(seconds), percent(seconds / diagnosis.seconds)]
+        rows.append(
+            [kind, f"{len(layers):,}", *times_taken, duration(bound or None), signed(seconds - bound)]
+        )
+    columns = [Column("kind", "word"), *map(Column, ("layers", "time", "share", "bound", "lost"))]
+    return Table(f"Time by kind of layer ({diagnosis.basis})", columns, rows)
 
 
 def ranking_table(diagnosis: Diagnosis, most: int | None = None) -> Table:
     """Every layer with its evidence in a column; or the first few, with it in the notes."""
     layers = diagnosis.layers[:most]
-    columns = [Column("layer", "name"), Column("kind", "word"), *map(Column, ("time", "bound", "lost"))]
-    columns += [Column("cause", "word"), Column("evidence", "prose")]
+    columns = [Column("#"), Column("layer", "name"), Column("kind", "word")]
+    columns += [*map(Column, ("time", "bound", "lost")), Column("cause", "word"), Column("evidence", "prose")]
     rows = [
         [
+            str(number),
             layer.name,
             layer.kind,
             *map(duration, (layer.seconds, layer.bound_seconds or None)),
@@ -55,14 +86,14 @@ def ranking_table(diagnosis: Diagnosis, most: int | None = None) -> Table:
             cause_name(layer.cause, layer.level),
             evidence(layer),
         ]
-        for layer in layers
+        for number, layer in enumerate(layers, 1)
     ]
-    kept, notes = [0, 1, 3, 5] if diagnosis.bound_only else [0, 1, 2, 3, 4, 5], []
+    kept, notes = [0, 1, 2, 4, 6] if diagnosis.bound_only else [0, 1, 2, 3, 4, 5, 6], []
     if most is None:
-        kept.append(6)
+        kept.append(7)
     else:
-        alike = grouped(layers, evidence)
-        notes = [f"{', '.join(each.name for each in named)}: {text}." for text, named in alike.items()]
+        alike = grouped(rows, lambda row: row[-1])
+        notes = [f"{', '.join(f'#{row[0]}' for row in same)}: {text}." for text, same in alike.items()]
     if rest := diagnosis.layers[len(layers) :]:
         causes = Counter(cause_name(layer.cause, layer.level) for layer in rest)
         listed = ", ".join(f"{name} for {number}" for name, number in causes.most_common())

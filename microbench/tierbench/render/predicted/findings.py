@@ -1,10 +1,11 @@
 """A diagnosis in words: its conclusion, each cause's evidence, and the names of its remedies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tierbench.render.text import count, duration, percent, plural, size
+from tierbench.render.text import count, duration, percent, size
 from tierbench.results.diagnoses import Cause, DiagnosedLayer, Diagnoses, Diagnosis, Remedy
 from tierbench.results.predictions import Case
+from tierbench.wording import plural
 
 _NAMES: dict[Cause, str] = {
     "overhead": "call overhead",
@@ -39,7 +40,8 @@ _REMEDIES = {
     "context": "a context of {}",
 }
 _OPENINGS = ("a", "all", "it", "its", "no", "retyped", "roofs", "the", "weights")
-_NOTABLE_SHARE = 0.1
+_HARDWARE = ("bandwidth", "compute")
+_NOTABLE_SHARE, _TELLING_SHARE = 0.1, 0.2
 _WORTHWHILE_SPEEDUP = 1.05
 
 
@@ -84,10 +86,24 @@ def conclusion(diagnosis: Diagnosis) -> str:
     taken = sum(loss.seconds for loss in diagnosis.losses if loss.cause == "contention")
     if taken >= _NOTABLE_SHARE * seconds:
         sentences.append(f"Other programs took about {percent(taken / seconds)}")
-    if helpful := [each for each in diagnosis.remedies if each.speedup >= _WORTHWHILE_SPEEDUP]:
-        best = helpful[0]
-        sentences.append(f"What would help most is {remedy_name(best)}: {times(best.speedup)} ({best.basis})")
-    return ". ".join(sentences) + "."
+    between = sum(layer.seconds for layer in diagnosis.layers if not layer.evidence.ops)
+    if _TELLING_SHARE * seconds <= between < seconds:
+        sentences.append(f"Layers that multiply no matrices take {percent(between / seconds)}")
+    return ". ".join([*sentences, *_advice(diagnosis.remedies)]) + "."
+
+
+def _advice(remedies: Sequence[Remedy]) -> Iterator[str]:
+    """What the reader can change today comes before what they would have to buy."""
+
+    def gain(remedy: Remedy) -> str:
+        return f"{times(remedy.speedup)} ({remedy.basis})"
+
+    helpful = [each for each in remedies if each.speedup >= _WORTHWHILE_SPEEDUP]
+    if own := [each for each in helpful if each.change not in _HARDWARE]:
+        yield f"What would help most is {remedy_name(own[0])}: {gain(own[0])}"
+    if helpful and helpful[0].change in _HARDWARE:
+        opening = "A device" if own else "None of the settings compared helps. A device"
+        yield f"{opening} with {remedy_name(helpful[0])} would give {gain(helpful[0])}"
 
 
 def cautions(document: Diagnoses) -> list[str]:
