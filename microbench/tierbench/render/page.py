@@ -63,7 +63,7 @@ def page_of(views: Sequence[dict[str, Any]]) -> str:
             text.size,
             text.count,
             text.rate,
-            layer_tables.signed,
+            text.signed,
             sentence,
         )
     }

@@ -1,6 +1,6 @@
 """What each command prints."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 
@@ -18,8 +18,7 @@ from tierbench.render.predicted.diagnosis_tables import (
     remedies_table,
     waterfall_table,
 )
-from tierbench.render.tables import Table
-from tierbench.render.terminal_layout import print_line, print_table
+from tierbench.render.terminal_layout import print_line, print_table, print_tables, print_warnings
 from tierbench.results import BackendList, Inspection, Results
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.diagnoses import Diagnoses
@@ -35,20 +34,20 @@ def print_results(results: Results, brief: bool = False) -> None:
     """`brief` leaves to the report what would scroll off the screen."""
     console = Console()
     if is_kit(results):
-        _print_tables(console, kit_tables(results))
-        _print_warnings(console, results.warnings)
+        print_tables(console, kit_tables(results))
+        _close_with_warnings(console, results.warnings)
         return
     if results.host is None:
         print_table(console, imported_summary(results))
     else:
         for line in tables.run_facts(results):
             print_line(console, line)
-        _print_tables(console, result_tables(results, brief))
+        print_tables(console, result_tables(results, brief))
     if absences := tables.absences(results):
         console.print()
     for line in absences:
         print_line(console, line)
-    _print_warnings(console, results.warnings)
+    _close_with_warnings(console, results.warnings)
 
 
 def print_listing(listing: BackendList | Inspection) -> None:
@@ -62,7 +61,7 @@ def print_datasheets(sheets: Sequence[Datasheet], with_sources: bool) -> None:
     console = Console()
     first, *rest = map(datasheet_table, sheets) if with_sources else [catalogue_table(sheets)]
     print_table(console, first)
-    _print_tables(console, rest)
+    print_tables(console, rest)
 
 
 def print_predictions(document: Predictions) -> None:
@@ -79,11 +78,11 @@ def print_predictions(document: Predictions) -> None:
     elif len(predictions) <= _MOST_DETAILED and len({each.device for each in predictions}) == 1:
         shown[:0] = [folded(prediction_tables.layers_table(each)) for each in predictions if each.layers]
     print_table(console, shown[0])
-    _print_tables(console, shown[1:])
+    print_tables(console, shown[1:])
     warnings, notes = prediction_tables.remarks(predictions)
     for note in _first_remarks(notes):
         print_line(console, note, "dim")
-    _print_warnings(console, _first_remarks(warnings))
+    _close_with_warnings(console, _first_remarks(warnings))
 
 
 def print_diagnoses(document: Diagnoses) -> None:
@@ -95,7 +94,7 @@ def print_diagnoses(document: Diagnoses) -> None:
         for conclusion in generation_tables.conclusions(case):
             print_line(console, conclusion, "bold")
         if len(able) <= _MOST_DETAILED:
-            _print_tables(
+            print_tables(
                 console, [generation_tables.parts_table(case), generation_tables.remedies_table(case)]
             )
         console.print()
@@ -110,22 +109,22 @@ def print_diagnoses(document: Diagnoses) -> None:
             console.print()
             print_line(console, findings.case_label(diagnosis), "bold underline")
         ranking = ranking_table(diagnosis, _WORST_LAYERS)
-        _print_tables(
+        print_tables(
             console, [waterfall_table(diagnosis), kinds_table(diagnosis), ranking, remedies_table(diagnosis)]
         )
         for note in diagnosis.notes:
             print_line(console, findings.sentence(note), "dim")
     warnings = dict.fromkeys(warning for each in diagnoses for warning in each.warnings)
-    _print_warnings(console, _first_remarks([*warnings, *findings.cautions(document)]))
+    _close_with_warnings(console, _first_remarks([*warnings, *findings.cautions(document)]))
 
 
 def _print_generations(console: Console, cases: Sequence[Generation]) -> None:
     print_table(console, generation_tables.speed_table(cases))
-    _print_tables(console, [generation_tables.memory_table(cases)])
+    print_tables(console, [generation_tables.memory_table(cases)])
     warnings, notes = generation_tables.remarks(cases)
     for note in _first_remarks(notes):
         print_line(console, note, "dim")
-    _print_warnings(console, _first_remarks(warnings))
+    _close_with_warnings(console, _first_remarks(warnings))
 
 
 def _first_remarks(remarks: Sequence[str]) -> Sequence[str]:
@@ -137,14 +136,7 @@ def _first_remarks(remarks: Sequence[str]) -> Sequence[str]:
     ]
 
 
-def _print_warnings(console: Console, warnings: Sequence[str]) -> None:
+def _close_with_warnings(console: Console, warnings: Sequence[str]) -> None:
     if warnings:
         console.print()
-    for warning in warnings:
-        print_line(console, f"Warning: {warning}", "yellow")
-
-
-def _print_tables(console: Console, shown: Iterable[Table | None]) -> None:
-    for table in filter(None, shown):
-        console.print()
-        print_table(console, table)
+    print_warnings(console, warnings)

@@ -1,6 +1,7 @@
 """Lays tables out for a terminal of 80 columns or more, or for a pipe."""
 
 import math
+from collections.abc import Iterable
 
 from rich import box
 from rich import table as rich_table
@@ -30,6 +31,18 @@ def print_table(console: Console, table: Table) -> None:
         roomy.print(_laid_out(part, widths, console.width))
     for note in table.notes:
         print_line(console, note, "dim")
+
+
+def print_tables(console: Console, shown: Iterable[Table | None]) -> None:
+    """Each after an empty line."""
+    for table in filter(None, shown):
+        console.print()
+        print_table(console, table)
+
+
+def print_warnings(console: Console, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print_line(console, f"Warning: {warning}", "yellow")
 
 
 def _parts(table: Table, width: int) -> list[Table]:

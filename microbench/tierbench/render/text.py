@@ -42,6 +42,10 @@ def duration(seconds: float | None) -> str:
     return _fraction(seconds, "s")
 
 
+def signed(seconds: float | None) -> str:
+    return UNKNOWN if seconds is None else ("-" if seconds < 0 else "+") + duration(abs(seconds))
+
+
 def energy(joules: float | None) -> str:
     return UNKNOWN if joules is None else _fraction(joules, "J")
 

@@ -141,13 +141,13 @@ def _conditions(comparison: Comparison) -> Iterator[Row]:
 
 _ROOF = "kind name device backend isa threads status basis work_per_second work_unit"
 _CASE = "model device backend precision batch threads"
-# By kind of document. The first is its default.
 _GENERATIONS = Tidy(
     lambda document: map(flat, document.generations),
     "model device backend threads precision batch context status prefill_bound_seconds "
     "prefill_estimate_seconds decode_bound_tokens_per_second decode_estimate_tokens_per_second "
     "decode_bound_basis decode_estimate_basis memory_fits",
 )
+# By kind of document. The first is its default.
 TABLES: Mapping[type[BaseModel], Mapping[str, Tidy]] = {
     Results: {
         "records": Tidy(

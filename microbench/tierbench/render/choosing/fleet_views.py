@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from tierbench.render.tables import Column, Table, filled
-from tierbench.render.terminal_layout import print_line, print_table
+from tierbench.render.terminal_layout import print_line, print_tables, print_warnings
 from tierbench.render.text import UNKNOWN
 from tierbench.results.fleets import Fleet, Missing, Standing
 from tierbench.wording import listing, plural
@@ -18,11 +18,8 @@ def print_fleet(fleet: Fleet) -> None:
     print_line(console, f"{fleet.suite} {how} {plural(len(fleet.fleet), 'host')}, of which {done} finished.")
     for sentence in conclusions(fleet):
         print_line(console, sentence, "bold")
-    for table in fleet_tables(fleet):
-        console.print()
-        print_table(console, table)
-    for warning in cautions(fleet):
-        print_line(console, f"Warning: {warning}", "yellow")
+    print_tables(console, fleet_tables(fleet))
+    print_warnings(console, cautions(fleet))
 
 
 def fleet_tables(fleet: Fleet) -> list[Table]:

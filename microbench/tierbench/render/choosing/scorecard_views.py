@@ -15,7 +15,7 @@ from tierbench.render.choosing.scorecard_tables import (
 )
 from tierbench.render.exports import markdown_table, markdown_text
 from tierbench.render.tables import Table
-from tierbench.render.terminal_layout import print_line, print_table
+from tierbench.render.terminal_layout import print_line, print_tables, print_warnings
 from tierbench.results.scorecards import TITLES, Card, Scorecard
 
 
@@ -23,11 +23,8 @@ def print_scorecard(document: Scorecard) -> None:
     console = Console()
     for line in _conclusions(document):
         print_line(console, line, "bold")
-    for warning in document.warnings:
-        print_line(console, f"Warning: {warning}", "yellow")
-    for table in (table for card in document.scorecards for table in _tables(card)):
-        console.print()
-        print_table(console, table)
+    print_warnings(console, document.warnings)
+    print_tables(console, (table for card in document.scorecards for table in _tables(card)))
     console.print()
     print_line(console, f"{CREDIT} With -o or --json, each cell has its facts, reason and source.", "dim")
 

@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Console
 
 from tierbench.render.choosing import sweep_tables
-from tierbench.render.terminal_layout import print_line, print_table
+from tierbench.render.terminal_layout import print_line, print_table, print_warnings
 from tierbench.render.text import printable
 from tierbench.results.sweeps import Sweep
 
@@ -26,8 +26,7 @@ def print_sweep(sweep: Sweep) -> None:
     print_table(console, sweep_tables.designs_table(sweep, whole=False))
     for note in sweep_tables.notes(sweep):
         print_line(console, note, "dim")
-    for warning in sweep_tables.cautions(sweep):
-        print_line(console, f"Warning: {warning}", "yellow")
+    print_warnings(console, sweep_tables.cautions(sweep))
 
 
 def sweep_view(sweep: Sweep) -> dict[str, Any]:

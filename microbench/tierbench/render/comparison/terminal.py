@@ -4,7 +4,7 @@ from rich.console import Console
 
 from tierbench.render.comparison import briefs
 from tierbench.render.comparison.tables import conditions_table, flags_table
-from tierbench.render.terminal_layout import print_line, print_table
+from tierbench.render.terminal_layout import print_line, print_tables, print_warnings
 from tierbench.results.comparisons import Comparison
 from tierbench.wording import plural
 
@@ -35,10 +35,7 @@ def print_comparison(found: Comparison) -> None:
         briefs.unmatched_brief(found, _MOST_ASIDE),
         conditions_table(found, _MOST_ROWS),
     ]
-    for table in filter(None, shown):
-        console.print()
-        print_table(console, table)
+    print_tables(console, shown)
     if (more := len(contests) - _MOST_CONTESTS) > 0:
         print_line(console, f"Each device's best for {plural(more, 'more network')}: in --json.", "dim")
-    for warning in found.warnings[:_MOST_ROWS]:
-        print_line(console, f"Warning: {warning}", "yellow")
+    print_warnings(console, found.warnings[:_MOST_ROWS])

@@ -19,7 +19,7 @@ from tierbench.render.tables import (
     seated,
     share_cells,
 )
-from tierbench.render.text import UNKNOWN, duration, energy, percent
+from tierbench.render.text import UNKNOWN, duration, energy, percent, signed
 from tierbench.results import Record, Results
 from tierbench.wording import plural
 
@@ -139,7 +139,3 @@ def _times(records: Sequence[Record]) -> list[str]:
         added,
         percent(bound and bound / seconds),
     ]
-
-
-def signed(seconds: float | None) -> str:
-    return UNKNOWN if seconds is None else ("-" if seconds < 0 else "+") + duration(abs(seconds))

@@ -3,10 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from tierbench.render.measured.layer_tables import signed
 from tierbench.render.predicted.findings import cause_name, evidence, remedy_name, times
 from tierbench.render.tables import Column, Table, grouped, with_columns
-from tierbench.render.text import duration, percent
+from tierbench.render.text import duration, percent, signed
 from tierbench.results.diagnoses import Cause, Diagnosis
 from tierbench.wording import plural
 

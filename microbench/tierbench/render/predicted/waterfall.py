@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 
 from tierbench.render.canvas import GREY, INK, svg
-from tierbench.render.measured.layer_tables import signed
 from tierbench.render.predicted.diagnosis_tables import Bar, waterfall
-from tierbench.render.text import duration, printable
+from tierbench.render.text import duration, printable, signed
 from tierbench.results.diagnoses import Diagnosis
 
 _BOUND, _WHOLE, _LOSS, _UNEXPLAINED = "#1d4fa3", "#9ec1f2", "#f08a4b", "#c5cad3"

@@ -7,7 +7,7 @@ from rich.console import Console
 from tierbench.render.predicted.findings import sentence
 from tierbench.render.proxy.validation_views import print_validation
 from tierbench.render.tables import Column, Table
-from tierbench.render.terminal_layout import print_line, print_table
+from tierbench.render.terminal_layout import print_line, print_tables, print_warnings
 from tierbench.render.text import UNKNOWN, count, figure, percent, size
 from tierbench.results.proxies import Amount, Match, Missing, Proxy
 from tierbench.wording import plural
@@ -21,11 +21,8 @@ def print_proxy(proxy: Proxy) -> None:
     print_line(console, headline, "bold")
     for line in rest:
         print_line(console, line)
-    for warning in cautions(proxy):
-        print_line(console, f"Warning: {warning}", "yellow")
-    for table in (match_table(proxy), shares_table(proxy)):
-        console.print()
-        print_table(console, table)
+    print_warnings(console, cautions(proxy))
+    print_tables(console, (match_table(proxy), shares_table(proxy)))
     for note in proxy.notes:
         print_line(console, sentence(note), "dim")
     console.print()

@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Console
 
 from tierbench.render.proxy import validation_tables as says
-from tierbench.render.terminal_layout import print_line, print_table
+from tierbench.render.terminal_layout import print_line, print_table, print_warnings
 from tierbench.results.validations import Validation
 
 
@@ -18,8 +18,7 @@ def print_validation(found: Validation) -> None:
         print_table(console, table)
     for fact in (*found.facts[:1], *found.facts[-1:]):
         print_line(console, fact, "dim")
-    for warning in says.cautions(found):
-        print_line(console, f"Warning: {warning}", "yellow")
+    print_warnings(console, says.cautions(found))
 
 
 def validation_view(found: Validation) -> dict[str, Any]:
