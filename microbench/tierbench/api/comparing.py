@@ -183,9 +183,8 @@ def _without_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
-            if (
-                not gc.get_freeze_count()
-            ):  # ages all that is new, which would be walked once for each generation
+            # This ages all that is new, which would be walked once for each generation.
+            if not gc.get_freeze_count():
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()

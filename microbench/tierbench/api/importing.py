@@ -4,7 +4,6 @@ import os
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import datetime, timezone
 from pathlib import Path
 
 from tierbench.analysis.datasheet_fit import can_fit, fit_datasheet, scarcity
@@ -12,11 +11,11 @@ from tierbench.analysis.imported import FLAGS, imported_records
 from tierbench.api.saving import open_output
 from tierbench.api.settings import OnProgress
 from tierbench.errors import InputError
-from tierbench.results import FORMAT, Output, Record, Results, to_json
+from tierbench.results import Record, Results, to_json
 from tierbench.results.catalogue import answers_to, catalogue, find_device, listed_device, plain_name
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.listings import DeviceList
-from tierbench.tiers.gather import version
+from tierbench.tiers.imported import imported_results
 from tierbench.tiers.models import PathLike
 from tierbench.wording import listing
 from tierbench.workload import measurements, qutibench
@@ -62,9 +61,7 @@ def import_(
         raise InputError(f"{path}: is part of a kit; import its folder, {path.parent}")
     if path.name.lower().endswith(_ARCHIVES):
         raise InputError(f"{path}: is an archive; unpack it, and import the kit's folder or the CSV file")
-    if output is not None and os.path.realpath(output) == os.path.realpath(path):
-        raise InputError(f"{output}: is the file to be imported; give -o another name")
-    saved = None if output is None else Output(output)
+    saved = open_output(output, [path, device])
     chosen = None if device is None else find_device(device)
     rows, warnings = read_rows(path)
     groups = _by_device(path, rows, chosen)
@@ -91,23 +88,7 @@ def import_(
         if lines := [record.problem["line"] for record in records if flag in record.flags]:
             warnings.append(f"{_lines(lines)}: kept, and flagged {flag}: {meaning}")
 
-    results = Results(
-        format=FORMAT,
-        version=version(),
-        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        complete=True,
-        seed=0,
-        distribution="unknown",
-        budget_seconds=0,
-        measured_seconds=0,
-        rounds=0,
-        warnings=warnings,
-        host=None,
-        backends=[],
-        roofs=[],
-        records=records,
-        datasheets=sheets,
-    )
+    results = imported_results(records, warnings, datasheets=sheets)
     if saved:
         saved.write(to_json(results))
     return results

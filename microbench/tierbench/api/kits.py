@@ -3,16 +3,16 @@
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timezone
 from pathlib import Path
 
 from tierbench.api.settings import OnProgress
 from tierbench.errors import InputError
 from tierbench.measure.rounds import Progress
-from tierbench.results import FORMAT, Output, Record, Results, to_json
+from tierbench.results import Output, Record, Results, to_json
 from tierbench.results.costs import CostModel
 from tierbench.results.kits import Kit
 from tierbench.tiers.gather import version
+from tierbench.tiers.imported import imported_results
 from tierbench.tiers.kits import Returned, fitted
 from tierbench.tiers.models import PathLike
 from tierbench.wording import listing
@@ -57,23 +57,8 @@ def import_kit(folder: Path, output: PathLike | None, progress: OnProgress) -> R
     tell(Progress("fitting", 0))
     models = fitted(checked, about)
     strangers = sorted(timings.keys() - {case.name for case in kit.cases})
-    results = Results(
-        format=FORMAT,
-        version=version(),
-        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        complete=True,
-        seed=kit.seed,
-        distribution="unknown",
-        budget_seconds=0,
-        measured_seconds=0,
-        rounds=0,
-        warnings=list(_warnings(records, models, about, strangers)),
-        host=None,
-        backends=[],
-        roofs=[],
-        records=records,
-        cost_models=models,
-    )
+    warnings = _warnings(records, models, about, strangers)
+    results = imported_results(records, warnings, seed=kit.seed, cost_models=models)
     if not any(record.status == "ok" for record in records):
         first = next(record for record in records if record.status == "failed")
         raise InputError(f"{folder}: no timed case is right; the first is {first.name}: {first.reason}")

@@ -1,4 +1,4 @@
-"""The -o of `predict`, `diagnose` and `sweep`: JSON, or the page itself for a name that ends in .html."""
+"""The -o of a command that saves once: JSON, or for a name that says so the page or the plot."""
 
 import os
 from collections.abc import Iterable
@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from tierbench.errors import InputError
 from tierbench.results import Output, to_json
 from tierbench.results.files import Document
+from tierbench.results.sweeps import Sweep
+from tierbench.results.validations import Validation
 from tierbench.tiers.models import PathLike
 from tierbench.workload.decoders import config_path
 
@@ -21,9 +23,22 @@ def open_output(output: PathLike | None, sources: Iterable[object]) -> Output | 
 
 
 def save(document: Document, output: Output | None) -> None:
-    if output and output.paths[0].suffix.lower() in (".html", ".htm"):
-        from tierbench.render.page import render_page  # Matplotlib takes a second to import
+    if output:
+        output.write(_content(document, output.paths[0].suffix.lower()[1:]))
 
-        output.write(render_page([document]))
-    elif output:
-        output.write(to_json(document))
+
+def _content(document: Document, kind: str) -> str | bytes:
+    """What draws is imported late, as Matplotlib takes a second."""
+    if kind in ("html", "htm"):
+        from tierbench.render.page import render_page
+
+        return render_page([document])
+    if kind in ("png", "svg") and isinstance(document, Sweep):
+        from tierbench.render.choosing.sweep_plots import sweep_picture
+
+        return sweep_picture(document, kind)
+    if kind in ("png", "svg") and isinstance(document, Validation):
+        from tierbench.render.proxy.validation_plots import validation_picture
+
+        return validation_picture(document, kind)
+    return to_json(document)

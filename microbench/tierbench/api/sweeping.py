@@ -11,7 +11,6 @@ from tierbench.api.saving import open_output, save
 from tierbench.api.settings import OnProgress
 from tierbench.errors import InputError
 from tierbench.measure.rounds import Progress
-from tierbench.results import Output
 from tierbench.results.boards import find_board
 from tierbench.results.sweeps import Board, Resources, Sweep, SweptDesign
 from tierbench.tiers.design_space import Candidate, Variant, candidates, variants
@@ -94,8 +93,7 @@ def sweep(
         designs=[_swept(each, used[each.design], target, platform, graph.batch) for each in tried],
         warnings=[_hosted(variant) for variant in versions if variant.work.mac_share < 0.995],
     )
-    if files:
-        _save(found, files)
+    save(found, files)
     return found
 
 
@@ -168,13 +166,3 @@ def _hosted(variant: Variant) -> str:
         f"in {variant.precision}, {1 - variant.work.mac_share:.0%} of the MACs are left to the host, "
         "and are not timed"
     )
-
-
-def _save(found: Sweep, files: Output) -> None:
-    kind = files.paths[0].suffix.lower()[1:]
-    if kind in ("png", "svg"):
-        from tierbench.render.choosing.sweep_plots import sweep_picture  # Matplotlib takes a second to import
-
-        files.write(sweep_picture(found, kind))
-    else:
-        save(found, files)

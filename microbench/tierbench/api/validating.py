@@ -72,8 +72,7 @@ class Validator:
             by_intensity=proxy_check.bars_by_intensity(*work),
             warnings=results.warnings,
         )
-        if self.report:
-            _save(found, self.report)
+        save(found, self.report)
         return found
 
 
@@ -130,15 +129,3 @@ def _standing(device: Device, members: Members, proxy: Model, scale: float) -> S
     parts = (own.device, own.backend, own.threads and plural(own.threads, "thread"), own.arrangement)
     predictions = [(device.predict(model.graph), weight) for model, weight in members]
     return proxy_check.standing_of(", ".join(str(part) for part in parts if part), predictions, own, scale)
-
-
-def _save(found: Validation, report: Output) -> None:
-    kind = report.paths[0].suffix.lower()[1:]
-    if kind in ("png", "svg"):
-        from tierbench.render.proxy.validation_plots import (
-            validation_picture,
-        )  # Matplotlib takes a second to import
-
-        report.write(validation_picture(found, kind))
-    else:
-        save(found, report)
