@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 import shape_sets
-import tables
 import tierbench
 from ggml_library import FOLDER_VARIABLE
 from judging import judge
 from rows import COMPILER_ROWS, PEERS, ROWS, Rival, Row, Session
+from target_tables import circumstances, detail, summary
 from tierbench.measure.host import read_host
 from tierbench.measure.rounds import Progress
 from tierbench.render.progress import progress_display
@@ -63,9 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         ]
         title = "Listed shapes" if name == "listed" else f"Unlisted shapes, seed {arguments.seed}"
         if judgements:
-            details = map(tables.detail, judgements if arguments.detail else ())
-            print(f"## {title}", tables.summary(judgements), *details, sep="\n\n", end="\n\n")
-    notes = tables.circumstances(runs)
+            details = map(detail, judgements if arguments.detail else ())
+            print(f"## {title}", summary(judgements), *details, sep="\n\n", end="\n\n")
+    notes = circumstances(runs)
     if left_out := [peer for peer in PEERS if peer not in arguments.peers]:
         notes.append(f"Left out by --peers: {', '.join(left_out)}.")
     print("## Notes\n", *(f"- {note}" for note in notes + [_AVX2_NOTE] * bool(arguments.isa)), sep="\n")
