@@ -93,9 +93,7 @@ def test_it_says_what_it_assumed_or_why_it_cannot_run():
     assert "binary, which runs as int2" in binary
     assert "those layers are held to" in first_layer
     tight = datasheet_bound(graph("mlp"), device(memory=1e6, bandwidth=None))
-    assert tight.fits_memory is False
     assert ["needs 40.1" in tight.warnings[0], "compute alone" in tight.warnings[1]] == [True, True]
-    assert datasheet_bound(graph("mlp"), device()).fits_memory is None
 
 
 def truth(ops, weights, inputs):

@@ -22,7 +22,6 @@ def test_the_estimate_is_the_undisturbed_time(quiet_share):
 def test_the_median_and_tail_still_show_the_disturbance():
     summary = noisy_run(0, 0.05)
     assert 1.2 < summary.median_seconds < summary.p90_seconds
-    assert summary.quiet_samples <= 10
 
 
 def test_intervals_of_repeats_overlap_and_widen_with_noise():

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fake_backend import BarePrivate, Private
+from tierbench.runtimes.reference import Reference
 from tierbench.workload.spec import ModelSpec
 from tierbench_kernels.backend import Options
 from tierbench_kernels.registry import open_backend
@@ -32,3 +33,7 @@ def saved(folder, text, *, opset=19, **constants):
     path = folder / "model.onnx"
     path.write_bytes(model(text, opset=opset, **used).SerializeToString())
     return ModelSpec(str(path))
+
+
+def reference_outputs(spec, seed, inputs):
+    return Reference(spec, seed).outputs(inputs)

@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fake_backend
-from runtimes.small_models import BACKENDS, backend, normal, saved
+from runtimes.small_models import BACKENDS, backend, normal, reference_outputs, saved
 from support import shared_file
 from tierbench.plan import refusal
 from tierbench.runtimes.executor import Executor
-from tierbench.runtimes.reference import reference_outputs
 from tierbench.workload.feeds import generated_inputs
 from tierbench.workload.spec import ModelSpec
 from workload.onnx_text import run

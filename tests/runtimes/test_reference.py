@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
+from runtimes.small_models import reference_outputs
 from support import shared_file
-from tierbench.runtimes.reference import Expected, Reference, mismatch, reference_outputs
+from tierbench.runtimes.reference import Expected, Reference, mismatch
 from tierbench.workload.feeds import generated_inputs
 from tierbench.workload.spec import ModelSpec
 from tierbench.workload.twins import standard_model

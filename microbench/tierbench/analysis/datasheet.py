@@ -29,10 +29,7 @@ class StepBound:
 @dataclass(frozen=True)
 class DatasheetBound:
     precision: str  # that of most of the network's MACs
-    footprint_bytes: int
-    fits_memory: bool | None
     refusal: str | None = None  # why the device cannot run the network, which then has no times
-    runs_as: str | None = None  # the device's arithmetic for that precision
     seconds: float | None = None  # of one batch. The steps add up to it
     inputs_per_second: float | None = None
     limit: str | None = None
@@ -67,11 +64,10 @@ def counted_bound(ops: float, weight_bytes: float, precision: str, sheet: Datash
 def datasheet_bound(graph: Graph, sheet: Datasheet) -> DatasheetBound:
     plan = make_plan(graph, FUSES_ALL)
     precision = main_precision(graph)
-    fits = None if sheet.memory is None else plan.footprint_bytes <= sheet.memory.value
     runs_as = arithmetic_for(precision, sheet)
     if runs_as is None:
         refusal = f"{sheet.name} has no peak for {precision} or wider, only for {', '.join(sheet.peaks)}"
-        return DatasheetBound(precision, plan.footprint_bytes, fits, f"{refusal}; try another --precision")
+        return DatasheetBound(precision, f"{refusal}; try another --precision")
 
     # The few layers that are too wide for the device can be no faster than the rest.
     used = {layer_precision(layer) for layer in graph.layers if layer.macs}
@@ -99,9 +95,6 @@ def datasheet_bound(graph: Graph, sheet: Datasheet) -> DatasheetBound:
         qutibench_seconds = graph.batch / qutibench_rate(*counts, peaks[precision], sheet.bandwidth.value)
     return DatasheetBound(
         precision=precision,
-        footprint_bytes=plan.footprint_bytes,
-        fits_memory=fits,
-        runs_as=runs_as,
         seconds=seconds,
         inputs_per_second=graph.batch / period if period else None,
         limit="on chip" if not seconds else "compute" if 2 * by_compute >= seconds else "memory",

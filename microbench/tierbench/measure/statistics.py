@@ -16,7 +16,6 @@ class Summary:
     interval_seconds: tuple[float, float]
     median_seconds: float
     p90_seconds: float
-    quiet_samples: int
 
 
 def quantile(values: Sequence[float], share: float) -> float:
@@ -41,7 +40,7 @@ def summarize(samples: Sequence[float], canaries: Sequence[float], quiet_seconds
         # Where under a tenth of the run was quiet, only the canary can tell which samples to believe.
         seconds = min(seconds, quantile(quiet, 0.5))
     interval = (min(samples), max(seconds, _slow_spell(samples)))
-    return Summary(seconds, interval, quantile(samples, 0.5), quantile(samples, 0.9), len(quiet))
+    return Summary(seconds, interval, quantile(samples, 0.5), quantile(samples, 0.9))
 
 
 def roof_seconds(samples: Sequence[float]) -> float:

@@ -86,10 +86,6 @@ class Reference:
             return list(self._session.run(None, feed))
 
 
-def reference_outputs(spec: ModelSpec, seed: int, inputs: Sequence[Array]) -> list[Array]:
-    return Reference(spec, seed).outputs(inputs)
-
-
 def mismatch(outputs: Sequence[Array], expected: Sequence[Expected]) -> str | None:
     """Why the outputs are wrong, or None if they are right."""
     if len(outputs) != len(expected):

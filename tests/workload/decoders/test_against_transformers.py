@@ -61,7 +61,7 @@ def test_weights_macs_and_cache_equal_the_real_models(name, tmp_path, torch, tra
 
     # What the next token is joined to is all that transformers holds.
     held_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-    token_bytes = architecture.kv_bytes_per_token("fp32")
+    token_bytes = architecture.kv_bytes(1, "fp32")
     assert BATCH * (architecture.kv_bytes(past + 1, "fp32") - token_bytes) == held_bytes
 
 

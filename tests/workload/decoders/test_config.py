@@ -37,7 +37,7 @@ def test_memory_of_llama_70b(tmp_path):
     model = read_architecture(saved(tmp_path, LLAMA_70B))
     assert (model.dtype, model.precision) == ("bf16", "bf16")
     assert model.weight_bytes("bf16") == 2 * 70_553_706_496
-    assert model.kv_bytes_per_token("bf16") == 320 * 1024
+    assert model.kv_bytes(1, "bf16") == 320 * 1024
     assert model.weight_bytes("int4-int8") == pytest.approx(70.55e9 / 2, rel=1e-3)
 
 

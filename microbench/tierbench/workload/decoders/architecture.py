@@ -66,9 +66,6 @@ class Architecture:
         )
         return -(-bits // 8) + self._other_parameters * _float_bytes(precision)
 
-    def kv_bytes_per_token(self, precision: str) -> int:
-        return self.kv_bytes(1, precision)
-
     def kv_bytes(self, tokens: int, precision: str) -> int:
         """The cache of one sequence. A block with a sliding window holds no more than that."""
         held = sum(min(tokens, window or tokens) for window in self.windows)
