@@ -1,7 +1,8 @@
 """A backend with a clock of its own, which workers load through an entry point.
 
 It computes with NumPy, but its times come from a formula, so tests can assert them. The selector picks a
-behaviour, as in `fake:crash`. Faults strike only problems whose M is `CURSED_M`.
+behaviour, as in `fake:crash`. Faults strike only problems whose M is `CURSED_M`. `segfault` and `hang` start
+a process of their own first, and `compiling` does so as it opens.
 
 Two modes are on the CPU. `cpu` has probes, whose compute rate grows with its CPUs; the one that FAKE_SLOW_CPU
 names counts for half. `unit` is a library that outruns any probe, and is wrong where M is cursed.
@@ -17,10 +18,12 @@ views. Each call of theirs takes `expected_seconds`, and each transfer `TRANSFER
 overlay, with a DMA that stops whenever it is timed.
 """
 
+import ctypes
 import dataclasses
 import json
 import os
 import signal
+import subprocess
 import time
 import warnings
 from pathlib import Path
@@ -91,6 +94,16 @@ def _stuck_overlay(options):
     return Stuck(options, parse_selector(None))
 
 
+def _start_a_compiler():
+    """It takes every descriptor that it can, and only SIGKILL ends it early."""
+    child = subprocess.Popen(["/bin/sh", "-c", "trap '' HUP INT TERM; exec sleep 120"], close_fds=False)
+    _note("compiler", child=child.pid)
+
+
+def _has_saved_a_round():
+    return json.loads(Path("../results").read_text())["rounds"] > 0
+
+
 def _note(event, **facts):
     with Path(os.environ["FAKE_DIARY"]).open("a") as diary:
         diary.write(json.dumps({"event": event, "pid": os.getpid(), **facts}) + "\n")
@@ -110,6 +123,8 @@ class Fake(HostBackend):
             tunable=self.mode == "jit",
             always_exact=self.mode == "impostor",
         )
+        if (self.mode or "").startswith("compiling"):
+            _start_a_compiler()
         if self.mode == "impostor":
             self.name = "native"
         if self.mode in ("cpu", "unit"):
@@ -151,7 +166,11 @@ class Fake(HostBackend):
                 if self.timed and fault == "crash":
                     print("last words", flush=True)
                     os.kill(os.getpid(), signal.SIGKILL)
+                if self.timed and fault == "segfault":
+                    _start_a_compiler()
+                    ctypes.string_at(0)
                 if self.timed and fault == "hang":
+                    _start_a_compiler()
                     _note("hang")
                     time.sleep(600)
                 if fault != "idle" and (fault != "once" or calls == 1):
@@ -176,7 +195,7 @@ class Fake(HostBackend):
         for call in calls:
             call()
         self.timed = False
-        if self.mode == "fleet" and os.environ["TIERBENCH_HOST"] == "stuck" and Path("../results").exists():
+        if self.mode == "fleet" and os.environ["TIERBENCH_HOST"] == "stuck" and _has_saved_a_round():
             _note("hang")
             time.sleep(600)
         if self.mode == "diary":

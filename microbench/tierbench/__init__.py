@@ -6,7 +6,7 @@ Each command is a function here. They load on first use, so that importing the p
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tierbench.errors import InputError
+from tierbench.errors import InputError, UnsavedError
 
 if TYPE_CHECKING:
     from tierbench.api.calibrating import calibrate
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "InputError",
+    "UnsavedError",
     "backends",
     "calibrate",
     "compare",

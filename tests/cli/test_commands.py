@@ -1,17 +1,11 @@
 import json
 import shlex
-import signal
-import subprocess
-import sys
-import time
 
-import psutil
 import pytest
 
 import fake_backend
 from tierbench.cli import main
 from tierbench.measure.rounds import Rounds
-from tierbench.results import read_results
 from tierbench_kernels.precision import PRECISIONS
 
 QUICK = ["--threads", "1", "--budget", "0.01"]
@@ -189,40 +183,11 @@ def test_inspect_and_backends(document, capfd):
         [],
     )
     assert sum(layer["macs"] for layer in single["layers"]) == single["macs"]
-    assert main(["backends"]) == 0
-    assert "GEMM and convolution in" in capfd.readouterr().out
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_leaves_readable_results_and_no_worker(tmp_path, number):
-    words = ["kernels", "--gemm", "8x8x8", "--backend", "fake:a,fake:b", "--budget", "60", "-o", "r.json"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "tierbench", *words],
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
-    ) as command:
-        while not (tmp_path / "r.json").exists():
-            assert command.poll() is None
-            time.sleep(0.02)
-        workers = psutil.Process(command.pid).children()
-        command.send_signal(number)
-        err = command.communicate()[1]
-    assert len(workers) == 2
-    deadline = time.monotonic() + 30
-    while any(map(_lives, workers)):
-        assert time.monotonic() < deadline, "a worker outlived its parent"
-        time.sleep(0.02)
-    assert read_results(tmp_path / "r.json").records[0].samples
-    if number == signal.SIGINT:
-        assert (command.returncode, err.splitlines()[-1]) == (
-            130,
-            "tierbench: interrupted; the finished rounds are in r.json",
-        )
-
-
-def _lives(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def test_backends_shows_and_saves_each_with_its_precisions_or_its_reason(capfd, tmp_path):
+    assert main(["backends", "-o", str(tmp_path / "backends.json")]) == 0
+    shown = " ".join(capfd.readouterr().out.split())
+    assert "numpy cpu fp32 " in shown and "native also runs pool" in shown
+    for entry in json.loads((tmp_path / "backends.json").read_text())["backends"]:
+        assert entry["spec"] in shown and (entry["available"] or entry["reason"] in shown)

@@ -6,7 +6,7 @@ import fake_backend
 import tierbench
 from fake_backend import BYTES_PER_SECOND, CURSED_M, L1_BYTES, expected_seconds
 from tierbench.results import read_results
-from tierbench.tiers import session
+from tierbench.tiers import checkpoint, session
 from tierbench.workload.shapes import NamedProblem
 from tierbench_kernels.problem import GemmProblem
 from tierbench_kernels.reference import DISTRIBUTION
@@ -157,7 +157,7 @@ def test_tuning_a_backend_that_has_nothing_to_tune_is_refused():
 @pytest.mark.parametrize(("save_seconds", "saves"), [(0.01, 100), (0.5, 6)])
 def test_saving_follows_every_round_until_it_would_eat_them(save_seconds, saves):
     spent = []
-    save = session.sparingly(lambda: spent.append(save_seconds), lambda: rounds * 0.2 + sum(spent))
+    save = checkpoint.sparingly(lambda: spent.append(save_seconds), lambda: rounds * 0.2 + sum(spent))
     for rounds in range(100):  # noqa: B007 - the clock reads it
         save()
     assert len(spent) == saves

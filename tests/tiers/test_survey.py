@@ -89,7 +89,7 @@ def test_workers_take_shifts_in_little_memory_and_a_set_that_cannot_fit_is_named
 
     def count(progress):
         nonlocal most_open
-        most_open = max(most_open, len(psutil.Process().children()) - before)
+        most_open = max(most_open, (len(psutil.Process().children()) - before) / 2)  # a guard for each
 
     results = tierbench.roofs(backends=["fake:cpu"], progress=count, **QUICK)
     assert [(roof.placement, roof.status) for roof in int8_roofs(results)] == [

@@ -9,13 +9,14 @@ _Entry = TypeVar("_Entry", Record, Roof)
 
 
 def from_host(results: Results, name: str) -> Results:
-    """With each figure marked as that host's."""
+    """With each figure marked as that host's. Its run cannot be resumed from here."""
 
     def marked(entries: Iterable[_Entry]) -> list[_Entry]:
         return [entry.model_copy(update={"host_name": name}) for entry in entries]
 
     roofs = {field: marked(getattr(results, field)) for field in ("roofs", "links", "scaling")}
-    return results.model_copy(update={"host_name": name, "records": marked(results.records), **roofs})
+    fields = {"host_name": name, "records": marked(results.records), "request": {}, "checkpoint": None}
+    return results.model_copy(update={**fields, **roofs})
 
 
 def merged(parts: Sequence[Results]) -> Results:

@@ -17,6 +17,7 @@ from tierbench.analysis.diagnosis.summary import BATCH_FACTOR
 from tierbench.analysis.language.remedies import diagnose_generation
 from tierbench.analysis.prediction.devices import Device
 from tierbench.analysis.prediction.overlay import Fabric
+from tierbench.api.keeping import Keeper
 from tierbench.api.language import ONE_CONTEXT, generations, language_choices, phase_models
 from tierbench.api.modules import Module, takes_modules, with_pytorch
 from tierbench.api.predicting import DeviceChoice, device_files, read_devices
@@ -123,7 +124,7 @@ def _measured(models: Sequence[Model], order: Order, progress: OnProgress) -> Di
             runs=[*models, *rivals, *load_models(_saved_chains(Path(folder)))],
             subjects=[subject for model in models for subject in _tile_pairs(model)],
         )
-        results = measure(order, progress)[0]
+        results = measure("diagnose", order, progress, Keeper())
     asked = {(model.graph.digest, model.retyped) for model in models}
     wholes = [
         record

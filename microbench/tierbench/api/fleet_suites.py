@@ -23,7 +23,7 @@ _SUITES: dict[str, Callable[..., object]] = {
     "network": networks.network,
     "calibrate": calibrate,
 }
-_HERE_ONLY = {"model", "models", "settings", "meter", "save_quantized"}
+_HERE_ONLY = {"model", "models", "settings", "meter", "resume", "save_quantized"}
 _OF_AN_ORDER = (
     "threads",
     "caches",

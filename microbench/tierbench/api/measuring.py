@@ -1,6 +1,7 @@
 """The commands of tiers 0 and 1. Each gives `Results`, which it also saves after every round if asked to.
 
-They take `Settings` too. `progress` hears of each phase as it goes.
+They take `Settings` too. `progress` hears of each phase as it goes. With `resume`, the run that
+`output` holds is finished, and not begun again.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tierbench.api.keeping import Keeper
 from tierbench.api.language import language_choices, phase_subjects
 from tierbench.api.modules import Module, takes_modules
 from tierbench.api.settings import OnProgress, Settings, budget, checked, measure
@@ -35,6 +37,7 @@ def roofs(
     precisions: Sequence[str] = (),
     budget_seconds: float | None = None,
     output: PathLike | None = None,
+    resume: bool = False,
     progress: OnProgress = None,
     **settings: Unpack[Settings],
 ) -> Results:
@@ -49,7 +52,7 @@ def roofs(
         **budget(budget_seconds, _ROOFS_SECONDS, _ROOFS_ROUNDS),
         **checked(settings),
     )
-    return measure(order, progress, output)[0]
+    return measure("roofs", order, progress, Keeper(output, resume=resume))
 
 
 @takes_modules
@@ -71,6 +74,7 @@ def kernels(
     dims: Mapping[str, int] | None = None,
     budget_seconds: float = 20.0,
     output: PathLike | None = None,
+    resume: bool = False,
     progress: OnProgress = None,
     **settings: Unpack[Settings],
 ) -> Results:
@@ -99,7 +103,7 @@ def kernels(
         budget_seconds=budget_seconds,
         **checked(settings),
     )
-    return measure(order, progress, output)[0]
+    return measure("kernels", order, progress, Keeper(output, resume=resume))
 
 
 def kernel_subjects(

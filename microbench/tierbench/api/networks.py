@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tierbench.api.keeping import Keeper
 from tierbench.api.modules import Module, takes_modules, with_pytorch
 from tierbench.api.settings import OnProgress, Settings, budget, checked, measure
 from tierbench.errors import InputError
@@ -50,6 +51,7 @@ def layers(
     dims: Mapping[str, int] | None = None,
     budget_seconds: float | None = None,
     output: PathLike | None = None,
+    resume: bool = False,
     progress: OnProgress = None,
     **settings: Unpack[Settings],
 ) -> Results:
@@ -66,7 +68,7 @@ def layers(
         **budget(budget_seconds, _BUDGET_SECONDS, _NETWORK_ROUNDS),
         **checked(settings),
     )
-    return measure(order, progress, output)[0]
+    return measure("layers", order, progress, Keeper(output, resume=resume))
 
 
 @takes_modules
@@ -90,6 +92,7 @@ def network(
     dims: Mapping[str, int] | None = None,
     budget_seconds: float | None = None,
     output: PathLike | None = None,
+    resume: bool = False,
     progress: OnProgress = None,
     **settings: Unpack[Settings],
 ) -> Results:
@@ -119,13 +122,14 @@ def network(
                 progress(Progress("quantizing", 0))
             loaded = with_quantized(loaded, Path(folder), save_quantized, order.seed)
         order = dataclasses.replace(order, runs=loaded, backends=backends or with_pytorch(runtimes(), loaded))
-        return measure(order, progress, output)[0]
+        return measure("network", order, progress, Keeper(output, resume=resume))
 
 
 @takes_modules
 def run(
     *models: ModelChoice | Module,
     output: PathLike = "out",
+    resume: bool = False,
     backends: Sequence[str] = (),
     precisions: Sequence[str] = (),
     batches: Sequence[int] = (),
@@ -163,12 +167,15 @@ def run(
         **budget(budget_seconds, _BUDGET_SECONDS, _RUN_ROUNDS),
         **checked(settings),
     )
-    results, files = measure(order, progress, Path(output, "results.json"), Path(output, "report.html"))
+    keeper = Keeper(Path(output, "results.json"), Path(output, "report.html"), resume=resume)
+    results = measure("run", order, progress, keeper)
+    if keeper.finished and keeper.paths[1].exists():
+        return results
     if progress:
         progress(Progress("drawing the report", 0))
     from tierbench.render.page import render_page  # Matplotlib takes a second to import
 
-    files.write(render_page([results]), index=1)
+    keeper.save_page(render_page([results]), results)
     return results
 
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
+from tierbench.api.keeping import Keeper
 from tierbench.measure.rounds import Progress
 from tierbench.measure.sensors import open_meter
 from tierbench.measure.workers import Crew
-from tierbench.results import Output, Results, to_json
+from tierbench.results import Results
 from tierbench.tiers.agenda import make_agenda
 from tierbench.tiers.models import PathLike
 from tierbench.tiers.order import Order
@@ -40,13 +41,14 @@ def budget(given_seconds: float | None, default_seconds: float, default_rounds: 
     return {"budget_seconds": given_seconds}
 
 
-def measure(order: Order, progress: OnProgress, *paths: PathLike | None) -> tuple[Results, Output]:
-    """The results are saved in the first of the paths."""
-    tell = progress or (lambda _: None)
-    meter = open_meter(None if order.meter is None else Path(order.meter))
-    with Crew(order.seed, order.timeout_seconds) as crew:
-        tell(Progress("starting workers", 0))
-        agenda = make_survey(crew, order) if order.is_survey else make_agenda(crew, order)
-        files = Output(*(path for path in paths if path is not None))
-        save = (lambda results: files.write(to_json(results))) if files.paths else None
-        return run_agenda(crew, agenda, meter, tell, save), files
+def measure(command: str, order: Order, progress: OnProgress, keeper: Keeper) -> Results:
+    with keeper.keeping(command, order):
+        if keeper.finished:
+            return keeper.finished
+        tell = progress or (lambda _: None)
+        meter = open_meter(None if order.meter is None else Path(order.meter))
+        with Crew(order.seed, order.timeout_seconds) as crew:
+            tell(Progress("starting workers", 0))
+            agenda = make_survey(crew, order) if order.is_survey else make_agenda(crew, order)
+            save = keeper.save if keeper.paths else None
+            return keeper.save(run_agenda(crew, agenda, meter, tell, save, keeper.begin(agenda)))

@@ -5,7 +5,9 @@ What is slow to import waits until a command runs, so that --help is quick.
 
 import io
 import logging
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 import typer
@@ -18,7 +20,27 @@ __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0 done, 1 a case failed, 2 bad input or no case can run, 130 interrupted."""
+    """The exit status: 0 done, 1 a case failed, 2 bad input or no case can run, 130 Ctrl-C, 143 SIGTERM."""
+    taken = signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    if taken or threading.current_thread() is not threading.main_thread():
+        return _run(arguments)
+    terminated = False
+
+    def interrupt(*_: object) -> None:
+        """As Ctrl-C does, so that temporary files go and the user hears what was saved."""
+        nonlocal terminated
+        terminated = True
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        status = _run(arguments)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return 128 + signal.SIGTERM if terminated else status
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name may be outside the encoding

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import tierbench
 from tierbench.cli import flags, options, printing
 from tierbench.cli.flags import command, repeated, single
-from tierbench.cli.options import AXES, BATCHES, HOW, SAVE, WHERE, budget
+from tierbench.cli.options import AXES, BATCHES, HOW, RESUME, SAVE, WHERE, budget
+from tierbench.errors import UnsavedError
 
 if TYPE_CHECKING:
     from tierbench.results import Record, Results, Roof
@@ -23,6 +24,7 @@ _log = logging.getLogger("tierbench")
     options.models(needed=False),
     flags.output("DIR", "The folder to write in. By default out."),
     *(*WHERE, BATCHES, options.CACHES, *AXES, *options.DATA, budget("30 s, and at least 20 rounds"), *HOW),
+    RESUME,
 )
 def run(as_json: bool, *models: str, output: Path = Path("out"), **keywords: Any) -> int:
     """Measure every tier, and write a report."""
@@ -30,7 +32,7 @@ def run(as_json: bool, *models: str, output: Path = Path("out"), **keywords: Any
     return _measured(measure, as_json, [output / "results.json", output / "report.html"], brief=True)
 
 
-@command(*WHERE, budget("10 s, and at least 10 rounds"), *HOW, SAVE)
+@command(*WHERE, budget("10 s, and at least 10 rounds"), *HOW, SAVE, RESUME)
 def roofs(as_json: bool, **keywords: Any) -> int:
     """Measure peak compute and memory bandwidth, and how they scale."""
     return _measured(partial(tierbench.roofs, **keywords), as_json, [keywords.get("output")])
@@ -38,7 +40,7 @@ def roofs(as_json: bool, **keywords: Any) -> int:
 
 @command(
     options.models(many=False, needed=False),
-    *(*options.OF_KERNELS, *WHERE, BATCHES, options.CONTEXTS, *AXES, budget("20 s"), *HOW, SAVE),
+    *(*options.OF_KERNELS, *WHERE, BATCHES, options.CONTEXTS, *AXES, budget("20 s"), *HOW, SAVE, RESUME),
 )
 def kernels(as_json: bool, *model: str, **keywords: Any) -> int:
     """Time GEMM and convolution kernels against the roofs.
@@ -50,7 +52,7 @@ def kernels(as_json: bool, *model: str, **keywords: Any) -> int:
 
 @command(
     options.models(),
-    *(*WHERE, BATCHES, options.PROVIDER, *AXES, budget("30 s, and at least 10 rounds"), *HOW, SAVE),
+    *(*WHERE, BATCHES, options.PROVIDER, *AXES, budget("30 s, and at least 10 rounds"), *HOW, SAVE, RESUME),
 )
 def layers(as_json: bool, *models: str, **keywords: Any) -> int:
     """Time each layer and block in place, beside its kernels."""
@@ -61,7 +63,7 @@ def layers(as_json: bool, *models: str, **keywords: Any) -> int:
 @command(
     *(options.models(), *WHERE, BATCHES, *AXES, *options.OF_NETWORK),
     single("save_quantized", "--save-quantized", Path, "ONNX", "Do that, and keep the twin."),
-    *(budget("30 s, and at least 10 rounds"), *HOW, SAVE),
+    *(budget("30 s, and at least 10 rounds"), *HOW, SAVE, RESUME),
 )
 def network(as_json: bool, *models: str, **keywords: Any) -> int:
     """Measure whole networks: speed, memory, energy and accuracy."""
@@ -74,7 +76,7 @@ def network(as_json: bool, *models: str, **keywords: Any) -> int:
     options.BACKENDS,
     options.precisions("Such as fp32,int8,binary. By default fp32."),
     *(options.THREADS, options.CPUS, options.PROVIDER),
-    *(budget("180 s for each backend, precision and thread count"), *HOW),
+    *(budget("180 s for each backend, precision and thread count"), *HOW, RESUME),
     single("kit", "--kit", Path, "DIR", "Write the cases as files instead, for a vendor to time."),
     repeated("proxies", "--proxy", "ONNX", "Add a proxy from `synth` to the kit. Repeats."),
     single("cases", "--cases", int, "N", "Only so many of the kit's cases."),
@@ -107,10 +109,23 @@ def _measured(
     """The first path is the results file. With `tier`, a run counts as done only if such a case ran."""
     from tierbench.render.terminal import print_results
 
-    kept = f"the finished rounds are in {paths[0]}" if paths[0] else ""
-    results = printing.with_progress(measure, kept, paths[0])
-    printing.show(results, as_json, partial(print_results, brief=brief), results.warnings, paths)
+    print_tables, before = partial(print_results, brief=brief), {path: _written_at(path) for path in paths}
+    kept = f"the finished rounds are in {paths[0]}, and --resume carries on from them" if paths[0] else ""
+    try:
+        results = printing.with_progress(measure, kept, paths[0])
+    except UnsavedError as error:
+        printing.show(error.results, as_json, print_tables, error.results.warnings)
+        raise
+    written = [path for path in paths if _written_at(path) != before[path]]  # none, if it was finished before
+    printing.show(results, as_json, print_tables, results.warnings, written)
     return _exit_status(results, tier)
+
+
+def _written_at(path: Path | None) -> int | None:
+    try:
+        return path.stat().st_mtime_ns if path else None
+    except OSError:
+        return None
 
 
 def _exit_status(results: Results, tier: int | None) -> int:

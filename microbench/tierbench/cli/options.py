@@ -58,6 +58,7 @@ DATA = (
     single("preprocessing", "--preprocess", str, "NAME", "For pixels: unit, raw, symmetric or imagenet."),
     single("limit", "--limit", int, "N", "Score on only this many inputs."),
 )
+RESUME = switch("resume", "Finish the interrupted run that -o holds, keeping what it measured.")
 
 # `fleet` takes these too, for its suites.
 OF_KERNELS = (

@@ -27,6 +27,7 @@ def main() -> None:
             os.sched_setaffinity(0, settings["cpus"])
     if os.getppid() != settings["parent"]:
         return
+    os.set_inheritable(settings["socket"], False)  # a child that held it would make a crash look like a hang
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.path[:] = settings["path"]
 

@@ -30,7 +30,7 @@ class LoadMeter:
         own_clock: Callable[[], float] = time.process_time,
     ) -> None:
         self._busy, self._clock, self._own_clock = busy, clock, own_clock
-        self._offered_seconds = self._foreign_seconds = 0.0
+        self.offered_seconds = self.foreign_seconds = 0.0
 
     @contextlib.contextmanager
     def watching(self, cpus: Collection[int]) -> Iterator[None]:
@@ -38,15 +38,15 @@ class LoadMeter:
         yield
         after = self._busy(cpus)
         if before is not None and after is not None:
-            self._offered_seconds += len(cpus) * (self._clock() - start)
-            self._foreign_seconds += after - before - (self._own_clock() - own_start)
+            self.offered_seconds += len(cpus) * (self._clock() - start)
+            self.foreign_seconds += after - before - (self._own_clock() - own_start)
 
     def credit(self, cpu_seconds: float) -> None:
         """Count CPU time as a worker's."""
-        self._foreign_seconds -= cpu_seconds
+        self.foreign_seconds -= cpu_seconds
 
     @property
     def foreign_share(self) -> float | None:
-        if self._offered_seconds < _SHORTEST_SECONDS:
+        if self.offered_seconds < _SHORTEST_SECONDS:
             return None
-        return max(0.0, self._foreign_seconds / self._offered_seconds)
+        return max(0.0, self.foreign_seconds / self.offered_seconds)

@@ -48,6 +48,13 @@ class Schedule:
     seed: int = 0
 
 
+class Spell(NamedTuple):
+    """How far one group's rounds have come."""
+
+    budget_seconds: float
+    spent_seconds: float
+
+
 @dataclass
 class Outcome:
     """All that is known of one task so far."""
@@ -87,6 +94,7 @@ class Rounds:
         self.outcomes: dict[Task, Outcome] = {}
         self.rounds: list[int] = []  # by group
         self.spent_seconds = 0.0
+        self.under_way: Spell | None = None
         self.load_meter = LoadMeter()
         self.sensors: dict[Target, Callable[[], Conditions]] = {}  # of the workers on accelerators
         self._crew, self._schedule, self._progress = crew, schedule, progress
@@ -134,9 +142,13 @@ class Rounds:
         return self.time_for(tasks, left_seconds / groups_left, label)
 
     def time_for(self, tasks: Sequence[Task], budget_seconds: float, label: str = "") -> Iterator[None]:
-        fewest = self._schedule.fewest_rounds
-        start, earlier_seconds, rounds = self._clock(), self.spent_seconds, 0
-        self.rounds.append(0)
+        """A spell that is under way goes on under its own budget, for at least one more round."""
+        if self.under_way is None:
+            self.rounds.append(0)
+        budget_seconds, used_seconds = self.under_way or (budget_seconds, 0.0)
+        start, earlier_seconds = self._clock() - used_seconds, self.spent_seconds - used_seconds
+        rounds = self.rounds[-1]
+        fewest = max(self._schedule.fewest_rounds, rounds + 1)
         while self.live(tasks) and wants_another_round(rounds, self._clock() - start, budget_seconds, fewest):
             if (early_seconds := start + rounds * budget_seconds / MOST_ROUNDS - self._clock()) > 0:
                 self._sleep(early_seconds)
@@ -149,11 +161,14 @@ class Rounds:
                     self._visit(task)
                 self._crew.rest()
             self.rounds[-1] = rounds = rounds + 1
-            self.spent_seconds = earlier_seconds + self._clock() - start
+            self.under_way = Spell(budget_seconds, self._clock() - start)
+            self.spent_seconds = earlier_seconds + self.under_way.spent_seconds
             yield
+        self.under_way = None
 
     def check(self, tasks: Sequence[Task], label: str = "") -> None:
         """Check each output again, and free its memory."""
+        self.under_way = None
         for index, task in enumerate(self.live(tasks)):
             if not isinstance(task.job, ProbeJob):
                 self._progress(Progress(f"checking{label}", index / len(tasks)))

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tierbench.measure.jobs import JobError, KernelJob, NetworkJob, Target
 
@@ -23,6 +23,8 @@ _THREAD_VARIABLES = (
     "NUMBA_NUM_THREADS",
     "TVM_NUM_THREADS",
 )
+# Its input closes when the measuring process ends, however that happens. It then kills the worker's group.
+_GUARD = 'read -r line; kill -s KILL -- "-$0"'
 
 
 class Worker:
@@ -31,7 +33,7 @@ class Worker:
     def __init__(self, target: Target) -> None:
         self.loaded: set[KernelJob | NetworkJob] = set()
         self.built = False
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
+        self._log = _open_log()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             settings = {
@@ -49,6 +51,7 @@ class Worker:
                 env=_environment(target),
             )
             self._connection = Connection(ours.detach())
+        self._guard = _start_guard(self._process.pid)
 
     @property
     def alive(self) -> bool:
@@ -88,6 +91,9 @@ class Worker:
     def kill(self) -> None:
         self._signal(signal.SIGKILL)
         self._process.kill()  # in case it had yet to found its group
+        if self._guard:
+            with self._guard:  # which waits for it
+                self._guard.kill()
         self._process.wait()
         self._connection.close()
         self._log.close()
@@ -106,6 +112,27 @@ class Worker:
         code = self._process.returncode
         cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
         return "; it last printed: ".join([cause, *last_words])
+
+
+def _open_log() -> IO[bytes]:
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:  # a full disk costs a worker's last words, and not the run
+        return Path(os.devnull).open("w+b")
+
+
+def _start_guard(group: int) -> "subprocess.Popen[bytes] | None":
+    """A worker can have itself killed with its parent, but not the compilers that it has started."""
+    try:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, str(group)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # out of reach of whatever stops or kills either of the two
+        )
+    except FileNotFoundError:  # an image without a shell
+        return None
 
 
 def _environment(target: Target) -> dict[str, str]:

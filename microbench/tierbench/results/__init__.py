@@ -12,9 +12,10 @@ from tierbench.results.figures import (
     Scenario,
     Sustained,
 )
-from tierbench.results.files import Output, read_results, to_json
+from tierbench.results.files import read_results, to_json
 from tierbench.results.listings import BackendList, InspectedLayer, Inspection
 from tierbench.results.machine import AcceleratorEntry, BackendEntry, CacheSize, Cpu, Host, MatrixUnit
+from tierbench.results.output import Output
 from tierbench.results.schema import (
     FORMAT,
     Basis,

@@ -11,11 +11,11 @@ from tierbench_kernels.problem import Problem
 
 def case_key(tier: int, problem: object, runner: Sequence[object], state: object) -> str:
     """`runner` is the device, backend, instruction set, method and threads, then any unusual placement."""
-    return _digest(json.dumps([tier, problem, *runner, state], sort_keys=True))
+    return short_digest(json.dumps([tier, problem, *runner, state], sort_keys=True))
 
 
 def imported_key(device: str, model: str, precision: str, counted_as: str, inputs: int) -> str:
-    return _digest(ascii((device, model, precision, counted_as, inputs)))
+    return short_digest(ascii((device, model, precision, counted_as, inputs)))
 
 
 def essentials(problem: Problem) -> dict[str, Any]:
@@ -24,5 +24,5 @@ def essentials(problem: Problem) -> dict[str, Any]:
     return {name: value for name, value in problem.to_dict().items() if value != defaults.get(name)}
 
 
-def _digest(text: str) -> str:
+def short_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]

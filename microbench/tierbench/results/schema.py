@@ -269,3 +269,6 @@ class Results(Shown):
     networks: list[Network] = []
     cost_models: list[CostModel] = []  # with them, the file is a device profile
     datasheets: list[Datasheet] = []  # of an imported file's devices, each with its fit
+    request: dict[str, str] = {}  # what was asked for, in words, for --resume to compare
+    resumed: list[str] = []  # when --resume took it up again, each time
+    checkpoint: dict[str, Any] | None = None  # where an unfinished run stands; only --resume reads it

@@ -8,7 +8,7 @@ from tierbench.analysis.demands import wider_precisions
 from tierbench.errors import InputError
 from tierbench.measure.jobs import Target, Task
 from tierbench.measure.workers import Crew
-from tierbench.results import Host
+from tierbench.results import BackendEntry, Host
 from tierbench.tiers.cases import Case, Cases
 from tierbench.tiers.lineup import Entrant, Lineup
 from tierbench.tiers.networks import PlannedNetwork, plan_networks
@@ -23,23 +23,35 @@ class Agenda:
     started: str
     host: Host
     entrants: dict[Target, Entrant]
-    cases: dict[Task, Case]
+    cases: dict[Task, Case] = field(default_factory=dict)
     networks: Sequence[PlannedNetwork] = ()
     runs: dict[Task, Run] = field(default_factory=dict)
-    probes: list[Task]
+    probes: list[Task] = field(default_factory=list)
     warnings: list[str]
-    shifts: list[frozenset[Target]]  # the workers that are open together, and so share their rounds
+    shifts: Sequence[frozenset[Target]] = ()  # workers that are open together, and so share their rounds
     reserved_bytes: int = 0  # for workers that are not open yet
     scaling_only: frozenset[Target] = frozenset()  # workers that probe too little to have a set of roofs
+
+    @property
+    def backends(self) -> list[BackendEntry]:
+        return list({target.spec: entrant.entry() for target, entrant in self.entrants.items()}.values())
 
 
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def make_agenda(crew: Crew, order: Order) -> Agenda:
-    started, host = now(), chosen_host(order.cpus, order.threads)
+def blank_agenda(crew: Crew, order: Order) -> tuple[Agenda, Lineup]:
+    """One with nothing to measure yet, and the line-up that goes on adding to its entrants and warnings."""
+    host = chosen_host(order.cpus, order.threads)
     lineup = Lineup(crew, host)
+    blank = Agenda(order=order, started=now(), host=host, entrants=lineup.entrants, warnings=lineup.warnings)
+    return blank, lineup
+
+
+def make_agenda(crew: Crew, order: Order) -> Agenda:
+    blank, lineup = blank_agenda(crew, order)
+    host = blank.host
     cpu_sets = [cpu_set(host, count) for count in order.threads or ["all"]]
     lineup.enter(order.backends if order.guests else [], cpu_sets)  # so that they are listed first
     guests = [guest for guest in lineup.enter(order.guests, cpu_sets, named=False) if not guest.error]
@@ -81,16 +93,13 @@ def make_agenda(crew: Crew, order: Order) -> Agenda:
     for run in runs.values():
         own = {layer.precision for layer in run.model.graph.layers if layer.macs}
         precisions |= own.union(*map(wider_precisions, own)) if run.on_library else own
-    return Agenda(
+    return replace(
+        blank,
         order=order,
-        started=started,
-        host=host,
-        entrants=lineup.entrants,
         cases=cases.by_task,
         networks=networks,
         runs=runs,
         probes=lineup.probe_tasks(probers, precisions),
-        warnings=lineup.warnings,
         shifts=[frozenset(lineup.entrants)],
     )
 

@@ -32,6 +32,7 @@ class Solo:
     score: Score | None = None
     scenarios: list[Scenario] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    finished: bool = False
 
 
 class Alone:
@@ -91,12 +92,15 @@ class Alone:
         """Yields after each. Slower networks get more of the time, though less than in proportion."""
         weights = [math.sqrt(min(self._outcomes[run.task].samples, default=1)) for run in runs]
         for index, (run, weight) in enumerate(zip(runs, weights, strict=True)):
+            if self.solos[run.task].finished:  # before the run was resumed
+                continue
             self._progress(Progress(f"running {run.model.graph.name} alone", index / len(runs)))
             seconds = run.order.sustain_seconds or shared_seconds * weight / sum(weights)
             with self.failing(run.task):
                 if seconds or not self.log.meter_of(run.entrant.target).reason:
                     self._sustain(run, seconds)
                 self.score(run)
+            self.solos[run.task].finished = True
             yield
 
     def score(self, run: Run) -> None:

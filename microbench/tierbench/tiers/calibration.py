@@ -16,13 +16,14 @@ from tierbench.measure.workers import Crew
 from tierbench.results import Results
 from tierbench.runtimes import LIBRARIES
 from tierbench.tiers.admission import Allowance
-from tierbench.tiers.agenda import Agenda, now
+from tierbench.tiers.agenda import blank_agenda
 from tierbench.tiers.alone import Alone
+from tierbench.tiers.checkpoint import Checkpoint, Course, Stage, take_checkpoint, task_names
 from tierbench.tiers.gather import gather
-from tierbench.tiers.lineup import Entrant, Lineup
+from tierbench.tiers.lineup import Entrant
 from tierbench.tiers.models import Model
 from tierbench.tiers.order import Order
-from tierbench.tiers.placement import chosen_host, cpu_set
+from tierbench.tiers.placement import cpu_set
 from tierbench.tiers.runs import Run, plan_run
 from tierbench.workload.generic import QUANTIZED_FAMILIES, family_of, generic_names
 from tierbench.workload.spec import ModelSpec
@@ -62,38 +63,33 @@ class Calibration:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._crew, self._order, self._progress, self._clock = crew, order, progress, clock
-        self._start, started = clock(), now()
+        self._start = clock()
         self._checking_seconds = 0.0  # of checks that cost as much again after the rounds
-        self._host = host = chosen_host(order.cpus, order.threads)
-        self._lineup = lineup = Lineup(crew, host)
-        self.entrants = lineup.enter(
-            order.backends, [cpu_set(host, count) for count in order.threads or ["all"]]
-        )
+        self._begun: list[list[Run]] = []  # by sitting
+        self._finished = 0
+        self.agenda, self._lineup = blank_agenda(crew, order)
+        cpu_sets = [cpu_set(self.agenda.host, count) for count in order.threads or ["all"]]
+        self.entrants = self._lineup.enter(order.backends, cpu_sets)
         for spec in (entrant.target.spec for entrant in self.entrants if entrant.is_simulated):
             command = shlex.join(["tierbench", "predict", "MODEL", "--device", spec])
             raise InputError(f"--backend {spec}: a simulator is slow, and needs no profile; use `{command}`")
-        self._agenda = Agenda(
-            order=order,
-            started=started,
-            host=host,
-            entrants=lineup.entrants,
-            cases={},
-            probes=[],
-            warnings=lineup.warnings,
-            shifts=[],
-        )
         self._rounds = Rounds(
             crew, Schedule(order.budget_seconds, order.fewest_rounds, order.seed), progress, clock
         )
-        self._alone = Alone(crew, self._agenda, self._rounds, meter, progress)
+        self._alone = Alone(crew, self.agenda, self._rounds, meter, progress)
 
-    def time_generic(self, sitting: Sitting) -> list[Run]:
+    def time_generic(self, sitting: Sitting, after_round: Callable[[], None] = lambda: None) -> list[Run]:
         """As many generic networks as fit the budget. Gives those that were tried."""
         budget_seconds, label = self._order.budget_seconds, f", {sitting.label}"
         probes = self._probes(sitting)
-        runs = list(self._admitted(sitting, label))
+        if len(self._begun) == self._finished:
+            self._begun.append(list(self._admitted(sitting, label)))
+        else:  # it was interrupted in its rounds
+            self._rounds.load([run.task for run in self._begun[-1]], label)
+        runs = self._begun[-1]
         left_seconds = self._start + (1 - _CLOSING_SHARE) * budget_seconds - self._clock()
-        self._time(runs, probes, max(left_seconds - self._checking_seconds, 0), label)
+        self._time(runs, probes, max(left_seconds - self._checking_seconds, 0), label, after_round)
+        self._finished += 1
         return runs
 
     def time_given(self, sitting: Sitting, models: Iterable[Model]) -> list[Run]:
@@ -101,15 +97,32 @@ class Calibration:
         runs, label = [self._plan(model, sitting) for model in models], f", {sitting.label}"
         self._rounds.outcomes |= {run.task: Outcome(run.refusal) for run in runs}
         self._rounds.load([run.task for run in runs], label)
-        self._time(runs, self._probes(sitting), self._order.budget_seconds, label)
+        self._time(runs, self._probes(sitting), self._order.budget_seconds, label, lambda: None)
         return runs
 
     def results(self, complete: bool) -> Results:
-        return gather(self._agenda, self._rounds, self._alone, complete)
+        return gather(self.agenda, self._rounds, self._alone, complete)
+
+    def so_far(self, warnings: Sequence[str]) -> Results:
+        """With a checkpoint, which keeps these warnings."""
+        stages = [Stage([run.model.spec.model for run in runs]) for runs in self._begun]
+        course = Course(stages, self._finished, warnings=warnings)
+        checkpoint = take_checkpoint(task_names(self.agenda), self._rounds, self._alone, course)
+        return gather(self.agenda, self._rounds, self._alone, False, checkpoint)
+
+    def restore(self, checkpoint: Checkpoint, sittings: Sequence[Sitting]) -> None:
+        self._finished = checkpoint.course.finished
+        for sitting, stage in zip(sittings, checkpoint.course.stages, strict=False):
+            self._begun.append([self._plan(_generic_model(sitting, name), sitting) for name in stage.members])
+            self._enter(self._begun[-1], self._probes(sitting))
+        checkpoint.restore(self.agenda, self._rounds, self._alone)
+        self._start = self._clock()
 
     def _plan(self, model: Model, sitting: Sitting) -> Run:
         entrant = sitting.entrant
-        run = plan_run(model, entrant, self._host, self._order, entrant.target.threads, 1, profiled=True)
+        run = plan_run(
+            model, entrant, self.agenda.host, self._order, entrant.target.threads, 1, profiled=True
+        )
         return dataclasses.replace(run, job=dataclasses.replace(run.job, brief=True))
 
     def _probes(self, sitting: Sitting) -> list[Task]:
@@ -169,17 +182,27 @@ class Calibration:
         self._rounds.outcomes[run.task] = Outcome(prepared=opened, mismatch=opened.mismatch)
         return seconds
 
-    def _time(self, runs: Sequence[Run], probes: Sequence[Task], seconds: float, label: str) -> None:
-        rounds, agenda = self._rounds, self._agenda
-        agenda.runs.update({run.task: run for run in runs})
+    def _enter(self, runs: Sequence[Run], probes: Sequence[Task]) -> None:
+        self.agenda.runs.update({run.task: run for run in runs})
+        self.agenda.probes.extend(task for task in probes if task not in self.agenda.probes)
+
+    def _time(
+        self,
+        runs: Sequence[Run],
+        probes: Sequence[Task],
+        seconds: float,
+        label: str,
+        after_round: Callable[[], None],
+    ) -> None:
+        rounds = self._rounds
+        self._enter(runs, probes)
         if live := rounds.live(run.task for run in runs):
-            agenda.probes.extend(task for task in probes if task not in agenda.probes)
             rounds.load(probes, label)
             for _ in rounds.time_for([*live, *probes], seconds, label):
-                pass
-            rounds.check(live, label)
+                after_round()
+        rounds.check(live, label)
         self._crew.forget_exams()
-        for target in agenda.entrants:  # a process that ends gives back all of its memory
+        for target in self.agenda.entrants:  # a process that ends gives back all of its memory
             self._crew.dismiss(target)
         self._start, self._checking_seconds = self._clock(), 0.0
 
@@ -188,7 +211,10 @@ def _generic_models(sitting: Sitting, seed: int) -> Iterator[Model]:
     precision = sitting.precision
     # A library runs no network below 8 bits as such, and must not seem to.
     written_in = "fp32" if sitting.entrant.facts.name in LIBRARIES and precision != "int8" else precision
-    for name in generic_names(seed, written_in):
-        as_written = precision == "fp32" or family_of(name) in QUANTIZED_FAMILIES
-        spec = ModelSpec(name, retyped=None if as_written else precision)
-        yield Model(spec.graph(), spec)
+    return (_generic_model(sitting, name) for name in generic_names(seed, written_in))
+
+
+def _generic_model(sitting: Sitting, name: str) -> Model:
+    as_written = sitting.precision == "fp32" or family_of(name) in QUANTIZED_FAMILIES
+    spec = ModelSpec(name, retyped=None if as_written else sitting.precision)
+    return Model(spec.graph(), spec)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import cache
 from importlib import metadata
+from typing import Any
 
 from tierbench.analysis.library_roofs import library_roofs
 from tierbench.analysis.roofline import ceilings_for
@@ -25,7 +26,9 @@ from tierbench.tiers.records import make_record, make_roof
 from tierbench_kernels.reference import DISTRIBUTION
 
 
-def gather(agenda: Agenda, rounds: Rounds, alone: Alone, complete: bool) -> Results:
+def gather(
+    agenda: Agenda, rounds: Rounds, alone: Alone, complete: bool, checkpoint: dict[str, Any] | None = None
+) -> Results:
     outcomes = defaultdict(Outcome, rounds.outcomes)
     quiet_seconds = _quiet_seconds(rounds.outcomes)
     host, probed = agenda.host, _roofs(agenda, rounds.outcomes, alone.log)
@@ -78,7 +81,7 @@ def gather(agenda: Agenda, rounds: Rounds, alone: Alone, complete: bool) -> Resu
         foreign_share=rounds.load_meter.foreign_share,
         host=host,
         power_source=source_of(alone.log.meter),
-        backends=list({target.spec: entrant.entry() for target, entrant in agenda.entrants.items()}.values()),
+        backends=agenda.backends,
         accelerators=accelerator_entries(agenda.entrants, rounds.outcomes, alone.log),
         roofs=roofs,
         links=links,
@@ -88,7 +91,7 @@ def gather(agenda: Agenda, rounds: Rounds, alone: Alone, complete: bool) -> Resu
     )
     of_tuning = (text for each in outcomes.values() if each.tuned for text in each.tuned.warnings)
     warnings = [*agenda.warnings, *dict.fromkeys(of_tuning), *warnings_for(results)]
-    return results.model_copy(update={"warnings": warnings})
+    return results.model_copy(update={"warnings": warnings, "checkpoint": checkpoint})
 
 
 def _without_idle_canary(record: Record) -> Record:

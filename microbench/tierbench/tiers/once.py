@@ -29,7 +29,7 @@ class Once:
     def run(self, cases: Sequence[Task]) -> Iterator[None]:
         """With their overheads and the simulators' probes. Yields after each."""
         agenda, outcomes = self._agenda, self._rounds.outcomes
-        outcomes |= {task: Outcome(self._refusal(task)) for task in cases}
+        outcomes |= {task: Outcome(self._refusal(task)) for task in cases if task not in outcomes}
         live = self._rounds.live(cases)
         overheads = [overhead_task(task) for task in live if task in agenda.cases]
         targets = {task.target for task in live}
@@ -41,6 +41,8 @@ class Once:
         ]
         tasks = list(dict.fromkeys([*probes, *live, *overheads]))
         for index, task in enumerate(tasks):
+            if task in outcomes and (outcomes[task].rounds or outcomes[task].error):  # before it was resumed
+                continue
             self._progress(Progress(f"simulating {task.target.spec}", index / len(tasks)))
             self._rounds.once(task)
             if task in agenda.runs and self._rounds.live([task]):

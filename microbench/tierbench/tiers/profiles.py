@@ -15,9 +15,8 @@ _DIGITS = 4
 
 
 class Profile:
-    def __init__(self) -> None:
-        self._models: list[CostModel] = []
-        self._warnings: list[str] = []
+    def __init__(self, models: Sequence[CostModel] = (), warnings: Sequence[str] = ()) -> None:
+        self._models, self.warnings = list(models), list(warnings)
 
     def add(self, sitting: Sitting, runs: Sequence[Run], measured: Results) -> Results:
         """The profile so far. `measured` ends with the records of these runs."""
@@ -25,7 +24,7 @@ class Profile:
         verified = [(record, run) for record, run in zip(records, runs, strict=True) if record.status == "ok"]
         if not verified:
             reason = next((record.reason for record in records if record.reason), "no network ran")
-            self._warnings.append(f"{sitting.label} has no cost model: {reason}.")
+            self.warnings.append(f"{sitting.label} has no cost model: {reason}.")
         else:
             record, run = verified[0]
             holder = holder_of(record)  # a provider's device is not its worker's
@@ -39,15 +38,19 @@ class Profile:
             )
             self._models.append(model)
             if len(verified) < _FEW_NETWORKS:
-                self._warnings.append(
+                self.warnings.append(
                     f"Only {len(verified)} networks fitted the budget of {sitting.label}, so its estimates "
                     "are rough. Raise --budget."
                 )
+        return self.over(measured)
+
+    def over(self, measured: Results) -> Results:
+        """The profile so far."""
         return measured.model_copy(
             update={
                 "records": list(map(_compact, measured.records)),
                 "cost_models": list(self._models),
-                "warnings": [*self._warnings, *measured.warnings],
+                "warnings": [*self.warnings, *measured.warnings],
             }
         )
 

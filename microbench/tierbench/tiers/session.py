@@ -1,6 +1,5 @@
 """Runs an agenda: its cases in groups that fit memory, with the roof probes in every group's rounds."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -15,13 +14,20 @@ from tierbench.results import Results
 from tierbench.tiers.agenda import Agenda
 from tierbench.tiers.alone import Alone
 from tierbench.tiers.cases import overhead_task
+from tierbench.tiers.checkpoint import (
+    Checkpoint,
+    Course,
+    ResumeError,
+    Stage,
+    sparingly,
+    take_checkpoint,
+    task_names,
+)
 from tierbench.tiers.gather import gather
 from tierbench.tiers.once import Once
 from tierbench_kernels.caches import dram_buffer_bytes
 
 _MEMORY_SHARE = 0.8
-_CHEAP_SECONDS = 0.05
-_SAVING_SHARE = 0.1
 
 
 class Group(NamedTuple):
@@ -47,19 +53,30 @@ def run_agenda(
     agenda: Agenda,
     meter: Meter,
     progress: Callable[[Progress], None],
-    save: Callable[[Results], None] | None,
+    save: Callable[[Results], object] | None,
+    earlier: Checkpoint | None = None,
 ) -> Results:
-    """`save` gets the results so far after each round, and the whole at the end."""
+    """`save` gets the results so far, with their checkpoint: before the first round, and after each."""
     order = agenda.order
     schedule = Schedule(order.budget_seconds - order.alone_seconds, order.fewest_rounds, order.seed)
     rounds = Rounds(crew, schedule, progress)
     alone = Alone(crew, agenda, rounds, meter, progress)
+    if earlier:
+        groups, simulated = _restored(earlier, agenda, rounds, alone)
+    else:
+        groups, simulated, refused = _sort_out(agenda)
+        rounds.outcomes |= {task: Outcome(error) for task, error in refused.items()}
+    names, finished = task_names(agenda), earlier.course.finished if earlier else 0
+    stages = [Stage([names[task] for task in cases], list(map(ascii, shift))) for shift, cases in groups]
 
-    save_so_far = sparingly(lambda: save and save(gather(agenda, rounds, alone, complete=False)))
-    groups, simulated, refused = _sort_out(agenda)
-    rounds.outcomes |= {task: Outcome(error) for task, error in refused.items()}
-    alone.read_idle()
-    for index, (shift, group) in enumerate(groups):
+    @sparingly
+    def save_so_far() -> None:
+        if save:
+            course = Course(stages, finished, [names[task] for task in simulated])
+            save(gather(agenda, rounds, alone, False, take_checkpoint(names, rounds, alone, course)))
+
+    def time_group(index: int) -> None:
+        shift, group = groups[index]
         label = f", group {index + 1} of {len(groups)}" if len(groups) > 1 else ""
         if index and shift != groups[index - 1].shift:
             for target in groups[index - 1].shift:
@@ -72,7 +89,9 @@ def run_agenda(
             tunable = [
                 task
                 for task in group
-                if task in agenda.cases and agenda.entrants[task.target].facts.capabilities.tunable
+                if task in agenda.cases
+                and agenda.entrants[task.target].facts.capabilities.tunable
+                and task not in rounds.outcomes  # or it was tuned before the run was resumed
             ]
             rounds.tune(tunable, order.tune_trials)
         rounds.load(group, label)
@@ -87,33 +106,42 @@ def run_agenda(
                     break
             alone.meter_kernels(rounds.live(kernels), rounds.live(probes), order.budget_seconds / len(groups))
         rounds.check(live, label)
-        runs = [agenda.runs[task] for task in rounds.live(live) if task in agenda.runs]
+
+    save_so_far()
+    alone.read_idle()
+    for index, group in enumerate(groups):
+        if index == finished:
+            time_group(index)
+            finished += 1
+            save_so_far()
+        runs = [agenda.runs[task] for task in rounds.live(group.cases) if task in agenda.runs]
         for _ in alone.run_networks(runs, order.alone_seconds * len(runs) / max(len(agenda.runs), 1)):
             save_so_far()
     for _ in Once(crew, agenda, rounds, alone, progress).run(simulated):
         save_so_far()
     alone.log.closed = True
-    results = gather(agenda, rounds, alone, complete=True)
-    if save:
-        save(results)
-    return results
+    return gather(agenda, rounds, alone, complete=True)
 
 
-def sparingly(
-    action: Callable[[], object], clock: Callable[[], float] = time.monotonic
-) -> Callable[[], None]:
-    """The action, but skipped where it has grown so costly that it would take over a tenth of the time."""
-    due, last_seconds = 0.0, 0.0
-
-    def act() -> None:
-        nonlocal due, last_seconds
-        if (start := clock()) >= due:
-            action()
-            seconds = clock() - start
-            usual_seconds, last_seconds = min(seconds, last_seconds), seconds  # one slow turn proves nothing
-            due = start + usual_seconds / _SAVING_SHARE if usual_seconds > _CHEAP_SECONDS else 0.0
-
-    return act
+def _restored(
+    earlier: Checkpoint, agenda: Agenda, rounds: Rounds, alone: Alone
+) -> tuple[list[Group], list[Task]]:
+    """The groups as they were, whatever memory is free now, and the simulators' cases."""
+    tasks, course = earlier.restore(agenda, rounds, alone), earlier.course
+    groups = [
+        Group(
+            frozenset(target for target in agenda.entrants if ascii(target) in stage.shift),
+            [tasks[name] for name in stage.members],
+        )
+        for stage in course.stages
+    ]
+    needed_bytes = max((memory.need(each.cases).peak_bytes for each in groups[course.finished :]), default=0)
+    if needed_bytes > (spare_bytes := memory_budget_bytes(agenda) / _MEMORY_SHARE):
+        raise ResumeError(
+            f"cases that share their rounds need about {needed_bytes // 10**6:,} MB, "
+            f"and only {spare_bytes // 10**6:,.0f} MB is free now"
+        )
+    return groups, [tasks[name] for name in course.simulated]
 
 
 def _simulates(agenda: Agenda, task: Task) -> bool:

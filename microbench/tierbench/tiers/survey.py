@@ -1,7 +1,7 @@
 """The agenda of `roofs`: the probes on each set of CPUs, and a large GEMM for the units that they miss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tierbench.analysis.library_roofs import units_serving
 from tierbench.measure.cpu_lists import cpu_list_text
@@ -10,12 +10,12 @@ from tierbench.measure.jobs import ProbeJob, Target, Task
 from tierbench.measure.workers import Crew
 from tierbench.results import Host
 from tierbench.tiers import libraries
-from tierbench.tiers.agenda import Agenda, now
+from tierbench.tiers.agenda import Agenda, blank_agenda
 from tierbench.tiers.cases import Cases
 from tierbench.tiers.itinerary import Purpose, in_shifts, itinerary
 from tierbench.tiers.lineup import Entrant, Lineup
 from tierbench.tiers.order import Order
-from tierbench.tiers.placement import CpuSet, chosen_host
+from tierbench.tiers.placement import CpuSet
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.caches import cache_bytes, dram_buffer_bytes
 
@@ -41,8 +41,8 @@ class _Team:
 
 
 def make_survey(crew: Crew, order: Order) -> Agenda:
-    started, host = now(), chosen_host(order.cpus, order.threads)
-    lineup, stops = Lineup(crew, host), itinerary(host, order.threads)
+    blank, lineup = blank_agenda(crew, order)
+    host, stops = blank.host, itinerary(blank.host, order.threads)
     unprobed = [name for name in order.roof_precisions if units_serving(name, host.matrix_units)]
     team = _team(lineup, order.backends, next(iter(stops)), unprobed)
     needed_bytes, warnings = _needed_bytes(stops, team, host)
@@ -77,11 +77,8 @@ def make_survey(crew: Crew, order: Order) -> Agenda:
         return frozenset(target for target in lineup.entrants if (target.threads, target.cpus) in sets)
 
     shift_bytes = [sum(needed_bytes[stop] for stop in shift) for shift in shifts]
-    return Agenda(
-        order=order,
-        started=started,
-        host=host,
-        entrants=lineup.entrants,
+    return replace(
+        blank,
         cases=cases.by_task,
         probes=probes,
         warnings=lineup.warnings + warnings,

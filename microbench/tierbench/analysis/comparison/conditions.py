@@ -26,7 +26,7 @@ def conditions_of(results: Results) -> dict[str, str]:
     states = [each.state.throttled for each in results.accelerators if each.state]
     if known := [causes for causes in states if causes is not None]:
         found["throttling"] = ", ".join(sorted({cause for causes in known for cause in causes})) or "none"
-    found["run"] = "complete" if results.complete else "cut short"
+    found["run"] = "cut short" if not results.complete else "resumed" if results.resumed else "complete"
     return found
 
 
