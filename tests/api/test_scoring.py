@@ -134,6 +134,17 @@ def test_a_name_does_not_make_a_case_shared():
     assert "throughput is only judged for one x1 and two x1" in card.conclusion
 
 
+def test_a_network_counts_at_its_best_batch():
+    def at(batch, per_second):
+        problem = {"kind": "network", "digest": f"at {batch}", "inputs": {"x": [batch, 8]}}
+        return net("n", 0.01, batch=batch, family="any", problem=problem, inputs_per_second=per_second)
+
+    card = scored("", machine("ab", at(1, 100), at(8, 800)), machine("b", at(1, 200), at(4, 400)))
+    cells = [cell(card, name, "throughput") for name in ("ab", "b")]
+    assert [each.figure.value for each in cells] == pytest.approx([800, 400])
+    assert [each.score for each in cells] == pytest.approx([5, 4])
+
+
 def test_scalability_is_taken_at_a_shared_thread_count():
     def points(**efficiencies):
         return [

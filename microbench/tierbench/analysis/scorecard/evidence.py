@@ -123,8 +123,8 @@ def _of_record(record: Record, seconds: float) -> Iterator[tuple[Series, Hashabl
         noun, work, rate = "kernel", "OP", record.ops / seconds
         per_joule = power.gops_per_watt * 1e9 if power and power.gops_per_watt else None
     else:
-        # An imported row has no digest. Any batch may give a device's best throughput.
-        model = record.problem.get("digest") or record.model
+        # Any batch may give a device's best throughput. An imported row has only its name.
+        model = record.family or record.problem.get("digest") or record.model
         case = (str(model), record.precision, record.retyped, _input_shapes(record))
         noun, work, rate = "network", "inputs", record.inputs_per_second or record.batch / seconds
         per_joule = 1 / power.joules_per_input if power and power.joules_per_input else None
