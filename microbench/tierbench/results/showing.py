@@ -20,6 +20,8 @@ class Shown(Model):
         ]
         return f"<{type(self).__name__} {', '.join(parts) or 'empty'}>"
 
+    __str__ = __repr__
+
     def _repr_html_(self) -> str:
         # By name and only when a notebook asks: `render` is built on this package, which loads none of it.
         html: str = import_module("tierbench.render.notebook").cell_html(self)
