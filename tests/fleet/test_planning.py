@@ -83,6 +83,13 @@ def test_merging_prefers_finished_records_and_the_highest_roof():
     assert (found.complete, found.host_name, found.measured_seconds) == (False, None, 2)
 
 
+def test_a_sharded_calibration_keeps_each_shards_cost_model():
+    first = fake_results.profile()
+    other = first.cost_models[0].model_copy(update={"precision": "int8"})
+    found = merged([first, fake_results.profile(cost_models=[other]), first])
+    assert [model.precision for model in found.cost_models] == ["fp32", "int8"]
+
+
 def test_hosts_get_names_of_their_own_that_can_name_files():
     answers = [("Node", "m1"), ("node", "m2"), ("node", "m2"), ("../x y", "m3"), ("", "m4")]
     members = roster._named_apart(Member(name, (str(n),), at) for n, (name, at) in enumerate(answers))

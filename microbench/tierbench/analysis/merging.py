@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from tierbench.results import Record, Results, Roof
+from tierbench.results import CostModel, Record, Results, Roof
 
 _Entry = TypeVar("_Entry", Record, Roof)
 
@@ -24,10 +24,13 @@ def merged(parts: Sequence[Results]) -> Results:
     if len(parts) == 1:
         return parts[0]
     records: dict[str, Record] = {}
-    for record in (
-        record for part in sorted(parts, key=lambda part: not part.complete) for record in part.records
-    ):
-        records.setdefault(record.key, record)
+    cost_models: dict[Hashable, CostModel] = {}
+    for part in sorted(parts, key=lambda part: not part.complete):
+        for record in part.records:
+            records.setdefault(record.key, record)
+        for model in part.cost_models:
+            seat = model.device, model.backend, model.isa, model.provider, model.threads
+            cost_models.setdefault((seat, model.precision), model)
     shares = [part.foreign_share for part in parts if part.foreign_share is not None]
     fields = {
         "host_name": parts[0].host_name if len({part.host_name for part in parts}) == 1 else None,
@@ -41,6 +44,7 @@ def merged(parts: Sequence[Results]) -> Results:
         "roofs": _highest(roof for part in parts for roof in part.roofs),
         "links": _highest(roof for part in parts for roof in part.links),
         "records": list(records.values()),
+        "cost_models": list(cost_models.values()),
         "networks": [network for part in parts for network in part.networks],
     }
     return parts[0].model_copy(update=fields)
