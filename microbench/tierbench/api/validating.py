@@ -14,6 +14,7 @@ from tierbench.api.settings import OnProgress, budget
 from tierbench.errors import InputError
 from tierbench.measure.statistics import BUSY_SHARE
 from tierbench.render import tables
+from tierbench.render.facts import run_facts
 from tierbench.results import Output, Record, Results
 from tierbench.results.validations import Member, Standing, Trial, Validation
 from tierbench.tiers.models import Model, PathLike, load_models
@@ -62,7 +63,7 @@ class Validator:
             scale=scale,
             members=[Member(name=model.graph.name, weight=weight) for model, weight in compared],
             absent=list(absent),
-            facts=tables.run_facts(results),
+            facts=run_facts(results),
             rounds=results.rounds,
             disturbed=(results.foreign_share or 0) > BUSY_SHARE,
             trials=trials(results, seats, compared, stand_in, scale),

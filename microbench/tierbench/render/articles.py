@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tierbench.render import tables
+from tierbench.render.facts import run_facts
 from tierbench.render.folding import folded
 from tierbench.render.heatmap import prediction_heatmap
 from tierbench.render.measured import imported
@@ -49,7 +49,7 @@ def diagnoses_view(document: Diagnoses) -> dict[str, Any]:
         "template": "diagnoses.html",
         "title": _title([*document.diagnoses, *document.undiagnosed, *document.generations]),
         "generations": _generations_view(document.generations),
-        "facts": tables.run_facts(measured) if measured else [],
+        "facts": run_facts(measured) if measured else [],
         "warnings": findings.cautions(document),
         "views": diagnosis_views(document.diagnoses),
     }
@@ -73,7 +73,7 @@ def imported_view(results: Results) -> dict[str, Any]:
 
 def profile_view(results: Results) -> dict[str, Any]:
     """Its hundreds of generic networks are of no interest one by one."""
-    title, *facts = tables.run_facts(results)
+    title, *facts = run_facts(results)
     return {
         "template": "tabled.html",
         "title": title,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from tierbench.render import tables
 from tierbench.render.choosing.catalogue_tables import catalogue_table, datasheet_table
+from tierbench.render.facts import absences, run_facts
 from tierbench.render.folding import folded
 from tierbench.render.listing_tables import backends_table, layers_table
 from tierbench.render.measured.digest import result_tables
@@ -40,12 +40,12 @@ def print_results(results: Results, brief: bool = False) -> None:
     if results.host is None:
         print_table(console, imported_summary(results))
     else:
-        for line in tables.run_facts(results):
+        for line in run_facts(results):
             print_line(console, line)
         print_tables(console, result_tables(results, brief))
-    if absences := tables.absences(results):
+    if lacking := absences(results):
         console.print()
-    for line in absences:
+    for line in lacking:
         print_line(console, line)
     _close_with_warnings(console, results.warnings)
 

@@ -1,4 +1,4 @@
-"""Watts and joules. With no sensor there is no table, and `tables.absences` says why, once."""
+"""Watts and joules. With no sensor there is no table, and `facts.absences` says why, once."""
 
 from collections import Counter
 from collections.abc import Sequence
