@@ -139,7 +139,7 @@ def test_a_network_counts_at_its_best_batch():
         problem = {"kind": "network", "digest": f"at {batch}", "inputs": {"x": [batch, 8]}}
         return net("n", 0.01, batch=batch, family="any", problem=problem, inputs_per_second=per_second)
 
-    card = scored("", machine("ab", at(1, 100), at(8, 800)), machine("b", at(1, 200), at(4, 400)))
+    card = scored("", machine("ab", at(1, 100), at(8, 800)), machine("b", at(1, 150), at(4, 400)))
     cells = [cell(card, name, "throughput") for name in ("ab", "b")]
     assert [each.figure.value for each in cells] == pytest.approx([800, 400])
     assert [each.score for each in cells] == pytest.approx([5, 4])

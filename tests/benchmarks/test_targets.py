@@ -52,7 +52,7 @@ def test_each_shape_meets_its_fastest_correct_peer(judge):
 def test_a_shape_without_a_correct_peer_leaves_its_row_unmeasured(judge, module):
     records = [timed(shape, "native", 1) for shape in LARGE]
     records += [timed(LARGE[0], "numpy", 5), timed(LARGE[1], "numpy", 5, status="inexact", reason="wrong")]
-    table = module("tables").summary([judge("gemm-fp32", LARGE, records)])
+    table = module("target_tables").summary([judge("gemm-fp32", LARGE, records)])
     assert "| unmeasured |" in table
     assert "200x100x100: numpy is inexact: wrong" in table
 
