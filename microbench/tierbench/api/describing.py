@@ -19,7 +19,7 @@ from tierbench.results import (
 )
 from tierbench.results.files import Document, read_document
 from tierbench.tiers.lineup import open_entrant, with_forced_isa
-from tierbench.tiers.models import PathLike, load_models
+from tierbench.tiers.models import PathLike, load_models, require_one
 from tierbench.tiers.placement import cpu_set
 from tierbench.workload.graph import Layer
 from tierbench_kernels.registry import backend_names
@@ -50,10 +50,9 @@ def inspect(
 ) -> Inspection:
     """Count each layer's operations and bytes. `model` is an ONNX file or a built-in name."""
     precisions, batches = [] if precision is None else [precision], [] if batch is None else [batch]
-    loaded, *others = load_models([model], inputs, dims, precisions, batches)
-    if others:
-        raise InputError(f"{model}: is several models; inspect one, such as {loaded.spec.model}")
-    graph = loaded.graph
+    models = load_models([model], inputs, dims, precisions, batches)
+    require_one(model, models, "inspect")
+    graph = models[0].graph
     inspection = Inspection(
         name=graph.name,
         digest=graph.digest,

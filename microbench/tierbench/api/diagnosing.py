@@ -27,7 +27,7 @@ from tierbench.errors import InputError
 from tierbench.results import Record, Results
 from tierbench.results.diagnoses import Diagnoses, Diagnosis, Undiagnosed
 from tierbench.results.predictions import Case
-from tierbench.tiers.models import Model, PathLike, load_models
+from tierbench.tiers.models import Model, PathLike, load_models, require_one
 from tierbench.tiers.order import Order, Subject, has_kernel
 from tierbench.tiers.placement import chosen_host
 
@@ -72,8 +72,7 @@ def diagnose(
         models = load_models([model], inputs, dims, precisions, batches)
     else:
         models = [] if device else [each for _, each in phase_models(model, precisions, batches, contexts)]
-    if len({each.spec.model for each in models}) > 1:
-        raise InputError(f"{model}: is several models; diagnose one, such as {models[0].spec.model}")
+    require_one(model, models, "diagnose")
     files = open_output(output, [model, *device_files(device)])
     if device and language:
         devices, _ = read_devices(device, backends, settings.get("threads", ()))

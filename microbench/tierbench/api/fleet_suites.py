@@ -12,7 +12,7 @@ from tierbench.api.settings import Settings
 from tierbench.errors import InputError
 from tierbench.measure.jobs import DataSpec
 from tierbench.tiers.fleet.suite import Job, Shipment, ship_data, ship_model
-from tierbench.tiers.models import ModelChoice, check_sweep, load_models
+from tierbench.tiers.models import ModelChoice, check_sweep, load_models, require_some
 from tierbench.tiers.order import Order
 from tierbench.workload.datasets.idx import labels_beside
 from tierbench.workload.shapes import NamedProblem
@@ -52,8 +52,8 @@ def job_of(suite: str, models: Sequence[ModelChoice], given: dict[str, Any]) -> 
         raise InputError(
             f"{suite} takes {'one' if suite == 'kernels' else 'no'} MODEL; `network` takes several"
         )
-    if suite == "network" and not models:
-        raise InputError("name at least one MODEL: an ONNX file, or a built-in name such as resnet50")
+    if suite == "network":
+        require_some(models)
     problems = _problems(keywords, bool(models)) if suite == "kernels" else []
     data = _data(keywords)
     loaded = load_models(

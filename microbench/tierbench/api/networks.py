@@ -19,7 +19,15 @@ from tierbench.results import Cache, Results
 from tierbench.runtimes import LIBRARIES
 from tierbench.runtimes.loadgen import SCENARIOS
 from tierbench.tiers.libraries import installed
-from tierbench.tiers.models import Model, ModelChoice, PathLike, load_models, with_data, with_quantized
+from tierbench.tiers.models import (
+    Model,
+    ModelChoice,
+    PathLike,
+    load_models,
+    require_some,
+    with_data,
+    with_quantized,
+)
 from tierbench.tiers.order import Order, subjects
 from tierbench.workload.shapes import NamedProblem
 from tierbench.workload.trained import FAMILY, TEST_DATA, TRAINED_NAMES
@@ -59,7 +67,8 @@ def layers(
 
     `models`, `backends` and the budget are as for `network`.
     """
-    loaded = load_models(_some(models), inputs, dims, precisions, batches)
+    require_some(models)
+    loaded = load_models(models, inputs, dims, precisions, batches)
     order = Order(
         backends=backends or with_pytorch(runtimes(), loaded),
         models=loaded,
@@ -114,7 +123,8 @@ def network(
         **budget(budget_seconds, _BUDGET_SECONDS, _NETWORK_ROUNDS),
         **checked(settings),
     )
-    loaded = load_models(_some(models), inputs, dims, precisions, batches)
+    require_some(models)
+    loaded = load_models(models, inputs, dims, precisions, batches)
     loaded = _scored(loaded, data, labels, preprocessing, limit)
     with tempfile.TemporaryDirectory(prefix="tierbench-") as folder:
         if quantize or save_quantized:
@@ -185,12 +195,6 @@ def _guests() -> list[str]:
 
 def runtimes() -> list[str]:
     return ["native", *filter(installed, LIBRARIES)]
-
-
-def _some(models: Sequence[ModelChoice]) -> Sequence[ModelChoice]:
-    if not models:
-        raise InputError("name at least one MODEL: an ONNX file, or a built-in name such as resnet50")
-    return models
 
 
 def _scored(

@@ -16,7 +16,7 @@ from tierbench.errors import InputError
 from tierbench.results import Results, read_results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet
 from tierbench.results.predictions import Arrangement, Predictions
-from tierbench.tiers.models import ModelChoice, PathLike, load_models
+from tierbench.tiers.models import ModelChoice, PathLike, load_models, require_some
 from tierbench.tiers.placement import ThreadCount
 from tierbench_kernels.backends.fpga.selector import Overlay, parse_selector
 from tierbench_kernels.registry import MAX_THREADS
@@ -48,8 +48,7 @@ def predict(
     A language model's config.json gives `generations`: the time to the first token, the decode rate and the
     memory, for each of `contexts`. With `dims`, it is one pass, and is predicted like any other network.
     """
-    if not models:
-        raise InputError("name at least one MODEL: an ONNX file, or a built-in name such as resnet50")
+    require_some(models)
     devices, _ = read_devices(device, backends, threads)
     language = language_choices(models, contexts, inputs, dims)
     networks = [model for model in models if model not in language]

@@ -14,7 +14,7 @@ from tierbench.measure.rounds import Progress
 from tierbench.results.boards import find_board
 from tierbench.results.sweeps import Board, Resources, Sweep, SweptDesign
 from tierbench.tiers.design_space import Candidate, Variant, candidates, variants
-from tierbench.tiers.models import PathLike, load_models
+from tierbench.tiers.models import PathLike, load_models, require_one
 from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.backends.fpga import registers
 from tierbench_kernels.backends.fpga.cells import Usage
@@ -59,10 +59,9 @@ def sweep(
         raise InputError(f"--timeout must be above 0, not {timeout_seconds:g}")
     if output is not None and Path(output).suffix.lower() not in _SUFFIXES:
         raise InputError(f"{output}: give -o a name that ends in .json, .html, .png or .svg")
-    loaded, *others = load_models([model], inputs, dims, batches=[] if batch is None else [batch])
-    if others:
-        raise InputError(f"{model}: is several models; sweep one, such as {loaded.spec.model}")
-    versions = variants(loaded, precisions)
+    models = load_models([model], inputs, dims, batches=[] if batch is None else [batch])
+    require_one(model, models, "sweep")
+    versions = variants(models[0], precisions)
     files = open_output(output, [model])
     try:
         yosys = find_yosys(timeout_seconds)
@@ -81,7 +80,7 @@ def sweep(
         raise InputError(f"{error}; they are cached, so run it again, or raise --timeout") from error
     except (UnavailableError, SynthesisError) as error:
         raise InputError(f"sweep: {error}") from error
-    graph = loaded.graph
+    graph = models[0].graph
     found = Sweep(
         model=graph.name,
         digest=graph.digest,

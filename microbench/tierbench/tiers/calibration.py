@@ -25,6 +25,7 @@ from tierbench.tiers.models import Model
 from tierbench.tiers.order import Order
 from tierbench.tiers.placement import cpu_set
 from tierbench.tiers.runs import Run, plan_run
+from tierbench.wording import plural
 from tierbench.workload.generic import QUANTIZED_FAMILIES, family_of, generic_names
 from tierbench.workload.spec import ModelSpec
 
@@ -47,8 +48,8 @@ class Sitting(NamedTuple):
     def label(self) -> str:
         if name := self.entrant.accelerator_name:
             return f"{self.entrant.target.spec} {self.precision} on {name}"
-        threads = self.entrant.target.threads
-        return f"{self.entrant.target.spec} {self.precision} on {threads} thread{'s' * (threads > 1)}"
+        threads = plural(self.entrant.target.threads, "thread")
+        return f"{self.entrant.target.spec} {self.precision} on {threads}"
 
 
 class Calibration:

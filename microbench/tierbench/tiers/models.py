@@ -59,6 +59,17 @@ class Model:
         return self.graph.precision
 
 
+def require_some(models: Sequence[object]) -> None:
+    if not models:
+        raise InputError("name at least one MODEL: an ONNX file, or a built-in name such as resnet50")
+
+
+def require_one(given: object, models: Sequence[Model], verb: str) -> None:
+    """A family's name stands for several."""
+    if len({each.spec.model for each in models}) > 1:
+        raise InputError(f"{given}: is several models; {verb} one, such as {models[0].spec.model}")
+
+
 def check_sweep(precisions: Iterable[str], batches: Iterable[int]) -> None:
     for name in precisions:
         if name not in PRECISIONS:

@@ -40,9 +40,7 @@ class Order:
     subjects: Sequence[Subject] = ()
     models: Sequence[Model] = ()  # whose kernels are timed
     runs: Sequence[Model] = ()  # that run whole; one that is in `models` too has its layers timed in place
-    extras: Sequence[
-        Model
-    ] = ()  # that run whole too, but are not worth a new worker to weigh their memory in
+    extras: Sequence[Model] = ()  # that run whole too, but get no new worker to weigh their memory in
     streams: Sequence[int] = ()
     provider: str | None = None
     scenarios: Sequence[str] = ()  # LoadGen's

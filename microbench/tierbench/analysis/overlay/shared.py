@@ -51,9 +51,8 @@ def shared_engine(work: Workload, design: Design, platform: Platform) -> Shared:
 
 def _call(product: Product, found: Estimate, design: Design) -> Call:
     calls, tiling, least = product.calls, tile(product.problem, design), product.least_cycles(design)
-    reloads = (
-        product.problem.weights is not None and not found.resident
-    )  # else it loads activations, if anything
+    # Where it has no weights, what it loads is activations.
+    reloads = product.problem.weights is not None and not found.resident
     return Call(
         product=product,
         cycles=calls * found.cycles,
