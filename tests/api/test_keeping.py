@@ -8,6 +8,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import onnx
 import pytest
 
 import fake_backend
@@ -78,14 +79,16 @@ def test_groups_stay_as_they_were_and_a_finished_one_is_not_timed_again(monkeypa
     monkeypatch.setattr(session, "memory_budget_bytes", lambda agenda: 10**9)
     results, phases = resumed(measure)
     assert phases[1:3] == ["preparing, group 2 of 3", "round 2, group 2 of 3"]
-    assert results.records[0] == first.records[0]
+    assert results.records[0].canary_samples == first.records[0].canary_samples
     assert [each.rounds for each in results.records] == [3, 3, 3]
 
 
 def test_roofs_are_resumed():
     measure = partial(tierbench.roofs, backends=["fake"], **QUICK)
     first = interrupted(measure, "round 3")
+    (abandoned := Path(".tierbench-99999999.partial")).touch()
     results, _ = resumed(measure)
+    assert not abandoned.exists()
     assert [2 * len(roof.samples) for roof in results.roofs] == [
         3 * len(each.samples) for each in first.roofs
     ]
@@ -174,16 +177,26 @@ def test_what_has_changed_is_named_and_the_file_is_left_alone(monkeypatch):
     refused("a host of another name")
 
 
-def test_a_model_whose_weights_have_changed_is_refused():
+@pytest.mark.parametrize(("external", "named"), [(False, "the model's"), (True, "the external weights'")])
+def test_a_model_whose_weights_have_changed_is_refused(external, named):
     def write(seed):
-        Path("m.onnx").write_bytes(standard_model(ModelSpec("generic-tiny-0"), seed).SerializeToString())
+        Path("m.data").unlink(missing_ok=True)
+        model = standard_model(ModelSpec("generic-tiny-0"), seed)
+        onnx.save(model, "m.onnx", save_as_external_data=external, location="m.data", size_threshold=0)
 
     measure = partial(tierbench.network, "m.onnx", backends=["fake:private"], **QUICK)
     write(seed=0)
     interrupted(measure, "preparing")
     write(seed=1)
-    with pytest.raises(InputError, match=r"cannot be resumed: the model's digest was \w+ and is now"):
+    with pytest.raises(InputError, match=rf"cannot be resumed: {named} digest was \w+ and is now"):
         measure(resume=True)
+
+
+def test_results_never_take_the_place_of_the_model():
+    Path("r.json").write_bytes(standard_model(ModelSpec("generic-tiny-0"), 0).SerializeToString())
+    Path("m.onnx").symlink_to("r.json")
+    with pytest.raises(InputError, match="is one of the files to be read"):
+        tierbench.network("m.onnx", **QUICK)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from fake_backend import CURSED_M
 from tierbench.cli import main
 from tierbench.results import read_results
 
-ENDLESS = "--threads 1 --budget 600 -o r.json"
+ENDLESS = "--precision fp32 --threads 1 --budget 600 -o r.json"
 KERNELS = "kernels --gemm 8x8x8 --threads 1"
 
 
@@ -83,7 +83,7 @@ def end(command, number):
     ("number", "status", "words"),
     [
         (signal.SIGINT, 130, "kernels --gemm 8x8x8 --backend fake:compiling,fake:compiling-too"),
-        (signal.SIGTERM, 143, "network mlp --backend native"),
+        (signal.SIGTERM, 143, "network generic-tiny-0 --backend fake:private"),
         (signal.SIGKILL, -9, "roofs --backend fake:compiling,fake:compiling-too"),
     ],
 )

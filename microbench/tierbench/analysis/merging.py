@@ -15,8 +15,8 @@ def from_host(results: Results, name: str) -> Results:
         return [entry.model_copy(update={"host_name": name}) for entry in entries]
 
     roofs = {field: marked(getattr(results, field)) for field in ("roofs", "links", "scaling")}
-    fields = {"host_name": name, "records": marked(results.records), "request": {}, "checkpoint": None}
-    return results.model_copy(update={**fields, **roofs})
+    fields = {"host_name": name, "records": marked(results.records), **roofs}
+    return results.model_copy(update={**fields, "request": {}, "checkpoint": None})
 
 
 def merged(parts: Sequence[Results]) -> Results:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from tierbench.api.saving import check_apart
 from tierbench.errors import InputError, UnsavedError
 from tierbench.results import Output, Results, read_results, to_json
 from tierbench.tiers.agenda import Agenda, now
@@ -40,6 +41,13 @@ class Keeper:
     @contextlib.contextmanager
     def keeping(self, command: str, order: Order, precisions: Sequence[str] = ()) -> Iterator[None]:
         """Around a run. A saved one that is to be resumed is read, and refused if anything has changed."""
+        models = [*order.models, *order.runs]
+        data = [each.scoring.data for each in models if each.scoring]
+        files = [each.spec.model for each in models if os.path.isfile(each.spec.model)]  # noqa: PTH113
+        for path in self.paths:  # workers read these as the run goes, so none may be moved aside
+            check_apart(
+                path, [order.meter, *files, *(name for each in data for name in (each.data, each.labels))]
+            )
         try:
             request = request_of(command, order, precisions) if self.paths else {}
             self._fields["request"] = request

@@ -15,11 +15,15 @@ from tierbench.workload.decoders import config_path
 def open_output(output: PathLike | None, sources: Iterable[object]) -> Output | None:
     if output is None:
         return None
+    check_apart(output, sources)
+    return Output(output)
+
+
+def check_apart(output: PathLike, sources: Iterable[object]) -> None:
     paths = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
     read = [os.path.realpath(config_path(path)) for path in paths] + list(map(os.path.realpath, paths))
     if os.path.realpath(output) in read:
         raise InputError(f"{output}: is one of the files to be read; give -o another name")
-    return Output(output)
 
 
 def save(document: Document, output: Output | None) -> None:

@@ -27,7 +27,13 @@ class Output:
 
     def adopt(self) -> None:
         """Take the first file for an earlier write of this same run."""
+        import psutil
+
         self._own[0] = _identity(self.paths[0])
+        for partial in self.paths[0].parent.glob(".tierbench-*.partial"):  # as a kill during a write leaves
+            writer = partial.stem.removeprefix(".tierbench-")
+            if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+                partial.unlink(missing_ok=True)
 
     def write(self, text: str | bytes, index: int = 0) -> None:
         path = self.paths[index]

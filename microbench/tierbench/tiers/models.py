@@ -3,7 +3,6 @@
 import dataclasses
 import filecmp
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tierbench.errors import InputError
 from tierbench.measure.jobs import DataSpec
+from tierbench.results import Output
 from tierbench.workload import BUILTIN_NAMES, retype
 from tierbench.workload.graph import Graph
 from tierbench.workload.models import expand_models
@@ -168,10 +168,12 @@ def with_quantized(models: Sequence[Model], folder: Path, keep: PathLike | None,
 
 def _keep(twin: Path, path: Path) -> None:
     try:
-        if path.exists() and not filecmp.cmp(twin, path, shallow=False):
-            raise InputError(f"--save-quantized {path}: exists already; remove it, or choose another name")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(twin, path)
+        if not path.exists():
+            Output(path).write(twin.read_bytes())
+        elif not filecmp.cmp(twin, path, shallow=False):
+            raise InputError(f"{path}: exists already; remove it, or choose another name")
+    except InputError as error:
+        raise InputError(f"--save-quantized {str(error).replace('another -o', 'another name')}") from error
     except OSError as error:
         raise InputError(f"--save-quantized {path}: cannot be written: {error.strerror}") from error
 

@@ -1,6 +1,8 @@
 """Whether a saved run is the one that is being asked for, on the same machine and software."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from tierbench.measure.cpu_lists import cpu_list_text
 from tierbench.results import BackendEntry, Host, Results
@@ -9,6 +11,7 @@ from tierbench.tiers.checkpoint import ResumeError
 from tierbench.tiers.gather import version
 from tierbench.tiers.order import Order
 from tierbench.tiers.placement import chosen_host
+from tierbench.workload.models import model_path
 
 _MOST_NAMED = 3
 _MEMORY_TOLERANCE = 0.02  # what the kernel keeps for itself varies from boot to boot
@@ -43,6 +46,7 @@ def request_of(command: str, order: Order, precisions: Sequence[str] = ()) -> di
         "--preprocess": [each.preprocessing for each in scorings],
         "the data's digest": [each.dataset.digest for each in scorings],
         "the model's digest": [each.graph.digest[:12] for each in models],
+        "the external weights' digest": _external_digests(dict.fromkeys(each.model for each in specs)),
         "the list of shapes": [f"{len(shapes)} with digest {short_digest(''.join(shapes))}"]
         if shapes
         else [],
@@ -67,6 +71,19 @@ def check_order(earlier: Results, request: Mapping[str, str], order: Order) -> N
 
 def check_backends(earlier: Results, backends: Sequence[BackendEntry]) -> None:
     _check_same(_backend_facts(earlier.backends), _backend_facts(backends))
+
+
+def _external_digests(models: Iterable[str]) -> Iterator[str]:
+    """A graph's digest is of its own file alone."""
+    for path in filter(None, map(model_path, models)):
+        from tierbench.workload.reader.source import external_files
+
+        for store in external_files(path).values():
+            digest = hashlib.sha256()
+            with store.open("rb") as file:
+                for piece in iter(partial(file.read, 2**20), b""):
+                    digest.update(piece)
+            yield digest.hexdigest()[:12]
 
 
 def _host_facts(host: Host) -> dict[str, str]:

@@ -77,7 +77,8 @@ class Ledger:
             return sound and any(duty.is_open_to(member) for duty in self.duties)
 
     def keep(self, attempt: Attempt, results: Results) -> None:
-        if not (results.complete or any(each.samples for each in (*results.records, *results.roofs))):
+        timed = any(each.samples for each in results.records) or any(each.samples for each in results.roofs)
+        if not (timed or results.complete):
             return  # the save that precedes the first round
         attempt.results = from_host(results, attempt.member.name)
         if so_far := self.results_of(attempt.member):

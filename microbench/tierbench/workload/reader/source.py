@@ -77,3 +77,10 @@ def read_source(path: Path) -> Source:
         model.opset_import.add(version=_ASSUMED_OPSET)
         notes += (f"the model names no opset of ONNX, so {_ASSUMED_OPSET} is assumed",)
     return Source(path.stem, str(path), model, digest, notes)
+
+
+def external_files(path: Path) -> dict[str, Path]:
+    """Those that are present of the files that hold a model's weights, by the names that it gives them."""
+    external, tensors = ExternalData(path), stored_tensors(parse_file(path)[0])
+    named = {each.value for tensor in tensors for each in tensor.external_data if each.key == "location"}
+    return {location: store for location in sorted(named) if (store := external.find(location))}
