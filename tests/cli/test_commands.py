@@ -175,7 +175,7 @@ def test_roofs_cover_every_precision_and_main_memory(document):
     assert {roof["name"] for roof in roofs if roof["work_per_second"]} >= {*PRECISIONS, "DRAM"}
 
 
-def test_inspect_and_backends(document, capfd):
+def test_inspect(document):
     single, double = document("inspect", "cnv"), document("inspect", "cnv", "--batch", "2")
     assert (double["macs"], double["weights"], double["uncounted"]) == (
         2 * single["macs"],
