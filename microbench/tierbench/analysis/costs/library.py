@@ -29,6 +29,13 @@ class Node:
     layout: str
     absorbed: list[Layer] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # of the graph's layers
+    closed: bool = False  # it has absorbed an activation, behind which nothing linear can go
+    has_residual: bool = False
+
+    def absorb(self, layer: Layer) -> None:
+        self.absorbed.append(layer)
+        self.closed |= layer_class(layer) in ("activation", "transcendental")
+        self.has_residual |= len(layer.inputs) > 1
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ class Network:
                 waiting = []
                 steps.append(host)
             elif host:
-                host.absorbed.append(layer)
+                host.absorb(layer)
             (host.names if host else waiting).extend(names)
             makers |= {value.name: host for value in layer.outputs if host}
         bring(self.graph.outputs, "")
@@ -94,7 +101,7 @@ class Network:
 
         def fitness(value: Value) -> tuple[bool, bool]:
             node = makers[value.name]
-            return len(self.readers[value.name]) == 1 and node.lead.kind in PRODUCT_KINDS, not _closed(node)
+            return len(self.readers[value.name]) == 1 and node.lead.kind in PRODUCT_KINDS, not node.closed
 
         return makers[max(made, key=fitness).name] if made else None
 
@@ -115,13 +122,13 @@ class Network:
             last = (host.absorbed or [host.lead])[-1] if host else None
             private = last and all(len(self.readers[value.name]) == 1 for value in last.outputs)
             lead = host.lead.operator if host and private else ""
-            opened = host and private and not _closed(host)
+            opened = host and private and not host.closed
             facts |= {
                 "sole reader of": lead,
                 "could be an epilogue": int(bool(opened and host and host.lead.macs)),
                 "could be an epilogue of": host.path if opened and host else "",
                 "operands": _operands(layer),
-                "after a residual": int(bool(host and any(len(each.inputs) > 1 for each in host.absorbed))),
+                "after a residual": int(bool(host and host.has_residual)),
                 "follows": last.operator if last else "",
                 "follows two tensors": int(bool(last and len(last.inputs) > 1)),
             }
@@ -142,11 +149,6 @@ def chooser(rules: Rules) -> Chooser:
         return ABSORBED if joins else ""
 
     return choose
-
-
-def _closed(node: Node) -> bool:
-    """Whether it has absorbed an activation, behind which nothing linear can go."""
-    return any(layer_class(layer) in ("activation", "transcendental") for layer in node.absorbed)
 
 
 def _operands(layer: Layer) -> str:
