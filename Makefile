@@ -92,7 +92,7 @@ test-full:
 	TIERBENCH_MAY_SKIP="$(MAY_SKIP)" $(MAKE) --keep-going EXTRAS=$(EVERY_EXTRA) $(PARTS)
 
 test-fuzz: $(DEV)
-	TIERBENCH_FUZZ_CASES=3000 $(BIN)/pytest -q tests/readers/test_fuzz.py
+	TIERBENCH_FUZZ_CASES=3000 $(BIN)/pytest -q tests/readers/test_fuzz.py tests/workload/test_fuzz.py
 
 test-packages: $(DEV)
 	$(BIN)/pytest --verbose --durations 0 tests/installs.py $(ARGS)

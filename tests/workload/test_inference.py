@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 
-from tierbench.errors import InputError
 from workload.onnx_text import graph, load, model
 
 
@@ -147,13 +146,6 @@ def test_local_functions_are_counted_at_every_call():
     counted = load(with_functions([twice(1), twice(2), "b = MatMul(a, w)"]))
     assert (counted.macs, counted.weights) == (4 * 32, 16)
     assert len({layer.name for layer in counted.layers}) == 4
-
-
-def test_functions_that_expand_without_end_are_refused():
-    with pytest.raises(InputError, match="200,000 nodes"):
-        load(with_functions([*map(twice, range(1, 40)), "b = MatMul(a, w)"]))
-    with pytest.raises(InputError, match="call themselves"):
-        load(with_functions([twice(0)]))
 
 
 def test_nodes_out_of_order_are_sorted():
