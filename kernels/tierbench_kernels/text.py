@@ -1,6 +1,7 @@
 """Text and TOML as people save them. Every file that tierbench reads as text is decoded here."""
 
 import json
+import re
 import sys
 from typing import Any
 
@@ -27,6 +28,7 @@ def decode(content: bytes) -> str:
 
 def parse_toml(text: str) -> dict[str, Any]:
     """Bad text is a ValueError."""
+    text = re.sub(r"(?m)^```\w*$", "", text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a page
     for number, line in enumerate(text.split("\n"), 1):
         # tomllib's time and memory grow with the square of a dotted key's length.
         if line.count(".") > MAX_DEPTH and not line.lstrip().startswith("#"):

@@ -1,4 +1,4 @@
-"""Opening the files that users name, and reading them as text, JSON or TOML within a limit."""
+"""Opening the files that users name, and reading them as text or JSON within a limit."""
 
 import json
 import stat
@@ -10,9 +10,8 @@ from typing import Any, BinaryIO
 from pydantic_core import from_json
 
 from tierbench.errors import InputError
-from tierbench_kernels.text import TOO_DEEP, check_depth, decode, parse_toml
+from tierbench_kernels.text import TOO_DEEP, check_depth, decode
 
-MAX_TOML_BYTES = 2**18
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip, as .xlsx is; .xls; gzip
 
 
@@ -67,11 +66,3 @@ def read_json(path: Path, what: str, limit_bytes: int) -> Any:
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     return document
-
-
-def read_toml(path: Path, what: str) -> dict[str, Any]:
-    text = read_text(path, what, MAX_TOML_BYTES)
-    try:
-        return parse_toml(text)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None

@@ -100,5 +100,5 @@ def test_a_file_as_people_save_it(tmp_path, text, encoding):
     ],
 )
 def test_a_bad_file_says_what_to_do(tmp_path, text, message):
-    with pytest.raises(InputError, match=f"my.toml: .*{message}"):
+    with pytest.raises(InputError, match=f"my.toml.*{message}"):
         read(tmp_path, text)

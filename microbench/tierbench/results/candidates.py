@@ -7,10 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tierbench.reading import read_toml
 from tierbench.results.catalogue import plain_name
 from tierbench.results.scorecards import CRITERIA, HIGHEST, LOWEST, TITLES, Candidate, Cell, Subject
-from tierbench.results.toml_tables import known, suggestion, typed
+from tierbench.results.toml_tables import known, read_toml, suggestion, typed
 
 CLASSES = ("cpu", "gpu", "fpga", "asic")
 SYNONYMS = {title: key for key, title in TITLES.items()} | {"license": "licence"}
@@ -20,11 +19,11 @@ _CELL_KEYS = ("score", "values", "partial", "note", "source", "date", "basis")
 
 @cache
 def shipped(subject: Subject) -> tuple[Candidate, ...]:
-    paths = sorted(Path(__file__).with_name(_FOLDERS[subject]).glob("*.toml"))
-    return tuple(
-        read_candidate(path.stem, read_toml(path, "a candidate's file"), CRITERIA[subject], path.stem)
-        for path in paths
-    )
+    def read(path: Path) -> Candidate:
+        name = path.stem
+        return read_toml(path, "a candidate", lambda top: read_candidate(name, top, CRITERIA[subject], name))
+
+    return tuple(map(read, sorted(Path(__file__).with_name(_FOLDERS[subject]).glob("*.toml"))))
 
 
 def is_called(candidate: Candidate, name: str) -> bool:

@@ -6,10 +6,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from tierbench.errors import InputError
-from tierbench.reading import read_toml
 from tierbench.results.datasheets import ARITHMETICS, Datasheet, DeviceKind, Fact
-from tierbench.results.toml_tables import known, suggestion, typed
+from tierbench.results.toml_tables import SpellingError, known, read_toml, suggestion, typed
 
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _BYTES = {f"{prefix}b": size for prefix, size in _PREFIXES.items()} | {
@@ -31,15 +29,11 @@ _QUANTITIES = {
     "power": ({"mw": 1e-3, "w": 1.0, "watt": 1.0, "watts": 1.0, "kw": 1e3}, "15 W"),
 }
 _KEYS = ("name", "title", "aliases", "kind", "dataflow", "source", "sources", "peak", *_QUANTITIES)
-_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?) *([A-Za-z/ ]+)", re.ASCII)
+_QUANTITY = re.compile(r"((?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][+-]?\d{1,2})?) *([A-Za-z/ ]+)", re.ASCII)
 
 
 def read_datasheet(path: Path) -> Datasheet:
-    document = read_toml(path, "a device's TOML file")
-    try:
-        return _datasheet(document, path)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
+    return read_toml(path, "a device's TOML file", lambda document: _datasheet(document, path))
 
 
 def _datasheet(document: Mapping[str, Any], path: Path) -> Datasheet:
@@ -85,15 +79,20 @@ def _hint(given: str, keys: Collection[str]) -> str:
 
 
 def _quantity(place: str, given: object, units: Mapping[str, float], example: str) -> float:
-    match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(given)).strip())
-    unit = match[2].replace(" ", "") if match else ""
-    if match is None or unit.lower() not in units:
-        raise ValueError(
-            f'{place} is {str(given)[:40]!r}; give a number with no commas and its unit, as in "{example}"'
+    def fault(cause: str) -> SpellingError:
+        return SpellingError(f"{place} is {str(given)[:40]!r}{cause}", str(given))
+
+    match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(given)[:200]).strip())
+    digits, unit = (match[1], match[2].replace(" ", "")) if match else ("", "")
+    if unit.lower() not in units:
+        raise fault(f'; give a number with no commas and its unit, as in "{example}"')
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits):
+        raise fault(
+            f", which may be {digits.replace(',', '.')} or {digits.replace(',', '')}; write it with no commas"
         )
     if re.fullmatch(r"[KMGTP]i?b(/s|/sec|ps)?", unit):
-        raise ValueError(f"{place} is in {unit}, which may be bits or bytes; write B for bytes, or bit")
-    value = float(match[1]) * units[unit.lower()]
+        raise fault(f", and {unit} may be bits or bytes; write B for bytes, or bit")
+    value = float(digits.replace(",", ".")) * units[unit.lower()]
     if not 1e-6 <= value <= 1e24:
-        raise ValueError(f"{place} is {str(given)[:40]!r}, which no device has; leave out what is unknown")
+        raise fault(", which no device has; leave out what is unknown")
     return value

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tierbench.errors import InputError
-from tierbench.reading import read_toml
 from tierbench.results.candidates import SYNONYMS, number, read_candidate, score, table, words
 from tierbench.results.scorecards import CRITERIA, TITLES, Candidate, Requirement, Subject
-from tierbench.results.toml_tables import known, suggestion
+from tierbench.results.toml_tables import known, read_toml, suggestion
 
 MAX_CANDIDATES = 200
 TEMPLATE = Path(__file__).with_name("criteria.toml")
@@ -32,11 +30,7 @@ class Criteria:
 
 
 def read_criteria(path: Path) -> Criteria:
-    document = read_toml(path, "a TOML file such as `tierbench scorecard --template` prints")
-    try:
-        return _criteria(document)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
+    return read_toml(path, "a TOML file such as `tierbench scorecard --template` prints", _criteria)
 
 
 def _criteria(document: Mapping[str, Any]) -> Criteria:

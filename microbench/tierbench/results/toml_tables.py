@@ -3,7 +3,36 @@
 import difflib
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tierbench.errors import InputError
+from tierbench.reading import read_text
+from tierbench_kernels.text import parse_toml
+
+MAX_FILE_BYTES = 2**18
+_Read = TypeVar("_Read")
+
+
+class SpellingError(ValueError):
+    """A fault in a key or a value, which can be found again by how it is spelt."""
+
+    def __init__(self, cause: str, spelling: str) -> None:
+        super().__init__(cause)
+        self.spelling = spelling
+
+
+def read_toml(path: Path, what: str, interpret: Callable[[Mapping[str, Any]], _Read]) -> _Read:
+    """`interpret` raises ValueError for a fault. tomllib keeps no lines, so that fault's is searched for."""
+    text = read_text(path, what, MAX_FILE_BYTES)
+    try:
+        return interpret(parse_toml(text))
+    except SpellingError as error:
+        pattern = re.compile(rf"(?<![\w.,]){re.escape(error.spelling[:200])}(?!\w)")
+        lines = [n for n, line in enumerate(text.split("\n"), 1) if pattern.search(line.partition("#")[0])]
+        raise InputError(f"{path}{f', line {lines[0]}' if len(lines) == 1 else ''}: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def suggestion(given: str, keys: Collection[str]) -> str:
@@ -26,9 +55,11 @@ def known(
         plain = re.sub("[ _-]", "", given.lower())
         key = spellings.get(plain) or spellings.get(plain.removesuffix("s"))
         if key is None:
-            raise ValueError(f"unknown key {given[:40]!r}{place}; {hint(given.lower(), keys)}")
+            raise SpellingError(
+                f"unknown key {given[:40]!r}{place}; {hint(given[:200].lower(), keys)}", given
+            )
         if key in found:
-            raise ValueError(f"{key} is given twice{place}; keep one")
+            raise SpellingError(f"{key} is given twice{place}; keep one", given)
         found[key] = value
     return found
 

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tierbench.workload.table import Row
 
@@ -12,15 +13,26 @@ _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # its mark may group thousa
 _SPACERS = str.maketrans("", "", "'\u2019_ ")
 
 
+def with_units(rows: Sequence[Row]) -> Sequence[Row]:
+    """In a table of figures, a first row without a digit holds units. They pass to the rows below it."""
+    if len(rows) < 2 or re.search(r"\d", "".join(rows[0].cells.values())):
+        return rows
+    words = {
+        column: unicodedata.normalize("NFKC", cell).strip("()[] ") for column, cell in rows[0].cells.items()
+    }
+    units = {column: word for column, word in words.items() if word.isalpha()}
+    return [replace(row, units=units) for row in rows[1:]]
+
+
 def read_decimals(rows: Sequence[Row], column: str) -> list[tuple[float, str]]:
-    """Each row's number, with the unit that follows it in the cell, if any."""
+    """Each row's number, with the unit that follows it in the cell or heads its column, if any."""
     cells = []
     for row in rows:
         text = unicodedata.normalize("NFKC", row.text(column)).replace("\u2212", "-")
         match = _CELL.fullmatch(text) if len(text) <= 60 else None
         if match is None:
             raise row.error(f"{column} is {text[:40]!r}, which is not a number")
-        cells.append((match[1].translate(_SPACERS), match[2]))
+        cells.append((match[1].translate(_SPACERS), match[2] or row.units.get(column, "")))
     point = _decimal_point(rows, column, [digits for digits, _ in cells])
     return [
         (_number(row, column, digits, point), unit) for row, (digits, unit) in zip(rows, cells, strict=True)

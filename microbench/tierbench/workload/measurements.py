@@ -12,7 +12,7 @@ from tierbench.results.catalogue import plain_name
 from tierbench.results.datasheets import ARITHMETICS
 from tierbench.workload.arithmetic import main_precision
 from tierbench.workload.builtin import BUILTIN_NAMES
-from tierbench.workload.decimals import read_decimals
+from tierbench.workload.decimals import read_decimals, with_units
 from tierbench.workload.graph import Graph
 from tierbench.workload.models import load_model
 from tierbench.workload.table import Row
@@ -83,6 +83,7 @@ def is_header(names: Collection[str]) -> bool:
 
 def read_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
     """The rows' measurements, and notes on what was not used."""
+    rows = with_units(rows)
     path, columns, units, unused = rows[0].path, dict[str, str](), dict[str, str](), []
     for header in sorted(filter(None, rows[0].columns)):
         if (meaning := header_meaning(header)) is None:

@@ -10,7 +10,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 
@@ -18,8 +19,9 @@ from tierbench.errors import InputError
 from tierbench.reading import read_text
 
 MAX_FILE_BYTES = 16 * 2**20
+MAX_LOG_BYTES = 256 * 2**20
 MAX_ROWS = 100_000
-_MAX_LINES = 2**20  # empty ones included: a spreadsheet may save all of its rows
+MAX_LINES = 2**20  # empty ones included: a spreadsheet may save all of its rows
 _HEAD_CHARACTERS = 2**16  # the header must be within these
 _SEPARATORS = ",;\t| "
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
@@ -36,6 +38,7 @@ class Row:
     separator: str
     columns: frozenset[str]  # the headers, in lower case with underscores
     cells: Mapping[str, str]
+    units: Mapping[str, str] = field(default_factory=dict)  # by column, from a row under the header
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.path}, line {self.line}: {cause}")
@@ -64,11 +67,19 @@ class Row:
 
 
 def read_table(
-    path: Path, is_header: Callable[[Collection[str]], bool], expected: str, optional: bool = False
+    path: Path,
+    is_header: Callable[[Collection[str]], bool],
+    expected: str,
+    optional: bool = False,
+    newest: bool = False,
 ) -> list[Row]:
-    """The rows under the first one whose names satisfy `is_header`. `expected` describes that to the user."""
-    text = read_text(path, "a CSV file", MAX_FILE_BYTES)
-    if text.count("\n") > _MAX_LINES:
+    """The rows under the first one whose names satisfy `is_header`. `expected` describes that to the user.
+
+    A log may have grown for days. Of that, `newest` takes as many of the last rows as the limits allow.
+    """
+    text = read_text(path, "a CSV file", MAX_LOG_BYTES if newest else MAX_FILE_BYTES)
+    start = _start_of_newest(text) if newest else 0
+    if text.count("\n", start) > MAX_LINES:
         raise InputError(f"{path}: the limit is {MAX_ROWS:,} rows; split the file")
     found = _find_header(path, text[:_HEAD_CHARACTERS], is_header)
     if found is None:
@@ -80,7 +91,7 @@ def read_table(
     columns, width = frozenset(names), len(names)
 
     rows: list[Row] = []
-    for line, cells in _records(path, text, separator):
+    for line, cells in _records(path, text[start:], separator, text.count("\n", 0, start)):
         if line <= header_line or cells == header:  # files that were joined repeat their header
             continue
         row = Row(path, line, separator, columns, dict(zip(names, cells, strict=False)))
@@ -98,29 +109,41 @@ def read_table(
     return rows
 
 
+def _start_of_newest(text: str) -> int:
+    start, earliest = len(text), max(0, len(text) - MAX_FILE_BYTES)
+    for _ in range(MAX_ROWS):
+        if (before := text.rfind("\n", earliest, start)) < 0:
+            return start + 1 if earliest else 0
+        start = before
+    return start + 1
+
+
 def _find_header(
     path: Path, head: str, is_header: Callable[[Collection[str]], bool]
 ) -> tuple[str, int, list[str]] | None:
     """The separator that shows a header, with that header's line and cells."""
     for separator in _SEPARATORS:
-        for line, cells in _records(path, head, separator):
-            if is_header(_names(cells)):
-                return separator, line, cells
+        with suppress(InputError):  # the separator may be wrong, or the head may end inside quotes
+            for line, cells in _records(path, head, separator):
+                if is_header(_names(cells)):
+                    return separator, line, cells
     return None
 
 
-def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, text: str, separator: str, lines_before: int = 0) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds anything but a comment, with its line number and no empty cells at its end."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    line = 1
+    line = lines_before + 1
     try:
         for record in reader:
-            cells = [" ".join(cell.split()) for cell in record]
+            if record and "\n" in record[-1].strip() and text.endswith(record[-1]):
+                raise csv.Error("a cell runs on to the end of the file")
+            cells = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in record]
             while cells and not cells[-1]:
                 cells.pop()
             if cells and not _is_comment(cells):
                 yield line, cells
-            line = reader.line_num + 1
+            line = lines_before + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}; look for a quote that is not closed") from None
 

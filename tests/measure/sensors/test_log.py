@@ -109,7 +109,7 @@ def test_a_log_that_goes_bad_does_not_lose_the_run(tmp_path):
     [
         ("time,temperature", lambda s: f"{unix(s)},5", "found no header row"),
         ("time,power", lambda s: f"{unix(s)},5", r"line 2: power has no unit"),
-        ("time,power", lambda s: f"{unix(s)},5 V", "not in a unit of power"),
+        ("time,power", lambda s: f"{unix(s)},5 V", "not a unit of power"),
         ("time,cpu (W),gpu (W)", lambda s: f"{unix(s)},5,6", "both .* give power"),
         ("time,watts", lambda s: f"{s},5", "line 2: .* no wall-clock time"),
         ("time,watts", lambda s: f"{stamp(s, '%H:%M:%S')},5", "line 2: .* not a date with a time"),

@@ -11,7 +11,7 @@ from pathlib import Path
 from tierbench.errors import InputError
 from tierbench.measure.sensors.log_times import read_times, time_columns
 from tierbench.measure.sensors.meter import Series
-from tierbench.workload.decimals import read_decimals
+from tierbench.workload.decimals import read_decimals, with_units
 from tierbench.workload.table import Row, read_table
 
 _EXPECTED = "a time column, and watts, volts and amps, or energy, such as `time,power (W)`"
@@ -35,13 +35,12 @@ class Log:
 
 
 def read_log(path: Path, now: float) -> Log:
-    rows = read_table(path, _is_header, _EXPECTED)[:-1]  # the last may be half written
+    rows = with_units(read_table(path, _is_header, _EXPECTED, newest=True))
+    rows = rows[:-1]  # the last may be half written
     if len(rows) < 2:
         raise InputError(f"{path}: there are too few rows to tell their rate; let the logger run for longer")
     quantities = _usable(rows[0].columns)
     columns = [_only(rows[0], quantity) for quantity in quantities]
-    if not re.search(r"\d", "".join(rows[0].cells.values())):  # a row of units
-        rows = rows[1:]
     rows = [row for row in rows if not any(row.text(column).lower() in _MISSED for column in columns)]
     if not rows:
         raise InputError(f"{path}: column {columns[0]!r} is empty; check the logger")
@@ -91,7 +90,7 @@ def _values(rows: Sequence[Row], column: str, quantity: str) -> list[float]:
     for row, (number, unit) in zip(rows, read_decimals(rows, column), strict=True):
         scale = _scale("".join(_words(unit)), quantity) if unit else header_scale
         if scale is None and unit:
-            raise row.error(f"{column} is {row.text(column)[:40]!r}, which is not in a unit of {quantity}")
+            raise row.error(f"{column} is in {unit[:40]!r}, which is not a unit of {quantity}")
         if scale is None:
             example = "Wh" if quantity == "energy" else next(iter(_QUANTITIES[quantity][1])).upper()
             raise row.error(f"{column} has no unit; put one in its header, as in `{quantity} ({example})`")

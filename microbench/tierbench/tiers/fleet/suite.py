@@ -11,6 +11,7 @@ from typing import Any
 
 from tierbench.errors import InputError
 from tierbench.wording import listing
+from tierbench.workload.datasets.folders import files_in
 from tierbench.workload.decoders import config_path, read_architecture
 from tierbench.workload.models import model_path, names_config
 from tierbench.workload.shapes import NamedProblem
@@ -105,19 +106,14 @@ def ship_model(model: str, retyped: str | None, place: str) -> Shipment:
         return Shipment(str(there), {str(there): config_path(model)}, retyped)
     if model in TRAINED_NAMES or (path := model_path(model)) is None:
         return Shipment(model, retyped=retyped)
-    from tierbench.workload.reader.external import ExternalData, stored_tensors
-    from tierbench.workload.reader.source import parse_file
+    from tierbench.workload.reader.source import external_files
 
-    there, external = _there(path, place), ExternalData(path)
+    there = _there(path, place)
     files = {str(there): path}
-    tensors = stored_tensors(parse_file(path)[0])
-    for location in {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}:
-        if store := external.find(location):
-            if not _is_below(Path(location)):
-                raise InputError(
-                    f"{path}: its weights in {location!r} cannot travel; name them from its folder"
-                )
-            files[str(there.parent / location)] = store
+    for location, store in external_files(path).items():
+        if not _is_below(Path(location)):
+            raise InputError(f"{path}: its weights in {location!r} cannot travel; name them from its folder")
+        files[str(there.parent / location)] = store
     return Shipment(str(there) if there.suffix else f"./{there}", files, retyped)
 
 
@@ -129,10 +125,8 @@ def ship_data(given: str, place: str) -> Shipment:
     there = _there(path, place)
     if not path.is_dir():
         return Shipment(str(there), {str(there): path})
-    inside = (Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
-    return Shipment(
-        str(there), {str(there / each.relative_to(path)): each for each in inside if each.is_file()}
-    )
+    inside = (each for each in files_in(path) if (path / each).is_file())
+    return Shipment(str(there), {str(there / each): path / each for each in inside})
 
 
 def _there(path: Path, place: str) -> Path:

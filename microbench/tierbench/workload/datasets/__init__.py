@@ -14,7 +14,7 @@ from tierbench.workload.datasets import archives, folders, idx
 from tierbench.workload.datasets.arrays import ReadyArrays
 from tierbench.workload.datasets.dataset import Batch, Dataset, Samples
 from tierbench.workload.datasets.images import ImageArray, ImageFiles
-from tierbench.workload.datasets.labels import Labels, array_labels, read_labels
+from tierbench.workload.datasets.labels import MAX_INPUTS, Labels, array_labels, read_labels
 from tierbench.workload.datasets.preprocessing import PREPROCESSINGS
 
 __all__ = ["PREPROCESSINGS", "Batch", "Dataset", "load_dataset"]
@@ -42,6 +42,8 @@ def load_dataset(
         samples, found = _read(path, str(data), None if labels is None else Path(labels), preprocessing)
     except OSError as error:
         raise InputError(f"{error.filename or path}: cannot be read: {error.strerror}") from None
+    if samples.count > MAX_INPUTS:
+        raise InputError(f"{data}: the limit is {MAX_INPUTS:,} inputs; give a part of the data")
     if found is not None and len(found.values) != samples.count:
         raise InputError(
             f"{found.source} has {len(found.values):,} labels, but {data} has {samples.count:,} inputs; "

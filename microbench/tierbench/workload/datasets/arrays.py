@@ -86,9 +86,11 @@ def _misfit(array: Array, feed: Feed) -> str | None:
     if array.dtype.kind not in "biuf" or whole != wants_whole:
         fix = ", or choose a preprocessing if they are pixels" if array.dtype == np.uint8 else ""
         return f"holds {array.dtype}, but {takes} {feed.dtype}; save it as that{fix}"
-    if whole and array.size:
+    if array.size:
         ends = np.array([array.min(), array.max()])
-        if ends.astype(feed.dtype).tolist() != ends.tolist():
+        with np.errstate(over="ignore"):
+            held = ends.astype(feed.dtype)
+        if held.tolist() != ends.tolist() if whole else (np.isinf(held) & np.isfinite(ends)).any():
             return f"ranges from {ends[0]} to {ends[1]}, but {takes} {feed.dtype}; save values that it holds"
     return None
 

@@ -18,7 +18,7 @@ _LITTER = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini")
 
 def read_folder(folder: Path, labels: Path | None) -> tuple[list[Path], Labels | None, list[str]]:
     """The images in order, their labels, and notes on how the two were found."""
-    files = _files(folder)
+    files = files_in(folder)
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
     if not images:
         raise InputError(
@@ -47,7 +47,7 @@ def read_folder(folder: Path, labels: Path | None) -> tuple[list[Path], Labels |
     return [folder / image for image in images], found, notes
 
 
-def _files(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     """Every file at any depth, relative to the folder, with 2.png before 10.png."""
 
     def fail(error: OSError) -> None:

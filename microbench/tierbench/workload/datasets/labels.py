@@ -1,6 +1,7 @@
 """Class numbers, from an array, a list or a table."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from tierbench.errors import InputError
 from tierbench.reading import open_input, read_text
 from tierbench.workload.datasets import archives, idx
-from tierbench.workload.table import MAX_FILE_BYTES, Row, read_table
+from tierbench.workload.table import MAX_FILE_BYTES, MAX_LINES, Row, read_table
 from tierbench_kernels.precision import Array
 
 _LABEL_COLUMNS = ("label", "labels", "class_id", "class_index", "class", "target", "category", "y")
@@ -21,6 +22,7 @@ _LINE = re.compile(
 )
 _NUMBER = re.compile(r"'?[+-]?\d[\d.,eE+]*")
 _MAX_LABEL = 2**31
+MAX_INPUTS = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +64,8 @@ def read_labels(path: Path) -> Labels:
 
 def array_labels(source: str, values: Array) -> Labels:
     """From a vector, a column or one-hot rows."""
+    if values.ndim and len(values) > MAX_INPUTS:
+        raise InputError(f"{source}: the limit is {MAX_INPUTS:,} labels; give a part of the data")
     if values.dtype.kind in "biuf" and values.ndim == 2 and values.size:
         if values.shape[1] == 1:
             values = values[:, 0]
@@ -87,9 +91,11 @@ def named_labels(source: str, names: Sequence[str], known: Collection[str]) -> L
 
 def _listed(path: Path) -> Labels | None:
     """Lines of `LABEL` or `FILE LABEL` with no header, as ImageNet's are. None for anything else."""
-    lines = [line.strip() for line in read_text(path, "a CSV file or a list", MAX_FILE_BYTES).splitlines()]
+    text = read_text(path, "a CSV file or a list", MAX_FILE_BYTES)
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{path}: the limit is {MAX_LINES:,} lines; give a part of the data")
     matches = []
-    for line in lines:
+    for line in map(str.strip, text.split("\n")):
         if line and not line.startswith("# "):
             if len(line) > 1000 or not (match := _LINE.fullmatch(line)):
                 return None
@@ -121,8 +127,22 @@ def _tabled(path: Path) -> Labels:
     if 2 * sum(bool(_NUMBER.fullmatch(name)) for name in names) > len(names):  # the rest are then mistakes
         labels = array_labels(str(path), np.array([row.integer(label) for row in rows], np.float64))
     else:
+        _check_spellings(rows, label)
         labels = named_labels(str(path), names, set(names))
     return replace(labels, files=tuple(row.text(file) for row in rows)) if file else labels
+
+
+def _check_spellings(rows: Sequence[Row], column: str) -> None:
+    """`Cardigan` and `cardigan` are two of ImageNet's classes, but may be a slip. `A` and `a` are two."""
+    firsts: dict[str, Row] = {}
+    for row in rows:
+        name = row.text(column)
+        first = firsts.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), row)
+        if len(name) > 1 and name != first.text(column):
+            raise row.error(
+                f"{name[:40]!r} and line {first.line}'s {first.text(column)[:40]!r} may be one class or two; "
+                "spell them alike, or give each class its number"
+            )
 
 
 def _column(row: Row, names: Sequence[str]) -> str | None:

@@ -34,8 +34,14 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def sheet(folder: Path, name: str) -> Path:
+    """One of the files at the top, whose name may come back in capitals."""
+    spellings = (path.name for path in sorted(folder.glob("*")) if path.name.lower() == name)
+    return inside(folder, name if os.path.lexists(folder / name) else next(spellings, name))
+
+
 def read_manifest(folder: Path) -> Kit:
-    path = inside(folder, MANIFEST)
+    path = sheet(folder, MANIFEST)
     if not os.path.lexists(path):
         raise InputError(
             f"{folder}: has no {MANIFEST}; give a CSV file, or the folder that `calibrate --kit` wrote"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tierbench.errors import InputError
 from tierbench.results.catalogue import plain_name
-from tierbench.workload.kit.layout import ABOUT, TIMINGS, inside
+from tierbench.workload.kit.layout import ABOUT, TIMINGS, sheet
 from tierbench.workload.measurements import TIMES, header_meaning, read_figures
 from tierbench.workload.table import Row, read_table
 from tierbench_kernels.registry import MAX_THREADS
@@ -47,7 +47,7 @@ class About:
 
 def read_timings(folder: Path) -> dict[str, Timing]:
     """By case. A word in place of a time, such as `failed`, is a note."""
-    path = inside(folder, TIMINGS)
+    path = sheet(folder, TIMINGS)
     rows = read_table(
         path, lambda names: "case" in names and bool(_latencies(names)), "the columns case and latency_ms"
     )
@@ -74,7 +74,7 @@ def read_timings(folder: Path) -> dict[str, Timing]:
 
 
 def read_about(folder: Path) -> About:
-    path = inside(folder, ABOUT)
+    path = sheet(folder, ABOUT)
     if not os.path.lexists(path):
         return About()
     expected = f"the columns {', '.join(_ABOUT_COLUMNS)}"
