@@ -29,9 +29,8 @@ _SAMPLE_SECONDS, _MOST_CALLS = 2e-3, 200
 _ONLY_TIMED = {*probes.KERNELS, *cupy_gpu.KERNELS}  # they compute nothing that anyone reads
 
 Timer = Callable[[Sequence[Call]], float]
-Speeds = dict[
-    tuple[str, str], float
-]  # operations a second of the default algorithm, by backend and precision
+# Operations a second of the default algorithm, by backend and precision.
+Speeds = dict[tuple[str, str], float]
 
 
 class Checker:

@@ -14,10 +14,8 @@ Point = tuple[float, float]
 # Lengths are in typographic points.
 _MARKER_RADIUS = 4.5
 _DISTANCES = (9, 16, 26, 38, 52, 68, 86, 106, 130)
-_ANGLES = (
-    (180, 140, 160, 115, 100),
-    (70, 35, 0, -20, -45, -65, -80, -110, -135, -160),
-)  # the empty side of a rising front first
+# The empty side of a rising front comes first.
+_ANGLES = ((180, 140, 160, 115, 100), (70, 35, 0, -20, -45, -65, -80, -110, -135, -160))
 _BROWSER_SLACK = 1.04  # the browser's font may be wider than the one that is measured here
 
 
