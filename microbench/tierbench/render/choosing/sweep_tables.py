@@ -131,8 +131,8 @@ def notes(sweep: Sweep) -> list[str]:
         f"{size(round(sweep.dram_bytes_per_second))}/s. The host's work is not timed, "
         "and nothing ran on a board.",
         f"Resources are sums of modules that {sweep.synthesis} synthesised apart: one PE is multiplied, and "
-        "the control logic is that of a like design. So LUTs run high: by 4% and 20% in two designs "
-        "synthesised whole. They include LUT RAM and shift registers.",
+        "the control logic is that of a like design. So LUTs run high, most of all in small designs. "
+        "They include LUT RAM and shift registers.",
         f"Yosys gives no timing, so {sweep.clock_hertz / 1e6:g} MHz is assumed. Its counts are not Vivado's, "
         "and they leave out the DMA and the interconnect.",
     ]
