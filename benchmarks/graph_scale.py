@@ -5,7 +5,6 @@ memory are taken off, since imports and other fixed costs would flatter the rati
 """
 
 import argparse
-import contextlib
 import io
 import multiprocessing
 import resource
@@ -13,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,11 +45,8 @@ def commands(profile: Path, backend: str) -> dict[str, list[str]]:
 
 def run(words: Sequence[str], model: Path) -> Cost:
     said, start = io.StringIO(), time.process_time()
-    with tempfile.TemporaryDirectory() as folder:
-        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
-            status = cli.main(
-                [*(word.replace("{page}", f"{folder}/page.html") for word in words), str(model)]
-            )
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(said), redirect_stderr(said):
+        status = cli.main([*(word.replace("{page}", f"{folder}/page.html") for word in words), str(model)])
     if status:
         raise RuntimeError(f"tierbench {words[0]} failed: {said.getvalue()}")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -80,7 +77,10 @@ def main() -> int:
         tempfile.TemporaryDirectory() as folder,
         multiprocessing.get_context("spawn").Pool(given.processes, maxtasksperchild=1) as pool,
     ):
-        models = {family: [save(family, size, Path(folder)) for size in sizes] for family in dict(cases)}
+        models = {  # made elsewhere, since a process starts with its parent's peak memory
+            family: pool.starmap(save, [(family, size, Path(folder)) for size in sizes], len(sizes))
+            for family in dict(cases)
+        }
         costs = pool.starmap(net_costs, [(words[name], *models[family]) for family, name in cases], 1)
     rows, passed = [], True
     for case, (small, large) in sorted(zip(cases, costs, strict=True)):

@@ -1,4 +1,4 @@
-"""Work grows in step with a graph. It is counted in lines run, by function, so a small graph shows a square."""
+"""Work grows in step with a graph. Lines run are counted by function, so a small graph shows a square."""
 
 import importlib
 import sys
@@ -21,7 +21,7 @@ from tierbench.workload import load_model, retype
 from tierbench_kernels.backends.native.backend import NativeBackend
 
 SIZES = (20, 40, 60)
-# From the second size to the third, a line adds as many runs as from the first to the second, and a square 5/3.
+# The second step in size adds as much linear work as the first, and 5/3 as much quadratic work.
 MOST_GROWTH, SLACK_LINES = 1.25, 150
 OURS = (str(Path(tierbench.__file__).parent), "<string>")  # the second holds a dataclass's methods
 

@@ -82,7 +82,7 @@ MODELS = {
         """(float[1,4] x, bool on) => (float[] y) {
             a = custom.F<slope=0.5>(x, w)
             y = If(on) <then_branch = t () => (float[] p) { p = custom.F<slope=0.1>(a, w) },
-                        else_branch = e () => (float[] q) { c = Constant<value=float[1] {2}>() q = Mul(a, c) }>
+                else_branch = e () => (float[] q) { c = Constant<value=float[1] {2}>() q = Mul(a, c) }>
         }
         <domain: "custom", opset_import: ["": 19]>
         F<slope> (a, w) => (b) { m = MatMul(a, w) b = LeakyRelu<alpha: float = @slope>(m) }""",

@@ -50,11 +50,7 @@ def parse_file(path: Path) -> tuple[onnx.ModelProto, str]:
         try:
             check_extent(content)
             model.ParseFromString(content)  # type: ignore[arg-type]  # any buffer will do, and spares a copy
-        except (DecodeError, ValueError) as error:
-            if "alloc" in str(error):  # protobuf's only word for it
-                raise InputError(
-                    f"{path}: too little memory to read it; save its weights as external data"
-                ) from None
+        except (DecodeError, ValueError):
             model.Clear()
         digest = hashlib.sha256(content).hexdigest()
     if not model.HasField("graph"):
