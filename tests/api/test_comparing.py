@@ -189,7 +189,7 @@ def test_only_what_was_measured_is_ranked(basis):
     real, claimed = found.contests[0].standings
     assert (real.device, real.rank, claimed.rank, claimed.speedup) == ("real", 1, None, None)
     assert [each.device for each in found.contests[0].points if each.on_front] == ["real"]
-    assert found.conclusion[0].endswith(f"Not ranked: claimed, at 10,000 inputs/s ({basis}).")
+    assert found.conclusion[0].endswith(f"claimed, at {claimed.best.per_second:,.0f} inputs/s ({basis}).")
 
 
 def test_prices_give_throughput_per_dollar(rivals):

@@ -111,7 +111,8 @@ def test_each_precision_stands_beside_its_roof_and_its_fastest_verified_rival():
         ("fp32", approx(50), approx(100), ("torch", approx(40))),
         ("binary", approx(400), approx(800), None),
     ]
-    assert "400  (8.0x fp32)" in Page(run).texts
+    assert "400  (8.0x fp32)" in Page(run).texts and ladder.title.endswith("(measured)")
+    assert "other programs" in ladders(results(records=precisions(), foreign_share=0.5))[0].title
 
 
 def test_a_report_named_as_a_picture_is_that_plot_alone(tmp_path):

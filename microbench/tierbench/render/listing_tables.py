@@ -1,6 +1,7 @@
 """The tables of `backends` and `inspect`."""
 
 from tierbench.render import text
+from tierbench.render.predicted.findings import sentence
 from tierbench.render.tables import Column, Table, grouped
 from tierbench.render.text import figure
 from tierbench.results import BackendEntry, BackendList, Inspection
@@ -80,4 +81,6 @@ def layers_table(inspection: Inspection) -> Table:
     inputs = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in inspection.inputs.items())
     notes = [f"{inspection.macs:,} MACs and {inspection.weights:,} weights, counted from the graph."]
     notes += [f"Not counted: {node.name} ({node.operator}): {node.reason}" for node in inspection.uncounted]
-    return Table(f"{inspection.name}: {inputs}", columns, rows, notes + inspection.notes, total)
+    return Table(
+        f"{inspection.name}: {inputs}", columns, rows, [*notes, *map(sentence, inspection.notes)], total
+    )

@@ -35,7 +35,10 @@ def result_tables(results: Results, brief: bool) -> Iterable[Table | None]:
     if brief:  # its other tables say which kernels are unsupported
         yield troubles_table([r for r in results.records if r.tier == 3 or r.status != "unsupported"])
     yield from _layers(stacks, brief)
-    contests = accuracy_tables.contests(networks)
+    # With one accuracy for all, a front only repeats the fastest row of the table of speeds.
+    contests = [
+        each for each in accuracy_tables.contests(networks) if len({r.top1 for r in each.records}) > 1
+    ]
     if brief:
         yield from (
             accuracy_tables.front_table(each) for each in contests if each.cost is accuracy_tables.LATENCY

@@ -59,6 +59,7 @@ def speed_table(records: Sequence[Record], subject: str = "Latency and throughpu
             else ""
         )
         notes.append(f"Percentiles are of system latency as observed, over {min(runs):,} or more runs{few}.")
+        notes.append("Inputs/s is as observed too, slow spells included.")
     cases = Cases(timed)
     notes += [
         *flag_notes(timed),

@@ -1,5 +1,6 @@
 """What each precision gains on one shape: a backend, its fastest rival, and the roof."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
+from tierbench.measure.statistics import BUSY_SHARE
 from tierbench.render.canvas import GREY, INK, picture, precision_colour
 from tierbench.render.measured.kernel_tables import commonest_shape
 from tierbench.render.tables import arithmetic_order, backend_labels, bases, grouped, of_tier, seating
@@ -34,7 +36,9 @@ class Ladder:
         return picture((8.4, 1 + 0.36 * len(self.rungs)), self._draw, kind)
 
     def _draw(self, canvas: Figure) -> None:
-        canvas.suptitle(printable(self.title), x=0.008, ha="left", fontsize=10, fontweight="bold")
+        canvas.suptitle(
+            textwrap.fill(printable(self.title), 100), x=0.008, ha="left", fontsize=10, fontweight="bold"
+        )
         axes = canvas.add_subplot()
         for place, rung in enumerate(self.rungs):
             _draw_rung(axes, place, rung, self.rungs[0])
@@ -44,19 +48,21 @@ class Ladder:
         roofs = " Pale: its roof." * any(rung.roof_gops for rung in self.rungs)
         rivals = " Grey: the fastest other backend." * any(rung.rival for rung in self.rungs)
         key = f"GOP/s. Colour: {printable(self.backend)}.{roofs}{rivals}"
-        axes.set(xlabel=key, xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(len(self.rungs) - 0.5, -0.5))
+        axes.set(xlabel=key, xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(len(self.rungs) - 0.35, -0.4))
 
 
 def ladders(results: Results) -> list[Ladder]:
     """One for each device that has verified kernels of one shape in several precisions."""
     verified = [record for record in of_tier(results, 1) if record.status == "ok" and record.gops]
+    # A picture travels without the report's warnings.
+    busy = " while other programs ran" * ((results.foreign_share or 0) > BUSY_SHARE)
     found = []
     for card, members in grouped(verified, lambda record: record.accelerator and record.device).items():
         states = grouped(commonest_shape(members), lambda record: (seating(record), record.cache))
         chosen = max(states.values(), key=len)
         first, cpu = chosen[0], [results.host.cpu] if results.host and not card else []
         where = ", ".join([*cpu, seating(first), f"weights {first.cache}"])
-        title = f"{first.problem.get('kind')} {first.shape} on {where} ({bases(chosen)})"
+        title = f"{first.problem.get('kind')} {first.shape} on {where} ({bases(chosen)}{busy * (not card)})"
         found.append(Ladder(title, *_rungs(chosen)))
     return [each for each in found if len(each.rungs) > 1]
 
@@ -82,11 +88,11 @@ def _draw_rung(axes: Axes, place: int, rung: Rung, first: Rung) -> None:
             text, (gops, height), (4, 0), textcoords="offset points", va="center", color=colour, size=size
         )
 
-    axes.barh(place - 0.14, rung.roof_gops or 0, 0.48, color=_ROOF)
-    axes.barh(place - 0.14, rung.gops, 0.48, color=precision_colour(rung.precision))
+    axes.barh(place, rung.roof_gops or 0, 0.48, color=_ROOF)
+    axes.barh(place, rung.gops, 0.48, color=precision_colour(rung.precision))
     gain = f"  ({rung.gops / first.gops:.1f}x {first.precision})" * (rung is not first)
-    write(figure(rung.gops) + gain, max(rung.gops, rung.roof_gops or 0), place - 0.14, INK, 9)
+    write(figure(rung.gops) + gain, rung.gops, place, INK, 9)
     if rung.rival:
         name, gops = rung.rival
-        axes.barh(place + 0.25, gops, 0.18, color=_RIVAL)
-        write(f"{figure(gops)}  {printable(name)}", gops, place + 0.28, GREY, 7)
+        axes.barh(place + 0.39, gops, 0.18, color=_RIVAL)
+        write(f"{figure(gops)}  {printable(name)}", gops, place + 0.42, GREY, 7)
