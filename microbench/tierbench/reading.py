@@ -12,6 +12,8 @@ from pydantic_core import from_json
 from tierbench.errors import InputError
 from tierbench_kernels.text import TOO_DEEP, check_depth, decode
 
+MAX_JSON_VALUES = 50_000_000
+_MOST_FAST_VALUES = 6_000_000  # pydantic's parser aborts the process when memory runs out
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip, as .xlsx is; .xls; gzip
 
 
@@ -29,12 +31,18 @@ def open_input(path: Path, what: str, limit_bytes: int) -> Iterator[BinaryIO]:
             raise InputError(
                 f"{path}: the file has {status.st_size:,} bytes, and the limit for {what} is {limit_bytes:,}"
             )
-        with path.open("rb") as file:
+        with path.open("rb") as file, within_memory(path):
             yield file
     except FileNotFoundError:
         raise InputError(f"{path}: no such file; give the path of {what}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+@contextmanager
+def within_memory(path: Path) -> Iterator[None]:
+    try:
+        yield
     except MemoryError:
         raise InputError(f"{path}: there is too little free memory to read it") from None
 
@@ -52,8 +60,17 @@ def read_text(path: Path, what: str, limit_bytes: int) -> str:
 
 def read_json(path: Path, what: str, limit_bytes: int) -> Any:
     text = read_text(path, what, limit_bytes)
-    with suppress(ValueError):
-        return from_json(text)  # several times as fast on samples. It stops at about the same depth
+    values = sum(map(text.count, ",[{"))
+    if values > MAX_JSON_VALUES:
+        raise InputError(f"{path}: the limit for {what} is {MAX_JSON_VALUES:,} values")
+    if values <= _MOST_FAST_VALUES:
+        with suppress(ValueError):
+            return from_json(text)  # several times as fast on samples. It stops at about the same depth
+    with within_memory(path):
+        return _parse_json(path, what, text)
+
+
+def _parse_json(path: Path, what: str, text: str) -> Any:
     try:
         document = json.loads(text)  # which also takes the lone surrogates of undecodable file names
         check_depth(document)

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -104,7 +105,7 @@ def test_a_simulator_repeats_nothing(diary):
 
 
 def test_layers_keep_their_samples():
-    measure = partial(tierbench.layers, "mlp", backends=["native"], **QUICK)
+    measure = partial(tierbench.layers, "generic-tiny-0", backends=["native"], **QUICK)
     first = interrupted(measure, "round 3")
     results, _ = resumed(measure)
     assert {each.tier for each in results.records} == {1, 2, 3}
@@ -114,12 +115,15 @@ def test_layers_keep_their_samples():
 
 
 def test_a_network_that_has_run_alone_does_not_again():
-    model = "generic-tiny-0"
-    measure = partial(tierbench.network, "mlp", model, backends=["native"], sustain_seconds=0.02, **QUICK)
+    model, start = "generic-tiny-0", time.time() - 5
+    Path("m.csv").write_text("time,watts\n" + "".join(f"{start + n / 10:.2f},7\n" for n in range(5000)))
+    alone = {"sustain_seconds": 0.02, "meter": "m.csv"}
+    measure = partial(tierbench.network, "generic-tiny-1", model, backends=["native"], **alone, **QUICK)
     first = interrupted(measure, f"running {model} alone")
     results, phases = resumed(measure)
     assert phases == ["starting workers", f"running {model} alone"]
-    assert results.records[0] == first.records[0]
+    assert results.records[0].sustained == first.records[0].sustained
+    assert [each.power.loaded_watts for each in results.records] == pytest.approx([7, 7])
     assert first.records[0].sustained and results.records[1].sustained and not first.records[1].sustained
 
 

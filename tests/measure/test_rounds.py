@@ -5,7 +5,7 @@ import pytest
 
 from tierbench.measure.jobs import JobError, KernelJob, ProbeJob, Target, Task, Visit
 from tierbench.measure.load import LoadMeter
-from tierbench.measure.rounds import MOST_ROUNDS, Rounds, Schedule
+from tierbench.measure.rounds import MOST_ROUNDS, Rounds, Schedule, Spell
 from tierbench_kernels.problem import GemmProblem
 
 TASKS = [Task(Target(spec), ProbeJob("compute", name, 1, "")) for spec in "ab" for name in "wxyz"]
@@ -107,3 +107,13 @@ def test_a_kernel_far_slower_than_the_rest_sits_out_rounds(others_seconds, visit
 
     rounds = run(Uneven(0), Schedule(1, 20), [tasks])
     assert [outcome.rounds for outcome in rounds.outcomes.values()] == [visits, 20, 20, 20, 20]
+
+
+@pytest.mark.parametrize(("spent_seconds", "more"), [(4, 6), (10, 1)])
+def test_a_resumed_spell_spends_what_is_left_of_its_budget_and_at_least_a_round(spent_seconds, more):
+    crew, task = FakeCrew(1), Task(Target("any"), ProbeJob("compute", "fp32", 1, "any"))
+    rounds = Rounds(crew, Schedule(99), lambda _: None, lambda: crew.now, crew.sleep)
+    rounds.rounds, rounds.spent_seconds, rounds.under_way = [4], spent_seconds, Spell(10, spent_seconds)
+    rounds.load([task])
+    assert len(list(rounds.time([task]))) == more
+    assert (rounds.rounds, rounds.spent_seconds, rounds.under_way) == ([4 + more], spent_seconds + more, None)

@@ -16,6 +16,7 @@ import pytest
 
 from reader_samples import JSONS, SAMPLES, TOMLS, idx, written
 from tierbench.errors import InputError
+from tierbench.results import Results
 from tierbench.tiers.fleet.suite import ship_data
 from tierbench.workload.datasets import folders
 
@@ -85,6 +86,7 @@ CASES = {
     **{f"{name}: open lists": (name, "[" * 10**5, "200 levels") for name in JSONS},
     **{f"{name}: tables": (name, '{"a":' * 250 + "1" + "}" * 250, "200 levels") for name in JSONS},
     "digits": ("results", '{"format": ' + "1" * 10**6 + "}", "digits"),
+    "values": ("results", lambda path: path.write_text("[" + "[]," * 25_000_001), "50,000,000 values"),
     "rows": ("gemms", "m,n,k\n" + "1,2,3\n" * 100_001, "limit is 100,000 rows"),
     "empty rows": ("gemms", "m,n,k\n" + "\n" * 2**23, "limit is 100,000 rows"),
     "one cell": ("gemms", "m,n,k\n" + "1" * 2**23, "line 2: field larger"),
@@ -135,6 +137,17 @@ def test_a_folder_is_walked_within_its_limit_even_for_a_fleet(tmp_path, monkeypa
     monkeypatch.setattr(folders, "MAX_ENTRIES", 2)
     with pytest.raises(InputError, match="the limit is 2 files"):
         ship_data(str(tmp_path), "data")
+
+
+def test_running_out_of_memory_is_said_plainly(tmp_path, monkeypatch):
+    def exhaust(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr(np.lib.format, "read_array", exhaust)
+    monkeypatch.setattr(Results, "model_validate", exhaust)
+    for sample in (SAMPLES["npz"], SAMPLES["results"]):
+        with pytest.raises(InputError, match=f"{sample.file}: there is too little free memory"):
+            sample.result(tmp_path, sample.clean)
 
 
 def test_values_beyond_the_models_floats_are_refused(tmp_path):

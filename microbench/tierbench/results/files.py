@@ -8,7 +8,7 @@ from typing import TypeAlias
 from pydantic import BaseModel, ValidationError
 
 from tierbench.errors import InputError
-from tierbench.reading import read_json
+from tierbench.reading import read_json, within_memory
 from tierbench.results.comparisons import Comparison
 from tierbench.results.diagnoses import Diagnoses
 from tierbench.results.predictions import Predictions
@@ -58,7 +58,8 @@ def read_document(path: str | os.PathLike[str]) -> Document:
         raise InputError(f"{path}: holds the counts of `synth`, and no results; its --report saves those")
     kind = next((kind for key, kind in _KINDS.items() if key in data), Results)
     try:
-        return kind.model_validate(data)
+        with within_memory(Path(path)):
+            return kind.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

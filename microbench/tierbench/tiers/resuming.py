@@ -22,12 +22,12 @@ def request_of(command: str, order: Order, precisions: Sequence[str] = ()) -> di
     models = [*order.models, *order.runs]
     specs, scorings = [each.spec for each in models], [each.scoring for each in models if each.scoring]
     shapes = [ascii((each.name, each.problem)) for each in order.subjects]
-    precisions = [*precisions, *order.roof_precisions, *(each.problem.precision for each in order.subjects)]
+    precisions = [*precisions, *order.roof_precisions, *filter(None, (each.retyped for each in specs))]
     listed: dict[str, Iterable[object]] = {
         "the command": [command],
         "MODEL": [each.graph.name for each in models],
         "--backend": order.backends,
-        "--precision": [*precisions, *(each.retyped for each in specs)],
+        "--precision": precisions or [each.problem.precision for each in order.subjects if not models],
         "--threads": order.threads,
         "--batch": [each.batch for each in specs],
         "--input": [f"{name}={'x'.join(map(str, shape))}" for each in specs for name, shape in each.inputs],
