@@ -4,7 +4,9 @@ import hashlib
 import os
 import platform
 import tempfile
+import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -30,6 +32,17 @@ def cache_folder(backend: str, facts: Iterable[str], sources: Iterable[Path]) ->
     folder = Path(_temporary_root().name, name)
     folder.mkdir(exist_ok=True)
     return folder
+
+
+def keep(path: Path, contents: bytes) -> None:
+    """Write a file whole or not at all. A full disk only means that the next process makes it again."""
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    with suppress(OSError):
+        try:
+            draft.write_bytes(contents)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def _root() -> Path:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tierbench_kernels.backend import Backend, Call, Format, Step
+from tierbench_kernels.backend import Backend, Call, Constants, Format, Step
 from tierbench_kernels.precision import ELEMENTS, Array
-from tierbench_kernels.problem import Problem, Shape, WindowProblem
+from tierbench_kernels.problem import Operand, Problem, Shape, WindowProblem
 
 _CACHE_LINE_BYTES = 64
 
@@ -24,6 +24,31 @@ def aligned_copy(values: Array) -> Array:
     copy = aligned_empty(values.shape, values.dtype)
     copy[...] = values
     return copy
+
+
+def checked_weights(problem: Problem, constants: Constants) -> Array | None:
+    """The problem's weights, or None if it takes none. Kernels trust their size and type."""
+    wanted, values = problem.weights, constants.weights
+    if wanted is None:
+        return None
+    if values is None or (values.size, values.dtype) != (wanted.size, wanted.element.dtype):
+        raise ValueError(
+            f"{problem.kind} {problem} needs {wanted.element.name} weights of shape {wanted.shape}"
+        )
+    return values
+
+
+def check_tensors(operands: Sequence[Operand], tensors: Sequence[Array]) -> None:
+    """For kernels that check no bounds."""
+    for operand, array in zip(operands, tensors, strict=True):
+        if (array.shape, array.dtype) != (
+            operand.shape,
+            operand.element.dtype,
+        ) or not array.flags.c_contiguous:
+            raise ValueError(
+                f"expected a contiguous array of {operand.element.dtype} {operand.shape}, "
+                f"not {array.dtype} {array.shape} with strides {array.strides}"
+            )
 
 
 def _positions_read(problem: WindowProblem, axis: int, extent: int) -> int:
@@ -65,7 +90,7 @@ def host_step(
 
 class HostBackend(Backend):
     def upload(self, values: Array, format: Format) -> Array:
-        return values
+        return values if values.flags.c_contiguous else aligned_copy(values)
 
     def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Array:
         return aligned_empty(shape, ELEMENTS[format.element].dtype) if host is None else host

@@ -13,7 +13,7 @@ import numpy as np
 
 from tierbench_kernels.backend import Backend, Call, Format, Step
 from tierbench_kernels.backends.host import aligned_copy, aligned_empty, host_activation_bytes
-from tierbench_kernels.backends.peer import ops_without_padding
+from tierbench_kernels.backends.windows import ops_without_padding
 from tierbench_kernels.precision import ELEMENTS, Array
 from tierbench_kernels.problem import Problem, Shape
 

@@ -14,6 +14,7 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import THRESHOLD_LEVELS, Operand, Problem, Shape
 
 WORD = np.dtype(np.uint32)
+_PACKING = Capabilities({}, packs=True)
 
 
 def packed_shape(shape: Shape, format: Format) -> Shape:
@@ -37,11 +38,11 @@ def asked_packed(request: Request) -> tuple[bool, bool]:
     return first is not None and first.layout == PACKED, result is not None and result.layout == PACKED
 
 
-def packed_sides(capabilities: Capabilities, request: Request) -> tuple[bool, bool]:
+def packed_sides(request: Request) -> tuple[bool, bool]:
     """Whether the step reads its first input packed, and whether it writes so."""
     problem, (reads, writes) = request.problem, asked_packed(request)
-    reads = reads and capabilities.reads_packed(problem)
-    return reads, writes and capabilities.writes_packed(problem) if problem.depth else reads
+    reads = reads and _PACKING.reads_packed(problem)
+    return reads, writes and _PACKING.writes_packed(problem) if problem.depth else reads
 
 
 def stored_bytes(operand: Operand, packed: bool) -> int:

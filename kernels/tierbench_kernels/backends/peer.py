@@ -6,8 +6,9 @@ from types import ModuleType
 import numpy as np
 
 from tierbench_kernels.backend import Options, Request, UnavailableError
+from tierbench_kernels.backends.host import checked_weights
 from tierbench_kernels.precision import Array
-from tierbench_kernels.problem import ConvProblem, Problem
+from tierbench_kernels.problem import ConvProblem
 
 _LARGEST_EXACT_IN_FP32 = 2**24
 
@@ -24,9 +25,8 @@ def require(package: str, options: Options, install: str) -> ModuleType:
 
 def weights_of(request: Request) -> Array:
     """As the libraries take them: (K, N) for a GEMM, and (out, in / groups, H, W) for a convolution."""
-    problem, weights = request.problem, request.constants.weights
-    if weights is None:
-        raise ValueError(f"{problem.kind} {problem} needs weights")
+    problem, weights = request.problem, checked_weights(request.problem, request.constants)
+    assert weights is not None
     return weights.transpose(3, 2, 0, 1) if isinstance(problem, ConvProblem) else weights
 
 
@@ -39,17 +39,6 @@ def pad_bias(request: Request) -> Array:
     """A library pads with the zero point, which it takes off every input. This puts it back, by filter."""
     sums: Array = pad_value_of(request) * weights_of(request).sum(axis=(1, 2, 3), dtype=np.int32)
     return sums
-
-
-def ops_without_padding(problem: Problem) -> int:
-    """What a kernel executes if it passes over the taps that fall on padding."""
-    ops = problem.ops
-    if isinstance(problem, ConvProblem):
-        for axis, extent in enumerate((problem.height, problem.width)):
-            starts = np.arange(problem.out_size[axis]) * problem.stride[axis] - problem.padding[axis]
-            taps = np.add.outer(starts, np.arange(problem.kernel[axis]) * problem.dilation[axis])
-            ops = ops // taps.size * int(np.count_nonzero((taps >= 0) & (taps < extent)))
-    return ops
 
 
 def require_exact_in_fp32(request: Request, backend: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierbench_kernels.problem import PoolProblem, Shape
+from tierbench_kernels.problem import Shape
 
 ARITY = {"identity": 1, "add": 2, "sub": 2, "mul": 2, "div": 2, "max": 2, "min": 2, "sigmoid": 1, "tanh": 1}
 
@@ -30,13 +30,3 @@ def join_axes(shape: Shape, strides: Sequence[Shape], keep: int) -> tuple[Shape,
     joined[:0] = [(1, (0,) * len(strides))] * (2 - len(joined))
     sizes, by_axis = zip(*joined, strict=True)
     return sizes, list(zip(*by_axis, strict=True))
-
-
-def has_empty_window(problem: PoolProblem) -> bool:
-    """Whether some window holds nothing but padding."""
-    for axis, size in enumerate((problem.height, problem.width)):
-        starts = np.arange(problem.out_size[axis]) * problem.stride[axis] - problem.padding[axis]
-        taps = starts[:, None] + np.arange(problem.kernel[axis]) * problem.dilation[axis]
-        if not ((taps >= 0) & (taps < size)).any(axis=1).all():
-            return True
-    return False

@@ -6,15 +6,18 @@ includes both. kernels/bit_fragments.cuh has the layout.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from tierbench_kernels.backend import Capabilities, Request, Step
+from tierbench_kernels.backend import Request, Step
 from tierbench_kernels.backends.cuda.epilogue import DeviceEpilogue
 from tierbench_kernels.backends.cuda.gpu import Buffer, Card, Gpu, Kernel, Launch
 from tierbench_kernels.backends.cuda.structs import struct
 from tierbench_kernels.backends.cuda.tensors import device_step
+from tierbench_kernels.backends.host import checked_weights
 from tierbench_kernels.backends.packing import packed_sides
+from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import THRESHOLD_LEVELS, ConvProblem, GemmProblem, Problem
 
 AUTO, TENSOR_CORE, POPCOUNT = "auto", "tensor-core", "popcount"
@@ -75,23 +78,22 @@ def prepare(gpu: Gpu, request: Request) -> Step:
         raise NotImplementedError(f"cuda: the {TENSOR_CORE} path takes only GEMMs and pointwise convolutions")
     if not _fits(gemm):
         raise NotImplementedError(f"cuda: {problem} is too large for the {TENSOR_CORE} path")
-    reads, writes = packed_sides(Capabilities({}, packs=True), request)
+    reads, writes = packed_sides(request)
     multiply = _MULTIPLY[gemm.precision]
     rows = _ARRANGE[gemm.precision, "packed_rows" if reads else "rows"]
     columns = _ARRANGE[gemm.precision, "columns"]
     for kernel in (multiply, rows, columns):
         gpu.load(kernel)
 
-    def pack_weights() -> _Fragments:
-        if constants.weights is None or constants.weights.size != gemm.batch * gemm.k * gemm.n:
-            raise ValueError(f"{problem.kind} {problem} needs {gemm.batch * gemm.k * gemm.n} weights")
-        packed, plain = _allocate(gpu, gemm, gemm.n), gpu.constant(constants.weights)
+    def pack(values: Array) -> _Fragments:
+        packed, plain = _allocate(gpu, gemm, gemm.n), gpu.constant(values)
         gpu.bind([packed.arranging(columns, plain)])()
         gpu.wait()  # before `plain` is freed
         return packed
 
     key = (gpu, TENSOR_CORE, gemm.precision, gemm.batch, gemm.k, gemm.n)
-    right = constants.packed(key, pack_weights) if gemm.constant else _allocate(gpu, gemm, gemm.n)
+    weights = checked_weights(problem, constants)
+    right = _allocate(gpu, gemm, gemm.n) if weights is None else constants.packed(key, partial(pack, weights))
     left = _allocate(gpu, gemm, gemm.m)
     fused = DeviceEpilogue(gpu, problem, constants)
 

@@ -1,17 +1,15 @@
 """CUDA C to machine code, by NVRTC. It needs neither a card nor a driver."""
 
 import importlib
-import os
 import textwrap
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.backends.cuda.gpu import SOURCES, Kernel
-from tierbench_kernels.code_cache import cache_folder
+from tierbench_kernels.code_cache import cache_folder, keep
 
 _INSTALL = 'pip install ".[cuda13]" in a checkout of tierbench, or ".[cuda12]" if nvidia-smi says CUDA 12'
 # NVRTC 12 takes a generic lambda for host code, and refuses it, unless the device is the default.
@@ -70,7 +68,7 @@ def compile_kernel(kernel: Kernel, architecture: int, sources: Path = SOURCES) -
     path = cache_folder("cuda", facts, [source, *sources.glob("*.cuh")]) / "compiled"
     if (compiled := _fetch(path)) is None:
         compiled = _compile(source, [*options, f"-I{sources}"])
-        _keep(path, compiled)
+        keep(path, zlib.compress(compiled.log.replace("\0", "").encode() + b"\0" + compiled.image))
     return compiled
 
 
@@ -95,10 +93,3 @@ def _fetch(path: Path) -> Compiled | None:
     except (OSError, zlib.error):
         return None
     return Compiled(image, log.decode())
-
-
-def _keep(path: Path, compiled: Compiled) -> None:
-    draft = path.with_suffix(f".{os.getpid()}")
-    with suppress(OSError):  # a full disk costs only a second compilation
-        draft.write_bytes(zlib.compress(compiled.log.replace("\0", "").encode() + b"\0" + compiled.image))
-        draft.replace(path)

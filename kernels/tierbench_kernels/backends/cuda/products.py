@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierbench_kernels.backend import Capabilities, Request, Step
+from tierbench_kernels.backend import Request, Step
 from tierbench_kernels.backends.cuda import depthwise
 from tierbench_kernels.backends.cuda.epilogue import DeviceEpilogue
 from tierbench_kernels.backends.cuda.gpu import Buffer, Gpu, Launch
@@ -19,6 +19,7 @@ from tierbench_kernels.backends.cuda.product_schedule import (
     tiles,
 )
 from tierbench_kernels.backends.cuda.tensors import device_step
+from tierbench_kernels.backends.host import checked_weights
 from tierbench_kernels.backends.packing import packed_sides
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem
@@ -34,7 +35,7 @@ KERNELS = (*dict.fromkeys(_PRODUCTS), PACK, *depthwise.KERNELS)
 
 def prepare(gpu: Gpu, request: Request) -> Step:
     problem, constants = request.problem, request.constants
-    weights = _weights(request)
+    weights = checked_weights(problem, constants)
     if isinstance(problem, ConvProblem) and weights is not None and depthwise.suits(problem):
         return depthwise.prepare(gpu, problem, constants, weights)
 
@@ -42,7 +43,7 @@ def prepare(gpu: Gpu, request: Request) -> Step:
     chosen = schedule(geometry, gpu.card)
     kernel, blocks = chosen.tile.kernel(geometry.arithmetic), chosen.tile.count(geometry)
     require_countable(problem, blocks)
-    reads_packed, writes_packed = packed_sides(Capabilities({}, packs=True), request)
+    reads_packed, writes_packed = packed_sides(request)
     described = geometry.struct(chosen.split_words, writes_packed)
     left, right = geometry.left, geometry.right
     gpu.load(kernel)
@@ -75,16 +76,6 @@ def prepare(gpu: Gpu, request: Request) -> Step:
     variant = f"sm_{gpu.card.architecture} {geometry.arithmetic.instruction} {chosen}"
     weight_bytes = right.nbytes if stored else 0
     return device_step(gpu, problem, launches, variant, weight_bytes, packed=(reads_packed, writes_packed))
-
-
-def _weights(request: Request) -> Array | None:
-    problem, values = request.problem, request.constants.weights
-    if problem.weights is None:
-        return None
-    if values is None or values.size != problem.weights.size or values.dtype != problem.weights.element.dtype:
-        element, shape = problem.weights.element.name, problem.weights.shape
-        raise ValueError(f"{problem.kind} {problem} needs {element} weights of shape {shape}")
-    return values
 
 
 def _border_sums(layout: Layout, weights: Array, pad_value: int) -> Array:

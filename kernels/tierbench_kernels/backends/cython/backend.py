@@ -12,7 +12,8 @@ from tierbench_kernels.backends.cython.layout import Kernel, lay_out
 from tierbench_kernels.backends.cython.schedule import plan_schedule
 from tierbench_kernels.backends.cython.sets import choose_isa, kernels_for
 from tierbench_kernels.backends.cython.window import plan_window
-from tierbench_kernels.backends.host import HostBackend, aligned_empty, host_step
+from tierbench_kernels.backends.host import HostBackend, aligned_empty, checked_weights, host_step
+from tierbench_kernels.backends.windows import is_depthwise, pads_with_zeros
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem, GemmProblem, as_convolution
 
@@ -35,24 +36,21 @@ class CythonBackend(HostBackend):
             )
 
     def _prepare(self, request: Request) -> Step:
-        problem, constants, weights = request.problem, request.constants, request.constants.weights
-        if problem.weights is not None and weights is None:
-            raise ValueError(f"{problem.kind} {problem} needs weights")
+        problem, constants = request.problem, request.constants
+        weights = checked_weights(problem, constants)
         conv = as_convolution(problem)
         matrices = problem.batch if isinstance(problem, GemmProblem) else 1
         kernel = self._kernel(conv)
         layout = lay_out(conv, matrices, kernel)
         borders = None
-        if conv.precision == "binary" and not kernel.lanewise and any(conv.padding) and conv.pad_value == 0:
-            assert weights is not None
-            tap_sums = partial(weights.sum, axis=2, dtype=np.int32)
-            borders = plan_borders(conv, constants.packed((self.name, "tap sums"), tap_sums))
+        if conv.precision == "binary" and not kernel.lanewise and pads_with_zeros(conv):
+            borders = plan_borders(conv, constants)
         window = plan_window(conv, matrices, kernel, layout, filler=1 if borders else conv.pad_value)
         schedule = plan_schedule(conv, matrices, kernel, layout, window, self.options.threads)
         product = _driver.Product(kernel.functions, layout, window, schedule, borders)
         variant = f"{self.isa} {kernel.name}" + " lanewise" * kernel.lanewise + " folded" * layout.folded
 
-        if problem.weights is None or weights is None:
+        if weights is None:
 
             def bind_both(inputs: Sequence[Array], output: Array) -> Call:
                 return partial(product.pack_and_run, inputs[0], inputs[1], output)
@@ -74,7 +72,7 @@ class CythonBackend(HostBackend):
         )
 
     def _kernel(self, conv: ConvProblem) -> Kernel:
-        if 1 < conv.groups == conv.channels == conv.filters:
+        if is_depthwise(conv):
             return self._kernels["float lanes" if conv.precision == "fp32" else "integer lanes"]
         return self._kernels[conv.precision]
 

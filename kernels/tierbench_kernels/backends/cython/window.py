@@ -10,6 +10,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from tierbench_kernels.backends.cython.layout import Kernel, Layout
+from tierbench_kernels.backends.windows import image_positions, tap_positions
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem
 
@@ -57,17 +58,6 @@ class _Axis(NamedTuple):
     dilation: int
 
 
-def tap_positions(conv: ConvProblem, axis: int) -> Array:
-    """(outputs, taps) along one axis: the position in the image that each tap meets, or -1 for padding."""
-    starts = np.arange(conv.out_size[axis])[:, None] * conv.stride[axis]
-    return _in_image(conv, axis, starts + np.arange(conv.kernel[axis]) * conv.dilation[axis])
-
-
-def _in_image(conv: ConvProblem, axis: int, padded: Array) -> Array:
-    positions = padded - conv.padding[axis]
-    return np.where((positions >= 0) & (positions < (conv.height, conv.width)[axis]), positions, -1)
-
-
 def _axis(conv: ConvProblem, axis: int, adjacent: bool = False) -> _Axis:
     """The padded axis; or each output's taps in turn, where that is shorter or they must be `adjacent`."""
     outputs, taps, stride, dilation = (
@@ -76,7 +66,7 @@ def _axis(conv: ConvProblem, axis: int, adjacent: bool = False) -> _Axis:
     extent = (outputs - 1) * stride + (taps - 1) * dilation + 1
     if extent > outputs * taps or (adjacent and dilation > 1):
         return _Axis(tap_positions(conv, axis).ravel(), taps, 1)
-    return _Axis(_in_image(conv, axis, np.arange(extent)), stride, dilation)
+    return _Axis(image_positions(conv, axis, np.arange(extent)), stride, dilation)
 
 
 def _spans(sources: Array) -> Array:

@@ -132,10 +132,6 @@ class _Row(NamedTuple):
     def busy_cycles(self) -> int:
         return self.words * self.folds
 
-    @property
-    def out_cycles(self) -> int:
-        return (self.folds - 1) * self.fold_beats + self.last_beats
-
 
 def _row(tiling: Tiling, part: Tile, design: Design) -> _Row:
     bits, last_columns = ELEMENTS[tiling.output].bits, len(part.columns) - (part.folds - 1) * design.pe

@@ -167,9 +167,8 @@ class Engine:
 
     def _recover(self) -> None:
         self.forget()
-        self.link.registers.write(
-            Register.CONTROL, int(Control.RESET)
-        )  # first, or the DMA would take stale beats
+        # The engine first, or the DMA would take stale beats.
+        self.link.registers.write(Register.CONTROL, int(Control.RESET))
         self.link.reset()
 
 

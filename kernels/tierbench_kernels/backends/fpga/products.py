@@ -12,6 +12,7 @@ from tierbench_kernels.backends.fpga.engine import Engine, Place, Source
 from tierbench_kernels.backends.fpga.link import Buffer
 from tierbench_kernels.backends.fpga.lowering import span
 from tierbench_kernels.backends.fpga.tiling import Tile, pieces, tile
+from tierbench_kernels.backends.host import checked_weights
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Problem
 
@@ -24,12 +25,10 @@ class Product:
             raise ValueError(f"{problem.kind} {problem} needs thresholds")
         # The key names the weights on chip. It is not their buffer, which would then never be freed.
         self._key, self._weights = object(), None
-        if problem.weights is not None:
-            if constants.weights is None:
-                raise ValueError(f"{problem.kind} {problem} needs weights")
+        if (values := checked_weights(problem, constants)) is not None:
             parts = tuple((part.depth, part.columns) for part in tiling.tiles)
             layout = engine, problem.kind, tiling.arithmetic, tiling.output, tiling.matrices, parts
-            self._key, self._weights = constants.packed(layout, partial(self._store, constants.weights))
+            self._key, self._weights = constants.packed(layout, partial(self._store, values))
 
     @property
     def finishes_on_host(self) -> bool:

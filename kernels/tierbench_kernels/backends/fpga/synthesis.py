@@ -22,7 +22,8 @@ from tierbench_kernels.backends.fpga import registers
 from tierbench_kernels.backends.fpga.cells import Usage, usage
 from tierbench_kernels.backends.fpga.design import Design
 from tierbench_kernels.backends.fpga.parts import Part, parts_of, whole
-from tierbench_kernels.code_cache import cache_folder
+from tierbench_kernels.caches import allowed_cpus
+from tierbench_kernels.code_cache import cache_folder, keep
 
 Cells = Mapping[str, int]  # by type
 
@@ -87,7 +88,7 @@ def synthesise(
                 raise TimeoutError(
                     f"Yosys finished {len(cells)} of {len(needed)} parts in {timeout_seconds:g} s"
                 )
-            while waiting and len(running) < _cores():
+            while waiting and len(running) < min(len(allowed_cpus()), _MOST_JOBS):
                 running.append(_Job(waiting.pop(), yosys, command, cleanup))
             progress(len(cells) / len(needed))
             time.sleep(_POLL_SECONDS)
@@ -95,7 +96,7 @@ def synthesise(
                 running.remove(job)
                 for part, found in job.cells().items():
                     cells[part] = found
-                    _remember(cache, part, found)
+                    keep(_entry(cache, part), json.dumps(found).encode())
     return {
         design: usage(_sum((cells[part], n) for part, n in recipes[design].items())) for design in designs
     }
@@ -187,11 +188,6 @@ def _side_by_side(parts: Sequence[Part]) -> str:
     return "\n".join([*lines, "module parts;", *instances, "endmodule\n"])
 
 
-def _cores() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(usable, _MOST_JOBS)
-
-
 def _entry(cache: Path, part: Part) -> Path:
     return cache / f"{part.module}-{hashlib.sha256(repr(part).encode()).hexdigest()[:16]}.json"
 
@@ -201,8 +197,3 @@ def _recalled(cache: Path, part: Part) -> Cells | None:
         return {kind: int(count) for kind, count in json.loads(_entry(cache, part).read_text()).items()}
     except (OSError, ValueError, TypeError, AttributeError):  # absent, or cut short
         return None
-
-
-def _remember(cache: Path, part: Part, cells: Cells) -> None:
-    with suppress(OSError):  # a full disk costs only the next run's time
-        _entry(cache, part).write_text(json.dumps(cells))

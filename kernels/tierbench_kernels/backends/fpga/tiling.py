@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.backends.fpga.design import Design
 from tierbench_kernels.backends.fpga.registers import MOST_COLUMNS, threshold_words
+from tierbench_kernels.backends.windows import pads_with_zeros
 from tierbench_kernels.precision import ELEMENTS
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, as_convolution
 
@@ -94,7 +95,7 @@ def tile(problem: Problem, design: Design, most_transfer_bytes: int = BUFFER_BYT
     conv = as_convolution(problem)
     joined, arithmetic = _join_groups(conv, design, arithmetic)
     depth, columns = joined * conv.depth, joined * conv.filters // conv.groups
-    masked = arithmetic == "binary" and any(conv.padding) and conv.pad_value == 0
+    masked = arithmetic == "binary" and pads_with_zeros(conv)
     lanes, beat_bytes = design.lanes(arithmetic), design.stream_bits // 8
     buffer_bytes = min(most_transfer_bytes, BUFFER_BYTES) // beat_bytes * beat_bytes
 

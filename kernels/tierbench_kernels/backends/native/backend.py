@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tierbench_kernels.backend import Call, Capabilities, Options, Probe, Request, Step
-from tierbench_kernels.backends.host import host_step
+from tierbench_kernels.backends.host import checked_weights, host_step
 from tierbench_kernels.backends.native import _native, passes
 from tierbench_kernels.backends.native.fields import product_fields
 from tierbench_kernels.backends.native.machine import choose_isa, machine
@@ -39,7 +39,7 @@ class NativeBackend(PackingBackend):
 
     def _prepare(self, request: Request) -> Step:
         problem = request.problem
-        reads, writes = packed_sides(self.capabilities, request)
+        reads, writes = packed_sides(request)
         step = self._product(request, reads, writes) if problem.depth else self._pass(request, reads)
         return with_packing(step, problem, reads, writes)
 
@@ -47,10 +47,8 @@ class NativeBackend(PackingBackend):
         problem, constants = request.problem, request.constants
         step = _native.Step(self._machine, *product_fields(problem, packed_input, packed_output))
         packed = None
-        if problem.weights is not None:
-            if constants.weights is None:
-                raise ValueError(f"{problem.kind} {problem} needs weights")
-            packed = constants.packed((self.name, step.layout), partial(step.pack, constants.weights))
+        if (values := checked_weights(problem, constants)) is not None:
+            packed = constants.packed((self.name, step.layout), partial(step.pack, values))
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
             weights = inputs[1] if packed is None else packed

@@ -7,7 +7,8 @@ import numpy as np
 
 from tierbench_kernels.backend import PACKED_CHANNELS, Constants
 from tierbench_kernels.backends.native.fields import axes, epilogue_fields
-from tierbench_kernels.backends.walks import ARITY, broadcast_strides, has_empty_window, join_axes
+from tierbench_kernels.backends.walks import ARITY, broadcast_strides, join_axes
+from tierbench_kernels.backends.windows import has_empty_window
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import (
     THRESHOLD_LEVELS,

@@ -9,7 +9,7 @@ from tierbench_kernels.problem import Shape
 
 class PackingBackend(HostBackend):
     def upload(self, values: Array, format: Format) -> Array:
-        return pack(values, format) if format.layout == PACKED else values
+        return pack(values, format) if format.layout == PACKED else super().upload(values, format)
 
     def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Array:
         if format.layout != PACKED:

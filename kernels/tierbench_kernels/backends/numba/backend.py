@@ -9,17 +9,24 @@ import llvmlite.binding
 import numba
 import numpy as np
 
-from tierbench_kernels.backend import Call, Capabilities, Constants, Format, Options, Request, Step
-from tierbench_kernels.backends.host import HostBackend, host_step
+from tierbench_kernels.backend import Call, Capabilities, Constants, Options, Request, Step
+from tierbench_kernels.backends.host import (
+    HostBackend,
+    aligned_copy,
+    check_tensors,
+    checked_weights,
+    host_step,
+)
 from tierbench_kernels.backends.numba.arithmetic import CHUNK_BYTES, Arithmetic, choose_arithmetic
 from tierbench_kernels.backends.numba.driver import Tables, driver
 from tierbench_kernels.backends.numba.processor import Processor, target_processor
 from tierbench_kernels.backends.numba.schedule import schedule
 from tierbench_kernels.backends.numba.team import Team
-from tierbench_kernels.backends.numba.weights import Packed, border_offsets, pack, packer
+from tierbench_kernels.backends.numba.weights import Packed, pack, packer
 from tierbench_kernels.backends.numba.window import lay_out
+from tierbench_kernels.backends.windows import borders_of, is_depthwise, offsets_by_kind, pads_with_zeros
 from tierbench_kernels.precision import Array
-from tierbench_kernels.problem import GemmProblem, Operand, Shape, as_convolution
+from tierbench_kernels.problem import GemmProblem, Shape, as_convolution
 
 _PRECISIONS = ("fp32", "int8", "ternary", "binary")
 
@@ -34,12 +41,9 @@ class NumbaBackend(HostBackend):
         self._team = Team(options.threads, options.cpus)
         self.isa = self._processor.isa
 
-    def upload(self, values: Array, format: Format) -> Array:
-        return np.ascontiguousarray(values)
-
     def _prepare(self, request: Request) -> Step:
         problem, conv = request.problem, as_convolution(request.problem)
-        depthwise = 1 < conv.groups == conv.channels == conv.filters
+        depthwise = is_depthwise(conv)
         arithmetic = choose_arithmetic(self._processor, problem.precision, depthwise)
         window, taps = lay_out(conv, arithmetic)
         matrices = problem.batch if isinstance(problem, GemmProblem) else 1
@@ -54,12 +58,12 @@ class NumbaBackend(HostBackend):
 
         packed = None
         row_kinds, column_kinds = (np.zeros(size, np.int64) for size in conv.out_size)
-        if problem.weights is not None:
-            weights = _checked(request.constants.weights, problem.weights)
+        if (weights := checked_weights(problem, request.constants)) is not None:
             packed = self._packed(request.constants, weights, arithmetic, shape, groups)
-            if arithmetic.padding_reads_one and conv.pad_value == 0 and any(conv.padding):
-                sums = request.constants.packed((self.name, "taps"), lambda: weights.sum(2, np.int32))
-                offsets, row_kinds, column_kinds = border_offsets(conv, sums, packed.offsets)
+            if arithmetic.padding_reads_one and pads_with_zeros(conv):
+                borders, kind_bytes = borders_of(conv, request.constants), packed.offsets[0].nbytes
+                row_kinds, column_kinds = borders.row_kinds * kind_bytes, borders.column_kinds * kind_bytes
+                offsets = aligned_copy(offsets_by_kind(borders, packed.offsets).swapaxes(0, 1))
                 packed = packed._replace(offsets=offsets.reshape(groups, -1))
         pad = np.full(window.source_bytes + CHUNK_BYTES, conv.pad_value, np.int8)
         tables = Tables(taps.astype(np.int32).ravel(), pad.view(np.uint8), row_kinds, column_kinds)
@@ -67,10 +71,11 @@ class NumbaBackend(HostBackend):
         operands = (*problem.inputs, problem.output)
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
-            left, *right, result = (_checked(*pair) for pair in zip((*inputs, output), operands, strict=True))
+            check_tensors(operands, (*inputs, output))
+            left, result = _bytes(inputs[0]), _bytes(output)
             if packed is not None:
-                return partial(run, *packed, _bytes(left), _bytes(result))
-            return lambda: run(*pack(arithmetic, right[0].reshape(shape)), _bytes(left), _bytes(result))
+                return partial(run, *packed, left, result)
+            return lambda: run(*pack(arithmetic, inputs[1].reshape(shape)), left, result)
 
         weight_bytes = 0 if packed is None else packed.stored_bytes
         step = host_step(problem, bind, arithmetic.name, weight_bytes)
@@ -90,14 +95,5 @@ class NumbaBackend(HostBackend):
         return {"numba": numba.__version__, "llvm": ".".join(map(str, llvmlite.binding.llvm_version_info))}
 
 
-def _checked(array: Array | None, operand: Operand) -> Array:
-    """The kernels check no bounds."""
-    if array is None or (array.shape, array.dtype) != (operand.shape, operand.element.dtype):
-        given = None if array is None else f"{array.dtype} {array.shape}"
-        raise ValueError(f"numba: expected an array of {operand.element.dtype} {operand.shape}, not {given}")
-    return array
-
-
 def _bytes(array: Array) -> Array:
-    """A view, or ValueError if the array is not contiguous."""
     return np.frombuffer(array, np.uint8)

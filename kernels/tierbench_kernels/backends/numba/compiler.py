@@ -6,9 +6,7 @@ function in another file, and it trusts a damaged file.
 
 import hashlib
 import pickle
-import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
 from tierbench_kernels.backends.numba.processor import target_processor
-from tierbench_kernels.code_cache import cache_folder
+from tierbench_kernels.code_cache import cache_folder, keep
 
 Kernel = Callable[..., Any]
 
@@ -85,10 +83,4 @@ class _CheckedFile(NullCache):  # type: ignore[misc]
 
     def save_overload(self, signature: Any, result: Any) -> None:
         code = serialize.dumps(result._reduce())
-        draft = self._path.with_suffix(f".{uuid.uuid4().hex}")
-        with suppress(OSError):  # a full disk only costs the next process a compile
-            try:
-                draft.write_bytes(hashlib.sha256(code).digest() + code)
-                draft.replace(self._path)
-            finally:
-                draft.unlink(missing_ok=True)
+        keep(self._path, hashlib.sha256(code).digest() + code)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from tierbench_kernels.backends.host import aligned_copy, aligned_empty
+from tierbench_kernels.backends.host import aligned_empty
 from tierbench_kernels.backends.numba.arithmetic import Arithmetic
 from tierbench_kernels.backends.numba.compiler import Kernel, compile_kernel
 from tierbench_kernels.precision import Array
-from tierbench_kernels.problem import ConvProblem
 
 _INT32 = np.dtype(np.int32)
 
@@ -78,26 +77,3 @@ def packer(floating: bool) -> Kernel:
     plain = types.Array(types.int32 if floating else types.int8, 4, "C", readonly=True)
     arrays = (types.Array(types.int32, axes, "C") for axes in (1, 5, 2))
     return compile_kernel(pack_words, str(plain.dtype), plain, *[types.int64] * 3, *arrays)
-
-
-def border_offsets(problem: ConvProblem, tap_sums: Array, offsets: Array) -> tuple[Array, Array, Array]:
-    """Offsets that make zero padding exact in binary, where a padded zero is read as 1.
-
-    Outputs that have the same taps on padding share a kind. Gives the offsets as (groups, kinds of row,
-    kinds of column, columns), then how many bytes into them each output row's kind lies, and each column's.
-    """
-    (rows, row_kinds), (columns, column_kinds) = (_taps_inside(problem, axis) for axis in (0, 1))
-    inside = np.einsum("cx,rxf->rcf", columns, np.einsum("ry,yxf->rxf", rows, tap_sums))
-    excess = (tap_sums.sum(axis=(0, 1)) - inside).reshape(len(rows), len(columns), problem.groups, -1)
-    corrected = aligned_copy(np.tile(offsets[:, None, None], (1, len(rows), len(columns), 1)))
-    corrected[..., : excess.shape[-1]] -= excess.transpose(2, 0, 1, 3)
-    kind_bytes = offsets[0].nbytes
-    return corrected, row_kinds * len(columns) * kind_bytes, column_kinds * kind_bytes
-
-
-def _taps_inside(problem: ConvProblem, axis: int) -> tuple[Array, Array]:
-    corners = np.arange(problem.out_size[axis]) * problem.stride[axis] - problem.padding[axis]
-    places = corners[:, None] + np.arange(problem.kernel[axis]) * problem.dilation[axis]
-    inside = (places >= 0) & (places < (problem.height, problem.width)[axis])
-    patterns, kinds = np.unique(inside.astype(np.int32), axis=0, return_inverse=True)
-    return patterns, kinds.ravel()

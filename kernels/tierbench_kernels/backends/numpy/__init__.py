@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from threadpoolctl import ThreadpoolController
 
 from tierbench_kernels.backend import Call, Capabilities, Options, Request, Step
-from tierbench_kernels.backends.host import HostBackend, aligned_copy, host_step
+from tierbench_kernels.backends.host import HostBackend, aligned_copy, checked_weights, host_step
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem
 from tierbench_kernels.reference import padded
@@ -30,7 +30,7 @@ class NumpyBackend(HostBackend):
         self._limited = False
 
     def _prepare(self, request: Request) -> Step:
-        problem, weights = request.problem, request.constants.weights
+        problem, weights = request.problem, checked_weights(request.problem, request.constants)
         product: Callable[..., object] = np.matmul
         variant = " ".join(
             str(library.get("architecture", "blas")).lower() for library in self._blas.info()[:1]

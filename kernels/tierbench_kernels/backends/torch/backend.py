@@ -5,27 +5,13 @@ from contextlib import contextmanager
 
 import torch
 
-from tierbench_kernels.backend import (
-    Backend,
-    Call,
-    Capabilities,
-    Format,
-    Options,
-    Request,
-    Step,
-    UnavailableError,
-)
-from tierbench_kernels.backends.layouts import Stored, from_stored, stored_step, to_stored
-from tierbench_kernels.backends.torch.operators import CHANNELS_LAST, operator_for
-from tierbench_kernels.precision import Array
-from tierbench_kernels.problem import Shape
+from tierbench_kernels.backend import Call, Capabilities, Options, Request, Step, UnavailableError
+from tierbench_kernels.backends.layouts import Stored, stored_step
+from tierbench_kernels.backends.torch.operators import operator_for
+from tierbench_kernels.backends.torch.tensors import SlotBackend
 
 
-class TorchBackend(Backend):
-    """The packed operators allocate their results, so a tensor is a slot that each call fills anew."""
-
-    name = "torch"
-
+class TorchBackend(SlotBackend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         if not torch.backends.mkldnn.is_available():
@@ -88,17 +74,6 @@ class TorchBackend(Backend):
             self._settled = False
             if theirs != ours:
                 torch.set_num_threads(theirs)
-
-    def upload(self, values: Array, format: Format) -> Stored:
-        tensor = torch.from_numpy(to_stored(values, format))
-        return Stored(tensor.permute(0, 3, 1, 2) if format.layout == CHANNELS_LAST else tensor, format)
-
-    def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Stored:
-        return Stored(None, format)
-
-    def download(self, tensor: Stored, out: Array) -> None:
-        values = tensor.values.permute(0, 2, 3, 1) if tensor.format.layout == CHANNELS_LAST else tensor.values
-        from_stored(values.numpy(), tensor.format, out)
 
     def versions(self) -> dict[str, str]:
         return {"torch": str(torch.__version__)}

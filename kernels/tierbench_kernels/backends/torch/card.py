@@ -13,7 +13,6 @@ import torch
 from tierbench_kernels.backend import (
     TF32,
     Accelerator,
-    Backend,
     Call,
     Capabilities,
     Format,
@@ -23,11 +22,11 @@ from tierbench_kernels.backend import (
     UnavailableError,
 )
 from tierbench_kernels.backends.cuda.cards import require_card
-from tierbench_kernels.backends.layouts import Stored, from_stored, stored_step, to_stored
+from tierbench_kernels.backends.layouts import Stored, stored_step
 from tierbench_kernels.backends.peer import weights_of
 from tierbench_kernels.backends.torch.operators import CHANNELS_LAST, bordered, split_padding, with_weights
-from tierbench_kernels.precision import Array
-from tierbench_kernels.problem import ConvProblem, Shape
+from tierbench_kernels.backends.torch.tensors import SlotBackend
+from tierbench_kernels.problem import ConvProblem
 
 _QUEUE_SECONDS = 5e-5  # the host's time to queue a call, until it has been seen
 _MOST_LEAD_SECONDS = 0.05
@@ -53,11 +52,7 @@ def open_card(options: Options, index: int) -> "TorchCardBackend":
         raise UnavailableError(f"torch cannot open card {index}: {reason}") from error
 
 
-class TorchCardBackend(Backend):
-    """As on the CPU, operators allocate their results, so a tensor is a slot that each call fills anew."""
-
-    name = "torch"
-
+class TorchCardBackend(SlotBackend):
     def __init__(self, options: Options, index: int, place: torch.device) -> None:
         super().__init__(options)
         facts = torch.cuda.get_device_properties(index)
@@ -115,17 +110,9 @@ class TorchCardBackend(Backend):
             sizes = ". ".join(str(error).split(". ")[:3])  # the rest is advice on its allocator
             raise MemoryError(f"{sizes}; try a smaller size") from error
 
-    def upload(self, values: Array, format: Format) -> Stored:
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._memory():
-            tensor = torch.from_numpy(to_stored(values, format)).to(self._place)
-        return Stored(tensor.permute(0, 3, 1, 2) if format.layout == CHANNELS_LAST else tensor, format)
-
-    def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Stored:
-        return Stored(None, format)
-
-    def download(self, tensor: Stored, out: Array) -> None:
-        values = tensor.values.permute(0, 2, 3, 1) if tensor.format.layout == CHANNELS_LAST else tensor.values
-        from_stored(values.cpu().numpy(), tensor.format, out)
+            return tensor.to(self._place)
 
     def wait(self) -> None:
         torch.cuda.synchronize(self._index)

@@ -44,10 +44,6 @@ class Layout:
         return len(self.step_starts)
 
 
-def is_depthwise(problem: Problem) -> bool:
-    return isinstance(problem, ConvProblem) and 1 < problem.groups == problem.channels == problem.filters
-
-
 def layout_of(problem: Problem, op: Arithmetic) -> Layout:
     if isinstance(problem, ConvProblem):
         return _convolution(problem, op)
@@ -145,20 +141,3 @@ def _encoding(
         runs, length = 1, runs * length
     sizes = {"lines": lines, "line_stride": line_stride, "runs": runs, "run_stride": run_stride}
     return Stage(sizes | {"length": length}, 4 * lines * runs * _steps(op, length) * op.planes)
-
-
-def borders(problem: ConvProblem, weights: Array) -> tuple[Array, Array]:
-    """Each output pixel's kind of border; and by kind and filter, the sum of the weights on padding."""
-    kinds, inside = [], []
-    for axis, extent in enumerate((problem.height, problem.width)):
-        taps = _grid(
-            (problem.out_size[axis], problem.stride[axis]), (problem.kernel[axis], problem.dilation[axis])
-        )
-        taps = taps.reshape(problem.out_size[axis], -1) - problem.padding[axis]
-        patterns, kind = np.unique((taps >= 0) & (taps < extent), axis=0, return_inverse=True)
-        kinds.append(kind.ravel())
-        inside.append(patterns.astype(np.int32))
-    by_tap = weights.sum(axis=2, dtype=np.int32)
-    sums = by_tap.sum(axis=(0, 1)) - np.einsum("ay,bx,yxf->abf", *inside, by_tap, optimize=True)
-    by_pixel = np.add.outer(kinds[0] * len(inside[1]), kinds[1]).astype(np.int64)
-    return np.tile(by_pixel.ravel(), problem.batch), sums.reshape(-1, problem.filters)

@@ -6,14 +6,15 @@ from functools import partial
 import numpy as np
 
 from tierbench_kernels.backend import Call, Constants
-from tierbench_kernels.backends.host import aligned_empty
+from tierbench_kernels.backends.host import aligned_copy, aligned_empty, check_tensors, checked_weights
 from tierbench_kernels.backends.tvm.arithmetic import arithmetic_for
-from tierbench_kernels.backends.tvm.layout import borders, is_depthwise, layout_of
+from tierbench_kernels.backends.tvm.layout import layout_of
 from tierbench_kernels.backends.tvm.library import Library
 from tierbench_kernels.backends.tvm.pool import Pool
 from tierbench_kernels.backends.tvm.product import product
 from tierbench_kernels.backends.tvm.schedule import Schedule, blocking
 from tierbench_kernels.backends.tvm.staging import encode, pack, pad
+from tierbench_kernels.backends.windows import borders_of, is_depthwise, offsets_by_kind, pads_with_zeros
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem, Problem
 
@@ -54,6 +55,7 @@ class Pipeline:
             stored, row_borders = self._store(constants, vectors, packing, row_borders)
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
+            check_tensors((*self.problem.inputs, self.problem.output), (*inputs, output))
             calls, source = [], inputs[0]
             for stage, scratch_bytes in stages:
                 scratch = aligned_empty((scratch_bytes,), np.dtype(np.uint8))
@@ -92,9 +94,8 @@ class Pipeline:
     def _store(
         self, constants: Constants, vectors: int, packing: Callable[..., Call], row_borders: Array
     ) -> tuple[tuple[Array, Array], Array]:
-        problem, layout, values = self.problem, self.layout, constants.weights
-        if values is None:
-            raise ValueError(f"{problem.kind} {problem} needs weights")
+        problem, layout, values = self.problem, self.layout, checked_weights(self.problem, constants)
+        assert values is not None
 
         def packed() -> tuple[Array, Array]:
             weights, offsets = self._room_for_weights(vectors)
@@ -102,18 +103,10 @@ class Pipeline:
             return weights, offsets
 
         weights, offsets = constants.packed(("tvm", self.op, vectors, layout.groups, layout.taps), packed)
-        if self.op.lacks_zero and layout.pad and isinstance(problem, ConvProblem) and problem.pad_value == 0:
-            # Padding reads as 1, so each kind of border gets offsets that take its share back.
-            kinds, excess = borders(problem, values)
-            row_borders, by_kind = (
-                kinds * offsets.size,
-                aligned_empty((len(excess), *offsets.shape), offsets.dtype),
-            )
-            by_kind[...] = offsets
-            by_kind[..., : layout.columns] -= excess.reshape(len(excess), layout.groups, -1).astype(
-                offsets.dtype
-            )
-            offsets = by_kind
+        if self.op.lacks_zero and isinstance(problem, ConvProblem) and pads_with_zeros(problem):
+            borders = borders_of(problem, constants)
+            row_borders = borders.pixel_kinds(problem.batch).astype(np.int64) * offsets.size
+            offsets = aligned_copy(offsets_by_kind(borders, offsets))
         return (weights, offsets), row_borders
 
 

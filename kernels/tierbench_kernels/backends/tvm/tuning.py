@@ -2,7 +2,6 @@
 
 import json
 import math
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from tierbench_kernels.backends.host import aligned_empty
 from tierbench_kernels.backends.tvm.library import digest
 from tierbench_kernels.backends.tvm.pipeline import Pipeline
 from tierbench_kernels.backends.tvm.schedule import Schedule, Tile, hand_schedule
+from tierbench_kernels.code_cache import keep
 from tierbench_kernels.reference import answer, random_operands
 
 _SAMPLE_SECONDS = 0.002
@@ -96,10 +96,7 @@ def _seconds(call: Call, repeats: int) -> float:
 
 def _save(path: Path, schedule: Schedule, trials: int) -> None:
     record = {"schedule": asdict(schedule), "trials": trials}
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(json.dumps({"digest": digest(json.dumps(record).encode()), **record}))
-        draft.replace(path)
+    keep(path, json.dumps({"digest": digest(json.dumps(record).encode()), **record}).encode())
 
 
 def _load(path: Path) -> tuple[Schedule, int] | None:

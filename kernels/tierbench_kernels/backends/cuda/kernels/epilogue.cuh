@@ -1,4 +1,4 @@
-// What becomes of a sum, or of a pass's value: Epilogue in problem.py. epilogue.py fills the struct.
+// What becomes of a sum, or of a pass's value: Epilogue in problem/base.py. epilogue.py fills the struct.
 #pragma once
 
 #include "common.cuh"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierbench_kernels.backend import PACKED_CHANNELS, Capabilities, Constants, Request, Step
+from tierbench_kernels.backend import PACKED_CHANNELS, Constants, Request, Step
 from tierbench_kernels.backends.cuda.epilogue import DeviceEpilogue
 from tierbench_kernels.backends.cuda.gpu import Buffer, Gpu, Launch
 from tierbench_kernels.backends.cuda.passes.geometry import (
@@ -21,7 +21,7 @@ from tierbench_kernels.backends.cuda.passes.geometry import (
 from tierbench_kernels.backends.cuda.structs import DIVISOR, divisor, struct
 from tierbench_kernels.backends.cuda.tensors import Launcher, device_step
 from tierbench_kernels.backends.packing import packed_sides
-from tierbench_kernels.backends.walks import has_empty_window
+from tierbench_kernels.backends.windows import has_empty_window
 from tierbench_kernels.problem import THRESHOLD_LEVELS, PoolProblem
 
 KERNELS = kernels_of(
@@ -47,7 +47,7 @@ _MOST_PARTS = 1024
 def prepare(gpu: Gpu, problem: PoolProblem, request: Request) -> Step:
     if has_empty_window(problem):
         raise NotImplementedError(f"cuda: a window of pool {problem} holds nothing but padding")
-    packed, _ = packed_sides(Capabilities({}, packs=True), request)
+    packed, _ = packed_sides(request)
     element, taps = problem.inputs[0].element, math.prod(problem.kernel)
     copies = problem.epilogue is None and element.dtype.itemsize == 1
     if packed:

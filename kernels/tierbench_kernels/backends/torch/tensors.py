@@ -1,0 +1,30 @@
+"""Tensors as torch's own, on the CPU or on a card."""
+
+import torch
+
+from tierbench_kernels.backend import Backend, Format
+from tierbench_kernels.backends.layouts import Stored, from_stored, to_stored
+from tierbench_kernels.backends.torch.operators import CHANNELS_LAST
+from tierbench_kernels.precision import Array
+from tierbench_kernels.problem import Shape
+
+
+class SlotBackend(Backend):
+    """The operators allocate their results, so a tensor is a slot that each call fills anew."""
+
+    name = "torch"
+
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A host tensor, on this backend's device."""
+        return tensor
+
+    def upload(self, values: Array, format: Format) -> Stored:
+        tensor = self._placed(torch.from_numpy(to_stored(values, format)))
+        return Stored(tensor.permute(0, 3, 1, 2) if format.layout == CHANNELS_LAST else tensor, format)
+
+    def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Stored:
+        return Stored(None, format)
+
+    def download(self, tensor: Stored, out: Array) -> None:
+        values = tensor.values.permute(0, 2, 3, 1) if tensor.format.layout == CHANNELS_LAST else tensor.values
+        from_stored(values.cpu().numpy(), tensor.format, out)

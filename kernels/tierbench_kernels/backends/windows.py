@@ -1,0 +1,80 @@
+"""Where the taps of a sliding window fall, and what that means for kernels, on whatever device."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tierbench_kernels.backend import Constants
+from tierbench_kernels.precision import Array
+from tierbench_kernels.problem import ConvProblem, Problem, WindowProblem
+
+
+def is_depthwise(problem: Problem) -> bool:
+    """Whether each of several channels has one filter of its own."""
+    return isinstance(problem, ConvProblem) and 1 < problem.groups == problem.channels == problem.filters
+
+
+def image_positions(problem: WindowProblem, axis: int, padded: Array) -> Array:
+    """Positions along a padded axis as those of the image, or -1 for padding."""
+    positions = padded - problem.padding[axis]
+    return np.where((positions >= 0) & (positions < (problem.height, problem.width)[axis]), positions, -1)
+
+
+def tap_positions(problem: WindowProblem, axis: int) -> Array:
+    """(outputs, taps) along one axis: the position in the image that each tap meets, or -1 for padding."""
+    starts = np.arange(problem.out_size[axis])[:, None] * problem.stride[axis]
+    return image_positions(problem, axis, starts + np.arange(problem.kernel[axis]) * problem.dilation[axis])
+
+
+def has_empty_window(problem: WindowProblem) -> bool:
+    """Whether some window holds nothing but padding."""
+    return any((tap_positions(problem, axis) < 0).all(axis=1).any() for axis in (0, 1))
+
+
+def ops_without_padding(problem: Problem) -> int:
+    """What a kernel executes if it passes over the taps that fall on padding."""
+    ops = problem.ops
+    if isinstance(problem, ConvProblem):
+        for taps in (tap_positions(problem, axis) for axis in (0, 1)):
+            ops = ops // taps.size * int(np.count_nonzero(taps >= 0))
+    return ops
+
+
+def pads_with_zeros(conv: ConvProblem) -> bool:
+    """A bit cannot hold zero, so a binary kernel then needs a mask, or `Borders`."""
+    return any(conv.padding) and conv.pad_value == 0
+
+
+class Borders(NamedTuple):
+    """What to take out of a binary convolution whose zero padding was read as 1.
+
+    Outputs that have the same taps on padding are of one kind, numbered by row plus column.
+    """
+
+    excess: Array  # int32 of (kinds, filters): the sum of the weights on padding
+    row_kinds: Array
+    column_kinds: Array
+
+    def pixel_kinds(self, images: int) -> Array:
+        return np.tile(np.add.outer(self.row_kinds, self.column_kinds).ravel(), images)
+
+
+def borders_of(conv: ConvProblem, constants: Constants) -> Borders:
+    weights = constants.weights
+    assert weights is not None
+    by_tap = constants.packed("tap sums", lambda: weights.sum(axis=2, dtype=np.int32))
+    (rows, row_kinds), (columns, column_kinds) = (
+        np.unique((tap_positions(conv, axis) >= 0).astype(np.int32), axis=0, return_inverse=True)
+        for axis in (0, 1)
+    )
+    inside = np.einsum("cx,rxf->rcf", columns, np.einsum("ry,yxf->rxf", rows, by_tap))
+    excess = (by_tap.sum(axis=(0, 1), dtype=np.int32) - inside).reshape(-1, conv.filters)
+    return Borders(excess, row_kinds.ravel() * len(columns), column_kinds.ravel())
+
+
+def offsets_by_kind(borders: Borders, offsets: Array) -> Array:
+    """Offsets of (groups, padded columns) as (kinds, groups, padded columns), each less its kind's excess."""
+    excess = borders.excess.reshape(len(borders.excess), len(offsets), -1)
+    corrected = np.tile(offsets, (len(excess), 1, 1))
+    corrected[..., : excess.shape[-1]] -= excess.astype(offsets.dtype)
+    return corrected

@@ -1,0 +1,188 @@
+"""What all kinds of work share: operands, an epilogue, and a window that slides over images."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+from tierbench_kernels.precision import ELEMENTS, Element, Precision, precision_named
+
+Shape: TypeAlias = tuple[int, ...]
+
+MAX_WINDOW_STEP = 1 << 20  # for a stride, dilation or padding
+THRESHOLD_LEVELS = {"binary": 1, "ternary": 2}
+
+
+class Operand(NamedTuple):
+    shape: Shape
+    element: Element
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dense_bytes(self) -> int:
+        return self.element.dense_bytes(self.size)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """clip(sums x scale + bias + residual, low, high) in fp32, stored as `output`.
+
+    Scale and bias hold one value per output channel. The residual is one more fp32 input, shaped like the
+    output. int8 and ternary outputs round half to even and saturate; binary is 1 from zero up, else -1.
+
+    With `thresholds`, integer sums are compared instead, and nothing else applies. A binary output is 1 from
+    its channel's threshold up. A ternary one has two, in rising order: 0 from the first, 1 from the second.
+    """
+
+    scale: bool = False
+    bias: bool = False
+    residual: bool = False
+    low: float | None = None
+    high: float | None = None
+    output: Literal["fp32", "int8", "ternary", "binary"] = "fp32"
+    thresholds: bool = False
+
+    def __post_init__(self) -> None:
+        if self.thresholds and (self.output not in THRESHOLD_LEVELS or len(self.features) > 2):
+            raise ValueError("epilogue: thresholds give a binary or ternary output, and stand alone")
+        if self.low is not None and self.high is not None and not self.low <= self.high:
+            raise ValueError(f"epilogue: low {self.low} is above high {self.high}")
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a backend must be able to fuse, in the words of `Capabilities.fusions`."""
+        used = {
+            "scale": self.scale,
+            "bias": self.bias,
+            "residual": self.residual,
+            "clip": self.low is not None or self.high is not None,
+            "quantize": self.output != "fp32",
+            "thresholds": self.thresholds,
+        }
+        return frozenset(name for name, present in used.items() if present)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """What every kind of work can say about itself."""
+
+    kind: ClassVar[str]
+    precision: str = "fp32"
+    epilogue: Epilogue | None = None
+
+    def __post_init__(self) -> None:
+        precision_named(self.precision)
+        if self.epilogue and self.epilogue.thresholds and not (self.weights and self.types.result.limits):
+            raise ValueError(f"{self.kind}: only integer sums over constant weights take thresholds")
+
+    @property
+    def types(self) -> Precision:
+        return precision_named(self.precision)
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        """The tensors that a step takes on each call; a residual comes last."""
+        if self.epilogue and self.epilogue.residual:
+            return (*self._sources(), Operand(self._result().shape, ELEMENTS["fp32"]))
+        return self._sources()
+
+    @property
+    def output(self) -> Operand:
+        result = self._result()
+        return Operand(result.shape, ELEMENTS[self.epilogue.output]) if self.epilogue else result
+
+    @property
+    def weights(self) -> Operand | None:
+        """The constant operand, which a step packs once."""
+        return None
+
+    @property
+    def depth(self) -> int:
+        """Multiply-accumulates per output value."""
+        return 0
+
+    @property
+    def macs(self) -> int:
+        return self.output.size * self.depth
+
+    @property
+    def ops(self) -> int:
+        return 2 * self.macs
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights.dense_bytes if self.weights else 0
+
+    @property
+    def activation_bytes(self) -> int:
+        """Inputs and output, each stored densely."""
+        return sum(operand.dense_bytes for operand in (*self.inputs, self.output))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind, **dataclasses.asdict(self)}
+
+    def _sources(self) -> tuple[Operand, ...]:
+        raise NotImplementedError
+
+    def _result(self) -> Operand:
+        raise NotImplementedError
+
+    def _require_at_least(self, least: int, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if min(value if isinstance(value, tuple) else (value,)) < least:
+                raise ValueError(f"{self.kind}: {name} must be at least {least}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowProblem(Problem):
+    """A window that slides over NHWC images. Padding is (top, left, bottom, right)."""
+
+    batch: int = 1
+    height: int
+    width: int
+    channels: int
+    kernel: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    dilation: tuple[int, int] = (1, 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_at_least(1, "batch", "height", "width", "channels", "kernel", "stride", "dilation")
+        self._require_at_least(0, "padding")
+        for name in ("stride", "dilation", "padding"):
+            if max(getattr(self, name)) > MAX_WINDOW_STEP:
+                raise ValueError(
+                    f"{self.kind}: {name} may be {MAX_WINDOW_STEP} at most, not {getattr(self, name)}"
+                )
+        if min(self.out_size) < 1:
+            raise ValueError(
+                f"{self.kind}: a {shape_text(self.kernel)} window at dilation {shape_text(self.dilation)} "
+                f"does not fit a {self.height}x{self.width} image with padding {self.padding}"
+            )
+
+    @property
+    def out_size(self) -> tuple[int, int]:
+        def along(axis: int, size: int) -> int:
+            reach = (self.kernel[axis] - 1) * self.dilation[axis] + 1
+            return (size + self.padding[axis] + self.padding[axis + 2] - reach) // self.stride[axis] + 1
+
+        return along(0, self.height), along(1, self.width)
+
+    def _sources(self) -> tuple[Operand, ...]:
+        return (Operand((self.batch, self.height, self.width, self.channels), self.types.activations),)
+
+    def _describe(self, middle: str) -> str:
+        text = f"{shape_text(self._sources()[0].shape)} {middle} {shape_text(self.kernel)}"
+        for letter, pair in (("s", self.stride), ("d", self.dilation)):
+            if pair != (1, 1):
+                text += f" {letter}{pair[0] if pair[0] == pair[1] else shape_text(pair)}"
+        return text
+
+
+def shape_text(sizes: Shape) -> str:
+    return "x".join(map(str, sizes))

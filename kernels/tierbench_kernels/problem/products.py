@@ -1,0 +1,103 @@
+"""Work that multiplies and accumulates: GEMM and convolution."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tierbench_kernels.precision import Element
+from tierbench_kernels.problem.base import Operand, Problem, WindowProblem
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmProblem(Problem):
+    """(m, k) by (k, n), `batch` times over, each time with its own two operands.
+
+    The batch axis leads every shape, and is absent when it is 1. A right operand that is not `constant`,
+    as in attention, is a second input and has the precision's weight type.
+    """
+
+    kind: ClassVar[str] = "gemm"
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    constant: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_at_least(1, "m", "n", "k", "batch")
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}" + (f" batch {self.batch}" if self.batch > 1 else "")
+
+    @property
+    def weights(self) -> Operand | None:
+        return self._right() if self.constant else None
+
+    @property
+    def depth(self) -> int:
+        return self.k
+
+    def _matrices(self, rows: int, columns: int, element: Element) -> Operand:
+        return Operand((self.batch, rows, columns) if self.batch > 1 else (rows, columns), element)
+
+    def _right(self) -> Operand:
+        return self._matrices(self.k, self.n, self.types.weights)
+
+    def _sources(self) -> tuple[Operand, ...]:
+        left = self._matrices(self.m, self.k, self.types.activations)
+        return (left,) if self.constant else (left, self._right())
+
+    def _result(self) -> Operand:
+        return self._matrices(self.m, self.n, self.types.result)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvProblem(WindowProblem):
+    """Weights are (H, W, channels / groups, filters). Padding holds `pad_value`, such as a zero point."""
+
+    kind: ClassVar[str] = "conv"
+    filters: int
+    groups: int = 1
+    pad_value: int = 0
+
+    def __post_init__(self) -> None:
+        self._require_at_least(1, "filters", "groups")
+        super().__post_init__()
+        if self.channels % self.groups or self.filters % self.groups:
+            raise ValueError(
+                f"conv: {self.groups} groups must divide both {self.channels} input channels "
+                f"and {self.filters} output channels"
+            )
+        low, high = self.types.activations.limits or (0, 0)
+        if not low <= self.pad_value <= high:
+            raise ValueError(f"conv: {self.precision} cannot be padded with {self.pad_value}")
+
+    def __str__(self) -> str:
+        return self._describe(f"to {self.filters},") + (f" g{self.groups}" if self.groups > 1 else "")
+
+    @property
+    def weights(self) -> Operand:
+        return Operand((*self.kernel, self.channels // self.groups, self.filters), self.types.weights)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.kernel) * self.channels // self.groups
+
+    def _result(self) -> Operand:
+        return Operand((self.batch, *self.out_size, self.filters), self.types.result)
+
+
+def as_convolution(problem: Problem) -> ConvProblem:
+    """One matrix of a GEMM is a 1x1 convolution of an image that is one pixel wide."""
+    if isinstance(problem, ConvProblem):
+        return problem
+    assert isinstance(problem, GemmProblem)
+    return ConvProblem(
+        height=problem.m,
+        width=1,
+        channels=problem.k,
+        filters=problem.n,
+        kernel=(1, 1),
+        precision=problem.precision,
+    )
