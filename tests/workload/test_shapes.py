@@ -70,6 +70,8 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         ("1,2,3\n", "no header row; it needs the columns m, n, k"),
         ("h,w,c,k,filter_h,filter_w,groups\n8,8,6,4,3,3,4\n", "line 2: conv: 4 groups"),
         ("h,w,c,k,filter_h,filter_w,stride\n8,8,6,4,3,3,2\n", "unknown column 'stride'"),
+        ("h,w,c,k,filter_h,filter_w,pad_h,Padding H\n8,8,6,4,3,3,1,2\n", "both give pad_h"),
+        ("h,w,c,k,filter_h,filter_w,n,batch\n8,8,6,4,3,3,1,2\n", "both give the batch"),
         (b"PK\x03\x04....", "save or unpack it as a CSV file"),
         (b"m,n,k\n1,\0,3", "not text"),
     ],
@@ -99,6 +101,19 @@ def test_convolution_columns_go_by_name(read):
     (shape,) = read("w,h,c,n,k,Filter W,Filter H,pad_w,pad_h,stride_w,stride_h\n70,16,3,4,32,5,1,2,0,3,1\n")
     window = {"kernel": (1, 5), "stride": (1, 3), "padding": (0, 2, 0, 2)}
     assert shape.problem == ConvProblem(batch=4, height=16, width=70, channels=3, filters=32, **window)
+
+
+def test_other_spellings_of_the_optional_columns(read, caplog):
+    (gemm,) = read("m,n,k,Batch Size\n1,2,3,8\n")
+    (conv,) = read("H,W,C,K,FILTERH,FILTERW,STRIDEH,STRIDEW,padding_h,PaddingW\n8,8,4,4,3,3,2,3,1,2\n")
+    assert gemm.problem == GemmProblem(m=1, n=2, k=3, batch=8)
+    assert (conv.problem.stride, conv.problem.padding) == ((2, 3), (1, 2, 1, 2))
+    assert not caplog.messages
+
+
+def test_a_column_that_is_not_read_is_named(read, caplog):
+    read("name,b,m,n,k,,dtype\nqk,8,1,2,3,,int8\n")
+    assert caplog.messages[0].endswith("shapes.csv: these columns were not read: b, dtype")
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Single GEMMs and convolutions to time: from a CSV file, from MxNxK, or the built-in sweep."""
 
+import logging
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tierbench.errors import InputError
+from tierbench.wording import listing
 from tierbench.workload.table import Row, read_table
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
 
@@ -14,6 +16,12 @@ _GEMM_COLUMNS = ("m", "n", "k")
 _CONV_COLUMNS = ("h", "w", "c", "k", "filter_h", "filter_w")
 _CONV_OPTIONS = ("n", "pad_h", "pad_w", "stride_h", "stride_w", "dilation_h", "dilation_w", "groups")
 _OTHER_SPELLINGS = {"pad", "padding", "stride", "strides", "dilation", "dilations", "group"}
+_DEEPBENCH_COLUMNS = ("a_transposed", "b_transposed")
+_SHARED_COLUMNS = ("name", "set", "batch")
+# By a header without its underscores: in one letter case, StrideH no longer shows where its words part.
+_USUAL_NAMES = {name.replace("_", ""): name for name in (*_CONV_COLUMNS, *_CONV_OPTIONS, *_DEEPBENCH_COLUMNS)}
+_USUAL_NAMES |= {"batchsize": "batch", "paddingh": "pad_h", "paddingw": "pad_w"}
+_log = logging.getLogger("tierbench")
 
 
 @dataclass(frozen=True)
@@ -39,10 +47,12 @@ def read_shapes(path: str | Path) -> list[NamedProblem]:
     expected = (
         f"the columns {', '.join(_GEMM_COLUMNS)} for GEMMs, or {', '.join(_CONV_COLUMNS)} for convolutions"
     )
-    shapes = []
-    for row in read_table(Path(path), _is_header, expected):
+    rows, shapes = _under_usual_names(read_table(Path(path), _is_header, expected)), []
+    for row in rows:
         problem = _gemm(row) if "m" in row.columns else _conv(row)
         shapes.append(NamedProblem(row.text("name") or f"{row.text('set')} {problem}".strip(), problem))
+    if unread := _unread(rows[0].columns):  # one may be meant as a size or a precision
+        _log.warning("%s: these columns were not read: %s", path, listing(unread))
     return shapes
 
 
@@ -80,7 +90,31 @@ def default_sweep() -> list[NamedProblem]:
 
 
 def _is_header(names: Collection[str]) -> bool:
-    return set(_GEMM_COLUMNS if "m" in names else _CONV_COLUMNS) <= set(names)
+    return set(_GEMM_COLUMNS if "m" in names else _CONV_COLUMNS) <= set(map(_usual, names))
+
+
+def _usual(column: str) -> str:
+    return _USUAL_NAMES.get(column.replace("_", ""), column)
+
+
+def _under_usual_names(rows: Sequence[Row]) -> list[Row]:
+    given: dict[str, str] = {}
+    for column in sorted(rows[0].columns):
+        if (other := given.setdefault(_usual(column), column)) != column:
+            raise InputError(f"{rows[0].path}: {other} and {column} both give {_usual(column)}; keep one")
+    usual, columns = {column: name for name, column in given.items()}, frozenset(given)
+    return [
+        replace(row, columns=columns, cells={usual[column]: cell for column, cell in row.cells.items()})
+        for row in rows
+    ]
+
+
+def _unread(columns: frozenset[str]) -> list[str]:
+    if "m" in columns:
+        read = {*_GEMM_COLUMNS, *(_DEEPBENCH_COLUMNS if columns.issuperset(_DEEPBENCH_COLUMNS) else ())}
+    else:
+        read = {*_CONV_COLUMNS, *_CONV_OPTIONS}
+    return sorted(columns - read - {"", *_SHARED_COLUMNS})
 
 
 def _size(row: Row, column: str, default: int | None = None, least: int = 1) -> int:
@@ -92,7 +126,7 @@ def _size(row: Row, column: str, default: int | None = None, least: int = 1) -> 
 
 def _gemm(row: Row) -> Problem:
     m, n, k = (_size(row, column) for column in _GEMM_COLUMNS)
-    if {"a_transposed", "b_transposed"} <= set(row.columns):  # DeepBench: its weights are m x k, its batch n
+    if row.columns.issuperset(_DEEPBENCH_COLUMNS):  # DeepBench: its weights are m x k, its batch n
         m, n = n, m
     return GemmProblem(m=m, n=n, k=k, batch=_size(row, "batch", 1))
 
@@ -102,6 +136,8 @@ def _conv(row: Row) -> Problem:
         raise InputError(
             f"{row.path}: unknown column {min(stray)!r}; the optional ones are {', '.join(_CONV_OPTIONS)}"
         )
+    if {"n", "batch"} <= row.columns:
+        raise InputError(f"{row.path}: n and batch both give the batch; keep one")
 
     def pair(stem: str, default: int | None = None, least: int = 1) -> tuple[int, int]:
         return _size(row, f"{stem}_h", default, least), _size(row, f"{stem}_w", default, least)
