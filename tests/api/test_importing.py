@@ -56,6 +56,8 @@ def test_placeholder_counts_are_not_believed(published):
         "My runs\n\nPlatform;Network;Data type;Batch size;Latency [µs]\nNVIDIA L4;ResNet-18;Float16;4;2500,0",
         "device,model,precision,batch,Throughput (images/s)\nl4,resnet18,FP16,4,1600",
         "device,model,precision,batch,latency,FPS\nl4,resnet18,fp16,4,2.5 ms,n/a",
+        "device,model,precision,batch,throughput\nl4,resnet18,fp16,4,1600 img/s",
+        "device,model,precision,batch,latency_ms,TOPS,GOP/s,GMACs / sec\nl4,resnet18,fp16,4,2.5,242,580,290",
     ],
 )
 def test_a_users_sheet(tmp_path, text):
@@ -108,6 +110,9 @@ def test_device_picks_one_of_several_and_an_unknown_one_is_kept(tmp_path):
         (HEADER + "l4,mlp,fp7,1,1", "choose from fp32"),
         (HEADER + "l4,secret,fp32,1,1", "line 2: .*columns macs and weights"),
         ("device,model,precision,macs,ms\nl4,secret,fp32,4.1,1", "line 2: .*give it in full"),
+        ("device,model,macs,ms\nl4,secret,4 G,1", "line 2: .*needs a precision"),
+        ("device,model,precision,GOPS,ms\nl4,mlp,fp32,800,1", r"head it ops \(G\) or GOP/s"),
+        ("device,model,throughput\n,,k img/s\nl4,mlp,1.5", "line 3: .*no known unit.* inputs/s"),
     ],
 )
 def test_a_bad_sheet_says_what_to_do(tmp_path, text, message):

@@ -81,6 +81,8 @@ def test_a_row_of_units_scales_the_figures(tmp_path):
     ("name", "content", "message"),
     [
         ("gemms", 'm,n,k,name\n1,2,3,"a\n4,5,6,b\n', "line 2: .*quote that is not closed"),
+        ("gemms", 'm,n,k,name\n1,2,3,a\n4,5,6,"\n7,8,9,"\n', "line 3: .*quote that is not closed"),
+        ("gemms", 'name,m,n,k\n"a,1,2,3\nb,4,5,6\n"c,7,8,9\n', "line 2: .*quote that is not closed"),
         (
             "named labels",
             "label\ndog\ncat\nDog\n",
@@ -89,10 +91,11 @@ def test_a_row_of_units_scales_the_figures(tmp_path):
         ("named labels", "label\ndog\ndog.\n", "line 3: .* one class or two"),
         ("device", 'bandwidth = "1,555 GB/s"\n[peak]\nint8 = "4 TOPS"', "line 1: .* may be 1.555 or 1555"),
         ("device", '# 38 Mb\nmemory = "38 Mb"\n[peak]\nint8 = "4 TOPS"', "line 2: .* bits or bytes"),
+        ("device", 'bandwidth = "100 gbps"\n[peak]\nint8 = "4 TOPS"', "line 1: .* bits or bytes"),
         ("criteria", "[weights]\n\nprise = 2", "line 3: unknown key 'prise'"),
         ("config", '{\n"a": 1\n"b": 2}', "line 3: not valid JSON"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_doubt_names_its_line(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
@@ -101,6 +104,7 @@ def test_a_doubt_names_its_line(tmp_path, name, content, message):
 
 def test_a_quoted_cell_may_span_lines_and_letters_may_be_classes(tmp_path):
     assert SAMPLES["gemms"].result(tmp_path, 'm,n,k,name\n1,2,3,"a\nb"')[0].name == "a b"
+    assert len(SAMPLES["gemms"].result(tmp_path, 'm,n,k,name\n1,2,3,"layers 1, 2\nand 3, 4"\n4,5,6,b')) == 2
     assert SAMPLES["labels"].result(tmp_path, "label\na\nA\n") == ([1, 0], None, ("A", "a"))
 
 

@@ -44,9 +44,11 @@ def _datasheet(document: Mapping[str, Any], path: Path) -> Datasheet:
     def fact(place: str, given: object, units: Mapping[str, float], example: str) -> Fact:
         parts = given if isinstance(given, dict) else {"value": given}
         parts = known(parts, ("value", "source", "note"), f" in {place}", _hint)
+        if "value" not in parts:
+            raise ValueError(f'{place} has no value; add one, as in value = "{example}"')
         source = typed(parts, "source", str, usual)
         return Fact(
-            value=_quantity(place, parts.get("value"), units, example),
+            value=_quantity(place, parts["value"], units, example),
             source="; ".join(str(sources.get(each, each)) for each in source.split(" + ")),
             note=typed(parts, "note", str, None),
         )
@@ -90,7 +92,7 @@ def _quantity(place: str, given: object, units: Mapping[str, float], example: st
         raise fault(
             f", which may be {digits.replace(',', '.')} or {digits.replace(',', '')}; write it with no commas"
         )
-    if re.fullmatch(r"[KMGTP]i?b(/s|/sec|ps)?", unit):
+    if re.fullmatch(r"[KMGTP]i?b(/s|/sec|ps)?|[kmgtp]bps", unit):
         raise fault(f", and {unit} may be bits or bytes; write B for bytes, or bit")
     value = float(digits.replace(",", ".")) * units[unit.lower()]
     if not 1e-6 <= value <= 1e24:

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from tierbench.workload.table import Row
 
-_CELL = re.compile(r"'?([+-]?[.,]?\d(?:[\d.,'\u2019_ ]*\d)?[.,]?(?:[eE][+-]?\d{1,3})?) ?([^\W\d_]*)")
+_UNIT = r"[^\W\d_]+(?:[/ ][^\W\d_]+)*"
+_CELL = re.compile(rf"'?([+-]?[.,]?\d(?:[\d.,'\u2019_ ]*\d)?[.,]?(?:[eE][+-]?\d{{1,3}})?) ?({_UNIT}|)")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # its mark may group thousands
 _SPACERS = str.maketrans("", "", "'\u2019_ ")
 
@@ -20,7 +21,7 @@ def with_units(rows: Sequence[Row]) -> Sequence[Row]:
     words = {
         column: unicodedata.normalize("NFKC", cell).strip("()[] ") for column, cell in rows[0].cells.items()
     }
-    units = {column: word for column, word in words.items() if word.isalpha()}
+    units = {column: word for column, word in words.items() if re.fullmatch(_UNIT, word)}
     return [replace(row, units=units) for row in rows[1:]]
 
 

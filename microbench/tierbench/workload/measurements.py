@@ -54,7 +54,7 @@ _COUNTS = {"": 1.0, "k": 1e3, "m": 1e6, "million": 1e6, "millions": 1e6, "g": 1e
 TIMES = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3}
 TIMES |= {"us": 1e-6, "\u03bcs": 1e-6, "usec": 1e-6, "microseconds": 1e-6, "ns": 1e-9}
 _THINGS = ("inputs", "images", "img", "frames", "samples", "inferences", "inf")
-_RATES = ("fps", "ips", "qps", *(a + b for a in _THINGS for b in ("s", "sec", "pers", "persec", "persecond")))
+_RATES = ("fps", "ips", "qps", *(a + b for b in ("pers", "s", "sec", "persec", "persecond") for a in _THINGS))
 _QUANTITIES = {
     "latency": _Quantity("latency|time", TIMES),
     "throughput": _Quantity("|".join(("throughput", *_RATES)), dict.fromkeys(("", *_RATES), 1.0)),
@@ -63,6 +63,7 @@ _QUANTITIES = {
     "weights": _Quantity("weights|params|parameters", _COUNTS),
     "power": _Quantity("power", {"w": 1.0, "watts": 1.0, "mw": 1e-3}),
 }
+_COUNTS_OR_RATES = ("gops", "mops")
 _LABELS = {
     "device": "device|hardware|platform",
     "model": "(model|network)(name)?",
@@ -88,6 +89,11 @@ def read_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]
     for header in sorted(filter(None, rows[0].columns)):
         if (meaning := header_meaning(header)) is None:
             unused.append(header)
+        elif (plain := plain_name(header)) in _COUNTS_OR_RATES:
+            raise InputError(
+                f"{path}: {header} may be one input's operations, or those of a second; "
+                f"head it ops ({plain[0].upper()}) or {plain[0].upper()}OP/s"
+            )
         elif columns.setdefault(meaning[0], header) != header:
             raise InputError(
                 f"{path}: {columns[meaning[0]]} and {header} both give the {meaning[0]}; keep one"
@@ -113,6 +119,8 @@ def read_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]
             raise row.error(
                 "a count is too small for a network; give it in full, or with a unit, as in 4.1 G"
             )
+        if ops and not precision:
+            raise row.error("a model that is given by its counts needs a precision; fill a column precision")
         if not ops:
             graph = _graph(row, model, graphs)
             ops, weights, batch = 2 * graph.macs / graph.batch, graph.weights, graph.batch
@@ -141,14 +149,19 @@ def read_figures(
     filled = [row for row in rows if column and plain_name(row.text(column)) not in ("", "na", "nan", "nm")]
     figures = {}
     for row, (number, own) in zip(filled, read_decimals(filled, column) if filled else (), strict=True):
-        scale = units.get(own.casefold() or unit)
+        scale = units.get(_unit_name(own) or unit)
         if scale is None:
-            known = ", ".join(list(filter(None, units))[:7])
+            known = ", ".join(list(filter(None, units))[:7]).replace("pers", "/s")
             raise row.error(f"{column} has no known unit; put one in the header or the cell: {known}")
         if not 1e-12 <= number * scale <= 1e18:
             raise row.error(f"{column} is {row.text(column)!r}; give a figure above 0, or leave it empty")
         figures[row.line] = number * scale
     return [figures.get(row.line) for row in rows]
+
+
+def _unit_name(unit: str) -> str:
+    """`img/s` is a rate, but `m/s` is no `ms`."""
+    return plain_name(unit.replace("/", "per"))
 
 
 def read_precision(row: Row, text: str) -> str:
@@ -167,6 +180,8 @@ def read_inputs(row: Row, column: str, default: int | None = None) -> int:
 def header_meaning(header: str) -> tuple[str, str] | None:
     """What a header stands for, and the unit in it."""
     plain = plain_name(header)
+    if plain == "tops" or re.search(r"(op|mac)s?[\W_]*/_?s(ec\w*)?\b", header):  # a speed, which is no count
+        return None
     for key, names in _LABELS.items():
         if re.fullmatch(names, plain):
             return key, ""

@@ -25,6 +25,7 @@ MAX_LINES = 2**20  # empty ones included: a spreadsheet may save all of its rows
 _HEAD_CHARACTERS = 2**16  # the header must be within these
 _SEPARATORS = ",;\t| "
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+_DIGIT = re.compile(r"\d")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d{1,2})?", re.ASCII)
 _GROUPED_NUMBER = re.compile(
     r"([+-]?[1-9]\d{0,2}([,.'\u2019_ ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?", re.ASCII
@@ -138,6 +139,8 @@ def _records(path: Path, text: str, separator: str, lines_before: int = 0) -> It
         for record in reader:
             if record and "\n" in record[-1].strip() and text.endswith(record[-1]):
                 raise csv.Error("a cell runs on to the end of the file")
+            if _holds_rows(record, separator):
+                raise csv.Error("a cell runs on over other rows")
             cells = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in record]
             while cells and not cells[-1]:
                 cells.pop()
@@ -146,6 +149,13 @@ def _records(path: Path, text: str, separator: str, lines_before: int = 0) -> It
             line = lines_before + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}; look for a quote that is not closed") from None
+
+
+def _holds_rows(record: list[str], separator: str) -> bool:
+    """Two stray quotes, such as ditto marks, make one cell of the rows between them."""
+    lines = separator.join(record).split("\n")
+    full = (line for line in lines if line.count(separator) >= max(1, len(record) - 1))
+    return len(lines) > 1 and len(list(filter(_DIGIT.search, full))) > 1
 
 
 def _is_comment(cells: list[str]) -> bool:

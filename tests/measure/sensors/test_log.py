@@ -44,6 +44,8 @@ FORMS = {
     "time,Power (µW)": lambda s: f"{stamp(s, '%m/%d/%y %I:%M:%S %p')},1.25e7",
     "time (s),utc,Energy (Wh)": lambda s: f"{s},{stamp(s, '%d %b %Y %H:%M:%S', 0)},{4 + s * 12.5 / 3600:.9f}",
     "time,watts,note\ns,W,": lambda s: f"{unix(s)},{12.5 if s % 5 else 'NaN'},fine",
+    "timestamp, index, power.draw [W]": lambda s: f"{unix(s)}, 0, {'12.50 W' if s % 5 else '[N/A]'}",
+    "index,time,watts": lambda s: f"{s},{unix(s)},{12.5 if s % 5 else '#N/A'}",
     "t,joules": lambda s: f"{unix(s)},{100 + s // 2 * 25}",
 }
 
@@ -119,6 +121,7 @@ def test_a_log_that_goes_bad_does_not_lose_the_run(tmp_path):
         ("time,volts,amps", lambda s: f"{unix(s)},230,0.4", "mains voltage"),
         ("time,watts", lambda s: f"{unix(s - 7200)},5", "and it is now .* time zone"),
         ("time,watts", lambda s: f"{unix(s * 60)},5", "60 s apart"),
+        ("time,index,W", lambda s: f"{unix(s)},0,45\n{unix(s)},1,300", "line 3: .* one device alone"),
         ("time,kWh", lambda s: f"{unix(s)},1.5", "hardly moved"),
     ],
 )

@@ -25,6 +25,7 @@ _QUANTITIES = {
 }
 _OTHER_QUANTITIES = {"apparent", "reactive", "factor", "va", "var", "max", "min", "peak", "limit", "shunt"}
 _MISSED = ("", "-", "--", "nan", "n/a", "na", "null", "none")  # such a reading is a gap
+_SOURCES = ("index", "gpu", "uuid", "pci.bus_id", "device", "channel", "sensor", "rail")
 _MAINS_VOLTS = 90
 
 
@@ -41,9 +42,10 @@ def read_log(path: Path, now: float) -> Log:
         raise InputError(f"{path}: there are too few rows to tell their rate; let the logger run for longer")
     quantities = _usable(rows[0].columns)
     columns = [_only(rows[0], quantity) for quantity in quantities]
-    rows = [row for row in rows if not any(row.text(column).lower() in _MISSED for column in columns)]
+    rows = [row for row in rows if not any(_is_missed(row.text(column)) for column in columns)]
     if not rows:
         raise InputError(f"{path}: column {columns[0]!r} is empty; check the logger")
+    _check_one_source(rows)
     values, *amperes = (_values(rows, *pair) for pair in zip(columns, quantities, strict=True))
     if amperes:
         if max(values) > _MAINS_VOLTS:
@@ -55,6 +57,22 @@ def read_log(path: Path, now: float) -> Log:
     cumulative = quantities == ("energy",)
     merge = min if cumulative else statistics.fmean
     return Log([(seconds, merge(by_time[seconds])) for seconds in sorted(by_time)], cumulative)
+
+
+def _is_missed(cell: str) -> bool:
+    """nvidia-smi writes `[N/A]`, and a spreadsheet `#N/A`."""
+    return cell.lower().strip("[]#") in _MISSED
+
+
+def _check_one_source(rows: Sequence[Row]) -> None:
+    """A logger may give each device its own rows, as nvidia-smi does. Their mean is no device's power."""
+    for column in sorted(rows[0].columns.intersection(_SOURCES)):
+        names = list(dict.fromkeys(row.text(column) for row in rows))
+        if 1 < len(names) <= len(rows) / 2:  # more would be the rows' numbers
+            second = next(row for row in rows if row.text(column) == names[1])
+            raise second.error(
+                f"{column} changes from {names[0][:40]!r} to {names[1][:40]!r}; log one device alone"
+            )
 
 
 def _is_header(names: Collection[str]) -> bool:
