@@ -92,7 +92,9 @@ def calibrate(as_json: bool, **keywords: Any) -> int:
 def _packed(as_json: bool, kit: Path, **keywords: Any) -> int:
     from tierbench.wording import plural
 
-    made = printing.with_progress(partial(tierbench.calibrate, kit=kit, **keywords))
+    made = printing.with_progress(
+        lambda progress: tierbench.calibrate(kit=kit, progress=progress, **keywords)
+    )
     printing.show(made, as_json, lambda _: None)
     _log.warning("wrote %s: %s, %s MB", kit, plural(len(made.cases), "case"), f"{made.size_bytes / 1e6:,.1f}")
     _log.warning("its README.md is for whoever times it; give what comes back to `tierbench import`")
