@@ -18,7 +18,7 @@ import onnx
 
 import tierbench
 from architectures import architectures
-from prediction_sets import MODELS
+from prediction_sets import PACKAGED
 from tables import table
 from tierbench.analysis.costs import estimate
 from tierbench.results.costs import CostModel
@@ -46,8 +46,6 @@ def vendor_python(folder: Path) -> Path:
 
 def judged_files(folder: Path, seed: int, fresh: int) -> dict[str, dict[str, Path]]:
     """By set and name. The listed networks are those that come with the onnx package."""
-    rows = csv.DictReader((MODELS / "expected.csv").read_text().splitlines())
-    names = [row["file"].removeprefix("onnx:") for row in rows if row["file"].startswith("onnx:")]
     drawn = {}
     for name, network in architectures(seed, fresh, with_encoders=True).items():
         model = network.model(seed)
@@ -55,7 +53,7 @@ def judged_files(folder: Path, seed: int, fresh: int) -> dict[str, dict[str, Pat
             value.type.tensor_type.shape.dim[0].dim_value = 1
         drawn[name] = folder / f"{name}.onnx"
         onnx.save(model, drawn[name])
-    return {LISTED: {Path(name).stem: Path(onnx.__path__[0], name) for name in names}, FRESH: drawn}
+    return {LISTED: {path.stem: path for path in PACKAGED}, FRESH: drawn}
 
 
 def time_beside(kit: Path, files: Mapping[str, Path], command: Sequence[str]) -> dict[str, float]:
@@ -137,8 +135,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seed", type=int, default=0, help="of the kit and the fresh architectures")
     parser.add_argument("--fresh", type=int, default=14, metavar="COUNT", help="how many of those")
     arguments = parser.parse_args(argv)
-    if not (MODELS / "expected.csv").exists():
-        parser.error("models/expected.csv lists the networks to judge, and is not under TIERBENCH_TEST_DATA")
     with tempfile.TemporaryDirectory(prefix="tierbench-") as scratch:
         folder = arguments.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from tierbench.tiers.models import Model
 from tierbench.workload.spec import ModelSpec
 
 MODELS = Path(os.environ.get("TIERBENCH_TEST_DATA", "data"), "models").resolve()
+PACKAGED = sorted(Path(onnx.__path__[0], "backend/test/data/light").glob("light_*.onnx"))  # with onnx
 _BUILT_IN = (
     "resnet18",
     "resnet50",
@@ -37,7 +38,8 @@ def judged(backend: str, precision: str, folder: Path, seed: int, fresh: int) ->
     """The fresh architectures are written into the folder."""
     sets, on_library = Sets(), backend in LIBRARIES
     if on_library:
-        sets.models["outside networks"] = [model for model in _listed(sets.skipped) if _is_float(model)]
+        packaged = [_model(ModelSpec(str(path)), "fp32") for path in PACKAGED]
+        sets.models["outside networks"] = [*packaged, *filter(_is_float, _listed(sets.skipped))]
     else:
         sets.models["built-in networks"] = [_model(ModelSpec(name), precision) for name in _BUILT_IN]
     folder.mkdir(parents=True, exist_ok=True)
@@ -63,11 +65,13 @@ def _is_float(model: Model) -> bool:
 def _listed(skipped: list[str]) -> Iterator[Model]:
     listing = MODELS / "expected.csv"
     if not listing.exists():
-        skipped.append("the outside networks, as models/expected.csv is absent from TIERBENCH_TEST_DATA")
+        skipped.append(
+            "the listed networks, as models/expected.csv is absent from TIERBENCH_TEST_DATA"
+        )
         return
     for row in csv.DictReader(listing.read_text().splitlines()):
         name = row["file"]
-        if "quantized" in name:  # not worth a download
+        if name.startswith("onnx:") or "quantized" in name:  # judged already, or not worth a download
             continue
         try:
             path = _locate(name)
@@ -89,6 +93,6 @@ def _locate(name: str) -> Path:
 
         owner, repository, file = rest.split("/", 2)
         return Path(hf_hub_download(f"{owner}/{repository}", file))
-    path = Path(onnx.__path__[0], rest) if source == "onnx" else MODELS / name
+    path = MODELS / name
     path.stat()
     return path

@@ -17,6 +17,7 @@ from onnx import helper, numpy_helper
 
 import tierbench
 from architectures import architectures
+from prediction_sets import PACKAGED
 from tables import table
 from tierbench.api.validating import trials
 from tierbench.render.progress import progress_display
@@ -69,8 +70,7 @@ def with_weights(path: Path, seed: int) -> onnx.ModelProto:
 
 def drawn_mixes(seed: int, count: int, folder: Path) -> Iterator[tuple[str, Mix]]:
     """Each takes one or two networks from each of two or three sources. Their files go in the folder."""
-    light = sorted(Path(onnx.__path__[0], "backend/test/data/light").glob("light_*.onnx"))
-    packaged = {path.stem: partial(with_weights, path) for path in light}
+    packaged = {path.stem: partial(with_weights, path) for path in PACKAGED}
     fresh = {name: each.model for name, each in architectures(seed, _ARCHITECTURES, True).items()}
     sources = [source for source in ([*CNNS, "mlp", "bert-base", "lstm"], [*packaged], [*fresh]) if source]
     makers = packaged | fresh

@@ -51,6 +51,7 @@ def test_absent_outside_data_is_named_and_seeds_give_other_architectures(module,
     monkeypatch.setattr(sets, "MODELS", tmp_path)
     found = sets.judged("onnxruntime", "fp32", tmp_path, seed=0, fresh=2)
     assert "expected.csv is absent" in found.skipped[0]
+    assert len(found.models["outside networks"]) == 9
     assert [model.graph.uncounted for model in found.models["fresh architectures"]] == [(), ()]
     drawn = (module("architectures").architectures(seed, 7, with_encoders=True) for seed in (0, 1))
     assert len({net.outline().SerializeToString() for each in drawn for net in each.values()}) == 14
@@ -63,5 +64,6 @@ def test_a_model_from_the_hub_is_named_after_its_repository(module, tmp_path, mo
     (tmp_path / "expected.csv").write_text("file,input_shapes\nhf:owner/MiniLM/onnx/model.onnx,x=1x8\n")
     monkeypatch.setattr(sets, "MODELS", tmp_path)
     monkeypatch.setattr(sets, "_locate", lambda name: path)
+    monkeypatch.setattr(sets, "PACKAGED", [])
     (model,) = sets.judged("onnxruntime", "fp32", tmp_path, seed=0, fresh=0).models["outside networks"]
     assert model.graph.name == "MiniLM"
