@@ -121,7 +121,7 @@ def test_a_network_that_has_run_alone_does_not_again():
     measure = partial(tierbench.network, "generic-tiny-1", model, backends=["native"], **alone, **QUICK)
     first = interrupted(measure, f"running {model} alone")
     results, phases = resumed(measure)
-    assert phases == ["starting workers", f"running {model} alone"]
+    assert phases == ["starting workers", "reading idle power", f"running {model} alone"]
     assert results.records[0].sustained == first.records[0].sustained
     assert [each.power.loaded_watts for each in results.records] == pytest.approx([7, 7])
     assert first.records[0].sustained and results.records[1].sustained and not first.records[1].sustained
@@ -146,6 +146,9 @@ def test_a_calibration_keeps_its_cost_models_and_the_rounds_of_the_next(monkeypa
 def test_an_absent_file_is_begun_and_a_finished_one_left_alone(caplog):
     results, _ = resumed(kernels)
     assert not results.resumed and "r.json does not exist yet" in caplog.text
+    Path("r.json").write_bytes(b"")  # as mktemp leaves it
+    results, _ = resumed(kernels)
+    assert results == read_results("r.json")
     content = Path("r.json").read_bytes()
     assert resumed(kernels) == (results, [])
     assert Path("r.json").read_bytes() == content and "finished already" in caplog.text

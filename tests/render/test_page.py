@@ -121,4 +121,6 @@ def test_a_report_named_as_a_picture_is_that_plot_alone(tmp_path):
     assert "8.0x fp32" in tierbench.report(run, output=tmp_path / "a.svg").read_text()
     with raises(tierbench.InputError, match="several precisions"):
         tierbench.report(results(records=[record()]), output=tmp_path / "b.svg")
+    with raises(tierbench.InputError, match=r"writes no \.pdf"):
+        tierbench.report(run, output=tmp_path / "a.pdf")
     assert not (tmp_path / "b.svg").exists()

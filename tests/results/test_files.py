@@ -28,13 +28,15 @@ def changed(change):
         (b"\x80\x81binary", "not valid JSON"),
         (b"[" * 100_000, "levels of nesting"),
         (b"[1]", "no format number"),
+        (changed(lambda data: data.pop("format")), "no format number"),
+        (b'{"devices": []}', "holds what `devices` lists"),
         (changed(lambda data: data.update(format=2)), "format 2 is newer"),
         (changed(lambda data: data.pop("host")), "damaged.*host"),
         (changed(lambda data: data["records"][0].update(seconds=-1)), "records.0.seconds"),
         (changed(lambda data: data["records"][0].update(seconds=float("nan"))), "records.0.seconds"),
         (changed(lambda data: data["records"][0].update(seconds=None)), "must have seconds"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_file_gets_one_line_that_names_it(tmp_path, content, complaint):
     path = tmp_path / "bad.json"

@@ -15,7 +15,7 @@ from tierbench.analysis.comparison.matching import like_for_like, tallied
 from tierbench.analysis.comparison.repeats import pooled
 from tierbench.analysis.comparison.runs import Run, datasheet_run, design_run, run_of
 from tierbench.api.forecasting import Forecaster
-from tierbench.api.saving import open_output, save
+from tierbench.api.saving import JSON_OR_PAGE, open_output, save
 from tierbench.api.sources import Choice, Opened, labels_of, members, opened
 from tierbench.errors import InputError
 from tierbench.render.comparison.conclusions import conclusion, some
@@ -58,7 +58,9 @@ def compare(
     models = [models] if isinstance(models, str | os.PathLike) else models
     forecaster = Forecaster(load_models(models, inputs, dims, precisions, batches))
     saved = open_output(
-        output, [*files, baseline, *(file for each in chosen for file in members(each)), *models]
+        output,
+        [*files, baseline, *(file for each in chosen for file in members(each)), *models],
+        JSON_OR_PAGE,
     )
     if plots is not None and Path(plots).exists() and not Path(plots).is_dir():
         raise InputError(f"--plots {plots}: is a file; name a folder")

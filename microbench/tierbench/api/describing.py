@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tierbench.api.modules import Module, takes_modules
-from tierbench.api.saving import open_output
+from tierbench.api.saving import JSON, open_output
 from tierbench.errors import InputError
 from tierbench.measure.host import read_host
 from tierbench.measure.workers import Crew
@@ -27,7 +27,7 @@ from tierbench_kernels.registry import backend_names
 
 def backends(*, output: PathLike | None = None) -> BackendList:
     """What runs here, and why the rest doesn't. Each is opened in a worker, so a broken one harms nothing."""
-    host, file = read_host(), open_output(output, [])
+    host, file = read_host(), open_output(output, [], JSON)
     with Crew() as crew:
         alone = cpu_set(host, 1)
         entries = [open_entrant(crew, host, with_forced_isa(name), alone).entry() for name in backend_names()]
@@ -65,7 +65,7 @@ def inspect(
         uncounted=[UncountedNode(**dataclasses.asdict(node)) for node in graph.uncounted],
         notes=list(graph.notes),
     )
-    if file := open_output(output, [model]):
+    if file := open_output(output, [model], JSON):
         file.write(to_json(inspection))
     return inspection
 
@@ -80,7 +80,7 @@ def report(*files: Document | PathLike, output: PathLike = "report.html") -> Pat
     if not files:
         raise InputError("report: name at least one results file")
     loaded = [each if isinstance(each, Document) else read_document(each) for each in files]
-    page = open_output(output, files)
+    page = open_output(output, files, (".html", ".png", ".svg"))
     assert page
     kind = page.paths[0].suffix.lower().lstrip(".")
     page.write(_picture(loaded, kind, output) if kind in ("png", "svg") else render_page(loaded))

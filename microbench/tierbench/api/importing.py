@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tierbench.analysis.datasheet_fit import can_fit, fit_datasheet, scarcity
 from tierbench.analysis.imported import FLAGS, imported_records
-from tierbench.api.saving import open_output
+from tierbench.api.saving import JSON, open_output
 from tierbench.api.settings import OnProgress
 from tierbench.errors import InputError
 from tierbench.results import Record, Results, to_json
@@ -33,7 +33,7 @@ def devices(*names: PathLike, output: PathLike | None = None) -> list[Datasheet]
     sheets = [
         each for name in names or ["all"] for each in (catalogue() if name == "all" else [find_device(name)])
     ]
-    if file := open_output(output, names):
+    if file := open_output(output, names, JSON):
         file.write(to_json(DeviceList(devices=sheets)))
     return sheets
 
@@ -61,7 +61,7 @@ def import_(
         raise InputError(f"{path}: is part of a kit; import its folder, {path.parent}")
     if path.name.lower().endswith(_ARCHIVES):
         raise InputError(f"{path}: is an archive; unpack it, and import the kit's folder or the CSV file")
-    saved = open_output(output, [path, device])
+    saved = open_output(output, [path, device], JSON)
     chosen = None if device is None else find_device(device)
     rows, warnings = read_rows(path)
     groups = _by_device(path, rows, chosen)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from tierbench.api.saving import check_apart
+from tierbench.api.saving import JSON, check_apart, check_format
 from tierbench.errors import InputError, UnsavedError
 from tierbench.results import Output, Results, read_results, to_json
 from tierbench.tiers.agenda import Agenda, now
@@ -48,6 +48,8 @@ class Keeper:
             check_apart(
                 path, [order.meter, *files, *(name for each in data for name in (each.data, each.labels))]
             )
+        if self.paths:
+            check_format(self.paths[0], JSON)
         try:
             request = request_of(command, order, precisions) if self.paths else {}
             self._fields["request"] = request
@@ -108,9 +110,10 @@ class Keeper:
             self._files.adopt()
 
     def _read(self) -> Results | None:
-        if os.path.exists(self.paths[0]):  # noqa: PTH110 - which, unlike Path's, never raises
+        # Unlike Path's, `exists` never raises. An empty file, as mktemp leaves, holds no run.
+        if os.path.exists(self.paths[0]) and self.paths[0].stat().st_size:  # noqa: PTH110
             return read_results(self.paths[0])
-        _log.warning("%s does not exist yet, so the run starts from the beginning", self.paths[0])
+        _log.warning("%s does not exist yet or is empty, so the run starts from the beginning", self.paths[0])
         return None
 
     def _take_up(self, found: Results) -> None:

@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tierbench.api.saving import JSON, open_output
 from tierbench.api.settings import OnProgress
 from tierbench.errors import InputError
 from tierbench.measure.rounds import Progress
-from tierbench.results import Output, Record, Results, to_json
+from tierbench.results import Record, Results, to_json
 from tierbench.results.costs import CostModel
 from tierbench.results.kits import Kit
 from tierbench.tiers.gather import version
@@ -45,7 +46,7 @@ def import_kit(folder: Path, output: PathLike | None, progress: OnProgress) -> R
     own = [os.path.realpath(folder / name) for name in (MANIFEST, TIMINGS, ABOUT)]
     if output is not None and os.path.realpath(output) in own:
         raise InputError(f"{output}: is part of the kit; give -o another name")
-    saved, tell = None if output is None else Output(output), progress or (lambda _: None)
+    saved, tell = open_output(output, [], JSON), progress or (lambda _: None)
     returned = Returned(folder, kit.seed, about, shlex.join(["tierbench", "import", os.fspath(folder)]))
     checked = []
     for number, case in enumerate(kit.cases):

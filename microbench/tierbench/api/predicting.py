@@ -11,7 +11,7 @@ from tierbench.analysis.prediction.overlay import Fabric
 from tierbench.analysis.prediction.profiles import devices_of
 from tierbench.api.language import generations, language_choices
 from tierbench.api.modules import Module, takes_modules
-from tierbench.api.saving import open_output, save
+from tierbench.api.saving import JSON_OR_PAGE, open_output, save
 from tierbench.errors import InputError
 from tierbench.results import Results, read_results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet
@@ -53,7 +53,7 @@ def predict(
     language = language_choices(models, contexts, inputs, dims)
     networks = [model for model in models if model not in language]
     loaded = load_models(networks, inputs, dims, precisions, batches)
-    files = open_output(output, [*models, *device_files(device)])
+    files = open_output(output, [*models, *device_files(device)], JSON_OR_PAGE)
     sized = [(model.graph, footprint_bytes(model.graph)) for model in loaded]
     found = Predictions(
         predictions=[with_fit(each.predict(graph), size, each) for graph, size in sized for each in devices],

@@ -1,7 +1,8 @@
 """The -o of a command that saves once: JSON, or for a name that says so the page or the plot."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from tierbench.errors import InputError
 from tierbench.results import Output, to_json
@@ -11,12 +12,28 @@ from tierbench.results.validations import Validation
 from tierbench.tiers.models import PathLike
 from tierbench.workload.decoders import config_path
 
+JSON = (".json",)
+JSON_OR_PAGE = (".json", ".html")
+_FORMATS = {*JSON_OR_PAGE, ".png", ".svg", ".jpg", ".pdf", ".csv", ".md", ".xlsx", ".toml", ".onnx"}
 
-def open_output(output: PathLike | None, sources: Iterable[object]) -> Output | None:
+
+def open_output(
+    output: PathLike | None, sources: Iterable[object], suffixes: Collection[str] = _FORMATS
+) -> Output | None:
+    """`suffixes` are of the formats that the command writes, unless it has checked the name itself."""
     if output is None:
         return None
     check_apart(output, sources)
+    check_format(output, suffixes)
     return Output(output)
+
+
+def check_format(output: PathLike, suffixes: Collection[str]) -> None:
+    """A name may promise no format, but not one that the file will not be in."""
+    suffix = Path(output).suffix.lower()
+    if {".htm": ".html", ".jpeg": ".jpg"}.get(suffix, suffix) in _FORMATS.difference(suffixes):
+        choices = " or ".join(suffixes)
+        raise InputError(f"{output}: this command writes no {suffix}; give -o a name that ends in {choices}")
 
 
 def check_apart(output: PathLike, sources: Iterable[object]) -> None:

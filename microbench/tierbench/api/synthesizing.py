@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from tierbench.analysis.proxy import match
@@ -136,9 +135,7 @@ def _outputs(
     output: PathLike, statistics: PathLike | None, models: Sequence[PathLike]
 ) -> tuple[Output, Output | None]:
     """Statistics may be saved under the name of those that they extend, which are then kept beside them."""
-    if Path(output).suffix.lower() in (".json", ".html", ".htm"):
-        raise InputError(f"{output}: the proxy is an ONNX file; give -o a name that ends in .onnx")
-    proxy_file = open_output(output, models)
+    proxy_file = open_output(output, models, (".onnx",))
     assert proxy_file
     if statistics is None:
         return proxy_file, None

@@ -11,6 +11,7 @@ from tierbench.errors import InputError
 from tierbench.reading import read_json, within_memory
 from tierbench.results.comparisons import Comparison
 from tierbench.results.diagnoses import Diagnoses
+from tierbench.results.listings import BackendList, DeviceList, Inspection
 from tierbench.results.predictions import Predictions
 from tierbench.results.schema import FORMAT, Results
 from tierbench.results.scorecards import Scorecard
@@ -30,6 +31,12 @@ _KINDS: dict[str, type[Document]] = {
     "scorecards": Scorecard,
     "conclusion": Comparison,
 }
+# These have no format number, since nothing reads them back.
+_LISTINGS: dict[str, type[BaseModel]] = {
+    "inspect": Inspection,
+    "devices": DeviceList,
+    "backends": BackendList,
+}
 
 
 def to_json(document: BaseModel) -> str:
@@ -46,6 +53,9 @@ def read_results(path: str | os.PathLike[str]) -> Results:
 def read_document(path: str | os.PathLike[str]) -> Document:
     data = read_json(Path(path), "a file that -o saved", MAX_FILE_BYTES)
     version = data.get("format") if isinstance(data, dict) else None
+    for command, listed in _LISTINGS.items():
+        if isinstance(data, dict) and data.keys() == listed.model_fields.keys():
+            raise InputError(f"{path}: holds what `{command}` lists, and no results; give measurements")
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{path}: not a tierbench results file, as it has no format number")
     if version > FORMAT:

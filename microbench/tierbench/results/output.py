@@ -85,6 +85,8 @@ def _keep_earlier(paths: Sequence[Path]) -> None:
 
 
 def _writable(given: Path) -> Path:
+    if str(given) == "-":
+        raise InputError("-o -: give the name of a file; --json prints to standard output")
     try:
         if given.exists() and not given.is_file():
             raise InputError(f"{given}: is a folder or a device; give -o the name of a file")
