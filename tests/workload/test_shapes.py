@@ -111,9 +111,10 @@ def test_other_spellings_of_the_optional_columns(read, caplog):
     assert not caplog.messages
 
 
-def test_a_column_that_is_not_read_is_named(read, caplog):
-    read("name,b,m,n,k,,dtype\nqk,8,1,2,3,,int8\n")
-    assert caplog.messages[0].endswith("shapes.csv: these columns were not read: b, dtype")
+def test_what_is_not_read_is_named(read, caplog):
+    assert len(read("name,b,m,n,k,,dtype\nqk,8,1,2,3,,int8\nsum,8,4,5,6,,int8\n")) == 1
+    assert caplog.messages[0].endswith("shapes.csv, line 3: left out, as a row of totals")
+    assert caplog.messages[1].endswith("shapes.csv: these columns were not read: b, dtype")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ worked out. What could mean two things is an error that names the line.
 
 import csv
 import io
+import logging
 import re
 import unicodedata
 from collections import Counter
@@ -30,6 +31,7 @@ _PLAIN_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d{1,2})?", re.ASCII)
 _GROUPED_NUMBER = re.compile(
     r"([+-]?[1-9]\d{0,2}([,.'\u2019_ ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?", re.ASCII
 )
+_log = logging.getLogger("tierbench")
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def read_table(
             raise row.error(f"the limit is {MAX_ROWS:,} rows; split the file")
         rows.append(row)
     if rows and _TOTAL.fullmatch(next(filter(None, rows[-1].cells.values()))):
-        rows.pop()
+        _log.warning("%s, line %d: left out, as a row of totals", path, rows.pop().line)  # or a layer's name
     if not (rows or optional):
         raise InputError(f"{path}: there are no rows under the header")
     return rows
