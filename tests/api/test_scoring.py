@@ -206,7 +206,7 @@ def test_a_file_as_windows_saves_it(encoding):
     ],
 )
 def test_errors_name_the_key(toml, message):
-    with pytest.raises(tierbench.InputError, match=f"^c.toml: .*{re.escape(message)}"):
+    with pytest.raises(tierbench.InputError, match=rf"^c.toml(, line 1)?: .*{re.escape(message)}"):
         scored(toml)
 
 

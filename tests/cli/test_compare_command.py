@@ -61,7 +61,7 @@ def test_limits_take_units_and_the_saved_file_is_the_printed_one(compared):
     ("line", "named"),
     [
         ("", "FILE"),
-        ("old absent.json", "absent.json: cannot be read"),
+        ("old absent.json", "absent.json: no such file"),
         ("old nwe", "'nwe' is no file"),
         ("old rows.csv", "tierbench import"),
         ("old new --max-latency soon", "10ms"),

@@ -241,7 +241,7 @@ def test_missing_rows_lower_the_coverage_in_a_sheet_as_a_spreadsheet_saves_it(ki
         ("timings.csv", f"case,latency\n{FIRST},1", "no known unit"),
         ("timings.csv", f"case,latency_ms,precision\n{FIRST},1,fp9", "choose from fp32"),
         ("about.csv", "device,sdk,transfers_timed\nX1,Acme,maybe", "yes or no"),
-        ("kit.json", "{", "is damaged"),
+        ("kit.json", "{", "line 1: not valid JSON"),
     ],
 )
 def test_what_cannot_be_read_is_refused_by_its_line(kit, name, text, message):

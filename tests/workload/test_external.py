@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 import tierbench
 from tierbench.errors import InputError
 from tierbench.runtimes import open_session
-from tierbench.runtimes.reference import reference_outputs
+from tierbench.runtimes.reference import Reference
 from tierbench.tiers.fleet.suite import ship_model
 from tierbench.workload import load_model
 from tierbench.workload.quantizing import quantize
@@ -68,7 +68,7 @@ def session(backend):
 
 ROUTES = {
     "reader": lambda path, _: load_model(path),
-    "reference": lambda path, _: reference_outputs(ModelSpec(str(path)), 0, [INPUT]),
+    "reference": lambda path, _: Reference(ModelSpec(str(path))).outputs([INPUT]),
     "executor": session("native"),
     "onnxruntime": session("onnxruntime"),
     "openvino": session("openvino"),

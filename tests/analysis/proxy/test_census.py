@@ -115,7 +115,7 @@ def test_saved_statistics_pool_as_their_models_do_in_any_order(tmp_path):
 def test_damaged_statistics_are_refused(tmp_path, damage, words):
     path = tmp_path / "saved.json"
     path.write_text(damage(to_text([census_of(graph_of("resnet18"))])))
-    with pytest.raises(InputError, match=f"saved.json: .*{words}"):
+    with pytest.raises(InputError, match=f"saved.json(, line 1)?: .*{words}"):
         read_statistics(path)
 
 

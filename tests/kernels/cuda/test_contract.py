@@ -10,7 +10,16 @@ from cuda_emulator import SM_75, SM_80, EmulatedGpu
 from tierbench_kernels.backend import PACKED, Format, Options
 from tierbench_kernels.backends.cuda import bit_mma, cupy_gpu, probes
 from tierbench_kernels.backends.cuda.backend import KERNELS, CudaBackend
-from tierbench_kernels.problem import ConversionProblem, GemmProblem, PoolProblem
+from tierbench_kernels.problem import (
+    ConcatProblem,
+    ConversionProblem,
+    ElementwiseProblem,
+    Epilogue,
+    GemmProblem,
+    NormProblem,
+    PoolProblem,
+    TransposeProblem,
+)
 from tierbench_kernels.testing import Contract
 from tierbench_kernels.testing.checks import check
 from tierbench_kernels.testing.problems import conv
@@ -41,7 +50,8 @@ class TestEmulatedCuda(Contract):
         return backend_on(CARDS[threads > 1])
 
 
-# What follows reaches the kernels that the contract's sizes and layouts do not.
+# What follows reaches the kernels that the contract's sizes and layouts do not. Its drawn problems
+# change with the source, so no kernel may depend on them.
 
 
 @pytest.mark.parametrize("precision", ["binary", "ternary"])
@@ -65,6 +75,30 @@ def test_passes_over_packed_tensors(element):
     pool = PoolProblem(operation="max", height=5, width=4, channels=128, kernel=(2, 2), precision=element)
     for problem, source, target in [(copy, plain, packed), (copy, packed, plain), (pool, packed, packed)]:
         check(backend_on(NARROW), problem, formats=([source], target))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("channels", [3, 4, 16])
+def test_passes_at_every_vector_width(precision, channels):
+    shape, stored = (4, 5, channels), None if precision == "fp32" else Epilogue(scale=True, output="int8")
+    image = {"height": 5, "width": 4, "channels": channels, "kernel": (2, 2), "precision": precision}
+    for problem in [
+        ElementwiseProblem(
+            operation="add", shape=shape, input_shapes=(shape, shape), precision=precision, epilogue=stored
+        ),
+        *(
+            NormProblem(operation=operation, shape=shape, precision="fp32")
+            for operation in ("softmax", "lrn")
+        ),
+        PoolProblem(operation="max", **image),
+        PoolProblem(operation="average", epilogue=stored, **image),
+        *(
+            TransposeProblem(shape=shape, order=order, precision=precision)
+            for order in [(1, 0, 2), (2, 1, 0)]
+        ),
+        ConcatProblem(rows=5, widths=(channels, channels), precision=precision),
+    ]:
+        check(backend_on(NARROW), problem)
 
 
 def test_the_tests_above_launched_every_kernel(request):
