@@ -29,11 +29,11 @@ test: $(DEV)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SELECT) $(ARGS)
 
 # As a vendor would: a package of its own, found through its entry point. It goes in a folder apart, so that
-# it is no backend of the other tests.
+# it is no backend of the other tests. NOTSET names a test of something that it does not claim.
 test-example: $(DEV)
 	rm -rf build/example && mkdir -p build && cp -R examples/vendor build/example
 	$(BIN)/python -m pip install --quiet --target build/example/site ./build/example
-	PYTHONPATH=build/example/site $(BIN)/pytest -q examples/vendor
+	PYTHONPATH=build/example/site $(BIN)/pytest -q examples/vendor -k "not NOTSET"
 	PYTHONPATH=build/example/site $(BIN)/tierbench kernels --backend example --gemm 64x64x64 --budget 1
 
 # PYNQ's own classes on a simulated board. It needs NumPy 1, so it has an environment of its own.

@@ -65,9 +65,7 @@ def _is_float(model: Model) -> bool:
 def _listed(skipped: list[str]) -> Iterator[Model]:
     listing = MODELS / "expected.csv"
     if not listing.exists():
-        skipped.append(
-            "the listed networks, as models/expected.csv is absent from TIERBENCH_TEST_DATA"
-        )
+        skipped.append("the listed networks, as models/expected.csv is absent from TIERBENCH_TEST_DATA")
         return
     for row in csv.DictReader(listing.read_text().splitlines()):
         name = row["file"]

@@ -3,7 +3,11 @@
 import os
 from pathlib import Path
 
+import onnxruntime
 import pytest
+
+# 1.23 is the last release for Python 3.10.
+OLD_ONNXRUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) <= (1, 23)
 
 _FOLDER = os.environ.get("TIERBENCH_TEST_DATA")
 _DATA = Path(_FOLDER).resolve() if _FOLDER else None  # now, since tests change the working folder

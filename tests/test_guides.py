@@ -34,7 +34,8 @@ def simulates(guide):
 
 def hurried(arguments):
     flags = {flag for each in typer.main.get_command(app).commands[arguments[0]].params for flag in each.opts}
-    return [*arguments, "--budget", "0.03"] if "--budget" in flags else arguments
+    measures = "--budget" in flags and "--device" not in arguments
+    return [*arguments, "--budget", "0.03"] if measures else arguments
 
 
 def download(arguments):

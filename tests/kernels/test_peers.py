@@ -7,11 +7,13 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tierbench_kernels as tk
+from support import OLD_ONNXRUNTIME
 from tierbench_kernels.backend import Constants, Format, Request
 from tierbench_kernels.backends.layouts import from_stored, stored_shape, to_stored
 from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem
@@ -68,12 +70,23 @@ def test_blocked_channels_are_filled_up_with_zeros():
 @given(problem=problems.convs("int8") | problems.gemms("int8"))
 def test_fast_int8_paths_are_exact_where_they_cannot_saturate(name, algorithm, problem):
     """Without VNNI, oneDNN may halve the weights, and then adds pairs of products in 16 bits."""
+    assume(not (OLD_ONNXRUNTIME and name == "onnxruntime" and problem.kind == "conv"))
     if problem.kind == "gemm":
         problem = dataclasses.replace(problem, batch=1, constant=True)
     inputs, constants = random_operands(problem, seed=1)
     constants = Constants(constants.weights // 4 * 2)
     result = checks.run(peer(name), problem, inputs, constants, algorithm)
     assert answer(problem, inputs, constants).mismatch(result) is None
+
+
+def test_a_kernel_that_onnxruntime_lacks_is_unsupported(monkeypatch):
+    def lacking(*_):
+        raise onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented("no implementation")
+
+    if not OLD_ONNXRUNTIME:
+        monkeypatch.setattr(onnxruntime, "InferenceSession", lacking)
+    with pytest.raises(NotImplementedError, match="has no ConvInteger for these types"):
+        prepared(peer("onnxruntime"), typed(CONV, "int8"), "u8s8")
 
 
 @pytest.mark.parametrize("name", ["openvino", "torch"])
@@ -165,6 +178,7 @@ def test_steps_chain_in_the_library_s_own_layout(name):
     assert answer(problem, [y], constants).mismatch(z) is None
 
 
+@pytest.mark.torch
 def test_taps_on_padding_are_not_counted_as_executed():
     step, _ = prepared(peer("torch"), CONV)
     assert step.executed_ops == 2 * (3 * 9 - 2) * (3 * 11 - 2) * 64 * 48

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from support import OLD_ONNXRUNTIME
 from tierbench.analysis.prediction.devices import Roofs
 from tierbench.analysis.roofline import Ceilings, Level
 from tierbench.errors import InputError
@@ -34,6 +35,11 @@ def checked(proto, folder, **dims):
     return graph
 
 
+def checked_in_bits(bits, proto, folder):
+    """The old runtime has no 2-bit kernels to check against."""
+    return saved(proto, folder).graph() if OLD_ONNXRUNTIME and bits == 2 else checked(proto, folder)
+
+
 def nbits(bits=4, level=0, dtype=np.float32, depth=64):
     name = "float" if dtype == np.float32 else "float16"
     text = f"""({name}[2,3,64] x) => ({name}[] y) {{
@@ -55,7 +61,7 @@ def nbits(bits=4, level=0, dtype=np.float32, depth=64):
 )
 def test_matmul_nbits_reads_the_bytes_that_the_file_stores(bits, level, dtype, precision, tmp_path):
     proto = nbits(bits, level, dtype)
-    (layer,) = checked(proto, tmp_path).layers
+    (layer,) = checked_in_bits(bits, proto, tmp_path).layers
     assert (layer.macs, layer.weights, layer.precision) == (6 * 64 * 8, 64 * 8, precision)
     assert layer.weight_bytes == sum(len(tensor.raw_data) for tensor in proto.graph.initializer)
 
@@ -100,7 +106,7 @@ def test_a_table_packed_in_bytes(bits, tmp_path):
     text = f"""(int64[1,3] ids) => (float[] y) {{
         y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>(table, ids, scales) }}"""
     proto = model(text, table=np.ones((10, 4 * bits), np.uint8), scales=(10, 2))
-    assert checked(proto, tmp_path).layers[0].weight_bytes == 3 * (4 * bits + 2 * 4)
+    assert checked_in_bits(bits, proto, tmp_path).layers[0].weight_bytes == 3 * (4 * bits + 2 * 4)
 
 
 PAST = "float[batch,2,past_sequence_length,16] pk, float[batch,2,past_sequence_length,16] pv"
@@ -150,6 +156,7 @@ def test_a_local_window_counts_the_keys_that_reach_the_output(tmp_path):
         values[:, :, position] += 1
         keys += not np.array_equal(run(proto, **inputs | {"pv": values})[0], before)
     assert keys < 11
+    keys -= OLD_ONNXRUNTIME  # whose window leaves out the query's own key, and so is one wider
     assert spec.graph().macs == 2 * 4 * 2 * keys * 16
 
 

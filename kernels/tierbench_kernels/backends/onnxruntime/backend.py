@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernelError
 
 from tierbench_kernels.backend import Call, Capabilities, Request, Step
 from tierbench_kernels.backends.layouts import LayoutBackend, Stored, stored_step
@@ -25,9 +26,14 @@ class OnnxRuntimeBackend(LayoutBackend):
         problem, graph = request.problem, graph_for(request)
         if graph.nodes[0].op_type == "Conv":
             graph = blocked(graph, problem)
-        session = onnxruntime.InferenceSession(
-            graph.serialized(problem), self._session_options(), ["CPUExecutionProvider"]
-        )
+        try:
+            session = onnxruntime.InferenceSession(
+                graph.serialized(problem), self._session_options(), ["CPUExecutionProvider"]
+            )
+        except NoKernelError as error:  # 1.23, the last for Python 3.10, has no ConvInteger of signed weights
+            raise NotImplementedError(
+                f"onnxruntime: {onnxruntime.__version__} has no {graph.nodes[0].op_type} for these types"
+            ) from error
 
         def bind(inputs: Sequence[Stored], output: Stored) -> Call:
             arrays = [tensor.values for tensor in (*inputs, output)]
