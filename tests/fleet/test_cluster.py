@@ -106,7 +106,7 @@ def stuck_host_that_dies(site, output, monkeypatch):
 
     def keep_then_kill(ledger, attempt, results):
         keep(ledger, attempt, results)
-        if attempt.member.name == "stuck" and not seen:
+        if attempt.member.name == "stuck" and attempt.results and not seen:
             seen.append(read_results(output / "hosts" / "stuck.json"))
             assert site.jobs()
             site.kill(worker)
