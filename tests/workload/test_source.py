@@ -100,3 +100,12 @@ def test_paths_that_are_no_model(tmp_path):
 def test_a_damaged_graph_is_refused(body, cause):
     with pytest.raises(InputError, match=cause):
         graph(f"(float[2] x) => (float[] y) {{ {body} }}")
+
+
+def test_a_name_that_is_not_text_is_refused_in_a_branch_too(tmp_path):
+    branches = """then_branch = a () => (float[2] p) { p = Relu(x) },
+        else_branch = b () => (float[2] q) { q = Abs(x) }"""
+    proto = model(f"(float[2] x) => (float[] y) {{ y = If<{branches}>(c) }}", c=np.array(True))
+    (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString().replace(b"Relu", b"R\xbalu"))
+    with pytest.raises(InputError, match="a name in node 0 is not text"):
+        load_model(path)

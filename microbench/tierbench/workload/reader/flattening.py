@@ -9,7 +9,7 @@ import onnx.inliner
 from tierbench.errors import InputError
 from tierbench.workload.reader.expansion import check_expansion
 from tierbench.workload.reader.limits import within_limits
-from tierbench.workload.reader.nodes import given_names, reads
+from tierbench.workload.reader.nodes import given_names, nested_nodes, reads
 from tierbench.workload.reader.source import Source
 
 
@@ -36,7 +36,11 @@ def _sort(label: str, graph: onnx.GraphProto) -> None:
     given = given_names(graph)
     producers: dict[str, int] = {}
     for index, node in enumerate(graph.node):
-        names = (node.name, node.op_type, node.domain, *node.input, *node.output)
+        names = (
+            name
+            for each in nested_nodes([node])
+            for name in (each.name, each.op_type, each.domain, *each.input, *each.output)
+        )
         if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what isn't UTF-8
             raise InputError(f"{damaged}: a name in node {index} is not text")
         for name in filter(None, node.output):
