@@ -11,6 +11,10 @@ from tierbench.errors import InputError
 from tierbench.measure.models import PathLike
 from tierbench.models.decoders import config_path
 from tierbench.reading import noted_inputs
+from tierbench.render.canvas import plot_file
+from tierbench.render.exports import markdown
+from tierbench.render.page import html_page
+from tierbench.render.sections import Plot, View, flattened
 from tierbench.results import Output, to_json
 from tierbench.results.paths import without_paths
 
@@ -67,6 +71,23 @@ def _is_within(output: PathLike, folders: Iterable[str]) -> bool:
         return False
     parents = Path(os.path.abspath(output)).parents  # noqa: PTH100 - an image may be a link
     return any(_is_same(parent, folder) for folder in folders for parent in parents)
+
+
+def save_document(document: _Document, output: Output | None, view: View[_Document]) -> None:
+    """Writes what the output's suffix asks for: a page, Markdown, the first plot, or else JSON."""
+    if output is None:
+        return
+    kind = output.paths[0].suffix.lower()[1:]
+    if kind not in ("html", "htm", "md", "png", "svg"):
+        output.write(to_json(document))
+        return
+    sections = view(without_paths(document), True)
+    if kind == "md":
+        output.write(markdown(sections))
+    elif kind in ("png", "svg"):
+        output.write(plot_file(next(each for each in flattened(sections) if isinstance(each, Plot)), kind))
+    else:
+        output.write(html_page(sections))
 
 
 def save(document: _Document, output: Output | None, draw: Callable[[_Document, str], str | bytes]) -> None:

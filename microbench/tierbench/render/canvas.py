@@ -1,19 +1,28 @@
-"""Draws Matplotlib figures as SVG or PNG in one shared style, and places labels so that none overlap."""
+"""Draws plots as SVG or PNG in one style, with helpers for ticks, legends and labels.
+
+Matplotlib takes a second to import, so only the functions that need it import it.
+"""
+
+from __future__ import annotations
 
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.path import Path
-from matplotlib.transforms import Bbox
+from tierbench.render.facts import precision_order
+from tierbench.render.sections import Plot
+from tierbench.render.text import printable, shorten
 
-from tierbench.render.tables import precision_order
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
+BLUE, PALE_BLUE, ORANGE, PALE_GREY = "#1d4fa3", "#9ec1f2", "#f08a4b", "#c5cad3"
 INK, GREY, _GRID_COLOUR, ALARM = "#1c2430", "#667085", "#e4e7ec", "#d92d20"
 # One for each precision, in order. They follow Okabe and Ito's palette, which suits colour-blind readers.
 _PRECISION_COLOURS = (
@@ -50,6 +59,9 @@ _MARKER_RADIUS = 4.5
 _DISTANCES = (9, 16, 26, 38, 52, 68, 86, 106, 130)
 # Directions to try for a label, in degrees. The empty side of a rising Pareto front comes first.
 _ANGLES = ((180, 140, 160, 115, 100), (70, 35, 0, -20, -45, -65, -80, -110, -135, -160))
+# The ticks of each decade, for an axis whose ends differ by more than each factor.
+_LOG_STEPS = ((300, (1,)), (30, (1, 3)), (5, (1, 2, 5)), (0, (1, 1.5, 2, 3, 5, 7)))
+_LETTERS_PER_INCH = 15
 _BROWSER_SLACK = 1.04  # the browser's font may be wider than the one that is measured here
 Point = tuple[float, float]
 
@@ -58,8 +70,29 @@ def svg(inches: tuple[float, float], draw: Callable[[Axes], None]) -> str:
     return inline(picture(inches, lambda canvas: draw(canvas.add_subplot()), "svg"))
 
 
-def picture(inches: tuple[float, float], draw: Callable[[Figure], None], kind: str) -> bytes:
+def plot_file(plot: Plot, kind: str) -> bytes:
+    """Returns the contents of an "svg" or "png" file, which carries the plot's title and notes."""
+
+    def draw(canvas: Figure) -> None:
+        plot.draw(canvas)
+        title, notes = printable(plot.title), printable(" ".join(plot.notes))
+        letters = round(plot.inches[0] * _LETTERS_PER_INCH)
+        canvas.text(0.008, 1, textwrap.fill(title, round(0.8 * letters)), va="bottom", size=10, weight="bold")
+        canvas.text(0.008, 0, textwrap.fill(notes, letters), va="top", size=8.5, color=GREY)
+
+    return picture(plot.inches, draw, kind, bbox_inches="tight")
+
+
+def inline_svg(plot: Plot) -> str:
+    """Returns the plot as an element of a page, without its title and notes."""
+    return inline(picture(plot.inches, plot.draw, "svg"))
+
+
+def picture(inches: tuple[float, float], draw: Callable[[Figure], None], kind: str, **options: Any) -> bytes:
     """Draws a figure and returns the contents of its file. `kind` is "svg" or "png"."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()  # the user's own settings may ask for LaTeX
         matplotlib.rcParams.update(_STYLE)
@@ -67,9 +100,8 @@ def picture(inches: tuple[float, float], draw: Callable[[Figure], None], kind: s
         canvas = Figure(inches, layout="constrained")
         draw(canvas)
         out = io.BytesIO()
-        canvas.savefig(
-            out, format=kind, dpi=150, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
+        no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        canvas.savefig(out, format=kind, dpi=150, metadata=no_metadata, **options)
     return out.getvalue()
 
 
@@ -90,6 +122,57 @@ def series_marker(index: int) -> str:
     return _MARKERS[index % len(_MARKERS)]
 
 
+def label(name: str, width: int = 60) -> str:
+    """Makes a user's name safe to draw, and cuts it from the left to `width` letters."""
+    return shorten(printable(name), width)
+
+
+def legend_entry(name: str, colour: str = GREY, **style: Any) -> Line2D:
+    """Returns a legend's entry: a marker if `style` has one and no linestyle, and otherwise a line."""
+    from matplotlib.lines import Line2D
+
+    style.setdefault("linestyle", "" if "marker" in style else "-")
+    return Line2D([], [], color=colour, label=label(name), **style)
+
+
+def panel_title(axes: Axes, title: str) -> None:
+    axes.set_title(textwrap.fill(printable(title), 60), loc="left", fontsize=10, fontweight="bold")
+
+
+def name_rows(axes: Axes, names: Sequence[str]) -> None:
+    """Sets up the y axis for a row of each name, with the first at the top."""
+    axes.set_yticks(range(len(names)), list(map(label, names)), color=INK)
+    axes.tick_params(axis="y", length=0)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+
+
+def write_beside(axes: Axes, point: Point, text: str, **style: Any) -> None:
+    """Writes just to the right of a point, such as the end of a bar."""
+    axes.annotate(printable(text), point, (4, 0), textcoords="offset points", va="center", **style)
+
+
+def format_ticks(axis: Axis, show: Callable[[float], str]) -> None:
+    """Labels the ticks with a function of `text`, such as `duration` or `count`."""
+    axis.set_major_formatter(lambda value, _: plain_tick(show(value)) if value else "0")
+    axis.set_minor_formatter("")
+
+
+def log_ticks(axis: Axis, show: Callable[[float], str]) -> None:
+    """Puts round ticks on a logarithmic axis, and labels them. Call this once its limits are set."""
+    from matplotlib.ticker import LogLocator
+
+    low, high = axis.get_view_interval()
+    steps = next(steps for span, steps in _LOG_STEPS if high / low > span)
+    axis.set_major_locator(LogLocator(subs=steps, numticks=9))
+    format_ticks(axis, show)
+
+
+def log_limits(values: Sequence[float], margin: float = 0.15) -> tuple[float, float]:
+    """Returns limits for a logarithmic axis that hold the values, and are wide enough for two ticks."""
+    room = max((max(values) / min(values)) ** margin, 1.5)
+    return min(values) / room, max(values) * room
+
+
 def legend_above(axes: Axes, columns: int, **options: Any) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0, **options)
 
@@ -104,6 +187,9 @@ def name_points(
     axes: Axes, names: Sequence[tuple[Point, str]], points: Sequence[Point], mirrored: bool
 ) -> None:
     """Labels points, skipping any label that fits nowhere. Call this last, as it freezes the layout."""
+    from matplotlib.path import Path
+    from matplotlib.transforms import Bbox
+
     canvas = axes.figure.figure
     if canvas.get_constrained_layout():  # not yet fixed for another panel
         canvas.draw_without_rendering()
@@ -113,8 +199,8 @@ def name_points(
     boxes: list[Bbox] = []
     leaders = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
     for point, name in names:
-        label = axes.annotate(name, point, (0, 0), textcoords="offset points", fontsize=8, va="center")
-        width, height = (length * _BROWSER_SLACK for length in label.get_window_extent().size)
+        text = axes.annotate(name, point, (0, 0), textcoords="offset points", fontsize=8, va="center")
+        width, height = (length * _BROWSER_SLACK for length in text.get_window_extent().size)
         x, y = axes.transData.transform(point)
         for across, up in _offsets(mirrored):
             end = x + across * pixels, y + up * pixels
@@ -126,14 +212,14 @@ def name_points(
                 and not any(each.intersects_bbox(box, filled=False) for each in leaders)
                 and not any(leader.intersects_bbox(each, filled=False) for each in boxes)
             ):
-                label.set(position=(across, up), ha="right" if across < 0 else "left")
+                text.set(position=(across, up), ha="right" if across < 0 else "left")
                 ends = zip(point, axes.transData.inverted().transform(end), strict=True)
                 axes.plot(*ends, color=GREY, linewidth=0.5, zorder=1)
                 boxes.append(box)
                 leaders.append(leader)
                 break
         else:
-            label.remove()
+            text.remove()
 
 
 def _offsets(mirrored: bool) -> Iterator[Point]:

@@ -6,8 +6,9 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from tierbench.render import sections
 from tierbench.render.tables import Column, Table
 from tierbench.render.text import printable
 
@@ -45,6 +46,35 @@ def json_text(table: str, rows: Sequence[Row]) -> str:
 def markdown_text(text: str) -> str:
     lines = (printable(line).translate(_ENTITIES) for line in re.split(r"\r\n|\r|\n", text))
     return "<br>".join(_MARKUP.sub(r"\\\g<0>", line) for line in lines)
+
+
+def markdown(shown: sections.Sections) -> str:
+    """Writes all but the plots."""
+    parts: list[str] = []
+    for section in sections.flattened(shown):
+        if isinstance(section, sections.Title):
+            parts += [f"# {markdown_text(section.text)}", *map(markdown_text, section.facts)]
+        elif isinstance(section, sections.Heading):
+            parts += [f"## {markdown_text(section.text)}", markdown_text(section.introduction)]
+        elif isinstance(section, sections.Text):
+            prefix = "Warning: " if section.style == "warning" else ""
+            parts += [prefix + markdown_text(line) for line in [*section.lines, *section.rest]]
+        elif isinstance(section, sections.Table):
+            parts += [f"## {markdown_text(section.title)}", _markdown_table(section)]
+            parts += map(markdown_text, section.notes)
+    return "\n".join(f"{part}\n" for part in parts if part)
+
+
+def _markdown_table(table: sections.Table[Any]) -> str:
+    columns = [column for column in table.columns if column.kind != "bar"]
+    rows: list[Sequence[str]] = [
+        [markdown_text(column.heading) for column in columns],
+        ["--:" if column.is_number else "---" for column in columns],
+        *zip(*([markdown_text(cell.text) for cell in column.cells] for column in columns), strict=True),
+    ]
+    if table.has_total:
+        rows.append([markdown_text(column.total) for column in columns])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def markdown_table(table: Table) -> str:

@@ -1,10 +1,69 @@
-"""Describes a run in words: its hardware, how long it measured, and what was unavailable."""
+"""Describes a run in words: its hardware, its backends, how long it measured, and what was unavailable."""
+
+import re
+from collections.abc import Callable, Iterable
 
 from tierbench.host.topology import cpu_list_text
 from tierbench.render import text
 from tierbench.render.text import duration
-from tierbench.results import AcceleratorEntry, Host, Record, Results, Roof
+from tierbench.results import AcceleratorEntry, Host, Network, Record, Results, Roof
 from tierbench.wording import plural
+from tierbench_kernels.backend import TF32
+from tierbench_kernels.precision import PRECISIONS
+
+
+def bases(entries: Iterable[Record | Roof | Network]) -> str:
+    return " and ".join(dict.fromkeys(entry.basis for entry in entries))
+
+
+def backend_label(entry: Record | Roof | Network, peers: Iterable[Record | Roof | Network]) -> str:
+    """Names the backend, adding its instruction set, device or "simulated" only to tell it from `peers`."""
+    peers = list(peers)
+    beside_measured = entry.basis == "simulated" and any(peer.basis != "simulated" for peer in peers)
+    return _backend_name(entry, peers) + " (simulated)" * beside_measured
+
+
+def _backend_name(entry: Record | Roof | Network, peers: Iterable[Record | Roof | Network]) -> str:
+    if isinstance(entry, Record) and entry.provider:
+        return f"{entry.backend} {entry.provider.removesuffix('ExecutionProvider')}"
+    variants = {(peer.isa, peer.device) for peer in peers if peer.backend == entry.backend}
+    if len({device for _, device in variants}) > 1:
+        return entry.device if _device_names_backend(entry) else f"{entry.backend} on {entry.device}"
+    return f"{entry.backend}:{entry.isa}" if len(variants) > 1 and entry.isa else entry.backend
+
+
+def _device_names_backend(entry: Record | Roof | Network) -> bool:
+    """Whether the device is named after the backend, as "cuda:0" is after "cuda"."""
+    return re.split("[: ]", entry.device)[0] == entry.backend
+
+
+def backend_labels(records: Iterable[Record]) -> Callable[[Record], str]:
+    """Returns a `backend_label` function for these records. Its cost does not grow with their number."""
+    peers = {(record.backend, record.isa, record.device): record for record in records}.values()
+    return lambda record: backend_label(record, peers)
+
+
+def placement_text(entry: Record | Roof | Network) -> str:
+    """Says where it ran, such as "8 threads, 4 P-cores", or an accelerator's device and name."""
+    if entry.accelerator:
+        return f"{entry.device}, {entry.accelerator}"
+    return ", ".join(filter(None, (plural(entry.threads, "thread"), entry.placement)))
+
+
+def backend_and_placement(label: str, entry: Record | Network) -> str:
+    """Joins a backend's label to where it ran. The label is dropped if the device's name includes it."""
+    if entry.accelerator and _device_names_backend(entry):
+        return placement_text(entry)
+    return f"{entry.backend if entry.accelerator else label}, {placement_text(entry)}"
+
+
+def precision_order(name: str) -> int:
+    return [*PRECISIONS, name].index(name)
+
+
+def arithmetic_order(name: str) -> float:
+    """Sorts like `precision_order`, with TF32 just after fp32."""
+    return 0.5 if name == TF32 else precision_order(name)
 
 
 def _processor_facts(host: Host) -> str:

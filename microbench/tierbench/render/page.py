@@ -1,17 +1,44 @@
 """Renders the report as one HTML file that needs no network. Its only script sorts the tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from tierbench.render import text
+from tierbench.render.canvas import inline_svg
+from tierbench.render.sections import Column, Plot, Sections, Table, Title
 from tierbench.render.text import sentence
 
 MOST_CHARTS = 12  # of one kind: each takes a while to draw, and a sweep has many cases
 
 
+_NARROW_INCHES, _NARROW_LETTERS = 6, 75  # plots and tables up to this wide stand side by side
+
+
+def html_page(*documents: Sections) -> str:
+    """Draws each document's sections as an article of one page."""
+    return page_of(list(map(article, documents)))
+
+
+def article(sections: Sections) -> dict[str, Any]:
+    shown = list(filter(None, sections))
+    title = next((each.text for each in shown if isinstance(each, Title)), "report")
+    return {"template": "sections.html", "title": title, "sections": shown}
+
+
+def _is_narrow(section: Plot | Table[Any]) -> bool:
+    if isinstance(section, Plot):
+        return section.inches[0] <= _NARROW_INCHES
+    widths = [max(len(text) for text in _texts(column)) + 3 for column in section.columns]
+    return sum(widths) <= _NARROW_LETTERS
+
+
+def _texts(column: Column) -> Iterable[str]:
+    return [*column.heading.split(), *(cell.text for cell in column.cells)]
+
+
 def page_of(views: Sequence[dict[str, Any]]) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # here, as few commands draw a page
+
     environment = Environment(
         loader=PackageLoader("tierbench.render"),
         autoescape=True,
@@ -32,4 +59,6 @@ def page_of(views: Sequence[dict[str, Any]]) -> str:
             sentence,
         )
     }
+    environment.filters |= {"svg": inline_svg, "kind": lambda section: type(section).__name__}
+    environment.tests["narrow"] = _is_narrow
     return environment.get_template("report.html").render(articles=views)

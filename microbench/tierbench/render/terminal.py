@@ -1,26 +1,162 @@
-"""Lays out tables and lines for a terminal of 80 columns or more, or for a pipe."""
+"""Prints sections in a terminal of 80 columns or more, or to a pipe."""
 
 import math
+import textwrap
 from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import rich.table
+import rich.text
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.text import Text
 
 from tierbench.render import tables
-from tierbench.render.tables import Table
+from tierbench.render.sections import Cell, Column, Heading, Sections, Table, Text, flattened
 from tierbench.render.text import printable, shorten
 
-_NARROWEST_NAME = 10
-_READABLE_NAME = 26
+_STYLES = {"conclusion": "bold", "note": "dim", "warning": "yellow", "failure": "red"}
+_NARROWEST_NAME, _READABLE_NAME = 10, 26
+_HEADING_WIDTHS = (20, 12, 8, 1)  # headings are wrapped to the first of these with which the table fits
+_LONGEST_BAR = 30
+
+
+class _Fitted(NamedTuple):
+    column: Column
+    heading: str  # with line breaks
+    width: int
+
+
+def print_sections(sections: Sections) -> None:
+    console, wants_gap = Console(), False
+    for section in flattened(sections):
+        if not isinstance(section, Heading | Text | Table):
+            continue
+        if wants_gap and not (isinstance(section, Text) and section.style in ("note", "code")):
+            console.print()
+        if isinstance(section, Heading):
+            _print_line(console, section.text, "bold underline")
+            if section.introduction:
+                _print_line(console, section.introduction, "dim")
+        elif isinstance(section, Text):
+            _print_text(console, section)
+        else:
+            _print_table(console, section)
+        wants_gap = not isinstance(section, Heading)
+
+
+def _print_line(console: Console, line: str, style: str = "") -> None:
+    """Prints a line literally, so that Rich takes nothing in it for markup."""
+    console.print(rich.text.Text(printable(line), style))
+
+
+def _print_text(console: Console, text: Text) -> None:
+    if text.style == "code":
+        for line in "\n".join(text.lines).splitlines():
+            console.out(f"    {printable(line)}", highlight=False)
+        return
+    style, prefix = _STYLES.get(text.style, ""), "Warning: " if text.style == "warning" else ""
+    for line in text.lines:
+        _print_line(console, prefix + line, style)
+    if text.rest:
+        _print_line(console, f"And {len(text.rest):,} more, in --json and the report.", style)
+
+
+def _print_table(console: Console, table: Table[Any]) -> None:
+    if table.title:
+        _print_line(console, table.title, "bold")
+    for number, part in enumerate(_split_to_fit(table.columns, console.width)):
+        if number:
+            console.print()
+        least = sum(
+            1 + (min(each.width, _NARROWEST_NAME) if each.column.kind == "prose" else each.width)
+            for each in part
+        )
+        # A line that is too long is better than a figure with digits cut off.
+        roomy = console if least - 1 <= console.width else Console(width=least)
+        roomy.print(_laid_out(part, table.has_total, console.width))
+    for note in table.notes:
+        _print_line(console, note, "dim")
+
+
+def _split_to_fit(columns: Sequence[Column], width: int) -> list[list[_Fitted]]:
+    """Splits a table of numbers that is too wide into several, each of which repeats the row labels."""
+    first = max(1, next((at for at, column in enumerate(columns) if column.is_number), len(columns)))
+    labels, figures = columns[:first], columns[first:]
+    if all(column.is_number or column.wide for column in figures):
+        for count in range(1, len(figures) + 1):
+            share = math.ceil(len(figures) / count)
+            parts = [[*labels, *figures[start : start + share]] for start in range(0, len(figures), share)]
+            if all(_total_width(_fit(part, width, _READABLE_NAME)) <= width for part in parts):
+                return [_fit(part, width) for part in parts]
+    return [_fit(columns, width)]
+
+
+def _fit(columns: Sequence[Column], width: int, narrowest_name: int = _NARROWEST_NAME) -> list[_Fitted]:
+    """To fit, it drops `wide` columns from the right, then wraps the headings, and then cuts names."""
+    contents = [max(map(cell_len, [each.total, *map(_text, each.cells)])) for each in columns]
+    kept = list(zip(columns, contents, strict=True))
+    for at in reversed(range(len(kept))):
+        if columns[at].wide and _total_width([_wrap(*each, 8) for each in kept], gap=2) > width:
+            del kept[at]
+    for heading_width in _HEADING_WIDTHS:
+        fitted = [_wrap(*each, heading_width) for each in kept]
+        if _total_width(fitted, gap=2) <= width:
+            break
+    for at, each in enumerate(fitted):
+        if each.column.kind == "name" and (excess := _total_width(fitted) - width) > 0:
+            fitted[at] = each._replace(width=max(each.width - excess, min(each.width, narrowest_name)))
+    return fitted
+
+
+def _wrap(column: Column, content_width: int, heading_width: int) -> _Fitted:
+    heading = printable(column.heading)
+    room = max(content_width, heading_width, *map(len, heading.split()))
+    lines = textwrap.wrap(heading, room, break_on_hyphens=False)
+    return _Fitted(column, "\n".join(lines), max([content_width, *map(cell_len, lines)]))
+
+
+def _total_width(fitted: Sequence[_Fitted], gap: int = 1) -> int:
+    return sum(each.width + gap for each in fitted) - gap
+
+
+def _text(cell: Cell) -> str:
+    return printable(cell.text) if cell.bar is None else "#" * round(_LONGEST_BAR * min(cell.bar, 1))
+
+
+def _laid_out(fitted: Sequence[_Fitted], has_total: bool, width: int) -> rich.table.Table:
+    drawn = rich.table.Table(
+        box=box.SIMPLE if has_total else box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=0 if _total_width(fitted, gap=2) >= width else (0, 1, 0, 0),
+        pad_edge=False,
+        show_footer=has_total,
+    )
+
+    def drawn_cell(cell: Cell, each: _Fitted) -> rich.text.Text:
+        text = shorten(_text(cell), each.width) if each.column.kind == "name" else _text(cell)
+        return rich.text.Text(text, "bold green" if cell.best else "")
+
+    for each in fitted:
+        drawn.add_column(
+            rich.text.Text(each.heading),
+            drawn_cell(Cell(each.column.total), each),
+            justify="right" if each.column.is_number else "left",
+            overflow="fold",
+            no_wrap=each.column.kind != "prose",
+        )
+    for row in zip(*(each.column.cells for each in fitted), strict=True):
+        drawn.add_row(*map(drawn_cell, row, fitted))
+    return drawn
+
+
+# Superseded by `print_sections`.
 _MOST_REMARKS = 8
 
 
-def print_table(console: Console, table: Table) -> None:
+def print_table(console: Console, table: tables.Table) -> None:
     print_line(console, table.title, "bold")
-    for number, part in enumerate(_split_to_fit(table, console.width) if table.rows else ()):
+    for number, part in enumerate(_old_split(table, console.width) if table.rows else ()):
         if number:
             console.print()
         widths = _column_widths(part, console.width)
@@ -29,12 +165,12 @@ def print_table(console: Console, table: Table) -> None:
         )
         # A line that is too long is better than a figure with digits cut off.
         roomy = console if least - 1 <= console.width else Console(width=least)
-        roomy.print(_laid_out(part, widths, console.width))
+        roomy.print(_old_laid_out(part, widths, console.width))
     for note in table.notes:
         print_line(console, note, "dim")
 
 
-def print_tables(console: Console, shown: Iterable[Table | None]) -> None:
+def print_tables(console: Console, shown: Iterable[tables.Table | None]) -> None:
     for table in filter(None, shown):
         console.print()
         print_table(console, table)
@@ -45,7 +181,7 @@ def print_warnings(console: Console, warnings: Iterable[str]) -> None:
         print_line(console, f"Warning: {warning}", "yellow")
 
 
-def _split_to_fit(table: Table, width: int) -> list[Table]:
+def _old_split(table: tables.Table, width: int) -> list[tables.Table]:
     """Splits a table of numbers that is too wide into several, each of which repeats the row labels."""
     kinds = [column.kind for column in table.columns if column.kind != "code"]
     names = max(1, next((index for index, kind in enumerate(kinds) if kind == "number"), len(kinds)))
@@ -63,13 +199,13 @@ def _split_to_fit(table: Table, width: int) -> list[Table]:
     return [table]
 
 
-def _fits(table: Table, width: int) -> bool:
+def _fits(table: tables.Table, width: int) -> bool:
     """Whether the table fits in `width` without cutting any but very long names."""
     widths = _column_widths(table, width, _READABLE_NAME)
     return sum(widths.values()) + len(widths) - 1 <= width
 
 
-def _laid_out(table: Table, widths: dict[int, int], width: int) -> rich.table.Table:
+def _old_laid_out(table: tables.Table, widths: dict[int, int], width: int) -> rich.table.Table:
     drawn = rich.table.Table(
         box=box.SIMPLE if table.total else box.SIMPLE_HEAD,
         show_edge=False,
@@ -78,16 +214,16 @@ def _laid_out(table: Table, widths: dict[int, int], width: int) -> rich.table.Ta
         show_footer=bool(table.total),
     )
 
-    def cell(content: str, index: int, style: str = "") -> Text:
+    def cell(content: str, index: int, style: str = "") -> rich.text.Text:
         content = printable(content)
-        return Text(
+        return rich.text.Text(
             shorten(content, widths[index]) if table.columns[index].kind == "name" else content, style
         )
 
     for index in widths:
         column = table.columns[index]
         drawn.add_column(
-            Text(printable(column.title).replace(", ", "\n")),
+            rich.text.Text(printable(column.title).replace(", ", "\n")),
             cell(table.total[index], index) if table.total else "",
             justify="right" if column.kind == "number" else "left",
             overflow="fold",
@@ -98,7 +234,7 @@ def _laid_out(table: Table, widths: dict[int, int], width: int) -> rich.table.Ta
     return drawn
 
 
-def _column_widths(table: Table, width: int, narrowest_name: int = _NARROWEST_NAME) -> dict[int, int]:
+def _column_widths(table: tables.Table, width: int, narrowest_name: int = _NARROWEST_NAME) -> dict[int, int]:
     """Returns widths by column index. To fit, it drops `wide` columns from the right, then cuts names."""
     rows = [*table.rows, table.total] if table.total else table.rows
     widths = {
@@ -118,7 +254,7 @@ def _column_widths(table: Table, width: int, narrowest_name: int = _NARROWEST_NA
 
 def print_line(console: Console, line: str, style: str = "") -> None:
     """Prints a line literally, so that Rich takes nothing in it for markup."""
-    console.print(Text(printable(line), style))
+    console.print(rich.text.Text(printable(line), style))
 
 
 def first_remarks(remarks: Sequence[str]) -> Sequence[str]:

@@ -9,9 +9,9 @@ from tierbench.features.importing.catalogue_tables import datasheet_table
 from tierbench.features.listing.tables import backends_table, layers_table
 from tierbench.features.proxy.document import Proxy
 from tierbench.features.proxy.view import terminal
-from tierbench.features.report.documents import Document
+from tierbench.features.report.documents import VIEWS, Document
 from tierbench.features.report.page import article_of
-from tierbench.render.page import page_of
+from tierbench.render.page import article, page_of
 from tierbench.render.tables import Column, Table
 from tierbench.render.text import count, percent, sentence
 from tierbench.results import BackendList, Inspection
@@ -29,13 +29,15 @@ _MOST_BARS = 10
 def cell_html(document: Document | Inspection | BackendList | Datasheet | Proxy | Fleet) -> str:
     document = without_paths(document)
     articles = [_article(document)]
-    if isinstance(document, Proxy) and document.validation:
+    if isinstance(document, Proxy) and Proxy not in VIEWS and document.validation:
         articles.append(article_of(document.validation))
     page = page_of(articles).replace("</head>", f"{_FIT_TO_FRAME}</head>", 1)
     return f'<iframe title="tierbench" style="{_FRAME_STYLE}" srcdoc="{escape(page)}"></iframe>'
 
 
 def _article(document: Document | Inspection | BackendList | Datasheet | Proxy | Fleet) -> dict[str, Any]:
+    if view := VIEWS.get(type(document)):
+        return article(view(document, True))
     if isinstance(document, Inspection):
         table = layers_table(document)
         return _tables_article(

@@ -14,13 +14,13 @@ from tierbench.features.importing import view
 from tierbench.features.predict.page import predictions_view
 from tierbench.features.proxy.document import Validation
 from tierbench.features.proxy.view.validation import validation_view
-from tierbench.features.report.documents import Document
+from tierbench.features.report.documents import VIEWS, Document
 from tierbench.features.scorecard.document import Scorecard
 from tierbench.features.scorecard.view import scorecard_view
 from tierbench.features.sweep.document import Sweep
 from tierbench.features.sweep.view import sweep_view
 from tierbench.render.facts import run_facts
-from tierbench.render.page import page_of
+from tierbench.render.page import article, page_of
 from tierbench.results import Results
 from tierbench.results.paths import without_paths
 from tierbench.results.predictions import Predictions
@@ -31,6 +31,8 @@ def render_page(documents: Sequence[Document]) -> str:
 
 
 def article_of(document: Document) -> dict[str, Any]:
+    if own_view := VIEWS.get(type(document)):
+        return article(own_view(document, True))
     if isinstance(document, Predictions):
         return predictions_view(document)
     if isinstance(document, Diagnoses):
