@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import TypeAlias, TypeVar
 
+from tierbench.graph.operators import Attributes, Kind
 from tierbench_kernels.precision import LAYER_PRECISIONS
 from tierbench_kernels.problem import Epilogue, Problem, Shape
 
-Kind: TypeAlias = Literal[
-    "conv", "gemm", "attention", "recurrent", "pool", "norm", "elementwise", "conversion", "movement", "view"
-]
+_Attributes = TypeVar("_Attributes", bound=Attributes)
 PRODUCT_KINDS: frozenset[Kind] = frozenset({"conv", "gemm", "attention", "recurrent"})
 
 # A step and a zero point: the signed integer `code` stands for (code - zero) x step.
@@ -80,7 +79,7 @@ class Layer:
     selects: bool = False  # it picks values, as a lookup does, and so reads no more of them than it writes
     effect: Effect | None = None  # None where no epilogue can express it
     operands: tuple[Value | None, ...] = ()  # all that the node reads, constant or not, by the file's names
-    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the node's attributes
+    attributes: Attributes | None = field(default=None, compare=False)
     picked: Mapping[str, int] = field(default_factory=dict, compare=False)  # elements read, by table's name
 
     @cached_property
@@ -92,6 +91,10 @@ class Layer:
         """Operations per byte; None for a layer that moves nothing."""
         moved_bytes = self.weight_bytes + self.activation_bytes
         return 2 * self.macs / moved_bytes if moved_bytes else None
+
+    def attributes_of(self, kind: type[_Attributes]) -> _Attributes:
+        """Its attributes if they are of that class, and otherwise the defaults of that class."""
+        return self.attributes if isinstance(self.attributes, kind) else kind()
 
     def read_bytes(self, value: Value) -> int:
         """How much of one of its inputs or constants a run reads."""

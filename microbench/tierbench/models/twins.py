@@ -7,13 +7,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tierbench.graph import PRODUCT_KINDS
+from tierbench.graph.operators import KINDS
 from tierbench.models.editing import Editor, with_opset_13
 from tierbench.models.evaluating import plain_session, refusing
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.loading import names_config
 from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.nodes import reads
-from tierbench.models.onnx.operators import KINDS
 from tierbench.models.onnx.tensors import Node
 from tierbench.models.qonnx import is_qonnx, rewrite_qonnx
 from tierbench.models.quantizing import quantized_model

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tierbench.graph.operators import KINDS
 from tierbench.models.onnx import Outline
 from tierbench.models.onnx.attention import total_tokens
 from tierbench.models.onnx.branches import running
 from tierbench.models.onnx.nodes import nested_nodes, reads, subgraphs
-from tierbench.models.onnx.operators import KINDS, SIZED_BY_DATA
+from tierbench.models.onnx.operators import SIZED_BY_DATA
 from tierbench.models.onnx.tensors import Node, Tensor, UncountableError
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tierbench.graph import UNIT_GRID, Effect, Grid, Kind, Layer, Value
+from tierbench.graph import UNIT_GRID, Effect, Grid, Layer, Value
+from tierbench.graph.operators import Kind
 from tierbench.plan.fusion import compose
 from tierbench.plan.launches import Launch, Stored
 from tierbench.plan.layouts import Layout, Request, permuted

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tierbench.graph import UNIT_GRID, Grid, Kind, Layer
+from tierbench.graph import UNIT_GRID, Grid, Layer
+from tierbench.graph.operators import Kind
 from tierbench.plan.layouts import Layout
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.problem import PoolProblem, Problem

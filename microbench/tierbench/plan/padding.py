@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from tierbench.graph import UNIT_GRID, Graph, Layer, Value, Work
+from tierbench.graph import UNIT_GRID, Graph, Layer, Value, Work, operators
 from tierbench_kernels.problem import ConvProblem
 
 
@@ -59,11 +59,11 @@ def _folded(
 
 def _sides(pad: Layer) -> tuple[int, ...] | None:
     """Top, left, bottom and right, if it only puts real zeros around an image."""
-    settings = pad.settings
-    zeros = settings.get("mode", b"constant") == b"constant" and settings["value"] == 0
+    padding = pad.attributes_of(operators.Pad)
+    zeros = padding.mode == "constant" and padding.value == 0
     if not zeros or len(pad.inputs) != 1 or pad.inputs[0].integer:
         return None
-    pads, rank = tuple(settings.get("pads", ())), len(pad.inputs[0].shape)
+    pads, rank = padding.pads, len(pad.inputs[0].shape)
     if rank not in (3, 4) or len(pads) != 2 * rank or min(pads) < 0 or any(pads[:2] + pads[rank : rank + 2]):
         return None
     return (*pads[2:4], *pads[6:]) if rank == 4 else (0, pads[2], 0, pads[5])

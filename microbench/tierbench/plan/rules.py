@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from tierbench.graph import UNIT_GRID, Grid, Layer, Value
+from tierbench.graph import UNIT_GRID, Grid, Layer, Value, operators
 from tierbench.plan.builder import Builder, conversion, dequantizing, stored_element, storing
 from tierbench.plan.fusion import Group, is_pointwise
 from tierbench.plan.launches import Stored
@@ -35,7 +35,7 @@ def lower_group(builder: Builder, group: Group) -> Stored:
         rule = _elementwise
     elif rule is None and lead.kind == "pool" and lead.work and not lead.operator.startswith("QLinear"):
         rule = _pool
-    if lead.settings.get("channels_last"):
+    if lead.attributes_of(operators.Window).channels_last:
         rule = None
     if rule is None or len(lead.outputs) != 1:
         known = rule or lead.operator in ("Pad", "Cast", "Quant", "QuantizeLinear", "DequantizeLinear")
@@ -89,7 +89,7 @@ def _product(builder: Builder, group: Group) -> Stored:
         wanted, layout = _image_layouts(problem)
     elif source and isinstance(problem, GemmProblem) and len(weights.shape) == 2:
         wanted, layout = builder.find(source).layout, Layout()
-        if lead.settings.get("transA"):
+        if lead.attributes_of(operators.MatMul).transpose_a:
             wanted = Layout.of(source.shape, (1, 0))
         elif wanted.of_rows(problem.m) is None:  # else the weights' rows are put in the order of its columns
             wanted = Layout()
@@ -99,7 +99,7 @@ def _product(builder: Builder, group: Group) -> Stored:
     operand = builder.read(source, wanted, floats=problem.precision == "fp32")
     if widest(operand.element, taken := problem.types.activations.name) != taken:
         raise NotImplementedError(f"no kernel makes its {operand.element} input {taken}")
-    if lead.settings.get("transA"):
+    if lead.attributes_of(operators.MatMul).transpose_a:
         operand = replace(operand, layout=Layout())
     if isinstance(problem, ConvProblem) and any(problem.padding):
         problem = replace(problem, pad_value=operand.grid[1])
@@ -145,12 +145,11 @@ def _pool(builder: Builder, group: Group) -> Stored:
 
 
 def _counts_padding(lead: Layer, problem: PoolProblem) -> bool:
-    """ONNX never counts the padding that `ceil_mode` adds."""
-    if not lead.settings.get("count_include_pad") or not any(problem.padding):
+    """An average never counts the padding that rounding its output size up adds."""
+    window = lead.attributes_of(operators.Window)
+    if not window.counts_padding or not any(problem.padding):
         return False
-    if lead.settings.get("auto_pad", b"").startswith(b"SAME"):
-        return True
-    pads = lead.settings.get("pads") or (0, 0)
+    pads = window.pads
     far = pads[2:] if len(pads) == 4 else (0, pads[1])
     if any(pads) and any(used > given for used, given in zip(problem.padding[2:], far, strict=True)):
         raise NotImplementedError("no kernel counts just a part of its padding")
@@ -203,8 +202,8 @@ def _elementwise(builder: Builder, group: Group) -> Stored:
 
 
 def _norm(builder: Builder, group: Group) -> Stored:
-    value, settings = group.lead.inputs[0], group.lead.settings
-    axes = settings.get("axes", (1,))
+    value, is_lrn = group.lead.inputs[0], group.lead.operator == "LRN"
+    axes = (1,) if is_lrn else group.lead.attributes_of(operators.Softmax).axes
     layout = Layout.of(value.shape, _with_last(builder.order(value), *axes))
     width = math.prod(value.shape[axis] for axis in axes)
     epilogue, grid = _finish(group)
@@ -213,9 +212,11 @@ def _norm(builder: Builder, group: Group) -> Stored:
         shape=(value.size // max(width, 1), width),
         epilogue=epilogue if epilogue.features else None,
     )
-    if group.lead.operator == "LRN":
-        given = {name: settings[name] for name in ("size", "alpha", "beta") if name in settings}
-        problem = replace(problem, operation="lrn", offset=settings.get("bias", 1.0), **given)
+    if is_lrn:
+        lrn = group.lead.attributes_of(operators.LocalResponseNorm)
+        problem = replace(
+            problem, operation="lrn", size=lrn.size, alpha=lrn.alpha, beta=lrn.beta, offset=lrn.bias
+        )
     return _launch(builder, group, problem, [builder.read(value, layout, floats=True)], layout, grid)
 
 
@@ -228,7 +229,7 @@ def _concat(builder: Builder, group: Group) -> Stored:
     if lead.outputs[0].element == "fp32" or len({stored.grid for stored in found}) > 1:
         element = "fp32"
     order = builder.order(parts[0])
-    rows = math.prod(permuted(shape, order)[: order.index(lead.settings["axis"] % len(shape))])
+    rows = math.prod(permuted(shape, order)[: order.index(lead.attributes_of(operators.Concat).axis)])
     inputs = [builder.read(part, Layout.of(part.shape, order), element == "fp32") for part in parts]
     widths = tuple(part.size // max(rows, 1) for part in parts)
     problem = ConcatProblem(precision=element, rows=rows, widths=widths)
@@ -239,7 +240,7 @@ def _transpose(builder: Builder, group: Group) -> Stored:
     """The values stay where they are, under another layout."""
     value = group.lead.inputs[0]
     order = builder.order(value)
-    axes = list(group.lead.settings.get("perm") or range(len(order))[::-1])
+    axes = group.lead.attributes_of(operators.Transpose).order
     stored = builder.read(value, Layout.of(value.shape, order))
     return replace(stored, layout=Layout.of(group.lead.outputs[0].shape, tuple(map(axes.index, order))))
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Final
 
-from tierbench.graph import PRODUCT_KINDS, Graph, Kind, Layer, Value, Work
+from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value, Work
+from tierbench.graph.operators import Kind
 from tierbench.plan.fusion import Group, fuse
 from tierbench.plan.launches import Launch, Program
 from tierbench.plan.lowering import lower

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import onnx
 
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer
+from tierbench.graph.operators import KINDS
 from tierbench.models.evaluating import TAG
 from tierbench.models.onnx.nodes import reads, subgraphs
-from tierbench.models.onnx.operators import KINDS
 from tierbench.runtimes.session import Attribution, Executed, StepFacts
 from tierbench_kernels.precision import FLOATS, QUANTIZED, precision_for
 

@@ -7,9 +7,10 @@ import onnx
 from onnx import TensorProto
 
 from tierbench.graph import PRODUCT_KINDS
+from tierbench.graph.operators import KINDS
 from tierbench.models.editing import Editor
 from tierbench.models.onnx.inference import Trace
-from tierbench.models.onnx.operators import KINDS, TWINS
+from tierbench.models.onnx.operators import TWINS
 
 # Relative sizes of the shift. Runtimes requantize with rounded multipliers and biases, which an int8
 # network tolerates. A binary one does not, so QONNX is shifted only by fp32's rounding error.

@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from tierbench.graph.operators import MatMul
 from tierbench.models.evaluating import TAG, refusing
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.spec import ModelSpec
@@ -25,7 +26,6 @@ from tierbench.runtimes.attribution import attribute, precision_notes, tag_layer
 from tierbench.runtimes.providers import CPU, choose_provider
 from tierbench.runtimes.saturation import make_weights_unsigned, saturates
 from tierbench.runtimes.session import Executed, Model, Runtime, Session, SessionFacts
-from tierbench.runtimes.weight_only import INT8_LEVEL
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 
@@ -194,8 +194,8 @@ class OnnxRuntimeSession(Session):
         if operator == "MatMulNBits" and on_cpu:
             # A node that the runtime fused from DequantizeLinear and MatMul has the int8 level by default.
             layers = [self._graph.layers[int(tag)] for tag in TAG.findall(event["name"])]
-            levels = [each.settings.get("accuracy_level") for each in layers if each.operator == operator]
-            if all(level == INT8_LEVEL for level in levels):
+            products = [each.attributes_of(MatMul) for each in layers if each.operator == operator]
+            if all(product.quantizes_input for product in products):
                 return "int8"
         stated = _FLOAT_TYPES.get(next(iter(_types(event)), ""))
         return _CPU_FLOATS if stated and on_cpu and _CPU_FLOATS else stated

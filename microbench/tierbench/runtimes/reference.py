@@ -19,10 +19,11 @@ import onnx
 from onnx import TensorProto
 
 from tierbench.graph.elements import is_weight_only
+from tierbench.graph.operators import KINDS
 from tierbench.models.editing import Editor
 from tierbench.models.evaluating import plain_session, refusing
 from tierbench.models.onnx.nodes import nested_nodes, reads
-from tierbench.models.onnx.operators import KINDS, is_random
+from tierbench.models.onnx.operators import is_random
 from tierbench.models.spec import ModelSpec
 from tierbench.models.twins import standard_model
 from tierbench.models.values import outline

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tierbench.graph import Effect, Graph, Layer, Value
+from tierbench.graph import Effect, Graph, Layer, Value, operators
 from tierbench.plan.padding import fold_padding
 from tierbench.roofline.costs.idioms import collapse, find_idioms
 from tierbench_kernels.problem import Epilogue
@@ -121,7 +121,9 @@ def _attention(softmax: Layer, edges: _Edges) -> tuple[Layer | None, list[Layer]
         outputs=(output,),
         work=scores.work + context.work,
         effect=None,
-        settings={"scaled": not found.isdisjoint(_SCALES), "masked": not found.isdisjoint(_MASKS)},
+        attributes=operators.Attention(
+            scaled=not found.isdisjoint(_SCALES), masked=not found.isdisjoint(_MASKS)
+        ),
     )
     return merged, [*early, scores, softmax, *after, context, *merging]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tierbench.features.proxy.units import Unit, Window
-from tierbench.graph import PRODUCT_KINDS, Layer, Work
-from tierbench.models.onnx.operators import KINDS, TWINS
+from tierbench.graph import PRODUCT_KINDS, Layer, Work, operators
+from tierbench.models.onnx.operators import TWINS
 from tierbench.plan.fusion import Group
 from tierbench_kernels.precision import QUANTIZED
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Shape, WindowProblem
@@ -55,8 +55,7 @@ def units_of(group: Group) -> list[Unit]:
         return [_recurrent(unit, lead)]
     if lead.kind == "conv" or (lead.kind == "pool" and lead.work):
         return [_windowed(unit, lead)]
-    groups = lead.settings.get("num_groups", 1)
-    return [replace(unit, axes=_axes(unit, lead), groups=groups if isinstance(groups, int) else 1)]
+    return [replace(unit, axes=_axes(unit, lead), groups=lead.attributes_of(operators.Normalization).groups)]
 
 
 def _tail_parts(layer: Layer, lead: Layer) -> list[str]:
@@ -99,14 +98,14 @@ def _attention(unit: Unit, lead: Layer) -> list[Unit]:
     heads = scores.batch // batch
     sides = (scores.m, scores.k), (scores.n, scores.k), (scores.n, context.n), (scores.m, context.n)
     *inputs, output = ((batch, length, heads * size) for length, size in sides)
-    masked = lead.settings.get("masked", any(lead.operands[3:5]))
+    attention = lead.attributes_of(operators.Attention)
     core = Unit(
         operator="Attention",
         kind="attention",
         inputs=tuple(inputs),
         output=output,
         precision=scores.precision,
-        tail=("Scale",) * lead.settings.get("scaled", True) + ("Mask",) * masked,
+        tail=("Scale",) * attention.scaled + ("Mask",) * attention.masked,
         groups=heads,
         macs=scores.macs + context.macs,
         activation_bytes=scores.types.activations.dense_bytes(sum(map(math.prod, (*inputs, output)))),
@@ -136,7 +135,7 @@ def _recurrent(unit: Unit, lead: Layer) -> Unit:
 
 def _windowed(unit: Unit, lead: Layer) -> Unit:
     image, output = lead.inputs[0].shape, unit.output
-    if lead.settings.get("channels_last"):
+    if lead.attributes_of(operators.Window).channels_last:
         image, output = ((shape[0], shape[-1], *shape[1:-1]) for shape in (image, output))
     if lead.work and isinstance(conv := lead.work[0].problem, ConvProblem):  # without NCHWc's padding
         image, output = (image[0], conv.channels, *image[2:]), (output[0], conv.filters, *output[2:])
@@ -145,7 +144,9 @@ def _windowed(unit: Unit, lead: Layer) -> Unit:
     unit = replace(unit, inputs=(_as_image(image),), output=_as_image(output))
     problem = lead.work[0].problem
     if not isinstance(problem, WindowProblem):
-        return replace(unit, window=_transposed_window(lead), groups=lead.settings.get("group", 1))
+        return replace(
+            unit, window=_transposed_window(lead), groups=lead.attributes_of(operators.Window).groups
+        )
     if unit.operator not in ("Conv", "MaxPool", "AveragePool"):
         operator = "GlobalMaxPool" if "Max" in unit.operator else "GlobalAveragePool"
         return replace(unit, operator=operator, output=(*image[:2], 1, 1))
@@ -162,27 +163,30 @@ def _transposed_window(lead: Layer) -> Window:
         rows, columns = (fill, fill, *values)[-2:]
         return rows, columns
 
-    weights, pads = lead.operands[1], lead.settings.get("pads") or ()
+    window = lead.attributes_of(operators.Window)
+    weights, pads = lead.operands[1], window.pads
     assert weights
     return Window(
         kernel=pair(weights.shape[2:], 1),
-        stride=pair(lead.settings.get("strides") or (), 1),
+        stride=pair(window.strides, 1),
         padding=(*pair(pads[: len(pads) // 2], 0), *pair(pads[len(pads) // 2 :], 0)),
-        dilation=pair(lead.settings.get("dilations") or (), 1),
+        dilation=pair(window.dilations, 1),
     )
 
 
 def _axes(unit: Unit, lead: Layer) -> tuple[int, ...]:
-    shape, settings = unit.inputs[0] if unit.inputs else (), lead.settings
+    shape = unit.inputs[0] if unit.inputs else ()
     if not shape:
         return ()
     if unit.operator == "Transpose":
-        return tuple(settings.get("perm") or range(len(shape))[::-1])
+        return lead.attributes_of(operators.Transpose).order
     if unit.operator == "LRN":
-        return (settings.get("size", 1),)
-    if unit.operator in ("Softmax", "LogSoftmax", "Concat"):
-        return tuple(settings.get("axes") or [settings.get("axis", -1) % len(shape)])
-    return _reduced_axes(shape, unit.output) if KINDS.get(unit.operator) == "pool" else ()
+        return (lead.attributes_of(operators.LocalResponseNorm).size,)
+    if unit.operator in ("Softmax", "LogSoftmax"):
+        return lead.attributes_of(operators.Softmax).axes
+    if unit.operator == "Concat":
+        return (lead.attributes_of(operators.Concat).axis,)
+    return _reduced_axes(shape, unit.output) if operators.KINDS.get(unit.operator) == "pool" else ()
 
 
 def _reduced_axes(shape: Shape, output: Shape) -> tuple[int, ...]:

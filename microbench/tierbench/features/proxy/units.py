@@ -8,7 +8,7 @@ matches every count has the right time whatever the true costs are.
 import math
 from dataclasses import dataclass
 
-from tierbench.graph import Kind
+from tierbench.graph.operators import Kind
 from tierbench_kernels.problem import Shape
 
 CALL = 100_000.0  # starting a kernel

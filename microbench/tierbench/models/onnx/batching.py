@@ -17,10 +17,10 @@ from typing import NamedTuple, TypeAlias
 
 from tierbench.errors import InputError
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer
+from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.axes import Binding
 from tierbench.models.onnx.contraction import labels
 from tierbench.models.onnx.inference import Trace
-from tierbench.models.onnx.operators import KINDS
 from tierbench.models.onnx.outputs import malformed_is_uncountable
 from tierbench.models.onnx.source import Source
 from tierbench.models.onnx.tensors import Node, UncountableError

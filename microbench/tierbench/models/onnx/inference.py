@@ -16,6 +16,7 @@ import onnx
 
 from tierbench.errors import InputError
 from tierbench.graph import Uncounted, Value
+from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.axes import Binding, declared_axes
 from tierbench.models.onnx.blocks import unpacked
 from tierbench.models.onnx.branches import Expansions, running
@@ -23,7 +24,7 @@ from tierbench.models.onnx.definitions import definition
 from tierbench.models.onnx.limits import MAX_UNROLLED_NODES, check_constant_bytes, within_limits
 from tierbench.models.onnx.loops import Visit, body_of, first_states, trip_count
 from tierbench.models.onnx.nodes import nested_graphs, reads, subgraphs
-from tierbench.models.onnx.operators import FOLDED, KINDS, LAYOUT_DOMAINS, RANDOM, SIZED_BY_DATA, twin_of
+from tierbench.models.onnx.operators import FOLDED, LAYOUT_DOMAINS, RANDOM, SIZED_BY_DATA, twin_of
 from tierbench.models.onnx.outputs import infer_outputs, malformed_is_uncountable
 from tierbench.models.onnx.quantization import quantized
 from tierbench.models.onnx.source import Source

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from onnx import TensorProto
 
-from tierbench.graph import Kind, Layer, Uncounted, Value, Work
+from tierbench.graph import Layer, Uncounted, Value, Work, operators
+from tierbench.graph.operators import KINDS, Kind
 from tierbench.models.onnx import attention, blocks, contraction, fused, recurrent, windows
 from tierbench.models.onnx.effects import effect, own_effect
 from tierbench.models.onnx.inference import Trace
-from tierbench.models.onnx.operators import KINDS, SELECTING
+from tierbench.models.onnx.operators import SELECTING
 from tierbench.models.onnx.outputs import malformed_is_uncountable
-from tierbench.models.onnx.products import Products
+from tierbench.models.onnx.products import Products, quantizes_input
 from tierbench.models.onnx.tensors import Node, Tensor, UncountableError
 from tierbench_kernels.precision import ELEMENTS, precision_for, widest
 from tierbench_kernels.problem import ConversionProblem, ElementwiseProblem
@@ -105,27 +105,42 @@ def _layer(node: Node, used: set[str]) -> Layer:
         selects=node.op in SELECTING,
         effect=own_effect(node, products) if products else None if kind == "view" else effect(node),
         operands=tuple(replace(each.value(), name=each.name) if each else None for each in node.inputs),
-        settings=_settings(node),
+        attributes=_attributes(node),
         picked=_PICKED[node.op](node) if node.op in _PICKED else {},
     )
 
 
-def _settings(node: Node) -> dict[str, Any]:
-    """The attributes, with what depends on the opset or comes as an operand spelled out."""
-    settings = dict(node.attributes)
-    if node.op == "Softmax" and (rank := len(node[0].shape)):
-        axis = settings.get("axis", -1 if node.opset >= 13 else 1) % rank
-        settings["axes"] = (axis,) if node.opset >= 13 else tuple(range(axis, rank))
-    elif (
-        node.operator == "ConvTransposeWithDynamicPads" and (pads := node.input(2)) and pads.data is not None
-    ):
-        settings["pads"] = pads.data.tolist()
-    elif node.op == "Pad":
-        pads, fill = node.optional(1), node.optional(2)
-        if pads and pads.data is not None and not node.optional(3):
-            settings["pads"] = pads.data.tolist()
-        settings["value"] = fill.number if fill else settings.get("value", 0)
-    return settings
+def _attributes(node: Node) -> operators.Attributes | None:
+    """With ONNX's defaults filled in, wherever the opset keeps them: in attributes or in operands."""
+    op, kind, get = node.op, KINDS[node.op], node.attributes.get
+    if kind == "conv" or op.endswith("Pool"):
+        return windows.window_attributes(node)
+    if kind == "gemm":
+        transposes = bool(get("transA")), bool(get("transB"))
+        return operators.MatMul(*transposes, get("alpha", 1.0), get("beta", 1.0), quantizes_input(node))
+    if kind == "attention":
+        return operators.Attention(masked=any(node.inputs[3:5]))
+    if op in ("Softmax", "LogSoftmax") and (rank := len(node[0].shape)):
+        axis = get("axis", -1 if node.opset >= 13 else 1) % rank
+        return operators.Softmax((axis,) if node.opset >= 13 else tuple(range(axis, rank)))
+    if op == "LRN":
+        return operators.LocalResponseNorm(
+            get("size", 1), get("alpha", 1e-4), get("beta", 0.75), get("bias", 1.0)
+        )
+    if kind == "norm":
+        return operators.Normalization(get("epsilon", 1e-5), int(get("num_groups", 1)))
+    if op == "Gelu":
+        return operators.Gelu(by_tanh=get("approximate") == b"tanh")
+    if op == "Concat":
+        return operators.Concat(get("axis", 1) % len(node[0].shape))
+    if op == "Transpose":
+        return operators.Transpose(tuple(get("perm") or range(len(node[0].shape))[::-1]))
+    if op == "Pad":
+        given, fill, axes = node.optional(1), node.optional(2), node.optional(3)
+        pads = given.data.tolist() if given and given.data is not None and not axes else get("pads", ())
+        value = fill.number if fill else get("value", 0)
+        return operators.Pad(tuple(pads), get("mode", b"constant").decode(), value)
+    return None
 
 
 def _kind(node: Node) -> Kind:

@@ -6,37 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from onnx import NodeProto, TensorProto
 
-from tierbench.graph import Kind
+from tierbench.graph.operators import KINDS
 
 QONNX_DOMAINS = ("onnx.brevitas", "finn.custom_op.general", "qonnx.custom_op.general")
 NCHWC_DOMAIN, _NHWC_DOMAIN = LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
-
-_OPERATORS: dict[Kind, str] = {
-    "conv": "Conv ConvTranspose DeformConv CausalConvWithState",
-    "gemm": "Gemm MatMul Einsum Projections Experts",
-    "attention": "Attention ProjectedAttention MultiHeadAttention GroupQueryAttention LinearAttention",
-    "recurrent": "RNN LSTM GRU",
-    "pool": """MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool ArgMax ArgMin TopK
-        ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-        ReduceSumSquare""",
-    "norm": """BatchNormalization InstanceNormalization LayerNormalization GroupNormalization RMSNormalization
-        LpNormalization MeanVarianceNormalization LRN Softmax LogSoftmax Hardmax SkipLayerNormalization
-        EmbedLayerNormalization BlockedScale""",
-    "elementwise": """Abs Acos Acosh Add And Asin Asinh Atan Atanh Bernoulli BitShift BitwiseAnd BitwiseNot
-        BitwiseOr BitwiseXor Ceil Celu Clip Cos Cosh CumProd CumSum Div Elu Equal Erf Exp Expm1 Floor Gelu
-        Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Log1p Max Mean
-        Min Mish Mod Mul Neg Not Or Pow PRelu RandomNormal RandomNormalLike RandomUniform RandomUniformLike
-        Reciprocal Relu RotaryEmbedding Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum
-        Swish Tan Tanh ThresholdedRelu Trilu Where Xor GeGLU SwiGLU LogCumSumExp""",
-    "conversion": """Cast CastLike QuantizeLinear DequantizeLinear DynamicQuantizeLinear Quant BipolarQuant
-        Trunc MultiThreshold""",
-    "movement": """CenterCropPad Col2Im Concat DepthToSpace Expand Gather GatherElements GatherND GridSample
-        MaxUnpool OneHot Pad Resize ReverseSequence RoiAlign Scatter ScatterElements ScatterND Slice
-        SpaceToDepth Split Tile Transpose Upsample GatherBlockQuantized ReorderInput ReorderOutput
-        BlockedUpsample""",
-    "view": "Reshape Flatten Squeeze Unsqueeze Identity Dropout",
-}
-KINDS = {operator: kind for kind, operators in _OPERATORS.items() for operator in operators.split()}
 
 SELECTING = frozenset(
     {"Gather", "GatherElements", "GatherND", "GatherBlockQuantized", "Slice", "EmbedLayerNormalization"}
@@ -52,7 +25,6 @@ FOLDED = frozenset(
     | {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
 )
 SIZED_BY_DATA = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
-KINDS |= dict.fromkeys((*SIZED_BY_DATA, "Range", "ConstantOfShape", "Multinomial"), "movement")
 
 
 def is_random(node: NodeProto) -> bool:

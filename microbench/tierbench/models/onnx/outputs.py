@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from tierbench.graph.operators import KINDS
 from tierbench.models.onnx import attention, blocks, contraction, fused, layouts, recurrent
 from tierbench.models.onnx.axes import declared_axes
-from tierbench.models.onnx.operators import KINDS
 from tierbench.models.onnx.tensors import ConflictError, Node, Tensor, UncountableError, by
 from tierbench_kernels.problem import Shape
 

@@ -22,10 +22,13 @@ class Products:
 
 
 def product_precision(node: Node, activations: Tensor, weights: Tensor) -> str:
-    quantizes_itself = node.operator.startswith("DynamicQuantize") or (
-        node.operator.startswith("MatMulNBits") and node.attributes.get("accuracy_level") == _INT8_ACCURACY
-    )
-    return precision_for("int8" if quantizes_itself else activations.element, weights.element)
+    return precision_for("int8" if quantizes_input(node) else activations.element, weights.element)
+
+
+def quantizes_input(node: Node) -> bool:
+    if node.operator.startswith("MatMulNBits"):
+        return node.attributes.get("accuracy_level") == _INT8_ACCURACY
+    return node.operator.startswith("DynamicQuantize")
 
 
 def gemm(

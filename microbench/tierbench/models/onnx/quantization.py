@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from tierbench.models.onnx.operators import KINDS
+from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.outputs import malformed_is_uncountable
 from tierbench.models.onnx.tensors import Node, Tensor, UncountableError
 from tierbench_kernels.precision import QUANTIZED, SMALL_FLOATS, widest

@@ -2,7 +2,8 @@
 
 import onnx
 
-from tierbench.models.onnx.operators import KINDS, TWINS
+from tierbench.graph.operators import KINDS
+from tierbench.models.onnx.operators import TWINS
 from tierbench.models.onnx.products import Products, gemm, product_precision
 from tierbench.models.onnx.tensors import ConflictError, Node, UncountableError, by
 

@@ -1,15 +1,19 @@
 """Convolution and pooling."""
 
 import math
+import operator
+from dataclasses import replace
 from typing import Any
 
-from tierbench.graph import Work
+from tierbench.graph import Work, operators
 from tierbench.models.onnx.layouts import channels_first, unpadded
 from tierbench.models.onnx.products import Products, gemm, product_precision
 from tierbench.models.onnx.quantization import signed_zero
 from tierbench.models.onnx.tensors import Node
 from tierbench_kernels.precision import FORMATS
 from tierbench_kernels.problem import ConvProblem, PoolProblem, Shape
+
+_SLIDING = ("Conv", "DeformConv", "MaxPool", "AveragePool")
 
 
 def convolution(node: Node) -> Products:
@@ -90,20 +94,46 @@ def _reduces_the_image(node: Node) -> bool:
     return is_image and node.op in ("ReduceMean", "ReduceMax")
 
 
+def window_attributes(node: Node) -> operators.Window:
+    """With `auto_pad` turned into explicit pads."""
+    get, rank = node.attributes.get, len(node[0].shape) - 2
+    pads = get("pads")
+    if node.operator == "ConvTransposeWithDynamicPads" and (given := node.input(2)):
+        pads = None if given.data is None else given.data.tolist()
+    window = operators.Window(
+        strides=tuple(get("strides") or [1] * rank),
+        dilations=tuple(get("dilations") or [1] * rank),
+        pads=tuple(pads or [0] * 2 * rank),
+        groups=get("group", 1),
+        channels_last=bool(get("channels_last")),
+        counts_padding=bool(get("count_include_pad")),
+    )
+    if get("auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER") or node.op not in _SLIDING:
+        return window
+    totals = [max(total, 0) for total in _needed_padding(channels_first(node), window)]
+    before = [(total + (get("auto_pad") == b"SAME_LOWER")) // 2 for total in totals]
+    return replace(window, pads=(*before, *map(operator.sub, totals, before)))
+
+
+def _needed_padding(node: Node, window: operators.Window) -> list[int]:
+    """For each axis, the padding on both sides together at which the last window just fits."""
+    kernel = node[1].shape[2:] if "Conv" in node.op else node.attributes["kernel_shape"]
+    return [
+        (size - 1) * window.strides[axis]
+        + (kernel[axis] - 1) * window.dilations[axis]
+        + 1
+        - node[0].shape[2 + axis]
+        for axis, size in enumerate(node.outputs[0].shape[2:])
+    ]
+
+
 def _window(node: Node, kernel: Shape) -> dict[str, Any]:
-    """A WindowProblem's fields. One dimension is an image of height 1."""
+    """The fields of a WindowProblem. A signal of one dimension is an image of height 1."""
     batch, channels, *image = node[0].shape
-    rank = len(image)
-    strides = node.attributes.get("strides") or [1] * rank
-    dilations = node.attributes.get("dilations") or [1] * rank
-    pads = list(node.attributes.get("pads") or [0] * 2 * rank)
-    auto_pad = node.attributes.get("auto_pad", b"NOTSET")
-    slides = node.op in ("Conv", "DeformConv", "MaxPool", "AveragePool")
-    for axis, out in enumerate(node.outputs[0].shape[2:] if slides else ()):
-        needed = (out - 1) * strides[axis] + (kernel[axis] - 1) * dilations[axis] + 1 - image[axis]
-        if auto_pad in (b"SAME_UPPER", b"SAME_LOWER"):
-            pads[axis] = (max(needed, 0) + (auto_pad == b"SAME_LOWER")) // 2
-        # The far side makes up what SAME or ceil_mode needs, and loses what no window would reach.
+    window, rank = window_attributes(node), len(image)
+    strides, dilations, pads = window.strides, window.dilations, list(window.pads)
+    for axis, needed in enumerate(_needed_padding(node, window) if node.op in _SLIDING else ()):
+        # The far side gains what ceil_mode needs, and loses what no window reaches.
         least = needed - pads[axis]
         pads[axis + rank] = max(min(max(pads[axis + rank], least), least + strides[axis] - 1), 0)
     flat = (1,) * (2 - rank)

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tierbench.graph import Kind, Layer
+from tierbench.graph import Layer
+from tierbench.graph.operators import Kind
 
 _LAYER_NORM = "ReduceMean Sub Pow ReduceMean Add Sqrt Div"
 _SPELLINGS: tuple[tuple[str, Kind, str], ...] = (  # the longest first

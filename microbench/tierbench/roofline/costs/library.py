@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value
+from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value, operators
 from tierbench.results.costs import Rules
 from tierbench.roofline.costs.decisions import Facts, alignment, decide, shape_facts
 from tierbench.roofline.costs.idioms import collapse
@@ -119,7 +119,7 @@ class Network:
         if layer.work and layer.kind in ("conv", "gemm", "pool"):
             facts |= shape_facts(layer.work[0].problem)
         elif layer.operator == "Transpose":
-            order = layer.settings.get("perm") or range(len(shape))[::-1]
+            order = layer.attributes_of(operators.Transpose).order
             facts["moves values"] = int(transposed_span(shape, order) < math.prod(shape))
             facts["order"] = " ".join(map(str, order))
         if layer.kind not in ("conv", "gemm", "pool"):
@@ -216,7 +216,7 @@ def _node(node: Node) -> Kernel:
         kind=lead.kind,
         cost_class=layer_class(lead),
         precision=precision if lead.macs and not widened else "fp32",
-        path=node.path + ", by tanh" * (lead.settings.get("approximate") == b"tanh"),
+        path=node.path + ", by tanh" * lead.attributes_of(operators.Gelu).by_tanh,
         layers=tuple(node.names),
         work=lead.work,
         inputs=sum(value.size for value in read),
@@ -247,11 +247,11 @@ def _span(layer: Layer) -> int:
         return 0
     source, result, name = layer.inputs[0].shape, layer.outputs[0].shape, layer_class(layer)
     if layer.operator == "Transpose":
-        return transposed_span(source, layer.settings.get("perm") or range(len(source))[::-1])
+        return transposed_span(source, layer.attributes_of(operators.Transpose).order)
     if name == "arithmetic":
         return broadcast_span(result, [value.shape for value in layer.operands if value])
     if name == "softmax":
-        return math.prod(source[axis] for axis in layer.settings.get("axes", (-1,)))
+        return math.prod(source[axis] for axis in layer.attributes_of(operators.Softmax).axes)
     if name == "norm":
         return math.prod(source[-1:])
     if name in ("scaling", "global pool"):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierbench.graph import PRODUCT_KINDS, Grid, Layer
+from tierbench.graph import PRODUCT_KINDS, Grid, Layer, operators
 from tierbench.models.values import without_subnormals
 from tierbench.plan import Launch
 from tierbench.runtimes.executor.stored import StoredValues
@@ -77,12 +77,13 @@ def _product(launch: Launch, values: StoredValues) -> tuple[Array, _Reading]:
     layer, operand = launch.layers[0], launch.problem.weights
     matrix, addend = (*layer.operands, None)[1:3]
     assert operand and matrix
+    product = layer.attributes_of(operators.MatMul)
 
     def arranged(array: Array) -> Array:
         """Moves the output channels last."""
         if layer.kind == "conv":
             return array.transpose(*range(2, array.ndim), 1, 0)
-        return array.T if layer.settings.get("transB") else array
+        return array.T if product.transpose_b else array
 
     step, zero = launch.inputs[0].grid
     offset: Array | float = 0
@@ -103,10 +104,10 @@ def _product(launch: Launch, values: StoredValues) -> tuple[Array, _Reading]:
         weights = columns.arranged(weights, problem.n)
     bias: Array | float = 0
     if addend and addend.name not in (value.name for value in layer.inputs):
-        bias = values[addend.name] * layer.settings.get("beta", 1)
+        bias = values[addend.name] * product.beta
     return (
         np.ascontiguousarray(weights, operand.element.dtype).reshape(operand.shape),
-        _reading(offset, step * scale * layer.settings.get("alpha", 1), bias),
+        _reading(offset, step * scale * product.alpha, bias),
     )
 
 
@@ -141,7 +142,7 @@ def _operation(layer: Layer, values: StoredValues) -> Callable[[Array], Array]:
     constants = [values[value.name].ravel() for value in operands if value.name not in flowing]
     if layer.operator == "BatchNormalization":
         gain, shift, mean, variance = constants
-        epsilon = np.float32(layer.settings.get("epsilon", 1e-5))
+        epsilon = np.float32(layer.attributes_of(operators.Normalization).epsilon)
         return lambda x: gain * (x - mean) / np.sqrt(variance.astype(x.dtype) + epsilon) + shift
     if layer.operator == "DequantizeLinear":
         return lambda x: (x - (constants[1] if constants[1:] else 0)) * constants[0]

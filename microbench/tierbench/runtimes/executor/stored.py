@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.nodes import reads
-from tierbench.models.onnx.operators import KINDS
 from tierbench_kernels.precision import Array
 
 _ROUNDINGS = {"ROUND": np.rint, "HALF_EVEN": np.rint, "FLOOR": np.floor, "CEIL": np.ceil, "DOWN": np.trunc}

@@ -1,0 +1,113 @@
+"""The graph's operators: the kind of layer that each one is, and the attributes that some of them have.
+
+A model's reader fills in its format's defaults and resolves differences between versions, so that nothing
+after it needs to know the format. To add an operator, list it under its kind in `_OPERATORS`.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Kind: TypeAlias = Literal[
+    "conv", "gemm", "attention", "recurrent", "pool", "norm", "elementwise", "conversion", "movement", "view"
+]
+
+_OPERATORS: dict[Kind, str] = {
+    "conv": "Conv ConvTranspose DeformConv CausalConvWithState",
+    "gemm": "Gemm MatMul Einsum Projections Experts",
+    "attention": "Attention ProjectedAttention MultiHeadAttention GroupQueryAttention LinearAttention",
+    "recurrent": "RNN LSTM GRU",
+    "pool": """MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool ArgMax ArgMin TopK
+        ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+        ReduceSumSquare""",
+    "norm": """BatchNormalization InstanceNormalization LayerNormalization GroupNormalization RMSNormalization
+        LpNormalization MeanVarianceNormalization LRN Softmax LogSoftmax Hardmax SkipLayerNormalization
+        EmbedLayerNormalization BlockedScale""",
+    "elementwise": """Abs Acos Acosh Add And Asin Asinh Atan Atanh Bernoulli BitShift BitwiseAnd BitwiseNot
+        BitwiseOr BitwiseXor Ceil Celu Clip Cos Cosh CumProd CumSum Div Elu Equal Erf Exp Expm1 Floor Gelu
+        Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Log1p Max Mean
+        Min Mish Mod Mul Neg Not Or Pow PRelu RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+        Reciprocal Relu RotaryEmbedding Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum
+        Swish Tan Tanh ThresholdedRelu Trilu Where Xor GeGLU SwiGLU LogCumSumExp""",
+    "conversion": """Cast CastLike QuantizeLinear DequantizeLinear DynamicQuantizeLinear Quant BipolarQuant
+        Trunc MultiThreshold""",
+    "movement": """CenterCropPad Col2Im Concat DepthToSpace Expand Gather GatherElements GatherND GridSample
+        MaxUnpool OneHot Pad Resize ReverseSequence RoiAlign Scatter ScatterElements ScatterND Slice
+        SpaceToDepth Split Tile Transpose Upsample GatherBlockQuantized ReorderInput ReorderOutput
+        BlockedUpsample NonZero Compress Unique NonMaxSuppression Range ConstantOfShape Multinomial""",
+    "view": "Reshape Flatten Squeeze Unsqueeze Identity Dropout",
+}
+KINDS = {operator: kind for kind, operators in _OPERATORS.items() for operator in operators.split()}
+
+
+class Attributes:
+    """The base of a layer's attributes. Axes count from 0, in the model's own order."""
+
+
+@dataclass(frozen=True)
+class MatMul(Attributes):
+    """Of a matrix product, which computes alpha x A x B + beta x C."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+    alpha: float = 1.0
+    beta: float = 1.0
+    quantizes_input: bool = False  # it rounds its float activations to int8 itself
+
+
+@dataclass(frozen=True)
+class Window(Attributes):
+    """Of a convolution or a pooling, with one stride and one dilation for each axis of the image."""
+
+    strides: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    pads: tuple[int, ...] = ()  # before each axis, and then after each
+    groups: int = 1
+    channels_last: bool = False
+    counts_padding: bool = False  # an average includes `pads`, but nothing that a window reaches beyond them
+
+
+@dataclass(frozen=True)
+class Softmax(Attributes):
+    axes: tuple[int, ...] = (-1,)
+
+
+@dataclass(frozen=True)
+class Normalization(Attributes):
+    epsilon: float = 1e-5
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class LocalResponseNorm(Attributes):
+    size: int = 1
+    alpha: float = 1e-4
+    beta: float = 0.75
+    bias: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention(Attributes):
+    scaled: bool = True
+    masked: bool = False
+
+
+@dataclass(frozen=True)
+class Gelu(Attributes):
+    by_tanh: bool = False
+
+
+@dataclass(frozen=True)
+class Concat(Attributes):
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class Transpose(Attributes):
+    order: tuple[int, ...] = ()  # the input's axis for each axis of the output
+
+
+@dataclass(frozen=True)
+class Pad(Attributes):
+    pads: tuple[int, ...] = ()  # before each axis, and then after each; empty if only a run tells them
+    mode: str = "constant"
+    value: float | None = 0  # None if only a run tells it
