@@ -133,7 +133,7 @@ def test_statistics_are_extended_in_place_and_a_model_that_comes_twice_is_notice
 
 
 def test_statistics_are_not_taken_for_damaged_results(made, tmp_path):
-    with pytest.raises(tierbench.InputError, match="holds the counts of `synth`"):
+    with pytest.raises(tierbench.InputError, match="`synth`"):
         tierbench.report(made[1].statistics_path, output=tmp_path / "page.html")
 
 

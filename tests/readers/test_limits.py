@@ -17,7 +17,6 @@ import pytest
 from reader_samples import JSONS, SAMPLES, TOMLS, idx, written
 from tierbench.errors import InputError
 from tierbench.features.fleet.suite import ship_data
-from tierbench.models.datasets import folders
 from tierbench.results import Results
 
 CAPPED = """
@@ -134,7 +133,7 @@ def test_a_folder_is_walked_within_its_limit_even_for_a_fleet(tmp_path, monkeypa
     for name in ("loop", "another"):
         (tmp_path / name).symlink_to(tmp_path)
     assert list(ship_data(str(tmp_path), "data").files.values()) == [tmp_path / "a.png"]
-    monkeypatch.setattr(folders, "MAX_ENTRIES", 2)
+    monkeypatch.setattr("tierbench.models.datasets.labels.MAX_ENTRIES", 2)
     with pytest.raises(InputError, match="the limit is 2 files"):
         ship_data(str(tmp_path), "data")
 

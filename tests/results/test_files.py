@@ -29,7 +29,7 @@ def changed(change):
         (b"[" * 100_000, "levels of nesting"),
         (b"[1]", "no format number"),
         (changed(lambda data: data.pop("format")), "no format number"),
-        (b'{"devices": []}', "holds what `devices` lists"),
+        (b'{"devices": []}', "output of `devices`"),
         (changed(lambda data: data.update(format=2)), "format 2 is newer"),
         (changed(lambda data: data.pop("host")), "damaged.*host"),
         (changed(lambda data: data["records"][0].update(seconds=-1)), "records.0.seconds"),

@@ -1,7 +1,9 @@
+from operator import itemgetter
+
 import numpy as np
 import pytest
 
-from tierbench.results.statistics import quantile, quiet_canary_seconds, roof_seconds, summarize
+from tierbench.results.statistics import pareto_front, quantile, quiet_canary_seconds, roof_seconds, summarize
 
 
 def noisy_run(seed, quiet_share, count=200):
@@ -45,3 +47,25 @@ def test_quantile_agrees_with_numpy():
     values = list(np.random.default_rng(0).random(17))
     for share in (0, 0.1, 0.5, 1):
         assert quantile(values, share) == pytest.approx(np.quantile(values, share))
+
+
+def front_of(points, **options):
+    return pareto_front(points, accuracy=itemgetter(0), cost=itemgetter(1), **options)
+
+
+def test_front_runs_from_the_cheapest_to_the_most_accurate():
+    points = [(0.9, 5.0), (0.8, 1.0), (0.85, 6.0), (0.88, 2.0), (0.8, 1.5), (0.7, 1.0)]
+    assert front_of(points) == [(0.8, 1.0), (0.88, 2.0), (0.9, 5.0)]
+    assert front_of(points, maximize=True) == [(0.85, 6.0), (0.9, 5.0)]
+
+
+def test_unknown_figures_are_left_out():
+    assert front_of([(None, 1.0), (0.99, None), (0.99, float("nan")), (0.0, 2.0)]) == [(0.0, 2.0)]
+    assert front_of([]) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_front_is_what_nothing_dominates(seed):
+    points = [tuple(row) for row in np.random.default_rng(seed).integers(0, 6, (25, 2)).tolist()]
+    expected = [p for p in points if not any(q != p and q[0] >= p[0] and q[1] <= p[1] for q in points)]
+    assert front_of(points) == sorted(expected)

@@ -1,12 +1,18 @@
-"""The CPU and memory limits that cgroups put on this process, in version 1 or 2.
+"""What keeps CPU time and memory from this process: the limits of its cgroup, and other programs' load.
 
-A limit may sit on any ancestor of the process's own group, and the tightest one wins.
+Cgroups may be of version 1 or 2. A limit may sit on any ancestor of the process's own group, and the
+tightest one wins.
 """
 
+import contextlib
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath
 
+import psutil
+
+_SHORTEST_SECONDS = 2.0  # CPU time is counted in ticks, which are too coarse for a shorter span
 _NO_LIMIT_BYTES = 2**60  # version 1 spells "none" as a number near 2^63
 
 
@@ -77,3 +83,45 @@ def _mounts(root: Path, controller: str) -> list[tuple[str, str, str]]:
             elif kind[0] == "cgroup" and controller in kind[2].split(","):
                 mounts.append((controller, place[3], place[4]))
     return mounts or [("", "/", "/sys/fs/cgroup"), (controller, "/", f"/sys/fs/cgroup/{controller}")]
+
+
+def busy_seconds(cpus: Collection[int]) -> float | None:
+    """Returns the time that these CPUs have been busy since boot, including time stolen by a hypervisor."""
+    try:
+        times = psutil.cpu_times(percpu=True)
+        parts = ("user", "nice", "system", "steal")
+        return float(sum(getattr(times[cpu], part, 0.0) for cpu in cpus for part in parts))
+    except (OSError, IndexError):
+        return None
+
+
+class LoadMeter:
+    """Measures the share of the CPUs that other programs use. The canary is too short to show that."""
+
+    def __init__(
+        self,
+        busy: Callable[[Collection[int]], float | None] = busy_seconds,
+        clock: Callable[[], float] = time.monotonic,
+        own_clock: Callable[[], float] = time.process_time,
+    ) -> None:
+        self._busy, self._clock, self._own_clock = busy, clock, own_clock
+        self.offered_seconds = self.foreign_seconds = 0.0  # CPU time: available, and used by other programs
+
+    @contextlib.contextmanager
+    def measuring(self, cpus: Collection[int]) -> Iterator[None]:
+        before, start, own_start = self._busy(cpus), self._clock(), self._own_clock()
+        yield
+        after = self._busy(cpus)
+        if before is not None and after is not None:
+            self.offered_seconds += len(cpus) * (self._clock() - start)
+            self.foreign_seconds += after - before - (self._own_clock() - own_start)
+
+    def credit(self, cpu_seconds: float) -> None:
+        """Counts this CPU time as the benchmark's own, because one of its workers used it."""
+        self.foreign_seconds -= cpu_seconds
+
+    @property
+    def foreign_share(self) -> float | None:
+        if self.offered_seconds < _SHORTEST_SECONDS:
+            return None
+        return max(0.0, self.foreign_seconds / self.offered_seconds)

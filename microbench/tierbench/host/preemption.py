@@ -67,8 +67,8 @@ def lost_share(span: Span, before: dict[int, Counters], after: dict[int, Counter
     return max(min(lost_seconds, span.spare_seconds), 0.0) / span.seconds
 
 
-class Watch:
-    """Detects preempted samples. This base class detects none, which suits a case timed on another device."""
+class PreemptionDetector:
+    """The base class detects nothing, which suits a case that is timed on another device."""
 
     @contextlib.contextmanager
     def visit(self) -> Iterator[list[float]]:
@@ -77,7 +77,7 @@ class Watch:
 
     @contextlib.contextmanager
     def finding_threads(self) -> Iterator[None]:
-        """Starts to watch the threads that run in this block. Those that work in a sample stay watched."""
+        """Starts to track the threads that run in this block. Those that work in a sample stay tracked."""
         yield
 
     @contextlib.contextmanager
@@ -85,16 +85,16 @@ class Watch:
         yield
 
 
-def cpu_watch(cpus: int) -> Watch:
-    """Returns the best watch that this system supports, for one case on a worker with `cpus` CPUs."""
+def preemption_detector(cpus: int) -> PreemptionDetector:
+    """Returns the best detector that this system supports, for one case on a worker with `cpus` CPUs."""
     if os.environ.get(_KEEP_DISTURBED):
-        return Watch()
+        return PreemptionDetector()
     if _has_counters():
-        return _ThreadWatch(cpus)
-    return _ProcessWatch() if cpus == 1 else Watch()
+        return _ThreadDetector(cpus)
+    return _ProcessDetector() if cpus == 1 else PreemptionDetector()
 
 
-class _ThreadWatch(Watch):
+class _ThreadDetector(PreemptionDetector):
     def __init__(self, cpus: int) -> None:
         self._cpus = cpus
         self._threads = [threading.get_native_id()]
@@ -147,7 +147,7 @@ class _ThreadWatch(Watch):
         self._spans.append(Span(seconds, spare_seconds, cpu_before, cpu_after))
 
 
-class _ProcessWatch(Watch):
+class _ProcessDetector(PreemptionDetector):
     """A fallback without per-thread counters, as on macOS. It can judge only one thread that never slept."""
 
     def __init__(self) -> None:

@@ -1,36 +1,9 @@
-"""The results file: what it holds, and how it is written and read."""
+"""The schemas of the JSON documents, how they are saved and read, and the device catalogue."""
 
 from tierbench.results.costs import CostModel
-from tierbench.results.figures import (
-    DeviceState,
-    Evaluation,
-    Fallback,
-    Latency,
-    Moment,
-    Power,
-    PowerSource,
-    Scenario,
-    Sustained,
-)
-from tierbench.results.files import read_results, to_json
-from tierbench.results.listings import BackendList, InspectedLayer, Inspection
-from tierbench.results.machine import AcceleratorEntry, BackendEntry, CacheSize, Cpu, Host, MatrixUnit
-from tierbench.results.output import Output
-from tierbench.results.schema import (
-    FORMAT,
-    Basis,
-    Cache,
-    Network,
-    NetworkStep,
-    Record,
-    Results,
-    Roof,
-    ScalingPoint,
-    Scope,
-    Status,
-    StepKernel,
-    UncountedNode,
-)
+from tierbench.results.files import Output, read_results, to_json
+from tierbench.results.machine import AcceleratorEntry, BackendEntry, BackendList, CacheSize, Cpu, DeviceState, Host, MatrixUnit, PowerSource
+from tierbench.results.schema import FORMAT, Basis, Cache, Evaluation, Fallback, InspectedLayer, Inspection, Latency, Moment, Network, NetworkStep, Power, Record, Results, Roof, ScalingPoint, Scenario, Scope, Status, StepKernel, Sustained, UncountedNode
 
 __all__ = [
     "FORMAT",

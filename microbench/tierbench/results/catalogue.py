@@ -64,7 +64,7 @@ class _Figure(Table):
             raise ValueError(f"{unit} may be bits or bytes, so write B for bytes, or bit")
         value = float(digits.replace(",", ".")) * cls.units[unit.lower()]
         if not 1e-6 <= value <= 1e24:
-            raise ValueError("no device has such a figure; leave out what is unknown")
+            raise ValueError("the value is out of range; leave the key out if it is unknown")
         return value
 
 
@@ -174,10 +174,12 @@ def listed_device(name: str) -> Datasheet | None:
 
 
 def answers_to(sheet: Datasheet, name: str) -> bool:
+    """Whether `name` is the device's name, title or one of its aliases."""
     return plain_name(name) in _spellings(sheet)
 
 
 def plain_name(name: str) -> str:
+    """Drops letter case, spaces and punctuation, so that two spellings of a name compare equal."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 

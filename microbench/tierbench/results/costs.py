@@ -1,4 +1,4 @@
-"""A cost model: what a calibration learnt of one backend, precision and thread count, as plain data."""
+"""The schemas of calibration: a cost model for one backend, precision and thread count, and a vendor kit."""
 
 # ruff: noqa: RUF012 - pydantic copies a default for each instance
 
@@ -6,32 +6,32 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, Field, field_validator
 
-from tierbench.results.figures import Count, Model, Positive, Share
-from tierbench.results.kits import Reported
+from tierbench.results.base import Count, Model, Positive, Share
 from tierbench_kernels.precision import precision_named
 
 _VERSION = 1  # of the classes and features, which give the coefficients their meaning
+MAX_CASES = 5000  # in a calibration kit
 
 NonNegative: TypeAlias = Annotated[float, Field(ge=0)]
 PrecisionName: TypeAlias = Annotated[str, AfterValidator(lambda name: precision_named(name).name)]
-Spread: TypeAlias = Annotated[float, Field(ge=1)]  # the factor within which nine errors in ten lie
+Spread: TypeAlias = Annotated[float, Field(ge=1)]  # 90% of the errors are within this factor
 
 
 class Decision(Model):
-    """A tree of questions about a layer: does a fact equal this word, or reach this number?"""
+    """A node of a decision tree. It tests whether a layer's property equals a word, or reaches a number."""
 
-    outcome: str  # the commonest one here, and the answer if there is no question
-    fact: str | None = None
+    outcome: str  # the most common one under this node, and the answer at a leaf
+    fact: str | None = None  # the property that is tested; None at a leaf
     value: int | str = ""
     yes: "Decision | None" = None
     no: "Decision | None" = None
 
 
 class Rules(Model):
-    """What the backend was seen to make of a graph. A path is its name for the code that runs a step."""
+    """How a backend was seen to fuse and lay out layers. A path is its name for the code that runs a step."""
 
     paths: dict[str, Decision] = {}  # by operator; the outcome `absorbed` means that it gets no step
-    idioms: list[str] = []  # the spellings of LayerNorm, GELU and the like that it runs as one layer
+    idioms: list[str] = []  # the subgraphs for LayerNorm, GELU and the like that it runs as one layer
     layouts: dict[str, str] = {}  # by path, where it is not the model's own
     indifferent: list[str] = []  # the layers that take any layout
     winograd: dict[str, Literal[2, 4, 6]] = {}  # by path, the side of an output patch
@@ -54,24 +54,63 @@ class MemoryLevel(Model):
 
 
 class ClassCost(Model):
-    """A class of kernels on one path; or, with no name, all of a family together."""
+    """The fitted costs of one class of kernels on one path. With no name, they are for the whole family."""
 
     family: str
     name: str | None = None
     precision: PrecisionName
     path: str = ""
     seconds_per: dict[str, NonNegative]  # by feature; those that cost nothing are left out
-    kernels: Count  # how many the fit saw
-    largest: dict[str, NonNegative] = {}  # by size, the most that it saw of this class on any path
+    kernels: Count  # the number that the fit used
+    largest: dict[str, NonNegative] = {}  # the largest value of each size that the fit saw, on any path
     spread: Spread  # of single steps
 
 
 class Disturbance(Model):
-    """What a busy machine left in a calibration, after the disturbed part was measured again."""
+    """How much other programs' load still affected a calibration, after it retried the disturbed cases."""
 
     slowdown: Spread = 1.0  # how much slower than at its best the machine was, as a mean over the networks
-    sample_share: Share = 0.0  # of the samples, those that lost the CPU and were left out
-    network_share: Share = 0.0  # of the networks, those that were left with too few and are not fitted
+    sample_share: Share = 0.0  # the share of samples that were preempted and left out
+    network_share: Share = 0.0  # the share of networks left out of the fit for having too few samples
+
+
+class KitCase(Model):
+    name: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,79}$")]  # its files are named after it
+    role: Literal["calibration", "proxy"]
+    digest: str  # of its graph
+    sha256: str  # of its ONNX file
+    inputs: list[str]
+    outputs: list[str]
+    memory_bytes: Count  # an estimate of what a runtime needs to load it
+
+
+class Kit(Model):
+    kit_format: Literal[1] = 1
+    version: str  # of tierbench
+    seed: Count
+    size_bytes: Count  # of its models and inputs
+    cases: Annotated[list[KitCase], Field(min_length=1, max_length=MAX_CASES)]
+
+
+class Reported(Model):
+    """How a vendor says that they timed a kit. Their outputs are checked, but their times cannot be."""
+
+    self_reported: Literal[True] = True
+    sdk: str | None
+    threads: int | None
+    transfers_timed: bool | None
+    precisions: list[str]  # really used, by the cases that were fitted
+    cases: Count  # the kit's calibration cases
+    fitted: Count
+
+    @property
+    def summary(self) -> str:
+        transfers = {True: "with transfers", False: "without transfers", None: "transfers not stated"}
+        return (
+            f"self-reported times (imported): {self.sdk or 'an unnamed SDK'}, "
+            f"{' and '.join(self.precisions)}, {transfers[self.transfers_timed]}; "
+            f"{self.fitted} of {self.cases} cases fitted"
+        )
 
 
 class CostModel(Model):
@@ -90,17 +129,17 @@ class CostModel(Model):
     rules: Rules
     classes: list[ClassCost]
     run_seconds: NonNegative  # what a run costs beyond its steps
-    profiler_seconds: NonNegative  # what the profiler added to each step; no estimate holds it
+    profiler_seconds: NonNegative  # the profiler's overhead per step, which estimates leave out
 
     observations: Count  # timed networks
     median_error: NonNegative | None = None  # relative, on networks that were held out of the fit
     spread: Spread  # on those same networks
-    disturbance: Disturbance | None = None  # None where it could not be told
-    reported: Reported | None = None  # where the times came back in a kit
+    disturbance: Disturbance | None = None  # None if unknown
+    reported: Reported | None = None  # set if a vendor timed the cases, from a kit
 
     @field_validator("version")
     @classmethod
-    def _is_ours(cls, version: int) -> int:
+    def _check_version(cls, version: int) -> int:
         if version != _VERSION:
             raise ValueError(
                 f"this tierbench reads cost models of version {_VERSION}; upgrade, or calibrate again"

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from tierbench.results.figures import Count, Model, Positive
-from tierbench.results.showing import Shown
+from tierbench.results.base import BaseDocument, Count, Model, Positive
 from tierbench_kernels.precision import ARITHMETICS
 
 DeviceKind: TypeAlias = Literal["cpu", "gpu", "fpga", "accelerator"]
@@ -28,11 +27,11 @@ class DatasheetFit(Model):
 
     weights: dict[str, Annotated[float, Field(ge=0)]]  # by term
     measurements: Count
-    configurations: Count  # pairs of a network and a precision
+    configurations: Count  # the number of pairs of a network and a precision
     # In leave-one-out tests, 80% of the estimates were within this factor. None if there are too few.
     error_factor: Annotated[float, Field(ge=1)] | None
     precisions: list[str]
-    ranges: dict[str, tuple[float, float]]  # the least and the most that was measured, by quantity
+    ranges: dict[str, tuple[float, float]]  # the smallest and largest measured value of each quantity
 
 
 class Datasheet(Shown):
@@ -47,3 +46,7 @@ class Datasheet(Shown):
     on_chip: Fact | None = None  # bytes
     power: Fact | None = None  # watts
     fit: DatasheetFit | None = None
+
+
+class DeviceList(Model):
+    devices: list[Datasheet]

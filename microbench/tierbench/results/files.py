@@ -1,8 +1,16 @@
-"""Writes results and other documents as JSON, and reads them back."""
+"""Reads saved documents, and writes files so that no earlier one is lost and none is left half written."""
 
+import contextlib
+import errno
+import fcntl
+import itertools
 import json
+import logging
 import os
-from collections.abc import Mapping
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,13 +18,14 @@ from pydantic import BaseModel, ValidationError
 
 from tierbench.errors import InputError
 from tierbench.reading import read_json, within_memory
-from tierbench.results.listings import BackendList, DeviceList, Inspection
+from tierbench.results.datasheets import DeviceList
+from tierbench.results.machine import BackendList
 from tierbench.results.paths import without_paths
-from tierbench.results.schema import FORMAT, Results
+from tierbench.results.schema import FORMAT, Inspection, Results
 
 MAX_FILE_BYTES = 2**30
 _Document = TypeVar("_Document", bound=BaseModel)
-# By a key that results lack.
+# Each other kind of document, by a key that a results file does not have.
 _OTHER_DOCUMENTS = {
     "predictions": "predictions",
     "diagnoses": "diagnoses",
@@ -31,6 +40,10 @@ _LISTINGS: dict[str, type[BaseModel]] = {
     "devices": DeviceList,
     "backends": BackendList,
 }
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LOCK_TRIES = 20
+_log = logging.getLogger("tierbench")
+_written: dict[str, object] = {}  # by requested path, the identity of the file that this process last wrote
 
 
 def to_json(document: BaseModel) -> str:
@@ -40,18 +53,18 @@ def to_json(document: BaseModel) -> str:
 def read_results(path: str | os.PathLike[str]) -> Results:
     data = read_saved(path)
     if key := next((key for key in _OTHER_DOCUMENTS if key in data), None):
-        raise InputError(f"{path}: holds {_OTHER_DOCUMENTS[key]}; give a file of measurements")
+        raise InputError(f"{path}: this file holds {_OTHER_DOCUMENTS[key]}; give a results file")
     return validated(Results, data, path)
 
 
 def read_saved(path: str | os.PathLike[str]) -> Mapping[str, object]:
-    """The JSON of a document that can be read back, in a format that this version knows."""
+    """Reads the JSON of a saved document. Refuses a newer format, and a kind that no command reads."""
     data = read_json(Path(path), "a file that -o saved", MAX_FILE_BYTES)
     version = data.get("format") if isinstance(data, dict) else None
     for command, listed in _LISTINGS.items():
         if isinstance(data, dict) and data.keys() == listed.model_fields.keys():
             raise InputError(
-                f"{path}: holds what `{command}` lists, not results; give a file of measurements"
+                f"{path}: this is the output of `{command}`; give a results file"
             )
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{path}: not a tierbench results file, as it has no format number")
@@ -60,9 +73,9 @@ def read_saved(path: str | os.PathLike[str]) -> Mapping[str, object]:
             f"{path}: format {version} is newer than this tierbench's {FORMAT}; upgrade tierbench"
         )
     if "fleet" in data:
-        raise InputError(f"{path}: holds a fleet's summary, and no results; give the files in hosts/")
+        raise InputError(f"{path}: this is a fleet's summary; give the results files in hosts/")
     if "workload_statistics" in data or "disclosure" in data:
-        raise InputError(f"{path}: holds the counts of `synth`, and no results; its --report saves those")
+        raise InputError(f"{path}: this is the output of `synth`; give the file that its --report saves")
     assert isinstance(data, dict)
     return data
 
@@ -75,3 +88,131 @@ def validated(kind: type[_Document], data: Mapping[str, object], path: str | os.
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise InputError(f"{path}: a damaged results file: {place}: {first['msg']}") from error
+
+
+class Output:
+    """The files that one command writes. Their paths are checked first, before anything is measured.
+
+    The first write renames any earlier files of these names, as from a.json to a.1.json. A file is only
+    ever replaced by the `Output` that wrote or adopted it.
+    """
+
+    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+        self.paths = [_writable(Path(path)) for path in paths]
+        self._asked = list(self.paths)
+        self._own: dict[int, object] = {}  # by index, the identity of each file that this object wrote
+
+    def adopt(self) -> None:
+        """Treats the first file as written by this run, so that --resume may replace it."""
+        import psutil
+
+        self._own[0] = _identity(self.paths[0])
+        for partial in self.paths[0].parent.glob(".tierbench-*.partial"):  # left by a process killed mid-write
+            writer = partial.stem.removeprefix(".tierbench-")
+            if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+                partial.unlink(missing_ok=True)
+
+    def write(self, text: str | bytes, index: int = 0) -> None:
+        path = self.paths[index]
+        partial = path.with_name(f".tierbench-{os.getpid()}.partial")
+        try:
+            try:
+                with partial.open("wb") as file:
+                    file.write(text if isinstance(text, bytes) else text.encode(errors="replace"))
+                    file.flush()
+                    os.fsync(file.fileno())  # some file systems report a full disk only now
+                with _locked(path.parent):
+                    self._make_way(index)
+                    self._own[index] = _identity(partial.replace(self.paths[index]))
+                _written[os.path.realpath(self._asked[index])] = self._own[index]
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            fix = "; free some space" * (error.errno in _NO_ROOM)
+            raise InputError(f"{path}: cannot be written: {error.strerror}{fix}") from error
+
+    def _make_way(self, index: int) -> None:
+        for each in self._own:
+            self._follow(each)
+        if index not in self._own:
+            _keep_earlier([self.paths[index]] if self._own else self.paths)
+
+    def _follow(self, index: int) -> None:
+        """If another command has renamed our file and taken its name, switches to the renamed file."""
+        path, asked = self.paths[index], self._asked[index]
+        if _identity(path) in (self._own[index], None):
+            return
+        number = _number_of(asked, self._own[index]) or _free_number(self._asked)
+        for each in {index, *(range(len(self.paths)) - self._own.keys())}:  # a page goes with its results
+            self.paths[each] = _numbered(self._asked[each], number)
+        _log.warning("something else has written %s, so this goes to %s", path, self.paths[index])
+
+
+def whereabouts(path: str | os.PathLike[str]) -> Path:
+    """Where the file that this process wrote to `path` is now. Another command may have renamed it."""
+    real = Path(os.path.realpath(path))
+    identity = _written.get(str(real))
+    number = identity is not None and _identity(real) != identity and _number_of(real, identity)
+    return _numbered(real if Path(path).is_symlink() else Path(path), number) if number else Path(path)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks a folder, if its file system can, so that two commands never both find a name free."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            for _ in range(_LOCK_TRIES):  # whoever holds it for longer is not a tierbench
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
+        yield
+
+
+def _identity(path: Path) -> object:
+    """Identifies a file even after it is renamed. None if it does not exist."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _numbered(path: Path, number: int) -> Path:
+    return path.with_name(f"{path.stem}.{number}{path.suffix}")
+
+
+def _number_of(path: Path, identity: object) -> int | None:
+    """The N for which the file with this identity is now called NAME.N.SUFFIX, if any."""
+    name = re.compile(rf"{re.escape(path.stem)}\.([1-9][0-9]*){re.escape(path.suffix)}")
+    found = (match for each in path.parent.glob("*") if (match := name.fullmatch(each.name)))
+    return next((int(match[1]) for match in found if _identity(path.with_name(match[0])) == identity), None)
+
+
+def _free_number(paths: Sequence[Path]) -> int:
+    return next(n for n in itertools.count(1) if not any(_numbered(path, n).exists() for path in paths))
+
+
+def _keep_earlier(paths: Sequence[Path]) -> None:
+    free = _free_number(paths)
+    for path in paths:
+        if path.exists() and path.stat().st_size:
+            path.rename(_numbered(path, free))
+            _log.warning("kept the earlier %s as %s", path.name, _numbered(path, free))
+
+
+def _writable(given: Path) -> Path:
+    if str(given) == "-":
+        raise InputError("-o -: give the name of a file; --json prints to standard output")
+    try:
+        if given.exists() and not given.is_file():
+            raise InputError(f"{given}: is a folder or a device; give -o the name of a file, or end it in /")
+        path = Path(os.path.realpath(given)) if given.is_symlink() else given
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"{given}: cannot be written: {cause}; choose another -o") from error
+    return path

@@ -1,10 +1,29 @@
-"""What a results file says of the machine and its backends."""
+"""The parts of a results file that describe the machine, its accelerators and its backends."""
 
 # ruff: noqa: RUF012 - pydantic copies a default for each instance
 
 from typing import Literal
 
-from tierbench.results.figures import Count, DeviceState, Model, PowerSource
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
+
+
+class PowerSource(Model):
+    """Where a run's power figures come from."""
+
+    name: str | None = None
+    covers: str | None = None  # such as "2 CPU packages and DRAM"
+    reason: str | None = None  # why there is none
+
+
+class DeviceState(Model):
+    """An accelerator's clock speeds and temperature, summarized over several readings."""
+
+    readings: Count
+    clock_hertz: Positive | None = None  # the median clock of its compute cores
+    clock_range_hertz: tuple[Positive, Positive] | None = None
+    memory_clock_hertz: Positive | None = None
+    peak_celsius: float | None = None
+    throttled: dict[str, Share] | None = None  # the share of readings throttled, by cause
 
 
 class CacheSize(Model):
@@ -17,17 +36,17 @@ class Cpu(Model):
     """One logical CPU."""
 
     number: int
-    core: int  # named by its first CPU, which SMT siblings share
+    core: int  # the number of its core's first CPU, so SMT siblings have the same one
     socket: int | None
     node: int | None
     core_type: str  # such as "P-core" or "little core"; plain "core" where all are alike
 
 
 class MatrixUnit(Model):
-    """A unit of the processor that no roof probe reaches."""
+    """A matrix unit of the processor, such as AMX, whose peak rate tierbench's own kernels cannot measure."""
 
     name: str
-    precisions: list[str]  # that it can serve
+    precisions: list[str]  # that it computes in
 
 
 class Host(Model):
@@ -47,7 +66,7 @@ class Host(Model):
     cores: int | None = None
     threads_per_core: int | None = None  # the most that any core has online; above 1 with SMT
     numa_nodes: int | None = None  # that have CPUs
-    core_types: dict[str, int] | None = None  # the cores of each, fastest first
+    core_types: dict[str, int] | None = None  # the number of cores of each type, fastest first
     topology: list[Cpu] = []  # every online CPU; empty if unknown
     matrix_units: list[MatrixUnit] | None = None
     cpu_id: str | None = None  # such as "AuthenticAMD family 25 model 1" or "MIDR 0x411fd401"
@@ -63,11 +82,11 @@ class AcceleratorEntry(Model):
     basis: Literal["measured", "simulated"] = "measured"
     assumptions: str | None = None  # of a simulation
     power_source: PowerSource | None = None
-    state: DeviceState | None = None  # read after each visit of the rounds
+    state: DeviceState | None = None  # read after each case's turn in each round
 
 
 class BackendEntry(Model):
-    """A backend as it was asked for, and what opening it gave."""
+    """A requested backend: whether it could be opened, and what it supports."""
 
     spec: str
     available: bool
@@ -76,3 +95,8 @@ class BackendEntry(Model):
     isa: str | None = None
     versions: dict[str, str] = {}
     precisions: dict[str, list[str]] = {}  # by problem kind
+
+
+class BackendList(Shown):
+    host: Host
+    backends: list[BackendEntry]

@@ -1,7 +1,7 @@
 """Keeps full paths, and with them the user's name, out of documents that are made for sharing.
 
-A path can be in any text, such as a library's error, so every text of a document is searched. A file is
-called by its name. A command needs more to work, and gets the way there from the working or the home folder.
+A path can be in any string, such as a library's error, so every string of a document is searched. A path is
+cut to its file name. In a command, which must still run, it is made relative to the working or home folder.
 """
 
 import getpass
@@ -35,7 +35,7 @@ _NODE = re.compile(r"/([A-Z]\w*|output_\d+)$")  # exporters name nodes like path
 
 
 def without_paths(value: _Value) -> _Value:
-    """A document, or any text or collection. It is the same object if it holds no path."""
+    """Shortens every path in a document, string or collection. With none, it returns the same object."""
     texts: set[str] = set()
     _collect(value, texts)
     users = _user_names()
@@ -49,7 +49,7 @@ def without_paths(value: _Value) -> _Value:
         if _words(text):
             return _command(text, names, users)
         if text.startswith("tierbench."):  # the command of a PyTorch module is a call
-            return known.sub(lambda found: _way_to(found[0], users), text)
+            return known.sub(lambda found: _relative_path(found[0], users), text)
         text = _QUOTED_COMMAND.sub(lambda found: _command(found[0], names, users), text)
         return known.sub(lambda found: names[found[0]], text)
 
@@ -58,16 +58,16 @@ def without_paths(value: _Value) -> _Value:
 
 
 def shown_paths(paths: Sequence[str]) -> list[str]:
-    """What a document calls these files. Different files get different names."""
+    """Like `distinct_names`, except that a path that is repeated gets the same name each time."""
     different = list(dict.fromkeys(paths))
     names = dict(zip(different, distinct_names(different), strict=True))
     return [names[path] for path in paths]
 
 
 def distinct_names(paths: Sequence[str]) -> list[str]:
-    """Each file's name, with as many of its folders as tell it from the others, and a number if none do.
+    """Each file's name, with enough of its folders to make it unique, or else with a number.
 
-    What is not an absolute path, and has no folder that names a user, is a name already.
+    A relative path is left as it is, unless one of its folders contains a user's name.
     """
     users = _user_names()
     parts = [public_parts(path) if _is_private(path, users) else (path,) for path in paths]
@@ -82,7 +82,7 @@ def distinct_names(paths: Sequence[str]) -> list[str]:
 
 
 def public_parts(path: str | os.PathLike[str]) -> tuple[str, ...]:
-    """The parts of a path, with "~" in place of those up to the last that names a user."""
+    """Splits a path, with "~" in place of everything up to the last folder that contains a user's name."""
     text = os.fspath(path)
     parts, users = tuple(part for part in PurePosixPath(text).parts if part.strip("/")), _user_names(text)
     folders = parts[:-1] if parts and parts[-1] not in users else parts
@@ -93,7 +93,7 @@ def public_parts(path: str | os.PathLike[str]) -> tuple[str, ...]:
 
 
 def _user_names(path: str = "") -> set[str]:
-    """This user's, and that of the user in whose home the path lies."""
+    """The names of the current user, and of the user whose home folder holds the path."""
     names = {PurePosixPath(_home()).name, *(found.groups() if (found := _HOME.match(path)) else ())}
     with suppress(KeyError, OSError):  # a container may run as a user who has no name
         names.add(getpass.getuser())
@@ -132,7 +132,7 @@ def _is_private(path: str, users: Collection[str]) -> bool:
 
 
 def _is_path(text: str) -> bool:
-    """And not a node's name. It may be of another machine, or of a file that is gone."""
+    """Tells a path from an ONNX node's name. The path may be another machine's, or no longer exist."""
     if _FILE.search(text) or _HOME.match(text) or os.path.lexists(text):
         return True
     if _NODE.search(text) or not text.startswith("/"):
@@ -141,7 +141,7 @@ def _is_path(text: str) -> bool:
 
 
 def _words(text: str) -> list[str]:
-    """Of a text that is a command, and none of any other."""
+    """Splits a tierbench command into words. Any other text gives an empty list."""
     with suppress(ValueError):
         if re.match(r"tierbench [a-z]+ ", text) and shlex.join(words := shlex.split(text)) == text:
             return words
@@ -149,7 +149,7 @@ def _words(text: str) -> list[str]:
 
 
 def _argument(word: str) -> tuple[str, str]:
-    """What precedes the path in a word of a command, and the path. An input's name is none."""
+    """Splits a word of a command into a prefix and a path. The name of a model's input is not a path."""
     found = None if word.startswith(("--input=", "--dim=", "--value=")) else _IN_A_COMMAND.fullmatch(word)
     return (found[1] or "", found[2]) if found else (word, "")
 
@@ -157,7 +157,7 @@ def _argument(word: str) -> tuple[str, str]:
 def _command(text: str, paths: Collection[str], users: Collection[str]) -> str:
     words = []
     for prefix, path in map(_argument, _words(text)):
-        way = _way_to(path, users) if path in paths else path
+        way = _relative_path(path, users) if path in paths else path
         if path in paths and way.startswith("~/") and not prefix:  # a shell expands it only outside quotes
             words.append(f"~/{shlex.quote(way[2:])}")
         else:
@@ -165,8 +165,8 @@ def _command(text: str, paths: Collection[str], users: Collection[str]) -> str:
     return " ".join(words) or text
 
 
-def _way_to(path: str, users: Collection[str]) -> str:
-    """From the working folder if it is near, or else from the home folder. Failing both, it is the name."""
+def _relative_path(path: str, users: Collection[str]) -> str:
+    """The path relative to the working folder if that is near, or else to home, or else just its name."""
     ways, users = [], {*users, *_user_names(path)}
     with suppress(OSError, ValueError):  # the working folder may have been removed
         here, given = Path.cwd(), Path(os.path.abspath(path))  # noqa: PTH100 - which keeps links as they are
@@ -183,7 +183,7 @@ def _way_to(path: str, users: Collection[str]) -> str:
 
 
 def _collect(value: Any, texts: set[str]) -> None:
-    """Those with a slash. Lists of numbers, which are nearly all of a document, are passed over."""
+    """Adds each string that has a slash to `texts`. Lists of floats, most of a document, are skipped."""
     if isinstance(value, BaseModel):
         members: Iterable[Any] = vars(value).values()
     elif isinstance(value, dict):

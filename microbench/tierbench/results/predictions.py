@@ -1,4 +1,4 @@
-"""What `predict` gives back. A bound and an estimate are different things, and each has its own basis."""
+"""The schema of `predict`'s document. A bound is a best case and an estimate a likely time."""
 
 # ruff: noqa: RUF012 - pydantic copies a default for each instance
 
@@ -7,12 +7,12 @@ from typing import Literal, TypeAlias
 from pydantic import model_validator
 
 from tierbench.results.costs import Disturbance
-from tierbench.results.figures import Count, Model, Share
-from tierbench.results.generations import Generation
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
 from tierbench.results.schema import FORMAT, Basis, UncountedNode
-from tierbench.results.showing import Shown
 
 Arrangement: TypeAlias = Literal["shared engine", "dataflow"]
+Limit: TypeAlias = Literal["weights", "KV cache", "compute"]  # the first two mean memory bandwidth
+PartName: TypeAlias = Literal["weight products", "attention", "other layers"]
 
 
 class Case(Model):
@@ -42,7 +42,7 @@ class PredictedLayer(Model):
     activation_bytes: Count
     bound_seconds: float | None = None
     limit: str | None = None
-    compute_seconds: float | None = None  # of a datasheet's bound, which is the longer of these two
+    compute_seconds: float | None = None  # a datasheet's bound is the longer of these two
     memory_seconds: float | None = None
     estimate_seconds: float | None = None
     interval_seconds: tuple[float, float] | None = None
@@ -51,7 +51,7 @@ class PredictedLayer(Model):
     # On an FPGA overlay. The figures of a pipeline's stage are for one input.
     on_host: bool = False  # the engine lacks it, so it has no figures
     cycles: Count | None = None  # of a stage, from one input to the next
-    lane_share: Share | None = None  # of its lanes' time, that goes on its MACs
+    lane_share: Share | None = None  # the share of its multipliers' time spent on its MACs
     folding: tuple[int, int] | None = None  # a stage's PE and SIMD
 
 
@@ -72,9 +72,9 @@ class Prediction(Case):
     weights_resident: bool | None = None  # an overlay keeps them all on chip
     qutibench_seconds: float | None = None  # by QuTiBench's own formula, from the same roofs
     footprint_bytes: Count | None = None  # its weights, and the activations that are live at once
-    memory_bytes: Count | None = None  # of the device
+    memory_bytes: Count | None = None  # the device's capacity
     fits_memory: bool | None = None
-    coverage: Share | None = None  # of its layers, those that the estimate includes
+    coverage: Share | None = None  # the share of its layers that the estimate includes
     uncovered: list[UncountedNode] = []  # left out of the estimate
     uncounted: list[UncountedNode] = []  # left out of the bound too
     warnings: list[str] = []
@@ -82,12 +82,81 @@ class Prediction(Case):
     layers: list[PredictedLayer] = []
 
     def throughput(self) -> float | None:
-        """Inputs per second by the estimate; or else by the bound, which allows no more."""
+        """Inputs per second by the estimate, or if there is none, the most that the bound allows."""
         if self.estimate_seconds:
             return self.estimate_inputs_per_second or self.batch / self.estimate_seconds
         return self.bound_inputs_per_second or (
             self.batch / self.bound_seconds if self.bound_seconds else None
         )
+
+
+class Part(Model):
+    """A group of a language model's layers that have the same bottleneck. "other layers" has no bound."""
+
+    name: PartName
+    ops: Count = 0
+    moved_bytes: Count = 0  # of the weights, or of the KV cache
+    compute_seconds: float | None = None
+    memory_seconds: float | None = None
+    bound_seconds: float | None = None  # the longer of the two
+    limit: Limit | None = None
+    estimate_seconds: float | None = None
+
+
+class FoldedLayer(Model):
+    """One fused step of a language model, summed over all of its transformer blocks."""
+
+    name: str
+    shape: str = ""
+    part: PartName
+    calls: Count
+    estimate_seconds: float
+
+
+class Phase(Model):
+    """One pass through the model: over the whole prompt, or for one new token of each sequence."""
+
+    bound_seconds: Positive | None = None
+    bound_basis: Basis | None = None
+    bound_tokens_per_second: Positive | None = None  # of the whole batch
+    limit: Limit | None = None  # the bottleneck that accounts for most of the bound
+    estimate_seconds: Positive | None = None
+    interval_seconds: tuple[float, float] | None = None
+    estimate_basis: Basis | None = None
+    estimate_tokens_per_second: Positive | None = None
+    parts: list[Part] = []
+    layers: list[FoldedLayer] = []
+
+
+class MemoryFit(Model):
+    """Whether the weights and KV cache fit the device. Activations and the runtime's memory are extra."""
+
+    weight_bytes: Count
+    kv_bytes: Count  # of the whole batch
+    kv_precision: str
+    device_bytes: Count | None = None
+    fits: bool | None = None
+    longest_context: Count | None = None  # that fits at this batch, up to the model's own; 0 if none does
+
+
+class Generation(Model):
+    """The prediction for a language model at one context length: prefill, decode and memory."""
+
+    model: str
+    device: str
+    backend: str | None = None
+    threads: int | None = None
+    precision: str  # of the weights
+    batch: int
+    context: int  # tokens of each sequence
+    longest_context: int  # that the model was made for
+    status: Literal["ok", "unsupported"] = "ok"
+    reason: str | None = None  # why a figure is missing, and how to get it
+    prefill: Phase = Phase()  # its time is the time to first token
+    decode: Phase = Phase()
+    memory: MemoryFit
+    warnings: list[str] = []
+    notes: list[str] = []
 
 
 class Predictions(Shown):
@@ -96,7 +165,7 @@ class Predictions(Shown):
     generations: list[Generation] = []  # of language models
 
     @model_validator(mode="after")
-    def _says_something(self) -> "Predictions":
+    def _require_a_prediction(self) -> "Predictions":
         if not (self.predictions or self.generations):
             raise ValueError("predictions should have at least 1 item")
         return self

@@ -1,31 +1,21 @@
-"""The models of a results file. None always means unknown or not applicable, never zero."""
+"""The schema of a results file (roofs, records and networks), and that of `inspect`'s document."""
 
 # ruff: noqa: RUF012 - pydantic copies a default for each instance
 
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from pydantic import model_validator
+from pydantic import NonNegativeFloat, model_validator
 
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
 from tierbench.results.costs import CostModel
 from tierbench.results.datasheets import Datasheet
-from tierbench.results.figures import (
-    Count,
-    DeviceState,
-    Evaluation,
-    Fallback,
-    Latency,
-    Model,
-    Positive,
-    Power,
-    PowerSource,
-    Scenario,
-    Share,
-    StepTime,
-    Sustained,
-)
-from tierbench.results.machine import AcceleratorEntry, BackendEntry, Host
-from tierbench.results.showing import Shown
+from tierbench.results.machine import AcceleratorEntry, BackendEntry, DeviceState, Host, PowerSource
 from tierbench_kernels.backend import TF32, ProbeKind
+from tierbench_kernels.problem import Problem
 
 FORMAT = 1
 
@@ -35,10 +25,101 @@ Cache: TypeAlias = Literal["warm", "cold"]
 Scope: TypeAlias = Literal["kernel", "layer", "block", "stage", "network"]
 
 
+class Power(Model):
+    """The power drawn while one case ran alone, by all that the sensor covers. Idle power is included."""
+
+    reason: str | None = None  # why there are no figures
+    # "imported" if from an external meter; "estimated" for a layer, from its share of a whole run.
+    basis: Literal["measured", "imported", "estimated"] | None = None
+    window_seconds: Positive | None = None
+    idle_watts: float | None = None
+    loaded_watts: Positive | None = None
+    joules_per_call: Positive | None = None
+    joules_per_input: Positive | None = None  # joules per call / batch size; None for a roof
+    gops_per_watt: Positive | None = None
+
+
+class Latency(Model):
+    """Percentiles of the system latency over consecutive runs, including any that were disturbed."""
+
+    runs: Count
+    p50_seconds: Positive
+    p90_seconds: Positive
+    p99_seconds: Positive
+
+
+class Moment(Model):
+    """One time slice of a sustained run."""
+
+    at_seconds: float  # its end, since the start of the run
+    inputs_per_second: Positive
+    celsius: float | None = None
+    clock_hertz: float | None = None
+
+
+class Sustained(Model):
+    """A long run's speed once the device has settled, beside its speed at first."""
+
+    seconds: Positive
+    burst_inputs_per_second: Positive
+    steady_inputs_per_second: Positive
+    governor: str | None = None
+    power_mode: str | None = None
+    start_celsius: float | None = None
+    peak_celsius: float | None = None
+    series: list[Moment] = []
+    state: DeviceState | None = None  # of an accelerator
+
+
+class Evaluation(Model):
+    """The data and preprocessing on which a record's `top1` and `top5` were measured."""
+
+    dataset: str
+    digest: str | None = None  # of the data; only accuracies with the same digest are compared
+    preprocessing: str
+    inputs: Count
+    top1_interval: tuple[Share, Share] | None = None
+    top5_interval: tuple[Share, Share] | None = None
+    agreement: Share | None = None  # the share of inputs whose top class matches the reference's
+
+
+class Scenario(Model):
+    """One run under MLCommons LoadGen. It is not an MLPerf result."""
+
+    name: str  # SingleStream or Offline
+    reason: str | None = None  # why it has no figures, or why LoadGen calls them invalid
+    valid: bool | None = None
+    inputs: Count | None = None
+    p50_seconds: Positive | None = None
+    p90_seconds: Positive | None = None
+    p99_seconds: Positive | None = None
+    inputs_per_second: Positive | None = None
+
+
+class Fallback(Model):
+    """A step that ran on the CPU, and not where it was asked to."""
+
+    name: str
+    reason: str
+
+
+class StepTime(Model):
+    name: str
+    kind: str
+    layers: list[str]  # empty for a step that the runtime added
+    variant: str
+    seconds: NonNegativeFloat  # by the runtime's profiler, with its overhead; 0 if too short for its clock
+    executed_ops: int | None = None
+    fallback: str | None = None
+    layout: str | None = None
+
+
 class Roof(Model):
+    """A measured peak rate of compute, memory bandwidth, transfers or kernel launches."""
+
     kind: ProbeKind
-    name: str  # a precision, a memory level, or a way to transfer or to launch
-    source: Literal["probe", "library"] = "probe"  # a library's rate is a roof for libraries alone
+    name: str  # a precision, a memory level, or a kind of transfer or launch
+    source: Literal["probe", "library"] = "probe"  # a library's rate bounds only libraries
     device: str
     backend: str
     isa: str | None = None
@@ -46,7 +127,7 @@ class Roof(Model):
     threads: int
     cpus: list[int] | None = None
     placement: str | None = None
-    accelerator: str | None = None  # its name. With one, `threads` is 1 and says nothing.
+    accelerator: str | None = None  # its name; if set, `threads` is always 1
     capacity_bytes: Count | None = None
     status: Status
     reason: str | None = None
@@ -56,8 +137,8 @@ class Roof(Model):
     work_per_second: Positive | None = None  # the roof
     median_work_per_second: Positive | None = None
     samples: list[Positive] = []
-    disturbed_samples: Count | None = None  # that lost the CPU, and are not in `samples`
-    unprobed_units: list[str] = []  # the matrix units that serve this precision
+    disturbed_samples: Count | None = None  # the number that were preempted, and left out of `samples`
+    unprobed_units: list[str] = []  # matrix units for this precision that the probe does not use
     record_key: str | None = None  # the case that set a library roof
     caveat: str | None = None  # why a probe's roof may understate the device, and what to try
     power: Power | None = None
@@ -73,6 +154,8 @@ class ScalingPoint(Roof):
 
 
 class Record(Model):
+    """The result of one case: a kernel, layer or network, on one backend with one set of options."""
+
     # The case.
     key: str
     tier: int
@@ -100,7 +183,7 @@ class Record(Model):
     retyped: str | None = None  # the precision that its layers were given, for timing only
     model_precision: str | None = None  # tier 3: the model's own, where a library computed in another
     provider: str | None = None  # ONNX Runtime's, where one was asked for
-    family: str | None = None  # tier 3: the model's hash at any batch size; a twin has its original's
+    family: str | None = None  # tier 3: a hash shared by all batch sizes and int8 copies of a model
     streams: int = 1  # sessions side by side, each on `threads` threads
     network_key: str | None = None  # the tier-3 record in whose runs a tier-2 record was timed
 
@@ -124,17 +207,17 @@ class Record(Model):
     prepare_seconds: float | None = None
     transfer_seconds: float | None = None
     overhead_seconds: Positive | None = None
-    busy_share: float | None = None  # of `seconds`, by an engine's counters: multiplying
-    stalled_share: float | None = None  # and waiting for data
+    busy_share: float | None = None  # the share of `seconds` that an FPGA engine spent multiplying
+    stalled_share: float | None = None  # the share that it spent waiting for data
     flags: list[str] = []
     checked_after_timing: bool = False
     rounds: Count = 0
     samples: list[Positive] = []
-    disturbed_samples: Count | None = None  # that lost the CPU, and are not in `samples`
-    canary_samples: list[Positive] = []  # one beside each sample
+    disturbed_samples: Count | None = None  # the number that were preempted, and left out of `samples`
+    canary_samples: list[Positive] = []  # the time of a small fixed kernel, run next to each sample
     quiet_canary_seconds: Positive | None = None
     power: Power | None = None  # None where the case did not run
-    state: DeviceState | None = None  # of an accelerator, after each visit
+    state: DeviceState | None = None  # of an accelerator, read after this case's turn in each round
 
     # Tier 2, and tier 3 where its layers were timed.
     kernel_seconds: Positive | None = None  # the sum of its tier-1 kernels, timed in the same rounds
@@ -153,43 +236,43 @@ class Record(Model):
     evaluation: Evaluation | None = None
     scenarios: list[Scenario] = []
     fallbacks: list[Fallback] = []
-    host_steps: list[str] = []  # that a simulated time, and `ops`, leave out
-    steps: list[StepTime] = []  # in a profile, which has no room for a tier-2 record of each
+    host_steps: list[str] = []  # steps run on the host, which a simulated time and `ops` leave out
+    steps: list[StepTime] = []  # a profile stores these instead of tier-2 records, to save space
     notes: list[str] = []
 
     @model_validator(mode="after")
-    def _ran_means_timed(self) -> "Record":
+    def _require_seconds(self) -> "Record":
         if self.status in ("ok", "inexact") and self.seconds is None:
             raise ValueError(f"a record that is {self.status} must have seconds")
         return self
 
     @property
     def arithmetic(self) -> str:
-        """The precision that it multiplies in, within which it is ranked."""
+        """The precision that it multiplies in. Records are ranked only against those with the same one."""
         return TF32 if self.algorithm == TF32 else self.precision
 
     @property
     def gops(self) -> float | None:
-        """Speed in the direct method's operations, whatever the algorithm executes."""
+        """GOP/s, counting the direct method's operations even if the algorithm executes fewer."""
         return None if self.seconds is None else self.ops / self.seconds / 1e9
 
     @property
     def sustained_median_seconds(self) -> float | None:
-        """The least median of its runs alone. No estimate of an undisturbed run may exceed it."""
+        """The lowest median latency of its sustained runs, which is an upper limit for `seconds`."""
         medians = [each.p50_seconds for each in self.scenarios]
         medians += [self.latency.p50_seconds] if self.latency else []
         return min(filter(None, medians), default=None)
 
     @property
     def roof_share(self) -> float | None:
-        """1 for a kernel on its roof."""
+        """The fraction of the roofline's speed that it reached."""
         if self.seconds is None or self.bound_seconds is None:
             return None
         return self.bound_seconds / self.seconds
 
     @property
     def movement_seconds(self) -> float | None:
-        """The time in place beyond that of the bare kernels; below 0 where fusing saves some."""
+        """Its time inside the network, minus that of its kernels alone. Fusion can make it negative."""
         if self.seconds is None or self.kernel_seconds is None:
             return None
         return self.seconds - self.kernel_seconds
@@ -197,13 +280,35 @@ class Record(Model):
     def throughput(self, audited_seconds: float | None = None) -> float | None:
         """A network's inputs per second, from host arrays to host arrays. Every view shows this figure.
 
-        Without a sustained run, it is the inputs of a call over the system latency, or else over the compute
+        Without a sustained run, it is the inputs of a call divided by the system latency, or else the compute
         latency. `audited_seconds` is a compute latency that was recomputed from the samples.
         """
         seconds = audited_seconds or self.seconds
         if self.tier != 3 or seconds is None:
             return None
         return self.inputs_per_second or self.batch * self.streams / max(seconds, self.system_seconds or 0)
+
+
+def case_key(tier: int, problem: object, runner: Sequence[object], state: object) -> str:
+    """A record's key, which is a hash of its case and not of its name.
+
+    `runner` lists the device, backend, instruction set, method and threads, then any non-default placement.
+    """
+    return short_digest(json.dumps([tier, problem, *runner, state], sort_keys=True))
+
+
+def imported_key(device: str, model: str, precision: str, counted_as: str, inputs: int) -> str:
+    return short_digest(ascii((device, model, precision, counted_as, inputs)))
+
+
+def essentials(problem: Problem) -> dict[str, Any]:
+    """The fields that differ from their defaults, so that a field added later changes no earlier key."""
+    defaults = {spec.name: spec.default for spec in dataclasses.fields(problem)}
+    return {name: value for name, value in problem.to_dict().items() if value != defaults.get(name)}
+
+
+def short_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class StepKernel(Model):
@@ -226,7 +331,7 @@ class NetworkStep(Model):
     limit: str | None = None
     kernel_seconds: Positive | None = None
     not_timed: str | None = None  # why there is no kernel time
-    seconds: Positive | None = None  # in place, within whole runs
+    seconds: Positive | None = None  # measured inside runs of the whole network
     record_key: str | None = None  # the tier-2 record that holds it, perhaps with other steps
 
 
@@ -275,11 +380,11 @@ class Results(Shown):
     distribution: str
     budget_seconds: float
     measured_seconds: float
-    rounds: Count  # the fewest that any group of cases had
-    foreign_share: float | None = None  # of the measured CPUs' time, taken by other programs
+    rounds: Count  # the fewest rounds that any group of cases ran
+    foreign_share: float | None = None  # the share of the measured CPUs' time that other programs took
     warnings: list[str] = []
     host: Host | None  # None in an imported file
-    host_name: str | None = None  # in a fleet; None where several hosts had a part
+    host_name: str | None = None  # in a fleet; None if several hosts contributed
     power_source: PowerSource | None = None
     backends: list[BackendEntry]
     accelerators: list[AcceleratorEntry] = []
@@ -291,5 +396,33 @@ class Results(Shown):
     cost_models: list[CostModel] = []  # with them, the file is a device profile
     datasheets: list[Datasheet] = []  # of an imported file's devices, each with its fit
     request: dict[str, str] = {}  # what was asked for, in words, for --resume to compare
-    resumed: list[str] = []  # when --resume took it up again, each time
-    checkpoint: dict[str, Any] | None = None  # where an unfinished run stands; only --resume reads it
+    resumed: list[str] = []  # the date and time of each --resume
+    checkpoint: dict[str, Any] | None = None  # the state of an unfinished run; only --resume reads it
+
+
+class InspectedLayer(Model):
+    name: str
+    operator: str
+    kind: str
+    precision: str
+    shape: str
+    work: list[dict[str, object]]  # each a `problem` and its `calls`
+    macs: int
+    weights: int
+    weight_bytes: int
+    activation_bytes: int
+    intensity: float | None  # arithmetic intensity, in operations per byte
+
+
+class Inspection(Shown):
+    name: str
+    digest: str
+    inputs: dict[str, list[int]]
+    values: dict[str, int | float | tuple[int | float, ...]] = {}  # the values fed to those inputs
+    macs: int
+    weights: int
+    weight_bytes: int
+    activation_bytes: int
+    layers: list[InspectedLayer]
+    uncounted: list[UncountedNode]
+    notes: list[str]

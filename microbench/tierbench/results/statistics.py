@@ -1,21 +1,23 @@
-"""Turns raw samples into the figures of a record, both when it is measured and when `compare` checks it.
+"""The statistics of timing samples, used both to measure and to check a file, and Pareto fronts.
 
 Other work on a machine only ever adds time, so a case's time is a low quantile of its samples. A canary is
 a small fixed kernel that is timed beside each sample, and shows whether the machine was quiet just then.
 """
 
+import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 QUIET_SLOWDOWN = 1.05  # a canary within this of its best ran undisturbed
 BUSY_SHARE = 0.1  # of the CPUs' time; if other programs take more, the machine was busy
-MOST_LOST_SHARE = 0.05  # of a sample; one that waited longer for a CPU is disturbed, and is left out
+MOST_LOST_SHARE = 0.05  # a sample that waited for a CPU for more than this share of its time is left out
 ESTIMATE_QUANTILE = 0.10
-_FAST_QUANTILE = 0.02  # the least disturbed time, short of one that a moment of boost clock would set
+_FAST_QUANTILE = 0.02  # not the minimum, which one moment of boost clock would set
 _FEWEST_QUIET_SAMPLES = 5
-_SPELLS = 5
+_PERIODS = 5
+_Item = TypeVar("_Item")
 
 
 class Summary(NamedTuple):
@@ -46,7 +48,7 @@ def quiet_canary_seconds(canaries: Sequence[float]) -> float:
 
 
 def slowdown(canaries: Sequence[float], quiet_seconds: float) -> float:
-    """How much slower the machine was beside the samples that `summarize` goes by; 1 if those were quiet."""
+    """How much slower the machine was during the samples that `summarize` uses; 1 if it was quiet."""
     limit = QUIET_SLOWDOWN * quiet_seconds
     typical = quantile(canaries, ESTIMATE_QUANTILE)
     if typical <= limit or sum(canary <= limit for canary in canaries) >= _FEWEST_QUIET_SAMPLES:
@@ -72,7 +74,7 @@ def summarize(samples: Sequence[float], canaries: Sequence[float], quiet_seconds
             seconds = min(seconds, quantile(quiet, 0.5))
     return Summary(
         seconds=seconds,
-        interval_seconds=(ordered[0], max(seconds, _slow_spell(samples))),
+        interval_seconds=(ordered[0], max(seconds, _slow_period_seconds(samples))),
         median_seconds=quantile_of_sorted(ordered, 0.5),
         p90_seconds=quantile_of_sorted(ordered, 0.9),
         fast_seconds=quantile_of_sorted(ordered, _FAST_QUANTILE),
@@ -86,14 +88,39 @@ def roof_seconds(samples: Sequence[float]) -> float:
     return min(samples)
 
 
-def _slow_spell(samples: Sequence[float]) -> float:
+def _slow_period_seconds(samples: Sequence[float]) -> float:
     """What an unlucky repeat would report: the estimate of the second slowest fifth of the run.
 
     Disturbances last for seconds, so neighbouring samples are not independent, and an interval that
     treated them so would shrink to nothing while repeats still disagreed.
     """
-    if len(samples) <= _SPELLS:
+    if len(samples) <= _PERIODS:
         return max(samples)
-    edges = [len(samples) * spell // _SPELLS for spell in range(_SPELLS + 1)]
+    edges = [len(samples) * period // _PERIODS for period in range(_PERIODS + 1)]
     estimates = [quantile(samples[start:end], ESTIMATE_QUANTILE) for start, end in pairwise(edges)]
     return sorted(estimates)[-2]
+
+
+def pareto_front(
+    items: Iterable[_Item],
+    *,
+    accuracy: Callable[[_Item], float | None],
+    cost: Callable[[_Item], float | None],
+    maximize: bool = False,
+) -> list[_Item]:
+    """The items that no other item dominates on accuracy and cost, cheapest first.
+
+    `cost` is seconds or joules, or with `maximize` a throughput. An item that lacks a figure is left out.
+    """
+    points = []
+    for item in items:
+        quality, price = accuracy(item), cost(item)
+        if quality is not None and price is not None and math.isfinite(quality) and math.isfinite(price):
+            points.append((-price if maximize else price, quality, item))
+    kept: list[_Item] = []
+    best_price, best_quality = -math.inf, -math.inf
+    for price, quality, item in sorted(points, key=lambda point: (point[0], -point[1])):
+        if quality > best_quality or (price, quality) == (best_price, best_quality):
+            kept.append(item)
+            best_price, best_quality = price, quality
+    return kept

@@ -1,8 +1,4 @@
-"""Inputs with their labels, from IDX files, NumPy archives or a folder of images.
-
-`idx`, `archives`, `folders` and `labels` read files. `arrays` and `images` fit what they hold to a model,
-and `model_configs` finds the preprocessing that was published with it.
-"""
+"""Loads a model's inputs with their labels, from IDX files, NumPy files or a folder of images."""
 
 import math
 from dataclasses import replace
@@ -13,13 +9,13 @@ import numpy as np
 
 from tierbench.errors import InputError
 from tierbench.models import trained
-from tierbench.models.datasets import archives, folders, idx
-from tierbench.models.datasets.arrays import ReadyArrays
+from tierbench.models.datasets import array_files
+from tierbench.models.datasets.dataset import ReadyArrays
 from tierbench.models.datasets.dataset import Batch, Dataset, Samples
 from tierbench.models.datasets.images import ImageArray, ImageFiles
-from tierbench.models.datasets.labels import MAX_INPUTS, Labels, array_labels, read_labels
+from tierbench.models.datasets.labels import MAX_INPUTS, Labels, array_labels, read_folder, read_labels
 from tierbench.models.datasets.model_configs import published_preprocessing
-from tierbench.models.datasets.preprocessing import PREPROCESSINGS
+from tierbench.models.datasets.images import PREPROCESSINGS
 from tierbench.reading import open_input
 from tierbench.results.paths import public_parts
 from tierbench_kernels.precision import Array
@@ -41,12 +37,11 @@ def load_dataset(
     model: str | Path | None = None,
     part: Part | None = None,
 ) -> Dataset:
-    """`labels` is a file that replaces those found with the data. `limit` takes a fixed random sample.
+    """Opens a data set, or raises InputError. No image is decoded until its batch is needed.
 
-    Without `preprocessing`, pixels get the one that is beside the file `model`, if there is one. The two
-    values of `part` share no input.
-
-    No image is decoded until its batch is wanted. Bad input raises InputError.
+    `labels` is a file that replaces the labels found with the data. `limit` takes a fixed random sample.
+    Without `preprocessing`, images get the one in the config files beside `model`, if any. The two values of
+    `part` share no input.
     """
     if preprocessing is not None and preprocessing not in PREPROCESSINGS:
         raise InputError(f"{preprocessing!r} is not a preprocessing; choose from {', '.join(PREPROCESSINGS)}")
@@ -87,25 +82,25 @@ def _chosen(count: int, limit: int | None, part: Part | None) -> Array:
 def _read(path: Path, source: str, labels: Path | None, choice: str | None) -> tuple[Samples, Labels | None]:
     preprocessing = None if choice is None else PREPROCESSINGS[choice]
     if path.is_dir():
-        if (images := idx.images_in(path)) is None:
-            files, found, notes = folders.read_folder(path, labels)
+        if (images := array_files.images_in(path)) is None:
+            files, found, notes = read_folder(path, labels)
             return ImageFiles(source, files, preprocessing, notes), found
         path, source = images, str(images)
-    with open_input(path, _WHAT, archives.MAX_BYTES) as file:
+    with open_input(path, _WHAT, array_files.MAX_NUMPY_BYTES) as file:
         head = file.read(8)
-    if archives.is_numpy(head):
-        inputs = archives.read_arrays(path)
-        own = archives.pop_labels(inputs)
+    if array_files.is_numpy(head):
+        inputs = array_files.read_arrays(path)
+        own = array_files.pop_labels(inputs)
         found = None if own is None or labels else array_labels(source, own)
-    elif idx.is_idx(head):
-        inputs, found = {"x": idx.read_idx(path)}, None
+    elif array_files.is_idx(head):
+        inputs, found = {"x": array_files.read_idx(path)}, None
         if inputs["x"].ndim == 1:
             raise InputError(f"{source}: this file holds labels; give the file of images as the data")
-        labels = labels or idx.labels_beside(path)
+        labels = labels or array_files.labels_beside(path)
         if inputs["x"].dtype == np.uint8:
             return ImageArray(source, inputs["x"], preprocessing), read_labels(labels) if labels else None
     else:
-        raise InputError(f"{source}: not data of a known kind; give the path of {_WHAT}")
+        raise InputError(f"{source}: not a known data format; give the path of {_WHAT}")
     found = read_labels(labels) if labels else found
     ready = ReadyArrays(source, inputs)
     if preprocessing is None:

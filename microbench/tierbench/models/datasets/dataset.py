@@ -1,8 +1,8 @@
-"""Data of any origin, in a model's batches."""
+"""A data set, which gives its inputs in a model's batches, and inputs that need no preprocessing."""
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -17,21 +17,21 @@ from tierbench_kernels.problem import Shape
 
 
 class Samples(Protocol):
-    """Inputs as they are stored. The feeds that they are given have the batch as their first axis."""
+    """Stored inputs. In its methods, `feeds` describes the model's inputs, with the batch axis first."""
 
     @property
     def source(self) -> str:
-        """What an error calls them."""
+        """Their name in error messages."""
 
     @property
     def count(self) -> int: ...
 
     @property
     def needs_preprocessing(self) -> bool:
-        """Whether they are pictures that no convention scales, and nothing has said how to."""
+        """Whether they are images whose scaling is unknown."""
 
     def describe(self, feeds: Sequence[Feed]) -> str:
-        """What `take` does to suit the feeds. Raises InputError if they cannot be suited."""
+        """Says how `take` converts them for the model. Raises InputError if it cannot."""
 
     def verify(self, indices: Array) -> None:
         """Raise InputError for damage that is quick to find."""
@@ -69,7 +69,7 @@ class Dataset:
 
     @cached_property
     def digest(self) -> str:
-        """Of the chosen inputs and their labels, whatever their files are called. It reads them all."""
+        """A hash of the chosen inputs and their labels, but not of their file names. It reads them all."""
         digest = hashlib.sha256()
         for content in self._samples.content(self._chosen):
             digest.update(content)
@@ -78,7 +78,7 @@ class Dataset:
         return digest.hexdigest()[:16]
 
     def preprocessing(self, feeds: Sequence[Feed]) -> str:
-        """In words, for the record."""
+        """Describes the preprocessing in words. Raises InputError if the data does not fit the model."""
         self._batch_size(feeds)
         steps = [self._samples.describe(_batch_first(feeds))]
         if self.count < self._samples.count:
@@ -126,7 +126,7 @@ class Dataset:
 
 
 def _batch_first(feeds: Sequence[Feed]) -> list[Feed]:
-    """As data holds them, with one row for each input."""
+    """Moves each feed's batch axis to the front, where stored data has it."""
 
     def moved(shape: Shape, axis: int | None) -> Shape:
         return (1, *shape) if axis is None else (shape[axis], *shape[:axis], *shape[axis + 1 :])
@@ -150,3 +150,97 @@ def _classes(source: str, output_shape: Shape, batch: int) -> int:
             f"{shape_text(output_shape)}; give data without labels"
         )
     return classes
+
+
+@dataclass(frozen=True, eq=False)
+class ReadyArrays:
+    """Inputs that are ready for the model. Their values are never changed."""
+
+    source: str
+    arrays: Mapping[str, Array]
+
+    def __post_init__(self) -> None:
+        counts = {len(array) if array.ndim else 0 for array in self.arrays.values()}
+        if len(counts) != 1 or 0 in counts:
+            held = ", ".join(f"{name!r} is {shape_text(array.shape)}" for name, array in self.arrays.items())
+            raise InputError(
+                f"{self.source}: {held or 'there are no inputs'}; "
+                "save the inputs as x and the labels as y, each with one row for each input"
+            )
+
+    @property
+    def count(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    @property
+    def needs_preprocessing(self) -> bool:
+        return False
+
+    def describe(self, feeds: Sequence[Feed]) -> str:
+        for name, feed in zip(self._names(feeds), feeds, strict=True):
+            if cause := _mismatch(self.arrays[name], feed):
+                raise InputError(f"{self.source}: {name!r} {cause}")
+        return "none: model-ready inputs"
+
+    def verify(self, indices: Array) -> None:
+        for name, array in self.arrays.items():
+            if array.dtype.kind == "f" and array.size and not np.isfinite([array.min(), array.max()]).all():
+                raise InputError(f"{self.source}: {name!r} holds NaN or infinity; remove those inputs")
+
+    def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]:
+        return [
+            np.ascontiguousarray(self.arrays[name][indices], feed.dtype).reshape(feed.shape)
+            for name, feed in zip(self._names(feeds), feeds, strict=True)
+        ]
+
+    def content(self, indices: Array) -> Iterator[bytes]:
+        for _, array in sorted(self.arrays.items()):
+            yield from array_content(array, indices)
+
+    def _names(self, feeds: Sequence[Feed]) -> list[str]:
+        """The name of the array for each of the model's inputs."""
+        if all(feed.name in self.arrays for feed in feeds):
+            return [feed.name for feed in feeds]
+        if len(feeds) == 1:
+            only = (
+                list(self.arrays) if len(self.arrays) == 1 else [n for n in self.arrays if n.lower() == "x"]
+            )
+            if only:
+                return only[:1]
+        wanted = " and ".join(repr(feed.name) for feed in feeds) if len(feeds) > 1 else "'x'"
+        raise InputError(
+            f"{self.source}: it holds {', '.join(map(repr, self.arrays))}; "
+            f"save the model's inputs as {wanted}, and the labels as 'y'"
+        )
+
+
+def array_content(array: Array, indices: Array) -> Iterator[bytes]:
+    yield f"{array.dtype.str} {array.shape[1:]}".encode()
+    for index in indices:
+        yield array[index].tobytes()
+
+
+def _mismatch(array: Array, feed: Feed) -> str | None:
+    takes = f"the model's input {feed.name!r} takes"
+    if not _same_order(array.shape[1:], feed.shape[1:]):
+        return (
+            f"holds inputs of {shape_text(array.shape[1:])}, but {takes} {shape_text(feed.shape[1:])}; "
+            "save them in that shape, one to a row"
+        )
+    whole, wants_whole = array.dtype.kind in "biu", feed.dtype.kind in "biu"
+    if array.dtype.kind not in "biuf" or whole != wants_whole:
+        fix = ", or choose a preprocessing if they are pixels" if array.dtype == np.uint8 else ""
+        return f"holds {array.dtype}, but {takes} {feed.dtype}; save it as that{fix}"
+    if array.size:
+        ends = np.array([array.min(), array.max()])
+        with np.errstate(over="ignore"):
+            held = ends.astype(feed.dtype)
+        if held.tolist() != ends.tolist() if whole else (np.isinf(held) & np.isfinite(ends)).any():
+            return f"ranges from {ends[0]} to {ends[1]}, but {takes} {feed.dtype}; save values that it holds"
+    return None
+
+
+def _same_order(stored: Shape, wanted: Shape) -> bool:
+    """Whether a reshape is safe: it only adds or drops axes of size 1, or flattens a 2-D image."""
+    have, want = ([size for size in shape if size != 1] for shape in (stored, wanted))
+    return have == want or (len(have) == 2 and want == [math.prod(have)])

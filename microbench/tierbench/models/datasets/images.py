@@ -1,30 +1,194 @@
-"""Images, in one array or a file each."""
+"""Reads images, from one array or from a file each, and converts them to a model's size, layout and scale."""
 
 import hashlib
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from tierbench.errors import InputError
-from tierbench.models.datasets.arrays import array_content
-from tierbench.models.datasets.dataset import shape_text
-from tierbench.models.datasets.preprocessing import Preprocessing, Recipe, channels_last, recipe
+from tierbench.models.datasets.dataset import array_content, shape_text
 from tierbench.models.feeds import Feed
 from tierbench.reading import open_input
 from tierbench_kernels.precision import Array
+from tierbench_kernels.problem import Shape
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_FILE_BYTES = 2**28
 MAX_PIXELS = 2**26
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # some of Pillow's others start programs
+Size: TypeAlias = tuple[int, int]  # height and width
+_CHANNELS = (1, 3)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a model wants done to an image: a resize, a crop, and (pixel / divisor - mean) / deviation."""
+
+    name: str  # a choice of --preprocess, or the file that gave it
+    divisor: float = 255
+    mean: tuple[float, ...] = (0.0,)  # for each channel, or one for all
+    deviation: tuple[float, ...] = (1.0,)
+    # Maps the model's size to the size before the centre crop. With None, only image files are resized.
+    resized: Callable[[Size], Size] | None = None
+    keeps_aspect: bool = False  # the image is resized to cover that size, and not stretched to it
+    round_margin: Callable[[float], int] = round  # libraries differ where the crop cannot be centred
+    resample: str = "bilinear"
+    bgr: bool = False
+
+
+def _imagenet_size(size: Size) -> Size:
+    """ImageNet's 224 pixels are the middle of 256."""
+    return round(size[0] * 256 / 224), round(size[1] * 256 / 224)
+
+
+PREPROCESSINGS = {
+    each.name: each
+    for each in (
+        Preprocessing("unit"),
+        Preprocessing("raw", divisor=1),
+        Preprocessing("symmetric", divisor=127.5, mean=(1.0,)),
+        Preprocessing(
+            "imagenet",
+            mean=(0.485, 0.456, 0.406),
+            deviation=(0.229, 0.224, 0.225),
+            resized=_imagenet_size,
+            keeps_aspect=True,
+        ),
+    )
+}
+CHOOSE = f"choose with --preprocess from {', '.join(PREPROCESSINGS)}"
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Applies a preprocessing for one model's input."""
+
+    feed: Feed
+    shape: Shape  # height, width, channels
+    layout: str  # NCHW, NHWC or flat
+    steps: Preprocessing
+
+    @property
+    def resizes(self) -> bool:
+        return self.steps.resized is not None
+
+    @property
+    def _uncropped(self) -> Size:
+        size = self.shape[0], self.shape[1]
+        return self.steps.resized(size) if self.steps.resized else size
+
+    def reshaping_text(self) -> str:
+        size, uncropped, steps = shape_text(self.shape[:2]), shape_text(self._uncropped), self.steps
+        colour = "grey" if self.shape[2] == 1 else "BGR" if steps.bgr else "RGB"
+        if steps.keeps_aspect:
+            return f"{colour}, resized ({steps.resample}) to cover {uncropped}, centre {size} cropped"
+        if uncropped != size:
+            return f"{colour}, stretched ({steps.resample}) to {uncropped}, centre {size} cropped"
+        return f"{colour}, stretched ({steps.resample}) to {size} if another size"
+
+    def scaling_text(self) -> str:
+        steps = self.steps
+        text = "pixel" if steps.divisor == 1 else f"pixel / {steps.divisor:g}"
+        if any(steps.mean):
+            text += f" - {_channels_text(steps.mean)}"
+        if set(steps.deviation) != {1}:
+            text = f"({text}) / {_channels_text(steps.deviation)}"
+        origin = "" if steps.name in PREPROCESSINGS else f", by the model's {steps.name}"
+        return f"{'pixel, 0 to 255' if text == 'pixel' else text}, as {self.layout} {self.feed.dtype}{origin}"
+
+    def reshape(self, image: "Image") -> Array:
+        """Resizes and crops an image to `shape`. Sizes are rounded as torchvision rounds them."""
+        from PIL.Image import Resampling
+
+        height, width, channels = self.shape
+        image = image.convert("L" if channels == 1 else "RGB")
+        high, wide = self._uncropped
+        size = wide, high
+        if self.steps.keeps_aspect:
+            size = (
+                max(wide, high * image.width // image.height),
+                max(high, wide * image.height // image.width),
+            )
+        left, top = map(self.steps.round_margin, ((size[0] - width) / 2, (size[1] - height) / 2))
+        # Only the part that is kept is resized, since all of a very narrow image could fill the memory.
+        x, y = image.width / size[0], image.height / size[1]
+        box = left * x, top * y, min((left + width) * x, image.width), min((top + height) * y, image.height)
+        resample = Resampling[self.steps.resample.upper()]
+        return np.asarray(image.resize((width, height), resample, box)).reshape(self.shape)
+
+    def scale(self, pixels: Array) -> Array:
+        """Turns a batch of pixels of `shape` into the model's input."""
+        steps, channels = self.steps, self.shape[2]
+        mean, deviation = (np.array(each[:channels], np.float32) for each in (steps.mean, steps.deviation))
+        values: Array = (pixels.astype(np.float32) / np.float32(steps.divisor) - mean) / deviation
+        if steps.bgr:
+            values = values[..., ::-1]
+        if self.layout == "NCHW":
+            values = values.transpose(0, 3, 1, 2)
+        return np.ascontiguousarray(values, self.feed.dtype).reshape(self.feed.shape)
+
+
+def _channels_text(values: Sequence[float]) -> str:
+    texts = [f"{value:g}" for value in values]
+    return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts)})"
+
+
+def _converter(
+    source: str, feeds: Sequence[Feed], preprocessing: Preprocessing | None, stored: Shape = ()
+) -> Converter:
+    """`stored` is the images' height, width and channels if they share them; a flat input needs it."""
+    feed, *others = feeds
+    ready = "save model-ready inputs in a .npz"
+    if others:
+        raise InputError(f"{source}: images fill one input, and the model has {len(feeds)}; {ready}")
+    takes = f"the model's input {feed.name!r} takes {shape_text(feed.shape[1:])} {feed.dtype}"
+    found = _image_shape(feed.shape[1:], stored)
+    if found is None or (feed.dtype.kind in "biu" and feed.dtype != np.uint8):
+        raise InputError(f"{source}: this holds images, but {takes}; {ready}")
+    shape, layout = found
+    steps = preprocessing or PREPROCESSINGS["unit" if feed.dtype != np.uint8 else "raw"]
+    for values in (steps.mean, steps.deviation):
+        if len(values) != shape[2] and (len(set(values)) != 1 or len(values) not in _CHANNELS):
+            colours = "RGB" if len(values) == 3 else f"{len(values)} channels"
+            raise InputError(
+                f"{source}: the {steps.name} preprocessing is for {colours}, but {takes}; "
+                "choose another with --preprocess"
+            )
+    if feed.dtype == np.uint8:
+        if steps.name in ("unit", "symmetric"):
+            raise InputError(
+                f"{source}: the {steps.name} preprocessing gives floats, but {takes}; choose raw"
+            )
+        steps = replace(steps, divisor=1, mean=(0.0,), deviation=(1.0,))  # the model scales them itself
+    return Converter(feed, shape, layout, steps)
+
+
+def channels_last(shape: Shape) -> tuple[Shape, str] | None:
+    """The height, width and channels of an image of two or three axes, and its layout."""
+    if len(shape) == 2:
+        return (*shape, 1), "NHWC"
+    if len(shape) == 3 and shape[0] in _CHANNELS:
+        return (*shape[1:], shape[0]), "NCHW"
+    if len(shape) == 3 and shape[2] in _CHANNELS:
+        return shape, "NHWC"
+    return None
+
+
+def _image_shape(wanted: Shape, stored: Shape) -> tuple[Shape, str] | None:
+    if len(wanted) != 1:
+        return channels_last(wanted)
+    squares = [(side := math.isqrt(wanted[0] // channels), side, channels) for channels in _CHANNELS]
+    return next(
+        ((shape, "flat") for shape in (stored, *squares) if shape and math.prod(shape) == wanted[0]), None
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +212,7 @@ class ImageArray:
         return f"{how.reshaping_text()}; {how.scaling_text()}" if how.resizes else how.scaling_text()
 
     def verify(self, indices: Array) -> None:
-        """They were read whole."""
+        """Checks nothing, as the array has been read already."""
 
     def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]:
         images, how = self._fit(feeds)
@@ -63,11 +227,11 @@ class ImageArray:
     def content(self, indices: Array) -> Iterator[bytes]:
         return array_content(self.pixels, indices)
 
-    def _fit(self, feeds: Sequence[Feed]) -> tuple[Array, Recipe]:
+    def _fit(self, feeds: Sequence[Feed]) -> tuple[Array, Converter]:
         """The pixels as NHWC, and what to do with them."""
         stored = self.pixels.shape[1:]
         shape, layout = channels_last(stored) or ((1, *stored, 1), "flat")
-        how = recipe(self.source, feeds, self.preprocessing, shape)
+        how = _converter(self.source, feeds, self.preprocessing, shape)
         if how.shape[2] == 1 and stored == (how.shape[0] * how.shape[1],):  # a flattened grey image
             shape = how.shape
         if shape != how.shape and (not how.resizes or layout == "flat"):
@@ -95,7 +259,7 @@ class ImageFiles:
         return self.preprocessing is None
 
     def describe(self, feeds: Sequence[Feed]) -> str:
-        how = recipe(self.source, feeds, self.preprocessing)
+        how = _converter(self.source, feeds, self.preprocessing)
         return "; ".join([how.reshaping_text(), how.scaling_text(), *self.notes])
 
     def verify(self, indices: Array) -> None:
@@ -104,11 +268,11 @@ class ImageFiles:
                 pass
 
     def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]:
-        how = recipe(self.source, feeds, self.preprocessing)
+        how = _converter(self.source, feeds, self.preprocessing)
         decoded = {}
         for index in dict.fromkeys(indices):
             with _opened(self.paths[index]) as image:
-                decoded[index] = how.reshape(_as_seen(image))
+                decoded[index] = how.reshape(_as_displayed(image))
         return [how.scale(np.stack([decoded[index] for index in indices]))]
 
     def content(self, indices: Array) -> Iterator[bytes]:
@@ -139,8 +303,8 @@ def _opened(path: Path) -> Iterator["Image"]:
             raise InputError(f"{path}: not an image, or damaged; replace or remove it") from None
 
 
-def _as_seen(image: "Image") -> "Image":
-    """Upright, with 8 bits, and over white where it is transparent."""
+def _as_displayed(image: "Image") -> "Image":
+    """Turns an image upright, reduces it to 8 bits, and makes its transparent parts white."""
     import PIL.Image
     import PIL.ImageOps
 

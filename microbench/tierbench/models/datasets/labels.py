@@ -1,15 +1,16 @@
-"""Reads class labels from an array, a plain list or a CSV table."""
+"""Reads class labels from an array, a list or a CSV table, and matches them to the images of a folder."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from tierbench.errors import InputError
-from tierbench.models.datasets import archives, idx
+from tierbench.models.datasets import array_files
 from tierbench.reading import open_input, read_text
 from tierbench.table import MAX_FILE_BYTES, MAX_LINES, Row, read_table
 from tierbench_kernels.precision import Array
@@ -23,14 +24,18 @@ _LINE = re.compile(
 _NUMBER = re.compile(r"'?[+-]?\d[\d.,eE+]*")
 _MAX_LABEL = 2**31
 MAX_INPUTS = 2**24
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+MAX_ENTRIES = 200_000
+_LABEL_FILES = ("labels.csv", "labels.tsv", "labels.txt")
+_SYSTEM_FILES = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True, eq=False)
 class Labels:
     source: str  # names the labels in errors
     values: Array  # int64
-    classes: tuple[str, ...] | None = None  # their names, where numbers were given to them in sorted order
-    files: tuple[str, ...] | None = None  # the image of each, where the labels name them
+    classes: tuple[str, ...] | None = None  # the class names in sorted order, if the labels were names
+    files: tuple[str, ...] | None = None  # each label's image, if the labels name their files
 
     def check(self, outputs: int) -> None:
         """Raise InputError unless a model with this many scores can give these labels."""
@@ -49,14 +54,14 @@ class Labels:
 
 
 def read_labels(path: Path) -> Labels:
-    with open_input(path, "a file of labels", idx.MAX_BYTES) as file:
+    with open_input(path, "a file of labels", array_files.MAX_IDX_BYTES) as file:
         head = file.read(8)
-    if idx.is_idx(head):
-        return array_labels(str(path), idx.read_idx(path))
-    if not archives.is_numpy(head) or path.suffix.lower() in (".xlsx", ".ods"):
+    if array_files.is_idx(head):
+        return array_labels(str(path), array_files.read_idx(path))
+    if not array_files.is_numpy(head) or path.suffix.lower() in (".xlsx", ".ods"):
         return _read_list(path) or _read_table(path)
-    arrays = archives.read_arrays(path)
-    values = arrays.popitem()[1] if len(arrays) == 1 else archives.pop_labels(arrays)
+    arrays = array_files.read_arrays(path)
+    values = arrays.popitem()[1] if len(arrays) == 1 else array_files.pop_labels(arrays)
     if values is None:
         raise InputError(f"{path}: none of its arrays is called y; save the labels under that name")
     return array_labels(str(path), values)
@@ -147,3 +152,91 @@ def _check_spellings(rows: Sequence[Row], column: str) -> None:
 
 def _column(row: Row, names: Sequence[str]) -> str | None:
     return next((name for name in names if name in row.columns), None)
+
+
+def read_folder(folder: Path, labels: Path | None) -> tuple[list[Path], Labels | None, list[str]]:
+    """Returns a folder's images, their labels (from subfolders or a file), and notes on how they matched."""
+    files = files_in(folder)
+    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    if not images:
+        raise InputError(
+            f"{folder}: found no IDX file, and no image that ends in {', '.join(IMAGE_SUFFIXES)}"
+        )
+    inside = [image for image in images if len(image.parts) > 1]
+    by_class = labels is None and len({image.parts[0] for image in inside}) > 1
+    if labels is None and not by_class:
+        labels = next((folder / file for file in files if str(file).lower() in _LABEL_FILES), None)
+
+    found, notes = None, []
+    if by_class:
+        # An empty subfolder is a class too: leaving it out would shift the numbers of those after it.
+        classes = [path.name for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name)]
+        images, found = inside, named_labels(str(folder), [image.parts[0] for image in inside], classes)
+    elif labels is not None:
+        found = read_labels(labels)
+        if found.files is not None:
+            found = replace(found, values=found.values[_rows(found.source, found.files, images)])
+        else:
+            notes.append("labels taken in the order of the files' names")
+    if found is not None and found.classes is not None:
+        notes.append("classes numbered in the sorted order of their names")
+    if others := len(set(files) - set(images) - {file for file in files if folder / file == labels}):
+        notes.append(f"other files left out: {others:,}")
+    return [folder / image for image in images], found, notes
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Every file at any depth, relative to the folder, with 2.png before 10.png."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    files: list[Path] = []
+    seen, entries = set(), 0
+    for parent, subfolders, names in os.walk(folder, onerror=fail, followlinks=True):
+        entries += len(subfolders) + len(names)
+        if entries > MAX_ENTRIES:
+            raise InputError(
+                f"{folder}: the limit is {MAX_ENTRIES:,} files; give a folder with a part of them"
+            )
+        seen.add(Path(parent).resolve())  # links may form a loop
+        subfolders[:] = sorted(
+            name for name in subfolders if not _is_hidden(name) and Path(parent, name).resolve() not in seen
+        )
+        relative = Path(parent).relative_to(folder)
+        files += [relative / name for name in names if not _is_hidden(name)]
+    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda m: m[0].zfill(20), file.as_posix()), file))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
+
+
+def _rows(source: str, names: Sequence[str], images: Sequence[Path]) -> list[int]:
+    """For each image, the row that names it: by its path, or failing that by its name or its stem."""
+    meanings: dict[str, list[Path]] = {}
+    for image in images:
+        for spelling in {image.as_posix(), image.name, image.stem}:
+            meanings.setdefault(_plain(spelling), []).append(image)
+    rows: dict[Path, int] = {}
+    for row, name in enumerate(names):
+        path = PurePosixPath(_plain(name))
+        tails = ("/".join(path.parts[start:]) for start in range(len(path.parts)))
+        meant = next((meanings[tail] for tail in tails if tail in meanings), [])
+        meant = [image for image in meant if image.as_posix() == name] or meant
+        if len(meant) != 1:
+            cause = "could be any of several images; give its path" if meant else "is not among the images"
+            raise InputError(f"{source}: {name!r} {cause}")
+        if rows.setdefault(meant[0], row) != row:
+            raise InputError(f"{source}: {name!r} is listed twice; keep one")
+    if missing := [image for image in images if image not in rows]:
+        raise InputError(
+            f"{source} has {len(rows):,} labels for {len(images):,} images, and none for "
+            f"{missing[0].as_posix()!r}; give one label for each"
+        )
+    return [rows[image] for image in images]
+
+
+def _plain(name: str) -> str:
+    """Windows ignores case and writes backslashes, and macOS stores accents apart from their letters."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("\\", "/").casefold().split())

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from tierbench.errors import InputError
-from tierbench.models.datasets.preprocessing import CHOOSE, Preprocessing, Size
+from tierbench.models.datasets.images import CHOOSE, Preprocessing, Size
 from tierbench.reading import read_json
 
 _HUGGING_FACE, _TIMM = "preprocessor_config.json", "config.json"

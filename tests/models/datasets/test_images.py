@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tierbench.errors import InputError
-from tierbench.models.datasets import folders, images, load_dataset
+from tierbench.models.datasets import images, load_dataset
 from tierbench.models.feeds import Feed
 
 RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -176,6 +176,6 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 3)
     with pytest.raises(InputError, match="limit for an image is 3 pixels"):
         load_dataset(tmp_path).check(feeds(4))
-    monkeypatch.setattr(folders, "MAX_ENTRIES", 1)
+    monkeypatch.setattr("tierbench.models.datasets.labels.MAX_ENTRIES", 1)
     with pytest.raises(InputError, match="limit is 1 files"):
         load_dataset(tmp_path)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tierbench.errors import InputError
-from tierbench.models.datasets import archives, load_dataset
+from tierbench.models.datasets import array_files, load_dataset
 from tierbench.models.feeds import Feed
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 4, 6), np.uint8)
@@ -197,7 +197,7 @@ def test_images_that_do_not_fit(images, feeds, preprocessing, message):
     ("content", "message"),
     [
         (b"", "empty"),
-        (b"hello", "not data of a known kind"),
+        (b"hello", "not a known data format"),
         (idx_bytes(PIXELS)[:-1], "cut short"),
         (idx_bytes(PIXELS)[:9], "cut short"),
         (gzip.compress(idx_bytes(PIXELS), mtime=0)[:-9], "cut short"),
@@ -226,7 +226,7 @@ def test_other_refusals(npz, tmp_path, monkeypatch):
         archive.writestr("cat.png", "")
     with pytest.raises(InputError, match="unpack it"):
         load_dataset(tmp_path / "photos.zip")
-    monkeypatch.setattr(archives, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(array_files, "MAX_NUMPY_BYTES", 10_000)
     np.savez_compressed(tmp_path / "zeros.npz", x=np.zeros(10_000))
     with pytest.raises(InputError, match="unpacks to"):
         load_dataset(tmp_path / "zeros.npz")
