@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def scratch_folder(prefix: str = "tierbench-") -> Iterator[Path]:
-    """Only this user can enter it."""
+    """Makes a temporary folder that only this user can enter."""
     folder = Path(tempfile.mkdtemp(prefix=prefix)).absolute()
     with guard('rm -rf -- "$1"', str(folder)):
         try:
@@ -21,7 +21,7 @@ def scratch_folder(prefix: str = "tierbench-") -> Iterator[Path]:
 
 @contextlib.contextmanager
 def scratch_tempdir() -> Iterator[Path]:
-    """A scratch folder in which `tempfile` puts everything meanwhile, for a library that takes no folder."""
+    """Redirects `tempfile` to a scratch folder, for a library that cannot be told where to write."""
     with scratch_folder() as folder:
         earlier, tempfile.tempdir = tempfile.tempdir, str(folder)
         try:

@@ -6,20 +6,19 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
 from typer import Argument, Context, Option
 
 import tierbench
 from tierbench.cli import options, parsing, printing
-from tierbench.cli.options import api_keywords
+from tierbench.cli.options import Texts, api_keywords, list_option, seconds_option
 from tierbench.errors import InputError
 
 _log = logging.getLogger("tierbench")
 
 
-def backends(ctx: Context, output: options.Output = None, as_json: options.AsJson = False) -> None:
-    """List what runs here, and why the rest doesn't."""
+def backends(ctx: Context, output: str | None = options.OUTPUT, as_json: bool = options.JSON) -> None:
+    """List the backends that run here, and why the others cannot."""
     from tierbench.features.listing.tables import print_listing
 
     keywords = api_keywords(ctx)
@@ -28,16 +27,14 @@ def backends(ctx: Context, output: options.Output = None, as_json: options.AsJso
 
 def inspect(
     ctx: Context,
-    model: Annotated[str, options.MODEL],
-    precision: Annotated[
-        str | None, Option("--precision", metavar="NAME", help="Count bytes as in this precision.")
-    ] = None,
-    batch: options.Batch = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    output: options.Output = None,
-    as_json: options.AsJson = False,
+    model: str = options.MODEL,
+    precision: str | None = Option(None, metavar="NAME", help="Count bytes as if it had this precision."),
+    batch: int | None = options.BATCH,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    output: str | None = options.OUTPUT,
+    as_json: bool = options.JSON,
 ) -> None:
     """Count a network's operations and bytes, layer by layer."""
     from tierbench.features.listing.tables import print_listing
@@ -50,20 +47,20 @@ def inspect(
 
 def predict(
     ctx: Context,
-    models: Annotated[list[str], options.MODEL],
-    device: options.Devices,
-    backends: options.Backends = None,
-    precisions: options.Precisions = None,
-    threads: options.Threads = None,
-    batches: options.Batches = None,
-    contexts: options.Contexts = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    output: options.OutputOrPage = None,
-    as_json: options.AsJson = False,
+    models: list[str] = options.MODEL,
+    device: Texts = options.REQUIRED_DEVICES,
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = options.PRECISIONS,
+    threads: Texts = options.THREADS,
+    batches: Texts = options.BATCHES,
+    contexts: Texts = options.CONTEXTS,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    output: str | None = options.OUTPUT_OR_PAGE,
+    as_json: bool = options.JSON,
 ) -> int:
-    """Bound and estimate networks on any device; runs nothing."""
+    """Predict a network's time on any device, without running it."""
     from tierbench.features.predict import language_tables, tables
     from tierbench.features.predict.terminal import print_predictions
 
@@ -80,22 +77,22 @@ def predict(
 
 def diagnose(
     ctx: Context,
-    model: Annotated[str, options.MODEL],
-    device: options.Devices = None,
-    backends: options.Backends = None,
-    precisions: options.Precisions = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    batches: options.Batches = None,
-    contexts: options.Contexts = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    budget_seconds: options.Budget = None,
-    timeout_seconds: options.Timeout = None,
-    seed: options.Seed = None,
-    output: options.OutputOrPage = None,
-    as_json: options.AsJson = False,
+    model: str = options.MODEL,
+    device: Texts = options.DEVICES,
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = options.PRECISIONS,
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    batches: Texts = options.BATCHES,
+    contexts: Texts = options.CONTEXTS,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    budget_seconds: float | None = options.BUDGET,
+    timeout_seconds: float | None = options.TIMEOUT,
+    seed: int | None = options.SEED,
+    output: str | None = options.OUTPUT_OR_PAGE,
+    as_json: bool = options.JSON,
 ) -> int:
     """Say why a network is slow, and what would help.
 
@@ -121,63 +118,23 @@ def diagnose(
 
 def sweep(
     ctx: Context,
-    model: Annotated[str, options.MODEL],
-    board: Annotated[
-        str | None,
-        Option("--board", metavar="NAME", help="zcu104, kv260, ultra96 or pynq-z2. By default zcu104."),
-    ] = None,
-    luts: Annotated[
-        int | None, Option("--luts", metavar="N", help="Your own budget of LUTs, in place of the board's.")
-    ] = None,
-    brams: Annotated[
-        float | None, Option("--brams", metavar="N", help="Your budget of 36 Kibit block RAMs.")
-    ] = None,
-    dsps: Annotated[int | None, Option("--dsps", metavar="N", help="Your budget of DSP slices.")] = None,
-    pes: Annotated[
-        list[str] | None,
-        Option("--pe", metavar="LIST", callback=parsing.integers, help="Counts of processing elements."),
-    ] = None,
-    simds: Annotated[
-        list[str] | None,
-        Option(
-            "--simd",
-            metavar="LIST",
-            callback=parsing.integers,
-            help="The bits that each element takes in a cycle.",
-        ),
-    ] = None,
-    weight_words: Annotated[
-        list[str] | None,
-        Option(
-            "--weight-words",
-            metavar="LIST",
-            callback=parsing.integers,
-            help="Each element's weight memory. By default sized to the network.",
-        ),
-    ] = None,
-    precisions: Annotated[
-        list[str] | None,
-        Option(
-            "--precision",
-            metavar="LIST",
-            callback=parsing.words,
-            help="Any of binary,ternary,int8. Retypes a model, for timing only.",
-        ),
-    ] = None,
-    clock_mhz: Annotated[float | None, Option("--clock", metavar="MHZ", help="The clock to assume.")] = None,
-    batch: options.Batch = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    timeout_seconds: Annotated[
-        float | None,
-        Option("--timeout", metavar="SECONDS", help="For all of the synthesis. By default 1800."),
-    ] = None,
-    output: Annotated[
-        str | None,
-        Option("-o", "--output", metavar="FILE", help="Save as JSON; or draw, if named .html, .png or .svg."),
-    ] = None,
-    as_json: options.AsJson = False,
+    model: str = options.MODEL,
+    board: str | None = Option(None, metavar="NAME", help="zcu104 (the default), kv260, ultra96 or pynq-z2."),
+    luts: int | None = Option(None, metavar="N", help="The most LUTs to use. By default the board's."),
+    brams: float | None = Option(None, metavar="N", help="The most 36 Kibit block RAMs to use."),
+    dsps: int | None = Option(None, metavar="N", help="The most DSP slices to use."),
+    pes: Texts = list_option("--pe", "Numbers of processing elements (PEs) to try.", parsing.integers),
+    simds: Texts = list_option("--simd", "Input widths of a PE to try, in bits per cycle.", parsing.integers),
+    weight_words: Texts = list_option("--weight-words", "Sizes of a PE's weight memory to try. By default to suit the model.", parsing.integers),
+    precisions: Texts = list_option("--precision", "binary, ternary or int8. Converts the model for timing."),
+    clock_mhz: float | None = Option(None, "--clock", metavar="MHZ", help="The clock speed to assume."),
+    batch: int | None = options.BATCH,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    timeout_seconds: float | None = seconds_option("--timeout", "Limit for all synthesis. By default 1800."),
+    output: str | None = options.output("FILE", "Save as .json, or draw as .html, .png or .svg."),
+    as_json: bool = options.JSON,
 ) -> None:
     """Find the fastest FPGA overlay that fits a board.
 
@@ -195,64 +152,27 @@ def sweep(
 
 def synth(
     ctx: Context,
-    models: Annotated[
-        list[str], Argument(metavar="MODEL", help="An ONNX file, a built-in name, or saved statistics.")
-    ],
-    output: Annotated[
-        str | None,
-        Option("-o", "--output", metavar="ONNX", help="The proxy to write. By default proxy.onnx."),
-    ] = None,
-    weights: Annotated[
-        list[str] | None,
-        Option(
-            "--weight",
-            metavar="LIST",
-            callback=parsing.numbers,
-            help="How often each MODEL runs, in their order. By default 1.",
-        ),
-    ] = None,
-    fraction: Annotated[
-        float | None,
-        Option("--fraction", metavar="SHARE", help="The proxy's share of the work. By default 0.1."),
-    ] = None,
-    seed: Annotated[
-        int | None, Option("--seed", metavar="N", help="The same seed gives the same file. By default 0.")
-    ] = None,
-    batch: options.Batch = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    save_statistics: Annotated[
-        str | None,
-        Option(
-            "--save-statistics",
-            metavar="JSON",
-            help="Save the workload's statistics, to give as a MODEL later.",
-        ),
-    ] = None,
-    validate: Annotated[
-        bool, Option("--validate", help="Time workload and proxy. The flags below imply it.")
-    ] = False,
-    backends: options.Backends = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    device: options.Devices = None,
-    budget_seconds: Annotated[
-        float | None,
-        Option(
-            "--budget",
-            metavar="SECONDS",
-            help="The time spent measuring. By default 30 s, and at least 15 rounds.",
-        ),
-    ] = None,
-    timeout_seconds: options.Timeout = None,
-    report: Annotated[
-        str | None,
-        Option("--report", metavar="FILE", help="Save the validation: .html, .png, .svg or .json."),
-    ] = None,
-    as_json: options.AsJson = False,
+    models: list[str] = Argument(metavar="MODEL", help="An ONNX file, a built-in name, or saved statistics."),
+    output: str | None = options.output("ONNX", "The proxy to write. By default proxy.onnx."),
+    weights: Texts = list_option("--weight", "How often each MODEL runs. By default 1.", parsing.numbers),
+    fraction: float | None = Option(None, metavar="SHARE", help="The proxy's share of the work. By default 0.1."),
+    seed: int | None = Option(None, metavar="N", help="The same seed gives the same file. By default 0."),
+    batch: int | None = options.BATCH,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    save_statistics: str | None = Option(None, metavar="JSON", help="Save the workload's statistics, to give as a MODEL later."),
+    validate: bool = Option(False, "--validate", help="Time workload and proxy. The flags below imply it."),
+    backends: Texts = options.BACKENDS,
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    device: Texts = options.DEVICES,
+    budget_seconds: float | None = options.budget("30 s, and at least 15 rounds"),
+    timeout_seconds: float | None = options.TIMEOUT,
+    report: str | None = Option(None, metavar="FILE", help="Save the validation: .html, .png, .svg or .json."),
+    as_json: bool = options.JSON,
 ) -> int:
-    """Make one small, shareable network that times like a workload."""
+    """Make a small, shareable network that performs like a workload."""
     from tierbench.features.proxy.view import terminal as proxy_views
 
     keywords = api_keywords(ctx)
@@ -265,69 +185,24 @@ def synth(
 
 def compare(
     ctx: Context,
-    files: Annotated[
-        list[str], Argument(metavar="FILE", help="Results, profiles, imports, catalogue names or TOML files.")
-    ],
-    baseline: Annotated[
-        str | None,
-        Option("--baseline", metavar="FILE", help="What the others are compared with. By default the first."),
-    ] = None,
-    max_latency_seconds: Annotated[
-        float | None,
-        Option(
-            "--max-latency",
-            metavar="TIME",
-            parser=parsing.seconds,
-            help="A limit on each device's best case, such as 10ms.",
-        ),
-    ] = None,
-    min_accuracy: Annotated[
-        float | None,
-        Option(
-            "--min-accuracy",
-            metavar="TOP1",
-            parser=parsing.share,
-            help="A limit on each device's best case, such as 76%.",
-        ),
-    ] = None,
-    prices: Annotated[
-        list[str] | None,
-        Option(
-            "--price",
-            metavar="NAME=DOLLARS",
-            callback=parsing.prices,
-            help="The price of a file's device, or of a named one. Repeats.",
-        ),
-    ] = None,
-    fail_slower_percent: Annotated[
-        float | None,
-        Option(
-            "--fail-slower",
-            metavar="PERCENT",
-            parser=parsing.percent,
-            help="Exit 1 if a case is this much slower, or lost; 3 if it cannot tell.",
-        ),
-    ] = None,
-    models: Annotated[
-        list[str] | None,
-        Option("--model", metavar="MODEL", help="Add each device's prediction for it. Repeats."),
-    ] = None,
-    precisions: Annotated[
-        list[str] | None,
-        Option("--precision", metavar="LIST", callback=parsing.words, help="Retypes that model."),
-    ] = None,
-    batches: options.Batches = None,
-    contexts: options.Contexts = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    output: options.OutputOrPage = None,
-    plots: Annotated[
-        Path | None, Option("--plots", metavar="DIR", help="Save the page's plots there, as SVG and PNG.")
-    ] = None,
-    as_json: options.AsJson = False,
+    files: list[str] = Argument(metavar="FILE", help="Results files, profiles, catalogue names or TOML files."),
+    baseline: str | None = Option(None, metavar="FILE", help="The one to compare with. By default the first."),
+    max_latency_seconds: float | None = Option(None, "--max-latency", metavar="TIME", parser=parsing.seconds, help="Choose among cases this fast, such as 10ms."),
+    min_accuracy: float | None = Option(None, metavar="TOP1", parser=parsing.share, help="Choose among cases this accurate, such as 76%."),
+    prices: Texts = options.pairs_option("--price", "NAME=DOLLARS", "A device's price, by its name or its file's.", parsing.prices),
+    fail_slower_percent: float | None = Option(None, "--fail-slower", metavar="PERCENT", parser=parsing.percent, help="Exit with 1 if a case is this much slower or no longer runs, and 3 if noise hides the answer."),
+    models: Texts = Option(None, "--model", metavar="MODEL", help="Predict this on each device. May be repeated."),
+    precisions: Texts = list_option("--precision", "The precisions to predict --model in."),
+    batches: Texts = options.BATCHES,
+    contexts: Texts = options.CONTEXTS,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    output: str | None = options.OUTPUT_OR_PAGE,
+    plots: Path | None = Option(None, metavar="DIR", help="Save the page's plots here, as SVG and PNG."),
+    as_json: bool = options.JSON,
 ) -> int:
-    """Say what changed between runs, and which device is best."""
+    """Show what changed between runs, and which device is best."""
     from tierbench.features.compare.view.terminal import print_comparison
 
     keywords = api_keywords(ctx)
@@ -343,23 +218,12 @@ def compare(
 
 def scorecard(
     ctx: Context,
-    files: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="FILE",
-            help="Results, catalogue devices, classes or frameworks. By default all of the last two.",
-        ),
-    ] = None,
-    criteria: Annotated[
-        Path | None,
-        Option("--criteria", metavar="TOML", help="Your weights, requirements, prices and candidates."),
-    ] = None,
-    template: Annotated[bool, Option("--template", help="Print a commented criteria file to edit.")] = False,
-    only: Annotated[str | None, Option("--only", metavar="TABLE", help="hardware or frameworks.")] = None,
-    output: Annotated[
-        str | None, Option("-o", "--output", metavar="FILE", help="Save it: .html, .md, .csv or .json.")
-    ] = None,
-    as_json: options.AsJson = False,
+    files: Texts = Argument(None, metavar="FILE", help="Results, devices, hardware classes or frameworks. By default all classes and frameworks."),
+    criteria: Path | None = Option(None, metavar="TOML", help="Your weights, requirements, prices and candidates."),
+    template: bool = Option(False, "--template", help="Print a commented criteria file to edit."),
+    only: str | None = Option(None, metavar="TABLE", help="Score only hardware, or only frameworks."),
+    output: str | None = options.output("FILE", "Save as .html, .md, .csv or .json."),
+    as_json: bool = options.JSON,
 ) -> None:
     """Score hardware and frameworks against your criteria."""
     from tierbench.features.scorecard.criteria import TEMPLATE
@@ -377,13 +241,11 @@ def scorecard(
 
 def devices(
     ctx: Context,
-    names: Annotated[
-        list[str] | None, Argument(metavar="NAME", help="Catalogue names, TOML files, or all.")
-    ] = None,
-    output: options.Output = None,
-    as_json: options.AsJson = False,
+    names: Texts = Argument(None, metavar="NAME", help="Catalogue names, TOML files, or all."),
+    output: str | None = options.OUTPUT,
+    as_json: bool = options.JSON,
 ) -> None:
-    """List the catalogue, or named devices with their sources."""
+    """List the device catalogue, or show some devices' datasheets."""
     from tierbench.features.importing.catalogue_tables import print_datasheets
     from tierbench.results.listings import DeviceList
 
@@ -396,20 +258,14 @@ def devices(
 
 def import_(
     ctx: Context,
-    file: Annotated[
-        str,
-        Argument(metavar="CSV|DIR", help="QuTiBench's measurements, your own, or a kit that has been timed."),
-    ],
-    device: Annotated[
-        str | None,
-        Option("--device", metavar="NAME", help="The rows' device: a catalogue name, or a TOML file."),
-    ] = None,
-    output: options.Output = None,
-    as_json: options.AsJson = False,
+    file: str = Argument(metavar="CSV|DIR", help="Your measurements, QuTiBench's, or a kit that a vendor timed."),
+    device: str | None = Option(None, metavar="NAME", help="The measured device: a catalogue name or TOML file."),
+    output: str | None = options.OUTPUT,
+    as_json: bool = options.JSON,
 ) -> None:
-    """Calibrate on measurements made elsewhere.
+    """Import measurements made elsewhere, for `predict` to use.
 
-    A CSV file calibrates datasheets. A kit gives a profile, by default profile.json.
+    A CSV file calibrates a device's datasheet. A timed kit gives a profile, by default profile.json.
     """
     from tierbench.features.report.terminal import print_results
 
@@ -422,17 +278,9 @@ def import_(
 
 def report(
     ctx: Context,
-    files: Annotated[list[str], Argument(metavar="FILE", help="Files that -o saved.")],
-    output: Annotated[
-        str | None,
-        Option(
-            "-o",
-            "--output",
-            metavar="FILE",
-            help="By default report.html. A .png or .svg gets the plot of speed by precision.",
-        ),
-    ] = None,
-    as_json: options.AsJson = False,
+    files: list[str] = Argument(metavar="FILE", help="Files that -o saved."),
+    output: str | None = options.output("FILE", "By default report.html. A .png or .svg gets the plot of speed by precision."),
+    as_json: bool = options.JSON,
 ) -> None:
     """Draw saved files as one offline HTML page."""
     page = tierbench.report(*files, **api_keywords(ctx))
@@ -443,20 +291,13 @@ def report(
 
 def export(
     ctx: Context,
-    files: Annotated[list[str], Argument(metavar="FILE", help="Files of one kind that -o saved.")],
-    table: Annotated[
-        str | None,
-        Option("--table", metavar="NAME", help="Such as records, samples or roofs. By default the main one."),
-    ] = None,
-    format: Annotated[
-        str | None, Option("--format", metavar="csv|md|json", help="By default that of -o, or csv.")
-    ] = None,
-    output: Annotated[
-        str | None, Option("-o", "--output", metavar="FILE", help="By default standard output.")
-    ] = None,
-    as_json: options.AsJson = False,
+    files: list[str] = Argument(metavar="FILE", help="Files of one kind that -o saved."),
+    table: str | None = Option(None, metavar="NAME", help="Such as records, samples or roofs. By default the main one."),
+    format: str | None = Option(None, metavar="csv|md|json", help="By default the suffix of -o, or csv."),
+    output: str | None = options.output("FILE", "By default standard output."),
+    as_json: bool = options.JSON,
 ) -> None:
-    """Write saved files as tidy CSV, Markdown or JSON."""
+    """Export a table from saved files, as CSV, Markdown or JSON."""
     path = api_keywords(ctx).get("output")
     if path:
         tierbench.export(*files, table=table, format=format, output=path)

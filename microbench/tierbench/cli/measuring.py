@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from typer import Argument, Context, Option
 
 import tierbench
 from tierbench.cli import options, parsing, printing
-from tierbench.cli.options import api_keywords
+from tierbench.cli.options import Texts, api_keywords, list_option, seconds_option
 from tierbench.errors import InputError, UnsavedError
 from tierbench.wording import plural
 
@@ -23,38 +23,29 @@ _log = logging.getLogger("tierbench")
 
 def run(
     ctx: Context,
-    models: Annotated[list[str] | None, options.MODEL] = None,
-    output: Annotated[
-        str | None, Option("-o", "--output", metavar="DIR", help="The folder to write in. By default out.")
-    ] = None,
-    backends: options.Backends = None,
-    precisions: options.Precisions = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    batches: options.Batches = None,
-    caches: options.Caches = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    data: options.Data = None,
-    labels: options.Labels = None,
-    preprocessing: options.Preprocessing = None,
-    limit: options.Limit = None,
-    budget_seconds: Annotated[
-        float | None,
-        Option(
-            "--budget",
-            metavar="SECONDS",
-            help="The time spent measuring. By default 30 s, and at least 20 rounds.",
-        ),
-    ] = None,
-    meter: options.Meter = None,
-    timeout_seconds: options.Timeout = None,
-    seed: options.Seed = None,
-    resume: options.Resume = False,
-    as_json: options.AsJson = False,
+    models: Texts = options.OPTIONAL_MODEL,
+    output: str | None = options.output("DIR", "The folder to write in. By default out."),
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = options.PRECISIONS,
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    batches: Texts = options.BATCHES,
+    caches: Texts = options.CACHES,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    data: str | None = options.DATA,
+    labels: str | None = options.LABELS,
+    preprocessing: str | None = options.PREPROCESSING,
+    limit: int | None = options.LIMIT,
+    budget_seconds: float | None = options.budget("30 s, and at least 20 rounds"),
+    meter: Path | None = options.METER,
+    timeout_seconds: float | None = options.TIMEOUT,
+    seed: int | None = options.SEED,
+    resume: bool = options.RESUME,
+    as_json: bool = options.JSON,
 ) -> int:
-    """Measure every tier, and write a report."""
+    """Measure peak rates, kernels, layers and networks, and write a report."""
     keywords = api_keywords(ctx)
     folder = keywords.setdefault("output", Path("out"))
     measure = partial(tierbench.run, *(models or ()), **keywords)
@@ -63,61 +54,52 @@ def run(
 
 def roofs(
     ctx: Context,
-    backends: options.Backends = None,
-    precisions: options.Precisions = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    budget_seconds: Annotated[
-        float | None,
-        Option(
-            "--budget",
-            metavar="SECONDS",
-            help="The time spent measuring. By default 10 s, and at least 10 rounds.",
-        ),
-    ] = None,
-    meter: options.Meter = None,
-    timeout_seconds: options.Timeout = None,
-    seed: options.Seed = None,
-    output: options.Output = None,
-    resume: options.Resume = False,
-    as_json: options.AsJson = False,
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = options.PRECISIONS,
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    budget_seconds: float | None = options.budget("10 s, and at least 10 rounds"),
+    meter: Path | None = options.METER,
+    timeout_seconds: float | None = options.TIMEOUT,
+    seed: int | None = options.SEED,
+    output: str | None = options.OUTPUT,
+    resume: bool = options.RESUME,
+    as_json: bool = options.JSON,
 ) -> int:
-    """Measure peak compute and memory bandwidth, and how they scale."""
+    """Measure peak compute and memory bandwidth, by thread count."""
     keywords = api_keywords(ctx)
     return _measure_and_print(partial(tierbench.roofs, **keywords), as_json, [keywords.get("output")])
 
 
 def kernels(
     ctx: Context,
-    model: Annotated[str | None, options.MODEL] = None,
-    gemms: options.Gemms = None,
-    shapes: options.Shapes = None,
-    problems: options.Problems = None,
-    algorithms: options.Algorithms = None,
-    tune_trials: options.TuneTrials = None,
-    caches: options.Caches = None,
-    backends: options.Backends = None,
-    precisions: options.Precisions = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    batches: options.Batches = None,
-    contexts: options.Contexts = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    budget_seconds: Annotated[
-        float | None, Option("--budget", metavar="SECONDS", help="The time spent measuring. By default 20 s.")
-    ] = None,
-    meter: options.Meter = None,
-    timeout_seconds: options.Timeout = None,
-    seed: options.Seed = None,
-    output: options.Output = None,
-    resume: options.Resume = False,
-    as_json: options.AsJson = False,
+    model: str | None = options.OPTIONAL_MODEL,
+    gemms: Texts = options.GEMMS,
+    shapes: Texts = options.SHAPES,
+    problems: Texts = options.PROBLEMS,
+    algorithms: Texts = options.ALGORITHMS,
+    tune_trials: int | None = options.TUNE,
+    caches: Texts = options.CACHES,
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = options.PRECISIONS,
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    batches: Texts = options.BATCHES,
+    contexts: Texts = options.CONTEXTS,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    budget_seconds: float | None = options.budget("20 s"),
+    meter: Path | None = options.METER,
+    timeout_seconds: float | None = options.TIMEOUT,
+    seed: int | None = options.SEED,
+    output: str | None = options.OUTPUT,
+    resume: bool = options.RESUME,
+    as_json: bool = options.JSON,
 ) -> int:
-    """Time GEMM and convolution kernels against the roofs.
+    """Time GEMM and convolution kernels, and compare them with the roofline.
 
-    They come from MODEL, --gemm, --shapes and --problem; with none of these, from a built-in sweep.
+    Their shapes come from MODEL, --gemm, --shapes and --problem, or else from a built-in list.
     """
     keywords = api_keywords(ctx)
     measure = partial(tierbench.kernels, model, **keywords)
@@ -126,25 +108,25 @@ def kernels(
 
 def layers(
     ctx: Context,
-    models: Annotated[list[str], options.MODEL],
-    backends: options.Backends = None,
-    precisions: options.Precisions = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    batches: options.Batches = None,
-    provider: options.Provider = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    budget_seconds: options.Budget = None,
-    meter: options.Meter = None,
-    timeout_seconds: options.Timeout = None,
-    seed: options.Seed = None,
-    output: options.Output = None,
-    resume: options.Resume = False,
-    as_json: options.AsJson = False,
+    models: list[str] = options.MODEL,
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = options.PRECISIONS,
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    batches: Texts = options.BATCHES,
+    provider: str | None = options.PROVIDER,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    budget_seconds: float | None = options.BUDGET,
+    meter: Path | None = options.METER,
+    timeout_seconds: float | None = options.TIMEOUT,
+    seed: int | None = options.SEED,
+    output: str | None = options.OUTPUT,
+    resume: bool = options.RESUME,
+    as_json: bool = options.JSON,
 ) -> int:
-    """Time each layer and block in place, beside its kernels."""
+    """Time each layer inside a running network, and its kernels alone."""
     keywords = api_keywords(ctx)
     measure = partial(tierbench.layers, *models, **keywords)
     return _measure_and_print(measure, as_json, [keywords.get("output")], tier=2)
@@ -152,34 +134,32 @@ def layers(
 
 def network(
     ctx: Context,
-    models: Annotated[list[str], options.MODEL],
-    backends: options.Backends = None,
-    precisions: options.Precisions = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    batches: options.Batches = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    streams: options.Streams = None,
-    provider: options.Provider = None,
-    sustain_seconds: options.Sustain = None,
-    loadgen: options.Loadgen = None,
-    data: options.Data = None,
-    labels: options.Labels = None,
-    preprocessing: options.Preprocessing = None,
-    limit: options.Limit = None,
-    quantize: options.Quantize = False,
-    save_quantized: Annotated[
-        str | None, Option("--save-quantized", metavar="ONNX", help="Quantize, and save the copy.")
-    ] = None,
-    budget_seconds: options.Budget = None,
-    meter: options.Meter = None,
-    timeout_seconds: options.Timeout = None,
-    seed: options.Seed = None,
-    output: options.Output = None,
-    resume: options.Resume = False,
-    as_json: options.AsJson = False,
+    models: list[str] = options.MODEL,
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = options.PRECISIONS,
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    batches: Texts = options.BATCHES,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    streams: Texts = options.STREAMS,
+    provider: str | None = options.PROVIDER,
+    sustain_seconds: float | None = options.SUSTAIN,
+    loadgen: Texts = options.LOADGEN,
+    data: str | None = options.DATA,
+    labels: str | None = options.LABELS,
+    preprocessing: str | None = options.PREPROCESSING,
+    limit: int | None = options.LIMIT,
+    quantize: bool = options.QUANTIZE,
+    save_quantized: str | None = Option(None, metavar="ONNX", help="Quantize, and save the int8 copy here."),
+    budget_seconds: float | None = options.BUDGET,
+    meter: Path | None = options.METER,
+    timeout_seconds: float | None = options.TIMEOUT,
+    seed: int | None = options.SEED,
+    output: str | None = options.OUTPUT,
+    resume: bool = options.RESUME,
+    as_json: bool = options.JSON,
 ) -> int:
     """Measure whole networks: speed, memory, energy and accuracy."""
     keywords = api_keywords(ctx)
@@ -189,49 +169,23 @@ def network(
 
 def calibrate(
     ctx: Context,
-    output: Annotated[
-        str | None,
-        Option("-o", "--output", metavar="FILE", help="The profile to write. By default profile.json."),
-    ] = None,
-    backends: options.Backends = None,
-    precisions: Annotated[
-        list[str] | None,
-        Option(
-            "--precision",
-            metavar="LIST",
-            callback=parsing.words,
-            help="Such as fp32,int8,binary. By default fp32.",
-        ),
-    ] = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    provider: options.Provider = None,
-    budget_seconds: Annotated[
-        float | None,
-        Option(
-            "--budget",
-            metavar="SECONDS",
-            help="The time spent measuring. By default 180 s for each backend, precision and thread count.",
-        ),
-    ] = None,
-    meter: options.Meter = None,
-    timeout_seconds: options.Timeout = None,
-    seed: options.Seed = None,
-    resume: options.Resume = False,
-    kit: Annotated[
-        Path | None,
-        Option("--kit", metavar="DIR", help="Write the cases as files instead, for a vendor to time."),
-    ] = None,
-    proxies: Annotated[
-        list[str] | None,
-        Option("--proxy", metavar="ONNX", help="Add a proxy from `synth` to the kit. Repeats."),
-    ] = None,
-    cases: Annotated[
-        int | None, Option("--cases", metavar="N", help="Only this many of the kit's cases.")
-    ] = None,
-    as_json: options.AsJson = False,
+    output: str | None = options.output("FILE", "The profile to write. By default profile.json."),
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = list_option("--precision", "Such as fp32,int8,binary. By default fp32."),
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    provider: str | None = options.PROVIDER,
+    budget_seconds: float | None = options.budget("180 s for each backend, precision and thread count"),
+    meter: Path | None = options.METER,
+    timeout_seconds: float | None = options.TIMEOUT,
+    seed: int | None = options.SEED,
+    resume: bool = options.RESUME,
+    kit: Path | None = Option(None, metavar="DIR", help="Write the cases as files, for a vendor to time."),
+    proxies: Texts = Option(None, "--proxy", metavar="ONNX", help="Add a proxy to the kit. May be repeated."),
+    cases: int | None = Option(None, metavar="N", help="Put only this many cases in the kit."),
+    as_json: bool = options.JSON,
 ) -> int:
-    """Write this machine's profile, from which `predict` estimates."""
+    """Measure a profile of this machine, for `predict` to use."""
     keywords = api_keywords(ctx)
     if kit is not None:
         return _write_kit(as_json, **keywords)
@@ -241,84 +195,43 @@ def calibrate(
 
 def fleet(
     ctx: Context,
-    arguments: Annotated[
-        list[str] | None,
-        Argument(metavar="SUITE MODEL", help="roofs, kernels, network or calibrate. By default kernels."),
-    ] = None,
-    scheduler: Annotated[
-        str | None, Option("--scheduler", metavar="ADDRESS", help="A Dask scheduler's address, or its file.")
-    ] = None,
-    local: Annotated[
-        int | None, Option("--local", metavar="N", help="Start N nodes on this machine instead, to try it.")
-    ] = None,
-    shard: Annotated[
-        bool,
-        Option("--shard", help="Split the suite over identical hosts, instead of running all of it on each."),
-    ] = False,
-    hosts: Annotated[
-        list[str] | None,
-        Option(
-            "--host",
-            metavar="LIST",
-            callback=parsing.words,
-            help="Only these hosts, by name or by a pattern such as gpu-*.",
-        ),
-    ] = None,
-    workers: Annotated[
-        int | None, Option("--workers", metavar="N", help="Wait for this many Dask workers. By default 1.")
-    ] = None,
-    slower_percent: Annotated[
-        float | None,
-        Option(
-            "--slower",
-            metavar="PERCENT",
-            parser=parsing.percent,
-            help="How much slower a host must be to count as slow. By default 10.",
-        ),
-    ] = None,
-    patience_seconds: Annotated[
-        float | None, Option("--patience", metavar="SECONDS", help="The wait for answers. By default 60.")
-    ] = None,
-    stall_seconds: Annotated[
-        float | None, Option("--stall", metavar="SECONDS", help="The wait for progress. By default 1800.")
-    ] = None,
-    output: Annotated[
-        str | None, Option("-o", "--output", metavar="DIR", help="The folder to write in. By default fleet.")
-    ] = None,
-    gemms: options.Gemms = None,
-    shapes: options.Shapes = None,
-    problems: options.Problems = None,
-    algorithms: options.Algorithms = None,
-    tune_trials: options.TuneTrials = None,
-    caches: options.Caches = None,
-    backends: options.Backends = None,
-    precisions: options.Precisions = None,
-    threads: options.Threads = None,
-    cpus: options.Cpus = None,
-    batches: options.Batches = None,
-    inputs: options.Inputs = None,
-    dims: options.Dims = None,
-    values: options.Values = None,
-    streams: options.Streams = None,
-    provider: options.Provider = None,
-    sustain_seconds: options.Sustain = None,
-    loadgen: options.Loadgen = None,
-    data: options.Data = None,
-    labels: options.Labels = None,
-    preprocessing: options.Preprocessing = None,
-    limit: options.Limit = None,
-    quantize: options.Quantize = False,
-    budget_seconds: Annotated[
-        float | None,
-        Option(
-            "--budget",
-            metavar="SECONDS",
-            help="The time spent measuring. By default the suite's, for each host or shard.",
-        ),
-    ] = None,
-    timeout_seconds: options.Timeout = None,
-    seed: options.Seed = None,
-    as_json: options.AsJson = False,
+    arguments: Texts = Argument(None, metavar="SUITE MODEL", help="roofs, kernels, network or calibrate. By default kernels."),
+    scheduler: str | None = Option(None, metavar="ADDRESS", help="A Dask scheduler's address, or its file."),
+    local: int | None = Option(None, metavar="N", help="Start N nodes on this machine instead, as a trial."),
+    shard: bool = Option(False, "--shard", help="Split the suite's cases among identical hosts."),
+    hosts: Texts = list_option("--host", "Use only these hosts, by name or by a pattern such as gpu-*."),
+    workers: int | None = Option(None, metavar="N", help="Wait for this many Dask workers. By default 1."),
+    slower_percent: float | None = Option(None, "--slower", metavar="PERCENT", parser=parsing.percent, help="Report a host this much slower than identical ones. By default 10."),
+    patience_seconds: float | None = seconds_option("--patience", "Drop a host after this long with no answer. By default 60."),
+    stall_seconds: float | None = seconds_option("--stall", "Drop a host after this long with no progress. By default 1800."),
+    output: str | None = options.output("DIR", "The folder to write in. By default fleet."),
+    gemms: Texts = options.GEMMS,
+    shapes: Texts = options.SHAPES,
+    problems: Texts = options.PROBLEMS,
+    algorithms: Texts = options.ALGORITHMS,
+    tune_trials: int | None = options.TUNE,
+    caches: Texts = options.CACHES,
+    backends: Texts = options.BACKENDS,
+    precisions: Texts = options.PRECISIONS,
+    threads: Texts = options.THREADS,
+    cpus: Texts = options.CPUS,
+    batches: Texts = options.BATCHES,
+    inputs: Texts = options.INPUTS,
+    dims: Texts = options.DIMS,
+    values: Texts = options.VALUES,
+    streams: Texts = options.STREAMS,
+    provider: str | None = options.PROVIDER,
+    sustain_seconds: float | None = options.SUSTAIN,
+    loadgen: Texts = options.LOADGEN,
+    data: str | None = options.DATA,
+    labels: str | None = options.LABELS,
+    preprocessing: str | None = options.PREPROCESSING,
+    limit: int | None = options.LIMIT,
+    quantize: bool = options.QUANTIZE,
+    budget_seconds: float | None = options.budget("the suite's, for each host or shard"),
+    timeout_seconds: float | None = options.TIMEOUT,
+    seed: int | None = options.SEED,
+    as_json: bool = options.JSON,
 ) -> int:
     """Run a suite on a Dask cluster, and name its slow hosts.
 

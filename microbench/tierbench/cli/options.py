@@ -4,20 +4,23 @@ A command's parameter has the name of the keyword that it sets in the Python API
 those that the user gave. A LIST takes commas, or the option again.
 """
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, TypeAlias
 
 from typer import Argument, Context, Option
 
 from tierbench.cli import parsing
-from tierbench.file_names import files_in_folders
 
+Texts: TypeAlias = list[str] | None  # an option that may be repeated
 # These options are text, because a Path drops the last slash that marks a folder.
 _OUTPUT_PATHS = ("output", "save_quantized", "save_statistics", "report")
 
 
 def api_keywords(ctx: Context) -> dict[str, Any]:
     """The options on the command line, by keyword. The others are left out, so the API's defaults apply."""
+    from tierbench.features.public import files_in_folders
+
     given = {}
     for param in ctx.command.params:
         name = str(param.name)
@@ -30,169 +33,80 @@ def api_keywords(ctx: Context) -> dict[str, Any]:
     return given | paths | files_in_folders(function, given)
 
 
-MODEL = Argument(
-    metavar="MODEL", help="An ONNX file, a language model's config.json, or a built-in name such as resnet50."
-)
+def list_option(
+    flag: str, help: str, parse: Callable[[Texts], object] = parsing.words, required: bool = False
+) -> Any:
+    return Option(... if required else None, flag, metavar="LIST", callback=parse, help=help)
+
+
+def pairs_option(flag: str, example: str, help: str, parse: Callable[[Texts], object]) -> Any:
+    return Option(None, flag, metavar=example, callback=parse, help=f"{help} May be repeated.")
+
+
+def seconds_option(flag: str, help: str) -> Any:
+    return Option(None, flag, metavar="SECONDS", help=help)
+
+
+def budget(default: str) -> Any:
+    return seconds_option("--budget", f"The time to spend measuring. By default {default}.")
+
+
+def output(metavar: str, help: str) -> Any:
+    return Option(None, "-o", "--output", metavar=metavar, help=help)
+
+
+_MODEL_HELP = "An ONNX file, a language model's config.json, or a built-in name such as resnet50."
+MODEL = Argument(metavar="MODEL", help=_MODEL_HELP)
+OPTIONAL_MODEL = Argument(None, metavar="MODEL", help=_MODEL_HELP)
 
 # Where to run.
-Backends = Annotated[
-    list[str] | None,
-    Option(
-        "--backend", metavar="LIST", callback=parsing.backends, help="Such as native,numpy or native:avx2."
-    ),
-]
-Precisions = Annotated[
-    list[str] | None,
-    Option(
-        "--precision",
-        metavar="LIST",
-        callback=parsing.words,
-        help="Such as fp32,int8,binary. Retypes a model, for timing only.",
-    ),
-]
-Threads = Annotated[
-    list[str] | None,
-    Option("--threads", metavar="LIST", callback=parsing.thread_counts, help="Thread counts, or all."),
-]
-Cpus = Annotated[
-    list[str] | None,
-    Option("--cpus", metavar="LIST", callback=parsing.cpus, help="Only these CPUs, such as 0-3,8."),
-]
-Provider = Annotated[
-    str | None,
-    Option("--provider", metavar="NAME", help="ONNX Runtime's provider, such as tensorrt or coreml."),
-]
-Devices = Annotated[
-    list[str] | None,
-    Option(
-        "--device",
-        metavar="LIST",
-        callback=parsing.devices,
-        help="Profiles, results files, catalogue names, TOML files, all, or fpga[:DESIGN].",
-    ),
-]
+BACKENDS = list_option("--backend", "Such as native,numpy or native:avx2.", parsing.backends)
+PRECISIONS = list_option("--precision", "Such as fp32,int8,binary. A model is converted for timing only.")
+THREADS = list_option("--threads", "Thread counts, or all.", parsing.thread_counts)
+CPUS = list_option("--cpus", "Use only these CPUs, such as 0-3,8.", parsing.cpus)
+PROVIDER = Option(None, metavar="NAME", help="ONNX Runtime's execution provider, such as tensorrt or coreml.")
+_DEVICES_HELP = "Profiles, results files, catalogue names, TOML files, all, or fpga[:DESIGN]."
+DEVICES = list_option("--device", _DEVICES_HELP, parsing.devices)
+REQUIRED_DEVICES = list_option("--device", _DEVICES_HELP, parsing.devices, required=True)
 
 # How to measure.
-Budget = Annotated[
-    float | None,
-    Option(
-        "--budget",
-        metavar="SECONDS",
-        help="The time spent measuring. By default 30 s, and at least 10 rounds.",
-    ),
-]
-Meter = Annotated[
-    Path | None, Option("--meter", metavar="CSV", help="The log that an external power meter is writing.")
-]
-Timeout = Annotated[
-    float | None, Option("--timeout", metavar="SECONDS", help="When a case counts as hung. By default 30.")
-]
-Seed = Annotated[
-    int | None, Option("--seed", metavar="N", help="Seeds the operands and the order of each round.")
-]
-Caches = Annotated[
-    list[str] | None,
-    Option(
-        "--cache",
-        metavar="LIST",
-        callback=parsing.words,
-        help="Weights warm or cold. By default a model's footprint decides.",
-    ),
-]
-Resume = Annotated[
-    bool, Option("--resume", help="Finish the interrupted run that -o saved, keeping what it measured.")
-]
+BUDGET = budget("30 s, and at least 10 rounds")
+METER = Option(None, metavar="CSV", help="The log that an external power meter is writing.")
+TIMEOUT = seconds_option("--timeout", "Stop a case that hangs for this long. By default 30.")
+SEED = Option(None, metavar="N", help="The seed for the random operands and the order of cases.")
+CACHES = list_option("--cache", "warm (weights stay in cache) or cold. By default the model's size decides.")
+RESUME = Option(False, "--resume", help="Continue the interrupted run that is saved at -o.")
 
 # A model's inputs.
-Batch = Annotated[int | None, Option("--batch", metavar="N", help="The batch size.")]
-Batches = Annotated[
-    list[str] | None, Option("--batch", metavar="LIST", callback=parsing.integers, help="Batch sizes.")
-]
-Contexts = Annotated[
-    list[str] | None,
-    Option(
-        "--context",
-        metavar="LIST",
-        callback=parsing.integers,
-        help="Tokens in the prompt, for a config.json.",
-    ),
-]
-Inputs = Annotated[
-    list[str] | None,
-    Option(
-        "--input", metavar="NAME=1x3x224x224", callback=parsing.shapes_by_input, help="Bind a shape. Repeats."
-    ),
-]
-Dims = Annotated[
-    list[str] | None,
-    Option("--dim", metavar="NAME=128", callback=parsing.sizes_by_axis, help="Bind a named axis. Repeats."),
-]
-Values = Annotated[
-    list[str] | None,
-    Option(
-        "--value",
-        metavar="NAME=N",
-        callback=parsing.values_by_input,
-        help="The value fed to an input. Repeats.",
-    ),
-]
+BATCH = Option(None, metavar="N", help="The batch size.")
+BATCHES = list_option("--batch", "Batch sizes.", parsing.integers)
+CONTEXTS = list_option("--context", "A language model's prompt lengths, in tokens.", parsing.integers)
+INPUTS = pairs_option("--input", "NAME=1x3x224x224", "The shape of an input.", parsing.shapes_by_input)
+DIMS = pairs_option("--dim", "NAME=128", "The size of a named axis.", parsing.sizes_by_axis)
+VALUES = pairs_option("--value", "NAME=N", "The value fed to an input.", parsing.values_by_input)
 
 # Labelled data, for accuracy.
-Data = Annotated[
-    str | None,
-    Option("--data", metavar="PATH", help="Inputs to score the model on: IDX, .npz or a folder of images."),
-]
-Labels = Annotated[str | None, Option("--labels", metavar="PATH", help="Their labels, if the data has none.")]
-Preprocessing = Annotated[
-    str | None,
-    Option("--preprocess", metavar="NAME", help="unit, raw, symmetric or imagenet; else the model's own."),
-]
-Limit = Annotated[int | None, Option("--limit", metavar="N", help="Score on only this many inputs.")]
+DATA = Option(None, metavar="PATH", help="Data to measure accuracy on: IDX, .npz or a folder of images.")
+LABELS = Option(None, metavar="PATH", help="The labels for --data, if it has none.")
+PREPROCESSING = Option(
+    None, "--preprocess", metavar="NAME", help="unit, raw, symmetric or imagenet. By default the model's own."
+)
+LIMIT = Option(None, metavar="N", help="Measure accuracy on only this many inputs.")
 
 # Options of `kernels`, which `fleet` takes too.
-Gemms = Annotated[
-    list[str] | None,
-    Option("--gemm", metavar="LIST", callback=parsing.words, help="MxNxK, for (M, K) by weights (K, N)."),
-]
-Shapes = Annotated[list[str] | None, Option("--shapes", metavar="CSV", help="A list of shapes. Repeats.")]
-Problems = Annotated[
-    list[str] | None, Option("--problem", metavar="JSON", help="A record's problem. Repeats.")
-]
-Algorithms = Annotated[
-    list[str] | None,
-    Option("--algorithm", metavar="LIST", callback=parsing.words, help="Only these algorithms of a backend."),
-]
-TuneTrials = Annotated[
-    int | None, Option("--tune", metavar="TRIALS", help="Search for TVM schedules first, and keep the best.")
-]
+GEMMS = list_option("--gemm", "MxNxK, for (M, K) activations by (K, N) weights.")
+SHAPES = Option(None, metavar="CSV", help="A table of GEMM or convolution shapes. May be repeated.")
+PROBLEMS = Option(None, "--problem", metavar="JSON", help="A saved record's `problem`. May be repeated.")
+ALGORITHMS = list_option("--algorithm", "Run only these algorithms of a backend.")
+TUNE = Option(None, "--tune", metavar="TRIALS", help="Search for TVM schedules first, and keep the best.")
 
 # Options of `network`, which `fleet` takes too.
-Streams = Annotated[
-    list[str] | None,
-    Option(
-        "--streams",
-        metavar="LIST",
-        callback=parsing.integers,
-        help="Sessions side by side, each on CPUs of its own.",
-    ),
-]
-Sustain = Annotated[
-    float | None, Option("--sustain", metavar="SECONDS", help="Run each network alone for this long.")
-]
-Loadgen = Annotated[
-    list[str] | None,
-    Option(
-        "--loadgen",
-        metavar="LIST",
-        callback=parsing.words,
-        help="LoadGen's scenarios: SingleStream, Offline.",
-    ),
-]
-Quantize = Annotated[bool, Option("--quantize", help="Add an int8 copy of the model, calibrated on --data.")]
+STREAMS = list_option("--streams", "Numbers of concurrent sessions, each on its own CPUs.", parsing.integers)
+SUSTAIN = seconds_option("--sustain", "Also run each network nonstop for this long, to see it throttle.")
+LOADGEN = list_option("--loadgen", "MLCommons LoadGen's scenarios: SingleStream, Offline.")
+QUANTIZE = Option(False, "--quantize", help="Add an int8 copy of the model, calibrated on --data.")
 
 # Output.
-Output = Annotated[str | None, Option("-o", "--output", metavar="FILE", help="Save the JSON document.")]
-OutputOrPage = Annotated[
-    str | None, Option("-o", "--output", metavar="FILE", help="Save as JSON; or as a page, if named .html.")
-]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]
+OUTPUT = output("FILE", "Save the JSON document.")
+OUTPUT_OR_PAGE = output("FILE", "Save as JSON, or as a page if the name ends in .html.")
+JSON = Option(False, "--json", help="Print one JSON document instead of tables.")

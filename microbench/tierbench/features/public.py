@@ -1,11 +1,12 @@
 """Wraps each function that the package exports, so that it behaves like its command."""
 
 import functools
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from tierbench.features.proxy.document import Proxy
-from tierbench.file_names import files_in_folders
 from tierbench.reading import noting_inputs
 from tierbench.results.paths import without_paths
 
@@ -13,6 +14,26 @@ LISTS = frozenset(
     {"backends", "precisions", "threads", "batches", "contexts", "caches", "streams", "algorithms", "loadgen"}
     | {"gemms", "shapes", "problems", "proxies", "models", "weights", "hosts", "pes", "simds", "weight_words"}
 )
+# The file that a command writes if it is given only a folder, as in `-o new/`: for -o, and for other flags.
+_OUTPUTS = {
+    **dict.fromkeys(("roofs", "kernels", "layers", "network"), "results.json"),
+    **dict.fromkeys(("calibrate", "import_"), "profile.json"),
+    "backends": "backends.json",
+    "compare": "comparison.json",
+    "devices": "devices.json",
+    "diagnose": "diagnoses.json",
+    "inspect": "inspection.json",
+    "predict": "predictions.json",
+    "report": "report.html",
+    "scorecard": "scorecard.json",
+    "sweep": "sweep.json",
+    "synth": "proxy.onnx",
+}
+_OTHERS = {
+    "save_quantized": "quantized.onnx",
+    "save_statistics": "statistics.json",
+    "report": "validation.html",
+}
 
 
 @functools.cache
@@ -36,3 +57,13 @@ def public(function: Callable[..., object]) -> Callable[..., object]:
 
 def _is_one(value: object) -> bool:
     return value is not None and (isinstance(value, str) or not isinstance(value, Iterable))
+
+
+def files_in_folders(command: str, keywords: Mapping[str, Any]) -> dict[str, Path]:
+    """Adds a default file name to each output that ends in a slash. Only a str can: a Path drops it."""
+    names = {**_OTHERS, "output": _OUTPUTS.get(command, "")}  # `run` and `fleet` take a folder anyway
+    if command == "export":
+        kind = (keywords.get("format") or "csv").lower().replace("markdown", "md")
+        names["output"] = f"{(keywords.get('table') or 'export').lower()}.{kind}"
+    folders = [key for key in names if str(keywords.get(key)).endswith((os.sep, f"{os.sep}."))]
+    return {key: Path(keywords[key], names[key]) for key in folders}

@@ -1,7 +1,12 @@
-"""Describes this machine: its processor, caches, memory and matrix units. What cannot be read is None."""
+"""Describes this machine: its processor, caches, memory and matrix units. What cannot be read is None.
 
+The processor is identified by its ID numbers, since a hypervisor may call every generation "AMD EPYC", and
+Linux gives an Arm server no name at all. The tables follow Linux (intel-family.h and amd.c), LLVM
+(cpu_model/x86.c), util-linux (lscpu-arm.c) and Apple's mach/machine.h.
+"""
 import os
 import platform
+import re
 import resource
 import subprocess
 import sys
@@ -13,7 +18,6 @@ from typing import NamedTuple
 import psutil
 
 from tierbench.host import limits
-from tierbench.host.processor import cpuinfo_fields, identify_processor
 from tierbench.host.topology import read_topology, working_order
 from tierbench.results import CacheSize, Host, MatrixUnit
 from tierbench_kernels.caches import allowed_cpus, cache_levels
@@ -43,37 +47,104 @@ _ARM_UNITS = (
     _UnitFlag("i8mm", "i8mm", _INT8_PRECISIONS),
     _UnitFlag("Arm BF16", "bf16", ("bf16",)),
 )
+# AMD's microarchitectures by CPUID family, each with its ranges of model numbers (inclusive).
+_AMD = {
+    0x17: {"Zen": [(0x00, 0x2F), (0x50, 0x5F)], "Zen 2": [(0x30, 0x4F), (0x60, 0xAF)]},
+    0x19: {"Zen 3": [(0x00, 0x0F), (0x20, 0x5F)], "Zen 4": [(0x10, 0x1F), (0x60, 0xAF)]},
+    0x1A: {
+        "Zen 5": [(0x00, 0x2F), (0x40, 0x4F), (0x60, 0x7F), (0xD0, 0xD7)],
+        "Zen 6": [(0x50, 0x5F), (0x80, 0xAF), (0xC0, 0xCF), (0xD8, 0xEF)],
+    },
+}
+# Intel's microarchitectures, each with its model numbers in CPUID family 6.
+_INTEL = {
+    "Sandy Bridge": (0x2A, 0x2D),
+    "Ivy Bridge": (0x3A, 0x3E),
+    "Haswell": (0x3C, 0x3F, 0x45, 0x46),
+    "Broadwell": (0x3D, 0x47, 0x4F, 0x56),
+    "Skylake": (0x4E, 0x55, 0x5E, 0x8E, 0x9E, 0xA5, 0xA6),
+    "Ice Lake": (0x6A, 0x6C, 0x7D, 0x7E),
+    "Tiger Lake": (0x8C, 0x8D),
+    "Rocket Lake": (0xA7,),
+    "Alder Lake": (0x97, 0x9A),
+    "Raptor Lake": (0xB7, 0xBA, 0xBF),
+    "Meteor Lake": (0xAA, 0xAC),
+    "Arrow Lake": (0xB5, 0xC5, 0xC6),
+    "Lunar Lake": (0xBD,),
+    "Panther Lake": (0xCC,),
+    "Sapphire Rapids": (0x8F,),
+    "Emerald Rapids": (0xCF,),
+    "Granite Rapids": (0xAD, 0xAE),
+    "Goldmont": (0x5C, 0x5F),
+    "Goldmont Plus": (0x7A,),
+    "Tremont": (0x86, 0x96, 0x9C),
+    "Gracemont": (0xBE,),
+    "Sierra Forest": (0xAF,),
+    "Clearwater Forest": (0xDD,),
+}
+# Two later Xeons kept Skylake's model number, and each is known by the instructions that it added.
+_SKYLAKE_XEON = 0x55
+_AFTER_SKYLAKE = {"avx512_bf16": "Cooper Lake", "avx512_vnni": "Cascade Lake"}
+# A hypervisor may show an older model number so that its VMs can migrate, but it cannot add instructions.
+# For each vendor: a feature flag, and the microarchitectures that have it, oldest first.
+_GENERATION_FLAGS = {
+    "GenuineIntel": ("amx_tile", ("Sapphire Rapids", "Emerald Rapids", "Granite Rapids")),
+    "AuthenticAMD": ("avx512f", ("Zen 4", "Zen 5", "Zen 6")),
+}
+# For each implementer code in Arm's ID register (MIDR): the vendor's name, and its cores by part number.
+_ARM = {
+    0x41: ("Arm", {
+        0xC07: "Cortex-A7", 0xC09: "Cortex-A9", 0xD03: "Cortex-A53", 0xD04: "Cortex-A35", 0xD05: "Cortex-A55",
+        0xD07: "Cortex-A57", 0xD08: "Cortex-A72", 0xD09: "Cortex-A73", 0xD0A: "Cortex-A75",
+        0xD0B: "Cortex-A76", 0xD0D: "Cortex-A77", 0xD41: "Cortex-A78", 0xD42: "Cortex-A78AE",
+        0xD4B: "Cortex-A78C", 0xD46: "Cortex-A510", 0xD80: "Cortex-A520", 0xD47: "Cortex-A710",
+        0xD4D: "Cortex-A715", 0xD81: "Cortex-A720", 0xD87: "Cortex-A725", 0xD44: "Cortex-X1",
+        0xD4C: "Cortex-X1C", 0xD48: "Cortex-X2", 0xD4E: "Cortex-X3", 0xD82: "Cortex-X4", 0xD85: "Cortex-X925",
+        0xD0C: "Neoverse N1", 0xD49: "Neoverse N2", 0xD8E: "Neoverse N3", 0xD40: "Neoverse V1",
+        0xD4F: "Neoverse V2", 0xD84: "Neoverse V3", 0xD83: "Neoverse V3AE",
+    }),
+    0x43: ("Cavium", {0x0A1: "ThunderX", 0x0AF: "ThunderX2"}),
+    0x46: ("Fujitsu", {0x001: "A64FX", 0x003: "MONAKA"}),
+    0x48: ("HiSilicon", {0xD01: "TaiShan v110", 0xD02: "TaiShan v120"}),
+    0x4E: ("NVIDIA", {0x003: "Denver 2", 0x004: "Carmel", 0x010: "Olympus"}),
+    0x51: ("Qualcomm", {0x001: "Oryon"}),
+    0x61: ("Apple", {
+        0x022: "Icestorm M1", 0x023: "Firestorm M1", 0x024: "Icestorm M1 Pro", 0x025: "Firestorm M1 Pro",
+        0x028: "Icestorm M1 Max", 0x029: "Firestorm M1 Max", 0x032: "Blizzard M2", 0x033: "Avalanche M2",
+        0x034: "Blizzard M2 Pro", 0x035: "Avalanche M2 Pro", 0x038: "Blizzard M2 Max",
+        0x039: "Avalanche M2 Max",
+    }),
+    0x6D: ("Microsoft", {0xD49: "Cobalt 100"}),
+    0xC0: ("Ampere", {0xAC3: "Ampere-1", 0xAC4: "Ampere-1a"}),
+}  # fmt: skip
+# By sysctl's hw.cpufamily. From the M3 on, Apple names a family after the chip and not after its cores.
+_APPLE = {
+    0x1B588BB3: "Firestorm + Icestorm",
+    0xDA33D83D: "Avalanche + Blizzard",
+    0xFA33415E: "Ibiza",
+    0x5F4DEA93: "Lobos",
+    0x72015832: "Palma",
+    0x6F5129AC: "Donan",
+    0x17D5B93A: "Brava",
+    0x1D5A87E8: "Hidra",
+    0xF76C5B1A: "Sotra",
+}
+_MIDR_SHIFTS = {"CPU implementer": 24, "CPU variant": 20, "CPU part": 4, "CPU revision": 0}
+_MIDR_ARCHITECTURE = 0xF << 16  # the same on every core since Armv7
+_SYSCTL_AS_CPUINFO = {
+    "machdep.cpu.brand_string": "model name",
+    "machdep.cpu.vendor": "vendor_id",
+    "machdep.cpu.family": "cpu family",
+    "machdep.cpu.model": "model",
+    "hw.cpufamily": "hw.cpufamily",
+}
+_PRODUCT_NUMBER = re.compile(r"\d\w?\d\d")  # as in "EPYC 7763", "EPYC 9R14" or "Ultra 7 155H"
 
 
-def matrix_units(cpuinfo: Mapping[str, str]) -> list[MatrixUnit] | None:
-    """Lists the CPU's matrix units from /proc/cpuinfo or macOS's sysctl. None if neither can be read."""
-    known, field = (_X86_UNITS, "flags") if "flags" in cpuinfo else (_ARM_UNITS, "Features")
-    flags: Collection[str] = cpuinfo.get(field, "").split()
-    if not flags and sys.platform == "darwin":
-        flags = _apple_flags()
-    if not flags:
-        return None
-    return [
-        MatrixUnit(name=unit.name, precisions=list(unit.precisions))
-        for unit in known
-        if unit.flag in flags and unit.unless not in flags
-    ]
-
-
-def _apple_flags() -> set[str]:
-    """A line such as `hw.optional.arm.FEAT_I8MM: 1` gives the flag i8mm."""
-    try:
-        listing = subprocess.run(
-            ["/usr/sbin/sysctl", "hw.optional"], capture_output=True, text=True, check=False
-        ).stdout
-    except OSError:
-        return set()
-    rows = (line.partition(":") for line in listing.splitlines())
-    return {
-        name.rpartition(".")[2].removeprefix("FEAT_").lower()
-        for name, _, value in rows
-        if value.strip() == "1"
-    }
+class Processor(NamedTuple):
+    name: str  # the system's name for it, if any, with the microarchitecture or ID numbers in brackets
+    identifier: str | None = None
+    microarchitecture: str | None = None
 
 
 def read_host(root: Path = Path("/"), allowed: Sequence[int] | None = None) -> Host:
@@ -129,3 +200,113 @@ def _memory_bytes() -> tuple[int | None, int | None]:
 def _address_space_bytes() -> int | None:
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     return None if limit == resource.RLIM_INFINITY else limit
+
+
+def matrix_units(cpuinfo: Mapping[str, str]) -> list[MatrixUnit] | None:
+    """Lists the CPU's matrix units from /proc/cpuinfo or macOS's sysctl. None if neither can be read."""
+    known, field = (_X86_UNITS, "flags") if "flags" in cpuinfo else (_ARM_UNITS, "Features")
+    flags: Collection[str] = cpuinfo.get(field, "").split()
+    if not flags and sys.platform == "darwin":
+        # A line such as `hw.optional.arm.FEAT_I8MM: 1` gives the flag i8mm.
+        present = (name for name, value in _sysctl("hw.optional").items() if value == "1")
+        flags = {name.rpartition(".")[2].removeprefix("FEAT_").lower() for name in present}
+    if not flags:
+        return None
+    return [
+        MatrixUnit(name=unit.name, precisions=list(unit.precisions))
+        for unit in known
+        if unit.flag in flags and unit.unless not in flags
+    ]
+
+
+def cpuinfo_fields(text: str) -> dict[str, str]:
+    """Parses "name: value" lines. Where CPUs differ in a field, the last CPU's value is kept."""
+    rows = (line.partition(":") for line in text.splitlines())
+    return {name.strip(): value.strip() for name, _, value in rows}
+
+
+def identify_processor(cpuinfo: str, sysfs: Path) -> Processor:
+    """Identifies the processor from the text of /proc/cpuinfo, or on macOS from sysctl."""
+    fields = cpuinfo_fields(cpuinfo)
+    if not cpuinfo and sys.platform == "darwin":
+        listed = _sysctl(*_SYSCTL_AS_CPUINFO)
+        fields = {field: listed[name] for name, field in _SYSCTL_AS_CPUINFO.items() if name in listed}
+    brand = fields.get("model name") or fields.get("Model") or fields.get("Hardware")
+    if midrs := _midrs(cpuinfo):
+        return _arm(midrs, brand, limits.read(sysfs / "class/dmi/id/sys_vendor"))
+    name = brand or f"unnamed {platform.machine()} processor"
+    family, model = _number(fields.get("cpu family")), _number(fields.get("model"))
+    if family is not None and model is not None:
+        vendor, numbers = fields.get("vendor_id", "x86"), f"family {family} model {model}"
+        design = _x86_design(vendor, family, model, fields.get("flags", "").split())
+        details = [design] if design and _PRODUCT_NUMBER.search(name) else filter(None, [design, numbers])
+        return Processor(f"{name} ({', '.join(details)})", f"{vendor} {numbers}", design)
+    if (family := _number(fields.get("hw.cpufamily"))) is not None:
+        family &= 0xFFFFFFFF  # sysctl prints it with a sign
+        identifier, design = f"hw.cpufamily {family:#010x}", _APPLE.get(family)
+        return Processor(f"{name} ({design or identifier})", identifier, design)
+    return Processor(name)
+
+
+def _x86_design(vendor: str, family: int, model: int, flags: Sequence[str]) -> str | None:
+    design = _numbered_design(vendor, family, model, flags)
+    if design is None:
+        return None
+    flag, designs = _GENERATION_FLAGS[vendor]
+    return f"{designs[0]} or later" if flag in flags and design not in designs else design
+
+
+def _numbered_design(vendor: str, family: int, model: int, flags: Sequence[str]) -> str | None:
+    if vendor == "AuthenticAMD":
+        for design, ranges in _AMD.get(family, {}).items():
+            if any(first <= model <= last for first, last in ranges):
+                return design
+    if vendor == "GenuineIntel" and family == 6:
+        later = [design for flag, design in _AFTER_SKYLAKE.items() if flag in flags]
+        if model == _SKYLAKE_XEON and later:
+            return later[0]
+        return next((design for design, models in _INTEL.items() if model in models), None)
+    return None
+
+
+def _midrs(cpuinfo: str) -> list[int]:
+    """Returns the ID register of each type of Arm core, in an order independent of the CPUs' numbering."""
+    midrs = set()
+    for fields in map(cpuinfo_fields, cpuinfo.split("\n\n")):
+        if _number(fields.get("CPU implementer")) is not None:
+            parts = ((_number(fields.get(name)) or 0) << shift for name, shift in _MIDR_SHIFTS.items())
+            midrs.add(sum(parts) | _MIDR_ARCHITECTURE)
+    return sorted(midrs, key=lambda midr: (midr >> 4 & 0xFFF, midr), reverse=True)
+
+
+def _arm(midrs: Sequence[int], brand: str | None, system_vendor: str) -> Processor:
+    """Names an Arm processor. Many vendors license one core, so its revision and system vendor are added."""
+    designs, cores = [], []
+    for midr in midrs:
+        implementer, part = midr >> 24, midr >> 4 & 0xFFF
+        maker, parts = _ARM.get(implementer, (f"implementer {implementer:#x}", {}))
+        designs.append(parts.get(part))
+        cores.append(f"{maker} {parts.get(part, f'part {part:#05x}')} r{midr >> 20 & 0xF}p{midr & 0xF}")
+    name = " + ".join(cores)
+    if brand:
+        name = f"{brand} ({name})"
+    elif system_vendor:
+        name = f"{name} ({system_vendor})"
+    design = " + ".join(dict.fromkeys(filter(None, designs))) if all(designs) else None
+    return Processor(name, f"MIDR {' + '.join(f'{midr:#010x}' for midr in midrs)}", design)
+
+
+def _sysctl(*names: str) -> dict[str, str]:
+    """Reads macOS's system values. sysctl prints those that it knows, even if it fails on others."""
+    try:
+        done = subprocess.run(["/usr/sbin/sysctl", *names], capture_output=True, text=True, check=False)
+    except OSError:
+        return {}
+    return cpuinfo_fields(done.stdout)
+
+
+def _number(text: str | None) -> int | None:
+    try:
+        return int(text or "", 0)
+    except ValueError:
+        return None

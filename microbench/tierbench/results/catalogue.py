@@ -1,7 +1,5 @@
 """Reads a device's TOML file, and finds a device by name in the catalogue: the files in devices/."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 import difflib
 import os
 import re

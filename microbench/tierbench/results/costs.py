@@ -1,7 +1,5 @@
 """The schemas of calibration: a cost model for one backend, precision and thread count, and a vendor kit."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, Field, field_validator

@@ -1,7 +1,5 @@
 """A device as its maker describes it, and a cost model fitted to measurements of whole networks."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 from pydantic import Field

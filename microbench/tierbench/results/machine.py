@@ -1,7 +1,5 @@
 """The parts of a results file that describe the machine, its accelerators and its backends."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from typing import Literal
 
 from tierbench.results.base import BaseDocument, Count, Model, Positive, Share

@@ -1,7 +1,5 @@
 """The schema of `predict`'s document. A bound is a best case and an estimate a likely time."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from typing import Literal, TypeAlias
 
 from pydantic import model_validator

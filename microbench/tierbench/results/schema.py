@@ -1,7 +1,5 @@
 """The schema of a results file (roofs, records and networks), and that of `inspect`'s document."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 import dataclasses
 import hashlib
 import json

@@ -158,6 +158,7 @@ class ReadyArrays:
 
     source: str
     arrays: Mapping[str, Array]
+    needs_preprocessing = False
 
     def __post_init__(self) -> None:
         counts = {len(array) if array.ndim else 0 for array in self.arrays.values()}
@@ -171,10 +172,6 @@ class ReadyArrays:
     @property
     def count(self) -> int:
         return len(next(iter(self.arrays.values())))
-
-    @property
-    def needs_preprocessing(self) -> bool:
-        return False
 
     def describe(self, feeds: Sequence[Feed]) -> str:
         for name, feed in zip(self._names(feeds), feeds, strict=True):

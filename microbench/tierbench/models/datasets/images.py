@@ -198,14 +198,11 @@ class ImageArray:
     source: str
     pixels: Array
     preprocessing: Preprocessing | None
+    needs_preprocessing = False  # IDX is MNIST's format, whose convention is pixel / 255
 
     @property
     def count(self) -> int:
         return len(self.pixels)
-
-    @property
-    def needs_preprocessing(self) -> bool:
-        return False  # IDX is MNIST's format, whose convention is pixel / 255
 
     def describe(self, feeds: Sequence[Feed]) -> str:
         _, how = self._fit(feeds)
