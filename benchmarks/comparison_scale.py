@@ -18,7 +18,7 @@ import tierbench
 from tables import table
 from tierbench.measure.records.kernels import time_fields
 from tierbench.results import Results
-from tierbench.results.keys import case_key, essentials
+from tierbench.results.schema import case_key, non_default_fields
 from tierbench.results.statistics import quiet_canary_seconds
 from tierbench_kernels.problem import GemmProblem
 
@@ -41,7 +41,7 @@ def invented(real: Results, number: int, records: int, samples: int, machines: i
         times = (model["seconds"] * growth * (1.2 + 0.1 * (number % machines)) * noise[index]).tolist()
         spent_seconds += sum(times)
         case = {
-            "key": case_key(1, essentials(problem), runner, model["cache"]),
+            "key": case_key(1, non_default_fields(problem), runner, model["cache"]),
             "name": str(problem),
             "shape": str(problem),
             "problem": problem.to_dict(),

@@ -17,7 +17,7 @@ from export import export, export_int8
 from fitting import fit
 
 from tierbench.models import trained
-from tierbench.models.datasets.idx import read_idx
+from tierbench.models.datasets.array_files import read_idx
 from tierbench_kernels.precision import Array
 
 # Kind, width and epochs. The epochs were set by what they cost, before any network was scored.

@@ -7,7 +7,6 @@ A number that could mean two things is an error that names its line.
 import csv
 import io
 import logging
-import math
 import re
 import unicodedata
 from collections import Counter
@@ -28,16 +27,13 @@ _HEAD_CHARACTERS = 2**16  # the header must be within these
 _SEPARATORS = ",;\t| "
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _DIGIT = re.compile(r"\d")
-_PLAIN_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d{1,2})?", re.ASCII)
-_GROUPED_NUMBER = re.compile(
-    r"([+-]?[1-9]\d{0,2}([,.'\u2019_ ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?", re.ASCII
-)
 _UNIT = r"[^\W\d_]+(?:[/ ][^\W\d_]+)*"
 _NUMBER_WITH_UNIT = re.compile(
     rf"'?([+-]?[.,]?\d(?:[\d.,'\u2019_ ]*\d)?[.,]?(?:[eE][+-]?\d{{1,3}})?) ?({_UNIT}|)"
 )
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # the mark may be a decimal point, or group thousands
-_DROP_GROUP_MARKS = str.maketrans("", "", "'\u2019_ ")
+# For each decimal mark, the marks that may then group thousands.
+_GROUP_MARKS = {".": "[,'\u2019_ ]", ",": "[.'\u2019_ ]"}
 _log = logging.getLogger("tierbench")
 
 
@@ -59,12 +55,13 @@ class Row:
     def integer(self, column: str, default: int | None = None) -> int:
         """Returns the cell as a whole number, or `default` if it is empty or its column is absent."""
         text = self.text(column).removeprefix("'")  # a spreadsheet's mark for a number kept as text
-        text = "".join(str(unicodedata.decimal(character, character)) for character in text)
         if not text:
             if default is None:
                 raise self.error(f"{column} is empty; give a whole number")
             return default
-        readings = _possible_integers(text) if len(text) <= 40 else []
+        # 1.024 can only be 1024, but 1.000 may be 1000 or 1.
+        numbers = (_parse_number(text, point) for point in _GROUP_MARKS)
+        readings = sorted({int(n) for n in numbers if n is not None and n == int(n)}, key=abs, reverse=True)
         if len(readings) == 1:
             return readings[0]
         if not readings:
@@ -139,12 +136,14 @@ def read_decimals(rows: Sequence[Row], column: str) -> list[tuple[float, str]]:
         match = _NUMBER_WITH_UNIT.fullmatch(text) if len(text) <= 60 else None
         if match is None:
             raise row.error(f"{column} is {text[:40]!r}, which is not a number")
-        cells.append((match[1].translate(_DROP_GROUP_MARKS), match[2] or row.units.get(column, "")))
+        cells.append((match[1], match[2] or row.units.get(column, "")))
     point = _decimal_point(rows, column, [digits for digits, _ in cells])
-    return [
-        (_parse_decimal(row, column, digits, point), unit)
-        for row, (digits, unit) in zip(rows, cells, strict=True)
-    ]
+    numbers = []
+    for row, (digits, unit) in zip(rows, cells, strict=True):
+        if (number := _parse_number(digits, point)) is None:
+            raise row.error(f"{column} is {digits!r}, which is not a number with {point!r} as decimal point")
+        numbers.append((float(number), unit))
+    return numbers
 
 
 def rename_columns(rows: Sequence[Row], standard_name: Callable[[str], str]) -> list[Row]:
@@ -221,22 +220,13 @@ def _column_names(cells: list[str]) -> list[str]:
     return [re.sub(r"[\s_-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cell)).lower() for cell in cells]
 
 
-def _possible_integers(text: str) -> list[int]:
-    """Every whole number that the text can mean: 1.024 can only be 1024, but 1.000 can be 1000 or 1."""
-    readings = []
-    if grouped := _GROUPED_NUMBER.fullmatch(text):
-        readings.append(int(grouped[1].replace(grouped[2], "")))
-    if _PLAIN_NUMBER.fullmatch(text) and (number := Decimal(text.replace(",", "."))) == int(number):
-        readings.append(int(number))
-    return readings
-
-
 def _decimal_point(rows: Sequence[Row], column: str, numbers: Sequence[str]) -> str:
     """Returns a column's decimal mark, which its first unambiguous number decides."""
     for digits in numbers:
         marks = re.findall(r"[.,]", digits)
         if marks and not _AMBIGUOUS.fullmatch(digits):
-            return _other_mark(marks[-1]) if marks.count(marks[-1]) > 1 else str(marks[-1])
+            groups_thousands = marks.count(marks[-1]) > 1
+            return {".": ",", ",": "."}[marks[-1]] if groups_thousands else str(marks[-1])
     usual = "," if rows[0].separator == ";" else "."
     marked = [
         (row, digits) for row, digits in zip(rows, numbers, strict=True) if _AMBIGUOUS.fullmatch(digits)
@@ -252,14 +242,11 @@ def _decimal_point(rows: Sequence[Row], column: str, numbers: Sequence[str]) -> 
     return usual
 
 
-def _parse_decimal(row: Row, column: str, digits: str, point: str) -> float:
-    group = re.escape(_other_mark(point))
-    if re.fullmatch(rf"[+-]?(\d*|[1-9]\d{{0,2}}({group}\d{{3}})+)({re.escape(point)}\d*)?([eE].*)?", digits):
-        number = float(digits.replace(_other_mark(point), "").replace(point, "."))
-        if math.isfinite(number):
-            return number
-    raise row.error(f"{column} is {digits!r}, which is not a number with {point!r} as its decimal point")
-
-
-def _other_mark(mark: str) -> str:
-    return "." if mark == "," else ","
+def _parse_number(text: str, point: str) -> Decimal | None:
+    """Reads a number whose decimal mark is `point`, and whose thousands may be grouped."""
+    whole = rf"\d*|[1-9]\d{{0,2}}({_GROUP_MARKS[point]}\d{{3}})+"
+    if len(text) > 60 or not re.fullmatch(
+        rf"[+-]?(?=\{point}?\d)({whole})(\{point}\d*)?([eE][+-]?0?\d\d?)?", text
+    ):
+        return None
+    return Decimal(re.sub(_GROUP_MARKS[point], "", text).replace(point, "."))

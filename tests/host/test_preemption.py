@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tierbench.host import preemption
-from tierbench.host.preemption import Counters, Span, cpu_watch, lost_share
+from tierbench.host.preemption import Counters, Span, lost_share, preemption_detector
 
 pytestmark = pytest.mark.usefixtures("default_policy")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="hardware: only Linux pins a thread")
@@ -54,7 +54,7 @@ def spin(cpu_seconds=0.03):
 
 
 def watched(work):
-    watch = cpu_watch(1)
+    watch = preemption_detector(1)
     with watch.visit() as shares:
         with watch.finding_threads():
             work()

@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from tierbench.host.preemption import Watch
+from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import KernelJob, Target, Task
 from tierbench.measure.memory import need, split
 from tierbench.measure.worker.kernel import Kernel, Operands
@@ -47,7 +47,7 @@ def test_the_estimate_covers_what_is_really_allocated(problem):
     job, backend = KernelJob(problem, cache="cold"), open_backend("numpy")
     tracemalloc.start()
     try:
-        Kernel(backend, job, Operands(problem, 0), lambda: 1.0, Watch())
+        Kernel(backend, job, Operands(problem, 0), lambda: 1.0, PreemptionDetector())
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -4,7 +4,7 @@ import numpy as np
 
 import fake_results
 from tierbench.measure.records.kernels import time_fields
-from tierbench.results.keys import case_key, essentials
+from tierbench.results.schema import case_key, non_default_fields
 from tierbench.results.statistics import quiet_canary_seconds
 from tierbench_kernels.problem import GemmProblem
 
@@ -17,7 +17,7 @@ def timed(samples, canaries=None, m=100, quiet_seconds=CANARY_SECONDS, **changes
     samples = list(map(float, samples))
     canaries = [quiet_seconds] * len(samples) if canaries is None else list(map(float, canaries))
     fields = {
-        "key": case_key(1, essentials(problem), ["cpu", "native", "avx2", None, 1], "warm"),
+        "key": case_key(1, non_default_fields(problem), ["cpu", "native", "avx2", None, 1], "warm"),
         "name": str(problem),
         "shape": str(problem),
         "problem": problem.to_dict(),

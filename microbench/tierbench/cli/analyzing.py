@@ -125,7 +125,11 @@ def sweep(
     dsps: int | None = Option(None, metavar="N", help="The most DSP slices to use."),
     pes: Texts = list_option("--pe", "Numbers of processing elements (PEs) to try.", parsing.integers),
     simds: Texts = list_option("--simd", "Input widths of a PE to try, in bits per cycle.", parsing.integers),
-    weight_words: Texts = list_option("--weight-words", "Sizes of a PE's weight memory to try. By default to suit the model.", parsing.integers),
+    weight_words: Texts = list_option(
+        "--weight-words",
+        "Sizes of a PE's weight memory to try. By default to suit the model.",
+        parsing.integers,
+    ),
     precisions: Texts = list_option("--precision", "binary, ternary or int8. Converts the model for timing."),
     clock_mhz: float | None = Option(None, "--clock", metavar="MHZ", help="The clock speed to assume."),
     batch: int | None = options.BATCH,
@@ -155,13 +159,17 @@ def synth(
     models: list[str] = Argument(metavar="MODEL", help="An ONNX file, a built-in name, or saved statistics."),
     output: str | None = options.output("ONNX", "The proxy to write. By default proxy.onnx."),
     weights: Texts = list_option("--weight", "How often each MODEL runs. By default 1.", parsing.numbers),
-    fraction: float | None = Option(None, metavar="SHARE", help="The proxy's share of the work. By default 0.1."),
+    fraction: float | None = Option(
+        None, metavar="SHARE", help="The proxy's share of the work. By default 0.1."
+    ),
     seed: int | None = Option(None, metavar="N", help="The same seed gives the same file. By default 0."),
     batch: int | None = options.BATCH,
     inputs: Texts = options.INPUTS,
     dims: Texts = options.DIMS,
     values: Texts = options.VALUES,
-    save_statistics: str | None = Option(None, metavar="JSON", help="Save the workload's statistics, to give as a MODEL later."),
+    save_statistics: str | None = Option(
+        None, metavar="JSON", help="Save the workload's statistics, to give as a MODEL later."
+    ),
     validate: bool = Option(False, "--validate", help="Time workload and proxy. The flags below imply it."),
     backends: Texts = options.BACKENDS,
     threads: Texts = options.THREADS,
@@ -169,7 +177,9 @@ def synth(
     device: Texts = options.DEVICES,
     budget_seconds: float | None = options.budget("30 s, and at least 15 rounds"),
     timeout_seconds: float | None = options.TIMEOUT,
-    report: str | None = Option(None, metavar="FILE", help="Save the validation: .html, .png, .svg or .json."),
+    report: str | None = Option(
+        None, metavar="FILE", help="Save the validation: .html, .png, .svg or .json."
+    ),
     as_json: bool = options.JSON,
 ) -> int:
     """Make a small, shareable network that performs like a workload."""
@@ -185,13 +195,35 @@ def synth(
 
 def compare(
     ctx: Context,
-    files: list[str] = Argument(metavar="FILE", help="Results files, profiles, catalogue names or TOML files."),
-    baseline: str | None = Option(None, metavar="FILE", help="The one to compare with. By default the first."),
-    max_latency_seconds: float | None = Option(None, "--max-latency", metavar="TIME", parser=parsing.seconds, help="Choose among cases this fast, such as 10ms."),
-    min_accuracy: float | None = Option(None, metavar="TOP1", parser=parsing.share, help="Choose among cases this accurate, such as 76%."),
-    prices: Texts = options.pairs_option("--price", "NAME=DOLLARS", "A device's price, by its name or its file's.", parsing.prices),
-    fail_slower_percent: float | None = Option(None, "--fail-slower", metavar="PERCENT", parser=parsing.percent, help="Exit with 1 if a case is this much slower or no longer runs, and 3 if noise hides the answer."),
-    models: Texts = Option(None, "--model", metavar="MODEL", help="Predict this on each device. May be repeated."),
+    files: list[str] = Argument(
+        metavar="FILE", help="Results files, profiles, catalogue names or TOML files."
+    ),
+    baseline: str | None = Option(
+        None, metavar="FILE", help="The one to compare with. By default the first."
+    ),
+    max_latency_seconds: float | None = Option(
+        None,
+        "--max-latency",
+        metavar="TIME",
+        parser=parsing.seconds,
+        help="Choose among cases this fast, such as 10ms.",
+    ),
+    min_accuracy: float | None = Option(
+        None, metavar="TOP1", parser=parsing.share, help="Choose among cases this accurate, such as 76%."
+    ),
+    prices: Texts = options.pairs_option(
+        "--price", "NAME=DOLLARS", "A device's price, by its name or its file's.", parsing.prices
+    ),
+    fail_slower_percent: float | None = Option(
+        None,
+        "--fail-slower",
+        metavar="PERCENT",
+        parser=parsing.percent,
+        help="Exit with 1 if a case is this much slower or no longer runs, and 3 if noise hides the answer.",
+    ),
+    models: Texts = Option(
+        None, "--model", metavar="MODEL", help="Predict this on each device. May be repeated."
+    ),
     precisions: Texts = list_option("--precision", "The precisions to predict --model in."),
     batches: Texts = options.BATCHES,
     contexts: Texts = options.CONTEXTS,
@@ -218,8 +250,14 @@ def compare(
 
 def scorecard(
     ctx: Context,
-    files: Texts = Argument(None, metavar="FILE", help="Results, devices, hardware classes or frameworks. By default all classes and frameworks."),
-    criteria: Path | None = Option(None, metavar="TOML", help="Your weights, requirements, prices and candidates."),
+    files: Texts = Argument(
+        None,
+        metavar="FILE",
+        help="Results, devices, hardware classes or frameworks. By default all classes and frameworks.",
+    ),
+    criteria: Path | None = Option(
+        None, metavar="TOML", help="Your weights, requirements, prices and candidates."
+    ),
     template: bool = Option(False, "--template", help="Print a commented criteria file to edit."),
     only: str | None = Option(None, metavar="TABLE", help="Score only hardware, or only frameworks."),
     output: str | None = options.output("FILE", "Save as .html, .md, .csv or .json."),
@@ -247,7 +285,7 @@ def devices(
 ) -> None:
     """List the device catalogue, or show some devices' datasheets."""
     from tierbench.features.importing.catalogue_tables import print_datasheets
-    from tierbench.results.listings import DeviceList
+    from tierbench.results.datasheets import DeviceList
 
     keywords = api_keywords(ctx)
     found = DeviceList(devices=tierbench.devices(*(names or ()), **keywords))
@@ -258,8 +296,12 @@ def devices(
 
 def import_(
     ctx: Context,
-    file: str = Argument(metavar="CSV|DIR", help="Your measurements, QuTiBench's, or a kit that a vendor timed."),
-    device: str | None = Option(None, metavar="NAME", help="The measured device: a catalogue name or TOML file."),
+    file: str = Argument(
+        metavar="CSV|DIR", help="Your measurements, QuTiBench's, or a kit that a vendor timed."
+    ),
+    device: str | None = Option(
+        None, metavar="NAME", help="The measured device: a catalogue name or TOML file."
+    ),
     output: str | None = options.OUTPUT,
     as_json: bool = options.JSON,
 ) -> None:
@@ -279,7 +321,9 @@ def import_(
 def report(
     ctx: Context,
     files: list[str] = Argument(metavar="FILE", help="Files that -o saved."),
-    output: str | None = options.output("FILE", "By default report.html. A .png or .svg gets the plot of speed by precision."),
+    output: str | None = options.output(
+        "FILE", "By default report.html. A .png or .svg gets the plot of speed by precision."
+    ),
     as_json: bool = options.JSON,
 ) -> None:
     """Draw saved files as one offline HTML page."""
@@ -292,7 +336,9 @@ def report(
 def export(
     ctx: Context,
     files: list[str] = Argument(metavar="FILE", help="Files of one kind that -o saved."),
-    table: str | None = Option(None, metavar="NAME", help="Such as records, samples or roofs. By default the main one."),
+    table: str | None = Option(
+        None, metavar="NAME", help="Such as records, samples or roofs. By default the main one."
+    ),
     format: str | None = Option(None, metavar="csv|md|json", help="By default the suffix of -o, or csv."),
     output: str | None = options.output("FILE", "By default standard output."),
     as_json: bool = options.JSON,

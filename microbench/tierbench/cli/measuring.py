@@ -195,15 +195,27 @@ def calibrate(
 
 def fleet(
     ctx: Context,
-    arguments: Texts = Argument(None, metavar="SUITE MODEL", help="roofs, kernels, network or calibrate. By default kernels."),
+    arguments: Texts = Argument(
+        None, metavar="SUITE MODEL", help="roofs, kernels, network or calibrate. By default kernels."
+    ),
     scheduler: str | None = Option(None, metavar="ADDRESS", help="A Dask scheduler's address, or its file."),
     local: int | None = Option(None, metavar="N", help="Start N nodes on this machine instead, as a trial."),
     shard: bool = Option(False, "--shard", help="Split the suite's cases among identical hosts."),
     hosts: Texts = list_option("--host", "Use only these hosts, by name or by a pattern such as gpu-*."),
     workers: int | None = Option(None, metavar="N", help="Wait for this many Dask workers. By default 1."),
-    slower_percent: float | None = Option(None, "--slower", metavar="PERCENT", parser=parsing.percent, help="Report a host this much slower than identical ones. By default 10."),
-    patience_seconds: float | None = seconds_option("--patience", "Drop a host after this long with no answer. By default 60."),
-    stall_seconds: float | None = seconds_option("--stall", "Drop a host after this long with no progress. By default 1800."),
+    slower_percent: float | None = Option(
+        None,
+        "--slower",
+        metavar="PERCENT",
+        parser=parsing.percent,
+        help="Report a host this much slower than identical ones. By default 10.",
+    ),
+    patience_seconds: float | None = seconds_option(
+        "--patience", "Drop a host after this long with no answer. By default 60."
+    ),
+    stall_seconds: float | None = seconds_option(
+        "--stall", "Drop a host after this long with no progress. By default 1800."
+    ),
     output: str | None = options.output("DIR", "The folder to write in. By default fleet."),
     gemms: Texts = options.GEMMS,
     shapes: Texts = options.SHAPES,

@@ -25,7 +25,7 @@ def with_progress(work: Callable[..., _Result], kept: str = "", path: Path | Non
     With a path, `kept` is printed only if the work has written that file, and its "{}" stands for the file.
     """
     from tierbench.render.progress import progress_display
-    from tierbench.results.output import whereabouts
+    from tierbench.results.files import current_path
 
     start = time.time()
     try:
@@ -33,7 +33,7 @@ def with_progress(work: Callable[..., _Result], kept: str = "", path: Path | Non
             return work(progress=progress)
     except KeyboardInterrupt:
         saved = path is None or (path.exists() and path.stat().st_mtime >= start)
-        kept = kept.format(whereabouts(path)) if path else kept
+        kept = kept.format(current_path(path)) if path else kept
         _log.warning("interrupted%s", f"; {kept}" if kept and saved else "")
         raise Exit(130) from None
 
@@ -58,11 +58,11 @@ def show(
 
 
 def wrote(*paths: Path | str | None) -> None:
-    from tierbench.results.output import whereabouts
+    from tierbench.results.files import current_path
 
     sys.stdout.flush()
     if any(paths):
-        _log.warning("wrote %s", " and ".join(str(whereabouts(path)) for path in paths if path))
+        _log.warning("wrote %s", " and ".join(str(current_path(path)) for path in paths if path))
 
 
 def fail(status: int, reason: str) -> int:

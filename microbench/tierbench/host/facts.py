@@ -4,6 +4,7 @@ The processor is identified by its ID numbers, since a hypervisor may call every
 Linux gives an Arm server no name at all. The tables follow Linux (intel-family.h and amd.c), LLVM
 (cpu_model/x86.c), util-linux (lscpu-arm.c) and Apple's mach/machine.h.
 """
+
 import os
 import platform
 import re

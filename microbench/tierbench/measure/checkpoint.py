@@ -28,8 +28,8 @@ from tierbench.measure.schedules.rounds import Outcome, Rounds, Spell
 from tierbench.measure.schedules.sustained import SustainedResult, SustainedSchedule
 from tierbench.models.loading import model_path
 from tierbench.results import BackendEntry, Host, Results
-from tierbench.results.keys import short_digest
 from tierbench.results.paths import without_paths
+from tierbench.results.schema import short_digest
 from tierbench.runtimes import SessionFacts
 
 _CHEAP_SECONDS = 0.05

@@ -239,7 +239,7 @@ def _keep(quantized: Path, path: Path) -> None:
 
 
 def _scoring(model: Model, data: DataSpec, dataset: "Dataset") -> Scoring:
-    from tierbench.models.datasets.preprocessing import CHOOSE
+    from tierbench.models.datasets.images import CHOOSE
     from tierbench.models.feeds import feeds
 
     dataset.check(feeds(model.spec), model.graph.outputs[0].shape)

@@ -2,8 +2,41 @@
 
 from tierbench.results.costs import CostModel
 from tierbench.results.files import Output, read_results, to_json
-from tierbench.results.machine import AcceleratorEntry, BackendEntry, BackendList, CacheSize, Cpu, DeviceState, Host, MatrixUnit, PowerSource
-from tierbench.results.schema import FORMAT, Basis, Cache, Evaluation, Fallback, InspectedLayer, Inspection, Latency, Moment, Network, NetworkStep, Power, Record, Results, Roof, ScalingPoint, Scenario, Scope, Status, StepKernel, Sustained, UncountedNode
+from tierbench.results.machine import (
+    AcceleratorEntry,
+    BackendEntry,
+    BackendList,
+    CacheSize,
+    Cpu,
+    DeviceState,
+    Host,
+    MatrixUnit,
+    PowerSource,
+)
+from tierbench.results.schema import (
+    FORMAT,
+    Basis,
+    Cache,
+    Evaluation,
+    Fallback,
+    InspectedLayer,
+    Inspection,
+    Latency,
+    Moment,
+    Network,
+    NetworkStep,
+    Power,
+    Record,
+    Results,
+    Roof,
+    ScalingPoint,
+    Scenario,
+    Scope,
+    Status,
+    StepKernel,
+    Sustained,
+    UncountedNode,
+)
 
 __all__ = [
     "FORMAT",

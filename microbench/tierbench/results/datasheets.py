@@ -32,7 +32,7 @@ class DatasheetFit(Model):
     ranges: dict[str, tuple[float, float]]  # the smallest and largest measured value of each quantity
 
 
-class Datasheet(Shown):
+class Datasheet(BaseDocument):
     name: str
     title: str | None = None
     aliases: list[str] = []

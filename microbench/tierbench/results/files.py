@@ -63,9 +63,7 @@ def read_saved(path: str | os.PathLike[str]) -> Mapping[str, object]:
     version = data.get("format") if isinstance(data, dict) else None
     for command, listed in _LISTINGS.items():
         if isinstance(data, dict) and data.keys() == listed.model_fields.keys():
-            raise InputError(
-                f"{path}: this is the output of `{command}`; give a results file"
-            )
+            raise InputError(f"{path}: this is the output of `{command}`; give a results file")
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{path}: not a tierbench results file, as it has no format number")
     if version > FORMAT:
@@ -107,7 +105,9 @@ class Output:
         import psutil
 
         self._own[0] = _identity(self.paths[0])
-        for partial in self.paths[0].parent.glob(".tierbench-*.partial"):  # left by a process killed mid-write
+        for partial in self.paths[0].parent.glob(
+            ".tierbench-*.partial"
+        ):  # left by a process killed mid-write
             writer = partial.stem.removeprefix(".tierbench-")
             if writer.isdecimal() and not psutil.pid_exists(int(writer)):
                 partial.unlink(missing_ok=True)
@@ -148,7 +148,7 @@ class Output:
         _log.warning("something else has written %s, so this goes to %s", path, self.paths[index])
 
 
-def whereabouts(path: str | os.PathLike[str]) -> Path:
+def current_path(path: str | os.PathLike[str]) -> Path:
     """Where the file that this process wrote to `path` is now. Another command may have renamed it."""
     real = Path(os.path.realpath(path))
     identity = _written.get(str(real))

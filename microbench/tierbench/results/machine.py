@@ -95,6 +95,6 @@ class BackendEntry(Model):
     precisions: dict[str, list[str]] = {}  # by problem kind
 
 
-class BackendList(Shown):
+class BackendList(BaseDocument):
     host: Host
     backends: list[BackendEntry]

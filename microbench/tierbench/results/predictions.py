@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias
 
 from pydantic import model_validator
 
-from tierbench.results.costs import Disturbance
 from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
+from tierbench.results.costs import Disturbance
 from tierbench.results.schema import FORMAT, Basis, UncountedNode
 
 Arrangement: TypeAlias = Literal["shared engine", "dataflow"]
@@ -157,7 +157,7 @@ class Generation(Model):
     notes: list[str] = []
 
 
-class Predictions(Shown):
+class Predictions(BaseDocument):
     format: int = FORMAT
     predictions: list[Prediction]
     generations: list[Generation] = []  # of language models

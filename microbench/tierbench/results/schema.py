@@ -299,7 +299,7 @@ def imported_key(device: str, model: str, precision: str, counted_as: str, input
     return short_digest(ascii((device, model, precision, counted_as, inputs)))
 
 
-def essentials(problem: Problem) -> dict[str, Any]:
+def non_default_fields(problem: Problem) -> dict[str, Any]:
     """The fields that differ from their defaults, so that a field added later changes no earlier key."""
     defaults = {spec.name: spec.default for spec in dataclasses.fields(problem)}
     return {name: value for name, value in problem.to_dict().items() if value != defaults.get(name)}
@@ -369,7 +369,7 @@ class Network(Model):
     notes: list[str] = []
 
 
-class Results(Shown):
+class Results(BaseDocument):
     format: int
     version: str  # of tierbench
     started: str
@@ -412,7 +412,7 @@ class InspectedLayer(Model):
     intensity: float | None  # arithmetic intensity, in operations per byte
 
 
-class Inspection(Shown):
+class Inspection(BaseDocument):
     name: str
     digest: str
     inputs: dict[str, list[int]]

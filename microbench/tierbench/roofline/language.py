@@ -16,8 +16,16 @@ from tierbench.graph import Graph
 from tierbench.models.decoders import Architecture
 from tierbench.models.decoders.architecture import half_type
 from tierbench.results import Basis
-from tierbench.results.generations import FoldedLayer, Generation, Limit, MemoryFit, Part, PartName, Phase
-from tierbench.results.predictions import PredictedLayer
+from tierbench.results.predictions import (
+    FoldedLayer,
+    Generation,
+    Limit,
+    MemoryFit,
+    Part,
+    PartName,
+    Phase,
+    PredictedLayer,
+)
 from tierbench.roofline.bound import Demand, bound
 from tierbench.roofline.datasheet import arithmetic_for
 from tierbench.roofline.demands import wider_precisions

@@ -17,7 +17,7 @@ from tierbench.features.scorecard.cells import add_results
 from tierbench.measure.models import load_models
 from tierbench.models.trained import TEST_DATA, TRAINED_NAMES
 from tierbench.results import Evaluation, to_json
-from tierbench.results.keys import case_key
+from tierbench.results.schema import case_key
 
 _seeds = itertools.count(1000)
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tierbench.host.load import LoadMeter
+from tierbench.host.limits import LoadMeter
 from tierbench.measure.jobs import JobError, KernelJob, ProbeJob, Target, Task, Visit
 from tierbench.measure.schedules.rounds import MOST_ROUNDS, Rounds, Schedule, Spell
 from tierbench_kernels.problem import GemmProblem
@@ -88,7 +88,7 @@ def test_a_failed_task_is_not_visited_again():
 def test_load_of_other_programs(busy, wall_seconds, share):
     readings = iter([0, busy])
     meter = LoadMeter(lambda cpus: next(readings), iter([0, wall_seconds]).__next__, iter([0, 1]).__next__)
-    with meter.watching([0, 1]):
+    with meter.measuring([0, 1]):
         meter.credit(11)
     assert meter.foreign_share == share
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tierbench.host.preemption import Watch
+from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import KernelJob
 from tierbench.measure.worker.kernel import Kernel, Operands
 from tierbench_kernels.backend import Backend, Capabilities, Options
@@ -43,6 +43,8 @@ class Card(Backend):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_stale_output_in_private_memory_does_not_pass(precision):
     problem = GemmProblem(m=3, n=4, k=5, precision=precision)
-    kernel = Kernel(Card(lifetime=2), KernelJob(problem), Operands(problem, 0), lambda: 1.0, Watch())
+    kernel = Kernel(
+        Card(lifetime=2), KernelJob(problem), Operands(problem, 0), lambda: 1.0, PreemptionDetector()
+    )
     assert kernel.prepared.mismatch is None
     assert kernel.check().startswith("12 of 12 outputs are wrong")

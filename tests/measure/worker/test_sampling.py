@@ -1,6 +1,6 @@
 import pytest
 
-from tierbench.host.preemption import Watch
+from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.worker.sampling import Sampler, cold_copies_needed, time_canary
 
 
@@ -12,7 +12,7 @@ def sampler(call_seconds, log, canary=lambda: 1.0):
         log.append(list(calls))
         return 1e-6 + (len(calls) + slow_calls) * call_seconds
 
-    return Sampler(timer, "spare", canary, Watch())
+    return Sampler(timer, "spare", canary, PreemptionDetector())
 
 
 @pytest.mark.parametrize("call_seconds", [1e-7, 1e-5, 1e-3, 1.0])
@@ -51,7 +51,7 @@ def test_only_short_calls_need_several_cold_copies():
 @pytest.mark.parametrize("seconds", [0.0, -1.0, float("nan")])
 def test_an_impossible_time_is_an_error(seconds):
     with pytest.raises(ValueError, match="clock gave"):
-        Sampler(lambda calls: seconds, "call", lambda: 1.0, Watch()).visit()
+        Sampler(lambda calls: seconds, "call", lambda: 1.0, PreemptionDetector()).visit()
 
 
 def test_the_canarys_cold_first_run_is_ignored():

@@ -15,7 +15,7 @@ from tierbench.measure.request import Request
 from tierbench.measure.schedules.rounds import Progress
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.results import Results
-from tierbench.results.kits import Kit
+from tierbench.results.costs import Kit
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -33,11 +33,9 @@ from tierbench.models.feeds import generated_inputs
 from tierbench.models.generic import family_of, kit_names
 from tierbench.models.spec import ModelSpec
 from tierbench.results import Record, Results, to_json
-from tierbench.results.costs import CostModel
-from tierbench.results.keys import imported_key
-from tierbench.results.kits import Kit, KitCase, Reported
+from tierbench.results.costs import CostModel, Kit, KitCase, Reported
 from tierbench.results.paths import public_parts
-from tierbench.results.schema import Status
+from tierbench.results.schema import Status, imported_key
 from tierbench.roofline.bound import holder_of
 from tierbench.roofline.costs import Observation, fit_wholes
 from tierbench.runtimes.reference import Reference, fault_of

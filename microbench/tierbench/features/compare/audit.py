@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tierbench.features.compare.timings import Timing, has_canaries, summary_of, timings_of
 from tierbench.results import Record, Results
-from tierbench.results.keys import case_key, essentials, imported_key
+from tierbench.results.schema import case_key, imported_key, non_default_fields
 from tierbench.results.statistics import ESTIMATE_QUANTILE, QUIET_SLOWDOWN, Summary, quantile, roof_seconds
 from tierbench.roofline.bound import Ceilings, above_roof, ceilings_for, holder_of
 from tierbench_kernels.problem import problem_from_dict
@@ -171,7 +171,9 @@ def _kernel(text: str) -> _Kernel | None:
     """Parses a kernel problem, or gives None. It is cached, as compared files mostly hold the same cases."""
     try:
         problem = problem_from_dict(json.loads(text))
-        return _Kernel(cache(partial(case_key, 1, essentials(problem))), problem.precision, int(problem.ops))
+        return _Kernel(
+            cache(partial(case_key, 1, non_default_fields(problem))), problem.precision, int(problem.ops)
+        )
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None
 

@@ -12,7 +12,7 @@ from tierbench.features.compare.matching import seconds_of, verdict_fields, why_
 from tierbench.features.compare.runs import Entry, Run
 from tierbench.models.generic import family_of
 from tierbench.models.trained import TRAINED_NAMES
-from tierbench.results.pareto import front
+from tierbench.results.statistics import pareto_front
 
 _MOST_KERNEL_ENTRIES = 5000  # past this, a kernel's contest keeps only each device's best
 _UNRANKED = {"imported": "self-reported", "datasheet": "from a datasheet"}
@@ -245,8 +245,10 @@ def _why_unlike_leader(leader: Entry, other: Entry, requirements: Requirements) 
 
 def _with_fronts(points: Sequence[Point]) -> list[Point]:
     measured = [each for each in points if each.basis == "measured"]
-    speed_front = front(measured, accuracy=lambda each: each.per_second, cost=lambda each: each.seconds)
-    top1_front = front(measured, accuracy=lambda p: p.top1, cost=lambda p: p.per_second, maximize=True)
+    speed_front = pareto_front(
+        measured, accuracy=lambda each: each.per_second, cost=lambda each: each.seconds
+    )
+    top1_front = pareto_front(measured, accuracy=lambda p: p.top1, cost=lambda p: p.per_second, maximize=True)
     on_speed, on_accuracy = set(map(id, speed_front)), set(map(id, top1_front))
     return [
         each.model_copy(

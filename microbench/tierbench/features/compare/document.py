@@ -6,11 +6,9 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from tierbench.results.figures import Count, Model, Positive, Share
-from tierbench.results.generations import Generation
-from tierbench.results.predictions import Prediction
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
+from tierbench.results.predictions import Generation, Prediction
 from tierbench.results.schema import FORMAT, Basis, Cache, Roof, Scope, Status
-from tierbench.results.showing import Shown
 
 Verdict: TypeAlias = Literal["faster", "slower", "same", "inconclusive", "not comparable"]
 Interval: TypeAlias = tuple[Positive, Positive]
@@ -171,7 +169,7 @@ class Gate(Model):
     cautions: list[str] = []  # what escapes the gate
 
 
-class Comparison(Shown):
+class Comparison(BaseDocument):
     format: int = FORMAT
     conclusion: list[str]  # sentences, the most important first
     sources: Annotated[list[Source], Field(min_length=1)]

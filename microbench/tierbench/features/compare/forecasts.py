@@ -12,8 +12,7 @@ from tierbench.features.predict.language import generations, language_choices
 from tierbench.measure.models import Model, ModelChoice, Values, load_models
 from tierbench.results import Results
 from tierbench.results.datasheets import Datasheet
-from tierbench.results.generations import Generation
-from tierbench.results.predictions import Arrangement, Prediction
+from tierbench.results.predictions import Arrangement, Generation, Prediction
 from tierbench.roofline.devices.kinds import DatasheetDevice, Device, footprint_bytes, with_fit
 from tierbench.roofline.devices.overlay import OverlayDevice
 from tierbench.roofline.devices.profiles import devices_of

@@ -24,8 +24,7 @@ from tierbench.measure.models import Model, PathLike, Values, load_models, requi
 from tierbench.measure.placement import chosen_host
 from tierbench.measure.request import Request, Subject, has_kernel
 from tierbench.results import Record, Results
-from tierbench.results.generations import Generation
-from tierbench.results.predictions import Case
+from tierbench.results.predictions import Case, Generation
 from tierbench.roofline.devices.kinds import Device, ProfiledDevice
 from tierbench.roofline.devices.overlay import OverlayDevice
 from tierbench.scratch import scratch_folder

@@ -4,11 +4,9 @@
 
 from typing import Literal, TypeAlias
 
-from tierbench.results.figures import Count, Model, Positive, Share
-from tierbench.results.generations import Generation
-from tierbench.results.predictions import Case
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
+from tierbench.results.predictions import Case, Generation
 from tierbench.results.schema import FORMAT, Basis, Results
-from tierbench.results.showing import Shown
 
 Cause: TypeAlias = Literal[
     "compute",
@@ -112,7 +110,7 @@ class Undiagnosed(Case):
     reason: str
 
 
-class Diagnoses(Shown):
+class Diagnoses(BaseDocument):
     format: int = FORMAT
     diagnoses: list[Diagnosis]
     undiagnosed: list[Undiagnosed] = []

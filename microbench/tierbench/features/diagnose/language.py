@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tierbench.features.diagnose.causes import BATCH_FACTOR, PrecisionTime, precision_remedies
 from tierbench.features.diagnose.document import Change, DiagnosedGeneration, Remedy
 from tierbench.results import Basis
-from tierbench.results.generations import Generation, Part, Phase
+from tierbench.results.predictions import Generation, Part, Phase
 from tierbench.roofline.devices.kinds import Device
 from tierbench.roofline.language import LanguageModel, generation_of
 from tierbench_kernels.precision import FORMATS

@@ -6,7 +6,7 @@ from tierbench.features.diagnose.document import DiagnosedGeneration, Remedy
 from tierbench.features.diagnose.tables import remedy_name, times
 from tierbench.render.tables import Column, Table, filled, grouped
 from tierbench.render.text import UNKNOWN, count, duration, percent, rate, size
-from tierbench.results.generations import Generation, Part, Phase
+from tierbench.results.predictions import Generation, Part, Phase
 
 _LIMITS = {"weights": "the weights' bandwidth", "KV cache": "the KV cache's bandwidth", "compute": "compute"}
 _WORTHWHILE_SPEEDUP = 1.05

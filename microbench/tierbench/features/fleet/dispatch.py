@@ -19,7 +19,7 @@ from tierbench.features.fleet.members import Member
 from tierbench.features.fleet.tracking import Attempt, Tracker
 from tierbench.measure.schedules.rounds import Progress
 from tierbench.results import Results
-from tierbench.results.figures import Model
+from tierbench.results.base import Model
 
 _POLL_SECONDS = 0.25
 _POLLING_SHARE = 0.05  # the share of the time spent polling, which takes CPU time from the host

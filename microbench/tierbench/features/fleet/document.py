@@ -4,8 +4,7 @@
 
 from typing import Literal, TypeAlias
 
-from tierbench.results.figures import Count, Model, Positive
-from tierbench.results.showing import Shown
+from tierbench.results.base import BaseDocument, Count, Model, Positive
 
 HostStatus: TypeAlias = Literal["done", "idle", "unfinished", "lost", "hung", "refused", "failed", "unusable"]
 
@@ -50,7 +49,7 @@ class Standing(Model):
     outlier: bool
 
 
-class Fleet(Shown):
+class Fleet(BaseDocument):
     format: int
     version: str
     started: str

@@ -14,7 +14,7 @@ from tierbench.errors import InputError
 from tierbench.features.fleet import agent
 from tierbench.features.fleet.cluster import Cluster, HostError
 from tierbench.measure.records.gather import version
-from tierbench.results.figures import Model
+from tierbench.results.base import Model
 from tierbench.wording import listing
 
 _ASKED_AT_ONCE = 64

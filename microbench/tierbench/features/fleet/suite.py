@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
-from tierbench.models.datasets.folders import files_in
+from tierbench.models.datasets.labels import files_in
 from tierbench.models.datasets.model_configs import config_files
 from tierbench.models.decoders import config_path, read_architecture
 from tierbench.models.loading import model_path, names_config

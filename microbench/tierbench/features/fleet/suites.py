@@ -14,7 +14,7 @@ from tierbench.features.settings import Settings
 from tierbench.measure.jobs import DataSpec
 from tierbench.measure.models import ModelChoice, check_sweep, load_models, require_some
 from tierbench.measure.request import Request
-from tierbench.models.datasets.idx import labels_beside
+from tierbench.models.datasets.array_files import labels_beside
 from tierbench.models.shapes import NamedProblem
 
 _SUITES: dict[str, Callable[..., object]] = {

@@ -15,8 +15,7 @@ from tierbench.measure.models import PathLike
 from tierbench.measure.records.imported import imported_results
 from tierbench.results import Record, Results, to_json
 from tierbench.results.catalogue import answers_to, catalogue, find_device, listed_device, plain_name
-from tierbench.results.datasheets import Datasheet
-from tierbench.results.listings import DeviceList
+from tierbench.results.datasheets import Datasheet, DeviceList
 from tierbench.roofline.datasheet_fit import can_fit, fit_datasheet, scarcity
 from tierbench.roofline.measurements import Measurement, read_measurements
 from tierbench.wording import listing

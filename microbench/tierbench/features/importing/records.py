@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tierbench.results import Power, Record
 from tierbench.results.datasheets import Datasheet
-from tierbench.results.keys import imported_key
+from tierbench.results.schema import imported_key
 from tierbench.roofline.bound import above_roof
 from tierbench.roofline.datasheet import counted_bound
 from tierbench.roofline.datasheet_fit import load_of

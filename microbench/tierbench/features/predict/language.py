@@ -14,7 +14,7 @@ from tierbench.measure.request import Subject, has_kernel
 from tierbench.models.decoders import read_architecture
 from tierbench.models.decoders.architecture import half_type
 from tierbench.models.loading import names_config
-from tierbench.results.generations import Generation
+from tierbench.results.predictions import Generation
 from tierbench.roofline.devices.kinds import Device
 from tierbench.roofline.language import LanguageModel, Pass, generation_of
 from tierbench_kernels.precision import FORMATS, PRECISIONS

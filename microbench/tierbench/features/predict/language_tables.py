@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tierbench.features.predict.tables import interval
 from tierbench.render.tables import Column, Table, filled, grouped
 from tierbench.render.text import UNKNOWN, duration, rate, sentence, size
-from tierbench.results.generations import Generation
+from tierbench.results.predictions import Generation
 from tierbench.wording import plural
 
 _FITS = {True: "yes", False: "NO", None: "unknown"}

@@ -6,8 +6,7 @@ from typing import Any
 from tierbench.features.predict import language_tables, tables
 from tierbench.features.predict.plots import context_chart, prediction_heatmap
 from tierbench.render.tables import folded
-from tierbench.results.generations import Generation
-from tierbench.results.predictions import Case, Predictions
+from tierbench.results.predictions import Case, Generation, Predictions
 from tierbench.wording import plural
 
 _MOST_LAYER_TABLES = 24

@@ -16,8 +16,7 @@ from tierbench.features.predict.language_tables import Labels
 from tierbench.render.canvas import GREY, INK, inline, picture, plain_tick, series_colour, series_marker, svg
 from tierbench.render.tables import grouped
 from tierbench.render.text import UNKNOWN, duration, printable, rate, shorten, size
-from tierbench.results.generations import Generation
-from tierbench.results.predictions import Prediction
+from tierbench.results.predictions import Generation, Prediction
 from tierbench.wording import plural
 
 MAX_ROWS, MAX_COLUMNS = 80, 20

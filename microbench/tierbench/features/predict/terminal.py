@@ -13,8 +13,7 @@ from tierbench.render.terminal import (
     print_table,
     print_tables,
 )
-from tierbench.results.generations import Generation
-from tierbench.results.predictions import Predictions
+from tierbench.results.predictions import Generation, Predictions
 
 MOST_DETAILED = 4
 

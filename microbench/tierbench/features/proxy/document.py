@@ -2,9 +2,8 @@
 
 # ruff: noqa: RUF012 - pydantic copies a default for each instance
 
-from tierbench.results.figures import Count, Model, Positive, Share
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
 from tierbench.results.schema import FORMAT, Basis
-from tierbench.results.showing import Shown
 
 
 class Member(Model):
@@ -64,7 +63,7 @@ class Bar(Model):
     proxy_bytes: Share
 
 
-class Validation(Shown):
+class Validation(BaseDocument):
     format: int = FORMAT
     proxy: str
     scale: Positive
@@ -141,7 +140,7 @@ class Disclosure(Model):
     precisions: list[str]  # of its layers that have MACs
 
 
-class Proxy(Shown):
+class Proxy(BaseDocument):
     format: int = FORMAT
     path: str
     file_bytes: Count

@@ -14,10 +14,11 @@ from tierbench.features.fleet.document import Fleet
 from tierbench.features.proxy.document import Proxy, Validation
 from tierbench.features.scorecard.document import Scorecard
 from tierbench.features.sweep.document import Sweep
-from tierbench.results.kits import Kit
-from tierbench.results.listings import BackendList, DeviceList, Inspection
+from tierbench.results.costs import Kit
+from tierbench.results.datasheets import DeviceList
+from tierbench.results.machine import BackendList
 from tierbench.results.predictions import Predictions
-from tierbench.results.schema import Results
+from tierbench.results.schema import Inspection, Results
 
 DOCUMENTS: dict[str, type[BaseModel]] = {
     "results": Results,

@@ -4,8 +4,7 @@
 
 from typing import Literal, TypeAlias
 
-from tierbench.results.figures import Model, Positive, Share
-from tierbench.results.showing import Shown
+from tierbench.results.base import BaseDocument, Model, Positive, Share
 
 LOWEST, HIGHEST = 1.0, 5.0
 Subject: TypeAlias = Literal["hardware", "frameworks"]
@@ -112,7 +111,7 @@ class Card(Model):
     standings: list[Standing]  # by outcome, then by `low`
 
 
-class Scorecard(Shown):
+class Scorecard(BaseDocument):
     format: int
     version: str
     scorecards: list[Card]

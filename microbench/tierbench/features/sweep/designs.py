@@ -9,7 +9,7 @@ from tierbench.features.sweep.document import RESOURCES, Resource, Resources, Sw
 from tierbench.graph import Graph
 from tierbench.graph.retyping import retype
 from tierbench.measure.models import Model
-from tierbench.results.pareto import front
+from tierbench.results.statistics import pareto_front
 from tierbench.roofline.overlay import Shared, Workload, shared_engine, workload
 from tierbench_kernels.backends.fpga.design import LANE_BITS, Design, Platform
 
@@ -38,7 +38,7 @@ def chosen(designs: Iterable[SweptDesign], budget: Resources) -> SweptDesign | N
 
 def resource_front(designs: Iterable[SweptDesign], resource: Resource) -> list[SweptDesign]:
     """The Pareto front of speed against one resource, smallest design first."""
-    return front(
+    return pareto_front(
         designs,
         accuracy=lambda design: design.inputs_per_second,
         cost=lambda design: design.resources.of(resource),

@@ -6,9 +6,8 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from tierbench.results.figures import Count, Model, Positive, Share
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
 from tierbench.results.schema import FORMAT, Basis
-from tierbench.results.showing import Shown
 
 Resource: TypeAlias = Literal["luts", "brams", "dsps"]
 RESOURCES: tuple[Resource, ...] = ("luts", "brams", "dsps")
@@ -50,7 +49,7 @@ class SweptDesign(Model):
     vivado: str  # the command that builds it
 
 
-class Sweep(Shown):
+class Sweep(BaseDocument):
     format: int = FORMAT
     model: str
     digest: str

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tierbench.host.sensors.accelerators import instruments_of
-from tierbench.host.sensors.sysfs import Conditions, find_hwmon, find_rapl, hwmon_drivers, read_conditions
 from tierbench.host.sensors.log import LogMeter
 from tierbench.host.sensors.meter import Clock, Counter, Energy, Meter, Sensor, SensorMeter, Window
+from tierbench.host.sensors.sysfs import Conditions, find_hwmon, find_rapl, hwmon_drivers, read_conditions
 
 __all__ = [
     "Clock",

@@ -198,7 +198,10 @@ def _celsius(root: Path) -> float | None:
     chips = (root / "sys/class/hwmon").glob("hwmon*")
     zones = (root / "sys/class/thermal").glob("thermal_zone*")
     paths = [
-        path for chip in chips if read(chip / "name") in _CPU_THERMOMETERS for path in chip.glob("temp*_input")
+        path
+        for chip in chips
+        if read(chip / "name") in _CPU_THERMOMETERS
+        for path in chip.glob("temp*_input")
     ] or [zone / "temp" for zone in zones if _CPU_ZONE.search(read(zone / "type"))]
     lowest, highest = _BELIEVABLE_CELSIUS
     readings = (millidegrees / 1e3 for millidegrees in _numbers(paths))

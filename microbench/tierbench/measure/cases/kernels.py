@@ -16,7 +16,7 @@ from tierbench.measure.placement import can_pin
 from tierbench.measure.request import Request, Subject, has_kernel
 from tierbench.plan import Plan, PlanStep, make_plan
 from tierbench.results import Cache, Network, NetworkStep, Record, StepKernel, UncountedNode
-from tierbench.results.keys import case_key, essentials
+from tierbench.results.schema import case_key, non_default_fields
 from tierbench.roofline.bound import Ceilings, Demand, bound
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
@@ -41,12 +41,14 @@ class Case:
 
     @property
     def key(self) -> str:
-        return key_of(self.backend, TIER, essentials(self.job.problem), self.job.algorithm, self.job.cache)
+        return key_of(
+            self.backend, TIER, non_default_fields(self.job.problem), self.job.algorithm, self.job.cache
+        )
 
     def command(self, request: Request) -> str:
         """The command that times just this case, without the model or list that it came from."""
         problem = self.job.problem
-        fields = essentials(problem)
+        fields = non_default_fields(problem)
         fields.pop("precision", None)
         if fields.keys() == {"kind", "m", "n", "k"}:
             words = ["--gemm", str(problem)]

@@ -16,7 +16,7 @@ from tierbench.measure.schedules.rounds import Outcome, too_few
 from tierbench.measure.schedules.sustained import SustainedResult
 from tierbench.measure.worker.sampling import SustainedRun
 from tierbench.results import Fallback, Latency, Moment, Record, Sustained
-from tierbench.results.figures import StepTime
+from tierbench.results.schema import StepTime
 from tierbench.results.statistics import summarize
 from tierbench.roofline.bound import Bound, Ceilings, above_roof
 from tierbench.roofline.demands import StepWork, step_bounds, step_works, stored_bytes, total_bound

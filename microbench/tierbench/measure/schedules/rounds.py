@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tierbench.host.load import LoadMeter
+from tierbench.host.limits import LoadMeter
 from tierbench.host.sensors import Conditions
 from tierbench.measure.jobs import (
     JobError,
@@ -213,7 +213,7 @@ class Rounds:
         def visit_all(due: list[Task], phase: str, done: Callable[[float], float]) -> None:
             """`done` turns the share of this round into that of the phase."""
             order = self._shuffled(due)
-            with self.load_meter.watching({cpu for task in order for cpu in task.target.cpus or ()}):
+            with self.load_meter.measuring({cpu for task in order for cpu in task.target.cpus or ()}):
                 for index, task in enumerate(order):
                     self._progress(Progress(f"{phase}{label}", min(done(index / len(order)), 1.0)))
                     self._visit(task)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tierbench.host.preemption import Watch
+from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import NO_CANARY, KernelJob, Prepared, Visit
 from tierbench.measure.memory import most_cold_copies
 from tierbench.measure.worker.activity import Tally
@@ -62,7 +62,12 @@ def describe(step: Step, problem: Problem, mismatch: str | None) -> Prepared:
 
 class Kernel:
     def __init__(
-        self, backend: Backend, job: KernelJob, operands: Operands, canary: Callable[[], float], watch: Watch
+        self,
+        backend: Backend,
+        job: KernelJob,
+        operands: Operands,
+        canary: Callable[[], float],
+        watch: PreemptionDetector,
     ) -> None:
         self._backend, self._job, self._operands = backend, job, operands
         result = job.problem.output

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tierbench.host.limits import read
-from tierbench.host.preemption import Watch
+from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import (
     NO_CANARY,
     DataSpec,
@@ -102,7 +102,7 @@ class LoadedNetwork:
         seed: int,
         vectors: TestVectors,
         canary: Callable[[], float],
-        watch: Watch,
+        watch: PreemptionDetector,
     ) -> None:
         self._job, self._vectors, self._canary = job, vectors, canary
         self._visits, self._tally = 0, Tally(backend)
@@ -115,7 +115,7 @@ class LoadedNetwork:
         open_seconds = (time.perf_counter() - start) / job.streams
         self._session = self._streams.members[0].session
         # A library may run it on another device, and then waiting for a CPU is no disturbance.
-        self._watch = watch = watch if self._session.facts.device == backend.device else Watch()
+        self._watch = watch = watch if self._session.facts.device == backend.device else PreemptionDetector()
         self._compute = Sampler(self._time_compute, self._session.compute, canary, watch)
         self._system = Sampler(self._time_system, partial(self._session.run, vectors.inputs), canary, watch)
         self._profiles: list[Profile] = []

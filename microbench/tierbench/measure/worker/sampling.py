@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tierbench.host.preemption import Watch
+from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import NO_CANARY, Visit
 from tierbench.results.statistics import BUSY_SHARE, quantile
 from tierbench_kernels.backend import Call
@@ -106,7 +106,9 @@ def cold_copies_needed(call_seconds: float) -> int:
 class Sampler:
     """Samples one call, in batches if it is short."""
 
-    def __init__(self, timer: Timer, call: Call, canary: Callable[[], float], watch: Watch) -> None:
+    def __init__(
+        self, timer: Timer, call: Call, canary: Callable[[], float], watch: PreemptionDetector
+    ) -> None:
         self._timer = timer
         self._call = call
         self._canary = canary

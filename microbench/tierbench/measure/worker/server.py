@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from tierbench.errors import InputError
-from tierbench.host.preemption import Watch, cpu_watch
+from tierbench.host.preemption import PreemptionDetector, preemption_detector
 from tierbench.measure.jobs import (
     NO_CANARY,
     BackendFacts,
@@ -208,12 +208,12 @@ class Server:
             os.sched_setaffinity(0, cpus[:1])
             os.sched_setaffinity(0, cpus)
 
-    def _new_watch(self) -> Watch:
+    def _new_watch(self) -> PreemptionDetector:
         if self._backend.accelerator or self._backend.basis == "simulated":
-            return Watch()
+            return PreemptionDetector()
         if not self._target.cpus:  # its threads outnumber the CPUs, so waiting for one is normal
-            return Watch()
-        return cpu_watch(len(self._target.cpus))
+            return PreemptionDetector()
+        return preemption_detector(len(self._target.cpus))
 
     @cached_property
     def _probes(self) -> dict[ProbeJob, Sampler]:

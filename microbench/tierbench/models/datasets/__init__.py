@@ -10,12 +10,10 @@ import numpy as np
 from tierbench.errors import InputError
 from tierbench.models import trained
 from tierbench.models.datasets import array_files
-from tierbench.models.datasets.dataset import ReadyArrays
-from tierbench.models.datasets.dataset import Batch, Dataset, Samples
-from tierbench.models.datasets.images import ImageArray, ImageFiles
+from tierbench.models.datasets.dataset import Batch, Dataset, ReadyArrays, Samples
+from tierbench.models.datasets.images import PREPROCESSINGS, ImageArray, ImageFiles
 from tierbench.models.datasets.labels import MAX_INPUTS, Labels, array_labels, read_folder, read_labels
 from tierbench.models.datasets.model_configs import published_preprocessing
-from tierbench.models.datasets.images import PREPROCESSINGS
 from tierbench.reading import open_input
 from tierbench.results.paths import public_parts
 from tierbench_kernels.precision import Array

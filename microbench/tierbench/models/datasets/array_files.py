@@ -70,7 +70,9 @@ def _arrays(path: Path, file: BinaryIO) -> dict[str, Array]:
         if any(member.compress_type not in _METHODS for member in members):
             raise InputError(f"{path}: NumPy did not compress it; save it again with numpy.savez")
         if (size_bytes := sum(member.file_size for member in members)) > MAX_NUMPY_BYTES:
-            raise InputError(f"{path}: it unpacks to {size_bytes:,} bytes, and the limit is {MAX_NUMPY_BYTES:,}")
+            raise InputError(
+                f"{path}: it unpacks to {size_bytes:,} bytes, and the limit is {MAX_NUMPY_BYTES:,}"
+            )
         for member in members:
             with archive.open(member) as content:
                 arrays[member.filename[:-4]] = _array(path, content, member.file_size)
@@ -146,7 +148,7 @@ def _parse_idx(path: Path, file: io.BufferedIOBase) -> Array:
     size_bytes = math.prod(shape) * dtype.itemsize
     if not 0 < size_bytes <= MAX_IDX_BYTES:
         raise InputError(
-            f"{path}: its header promises {size_bytes:,} bytes, and an IDX file may hold 1 to {MAX_IDX_BYTES:,}"
+            f"{path}: its header states {size_bytes:,} bytes; an IDX file may hold 1 to {MAX_IDX_BYTES:,}"
         )
     content = file.read(size_bytes + 1)  # reading past the end makes gzip test its checksum
     if len(content) != size_bytes:

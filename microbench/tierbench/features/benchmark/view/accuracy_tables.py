@@ -7,7 +7,7 @@ from tierbench.features.benchmark.view.network_tables import Cases, network_name
 from tierbench.render.tables import Column, Table, bases, filled, grouped, simulation_notes
 from tierbench.render.text import duration, energy, rate, score
 from tierbench.results import Evaluation, Record
-from tierbench.results.pareto import front
+from tierbench.results.statistics import pareto_front
 from tierbench.wording import plural
 
 
@@ -50,7 +50,9 @@ def contests(records: Sequence[Record]) -> list[Contest]:
             verified = [r for r in members if r.status == "ok" and r.top1 is not None and cost.of(r)]
             for ranked in grouped(verified, _sensor if cost.show is energy else _is_simulated).values():
                 if len(ranked) > 1:
-                    best = front(ranked, accuracy=lambda r: r.top1, cost=cost.of, maximize=cost.maximize)
+                    best = pareto_front(
+                        ranked, accuracy=lambda r: r.top1, cost=cost.of, maximize=cost.maximize
+                    )
                     found.append(Contest(data, cost, ranked, best))
     return found
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tierbench.errors import InputError
 from tierbench.reading import open_input, read_json
-from tierbench.results.kits import Kit
+from tierbench.results.costs import Kit
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 

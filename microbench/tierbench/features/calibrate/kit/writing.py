@@ -16,7 +16,7 @@ from tierbench.models.feeds import generated_inputs
 from tierbench.models.generic import family_of
 from tierbench.models.spec import ModelSpec
 from tierbench.models.twins import standard_model
-from tierbench.results.kits import Kit, KitCase
+from tierbench.results.costs import Kit, KitCase
 
 _README = """\
 # A calibration kit

@@ -24,7 +24,7 @@ from tierbench.render.canvas import ALARM, INK, name_points
 from tierbench.render.tables import arithmetic_order, grouped
 from tierbench.render.text import count, duration, figure
 from tierbench.results import Roof
-from tierbench.results.pareto import front
+from tierbench.results.statistics import pareto_front
 from tierbench.wording import plural
 
 _MOST_PANELS, _MOST_FRONTS, _MOST_NAMES = 6, 2, 8
@@ -157,7 +157,9 @@ def _draw_accuracy(points: Sequence[Point], limits: Comparison, palette: Palette
         def place(point: Point, by_rate: bool = by_rate) -> tuple[float, float]:
             return point.per_second if by_rate else point.seconds, point.top1 or 0
 
-        leading = front(ranked, accuracy=lambda p: p.top1, cost=lambda p: place(p)[0], maximize=by_rate)
+        leading = pareto_front(
+            ranked, accuracy=lambda p: p.top1, cost=lambda p: place(p)[0], maximize=by_rate
+        )
         axes.set(xscale="log", xlim=log_limits([place(point)[0] for point in points], 0.3))
         palette.scatter(axes, points, place)
         _draw_front(axes, list(map(place, leading)))

@@ -8,7 +8,7 @@ from functools import partial
 from tierbench.features.compare.document import Case, Cell, Comparison, GenerationForecast, Verdict
 from tierbench.render.tables import Column, Table, filled
 from tierbench.render.text import UNKNOWN, duration, energy, figure, rate, score
-from tierbench.results.generations import Generation
+from tierbench.results.predictions import Generation
 from tierbench.wording import listing, plural
 
 VERDICTS: tuple[Verdict, ...] = ("faster", "same", "slower", "inconclusive", "not comparable")
