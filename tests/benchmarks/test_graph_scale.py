@@ -11,10 +11,7 @@ import pytest
 import tierbench
 from fake_results import profile
 from tierbench.features.diagnose.predicted import diagnose_prediction
-from tierbench.features.diagnose.terminal import print_diagnoses
-from tierbench.features.listing.tables import print_listing
 from tierbench.features.predict.command import read_devices
-from tierbench.features.predict.terminal import print_predictions
 from tierbench.features.report.page import render_page
 from tierbench.graph.retyping import retype
 from tierbench.models.loading import load_model
@@ -22,6 +19,7 @@ from tierbench.plan import make_plan
 from tierbench.plan.memory import share_buffers
 from tierbench.results.costs import KernelCapabilities
 from tierbench_kernels.backends.native.backend import NativeBackend
+from views import print_document
 
 SIZES = (20, 40, 60)
 # The second step in size adds as much linear work as the first, and 5/3 as much quadratic work.
@@ -100,9 +98,9 @@ def test_no_command_or_page_grows_faster_than_the_graph(large_graphs, tmp_path):
         predicted, diagnosed = (
             each(path, device=profile()) for each in (tierbench.predict, tierbench.diagnose)
         )
-        print_listing(tierbench.inspect(path))
-        print_predictions(predicted)
-        print_diagnoses(diagnosed)
+        print_document(tierbench.inspect(path))
+        print_document(predicted)
+        print_document(diagnosed)
         render_page([predicted, diagnosed])
 
     assert not superlinear(commands, [large_graphs.save("residual", size, tmp_path) for size in SIZES])

@@ -19,10 +19,15 @@ _log = logging.getLogger("tierbench")
 
 def backends(ctx: Context, output: str | None = options.OUTPUT, as_json: bool = options.JSON) -> None:
     """List the backends that run here, and why the others cannot."""
-    from tierbench.features.listing.tables import print_listing
+    from tierbench.features.listing.view import backends_view
 
     keywords = api_keywords(ctx)
-    printing.show(tierbench.backends(**keywords), as_json, print_listing, paths=[keywords.get("output")])
+    printing.show(
+        tierbench.backends(**keywords),
+        as_json,
+        printing.printer(backends_view),
+        paths=[keywords.get("output")],
+    )
 
 
 def inspect(
@@ -37,11 +42,14 @@ def inspect(
     as_json: bool = options.JSON,
 ) -> None:
     """Count a network's operations and bytes, layer by layer."""
-    from tierbench.features.listing.tables import print_listing
+    from tierbench.features.listing.view import inspection_view
 
     keywords = api_keywords(ctx)
     printing.show(
-        tierbench.inspect(model, **keywords), as_json, print_listing, paths=[keywords.get("output")]
+        tierbench.inspect(model, **keywords),
+        as_json,
+        printing.printer(inspection_view),
+        paths=[keywords.get("output")],
     )
 
 
@@ -61,13 +69,12 @@ def predict(
     as_json: bool = options.JSON,
 ) -> int:
     """Predict a network's time on any device, without running it."""
-    from tierbench.features.predict import language_tables, tables
-    from tierbench.features.predict.terminal import print_predictions
+    from tierbench.features.predict.view import predictions_view, warnings_of
 
     keywords = api_keywords(ctx)
     found = tierbench.predict(*models, **keywords)
-    warnings = tables.remarks(found.predictions)[0] + language_tables.remarks(found.generations)[0]
-    printing.show(found, as_json, print_predictions, warnings, [keywords.get("output")])
+    warnings = warnings_of(found)
+    printing.show(found, as_json, printing.printer(predictions_view), warnings, [keywords.get("output")])
     if any(each.bound_seconds or each.estimate_seconds for each in found.predictions):
         return 0
     if any(each.status == "ok" for each in found.generations):
@@ -98,14 +105,12 @@ def diagnose(
 
     It measures here, or with --device works from a prediction.
     """
-    from tierbench.features.diagnose import tables as findings
-    from tierbench.features.diagnose.terminal import print_diagnoses
-    from tierbench.features.predict import language_tables
+    from tierbench.features.diagnose.view import diagnoses_view, warnings_of
 
     keywords = api_keywords(ctx)
     found = printing.with_progress(partial(tierbench.diagnose, model, **keywords))
-    warnings = [*findings.cautions(found), *language_tables.remarks(found.generations)[0]]
-    printing.show(found, as_json, print_diagnoses, warnings, [keywords.get("output")])
+    warnings = warnings_of(found)
+    printing.show(found, as_json, printing.printer(diagnoses_view), warnings, [keywords.get("output")])
     if any(each.status == "failed" for each in found.undiagnosed):
         return 1
     if found.diagnoses or any(each.status == "ok" for each in found.generations):
@@ -284,13 +289,16 @@ def devices(
     as_json: bool = options.JSON,
 ) -> None:
     """List the device catalogue, or show some devices' datasheets."""
-    from tierbench.features.importing.catalogue_tables import print_datasheets
+    from tierbench.features.importing.view import catalogue_view, datasheets_view
     from tierbench.results.datasheets import DeviceList
 
     keywords = api_keywords(ctx)
     found = DeviceList(devices=tierbench.devices(*(names or ()), **keywords))
     printing.show(
-        found, as_json, lambda _: print_datasheets(found.devices, bool(names)), paths=[keywords.get("output")]
+        found,
+        as_json,
+        printing.printer(datasheets_view if names else catalogue_view),
+        paths=[keywords.get("output")],
     )
 
 
@@ -309,13 +317,15 @@ def import_(
 
     A CSV file calibrates a device's datasheet. A timed kit gives a profile, by default profile.json.
     """
-    from tierbench.features.report.terminal import print_results
+    from tierbench.features.importing.view import results_view
 
     keywords = api_keywords(ctx)
     if os.path.isdir(file):  # noqa: PTH112 - which, unlike Path's, never raises
         keywords.setdefault("output", Path("profile.json"))
     results = printing.with_progress(partial(tierbench.import_, file, **keywords))
-    printing.show(results, as_json, print_results, results.warnings, [keywords.get("output")])
+    printing.show(
+        results, as_json, printing.printer(results_view), results.warnings, [keywords.get("output")]
+    )
 
 
 def report(

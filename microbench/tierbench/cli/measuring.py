@@ -285,9 +285,10 @@ def _measure_and_print(
 
     With `tier`, the run succeeds only if it timed a case of that tier or a higher one.
     """
-    from tierbench.features.report.terminal import print_results
+    from tierbench.features.benchmark.view import summary_view
+    from tierbench.features.calibrate.view import profile_view
 
-    print_tables = partial(print_results, brief=brief)
+    print_tables = printing.printer(summary_view if brief else profile_view)
     before = {path: _modified_ns(path) for path in paths}
     kept = "the finished rounds are in {}, and --resume carries on from them" if paths[0] else ""
     try:

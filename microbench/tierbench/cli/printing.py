@@ -14,6 +14,8 @@ from typer import Exit
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from tierbench.render.sections import View
+
 _Result = TypeVar("_Result")
 _Document = TypeVar("_Document", bound="BaseModel")
 _log = logging.getLogger("tierbench")
@@ -55,6 +57,12 @@ def show(
     else:
         print_tables(document)
     wrote(*paths)
+
+
+def printer(view: View[_Document]) -> Callable[[_Document], None]:
+    from tierbench.render.terminal import print_sections
+
+    return lambda document: print_sections(view(document, False))
 
 
 def wrote(*paths: Path | str | None) -> None:

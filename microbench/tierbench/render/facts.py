@@ -1,56 +1,68 @@
 """Describes a run in words: its hardware, its backends, how long it measured, and what was unavailable."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias, TypeVar
 
 from tierbench.host.topology import cpu_list_text
 from tierbench.render import text
+from tierbench.render.sections import grouped
 from tierbench.render.text import duration
-from tierbench.results import AcceleratorEntry, Host, Network, Record, Results, Roof
-from tierbench.wording import plural
+from tierbench.results import AcceleratorEntry, Host, Network, PowerSource, Record, Results, Roof
+from tierbench.wording import listing, plural
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import PRECISIONS
 
+_Entry: TypeAlias = Record | Roof | Network
+_Case = TypeVar("_Case")
 
-def bases(entries: Iterable[Record | Roof | Network]) -> str:
+
+def of_tier(results: Results, tier: int) -> list[Record]:
+    return [record for record in results.records if record.tier == tier]
+
+
+def bases(entries: Iterable[_Entry]) -> str:
     return " and ".join(dict.fromkeys(entry.basis for entry in entries))
 
 
-def backend_label(entry: Record | Roof | Network, peers: Iterable[Record | Roof | Network]) -> str:
+def backend_label(entry: _Entry, peers: Iterable[_Entry]) -> str:
     """Names the backend, adding its instruction set, device or "simulated" only to tell it from `peers`."""
     peers = list(peers)
-    beside_measured = entry.basis == "simulated" and any(peer.basis != "simulated" for peer in peers)
-    return _backend_name(entry, peers) + " (simulated)" * beside_measured
-
-
-def _backend_name(entry: Record | Roof | Network, peers: Iterable[Record | Roof | Network]) -> str:
-    if isinstance(entry, Record) and entry.provider:
-        return f"{entry.backend} {entry.provider.removesuffix('ExecutionProvider')}"
     variants = {(peer.isa, peer.device) for peer in peers if peer.backend == entry.backend}
-    if len({device for _, device in variants}) > 1:
-        return entry.device if _device_names_backend(entry) else f"{entry.backend} on {entry.device}"
-    return f"{entry.backend}:{entry.isa}" if len(variants) > 1 and entry.isa else entry.backend
+    if isinstance(entry, Record) and entry.provider:
+        name = f"{entry.backend} {entry.provider.removesuffix('ExecutionProvider')}"
+    elif len({device for _, device in variants}) > 1:
+        name = entry.device if _device_names_backend(entry) else f"{entry.backend} on {entry.device}"
+    else:
+        name = f"{entry.backend}:{entry.isa}" if len(variants) > 1 and entry.isa else entry.backend
+    beside_measured = entry.basis == "simulated" and any(peer.basis != "simulated" for peer in peers)
+    return f"{name} (simulated)" if beside_measured else name
 
 
-def _device_names_backend(entry: Record | Roof | Network) -> bool:
+def _device_names_backend(entry: _Entry) -> bool:
     """Whether the device is named after the backend, as "cuda:0" is after "cuda"."""
     return re.split("[: ]", entry.device)[0] == entry.backend
 
 
-def backend_labels(records: Iterable[Record]) -> Callable[[Record], str]:
-    """Returns a `backend_label` function for these records. Its cost does not grow with their number."""
-    peers = {(record.backend, record.isa, record.device): record for record in records}.values()
-    return lambda record: backend_label(record, peers)
+def backend_labels(entries: Iterable[_Entry], with_algorithm: bool = False) -> Callable[[_Entry], str]:
+    """Returns a `backend_label` function for these entries. Its cost does not grow with their number."""
+    peers = {(entry.backend, entry.isa, entry.device): entry for entry in entries}.values()
+
+    def label(entry: _Entry) -> str:
+        algorithm = entry.algorithm if with_algorithm and isinstance(entry, Record) else None
+        return " ".join(filter(None, (backend_label(entry, peers), algorithm)))
+
+    return label
 
 
-def placement_text(entry: Record | Roof | Network) -> str:
+def placement_text(entry: _Entry) -> str:
     """Says where it ran, such as "8 threads, 4 P-cores", or an accelerator's device and name."""
     if entry.accelerator:
         return f"{entry.device}, {entry.accelerator}"
     return ", ".join(filter(None, (plural(entry.threads, "thread"), entry.placement)))
 
 
-def backend_and_placement(label: str, entry: Record | Network) -> str:
+def backend_and_placement(label: str, entry: _Entry) -> str:
     """Joins a backend's label to where it ran. The label is dropped if the device's name includes it."""
     if entry.accelerator and _device_names_backend(entry):
         return placement_text(entry)
@@ -64,6 +76,45 @@ def precision_order(name: str) -> int:
 def arithmetic_order(name: str) -> float:
     """Sorts like `precision_order`, with TF32 just after fp32."""
     return 0.5 if name == TF32 else precision_order(name)
+
+
+def simulation_notes(entries: Sequence[Record | Roof]) -> list[str]:
+    stated = dict.fromkeys(entry.assumptions for entry in entries if entry.basis == "simulated")
+    left_out = "The host's work, such as packing, is not in these figures."
+    return [f"Simulated{f' for {each}' if each else ''}. {left_out}" for each in stated]
+
+
+def remarks(
+    cases: Sequence[_Case],
+    remarks_of: Callable[[_Case], Iterable[str | None]],
+    names: Sequence[Callable[[_Case], str]],
+) -> list[str]:
+    """Returns each distinct remark once, after the names of the cases that it is about."""
+    pairs = [(text, case) for case in cases for text in dict.fromkeys(remarks_of(case)) if text]
+    return [
+        (remark_prefix([case for _, case in own], cases, names) or "Note: ") + text
+        for text, own in grouped(pairs, lambda pair: pair[0]).items()
+    ]
+
+
+def remark_prefix(
+    some: Sequence[_Case], cases: Sequence[_Case], names: Sequence[Callable[[_Case], str]], most: int = 3
+) -> str:
+    """Names `some` of the cases, by the first of `names` that picks out just those. All need no name."""
+    if len(some) == len(cases):
+        return ""
+    for name in names:
+        listed = list(dict.fromkeys(map(name, some)))
+        if len(listed) <= most and len(some) == sum(name(case) in listed for case in cases):
+            return f"{'; '.join(listed)}: "
+    return f"{listing(map(names[-1], some), most=1)}: "
+
+
+def power_sources(results: Results) -> dict[str, PowerSource]:
+    """Returns the sensors, each by the words that follow "power" to say whose it is."""
+    sources = {" of the CPU" if results.accelerators else "": results.power_source}
+    sources |= {f" of {each.device}": each.power_source for each in results.accelerators}
+    return {whose: source for whose, source in sources.items() if source}
 
 
 def _processor_facts(host: Host) -> str:
@@ -86,9 +137,9 @@ def absences(results: Results) -> list[str]:
     lines = [f"Not available here: {spec} ({reason.removesuffix('.')})" for spec, reason in selected.items()]
     if missing := ", ".join(spec for spec in reasons if spec not in selected):
         lines.append(f"Not available here: {missing}. `tierbench backends` gives the reason and the fix")
-    sources = {" of the CPU" * bool(results.accelerators): results.power_source}
-    sources |= {f" of {each.device}": each.power_source for each in results.accelerators}
-    lines += [f"No power figures{of}: {each.reason}" for of, each in sources.items() if each and each.reason]
+    lines += [
+        f"No power figures{of}: {each.reason}" for of, each in power_sources(results).items() if each.reason
+    ]
     return [f"{line.removesuffix('.')}." for line in lines]
 
 

@@ -43,6 +43,13 @@ def duration(seconds: float | None) -> str:
     return _with_prefix(seconds, "s")
 
 
+def duration_range(seconds: tuple[float, float] | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    low, high = map(duration, seconds)
+    return f"{low.removesuffix(high[high.index(' ') :])} to {high}"
+
+
 def signed(seconds: float | None) -> str:
     return UNKNOWN if seconds is None else ("-" if seconds < 0 else "+") + duration(abs(seconds))
 

@@ -6,20 +6,21 @@ import pytest
 from matplotlib.figure import Figure
 
 from fake_results import network_results, parts, record, results, scored, whole
-from tierbench.features.benchmark.view.accuracy_tables import contests, front_table
-from tierbench.features.benchmark.view.layer_tables import scope_table, stacks
-from tierbench.features.benchmark.view.network_plots import draw_pareto
-from tierbench.features.benchmark.view.network_tables import latency_table, speed_table
+from tierbench.features.benchmark.view import run_view, summary_view
+from tierbench.features.benchmark.view.accuracy import draw_front, front_table, trade_offs
+from tierbench.features.benchmark.view.layers import layer_times, layers_table
+from tierbench.features.benchmark.view.networks import latency_table, speed_table
 from tierbench.features.report.page import render_page
-from tierbench.features.report.terminal import print_results
+from tierbench.render.terminal import print_sections
 from tierbench.results import BackendEntry, Fallback, Power, PowerSource
+from views import best_cells
 
 
 @pytest.fixture
 def printed(capsys, monkeypatch):
     def printed(shown, columns=80, brief=False):
         monkeypatch.setenv("COLUMNS", str(columns))
-        print_results(shown, brief)
+        print_sections((summary_view if brief else run_view)(shown, False))
         lines = capsys.readouterr().out.splitlines()
         assert max(map(len, lines)) <= columns
         return [" ".join(line.split()) for line in lines]
@@ -33,14 +34,14 @@ def test_every_figure_of_a_network_fits(printed, columns):
     for words in (
         "resnet50 native 40.0 ms 42.0 ms 44.0 ms 48.0 ms 80.0 ms",
         "22.5 100 70% 150 MB",
-        "onnxruntime CUDA: 5 steps fell back to the CPU (resize0, resize1, resize2, ...):",
+        "onnxruntime CUDA: 5 steps fell back to the CPU (resize0, resize1, resize2 and 2 more):",
         "30.0 s 25.0 20.0 80% 48 to 90 2.98 to 2.40",
         "Governor: powersave.",
         "resnet50 native yes 41.0 ms 44.0 ms 50.0 ms",
         "These are not MLPerf results.",
         "the run was too short",
         "resnet50 native 8.00 40.0 2.50 1.60 J",
-        "From RAPL, which covers the CPU package.",
+        "from RAPL, which covers the CPU package.",
         "fashion-mlp-256-ternary native 87.50 (86.1-88.8) 99.60 (99.2-99.8) 99.95",
         "Pareto front of energy per input on clothes",
     ):
@@ -57,9 +58,9 @@ def test_a_sweep_names_what_varies_and_titles_what_does_not():
     sweep = [whole(batch=batch, streams=streams) for batch in (1, 8) for streams in (1, 2)]
     table = speed_table(sweep)
     assert table.title == "Latency and throughput, 1 thread (measured)"
-    assert [column.title for column in table.columns[:4]] == ["network", "backend", "batch", "streams"]
+    assert [column.heading for column in table.columns[:4]] == ["network", "backend", "batch", "streams"]
     assert [row[2:4] for row in table.rows] == [["1", "1"], ["1", "2"], ["8", "1"], ["8", "2"]]
-    assert not table.best
+    assert not best_cells(table)
 
 
 def test_only_a_verified_network_wins():
@@ -73,27 +74,27 @@ def test_only_a_verified_network_wins():
         ]
     )
     assert table.rows == [["resnet50", "inexact: 10.0 ms", "40.0 ms", "1.00 s", "unsupported"]]
-    assert table.best == {(0, 2)}
+    assert best_cells(table) == {("native", 0)}
 
 
-def test_movement_is_beside_the_kernels_and_the_bound():
+def test_extra_time_is_beside_the_kernels_and_the_bound():
     first = whole()
     noisy = parts(first)[2].model_copy(update={"name": "fc2", "interval_seconds": (1.8e-3, 2.1e-3)})
-    (stack,) = stacks(results(records=[first, *parts(first), noisy]))
-    table = scope_table(stack, "layer")
+    (times,) = layer_times(results(records=[first, *parts(first), noisy]))
+    table = layers_table(times, "layer")
     assert table.rows[0][3:9] == ["2.50 ms", "4.00 ms", "5.00 ms", "+1.00 ms", "+25%", "50%"]
     assert [row[7] for row in table.rows] == ["+25%", "-", "-5%", "noise"]
-    assert table.total[4:7] == ["8.00 ms", "9.80 ms", "+800 us"]
-    assert "No tier-1 sum for 1 layer, 1.00 ms in place: no pool kernel." in table.notes
-    assert [row[0] for row in scope_table(stack, "layer", slowest=1).rows] == ["conv1"]
+    assert [each.total for each in table.columns[4:7]] == ["8.00 ms", "9.80 ms", "+800 us"]
+    assert any("1.00 ms" in note and "no pool kernel" in note for note in table.notes)
+    assert [row[0] for row in layers_table(times, "layer", slowest=1).rows] == ["conv1"]
 
 
 @pytest.mark.parametrize(("share", "warned"), [(0.95, False), (0.25, True)])
-def test_a_profilers_overhead_is_not_passed_off_as_movement(share, warned):
+def test_a_profilers_overhead_is_not_passed_off_as_extra_time(share, warned):
     layers = [each for each in parts(whole()) if each.scope == "layer"]
     run = whole().model_copy(update={"seconds": share * sum(each.seconds for each in layers)})
-    (stack,) = stacks(results(records=[run, *layers]))
-    assert any("timing adds" in note for note in scope_table(stack, "layer").notes) == warned
+    (times,) = layer_times(results(records=[run, *layers]))
+    assert any("timing adds" in note for note in layers_table(times, "layer").notes) == warned
 
 
 def test_a_front_ranks_only_verified_records_on_the_same_data():
@@ -105,7 +106,7 @@ def test_a_front_ranks_only_verified_records_on_the_same_data():
         scored("elsewhere", 1e-4, 0.95, digest="other"),
         whole("unscored", seconds=1e-5),
     ]
-    latency, throughput = contests(records)  # and none for energy, which is unknown
+    latency, throughput = trade_offs(records)  # and none for energy, which is unknown
     assert (
         [each.name for each in latency.front] == [each.name for each in throughput.front] == ["quick", "good"]
     )
@@ -119,7 +120,7 @@ def test_a_simulated_time_shares_no_front_with_a_measured_one():
         scored("dreamt", 1e-6, 0.9, basis="simulated"),
         scored("slower dream", 1e-5, 0.8, basis="simulated"),
     ]
-    real, simulated = contests(records)[:2]
+    real, simulated = list(trade_offs(records))[:2]
     assert ([each.name for each in real.front], [each.name for each in simulated.front]) == (
         ["quick"],
         ["dreamt"],
@@ -130,10 +131,10 @@ def test_a_simulated_time_shares_no_front_with_a_measured_one():
 @pytest.mark.parametrize("cost", [0, 1])
 def test_names_on_a_crowded_front_do_not_collide(cost):
     crowd = [scored(f"a-network-{n}", 1e-3 * 1.02**n, 0.9 + n * 1e-4) for n in range(8)]
-    axes = Figure((10, 4.6), layout="constrained").add_subplot()
-    draw_pareto(axes, contests([scored("least", 1e-5, 0.7), *crowd])[cost])
-    axes.figure.draw_without_rendering()
-    boxes = [label.get_window_extent() for label in axes.texts]
+    figure = Figure((10, 4.6), layout="constrained")
+    draw_front(list(trade_offs([scored("least", 1e-5, 0.7), *crowd]))[cost], figure)
+    figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in figure.axes[0].texts]
     assert len(boxes) == 9
     assert not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))
 
@@ -155,14 +156,12 @@ def test_kernels_have_power_too(printed):
     lines = printed(results(records=[record(power=power), record(power=Power(reason="a gap"))]))
     assert "Power of roofs and kernels (imported)" in lines
     assert "square fp32 native 1 thread, warm 2.00 5.00 10.0 200 uJ" in lines
-    assert "No figures for 1 case: a gap" in lines
+    assert "No power figures for 1 case: a gap" in lines
 
 
 def test_the_page_opens_with_latency_and_takes_no_network_for_a_kernel():
     page = render_page([network_results()])
-    assert (
-        page.index("40.0 ms") < page.index("<svg") < page.index("Layers in place") < page.index("Rooflines")
-    )
+    assert page.index("40.0 ms") < page.index("<svg") < page.index("Layer by layer") < page.index("Rooflines")
     assert page.count("<svg") == 7  # a timeline, three fronts, a waterfall, the layers and a roofline
     assert "fashion" not in page[page.index("What the device can do") :]
     assert "onnxruntime" not in page[page.index("What the device can do") :]

@@ -19,10 +19,10 @@ import tierbench
 from decoder_configs import LLAMA, saved
 from tierbench.features.calibrate import kits
 from tierbench.features.calibrate.kit.sheets import About, read_about
-from tierbench.features.report.terminal import print_results
 from tierbench.models.trained import FOLDER
 from tierbench.results import read_results
 from tierbench.runtimes.reference import Expected, fault_of
+from views import print_document
 
 NAMES = [f"generic-tiny-{number}" for number in range(5)] + ["generic-stem-0", "generic-dense-0"]
 FIRST, SECOND, THIRD = NAMES[:3]
@@ -122,7 +122,7 @@ def test_what_comes_back_is_a_profile_that_says_whose_word_it_is(kit, tmp_path, 
     assert compared.sources[0].bases == ["imported"] and not compared.flags
     assert len(compared.contests) == 1 and "self-reported" in " ".join(compared.warnings)
     assert compared.forecasts[0].prediction.bound_basis == "imported"
-    print_results(results)
+    print_document(results)
     assert PROXY in capsys.readouterr().out
 
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tierbench.features.diagnose.causes import Step, diagnosis_of, explain, traffic, with_remedies
 from tierbench.features.diagnose.document import Evidence
-from tierbench.features.diagnose.tables import evidence, waterfall
+from tierbench.features.diagnose.view import evidence, waterfall
 from tierbench.results.predictions import Case
 from tierbench.roofline.bound import Bound, Ceilings, Level
 

@@ -4,8 +4,8 @@ import pytest
 
 from tierbench.features.diagnose.causes import Step, diagnosis_of, remedy
 from tierbench.features.diagnose.document import Evidence, Loss
-from tierbench.features.diagnose.tables import conclusion, kinds_table, ranking_table, waterfall
-from tierbench.render.tables import Column, Table, folded
+from tierbench.features.diagnose.view import conclusion, kinds_table, layers_table, waterfall
+from tierbench.render.sections import Table
 from tierbench.results.predictions import Case
 from tierbench.roofline.bound import Bound
 
@@ -30,7 +30,7 @@ def test_many_small_layers_are_added_up_by_kind():
 
 
 def test_evidence_is_given_once_for_the_rows_that_share_it():
-    table = ranking_table(transformer(), 5)
+    table = layers_table(transformer(), 5)
     rows = ", ".join(f"#{row[0]}" for row in table.rows if row[2] == "norm")
     assert f"{rows}: no roof describes its work." in table.notes
 
@@ -64,7 +64,11 @@ def test_slight_losses_share_one_bar():
 def test_the_blocks_of_an_exported_transformer_fold_unless_their_figures_differ():
     rows = [[f"/encoder/layer.{number}/{name}", "1"] for number in range(4) for name in ("query", "key")]
     rows[-1][1] = "2"
-    assert folded(Table("", [Column("layer"), Column("MACs")], rows)).rows == [
+    table = Table("", rows)
+    table.add("layer", lambda row: row[0])
+    table.add("MACs", lambda row: row[1])
+    table.merge_repeated_blocks()
+    assert table.rows == [
         ["/encoder/layer.*/query (x4)", "1"],
         ["/encoder/layer.*/key (x3)", "1"],
         ["/encoder/layer.3/key", "2"],

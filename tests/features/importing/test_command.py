@@ -6,11 +6,12 @@ import pytest
 from support import shared_file
 from tierbench import devices, import_
 from tierbench.errors import InputError
-from tierbench.features.importing.catalogue_tables import catalogue_table, datasheet_table
-from tierbench.features.importing.view import imported_chart, imported_summary, imported_tables
+from tierbench.features.importing.view import catalogue_view
 from tierbench.models.loading import load_model
 from tierbench.models.trained import FOLDER
 from tierbench.results import read_results
+from tierbench.results.datasheets import DeviceList
+from views import plot_texts, sections_of
 
 HEADER = "device,model,precision,batch,latency_ms\n"
 
@@ -127,11 +128,15 @@ def test_the_sheet_is_never_written_over(tmp_path):
 
 def test_an_imported_file_and_the_catalogue_are_drawn(tmp_path):
     results = imported(tmp_path, HEADER + "l4,mlp,fp32,1,1\nl4,mlp,fp32,8,2")
-    assert imported_summary(results).rows == [["l4", "2", "0", "1", "fp32", "batch", "estimates", "-"]]
-    assert imported_tables(results)[0].rows[1][:5] == ["mlp", "fp32", "batch 8", "2.00 ms", "4,000"]
-    assert ">4,000<" in imported_chart(results)
-    assert len(catalogue_table(devices()).rows) == len(devices())
-    table = datasheet_table(*devices("h100"))
+    _, summary, plot, measurements = (
+        each for each in sections_of(results, page=True) if not hasattr(each, "lines")
+    )
+    assert summary.rows == [["l4", "2", "0", "1", "fp32", "batch", "estimates"]]
+    assert measurements.rows[1][:5] == ["mlp", "fp32", "batch 8", "2.00 ms", "4,000"]
+    assert "4,000" in plot_texts(plot)
+    (catalogue,) = catalogue_view(DeviceList(devices=devices()), page=False)
+    assert len(catalogue.rows) == len(devices())
+    (table,) = sections_of(*devices("h100"))
     assert ["int8", "1,979 TOP/s", "[1]", "tensor cores"] in table.rows
     assert table.notes[0].startswith("[1] ")
 

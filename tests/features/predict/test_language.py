@@ -7,13 +7,12 @@ import pytest
 import tierbench
 from fake_results import profile
 from tierbench.errors import InputError
-from tierbench.features.diagnose.terminal import print_diagnoses
-from tierbench.features.listing.tables import print_listing
 from tierbench.features.predict.language import phase_subjects
-from tierbench.features.predict.language_tables import memory_table, speed_table
+from tierbench.features.predict.language_view import memory_table, speed_table
 from tierbench.features.report.documents import read_document
 from tierbench.results.costs import KernelCapabilities
 from tierbench.roofline import language as estimates
+from views import print_document
 
 HIDDEN, WIDE, BLOCKS, WORDS, KEYS = 256, 512, 6, 1000, 64
 BLOCK_WEIGHTS = BLOCKS * HIDDEN * (2 * HIDDEN + 2 * KEYS + 3 * WIDE)
@@ -169,7 +168,7 @@ def test_it_is_printed_saved_drawn_and_exported(config, card, tmp_path, capsys):
     saved = tmp_path / "saved.json"
     found = tierbench.diagnose(config(), device=card(), contexts=[16, 2048], output=saved)
     assert read_document(saved) == found
-    print_diagnoses(found)
+    print_document(found)
     assert "do not fit in 8.00 MB" in " ".join(capsys.readouterr().out.split())
     page = tierbench.report(saved, output=tmp_path / "page.html").read_text()
     assert "Time to first token" in page and "Its bottleneck is compute" in page
@@ -179,7 +178,7 @@ def test_it_is_printed_saved_drawn_and_exported(config, card, tmp_path, capsys):
 
 def test_identical_blocks_are_listed_once(config, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    print_listing(tierbench.inspect(config()))
+    print_document(tierbench.inspect(config()))
     printed = capsys.readouterr().out
     assert printed.count("mlp/up") == 1 and f"block*/mlp/up (x{BLOCKS})" in printed
 

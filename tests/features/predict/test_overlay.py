@@ -6,12 +6,14 @@ import pytest
 import tierbench
 from fpga_support import needs_verilator
 from tierbench.errors import InputError
-from tierbench.features.diagnose import tables
-from tierbench.features.predict import tables as prediction_tables
+from tierbench.features.diagnose.view import conclusion, evidence
+from tierbench.features.predict.view import layers_table
 from tierbench.features.report.page import render_page
 from tierbench.measure.models import load_models
+from tierbench.render.sections import Table
 from tierbench.runtimes.executor.session import Executor
 from tierbench_kernels.registry import open_backend
+from views import sections_of
 
 CNN, MLP = "fashion-cnn-32-binary", "fashion-mlp-256-binary"
 
@@ -53,7 +55,7 @@ def test_the_hosts_steps_are_listed_with_no_time():
         assert hosted == {"quant": None, "conv1/maxpool": None}
         assert {*hosted, "fc3/norm"} <= {node.name for node in each.uncovered}
         assert 0 < each.coverage < 1
-        assert "on the host" in prediction_tables.layers_table(each).rows[0]
+        assert "on the host" in layers_table(each).rows[0]
 
 
 def test_a_float_model_is_told_of_precision(tmp_path):
@@ -92,7 +94,7 @@ def test_the_designs_file_is_never_overwritten(tmp_path):
 
 def test_it_stands_beside_other_devices_and_the_heatmap_has_the_pipelines_throughput():
     found = tierbench.predict(MLP, CNN, device=["fpga", "fpga:16x64@200", "l4"])
-    bounds, _, throughputs = prediction_tables.matrices(found.predictions)
+    bounds, _, throughputs = [each for each in sections_of(found) if isinstance(each, Table)]
     labels = ["fpga 16x64 at 200 MHz, shared engine", "fpga 16x64 at 200 MHz, dataflow", "l4"]
     assert [row[0] for row in bounds.rows] == labels
     assert f"~{throughputs.rows[1][2]}" in render_page([found])
@@ -108,7 +110,7 @@ def test_it_stands_beside_other_devices_and_the_heatmap_has_the_pipelines_throug
 )
 def test_a_diagnosis_names_the_cause_and_adds_up_to_the_estimate(model, device, batch, verdict):
     (found,) = tierbench.diagnose(model, device=device, batches=[batch]).diagnoses
-    assert f"bottleneck is {verdict}" in tables.conclusion(found)
+    assert f"bottleneck is {verdict}" in conclusion(found)
     assert found.bound_seconds + sum(loss.seconds for loss in found.losses) == pytest.approx(found.seconds)
     assert found.seconds == pytest.approx(both(model, device, batches=[batch])[0].estimate_seconds)
 
@@ -122,7 +124,7 @@ def test_a_recurrent_layers_products_are_each_counted_once():
 def test_depthwise_layers_leave_lanes_idle():
     (found,) = tierbench.diagnose("mobilenet-v1", device="fpga", precisions=["int8"]).diagnoses
     assert found.losses[0].cause == "lanes"
-    assert "of the array" in tables.evidence(next(each for each in found.layers if each.cause == "lanes"))
+    assert "of the array" in evidence(next(each for each in found.layers if each.cause == "lanes"))
 
 
 @needs_verilator

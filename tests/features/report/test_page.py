@@ -1,13 +1,14 @@
 import re
 from html.parser import HTMLParser
 
+from matplotlib.figure import Figure
 from pytest import approx, raises
 
 import tierbench
 from fake_results import hybrid_results, network, parts, record, results, whole
-from tierbench.features.benchmark.view.precision_plots import ladders
-from tierbench.features.benchmark.view.roof_plots import size_charts
+from tierbench.features.benchmark.view.kernels import precision_plots, share_plots
 from tierbench.features.report.page import render_page
+from views import plot_texts
 
 
 class Page(HTMLParser):
@@ -71,18 +72,18 @@ def test_each_precision_gets_a_chart_of_its_verified_backends_across_sizes():
         for precision in ("binary", "fp32")
         for ops in (10**6, 10**9)
     ]
-    charts = size_charts(cases)
-    assert [title for title, _ in charts] == [
+    charts = list(share_plots(cases))
+    assert [each.title for each in charts] == [
         f"{name} gemm, 1 thread (measured)" for name in ("fp32", "binary")
     ]
-    assert all(">native<" in chart and ">tvm<" in chart and "sloppy" not in chart for _, chart in charts)
+    assert all({"native", "tvm", "sloppy"} & set(plot_texts(each)) == {"native", "tvm"} for each in charts)
     assert "Backends against the roof" in Page(results(records=cases)).texts
 
 
 def test_layers_in_place_get_a_waterfall_from_the_bound_to_the_measurement():
     network = whole(seconds=8e-3)
     texts = Page(results(records=[network, *parts(network)])).texts
-    assert {"From the bound to the measurement", "3.95 ms", "compute", "8.00 ms"} <= set(texts)
+    assert {"From the bound to the measurement", "3.95 ms", "compute below peak", "8.00 ms"} <= set(texts)
 
 
 def precisions():
@@ -107,13 +108,12 @@ def precisions():
 
 def test_each_precision_stands_beside_its_roof_and_its_fastest_verified_rival():
     run = results(records=precisions())
-    (ladder,) = ladders(run)
-    assert [(each.precision, each.gops, each.roof_gops, each.rival) for each in ladder.rungs] == [
-        ("fp32", approx(50), approx(100), ("torch", approx(40))),
-        ("binary", approx(400), approx(800), None),
-    ]
-    assert "400  native  (8.0x fp32)" in Page(run).texts and ladder.title.endswith("(measured)")
-    assert "other programs" in ladders(results(records=precisions(), foreign_share=0.5))[0].title
+    (plot,) = precision_plots(run)
+    plot.draw(figure := Figure())
+    assert [bar.get_width() for bar in figure.axes[0].patches] == approx([100, 50, 40, 800, 400])
+    assert "40.0  torch" in plot_texts(plot)
+    assert "400  native  (8.0x fp32)" in Page(run).texts and plot.title.endswith("(measured)")
+    assert "other programs" in next(precision_plots(results(records=precisions(), foreign_share=0.5))).title
 
 
 def test_a_ratio_between_precisions_takes_the_fastest_verified_backend_of_each():

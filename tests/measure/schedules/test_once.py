@@ -9,15 +9,15 @@ import tierbench
 from fake_backend import CURSED_M, OPS_PER_SECOND, TRANSFER_SECONDS, expected_seconds
 from tierbench.cli import parsing
 from tierbench.errors import InputError
-from tierbench.features.benchmark.view.network_tables import latency_table
+from tierbench.features.benchmark.view.networks import latency_table
 from tierbench.features.diagnose.measured import diagnose_results
 from tierbench.features.report.page import render_page
-from tierbench.features.report.terminal import result_tables
 from tierbench.host.facts import read_host
 from tierbench.measure.backends import OpenBackends
 from tierbench.measure.placement import cpu_set
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench_kernels.problem import GemmProblem
+from views import best_cells, sections_of
 
 SIMULATOR = "fake:simulator"
 MODEL = "fashion-mlp-64-binary"
@@ -71,17 +71,17 @@ def test_a_network_keeps_the_hosts_steps_out_of_its_simulated_time(diary):
     assert [layer.name for layer in diagnosis.layers] == [part.name for part in timed]
 
     table = latency_table([simulated.model_copy(update={"seconds": 1e-9}), real])
-    assert ([column.title for column in table.columns[1:]], table.best) == (
+    assert ([column.heading for column in table.columns[1:]], best_cells(table)) == (
         ["fake (simulated)", "native"],
         set(),
     )
     assert any(
         "Simulated for 10 GHz" in note
-        for each in result_tables(results, False)
-        if each
+        for each in sections_of(results)
+        if hasattr(each, "notes")
         for note in each.notes
     )
-    assert "µs (simulated)" in render_page([results])
+    assert "(simulated)</h3>" in render_page([results])
 
 
 def test_what_cannot_be_simulated_says_why_and_builds_once(diary):

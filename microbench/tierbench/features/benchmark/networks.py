@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tierbench.errors import InputError
+from tierbench.features.benchmark.view import run_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
 from tierbench.features.settings import OnProgress, ResultsWriter, Settings, budget, checked, measure
 from tierbench.measure.jobs import DataSpec
@@ -28,6 +29,7 @@ from tierbench.measure.schedules.rounds import Progress
 from tierbench.models.shapes import NamedProblem
 from tierbench.models.trained import FAMILY, TEST_DATA, TRAINED_NAMES
 from tierbench.reading import note_input
+from tierbench.render.page import html_page
 from tierbench.results import Cache, Results
 from tierbench.results.paths import without_paths
 from tierbench.runtimes.loadgen import SCENARIOS
@@ -191,10 +193,7 @@ def run(
         return results
     if progress:
         progress(Progress("drawing the report", 0))
-    from tierbench.features.benchmark.view.page import results_view  # Matplotlib is slow to import
-    from tierbench.render.page import page_of
-
-    writer.save_page(page_of([results_view(without_paths(results))]), results)
+    writer.save_page(html_page(run_view(without_paths(results), page=True)), results)
     return results
 
 

@@ -15,10 +15,11 @@ from tierbench.features.diagnose.language import diagnose_generation
 from tierbench.features.diagnose.measured import case_of, diagnose_results
 from tierbench.features.diagnose.predicted import diagnose_overlay, diagnose_prediction
 from tierbench.features.diagnose.probes import CHAIN_NAMES, aligned, chain
+from tierbench.features.diagnose.view import diagnoses_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
 from tierbench.features.predict.command import DeviceChoice, device_files, read_devices
 from tierbench.features.predict.language import ONE_CONTEXT, generations, language_choices, phase_models
-from tierbench.features.saving import JSON_OR_PAGE, open_output, save, selected_files
+from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.features.settings import OnProgress, ResultsWriter, Settings, budget, checked, measure
 from tierbench.measure.models import Model, PathLike, Values, load_models, require_one
 from tierbench.measure.placement import chosen_host
@@ -96,7 +97,7 @@ def diagnose(
         found = _diagnose_by_measuring(models, request, progress)
     if not backends:
         found = _on_first_backend(found)
-    save(found, files, _draw)
+    save_document(found, files, diagnoses_view)
     return found
 
 
@@ -237,10 +238,3 @@ def _on_first_backend(found: Diagnoses) -> Diagnoses:
     return found.model_copy(
         update={"diagnoses": list(first.values()), "undiagnosed": rest, "generations": kept}
     )
-
-
-def _draw(document: Diagnoses, kind: str) -> str:
-    from tierbench.features.diagnose.page import diagnoses_view  # Matplotlib is slow to import
-    from tierbench.render.page import page_of
-
-    return page_of([diagnoses_view(document)])

@@ -8,7 +8,8 @@ from typing import TypeAlias, get_args
 from tierbench.errors import InputError
 from tierbench.features.modules import Module, takes_modules
 from tierbench.features.predict.language import generations, language_choices
-from tierbench.features.saving import JSON_OR_PAGE, open_output, save, selected_files
+from tierbench.features.predict.view import predictions_view
+from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.measure.models import ModelChoice, PathLike, Values, load_models, require_some
 from tierbench.measure.placement import ThreadCount
 from tierbench.results import Results, read_results
@@ -63,7 +64,7 @@ def predict(
         predictions=[with_fit(each.predict(graph), size, each) for graph, size in sized for each in devices],
         generations=[each for *_, each in generations(language, devices, precisions, batches, contexts)],
     )
-    save(found, files, _draw)
+    save_document(found, files, predictions_view)
     return found
 
 
@@ -147,10 +148,3 @@ def named_overlay(choice: PathLike) -> Overlay | None:
             "name the design, as in fpga:32x128@300 or fpga:FILE.toml"
         )
     return found
-
-
-def _draw(document: Predictions, kind: str) -> str:
-    from tierbench.features.predict.page import predictions_view  # Matplotlib is slow to import
-    from tierbench.render.page import page_of
-
-    return page_of([predictions_view(document)])

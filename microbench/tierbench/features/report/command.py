@@ -10,6 +10,7 @@ from tierbench.features.report.documents import Document, read_document
 from tierbench.features.report.tidy import TABLES, Tidy
 from tierbench.features.saving import open_output
 from tierbench.measure.models import PathLike
+from tierbench.render.canvas import plot_file
 from tierbench.render.exports import Row, csv_text, json_text, markdown_table, markdown_text, readable
 from tierbench.results import Results
 from tierbench.results.paths import shown_paths, without_paths
@@ -37,15 +38,15 @@ def report(*files: Document | PathLike, output: PathLike = "report.html") -> Pat
 
 
 def _picture(documents: Sequence[Document], kind: str, output: PathLike) -> bytes:
-    from tierbench.features.benchmark.view.precision_plots import ladders
+    from tierbench.features.benchmark.view.kernels import precision_plots
 
-    found = [ladder for each in documents if isinstance(each, Results) for ladder in ladders(each)]
+    found = [plot for each in documents if isinstance(each, Results) for plot in precision_plots(each)]
     if not found:
         raise InputError(
             f"{output}: a picture shows one shape in several precisions, which these files lack; "
             "measure one with `tierbench kernels --gemm MxNxK`, or end the name in .html"
         )
-    return found[0].picture(kind)
+    return plot_file(found[0], kind)
 
 
 def export(

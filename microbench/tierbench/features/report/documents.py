@@ -1,34 +1,39 @@
-"""Reads back any document that a command saved."""
+"""The kinds of document: the view of each, and how a saved one is read back."""
 
 import os
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 from tierbench.features.compare.document import Comparison
 from tierbench.features.diagnose.document import Diagnoses
+from tierbench.features.diagnose.view import diagnoses_view
+from tierbench.features.importing.view import datasheet_view, results_view
+from tierbench.features.listing.view import backends_view, inspection_view
+from tierbench.features.predict.view import predictions_view
 from tierbench.features.proxy.document import Validation
 from tierbench.features.scorecard.document import Scorecard
 from tierbench.features.sweep.document import Sweep
 from tierbench.render.sections import View
+from tierbench.results import BackendList, Inspection
+from tierbench.results.datasheets import Datasheet
 from tierbench.results.files import read_saved, validated
 from tierbench.results.predictions import Predictions
 from tierbench.results.schema import Results
 
 Document: TypeAlias = Results | Predictions | Diagnoses | Sweep | Validation | Scorecard | Comparison
 # The view of each kind of document, for `report` and notebooks.
-VIEWS: dict[type, View[Any]] = {}
-# Each kind of document is recognized by a key that only it has.
-_KINDS: dict[str, type[Document]] = {
-    "predictions": Predictions,
-    "diagnoses": Diagnoses,
-    "designs": Sweep,
-    "trials": Validation,
-    "scorecards": Scorecard,
-    "conclusion": Comparison,
+VIEWS: dict[type, View[Any]] = {
+    Results: results_view,
+    Predictions: predictions_view,
+    Diagnoses: diagnoses_view,
+    Inspection: inspection_view,
+    BackendList: backends_view,
+    Datasheet: datasheet_view,
 }
 
 
 def read_document(path: str | os.PathLike[str]) -> Document:
     data = read_saved(path)
-    kind = next((kind for key, kind in _KINDS.items() if key in data), Results)
+    # A file does not name its kind, so take the kind that has the most of its keys.
+    kind = max(get_args(Document), key=lambda each: len(data.keys() & each.model_fields.keys()))
     document: Document = validated(kind, data, path)
     return document

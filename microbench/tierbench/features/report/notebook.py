@@ -5,15 +5,13 @@ from typing import Any
 
 from tierbench.features.fleet.document import Fleet
 from tierbench.features.fleet.view import cautions, conclusions, fleet_tables
-from tierbench.features.importing.catalogue_tables import datasheet_table
-from tierbench.features.listing.tables import backends_table, layers_table
 from tierbench.features.proxy.document import Proxy
 from tierbench.features.proxy.view import terminal
 from tierbench.features.report.documents import VIEWS, Document
 from tierbench.features.report.page import article_of
 from tierbench.render.page import article, page_of
 from tierbench.render.tables import Column, Table
-from tierbench.render.text import count, percent, sentence
+from tierbench.render.text import sentence
 from tierbench.results import BackendList, Inspection
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import without_paths
@@ -23,7 +21,6 @@ _FIT_TO_FRAME = """<style>body { padding: 16px; } footer, .brand { display: none
 <script>new ResizeObserver(() => {
   if (frameElement) frameElement.style.height = `${document.documentElement.offsetHeight + 1}px`;
 }).observe(document.documentElement);</script>"""
-_MOST_BARS = 10
 
 
 def cell_html(document: Document | Inspection | BackendList | Datasheet | Proxy | Fleet) -> str:
@@ -38,15 +35,6 @@ def cell_html(document: Document | Inspection | BackendList | Datasheet | Proxy 
 def _article(document: Document | Inspection | BackendList | Datasheet | Proxy | Fleet) -> dict[str, Any]:
     if view := VIEWS.get(type(document)):
         return article(view(document, True))
-    if isinstance(document, Inspection):
-        table = layers_table(document)
-        return _tables_article(
-            document.name, [table], facts=[*map(sentence, table.notes)], charts=_macs_chart(document)
-        )
-    if isinstance(document, BackendList):
-        return _tables_article("Backends", [backends_table(document)])
-    if isinstance(document, Datasheet):
-        return _tables_article(document.name, [datasheet_table(document)])
     if isinstance(document, Fleet):
         facts, warnings = conclusions(document), cautions(document)
         return _tables_article(document.suite, fleet_tables(document), facts=facts, warnings=warnings)
@@ -59,23 +47,10 @@ def _article(document: Document | Inspection | BackendList | Datasheet | Proxy |
         ]
         facts = [*terminal.opening(document), *map(sentence, document.notes)]
         return _tables_article(document.path, tables, facts=facts, warnings=terminal.cautions(document))
+    assert isinstance(document, Document)
     return article_of(document)
 
 
 def _tables_article(title: str, tables: list[Table], **rest: object) -> dict[str, Any]:
     empty: dict[str, Any] = {"facts": [], "warnings": [], "charts": []}
     return {"template": "tabled.html", "title": title, "tables": tables, **empty, **rest}
-
-
-def _macs_chart(inspection: Inspection) -> list[str]:
-    ranked = sorted((layer for layer in inspection.layers if layer.macs), key=lambda layer: -layer.macs)
-    bars = "".join(
-        f"<span>{escape(layer.name)}</span>"
-        f'<span class="number">{count(layer.macs)}, {percent(layer.macs / inspection.macs)}</span>'
-        f'<div class="lane leads" style="width: {layer.macs / ranked[0].macs:.1%}"></div>'
-        for layer in ranked[:_MOST_BARS]
-    )
-    columns = "grid-template-columns: fit-content(50%) max-content 1fr"
-    return [
-        f'<h3>The layers with the most MACs</h3><div class="lanes" style="{columns}">{bars}</div>'
-    ] * bool(bars)

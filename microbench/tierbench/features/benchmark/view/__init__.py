@@ -1,1 +1,164 @@
-"""What a run measured, as tables and plots."""
+"""Shows the results of a run: its networks, their layers, its kernels and its roofs."""
+
+from collections.abc import Iterator
+
+from tierbench.features.benchmark.view import accuracy, kernels, layers, networks, roofs
+from tierbench.features.diagnose.measured import diagnose_results
+from tierbench.features.diagnose.view import diagnosis_cards
+from tierbench.render.facts import absences, backend_labels, of_tier, power_sources, run_facts
+from tierbench.render.sections import Heading, Section, Sections, Table, Text, Title, grouped
+from tierbench.render.text import size
+from tierbench.results import Record, Results
+from tierbench.wording import plural
+
+_SLOWEST_LAYERS = 5
+
+
+def run_view(results: Results, page: bool) -> Sections:
+    """A page starts with the answer. The terminal ends with it, where it stays on the screen."""
+    if page:
+        yield from _page(results)
+        return
+    whole, timed_layers = of_tier(results, 3), layers.layer_times(results)
+    yield Text(run_facts(results))
+    if whole or timed_layers:
+        yield from roofs.accelerator_tables(results)
+    else:
+        yield from roofs.roof_tables(results)
+        yield from roofs.scaling_sections(results.scaling)
+        yield from kernels.kernel_tables(of_tier(results, 1))
+        yield kernels.power_table(results)
+        yield from layers.kernel_sum_tables(results)
+    for each in timed_layers:
+        yield from (layers.layers_table(each, scope) for scope in each.by_scope)
+    if any(record.kernel_seconds for each in timed_layers for record in each.layers):
+        yield Text(layers.EXTRA_TIME, "note")
+    yield networks.speed_table(whole)
+    yield networks.sustained_table(whole)
+    yield from networks.loadgen_tables(whole)
+    yield networks.power_table(results)
+    yield from accuracy.accuracy_tables(whole)
+    yield from (accuracy.front_table(each) for each in accuracy.trade_offs(whole) if each.accuracy_varies)
+    yield _failures_table(results.records)
+    yield Text(absences(results))
+    yield Text(results.warnings, "warning")
+
+
+def summary_view(results: Results, page: bool) -> Sections:
+    """What `run` prints. It leaves to the page any detail that would scroll off the screen."""
+    whole = of_tier(results, 3)
+    yield Text(run_facts(results))
+    yield from roofs.roof_tables(results)
+    yield from kernels.precision_tables(of_tier(results, 1))
+    yield from layers.kernel_sum_tables(results, _SLOWEST_LAYERS)
+    # The tables of precisions already say which kernels are unsupported.
+    yield _failures_table(
+        [each for each in results.records if each.tier == 3 or each.status != "unsupported"]
+    )
+    for first in layers.layer_times(results)[:1]:
+        yield layers.layers_table(first, next(iter(first.by_scope)), _SLOWEST_LAYERS)
+    for each in accuracy.trade_offs(whole):
+        if each.accuracy_varies and each.cost is accuracy.LATENCY:
+            yield accuracy.front_table(each)
+    yield networks.latency_table(networks.main_networks(whole))
+    yield Text(absences(results))
+    yield Text(results.warnings, "warning")
+
+
+def _page(results: Results) -> Sections:
+    title, *facts, schedule = run_facts(results)
+    yield Title(title, [*facts, f"{results.started}: {schedule}"])
+    if failures := sum(record.status == "failed" for record in results.records):
+        yield Text(
+            f"{failures} of the cases failed. Their reasons are under Conditions, at the end.", "failure"
+        )
+    yield Text(results.warnings, "warning")
+    whole, single = of_tier(results, 3), of_tier(results, 1)
+    main = networks.main_networks(whole)
+    main_models = {record.model for record in main}
+    shipped = [record for record in whole if record.model not in main_models]
+    yield from _chapter(
+        Heading(
+            "Whole networks", "The compute latency of one batch, without copying its inputs and outputs."
+        ),
+        *networks.headline_tables(main),
+        networks.speed_table(main),
+        networks.power_table(results),
+        networks.sustained_table(whole),
+        networks.sustained_plots(whole),
+        *networks.loadgen_tables(whole),
+    )
+    yield Text(absences(results), "note")
+    yield from _chapter(
+        Heading("Speed by precision", "A MAC counts as two operations, however few its bits."),
+        *kernels.precision_plots(results),
+    )
+    yield from _chapter(
+        Heading("Accuracy"),
+        *map(accuracy.front_card, accuracy.trade_offs(whole)),
+        networks.latency_table(shipped),
+        *accuracy.accuracy_tables(whole),
+        networks.speed_table(shipped, "Latency and throughput of the shipped networks"),
+    )
+    yield from _chapter(
+        Heading("Where the time goes", "The bound is the least time that the roofs allow."),
+        *diagnosis_cards(list(diagnose_results(results).values())),
+    )
+    yield from _chapter(Heading("Layer by layer", layers.EXTRA_TIME), *layers.layer_cards(results))
+    yield from _chapter(Heading("Networks as sums of kernels"), *layers.kernel_sum_cards(results))
+    yield from _chapter(
+        Heading("What the device can do"),
+        *kernels.precision_tables(single),
+        *roofs.roof_tables(results),
+        *roofs.scaling_sections(results.scaling),
+    )
+    yield from _chapter(Heading("Rooflines", roofs.ROOFLINE_KEY), *roofs.rooflines(results.roofs, single))
+    yield from _chapter(
+        Heading("Backends against the roof", kernels.SHARES_KEY), *kernels.share_plots(single)
+    )
+    yield from _chapter(
+        Heading("Every kernel", "Click a case for the command that reproduces it."),
+        *kernels.kernel_tables(single, folded=None if whole or results.networks else False),
+        kernels.power_table(results),
+    )
+    conditions = Table("", _conditions(results), folded=False)
+    conditions.add("condition", lambda row: row[0], "word")
+    conditions.add("value", lambda row: row[1], "prose")
+    yield from _chapter(Heading("Conditions"), _failures_table(results.records), conditions)
+
+
+def _chapter(heading: Heading, *contents: Section | None) -> Sections:
+    return [heading, *contents] if any(contents) else []
+
+
+def _conditions(results: Results) -> Iterator[tuple[str, str]]:
+    if host := results.host:
+        yield (
+            "Host",
+            f"{host.system}, {host.machine}, {size(host.memory_bytes)} of memory, Python {host.python}",
+        )
+    for backend in results.backends:
+        versions = "".join(f"; {name} {version}" for name, version in backend.versions.items())
+        where = f"{backend.device} {backend.isa or ''}".strip()
+        yield backend.spec, where + versions if backend.available else f"unavailable: {backend.reason}"
+    for whose, source in power_sources(results).items():
+        if source.name:
+            yield f"Power{whose}", f"{source.name}, which covers {source.covers}"
+    yield "Operands", f"{results.distribution}; seed {results.seed}"
+    yield "tierbench", f"version {results.version}, results format {results.format}"
+
+
+def _failures_table(records: list[Record]) -> Table[list[Record]]:
+    """Lists the cases whose status is not ok, grouped by reason."""
+    backend = backend_labels(records, with_algorithm=True)
+    failures = grouped((r for r in records if r.status != "ok"), lambda r: (r.status, backend(r), r.reason))
+
+    def cases(group: list[Record]) -> str:
+        return plural(len(group), "case") if group[1:] else f"{group[0].name} {group[0].precision}"
+
+    table = Table("Cases without a ranked time", failures.values(), folded=False)
+    table.add("status", lambda group: group[0].status, "word")
+    table.add("backend", lambda group: backend(group[0]), "prose")
+    table.add("case", cases, "prose")
+    table.add("reason", lambda group: group[0].reason, "prose")
+    return table

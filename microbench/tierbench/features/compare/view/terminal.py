@@ -19,8 +19,8 @@ from tierbench.features.compare.view.tables import (
     span,
     times,
 )
-from tierbench.features.predict import language_tables
-from tierbench.features.predict.tables import remarks
+from tierbench.features.predict import language_view
+from tierbench.features.predict.view import remarks
 from tierbench.render.tables import Column, Table, filled, grouped
 from tierbench.render.terminal import print_line, print_tables, print_warnings
 from tierbench.render.text import UNKNOWN, duration, energy, rate, score
@@ -169,7 +169,7 @@ def generations_brief(found: Comparison, most: int) -> Table | None:
     reasons = grouped((each for each in bests if each.excluded), lambda each: each.excluded)
     notes = [f"{some([each.generation.device for each in own])}: {why}" for why, own in reasons.items()]
     timed = [each.generation for each in bests if each.tokens_per_second]
-    notes += language_tables.remarks(timed)[0][:_MOST_EXPLAINED]
+    notes += language_view.remarks(timed)[0][:_MOST_EXPLAINED]
     notes.append("Tokens/s is of the whole batch. The first token follows a prompt as long as the context.")
     if any(not each.decode.estimate_seconds for each in timed):
         notes.append(_ONLY_A_BOUND)

@@ -1,9 +1,9 @@
 import pytest
 
 from fake_results import hybrid_results, network, record, results, roof
-from tierbench.features.benchmark.view.kernel_tables import precision_table
-from tierbench.features.report.terminal import print_results
+from tierbench.features.benchmark.view.kernels import precision_tables
 from tierbench.render import text
+from views import best_cells, print_document
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def printed(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
 
     def printed(shown):
-        print_results(shown)
+        print_document(shown)
         return capsys.readouterr().out
 
     return printed
@@ -23,9 +23,9 @@ def test_long_names_give_way_to_figures_at_80_columns(printed):
     lines = printed(results(records=[flagged], networks=[network(name)])).splitlines()
     assert max(map(len, lines)) <= 80
     kernel, step = (line for line in lines if "/MatMul" in line)
-    assert all(word in kernel for word in ("ternary-int8", "40.0 us", "50.0", "50%", "compute d"))
+    assert all(word in kernel for word in ("ternary-int8", "40.0 us", "50.0", "50%", "compute"))
     assert "20.0 us" in step
-    assert any("direct method's operations" in line for line in lines)
+    assert any("direct convolution's operations" in line for line in lines)
 
 
 def test_no_digit_is_cut_off_a_table_that_cannot_fit(printed):
@@ -55,9 +55,9 @@ def test_an_inexact_time_is_shown_but_never_wins():
         record(backend="slow", seconds=8e-5),
         record(),
     ]
-    table = precision_table([*rivals, record(problem={"kind": "gemm", "m": 1}, seconds=1e-9)])
+    (table,) = precision_tables([*rivals, record(problem={"kind": "gemm", "m": 1}, seconds=1e-9)])
     assert table.rows == [["fp32", "inexact: 200", "25.0 (25%)", "50.0 (50%)"]]
-    assert table.best == {(0, 3)}
+    assert best_cells(table) == {("native", 0)}
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_roofs_are_told_apart_by_their_cpus_and_their_source(printed):
     assert any(row.startswith("int8 1 thread, 1 P-core 800 100 lib") for row in rows)
     assert "2 1 P-core, 1 E-core 150 1.50x 75% 30.0 1.50x 75%" in rows
     assert "Kernels on 1 thread, 1 E-core, weights warm (measured)" in rows
-    assert any("compute L" in row for row in rows)
+    assert "the best library's rate" in " ".join(rows)
 
 
 def test_a_run_that_timed_nothing_says_so(printed):

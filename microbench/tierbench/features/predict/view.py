@@ -1,0 +1,245 @@
+"""Shows predictions. A bound and an estimate never share a column."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tierbench.features.predict import language_view
+from tierbench.features.predict.language_view import MOST_LAYER_TABLES, MOST_REMARKS
+from tierbench.render.facts import remark_prefix
+from tierbench.render.heatmap import Speed, heatmap
+from tierbench.render.sections import Heading, Plot, Sections, Table, Text, Title, grouped
+from tierbench.render.text import count, duration, duration_range, percent, rate, sentence
+from tierbench.results.predictions import Case, Generation, PredictedLayer, Prediction, Predictions
+from tierbench.wording import plural
+
+MOST_DETAILED = 4  # the terminal gives details for up to this many cases
+_MEANINGS = "A bound is the least time that the device's peak rates allow; an estimate, the time to expect."
+_MOST_NAMED = 5
+_ON_OVERLAYS = ("the overlay", "the dataflow")  # a remark that starts this way already names its subject
+
+
+def predictions_view(document: Predictions, page: bool) -> Sections:
+    """The terminal puts the totals after the layers, so that they stay on the screen."""
+    predictions = document.predictions
+    yield Title(title_of([*predictions, *document.generations]), ["Nothing was run."])
+    yield from language_view.generations_view(document.generations, page)
+    if not predictions:
+        return
+    several = len({(each.model, each.device) for each in predictions}) > 1
+    detailed = [each for each in predictions if each.layers]
+    if page:
+        yield _heatmap(predictions) if len(predictions) > 1 else None
+        yield totals_table(predictions)
+    elif several and len(set(map(_network_label, predictions))) > 1:
+        yield from _matrices(predictions)
+    else:
+        if len(predictions) <= MOST_DETAILED and len({each.device for each in predictions}) == 1:
+            yield from map(layers_table, detailed)
+        yield totals_table(predictions)
+    warnings, notes = remarks(predictions)
+    yield Text(notes, "note", MOST_REMARKS)
+    yield Text(warnings, "warning", MOST_REMARKS)
+    if page and len(detailed) > MOST_LAYER_TABLES:
+        yield Text("The layers of so many predictions are in the JSON alone.", "note")
+    elif page and detailed:
+        yield Heading("Layer by layer")
+        yield from (layers_table(each, folded=None if detailed[1:] else False) for each in detailed)
+
+
+def title_of(cases: Sequence[Case | Generation]) -> str:
+    def named(names: set[str], noun: str) -> str:
+        return min(names) if len(names) == 1 else plural(len(names), noun)
+
+    models, devices = {case.model for case in cases}, {case.device for case in cases}
+    return f"{named(models, 'network')} on {named(devices, 'device')}"
+
+
+def totals_table(predictions: Sequence[Prediction]) -> Table[Prediction]:
+    """Returns a row for each prediction. Settings that they all share go in the title."""
+    settings: dict[str, Callable[[Prediction], str | None]] = {
+        "network": _network_label,
+        "device": lambda each: each.device,
+        "backend": lambda each: each.backend,
+        "threads": lambda each: plural(each.threads, "thread") if each.threads else None,
+        "arrangement": lambda each: each.arrangement,
+    }
+    varied = [name for name, cell in settings.items() if len(set(map(cell, predictions))) > 1]
+    shared = [cell(predictions[0]) for name, cell in settings.items() if name not in varied]
+    table = Table(", ".join(filter(None, shared)) or "Predictions", predictions, [_MEANINGS])
+    for name in varied:
+        if name == "threads":
+            table.add(name, lambda each: each.threads, "word")
+        else:
+            table.add(name, settings[name], "word" if name == "arrangement" else "name")
+    table.add("bound", _bound)
+    table.add("peak rates", lambda each: each.bound_basis, "word")
+    table.add("limited by", lambda each: each.limit, "word", wide=True)
+    table.add("estimate", lambda each: duration(each.estimate_seconds))
+    table.add("likely range", lambda each: duration_range(each.interval_seconds))
+    table.add("inputs/s", lambda each: rate(each.estimate_inputs_per_second))
+    table.add("layers estimated", lambda each: percent(each.coverage))
+    table.add("by QuTiBench's formula", lambda each: duration(each.qutibench_seconds), wide=True)
+    return table
+
+
+def _bound(prediction: Prediction) -> str:
+    return "unsupported" if prediction.status != "ok" else duration(prediction.bound_seconds)
+
+
+def _matrices(predictions: Sequence[Prediction]) -> Iterator[Table[str]]:
+    """Yields tables of devices by networks: the bounds, then the estimates of the devices that have any."""
+
+    def estimate(prediction: Prediction) -> str:
+        seconds, ends = prediction.estimate_seconds, prediction.interval_seconds
+        if not (seconds and ends):
+            return duration(seconds)
+        low, high = (round(100 * (end / seconds - 1)) for end in ends)
+        return f"{duration(seconds)} ({low:+}%, {high:+}%)"
+
+    def throughput(prediction: Prediction) -> str:
+        return rate(prediction.throughput() if prediction.estimate_seconds else None)
+
+    bases = " and ".join(dict.fromkeys(each.bound_basis for each in predictions if each.bound_basis))
+    yield _matrix(f"Bounds: the least time that {bases or 'the'} peak rates allow", predictions, _bound)
+    calibrated = {_device_label(each) for each in predictions if each.estimate_seconds}
+    estimated = [each for each in predictions if _device_label(each) in calibrated]
+    yield _matrix("Estimates: the time to expect, and its likely range", estimated, estimate)
+    if any(each.arrangement == "dataflow" for each in estimated):  # a pipeline overlaps its inputs
+        yield _matrix("Throughput: inputs a second (estimated)", estimated, throughput)
+
+
+def _matrix(title: str, predictions: Sequence[Prediction], cell: Callable[[Prediction], str]) -> Table[str]:
+    table = Table(title, dict.fromkeys(map(_device_label, predictions)))
+    table.add("device", table.items, "name")
+    for network, members in grouped(predictions, _network_label).items():
+        table.add(
+            network, map({_device_label(each): cell(each) for each in members}.get, table.items), keep=True
+        )
+    return table
+
+
+def _heatmap(predictions: Sequence[Prediction]) -> Plot:
+    """Draws each prediction's estimated throughput, or its bound where it has no estimate."""
+    batches_vary = len({each.batch for each in predictions}) > 1
+    threads_vary = len({each.threads for each in predictions} - {None}) > 1
+    speeds = []
+    for each in predictions:
+        threads = plural(each.threads, "thread") if threads_vary and each.threads else None
+        network = f"{each.model}, batch {each.batch}" if batches_vary else each.model
+        device = ", ".join(filter(None, (each.device, each.backend, threads, each.arrangement)))
+        basis = "estimated" if each.estimate_seconds else f"{each.bound_basis} bound"
+        speeds.append(Speed(network, device, each.precision, each.throughput(), basis))
+    return heatmap(speeds)
+
+
+def layers_table(prediction: Prediction, folded: bool | None = None) -> Table[PredictedLayer]:
+    def estimate(layer: PredictedLayer) -> str:
+        if layer.estimate_seconds is None:
+            return "on the host" if layer.on_host else "left out"
+        return duration(layer.estimate_seconds)
+
+    table = Table(f"Layers of {case_label(prediction)}", prediction.layers, folded=folded)
+    table.add("layer", lambda layer: layer.name, "name", total="total")
+    table.add("kind", lambda layer: layer.kind, "word", wide=True)
+    table.add("shape", lambda layer: layer.shape, "word", wide=True)
+    table.add("MACs", lambda layer: count(layer.ops // 2), total=count(prediction.ops // 2))
+    table.add(
+        "bound", lambda layer: duration(layer.bound_seconds or None), total=duration(prediction.bound_seconds)
+    )
+    table.add("limited by", lambda layer: layer.limit if layer.bound_seconds else None, "word")
+    if any(layer.estimate_seconds for layer in prediction.layers):
+        table.add("estimate", estimate, total=duration(prediction.estimate_seconds))
+    whole_range = duration_range(prediction.interval_seconds)
+    table.add("likely range", lambda layer: duration_range(layer.interval_seconds), total=whole_range)
+    table.add("PE x SIMD", lambda layer: "{}x{}".format(*layer.folding) if layer.folding else None)
+    table.add("cycles", lambda layer: layer.cycles or None)
+    table.add("lanes used", lambda layer: percent(layer.lane_share))
+    if prediction.slowest_stage:
+        table.notes.append(
+            f"The slowest stage, {prediction.slowest_stage}, allows "
+            f"{rate(prediction.estimate_inputs_per_second)} inputs a second. Stages' times are per input."
+        )
+    table.merge_repeated_blocks()
+    return table
+
+
+def warnings_of(document: Predictions) -> list[str]:
+    return remarks(document.predictions)[0] + language_view.remarks(document.generations)[0]
+
+
+def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
+    """Returns the warnings and the notes, each once, after the names of the predictions that it concerns."""
+    brief = len(predictions) > _MOST_NAMED
+
+    def merged(of: Callable[[Prediction, bool], Sequence[str]]) -> Iterator[str]:
+        pairs = [(text, each) for each in predictions for text in dict.fromkeys(of(each, brief))]
+        pairs.sort(key=lambda pair: not pair[0].startswith(_ON_OVERLAYS))  # a terminal shows only the first
+        for text, members in grouped(pairs, lambda pair: pair[0]).items():
+            some = [each for _, each in members]
+            is_named = text.startswith(_ON_OVERLAYS) or all(text.startswith(f"{e.device} ") for e in some)
+            yield sentence(text if is_named else remark_prefix(some, predictions, _NAMES, _MOST_NAMED) + text)
+
+    general = [sentence(each.reason) for each in predictions if each.reason and each.bound_seconds]
+    if any(each.retyped for each in predictions):
+        general.append("A network in another precision is retyped, for timing only.")
+    return list(merged(_warnings)), [*merged(_notes), *dict.fromkeys(general)]
+
+
+def _notes(prediction: Prediction, brief: bool) -> list[str]:
+    routine = ("retyped to", "all weights stay") if brief else "retyped to"
+    kept = [note for note in prediction.notes if not note.startswith(routine)]
+    if prediction.reason and not prediction.bound_seconds:
+        kept.insert(0, prediction.reason)
+    return list(map(_without_detail, kept)) if brief and prediction.arrangement else kept
+
+
+def _warnings(prediction: Prediction, brief: bool) -> list[str]:
+    found = list(prediction.warnings)
+    uncounted = {node.name for node in prediction.uncounted}
+    uncovered = [node for node in prediction.uncovered if node.name not in uncounted]
+    if prediction.arrangement and uncovered:
+        operators = ", ".join(sorted({node.operator for node in uncovered}))
+        found.append(f"the overlay's figures leave out the host's layers ({operators})")
+        uncovered = []
+    if brief:
+        found = list(map(_without_detail, found))
+    for lacking, nodes in (("The estimate leaves", uncovered), ("All figures leave", prediction.uncounted)):
+        for (operator, reason), alike in grouped(nodes, lambda node: (node.operator, node.reason)).items():
+            which = alike[0].name if len(alike) == 1 else plural(len(alike), "node")
+            found.append(f"{lacking} out {which} ({operator}): {reason}")
+    return found
+
+
+def _without_detail(remark: str) -> str:
+    """Drops a closing detail in brackets, so that remarks that differ only there are merged."""
+    return remark.partition(" (")[0] if remark.endswith(")") else remark
+
+
+def _network_label(case: Case) -> str:
+    retyped = f" as {case.retyped}" if case.retyped else ""
+    return case.model + retyped + (f", batch {case.batch}" if case.batch > 1 else "")
+
+
+def _device_label(case: Case) -> str:
+    device = None if case.device == "cpu" else case.device
+    threads = plural(case.threads, "thread") if case.threads else None
+    backend = None if device and device.partition(":")[0] == case.backend and ":" in device else case.backend
+    return ", ".join(filter(None, [device, backend, threads, case.arrangement]))
+
+
+def case_label(case: Case) -> str:
+    return f"{_network_label(case)} on {_device_label(case)}"
+
+
+# Ways to name a prediction in a remark, the shortest first.
+_NAMES: list[Callable[[Prediction], str]] = [
+    lambda each: each.model,
+    lambda each: each.device,
+    lambda each: each.backend or "datasheets",
+    lambda each: each.arrangement or "other devices",
+    _network_label,
+    _device_label,
+    lambda each: f"{each.model}, {each.arrangement or each.device}",
+    lambda each: f"{each.precision} on {each.device}",
+    lambda each: f"{each.precision} on {_device_label(each)}",
+    case_label,
+]
