@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from tierbench.models.builtin.network import Network
+from tierbench.models.builder import NetworkBuilder
 
 
 class Planted(NamedTuple):
     name: str
     cause: str  # or the memory level
-    network: Network
+    network: NetworkBuilder
 
 
-def dense(widths: Sequence[int], activation: str = "Relu") -> Network:
-    net = Network()
+def dense(widths: Sequence[int], activation: str = "Relu") -> NetworkBuilder:
+    net = NetworkBuilder()
     x = net.input("x", widths[0])
     for depth, width in pairwise(widths):
         x = net.node("Gemm", x, net.weights(depth, width, fan_in=depth, gain=2), net.random(width))
@@ -24,8 +24,8 @@ def dense(widths: Sequence[int], activation: str = "Relu") -> Network:
     return net.output(x, widths[-1])
 
 
-def convolutions(side: int, channels: Sequence[int], kernel: int) -> Network:
-    net = Network()
+def convolutions(side: int, channels: Sequence[int], kernel: int) -> NetworkBuilder:
+    net = NetworkBuilder()
     x = net.input("x", channels[0], side, side)
     for depth, filters in pairwise(channels):
         weights = net.weights(filters, depth, kernel, kernel, fan_in=depth * kernel**2, gain=2)

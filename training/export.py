@@ -7,21 +7,19 @@ import numpy as np
 import onnx
 from classifiers import CLASSES, Block
 
-from tierbench.models.builtin.network import Network
+from tierbench.models.builder import NetworkBuilder
 from tierbench_kernels.precision import Array
 
 # isort: split
 from onnxruntime import quantization  # after tierbench, which turns its telemetry off
 
-_QONNX = "qonnx.custom_op.general"
-
 
 def export(blocks: list[Block], *, folded: bool = False) -> onnx.ModelProto:
     """`folded` puts each batch norm into the weights before it, as they must be for quantizing to int8."""
-    net, precision = Network(), blocks[0].precision
+    net, precision = NetworkBuilder(), blocks[0].precision
     x = net.input("x", 1, 28, 28) if blocks[0].kernel else net.input("x", 28 * 28)
     if precision != "fp32":
-        x = _quant(net, x, scale=1 / 255, bits=8, signed=False)
+        x = net.qonnx_quant(x, scale=1 / 255, bits=8, signed=False)
     for index, block in enumerate(blocks):
         net.scope = f"conv{index}" if block.kernel else f"fc{index}"
         if index and blocks[index - 1].kernel and not block.kernel:
@@ -58,7 +56,7 @@ class _OneBatch:
         return next(self._feeds, None)
 
 
-def _layer(net: Network, x: str, block: Block) -> str:
+def _layer(net: NetworkBuilder, x: str, block: Block) -> str:
     if block.precision == "fp32":
         weights = net.constant(block.weights().detach().numpy())
     else:  # QONNX quantizes floats, which would take four times the space
@@ -75,7 +73,7 @@ def _layer(net: Network, x: str, block: Block) -> str:
     )
 
 
-def _folded_layer(net: Network, x: str, block: Block) -> str:
+def _folded_layer(net: NetworkBuilder, x: str, block: Block) -> str:
     norm = block.norm
     scale = norm.weight / (norm.running_var + norm.eps).sqrt()
     weights = block.latent * scale.reshape(-1, *[1] * (block.latent.dim() - 1))
@@ -83,21 +81,13 @@ def _folded_layer(net: Network, x: str, block: Block) -> str:
     return _product(net, block, x, *(net.constant(values.detach().numpy()) for values in (weights, bias)))
 
 
-def _product(net: Network, block: Block, *operands: str) -> str:
+def _product(net: NetworkBuilder, block: Block, *operands: str) -> str:
     if block.kernel:
         return net.node("Conv", *operands, kernel_shape=[block.kernel] * 2, strides=[block.stride] * 2)
     return net.node("Gemm", *operands, transB=1)
 
 
-def _low_bit(net: Network, x: str, precision: str) -> str:
+def _low_bit(net: NetworkBuilder, x: str, precision: str) -> str:
     if precision == "binary":
-        return net.node("BipolarQuant", x, net.constant(1), name="sign", domain=_QONNX)
-    return _quant(net, x, scale=1, bits=2, signed=True)
-
-
-def _quant(net: Network, x: str, *, scale: float, bits: int, signed: bool) -> str:
-    """A signed range is narrow, so two bits hold -1, 0 and 1."""
-    grid = net.constant(scale), net.constant(0), net.constant(bits)
-    return net.node(
-        "Quant", x, *grid, domain=_QONNX, signed=int(signed), narrow=int(signed), rounding_mode="ROUND"
-    )
+        return net.qonnx_sign(x, net.constant(1), "sign")
+    return net.qonnx_quant(x, scale=1, bits=2)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tierbench.models.builtin.network import Network
+from tierbench.models.builder import NetworkBuilder
 from tierbench.models.loading import load_model
 from tierbench.roofline.bound import Bound, Ceilings, Level
 from tierbench.roofline.costs import Estimate
@@ -59,7 +59,7 @@ def test_absent_outside_data_is_named_and_seeds_give_other_architectures(module,
 
 def test_a_model_from_the_hub_is_named_after_its_repository(module, tmp_path, monkeypatch):
     sets, path = module("prediction_sets"), tmp_path / "model.onnx"
-    net = Network()
+    net = NetworkBuilder()
     path.write_bytes(net.output(net.node("Relu", net.input("x", 8)), 8).model(0).SerializeToString())
     (tmp_path / "expected.csv").write_text("file,input_shapes\nhf:owner/MiniLM/onnx/model.onnx,x=1x8\n")
     monkeypatch.setattr(sets, "MODELS", tmp_path)

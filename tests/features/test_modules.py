@@ -183,7 +183,7 @@ def test_layers_are_timed_by_module_name_in_pytorch_and_beside_it():
 
 
 def test_pytorch_keeps_its_fused_encoder_while_it_is_profiled(tmp_path):
-    from tierbench.models.pytorch.exporting import export_module
+    from tierbench.models.pytorch.files import export_module
     from tierbench.models.spec import ModelSpec
     from tierbench.runtimes.registry import open_session
     from tierbench_kernels.registry import open_backend
@@ -257,7 +257,7 @@ def test_another_batch_repeats_a_sequence_and_does_not_lengthen_it(given):
 
 
 def exported(module, example, folder):
-    from tierbench.models.pytorch.exporting import export_module
+    from tierbench.models.pytorch.files import export_module
 
     return export_module(module, example, folder / "module.onnx", timed=False).onnx_path
 

@@ -10,7 +10,7 @@ from onnx_text import load, run
 from support import shared_file
 from tierbench.errors import InputError
 from tierbench.models.builtin import BUILTIN_NAMES, builtin_model, builtin_network
-from tierbench.models.builtin.network import Network
+from tierbench.models.builder import NetworkBuilder
 from tierbench.models.loading import load_model
 
 
@@ -63,7 +63,7 @@ def test_cnv_is_layer_for_layer_the_reference_file():
 
 @pytest.mark.parametrize("name", BUILTIN_NAMES)
 def test_counting_is_complete_scales_with_the_batch_and_draws_no_weights(name, monkeypatch):
-    monkeypatch.delattr(Network, "model")
+    monkeypatch.delattr(NetworkBuilder, "model")
     one, three = load_model(name), load_model(name, batch=3)
     assert one.uncounted == ()
     assert (three.macs, three.weights, three.batch) == (3 * one.macs, one.weights, 3)

@@ -9,7 +9,7 @@ from tierbench.errors import InputError
 from tierbench.models.builtin import builtin_model
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.generic import FAMILIES, QUANTIZED_FAMILIES, family_of, generic_names, kit_names
-from tierbench.models.generic.dice import Dice
+from tierbench.models.generic.sampling import Sampler
 from tierbench.models.loading import load_model
 from tierbench.models.spec import ModelSpec
 from tierbench.runtimes.reference import Reference
@@ -37,7 +37,7 @@ def test_each_family_is_valid_onnx_with_finite_varied_outputs(family):
 def test_a_name_always_gives_the_same_network():
     first, other, again = (builtin_model(f"generic-tiny-{number}") for number in (3, 4, 3))
     assert first == again != other
-    assert [Dice("tierbench").size(1, 1000) for _ in "12"] == [568] * 2
+    assert [Sampler("tierbench").size(1, 1000) for _ in "12"] == [568] * 2
 
 
 def test_seeds_share_no_network_and_an_early_stop_misses_no_family():

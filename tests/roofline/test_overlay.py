@@ -8,7 +8,7 @@ import pytest
 
 from tierbench.features.diagnose.probes import graph_of
 from tierbench.graph.retyping import retype
-from tierbench.models.builtin.network import Network
+from tierbench.models.builder import NetworkBuilder
 from tierbench.roofline.overlay import dataflow, foldings, shared_engine, workload
 from tierbench_kernels.backends.fpga.cycles import estimate
 from tierbench_kernels.backends.fpga.design import Design, Platform
@@ -17,7 +17,7 @@ DESIGN, PLATFORM = Design(), Platform()
 
 
 def dense(widths, precision="binary"):
-    net = Network()
+    net = NetworkBuilder()
     x = net.input("x", widths[0])
     for depth, width in pairwise(widths):
         x = net.node("Gemm", x, net.random(depth, width))

@@ -39,7 +39,7 @@ def takes_modules(function: Callable[_Arguments, _Result]) -> Callable[_Argument
         _check(firsts, list(modules.values()), examples)
         if not modules:
             return function(*models, **keywords)
-        from tierbench.models.pytorch.exporting import export_module
+        from tierbench.models.pytorch.files import export_module
 
         with scratch_folder() as folder:
             timed = function.__name__ in _TIMING_COMMANDS

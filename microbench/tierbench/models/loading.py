@@ -35,13 +35,13 @@ def load_model(
     fixes, provided that every layer then scales with it. `values` are fed to inputs. Where shapes depend on
     data, the model runs once, on the examples of `module` if it is one's export. Bad input raises InputError.
     """
-    from tierbench.models.decoders.passes import request_of
+    from tierbench.models.decoders.forward_pass import read_pass
     from tierbench.models.settling import read_outline
 
     if names_config(model):
         if values:
             raise InputError(f"{model}: a config takes no --value; use --dim sequence=N and --dim past=N")
-        return request_of(model, inputs, dims).graph(batch)
+        return read_pass(model, inputs, dims).graph(batch)
     return read_outline(model, inputs, dims, batch, values, module).graph()
 
 

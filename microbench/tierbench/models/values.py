@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from tierbench.errors import InputError
 from tierbench.models import onnx as reader
 from tierbench.models.builtin import builtin_model
-from tierbench.models.decoders.passes import request_of
+from tierbench.models.decoders.forward_pass import read_pass
 from tierbench.models.editing import Editor
 from tierbench.models.generic import family_of
 from tierbench.models.loading import model_path, names_config
@@ -35,7 +35,7 @@ def _outline(spec: ModelSpec) -> Outline:
     from tierbench.models.settling import read_outline  # which runs the models that this module makes
 
     if names_config(spec.model):
-        request = request_of(spec.model, dict(spec.inputs), dict(spec.dims))
+        request = read_pass(spec.model, dict(spec.inputs), dict(spec.dims))
         return reader.read_trace(request.source(), {}, request.dims, spec.batch)
     return read_outline(
         spec.model, dict(spec.inputs), dict(spec.dims), spec.batch, dict(spec.values), spec.module
@@ -82,7 +82,7 @@ def fitted(model: onnx.ModelProto, outlined: Outline, expanded: bool = True) -> 
 
 def _whole(spec: ModelSpec, seed: int) -> onnx.ModelProto:
     if names_config(spec.model):
-        return request_of(spec.model, dict(spec.inputs), dict(spec.dims)).with_values(seed)
+        return read_pass(spec.model, dict(spec.inputs), dict(spec.dims)).with_values(seed)
     path = model_path(spec.model)
     return builtin_model(spec.model, seed) if path is None else read_whole(path)
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 import tierbench
 from fake_results import profile, results, roof
 from tierbench.errors import InputError
-from tierbench.models.builtin.network import Network
+from tierbench.models.builder import NetworkBuilder
 from tierbench.results import to_json
 from tierbench.results.catalogue import catalogue
 
@@ -19,7 +19,7 @@ from tierbench.results.catalogue import catalogue
 def saved(tmp_path):
     def saved(widths, side=None, last=None):
         """Dense layers; or 3x3 convolutions on images of this side."""
-        net, image = Network(), (side, side) if side else ()
+        net, image = NetworkBuilder(), (side, side) if side else ()
         x = net.input("x", widths[0], *image)
         for depth, width in pairwise(widths):
             weights = net.random(width, depth, 3, 3) if side else net.random(depth, width)

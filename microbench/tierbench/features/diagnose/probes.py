@@ -7,7 +7,7 @@ from typing import Any
 from tierbench.graph import Graph
 from tierbench.graph.retyping import retype
 from tierbench.models import onnx
-from tierbench.models.builtin.network import Network
+from tierbench.models.builder import NetworkBuilder
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
 
 CHAIN_LENGTH = 48
@@ -17,9 +17,9 @@ _FULL_TILES = 0.9  # a fill above this counts as full, since equally fast kernel
 _IMAGE_CHANNELS = 4  # up to this many is an image, which users cannot widen and backends have kernels for
 
 
-def chain(kind: str) -> Network:
+def chain(kind: str) -> NetworkBuilder:
     """Builds a chain of one-pixel layers, whose time is almost all call overhead."""
-    net, pixel = Network(), (1, 1) if kind == "conv" else ()
+    net, pixel = NetworkBuilder(), (1, 1) if kind == "conv" else ()
     x = net.input("x", _CHAIN_WIDTH, *pixel)
     for _ in range(CHAIN_LENGTH):
         weights = net.weights(_CHAIN_WIDTH, _CHAIN_WIDTH, *pixel, fan_in=_CHAIN_WIDTH, gain=2)
@@ -64,7 +64,7 @@ def tile_evidence(
 
 def lone_graph(problem: Problem) -> Graph | None:
     """Returns a network of just this convolution or GEMM, or None if one layer cannot express it."""
-    net = Network()
+    net = NetworkBuilder()
     if isinstance(problem, ConvProblem):
         x = net.input("x", problem.channels, problem.height, problem.width)
         weights = net.random(problem.filters, problem.channels // problem.groups, *problem.kernel)
@@ -81,6 +81,6 @@ def lone_graph(problem: Problem) -> Graph | None:
     return None
 
 
-def graph_of(net: Network, precision: str = "fp32", batch: int = 1) -> Graph:
+def graph_of(net: NetworkBuilder, precision: str = "fp32", batch: int = 1) -> Graph:
     graph = onnx.read_graph(onnx.Source.of("probe", net.outline(), net.default_dims), {}, {}, batch)
     return graph if precision == "fp32" else retype(graph, precision)

@@ -1,6 +1,5 @@
 """Well-known networks, generated with seeded weights so that nothing needs downloading."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from tierbench.errors import InputError
@@ -9,33 +8,23 @@ from tierbench.models.generic import family_of, generic_network
 if TYPE_CHECKING:
     import onnx
 
-    from tierbench.models.builtin.network import Network
+    from tierbench.models.builder import NetworkBuilder
 
-# The module that defines each. They import onnx, so they are loaded only on request.
-_MODULES = {
-    "resnet18": "vision",
-    "resnet50": "vision",
-    "mobilenet-v1": "vision",
-    "mobilenet-v2": "vision",
-    "googlenet": "vision",
-    "vgg16": "vision",
-    "alexnet": "vision",
-    "cnv": "vision",
-    "mlp": "vision",
-    "bert-base": "language",
-    "lstm": "language",
-    "bitnet-decode": "language",
-}
-BUILTIN_NAMES = tuple(_MODULES)
+# Each is a function of `networks`, with underscores for the dashes.
+BUILTIN_NAMES = (
+    *("resnet18", "resnet50", "mobilenet-v1", "mobilenet-v2", "googlenet", "vgg16", "alexnet", "cnv", "mlp"),
+    *("bert-base", "lstm", "bitnet-decode"),
+)
 
 
-def builtin_network(name: str) -> "Network":
+def builtin_network(name: str) -> "NetworkBuilder":
+    from tierbench.models.builtin import networks  # imports onnx, which is slow
+
     if family_of(name):
         return generic_network(name)
-    if name not in _MODULES:
+    if name not in BUILTIN_NAMES:
         raise InputError(f"{name!r} is not a built-in network; choose from {', '.join(BUILTIN_NAMES)}")
-    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
-    network: Network = getattr(module, name.replace("-", "_"))()
+    network: NetworkBuilder = getattr(networks, name.replace("-", "_"))()
     return network
 
 

@@ -1,7 +1,6 @@
 """Language models given by their Hugging Face config.json alone.
 
-`config` reads the file into an `Architecture`, `writing` makes one pass of it a network, and `passes` counts
-that. The last two import onnx, so they are loaded only on request.
+`config` reads the file into an `Architecture`. `forward_pass` makes a network of that, and imports onnx.
 """
 
 from tierbench.models.decoders.architecture import Architecture

@@ -19,20 +19,20 @@ class Linear(NamedTuple):
 class Storage:
     """The number format of each of a model's tensors."""
 
-    main: Precision  # of the blocks' matrices, bar the exceptions
+    main: Precision  # of the blocks' matrices, apart from the exceptions
     head: Precision
     embeddings: Precision
     floats: str  # the type of the biases and norms
-    kv_cache: str | None = None  # its type, if the checkpoint is made for a narrower one than its floats
-    exceptions: Mapping[tuple[int, str], Precision] = field(default_factory=dict)  # by block and product
-    unknown: str | None = None  # why these formats are only a stand-in for the checkpoint's own
+    kv_cache: str | None = None  # the KV cache's type, if the checkpoint gives one narrower than `floats`
+    exceptions: Mapping[tuple[int, str], Precision] = field(default_factory=dict)  # by block and matrix
+    unknown: str | None = None  # set if the checkpoint's format is unknown, so that these are not its own
 
     @classmethod
     def of(cls, name: str, dtype: str | None) -> "Storage":
-        """A model that is converted to a format.
+        """The storage of a model that is converted to a format.
 
-        In a precision that has kernels, it is as `retype` makes it. In any other it is as checkpoints are
-        published, with the embeddings and the output head in 16-bit floats.
+        For a format that has kernels it follows `retype`. Any other follows published checkpoints, which
+        keep the embeddings and the output head in 16-bit floats.
         """
         main = FORMATS[name]
         if main.has_kernels:
@@ -78,7 +78,7 @@ class Architecture:
 
     @property
     def linears(self) -> dict[str, Linear]:
-        """A block's weight products."""
+        """A block's fully connected layers, by name."""
         hidden, queries, keys = self.hidden, self.heads * self.head_size, self.kv_heads * self.head_size
         if self.family == "gpt2":
             own = {"qkv": (hidden, 3 * hidden)}
@@ -90,16 +90,16 @@ class Architecture:
 
     @property
     def block_weights(self) -> int:
-        """Elements of all the blocks' matrices."""
+        """The number of weights in all the blocks' matrices."""
         return self.blocks * sum(each.features * each.width for each in self.linears.values())
 
     @property
     def parameters(self) -> int:
-        """All of them, with a tied table counted once."""
+        """The number of parameters, with a tied embedding table counted once."""
         return self.block_weights + self._token_weights + self._other_parameters
 
     def converted(self, precision: str) -> "Architecture":
-        """The model in another format. The name of its own leaves it as stored, unless kernels run that."""
+        """The model in another format. Its own format's name leaves it as stored, unless that has kernels."""
         if precision == self.precision and precision not in PRECISIONS:
             return self
         return replace(self, storage=Storage.of(precision, self.dtype))
@@ -117,7 +117,7 @@ class Architecture:
 
     @property
     def block_bytes(self) -> int:
-        """Of all the blocks' matrices, with their scales and zero points."""
+        """The size of all the blocks' matrices, with their scales and zero points."""
         return sum(
             count * stored.matrix_bytes(linear.features, linear.width)
             for stored, linear, count in self.block_matrices()
@@ -136,11 +136,11 @@ class Architecture:
 
     @property
     def network_bytes(self) -> int:
-        """Of its weights as an fp32 network, which holds a tied table twice."""
+        """The size of its weights as an fp32 network, which stores a tied embedding table twice."""
         return replace(self, tied=False).converted("fp32").weight_bytes
 
     def kv_bytes(self, tokens: int, precision: str) -> int:
-        """The cache of one sequence. A block with a sliding window holds no more than that."""
+        """The KV cache of one sequence. A block with a sliding window caches only that many tokens."""
         held = sum(min(tokens, window or tokens) for window in self.windows)
         return FORMATS[precision].weights.dense_bytes(held * 2 * self.kv_heads * self.head_size)
 

@@ -160,7 +160,7 @@ def _family(fields: _Fields) -> str:
     if family not in _FAMILIES or (kind or family) not in _FAMILIES:
         named = " of type ".join(repr(each[:80]) for each in (*classes[:1], kind) if each)
         known = ", ".join(each.model_class for each in _FAMILIES.values())
-        raise fields.error(f"the architecture {named} is not known from a config, only {known}", _EXPORT)
+        raise fields.error(f"the architecture {named} is not known; a config can describe only {known}", _EXPORT)
     if fields.flag("add_cross_attention"):
         raise fields.error("'add_cross_attention' makes it half of an encoder-decoder model", _EXPORT)
     return family
@@ -219,7 +219,7 @@ def _biased(fields: _Fields, family: str) -> list[str]:
 
 
 def _quantization(fields: _Fields, family: str) -> Mapping[str, Any]:
-    """What the checkpoint says of its quantization, in the config or in a file beside it."""
+    """The checkpoint's quantization settings, from the config or from a file beside it."""
     if family == "bitnet":
         return {"quant_method": "bitnet"}
     for key in ("quantization", "quantization_config", "compression_config"):

@@ -37,13 +37,13 @@ _SKIP_LISTS = (
     "exclude_modules",
     "llm_int8_skip_modules",
 )
-_MOST_REPEATS = 5  # in one regular expression; with more, or with a repeated group, matching may never end
+_MAX_REPEATS = 5  # in one regular expression; with more, or with a repeated group, matching may never end
 _ROW_SCALES = Scales(ELEMENTS["fp32"], block=None)
 _BLOCK_FLOATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4-fp4", "mxfp8": "mxfp8"}
 
 
 class _UnknownFormatError(Exception):
-    """The settings are for a format that the table lacks."""
+    """The settings are for a format that is not in FORMATS."""
 
 
 class _Rule(NamedTuple):
@@ -102,7 +102,7 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     plain, expressions = set(), []
     for pattern in patterns:
         if pattern.startswith("re:"):
-            if len(re.findall(r"[*+{]", pattern)) > _MOST_REPEATS or re.search(r"\)[*+{]", pattern):
+            if len(re.findall(r"[*+{]", pattern)) > _MAX_REPEATS or re.search(r"\)[*+{]", pattern):
                 raise ValueError(f"the pattern {pattern[:60]!r} has too many repeats")
             expressions.append(re.compile(pattern.removeprefix("re:")))
         elif "*" in pattern:

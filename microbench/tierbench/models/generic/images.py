@@ -1,236 +1,296 @@
 """Families of convolutional networks, in the operators that nearly every backend has."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from tierbench.models.generic.dice import multiple
-from tierbench.models.generic.sketch import Sketch, Tensor
+from tierbench.models.builder import Tensor
+from tierbench.models.generic.sampling import Block, RandomNetwork, multiple
 
-Move = Callable[[Sketch, Tensor], Tensor]
-
-_MOST_ELEMENTS = 3e6  # of one tensor
+_MAX_ELEMENTS = 3e6  # of one tensor
 _POOLS = ("MaxPool", "MaxPool", "AveragePool")
 
 
-def _stride(net: Sketch, x: Tensor) -> int:
-    return 2 if x.side >= 10 and net.dice.chance(0.25) else 1
+def _stride(net: RandomNetwork, x: Tensor) -> int:
+    return 2 if x.side >= 10 and net.rng.chance(0.25) else 1
 
 
-def _window(net: Sketch, x: Tensor) -> Tensor:
-    dice = net.dice
-    kernel = dice.pick([(3, 3)] * 14 + [(5, 5)] * 3 + [(7, 7), (2, 2), (1, 7), (3, 1)])
-    dilation, padded = dice.pick([1] * 14 + [2, 3]), dice.chance(0.85)
+def _spatial(net: RandomNetwork, x: Tensor) -> Tensor:
+    rng = net.rng
+    kernel = rng.pick([(3, 3)] * 14 + [(5, 5)] * 3 + [(7, 7), (2, 2), (1, 7), (3, 1)])
+    dilation, padded = rng.pick([1] * 14 + [2, 3]), rng.chance(0.85)
     filters = net.filters(x, kernel[0] * kernel[1], 2)
-    return net.unit(x, filters, kernel, _stride(net, x), dilation=dilation, padded=padded)
+    return net.conv_block(x, filters, kernel, _stride(net, x), dilation=dilation, padded=padded)
 
 
-def _point(net: Sketch, x: Tensor) -> Tensor:
-    stride = _stride(net, x) if net.dice.chance(0.5) else 1
-    return net.unit(x, net.filters(x, spread=6), 1, stride, linear=net.dice.chance(0.25))
+def _pointwise(net: RandomNetwork, x: Tensor) -> Tensor:
+    stride = _stride(net, x) if net.rng.chance(0.5) else 1
+    return net.conv_block(x, net.filters(x, spread=6), 1, stride, linear=net.rng.chance(0.25))
 
 
-def _depthwise(net: Sketch, x: Tensor) -> Tensor:
-    kernel = net.dice.pick((3, 3, 3, 3, 3, 5, 5, 7))
-    return net.unit(x, x.channels, kernel, _stride(net, x), groups=x.channels, linear=net.dice.chance(0.2))
+def _depthwise(net: RandomNetwork, x: Tensor) -> Tensor:
+    kernel = net.rng.pick((3, 3, 3, 3, 3, 5, 5, 7))
+    return net.conv_block(x, x.channels, kernel, _stride(net, x), groups=x.channels, linear=net.rng.chance(0.2))
 
 
-def _separable(net: Sketch, x: Tensor) -> Tensor:
+def _separable(net: RandomNetwork, x: Tensor) -> Tensor:
     y = _depthwise(net, x)
-    return net.unit(y, net.filters(y, spread=3), linear=net.dice.chance(0.3))
+    return net.conv_block(y, net.filters(y, spread=3), linear=net.rng.chance(0.3))
 
 
-def _inverted(net: Sketch, x: Tensor) -> Tensor:
-    ratio = max(1, min(net.dice.between(2, 6), int(_MOST_ELEMENTS / 2 / x.size), 1536 // x.channels))
-    y = net.unit(_depthwise(net, net.unit(x, ratio * x.channels)), x.channels, linear=True)
-    return net.apply("Add", y, x.name) if y.shape == x.shape else y
+def _inverted(net: RandomNetwork, x: Tensor) -> Tensor:
+    ratio = max(1, min(net.rng.between(2, 6), int(_MAX_ELEMENTS / 2 / x.size), 1536 // x.channels))
+    y = net.conv_block(_depthwise(net, net.conv_block(x, ratio * x.channels)), x.channels, linear=True)
+    return net.node("Add", y, x) if y.shape == x.shape else y
 
 
-def _grouped(net: Sketch, x: Tensor) -> Tensor:
-    dice = net.dice
+def _grouped(net: RandomNetwork, x: Tensor) -> Tensor:
+    rng = net.rng
     counts = [count for count in (2, 2, 2, 3, 4, 4, 5, 6, 8, 16, 32) if x.channels % count == 0]
-    groups, kernel = dice.pick(counts or [1]), dice.pick((1, 1, 1, 3, 3, 5))
-    filters = multiple(net.filters(x, max(kernel**2 // groups, 1), 2), groups * dice.pick((1, 2, 8, 16)))
-    y = net.unit(x, filters, kernel, _stride(net, x) if kernel > 1 else 1, groups=groups)
-    if dice.chance(0.4):
-        split = net.view(y, groups, filters // groups, *y.shape[2:])
-        y = net.view(net.transpose(split, 0, 2, 1, 3, 4), *y.shape[1:])
-    if dice.chance(0.4):
+    groups, kernel = rng.pick(counts or [1]), rng.pick((1, 1, 1, 3, 3, 5))
+    filters = multiple(net.filters(x, max(kernel**2 // groups, 1), 2), groups * rng.pick((1, 2, 8, 16)))
+    y = net.conv_block(x, filters, kernel, _stride(net, x) if kernel > 1 else 1, groups=groups)
+    if rng.chance(0.4):  # a channel shuffle
+        split = net.reshape(y, 0, groups, filters // groups, *y.shape[2:])
+        y = net.reshape(net.transpose(split, 0, 2, 1, 3, 4), 0, *y.shape[1:])
+    if rng.chance(0.4):
         y = _depthwise(net, y)
-    if y.shape[2:] == x.shape[2:] and filters % groups == 0 and dice.chance(0.5):
-        y = _join(net, net.unit(y, x.channels, groups=groups, linear=True), x)
+    if y.shape[2:] == x.shape[2:] and filters % groups == 0 and rng.chance(0.5):
+        y = _add_shortcut(net, net.conv_block(y, x.channels, groups=groups, linear=True), x)
     return y
 
 
-def _join(net: Sketch, y: Tensor, x: Tensor) -> Tensor:
-    first, second = (y, x) if net.dice.chance(0.7) else (x, y)
-    total = net.apply(net.dice.pick(("Add", "Add", "Sum")), first, second.name)
-    return net.apply("Relu", total) if net.dice.chance(0.8) else total
+def _add_shortcut(net: RandomNetwork, y: Tensor, x: Tensor) -> Tensor:
+    first, second = (y, x) if net.rng.chance(0.7) else (x, y)
+    total = net.node(net.rng.pick(("Add", "Add", "Sum")), first, second)
+    return net.node("Relu", total) if net.rng.chance(0.8) else total
 
 
-def _residual(net: Sketch, x: Tensor) -> Tensor:
-    dice, stride = net.dice, _stride(net, x)
-    filters = net.filters(x, spread=2) if stride > 1 or dice.chance(0.15) else x.channels
-    if x.channels >= 48 and dice.chance(0.6):
-        inner = dice.width(filters / 6, filters / 2, awkward=0.05)
-        y = net.unit(net.unit(net.unit(x, inner), inner, 3, stride), filters, linear=True)
+def _residual(net: RandomNetwork, x: Tensor) -> Tensor:
+    rng, stride = net.rng, _stride(net, x)
+    filters = net.filters(x, spread=2) if stride > 1 or rng.chance(0.15) else x.channels
+    if x.channels >= 48 and rng.chance(0.6):
+        inner = rng.width(filters / 6, filters / 2, unaligned=0.05)
+        y = net.conv_block(net.conv_block(net.conv_block(x, inner), inner, 3, stride), filters, linear=True)
     else:
-        y = net.unit(net.unit(x, net.filters(x, 18, 1.2), 3, stride), filters, 3, linear=True)
-    return _join(net, y, x if y.shape == x.shape else net.unit(x, filters, 1, stride, linear=True))
+        y = net.conv_block(net.conv_block(x, net.filters(x, 18, 1.2), 3, stride), filters, 3, linear=True)
+    return _add_shortcut(net, y, x if y.shape == x.shape else net.conv_block(x, filters, 1, stride, linear=True))
 
 
-def _fan(net: Sketch, x: Tensor) -> Tensor:
-    """Parallel branches, joined by their channels."""
-    dice, parts = net.dice, []
-    for _ in range(dice.between(2, 4)):
-        kernel = dice.pick((0, 1, 1, 3, 3, 5))
-        y = x if kernel else net.pool(x, dice.pick(_POOLS), 3, 1, padded=True)
-        y = net.unit(y, dice.width(max(x.channels / 10, 8), max(x.channels / 2, 16), awkward=0.03))
-        parts.append(net.unit(y, net.filters(y, kernel**2, 2), kernel) if kernel > 1 else y)
+def _inception(net: RandomNetwork, x: Tensor) -> Tensor:
+    """Parallel branches, concatenated by channel."""
+    rng, parts = net.rng, []
+    for _ in range(rng.between(2, 4)):
+        kernel = rng.pick((0, 1, 1, 3, 3, 5))
+        y = x if kernel else net.pooled(x, rng.pick(_POOLS), 3, 1, padded=True)
+        y = net.conv_block(y, rng.width(max(x.channels / 10, 8), max(x.channels / 2, 16), unaligned=0.03))
+        parts.append(net.conv_block(y, net.filters(y, kernel**2, 2), kernel) if kernel > 1 else y)
     return net.concat(*parts)
 
 
-def _grow(net: Sketch, x: Tensor) -> Tensor:
-    """A norm and an activation before the convolution, whose output joins its input."""
-    y = net.unit(net.apply("Relu", net.any_norm(x)), net.dice.width(24, 192, awkward=0.03))
-    if net.dice.chance(0.7):
-        y = net.conv(y, net.dice.width(12, 64, awkward=0.03), 3, bias=False)
+def _densenet(net: RandomNetwork, x: Tensor) -> Tensor:
+    """A norm, an activation and convolutions, whose output is concatenated with the input."""
+    y = net.conv_block(net.node("Relu", net.random_norm(x)), net.rng.width(24, 192, unaligned=0.03))
+    if net.rng.chance(0.7):
+        y = net.conv(y, net.rng.width(12, 64, unaligned=0.03), 3, bias=False)
     return net.concat(x, y)
 
 
-def _pool(net: Sketch, x: Tensor) -> Tensor:
-    kernel, stride = net.dice.pick(((2, 2), (2, 2), (3, 2), (3, 2), (3, 2), (3, 1), (3, 1), (5, 1), (4, 4)))
+def _pool(net: RandomNetwork, x: Tensor) -> Tensor:
+    kernel, stride = net.rng.pick(((2, 2), (2, 2), (3, 2), (3, 2), (3, 2), (3, 1), (3, 1), (5, 1), (4, 4)))
     stride = stride if x.side >= 4 * stride else 1
-    return net.pool(x, net.dice.pick(_POOLS), kernel, stride, padded=stride == 1 or net.dice.chance(0.4))
+    return net.pooled(x, net.rng.pick(_POOLS), kernel, stride, padded=stride == 1 or net.rng.chance(0.4))
 
 
-def _lrn(net: Sketch, x: Tensor) -> Tensor:
-    return net.apply("LRN", x, size=net.dice.pick((3, 5, 5, 7)), bias=net.dice.pick((1.0, 2.0)))
+def _lrn(net: RandomNetwork, x: Tensor) -> Tensor:
+    return net.node("LRN", x, size=net.rng.pick((3, 5, 5, 7)), bias=net.rng.pick((1.0, 2.0)))
 
 
-def _walk(net: Sketch, x: Tensor, moves: Sequence[Move], most_moves: int = 6) -> Tensor:
-    """Random moves, until there are enough of them or they have cost enough."""
-    enough_macs = net.macs + net.dice.size(3e7, 3e8)
-    for _ in range(most_moves):
-        x = net.dice.pick(moves)(net, x)
-        if net.macs > enough_macs:
+def _random_blocks(net: RandomNetwork, x: Tensor, blocks: Sequence[Block], max_blocks: int = 6) -> Tensor:
+    """Adds random blocks, until there are `max_blocks` or a random budget of MACs is spent."""
+    enough_macs = net.conv_macs + net.rng.size(3e7, 3e8)
+    for _ in range(max_blocks):
+        x = net.rng.pick(blocks)(net, x)
+        if net.conv_macs > enough_macs:
             break
     return x
 
 
-def _features(net: Sketch, fewest: int = 12, most: int = 768, largest: float = 9e5) -> Tensor:
-    return net.image(net.dice.width(fewest, most), net.dice.size(1.2e4, largest))
+def _feature_map(net: RandomNetwork, fewest: int = 12, most: int = 768, largest: float = 9e5) -> Tensor:
+    return net.image(net.rng.width(fewest, most), net.rng.size(1.2e4, largest))
 
 
-def _first(net: Sketch, side: int) -> Tensor:
-    """A picture, and the convolution that reads it."""
-    dice, batch = net.dice, net.batch() if side < 128 else 1
-    channels = dice.pick((3, 3, 3, 3, 3, 1, 1, 4))
-    if dice.chance(0.15):
+def _first_conv(net: RandomNetwork, side: int) -> Tensor:
+    """An input image, and the convolution that reads it."""
+    rng, batch = net.rng, net.random_batch() if side < 128 else 1
+    channels = rng.pick((3, 3, 3, 3, 3, 1, 1, 4))
+    if rng.chance(0.15):
         x = net.transpose(net.start(batch, side, side, channels), 0, 3, 1, 2)
     else:
         x = net.start(batch, channels, side, side)
-    kernel = dice.pick((3, 3, 3, 3, 5, 7, 7, 9, 11) if side > 40 else (3, 3, 5))
-    stride = dice.pick((1, 2, 2) if kernel < 7 else (2, 2, 2, 3) if kernel < 9 else (3, 4, 4))
-    return net.unit(x, dice.width(12, 128), kernel, stride, padded=dice.chance(0.7))
+    kernel = rng.pick((3, 3, 3, 3, 5, 7, 7, 9, 11) if side > 40 else (3, 3, 5))
+    stride = rng.pick((1, 2, 2) if kernel < 7 else (2, 2, 2, 3) if kernel < 9 else (3, 4, 4))
+    return net.conv_block(x, rng.width(12, 128), kernel, stride, padded=rng.chance(0.7))
 
 
-def stem(net: Sketch) -> Tensor:
-    x = _first(net, net.dice.size(110, 288) if net.dice.chance(0.7) else net.dice.size(24, 110))
-    if x.size < 1.5e6 and net.dice.chance(0.3):
+def stem(net: RandomNetwork) -> Tensor:
+    x = _first_conv(net, net.rng.size(110, 288) if net.rng.chance(0.7) else net.rng.size(24, 110))
+    if x.size < 1.5e6 and net.rng.chance(0.3):
         x = _lrn(net, x)
-    return _walk(net, x, (_pool, _pool, _pool, _window, _separable), 2)
+    return _random_blocks(net, x, (_pool, _pool, _pool, _spatial, _separable), 2)
 
 
-def spatial(net: Sketch) -> Tensor:
-    return net.head(_walk(net, _features(net, 16, 640), [_window] * 5 + [_pool]), 0.2)
+def spatial(net: RandomNetwork) -> Tensor:
+    return net.head(_random_blocks(net, _feature_map(net, 16, 640), [_spatial] * 5 + [_pool]), 0.2)
 
 
-def large(net: Sketch) -> Tensor:
-    """Pictures too large for the inner caches, or for any."""
-    dice = net.dice
-    channels = dice.width(24, 48 if net.number % 3 == 2 else 160, awkward=0)
+def large(net: RandomNetwork) -> Tensor:
+    """Images too large for the inner caches, or for any cache."""
+    rng = net.rng
+    channels = rng.width(24, 48 if net.number % 3 == 2 else 160, unaligned=0)
     if net.number % 3 == 2:  # a batch that no cache holds, through layers that do little with it
-        side = dice.size(48, 160)
-        x = net.start(max(dice.size(6e6, 1.4e7) // (channels * side**2), 1), channels, side, side)
-        return net.unit(_pool(net, _depthwise(net, net.unit(x, channels))), channels)
-    side = math.isqrt(dice.size(6e5, 4e6) // channels)
+        side = rng.size(48, 160)
+        x = net.start(max(rng.size(6e6, 1.4e7) // (channels * side**2), 1), channels, side, side)
+        return net.conv_block(_pool(net, _depthwise(net, net.conv_block(x, channels))), channels)
+    side = math.isqrt(rng.size(6e5, 4e6) // channels)
     x = net.start(1, channels, side, side)
-    x = dice.pick((_window, _window, _separable, _point))(net, net.apply("Relu", net.norm(x)))
+    x = rng.pick((_spatial, _spatial, _separable, _pointwise))(net, net.node("Relu", net.batch_norm(x)))
     return _pool(net, x)
 
 
-def pointwise(net: Sketch) -> Tensor:
-    return net.head(_walk(net, _features(net, 16, 2048), [_point], 8))
+def pointwise(net: RandomNetwork) -> Tensor:
+    return net.head(_random_blocks(net, _feature_map(net, 16, 2048), [_pointwise], 8))
 
 
-def separable(net: Sketch) -> Tensor:
-    if net.dice.chance(0.5):
-        return net.head(_walk(net, _features(net, 8, 256, 3e5), [_inverted], 3))
-    return net.head(_walk(net, _features(net, 16, 1280), [_separable], 4))
+def separable(net: RandomNetwork) -> Tensor:
+    if net.rng.chance(0.5):
+        return net.head(_random_blocks(net, _feature_map(net, 8, 256, 3e5), [_inverted], 3))
+    return net.head(_random_blocks(net, _feature_map(net, 16, 1280), [_separable], 4))
 
 
-def grouped(net: Sketch) -> Tensor:
-    channels = multiple(net.dice.size(32, 768), net.dice.pick((4, 8, 12, 24, 32, 64)))
-    return _walk(net, net.image(channels, net.dice.size(1.2e4, 4e5)), [_grouped], 4)
+def grouped(net: RandomNetwork) -> Tensor:
+    channels = multiple(net.rng.size(32, 768), net.rng.pick((4, 8, 12, 24, 32, 64)))
+    return _random_blocks(net, net.image(channels, net.rng.size(1.2e4, 4e5)), [_grouped], 4)
 
 
-def residual(net: Sketch) -> Tensor:
-    x = _features(net, 16, 1536)
-    return net.head(_walk(net, net.unit(x, x.channels, 1) if x.channels < 300 else x, [_residual], 3))
+def residual(net: RandomNetwork) -> Tensor:
+    x = _feature_map(net, 16, 1536)
+    return net.head(_random_blocks(net, net.conv_block(x, x.channels, 1) if x.channels < 300 else x, [_residual], 3))
 
 
-def branches(net: Sketch) -> Tensor:
-    x = _features(net, 32, 1024, 6e5)
-    x = net.pool(x, "MaxPool", 2, 1) if x.channels > 200 else net.unit(x, net.filters(x))
-    return net.head(_walk(net, x, [net.dice.pick((_fan, _grow))] * 5 + [_pool], 4))
+def branches(net: RandomNetwork) -> Tensor:
+    x = _feature_map(net, 32, 1024, 6e5)
+    x = net.pooled(x, "MaxPool", 2, 1) if x.channels > 200 else net.conv_block(x, net.filters(x))
+    return net.head(_random_blocks(net, x, [net.rng.pick((_inception, _densenet))] * 5 + [_pool], 4))
 
 
-def pools(net: Sketch) -> Tensor:
-    x = _features(net, 12, 384, 1.5e6)
-    if x.size < 3e5 and net.dice.chance(0.6):
-        x = _lrn(net, _point(net, x))
-    x = _walk(net, x, (_pool, _pool, _pool, _point), 6)
+def pools(net: RandomNetwork) -> Tensor:
+    x = _feature_map(net, 12, 384, 1.5e6)
+    if x.size < 3e5 and net.rng.chance(0.6):
+        x = _lrn(net, _pointwise(net, x))
+    x = _random_blocks(net, x, (_pool, _pool, _pool, _pointwise), 6)
     return net.head(x, 0.8)
 
 
-def tiny(net: Sketch) -> Tensor:
+def tiny(net: RandomNetwork) -> Tensor:
     """So small that calls and loops cost as much as arithmetic."""
-    dice = net.dice
-    x = (
-        _first(net, dice.size(8, 48))
-        if dice.chance(0.4)
-        else net.image(dice.width(4, 64), dice.size(200, 2e4))
-    )
-    moves = (_window, _window, _point, _separable, _inverted, _residual, _pool, _fan)
-    return net.head(_walk(net, x, moves, dice.between(1, 6)), 0.6)
+    rng = net.rng
+    x = _first_conv(net, rng.size(8, 48)) if rng.chance(0.4) else net.image(rng.width(4, 64), rng.size(200, 2e4))
+    blocks = (_spatial, _spatial, _pointwise, _separable, _inverted, _residual, _pool, _inception)
+    return net.head(_random_blocks(net, x, blocks, rng.between(1, 6)), 0.6)
 
 
-def deep(net: Sketch) -> Tensor:
-    """So many weights that a run evicts its own: each layer finds them as in a large network."""
-    dice = net.dice
-    x = net.image(dice.width(48, 192, awkward=0), dice.size(5e4, 2e5))
+def deep(net: RandomNetwork) -> Tensor:
+    """So many weights that a run evicts them from the cache, as a large network does."""
+    rng = net.rng
+    x = net.image(rng.width(48, 192, unaligned=0), rng.size(5e4, 2e5))
     while x.side > 8:
-        x = dice.pick((_residual, _residual, _window, _separable))(net, x)
-        x = net.unit(
-            net.pool(x, "MaxPool", 2, 2), dice.width(x.channels, min(3 * x.channels, 1024), awkward=0)
-        )
+        x = rng.pick((_residual, _residual, _spatial, _separable))(net, x)
+        x = net.pooled(x, "MaxPool", 2, 2)
+        x = net.conv_block(x, rng.width(x.channels, min(3 * x.channels, 1024), unaligned=0))
     for kernel in (3, 1, 1, 3, 1):
-        x = net.unit(x, dice.width(256, 2048 // kernel, awkward=0), kernel)
-    x = net.flatten(net.pool(x, "MaxPool", 2, 2))
-    return net.dense(x, multiple(dice.size(1.5e6, 1.6e7) / x.shape[1], 8))
+        x = net.conv_block(x, rng.width(256, 2048 // kernel, unaligned=0), kernel)
+    x = net.flatten(net.pooled(x, "MaxPool", 2, 2))
+    return net.dense(x, multiple(rng.size(1.5e6, 1.6e7) / x.shape[1], 8))
 
 
-def signal(net: Sketch) -> Tensor:
+def signal(net: RandomNetwork) -> Tensor:
     """Convolutions in one dimension."""
-    dice = net.dice
-    channels = dice.between(1, 4) if dice.chance(0.5) else dice.width(8, 256)
-    x = net.start(net.batch(), channels, dice.size(64, min(8192, 2e5 / channels)))
-    for _ in range(dice.between(3, 6)):
-        kernel, stride = dice.pick((1, 3, 3, 5, 7, 9, 15)), dice.pick((1, 1, 2)) if x.side > 16 else 1
-        if x.channels > 4 and dice.chance(0.2):
-            x = net.unit(x, x.channels, max(kernel, 3), stride, groups=x.channels)
+    rng = net.rng
+    channels = rng.between(1, 4) if rng.chance(0.5) else rng.width(8, 256)
+    x = net.start(net.random_batch(), channels, rng.size(64, min(8192, 2e5 / channels)))
+    for _ in range(rng.between(3, 6)):
+        kernel, stride = rng.pick((1, 3, 3, 5, 7, 9, 15)), rng.pick((1, 1, 2)) if x.side > 16 else 1
+        if x.channels > 4 and rng.chance(0.2):
+            x = net.conv_block(x, x.channels, max(kernel, 3), stride, groups=x.channels)
         else:
-            filters = dice.width(8, max(min(256, 4e7 / (x.size * kernel)), 16))
-            x = net.unit(x, filters, kernel, stride, dilation=dice.pick((1, 1, 1, 2, 4)))
-        x = _pool(net, x) if dice.chance(0.3) else x
+            filters = rng.width(8, max(min(256, 4e7 / (x.size * kernel)), 16))
+            x = net.conv_block(x, filters, kernel, stride, dilation=rng.pick((1, 1, 1, 2, 4)))
+        x = _pool(net, x) if rng.chance(0.3) else x
     return net.head(x, 0.6)
+
+
+def tower(net: RandomNetwork) -> Tensor:
+    """A whole classifier, mostly of one kind of block, for calibrating without a profiler.
+
+    A short network spends much of its run on its input and output, and a total time cannot separate that
+    from its layers. Here the input has few channels, the output is small, and the blocks repeat.
+    """
+    kinds = (_spatial, _residual, _inception, _densenet, _grouped, _separable, _inverted, _pointwise)
+    rng = net.rng
+    blocks = [kinds[net.number % len(kinds)]] * 5 + [rng.pick(kinds)]
+    enough_macs, has_lrn = rng.size(8e7, 1.2e9), rng.chance(0.2)
+    x = _first_conv(net, rng.size(96, 256))
+    for stage in range(4):
+        x = _lrn(net, x) if has_lrn and stage < 2 and x.size < 1.5e6 else x
+        if x.side >= 12 and (stage or x.size > 3e5 or rng.chance(0.5)):
+            operator = rng.pick(("MaxPool", "MaxPool", "MaxPool", "AveragePool"))
+            x = net.pooled(x, operator, rng.pick((2, 3, 3)), 2, padded=rng.chance(0.5))
+        width = rng.width(min(1.2 * x.channels, 300), min(2.5 * x.channels, 640), unaligned=0.03)
+        x = net.conv_block(x, width)
+        for _ in range(rng.between(1, 4)):
+            x = rng.pick(blocks)(net, x)
+            if net.conv_macs > enough_macs * (stage + 1) / 4:
+                break
+        if x.side < 10:
+            break
+    return net.dense(net.flatten(net.global_average(x)), rng.width(10, 400, unaligned=0.6))
+
+
+def medley(net: RandomNetwork) -> Tensor:
+    """A long chain of very small layers. It runs at once, and shows many of a backend's fusions and layouts."""
+    rng, widths, max_channels = net.rng, (16, 16, 32, 32, 32, 48, 8, 24, 24, 12, 20, 18, 13), 96
+
+    def conv(x: Tensor, filters: int) -> Tensor:
+        common = math.gcd(x.channels, filters)
+        groups = rng.pick((1, 1, 1, math.gcd(common, 2), math.gcd(common, 4), common))
+        return net.conv(x, filters, rng.pick((1, 3)), groups=groups, bias=rng.chance(0.5))
+
+    x = net.start(1, rng.pick((3, 3, *widths)), *[rng.between(3, 10)] * 2)
+    x = _epilogue(net, net.conv(x, rng.pick(widths), 3))
+    for _ in range(12):
+        block = rng.pick(("conv", "conv", "pool", "residual", "residual", "concat"))
+        if block == "pool":
+            x = net.pooled(x, rng.pick(("MaxPool", "AveragePool")), 3, 1, padded=True)
+        elif block == "conv" or x.channels > max_channels:
+            x = conv(x, rng.pick((min(x.channels, max_channels), *widths)))
+        elif block == "concat":
+            x = net.concat(x, _epilogue(net, conv(x, rng.pick(widths))))
+        else:
+            y = conv(x, x.channels)
+            y = _epilogue(net, y) if rng.chance(0.2) else net.batch_norm(y) if rng.chance(0.5) else y
+            other = net.conv(x, x.channels) if rng.chance(0.3) else x
+            x = net.node(rng.pick(("Add", "Add", "Sum")), y, other)
+        x = _epilogue(net, x)
+    return net.head(x, 0.7)
+
+
+def _epilogue(net: RandomNetwork, x: Tensor) -> Tensor:
+    """Adds any of a norm, a scale, a shift and an activation."""
+    rng = net.rng
+    x = net.batch_norm(x) if rng.chance(0.4) else x
+    if rng.chance(0.25):
+        x = net.per_channel("Mul", x) if rng.chance(0.8) else x
+        x = net.per_channel("Add", x) if rng.chance(0.8) else x
+    if rng.chance(0.6):
+        return net.relu6(x) if rng.chance(0.25) else net.node("Relu", x)
+    return x

@@ -1,6 +1,6 @@
 """A PyTorch module as a model: an ONNX export for counting and for other runtimes, and a copy for PyTorch.
 
-Nothing here imports torch but `exporting`, `exporters` and `calls`, which load only once a module is given.
+The other modules of this package import torch, so they are loaded only once a module is given.
 """
 
 import os
@@ -14,10 +14,10 @@ NOTE = "it is counted from its ONNX export, made in eval mode, which is also wha
 
 @dataclass(frozen=True)
 class ExportedModule:
-    """Its files, which last for one call. As a path, it is the ONNX file."""
+    """A module's temporary files, which last for one call. As a path, it is the ONNX file."""
 
     onnx_path: Path
-    unpicklable: str | None = None  # why it has no copy for a worker
+    unpicklable: str | None = None  # why it could not be pickled for a worker
 
     @property
     def name(self) -> str:
@@ -39,6 +39,6 @@ class ExportedModule:
 
 
 def is_module(value: object) -> bool:
-    """Whoever holds a module has imported torch."""
+    """Does not import torch, since a caller who has a module has already done so."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from tierbench.errors import InputError
 @dataclass(frozen=True)
 class Call:
     module: Any
-    leaves: dict[str, Any]  # all that the arguments hold, by name: tensors, and constants such as flags
+    leaves: dict[str, Any]  # the arguments' contents, by name: tensors, and constants such as flags
     skeleton: tuple[tuple[Any, ...], dict[str, Any]]  # the arguments, with each leaf's name in its place
 
     @classmethod
@@ -46,13 +47,13 @@ class Call:
         return {name: leaf for name, leaf in self.leaves.items() if torch.is_tensor(leaf)}
 
     def arguments(self, tensors: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """With these tensors in place of the examples of their names."""
+        """The arguments, with these tensors in place of the examples that have their names."""
         args, keywords = pytree.tree_map({**self.leaves, **tensors}.__getitem__, self.skeleton)
         return args, keywords
 
 
 def tensors_in(result: Any) -> Iterator[Any]:
-    """In the order of the export's outputs."""
+    """The tensors in a module's result, in the order of the export's outputs."""
     if torch.is_tensor(result):
         yield result
     elif isinstance(result, Mapping):
@@ -62,6 +63,11 @@ def tensors_in(result: Any) -> Iterator[Any]:
             yield from tensors_in(each)
     elif dataclasses.is_dataclass(result):
         yield from tensors_in([getattr(result, field.name) for field in dataclasses.fields(result)])
+
+
+def module_of(layer: str) -> str:
+    """The submodule that made an exported layer. For the outermost module, gives an operator's name."""
+    return re.split(r"/[^/]*$|#\d+$", layer)[0]
 
 
 def _parameter_names(module: Any) -> list[str]:

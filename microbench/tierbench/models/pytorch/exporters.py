@@ -1,40 +1,45 @@
-"""PyTorch's two ONNX exporters. The tracer is the quicker by far, and torch.export knows newer operators."""
+"""Runs PyTorch's two ONNX exporters, and gives the result its modules' names and shared weights."""
 
 import ast
 import io
 import logging
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import onnx
 import torch
 
-from tierbench.models.pytorch.calls import Call, tensors_in
-from tierbench.models.pytorch.naming import name_nodes, scope_name
-from tierbench.models.pytorch.projection import SpelledOutProjections
-from tierbench.models.pytorch.sharing import share_weights
+from tierbench.models.onnx.nodes import reads, rename
+from tierbench.models.pytorch.calls import Call, module_of, tensors_in
+from tierbench_kernels.precision import Array
 
 _OPSET = 17
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around a node, outermost first, and then its own name
+# The tracer cuts real names short, so during the export the modules are called scope0, scope1 and so on.
+_SCOPE = re.compile(r"(.*/scope(\d+)(?:_\d+)?)/[^/]*")  # a suffix marks a module's later calls
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
 
 
 class Flat(torch.nn.Module):  # type: ignore[misc]
-    """Takes and gives plain tensors. It holds each submodule directly, so that each has a scope name."""
+    """Wraps a call to take and return plain tensors. With `scoped`, each submodule gets a scope name."""
 
     def __init__(self, call: Call, scoped: bool = False) -> None:
         super().__init__()
         named = list(call.module.named_modules())[::-1]  # children first, as a module keeps its first name
         self.call, self.names = call, [name for name, _ in named]
         for index, (_, module) in enumerate(named if scoped else []):
-            self.add_module(scope_name(index), module)
+            self.add_module(f"scope{index}", module)
         self.root, self.training = call.module, False
         self.has_projections = any(isinstance(each, torch.nn.LSTM) and each.proj_size for _, each in named)
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         args, keywords = self.call.arguments(dict(zip(self.call.tensors, tensors, strict=True)))
-        with SpelledOutProjections() if self.has_projections else nullcontext():
+        with _UnrollProjectedLstms() if self.has_projections else nullcontext():
             return tuple(tensors_in(self.root(*args, **keywords)))
 
     def examples(self) -> tuple[Any, ...]:
@@ -42,7 +47,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
 
 def traced(call: Call, batch_axes: Mapping[str, int]) -> onnx.ModelProto:
-    """The `batch_axes`, by input, are left free."""
+    """Exports with the tracer, which is by far the quicker. The `batch_axes`, by input, are left dynamic."""
     flat, content = Flat(call, scoped=True), io.BytesIO()
     with patch.object(torch._C, "_jit_onnx_log", create=True):  # or a failure prints the whole graph
         torch.onnx.export(
@@ -63,6 +68,7 @@ def traced(call: Call, batch_axes: Mapping[str, int]) -> onnx.ModelProto:
 
 
 def captured(call: Call) -> onnx.ModelProto:
+    """Exports with torch.export, which knows newer operators."""
     flat = Flat(call)
     with _quiet():
         program = torch.onnx.export(
@@ -75,15 +81,15 @@ def captured(call: Call) -> onnx.ModelProto:
             (ast.literal_eval(each.value) for each in node.metadata_props if each.key == _SCOPES), []
         )
         known = [indices[scope] for scope in scopes if scope in indices]
-        node.name = f"/{scope_name(known[-1])}/{node.op_type}" if known else node.op_type
+        node.name = f"/scope{known[-1]}/{node.op_type}" if known else node.op_type
         node.ClearField("metadata_props")  # its stack traces would make the digest differ between scripts
     return _finished(model, flat)
 
 
 def _finished(model: onnx.ModelProto, flat: Flat) -> onnx.ModelProto:
     """Raises if the export's shapes contradict each other, which neither exporter checks."""
-    name_nodes(model.graph, flat.names)
-    share_weights(model.graph, flat.root)
+    _name_nodes(model.graph, flat.names)
+    _share_weights(model.graph, flat.root)
     onnx.shape_inference.infer_shapes(model, strict_mode=True)
     return model
 
@@ -97,3 +103,137 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def _name_nodes(graph: onnx.GraphProto, modules: Sequence[str]) -> None:
+    """The main node of a leaf module takes the module's name. Other nodes get names like `layer1.0/Add`."""
+    parents = {name.rpartition(".")[0] for name in modules}
+    calls: dict[tuple[str, str], list[onnx.NodeProto]] = defaultdict(list)
+    for node in graph.node:
+        found = _SCOPE.fullmatch(node.name)
+        calls[(found[1], modules[int(found[2])]) if found else ("", "")].append(node)
+    counts: Counter[str] = Counter()
+    for (_, module), nodes in calls.items():
+        main = max(reversed(nodes), key=lambda node: (node.op_type in _PRODUCTS, node.op_type != "Constant"))
+        for node in nodes:
+            is_main = module and module not in parents and node is main
+            name = module if is_main else f"{module}/{node.op_type}".removeprefix("/")
+            counts[name] += 1
+            node.name = name if counts[name] == 1 else f"{name}#{counts[name]}"
+
+
+def _share_weights(graph: onnx.GraphProto, root: Any) -> None:
+    """Stores each of a module's weights once. The nodes must have their modules' names already.
+
+    The exporters fold constants, such as a Linear's transposed weights, and store the result for each use.
+    Equal values do not prove that two are the same weights, since a new encoder's layers are equal too. So
+    each is traced to the parameters of the module that reads it.
+    """
+    modules = dict(root.named_modules())
+    readers = {name: module_of(node.name) for node in reversed(graph.node) for name in reads(node)}
+    inner = readers.keys() - {value.name for value in graph.output}
+    alike: dict[Hashable, list[onnx.TensorProto]] = defaultdict(list)
+    for tensor in graph.initializer:
+        if len(tensor.dims) and tensor.name in inner:
+            alike[tensor.data_type, tuple(sorted(tensor.dims)), tensor.raw_data[:1]].append(tensor)
+
+    renamed, transposes = {}, {}
+    for tensors in (each for each in alike.values() if len(each) > 1):
+        firsts: dict[Hashable, list[tuple[str, Array]]] = defaultdict(list)
+        for tensor in tensors:
+            values = onnx.numpy_helper.to_array(tensor)
+            if not (owner := _owner(values, readers[tensor.name], modules)):
+                continue
+            name, first = next((each for each in firsts[owner] if _same(values, each[1])), ("", values))
+            if not name:
+                firsts[owner].append((tensor.name, values))
+            elif np.array_equal(values, first):
+                renamed[tensor.name] = name
+            else:
+                transposes[tensor.name] = name
+
+    for index in reversed(range(len(graph.initializer))):
+        if (name := graph.initializer[index].name) in renamed or name in transposes:
+            del graph.initializer[index]
+    rename(graph, renamed)
+    for name, source in transposes.items():
+        graph.node.insert(0, onnx.helper.make_node("Transpose", [source], [name], f"{name}/Transpose"))
+
+
+def _owner(values: Array, reader: str, modules: Mapping[str, Any]) -> frozenset[int]:
+    """The addresses of the parameters that these values come from. Empty where that is in doubt.
+
+    It is the one equal parameter that is nearest to the reader. Values that equal none, such as a
+    convolution's with a batch norm folded in, come from the reader's parameters together.
+    """
+    path = reader.split(".") if reader in modules else []
+    scopes = [_parameters(modules[".".join(path[:depth])]) for depth in range(len(path), -1, -1)]
+    for held in scopes:
+        if equal := {each.data_ptr() for each in held if _same(values, each.detach().numpy())}:
+            return frozenset(equal if len(equal) == 1 else ())
+    return frozenset(each.data_ptr() for each in scopes[0])
+
+
+def _parameters(module: Any) -> Sequence[Any]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _same(values: Array, other: Array) -> bool:
+    """Whether they are equal, or are matrices that are each other's transpose."""
+    if values.size != other.size or not values.size or values.flat[0] != other.flat[0]:
+        return False
+    return np.array_equal(values, other) or (values.ndim == 2 and np.array_equal(values, other.T))
+
+
+class _UnrollProjectedLstms(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """ONNX's LSTM has no projection, so an nn.LSTM with `proj_size` is exported step by step."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.lstm and isinstance(args[1], tuple | list):  # or else its sequences are packed
+            hidden, cell = args[1]
+            if hidden.shape[-1] != cell.shape[-1]:
+                return _lstm(*args)
+        return function(*args, **kwargs or {})
+
+
+def _lstm(
+    sequence: Any,
+    state: Sequence[Any],
+    weights: Sequence[Any],
+    has_bias: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Any, Any, Any]:
+    """torch.lstm, in eval mode."""
+    sequence = sequence.transpose(0, 1) if batch_first else sequence
+    directions, count, ends = 1 + bidirectional, 5 if has_bias else 3, []
+    for layer in range(layers):
+        outputs = []
+        for direction in range(directions):
+            index = layer * directions + direction
+            own = weights[index * count : (index + 1) * count]
+            output, *end = _direction(sequence, state[0][index], state[1][index], own, direction == 1)
+            outputs.append(output)
+            ends.append(end)
+        sequence = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    hidden, cell = (torch.stack(each) for each in zip(*ends, strict=True))
+    return sequence.transpose(0, 1) if batch_first else sequence, hidden, cell
+
+
+def _direction(
+    sequence: Any, hidden: Any, cell: Any, weights: Sequence[Any], backwards: bool
+) -> tuple[Any, ...]:
+    on_input, on_hidden, *biases, projection = (each.t() for each in weights)
+    steps = (sequence @ on_input + biases[0] + biases[1] if biases else sequence @ on_input).unbind()
+    # PyTorch multiplies a constant first state too, so the exporter must not fold that product away.
+    hidden = hidden + 0 * steps[0][:, :1]
+    outputs = []
+    for step in reversed(steps) if backwards else steps:
+        input_gate, forget, candidate, output_gate = (step + hidden @ on_hidden).chunk(4, -1)
+        cell = forget.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        hidden = (output_gate.sigmoid() * cell.tanh()) @ projection
+        outputs.append(hidden)
+    return torch.stack(outputs[::-1] if backwards else outputs), hidden, cell

@@ -1,4 +1,4 @@
-"""Writes a module's files. All is done to a copy, so that the user's own stays as it was."""
+"""Writes the files of an `ExportedModule`. It works on a copy, so the user's module is not changed."""
 
 import copy
 import sys
@@ -20,32 +20,32 @@ from tierbench.models.pytorch import ExportedModule
 from tierbench.models.pytorch.calls import Call
 from tierbench.models.pytorch.exporters import Flat, captured, traced
 
-_LONGEST_CAUSE = 300
+_MAX_CAUSE_CHARACTERS = 300
 _BY_HAND = "export it to ONNX yourself, and give that file"
 
 
 def export_module(
     module: Any, examples: object, path: Path, *, timed: bool, rebatched: bool = False
 ) -> ExportedModule:
-    """`path` is the ONNX file's. Only a module that may be `timed` in PyTorch is pickled for a worker."""
+    """Writes the ONNX file at `path`. A module that may be `timed` in PyTorch is also pickled for a worker."""
     name = path.stem
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError(f"{name}: is TorchScript; give the module that it was made from, or {_BY_HAND}")
     if any(each.is_meta for each in module.parameters()):
         raise InputError(f"{name}: is on the meta device, which holds no weights; build it on the CPU")
-    with _explained(f"{name}: cannot be copied to the CPU", _BY_HAND):
+    with _as_input_error(f"{name}: cannot be copied to the CPU", _BY_HAND):
         if (size_bytes := sum(each.nbytes for each in module.parameters())) > MAX_FILE_BYTES:
             raise InputError(f"{name}: has {size_bytes:,} bytes of weights, over the 2 GB limit; {_BY_HAND}")
         call = Call.of(_copied(module), examples)
     if any(each.dtype == torch.bfloat16 for each in (*call.module.parameters(), *call.tensors.values())):
         raise InputError(f"{name}: is in bfloat16; give it and its inputs after .float() or .half()")
-    with _apart():
-        with _explained(f"{name}: fails on example_inputs", "give what its forward takes"):
+    with _export_mode():
+        with _as_input_error(f"{name}: fails on example_inputs", "give what its forward takes"):
             outputs = (flat := Flat(call))(*flat.examples())
         if not outputs:
             raise InputError(f"{name}: its forward returns no tensor; wrap it in a module that does")
         files = _with_copy(path, call) if timed else ExportedModule(path)  # lazy weights exist by now
-        with _explained(f"{name}: cannot be exported to ONNX", f"replace that operation, or {_BY_HAND}"):
+        with _as_input_error(f"{name}: cannot be exported to ONNX", f"replace that operation, or {_BY_HAND}"):
             np.savez(files.examples_path, **{f"_{key}": each.numpy() for key, each in call.tensors.items()})
             path.write_bytes(_exported(call, {}).SerializeToString())
             if rebatched and (batch_axes := _batch_axes(call, path)):
@@ -54,7 +54,7 @@ def export_module(
 
 
 def _batch_axes(call: Call, path: Path) -> dict[str, int]:
-    """By input, as the export at the examples' own sizes shows them. A vector may have a value for each."""
+    """Each input's batch axis, from the export at the examples' sizes. A vector's only axis may be one."""
     _, binding, _ = read_trace(read_source(path), {}, {}, None)
     sizes = {name: binding.shapes[name][axis] for name, axis in binding.batch_axes.items()}
     sizes |= {name: len(tensor) for name, tensor in call.tensors.items() if tensor.dim() == 1}
@@ -91,19 +91,19 @@ def _copied(module: Any) -> Any:
 
 
 def _pickled(call: Call) -> bytes:
-    """Code that a worker could not import goes by value: a notebook's, or a file's that is off the path."""
+    """Pickles by value any code that a worker could not import, such as a notebook's."""
     import cloudpickle
 
-    homes = {base.__module__ for each in call.module.modules() for base in type(each).__mro__}
-    homes -= {"builtins", "__main__", *cloudpickle.list_registry_pickle_by_value()}
-    strays = [sys.modules[name] for name in homes & sys.modules.keys() if not _is_importable(name)]
-    for home in strays:
-        cloudpickle.register_pickle_by_value(home)
+    sources = {base.__module__ for each in call.module.modules() for base in type(each).__mro__}
+    sources -= {"builtins", "__main__", *cloudpickle.list_registry_pickle_by_value()}
+    unimportable = [sys.modules[name] for name in sources & sys.modules.keys() if not _is_importable(name)]
+    for source in unimportable:
+        cloudpickle.register_pickle_by_value(source)
     try:
         content: bytes = cloudpickle.dumps(call)
     finally:
-        for home in strays:
-            cloudpickle.unregister_pickle_by_value(home)
+        for source in unimportable:
+            cloudpickle.unregister_pickle_by_value(source)
     return content
 
 
@@ -114,8 +114,8 @@ def _is_importable(name: str) -> bool:
 
 
 @contextmanager
-def _apart() -> Iterator[None]:
-    """Without the fused attention, which has no ONNX form, and with the user's random numbers kept."""
+def _export_mode() -> Iterator[None]:
+    """Turns off fused attention, which has no ONNX form, and preserves the user's random state."""
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -127,7 +127,7 @@ def _apart() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(fault: str, fix: str) -> Iterator[None]:
+def _as_input_error(fault: str, fix: str) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -138,4 +138,4 @@ def _explained(fault: str, fix: str) -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:_LONGEST_CAUSE]}"
+    return f"{type(error).__name__}: {first_line[:_MAX_CAUSE_CHARACTERS]}"

@@ -10,7 +10,7 @@ from tierbench.features.fleet.suite import ship_model
 from tierbench.graph.retyping import retype
 from tierbench.models import onnx
 from tierbench.models.decoders import read_architecture
-from tierbench.models.decoders.passes import request_of
+from tierbench.models.decoders.forward_pass import read_pass
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.loading import load_model
 from tierbench.models.spec import ModelSpec
@@ -20,7 +20,7 @@ from tierbench.models.twins import standard_model
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gpt2"])
 @pytest.mark.parametrize("dims", [{"sequence": 9}, {"past": 9}])
 def test_copied_blocks_equal_traced_ones(name, dims, tmp_path):
-    request = request_of(saved(tmp_path, SMALL[name]), {}, dims)
+    request = read_pass(saved(tmp_path, SMALL[name]), {}, dims)
     traced = onnx.read_graph(request.source(), {}, {}, 2)
     assert replace(request.graph(2), digest=traced.digest, family=traced.family, weights_only=False) == traced
 

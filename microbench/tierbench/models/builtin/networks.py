@@ -1,0 +1,311 @@
+"""The definitions of the built-in networks: image classifiers, which give logits, and language models."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from onnx import TensorProto
+
+from tierbench.models.builder import NetworkBuilder, Tensor
+
+
+def conv_block(
+    x: Tensor,
+    filters: int,
+    kernel: int,
+    stride: int = 1,
+    *,
+    groups: int = 1,
+    pad: int | None = None,
+    norm: bool = True,
+    activation: Literal["relu", "relu6"] | None = "relu",
+    gain: float = 1.0,
+) -> Tensor:
+    """A convolution, then batch norm or else a bias, then the activation."""
+    net, pads = x.builder, [kernel // 2 if pad is None else pad] * 4
+    gain *= 2 if activation else 1
+    y = net.convolution(
+        x, filters, (kernel, kernel), groups, bias=not norm, gain=gain, strides=[stride] * 2, pads=pads
+    )
+    y = net.batch_norm(y) if norm else y
+    if activation == "relu6":
+        return net.relu6(y)
+    return net.node("Relu", y) if activation else y
+
+
+def dense_layers(x: Tensor, *widths: int) -> NetworkBuilder:
+    """Ends the network with fully connected layers, with ReLU between them."""
+    net = x.builder
+    for index, width in enumerate(widths, 1):
+        net.scope, hidden = f"fc{index}", index < len(widths)
+        weights = net.weights(x.channels, width, fan_in=x.channels, gain=2 if hidden else 1)
+        x = net.node("Gemm", x, weights, net.random(width))
+        x = net.node("Relu", x) if hidden else x
+    return net.output(x, widths[-1])
+
+
+def _image_input(scope: str = "stem", side: int = 224) -> tuple[NetworkBuilder, Tensor]:
+    net = NetworkBuilder()
+    net.scope = scope
+    return net, net.input("x", 3, side, side)
+
+
+def _imagenet_head(net: NetworkBuilder, x: Tensor) -> NetworkBuilder:
+    net.scope = "head"
+    return dense_layers(net.node("Flatten", net.node("GlobalAveragePool", x)), 1000)
+
+
+def resnet18() -> NetworkBuilder:
+    """He et al. 2015."""
+    return _resnet((2, 2, 2, 2), bottleneck=False)
+
+
+def resnet50() -> NetworkBuilder:
+    """With the stride on the 3x3 convolution, as in torchvision and MLPerf (v1.5)."""
+    return _resnet((3, 4, 6, 3), bottleneck=True)
+
+
+def _resnet(depths: tuple[int, ...], bottleneck: bool) -> NetworkBuilder:
+    net, x = _image_input()
+    x = net.pool("MaxPool", conv_block(x, 64, 7, 2), 3, pad=1)
+    branch_gain = 0.1  # weak branches keep the sum of many blocks from growing
+    for stage, depth in enumerate(depths):
+        width = 64 << stage
+        for block in range(depth):
+            net.scope = f"layer{stage + 1}.{block}"
+            stride = 2 if stage and not block else 1
+            if bottleneck:
+                y = conv_block(conv_block(x, width, 1), width, 3, stride)
+                y = conv_block(y, 4 * width, 1, activation=None, gain=branch_gain)
+            else:
+                y = conv_block(conv_block(x, width, 3, stride), width, 3, activation=None, gain=branch_gain)
+            if x.channels != y.channels:
+                x = conv_block(x, y.channels, 1, stride, activation=None)
+            x = net.node("Relu", net.node("Add", y, x))
+    return _imagenet_head(net, x)
+
+
+def mobilenet_v1() -> NetworkBuilder:
+    """Howard et al. 2017, at width 1."""
+    net, x = _image_input()
+    x = conv_block(x, 32, 3, 2, activation="relu6")
+    for index, filters in enumerate((64, 128, 128, 256, 256, *[512] * 6, 1024, 1024), 1):
+        net.scope = f"block{index}"
+        stride = 2 if index > 1 and filters > x.channels else 1
+        x = conv_block(x, x.channels, 3, stride, groups=x.channels, activation="relu6")
+        x = conv_block(x, filters, 1, activation="relu6")
+    return _imagenet_head(net, x)
+
+
+def mobilenet_v2() -> NetworkBuilder:
+    """Sandler et al. 2018, at width 1."""
+    net, x = _image_input()
+    x = conv_block(x, 32, 3, 2, activation="relu6")
+    stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    for stage, (filters, depth, stride) in enumerate(stages, 1):
+        for block in range(depth):
+            net.scope = f"stage{stage}.{block}"
+            y = conv_block(x, 6 * x.channels, 1, activation="relu6") if stage > 1 else x
+            y = conv_block(y, y.channels, 3, 1 if block else stride, groups=y.channels, activation="relu6")
+            y = conv_block(y, filters, 1, activation=None, gain=0.1 if block else 1)
+            x = net.node("Add", y, x) if block else y
+    net.scope = "head"
+    return _imagenet_head(net, conv_block(x, 1280, 1, activation="relu6"))
+
+
+# Filters of the 1x1 branch, of the 3x3 and the 5x5 branch each after its reduction, and of the pool's.
+_INCEPTION = {
+    "3a": (64, 96, 128, 16, 32, 32),
+    "3b": (128, 128, 192, 32, 96, 64),
+    "4a": (192, 96, 208, 16, 48, 64),
+    "4b": (160, 112, 224, 24, 64, 64),
+    "4c": (128, 128, 256, 24, 64, 64),
+    "4d": (112, 144, 288, 32, 64, 64),
+    "4e": (256, 160, 320, 32, 128, 128),
+    "5a": (256, 160, 320, 32, 128, 128),
+    "5b": (384, 192, 384, 48, 128, 128),
+}
+
+
+def googlenet() -> NetworkBuilder:
+    """Szegedy et al. 2014, with its 5x5 branches and LRN, and without the heads that only training uses."""
+
+    def conv(x: Tensor, filters: int, kernel: int, stride: int = 1) -> Tensor:
+        return conv_block(x, filters, kernel, stride, norm=False, gain=0.85)  # max pooling adds the rest
+
+    net, x = _image_input()
+    x = net.node("LRN", net.pool("MaxPool", conv(x, 64, 7, 2), 3, ceil=True), size=5)
+    x = net.node("LRN", conv(conv(x, 64, 1), 192, 3), size=5)
+    for name, (one, reduce3, three, reduce5, five, pooled) in _INCEPTION.items():
+        net.scope = f"inception{name}"
+        x = net.pool("MaxPool", x, 3, ceil=True) if name.endswith("a") else x
+        x = net.concat(
+            conv(x, one, 1),
+            conv(conv(x, reduce3, 1), three, 3),
+            conv(conv(x, reduce5, 1), five, 5),
+            conv(net.pool("MaxPool", x, 3, 1, pad=1), pooled, 1),
+        )
+    return _imagenet_head(net, x)
+
+
+def vgg16() -> NetworkBuilder:
+    """Simonyan and Zisserman 2014, configuration D."""
+    net, x = _image_input()
+    for stage, (filters, depth) in enumerate([(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)], 1):
+        net.scope = f"stage{stage}"
+        for _ in range(depth):
+            x = conv_block(x, filters, 3, norm=False)
+        x = net.pool("MaxPool", x, 2)
+    return dense_layers(net.node("Flatten", x), 4096, 4096, 1000)
+
+
+def alexnet() -> NetworkBuilder:
+    """Krizhevsky et al. 2012, with its two groups and LRN."""
+    net, x = _image_input("stage1", 227)
+    x = net.pool("MaxPool", net.node("LRN", conv_block(x, 96, 11, 4, pad=0, norm=False), size=5), 3)
+    net.scope = "stage2"
+    x = net.pool("MaxPool", net.node("LRN", conv_block(x, 256, 5, groups=2, norm=False), size=5), 3)
+    net.scope = "stage3"
+    for filters, groups in ((384, 1), (384, 2), (256, 2)):
+        x = conv_block(x, filters, 3, groups=groups, norm=False)
+    return dense_layers(net.node("Flatten", net.pool("MaxPool", x, 3)), 4096, 4096, 1000)
+
+
+def cnv() -> NetworkBuilder:
+    """FINN's binary CIFAR-10 network (Umuroglu et al. 2017), in QONNX. Its image has 8 bits."""
+    net, x = _image_input("", 32)
+    one = net.constant(1)
+
+    def sign(x: Tensor) -> Tensor:
+        return net.qonnx_sign(x, one, "sign")
+
+    x = net.qonnx_quant(x, 1 / 128, 8)
+    for index, filters in enumerate((64, 64, 128, 128, 256, 256)):
+        net.scope = f"conv{index}"
+        sums = net.node("Conv", x, sign(net.random(filters, x.channels, 3, 3)))
+        x = sign(net.batch_norm(sums, 9 * x.channels))
+        x = net.pool("MaxPool", x, 2) if index in (1, 3) else x
+    x = net.node("Flatten", x)
+    for index, width in enumerate((512, 512, 10), 1):
+        net.scope = f"fc{index}"
+        sums = net.node("MatMul", x, sign(net.random(x.channels, width)))
+        x = sign(net.batch_norm(sums, x.channels)) if index < 3 else sums
+    return net.output(x, 10)
+
+
+def mlp() -> NetworkBuilder:
+    """An MNIST classifier with three hidden layers of 2,048."""
+    return dense_layers(NetworkBuilder().input("x", 784), 2048, 2048, 2048, 10)
+
+
+def bert_base() -> NetworkBuilder:
+    """Devlin et al. 2018: twelve encoder layers and the pooler."""
+    net = NetworkBuilder(sequence=128)
+    hidden, heads, vocabulary, positions = 768, 12, 30522, 512
+    head_size = hidden // heads
+    tokens, visible, segments = (
+        net.input(name, "sequence", dtype=TensorProto.INT64)
+        for name in ("input_ids", "attention_mask", "token_type_ids")
+    )
+
+    def add_and_norm(x: str, other: str) -> Tensor:
+        return net.layer_norm(net.node("Add", x, other), hidden, name="norm", epsilon=1e-12)
+
+    def project(x: str, name: str, *order: int) -> Tensor:
+        return net.transpose(net.reshape(net.linear(x, hidden, hidden, name), 0, 0, heads, head_size), *order)
+
+    net.scope = "embeddings"
+    length = net.node("Shape", tokens, start=1)
+    x = net.node("Gather", net.random(vocabulary, hidden), tokens, name="words")
+    x = net.node("Add", x, net.node("Gather", net.random(2, hidden), segments, name="segments"))
+    x = add_and_norm(x, net.node("Slice", net.random(positions, hidden), net.indices(0), length))
+    masked = net.node("Sub", net.constant(1), net.node("Cast", visible, to=TensorProto.FLOAT))
+    mask = net.reshape(net.node("Mul", masked, net.constant(-10000)), 0, 1, 1, -1)
+
+    for layer in range(12):
+        net.scope = f"layer{layer}"
+        query, key = project(x, "query", 0, 2, 1, 3), project(x, "key", 0, 2, 3, 1)
+        probabilities = net.softmax(net.node("MatMul", query, key, name="scores"), head_size**-0.5, mask)
+        context = net.node("MatMul", probabilities, project(x, "value", 0, 2, 1, 3), name="context")
+        x = add_and_norm(net.linear(net.merge_heads(context, 0, 0, hidden), hidden, hidden, "output"), x)
+        wide = net.node("Gelu", net.linear(x, hidden, 4 * hidden, "up"))
+        x = add_and_norm(net.linear(wide, 4 * hidden, hidden, "down"), x)
+
+    net.scope = "pooler"
+    first = net.node("Gather", x, net.constant(0, np.int64), axis=1)
+    pooled = net.node("Tanh", net.linear(first, hidden, hidden, "dense"))
+    return net.output(x, "sequence", hidden).output(pooled, hidden)
+
+
+def lstm() -> NetworkBuilder:
+    """The medium Penn Treebank language model of Zaremba et al. 2014: two layers of 650."""
+    net = NetworkBuilder(sequence=35)
+    hidden, vocabulary = 650, 10000
+    tokens = net.input("tokens", "sequence", dtype=TensorProto.INT64)
+    net.scope = "embedding"
+    x = net.node("Gather", net.random(vocabulary, hidden, deviation=1), net.node("Transpose", tokens))
+    for layer in (1, 2):
+        net.scope = f"layer{layer}"
+        weights = [net.weights(1, 4 * hidden, hidden, fan_in=hidden, gain=2) for _ in ("input", "state")]
+        states = net.node("LSTM", x, *weights, net.random(1, 8 * hidden), hidden_size=hidden)
+        x = net.node("Squeeze", states, net.indices(1))
+    net.scope = "decoder"
+    logits = net.linear(net.transpose(x, 1, 0, 2), hidden, vocabulary, "dense")
+    return net.output(logits, "sequence", vocabulary)
+
+
+def bitnet_decode() -> NetworkBuilder:
+    """One of the 30 blocks of BitNet b1.58 2B4T (Ma et al. 2025), on one new token after `past` cached ones.
+
+    It outputs the new key and value for the caller to store. Joining them to the cache here would copy all of
+    it at every token, which no decoder does.
+    """
+    net = NetworkBuilder(past=1024)
+    hidden, wide, kv_heads, group, head_size = 2560, 6912, 5, 4, 128
+    x = net.input("x", hidden)
+    cosine, sine = (net.input(name, 1, 1, head_size) for name in ("cos", "sin"))  # of the token's position
+    past_key, past_value = (
+        net.input(name, kv_heads, "past", head_size) for name in ("past_key", "past_value")
+    )
+    zero = net.constant(0, np.int8)
+
+    def normalize_and_quantize(x: str, width: int) -> Tensor:
+        """RMS norm, written as an L2 norm times sqrt(width), and then absmax quantization to int8."""
+        gain = net.random(width, mean=math.sqrt(width), deviation=0.05 * math.sqrt(width))
+        x = net.node("Mul", net.node("LpNormalization", x, name="norm"), gain)
+        scale = net.node("Div", net.node("ReduceMax", net.node("Abs", x), keepdims=0), net.constant(127))
+        integers = net.node("QuantizeLinear", x, scale, zero, name="quantize")
+        return net.node("DequantizeLinear", integers, scale, zero, name="dequantize")
+
+    def linear(x: str, features: int, width: int, name: str) -> Tensor:
+        ternary = net.narrowed(net.integers(features, width, largest=1), 1)
+        weights = net.node("DequantizeLinear", ternary, net.constant(math.sqrt(1.5 / features)), zero)
+        return net.node("MatMul", x, weights, name=name)
+
+    def heads(x: str, count: int, name: str) -> Tensor:
+        projected = linear(x, hidden, kv_heads * count * head_size, name)
+        return net.reshape(projected, 0, kv_heads, count, head_size)
+
+    def rotate(x: str) -> Tensor:
+        halves = [net.slice(x, -1, 0, head_size // 2), net.slice(x, -1, head_size // 2, head_size)]
+        return net.rotary(x, halves, cosine, sine)
+
+    net.scope = "attention"
+    y = normalize_and_quantize(x, hidden)
+    query, key, value = rotate(heads(y, group, "query")), rotate(heads(y, 1, "key")), heads(y, 1, "value")
+    scores = [
+        net.node("Einsum", query, keys, name=name, equation="bhgd,bhtd->bhgt")
+        for name, keys in (("own_score", key), ("scores", past_key))
+    ]
+    probabilities = net.softmax(net.concat(*scores, axis=-1), head_size**-0.5)
+    own = net.node("MatMul", net.slice(probabilities, -1, 0, 1), value, name="own_context")
+    cached = net.node("MatMul", net.slice(probabilities, -1, 1, 2**31), past_value, name="context")
+    y = normalize_and_quantize(net.reshape(net.node("Add", cached, own), 0, hidden), hidden)
+    x = net.node("Add", linear(y, hidden, hidden, "output"), x)
+
+    net.scope = "mlp"
+    y = normalize_and_quantize(x, hidden)
+    gate = net.node("Relu", linear(y, hidden, wide, "gate"))
+    y = net.node("Mul", net.node("Mul", gate, gate), linear(y, hidden, wide, "up"))
+    x = net.node("Add", linear(normalize_and_quantize(y, wide), wide, hidden, "down"), x)
+    return net.output(x, hidden).output(key, kv_heads, 1, head_size).output(value, kv_heads, 1, head_size)
