@@ -17,7 +17,9 @@ def _eights(size: float) -> int:
     return 8 * max(1, round(size / 8))
 
 
-def _staged(rng: random.Random, block: Block, width: float, growth: float, most_blocks: int) -> NetworkBuilder:
+def _staged(
+    rng: random.Random, block: Block, width: float, growth: float, most_blocks: int
+) -> NetworkBuilder:
     net = NetworkBuilder()
     net.scope = "stem"
     kernel, side = rng.choice((3, 5, 7)), rng.randrange(112, 264, 4)
@@ -113,7 +115,9 @@ def encoder(rng: random.Random) -> NetworkBuilder:
     hidden, length = heads * size, rng.randint(40, 200)
 
     def split(x: str, *order: int) -> str:
-        return net.node("Transpose", net.reshape(net.linear(x, hidden, hidden), 0, 0, heads, size), perm=order)
+        return net.node(
+            "Transpose", net.reshape(net.linear(x, hidden, hidden), 0, 0, heads, size), perm=order
+        )
 
     def add_and_norm(y: str, x: str) -> str:
         return net.layer_norm(net.node("Add", y, x), hidden)
@@ -123,9 +127,13 @@ def encoder(rng: random.Random) -> NetworkBuilder:
         net.scope = f"layer{layer}"
         scores = net.node("MatMul", split(x, 0, 2, 1, 3), split(x, 0, 2, 3, 1))
         probabilities = net.node("Softmax", net.node("Div", scores, net.constant(size**0.5)))
-        context = net.node("Transpose", net.node("MatMul", probabilities, split(x, 0, 2, 1, 3)), perm=[0, 2, 1, 3])
+        context = net.node(
+            "Transpose", net.node("MatMul", probabilities, split(x, 0, 2, 1, 3)), perm=[0, 2, 1, 3]
+        )
         x = add_and_norm(net.linear(net.reshape(context, 0, 0, hidden), hidden, hidden), x)
-        x = add_and_norm(net.linear(net.node("Gelu", net.linear(x, hidden, 4 * hidden)), 4 * hidden, hidden), x)
+        x = add_and_norm(
+            net.linear(net.node("Gelu", net.linear(x, hidden, 4 * hidden)), 4 * hidden, hidden), x
+        )
     return net.output(x, length, hidden)
 
 

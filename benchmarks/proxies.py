@@ -20,7 +20,7 @@ from architectures import architectures
 from prediction_sets import PACKAGED
 from tables import table
 from tierbench.features.proxy.document import Amount, Trial
-from tierbench.features.proxy.validating import trials
+from tierbench.features.proxy.validation import trials
 from tierbench.measure.models import Model, load_models
 from tierbench.measure.request import Request
 from tierbench.measure.schedules.session import time_side_by_side

@@ -169,7 +169,7 @@ def test_what_cannot_be_represented_is_said_with_its_share(printed):
         ("absent.json", "absent.json: no such file"),
         ("absent.json --batch 2", "keep the shapes"),
         ("notes.txt", "not an ONNX model"),
-        ("custom.onnx", "no work to stand in for"),
+        ("custom.onnx", "no work"),
         ("one.onnx -o one.onnx", "one of the files to be read"),
         ("one.onnx -o proxy.json", "ends in .onnx"),
         ("one.onnx -o .", "is a folder"),

@@ -9,8 +9,8 @@ import pytest
 from onnx_text import load, run
 from support import shared_file
 from tierbench.errors import InputError
-from tierbench.models.builtin import BUILTIN_NAMES, builtin_model, builtin_network
 from tierbench.models.builder import NetworkBuilder
+from tierbench.models.builtin import BUILTIN_NAMES, builtin_model, builtin_network
 from tierbench.models.loading import load_model
 
 

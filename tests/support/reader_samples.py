@@ -17,7 +17,7 @@ from tierbench.errors import InputError
 from tierbench.features.calibrate.kit.layout import read_manifest, read_output
 from tierbench.features.calibrate.kit.sheets import read_about, read_timings
 from tierbench.features.fleet.cluster import scheduler_address
-from tierbench.features.proxy.census import census_of, read_statistics, to_text
+from tierbench.features.proxy.workload import model_statistics, read_statistics, to_text
 from tierbench.features.scorecard.criteria import read_criteria
 from tierbench.host.sensors.log import read_log
 from tierbench.models.datasets import load_dataset
@@ -163,7 +163,7 @@ JSONS = {
         "config.json", lambda path: replace(read_architecture(path), name=""), json.dumps(LLAMA, indent=1)
     ),
     "statistics": Sample(
-        "counts.json", read_statistics, cache(lambda: to_text([census_of(load_model("lstm"))]))
+        "counts.json", read_statistics, cache(lambda: to_text([model_statistics(load_model("lstm"))]))
     ),
     "manifest": Sample(
         "kit.json",

@@ -11,8 +11,7 @@ import torch
 from tierbench.errors import InputError
 from tierbench.graph import Layer
 from tierbench.models.feeds import feeds, generated_inputs
-from tierbench.models.pytorch.calls import Call, tensors_in
-from tierbench.models.pytorch.calls import module_of
+from tierbench.models.pytorch.calls import Call, module_of, tensors_in
 from tierbench.models.spec import ModelSpec
 from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts, StepFacts
 from tierbench_kernels.backend import Options

@@ -10,25 +10,12 @@ from typing import Any
 from tierbench.errors import InputError
 from tierbench.features.modules import Module, takes_modules
 from tierbench.features.predict.command import DeviceChoice, device_files
-from tierbench.features.proxy import match
-from tierbench.features.proxy.agreement import Work
-from tierbench.features.proxy.building import build
-from tierbench.features.proxy.census import (
-    Census,
-    census_of,
-    checked_weight,
-    holds_statistics,
-    pooled,
-    read_statistics,
-    statistics_of,
-    to_text,
-)
+from tierbench.features.proxy import match, workload
+from tierbench.features.proxy.costs import total
 from tierbench.features.proxy.document import Proxy
-from tierbench.features.proxy.match import disclosure
-from tierbench.features.proxy.operators import losses
+from tierbench.features.proxy.onnx_layers import build
 from tierbench.features.proxy.search import search
-from tierbench.features.proxy.units import Statistics, cost
-from tierbench.features.proxy.validating import prepare_validation
+from tierbench.features.proxy.validation import prepare_validation
 from tierbench.features.saving import check_apart, open_output, selected_files
 from tierbench.features.settings import OnProgress
 from tierbench.measure.models import Model, PathLike, Values, load_models
@@ -45,7 +32,7 @@ from tierbench_kernels.problem import Shape
 
 @dataclass
 class _Workload:
-    counted: list[Census] = field(default_factory=list)
+    counted: list[workload.ModelStatistics] = field(default_factory=list)
     members: list[tuple[Model, float]] = field(default_factory=list)  # the distinct models, with weights
     absent: list[str] = field(default_factory=list)  # statistics files, given in place of models
     notes: list[str] = field(default_factory=list)
@@ -53,7 +40,7 @@ class _Workload:
 
 
 def _is_statistics(model: PathLike) -> bool:
-    return model not in (*BUILTIN_NAMES, *TRAINED_NAMES) and holds_statistics(Path(model))
+    return model not in (*BUILTIN_NAMES, *TRAINED_NAMES) and workload.holds_statistics(Path(model))
 
 
 def _read_workload(
@@ -67,36 +54,36 @@ def _read_workload(
     """Counts each model's layers. A given shape, size or value applies to every model that has its name."""
     given = list(zip(models, _weights(models, weights), strict=True))
     networks = [model for model in models if not _is_statistics(model)]
-    workload = _Workload()
+    read = _Workload()
     if (inputs or dims or values or batch is not None) and len(networks) < len(models):
         fixed = "saved statistics keep the shapes that they were counted at"
         if not networks:
             raise InputError(f"--input, --dim, --value and --batch need a model; {fixed}")
-        workload.notes.append(fixed)
+        read.notes.append(fixed)
     bindings = iter(_bindings(networks, inputs, dims, values))
     origins: dict[str, list[str]] = defaultdict(list)
     members: dict[str, tuple[Model, float]] = {}
     for model, weight in given:
         if _is_statistics(model):
-            counted = read_statistics(Path(model), weight)
-            workload.absent.append(os.fspath(model))
+            counted = workload.read_statistics(Path(model), weight)
+            read.absent.append(os.fspath(model))
         else:
             shapes, sizes, fed = next(bindings)
             loaded = load_models([model], shapes, sizes, (), [] if batch is None else [batch], fed)
-            counted = [census_of(each.graph, weight) for each in loaded]
+            counted = [workload.model_statistics(each.graph, weight) for each in loaded]
             for each in loaded:
                 first, earlier = members.get(each.graph.digest, (each, 0.0))
                 members[each.graph.digest] = first, earlier + weight
-                workload.notes += [f"{each.graph.name}: {note}" for note in each.graph.notes]
-        workload.counted += counted
-        for digest in {census.digest: None for census in counted}:
+                read.notes += [f"{each.graph.name}: {note}" for note in each.graph.notes]
+        read.counted += counted
+        for digest in {each.digest: None for each in counted}:
             origins[digest].append(os.fspath(model))
-    workload.members = list(members.values())
-    workload.warnings = [
+    read.members = list(members.values())
+    read.warnings = [
         f"{' and '.join(names)} hold the same model, so its weights are added; name it once if that is wrong"
         for names in dict.fromkeys(tuple(names) for names in origins.values() if len(names) > 1)
     ]
-    return workload
+    return read
 
 
 def _weights(models: Sequence[PathLike], weights: Sequence[float] | None) -> list[float]:
@@ -107,7 +94,7 @@ def _weights(models: Sequence[PathLike], weights: Sequence[float] | None) -> lis
     if len(weights) != len(models):
         counts = f"{plural(len(weights), 'weight')} for {plural(len(models), 'model')}"
         raise InputError(f"--weight: {counts}; give one for each MODEL, in their order")
-    return [checked_weight(weight, "--weight") for weight in weights]
+    return [workload.checked_weight(weight, "--weight") for weight in weights]
 
 
 def _bindings(
@@ -171,16 +158,16 @@ def synth(
     `validate` but `progress` is a setting of the validation, and implies it.
     """
     _check(fraction, seed)
-    tell = progress or (lambda _: None)
-    tell(Progress("reading models", 0))
-    workload = _read_workload(models, weights, inputs or {}, dims or {}, batch, values or {})
-    target = pooled(workload.counted)
-    if not target.samples:
+    report_progress = progress or (lambda _: None)
+    report_progress(Progress("reading models", 0))
+    read = _read_workload(models, weights, inputs or {}, dims or {}, batch, values or {})
+    target = workload.combined(read.counted)
+    if not target.counts:
         unknown = ", ".join(name for name, _ in target.uncounted)
         cause = (
             f"all of its nodes are of unknown cost ({unknown})" if unknown else "it only reshapes its inputs"
         )
-        raise InputError(f"the workload has no work to stand in for: {cause}")
+        raise InputError(f"the workload has no work for a proxy to imitate: {cause}")
     proxy_file, statistics_file = _outputs(
         output, save_statistics, models, [*device_files(device), *selected_files(backends)]
     )
@@ -198,41 +185,39 @@ def synth(
     validator = prepare_validation(**settings, seed=seed, sources=sources) if validate or settings else None
 
     if statistics_file:
-        statistics_file.write(to_text(workload.counted))
-    tell(Progress("searching", 0))
-    blueprint = search(target, fraction, seed)
-    tell(Progress("building", 0))
-    proxy_file.write(build(blueprint, seed).SerializeToString())
+        statistics_file.write(workload.to_text(read.counted))
+    report_progress(Progress("searching", 0))
+    design = search(target, fraction, seed)
+    report_progress(Progress("building", 0))
+    proxy_file.write(build(design, seed).SerializeToString())
 
-    path, scale = proxy_file.paths[0], blueprint.scale
-    warnings = [*workload.warnings, *blueprint.notes, *losses(sample.unit for sample in target.samples)]
-    made = statistics_of([(load_model(path), 1.0)])
-    missing = match.missing(target, made, set(blueprint.omitted))
+    path, scale = proxy_file.paths[0], design.scale
+    warnings = [*read.warnings, *design.warnings]
+    warnings += match.precision_warnings(each.layer for each in target.counts)
+    made = workload.statistics_of([(load_model(path), 1.0)])
+    missing = match.missing(target, made, set(design.omitted))
     target = match.as_written(target)
-    total, clusters = match.matches(target, made, scale)
-    work = _work(target), _work(made)
-    validation = (
-        validator.run(workload.members, path, scale, workload.absent, work, progress) if validator else None
-    )
+    overall, clusters = match.matches(target, made, scale)
+    validation = validator and validator.run(read.members, path, scale, (target, made), read.absent, progress)
     return Proxy(
         path=os.fspath(output),
         file_bytes=path.stat().st_size,
         statistics_path=None if save_statistics is None else os.fspath(save_statistics),
-        models=len({model.digest for model in workload.counted}),
+        models=len({model.digest for model in read.counted}),
         runs=target.runs,
         seed=seed,
         fraction=fraction,
-        work_share=match.total(made.samples, cost) / match.total(target.samples, cost),
+        work_share=total(made.counts) / total(target.counts),
         scale=scale,
-        total=total,
+        total=overall,
         clusters=clusters,
         alignment=match.alignment(target, made),
         memory=match.memory(target, made),
         structure=match.structure(target, made),
         missing=missing,
         uncounted=match.unknown_nodes(target),
-        disclosure=disclosure(target, made),
-        notes=list(dict.fromkeys(workload.notes)),
+        disclosure=match.disclosure(target, made),
+        notes=list(dict.fromkeys(read.notes)),
         warnings=list(dict.fromkeys(warnings)),
         validation=validation,
     )
@@ -269,10 +254,3 @@ def _outputs(
         return proxy_file, Output(statistics)
     except InputError as error:
         raise InputError(str(error).replace(" -o", " --save-statistics")) from None
-
-
-def _work(statistics: Statistics) -> list[Work]:
-    return [
-        Work(each.unit.kind, each.runs * each.unit.macs, each.runs * match.moved_bytes(each.unit))
-        for each in statistics.samples
-    ]

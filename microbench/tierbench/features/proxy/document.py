@@ -5,6 +5,9 @@
 from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
 from tierbench.results.schema import FORMAT, Basis
 
+CONFIDENCE = 0.9  # of a trial's `error_interval`
+TOTAL_TOLERANCE, CLUSTER_TOLERANCE = 0.01, 0.03  # how far a proxy's MACs may be from its target
+
 
 class Member(Model):
     name: str

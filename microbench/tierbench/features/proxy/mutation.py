@@ -1,179 +1,181 @@
-"""The search's mutation operators: they make random new towers, and random variants of existing ones."""
+"""The search's mutation operators: they make random new chains, and random variants of existing ones."""
 
 import math
 import random
 from collections.abc import Sequence
 
-from tierbench.features.proxy.resizing import channel_axis, width_of
-from tierbench.features.proxy.towers import DYNAMIC, Gene, Tower, is_dynamic, steps_of
-from tierbench.features.proxy.units import Unit, cost, family_of
+from tierbench.features.proxy.chains import Chain, Gene, channel_axis, steps_of, width_of
+from tierbench.features.proxy.costs import cost, family_of
+from tierbench.features.proxy.layers import DYNAMIC_QUANTIZER, FusedLayer
 from tierbench_kernels.problem import Shape
 
-_VECTOR = 16
+_LANES = 16  # of a typical vector
 _MAX_GENES = 20
 
 
 class Mutator:
-    """`patterns` are the workload's distinct units, and `costs` the proxy's target cost for each."""
+    """`templates` are the workload's distinct layers, and `costs` the proxy's target cost for each."""
 
-    def __init__(self, patterns: Sequence[Unit], costs: Sequence[float], rng: random.Random) -> None:
-        self.patterns, self.rng = patterns, rng
-        self._budgets: dict[str, float] = dict.fromkeys(map(family_of, patterns), 0.0)
-        for pattern, each in zip(patterns, costs, strict=True):
-            self._budgets[family_of(pattern)] += each
+    def __init__(self, templates: Sequence[FusedLayer], costs: Sequence[float], rng: random.Random) -> None:
+        self.templates, self.rng = templates, rng
+        self._budgets: dict[str, float] = dict.fromkeys(map(family_of, templates), 0.0)
+        for template, each in zip(templates, costs, strict=True):
+            self._budgets[family_of(template)] += each
         self._odds = [math.sqrt(each) for each in costs]  # so that small families are drawn too
-        self._concats = [index for index, unit in enumerate(patterns) if unit.operator == "Concat"]
-        self._quantizers = [index for index, unit in enumerate(patterns) if unit.operator == DYNAMIC]
+        self._concats = [index for index, layer in enumerate(templates) if layer.operator == "Concat"]
+        self._quantizers = [
+            index for index, layer in enumerate(templates) if layer.operator == DYNAMIC_QUANTIZER
+        ]
         self._odds_after: dict[Shape, list[float]] = {}
 
-    def new_tower(self) -> Tower:
-        """Makes a tower of a few layers. The first is shrunk to about its whole family's target cost."""
+    def new_chain(self) -> Chain:
+        """Makes a chain of a few layers. The first is shrunk to about its whole family's target cost."""
         gene = self._gene(None)
-        pattern = self.patterns[gene.pattern]
-        tower = Tower(pattern.inputs[0], (gene,))
-        share = min(1.0, self._budgets[family_of(pattern)] * self.rng.uniform(0.2, 1.2) / cost(pattern))
-        by_rows = share ** self.rng.choice((0, 0.5, 1)) if math.prod(_rows(tower.shape)) > 1 else 1.0
-        tower = self._scale_rows(tower, by_rows)
+        template = self.templates[gene.template]
+        chain = Chain(template.inputs[0], (gene,))
+        share = min(1.0, self._budgets[family_of(template)] * self.rng.uniform(0.2, 1.2) / cost(template))
+        by_rows = share ** self.rng.choice((0, 0.5, 1)) if math.prod(_rows(chain.shape)) > 1 else 1.0
+        chain = self._scale_rows(chain, by_rows)
         by_input = (share / by_rows) ** self.rng.choice((0, 0.5, 0.5, 1))
-        tower = self._scale_input(tower, by_input)
-        tower = self._scale_width(tower, 0, share / by_rows / by_input)
-        if is_dynamic(pattern) and self._quantizers:
-            tower = tower._replace(genes=(Gene(self.rng.choice(self._quantizers), 0), *tower.genes))
+        chain = self._scale_input(chain, by_input)
+        chain = self._scale_width(chain, 0, share / by_rows / by_input)
+        if template.is_dynamic_int8 and self._quantizers:
+            chain = chain._replace(genes=(Gene(self.rng.choice(self._quantizers), 0), *chain.genes))
         while self.rng.random() < 0.5:
-            tower = self._insert(tower)
-        return tower
+            chain = self._insert(chain)
+        return chain
 
-    def mutated(self, tower: Tower, mate: Tower) -> Tower:
+    def mutated(self, chain: Chain, mate: Chain) -> Chain:
         for _ in range(self.rng.choice((1, 1, 2, 2, 3))):
-            tower = self._change(tower, mate)
-        return tower
+            chain = self._change(chain, mate)
+        return chain
 
-    def resized(self, tower: Tower) -> Tower:
-        """Changes the tower's sizes and keeps its layers."""
-        factor, place = math.exp(self.rng.gauss(0, 0.25)), self.rng.randrange(len(tower.genes))
-        way = self.rng.randrange(6)
-        if way in (0, 1):
-            return self._scale_rows(tower, factor)
-        if way == 2:
-            return self._scale_input(tower, factor)
-        tower = self._scale_width(tower, place, factor)
-        if way == 3:  # the same MACs from other proportions
-            return (
-                self._scale_width(tower, place - 1, 1 / factor)
-                if place
-                else self._scale_input(tower, 1 / factor)
-            )
-        return self._scale_rows(tower, 1 / factor) if way == 4 else tower
+    def resized(self, chain: Chain) -> Chain:
+        """Changes the chain's sizes and keeps its layers."""
+        factor, index = math.exp(self.rng.gauss(0, 0.25)), self.rng.randrange(len(chain.genes))
+        choice = self.rng.randrange(6)
+        if choice in (0, 1):
+            return self._scale_rows(chain, factor)
+        if choice == 2:
+            return self._scale_input(chain, factor)
+        chain = self._scale_width(chain, index, factor)
+        if choice == 3:  # the same MACs from other proportions
+            if index:
+                return self._scale_width(chain, index - 1, 1 / factor)
+            return self._scale_input(chain, 1 / factor)
+        return self._scale_rows(chain, 1 / factor) if choice == 4 else chain
 
-    def _change(self, tower: Tower, mate: Tower) -> Tower:
-        genes, place, way = tower.genes, self.rng.randrange(len(tower.genes)), self.rng.randrange(17)
-        before, gene, after = genes[:place], genes[place], genes[place + 1 :]
-        if way in (0, 1):
-            return self._insert(tower)
-        if way == 2 and len(genes) > 1:
-            return self._starting_at(tower, 1) if not place else tower._replace(genes=before + after)
-        if way == 3:
-            other = self._gene(self._shape_at(tower, place))
-            return tower._replace(genes=(*before, gene._replace(pattern=other.pattern), *after))
-        if way == 4 and place > 1:
-            return tower._replace(genes=(*before, gene._replace(back=self.rng.randrange(place)), *after))
-        if way == 5:
-            return self._prepend(tower)
-        if way == 6:
-            tail = mate.genes[self.rng.randrange(len(mate.genes)) :]
-            return tower._replace(genes=(*before, gene, *tail)[:_MAX_GENES])
-        if way in (8, 9) and mate.shape:  # append the whole mate, which saves the layers that join them
+    def _change(self, chain: Chain, mate: Chain) -> Chain:
+        genes, index, choice = chain.genes, self.rng.randrange(len(chain.genes)), self.rng.randrange(17)
+        before, gene, after = genes[:index], genes[index], genes[index + 1 :]
+        if choice in (0, 1):
+            return self._insert(chain)
+        if choice == 2 and len(genes) > 1:  # remove a layer
+            return Chain(chain.shape if index else self._shape_at(chain, 1), before + after)
+        if choice == 3:  # change a layer's template
+            other = self._gene(self._shape_at(chain, index))
+            return chain._replace(genes=(*before, gene._replace(template=other.template), *after))
+        if choice == 4 and index > 1:  # change the layer that it reads
+            return chain._replace(genes=(*before, gene._replace(back=self.rng.randrange(index)), *after))
+        if choice == 5:
+            return self._prepend(chain)
+        if choice == 6:  # crossover
+            ending = mate.genes[self.rng.randrange(len(mate.genes)) :]
+            return chain._replace(genes=(*before, gene, *ending)[:_MAX_GENES])
+        if choice in (8, 9) and mate.shape:  # append the whole mate, which saves the layers that join them
             last = genes[-1]._replace(width=mate.shape[channel_axis(mate.shape)])
-            return tower._replace(genes=(*genes[:-1], last, *mate.genes)[:_MAX_GENES])
-        if way == 10 and place:
-            return self._branch(tower, place)
-        if way == 7 and len(tower.shape) == 4:  # another of the workload's widths, at the same area
-            *_, height, width = tower.shape
-            line = (width, *self.patterns[self._gene(tower.shape).pattern].inputs[0])[-1]
-            return tower._replace(shape=(*tower.shape[:2], max(1, round(height * width / line)), line))
-        return self.resized(tower)
+            return chain._replace(genes=(*genes[:-1], last, *mate.genes)[:_MAX_GENES])
+        if choice == 10 and index:
+            return self._branch(chain, index)
+        if choice == 7 and len(chain.shape) == 4:  # another of the workload's widths, at the same area
+            *_, height, width = chain.shape
+            line = (width, *self.templates[self._gene(chain.shape).template].inputs[0])[-1]
+            return chain._replace(shape=(*chain.shape[:2], max(1, round(height * width / line)), line))
+        return self.resized(chain)
 
     def _gene(self, shape: Shape | None) -> Gene:
-        """Draws a gene, favouring the patterns whose input is similar to `shape`."""
+        """Draws a gene, favouring the templates whose input is similar to `shape`."""
         odds = self._odds
         if shape is not None:
             key = (len(shape), *shape[-1:]) if len(shape) == 4 else (len(shape), *_rows(shape))
             if key not in self._odds_after:
-                pairs = zip(self._odds, self.patterns, strict=True)
-                self._odds_after[key] = [each * _similarity(shape, unit.inputs[0]) for each, unit in pairs]
+                pairs = zip(self._odds, self.templates, strict=True)
+                self._odds_after[key] = [each * _similarity(shape, layer.inputs[0]) for each, layer in pairs]
             odds = self._odds_after[key]
         (index,) = self.rng.choices(range(len(odds)), odds)
-        return Gene(index, width_of(self.patterns[index]))
+        return Gene(index, width_of(self.templates[index]))
 
-    def _shape_at(self, tower: Tower, place: int) -> Shape:
-        """The shape that a layer at index `place` would read."""
-        steps = steps_of(tower._replace(genes=tower.genes[:place]), self.patterns) if place else None
-        return steps[place - 1].unit.output if steps else tower.shape
+    def _shape_at(self, chain: Chain, index: int) -> Shape:
+        """The shape that a layer at `index` would read."""
+        steps = steps_of(chain._replace(genes=chain.genes[:index]), self.templates) if index else None
+        return steps[index - 1].layer.output if steps else chain.shape
 
-    def _insert(self, tower: Tower) -> Tower:
-        count = len(tower.genes)
-        place = self.rng.choice((count, self.rng.randint(1, count)))
-        back = self.rng.randrange(place) if self.rng.random() < 0.15 else 0
-        shape = self._shape_at(tower, place - back)
+    def _insert(self, chain: Chain) -> Chain:
+        count = len(chain.genes)
+        index = self.rng.choice((count, self.rng.randint(1, count)))
+        back = self.rng.randrange(index) if self.rng.random() < 0.15 else 0
+        shape = self._shape_at(chain, index - back)
         gene = self._gene(shape)._replace(back=back)
         if shape and self.rng.random() < 0.5:  # so that what follows stays as it is
             gene = gene._replace(width=shape[channel_axis(shape)])
-        return tower._replace(genes=(*tower.genes[:place], gene, *tower.genes[place:])[:_MAX_GENES])
+        return chain._replace(genes=(*chain.genes[:index], gene, *chain.genes[index:])[:_MAX_GENES])
 
-    def _branch(self, tower: Tower, place: int) -> Tower:
-        """Adds a layer parallel to the one at `place`, and a Concat of the two if the workload has any."""
-        gene, other = tower.genes[place], self._gene(self._shape_at(tower, place))
-        half = self._scaled(gene.width, 0.5, _VECTOR)
+    def _branch(self, chain: Chain, index: int) -> Chain:
+        """Adds a layer parallel to the one at `index`, and a Concat of the two if the workload has any."""
+        gene, other = chain.genes[index], self._gene(self._shape_at(chain, index))
+        half = self._scaled(gene.width, 0.5, _LANES)
         if self.rng.random() < 0.5:
-            gene, other = gene._replace(width=half), gene._replace(width=max(gene.width - half, _VECTOR))
+            gene, other = (
+                gene._replace(width=half),
+                gene._replace(width=max(gene.width - half, _LANES)),
+            )
         closing = [Gene(self.rng.choice(self._concats), 0)] if self._concats else []
         added = gene, other._replace(back=1), *closing
-        return tower._replace(genes=(*tower.genes[:place], *added, *tower.genes[place + 1 :])[:_MAX_GENES])
+        return chain._replace(genes=(*chain.genes[:index], *added, *chain.genes[index + 1 :])[:_MAX_GENES])
 
-    def _prepend(self, tower: Tower) -> Tower:
-        gene, shape = self._gene(tower.shape), tower.shape
-        pattern = self.patterns[gene.pattern]
-        if not shape or not pattern.inputs[0]:
-            return tower
-        axis, wanted = channel_axis(shape), pattern.inputs[0]
+    def _prepend(self, chain: Chain) -> Chain:
+        gene, shape = self._gene(chain.shape), chain.shape
+        template = self.templates[gene.template]
+        if not shape or not template.inputs[0]:
+            return chain
+        axis, wanted = channel_axis(shape), template.inputs[0]
         sizes = list(shape)
-        if pattern.macs and self.rng.random() < 0.7:
+        if template.macs and self.rng.random() < 0.7:
             sizes[axis] = wanted[channel_axis(wanted)]
-        if len(shape) == 4 and pattern.window:
-            sizes[2:] = [size * stride for size, stride in zip(shape[2:], pattern.window.stride, strict=True)]
-        return Tower(tuple(sizes), (gene._replace(width=shape[axis]), *tower.genes)[:_MAX_GENES])
+        if len(shape) == 4 and template.window:
+            sizes[2:] = [
+                size * stride for size, stride in zip(shape[2:], template.window.stride, strict=True)
+            ]
+        return Chain(tuple(sizes), (gene._replace(width=shape[axis]), *chain.genes)[:_MAX_GENES])
 
-    def _starting_at(self, tower: Tower, place: int) -> Tower:
-        return Tower(self._shape_at(tower, place), tower.genes[place:])
-
-    def _scale_rows(self, tower: Tower, factor: float) -> Tower:
+    def _scale_rows(self, chain: Chain, factor: float) -> Chain:
         """Scales the batch, rows or height. An image keeps its width if it can, as kernels run along it."""
-        shape = list(tower.shape)
+        shape = list(chain.shape)
         last = len(shape) - (len(shape) > 1)
         axes = [axis for axis in ((0, 2) if len(shape) == 4 else range(last)) if shape[axis] > 1]
         axes = axes or ([3] if len(shape) == 4 else [])
         if axes and factor != 1:
             axis = self.rng.choice(axes)
             shape[axis] = self._scaled(shape[axis], factor, 1)
-        return tower._replace(shape=tuple(shape))
+        return chain._replace(shape=tuple(shape))
 
-    def _scale_input(self, tower: Tower, factor: float) -> Tower:
-        shape, first = list(tower.shape), self.patterns[tower.genes[0].pattern]
+    def _scale_input(self, chain: Chain, factor: float) -> Chain:
+        shape, first = list(chain.shape), self.templates[chain.genes[0].template]
         if shape and family_of(first) != "first conv":
-            axis = channel_axis(tower.shape)
+            axis = channel_axis(chain.shape)
             head = first.inputs[0][-1] // first.groups if first.kind == "attention" else None
             shape[axis] = self._scaled(shape[axis], factor, head or self._multiple(shape[axis]))
-        return tower._replace(shape=tuple(shape))
+        return chain._replace(shape=tuple(shape))
 
-    def _scale_width(self, tower: Tower, place: int, factor: float) -> Tower:
-        genes, gene = list(tower.genes), tower.genes[place]
-        genes[place] = gene._replace(width=self._scaled(gene.width, factor, self._multiple(gene.width)))
-        return tower._replace(genes=tuple(genes))
+    def _scale_width(self, chain: Chain, index: int, factor: float) -> Chain:
+        genes, gene = list(chain.genes), chain.genes[index]
+        genes[index] = gene._replace(width=self._scaled(gene.width, factor, self._multiple(gene.width)))
+        return chain._replace(genes=tuple(genes))
 
     def _multiple(self, size: int) -> int:
         """Draws what a size is rounded to: usually whole vectors. The objective penalises remainders."""
-        own = math.gcd(size, _VECTOR)
-        return self.rng.choice((own, own, _VECTOR, _VECTOR, 2 * _VECTOR, 4 * _VECTOR, max(own // 2, 1)))
+        own = math.gcd(size, _LANES)
+        return self.rng.choice((own, own, _LANES, _LANES, 2 * _LANES, 4 * _LANES, max(own // 2, 1)))
 
     def _scaled(self, size: int, factor: float, step: int) -> int:
         if factor == 1:

@@ -1,13 +1,13 @@
-"""An evolutionary search for towers (short chains of layers) whose statistics add up to the workload's.
+"""An evolutionary search for chains of layers whose statistics add up to the workload's.
 
-Each generation makes variants of every tower, and some new towers. Because the objective is quadratic,
-one matrix product rates every pair of changes at once, so a tower may grow where another shrinks. At the end
-of each stage SciPy's differential evolution recombines the variants of all towers together.
+Each generation makes variants of every chain, and some new chains. Because the objective is quadratic,
+one matrix product rates every pair of changes at once, so a chain may grow where another shrinks. At the end
+of each stage SciPy's differential evolution recombines the variants of all chains together.
 """
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,31 +15,44 @@ from scipy.optimize import differential_evolution
 from threadpoolctl import threadpool_limits
 
 from tierbench.errors import InputError
-from tierbench.features.proxy.caveats import caveats
-from tierbench.features.proxy.clusters import clusters_of
+from tierbench.features.proxy.chains import Chain, Gene, is_representable, joined, steps_of, width_of
+from tierbench.features.proxy.costs import (
+    CACHES,
+    CALL,
+    WEIGHT_BYTE,
+    arithmetic,
+    clusters_of,
+    cost,
+    memory_level,
+    total,
+)
+from tierbench.features.proxy.layers import Design, FusedLayer, Statistics, Step
 from tierbench.features.proxy.mutation import Mutator
 from tierbench.features.proxy.objective import Objective, Vector
-from tierbench.features.proxy.resizing import is_representable, width_of
-from tierbench.features.proxy.towers import Gene, Tower, joined, steps_of
-from tierbench.features.proxy.units import Blueprint, Statistics, Unit, cost
 
 # By stage, the error of time that is as bad as MACs off by one tolerance. It starts low, to let layers vary.
 _STRICTNESS = (0.0005, 0.001, 0.002, 0.004, 0.01, 0.03)
 _VARIANTS = 240  # in each generation
-_RESTART_GENERATIONS = 8  # a random tower is dropped this often, to escape a local minimum
+_RESTART_GENERATIONS = 8  # a random chain is dropped this often, to escape a local minimum
 _NEW_SLOTS = 4  # in each generation
 _CLOSE_ENOUGH = 0.8  # the search ends once every sum of MACs is within this share of its tolerance
 _GENERATIONS = 32  # of each stage. A count and not a time, so that a seed gives one result on any machine.
+# Beyond these, the result gets a warning.
+_MAX_LOADING = 0.05  # the share of the cost that loads weights which only the proxy keeps in a cache
+_MAX_EXCESS = 1.15  # the proxy's cost over its target
+_MAX_OVERHEAD = 0.25  # the share of the proxy's cost that only starts it and its layers
+_MAX_MISMATCH = 0.12  # as a share of the cost
+_START = 5 * CALL  # the cost of starting a whole network
 
 
-class _Member(NamedTuple):
-    tower: Tower | None  # None leaves the slot empty
-    vector: Vector
+class _Candidate(NamedTuple):
+    chain: Chain | None  # None leaves its slot of the network empty
+    vector: Vector  # its contribution to the objective's sums
 
 
-def _evolve(objective: Objective, mutator: Mutator, generations: int) -> list[Tower]:
-    """Runs `generations` generations at each stage of strictness, and returns the best towers."""
-    members: list[_Member] = []
+def _evolve(objective: Objective, mutator: Mutator, generations: int) -> list[Chain]:
+    """Runs `generations` generations at each stage of strictness, and returns the best chains."""
+    members: list[_Candidate] = []
     for strictness in _STRICTNESS:
         weights = np.ones_like(objective.target)
         weights[: objective.strict] = strictness
@@ -49,45 +62,48 @@ def _evolve(objective: Objective, mutator: Mutator, generations: int) -> list[To
                 members = mutator.rng.sample(best, len(best) - 1)
             members = _descend(_candidates(members, objective, mutator, mutator.mutated), objective, weights)
             best = min(best, members, key=lambda each: _distance(each, objective, weights))
-        slots = _candidates(best, objective, mutator, lambda tower, _: mutator.resized(tower))
+        slots = _candidates(best, objective, mutator, lambda chain, _: mutator.resized(chain))
         members = _recombine(slots, objective, weights, mutator.rng.getrandbits(32))
     for _ in range(generations):
         if np.abs(_residual(members, objective)[: objective.strict]).max(initial=0) < _CLOSE_ENOUGH:
             break
         weights[: objective.strict] *= 1.5
         members = _descend(_candidates(members, objective, mutator, mutator.mutated), objective, weights)
-    return [member.tower for member in members if member.tower]
+    return [member.chain for member in members if member.chain]
 
 
-def _residual(members: Sequence[_Member], objective: Objective) -> Vector:
+def _residual(members: Sequence[_Candidate], objective: Objective) -> Vector:
     return sum((member.vector for member in members), -objective.target)
 
 
-def _distance(members: Sequence[_Member], objective: Objective, weights: Vector) -> float:
+def _distance(members: Sequence[_Candidate], objective: Objective, weights: Vector) -> float:
     return float(np.sum((_residual(members, objective) * weights) ** 2))
 
 
 def _candidates(
-    members: Sequence[_Member], objective: Objective, mutator: Mutator, vary: Callable[[Tower, Tower], Tower]
-) -> list[list[_Member]]:
+    members: Sequence[_Candidate],
+    objective: Objective,
+    mutator: Mutator,
+    vary: Callable[[Chain, Chain], Chain],
+) -> list[list[_Candidate]]:
     """Lists the candidates for each slot of the network. The first is what the slot holds now."""
-    nothing = _Member(None, np.zeros_like(objective.target))
-    towers = [each.tower for each in members if each.tower]
+    nothing = _Candidate(None, np.zeros_like(objective.target))
+    chains = [each.chain for each in members if each.chain]
 
-    def viable(candidates: list[Tower]) -> list[_Member]:
-        vectors = {tower: objective.vector_of(tower) for tower in dict.fromkeys(candidates)}
-        return [_Member(tower, vector) for tower, vector in vectors.items() if vector is not None]
+    def viable(candidates: list[Chain]) -> list[_Candidate]:
+        vectors = {chain: objective.vector_of(chain) for chain in dict.fromkeys(candidates)}
+        return [_Candidate(chain, vector) for chain, vector in vectors.items() if vector is not None]
 
     slots = []
-    for member, tower in zip(members, towers, strict=True):
-        variants = [vary(tower, mutator.rng.choice(towers)) for _ in range(_VARIANTS // len(towers) + 1)]
+    for member, chain in zip(members, chains, strict=True):
+        variants = [vary(chain, mutator.rng.choice(chains)) for _ in range(_VARIANTS // len(chains) + 1)]
         slots.append([member, nothing, *viable(variants)])
     for _ in range(_NEW_SLOTS):
-        slots.append([nothing, *viable([mutator.new_tower() for _ in range(_VARIANTS // 4 // _NEW_SLOTS)])])
+        slots.append([nothing, *viable([mutator.new_chain() for _ in range(_VARIANTS // 4 // _NEW_SLOTS)])])
     return slots
 
 
-def _descend(slots: list[list[_Member]], objective: Objective, weights: Vector) -> list[_Member]:
+def _descend(slots: list[list[_Candidate]], objective: Objective, weights: Vector) -> list[_Candidate]:
     """Greedy descent: repeats the best change of one or two slots until none helps."""
     members = [member for slot in slots for member in slot]
     owners = np.repeat(np.arange(len(slots)), [len(slot) for slot in slots])
@@ -103,10 +119,12 @@ def _descend(slots: list[list[_Member]], objective: Objective, weights: Vector) 
         if paired.min() > -1e-12:
             break
         chosen[owners[pair]] = pair
-    return [members[index] for index in chosen if members[index].tower]
+    return [members[index] for index in chosen if members[index].chain]
 
 
-def _recombine(slots: list[list[_Member]], objective: Objective, weights: Vector, seed: int) -> list[_Member]:
+def _recombine(
+    slots: list[list[_Candidate]], objective: Objective, weights: Vector, seed: int
+) -> list[_Candidate]:
     """Differential evolution over all slots. Candidates are sorted by distance, so near indices are alike."""
     ranked = [
         sorted(slot, key=lambda each: float(np.sum(((each.vector - slot[0].vector) * weights) ** 2)))
@@ -135,38 +153,83 @@ def _recombine(slots: list[list[_Member]], objective: Objective, weights: Vector
         seed=generator,
     )
     picked = (slot[int(choice)] for slot, choice in zip(ranked, result.x, strict=True))
-    return [member for member in picked if member.tower]
+    return [member for member in picked if member.chain]
 
 
 def search(
     statistics: Statistics, fraction: float = 0.1, seed: int = 0, *, generations: int = _GENERATIONS
-) -> Blueprint:
-    samples = [sample for sample in statistics.samples if is_representable(sample.unit)]
-    if not samples:
-        operators = sorted({sample.unit.operator for sample in statistics.samples})
+) -> Design:
+    """Designs a proxy that does `fraction` of the workload's work."""
+    counts = [counted for counted in statistics.counts if is_representable(counted.layer)]
+    if not counts:
+        operators = sorted({counted.layer.operator for counted in statistics.counts})
         raise InputError(
             "no layer of the workload can be represented in a proxy"
             + (f": it has only {', '.join(operators)}" if operators else "")
         )
-    costs: dict[Unit, float] = defaultdict(float)
-    for sample in samples:
-        costs[sample.unit] += sample.runs * cost(sample.unit)
+    costs: dict[FusedLayer, float] = defaultdict(float)
+    for counted in counts:
+        costs[counted.layer] += counted.runs * cost(counted.layer)
     # With weights in the thousands, a tenth of the work would be many times all the models.
-    once = sum(sample.count * cost(sample.unit) for sample in samples)
+    once = sum(counted.count * cost(counted.layer) for counted in counts)
     share = min(fraction, once / sum(costs.values()))
-    objective = Objective(samples, clusters_of(statistics), share)
-    targets = [share * costs[unit] for unit in objective.patterns]
-    mutator = Mutator(objective.patterns, targets, random.Random(seed))
+    objective = Objective(counts, clusters_of(statistics), share)
+    targets = [share * costs[layer] for layer in objective.templates]
+    mutator = Mutator(objective.templates, targets, random.Random(seed))
     with threadpool_limits(1):  # sums in one order, whatever the number of cores
-        towers = _evolve(objective, mutator, min(generations, 2 * len(costs)))
-    if not towers:  # even one layer is more than its share
-        towers = [_one_layer_tower(objective.patterns, max(costs, key=costs.__getitem__))]
-    steps = joined([steps_of(tower, objective.patterns) or [] for tower in towers])
-    omitted = tuple(dict.fromkeys(each.unit for each in statistics.samples if each.unit not in costs))
-    return Blueprint(
-        steps, 1 / share, caveats(statistics, steps, share, fraction, objective.mismatch(towers)), omitted
+        chains = _evolve(objective, mutator, min(generations, 2 * len(costs)))
+    if not chains:  # even one layer is more than its share
+        layer = max(costs, key=costs.__getitem__)
+        chains = [Chain(layer.inputs[0], (Gene(objective.templates.index(layer), width_of(layer)),))]
+    steps = joined([steps_of(chain, objective.templates) or [] for chain in chains])
+    omitted = tuple(dict.fromkeys(each.layer for each in statistics.counts if each.layer not in costs))
+    warnings = [
+        *_size_warning(steps, share * total(statistics.counts), objective.mismatch(chains)),
+        *_cache_warning(statistics, steps, share),
+    ]
+    if share < 0.999 * fraction:
+        warnings.append(
+            f"the proxy does {share:.3g} of the weighted work, not {fraction:g}, "
+            "which would be more than running each model once"
+        )
+    return Design(steps, 1 / share, tuple(warnings), omitted)
+
+
+def _size_warning(steps: Sequence[Step], wanted: float, mismatch: float) -> Iterator[str]:
+    """Warns if the proxy is too small to be like its workload. `wanted` is its target cost."""
+    spent = _START + sum(cost(step.layer) for step in steps)
+    fixed = (_START + CALL * len(steps)) / spent
+    if spent > _MAX_EXCESS * wanted or fixed > _MAX_OVERHEAD:
+        yield (
+            f"the workload is too small to shrink this far: about {fixed:.0%} of the proxy's time is the "
+            f"fixed cost of starting it and its layers, and in all it has {spent / wanted:.0%} of the work "
+            "that it should, so its scaled time is unreliable; use a larger --fraction"
+        )
+    elif mismatch > _MAX_MISMATCH:
+        yield (
+            "the workload has too few layers to shrink this far without changing their shapes: about "
+            f"{min(mismatch, 1):.0%} of the proxy's work is unlike the workload's, and its scaled time "
+            "may be off by as much; use a larger --fraction"
+        )
+
+
+def _cache_warning(statistics: Statistics, steps: Sequence[Step], share: float) -> Iterator[str]:
+    """Warns if only the proxy's weights fit a cache, and the workload spends much time loading its own."""
+    layers, whole = [step.layer for step in steps], total(statistics.counts)
+    footprint = sum(layer.weight_bytes for layer in layers) + max(layer.activation_bytes for layer in layers)
+    capacity = next((size for size in CACHES.values() if footprint <= size), None)
+    if capacity is None:
+        return
+    loading = sum(
+        counted.runs * max(0.0, WEIGHT_BYTE * counted.layer.weight_bytes - arithmetic(counted.layer) / 2)
+        for counted in statistics.counts
+        if counted.footprint_bytes > capacity
     )
-
-
-def _one_layer_tower(patterns: list[Unit], unit: Unit) -> Tower:
-    return Tower(unit.inputs[0], (Gene(patterns.index(unit), width_of(unit)),))
+    if loading > _MAX_LOADING * whole:
+        enough = 2 * capacity / footprint * share
+        yield (
+            f"the proxy's {footprint / 1e6:.3g} MB fit {memory_level(footprint)} of {capacity >> 20} MiB, "
+            f"but the workload's weights do not; loading them is about {loading / whole:.0%} of the work, "
+            "and may be too quick in the proxy"
+            + (f"; --fraction {enough:.2g} would make the proxy too large for it too" if enough < 1 else "")
+        )

@@ -160,7 +160,9 @@ def _family(fields: _Fields) -> str:
     if family not in _FAMILIES or (kind or family) not in _FAMILIES:
         named = " of type ".join(repr(each[:80]) for each in (*classes[:1], kind) if each)
         known = ", ".join(each.model_class for each in _FAMILIES.values())
-        raise fields.error(f"the architecture {named} is not known; a config can describe only {known}", _EXPORT)
+        raise fields.error(
+            f"the architecture {named} is not known; a config can describe only {known}", _EXPORT
+        )
     if fields.flag("add_cross_attention"):
         raise fields.error("'add_cross_attention' makes it half of an encoder-decoder model", _EXPORT)
     return family

@@ -189,7 +189,9 @@ class _Decoder(NetworkBuilder):
 
     def _rotated(self, x: str, cosine: str, sine: str) -> Tensor:
         half = self.config.head_size // 2
-        return self.rotary(x, [self.slice(x, 3, 0, half), self.slice(x, 3, half, _END)], cosine, sine, "rotated")
+        return self.rotary(
+            x, [self.slice(x, 3, 0, half), self.slice(x, 3, half, _END)], cosine, sine, "rotated"
+        )
 
     def _with_cache(self, new: Tensor, name: str, cached: int) -> Tensor:
         """The keys or values of all visible tokens, repeated for the query heads that share them."""

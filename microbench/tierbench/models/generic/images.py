@@ -29,7 +29,9 @@ def _pointwise(net: RandomNetwork, x: Tensor) -> Tensor:
 
 def _depthwise(net: RandomNetwork, x: Tensor) -> Tensor:
     kernel = net.rng.pick((3, 3, 3, 3, 3, 5, 5, 7))
-    return net.conv_block(x, x.channels, kernel, _stride(net, x), groups=x.channels, linear=net.rng.chance(0.2))
+    return net.conv_block(
+        x, x.channels, kernel, _stride(net, x), groups=x.channels, linear=net.rng.chance(0.2)
+    )
 
 
 def _separable(net: RandomNetwork, x: Tensor) -> Tensor:
@@ -73,7 +75,9 @@ def _residual(net: RandomNetwork, x: Tensor) -> Tensor:
         y = net.conv_block(net.conv_block(net.conv_block(x, inner), inner, 3, stride), filters, linear=True)
     else:
         y = net.conv_block(net.conv_block(x, net.filters(x, 18, 1.2), 3, stride), filters, 3, linear=True)
-    return _add_shortcut(net, y, x if y.shape == x.shape else net.conv_block(x, filters, 1, stride, linear=True))
+    return _add_shortcut(
+        net, y, x if y.shape == x.shape else net.conv_block(x, filters, 1, stride, linear=True)
+    )
 
 
 def _inception(net: RandomNetwork, x: Tensor) -> Tensor:
@@ -174,7 +178,9 @@ def grouped(net: RandomNetwork) -> Tensor:
 
 def residual(net: RandomNetwork) -> Tensor:
     x = _feature_map(net, 16, 1536)
-    return net.head(_random_blocks(net, net.conv_block(x, x.channels, 1) if x.channels < 300 else x, [_residual], 3))
+    return net.head(
+        _random_blocks(net, net.conv_block(x, x.channels, 1) if x.channels < 300 else x, [_residual], 3)
+    )
 
 
 def branches(net: RandomNetwork) -> Tensor:
@@ -194,7 +200,11 @@ def pools(net: RandomNetwork) -> Tensor:
 def tiny(net: RandomNetwork) -> Tensor:
     """So small that calls and loops cost as much as arithmetic."""
     rng = net.rng
-    x = _first_conv(net, rng.size(8, 48)) if rng.chance(0.4) else net.image(rng.width(4, 64), rng.size(200, 2e4))
+    x = (
+        _first_conv(net, rng.size(8, 48))
+        if rng.chance(0.4)
+        else net.image(rng.width(4, 64), rng.size(200, 2e4))
+    )
     blocks = (_spatial, _spatial, _pointwise, _separable, _inverted, _residual, _pool, _inception)
     return net.head(_random_blocks(net, x, blocks, rng.between(1, 6)), 0.6)
 
@@ -257,7 +267,7 @@ def tower(net: RandomNetwork) -> Tensor:
 
 
 def medley(net: RandomNetwork) -> Tensor:
-    """A long chain of very small layers. It runs at once, and shows many of a backend's fusions and layouts."""
+    """A long chain of tiny layers. It is quick, and shows many of a backend's fusions and layouts."""
     rng, widths, max_channels = net.rng, (16, 16, 32, 32, 32, 48, 8, 24, 24, 12, 20, 18, 13), 96
 
     def conv(x: Tensor, filters: int) -> Tensor:

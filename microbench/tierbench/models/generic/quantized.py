@@ -30,7 +30,9 @@ def _classifier(
     for index in range(rng.between(2, 5) if rng.chance(0.85) else 0):
         kernel, stride = rng.pick((3, 3, 3, 5) if not index else (3, 3, 1)), rng.pick((1, 1, 1, 2))
         groups = x.channels if separable and index and kernel > 1 and rng.chance(0.4) else 1
-        filters = groups if groups > 1 else rng.width(16 << min(index, 2), 96 << min(index, 2), unaligned=0.05)
+        filters = (
+            groups if groups > 1 else rng.width(16 << min(index, 2), 96 << min(index, 2), unaligned=0.05)
+        )
         shape = filters, x.channels // groups, kernel, kernel
         fan_in = math.prod(shape[1:])
         matrix = weights(shape, fan_in)

@@ -163,4 +163,6 @@ class RandomNetwork(NetworkBuilder):
         return self.node("Softmax", y) if self.rng.chance(0.5) else y
 
 
-Block = Callable[[RandomNetwork, Tensor], Tensor]  # adds a few layers after a tensor, and returns their output
+Block = Callable[
+    [RandomNetwork, Tensor], Tensor
+]  # adds a few layers after a tensor, and returns their output

@@ -8,7 +8,16 @@ from onnx import TensorProto
 from tierbench.models.builder import GATES, Tensor
 from tierbench.models.generic.sampling import RandomNetwork, multiple
 
-_WEIGHT_FACTORS = (1, 8, 2, 4, 2, 16, 1, 4)  # taken in turn, since there is time for only a few of the largest
+_WEIGHT_FACTORS = (
+    1,
+    8,
+    2,
+    4,
+    2,
+    16,
+    1,
+    4,
+)  # taken in turn, since there is time for only a few of the largest
 
 
 def dense(net: RandomNetwork) -> Tensor:
@@ -182,7 +191,7 @@ def _gelu(net: RandomNetwork, x: Tensor) -> Tensor:
 
 
 def phrases(net: RandomNetwork) -> Tensor:
-    """A long chain of very small dense layers, to show a backend's fusions. Some have the batch axis second."""
+    """A long chain of tiny dense layers, to show a backend's fusions. Some have the batch axis second."""
     rng = net.rng
     x = net.start(1, rng.size(2, 32), rng.pick((16, 32, 48, 64)))
     for _ in range(8):

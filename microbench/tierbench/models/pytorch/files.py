@@ -27,7 +27,7 @@ _BY_HAND = "export it to ONNX yourself, and give that file"
 def export_module(
     module: Any, examples: object, path: Path, *, timed: bool, rebatched: bool = False
 ) -> ExportedModule:
-    """Writes the ONNX file at `path`. A module that may be `timed` in PyTorch is also pickled for a worker."""
+    """`path` is the ONNX file. A module that may be `timed` in PyTorch is also pickled for a worker."""
     name = path.stem
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError(f"{name}: is TorchScript; give the module that it was made from, or {_BY_HAND}")

@@ -2,8 +2,7 @@
 
 import itertools
 
-from tierbench.features.proxy.agreement import CONFIDENCE
-from tierbench.features.proxy.document import Bar, Standing, Trial, Validation
+from tierbench.features.proxy.document import CONFIDENCE, Bar, Standing, Trial, Validation
 from tierbench.render.tables import Column, Table, filled
 from tierbench.render.text import UNKNOWN, duration, figure
 from tierbench.wording import plural

@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 from rich.console import Console
 
-from tierbench.features.proxy.agreement import CONFIDENCE
-from tierbench.features.proxy.document import Bar, Trial, Validation
+from tierbench.features.proxy.document import CONFIDENCE, Bar, Trial, Validation
 from tierbench.features.proxy.view import tables
 from tierbench.render.canvas import GREY, INK, inline, picture, series_colour
 from tierbench.render.terminal import print_line, print_table, print_warnings

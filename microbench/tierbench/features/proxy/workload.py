@@ -1,21 +1,21 @@
-"""Counts a workload's fused layers (units), weighted by how often each runs. Saves and reads the counts."""
+"""Counts a workload's fused layers, weighted by how often each runs. Saves and reads those statistics."""
 
 import hashlib
 import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx.defs
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from tierbench.errors import InputError
 from tierbench.features.proxy.composites import with_composites
-from tierbench.features.proxy.describing import units_of
-from tierbench.features.proxy.units import Sample, Statistics
+from tierbench.features.proxy.describing import fused_layers
+from tierbench.features.proxy.layers import LayerCount, Statistics
 from tierbench.graph import Graph
 from tierbench.plan.fusion import fuse
 from tierbench.reading import open_input, read_json
@@ -31,52 +31,59 @@ _ADVICE = "give a file that --save-statistics wrote"
 
 
 @dataclass(frozen=True)
-class Census:
+class ModelStatistics:
     """The counts of one model's fused layers, without their names or their order."""
 
     digest: str  # identifies the model's file and input shapes
     weight: float  # how often the workload runs it
-    samples: tuple[Sample, ...]  # for one run
+    counts: tuple[LayerCount, ...]  # for one run
     uncounted: tuple[tuple[str, int], ...] = ()  # operators of unknown cost, and their numbers
 
 
+_SAVED_KEYS = {"counts": "samples", "layer": "unit", "epilogue": "tail"}  # where the file's differ
+_SAVED = TypeAdapter(
+    list[ModelStatistics], config=ConfigDict(alias_generator=lambda name: _SAVED_KEYS.get(name, name))
+)
+
+
 def statistics_of(models: Sequence[tuple[Graph, float]]) -> Statistics:
-    return pooled([census_of(graph, weight) for graph, weight in models])
+    return combined([model_statistics(graph, weight) for graph, weight in models])
 
 
-def census_of(graph: Graph, weight: float = 1.0) -> Census:
-    found = Counter(_samples(with_composites(graph)))
+def model_statistics(graph: Graph, weight: float = 1.0) -> ModelStatistics:
+    found = Counter(_single_layers(with_composites(graph)))
     footprint_bytes = _footprint_bytes(graph, found)
-    samples = [
-        replace(sample, runs=float(count), count=count, footprint_bytes=footprint_bytes)
-        for sample, count in found.items()
+    counts = [
+        replace(counted, runs=float(count), count=count, footprint_bytes=footprint_bytes)
+        for counted, count in found.items()
     ]
     uncounted = Counter(node.operator if onnx.defs.has(node.operator) else CUSTOM for node in graph.uncounted)
-    return Census(graph.digest, weight, tuple(sorted(samples, key=repr)), tuple(sorted(uncounted.items())))
+    return ModelStatistics(
+        graph.digest, weight, tuple(sorted(counts, key=repr)), tuple(sorted(uncounted.items()))
+    )
 
 
-def pooled(models: Sequence[Census]) -> Statistics:
+def combined(models: Sequence[ModelStatistics]) -> Statistics:
     """Merges the models' counts by their weights. The sums are exact, so the order makes no difference."""
-    alike: dict[Sample, list[tuple[int, float]]] = defaultdict(list)
+    alike: dict[LayerCount, list[tuple[int, float]]] = defaultdict(list)
     uncounted: dict[str, list[float]] = defaultdict(list)
     for model in models:
-        for sample in model.samples:
-            alike[replace(sample, runs=1.0, count=1)].append((sample.count, sample.count * model.weight))
+        for counted in model.counts:
+            alike[replace(counted, runs=1.0, count=1)].append((counted.count, counted.count * model.weight))
         for operator, count in model.uncounted:
             uncounted[operator].append(count * model.weight)
-    samples = [
-        replace(sample, count=sum(count for count, _ in each), runs=math.fsum(runs for _, runs in each))
-        for sample, each in alike.items()
+    counts = [
+        replace(counted, count=sum(count for count, _ in each), runs=math.fsum(runs for _, runs in each))
+        for counted, each in alike.items()
     ]
     return Statistics(
-        samples=tuple(sorted(samples, key=repr)),
-        models=len(models),
+        counts=tuple(sorted(counts, key=repr)),
         runs=math.fsum(model.weight for model in models),
         uncounted=tuple(sorted((operator, math.fsum(runs)) for operator, runs in uncounted.items())),
     )
 
 
-def _samples(graph: Graph) -> Iterator[Sample]:
+def _single_layers(graph: Graph) -> Iterator[LayerCount]:
     viewed: dict[str, str] = {}  # the tensor behind each view
     for layer in graph.layers:
         if layer.kind == "view" and layer.inputs:
@@ -85,29 +92,25 @@ def _samples(graph: Graph) -> Iterator[Sample]:
     read: set[str] = set()
     for group in fuse(graph, FUSES_ALL.fusions):
         lead = group.lead
-        if (
-            lead.kind == "view"
-            or not lead.inputs
-            or not all(v.size for v in (lead.inputs[0], lead.outputs[0]))
-        ):
+        if lead.kind == "view" or not (lead.inputs and lead.inputs[0].size and lead.outputs[0].size):
             continue
         first = viewed.get(lead.inputs[0].name, lead.inputs[0].name)
         source, forks = producers.get(first, ""), first in read
-        for unit in units_of(group):
-            yield Sample(unit, 1.0, source=source, forks=forks)
-            source, forks = unit.as_source, False
+        for layer in fused_layers(group):
+            yield LayerCount(layer, 1.0, source=source, forks=forks)
+            source, forks = layer.as_source, False
         read.update(viewed.get(value.name, value.name) for value in lead.inputs)
         producers |= {value.name: source for layer in group.layers for value in layer.outputs}
 
 
-def _footprint_bytes(graph: Graph, samples: Iterable[Sample]) -> int:
+def _footprint_bytes(graph: Graph, counts: Iterable[LayerCount]) -> int:
     """The weights, each counted once, plus the largest activations, to the nearest power of two."""
     stored = {
         value.name: layer.read_bytes(value)
         for layer in graph.layers
         for value in (*layer.matrices, *layer.constants)
     }
-    largest_bytes = max((sample.unit.activation_bytes for sample in samples), default=0)
+    largest_bytes = max((counted.layer.activation_bytes for counted in counts), default=0)
     return 1 << round(math.log2(max(sum(stored.values()) + largest_bytes, 1)))
 
 
@@ -119,9 +122,9 @@ def checked_weight(weight: object, what: str) -> float:
     return float(weight)
 
 
-def to_text(models: Sequence[Census]) -> str:
+def to_text(models: Sequence[ModelStatistics]) -> str:
     """Returns the statistics file's JSON. The models are sorted, to hide the order that they came in."""
-    entries = [asdict(model) for model in sorted(models, key=lambda model: (model.digest, model.weight))]
+    entries = _SAVED.dump_python(sorted(models, key=lambda each: (each.digest, each.weight)), by_alias=True)
     document = {"format": _FORMAT, _KEY: [entry | {"checksum": _checksum(entry)} for entry in entries]}
     return json.dumps(document) + "\n"
 
@@ -137,7 +140,7 @@ def holds_statistics(path: Path) -> bool:
         return False
 
 
-def read_statistics(path: Path, weight: float = 1.0) -> list[Census]:
+def read_statistics(path: Path, weight: float = 1.0) -> list[ModelStatistics]:
     """Reads a statistics file, and multiplies each model's saved weight by `weight`."""
     data = read_json(path, "a file that --save-statistics wrote", _LIMIT_BYTES)
     if not isinstance(data, dict) or _KEY not in data or not isinstance(data.get("format"), int):
@@ -147,7 +150,7 @@ def read_statistics(path: Path, weight: float = 1.0) -> list[Census]:
             f"{path}: format {data['format']} is newer than this tierbench's {_FORMAT}; upgrade tierbench"
         )
     try:
-        models = TypeAdapter(list[Census]).validate_python(data[_KEY])
+        models = _SAVED.validate_python(data[_KEY])
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, (_KEY, *first["loc"])))
@@ -155,7 +158,9 @@ def read_statistics(path: Path, weight: float = 1.0) -> list[Census]:
     if not models:
         raise InputError(f"{path}: holds no model; {_ADVICE}")
     if any(entry.get("checksum") != _checksum(entry) for entry in data[_KEY]):
-        raise InputError(f"{path}: its layers have been changed, and only a weight may be; {_ADVICE}")
+        raise InputError(
+            f"{path}: its layers have been changed, but only a model's weight may be edited; {_ADVICE}"
+        )
     return [replace(each, weight=checked_weight(each.weight * weight, f"{path}: weight")) for each in models]
 
 

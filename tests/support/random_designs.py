@@ -1,40 +1,42 @@
-"""Random blueprints, whose MACs and bytes are worked out here and owe nothing to the reader."""
+"""Random designs, whose MACs and bytes are worked out here and owe nothing to the reader."""
 
 import math
 import random
 
-from tierbench.features.proxy.units import Blueprint, Step, Unit, Window
+from tierbench.features.proxy.layers import Design, FusedLayer, Step, Window
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
 
 
-class Tower:
+class Chain:
     """A chain of steps from an input of its own."""
 
     def __init__(self, steps, shape, precision="fp32"):
         self.steps, self.shape, self.precision, self.last = steps, shape, precision, None
         self.width = _BYTES[precision]
 
-    def add(self, operator, kind, output, inputs=None, sources=None, weights=0, vectors=0, tail=(), **rest):
+    def add(
+        self, operator, kind, output, inputs=None, sources=None, weights=0, vectors=0, epilogue=(), **rest
+    ):
         """`vectors` counts biases and gains, which are not quantized."""
         inputs = inputs or (self.shape,)
         weight_bytes = weights * self.width + vectors * (4 if self.precision == "int8" else self.width)
         if self.precision == "int8" and operator not in ("MaxPool", "Transpose"):
-            tail, weight_bytes = (*tail, "Quantize"), weight_bytes + 5  # a step and a zero point
+            epilogue, weight_bytes = (*epilogue, "Quantize"), weight_bytes + 5  # a step and a zero point
         moved = (sum(map(math.prod, inputs)) + math.prod(output)) * self.width
-        moved += 4 * math.prod(output) * ("Residual" in tail)
-        unit = Unit(
+        moved += 4 * math.prod(output) * ("Residual" in epilogue)
+        layer = FusedLayer(
             operator,
             kind,
             inputs,
             output,
             self.precision,
-            tail,
+            epilogue,
             weight_bytes=weight_bytes,
             activation_bytes=moved,
             **rest,
         )
-        self.steps.append(Step(unit, sources or (self.last,)))
+        self.steps.append(Step(layer, sources or (self.last,)))
         self.last, self.shape = len(self.steps) - 1, output
         return self.last
 
@@ -54,7 +56,9 @@ class Tower:
         strides, dilations = ((each if self.shape[2] > 1 else 1, each) for each in (stride, dilation))
         return Window(kernels, strides, pads * 2, dilations)
 
-    def conv(self, filters, kernel=1, stride=1, dilation=1, groups=1, tail=("Bias", "Relu"), residual=None):
+    def conv(
+        self, filters, kernel=1, stride=1, dilation=1, groups=1, epilogue=("Bias", "Relu"), residual=None
+    ):
         window = self.window(kernel, stride, dilation)
         output = self.slid(filters, window)
         depth = self.shape[1] // groups * math.prod(window.kernel)
@@ -62,10 +66,10 @@ class Tower:
             "Conv",
             "conv",
             output,
-            sources=(self.last, residual) if "Residual" in tail else None,
+            sources=(self.last, residual) if "Residual" in epilogue else None,
             weights=filters * depth,
-            vectors=filters * (("Bias" in tail) + 4 * ("BatchNormalization" in tail)),
-            tail=tail,
+            vectors=filters * (("Bias" in epilogue) + 4 * ("BatchNormalization" in epilogue)),
+            epilogue=epilogue,
             window=window,
             groups=groups,
             macs=math.prod(output) * depth,
@@ -83,17 +87,17 @@ class Tower:
         window = self.window(3, stride)
         return self.add(operator, "pool", self.slid(self.shape[1], window), window=window)
 
-    def dense(self, width, operator="MatMul", tail=("Bias",), residual=None):
+    def dense(self, width, operator="MatMul", epilogue=("Bias",), residual=None):
         rows, depth = math.prod(self.shape[:-1]), self.shape[-1]
         return self.add(
             operator,
             "gemm",
             (rows, width),
             ((rows, depth),),
-            (self.last, residual) if "Residual" in tail else None,
+            (self.last, residual) if "Residual" in epilogue else None,
             weights=depth * width,
-            vectors=width * ("Bias" in tail),
-            tail=tail,
+            vectors=width * ("Bias" in epilogue),
+            epilogue=epilogue,
             macs=rows * depth * width,
         )
 
@@ -105,12 +109,12 @@ class Tower:
             ends.append(make())
         return tuple(ends)
 
-    def attention(self, heads, tail):
+    def attention(self, heads, epilogue):
         rows, width = math.prod(self.shape[:-1]), 8 * heads
         sources, shape = self.beside(*[lambda: self.dense(width)] * 3), (1, rows, width)
         macs = 2 * rows * rows * width
         return self.add(
-            "Attention", "attention", shape, (shape,) * 3, sources, tail=tail, groups=heads, macs=macs
+            "Attention", "attention", shape, (shape,) * 3, sources, epilogue=epilogue, groups=heads, macs=macs
         )
 
     def recurrent(self, operator, hidden, directions):
@@ -132,67 +136,67 @@ class Tower:
         return self.add("LayerNormalization", "norm", self.shape, vectors=2 * self.shape[-1])
 
 
-def _image_block(tower, dice):
-    quantized, channels = tower.precision == "int8", dice.choice((4, 8, 12, 16))
-    stride = dice.choice((1, 2)) if min(side for side in tower.shape[2:] if side > 1) > 4 else 1
-    tails = [("Bias", "Relu"), ("Bias",), *[("BatchNormalization", "Relu"), ()] * (not quantized)]
-    start = tower.conv(channels, dice.choice((1, 3, 5)), stride, tail=dice.choice(tails))
-    form = dice.choice(["grouped", "pool", "add", *["residual", "concat", "up", "pass"] * (not quantized)])
+def _image_block(chain, rng):
+    quantized, channels = chain.precision == "int8", rng.choice((4, 8, 12, 16))
+    stride = rng.choice((1, 2)) if min(side for side in chain.shape[2:] if side > 1) > 4 else 1
+    epilogues = [("Bias", "Relu"), ("Bias",), *[("BatchNormalization", "Relu"), ()] * (not quantized)]
+    start = chain.conv(channels, rng.choice((1, 3, 5)), stride, epilogue=rng.choice(epilogues))
+    form = rng.choice(["grouped", "pool", "add", *["residual", "concat", "up", "pass"] * (not quantized)])
     if form == "grouped":
-        tower.conv(channels, 3, dilation=dice.choice((1, 2)), groups=dice.choice((2, channels)))
+        chain.conv(channels, 3, dilation=rng.choice((1, 2)), groups=rng.choice((2, channels)))
     elif form == "pool":
-        tower.pool(dice.choice(("MaxPool", "AveragePool")), 1)
+        chain.pool(rng.choice(("MaxPool", "AveragePool")), 1)
     elif form == "residual":
-        tower.conv(channels, 3, tail=("Bias", "Residual", "Relu"), residual=start)
+        chain.conv(channels, 3, epilogue=("Bias", "Residual", "Relu"), residual=start)
     elif form == "add" and quantized:
-        tower.add("Add", "elementwise", tower.shape, (tower.shape,) * 2, (tower.conv(channels), start))
+        chain.add("Add", "elementwise", chain.shape, (chain.shape,) * 2, (chain.conv(channels), start))
     elif form == "concat":
         sources, shape = (
-            tower.beside(lambda: tower.conv(channels), lambda: tower.conv(channels, 3)),
-            tower.shape,
+            chain.beside(lambda: chain.conv(channels), lambda: chain.conv(channels, 3)),
+            chain.shape,
         )
-        tower.add(
+        chain.add(
             "Concat", "movement", (shape[0], 2 * channels, *shape[2:]), (shape,) * 2, sources, axes=(1,)
         )
-    elif form == "up" and tower.shape[3] < 16:
-        tower.transposed(channels)
+    elif form == "up" and chain.shape[3] < 16:
+        chain.transposed(channels)
     elif form == "pass":
-        operator = dice.choice(("LRN", "InstanceNormalization", "HardSwish", "Sigmoid", "LeakyRelu"))
-        if operator == "LRN" and tower.shape[2] > 1:
-            tower.add(operator, "norm", tower.shape, axes=(5,))
+        operator = rng.choice(("LRN", "InstanceNormalization", "HardSwish", "Sigmoid", "LeakyRelu"))
+        if operator == "LRN" and chain.shape[2] > 1:
+            chain.add(operator, "norm", chain.shape, axes=(5,))
         elif operator == "InstanceNormalization":
-            tower.add(operator, "norm", tower.shape, vectors=2 * channels)
+            chain.add(operator, "norm", chain.shape, vectors=2 * channels)
         elif operator != "LRN":
-            tower.add(operator, "elementwise", tower.shape)
+            chain.add(operator, "elementwise", chain.shape)
 
 
-def _sequence_block(tower, dice):
-    width = dice.choice((16, 24, 40))
-    start = tower.dense(width, dice.choice(("Gemm", "MatMul")), dice.choice((("Bias",), ("Bias", "Relu"))))
-    if tower.precision == "int8":
+def _sequence_block(chain, rng):
+    width = rng.choice((16, 24, 40))
+    start = chain.dense(width, rng.choice(("Gemm", "MatMul")), rng.choice((("Bias",), ("Bias", "Relu"))))
+    if chain.precision == "int8":
         return
-    form = dice.choice(("attention", "recurrent", "gelu", "softmax", "transpose"))
-    if form == "attention" and tower.shape[0] > 1:
-        tower.attention(dice.choice((1, 2, 3)), dice.choice((("Scale",), ("Scale", "Mask"))))
-        tower.dense(width, tail=("Bias", "Residual"), residual=start)
-        tower.layer_norm()
+    form = rng.choice(("attention", "recurrent", "gelu", "softmax", "transpose"))
+    if form == "attention" and chain.shape[0] > 1:
+        chain.attention(rng.choice((1, 2, 3)), rng.choice((("Scale",), ("Scale", "Mask"))))
+        chain.dense(width, epilogue=("Bias", "Residual"), residual=start)
+        chain.layer_norm()
     elif form == "recurrent":
-        tower.recurrent(dice.choice(("LSTM", "GRU", "RNN")), 12, dice.choice((1, 2)))
+        chain.recurrent(rng.choice(("LSTM", "GRU", "RNN")), 12, rng.choice((1, 2)))
     elif form == "gelu":
-        tower.add("Gelu", "elementwise", tower.shape)
+        chain.add("Gelu", "elementwise", chain.shape)
     elif form == "softmax":
-        tower.add("Softmax", "norm", tower.shape, axes=(1,))
-    elif form == "transpose" and tower.shape[0] > 1:
-        tower.add("Transpose", "movement", tower.shape[::-1], axes=(1, 0))
+        chain.add("Softmax", "norm", chain.shape, axes=(1,))
+    elif form == "transpose" and chain.shape[0] > 1:
+        chain.add("Transpose", "movement", chain.shape[::-1], axes=(1, 0))
 
 
-def random_blueprint(seed, precision="fp32", blocks=4):
-    """A tower on an image or a signal, and one on tokens."""
-    dice, steps = random.Random(seed), []
-    image = Tower(steps, (dice.choice((1, 2)), 3, dice.choice((1, 12, 17)), 20), precision)
+def random_design(seed, precision="fp32", blocks=4):
+    """A chain on an image or a signal, and one on tokens."""
+    rng, steps = random.Random(seed), []
+    image = Chain(steps, (rng.choice((1, 2)), 3, rng.choice((1, 12, 17)), 20), precision)
     for _ in range(blocks):
-        _image_block(image, dice)
-    tokens = Tower(steps, (dice.choice((1, 9, 16)), 20), precision)
+        _image_block(image, rng)
+    tokens = Chain(steps, (rng.choice((1, 9, 16)), 20), precision)
     for _ in range(blocks):
-        _sequence_block(tokens, dice)
-    return Blueprint(tuple(steps), 10.0)
+        _sequence_block(tokens, rng)
+    return Design(tuple(steps), 10.0)

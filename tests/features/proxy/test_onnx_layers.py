@@ -9,13 +9,14 @@ import onnx
 import onnxruntime
 import pytest
 
-from random_blueprints import Tower, random_blueprint
+from random_designs import Chain, random_design
 from tierbench.errors import InputError
-from tierbench.features.proxy import operators
-from tierbench.features.proxy.building import build
-from tierbench.features.proxy.census import statistics_of
+from tierbench.features.proxy import layers as operators
+from tierbench.features.proxy.layers import Design, FusedLayer, Step, Window
+from tierbench.features.proxy.match import precision_warnings
+from tierbench.features.proxy.onnx_layers import build
 from tierbench.features.proxy.search import search
-from tierbench.features.proxy.units import Blueprint, Step, Unit, Window
+from tierbench.features.proxy.workload import statistics_of
 from tierbench.models.evaluating import plain_session
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.spec import ModelSpec
@@ -27,8 +28,8 @@ PRECISIONS = ("fp32", "fp16", "int8")
 
 @pytest.fixture
 def built(tmp_path):
-    def checked(blueprint, seed=0):
-        model = build(blueprint, seed)
+    def checked(design, seed=0):
+        model = build(design, seed)
         onnx.checker.check_model(model, full_check=True)
         assert [entry.domain for entry in model.opset_import] == [""]
         onnx.save(model, tmp_path / "proxy.onnx")
@@ -37,13 +38,13 @@ def built(tmp_path):
     return checked
 
 
-def chain(*units):
-    steps = [Step(unit, (i - 1 if i else None,) * len(unit.inputs)) for i, unit in enumerate(units)]
-    return Blueprint(tuple(steps), 1.0)
+def in_series(*layers):
+    steps = [Step(layer, (i - 1 if i else None,) * len(layer.inputs)) for i, layer in enumerate(layers)]
+    return Design(tuple(steps), 1.0)
 
 
-def units_in(spec):
-    return Counter(x.unit for x in statistics_of([(spec.graph(), 1)]).samples for _ in range(x.count))
+def layers_in(spec):
+    return Counter(x.layer for x in statistics_of([(spec.graph(), 1)]).counts for _ in range(x.count))
 
 
 def activations(model, spec):
@@ -76,104 +77,110 @@ def optimised_operators(spec, folder):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("seed", range(6))
-def test_any_blueprint_runs_soundly_and_reads_back_as_it_claims(built, seed, precision):
-    blueprint = random_blueprint(seed, precision)
-    model, spec = built(blueprint, seed)
+def test_any_design_runs_soundly_and_reads_back_as_it_claims(built, seed, precision):
+    design = random_design(seed, precision)
+    model, spec = built(design, seed)
     assert_sound(model, spec)
-    found = Counter({unit: n for unit, n in units_in(spec).items() if unit.operator != "DequantizeLinear"})
-    assert found == Counter(step.unit for step in blueprint.steps)
+    found = Counter(
+        {layer: n for layer, n in layers_in(spec).items() if layer.operator != "DequantizeLinear"}
+    )
+    assert found == Counter(step.layer for step in design.steps)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_activations_keep_their_size_through_hundreds_of_layers(built, precision):
-    assert_sound(*built(random_blueprint(100, precision, blocks=40)))
+    assert_sound(*built(random_design(100, precision, blocks=40)))
 
 
 def test_a_long_run_of_residual_blocks_does_not_grow(built):
-    tower = Tower([], (1, 8, 8, 8))
-    tower.conv(8)
+    chain = Chain([], (1, 8, 8, 8))
+    chain.conv(8)
     for _ in range(150):
-        tower.conv(8, 3, tail=("Bias", "Residual", "Relu"), residual=tower.last)
-    assert_sound(*built(Blueprint(tuple(tower.steps), 1.0)))
+        chain.conv(8, 3, epilogue=("Bias", "Residual", "Relu"), residual=chain.last)
+    assert_sound(*built(Design(tuple(chain.steps), 1.0)))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("operator", ["Add", "Mul", "Div", "Exp", "Pow", "Log", "Sqrt", "Reciprocal"])
 def test_a_run_of_layers_without_weights_stays_finite(built, operator, precision):
     shapes = ((16, 32),) * (2 if operator in operators.BINARY else 1)
-    unit = Unit(operator, "elementwise", shapes, shapes[0], precision)
-    for name, values in activations(*built(chain(*[unit] * (20 if operator == "Add" else 4)))).items():
+    layer = FusedLayer(operator, "elementwise", shapes, shapes[0], precision)
+    for name, values in activations(*built(in_series(*[layer] * (20 if operator == "Add" else 4)))).items():
         assert np.isfinite(values).all(), name
 
 
 def example_of(operator):
     image, half, double = (1, 8, 6, 6), (1, 8, 3, 3), (1, 8, 12, 12)
     if operator in ("MaxPool", "AveragePool"):
-        return Unit(operator, "pool", (image,), half, window=Window((2, 2), (2, 2)))
+        return FusedLayer(operator, "pool", (image,), half, window=Window((2, 2), (2, 2)))
     if operator in operators.POOLS | operators.REDUCTIONS:
-        return Unit(operator, "pool", (image,), (1, 8, 1, 1) if "Global" in operator else (1, 8, 6, 1))
+        return FusedLayer(operator, "pool", (image,), (1, 8, 1, 1) if "Global" in operator else (1, 8, 6, 1))
     outputs = {"Concat": (1, 16, 6, 6), "DepthToSpace": (1, 2, 12, 12), "SpaceToDepth": (1, 32, 3, 3)}
     outputs |= {"Slice": half, "Gather": (1, 8, 6), "Expand": (2, 8, 6, 6), "Transpose": image[::-1]}
     outputs |= dict.fromkeys(("Pad", "Resize", "Tile"), double)
     inputs = (image,) * (2 if operator in ("Concat", "Where") else 1)
-    return Unit(operator, "movement", inputs, outputs.get(operator, image))
+    return FusedLayer(operator, "movement", inputs, outputs.get(operator, image))
 
 
 @pytest.mark.parametrize(
     "operator",
-    sorted(operators.OPERATORS - {"Attention", "Conv", "ConvTranspose", "Gemm", "MatMul", *operators.GATES}),
+    sorted(
+        operators.OPERATORS - {"Attention", "Conv", "ConvTranspose", "Gemm", "MatMul", *operators.RECURRENT}
+    ),
 )
 def test_every_other_operator_that_is_offered_can_be_written(built, operator):
-    unit = example_of(operator)
-    model, spec = built(chain(replace(unit, precision="int8") if operator == "DequantizeLinear" else unit))
+    layer = example_of(operator)
+    model, spec = built(
+        in_series(replace(layer, precision="int8") if operator == "DequantizeLinear" else layer)
+    )
     assert_sound(model, spec, low=1e-2)
-    assert (operator, unit.output) in {(each.operator, each.output) for each in units_in(spec)}
+    assert (operator, layer.output) in {(each.operator, each.output) for each in layers_in(spec)}
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int4-int8", "ternary-int8", "ternary", "binary"])
 def test_other_precisions_read_back_as_they_are_or_with_a_note(built, precision):
-    tower = Tower([], (1, 8, 8, 8))
+    chain = Chain([], (1, 8, 8, 8))
     for _ in range(3):
-        tower.conv(8, 3, tail=("BatchNormalization", *["Quantize"] * (precision != "bf16")))
-    tower.dense(16, tail=())
-    units = [replace(step.unit, precision=precision) for step in tower.steps]
-    model, spec = built(chain(*units))
+        chain.conv(8, 3, epilogue=("BatchNormalization", *["Quantize"] * (precision != "bf16")))
+    chain.dense(16, epilogue=())
+    layers = [replace(step.layer, precision=precision) for step in chain.steps]
+    model, spec = built(in_series(*layers))
     written = operators.WRITTEN_AS.get(precision, precision)
     assert [layer.precision for layer in spec.graph().layers if layer.macs] == [written] * 4
-    assert bool(operators.losses(units)) == (precision in ("bf16", "ternary", "binary"))
+    assert any(precision_warnings(layers)) == (precision in ("bf16", "ternary", "binary"))
     if precision != "bf16":
         assert_sound(model, spec)
 
 
 def test_a_norm_keeps_its_own_scale_and_shift_by_channel(built):
-    tower = Tower([], (1, 16, 7, 7))
-    tower.add("BatchNormalization", "norm", tower.shape, vectors=6 * 16, tail=("Bias", "Scale", "Relu"))
-    assert units_in(built(Blueprint(tuple(tower.steps), 1.0))[1]) == {tower.steps[0].unit: 1}
+    chain = Chain([], (1, 16, 7, 7))
+    chain.add("BatchNormalization", "norm", chain.shape, vectors=6 * 16, epilogue=("Bias", "Scale", "Relu"))
+    assert layers_in(built(Design(tuple(chain.steps), 1.0))[1]) == {chain.steps[0].layer: 1}
 
 
 def test_attention_and_recurrences_keep_int8(built):
-    tower = Tower([], (9, 16), "int8")
-    tower.attention(2, ("Scale", "Mask"))
-    tower.recurrent("LSTM", 12, 2)
-    model, spec = built(Blueprint(tuple(tower.steps), 1.0))
+    chain = Chain([], (9, 16), "int8")
+    chain.attention(2, ("Scale", "Mask"))
+    chain.recurrent("LSTM", 12, 2)
+    model, spec = built(Design(tuple(chain.steps), 1.0))
     assert_sound(model, spec)
     assert {layer.precision for layer in spec.graph().layers if layer.macs} == {"int8"}
-    assert spec.graph().macs == sum(step.unit.macs for step in tower.steps)
-    assert "recurrent" in " ".join(operators.losses(step.unit for step in tower.steps))
+    assert spec.graph().macs == sum(step.layer.macs for step in chain.steps)
+    assert "recurrent" in " ".join(precision_warnings(step.layer for step in chain.steps))
 
 
 def test_onnx_runtime_runs_every_int8_product_on_integers(built, tmp_path):
-    blueprint = random_blueprint(3, "int8", blocks=8)
-    found = optimised_operators(built(blueprint)[1], tmp_path)
-    wanted = Counter(step.unit.operator for step in blueprint.steps)
+    design = random_design(3, "int8", blocks=8)
+    found = optimised_operators(built(design)[1], tmp_path)
+    wanted = Counter(step.layer.operator for step in design.steps)
     assert found["QLinearConv"] == wanted["Conv"]
     assert found["QGemm"] + found["QLinearMatMul"] == wanted["Gemm"] + wanted["MatMul"]
 
 
 def test_dynamic_int8_is_written_as_onnx_runtime_fuses_it(built, tmp_path):
-    quantizer = Unit("DynamicQuantizeLinear", "conversion", ((1, 8, 32),), (1, 8, 32))
-    dense = Unit("MatMul", "gemm", ((8, 32),), (8, 32), "int8", ("Bias", "Scale"), macs=8 * 32 * 32)
-    model, spec = built(chain(quantizer, dense, dense))
+    quantizer = FusedLayer("DynamicQuantizeLinear", "conversion", ((1, 8, 32),), (1, 8, 32))
+    dense = FusedLayer("MatMul", "gemm", ((8, 32),), (8, 32), "int8", ("Bias", "Scale"), macs=8 * 32 * 32)
+    model, spec = built(in_series(quantizer, dense, dense))
     assert 0.3 < activations(model, spec)[model.graph.output[0].name].std() < 3
     assert optimised_operators(spec, tmp_path) == {"DynamicQuantizeMatMul": 2}
 
@@ -181,10 +188,10 @@ def test_dynamic_int8_is_written_as_onnx_runtime_fuses_it(built, tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_lookup_takes_indices_within_its_table(built, precision):
     size = 9 * 32 * (4 if precision == "fp32" else 1)
-    unit = Unit("Gather", "movement", ((1, 9),), (1, 9, 32), precision, weight_bytes=size)
-    model, spec = built(chain(unit))
+    layer = FusedLayer("Gather", "movement", ((1, 9),), (1, 9, 32), precision, weight_bytes=size)
+    model, spec = built(in_series(layer))
     assert_sound(model, spec)
-    assert replace(unit, activation_bytes=size + 9 * 8) in units_in(spec)
+    assert replace(layer, activation_bytes=size + 9 * 8) in layers_in(spec)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +202,7 @@ def test_a_lookup_takes_indices_within_its_table(built, precision):
 def test_every_runtime_does_every_product_and_gives_the_same_outputs(built, backend, precision):
     if backend == "openvino":
         pytest.importorskip("openvino")
-    model, spec = built(random_blueprint(0, precision))
+    model, spec = built(random_design(0, precision))
     session = open_session(open_backend(backend), spec)
     done = {name for step in session.facts.steps for name in step.layers}
     assert done >= {layer.name for layer in spec.graph().layers if layer.macs}
@@ -205,29 +212,29 @@ def test_every_runtime_does_every_product_and_gives_the_same_outputs(built, back
         np.testing.assert_allclose(found, wanted, atol={"fp32": 1e-3, "fp16": 0.03, "int8": 0.2}[precision])
 
 
-def test_glue_adds_no_cast_to_an_fp16_tower(built):
-    tower = Tower([], (1, 4, 8, 8), "fp16")
-    tower.conv(8)
-    glue = Step(Unit("GlobalAveragePool", "pool", (tower.shape,), (1, 8, 1, 1)), (0,), glue=True)
-    model, _ = built(Blueprint((*tower.steps, glue), 1.0))
+def test_glue_adds_no_cast_to_an_fp16_chain(built):
+    chain = Chain([], (1, 4, 8, 8), "fp16")
+    chain.conv(8)
+    glue = Step(FusedLayer("GlobalAveragePool", "pool", (chain.shape,), (1, 8, 1, 1)), (0,), glue=True)
+    model, _ = built(Design((*chain.steps, glue), 1.0))
     assert [node.op_type for node in model.graph.node] == ["Conv", "Relu", "GlobalAveragePool"]
 
 
 def test_the_proxy_of_a_real_mix_is_sound(built):
     models = [(ModelSpec(name).graph(), 1) for name in ("mobilenet-v2", "bert-base", "lstm")]
-    blueprint = search(statistics_of(models), 0.05, generations=1)
-    model, spec = built(blueprint)
+    design = search(statistics_of(models), 0.05, generations=1)
+    model, spec = built(design)
     assert_sound(model, spec)
-    assert spec.graph().macs == sum(step.unit.macs for step in blueprint.steps)
+    assert spec.graph().macs == sum(step.layer.macs for step in design.steps)
 
 
 def test_the_seed_alone_decides_the_bytes():
-    first, again, other = (build(random_blueprint(2), seed).SerializeToString() for seed in (5, 5, 6))
+    first, again, other = (build(random_design(2), seed).SerializeToString() for seed in (5, 5, 6))
     assert first == again != other
 
 
 def test_weights_are_dense_and_unshared_and_names_are_generic():
-    model = build(random_blueprint(4, blocks=8))
+    model = build(random_design(4, blocks=8))
     weights = [tensor for tensor in model.graph.initializer if len(tensor.dims) > 1]
     assert len({tensor.raw_data for tensor in weights}) == len(weights) > 10
     assert all(onnx.numpy_helper.to_array(tensor).all() for tensor in weights)
@@ -237,7 +244,7 @@ def test_weights_are_dense_and_unshared_and_names_are_generic():
 
 
 def test_over_two_gigabytes_is_refused_before_any_is_drawn():
-    tower = Tower([], (1, 2**20))
-    tower.dense(2**20)
+    chain = Chain([], (1, 2**20))
+    chain.dense(2**20)
     with pytest.raises(InputError, match=r"4398\.\d GB of weights.*smaller --fraction"):
-        build(Blueprint(tuple(tower.steps), 1.0))
+        build(Design(tuple(chain.steps), 1.0))

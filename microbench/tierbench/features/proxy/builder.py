@@ -1,0 +1,267 @@
+"""The network builder for proxies. It runs each node as it is added, so weights can be scaled to their input.
+
+It writes each precision in the form that quantizers export and runtimes fuse. As in tierbench's own
+quantizer, 8-bit activations are uint8, and 8-bit weights stay within 64 of zero.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+import onnx
+from onnx import helper
+
+from tierbench.errors import InputError
+from tierbench.models.builder import OPSET, NetworkBuilder, Tensor
+from tierbench.models.evaluating import plain_session
+from tierbench_kernels.precision import Array, Precision
+from tierbench_kernels.problem import Shape
+
+FLOAT_TYPES: dict[str, Any] = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+_LARGEST_INTEGER = {"int8": 63, "int4": 7, "ternary": 1}
+_MAX_WEIGHT_BYTES = 2_000_000_000  # with the nodes, within the 2 GiB of an ONNX file
+_EVALUATION_OPSET = 21
+_MIN_WEIGHT = 0.1  # magnitudes run from this to 0.6, so that none is zero or a denormal in fp16
+_WEIGHT_RMS = math.sqrt(0.35**2 + 0.5**2 / 12)
+
+
+class Activation(NamedTuple):
+    """A tensor and its number type. If it is quantized, `name` is that of its dequantized values."""
+
+    name: str
+    element: str = "fp32"
+    qparams: tuple[str, str] | None = None  # the names of its scale and zero point
+    integers: str | None = None  # the name of its quantized values
+
+
+class ProxyBuilder(NetworkBuilder):
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.generator = np.random.default_rng(seed)
+        self.values: dict[str, Array] = {}  # of each tensor, for one random input; floats are held as fp32
+        self.element = "fp32"  # the float type that is being written
+        self.opset = OPSET
+        self._masks: dict[tuple[Shape, str], str] = {}
+        self._weight_bytes = 0
+
+    def nodes(
+        self, operator: str, count: int, *inputs: str, name: Any = None, **attributes: Any
+    ) -> list[Tensor]:
+        outputs = super().nodes(operator, count, *inputs, **attributes)
+        operands = [self.values[each] if each else None for each in inputs]
+        if operator == "Cast":
+            attributes = {"to": onnx.TensorProto.FLOAT}
+        self.values.update(zip(outputs, evaluate(operator, operands, attributes, count), strict=True))
+        return outputs
+
+    def shape(self, name: str) -> Shape:
+        return tuple(self.values[name].shape)
+
+    def peak(self, name: str) -> float:
+        return float(np.abs(self.values[name]).max())
+
+    def rms(self, name: str) -> float:
+        return rms(self.values[name])
+
+    def keep(self, activations: Iterable[Activation]) -> None:
+        """Frees the values of all tensors but these, which later layers will read."""
+        names = {name for x in activations for name in (x.name, x.integers, *(x.qparams or ()))}
+        names.update(self._masks.values())
+        self.values = {name: values for name, values in self.values.items() if name in names}
+
+    def finished(self) -> onnx.ModelProto:
+        """Returns the model, without the constants that no node reads."""
+        self.values.clear()  # its keys refer to this builder, which would keep the weights in memory
+        read = {name for node in self._graph.node for name in node.input}
+        for index in reversed(range(len(self._graph.initializer))):
+            if self._graph.initializer[index].name not in read:
+                del self._graph.initializer[index]
+        model = self.outline()
+        model.graph.name = "proxy"
+        model.opset_import[0].version = self.opset
+        model.ir_version = helper.find_min_ir_version_for(model.opset_import)
+        return model
+
+    # Inputs and outputs
+
+    def add_input(self, values: Array) -> str:
+        name = self._unique("input")
+        self.values[name] = values
+        self._graph.input.append(self._value_info(name))
+        return name
+
+    def random_input(self, shape: Shape, element: str) -> Activation:
+        """An int8 input is fed as integers, so that it needs no quantizer."""
+        if element != "int8":
+            name = self.add_input(self.generator.standard_normal(shape, np.float32))
+            return self.converted(Activation(name, self.element), element)
+        integers = self.add_input(self.generator.integers(0, 256, shape, np.uint8))
+        return self._dequantized(integers, (self.constant(1 / 64), self.constant(128, np.uint8)))
+
+    def mask(self, shape: Shape) -> str:
+        """An additive attention mask. It is an input, which layers of the same shape and type share."""
+        if (shape, self.element) not in self._masks:
+            self._masks[shape, self.element] = self.random_input(shape, self.element).name
+        return self._masks[shape, self.element]
+
+    def add_output(self, x: Activation) -> None:
+        self.element = float_type(x.element)
+        self._graph.output.append(self._value_info(self.floats(x).name))
+
+    # Constants and weights
+
+    def constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike = np.float32) -> Tensor:
+        held = np.asarray(values, dtype)
+        stored = held.astype(self._stored_type(held), copy=False)
+        self._weight_bytes += stored.nbytes
+        check_size(self._weight_bytes)
+        name = super().constant(stored, stored.dtype)
+        self.values[name] = held
+        return name
+
+    def random(self, *shape: int, mean: float = 0.0, deviation: float = 0.05) -> Tensor:
+        return self.constant(mean + self.draw(shape) * deviation)
+
+    def near(self, centre: float, *shape: int) -> Tensor:
+        """A random constant close to `centre`: a bias if that is 0, and otherwise a gain."""
+        return self.random(*shape, mean=centre, deviation=0.05 * (centre or 1))
+
+    def draw(self, shape: Shape, element: str = "fp32") -> Array:
+        """Random weights, none of them near zero: integers, or floats with a root mean square of 1."""
+        if element not in FLOAT_TYPES:
+            largest = _LARGEST_INTEGER[element]
+            integers = self.generator.integers(-largest, largest, shape, np.int8)
+            integers += integers >= 0
+            return integers
+        values = self.generator.random(shape, np.float32)
+        values -= 0.5
+        values += np.copysign(np.float32(_MIN_WEIGHT), values)
+        values /= _WEIGHT_RMS
+        return values
+
+    def stored(self, weights: Array, scale: float, precision: Precision) -> Tensor:
+        """Adds the weights, times `scale`, to the graph in the form that their precision takes."""
+        element = precision.weights.name
+        if element in FLOAT_TYPES:
+            return self.constant(weights * np.float32(scale))
+        integers = self.constant(weights, np.int8)
+        integers = integers if element == "int8" else self.narrowed(integers, _LARGEST_INTEGER[element])
+        if (
+            precision.name == "ternary"
+        ):  # such networks leave scaling to their norms, and runtimes fold a Cast
+            return self.cast(integers)
+        return self.node("DequantizeLinear", integers, self.constant(scale), self.constant(0, np.int8))
+
+    def bias(self, count: int, x: Activation, scale: float, precision: Precision) -> Tensor:
+        """In int8 a bias is int32 at the accumulator's scale, the only form that runtimes fuse."""
+        if precision.name != "int8" or x.qparams is None:
+            return self.random(count)
+        bias_scale = self.values[x.qparams[0]] * np.float32(scale)
+        integers = np.clip(np.rint(0.05 * self.draw((count,)) / bias_scale), -(2**24), 2**24)
+        return self.node("DequantizeLinear", self.constant(integers, np.int32), self.constant(bias_scale))
+
+    # Conversions
+
+    def cast(self, name: str) -> Tensor:
+        return self.node(
+            "Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(FLOAT_TYPES[self.element]))
+        )
+
+    def converted(self, x: Activation, element: str) -> Activation:
+        if x.element == element:
+            return x
+        if float_type(x.element) != self.element:
+            x = Activation(self.cast(x.name), self.element)
+        return x if element in FLOAT_TYPES else self.quantized(x.name, element)
+
+    def in_fp32(self, x: Activation) -> str:
+        """Converts to fp32, the only float type that the proxy's quantizers take."""
+        self.element = "fp32"
+        return self.converted(x, "fp32").name
+
+    def quantized(self, name: str, element: str) -> Activation:
+        if element == "ternary":
+            qparams = self.constant(coarse(self.rms(name))), self.constant(0, np.int8)
+            integers = self.narrowed(self.node("QuantizeLinear", name, *qparams), 1)
+            return self._dequantized(integers, qparams, element)
+        # With a zero point of 0, runtimes drop the Relu before it.
+        signed = bool(self.values[name].min() < 0)
+        scale = coarse(4 * self.rms(name) / (127 if signed else 255))
+        qparams = self.constant(scale), self.constant(128 * signed, np.uint8)
+        return self._dequantized(self.node("QuantizeLinear", name, *qparams), qparams)
+
+    def requantized(self, name: str, source: Activation) -> Activation:
+        """Gives values copied from `source` its scale and zero point, so runtimes keep them as integers."""
+        if source.element == "int8" and source.qparams:
+            return self._dequantized(self.node("QuantizeLinear", name, *source.qparams), source.qparams)
+        return Activation(name, source.element)
+
+    def reshaped(self, x: Activation, shape: Shape) -> Activation:
+        return x if self.shape(x.name) == shape else self.requantized(self.reshape(x.name, *shape), x)
+
+    def dynamically_quantized(self, name: str) -> Activation:
+        """Adds a dynamic quantizer. The result keeps the float tensor's name."""
+        integers, scale, zero = self.nodes("DynamicQuantizeLinear", 3, name)
+        return Activation(name, "fp32", (scale, zero), integers)
+
+    def floats(self, x: Activation) -> Activation:
+        """Dequantizes a dynamic quantizer's output for a layer that reads floats. Others pass through."""
+        if x.element == "fp32" and x.integers and x.qparams:
+            return Activation(self.node("DequantizeLinear", x.integers, *x.qparams))
+        return x
+
+    def _dequantized(self, integers: str, qparams: tuple[str, str], element: str = "int8") -> Activation:
+        return Activation(self.node("DequantizeLinear", integers, *qparams), element, qparams, integers)
+
+    def _stored_type(self, values: Array) -> np.dtype[Any]:
+        return np.dtype(FLOAT_TYPES[self.element] if values.dtype == np.float32 else values.dtype)
+
+    def _value_info(self, name: str) -> onnx.ValueInfoProto:
+        dtype = helper.np_dtype_to_tensor_dtype(self._stored_type(self.values[name]))
+        return helper.make_tensor_value_info(name, dtype, self.shape(name))
+
+
+def float_type(element: str) -> str:
+    """The type in which ONNX holds an element's values: a quantized one is dequantized to fp32."""
+    return element if element in FLOAT_TYPES else "fp32"
+
+
+def rms(values: Array) -> float:
+    """The root mean square, but at least 1 / size, since a few values can all be small by chance."""
+    root = math.sqrt(np.mean(np.square(values), dtype=np.float64))
+    return max(root, 1 / values.size) if root else 1.0
+
+
+def coarse(number: float) -> float:
+    """Rounds to a power of 2**0.25, so that rounding differences between processors don't change the file."""
+    return float(2 ** (round(4 * math.log2(number)) / 4))
+
+
+def check_size(weight_bytes: int) -> None:
+    if weight_bytes > _MAX_WEIGHT_BYTES:
+        raise InputError(
+            f"the proxy needs at least {weight_bytes / 1e9:.1f} GB of weights, and one ONNX file holds 2 GB; "
+            "give a smaller --fraction"
+        )
+
+
+def evaluate(
+    operator: str, operands: list[Array | None], attributes: dict[str, Any], count: int = 1
+) -> list[Array]:
+    """Runs one node in ONNX Runtime."""
+    feeds = {f"x{index}": np.asarray(values) for index, values in enumerate(operands) if values is not None}
+    inputs = ["" if values is None else f"x{index}" for index, values in enumerate(operands)]
+    outputs = [f"y{index}" for index in range(count)]
+    graph = onnx.GraphProto(node=[helper.make_node(operator, inputs, outputs, **attributes)], name="node")
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    for name, values in feeds.items():
+        graph.input.append(
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values.dtype), None)
+        )
+    opsets = [helper.make_opsetid("", _EVALUATION_OPSET)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    # Copies, since a result would keep its session's whole arena alive.
+    return [np.array(values) for values in plain_session(model).run(None, feeds)]

@@ -1,0 +1,352 @@
+"""Chains of layers, each a resized copy of one of the workload's layers (its template).
+
+A proxy is a few chains, each with an input of its own. Within a chain each layer reads what another wrote, so
+only the ends need extra layers (glue) to join them. Those are counted like any other work.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from tierbench.features.proxy.costs import family_of
+from tierbench.features.proxy.layers import DYNAMIC_QUANTIZER, OPERATORS, FusedLayer, Step, Window
+from tierbench_kernels.problem import Shape
+
+_FLOAT_BYTES = 4
+_CLIPS = ("Relu", "Clip")
+_AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
+_RESHAPING = frozenset({"Expand", "Pad", "Resize", "Slice", "Tile"})  # runtimes drop one that changes nothing
+
+
+class Gene(NamedTuple):
+    """One layer of a chain, as the evolutionary search varies it."""
+
+    template: int  # the index of the workload's layer that this layer is a resized copy of
+    width: int  # its output channels, if they can be chosen
+    back: int = 0  # 0 reads the previous layer; more reads an earlier one, which opens a branch
+
+
+class Chain(NamedTuple):
+    shape: Shape  # of its input
+    genes: tuple[Gene, ...]
+
+
+def steps_of(chain: Chain, templates: Sequence[FusedLayer]) -> list[Step] | None:
+    """Returns a step for each gene and a pool for each image at an end, or None if the genes do not fit."""
+    first = templates[chain.genes[0].template]
+    if first.is_dynamic_int8 and any(layer.operator == DYNAMIC_QUANTIZER for layer in templates):
+        return None  # its quantizer must come first
+    steps: list[Step] = []
+    for gene in chain.genes:
+        source = len(steps) - 1 - gene.back
+        if steps and source < 0:
+            return None
+        step = _step(templates[gene.template], gene.width, steps, source if steps else None, chain.shape)
+        # A runtime would run two equal layers without weights just once.
+        if step is None or (not step.layer.macs and step in steps):
+            return None
+        steps.append(step)
+    if any(steps[end].layer.operator == DYNAMIC_QUANTIZER for end in ends(steps)):
+        return None
+    return steps + [_global_pool(steps, end) for end in ends(steps) if _is_image(steps[end].layer.output)]
+
+
+def ends(steps: Sequence[Step]) -> list[int]:
+    """The indices of the steps that no other step reads."""
+    read = {source for step in steps for source in step.sources}
+    return [index for index in range(len(steps)) if index not in read]
+
+
+def joined(chains: Sequence[Sequence[Step]]) -> tuple[Step, ...]:
+    """Joins chains into one network whose output depends on every value, so no compiler can drop work."""
+    steps: list[Step] = []
+    for chain in chains:
+        first = len(steps)
+        steps += [
+            replace(step, sources=tuple(None if each is None else each + first for each in step.sources))
+            for step in chain
+        ]
+    if len(open_ends := ends(steps)) > 1:
+        rows = [(1, math.prod(steps[end].layer.output)) for end in open_ends]
+        steps.append(Step(_concat(rows, 1), tuple(open_ends), glue=True))
+    return tuple(steps)
+
+
+def _step(
+    template: FusedLayer, width: int, steps: Sequence[Step], source: int | None, start: Shape
+) -> Step | None:
+    if source is not None and not _may_follow(template, steps[source].layer):
+        return None
+    shape = start if source is None else steps[source].layer.output
+    if template.operator == "Concat":
+        return _concat_of_branches(template, steps)
+    layer = resized(template, shape, width)
+    if layer is None:
+        return None
+    sources = [source]
+    for other in layer.inputs[1:]:
+        sources.append(_latest(steps, other, sources))
+    if "Residual" not in layer.epilogue:
+        return Step(layer, tuple(sources))
+    if has_width(layer) and _latest(steps, layer.output, []) is None:
+        widths = (
+            step.layer.output[channel_axis(step.layer.output)] for step in steps[::-1] if step.layer.output
+        )
+        fitting = (resized(template, shape, each) for each in widths)
+        layer = next(
+            (each for each in fitting if each and _latest(steps, each.output, []) is not None), layer
+        )
+    residual = _latest(steps, layer.output, sources)
+    residual = _latest(steps, layer.output, []) if residual is None else residual
+    return None if residual is None and len(layer.output) == 4 else Step(layer, (*sources, residual))
+
+
+def _may_follow(layer: FusedLayer, earlier: FusedLayer) -> bool:
+    """Whether `layer` can read `earlier` with no conversion between them, and without being fused away."""
+    if layer.operator == "Gather" or _would_fuse(layer, earlier):
+        return False
+    if earlier.operator == DYNAMIC_QUANTIZER or layer.is_dynamic_int8:
+        return earlier.operator == DYNAMIC_QUANTIZER and layer.is_dynamic_int8
+    if "Quantize" in earlier.epilogue or earlier.kind == "conversion":
+        return layer.precision != "fp32" and earlier.precision in (layer.precision, "fp32")
+    return layer.precision == earlier.precision or (layer.precision == "fp32" and bool(earlier.macs))
+
+
+def _would_fuse(layer: FusedLayer, earlier: FusedLayer) -> bool:
+    """Whether a runtime would merge the two, although they are two in the workload's counts."""
+    if layer.macs or layer.window:
+        return earlier.operator == "Pad"
+    last = (earlier.operator, *earlier.epilogue)[-1]
+    if layer.operator in _CLIPS:
+        return last in _CLIPS or bool(earlier.macs)
+    if layer.operator in _AFFINE and len(layer.inputs) == 1:
+        return bool(earlier.macs) and last not in _CLIPS
+    return layer.operator == earlier.operator and layer.kind in ("movement", "conversion")
+
+
+def _latest(steps: Sequence[Step], shape: Shape, taken: Sequence[int | None]) -> int | None:
+    """The last step, not in `taken`, whose output has that shape, ignoring a leading axis of 1."""
+    for index in reversed(range(len(steps))):
+        output = steps[index].layer.output
+        if steps[index].layer.operator == DYNAMIC_QUANTIZER:
+            continue
+        if index not in taken and (output == shape or (1, *output) == shape or output == (1, *shape)):
+            return index
+    return None
+
+
+def _concat_of_branches(template: FusedLayer, steps: Sequence[Step]) -> Step | None:
+    """A Concat of all the open branches, or None if they cannot be concatenated."""
+    open_ends, axis = ends(steps), template.axes[0]
+    shapes = [steps[end].layer.output for end in open_ends]
+    rests = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
+    if len(open_ends) < 2 or len(rests) > 1 or len(shapes[0]) != len(template.output):
+        return None
+    if not all(_may_follow(template, steps[end].layer) for end in open_ends):
+        return None
+    return Step(replace(_concat(shapes, axis), precision=template.precision), tuple(open_ends))
+
+
+def _concat(shapes: Sequence[Shape], axis: int) -> FusedLayer:
+    output = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+    moved_bytes = 2 * _FLOAT_BYTES * math.prod(output)
+    return FusedLayer("Concat", "movement", tuple(shapes), output, axes=(axis,), activation_bytes=moved_bytes)
+
+
+def _is_image(shape: Shape) -> bool:
+    return len(shape) == 4 and shape[2:] != (1, 1)
+
+
+def _global_pool(steps: Sequence[Step], end: int) -> Step:
+    """A global average pool: the cheapest layer that reads a whole image in whichever layout it is kept."""
+    shape = steps[end].layer.output
+    moved_bytes = math.prod(shape) * (1 if "Quantize" in steps[end].layer.epilogue else _FLOAT_BYTES)
+    layer = FusedLayer(
+        "GlobalAveragePool", "pool", (shape,), (*shape[:2], 1, 1), activation_bytes=moved_bytes
+    )
+    return Step(layer, (end,), glue=True)
+
+
+def is_representable(layer: FusedLayer) -> bool:
+    if layer.operator not in OPERATORS or not layer.inputs or (layer.kind == "conv" and not layer.window):
+        return False
+    if layer.kind == "attention" and len(layer.inputs) != 3:
+        return False
+    return resized(layer, layer.inputs[0], width_of(layer)) is not None
+
+
+def has_width(layer: FusedLayer) -> bool:
+    """Whether its number of output channels (its width) can be chosen freely."""
+    return bool(layer.macs) and layer.kind != "attention" and family_of(layer) != "depthwise conv"
+
+
+def channel_axis(shape: Shape) -> int:
+    return 1 if len(shape) == 4 else len(shape) - 1
+
+
+def width_of(layer: FusedLayer) -> int:
+    return layer.output[channel_axis(layer.output)] if layer.output else 1
+
+
+@lru_cache(maxsize=1 << 16)
+def resized(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
+    """The template on an input of `shape`, with `width` output channels. None if it would change family."""
+    if not template.macs:
+        layer = _pool(template, shape) if template.window else _without_macs(template, shape)
+    else:
+        layer = _PRODUCTS[template.kind](template, shape, width)
+    if layer is None or min(layer.output, default=1) < 1:
+        return None
+    if layer.macs and family_of(layer) != family_of(template):
+        return None
+    return replace(
+        layer,
+        macs=template.macs * _uses(layer) * _weights(layer) // (_uses(template) * _weights(template)),
+        weight_bytes=template.weight_bytes * _weights(layer) // _weights(template),
+        activation_bytes=template.activation_bytes * _moved_values(layer) // _moved_values(template),
+    )
+
+
+def _weights(layer: FusedLayer) -> int:
+    """A number proportional to the layer's weights or, for attention, to its keys."""
+    if layer.kind == "conv":
+        return layer.inputs[0][1] * layer.output[1] // layer.groups
+    if layer.kind == "gemm":
+        return layer.inputs[0][-1] * layer.output[-1]
+    if layer.kind == "attention":
+        return layer.inputs[1][1] * layer.output[-1]
+    if layer.kind == "recurrent":
+        return layer.output[-1] * (layer.inputs[0][-1] + layer.output[-1] // layer.groups)
+    return math.prod(layer.output) if layer.kind == "movement" else width_of(layer)
+
+
+def _uses(layer: FusedLayer) -> int:
+    """How many times each weight is used."""
+    shape = layer.inputs[0] if layer.operator == "ConvTranspose" else layer.output
+    return math.prod(shape) // shape[channel_axis(shape)] if shape else 1
+
+
+def _moved_values(layer: FusedLayer) -> int:
+    return sum(map(math.prod, layer.inputs)) + math.prod(layer.output) * (1 + ("Residual" in layer.epilogue))
+
+
+def _sides(template: FusedLayer, shape: Shape) -> Shape:
+    """The output's height and width. An unchanged side keeps the template's, however that was rounded."""
+    window, sides = template.window or Window(), []
+    for axis, size in enumerate(shape[2:]):
+        before, after, stride = template.inputs[0][2 + axis], template.output[2 + axis], window.stride[axis]
+        reach = (window.kernel[axis] - 1) * window.dilation[axis] + 1
+        if template.operator == "ConvTranspose":
+            sides.append(after + (size - before) * stride)
+        elif size == before:
+            sides.append(after)
+        else:
+            sides.append((size + window.padding[axis] + window.padding[axis + 2] - reach) // stride + 1)
+    return tuple(sides)
+
+
+def _pool(template: FusedLayer, shape: Shape) -> FusedLayer | None:
+    if len(shape) != 4:
+        return None
+    return replace(template, inputs=(shape,), output=(*shape[:2], *_sides(template, shape)))
+
+
+def _conv(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
+    if len(shape) != 4:
+        return None
+    groups = template.groups
+    if not has_width(template):
+        groups, width = shape[1], shape[1] * template.output[1] // groups
+    if shape[1] % groups or width % groups:
+        return None
+    return replace(
+        template, inputs=(shape,), output=(shape[0], width, *_sides(template, shape)), groups=groups
+    )
+
+
+def _gemm(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
+    if len(template.inputs) > 1:
+        if len(shape) != 3:
+            return None
+        return replace(template, inputs=(shape, (shape[0], shape[2], width)), output=(*shape[:2], width))
+    if shape[2:] == (1, 1):
+        shape = shape[:2]
+    if len(shape) not in (2, 3):
+        return None
+    rows = math.prod(shape[:-1])
+    if (rows == 1) != (template.output[0] == 1):  # a single row has a kernel of its own
+        return None
+    return replace(template, inputs=((rows, shape[-1]),), output=(rows, width))
+
+
+def _attention(template: FusedLayer, shape: Shape, _: int) -> FusedLayer | None:
+    (batch, queries, features), (_, keys, _), _values = template.inputs
+    if len(shape) not in (2, 3) or shape[-1] % (features // template.groups):
+        return None
+    batch = shape[0] if len(shape) == 3 else batch
+    heads, (rows, rest) = shape[-1] * template.groups // features, divmod(math.prod(shape[:-1]), batch)
+    if rest:
+        return None
+    lengths = rows, *[rows if keys == queries else keys] * 2
+    inputs = tuple(
+        (batch, length, before[-1] // template.groups * heads)
+        for length, before in zip(lengths, template.inputs, strict=True)
+    )
+    return replace(template, inputs=inputs, output=(batch, rows, inputs[2][-1]), groups=heads)
+
+
+def _recurrent(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
+    if len(shape) != 3 or shape[1] != template.output[1] or width % template.groups:
+        return None
+    return replace(template, inputs=(shape,), output=(*shape[:2], width))
+
+
+def _without_macs(template: FusedLayer, shape: Shape) -> FusedLayer | None:
+    """Resizes a layer without MACs. Its output and operands keep their proportions to the first input."""
+    before, after = template.inputs[0], template.output
+    if len(shape) == 2 and len(before) == 3:
+        shape = (1, *shape)
+    if len(shape) != len(before) or (template.groups > 1 and shape[1] % template.groups):
+        return None
+    if template.operator == "Gather" and not template.weight_bytes:  # picking from activations is slicing
+        padded = (*after[:1], *(1,) * (len(before) - len(after)), *after[1:])
+        fits = len(padded) == len(before) and all(map(operator.le, padded, before))
+        sliced = replace(template, operator="Slice", inputs=(before,), output=padded)
+        return _without_macs(sliced, shape) if fits else None
+    if template.operator == "Transpose":
+        output = tuple(shape[axis] for axis in template.axes)
+    elif template.operator == "Gather":  # an embedding lookup, whose input is the indices
+        output = (*shape, *after[len(shape) :])
+    elif template.kind == "pool":
+        reduced = template.axes or range(2, len(shape))
+        kept = [1 if axis in reduced else size for axis, size in enumerate(shape)]
+        dropped = () if len(after) == len(shape) else reduced
+        output = tuple(size for axis, size in enumerate(kept) if axis not in dropped)
+    elif template.operator == "Pad":
+        output = tuple(size + new - old for size, old, new in zip(shape, before, after, strict=True))
+    else:
+        output = _in_proportion(after, before, shape)
+    if template.operator in _RESHAPING and output == shape:
+        return None
+    if template.operator in ("DepthToSpace", "SpaceToDepth") and math.prod(output) != math.prod(shape):
+        return None
+    others = tuple(_in_proportion(other, before, shape) for other in template.inputs[1:])
+    if template.operator == "Concat":
+        axis = template.axes[0]
+        output = (*shape[:axis], sum(each[axis] for each in (shape, *others)), *shape[axis + 1 :])
+    return replace(template, inputs=(shape, *others), output=output)
+
+
+def _in_proportion(shape: Shape, before: Shape, now: Shape) -> Shape:
+    """Scales `shape` as `before` was scaled to `now`. Axes line up from the last, as in broadcasting."""
+    sizes = list(shape)
+    for axis in range(-min(len(shape), len(before)), 0):
+        if shape[axis] > 1 or before[axis] == 1:
+            sizes[axis] = max(1, shape[axis] * now[axis] // before[axis])
+    return tuple(sizes)
+
+
+_PRODUCTS = {"conv": _conv, "gemm": _gemm, "attention": _attention, "recurrent": _recurrent}

@@ -1,0 +1,228 @@
+"""`synth --validate`: compares a proxy's time with its workload's, measured here and predicted elsewhere."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tierbench.errors import InputError
+from tierbench.features.benchmark.networks import runtimes
+from tierbench.features.predict.command import DeviceChoice, device_files, device_list, read_devices
+from tierbench.features.proxy import match
+from tierbench.features.proxy.document import CONFIDENCE, Member, Standing, Swap, Trial, Validation
+from tierbench.features.proxy.layers import Statistics
+from tierbench.features.saving import open_output, save, selected_files
+from tierbench.features.settings import OnProgress, budget
+from tierbench.measure.models import Model, PathLike, load_models
+from tierbench.measure.placement import CpuChoice, ThreadCount, chosen_host
+from tierbench.measure.request import Request
+from tierbench.measure.schedules.session import BackendRecords, time_side_by_side
+from tierbench.render import tables
+from tierbench.render.facts import run_facts
+from tierbench.results import Output, Record, Results
+from tierbench.results.predictions import Prediction
+from tierbench.results.statistics import BUSY_SHARE, ESTIMATE_QUANTILE
+from tierbench.roofline.devices.kinds import Device
+from tierbench.runtimes.registry import backend_names
+from tierbench.wording import plural
+from tierbench_kernels.precision import Array
+
+_BUDGET_SECONDS = 30.0
+_FEWEST_ROUNDS = 15
+_MIN_BOOTSTRAP_ROUNDS, _RESAMPLES, _BLOCKS = 5, 2000, 5
+_REPORTS = (".html", ".htm", ".png", ".svg", ".json")
+
+_Members = Sequence[tuple[Model, float]]
+
+
+@dataclass(frozen=True)
+class Validator:
+    """A validation whose settings are checked already, so that a bad one is refused before the search."""
+
+    request: Request
+    devices: Sequence[Device]
+    report: Output | None
+
+    def run(
+        self,
+        members: _Members,
+        proxy: PathLike,
+        scale: float,
+        statistics: tuple[Statistics, Statistics],
+        absent: Sequence[str] = (),
+        progress: OnProgress = None,
+    ) -> Validation:
+        """`statistics` are the workload's and the proxy's. `absent` names saved statistics with no model."""
+        [loaded] = load_models([Path(proxy)])
+        compared = () if absent else members  # the proxy cannot be compared with part of a workload
+        request = replace(self.request, runs=[*(model for model, _ in compared), loaded])
+        results, backends = time_side_by_side(request, progress or (lambda _: None))
+        standings = [_standing(each, compared, loaded, scale) for each in self.devices if compared]
+        found = Validation(
+            proxy=Path(proxy).name,
+            scale=scale,
+            members=[Member(name=model.graph.name, weight=weight) for model, weight in compared],
+            absent=list(absent),
+            facts=run_facts(results),
+            rounds=results.rounds,
+            disturbed=(results.foreign_share or 0) > BUSY_SHARE,
+            trials=trials(results, backends, compared, loaded, scale),
+            standings=standings,
+            swaps=swaps_among(standings),
+            by_kind=match.bars_by_kind(*statistics),
+            by_intensity=match.bars_by_intensity(*statistics),
+            warnings=results.warnings,
+        )
+        save(found, self.report, _draw)
+        return found
+
+
+def prepare_validation(
+    *,
+    backends: Sequence[str] = (),
+    threads: Sequence[ThreadCount] = (),
+    cpus: CpuChoice = None,
+    budget_seconds: float | None = None,
+    timeout_seconds: float = 30.0,
+    seed: int = 0,
+    devices: DeviceChoice | Sequence[DeviceChoice] = (),
+    report: PathLike | None = None,
+    sources: Iterable[object] = (),
+) -> Validator:
+    """Defaults to every runtime, on one thread and on all. `report` may not overwrite one of `sources`."""
+    request = Request(
+        backends=backends or runtimes(),
+        threads=threads or [1, "all"],
+        cpus=cpus,
+        timeout_seconds=timeout_seconds,
+        seed=seed,
+        **budget(budget_seconds, _BUDGET_SECONDS, _FEWEST_ROUNDS),
+    )
+    chosen_host(cpus, request.threads)
+    for spec in backends:
+        if spec.partition(":")[0] not in (*backend_names(), "all"):
+            raise InputError(f"--backend: unknown backend {spec!r}; choose from {', '.join(backend_names())}")
+    ranked = read_devices(devices, (), ())[0] if device_list(devices) else []
+    if report is not None and Path(report).suffix.lower() not in _REPORTS:
+        raise InputError(f"--report {report}: give a name that ends in .html, .png, .svg or .json")
+    return Validator(
+        request,
+        ranked,
+        open_output(report, [*sources, *device_files(devices), *selected_files(request.backends)]),
+    )
+
+
+def trials(
+    results: Results, backends: Iterable[BackendRecords], members: _Members, proxy: Model, scale: float
+) -> list[Trial]:
+    found = []
+    for backend in backends:
+        own, records = backend.record(proxy), [(backend.record(model), weight) for model, weight in members]
+        label = tables.backend_and_placement(tables.backend_label(own, results.records), own)
+        found.append(trial_of(label, records, own, scale))
+    return found
+
+
+def trial_of(label: str, members: Sequence[tuple[Record, float]], proxy: Record, scale: float) -> Trial:
+    """Compares records from the same rounds. An inexact result keeps its time, and gets a note."""
+    named = [*((record.name, record) for record, _ in members), ("the proxy", proxy)]
+    faults = {name: f"{name} is {record.status}: {record.reason}" for name, record in named}
+    untimed = [faults[name] for name, record in named if record.seconds is None]
+    trial = Trial(
+        label=label,
+        backend=proxy.backend,
+        threads=proxy.threads,
+        basis=proxy.basis,
+        reason=". Also, ".join(untimed) or None,
+        member_seconds=[record.seconds for record, _ in members],
+        proxy_seconds=proxy.seconds,
+        scaled_seconds=proxy.seconds and scale * proxy.seconds,
+        notes=[faults[name] for name, record in named if record.status == "inexact"],
+    )
+    if not members or any(record.seconds is None for record, _ in members):
+        return trial
+    workload_seconds = sum(weight * (record.seconds or 0) for record, weight in members)
+    fields: dict[str, object] = {"workload_seconds": workload_seconds}
+    if trial.scaled_seconds:
+        error = trial.scaled_seconds / workload_seconds - 1
+        fields |= {"error": error, "error_interval": _interval(members, proxy, scale, error)}
+    return trial.model_copy(update=fields)
+
+
+def _interval(
+    members: Sequence[tuple[Record, float]], proxy: Record, scale: float, error: float
+) -> tuple[float, float] | None:
+    """A paired block bootstrap of the error. Rounds are drawn in blocks, since slowdowns last a while."""
+    rounds = min(record.rounds for record in (proxy, *(record for record, _ in members)))
+    if rounds < _MIN_BOOTSTRAP_ROUNDS:
+        return None
+    length = rounds // _BLOCKS
+    starts = np.random.default_rng(0).integers(rounds, size=(_RESAMPLES, -(-rounds // length), 1))
+    drawn = ((starts + np.arange(length)) % rounds).reshape(_RESAMPLES, -1)[:, :rounds]
+
+    def resampled_seconds(record: Record) -> Array:
+        by_round = np.array([part.mean() for part in np.array_split(record.samples, rounds)])
+        return np.asarray(np.quantile(by_round[drawn], ESTIMATE_QUANTILE, axis=1))
+
+    workload = sum(weight * resampled_seconds(record) for record, weight in members)
+    errors = scale * resampled_seconds(proxy) / workload - 1
+    low, high = np.quantile(errors, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return min(float(low), error), max(float(high), error)
+
+
+def _standing(device: Device, members: _Members, proxy: Model, scale: float) -> Standing:
+    own = device.predict(proxy.graph)
+    parts = (own.device, own.backend, own.threads and plural(own.threads, "thread"), own.arrangement)
+    predictions = [(device.predict(model.graph), weight) for model, weight in members]
+    return standing_of(", ".join(str(part) for part in parts if part), predictions, own, scale)
+
+
+def standing_of(
+    device: str, members: Sequence[tuple[Prediction, float]], proxy: Prediction, scale: float
+) -> Standing:
+    """Compares estimates if every network has one, and otherwise bounds, so a sum never mixes the two."""
+    everyone = [*(each for each, _ in members), proxy]
+    is_bound = not all(each.estimate_seconds for each in everyone)
+
+    def seconds(each: Prediction) -> float:
+        return (each.bound_seconds if is_bound else each.estimate_seconds) or 0
+
+    if lacking := next((each for each in everyone if not seconds(each)), None):
+        name = "the proxy" if lacking is proxy else lacking.model
+        cause = (lacking.reason or "it has no bound").partition("; try ")[0]  # that advice is for `predict`
+        return Standing(device=device, reason=f"{name}: {cause}")
+    return Standing(
+        device=device,
+        is_bound=is_bound,
+        is_partial=any(each.uncounted or each.uncovered for each in everyone),
+        basis=proxy.bound_basis if is_bound else proxy.estimate_basis,
+        workload_seconds=sum(weight * seconds(each) for each, weight in members),
+        scaled_seconds=scale * seconds(proxy),
+    )
+
+
+def swaps_among(standings: Iterable[Standing]) -> list[Swap]:
+    """The pairs of devices that the proxy ranks wrongly, the widest gap first. A tie is not counted."""
+    timed = sorted(
+        (each.workload_seconds, each.scaled_seconds, each.device)
+        for each in standings
+        if each.workload_seconds and each.scaled_seconds
+    )
+    swaps = [
+        Swap(faster=first, slower=second, workload_ratio=long / short, proxy_ratio=later / earlier)
+        for (short, earlier, first), (long, later, second) in itertools.combinations(timed, 2)
+        if long > short and later < earlier
+    ]
+    return sorted(swaps, key=lambda swap: -swap.workload_ratio)
+
+
+def _draw(document: Validation, kind: str) -> str | bytes:
+    """Matplotlib is slow to import, so the view is imported late."""
+    from tierbench.features.proxy.view.validation import validation_picture, validation_view
+    from tierbench.render.page import page_of
+
+    return (
+        validation_picture(document, kind) if kind in ("png", "svg") else page_of([validation_view(document)])
+    )
