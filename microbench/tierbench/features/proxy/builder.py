@@ -36,6 +36,10 @@ class Activation(NamedTuple):
     qparams: tuple[str, str] | None = None  # the names of its scale and zero point
     integers: str | None = None  # the name of its quantized values
 
+    @property
+    def float_type(self) -> str:
+        return self.element if self.element in FLOAT_TYPES else "fp32"
+
 
 class ProxyBuilder(NetworkBuilder):
     def __init__(self, seed: int) -> None:
@@ -43,6 +47,7 @@ class ProxyBuilder(NetworkBuilder):
         self.generator = np.random.default_rng(seed)
         self.values: dict[str, Array] = {}  # of each tensor, for one random input; floats are held as fp32
         self.element = "fp32"  # the float type that is being written
+        self.quantizes_to = "int8"  # the integer type that the reader of the current layer takes
         self.opset = OPSET
         self._masks: dict[tuple[Shape, str], str] = {}
         self._weight_bytes = 0
@@ -54,7 +59,7 @@ class ProxyBuilder(NetworkBuilder):
         operands = [self.values[each] if each else None for each in inputs]
         if operator == "Cast":
             attributes = {"to": onnx.TensorProto.FLOAT}
-        self.values.update(zip(outputs, evaluate(operator, operands, attributes, count), strict=True))
+        self.values.update(zip(outputs, _evaluate(operator, operands, attributes, count), strict=True))
         return outputs
 
     def shape(self, name: str) -> Shape:
@@ -108,7 +113,7 @@ class ProxyBuilder(NetworkBuilder):
         return self._masks[shape, self.element]
 
     def add_output(self, x: Activation) -> None:
-        self.element = float_type(x.element)
+        self.element = x.float_type
         self._graph.output.append(self._value_info(self.floats(x).name))
 
     # Constants and weights
@@ -163,6 +168,20 @@ class ProxyBuilder(NetworkBuilder):
         integers = np.clip(np.rint(0.05 * self.draw((count,)) / bias_scale), -(2**24), 2**24)
         return self.node("DequantizeLinear", self.constant(integers, np.int32), self.constant(bias_scale))
 
+    def trial(self, operator: str, x: Activation, weights: Array, **attributes: Any) -> Array:
+        """The output that a layer with these weights would give. It adds nothing to the graph."""
+        return _evaluate(operator, [self.values[x.name], np.asarray(weights, np.float32)], attributes)[0]
+
+    def dynamic_int8(
+        self, operator: str, x: Activation, weights: Array, scale: float, **window: Any
+    ) -> Tensor:
+        """An integer MatMul or Conv with its sums scaled to floats, as ONNX Runtime's quantizer has it."""
+        x = x if x.integers else self.dynamically_quantized(x.name)
+        assert x.integers and x.qparams
+        operands = x.integers, self.constant(weights, np.int8), x.qparams[1], self.constant(0, np.int8)
+        sums = self.cast(self.node(f"{operator}Integer", *operands, **window))
+        return self.node("Mul", sums, self.node("Mul", x.qparams[0], self.constant(scale)))
+
     # Conversions
 
     def cast(self, name: str) -> Tensor:
@@ -173,7 +192,7 @@ class ProxyBuilder(NetworkBuilder):
     def converted(self, x: Activation, element: str) -> Activation:
         if x.element == element:
             return x
-        if float_type(x.element) != self.element:
+        if x.float_type != self.element:
             x = Activation(self.cast(x.name), self.element)
         return x if element in FLOAT_TYPES else self.quantized(x.name, element)
 
@@ -224,11 +243,6 @@ class ProxyBuilder(NetworkBuilder):
         return helper.make_tensor_value_info(name, dtype, self.shape(name))
 
 
-def float_type(element: str) -> str:
-    """The type in which ONNX holds an element's values: a quantized one is dequantized to fp32."""
-    return element if element in FLOAT_TYPES else "fp32"
-
-
 def rms(values: Array) -> float:
     """The root mean square, but at least 1 / size, since a few values can all be small by chance."""
     root = math.sqrt(np.mean(np.square(values), dtype=np.float64))
@@ -248,7 +262,7 @@ def check_size(weight_bytes: int) -> None:
         )
 
 
-def evaluate(
+def _evaluate(
     operator: str, operands: list[Array | None], attributes: dict[str, Any], count: int = 1
 ) -> list[Array]:
     """Runs one node in ONNX Runtime."""

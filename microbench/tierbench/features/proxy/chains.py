@@ -51,7 +51,9 @@ def steps_of(chain: Chain, templates: Sequence[FusedLayer]) -> list[Step] | None
         steps.append(step)
     if any(steps[end].layer.operator == DYNAMIC_QUANTIZER for end in ends(steps)):
         return None
-    return steps + [_global_pool(steps, end) for end in ends(steps) if _is_image(steps[end].layer.output)]
+    shapes = {end: steps[end].layer.output for end in ends(steps)}
+    images = [end for end, shape in shapes.items() if len(shape) == 4 and shape[2:] != (1, 1)]
+    return steps + [_global_pool(steps, end) for end in images]
 
 
 def ends(steps: Sequence[Step]) -> list[int]:
@@ -92,13 +94,9 @@ def _step(
     if "Residual" not in layer.epilogue:
         return Step(layer, tuple(sources))
     if has_width(layer) and _latest(steps, layer.output, []) is None:
-        widths = (
-            step.layer.output[channel_axis(step.layer.output)] for step in steps[::-1] if step.layer.output
-        )
-        fitting = (resized(template, shape, each) for each in widths)
-        layer = next(
-            (each for each in fitting if each and _latest(steps, each.output, []) is not None), layer
-        )
+        # Takes the width of the latest step that can then be its residual.
+        copies = (resized(template, shape, width_of(step.layer)) for step in steps[::-1] if step.layer.output)
+        layer = next((each for each in copies if each and _latest(steps, each.output, []) is not None), layer)
     residual = _latest(steps, layer.output, sources)
     residual = _latest(steps, layer.output, []) if residual is None else residual
     return None if residual is None and len(layer.output) == 4 else Step(layer, (*sources, residual))
@@ -131,9 +129,8 @@ def _latest(steps: Sequence[Step], shape: Shape, taken: Sequence[int | None]) ->
     """The last step, not in `taken`, whose output has that shape, ignoring a leading axis of 1."""
     for index in reversed(range(len(steps))):
         output = steps[index].layer.output
-        if steps[index].layer.operator == DYNAMIC_QUANTIZER:
-            continue
-        if index not in taken and (output == shape or (1, *output) == shape or output == (1, *shape)):
+        fits = output == shape or (1, *output) == shape or output == (1, *shape)
+        if fits and index not in taken and steps[index].layer.operator != DYNAMIC_QUANTIZER:
             return index
     return None
 
@@ -156,17 +153,11 @@ def _concat(shapes: Sequence[Shape], axis: int) -> FusedLayer:
     return FusedLayer("Concat", "movement", tuple(shapes), output, axes=(axis,), activation_bytes=moved_bytes)
 
 
-def _is_image(shape: Shape) -> bool:
-    return len(shape) == 4 and shape[2:] != (1, 1)
-
-
 def _global_pool(steps: Sequence[Step], end: int) -> Step:
     """A global average pool: the cheapest layer that reads a whole image in whichever layout it is kept."""
     shape = steps[end].layer.output
-    moved_bytes = math.prod(shape) * (1 if "Quantize" in steps[end].layer.epilogue else _FLOAT_BYTES)
-    layer = FusedLayer(
-        "GlobalAveragePool", "pool", (shape,), (*shape[:2], 1, 1), activation_bytes=moved_bytes
-    )
+    read_bytes = math.prod(shape) * (1 if "Quantize" in steps[end].layer.epilogue else _FLOAT_BYTES)
+    layer = FusedLayer("GlobalAveragePool", "pool", (shape,), (*shape[:2], 1, 1), activation_bytes=read_bytes)
     return Step(layer, (end,), glue=True)
 
 
@@ -194,10 +185,11 @@ def width_of(layer: FusedLayer) -> int:
 @lru_cache(maxsize=1 << 16)
 def resized(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
     """The template on an input of `shape`, with `width` output channels. None if it would change family."""
-    if not template.macs:
-        layer = _pool(template, shape) if template.window else _without_macs(template, shape)
+    if template.macs:
+        resize = {"conv": _windowed, "gemm": _gemm, "attention": _attention, "recurrent": _recurrent}
+        layer = resize[template.kind](template, shape, width)
     else:
-        layer = _PRODUCTS[template.kind](template, shape, width)
+        layer = _windowed(template, shape, width) if template.window else _without_macs(template, shape)
     if layer is None or min(layer.output, default=1) < 1:
         return None
     if layer.macs and family_of(layer) != family_of(template):
@@ -233,38 +225,24 @@ def _moved_values(layer: FusedLayer) -> int:
     return sum(map(math.prod, layer.inputs)) + math.prod(layer.output) * (1 + ("Residual" in layer.epilogue))
 
 
-def _sides(template: FusedLayer, shape: Shape) -> Shape:
-    """The output's height and width. An unchanged side keeps the template's, however that was rounded."""
-    window, sides = template.window or Window(), []
-    for axis, size in enumerate(shape[2:]):
-        before, after, stride = template.inputs[0][2 + axis], template.output[2 + axis], window.stride[axis]
-        reach = (window.kernel[axis] - 1) * window.dilation[axis] + 1
-        if template.operator == "ConvTranspose":
-            sides.append(after + (size - before) * stride)
-        elif size == before:
-            sides.append(after)
-        else:
-            sides.append((size + window.padding[axis] + window.padding[axis + 2] - reach) // stride + 1)
-    return tuple(sides)
-
-
-def _pool(template: FusedLayer, shape: Shape) -> FusedLayer | None:
+def _windowed(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
+    """Resizes a convolution or a pool."""
     if len(shape) != 4:
         return None
-    return replace(template, inputs=(shape,), output=(*shape[:2], *_sides(template, shape)))
-
-
-def _conv(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
-    if len(shape) != 4:
-        return None
-    groups = template.groups
-    if not has_width(template):
+    groups, window, sides = template.groups, template.window or Window(), []
+    if not template.macs:
+        width = shape[1]
+    elif not has_width(template):
         groups, width = shape[1], shape[1] * template.output[1] // groups
     if shape[1] % groups or width % groups:
         return None
-    return replace(
-        template, inputs=(shape,), output=(shape[0], width, *_sides(template, shape)), groups=groups
-    )
+    for axis, size in enumerate(shape[2:]):
+        before, after, stride = template.inputs[0][2 + axis], template.output[2 + axis], window.stride[axis]
+        if template.operator == "ConvTranspose" or size == before:  # keeps the template's own rounding
+            sides.append(after + (size - before) * stride)
+        else:
+            sides.append((size - window.span(axis)) // stride + 1)
+    return replace(template, inputs=(shape,), output=(shape[0], width, *sides), groups=groups)
 
 
 def _gemm(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
@@ -347,6 +325,3 @@ def _in_proportion(shape: Shape, before: Shape, now: Shape) -> Shape:
         if shape[axis] > 1 or before[axis] == 1:
             sizes[axis] = max(1, shape[axis] * now[axis] // before[axis])
     return tuple(sizes)
-
-
-_PRODUCTS = {"conv": _conv, "gemm": _gemm, "attention": _attention, "recurrent": _recurrent}

@@ -40,21 +40,17 @@ def family_of(layer: FusedLayer) -> str:
     if layer.operator == "ConvTranspose":
         return "transposed conv"
     if layer.kind == "conv":
-        return _conv_family(layer)
+        channels, taps = layer.inputs[0][1], taps_of(layer)
+        if 1 < layer.groups == channels:
+            return "depthwise conv"
+        if channels <= _FIRST_CHANNELS:
+            return "first conv"
+        return "pointwise conv" if taps == 1 else "conv" if taps <= 9 else "wide-window conv"
     if layer.kind == "gemm":
         if len(layer.inputs) > 1:
             return "gemm of activations"
         return "gemv" if math.prod(layer.output[:-1]) < _FEW_ROWS else "gemm"
     return layer.kind if layer.macs else layer.operator
-
-
-def _conv_family(layer: FusedLayer) -> str:
-    channels, taps = layer.inputs[0][1], taps_of(layer)
-    if 1 < layer.groups == channels:
-        return "depthwise conv"
-    if channels <= _FIRST_CHANNELS:
-        return "first conv"
-    return "pointwise conv" if taps == 1 else "conv" if taps <= 9 else "wide-window conv"
 
 
 def taps_of(layer: FusedLayer) -> int:
@@ -85,9 +81,8 @@ def arithmetic(layer: FusedLayer) -> float:
 
 
 def cost(layer: FusedLayer) -> float:
-    return (
-        CALL + arithmetic(layer) + ACTIVATION_BYTE * layer.activation_bytes + WEIGHT_BYTE * layer.weight_bytes
-    )
+    moving, loading = ACTIVATION_BYTE * layer.activation_bytes, WEIGHT_BYTE * layer.weight_bytes
+    return CALL + arithmetic(layer) + moving + loading
 
 
 def moved_bytes(layer: FusedLayer) -> int:
@@ -131,15 +126,15 @@ def clusters_of(statistics: Statistics) -> Clusters:
     """Groups the layers by family, precision and arithmetic intensity."""
     whole = total(statistics.counts)
     families: dict[str, list[LayerCount]] = defaultdict(list)
-    for counted in statistics.counts:
-        if counted.layer.macs:
-            families[_label(counted.layer)].append(counted)
+    for each in statistics.counts:
+        if each.layer.macs:
+            families[_label(each.layer)].append(each)
     small = [label for label, counts in families.items() if total(counts) < _MIN_SHARE * whole]
     merged = small if len(small) > 1 else []
     cuts = {label: _cut(counts, whole) for label, counts in families.items() if label not in merged}
     costs: dict[str, float] = defaultdict(float)
-    for counted in statistics.counts:
-        costs[Clusters(cuts).name_of(counted.layer)] += total([counted])
+    for each in statistics.counts:
+        costs[Clusters(cuts).name_of(each.layer)] += total([each])
     return Clusters(cuts, tuple(sorted(costs, key=lambda name: -costs[name])))
 
 
@@ -153,8 +148,8 @@ def _cut(counts: Sequence[LayerCount], whole: float) -> float | None:
     """The intensity, a power of two, that splits the cost most evenly into large, unlike halves, or None."""
     cuts: dict[float, float] = {}
     for cut in (2.0**power for power in range(12)):
-        low = [counted for counted in counts if intensity(counted.layer) < cut]
-        high = [counted for counted in counts if intensity(counted.layer) >= cut]
+        low = [each for each in counts if intensity(each.layer) < cut]
+        high = [each for each in counts if intensity(each.layer) >= cut]
         least = min(total(low), total(high))
         if least > _SPLIT_SHARE * whole and _mean_intensity(high) > _SPLIT_RATIO * _mean_intensity(low):
             cuts[cut] = least
@@ -162,4 +157,4 @@ def _cut(counts: Sequence[LayerCount], whole: float) -> float | None:
 
 
 def _mean_intensity(counts: Sequence[LayerCount]) -> float:
-    return sum(total([counted]) * intensity(counted.layer) for counted in counts) / total(counts)
+    return sum(total([each]) * intensity(each.layer) for each in counts) / total(counts)

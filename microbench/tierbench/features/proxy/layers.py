@@ -43,6 +43,10 @@ class Window:
     padding: tuple[int, int, int, int] = (0, 0, 0, 0)
     dilation: tuple[int, int] = (1, 1)
 
+    def span(self, axis: int) -> int:
+        """The length of input that gives one output: the dilated kernel, less the padding."""
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1 - sum(self.padding[axis::2])
+
 
 @dataclass(frozen=True)
 class FusedLayer:

@@ -9,16 +9,7 @@ import numpy as np
 import onnx
 
 from tierbench.features.proxy import layers
-from tierbench.features.proxy.builder import (
-    FLOAT_TYPES,
-    Activation,
-    ProxyBuilder,
-    check_size,
-    coarse,
-    evaluate,
-    float_type,
-    rms,
-)
+from tierbench.features.proxy.builder import FLOAT_TYPES, Activation, ProxyBuilder, check_size, coarse, rms
 from tierbench.features.proxy.layers import Design, FusedLayer, Step, Window
 from tierbench.models.builder import GATES
 from tierbench_kernels.precision import FORMATS, PRECISIONS, Array, Precision
@@ -35,7 +26,6 @@ _MAX_PEAKS = {
 }
 _MAX_PEAK = 1024.0
 _MIN_PEAK = 1 / 4096
-_BRANCH_RMS = 0.25  # a small residual branch keeps the sum of many blocks from growing
 _MAX_SCORE = 16.0  # a softmax gives denormals once scores lie 87 apart
 _STATE_GAIN = 0.5  # under 1, so that a recurrence settles
 _NEED_POSITIVES = ("Log", "Reciprocal", "Sqrt")
@@ -51,10 +41,11 @@ def build(design: Design, seed: int = 0) -> onnx.ModelProto:
     net, results = ProxyBuilder(seed), dict[int, Activation]()
     for index, step in enumerate(steps):
         sources = [None if each is None else results[each] for each in step.sources]
-        reader = steps[last_readers.get(index, index)].layer
-        layer = _in_source_type(step.layer, sources) if step.glue else step.layer
-        is_ternary = _precision(reader).activations.name == "ternary"
-        results[index] = _write(net, layer, sources, "ternary" if is_ternary else "int8")
+        reader = _precision(steps[last_readers.get(index, index)].layer)
+        net.quantizes_to = "ternary" if reader.activations.name == "ternary" else "int8"
+        results[index] = _write(
+            net, _in_source_type(step.layer, sources) if step.glue else step.layer, sources
+        )
         if index not in last_readers:
             net.add_output(results[index])
         results = {each: tensor for each, tensor in results.items() if last_readers.get(each, 0) > index}
@@ -87,31 +78,30 @@ def _precision(layer: FusedLayer) -> Precision:
     return PRECISIONS[layers.WRITTEN_AS.get(layer.precision, layer.precision)]
 
 
-def _write(
-    net: ProxyBuilder, layer: FusedLayer, sources: Sequence[Activation | None], quantized_as: str
-) -> Activation:
-    """Adds a layer's nodes. `quantized_as` is the element type of its output, if that is quantized."""
-    if layer.operator not in layers.OPERATORS:
-        raise ValueError(f"a proxy cannot hold {layer.operator}")
+def _write(net: ProxyBuilder, layer: FusedLayer, sources: Sequence[Activation | None]) -> Activation:
     element = _precision(layer).activations.name
-    net.element = float_type(element)
+    net.element = element if element in FLOAT_TYPES else "fp32"
     net.opset = max(net.opset, 22 if element == "bf16" else 0)  # the first with convolutions in it
     if _is_lookup(layer):
         y = Activation(_lookup(net, layer), net.element)
     else:
-        taken = "fp32" if layer.is_dynamic_int8 else element
-        operands = [_operand(net, layer, sources[i], shape, taken) for i, shape in enumerate(layer.inputs)]
-        y = _write_main(net, layer, operands, quantized_as)
+        operands = [_operand(net, layer, sources[index], shape) for index, shape in enumerate(layer.inputs)]
+        y = _write_main(net, layer, operands)
     if math.prod(net.shape(y.name)) != math.prod(layer.output):
         raise ValueError(f"{layer} gives {net.shape(y.name)}")
     for part in _remaining_epilogue(layer):
-        y = _append(net, layer, part, y, sources[-1] if sources else None, quantized_as)
+        if part == "Quantize":
+            return net.quantized(net.in_fp32(y), net.quantizes_to)
+        added = (
+            _residual(net, y.name, sources[-1]) if part == "Residual" else _fused(net, layer, part, y.name)
+        )
+        y = Activation(added, net.element)
     return y
 
 
-def _operand(
-    net: ProxyBuilder, layer: FusedLayer, source: Activation | None, shape: Shape, element: str
-) -> Activation:
+def _operand(net: ProxyBuilder, layer: FusedLayer, source: Activation | None, shape: Shape) -> Activation:
+    """The source, or else a new input, in the shape and type that the layer reads."""
+    element = "fp32" if layer.is_dynamic_int8 else _precision(layer).activations.name
     if layer.window and _is_1d(layer):
         shape = (*shape[:2], shape[3])
     elif layer.operator == "MatMul" and len(layer.inputs) == 1 and len(shape) == 2:
@@ -137,12 +127,10 @@ def _in_range(net: ProxyBuilder, layer: FusedLayer, x: Activation) -> Activation
     return Activation(net.node("Mul", x.name, net.constant(coarse(min(2 / peak, 2**15)))), x.element)
 
 
-def _write_main(
-    net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activation], quantized_as: str
-) -> Activation:
+def _write_main(net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activation]) -> Activation:
     x = operands[0]
     if layer.operator == "QuantizeLinear":
-        return net.quantized(net.in_fp32(x), quantized_as)
+        return net.quantized(net.in_fp32(x), net.quantizes_to)
     if layer.operator == "DynamicQuantizeLinear":
         return net.dynamically_quantized(net.in_fp32(x))
     if layer.operator == "DequantizeLinear":
@@ -151,11 +139,8 @@ def _write_main(
         net.element = "fp16" if net.element == "fp32" else "fp32"
         return Activation(net.cast(x.name), net.element)
     name = _WRITERS[layer.operator](net, layer, operands)
-    if (
-        layer.operator in _KEEP_QPARAMS
-        and not layer.epilogue
-        and len({each.qparams for each in operands}) == 1
-    ):
+    copies_values = layer.operator in _KEEP_QPARAMS and not layer.epilogue
+    if copies_values and len({each.qparams for each in operands}) == 1:
         return net.requantized(name, x)
     return Activation(name, net.element)
 
@@ -167,33 +152,25 @@ def _remaining_epilogue(layer: FusedLayer) -> Sequence[str]:
     return sorted((part for part in layer.epilogue if part != written), key=_EPILOGUE_ORDER.index)
 
 
-def _append(
-    net: ProxyBuilder,
-    layer: FusedLayer,
-    part: str,
-    y: Activation,
-    residual: Activation | None,
-    quantized_as: str,
-) -> Activation:
-    """Adds one operator of the layer's epilogue."""
-    x, shape = y.name, net.shape(y.name)
-    target = _BRANCH_RMS if "Residual" in layer.epilogue else 1.0
-    if part == "Quantize":
-        return net.quantized(net.in_fp32(y), quantized_as)
-    if part == "Residual":
-        other = net.floats(residual) if residual else net.random_input(shape, net.element)
-        other = net.converted(net.reshaped(other, shape), net.element)
-        x = net.node("Add", x, other.name)
-    elif part in ("Bias", "Scale"):
-        centre = coarse(target / net.rms(x)) if part == "Scale" else 0
-        x = net.node("Mul" if centre else "Add", x, net.near(centre, *_epilogue_shape(net, layer, shape)))
-    elif part == "BatchNormalization":
-        x = _batch_norm(net, x, target)
-    elif part == "Clip":
-        x = net.relu6(x)
-    else:
-        x = net.node(part, x)
-    return Activation(x, net.element)
+def _residual(net: ProxyBuilder, x: str, source: Activation | None) -> str:
+    other = net.floats(source) if source else net.random_input(net.shape(x), net.element)
+    return net.node("Add", x, net.converted(net.reshaped(other, net.shape(x)), net.element).name)
+
+
+def _fused(net: ProxyBuilder, layer: FusedLayer, part: str, x: str) -> str:
+    """Adds a Bias, Scale, BatchNormalization, Clip or Relu of the layer's epilogue."""
+    if part in ("Bias", "Scale"):
+        centre = coarse(_target_rms(layer) / net.rms(x)) if part == "Scale" else 0
+        constant = net.near(centre, *_epilogue_shape(net, layer, net.shape(x)))
+        return net.node("Mul" if centre else "Add", x, constant)
+    if part == "BatchNormalization":
+        return _batch_norm(net, x, _target_rms(layer))
+    return net.relu6(x) if part == "Clip" else net.node(part, x)
+
+
+def _target_rms(layer: FusedLayer) -> float:
+    """The size to give its output. A small residual branch keeps the sum of many blocks from growing."""
+    return 0.25 if "Residual" in layer.epilogue else 1.0
 
 
 # Layers with MACs
@@ -224,10 +201,8 @@ def _has_own_bias(layer: FusedLayer) -> bool:
 def _row_shape(layer: FusedLayer, held: Shape) -> Shape:
     """The input shape for a MatMul on constant weights, given the shape `held` that its source has."""
     rows, depth = layer.inputs[0]
-    needs_a_matrix = "BatchNormalization" in layer.epilogue or (
-        layer.precision == "int8" and _has_own_bias(layer)
-    )
-    if rows == 1 or needs_a_matrix:  # ONNX Runtime fuses an int8 bias only by way of a Gemm
+    has_int8_bias = layer.precision == "int8" and _has_own_bias(layer)  # ONNX Runtime fuses it only in a Gemm
+    if rows == 1 or has_int8_bias or "BatchNormalization" in layer.epilogue:
         return rows, depth
     return held if len(held) > 2 and held[-1] == depth else (1, rows, depth)
 
@@ -239,14 +214,8 @@ def _convolution(net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activa
     if layer.operator == "Conv":
         shape = (filters, channels // layer.groups, *kernel)
         return _weighted(net, layer, operands[0], shape, depth, attributes)
-    window = layer.window or Window()
-    reached = [
-        (side - 1) * window.stride[axis]
-        + (window.kernel[axis] - 1) * window.dilation[axis]
-        + 1
-        - sum(window.padding[axis::2])
-        for axis, side in enumerate(layer.inputs[0][2:])
-    ]
+    window, sides = layer.window or Window(), layer.inputs[0][2:]
+    reached = [(side - 1) * window.stride[axis] + window.span(axis) for axis, side in enumerate(sides)]
     attributes["output_padding"] = np.subtract(layer.output[2:], reached).tolist()[-len(kernel) :]
     return _weighted(net, layer, operands[0], (channels, filters // layer.groups, *kernel), depth, attributes)
 
@@ -300,35 +269,19 @@ def _weighted(
     """Writes a layer with weights that give its output an RMS of 1, and do not leave a Relu only zeros."""
     precision = _precision(layer)
     weights = net.draw(shape, precision.weights.name)
-    (trial,) = evaluate(layer.operator, [net.values[x.name], np.asarray(weights, np.float32)], attributes)
+    trial = net.trial(layer.operator, x, weights, **attributes)
     expected = math.sqrt(depth) * net.rms(x.name) * _rms_of(weights)
     found = min(max(rms(trial), expected / 2), expected * 4)
     if trial.mean(dtype=np.float64) < -0.3 * found:
         np.negative(weights, out=weights)
-    scale = coarse((_BRANCH_RMS if "Residual" in layer.epilogue else 1) / found)
+    scale = coarse(_target_rms(layer) / found)
     if layer.is_dynamic_int8:
-        return _dynamic_int8(net, layer, x, weights, scale, attributes)
+        return net.dynamic_int8(layer.operator, x, weights, scale, **attributes)
     matrix = net.stored(weights, scale, precision)
     bias = [net.bias(layer.output[1], x, scale, precision)] if _has_own_bias(layer) else []
     if layer.operator == "MatMul" and bias:
         return net.node("Add", net.node("MatMul", x.name, matrix), *bias)
     return net.node(layer.operator, x.name, matrix, *bias, **attributes)
-
-
-def _dynamic_int8(
-    net: ProxyBuilder,
-    layer: FusedLayer,
-    x: Activation,
-    weights: Array,
-    scale: float,
-    attributes: dict[str, Any],
-) -> str:
-    """Writes an integer layer and its Scale, as ONNX Runtime's dynamic quantizer does."""
-    x = x if x.integers else net.dynamically_quantized(x.name)
-    assert x.integers and x.qparams
-    operands = x.integers, net.constant(weights, np.int8), x.qparams[1], net.constant(0, np.int8)
-    sums = net.cast(net.node(f"{layer.operator}Integer", *operands, **attributes))
-    return net.node("Mul", sums, net.node("Mul", x.qparams[0], net.constant(scale)))
 
 
 def _rms_of(weights: Array) -> float:

@@ -160,18 +160,18 @@ def search(
     statistics: Statistics, fraction: float = 0.1, seed: int = 0, *, generations: int = _GENERATIONS
 ) -> Design:
     """Designs a proxy that does `fraction` of the workload's work."""
-    counts = [counted for counted in statistics.counts if is_representable(counted.layer)]
+    counts = [each for each in statistics.counts if is_representable(each.layer)]
     if not counts:
-        operators = sorted({counted.layer.operator for counted in statistics.counts})
+        operators = sorted({each.layer.operator for each in statistics.counts})
         raise InputError(
             "no layer of the workload can be represented in a proxy"
             + (f": it has only {', '.join(operators)}" if operators else "")
         )
     costs: dict[FusedLayer, float] = defaultdict(float)
-    for counted in counts:
-        costs[counted.layer] += counted.runs * cost(counted.layer)
+    for each in counts:
+        costs[each.layer] += each.runs * cost(each.layer)
     # With weights in the thousands, a tenth of the work would be many times all the models.
-    once = sum(counted.count * cost(counted.layer) for counted in counts)
+    once = sum(each.count * cost(each.layer) for each in counts)
     share = min(fraction, once / sum(costs.values()))
     objective = Objective(counts, clusters_of(statistics), share)
     targets = [share * costs[layer] for layer in objective.templates]
@@ -221,9 +221,9 @@ def _cache_warning(statistics: Statistics, steps: Sequence[Step], share: float) 
     if capacity is None:
         return
     loading = sum(
-        counted.runs * max(0.0, WEIGHT_BYTE * counted.layer.weight_bytes - arithmetic(counted.layer) / 2)
-        for counted in statistics.counts
-        if counted.footprint_bytes > capacity
+        each.runs * max(0.0, WEIGHT_BYTE * each.layer.weight_bytes - arithmetic(each.layer) / 2)
+        for each in statistics.counts
+        if each.footprint_bytes > capacity
     )
     if loading > _MAX_LOADING * whole:
         enough = 2 * capacity / footprint * share

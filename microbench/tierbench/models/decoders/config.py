@@ -45,20 +45,15 @@ _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _EXPORT = "export the model to ONNX and give that file"
 
 
-class _Fields:
+class _Fields(dict[str, Any]):
     """A config's fields, each checked when it is read. A null counts as absent, except to `get`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._values: Mapping[str, Any] = read_json(path, "a Hugging Face config.json", _MAX_FILE_BYTES)
-        if not isinstance(self._values, dict):
+        values = read_json(path, "a Hugging Face config.json", _MAX_FILE_BYTES)
+        if not isinstance(values, dict):
             raise self.error("this JSON is not a table of fields")
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._values.get(key, default)
+        super().__init__(values)
 
     def size(
         self, *spellings: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE

@@ -120,8 +120,8 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
 
 def _rules(settings: Settings) -> list[_Rule]:
     method = str(settings.get("quant_method") or "").lower()
-    if settings.get("quantized_layers"):
-        return _modelopt_layers(settings["quantized_layers"])
+    if layers := settings.get("quantized_layers"):
+        return _grouped({name: _modelopt(own["quant_algo"], own) for name, own in layers.items()})
     if settings.get("config_groups"):
         return _compressed_tensors(settings)
     if method == "compressed-tensors" and not settings.get("sparsity_config"):
@@ -157,14 +157,11 @@ def _single_format(method: str, settings: Settings) -> Precision | None:
         return replace(FORMATS["fp8"], scales=_tile_scales(block) if block else None)
     if settings.get("load_in_8bit"):
         return replace(FORMATS["int8"], scales=_ROW_SCALES)
-    if settings.get("load_in_4bit"):
+    if settings.get("load_in_4bit") and settings.get("bnb_4bit_use_double_quant"):
         # Double quantization stores each scale in 8 bits, and one fp32 scale for each 256 of those.
-        doubled = Scales(ELEMENTS["int8"], block=64, extra_bits=32 / 256)
-        return (
-            replace(FORMATS["nf4"], scales=doubled)
-            if settings.get("bnb_4bit_use_double_quant")
-            else FORMATS["nf4"]
-        )
+        return replace(FORMATS["nf4"], scales=Scales(ELEMENTS["int8"], block=64, extra_bits=32 / 256))
+    if settings.get("load_in_4bit"):
+        return FORMATS["nf4"]
     if method in ("awq", "gptq", "auto-round"):
         bits = _bits(settings.get("bits", settings.get("w_bit", 4)))
         block = _block(settings.get("group_size", settings.get("q_group_size", 128)))
@@ -221,10 +218,6 @@ def _group_format(group: Settings) -> Precision:
     if element not in FORMATS:
         raise _UnknownFormatError(f"{element} activations")
     return stored if element == stored.activations.name else _named_by_operands(stored, element)
-
-
-def _modelopt_layers(layers: Settings) -> list[_Rule]:
-    return _grouped({name: _modelopt(own["quant_algo"], own) for name, own in layers.items()})
 
 
 def _modelopt(algorithm: str, settings: Settings) -> Precision:

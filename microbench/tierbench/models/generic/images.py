@@ -28,10 +28,8 @@ def _pointwise(net: RandomNetwork, x: Tensor) -> Tensor:
 
 
 def _depthwise(net: RandomNetwork, x: Tensor) -> Tensor:
-    kernel = net.rng.pick((3, 3, 3, 3, 3, 5, 5, 7))
-    return net.conv_block(
-        x, x.channels, kernel, _stride(net, x), groups=x.channels, linear=net.rng.chance(0.2)
-    )
+    kernel, stride = net.rng.pick((3, 3, 3, 3, 3, 5, 5, 7)), _stride(net, x)
+    return net.conv_block(x, x.channels, kernel, stride, groups=x.channels, linear=net.rng.chance(0.2))
 
 
 def _separable(net: RandomNetwork, x: Tensor) -> Tensor:
@@ -75,9 +73,8 @@ def _residual(net: RandomNetwork, x: Tensor) -> Tensor:
         y = net.conv_block(net.conv_block(net.conv_block(x, inner), inner, 3, stride), filters, linear=True)
     else:
         y = net.conv_block(net.conv_block(x, net.filters(x, 18, 1.2), 3, stride), filters, 3, linear=True)
-    return _add_shortcut(
-        net, y, x if y.shape == x.shape else net.conv_block(x, filters, 1, stride, linear=True)
-    )
+    shortcut = x if y.shape == x.shape else net.conv_block(x, filters, 1, stride, linear=True)
+    return _add_shortcut(net, y, shortcut)
 
 
 def _inception(net: RandomNetwork, x: Tensor) -> Tensor:
@@ -178,9 +175,8 @@ def grouped(net: RandomNetwork) -> Tensor:
 
 def residual(net: RandomNetwork) -> Tensor:
     x = _feature_map(net, 16, 1536)
-    return net.head(
-        _random_blocks(net, net.conv_block(x, x.channels, 1) if x.channels < 300 else x, [_residual], 3)
-    )
+    x = net.conv_block(x, x.channels, 1) if x.channels < 300 else x
+    return net.head(_random_blocks(net, x, [_residual], 3))
 
 
 def branches(net: RandomNetwork) -> Tensor:
@@ -200,11 +196,10 @@ def pools(net: RandomNetwork) -> Tensor:
 def tiny(net: RandomNetwork) -> Tensor:
     """So small that calls and loops cost as much as arithmetic."""
     rng = net.rng
-    x = (
-        _first_conv(net, rng.size(8, 48))
-        if rng.chance(0.4)
-        else net.image(rng.width(4, 64), rng.size(200, 2e4))
-    )
+    if rng.chance(0.4):
+        x = _first_conv(net, rng.size(8, 48))
+    else:
+        x = net.image(rng.width(4, 64), rng.size(200, 2e4))
     blocks = (_spatial, _spatial, _pointwise, _separable, _inverted, _residual, _pool, _inception)
     return net.head(_random_blocks(net, x, blocks, rng.between(1, 6)), 0.6)
 
