@@ -63,7 +63,7 @@ class _Fields(dict[str, Any]):
             if default is None:
                 raise self.error(f"{spellings[0]!r} is missing")
             return default
-        value = self.get(key)
+        value = self[key]
         if type(value) not in (int, float) or not least <= value <= most or value != int(value):
             raise self.invalid(key, f"a whole number from {least} to {most:,}")
         return int(value)
