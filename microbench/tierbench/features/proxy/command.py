@@ -198,7 +198,9 @@ def synth(
     missing = match.missing(target, made, set(design.omitted))
     target = match.as_written(target)
     overall, clusters = match.matches(target, made, scale)
-    validation = validator and validator.run(read.members, path, scale, (target, made), read.absent, progress)
+    validation = None
+    if validator:
+        validation = validator.run(read.members, path, scale, (target, made), read.absent, progress)
     return Proxy(
         path=os.fspath(output),
         file_bytes=path.stat().st_size,

@@ -96,9 +96,9 @@ def _single_layers(graph: Graph) -> Iterator[LayerCount]:
             continue
         first = viewed.get(lead.inputs[0].name, lead.inputs[0].name)
         source, forks = producers.get(first, ""), first in read
-        for layer in fused_layers(group):
-            yield LayerCount(layer, 1.0, source=source, forks=forks)
-            source, forks = layer.as_source, False
+        for fused in fused_layers(group):
+            yield LayerCount(fused, 1.0, source=source, forks=forks)
+            source, forks = fused.as_source, False
         read.update(viewed.get(value.name, value.name) for value in lead.inputs)
         producers |= {value.name: source for layer in group.layers for value in layer.outputs}
 
