@@ -16,8 +16,7 @@ import tierbench
 from slowed_backend import SLOWDOWN
 from tables import table
 from tierbench.features.compare.audit import audit
-from tierbench.features.compare.timings import Timing
-from tierbench.features.compare.verdicts import judge
+from tierbench.features.compare.verdicts import Timing, judge
 from tierbench.results import read_results
 from tierbench_kernels.problem import ConvProblem
 

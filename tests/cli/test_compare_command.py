@@ -86,7 +86,7 @@ def test_limits_take_units_and_the_saved_file_is_the_printed_one(compared):
     [
         ("", "FILE"),
         ("old absent.json", "absent.json: no such file"),
-        ("old nwe", "'nwe' is no file"),
+        ("old nwe", "'nwe' is not a file"),
         ("old rows.csv", "tierbench import"),
         ("old new --max-latency soon", "10ms"),
         ("old new --max-latency nan", "above 0"),

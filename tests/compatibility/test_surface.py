@@ -13,7 +13,7 @@ import tierbench
 import tierbench_kernels
 from tierbench.cli import main
 from tierbench.cli.app import app
-from tierbench.features.fleet.suites import keywords_of
+from tierbench.features.fleet.jobs import keywords_of
 from tierbench.features.public import LISTS
 from tierbench.features.report.json_schemas import DOCUMENTS, json_schema
 from tierbench.features.settings import Settings

@@ -16,7 +16,7 @@ import pytest
 
 from reader_samples import JSONS, SAMPLES, TOMLS, idx, written
 from tierbench.errors import InputError
-from tierbench.features.fleet.suite import ship_data
+from tierbench.features.fleet.jobs import data_upload
 from tierbench.results import Results
 
 CAPPED = """
@@ -132,10 +132,10 @@ def test_a_folder_is_walked_within_its_limit_even_for_a_fleet(tmp_path, monkeypa
     (tmp_path / "a.png").write_bytes(SAMPLES["png"].clean)
     for name in ("loop", "another"):
         (tmp_path / name).symlink_to(tmp_path)
-    assert list(ship_data(str(tmp_path), "data").files.values()) == [tmp_path / "a.png"]
+    assert list(data_upload(str(tmp_path), "data").files.values()) == [tmp_path / "a.png"]
     monkeypatch.setattr("tierbench.models.datasets.labels.MAX_ENTRIES", 2)
     with pytest.raises(InputError, match="the limit is 2 files"):
-        ship_data(str(tmp_path), "data")
+        data_upload(str(tmp_path), "data")
 
 
 def test_running_out_of_memory_is_said_plainly(tmp_path, monkeypatch):

@@ -334,7 +334,7 @@ def _exit_status(results: "Results", tier: int | None) -> int:
 def _refuse_options_of_other_suites(ctx: Context, suite: str, keywords: dict[str, Any]) -> None:
     from inspect import signature
 
-    from tierbench.features.fleet.suites import keywords_of
+    from tierbench.features.fleet.jobs import keywords_of
 
     accepted = keywords_of(suite) | signature(tierbench.fleet).parameters.keys()
     for param in ctx.command.params:

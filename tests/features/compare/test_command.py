@@ -13,7 +13,7 @@ from decoder_configs import LLAMA_70B, saved
 from fake_runs import run, timed
 from onnx_text import model
 from tierbench import InputError
-from tierbench.features.scorecard.cells import add_results
+from tierbench.features.scorecard.scoring import add_results
 from tierbench.measure.models import load_models
 from tierbench.models.trained import TEST_DATA, TRAINED_NAMES
 from tierbench.results import Evaluation, to_json
@@ -57,7 +57,7 @@ def verdicts(found):
     return [cell.verdict for case in found.cases for cell in case.cells[1:]]
 
 
-def test_each_file_is_held_against_the_baseline():
+def test_each_file_is_compared_with_the_baseline():
     runs = [run(0, cases=3), run(1, 2, cases=3), run(2, 0.7, cases=3)]
     found = tierbench.compare(*runs)
     assert verdicts(found) == ["slower", "faster"] * 3
@@ -123,7 +123,7 @@ def test_the_gate_holds_its_threshold():
     ]
 
 
-def test_the_gate_never_passes_for_want_of_evidence():
+def test_the_gate_never_passes_without_evidence():
     first = run(0, cases=2)
     failed = timed([1], m=7, status="failed", reason="hung", seconds=None)
     more = run(1, cases=2)
@@ -202,7 +202,7 @@ def test_prices_give_throughput_per_dollar(rivals):
     found = tierbench.compare(*rivals, min_accuracy=0.5, prices={"Small": 100, "large": 2000})
     values = [each.best.per_second_per_dollar for each in found.contests[0].standings]
     assert values == pytest.approx([2, 10], rel=0.01) and "Per dollar, small" in found.conclusion[0]
-    with pytest.raises(InputError, match=r"--price medium: is none of .* small, large"):
+    with pytest.raises(InputError, match=r"--price medium: matches no .* small, large"):
         tierbench.compare(*rivals, prices={"medium": 1})
 
 

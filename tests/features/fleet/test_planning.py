@@ -10,14 +10,12 @@ from hypothesis import strategies as st
 import fake_results
 from tierbench import InputError
 from tierbench.cli import main
-from tierbench.features.fleet import command, dispatch
-from tierbench.features.fleet.cluster import HostError
-from tierbench.features.fleet.members import Member, _uniquely_named, require_alike
-from tierbench.features.fleet.merging import from_host, merged
-from tierbench.features.fleet.suite import arguments, shards
-from tierbench.features.fleet.suites import job_of
-from tierbench.features.fleet.summary import standings
-from tierbench.features.fleet.tracking import Folder, Task, Tracker
+from tierbench.features.fleet import cluster, command, dispatch
+from tierbench.features.fleet.cluster import HostError, Member, _uniquely_named, require_alike
+from tierbench.features.fleet.dispatch import Task, Tracker
+from tierbench.features.fleet.jobs import arguments, job_of, shards
+from tierbench.features.fleet.output import Folder, from_host, merged
+from tierbench.features.fleet.summary import host_speeds
 from tierbench.results import read_results
 
 
@@ -39,7 +37,7 @@ def hosts(*slowdowns):
     ],
 )
 def test_outliers(slowdowns, named):
-    found = standings(hosts(*slowdowns), 1.1)
+    found = host_speeds(hosts(*slowdowns), 1.1)
     assert len(found) == len(slowdowns)
     assert [each.host for each in found if each.outlier] == named
 
@@ -49,12 +47,12 @@ def test_a_slow_case_in_too_short_a_run_is_only_in_doubt():
         samples = [slowdown * seconds for seconds in (4e-5, 5e-5, 6e-5)]
         return fake_results.results(rounds=3, records=[fake_results.record(samples=samples, rounds=3)])
 
-    found = standings({"a": run(1), "b": run(1.001), "c": run(1.12)}, 1.1)
+    found = host_speeds({"a": run(1), "b": run(1.001), "c": run(1.12)}, 1.1)
     assert [(each.unsure, each.outlier) for each in found] == [(0, False), (0, False), (1, False)]
 
 
 def test_two_hosts_are_too_few():
-    assert standings(hosts(1, 5), 1.1) == []
+    assert host_speeds(hosts(1, 5), 1.1) == []
 
 
 @given(st.integers(2, 150), st.integers(1, 9))
@@ -118,7 +116,7 @@ def test_a_damaged_report_fails_its_host():
 
 def test_an_earlier_run_is_kept_apart(tmp_path):
     for name in ("old", "new"):
-        Folder(tmp_path).save_host(name, fake_results.results())
+        Folder(tmp_path).save(f"hosts/{name}.json", fake_results.results())
     assert [path.name for path in (tmp_path / "hosts").iterdir()] == ["new.json"]
     assert read_results(tmp_path / "earlier.1" / "hosts" / "old.json").records
 
@@ -158,7 +156,7 @@ def test_hosts_that_were_too_busy_ask_for_another_run(tmp_path, monkeypatch):
         ("--local 2 --scheduler file", "give either --scheduler"),
         ("--local 0", "--local must be from 1"),
         ("--scheduler absent.json", "no such file"),
-        ("--scheduler empty.json", "holds no address"),
+        ("--scheduler empty.json", "has no address"),
         ("--scheduler tcp://", "with a host and a port"),
         ("resnet50 --local 1", "'resnet50' is not a suite"),
         ("roofs resnet50 --local 1", "takes no MODEL"),
@@ -174,7 +172,7 @@ def test_hosts_that_were_too_busy_ask_for_another_run(tmp_path, monkeypatch):
 def test_bad_input_is_refused_before_any_cluster_is_reached(words, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("require_dask", "connected", "LocalCluster"):
-        monkeypatch.setattr(command, name, lambda *_: None)
+        monkeypatch.setattr(cluster, name, lambda *_: None)
     (tmp_path / "empty.json").write_text("{}")
     assert main(["fleet", *words.split()]) == 2
     assert message in capsys.readouterr().err

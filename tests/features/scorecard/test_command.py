@@ -69,14 +69,14 @@ def test_unknown_cells_make_a_range():
     gpu = standing(card, "gpu")
     assert (gpu.low, gpu.high, gpu.coverage) == (3.25, 4.25, 0.75)
     assert (card.leaders, card.contenders) == (["CPU"], ["GPU"])
-    assert "depends on the unknowns" in card.conclusion
-    assert "unknowns" not in duel((5, 5), (4, "unknown")).conclusion
+    assert "depends on the unknown scores" in card.conclusion
+    assert "unknown" not in duel((5, 5), (4, "unknown")).conclusion
 
 
 def test_the_least_change_of_weight_is_found():
     card = duel((4, 2.5), (3, 5))  # 14.5 against 14
     assert (card.upset.criterion, card.upset.change) == ("size", pytest.approx(-1 / 6))
-    assert "GPU draws level with 17% less weight on size" in card.conclusion
+    assert "GPU would tie with 17% less weight on size" in card.conclusion
     assert duel((5, 5), (3, 3)).upset is None
     assert "CPU and GPU tie, with 3.00" in duel((3, 3), (3, 3)).conclusion
     assert "Too close to call" in duel((3, 3.1), (3, 3)).conclusion
@@ -87,7 +87,7 @@ def test_an_unknown_neither_passes_nor_fails():
     card = duel((2, 3), (5, "unknown"), need)
     assert [each.outcome for each in card.standings] == ["pass", "unknown"]
     assert (card.leaders, card.contenders) == (["CPU"], ["GPU"])
-    assert "None is known to meet" in duel((5, 2), (1, "unknown"), need).conclusion
+    assert "No candidate is known to meet" in duel((5, 2), (1, "unknown"), need).conclusion
     assert duel((5, 2), (5, 2), need).leaders == []
 
 
@@ -131,7 +131,7 @@ def test_a_name_does_not_make_a_case_shared():
     other = net("a", 0.04, problem={"kind": "network", "digest": "another"})
     card = scored("", machine("one", net("a", 0.01)), machine("two", other, roofs=[]))
     assert cell(card, "one", "latency").basis == "model-labelled"
-    assert "throughput is only judged for one x1 and two x1" in card.conclusion
+    assert "one x1 and two x1, no case was timed in common" in card.conclusion
 
 
 def test_a_network_counts_at_its_best_batch():

@@ -1,6 +1,6 @@
 """The shipped frameworks: every fact has a source and a date, and every score follows one rule."""
 
-from tierbench.features.scorecard.criteria import is_called, shipped
+from tierbench.features.scorecard.criteria import called, shipped
 
 SCORE_OF_WORD = {"permissive": 5, "copyleft": 3, "proprietary": 2, "active": 5, "slowed": 3, "ended": 1}
 SCORE_OF_COUNT = {1: 1, 2: 2, 3: 3, 4: 4, 5: 4}
@@ -15,7 +15,7 @@ def test_sixteen_ship_and_no_name_means_two():
     assert len(frameworks) == 16
     for framework in frameworks:
         for name in (framework.name, framework.title, *framework.aliases):
-            assert [each.name for each in frameworks if is_called(each, name)] == [framework.name]
+            assert called(name, frameworks) == [framework]
 
 
 def test_every_fact_has_a_source_and_a_date():

@@ -9,7 +9,7 @@ from PIL import Image
 
 import tierbench
 from tierbench.errors import InputError
-from tierbench.features.fleet.suite import ship_model
+from tierbench.features.fleet.jobs import model_upload
 from tierbench.measure.jobs import DataSpec
 from tierbench.measure.models import load_models, with_data, with_quantized
 from tierbench.models.feeds import feeds
@@ -99,7 +99,7 @@ def test_the_recipe_is_found_above_onnx_travels_in_a_fleet_and_serves_the_twin(t
     for model in with_quantized(scored(path), tmp_path / "twins", None, 0):
         np.testing.assert_allclose(fed(model), symmetric, atol=1e-6)
     assert fed(*scored(path, "raw")).max() > 100
-    assert f"there/{HUGGING_FACE}" in ship_model(str(path), None, "there").files
+    assert f"there/{HUGGING_FACE}" in model_upload(str(path), None, "there").files
 
 
 def test_each_model_of_a_run_is_scored_by_its_own_recipe(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from decoder_configs import LLAMA, LLAMA_70B, SMALL, saved
 from tierbench.errors import InputError
-from tierbench.features.fleet.suite import ship_model
+from tierbench.features.fleet.jobs import model_upload
 from tierbench.graph.retyping import retype
 from tierbench.models import onnx
 from tierbench.models.decoders import read_architecture
@@ -93,5 +93,5 @@ def test_sizes_that_make_no_pass(dims, tmp_path):
 
 def test_a_config_travels_to_a_fleet_under_its_name(tmp_path):
     path = saved(tmp_path / "tiny", LLAMA)
-    shipment = ship_model(str(path.parent), None, "0")
+    shipment = model_upload(str(path.parent), None, "0")
     assert shipment.name.endswith("tiny.json") and shipment.files == {shipment.name: path}

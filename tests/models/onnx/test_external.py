@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 import tierbench
 from onnx_text import model
 from tierbench.errors import InputError
-from tierbench.features.fleet.suite import ship_model
+from tierbench.features.fleet.jobs import model_upload
 from tierbench.models.loading import load_model
 from tierbench.models.onnx.external import stored_tensors
 from tierbench.models.quantizing import quantize
@@ -74,7 +74,7 @@ ROUTES = {
     "openvino": session("openvino"),
     "quantize": lambda path, out: quantize(ModelSpec(str(path)), [[INPUT]], out / "int8.onnx"),
     "synth": lambda path, out: tierbench.synth(path, output=out / "proxy.onnx"),
-    "fleet": lambda path, _: ship_model(str(path), None, "place"),
+    "fleet": lambda path, _: model_upload(str(path), None, "place"),
     "kit": lambda path, out: tierbench.calibrate(kit=out / "kit", proxies=[path], cases=1),
 }
 

@@ -1,4 +1,4 @@
-"""Checks a results file against its own samples, its own roofs and what any hardware can do.
+"""Recomputes a results file's times from its samples, and checks the file against them and its own roofs.
 
 The checks find damage and careless edits, and cannot find samples that were forged consistently.
 docs/method/verdicts.md lists each kind of finding and what it does to a comparison.
@@ -7,16 +7,25 @@ docs/method/verdicts.md lists each kind of finding and what it does to a compari
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import Literal, NamedTuple, TypeAlias
 
-from tierbench.features.compare.timings import Timing, has_canaries, summary_of, timings_of
+from tierbench.features.compare.verdicts import CanaryRatio, Machine, Timing
 from tierbench.results import Record, Results
 from tierbench.results.schema import case_key, imported_key, non_default_fields
-from tierbench.results.statistics import ESTIMATE_QUANTILE, QUIET_SLOWDOWN, Summary, quantile, roof_seconds
-from tierbench.roofline.bound import Ceilings, above_roof, ceilings_for, holder_of
+from tierbench.results.statistics import (
+    ESTIMATE_QUANTILE,
+    QUIET_SLOWDOWN,
+    Summary,
+    quantile,
+    quantile_of_sorted,
+    roof_seconds,
+    summarize,
+)
+from tierbench.roofline.bound import Ceilings, Holder, above_roof, ceilings_for, holder_of
 from tierbench_kernels.problem import problem_from_dict
 
 _Kind: TypeAlias = Literal[
@@ -31,27 +40,25 @@ _FAR_ABOVE_ROOF = 2
 _DISTINCT_SAMPLES, _DISTINCT_LAYER_SAMPLES = 3, 8
 # These limits are about ten times beyond the fastest hardware, at one-bit precision.
 _SHORTEST_SECONDS = 1e-11
-_MOST_OPS_PER_THREAD_SECOND = 1e14
-_MOST_OPS_PER_SECOND = 1e18
-_MOST_COUNT = 10**24
+_MAX_OPS_PER_THREAD_SECOND = 1e14
+_MAX_OPS_PER_SECOND = 1e18
+_MAX_COUNT = 10**24
 # Half of the runs take the median or longer, so their mean is at least half of it.
-_MOST_THROUGHPUT_OVER_MEDIAN = 2.1
+_MAX_THROUGHPUT_OVER_MEDIAN = 2.1
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     kind: _Kind
     text: str
     record: int | None = None  # an index into the file's records; None for the file itself or a roof
 
     @property
     def disqualifies(self) -> bool:
-        """Whether the samples themselves cannot be believed, so that the record must not be ranked."""
+        """Whether the samples themselves cannot be trusted, so that the record must not be ranked."""
         return self.kind in ("wrong-ops", "impossible", "copied")
 
 
-@dataclass(frozen=True)
-class Audit:
+class Audit(NamedTuple):
     """The result of checking one file. A comparison keeps this in place of the file's samples."""
 
     timings: list[Timing | None]  # one for each record; None where it has no time
@@ -72,7 +79,7 @@ def audit(results: Results) -> Audit:
     for index, record in timed.items():
         summary = summaries.get(index)
         seconds = summary.seconds if summary else record.seconds or 0.0
-        findings += [Finding(kind, text, index) for kind, text in cases.faults(record)]
+        findings += [Finding(kind, text, index) for kind, text in cases.mismatches(record)]
         if text := next(_impossibilities(record, seconds, summary, run_seconds), ""):
             findings.append(Finding("impossible", text, index))
         elif finding := _roof_finding(index, record, seconds, ceilings(holder_of(record))):
@@ -89,7 +96,7 @@ def audit(results: Results) -> Audit:
         index: value for index, value in hashes.items() if _has_distinctive_samples(sampled[index])
     }
     findings += _copies_within_file(timed, distinctive)
-    return Audit(timings_of(results, summaries), findings, _fingerprint(results, hashes), distinctive)
+    return Audit(_timings(results, summaries), findings, _fingerprint(results, hashes), distinctive)
 
 
 def copies_across_files(audits: Sequence[Audit], names: Sequence[str]) -> list[list[Finding]]:
@@ -111,6 +118,81 @@ def copies_across_files(audits: Sequence[Audit], names: Sequence[str]) -> list[l
     return findings
 
 
+def _has_canaries(record: Record) -> bool:
+    return record.quiet_canary_seconds is not None and len(record.canary_samples) == len(record.samples)
+
+
+def summary_of(record: Record) -> Summary:
+    """Recomputes the statistics that a record should state from its samples."""
+    quiet_seconds = record.quiet_canary_seconds if _has_canaries(record) else None
+    summary = summarize(record.samples, record.canary_samples, quiet_seconds)
+    seconds = record.seconds
+    if record.tier != 3 or not seconds or seconds != record.sustained_median_seconds:
+        return summary
+    # A network's time is the median of its sustained run, where that is the shorter.
+    best_seconds, slow_seconds = summary.interval_seconds
+    return summary._replace(
+        seconds=min(seconds, summary.seconds), interval_seconds=(min(seconds, best_seconds), slow_seconds)
+    )
+
+
+def _timings(results: Results, summaries: Mapping[int, Summary]) -> list[Timing | None]:
+    """A timing for each record that has a time. `summaries` are by the index of their record."""
+    places = [holder_of(record)._replace(backend="", isa=None) for record in results.records]
+    taken, quiet = Counter[Holder](), Counter[Holder]()
+    for index, summary in summaries.items():
+        taken[places[index]] += len(results.records[index].samples)
+        quiet[places[index]] += summary.quiet_samples
+
+    @cache
+    def machine(place: Holder, accelerator: str | None) -> Machine:
+        probes = frozenset(
+            ((roof.kind, roof.name, roof.backend, roof.isa or ""), roof.work_per_second)
+            for roof in results.roofs
+            if roof.work_per_second and roof.source == "probe" and holder_of(roof).shares_hardware(place)
+        )
+        return Machine(
+            hardware=accelerator or (results.host.cpu if results.host else None),
+            probes=probes,
+            quiet_share=quiet[place] / taken[place] if taken[place] else 1.0,
+            foreign_share=0.0 if accelerator else min(max(results.foreign_share or 0.0, 0.0), 1.0),
+            threads=place.threads,
+        )
+
+    return [
+        _timing(record, summaries.get(index), machine(places[index], record.accelerator))
+        for index, record in enumerate(results.records)
+    ]
+
+
+def _timing(record: Record, summary: Summary | None, machine: Machine) -> Timing | None:
+    if record.seconds is None:
+        return None
+    if summary is None or not (summary.interval_seconds[0] > 0 and math.isfinite(sum(record.samples))):
+        return Timing(record.seconds, record.basis)
+    samples = len(record.samples)
+    return Timing(
+        seconds=summary.seconds,
+        basis=record.basis,
+        best_seconds=summary.interval_seconds[0],
+        fast_seconds=summary.fast_seconds,
+        rounds=min(max(record.rounds, math.ceil(samples / 2)), samples),  # a round gives one sample or two
+        canary_seconds=summary.canary_seconds,
+        canary_ratio=_canary_ratio(record) if _has_canaries(record) and not record.accelerator else None,
+        machine=machine,
+        filtered=record.disturbed_samples is not None,
+    )
+
+
+def _canary_ratio(record: Record) -> CanaryRatio | None:
+    """Returns None if the ratios underflow or overflow, as they may in a damaged file."""
+    ratios = sorted(map(operator.truediv, record.samples, record.canary_samples))
+    lower, upper = quantile_of_sorted(ratios, 0.25), quantile_of_sorted(ratios, 0.75)
+    if not (lower > 0 and math.isfinite(upper / lower)):
+        return None
+    return CanaryRatio(quantile_of_sorted(ratios, 0.5), upper / lower)
+
+
 class _Kernel(NamedTuple):
     key_of: _KeyOf
     precision: str
@@ -124,12 +206,12 @@ class _CaseChecker:
         self._workers = {entry.device for entry in results.backends if entry.device}
         self._macs = {(each.digest, each.retyped): each.macs for each in results.networks}
 
-    def faults(self, record: Record) -> Iterator[tuple[_Kind, str]]:
+    def mismatches(self, record: Record) -> Iterator[tuple[_Kind, str]]:
         ops = None
         if record.tier == 1:
             kernel = _kernel(json.dumps(record.problem))
             if kernel is None:
-                yield "wrong-ops", "its problem is none that tierbench can time"
+                yield "wrong-ops", "its problem is not one that tierbench can time"
                 return
             if kernel.precision != record.precision:
                 yield "wrong-ops", f"it states {record.precision}, but its problem is in {kernel.precision}"
@@ -145,7 +227,7 @@ class _CaseChecker:
         if ops is not None and ops != record.ops:
             yield "wrong-ops", f"it states {record.ops:,} operations, but its problem has {ops:,}"
         if _own_key(record) not in self._keys(record, key_of):
-            yield "wrong-key", "its key does not follow from its case, so one of them was edited"
+            yield "wrong-key", "its key does not match its case, so one of them was edited"
 
     def _keys(self, record: Record, key_of: _KeyOf) -> Iterator[str]:
         """Every key that the case could have had.
@@ -189,13 +271,13 @@ def _misstatements(record: Record, summary: Summary | None) -> Iterator[str]:
         if record.basis in ("measured", "simulated"):
             yield f"it is said to be {record.basis}, but has no samples"
         return
-    if record.canary_samples and not has_canaries(record):
-        yield f"its {len(record.canary_samples)} canaries do not go with its {len(record.samples)} samples"
+    if record.canary_samples and not _has_canaries(record):
+        yield f"it has {len(record.samples)} samples, but {len(record.canary_samples)} canary samples"
     low, high = record.interval_seconds or (None, None)
     figures = (
         ("a time", record.seconds, summary.seconds),
         ("a best time", low, summary.interval_seconds[0]),
-        ("an interval up to a time", high, summary.interval_seconds[1]),
+        ("an upper limit", high, summary.interval_seconds[1]),
         ("a median", record.median_seconds, summary.median_seconds),
         ("a 90th percentile", record.p90_seconds, summary.p90_seconds),
     )
@@ -236,7 +318,7 @@ def _depends_on_rounding(record: Record) -> bool:
 def _misstated_roofs(results: Results) -> Iterator[str]:
     for roof in (*results.roofs, *results.links):
         if roof.work_per_second and roof.samples:
-            actual = min(roof.work, _MOST_COUNT) / roof_seconds(roof.samples)
+            actual = min(roof.work, _MAX_COUNT) / roof_seconds(roof.samples)
             if not math.isclose(roof.work_per_second, actual, rel_tol=_ROUNDING):
                 yield (
                     f"the {roof.name} roof of {roof.backend} states {roof.work_per_second:.4g} a second, "
@@ -253,20 +335,20 @@ def _impossibilities(
         yield "its times are not all finite and above zero"
         return
     ops, cpus = max(record.ops, record.executed_ops or 0), record.threads * record.streams
-    if not 0 < cpus * record.batch < _MOST_COUNT or ops > _MOST_COUNT:
-        yield "its threads, batch or operations are beyond any real case"
+    if not 0 < cpus * record.batch < _MAX_COUNT or ops > _MAX_COUNT:
+        yield "its threads, batch or operations are too large to be real"
         return
-    most_ops = _MOST_OPS_PER_SECOND
+    most_ops = _MAX_OPS_PER_SECOND
     if record.device == "cpu" and record.basis == "measured" and record.provider is None:
-        most_ops = _MOST_OPS_PER_THREAD_SECOND * cpus
+        most_ops = _MAX_OPS_PER_THREAD_SECOND * cpus
     if seconds < _SHORTEST_SECONDS or ops > most_ops * seconds:
         yield f"{ops:,} operations in {seconds:.3g} s is faster than any such hardware"
     if summary and record.basis == "measured" and total_seconds > run_seconds:
         yield f"its samples add up to {total_seconds:.3g} s, which is longer than the run"
     if record.latency and (rate := record.inputs_per_second):
         median_seconds = record.latency.p50_seconds
-        if rate * median_seconds > _MOST_THROUGHPUT_OVER_MEDIAN * record.batch * record.streams:
-            yield f"{rate:.4g} inputs a second cannot come of runs whose median is {median_seconds:.3g} s"
+        if rate * median_seconds > _MAX_THROUGHPUT_OVER_MEDIAN * record.batch * record.streams:
+            yield f"{rate:.4g} inputs/s is impossible with a median latency of {median_seconds:.3g} s"
 
 
 def _roof_finding(index: int, record: Record, seconds: float, ceilings: Ceilings) -> Finding | None:

@@ -3,34 +3,47 @@
 import gc
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from tierbench.errors import InputError
-from tierbench.features.compare.contests import Requirements, contests, device_names
+from tierbench.features.compare import matching
+from tierbench.features.compare.conclusion import conclusion, some
 from tierbench.features.compare.document import Comparison, Flag
-from tierbench.features.compare.forecasts import Forecaster, forecaster_of
-from tierbench.features.compare.gate import gate
-from tierbench.features.compare.matching import like_for_like, pool_repeats, tally_sources
-from tierbench.features.compare.processors import with_named_processor
-from tierbench.features.compare.runs import Run, datasheet_run, differing_conditions, overlay_run, run_of
-from tierbench.features.compare.sources import Choice, Opened, hosts_of, labels_of, members, open_sources
-from tierbench.features.compare.view.conclusions import conclusion, some
+from tierbench.features.compare.predictions import devices_in, predicted_generation, predicted_network
+from tierbench.features.compare.ranking import Requirements, device_names, rankings
+from tierbench.features.compare.runs import Run, datasheet_run, run_of, with_named_processor
+from tierbench.features.predict.command import named_overlay, overlay_name
+from tierbench.features.predict.language import generations, language_choices
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save, selected_files
-from tierbench.measure.models import ModelChoice, PathLike, Values
+from tierbench.measure.models import ModelChoice, PathLike, Values, load_models
 from tierbench.results import Host, Output, Results, read_results
-from tierbench.results.catalogue import plain_name
+from tierbench.results.catalogue import catalogue, find_device, names_datasheet, plain_name
 from tierbench.results.datasheets import Datasheet
-from tierbench.results.paths import without_paths
+from tierbench.results.paths import distinct_names, without_paths
+from tierbench.roofline.devices.kinds import Device
+from tierbench_kernels.backends.fpga.selector import Overlay
+from tierbench_kernels.precision import FORMATS, LAYER_PRECISIONS
 
+_Resolved: TypeAlias = Path | Results | Datasheet | Overlay
 _some = partial(some, most=8)
 
 
+class _Loaded(NamedTuple):
+    """What is kept of the sources once they have been read."""
+
+    runs: list[Run]
+    flags: list[Flag]
+    devices: list[tuple[int, str, Device]]  # to predict on, each after its source's index and its name
+    warnings: list[str]
+
+
 def compare(
-    *files: Choice,
-    baseline: Choice | None = None,
+    *files: PathLike | Results,
+    baseline: PathLike | Results | None = None,
     max_latency_seconds: float | None = None,
     min_accuracy: float | None = None,
     prices: Mapping[str, float] | None = None,
@@ -48,7 +61,7 @@ def compare(
     """Compare each file with the baseline (by default the first), and rank devices by their best results.
 
     A file is a saved result, profile or import, its `Results`, a catalogue name, a datasheet's TOML file,
-    "all", or an FPGA overlay as `predict` takes it. A folder of files stands for repeats of one run.
+    "all", or an FPGA overlay as `predict` takes it. A folder of files holds repeats of one run.
     `min_accuracy` is a top-1 share, from 0 to 1. `prices` are dollars, by a file's or a device's name.
     `models` are predicted on each device, as `precisions`, `batches`, `contexts`, `inputs` and `dims` say; a
     language model's config.json gives `generations`. `plots` is a folder for the page's plots. With
@@ -57,101 +70,39 @@ def compare(
     _check_limits(max_latency_seconds, min_accuracy, prices or {}, fail_slower_percent)
     if not models and (precisions or batches or contexts or inputs or dims or values):
         raise InputError(
-            "--precision, --batch, --context, --input, --dim and --value describe a --model; "
-            "give one, or drop them"
+            "--precision, --batch, --context, --input, --dim and --value apply only to --model; "
+            "add --model, or leave them out"
         )
-    chosen = open_sources(files, baseline)
+    sources = _resolve_all(files, baseline)
     models = [models] if isinstance(models, str | os.PathLike) else models
-    forecaster = forecaster_of(models, precisions, batches, contexts, inputs, dims, values)
-    saved = open_output(
-        output,
-        [
-            *files,
-            baseline,
-            *(file for each in chosen for file in members(each)),
-            *models,
-            *selected_files([*files, baseline]),
-        ],
-        JSON_OR_PAGE,
-    )
+    language = language_choices(models, contexts, inputs, dims, values)
+    others = [each for each in models if each not in language]
+    known = LAYER_PRECISIONS if others else FORMATS
+    graphs = [each.graph for each in load_models(others, inputs, dims, precisions, batches, values, known)]
+    generate = partial(generations, language, precisions=precisions, batches=batches, contexts=contexts)
+    list(generate([]))  # with no device, this checks the configs before any large file is read
+    given = [*files, baseline, *(file for each in sources for file in _repeats(each))]
+    saved = open_output(output, [*given, *models, *selected_files(given)], JSON_OR_PAGE)
     if plots is not None and Path(plots).exists() and not Path(plots).is_dir():
         raise InputError(f"--plots {plots}: is a file; name a folder")
     with _gc_paused():
-        labelled = zip(labels_of(chosen), chosen, strict=True)
-        hosts = cache(partial(hosts_of, chosen))
-        runs, flags = pool_repeats([list(_runs(label, each, forecaster, hosts)) for label, each in labelled])
-        requirements = Requirements(max_latency_seconds, min_accuracy, _prices_by_device(prices or {}, runs))
-        found = _compared(runs, flags, requirements, fail_slower_percent, forecaster)
+        loaded = _load(sources, predicts=bool(models))
+        limits = Requirements(max_latency_seconds, min_accuracy, _prices_by_device(prices or {}, loaded.runs))
+        networks = [predicted_network(*each, graph, limits) for graph in graphs for each in loaded.devices]
+        predicted = {
+            "forecasts": sorted(networks, key=lambda each: each.source),
+            "generations": [
+                predicted_generation(source, name, generation, limits)
+                for source, name, device in loaded.devices
+                for *_, generation in generate([device])
+            ],
+        }
+        found = _compare_runs(loaded, limits, fail_slower_percent).model_copy(update=predicted)
+        found = found.model_copy(update={"conclusion": conclusion(found)})
         save(found, saved, _draw)
     if plots is not None:
         _save_plots(without_paths(found), Path(plots))
     return found
-
-
-def _runs(
-    label: str, choice: Opened, forecaster: Forecaster, hosts: Callable[[], list[Host]]
-) -> Iterator[Run]:
-    """Loads one argument's files one by one, so that only one file's samples are in memory at a time."""
-    for number, each in enumerate(members(choice)):
-        loaded = read_results(each) if isinstance(each, Path) else each
-        if isinstance(loaded, Results):
-            loaded = with_named_processor(loaded, hosts)
-        if not number:
-            forecaster.add(label, loaded)
-        path = str(choice) if isinstance(choice, Path) else None
-        if isinstance(loaded, Results):
-            yield run_of(label, loaded, path)
-        else:
-            yield datasheet_run(label, loaded) if isinstance(loaded, Datasheet) else overlay_run(label)
-
-
-def _compared(
-    runs: list[Run],
-    flags: list[Flag],
-    requirements: Requirements,
-    percent: float | None,
-    forecaster: Forecaster,
-) -> Comparison:
-    cases, unmatched = like_for_like(runs)
-    sources = tally_sources(runs, cases)
-    # Between runs of one machine, ranking devices on a kernel would only repeat its like-for-like case.
-    one_machine = len({frozenset(run.source.devices) for run in runs}) == 1 == len(sources[0].devices)
-    all_compared = not unmatched and all(each.speedup for each in sources[1:])
-    repeats = one_machine and all_compared and requirements == Requirements()
-    found = Comparison(
-        conclusion=[],
-        sources=sources,
-        max_latency_seconds=requirements.max_latency_seconds,
-        min_accuracy=requirements.min_accuracy,
-        prices=dict(requirements.prices),
-        gate=None if percent is None else gate(runs, cases, percent),
-        cases=cases,
-        unmatched=unmatched,
-        conditions=differing_conditions([run.conditions for run in runs]),
-        flags=flags,
-        contests=contests(runs, requirements, with_kernels=len(runs) == 1 or not repeats),
-        forecasts=forecaster.forecasts(device_names(runs), requirements),
-        generations=forecaster.generations(device_names(runs), requirements),
-        warnings=[*_warnings(runs, requirements, forecaster.has_models), *forecaster.warnings],
-    )
-    return found.model_copy(update={"conclusion": conclusion(found)})
-
-
-def _warnings(runs: Sequence[Run], requirements: Requirements, predicts: bool) -> Iterator[str]:
-    if not predicts and (idle := [run.source.label for run in runs if not run.entries]):
-        yield f"No cases in {_some(idle)}; add --model NAME to compare predictions."
-    imports = [run for run in runs if run.source.kind == "imported"]
-    hashed = [run for run in imports if any(each.network and each.network.digest for each in run.entries)]
-    if kits := [run.source.label for run in hashed]:
-        yield f"The times of {_some(kits)} are self-reported, and so is what any prediction there rests on."
-    if imported := [run.source.label for run in imports if run.source.label not in kits]:
-        yield (
-            f"Imported rows hold no model hash, so those of {_some(imported)} stand only beside other "
-            "imported rows with the same counts of operations and weights."
-        )
-    has_networks = any(each.network for run in runs for each in run.entries)
-    if requirements.min_accuracy is not None and not has_networks:
-        yield "--min-accuracy applies to whole networks, and these files have timed none."
 
 
 def _check_limits(
@@ -167,6 +118,110 @@ def _check_limits(
         raise InputError(f"--fail-slower must be a percentage of 0 or more, not {percent:g}")
 
 
+def _resolve_all(files: Sequence[PathLike | Results], baseline: PathLike | Results | None) -> list[_Resolved]:
+    """Resolves the arguments, baseline first. If it is also in `files`, as after a glob, it appears once."""
+    chosen = [each for choice in files for each in _resolve(choice)]
+    if baseline is not None:
+        first, *rest = _resolve(baseline)
+        if rest:
+            raise InputError("--baseline: name one file or device")
+        chosen = [first, *(each for each in chosen if not _is_same(each, first))]
+    if not chosen:
+        raise InputError("name at least one FILE: saved results, a profile, or a device of the catalogue")
+    return chosen
+
+
+def _resolve(choice: PathLike | Results) -> Sequence[_Resolved]:
+    if isinstance(choice, Results):
+        return [choice]
+    path = Path(choice)
+    if os.path.isfile(path / "results.json"):  # noqa: PTH113 - it never raises
+        return [path / "results.json"]
+    if os.path.isdir(path):  # noqa: PTH112
+        return [path]
+    if path.suffix.lower() == ".csv":
+        raise InputError(f"{choice}: is a CSV file; convert it with `tierbench import -o FILE` first")
+    try:
+        if overlay := named_overlay(choice):
+            return [overlay]
+        if choice == "all" or names_datasheet(choice):
+            return catalogue() if choice == "all" else [find_device(choice)]
+    except InputError as error:
+        text = str(error).removeprefix("--device ").replace(" is not in the", " is not a file, nor in the", 1)
+        raise InputError(text) from None
+    return [path]
+
+
+def _is_same(one: _Resolved, other: _Resolved) -> bool:
+    if isinstance(one, Path) and isinstance(other, Path):
+        return os.path.realpath(one) == os.path.realpath(other)
+    return one is other
+
+
+def _repeats(source: _Resolved) -> Sequence[_Resolved]:
+    """The files in a folder, or else the source itself."""
+    if not (isinstance(source, Path) and os.path.isdir(source)):  # noqa: PTH112 - it never raises
+        return [source]
+    if not (files := sorted(source.glob("*.json"))):
+        raise InputError(f"{source}: is a folder with no .json file; give files that -o saved")
+    return files
+
+
+def _full_name(source: _Resolved) -> str:
+    if isinstance(source, Path):
+        return str(source.absolute()).removesuffix(".json")
+    if isinstance(source, Overlay):
+        return overlay_name(source)
+    return source.name if isinstance(source, Datasheet) else "results"
+
+
+def _load(sources: Sequence[_Resolved], predicts: bool) -> _Loaded:
+    """Reads the files one by one, so that only one file's samples are in memory at a time."""
+
+    def read(source: _Resolved) -> Iterator[Results | Datasheet | Overlay]:
+        return (read_results(each) if isinstance(each, Path) else each for each in _repeats(source))
+
+    @cache
+    def hosts() -> list[Host]:
+        every = (each for source in sources for each in read(source))
+        return [each.host for each in every if isinstance(each, Results) and each.host]
+
+    sides: list[list[Run]] = [[] for _ in sources]
+    devices, warnings = [], []
+    for index, label in enumerate(distinct_names(list(map(_full_name, sources)))):
+        path = str(sources[index]) if isinstance(sources[index], Path) else None
+        for each in read(sources[index]):
+            if isinstance(each, Results):
+                each = with_named_processor(each, hosts)
+                sides[index].append(run_of(label, each, path))
+            else:
+                sides[index].append(datasheet_run(label, each if isinstance(each, Datasheet) else None))
+            if predicts and len(sides[index]) == 1:
+                try:
+                    devices += [(index, hardware, device) for hardware, device in devices_in(label, each)]
+                except InputError as error:
+                    warnings.append(f"No prediction for {str(error).removeprefix('--device ')}.")
+    flags = matching.apply_audits(sides)
+    runs = list(map(matching.pooled, sides))
+    names = device_names(runs)
+    named = [(at, names.get((at, name), f"{name} ({device.name})"), device) for at, name, device in devices]
+    return _Loaded(runs, flags, named, [*_warnings(runs, predicts), *warnings])
+
+
+def _warnings(runs: Sequence[Run], predicts: bool) -> Iterator[str]:
+    if not predicts and (empty := [run.source.label for run in runs if not run.entries]):
+        yield f"No measurements in {_some(empty)}; add --model NAME to compare predictions."
+    imports = [run for run in runs if run.source.kind == "imported"]
+    hashed = [run for run in imports if any(each.network and each.network.digest for each in run.entries)]
+    if kits := [run.source.label for run in hashed]:
+        yield f"The times in {_some(kits)} are self-reported, and any prediction there is based on them."
+    if imported := [run.source.label for run in imports if run.source.label not in kits]:
+        yield (
+            f"The rows of {_some(imported)} were imported and have no model hash, so they are matched only "
+            "with other imported rows that have the same counts of operations and weights."
+        )
+
+
 def _prices_by_device(prices: Mapping[str, float], runs: Sequence[Run]) -> dict[str, float]:
     """Maps prices to device names. A price for a device or file overrides one for its kind of hardware."""
     names = device_names(runs)
@@ -176,7 +231,7 @@ def _prices_by_device(prices: Mapping[str, float], runs: Sequence[Run]) -> dict[
         files = [at for at, run in enumerate(runs) if given in (run.source.label, run.source.path)]
         filed = [name for (at, _), name in names.items() if at in files]
         if not named and len(filed) > len(files):
-            raise InputError(f"--price {given}: holds several devices; price each of {_some(filed)}")
+            raise InputError(f"--price {given}: has several devices; price each of {_some(filed)}")
         if own := named or filed:
             priced |= dict.fromkeys(own, dollars)
             continue
@@ -185,10 +240,37 @@ def _prices_by_device(prices: Mapping[str, float], runs: Sequence[Run]) -> dict[
         kinds = {each for each in kinds if plain_name(each) == plain} or kinds
         if len(kinds) != 1:
             known = [*(run.source.label for run in runs), *names.values()]
-            cause = "fits several devices" if kinds else "is none of these files or devices"
+            cause = "matches several devices" if kinds else "matches no file or device"
             raise InputError(f"--price {given}: {cause}; name one of {_some(sorted(kinds) or known)}")
         priced = {name: dollars for (_, hardware), name in names.items() if hardware in kinds} | priced
     return priced
+
+
+def _compare_runs(loaded: _Loaded, limits: Requirements, slower_percent: float | None) -> Comparison:
+    """Compares the measurements. The predictions and the conclusion are left empty."""
+    runs, warnings = loaded.runs, loaded.warnings
+    baseline = list(runs[0].by_case().values())
+    matches = [matching.match(baseline, run, index) for index, run in enumerate(runs) if index]
+    cases, unmatched = matching.like_for_like(baseline, matches)
+    sources = matching.tally_sources(runs, cases)
+    # Between runs of one machine, ranking devices on a kernel would only repeat its like-for-like case.
+    one_machine = len({frozenset(each.devices) for each in sources}) == 1 == len(sources[0].devices)
+    all_compared = not unmatched and all(each.speedup for each in sources[1:])
+    is_redundant = matches and one_machine and all_compared and limits == Requirements(None, None, {})
+    if limits.min_accuracy is not None and not any(each.network for run in runs for each in run.entries):
+        warnings = [*warnings, "--min-accuracy applies to whole networks, and these files have timed none."]
+    return Comparison(
+        conclusion=[],
+        sources=sources,
+        gate=None if slower_percent is None else matching.gate(matches, slower_percent),
+        cases=cases,
+        unmatched=unmatched,
+        conditions=matching.differing_conditions(runs),
+        flags=loaded.flags,
+        contests=rankings(runs, limits, with_kernels=not is_redundant),
+        warnings=warnings,
+        **limits._asdict(),
+    )
 
 
 def _save_plots(found: Comparison, folder: Path) -> None:

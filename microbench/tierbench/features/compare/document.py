@@ -1,4 +1,4 @@
-"""What `compare` gives back. A `source` is an index into `sources`, whose first is the baseline."""
+"""The document that `compare` returns. A `source` is an index into `sources`, whose first is the baseline."""
 
 # ruff: noqa: RUF012 - pydantic copies a default for each instance
 
@@ -31,7 +31,7 @@ class Source(Model):
 
 
 class Cell(Model):
-    """One source's time for a case, and how it stands to the baseline's."""
+    """One source's time for a case, and how it compares with the baseline's."""
 
     source: Count
     status: Status
@@ -113,32 +113,32 @@ class Point(Model):
     on_accuracy_front: bool = False  # of accuracy against throughput, likewise
 
 
-class Standing(Model):
-    """One device's best configuration, against the leader's."""
+class RankedDevice(Model):
+    """One device's best configuration, against the fastest device's."""
 
     source: Count
     device: str
     best: Point | None = None  # None where no configuration meets the limits
     nearest: Point | None = None  # then, the configuration that ran and comes closest to them
     rank: int | None = None  # from 1; only what tierbench measured has one
-    verdict: Verdict | None = None  # against the leader, which has none
-    speedup: Positive | None = None  # its throughput over the leader's
+    verdict: Verdict | None = None  # against the fastest device, which has none
+    speedup: Positive | None = None  # its throughput over the fastest device's
     interval: Interval | None = None
     reason: str | None = None  # why it has no best, no rank or no verdict
 
 
-class Contest(Model):
-    """One model or problem, at any precision and batch size, across devices."""
+class Ranking(Model):
+    """The devices in order of speed on one model or problem, at any precision and batch size."""
 
     key: str
     tier: int  # 1 or 3
     name: str
     shape: str
-    standings: list[Standing]  # the ranked first, the leader at their head
+    standings: list[RankedDevice]  # the fastest first, and the unranked last
     points: list[Point] = []  # every timed configuration; kept for networks and for small comparisons
 
 
-class Forecast(Model):
+class PredictedNetwork(Model):
     """A prediction for `--model`, without its layers. It is never ranked with measurements."""
 
     source: Count
@@ -148,7 +148,7 @@ class Forecast(Model):
     excluded: str | None = None  # the limit that it misses
 
 
-class GenerationForecast(Model):
+class PredictedGeneration(Model):
     """A prediction for a language model at one context, without its layers."""
 
     source: Count
@@ -163,10 +163,10 @@ class GenerationForecast(Model):
 class Gate(Model):
     slower_percent: float
     passed: bool
-    compared: Count  # the pairs that had a verdict
+    compared: Count  # the cases that have a verdict
     failures: list[str] = []
-    undecided: list[str] = []  # what may be too slow, though the samples cannot show it; it is no pass
-    cautions: list[str] = []  # what escapes the gate
+    undecided: list[str] = []  # what may be too slow, though the samples cannot show it; it does not pass
+    cautions: list[str] = []  # what the gate could not check, but lets pass
 
 
 class Comparison(BaseDocument):
@@ -181,7 +181,7 @@ class Comparison(BaseDocument):
     unmatched: list[Unmatched] = []
     conditions: list[Condition] = []
     flags: list[Flag] = []
-    contests: list[Contest] = []
-    forecasts: list[Forecast] = []
-    generations: list[GenerationForecast] = []
+    contests: list[Ranking] = []  # each device's best, on each model or problem
+    forecasts: list[PredictedNetwork] = []  # for --model
+    generations: list[PredictedGeneration] = []
     warnings: list[str] = []

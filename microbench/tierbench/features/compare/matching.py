@@ -1,17 +1,19 @@
-"""Matches the same case across runs, to pool repeated runs and to judge each run against the baseline."""
+"""Matches the same case across runs, to pool repeats, judge each run against the baseline, and gate CI."""
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tierbench.errors import InputError
-from tierbench.features.compare.document import Case, Cell, Flag, Source, Unmatched
-from tierbench.features.compare.runs import Entry, NetworkFigures, Run, Setup, apply_audits
-from tierbench.features.compare.verdicts import judge, typical_seconds
+from tierbench.features.compare.audit import copies_across_files
+from tierbench.features.compare.document import Case, Cell, Condition, Flag, Gate, Source, Unmatched
+from tierbench.features.compare.runs import Entry, NetworkFigures, Run, Setup
+from tierbench.features.compare.verdicts import judge
+from tierbench.render.sections import grouped
 
-_SETTINGS = {
+_SETTING_NAMES = {
     "isa": "instruction set",
     "threads": "thread count",
     "streams": "stream count",
@@ -19,92 +21,47 @@ _SETTINGS = {
     "cache": "cache state",
     "retyped": "retyping",
 }
-_UNSAMPLED = {"imported": "self-reported", "estimated": "estimated", "datasheet": "from a datasheet"}
+WITHOUT_SAMPLES = {"imported": "self-reported", "estimated": "estimated", "datasheet": "from a datasheet"}
+_DISTURBED_PAIRS = ({"disturbed"}, {"disturbed", "ok"})  # the two sides' statuses on a busy machine
+_REPEAT = "to find out, run both several times, alternating them"
 
 
-def by_identity(run: Run) -> dict[tuple[str, Setup], Entry]:
-    """The run's entries by their case. If a file holds a case twice, the first is kept."""
-    found: dict[tuple[str, Setup], Entry] = {}
-    for entry in run.entries:
-        found.setdefault(entry.identity, entry)
-    return found
+def apply_audits(sides: Sequence[Sequence[Run]]) -> list[Flag]:
+    """Marks the entries that the audits rule out, and returns a flag for each finding."""
+    audited = [(index, run, run.audit) for index, side in enumerate(sides) for run in side if run.audit]
+    copies = copies_across_files([own for *_, own in audited], [run.source.label for _, run, _ in audited])
+    flags = []
+    for (index, run, own), copied in zip(audited, copies, strict=True):
+        for finding in [*own.findings, *copied]:
+            entry = None if finding.record is None else run.entries[finding.record]
+            key, name = (entry.key, entry.title) if entry else (None, "the file")
+            flags.append(Flag(source=index, kind=finding.kind, key=key, name=name, message=finding.text))
+            if finding.disqualifies or (finding.kind == "duplicate" and not entry):
+                for each in [entry] if entry else run.entries:
+                    each.disqualified_by = finding.text
+    return flags
 
 
-def pair_entries(baseline: Sequence[Entry], run: Run) -> tuple[list[Entry | None], list[Entry]]:
-    """Returns the run's entry for each of the baseline's, and the run's entries that are left over.
-
-    A case with no equal is paired with the nearest of the same work and backend, to report what differs.
-    """
-    unpaired = by_identity(run)
-    paired = [unpaired.pop(entry.identity, None) for entry in baseline]
-    near = defaultdict(list)
-    for entry in unpaired.values():
-        near[entry.work, entry.setup.backend].append(entry)
-    for index, entry in enumerate(baseline):
-        if paired[index] is None and (candidates := near.get((entry.work, entry.setup.backend))):
-            distances = [len(_differences(entry, candidate)) for candidate in candidates]
-            paired[index] = chosen = candidates.pop(distances.index(min(distances)))
-            del unpaired[chosen.identity]
-    return paired, list(unpaired.values())
-
-
-def why_incomparable(baseline: Entry, other: Entry) -> str | None:
-    """Why two entries of the same work cannot be compared, or None if they can."""
-    if baseline.setup != other.setup and (differences := _differences(baseline, other)):
-        return "; ".join(differences)
-    if other.basis != baseline.basis:
-        return f"{_UNSAMPLED.get(other.basis, other.basis)}, while the baseline is {baseline.basis}"
-    if own := why_unusable(other):
-        return own
-    if theirs := why_unusable(baseline):
-        return f"the baseline: {theirs}"
-    if other.basis in _UNSAMPLED:
-        return f"both are {_UNSAMPLED[other.basis]}, with no samples to check"
-    if other.assumptions != baseline.assumptions:
-        return f"simulated for {other.assumptions}, not {baseline.assumptions}"
-    if other.distribution != baseline.distribution:
-        return f"another input distribution: {other.distribution}, not {baseline.distribution}"
-    return None
-
-
-def why_unusable(entry: Entry) -> str | None:
-    """Why an entry has no usable time, or None if it has one."""
-    if entry.status != "ok":
-        return entry.status + (f": {entry.reason}" if entry.reason else "")
-    return entry.disqualified_by or (None if entry.timing else "it has no time")
-
-
-def pool_repeats(sides: Sequence[Sequence[Run]]) -> tuple[list[Run], list[Flag]]:
-    """Joins each side's files into one audited run, so that repeats that agree can narrow an interval.
-
-    Also returns the flags of all the files.
-    """
-    owners = [index for index, side in enumerate(sides) for _ in side]
-    runs, flags = apply_audits([run for side in sides for run in side])
-    members = defaultdict(list)
-    for owner, run in zip(owners, runs, strict=True):
-        members[owner].append(run)
-    flags = [flag.model_copy(update={"source": owners[flag.source]}) for flag in flags]
-    return list(map(_pooled_run, members.values())), flags
-
-
-def _pooled_run(runs: Sequence[Run]) -> Run:
-    first = runs[0]
-    if len(runs) == 1:
+def pooled(repeats: Sequence[Run]) -> Run:
+    """Joins repeats into one run, so that those that agree can narrow an interval."""
+    first = repeats[0]
+    if len(repeats) == 1:
         return first
-    if len({(frozenset(run.source.devices), run.conditions.get("input distribution")) for run in runs}) > 1:
+    if (
+        len({(frozenset(run.source.devices), run.conditions.get("input distribution")) for run in repeats})
+        > 1
+    ):
         raise InputError(
-            f"{first.source.path}: a folder stands for repeats of one run, but its files differ in hardware "
+            f"{first.source.path}: a folder must hold repeats of one run, but its files differ in hardware "
             "or inputs; name the files instead"
         )
-    cases, values = defaultdict(list), defaultdict(list)
-    for run in runs:
-        for identity, entry in by_identity(run).items():
-            cases[identity].append(entry)
-        for name, value in run.conditions.items():
-            values[name].append(value)
-    conditions = {name: ", ".join(sorted(set(each))) for name, each in values.items()}
-    source = first.source.model_copy(update={"records": sum(run.source.records for run in runs)})
+    entries = (entry for run in repeats for entry in run.by_case().values())
+    cases = grouped(entries, lambda entry: (entry.work, entry.setup))
+    conditions = {
+        name: ", ".join(sorted({run.conditions[name] for run in repeats if name in run.conditions}))
+        for name in _condition_names(repeats)
+    }
+    source = first.source.model_copy(update={"records": sum(run.source.records for run in repeats)})
     return Run(source, list(map(_pooled_entry, cases.values())), conditions)
 
 
@@ -112,12 +69,12 @@ def _pooled_entry(repeats: Sequence[Entry]) -> Entry:
     """One entry for all the repeats of a case. A case that went wrong in any repeat counts as wrong."""
     if wrong := [each for each in repeats if each.status in ("failed", "inexact")]:
         return wrong[0]
-    first, *rest = [each for each in repeats if not why_unusable(each)] or repeats
-    rest = [each for each in rest if not why_incomparable(first, each)]
+    first, *rest = [each for each in repeats if not each.why_unusable] or repeats
+    alike = [first, *(each for each in rest if not _why_incomparable(first, each))]
     return replace(
         first,
-        network=first.network and _pooled_figures([each.network for each in (first, *rest) if each.network]),
-        repeats=tuple(each.timing for each in rest if each.timing),
+        network=first.network and _pooled_figures([each.network for each in alike if each.network]),
+        timings=[timing for each in alike for timing in each.timings],
     )
 
 
@@ -135,59 +92,77 @@ def _pooled_figures(networks: Sequence[NetworkFigures]) -> NetworkFigures:
     )
 
 
-def like_for_like(runs: Sequence[Run]) -> tuple[list[Case], list[Unmatched]]:
-    """Judges each run against the first, case by case, and lists the cases that some runs lack.
-
-    A source without records, such as a datasheet, lacks nothing. A case that no run supports is left out.
-    """
-    baseline = list(by_identity(runs[0]).values())
-    with_records = [index for index, run in enumerate(runs) if run.entries]
-    rows = [[_cell(0, entry)] for entry in baseline]
-    extras: dict[tuple[str, Setup], tuple[Entry, list[int]]] = {}
-    for index in filter(None, with_records):
-        paired, left = pair_entries(baseline, runs[index])
-        for row, entry, partner in zip(rows, baseline, paired, strict=True):
-            if partner:
-                row.append(_judged_cell(index, entry, partner))
-        for entry in left:
-            if entry.status != "unsupported":
-                extras.setdefault(entry.identity, (entry, []))[1].append(index)
-    tried = [
-        (entry, row)
-        for entry, row in zip(baseline, rows, strict=True)
-        if any(cell.status != "unsupported" for cell in row)
-    ]
-    cases = [_case(entry, row) for entry, row in tried if len(row) > 1]
-    held = [(entry, [cell.source for cell in row]) for entry, row in tried]
-    unmatched = [
-        Unmatched(sources=sources, missing_from=missing, **_case_fields(entry))
-        for entry, sources in [*held, *extras.values()]
-        if (missing := sorted(set(with_records).difference(sources)))
-    ]
-    return cases, unmatched
+def differing_conditions(runs: Sequence[Run]) -> list[Condition]:
+    """The conditions that two runs state differently. A run that omits one differs from no other."""
+    stated = {name: [run.conditions.get(name) for run in runs] for name in _condition_names(runs)}
+    return [Condition(name=name, values=each) for name, each in stated.items() if len({*each} - {None}) > 1]
 
 
-def tally_sources(runs: Sequence[Run], cases: Sequence[Case]) -> list[Source]:
-    """Each source with its count of each verdict, and its mean speed-up."""
-    cells = defaultdict(list)
-    for case in cases:
-        for cell in case.cells[1:]:
-            cells[cell.source].append(cell)
-    sources = []
-    for index, run in enumerate(runs):
-        speedups = [cell.speedup for cell in cells[index] if cell.speedup]
-        tally = {
-            "verdicts": dict(Counter(cell.verdict for cell in cells[index])),
-            "speedup": statistics.geometric_mean(speedups) if speedups else None,
-        }
-        sources.append(run.source.model_copy(update=tally))
-    return sources
+def _condition_names(runs: Sequence[Run]) -> Iterable[str]:
+    return dict.fromkeys(name for run in runs for name in run.conditions)
 
 
-def seconds_of(entry: Entry) -> float | None:
-    if entry.repeats:
-        return typical_seconds(entry.timings)
-    return entry.timing.seconds if entry.timing else None
+class Match(NamedTuple):
+    """One run against the baseline."""
+
+    run: Run
+    source: int
+    pairs: list[tuple[Entry, Entry | None]]  # each entry of the baseline, and this run's for the same work
+    cells: list[Cell | None]  # the verdict on each pair
+    extra: list[Entry]  # this run's entries that the baseline lacks
+
+
+def match(baseline: Sequence[Entry], run: Run, source: int) -> Match:
+    """A case with no equal is paired with the nearest of its work and backend, to report what differs."""
+    unpaired = run.by_case()
+    equals = [unpaired.pop((entry.work, entry.setup), None) for entry in baseline]
+    near = grouped(unpaired.values(), lambda entry: (entry.work, entry.setup.backend))
+    pairs = []
+    for entry, partner in zip(baseline, equals, strict=True):
+        if partner is None and (candidates := near.get((entry.work, entry.setup.backend))):
+            distances = [len(_differences(entry, candidate)) for candidate in candidates]
+            partner = candidates.pop(distances.index(min(distances)))
+            del unpaired[partner.work, partner.setup]
+        pairs.append((entry, partner))
+    cells = [_judged_cell(source, entry, partner) if partner else None for entry, partner in pairs]
+    return Match(run, source, pairs, cells, list(unpaired.values()))
+
+
+def _judged_cell(source: int, baseline: Entry, other: Entry) -> Cell:
+    if reason := _why_incomparable(baseline, other):
+        return _cell(source, other, verdict="not comparable", reason=reason)
+    return _cell(source, other, **verdict_fields(baseline, other))
+
+
+def _cell(source: int, entry: Entry, **verdict: Any) -> Cell:
+    return Cell(source=source, status=entry.status, basis=entry.basis, seconds=entry.seconds, **verdict)
+
+
+def verdict_fields(baseline: Entry, other: Entry, work_ratio: float = 1) -> dict[str, Any]:
+    """The verdict's fields of a `Cell` or `RankedDevice`. `other` does `work_ratio` times the work a call."""
+    timings = other.timings if work_ratio == 1 else [each.divided_by(work_ratio) for each in other.timings]
+    ratio, interval, verdict, advice = judge(baseline.timings, timings)
+    speedups = interval and (1 / interval[1], 1 / interval[0])
+    return {"verdict": verdict, "speedup": 1 / ratio, "interval": speedups, "reason": advice}
+
+
+def _why_incomparable(baseline: Entry, other: Entry) -> str | None:
+    """Why two entries of the same work cannot be compared, or None if they can."""
+    if baseline.setup != other.setup and (differences := _differences(baseline, other)):
+        return "; ".join(differences)
+    if other.basis != baseline.basis:
+        return f"{WITHOUT_SAMPLES.get(other.basis, other.basis)}, while the baseline is {baseline.basis}"
+    if reason := other.why_unusable:
+        return reason
+    if reason := baseline.why_unusable:
+        return f"the baseline: {reason}"
+    if other.basis in WITHOUT_SAMPLES:
+        return f"both are {WITHOUT_SAMPLES[other.basis]}, with no samples to check"
+    if other.assumptions != baseline.assumptions:
+        return f"simulated for {other.assumptions}, not {baseline.assumptions}"
+    if other.distribution != baseline.distribution:
+        return f"another input distribution: {other.distribution}, not {baseline.distribution}"
+    return None
 
 
 def _differences(baseline: Entry, other: Entry) -> list[str]:
@@ -199,43 +174,36 @@ def _differences(baseline: Entry, other: Entry) -> list[str]:
         if name == "retyped" and not (was and now):
             found.append(f"only {'this' if now else 'the baseline'} is retyped")
         else:
-            found.append(f"another {_SETTINGS.get(name, name)}: {now or 'default'}, not {was or 'default'}")
+            setting = _SETTING_NAMES.get(name, name)
+            found.append(f"another {setting}: {now or 'default'}, not {was or 'default'}")
     return found
 
 
-def _case(entry: Entry, cells: list[Cell]) -> Case:
-    return Case(
-        key=entry.key,
-        scope=entry.scope,
-        cache=entry.cache,
-        ops=entry.ops,
-        ops_per_byte=entry.ops_per_byte,
-        cells=cells,
-        **_case_fields(entry),
-    )
+def like_for_like(baseline: Sequence[Entry], matches: Sequence[Match]) -> tuple[list[Case], list[Unmatched]]:
+    """Lists the cases that runs share with the baseline, and those that some runs lack.
 
-
-def _cell(index: int, entry: Entry, **judgement: Any) -> Cell:
-    return Cell(source=index, status=entry.status, basis=entry.basis, seconds=seconds_of(entry), **judgement)
-
-
-def _judged_cell(index: int, baseline: Entry, other: Entry) -> Cell:
-    if reason := why_incomparable(baseline, other):
-        return _cell(index, other, verdict="not comparable", reason=reason)
-    return _cell(index, other, **verdict_fields(baseline, other))
-
-
-def verdict_fields(baseline: Entry, other: Entry, work_ratio: float = 1) -> dict[str, Any]:
-    """The verdict's fields of a `Cell` or `Standing`. A call of `other` does `work_ratio` times the work."""
-    timings = other.timings if work_ratio == 1 else [each.divided_by(work_ratio) for each in other.timings]
-    found = judge(baseline.timings, timings)
-    interval = found.interval and (1 / found.interval[1], 1 / found.interval[0])
-    return {
-        "verdict": found.verdict,
-        "speedup": 1 / found.ratio,
-        "interval": interval,
-        "reason": found.advice,
-    }
+    A source without records, such as a datasheet, lacks nothing. A case that no run supports is left out.
+    """
+    cases, held = [], []
+    for entry, *judged in zip(baseline, *(each.cells for each in matches), strict=True):
+        cells = [_cell(0, entry), *filter(None, judged)]
+        if any(cell.status != "unsupported" for cell in cells):
+            held.append((entry, [cell.source for cell in cells]))
+            if len(cells) > 1:
+                work = {"ops": entry.ops, "ops_per_byte": entry.ops_per_byte, **_case_fields(entry)}
+                cases.append(Case(key=entry.key, scope=entry.scope, cache=entry.cache, cells=cells, **work))
+    extra: dict[tuple[str, Setup], tuple[Entry, list[int]]] = {}
+    for each in matches:
+        for entry in each.extra:
+            if entry.status != "unsupported":
+                extra.setdefault((entry.work, entry.setup), (entry, []))[1].append(each.source)
+    with_records = {each.source for each in matches if each.run.entries} | ({0} if baseline else set())
+    unmatched = [
+        Unmatched(sources=sources, missing_from=missing, **_case_fields(entry))
+        for entry, sources in [*held, *extra.values()]
+        if (missing := sorted(with_records.difference(sources)))
+    ]
+    return cases, unmatched
 
 
 def _case_fields(entry: Entry) -> dict[str, Any]:
@@ -247,3 +215,88 @@ def _case_fields(entry: Entry) -> dict[str, Any]:
         "batch": entry.batch,
         "configuration": str(entry.setup),
     }
+
+
+def tally_sources(runs: Sequence[Run], cases: Sequence[Case]) -> list[Source]:
+    """Each source with its count of each verdict, and its mean speed-up."""
+    sources = [run.source for run in runs]
+    judged = (cell for case in cases for cell in case.cells[1:])
+    for index, cells in grouped(judged, lambda cell: cell.source).items():
+        speedups = [cell.speedup for cell in cells if cell.speedup]
+        mean = statistics.geometric_mean(speedups) if speedups else None
+        verdicts = dict(Counter(cell.verdict for cell in cells))
+        sources[index] = sources[index].model_copy(update={"verdicts": verdicts, "speedup": mean})
+    return sources
+
+
+class _GateLine(NamedTuple):
+    kind: Literal["failure", "undecided", "caution"]
+    text: str
+    speedup: float = float("inf")  # the slowest cases are listed first
+
+
+def gate(matches: Sequence[Match], slower_percent: float) -> Gate:
+    """For `--fail-slower`: each case of the baseline must be timed again, and shown not slower."""
+    lines = []
+    for each in matches:
+        if each.run.source.kind != "datasheet":
+            own = _gate_lines(each, 1 + slower_percent / 100)
+            lines += [line._replace(text=f"{each.run.source.label}: {line.text}") for line in own]
+    texts = defaultdict(list)
+    for line in sorted(lines, key=lambda line: line.speedup):
+        texts[line.kind].append(line.text)
+    compared = sum(bool(cell and cell.speedup) for each in matches for cell in each.cells)
+    if not (compared or texts["failure"] or texts["undecided"]):
+        why = "no other file has measurements" if matches else "give a baseline and at least one other file"
+        texts["failure"].append(f"nothing could be compared: {why}")
+    return Gate(
+        slower_percent=slower_percent,
+        passed=not (texts["failure"] or texts["undecided"]),
+        compared=compared,
+        failures=texts["failure"],
+        undecided=texts["undecided"],
+        cautions=texts["caution"],
+    )
+
+
+def _gate_lines(matched: Match, limit: float) -> Iterator[_GateLine]:
+    pairs = zip(matched.pairs, matched.cells, strict=True)
+    lines = [line for (entry, other), cell in pairs if (line := _case_line(entry, other, cell, limit))]
+    is_compared = any(cell and cell.speedup for cell in matched.cells)
+    if not (is_compared or any(line.kind == "undecided" for line in lines)):
+        yield _GateLine("failure", "nothing could be compared with the baseline")
+    yield from lines
+    for entry in [*matched.extra, *(other for _, other in matched.pairs)]:
+        if entry and entry.status == "failed":
+            yield _GateLine("failure", f"{entry.title} {entry.why_unusable}")
+    if "cut short" in matched.run.conditions.get("run", ""):
+        yield _GateLine("caution", "its run was cut short")
+
+
+def _case_line(entry: Entry, other: Entry | None, cell: Cell | None, limit: float) -> _GateLine | None:
+    """What the gate says of one of the baseline's cases, unless that passes or has failed to run."""
+    if cell and cell.speedup:
+        return _slowdown_line(entry, cell, cell.speedup, limit)
+    text = f"{entry.title} is not comparable: {cell.reason}" if cell else f"{entry.title} is missing"
+    if other and {entry.status, other.status} in _DISTURBED_PAIRS:
+        return _GateLine("caution" if entry.tier == 2 else "undecided", text)
+    if entry.status not in ("ok", "disturbed") or (other and other.status == "failed"):
+        return None
+    # Layers come and go with a runtime's fusions, and their network's time still covers them.
+    is_untimed = not other or other.status == "skipped" or entry.why_unusable
+    return _GateLine("caution" if entry.tier == 2 and is_untimed else "failure", text)
+
+
+def _slowdown_line(entry: Entry, cell: Cell, speedup: float, limit: float) -> _GateLine | None:
+    ratio, worst_ratio = 1 / speedup, cell.interval and 1 / cell.interval[0]
+    # One run on each side cannot rule out a few percent, so a verdict of `same` is enough. A layer needs
+    # only its ratio within the limit, because its network is judged too.
+    is_certain = cell.verdict == "same" or entry.tier == 2 or (worst_ratio and worst_ratio <= limit)
+    if ratio <= limit and is_certain:
+        return None
+    if ratio > limit and cell.verdict == "slower":
+        return _GateLine("failure", f"{entry.title} takes {ratio - 1:.1%} longer", speedup)
+    text = f"{entry.title} took {abs(ratio - 1):.1%} {'longer' if ratio > 1 else 'less'}"
+    if worst_ratio:
+        text += f", and may take up to {worst_ratio - 1:.0%} longer"
+    return _GateLine("undecided", f"{text}; {cell.reason or _REPEAT}", speedup)

@@ -1,4 +1,4 @@
-"""Reduces a file to what a comparison needs: its conditions, and each record's case and audited time.
+"""Reduces a results file to what a comparison needs: its conditions, and each record's case and time.
 
 The samples are dropped, so that hundreds of files fit in memory together.
 """
@@ -6,14 +6,14 @@ The samples are dropped, so that hundreds of files fit in memory together.
 import json
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tierbench.features.compare.audit import Audit, Finding, audit, copies_across_files
-from tierbench.features.compare.document import Condition, Flag, Source
-from tierbench.features.compare.timings import Timing
-from tierbench.results import Basis, Cache, Record, Results, Roof, Scope, Status
+from tierbench.features.compare.audit import Audit, audit
+from tierbench.features.compare.document import Source
+from tierbench.features.compare.verdicts import Timing, typical_seconds
+from tierbench.results import Basis, Cache, CacheSize, Host, Record, Results, Roof, Scope, Status
 from tierbench.results.datasheets import Datasheet
 from tierbench.wording import plural
 
@@ -84,21 +84,25 @@ class Entry:
     distribution: str
     joules_per_input: float | None
     network: NetworkFigures | None
-    timing: Timing | None
+    timings: list[Timing]  # one for each repeat of the run; empty if it has no time
     disqualified_by: str | None = None  # the finding of the audit that rules it out
-    repeats: tuple[Timing, ...] = ()  # the same case's timings from the other files in its folder
 
     @property
-    def timings(self) -> list[Timing]:
-        return [self.timing, *self.repeats] if self.timing else []
-
-    @property
-    def identity(self) -> tuple[str, Setup]:
-        return self.work, self.setup
+    def seconds(self) -> float | None:
+        return typical_seconds(self.timings) if self.timings else None
 
     @property
     def title(self) -> str:
-        return title(self.name, self.setup.precision, self.batch, str(self.setup))
+        return (
+            f"{self.name} ({self.setup.precision}, {f'batch {self.batch}, ' * (self.batch > 1)}{self.setup})"
+        )
+
+    @property
+    def why_unusable(self) -> str | None:
+        """Why it has no usable time, or None if it has one."""
+        if self.status != "ok":
+            return self.status + (f": {self.reason}" if self.reason else "")
+        return self.disqualified_by or (None if self.timings else "it has no time")
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,13 @@ class Run:
     entries: list[Entry] = field(default_factory=list)  # one for each of the file's records
     conditions: dict[str, str] = field(default_factory=dict)
     audit: Audit | None = None  # a datasheet has none
+
+    def by_case(self) -> dict[tuple[str, Setup], Entry]:
+        """The entries by their work and setup. If a file holds a case twice, the first is kept."""
+        found: dict[tuple[str, Setup], Entry] = {}
+        for entry in self.entries:
+            found.setdefault((entry.work, entry.setup), entry)
+        return found
 
 
 def run_of(label: str, results: Results, path: str | None = None) -> Run:
@@ -132,56 +143,16 @@ def run_of(label: str, results: Results, path: str | None = None) -> Run:
     return Run(source, entries, _conditions_of(results), audited)
 
 
-def datasheet_run(label: str, sheet: Datasheet) -> Run:
-    roofs = _stated_roofs(sheet)
-    return Run(Source(label=label, kind="datasheet", devices=[sheet.name], bases=["datasheet"], roofs=roofs))
-
-
-def overlay_run(label: str) -> Run:
-    """An FPGA overlay that has not been run, and so has only predictions."""
-    return Run(Source(label=label, kind="datasheet", devices=[label], bases=["datasheet"]))
-
-
-def title(name: str, precision: str, batch: int, configuration: str) -> str:
-    return f"{name} ({precision}, {f'batch {batch}, ' * (batch > 1)}{configuration})"
+def datasheet_run(label: str, sheet: Datasheet | None) -> Run:
+    """A device that has only predictions. An FPGA overlay has no `sheet`."""
+    device, roofs = (sheet.name, _stated_roofs(sheet)) if sheet else (label, [])
+    return Run(Source(label=label, kind="datasheet", devices=[device], bases=["datasheet"], roofs=roofs))
 
 
 def hardware_of(measured: Record | Roof, results: Results) -> str:
     """The name of the hardware that ran it. A backend that did not open counts as its host's CPU."""
     on_host = measured.device in ("cpu", "unknown")
     return measured.accelerator or (results.host.cpu if results.host and on_host else measured.device)
-
-
-def apply_audits(runs: Sequence[Run]) -> tuple[list[Run], list[Flag]]:
-    """Marks the entries that the audits rule out. Returns the marked runs, and a flag for each finding."""
-    audits = {index: run.audit for index, run in enumerate(runs) if run.audit}
-    shared = copies_across_files(list(audits.values()), [runs[index].source.label for index in audits])
-    checked, flags = list(runs), []
-    for (index, own), more in zip(audits.items(), shared, strict=True):
-        run, entries = runs[index], list(runs[index].entries)
-        for finding in [*own.findings, *more]:
-            flags.append(_flag(index, run, finding))
-            if finding.record is None and (finding.kind == "duplicate" or finding.disqualifies):
-                entries = [replace(each, disqualified_by=finding.text) for each in entries]
-            elif finding.record is not None and finding.disqualifies:
-                entries[finding.record] = replace(entries[finding.record], disqualified_by=finding.text)
-        checked[index] = replace(run, entries=entries)
-    return checked, flags
-
-
-def _flag(index: int, run: Run, finding: Finding) -> Flag:
-    entry = None if finding.record is None else run.entries[finding.record]
-    name = entry.title if entry else "the file"
-    return Flag(
-        source=index, kind=finding.kind, key=entry.key if entry else None, name=name, message=finding.text
-    )
-
-
-def differing_conditions(stated: Sequence[Mapping[str, str]]) -> list[Condition]:
-    """The conditions that two sources state differently. A source that omits one differs from no other."""
-    names = dict.fromkeys(name for each in stated for name in each)
-    every = (Condition(name=name, values=[each.get(name) for each in stated]) for name in names)
-    return [each for each in every if len(set(each.values) - {None}) > 1]
 
 
 def _conditions_of(results: Results) -> dict[str, str]:
@@ -265,7 +236,7 @@ def _entry(record: Record, work: str, timing: Timing | None, results: Results) -
         distribution=results.distribution,
         joules_per_input=record.power.joules_per_input if record.power else None,
         network=_network_figures(record, timing) if record.tier == 3 else None,
-        timing=timing,
+        timings=[timing] if timing else [],
     )
 
 
@@ -302,3 +273,47 @@ def _stated_roofs(sheet: Datasheet) -> list[Roof]:
         )
         for name, rate in rates.items()
     ]
+
+
+def with_named_processor(results: Results, hosts: Callable[[], Sequence[Host]]) -> Results:
+    """Names the processor in a file that lacks a CPU identifier, such as one saved by version 0.1.0.
+
+    Such a file has only the system's name for it, which several generations may share. Its caches, CPU count
+    and matrix units show whether it comes from the same processor as another file. `hosts` reads every
+    compared file, so it is called only if needed.
+    """
+    if results.host is None or results.host.cpu_id:
+        return results
+    host = results.host.model_copy(update={"cpu": _processor_name(results.host, hosts())})
+    return results.model_copy(update={"host": host})
+
+
+def _processor_name(host: Host, others: Sequence[Host]) -> str:
+    matches = {other.cpu for other in others if other.cpu_id and _is_same_machine(host, other)}
+    if len(matches) == 1:
+        return matches.pop()
+    if any(other.cpu == host.cpu and _differ(host, other) for other in others):
+        caches = [f"{level.name} {level.capacity_bytes >> 10} KiB" for level in _stated_caches(host)]
+        if traits := ", ".join([*caches, *(unit.name for unit in host.matrix_units or ())]):
+            return f"{host.cpu} ({traits})"
+    return host.cpu
+
+
+def _is_same_machine(host: Host, identified: Host) -> bool:
+    return (
+        (host.cpu.startswith("unnamed ") or identified.cpu.startswith(f"{host.cpu} ("))
+        and (host.machine, host.logical_cpus) == (identified.machine, identified.logical_cpus)
+        and host.threads == identified.threads
+        and not _differ(host, identified)
+    )
+
+
+def _differ(one: Host, other: Host) -> bool:
+    """Whether matrix units or caches differ. Cache sizes are totals, so they need equal thread counts."""
+    if None not in (one.matrix_units, other.matrix_units) and one.matrix_units != other.matrix_units:
+        return True
+    return one.threads == other.threads and _stated_caches(one) != _stated_caches(other)
+
+
+def _stated_caches(host: Host) -> list[CacheSize]:
+    return [level for level in host.caches if not level.measured]

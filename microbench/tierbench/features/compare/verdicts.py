@@ -1,5 +1,6 @@
 """Decides whether a case is faster or slower than its baseline, allowing for run-to-run variation.
 
+The canary is a small fixed kernel that is timed beside each sample, to show how fast the machine was then.
 Shifts, margins and uncertainties are logarithms of ratios, so 0.05 is about 5%. The weights were fitted to
 runs of benchmarks/comparisons.py on one shared cloud machine. docs/method/verdicts.md has the method.
 """
@@ -8,35 +9,77 @@ import math
 import statistics
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from tierbench.features.compare.timings import Probes, Timing
+from tierbench.features.compare.document import Verdict
+from tierbench.results import Basis
 from tierbench.results.statistics import BUSY_SHARE
 
-Verdict: TypeAlias = Literal["faster", "slower", "same", "inconclusive"]
+Probes: TypeAlias = frozenset[tuple[tuple[str, ...], float]]  # each probe's kind and names, and its rate
 
-_SAME, _RULED_OUT = math.log(1.05), math.log(1.15)  # for "same": the ratio's limit, and its interval's
-_LEAST_MARGIN = 0.03  # repeats that follow each other share some of their drift
-_LEAST_CHANGE = 0.02  # the interval reaches at least this far on each side of the measured ratio
+_SAME, _SAME_INTERVAL = math.log(1.05), math.log(1.15)  # for "same": the ratio's limit, and its interval's
+_MIN_MARGIN = 0.03  # repeats that follow each other share some of their drift
+_MIN_CHANGE = 0.02  # the interval reaches at least this far on each side of the measured ratio
 _SIMULATED_MARGIN = 1e-3
-_MOST_MARGIN = 20.0
+_MAX_MARGIN = 20.0
 
 _PRIOR_REPEATS = 2  # the weight of the uncertainty within runs, against the scatter between them
 _DEVIATIONS = 2.5
 _ENOUGH_ROUNDS = 20
 
 _CANARY_WEIGHT = 1.25  # a busy neighbour slows a kernel more than it slows the canary
-_MOST_DRIFT = 0.10  # beyond this, a machine has changed and not drifted
+_MAX_DRIFT = 0.10  # beyond this, a machine has changed and not drifted
 _HIDDEN_DRIFT = 0.06  # how far two quiet runs differ, with nothing in either file to show it
 _HIDDEN_DRIFT_UNCORRECTED = 0.08
 _DISTURBED_WEIGHT, _FOREIGN_WEIGHT, _SPREAD_WEIGHT = 0.25, 0.1, 0.8
 _RATIO_SPREAD_WEIGHT = 1.5
 _RATIO_CONTENTION_WEIGHT = 0.6  # only some cases wait for memory
-_CROWDED_SHARE = 0.25
+_OVERLOADED_SHARE = 0.25
 _TIME_SLICE_SECONDS = 1e-3  # shorter calls often fit between two turns of another program
 
 
-class _Judgement(NamedTuple):
+class Machine(NamedTuple):
+    """The state of one set of CPUs, or one accelerator, during a run."""
+
+    hardware: str | None = None
+    probes: Probes = frozenset()
+    quiet_share: float = 1.0  # the share of the samples taken there that were undisturbed
+    foreign_share: float = 0.0  # of the CPUs' time, which other programs took
+    threads: int = 1
+
+
+class CanaryRatio(NamedTuple):
+    """Each sample's time over that of the canary beside it, so that a slowdown of the machine cancels."""
+
+    median: float
+    spread: float  # the upper quartile over the lower
+
+
+class Timing(NamedTuple):
+    """One run of one case. A time without usable samples has only `seconds` and `basis`."""
+
+    seconds: float
+    basis: Basis
+    best_seconds: float | None = None
+    fast_seconds: float | None = None  # the 2nd percentile
+    rounds: int = 0
+    canary_seconds: float | None = None  # the 10th percentile of the canaries beside it
+    canary_ratio: CanaryRatio | None = None
+    machine: Machine = Machine()
+    filtered: bool = False  # whether the samples that lost the CPU were left out
+
+    def divided_by(self, parts: float) -> "Timing":
+        """Returns the timing of one part, if a call is split into `parts` equal parts."""
+        ratio = self.canary_ratio
+        return self._replace(
+            seconds=self.seconds / parts,
+            best_seconds=self.best_seconds and self.best_seconds / parts,
+            fast_seconds=self.fast_seconds and self.fast_seconds / parts,
+            canary_ratio=ratio and CanaryRatio(ratio.median / parts, ratio.spread),
+        )
+
+
+class Judgement(NamedTuple):
     ratio: float  # the candidate's seconds over the baseline's, so above 1 is slower
     interval: tuple[float, float] | None  # None where a side has no samples
     verdict: Verdict
@@ -49,37 +92,37 @@ def typical_seconds(side: Sequence[Timing]) -> float:
 
 def judge(
     baseline: Sequence[Timing], candidate: Sequence[Timing], *, same_machine: bool | None = None
-) -> _Judgement:
+) -> Judgement:
     """Compares two sets of runs of a case. The ratio is as measured; only its interval allows for drift.
 
     Hardware with the same name is assumed to be the same machine, unless `same_machine` says otherwise.
     """
     ratio, runs = typical_seconds(candidate) / typical_seconds(baseline), (*baseline, *candidate)
     if not (all(run.fast_seconds for run in runs) and 0 < ratio < math.inf):
-        return _Judgement(ratio, None, "inconclusive", "one side has no samples; measure it with tierbench")
+        return Judgement(ratio, None, "inconclusive", "one side has no samples; measure it with tierbench")
     if same_machine is None:
         same_machine = len({run.machine.hardware for run in runs}) == 1
     change = math.log(ratio)
     if all(run.basis == "simulated" for run in runs):
         exact: Verdict = "same" if abs(change) <= _SIMULATED_MARGIN else "slower" if change > 0 else "faster"
-        return _Judgement(ratio, (ratio, ratio), exact)
+        return Judgement(ratio, (ratio, ratio), exact)
 
     low, high = _bounds(baseline, candidate, same_machine)
-    low, high = min(low, change - _LEAST_CHANGE), max(high, change + _LEAST_CHANGE)
-    if same_machine and all(map(_is_crowded, candidate)):
+    low, high = min(low, change - _MIN_CHANGE), max(high, change + _MIN_CHANGE)
+    if same_machine and all(map(_is_overloaded, candidate)):
         low = min(low, 0.0)
-    if same_machine and all(map(_is_crowded, baseline)):
+    if same_machine and all(map(_is_overloaded, baseline)):
         high = max(high, 0.0)
     interval = (
-        ratio * math.exp(max(low - change, -_MOST_MARGIN)),
-        ratio * math.exp(min(high - change, _MOST_MARGIN)),
+        ratio * math.exp(max(low - change, -_MAX_MARGIN)),
+        ratio * math.exp(min(high - change, _MAX_MARGIN)),
     )
     if low > 0 or high < 0:
-        return _Judgement(ratio, interval, "slower" if low > 0 else "faster")
-    if abs(change) <= _SAME and max(-low, high) < _RULED_OUT:
-        return _Judgement(ratio, interval, "same")
+        return Judgement(ratio, interval, "slower" if low > 0 else "faster")
+    if abs(change) <= _SAME and max(-low, high) < _SAME_INTERVAL:
+        return Judgement(ratio, interval, "same")
     drifted = same_machine and abs(_drift(candidate[0], baseline[0])) > _SAME
-    return _Judgement(ratio, interval, "inconclusive", _advice(runs, drifted))
+    return Judgement(ratio, interval, "inconclusive", _advice(runs, drifted))
 
 
 def _bounds(
@@ -108,7 +151,7 @@ def _margin(uncertainties: Sequence[float], old: Sequence[float], new: Sequence[
         seen = 2 * _DEVIATIONS**2 * (_squared_deviations(old) + _squared_deviations(new))
         pooled = (_PRIOR_REPEATS * expected + seen) / (_PRIOR_REPEATS + degrees_of_freedom)
         expected = pooled * (1 / len(old) + 1 / len(new)) / 2
-    return max(math.sqrt(expected), _LEAST_MARGIN)
+    return max(math.sqrt(expected), _MIN_MARGIN)
 
 
 def _median(values: Sequence[float]) -> float:
@@ -128,10 +171,10 @@ def _advice(runs: Sequence[Timing], drifted: bool) -> str:
     if min(run.rounds for run in runs) < _ENOUGH_ROUNDS:
         return f"a run had under {_ENOUGH_ROUNDS} rounds; raise --budget"
     if drifted:
-        return "the machine's own speed differed between the runs; repeat both, by turns"
+        return "the machine's own speed differed between the runs; run both again, alternating them"
     if min(run.machine.quiet_share for run in runs) < 0.5:
         return "most of a run's samples were disturbed; raise --budget, or use a quieter machine"
-    return "runs differ this much by chance; repeat both sides, by turns"
+    return "runs differ this much by chance; run both several times, alternating them"
 
 
 def _drift(run: Timing, reference: Timing) -> float:
@@ -164,7 +207,7 @@ def _uncertainty(run: Timing, corrected: bool) -> float:
 def _can_use_canary_ratios(runs: Sequence[Timing]) -> bool:
     """Whether the canary can be the unit of time: each run has one, and their speeds are close."""
     canaries = [run.canary_seconds for run in runs if run.canary_ratio and run.canary_seconds]
-    return len(canaries) == len(runs) and math.log(max(canaries) / min(canaries)) <= _MOST_DRIFT
+    return len(canaries) == len(runs) and math.log(max(canaries) / min(canaries)) <= _MAX_DRIFT
 
 
 def _canary_ratio_level(run: Timing, reference: Timing) -> float:
@@ -180,17 +223,17 @@ def _canary_ratio_uncertainty(run: Timing) -> float:
     return math.hypot(_HIDDEN_DRIFT, 1 / run.rounds, _RATIO_SPREAD_WEIGHT * scatter)
 
 
-def _is_crowded(run: Timing) -> bool:
+def _is_overloaded(run: Timing) -> bool:
     """Whether its samples may include other programs' time slices, so that it can be slow by any factor.
 
     A run with several threads waits for whichever has lost its CPU, which is harder to detect than with one.
     """
     exposed = run.machine.threads > 1 or (not run.filtered and run.seconds > _TIME_SLICE_SECONDS)
-    return exposed and run.machine.foreign_share > _CROWDED_SHARE
+    return exposed and run.machine.foreign_share > _OVERLOADED_SHARE
 
 
 def _capped(shift: float) -> float:
-    return max(-_MOST_DRIFT, min(shift, _MOST_DRIFT))
+    return max(-_MAX_DRIFT, min(shift, _MAX_DRIFT))
 
 
 @lru_cache(maxsize=1024)

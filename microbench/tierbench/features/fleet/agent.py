@@ -1,28 +1,41 @@
-"""The functions that run on a host's Dask worker. Each returns quickly, as it runs in the event loop.
+"""What runs on a host: the functions that its Dask worker is asked to call, and the process of one job.
 
-A job is a subprocess with a lease, which each call renews by writing a byte to the job's standard input. So
-the job ends by itself if the worker dies or hangs, or if the client stops polling.
+The functions return quickly, as they run in the worker's event loop. A job is this module run as a program,
+with a lease that each call renews by writing a byte to the job's standard input. So the job ends by itself
+if the worker dies or hangs, or if the client stops polling.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import platform
+import select
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tierbench.errors import InputError
 from tierbench.scratch import scratch_folder
 from tierbench.wording import plural
 
 _NAME_VARIABLE = "TIERBENCH_HOST"
 # The names of the files in a job's folder.
-FILES, REQUEST, PROGRESS, RESULTS, OUTCOME, _LOG = "files", "request", "progress", "results", "outcome", "log"
+_FILES, _REQUEST, _LOG = "files", "request", "log"
+_PROGRESS, _RESULTS, _OUTCOME = "progress", "results", "outcome"
 
 _STOP_SECONDS = 3.0
+_GRACE_SECONDS = 2.0  # for the measuring workers to shut down cleanly
+_PROGRESS_SECONDS = 0.2
 
 local_name: ContextVar[str] = ContextVar("local_name")  # the name of the --local node being called
 
@@ -61,17 +74,18 @@ def identify() -> str:
 
 
 def start(token: str, lease_seconds: float) -> None:
-    for ended in [each for each, job in _jobs.items() if job.process.poll() is not None and _is_gone(job)]:
-        stop(ended)
+    for earlier, job in list(_jobs.items()):
+        if job.process.poll() is not None and not job.folder.exists():  # its lease ran out
+            stop(earlier)
     import_path = os.pathsep.join(map(os.path.abspath, sys.path))
     environment = os.environ | {_NAME_VARIABLE: _name(), "PYTHONPATH": import_path}
     environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's nanny sets it, and it slows whatever allocates
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(scratch_folder("tierbench-fleet-"))
-        (folder / FILES).mkdir()
+        (folder / _FILES).mkdir()
         with (folder / _LOG).open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-m", "tierbench.fleet_job", str(folder), str(lease_seconds)],
+                [sys.executable, "-m", __name__, str(folder), str(lease_seconds)],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -87,14 +101,14 @@ def start(token: str, lease_seconds: float) -> None:
 
 def receive(token: str, name: str, chunk: bytes) -> None:
     """Appends a chunk to one of the job's input files."""
-    path = _renew_lease(token).folder / FILES / name
+    path = _renew_lease(token).folder / _FILES / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
         file.write(chunk)
 
 
 def begin(token: str, request: str) -> None:
-    publish(_renew_lease(token).folder / REQUEST, request)
+    _publish(_renew_lease(token).folder / _REQUEST, request)
 
 
 def report(token: str) -> str:
@@ -102,8 +116,11 @@ def report(token: str) -> str:
     job = _renew_lease(token)
     status = job.process.poll()
     # The outcome is read first, so that the results that come with it are the last.
-    state: dict[str, Any] = {"outcome": _read(job.folder / OUTCOME), "progress": _read(job.folder / PROGRESS)}
-    with contextlib.suppress(FileNotFoundError), (job.folder / RESULTS).open(encoding="utf-8") as file:
+    state: dict[str, Any] = {
+        "outcome": _read(job.folder / _OUTCOME),
+        "progress": _read(job.folder / _PROGRESS),
+    }
+    with contextlib.suppress(FileNotFoundError), (job.folder / _RESULTS).open(encoding="utf-8") as file:
         stat = os.fstat(file.fileno())
         if (stamp := (stat.st_ino, stat.st_mtime_ns)) != job.sent:
             job.sent, state["results"] = stamp, file.read()
@@ -123,7 +140,7 @@ def stop(token: str) -> None:
         job.cleanup.close()
 
 
-def publish(path: Path, text: str) -> None:
+def _publish(path: Path, text: str) -> None:
     """Writes a file atomically, so that a reader never finds half of it."""
     partial = path.with_suffix(".partial")
     partial.write_text(text, encoding="utf-8")
@@ -142,17 +159,85 @@ def _renew_lease(token: str) -> _Job:
     return job
 
 
-def _is_gone(job: _Job) -> bool:
-    return not job.folder.exists()
-
-
 def _read(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def _exit_reason(job: _Job, status: int) -> str:
-    if _is_gone(job):
-        return "its job gave up, as it heard nothing from here for too long; raise --patience"
+    if not job.folder.exists():
+        return "its job stopped, because it was not polled for too long; raise --patience"
     last_line = (job.folder / _LOG).read_text(errors="replace").strip().splitlines()[-1:]
     cause = f"signal {-status}" if status < 0 else f"exit status {status}"
     return "; it last printed: ".join([f"its job ended with {cause}", *last_line])
+
+
+def _run_job(folder: Path, lease_seconds: float) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a batch system may have left it ignored
+    watcher = threading.Thread(target=_watch_lease, args=(folder, lease_seconds), daemon=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        watcher.start()
+        while not (folder / _REQUEST).exists():
+            time.sleep(0.05)
+        _publish(folder / _OUTCOME, json.dumps(_run_suite(folder)))
+        watcher.join()  # stay alive until the client has fetched the results
+    _clean_up_and_exit(folder)
+
+
+def _run_suite(folder: Path) -> dict[str, str]:
+    from tierbench.features.fleet.jobs import SUITES, arguments
+
+    suite, models, keywords = arguments((folder / _REQUEST).read_text(encoding="utf-8"))
+    tell = _progress_writer(folder / _PROGRESS)
+    os.chdir(folder / _FILES)
+    try:
+        with _machine_lock(tell):
+            SUITES[suite](*models, output=folder / _RESULTS, progress=tell, **keywords)
+    except InputError as error:
+        return {"status": "refused", "reason": str(error)}
+    return {"status": "done"}
+
+
+def _progress_writer(path: Path) -> Callable[[Any], None]:
+    written_at = -_PROGRESS_SECONDS
+
+    def tell(progress: tuple[str, float]) -> None:
+        nonlocal written_at
+        if (now := time.monotonic()) - written_at >= _PROGRESS_SECONDS:
+            written_at = now
+            _publish(path, json.dumps({"phase": progress[0], "done": progress[1], "at_seconds": now}))
+
+    return tell
+
+
+@contextlib.contextmanager
+def _machine_lock(tell: Callable[[Any], None]) -> Iterator[None]:
+    """Takes a lock on the whole machine, so that no other fleet's job, of any user, runs at the same time."""
+    path = Path(tempfile.gettempdir(), "tierbench-fleet.lock")
+    with contextlib.suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        path.chmod(0o644)
+    with path.open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            tell(("waiting for another fleet's job", 0))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _watch_lease(folder: Path, lease_seconds: float) -> None:
+    """Ends the job when its standard input closes, or stays silent for `lease_seconds`."""
+    while select.select([0], [], [], lease_seconds)[0] and os.read(0, 4096):
+        pass
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    time.sleep(_GRACE_SECONDS)
+    _clean_up_and_exit(folder)
+
+
+def _clean_up_and_exit(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _run_job(Path(sys.argv[1]), float(sys.argv[2]))

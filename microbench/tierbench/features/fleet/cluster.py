@@ -1,48 +1,42 @@
-"""Connects to a cluster, Dask's or a local one, and calls functions on its workers. Every call times out."""
+"""Connects to a cluster, Dask's or a local one, and finds its hosts. Every call to a worker times out."""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import fnmatch
 import logging
 import os
+import platform
+import re
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from tierbench.errors import InputError
-from tierbench.features.fleet.agent import local_name
+from tierbench.features.fleet import agent
 from tierbench.features.fleet.document import HostStatus
 from tierbench.measure.models import PathLike
+from tierbench.measure.records.gather import version
 from tierbench.reading import read_json
+from tierbench.render.sections import grouped
+from tierbench.results.base import Model
+from tierbench.wording import listing
 
 _POLL_SECONDS = 0.25
 _CLOSING_SECONDS = 2.0
+_ASKED_AT_ONCE = 64
+_LONGEST_NAME = 100
 
 
 class HostError(Exception):
     def __init__(self, status: HostStatus, reason: str) -> None:
         super().__init__(reason)
         self.status, self.reason = status, reason
-
-
-class Cluster(Protocol):
-    patience_seconds: float
-
-    def workers(self, fewest: int, seconds: float) -> list[str]:
-        """Waits up to `seconds` for at least `fewest` workers, and returns their addresses."""
-
-    def call(
-        self,
-        worker: str,
-        function: Callable[..., Any],
-        *arguments: object,
-        stopping: threading.Event | None = None,
-        seconds: float | None = None,
-    ) -> Any:
-        """Calls a function on a worker, and returns its result or raises its exception."""
 
 
 class LocalCluster:
@@ -60,19 +54,12 @@ class LocalCluster:
             raise InputError(f"--workers {fewest}: is more than --local {len(self._names)}; leave it out")
         return self._names
 
-    def call(
-        self,
-        worker: str,
-        function: Callable[..., Any],
-        *arguments: object,
-        stopping: threading.Event | None = None,
-        seconds: float | None = None,
-    ) -> Any:
-        token = local_name.set(worker)
+    def call(self, worker: str, function: Callable[..., Any], *arguments: object, **_: object) -> Any:
+        token = agent.local_name.set(worker)
         try:
             return function(*arguments)
         finally:
-            local_name.reset(token)
+            agent.local_name.reset(token)
 
 
 class _DaskCluster:
@@ -81,6 +68,7 @@ class _DaskCluster:
         self.patience_seconds = patience_seconds
 
     def workers(self, fewest: int, seconds: float) -> list[str]:
+        """Waits up to `seconds` for at least `fewest` workers, and returns their addresses."""
         address, deadline = self._client.scheduler.address, time.monotonic() + seconds
         try:
             while len(found := self._addresses()) < fewest and time.monotonic() < deadline:
@@ -103,6 +91,7 @@ class _DaskCluster:
         stopping: threading.Event | None = None,
         seconds: float | None = None,
     ) -> Any:
+        """Calls a function on a worker, and returns its result or raises its exception."""
         seconds = seconds or self.patience_seconds
         deadline = time.monotonic() + seconds
         answer = self._submit(lambda: self._client.run(function, *arguments, workers=[worker]))
@@ -141,6 +130,9 @@ class _DaskCluster:
         return asyncio.run_coroutine_threadsafe(ask(), self._client.loop.asyncio_loop)
 
 
+Cluster: TypeAlias = LocalCluster | _DaskCluster
+
+
 def require_dask() -> None:
     try:
         import distributed  # noqa: F401
@@ -154,7 +146,7 @@ def scheduler_address(given: PathLike) -> str:
     if os.path.exists(text) or ":" not in text:  # noqa: PTH110 - it raises nothing
         found = read_json(Path(text), "a scheduler file, or an address such as tcp://HOST:8786", 2**26)
         if not isinstance(found, dict) or "address" not in found:
-            raise InputError(f"--scheduler {given}: holds no address; give a file from `dask scheduler`")
+            raise InputError(f"--scheduler {given}: has no address; give a file from `dask scheduler`")
         text = str(found["address"])
     host, _, port = text.rpartition("://")[2].rstrip("/").rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port[:6]) < 2**16):
@@ -211,3 +203,89 @@ def _quiet_logs() -> Iterator[None]:
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+class _Identity(Model):
+    name: str
+    machine: str
+    kind: str
+    version: str
+
+
+@dataclass(frozen=True)
+class Member:
+    """One host of the cluster."""
+
+    name: str  # safe to use as a file name
+    workers: tuple[str, ...]  # the first runs its jobs
+    machine: str  # members of one machine take turns
+    kind: str | None = None
+    failure: HostError | None = None  # why it can take no job
+
+
+def find_hosts(cluster: Cluster, workers: Sequence[str], patterns: Sequence[str]) -> list[Member]:
+    """Returns the hosts whose names match `patterns`. Raises InputError if none of them can take a job."""
+    stopping = threading.Event()
+    with concurrent.futures.ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        try:
+            answers = list(pool.map(partial(_identify, cluster, stopping), workers))
+        finally:
+            stopping.set()
+    members = _chosen(_uniquely_named(answers), patterns)
+    if all(member.failure for member in members):
+        raise InputError(f"no host can measure; {members[0].name}: {members[0].failure}")
+    return members
+
+
+def require_alike(members: Iterable[Member]) -> None:
+    kinds = names_by(lambda member: member.kind, members)
+    if len(kinds) > 1:
+        groups = "; ".join(f"{listing(names)} ({kind})" for kind, names in kinds.items())
+        raise InputError(
+            f"--shard needs hosts of one kind, but these differ: {groups}; choose one kind with --host"
+        )
+
+
+def names_by(key: Callable[[Member], str | None], members: Iterable[Member]) -> dict[str | None, list[str]]:
+    """Groups by `key` the names of the members that can take a job."""
+    groups = grouped((each for each in members if not each.failure), key)
+    return {value: [each.name for each in group] for value, group in groups.items()}
+
+
+def _identify(cluster: Cluster, stopping: threading.Event, worker: str) -> Member:
+    name, call = worker.rpartition("://")[2], partial(cluster.call, worker, stopping=stopping)
+    fix = f"install tierbench {version()} where its Dask worker runs"
+    try:
+        name = str(call(platform.node))  # which needs no tierbench
+        found = _Identity.model_validate_json(call(agent.identify))
+    except HostError as error:
+        return Member(name, (worker,), "", failure=error)
+    except Exception as error:  # a failed import comes back as a plain Exception, with its text
+        cause = f"it has no tierbench that can join a fleet ({error})"
+        return Member(name, (worker,), "", failure=HostError("unusable", f"{cause}; {fix}"))
+    member = Member(found.name, (worker,), found.machine, found.kind)
+    if found.version != version():
+        return replace(member, failure=HostError("unusable", f"it has tierbench {found.version}; {fix}"))
+    return member
+
+
+def _uniquely_named(answers: Iterable[Member]) -> list[Member]:
+    """Merges the workers of each host, and makes the names unique even on a file system that ignores case."""
+    answers = sorted(answers, key=lambda answer: (answer.name, bool(answer.failure)))
+    members: dict[str, Member] = {}
+    for same in grouped(answers, lambda answer: (answer.name, answer.machine)).values():
+        name = plain = re.sub(r"[^A-Za-z0-9._-]|^[.-]", "_", same[0].name)[:_LONGEST_NAME] or "host"
+        number = 1
+        while name.lower() in members:
+            number += 1
+            name = f"{plain}_{number}"
+        members[name.lower()] = replace(same[0], name=name, workers=tuple(each.workers[0] for each in same))
+    return list(members.values())
+
+
+def _chosen(members: list[Member], patterns: Sequence[str]) -> list[Member]:
+    names = [member.name for member in members]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise InputError(f"--host {pattern}: matches no host; the cluster has {listing(names, 20)}")
+    return [each for each in members if any(fnmatch.fnmatch(each.name, one) for one in patterns or ["*"])]

@@ -7,23 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
-from tierbench.features.fleet.cluster import Cluster, LocalCluster, connected, require_dask, scheduler_address
-from tierbench.features.fleet.dispatch import Dispatcher
-from tierbench.features.fleet.document import Fleet
-from tierbench.features.fleet.members import find_hosts, require_alike
-from tierbench.features.fleet.merging import merged
-from tierbench.features.fleet.suite import shards
-from tierbench.features.fleet.suites import job_of
+from tierbench.features.fleet import cluster
+from tierbench.features.fleet.dispatch import Dispatcher, Task, Tracker
+from tierbench.features.fleet.document import Fleet, FleetHost
+from tierbench.features.fleet.jobs import job_of, shards
+from tierbench.features.fleet.output import MERGED, SUMMARY, Folder, merged
 from tierbench.features.fleet.summary import summary
-from tierbench.features.fleet.tracking import MERGED, SUMMARY, Folder, Task, Tracker
 from tierbench.features.settings import OnProgress
 from tierbench.measure.cases.listing import now
 from tierbench.measure.models import ModelChoice, PathLike
 from tierbench.measure.schedules.rounds import Progress
 from tierbench.reading import noted_inputs
 
-_MOST_LOCAL = 16
-_LONGEST_SECONDS = 1_000_000
+_MAX_LOCAL = 16
+_MAX_SECONDS = 1_000_000
 _STALL_SECONDS = 1800.0  # twice what building a simulator may take
 
 
@@ -52,29 +49,29 @@ def fleet(
     tell, started = progress or (lambda _: None), now()
     job = job_of(suite, models, keywords)
     if stall_seconds is None:
-        stall_seconds = min(_STALL_SECONDS + job.keywords.get("sustain_seconds", 0), _LONGEST_SECONDS)
+        stall_seconds = min(_STALL_SECONDS + job.keywords.get("sustain_seconds", 0), _MAX_SECONDS)
     _check_limits(workers, slower_percent, patience_seconds, stall_seconds)
     if shard:
-        shards(job, 1)
+        shards(job, 1)  # to refuse a job that cannot be split before any host is contacted
     opening = _open_cluster(scheduler, local, patience_seconds)
     folder = Folder(Path(output), [*noted_inputs(), *job.files.values()])
     tell(Progress("finding the hosts", 0))
-    with folder.reserved(), opening as cluster:
-        members = find_hosts(cluster, cluster.workers(workers, patience_seconds), hosts)
+    with folder.reserved(), opening as opened:
+        members = cluster.find_hosts(opened, opened.workers(workers, patience_seconds), hosts)
         usable = [member for member in members if not member.failure]
         if shard:
-            require_alike(usable)
+            cluster.require_alike(usable)
             tasks = [Task(part, None, []) for part in shards(job, len(usable))]
         else:
             tasks = [Task(job, member, []) for member in members]
         tracker = Tracker(tasks, folder)
         try:
-            Dispatcher(cluster, tracker, stall_seconds).run(usable, tell)
+            Dispatcher(opened, tracker, stall_seconds).run(usable, tell)
         finally:
             found = summary(members, tracker, started, 1 + slower_percent / 100)
             refusals = [host for host in found.fleet if host.status == "refused"]
-            if refusals and all(each.status in ("refused", "unusable", "idle") for each in found.fleet):
-                _refuse_if_empty(found, f"{refusals[0].name}: {refusals[0].reason}")
+            if refusals and all(_ran_nothing(host) for host in found.fleet):
+                raise InputError(f"{refusals[0].name}: {refusals[0].reason}")
             folder.save(SUMMARY, found)
             if found.merged_file:
                 whole = merged([task.results for task in tasks if task.results])
@@ -82,24 +79,23 @@ def fleet(
     return found
 
 
-def _refuse_if_empty(found: Fleet, reason: str) -> None:
-    if not any(host.file for host in found.fleet):
-        raise InputError(reason)
+def _ran_nothing(host: FleetHost) -> bool:
+    return host.status in ("refused", "unusable", "idle") and not host.file
 
 
 def _open_cluster(
     scheduler: PathLike | None, local: int | None, patience_seconds: float
-) -> contextlib.AbstractContextManager[Cluster]:
+) -> contextlib.AbstractContextManager[cluster.Cluster]:
     if scheduler is not None and local is None:
-        require_dask()
-        return connected(scheduler_address(scheduler), patience_seconds)
+        cluster.require_dask()
+        return cluster.connected(cluster.scheduler_address(scheduler), patience_seconds)
     if scheduler is not None or local is None:
         raise InputError(
             "give either --scheduler, with a Dask cluster's address or file, or --local N to try it"
         )
-    if not 1 <= local <= _MOST_LOCAL:
-        raise InputError(f"--local must be from 1 to {_MOST_LOCAL}, not {local}")
-    return contextlib.nullcontext(LocalCluster(local, patience_seconds))
+    if not 1 <= local <= _MAX_LOCAL:
+        raise InputError(f"--local must be from 1 to {_MAX_LOCAL}, not {local}")
+    return contextlib.nullcontext(cluster.LocalCluster(local, patience_seconds))
 
 
 def _check_limits(workers: int, slower_percent: float, patience_seconds: float, stall_seconds: float) -> None:
@@ -108,5 +104,5 @@ def _check_limits(workers: int, slower_percent: float, patience_seconds: float, 
     if not 0 <= slower_percent < math.inf:
         raise InputError(f"--slower must be a percentage of 0 or more, not {slower_percent}")
     for flag, seconds in (("--patience", patience_seconds), ("--stall", stall_seconds)):
-        if not 0 < seconds <= _LONGEST_SECONDS:
-            raise InputError(f"{flag} must be above 0 and at most {_LONGEST_SECONDS} seconds, not {seconds}")
+        if not 0 < seconds <= _MAX_SECONDS:
+            raise InputError(f"{flag} must be above 0 and at most {_MAX_SECONDS} seconds, not {seconds}")

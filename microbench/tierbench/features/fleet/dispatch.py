@@ -1,4 +1,7 @@
-"""Sends jobs to hosts and polls them. Each machine has one thread here, so it never runs two jobs at once."""
+"""Gives jobs to hosts, polls them, and saves each result as soon as it arrives.
+
+Each machine has one thread here, so it never runs two jobs at once.
+"""
 
 import contextlib
 import time
@@ -6,25 +9,114 @@ import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from functools import partial
-from threading import Event
+from threading import Event, RLock
 from typing import Any, Literal
 
 from pydantic import Json, ValidationError
 
 from tierbench.errors import InputError
 from tierbench.features.fleet import agent
-from tierbench.features.fleet.cluster import Cluster, HostError
-from tierbench.features.fleet.members import Member
-from tierbench.features.fleet.tracking import Attempt, Tracker
+from tierbench.features.fleet.cluster import Cluster, HostError, Member
+from tierbench.features.fleet.jobs import Job
+from tierbench.features.fleet.output import Folder, from_host, host_file, merged
 from tierbench.measure.schedules.rounds import Progress
+from tierbench.render.sections import grouped
 from tierbench.results import Results
 from tierbench.results.base import Model
 
+_MAX_ATTEMPTS = 3  # so that a shard that kills its host does not kill them all
 _POLL_SECONDS = 0.25
 _POLLING_SHARE = 0.05  # the share of the time spent polling, which takes CPU time from the host
 _STOP_SECONDS = 8.0
 _CHUNK_BYTES = 2**23
+
+
+@dataclass
+class Attempt:
+    job: Job
+    member: Member
+    running: bool = True
+    done: float = 0.0  # the finished share of its current phase
+    results: Results | None = None
+    error: HostError | None = None
+
+    @property
+    def finished(self) -> bool:
+        return not self.running and self.error is None
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    owner: Member | None  # the host that must run it; None for a shard, which any host may run
+    attempts: list[Attempt]
+
+    @property
+    def finished(self) -> bool:
+        return any(attempt.finished for attempt in self.attempts)
+
+    @property
+    def running(self) -> bool:
+        return any(attempt.running for attempt in self.attempts)
+
+    @property
+    def results(self) -> Results | None:
+        """The results of the attempt that got furthest."""
+        found = [attempt.results for attempt in self.attempts if attempt.results]
+        return max(found, key=lambda results: (results.complete, results.measured_seconds), default=None)
+
+    def is_open_to(self, member: Member) -> bool:
+        spent = self.finished or len(self.attempts) >= _MAX_ATTEMPTS
+        return not spent and (self.owner is None or self.owner is member)
+
+
+class Tracker:
+    """Which host runs which job. The machines' threads share it."""
+
+    def __init__(self, tasks: Sequence[Task], folder: Folder) -> None:
+        self.tasks, self._folder = tasks, folder
+        self.attempts: dict[str, list[Attempt]] = defaultdict(list)  # by host
+        self._lock = RLock()
+
+    def assign(self, member: Member) -> Attempt | None:
+        with self._lock:
+            for task in self.tasks:
+                if task.is_open_to(member) and not task.running:
+                    task.attempts.append(attempt := Attempt(task.job, member))
+                    self.attempts[member.name].append(attempt)
+                    return attempt
+        return None
+
+    def may_need(self, member: Member) -> bool:
+        """Whether the host has had no error, and some work is left that it could still be given."""
+        with self._lock:
+            healthy = not any(attempt.error for attempt in self.attempts[member.name])
+            return healthy and any(task.is_open_to(member) for task in self.tasks)
+
+    def keep(self, attempt: Attempt, results: Results) -> None:
+        timed = any(each.samples for each in results.records) or any(each.samples for each in results.roofs)
+        if not (timed or results.complete):
+            return  # the save that precedes the first round
+        attempt.results = from_host(results, attempt.member.name)
+        if so_far := self.results_of(attempt.member):
+            self._folder.save(host_file(attempt.member.name), so_far)
+
+    def close(self, attempt: Attempt, error: HostError | None) -> None:
+        with self._lock:
+            attempt.error, attempt.running = error, False
+
+    def results_of(self, member: Member) -> Results | None:
+        with self._lock:
+            parts = [attempt.results for attempt in self.attempts[member.name] if attempt.results]
+        return merged(parts) if parts else None
+
+    def progress(self) -> Progress:
+        with self._lock:
+            finished = sum(task.finished for task in self.tasks)
+            begun = sum(each.done for task in self.tasks for each in task.attempts if each.running)
+        return Progress(f"{finished} of {len(self.tasks)} done", (finished + begun) / len(self.tasks))
 
 
 class _Progress(Model):
@@ -51,9 +143,7 @@ class Dispatcher:
 
     def run(self, members: Sequence[Member], tell: Callable[[Progress], None]) -> None:
         """Runs all jobs. Even after an error, it waits until every reachable host has stopped its job."""
-        machines = defaultdict(list)
-        for member in members:
-            machines[member.machine].append(member)
+        machines = grouped(members, lambda member: member.machine)
         with ThreadPoolExecutor(len(machines)) as pool:
             try:
                 serving = {pool.submit(self._serve, each) for each in machines.values()}

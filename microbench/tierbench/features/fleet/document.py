@@ -38,7 +38,7 @@ class SlowCase(Model):
     ratio: Positive  # its time over the median host's, among hosts of the same kind
 
 
-class Standing(Model):
+class HostSpeed(Model):
     """One host against the others of its kind."""
 
     host: str
@@ -59,12 +59,12 @@ class Fleet(BaseDocument):
     fleet: list[FleetHost]
     merged_file: str | None = None  # of a sharded run: all records as one results file
     missing: list[Missing] = []
-    standings: list[Standing] = []  # of the hosts that could be judged
+    standings: list[HostSpeed] = []  # of the hosts that could be judged
     warnings: list[str] = []
 
     @property
-    def outliers(self) -> list[Standing]:
-        return [standing for standing in self.standings if standing.outlier]
+    def outliers(self) -> list[HostSpeed]:
+        return [each for each in self.standings if each.outlier]
 
     @property
     def troubled(self) -> list[FleetHost]:

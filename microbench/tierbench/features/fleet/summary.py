@@ -3,40 +3,40 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tierbench.features.compare.matching import by_identity, why_unusable
 from tierbench.features.compare.runs import run_of
-from tierbench.features.compare.timings import Timing
-from tierbench.features.compare.verdicts import judge
-from tierbench.features.fleet.document import Fleet, FleetHost, HostStatus, Missing, SlowCase, Standing
-from tierbench.features.fleet.members import Member, names_by
-from tierbench.features.fleet.merging import roof_identity
-from tierbench.features.fleet.tracking import MERGED, Task, Tracker, host_file
+from tierbench.features.compare.verdicts import Timing, judge
+from tierbench.features.fleet.cluster import Member, names_by
+from tierbench.features.fleet.dispatch import Task, Tracker
+from tierbench.features.fleet.document import Fleet, FleetHost, HostSpeed, HostStatus, Missing, SlowCase
+from tierbench.features.fleet.output import MERGED, host_file, roof_identity
 from tierbench.measure.records.gather import version
+from tierbench.render.sections import grouped
 from tierbench.results import FORMAT, Record, Results, Roof
 from tierbench.wording import listing, plural
 
-_FEWEST_HOSTS = 3  # when only two differ, either may be the outlier
-_FEWEST_FOR_SPREAD = 5
-_FEWEST_SAMPLES = 3
+_MIN_HOSTS = 3  # when only two differ, either may be the outlier
+_MIN_FOR_SPREAD = 5
+_MIN_SAMPLES = 3
 _DEVIATIONS = 3 * 1.4826  # three standard deviations, in units of the median absolute deviation
 _CHANCE_SHARE = 0.05  # the share of a healthy host's cases that may be judged slower by chance
 
 
 class _Time(NamedTuple):
+    key: Hashable  # equal for the same case on every host
     seconds: float
     host: str
     case: str
-    timing: Timing | None  # None for a roof, which needs no test: even its best sample was this slow
+    timings: Sequence[Timing] = ()  # a roof has none and needs no test, as even its best sample was this slow
 
 
-def standings(hosts: Mapping[str, Results], least_ratio: float, by_roofs: bool = False) -> list[Standing]:
+def host_speeds(hosts: Mapping[str, Results], least_ratio: float, by_roofs: bool = False) -> list[HostSpeed]:
     """Compares hosts of one kind on the cases that enough of them share or, if there are none, on roofs."""
-    cases = [] if by_roofs else _shared(_record_times(hosts).values())
+    cases = [] if by_roofs else _shared(_record_times(hosts))
     ratios, slow, unsure = defaultdict(list), defaultdict(list), Counter[str]()
-    for times in cases or _shared(_roof_times(hosts).values()):
+    for times in cases or _shared(_roof_times(hosts)):
         typical = sorted(times, key=lambda time: time.seconds)[(len(times) - 1) // 2]
         threshold = max(least_ratio, _spread(times, typical))
         for time in times:
@@ -46,7 +46,7 @@ def standings(hosts: Mapping[str, Results], least_ratio: float, by_roofs: bool =
             elif ratio > threshold:
                 unsure[time.host] += 1
     return [
-        Standing(
+        HostSpeed(
             host=host,
             compared=len(own),
             ratio=statistics.median(own),
@@ -58,44 +58,36 @@ def standings(hosts: Mapping[str, Results], least_ratio: float, by_roofs: bool =
     ]
 
 
-def _shared(cases: Collection[list[_Time]]) -> list[list[_Time]]:
-    return [times for times in cases if len(times) >= _FEWEST_HOSTS]
+def _shared(times: Iterable[_Time]) -> list[list[_Time]]:
+    return [same for same in grouped(times, lambda time: time.key).values() if len(same) >= _MIN_HOSTS]
 
 
 def _spread(times: Sequence[_Time], typical: _Time) -> float:
     """The largest ratio to the median time that the ordinary variation between these hosts explains."""
-    if len(times) < _FEWEST_FOR_SPREAD:
+    if len(times) < _MIN_FOR_SPREAD:
         return 1.0
     deviation = statistics.median(abs(math.log(time.seconds / typical.seconds)) for time in times)
     return math.exp(_DEVIATIONS * deviation)
 
 
 def _is_slower(typical: _Time, time: _Time) -> bool:
-    if typical.timing and time.timing:
-        return judge([typical.timing], [time.timing], same_machine=False).verdict == "slower"
-    return True
+    return not time.timings or judge(typical.timings, time.timings, same_machine=False).verdict == "slower"
 
 
-def _record_times(hosts: Mapping[str, Results]) -> dict[Hashable, list[_Time]]:
-    times: dict[Hashable, list[_Time]] = defaultdict(list)
+def _record_times(hosts: Mapping[str, Results]) -> Iterator[_Time]:
     for host, results in hosts.items():
-        for identity, entry in by_identity(run_of(host, results)).items():
-            if entry.timing and entry.basis == "measured" and entry.tier != 2 and not why_unusable(entry):
-                batch = f" batch {entry.batch}" * (entry.batch > 1)
-                case = f"{entry.name}{batch} {entry.setup.precision} ({entry.setup})"
-                times[identity, entry.hardware].append(_Time(entry.timing.seconds, host, case, entry.timing))
-    return times
+        for case, entry in run_of(host, results).by_case().items():
+            if entry.seconds and entry.basis == "measured" and entry.tier != 2 and not entry.why_unusable:
+                yield _Time((case, entry.hardware), entry.seconds, host, entry.title, entry.timings)
 
 
-def _roof_times(hosts: Mapping[str, Results]) -> dict[Hashable, list[_Time]]:
-    times: dict[Hashable, list[_Time]] = defaultdict(list)
+def _roof_times(hosts: Mapping[str, Results]) -> Iterator[_Time]:
     for host, results in hosts.items():
         for roof in results.roofs:
-            if roof.work_per_second and roof.basis == "measured" and len(roof.samples) >= _FEWEST_SAMPLES:
+            if roof.work_per_second and roof.basis == "measured" and len(roof.samples) >= _MIN_SAMPLES:
                 where = roof.accelerator or roof.placement or plural(roof.threads, "thread")
                 case = f"{roof.name} roof ({roof.backend}, {where})"
-                times[roof_identity(roof)].append(_Time(1 / roof.work_per_second, host, case, None))
-    return times
+                yield _Time(roof_identity(roof), 1 / roof.work_per_second, host, case)
 
 
 def summary(members: Sequence[Member], tracker: Tracker, started: str, least_ratio: float) -> Fleet:
@@ -103,24 +95,24 @@ def summary(members: Sequence[Member], tracker: Tracker, started: str, least_rat
     gathered = {member.name: found for member in members if (found := tracker.results_of(member))}
     machines = names_by(lambda member: member.machine, members).values()
     warnings = [
-        f"{listing(names)} are one machine. They took turns, so its own drift can pass for a slow host."
+        f"{listing(names)} are one machine and took turns, so drift in its speed may look like a slow host."
         for names in machines
         if len(names) > 1
     ]
-    ranked: list[Standing] = []
+    speeds: list[HostSpeed] = []
     for kind, names in names_by(lambda member: member.kind, members).items():
         hosts = {name: gathered[name] for name in names if name in gathered}
-        ranked += standings(hosts, least_ratio, by_roofs=sharded)
-        judged = {standing.host for standing in ranked}
+        speeds += host_speeds(hosts, least_ratio, by_roofs=sharded)
+        judged = {each.host for each in speeds}
         if unjudged := [name for name in hosts if name not in judged]:
             warnings.append(
-                f"Too few hosts to tell whether {listing(unjudged)} ({kind}) can be called slow: "
-                f"it takes {_FEWEST_HOSTS} like hosts that timed the same case."
+                f"Too few hosts to tell whether {listing(unjudged)} ({kind}) ran slowly: "
+                f"at least {_MIN_HOSTS} hosts of one kind must time the same case."
             )
-    if doubtful := [each.host for each in ranked if each.unsure and not each.outlier]:
+    if doubtful := [each.host for each in speeds if each.unsure and not each.outlier]:
         warnings.append(
             f"Some cases took longer on {listing(doubtful)}, but the runs were too short or disturbed to "
-            "call them slow. Raise --budget."
+            "be sure. Raise --budget."
         )
     return Fleet(
         format=FORMAT,
@@ -132,7 +124,7 @@ def summary(members: Sequence[Member], tracker: Tracker, started: str, least_rat
         fleet=[_host(member, tracker, gathered.get(member.name)) for member in members],
         merged_file=MERGED if sharded and gathered else None,
         missing=[_missing(task) for task in tracker.tasks if not task.finished],
-        standings=ranked,
+        standings=speeds,
         warnings=warnings,
     )
 

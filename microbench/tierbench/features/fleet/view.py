@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from tierbench.features.fleet.document import Fleet, Missing, Standing
+from tierbench.features.fleet.document import Fleet, HostSpeed, Missing
 from tierbench.render.tables import Column, Table, filled
 from tierbench.render.terminal import print_line, print_tables, print_warnings
 from tierbench.render.text import UNKNOWN
@@ -84,7 +84,7 @@ def _hosts_table(fleet: Fleet) -> Table:
     return filled(Table("Hosts", columns, rows, notes))
 
 
-def _slow_table(standing: Standing) -> Table:
+def _slow_table(standing: HostSpeed) -> Table:
     rows = [[each.case, f"{each.ratio:.2f}x"] for each in standing.slow[:_MOST_CASES]]
     notes = [f"The summary has all {len(standing.slow)}."] * (len(standing.slow) > _MOST_CASES)
     return Table(f"Where {standing.host} is slow", [Column("case", "prose"), Column("time")], rows, notes)

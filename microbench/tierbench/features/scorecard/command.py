@@ -1,25 +1,25 @@
 """Scorecards: gathers the candidates, applies the user's criteria, and saves the result."""
 
+import difflib
 import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from tierbench.errors import InputError
-from tierbench.features.compare.processors import with_named_processor
+from tierbench.features.compare.runs import with_named_processor
 from tierbench.features.saving import open_output, save
-from tierbench.features.scorecard.cells import Device, add_datasheet, add_results
-from tierbench.features.scorecard.criteria import Criteria, read_criteria, shipped
-from tierbench.features.scorecard.document import CRITERIA, Candidate, Scorecard
-from tierbench.features.scorecard.overrides import apply_criteria, called, did_you_mean, unknown_words
-from tierbench.features.scorecard.standings import card
+from tierbench.features.scorecard import scoring
+from tierbench.features.scorecard.criteria import Criteria, called, read_criteria, shipped
+from tierbench.features.scorecard.document import CRITERIA, Candidate, Requirement, Scorecard, Subject
+from tierbench.features.scorecard.scoring import Device, plain_word
 from tierbench.features.scorecard.view import scorecard_markdown, scorecard_view, tidy_rows
 from tierbench.measure.models import PathLike
 from tierbench.measure.records.gather import version
 from tierbench.render.exports import csv_text
 from tierbench.render.page import page_of
 from tierbench.results import FORMAT, read_results
-from tierbench.results.catalogue import catalogue, find_device, listed_device, names_datasheet
+from tierbench.results.catalogue import catalogue, find_device, listed_device, names_datasheet, plain_name
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import without_paths
 from tierbench.wording import plural
@@ -47,14 +47,14 @@ def scorecard(
     settings = Criteria() if criteria is None else read_criteria(Path(criteria))
     devices, frameworks, warnings = _gather(files)
     try:
-        candidates = apply_criteria(devices, frameworks, settings, warnings)
+        candidates = _apply_criteria(devices, frameworks, settings, warnings)
         cards = []
         for subject in subjects:
             weights = {key: settings.weight(key) for key in CRITERIA[subject]}
             if any(weights.values()):
                 required = [each for each in settings.require if each.criterion in weights]
-                warnings += unknown_words(required, candidates[subject])
-                cards.append(card(subject, candidates[subject], weights, required))
+                warnings += _unknown_words(required, candidates[subject])
+                cards.append(scoring.ranked_card(subject, candidates[subject], weights, required))
         if not cards:
             raise ValueError(f"every weight for {' and '.join(subjects)} is 0; raise one under [weights]")
     except ValueError as error:
@@ -81,23 +81,23 @@ def _gather(files: Sequence[PathLike]) -> tuple[list[Device], list[Candidate], l
         if not names_datasheet(given):
             earlier = {name for name, device in devices.items() if device.measured}
             results = with_named_processor(read_results(given), hosts)
-            names, rejected = add_results(devices, results, Path(given).name)
+            names, rejected = scoring.add_results(devices, results, Path(given).name)
             if not names:
-                raise InputError(
-                    f"{given}: holds no verified time or roof; give a file of a run that had some"
-                )
+                raise InputError(f"{given}: has no verified time or roof; measure it again")
             if rejected:
                 warnings.append(
                     f"{given}: left out {plural(rejected, 'record')}; `tierbench compare` says why"
                 )
             if again := ", ".join(sorted(names & earlier)):
-                warnings.append(f"{given}: an earlier file has {again} too; each case counts at its best")
+                warnings.append(
+                    f"{given}: an earlier file has {again} too; the best result of each case is used"
+                )
             if len(names) == 1:
                 device = devices[names.pop()]
                 aliases = [*device.candidate.aliases, Path(given).stem, Path(given).name]
                 device.candidate = device.candidate.model_copy(update={"aliases": aliases})
         elif given.lower().endswith(".toml") or listed_device(given):
-            add_datasheet(devices, _datasheet(given))
+            scoring.add_datasheet(devices, _datasheet(given))
         elif matches := called(given, shipped("hardware")):
             devices[matches[0].name] = Device(matches[0])
         elif matches := called(given, shipped("frameworks")):
@@ -105,8 +105,8 @@ def _gather(files: Sequence[PathLike]) -> tuple[list[Device], list[Candidate], l
         else:
             known = [sheet.name for sheet in catalogue()]
             known += [each.name for subject in CRITERIA for each in shipped(subject)]
-            hint = did_you_mean(given, known) or "`tierbench devices` lists the catalogue"
-            raise InputError(f"{given[:60]!r} is no file, device, hardware class or framework; {hint}")
+            hint = _did_you_mean(given, known) or "`tierbench devices` lists the catalogue"
+            raise InputError(f"{given[:60]!r} is not a file, device, hardware class or framework; {hint}")
     return (
         list(devices.values()) or list(map(Device, shipped("hardware"))),
         list(frameworks.values() or shipped("frameworks")),
@@ -119,6 +119,95 @@ def _datasheet(given: str) -> Datasheet:
         return find_device(given)
     except InputError as error:
         raise InputError(f"{error} (a file of weights and requirements goes after --criteria)") from None
+
+
+def _apply_criteria(
+    devices: list[Device], frameworks: list[Candidate], settings: Criteria, warnings: list[str]
+) -> dict[Subject, list[Candidate]]:
+    """Scores the candidates, with the user's own and their prices. The user's overrides are applied last.
+
+    A ValueError names the key at fault.
+    """
+    found: dict[Subject, list[Candidate]] = {
+        "hardware": [each.candidate for each in devices],
+        "frameworks": frameworks,
+    }
+    for subject in CRITERIA:
+        for each in settings.candidates(subject):
+            if called(each.name, found[subject]):
+                raise ValueError(f"[{subject}.{each.name}] is on the scorecard already; use [overrides.NAME]")
+            found[subject].append(each)
+    devices = devices + [
+        Device(each.model_copy(update={"cells": {}})) for each in found["hardware"][len(devices) :]
+    ]
+    for name, dollars in settings.prices.items():
+        if (index := _index_of(name, found["hardware"], "prices", warnings)) is not None:
+            series = scoring.Series("price", "user", "your price", "dollars")
+            devices[index].add(series, "price", dollars, "[prices]")
+
+    everyone = [*found["hardware"], *found["frameworks"]]
+    changes = [(everyone.index(each), each) for each in settings.candidates("hardware")]
+    for each in settings.candidates("overrides"):
+        if (index := _index_of(each.name, everyone, "overrides", warnings)) is not None:
+            changes.append((index, each))
+            if each.kind and index < len(devices):
+                devices[index].candidate = devices[index].candidate.model_copy(update={"kind": each.kind})
+    everyone[: len(devices)] = scoring.scored_candidates(devices)
+    for index, change in changes:
+        subject = "hardware" if index < len(devices) else "frameworks"
+        everyone[index] = _overridden(everyone[index], change, subject)
+    return {"hardware": everyone[: len(devices)], "frameworks": everyone[len(devices) :]}
+
+
+def _overridden(candidate: Candidate, change: Candidate, subject: Subject) -> Candidate:
+    cells = dict(candidate.cells)
+    for key, cell in change.cells.items():
+        if key not in CRITERIA[subject]:
+            raise ValueError(f"overrides.{change.name}.{key} is not a criterion for {subject}")
+        given = cell.model_dump(exclude_unset=True)
+        if subject == "hardware" and "score" in given:  # the class's note does not explain the user's score
+            given = {"note": None, "source": None, "date": None} | given
+        cells[key] = cells.get(key, cell).model_copy(update=given)
+    title = candidate.title if change.title == change.name else change.title
+    return candidate.model_copy(update={"cells": cells, "title": title})
+
+
+def _index_of(name: str, candidates: Sequence[Candidate], section: str, warnings: list[str]) -> int | None:
+    """Finds a candidate. A built-in name that is not here gives None, so one file serves many scorecards."""
+    matches = called(name, candidates)
+    if len(matches) == 1:
+        return candidates.index(matches[0])
+    if matches:
+        raise ValueError(
+            f"{name!r} under [{section}] may be {' or '.join(m.name for m in matches)}; name one"
+        )
+    if listed_device(name) or called(name, [*shipped("hardware"), *shipped("frameworks")]):
+        warnings.append(f"{name}, under [{section}], is not among these candidates, so it is ignored")
+        return None
+    names = [each.name for each in candidates]
+    hint = _did_you_mean(name, names) or f"choose from {', '.join(names)}"
+    raise ValueError(f"unknown name {name[:60]!r} under [{section}]; {hint}")
+
+
+def _did_you_mean(given: str, names: Sequence[str]) -> str | None:
+    spellings, plain = {plain_name(name): name for name in names}, plain_name(given)
+    containing = [each for each in spellings if plain and plain in each]
+    close = containing or difflib.get_close_matches(plain, spellings, 1)
+    return f"did you mean {' or '.join(spellings[each] for each in close)}?" if close else None
+
+
+def _unknown_words(requirements: Sequence[Requirement], candidates: Sequence[Candidate]) -> list[str]:
+    """Warns of required words that no framework lists, since a misspelt one would fail every candidate."""
+    warnings = []
+    everyone = [*candidates, *shipped("frameworks")]
+    for each in requirements:
+        cells = [other.cells[each.criterion] for other in everyone if each.criterion in other.cells]
+        listed = {plain_word(word): word for cell in cells for word in cell.values}
+        for word in each.values:
+            if plain_word(word) not in listed:
+                hint = _did_you_mean(word, list(listed.values())) or f"they list {', '.join(listed.values())}"
+                warnings.append(f"require.{each.criterion}: no framework lists {word[:40]!r}; {hint}")
+    return warnings
 
 
 def _draw(document: Scorecard, kind: str) -> str:

@@ -3,6 +3,7 @@
 # ruff: noqa: RUF012 - pydantic copies a default for each instance
 
 import datetime
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -205,6 +206,10 @@ def shipped(subject: Subject) -> tuple[Candidate, ...]:
     return tuple(read_toml(path, "a candidate", model).candidate(path.stem) for path in paths)
 
 
-def is_called(candidate: Candidate, name: str) -> bool:
-    spellings = (candidate.name, candidate.title, *candidate.aliases)
-    return name in spellings or plain_name(name) in filter(None, map(plain_name, spellings))
+def called(name: str, candidates: Iterable[Candidate]) -> list[Candidate]:
+    """The candidates that have this name, title or alias, whatever its letter case and punctuation."""
+
+    def matches(spelling: str) -> bool:
+        return name == spelling or plain_name(name) == plain_name(spelling) != ""
+
+    return [each for each in candidates if any(map(matches, (each.name, each.title, *each.aliases)))]

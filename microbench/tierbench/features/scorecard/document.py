@@ -48,6 +48,8 @@ class Figure(Model):
 
 
 class Cell(Model):
+    """One candidate's score on one criterion, and the evidence for it."""
+
     score: float | None = None
     basis: FigureBasis | Literal["model-labelled"] | None = None  # of the score
     anchored: bool = False  # the best device's score is a judgement, and figures set the distance from it
@@ -82,7 +84,7 @@ class Requirement(Model):
     most_dollars: Positive | None = None
 
 
-class Standing(Model):
+class RankedCandidate(Model):
     candidate: Candidate
     low: float  # the weighted mean, with each unknown score at its lowest
     high: float  # and at its highest
@@ -91,24 +93,34 @@ class Standing(Model):
     outcome: Outcome  # the worst of `checks`
     checks: dict[str, Outcome]  # by criterion that has a requirement
 
+    @property
+    def total_text(self) -> str:
+        return f"{self.low:.2f}" + f" to {self.high:.2f}" * (self.coverage < 1)
 
-class Upset(Model):
-    """The least change of one weight that brings another candidate level with the leader."""
+
+class WeightChange(Model):
+    """The least change of one weight that makes another candidate tie with the leader."""
 
     criterion: str
     change: float  # 0.2 is a fifth more weight
     rival: str
 
+    def describe(self) -> str:
+        change = f"{max(abs(self.change), 0.01):.0%} {'more' if self.change > 0 else 'less'}"
+        return f"{self.rival} would tie with {change} weight on {TITLES[self.criterion]}"
+
 
 class Card(Model):
+    """The ranking of the hardware, or of the frameworks."""
+
     subject: Subject
     conclusion: str
     leaders: list[str]  # several in a tie; none if all fail a requirement
     contenders: list[str]  # that could lead once the unknowns are known
-    upset: Upset | None
+    upset: WeightChange | None
     weights: dict[str, float]
     requirements: list[Requirement]
-    standings: list[Standing]  # by outcome, then by `low`
+    standings: list[RankedCandidate]  # by outcome, then by `low`
 
 
 class Scorecard(BaseDocument):

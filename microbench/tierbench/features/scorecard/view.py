@@ -5,8 +5,15 @@ from typing import Any
 
 from rich.console import Console
 
-from tierbench.features.scorecard.document import TITLES, Card, Cell, Figure, Requirement, Scorecard, Standing
-from tierbench.features.scorecard.standings import total_text, upset_text
+from tierbench.features.scorecard.document import (
+    TITLES,
+    Card,
+    Cell,
+    Figure,
+    RankedCandidate,
+    Requirement,
+    Scorecard,
+)
 from tierbench.render import text
 from tierbench.render.exports import markdown_table, markdown_text
 from tierbench.render.tables import Column, Table
@@ -35,7 +42,7 @@ def _standings_table(card: Card) -> Table:
         Column("model-, labelled"),
     ]
     rows = [
-        [each.candidate.title, total_text(each), text.percent(each.coverage), text.percent(each.judged)]
+        [each.candidate.title, each.total_text, text.percent(each.coverage), text.percent(each.judged)]
         + [_outcome(each)] * bool(card.requirements)
         for each in card.standings
     ]
@@ -44,7 +51,7 @@ def _standings_table(card: Card) -> Table:
         columns.append(Column("requirements", "prose"))
         notes.append(f"Required: {'; '.join(map(_requirement, card.requirements))}.")
     if card.upset:
-        notes.append(f"The least change of one weight that matters: {upset_text(card.upset)}.")
+        notes.append(f"The least change of one weight that matters: {card.upset.describe()}.")
     best = frozenset((row, 1) for row in range(len(card.leaders)))
     return Table(f"{card.subject.capitalize()}: totals", columns, rows, notes, best=best)
 
@@ -173,7 +180,7 @@ def _amount(figure: Figure) -> str:
     return f"{text.figure(figure.value)} {figure.unit}"
 
 
-def _outcome(standing: Standing) -> str:
+def _outcome(standing: RankedCandidate) -> str:
     keys = [key for key, outcome in standing.checks.items() if outcome == standing.outcome]
     return "pass" if standing.outcome == "pass" else f"{standing.outcome}: {', '.join(keys)}"
 

@@ -1,30 +1,61 @@
 """`sweep`: estimates a network's speed, and the board resources used, for each size of the FPGA overlay."""
 
 import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tierbench.errors import InputError
 from tierbench.features.modules import Module, takes_modules
 from tierbench.features.saving import open_output, save
 from tierbench.features.settings import OnProgress
-from tierbench.features.sweep.boards import find_board
-from tierbench.features.sweep.designs import Candidate, Variant, candidates, exceeded, variants
-from tierbench.features.sweep.document import Board, Resources, Sweep, SweptDesign
-from tierbench.measure.models import PathLike, Values, binding_flags, load_models, require_one
+from tierbench.features.sweep.document import TIE, Board, Resource, Resources, Sweep, SweptDesign
+from tierbench.graph import Graph
+from tierbench.graph.retyping import retype
+from tierbench.measure.models import Model, PathLike, Values, binding_flags, load_models, require_one
 from tierbench.measure.schedules.rounds import Progress
+from tierbench.results.catalogue import plain_name
+from tierbench.roofline.overlay import Shared, Workload, shared_engine, workload
 from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.backends.fpga.cells import Usage
-from tierbench_kernels.backends.fpga.design import Design, Platform
+from tierbench_kernels.backends.fpga.design import LANE_BITS, Design, Platform
 from tierbench_kernels.backends.fpga.synthesis import SynthesisError, find_yosys, synthesise
 
+_VIVADO = "the Available column of Vivado's report_utilization, as published for this chip"
+_FINN = "github.com/Xilinx/finn at 057e810, src/finn/util/platforms.py"
+# Each PYNQ board's chip, family, resources and their source. UltraRAM is left out, as the overlay uses none.
+_BOARDS = {
+    "zcu104": ("XCZU7EV", "xcup", {"luts": 230_400, "brams": 312, "dsps": 1728}, _VIVADO),
+    "kv260": ("XCK26", "xcup", {"luts": 117_120, "brams": 144, "dsps": 1248}, _VIVADO),
+    "ultra96": ("XCZU3EG", "xcup", {"luts": 70_560, "brams": 216, "dsps": 360}, _VIVADO),
+    "pynq-z2": ("XC7Z020", "xc7", {"luts": 53_200, "brams": 140, "dsps": 220}, _FINN),
+}
+_DEPTHS = (512, 1024, 2048, 4096, 8192, 16384)  # in words; a block RAM holds at least 512
+_BRAM_BITS = 32 * 1024  # without its parity bits
+_WEIGHT_SHARE = 0.75  # of the block RAM; rows, thresholds and the DMA need the rest
 _PES = (4, 16, 32, 64)
 _SIMDS = (64, 128, 256)
 _SUFFIXES = (".json", ".html", ".htm", ".png", ".svg")
 # The shell finds the script, since its path differs between machines and may hold the user's name.
 _SCRIPT = '''"$(python -c 'import tierbench_kernels.backends.fpga as f; print(f.__path__[0])')/overlay.tcl"'''
+
+
+class _Variant(NamedTuple):
+    """The network in one precision, and the arithmetic that it needs."""
+
+    precision: str
+    retyped: bool
+    work: Workload
+    arithmetic: tuple[str, ...]
+
+
+class _Candidate(NamedTuple):
+    variant: _Variant
+    design: Design
+    speed: Shared
 
 
 @takes_modules
@@ -54,7 +85,7 @@ def sweep(
     `luts`, `brams` and `dsps` replace the board's own figures. `output` is JSON, a page, or the plot alone.
     """
     tell = progress or (lambda _: None)
-    target = _with_budget(find_board(board), {"luts": luts, "brams": brams, "dsps": dsps})
+    target = _board(board, {"luts": luts, "brams": brams, "dsps": dsps})
     platform = _platform(clock_mhz)
     sizes = _sizes("pe", pes or _PES), _sizes("simd", simds or _SIMDS), _sizes("weight_words", weight_words)
     if not timeout_seconds > 0:
@@ -63,14 +94,14 @@ def sweep(
         raise InputError(f"{output}: give -o a name that ends in .json, .html, .png or .svg")
     models = load_models([model], inputs, dims, batches=[] if batch is None else [batch], values=values)
     require_one(model, models, "sweep")
-    versions = variants(models[0], precisions)
+    versions = _variants(models[0], precisions)
     files = open_output(output, [model])
     try:
         yosys = find_yosys(timeout_seconds)
-        tried: list[Candidate] = []
+        tried: list[_Candidate] = []
         for number, variant in enumerate(versions):
             tell(Progress("estimating", number / len(versions)))
-            tried += candidates(variant, *sizes, platform, target.budget.brams)
+            tried += _candidates(variant, *sizes, platform, target.budget.brams)
         used = synthesise(
             [each.design for each in tried],
             target.family,
@@ -99,13 +130,21 @@ def sweep(
     return found
 
 
-def _with_budget(board: Board, given: Mapping[str, float | None]) -> Board:
-    own = {name: value for name, value in given.items() if value is not None}
-    for name, value in own.items():
-        if not 0 <= value < 1e12 or (name != "brams" and value != math.floor(value)):
-            raise InputError(f"--{name} must be a count of 0 or more, not {value}")
-    budget = Resources.model_validate(board.budget.model_dump() | own)
-    return board.model_copy(update={"budget": budget, "overridden": list(own)})
+def _board(wanted: str, given: Mapping[Resource, float | None]) -> Board:
+    """Finds a board in any letter case and punctuation. `given` replaces its own resources."""
+    name = next((each for each in _BOARDS if plain_name(each) == plain_name(wanted)), None)
+    if name is None:
+        raise InputError(
+            f"--board {wanted}: unknown; choose from {', '.join(_BOARDS)}, "
+            "and give another chip's figures with --luts, --brams and --dsps"
+        )
+    own = {resource: value for resource, value in given.items() if value is not None}
+    for resource, value in own.items():
+        if not 0 <= value < 1e12 or (resource != "brams" and value != math.floor(value)):
+            raise InputError(f"--{resource} must be a count of 0 or more, not {value}")
+    chip, family, stated, source = _BOARDS[name]
+    budget = Resources.model_validate({**stated, **own})
+    return Board(name=name, chip=chip, family=family, budget=budget, source=source, overridden=list(own))
 
 
 def _platform(clock_mhz: float | None) -> Platform:
@@ -124,7 +163,56 @@ def _sizes(name: str, values: Sequence[int]) -> list[int]:
     return sorted(set(values))
 
 
-def _result(candidate: Candidate, used: Usage, board: Board, platform: Platform, batch: int) -> SweptDesign:
+def _variants(model: Model, precisions: Sequence[str]) -> list[_Variant]:
+    """The network in each precision. By default its own comes first, unchanged, if the overlay can run it."""
+    full = Design()
+    for name in precisions:
+        if not full.arithmetic(name):
+            raise InputError(f"--precision: the overlay has no {name!r}; choose from {', '.join(full.runs)}")
+    own = [model.precision] if full.arithmetic(model.precision) else []
+    found = []
+    for name in dict.fromkeys(precisions or [*own, *LANE_BITS]):
+        retyped = name != model.precision or bool(workload(model.graph, full).refusal)
+        found.append(_variant(retype(model.graph, name) if retyped else model.graph, name, retyped))
+    return found
+
+
+def _variant(graph: Graph, precision: str, retyped: bool) -> _Variant:
+    full = Design()
+    work = workload(graph, full)
+    if work.refusal:
+        raise InputError(f"{graph.name} in {precision}: {work.refusal}")
+    needed = {full.arithmetic(product.problem.precision) for product in work.products}
+    arithmetic = tuple(name for name in LANE_BITS if name in needed)
+    # It is planned again for the design that is built, which has no other arithmetic.
+    return _Variant(precision, retyped, workload(graph, Design(precisions=arithmetic)), arithmetic)
+
+
+def _candidates(
+    variant: _Variant,
+    pes: Sequence[int],
+    simds: Sequence[int],
+    weight_words: Sequence[int],
+    platform: Platform,
+    brams: float,
+) -> Iterator[_Candidate]:
+    """Yields each size. Without `weight_words`, it has the least memory that ties with the fastest one."""
+    for pe, simd in itertools.product(pes, simds):
+        array = Design(pe=pe, simd=simd, precisions=variant.arithmetic)
+        affordable = [depth for depth in _DEPTHS if pe * simd * depth <= _WEIGHT_SHARE * brams * _BRAM_BITS]
+        designs = [
+            dataclasses.replace(array, weight_words=depth)
+            for depth in weight_words or affordable or _DEPTHS[:1]
+        ]
+        tried = [_Candidate(variant, each, shared_engine(variant.work, each, platform)) for each in designs]
+        if weight_words:
+            yield from tried
+        else:
+            least = min(each.speed.seconds for each in tried)
+            yield next(each for each in tried if (1 - TIE) * each.speed.seconds <= least)
+
+
+def _result(candidate: _Candidate, used: Usage, board: Board, platform: Platform, batch: int) -> SweptDesign:
     variant, design, speed = candidate.variant, candidate.design, candidate.speed
     resources = Resources(luts=used.luts, brams=used.brams, dsps=used.dsps)
     return SweptDesign(
@@ -140,7 +228,7 @@ def _result(candidate: Candidate, used: Usage, board: Board, platform: Platform,
         mac_share=variant.work.mac_share,
         resources=resources,
         flip_flops=used.flip_flops,
-        exceeds=exceeded(resources, board.budget),
+        exceeds=resources.over(board.budget),
         toml=_toml(design, platform),
         vivado=_vivado(design, platform, board),
     )
@@ -168,11 +256,9 @@ def _vivado(design: Design, platform: Platform, board: Board) -> str:
     )
 
 
-def _host_work_warning(variant: Variant) -> str:
-    return (
-        f"in {variant.precision}, {1 - variant.work.mac_share:.0%} of the MACs are left to the host, "
-        "and are not timed"
-    )
+def _host_work_warning(variant: _Variant) -> str:
+    share = 1 - variant.work.mac_share
+    return f"in {variant.precision}, {share:.0%} of the MACs are left to the host, and are not timed"
 
 
 def _draw(document: Sweep, kind: str) -> str | bytes:

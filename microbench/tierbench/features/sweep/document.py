@@ -11,6 +11,7 @@ from tierbench.results.schema import FORMAT, Basis
 
 Resource: TypeAlias = Literal["luts", "brams", "dsps"]
 RESOURCES: tuple[Resource, ...] = ("luts", "brams", "dsps")
+TIE = 0.02  # the cycle model cannot tell speeds apart that are closer than this
 
 
 class Resources(Model):
@@ -20,6 +21,13 @@ class Resources(Model):
 
     def of(self, resource: Resource) -> float:
         return float(getattr(self, resource))
+
+    def over(self, budget: "Resources") -> list[Resource]:
+        return [each for each in RESOURCES if self.of(each) > budget.of(each)]
+
+    def shares(self, budget: "Resources") -> dict[Resource, float]:
+        """The share of each resource that is used. One of which the budget has none is left out."""
+        return {each: self.of(each) / budget.of(each) for each in RESOURCES if budget.of(each)}
 
 
 class Board(Model):

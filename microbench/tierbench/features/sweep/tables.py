@@ -1,16 +1,47 @@
 """A sweep as sentences and tables, for both the terminal and the HTML page."""
 
 import shlex
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tierbench.features.sweep.designs import TIE, chosen, is_dominated, shares
-from tierbench.features.sweep.document import RESOURCES, Resource, Resources, Sweep, SweptDesign
+from tierbench.features.sweep.document import RESOURCES, TIE, Resource, Resources, Sweep, SweptDesign
 from tierbench.render.tables import Column, Table, grouped
 from tierbench.render.text import duration, percent, rate, size
+from tierbench.results.statistics import pareto_front
 from tierbench.wording import plural
 
 NAMES: dict[Resource, str] = {"luts": "LUTs", "brams": "block RAMs", "dsps": "DSPs"}
 _CROWDED = 0.8  # a chosen design that uses more of a resource gets a warning
+
+
+def chosen(designs: Iterable[SweptDesign], budget: Resources) -> SweptDesign | None:
+    """The fastest design that fits or, of those within `TIE` of it, the one that uses least of the chip."""
+    fitting = [design for design in designs if not design.exceeds]
+    fastest = max((design.inputs_per_second for design in fitting), default=0)
+    tied = [design for design in fitting if design.inputs_per_second >= (1 - TIE) * fastest]
+    return min(tied, key=lambda design: sum(design.resources.shares(budget).values()), default=None)
+
+
+def resource_front(designs: Iterable[SweptDesign], resource: Resource) -> list[SweptDesign]:
+    """The Pareto front of speed against one resource, smallest design first."""
+    return pareto_front(
+        designs,
+        accuracy=lambda design: design.inputs_per_second,
+        cost=lambda design: design.resources.of(resource),
+    )
+
+
+def is_dominated(design: SweptDesign, rivals: Sequence[SweptDesign]) -> bool:
+    """Whether a rival is no worse in speed or in any resource, and better in one of them."""
+
+    def costs(each: SweptDesign) -> list[float]:
+        return [each.seconds, *map(each.resources.of, RESOURCES)]
+
+    own = costs(design)
+    return any(
+        other != own and all(theirs <= mine for theirs, mine in zip(other, own, strict=True))
+        for other in map(costs, rivals)
+    )
 
 
 class Verdict(NamedTuple):
@@ -44,7 +75,7 @@ def _verdict(sweep: Sweep, designs: list[SweptDesign]) -> Verdict:
     best = chosen(designs, budget)
     if best is None:
         least = min(
-            designs, key=lambda each: (len(each.exceeds), sum(shares(each.resources, budget).values()))
+            designs, key=lambda each: (len(each.exceeds), sum(each.resources.shares(budget).values()))
         )
         needs = " and ".join(
             f"{amount(least.resources, each)} {NAMES[each]} of {amount(budget, each)}"
@@ -53,7 +84,7 @@ def _verdict(sweep: Sweep, designs: list[SweptDesign]) -> Verdict:
         return Verdict(f"{name}: nothing fits. The nearest, {shape(least)}, needs {needs}.", None)
     taken = ", ".join(
         f"{percent(share)} of the {NAMES[each]}"
-        for each, share in shares(best.resources, budget).items()
+        for each, share in best.resources.shares(budget).items()
         if share
     )
     return Verdict(
@@ -146,7 +177,7 @@ def cautions(sweep: Sweep) -> list[str]:
         f"which leaves little for the DMA and for routing; a lower --{each} keeps room"
         for _, design in verdicts(sweep)
         if design
-        for each, share in shares(design.resources, sweep.board.budget).items()
+        for each, share in design.resources.shares(sweep.board.budget).items()
         if share > _CROWDED and each not in sweep.board.overridden
     ]
     return [*sweep.warnings, *crowded]

@@ -9,9 +9,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from rich.console import Console
 
 from tierbench.features.sweep import tables
-from tierbench.features.sweep.designs import chosen, resource_front
 from tierbench.features.sweep.document import RESOURCES, Resource, Sweep, SweptDesign
-from tierbench.features.sweep.tables import NAMES, amount, by_precision, shape, title
+from tierbench.features.sweep.tables import NAMES, amount, by_precision, chosen, resource_front, shape, title
 from tierbench.render.canvas import ALARM, GREY, INK, Point, inline, name_points, picture, precision_colour
 from tierbench.render.terminal import print_line, print_table, print_warnings
 from tierbench.render.text import printable

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tierbench.features.compare.document import Comparison, Contest
+from tierbench.features.compare.document import Comparison, Ranking
 from tierbench.features.compare.view import tables
 from tierbench.features.compare.view.plots import accuracy_fronts, rooflines, trade_offs
 from tierbench.features.compare.view.series import Palette, Plot
@@ -100,7 +100,7 @@ def _facts(comparison: Comparison) -> str:
     return " \u00b7 ".join(facts)
 
 
-def _ranking_chart(contest: Contest) -> dict[str, Any]:
+def _ranking_chart(contest: Ranking) -> dict[str, Any]:
     """Returns the data for one contest's bar chart. Only a ranked device gets a bar."""
     most = max((each.best.per_second for each in contest.standings if each.best and each.rank), default=1)
     return {

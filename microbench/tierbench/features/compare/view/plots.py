@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from tierbench.features.compare.document import Comparison, Contest, Point
+from tierbench.features.compare.document import Comparison, Point, Ranking
 from tierbench.features.compare.view.series import (
     Palette,
     Plot,
@@ -78,17 +78,17 @@ def _subject(point: Point) -> str:
     return point.configuration.split(",")[0]
 
 
-def _setting(contest: Contest, point: Point) -> str:
+def _setting(contest: Ranking, point: Point) -> str:
     precisions = {each.precision for each in contest.points if _subject(each) == _subject(point)}
     precision = f" {point.precision}" * (len(precisions) > 1) + " (retyped)" * point.retyped
     return name(f"{_subject(point)}{precision}, batch {point.batch}", 40)
 
 
-def _speed_front(contest: Contest) -> list[Point]:
+def _speed_front(contest: Ranking) -> list[Point]:
     return sorted((point for point in contest.points if point.on_front), key=_speeds)
 
 
-def _draw_trade_off(axes: Axes, contest: Contest, palette: Palette, limit_seconds: float | None) -> None:
+def _draw_trade_off(axes: Axes, contest: Ranking, palette: Palette, limit_seconds: float | None) -> None:
     latencies, throughputs = zip(*map(_speeds, contest.points), strict=True)
     axes.set(xscale="log", yscale="log", xlabel="latency of a batch", ylabel="inputs a second")
     axes.set(xlim=log_limits(latencies, 0.25), ylim=log_limits(throughputs))

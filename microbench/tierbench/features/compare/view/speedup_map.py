@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from tierbench.features.compare.document import Cell, Comparison, Standing
+from tierbench.features.compare.document import Cell, Comparison, RankedDevice
 from tierbench.features.compare.view.series import Plot, log_ticks, name
 from tierbench.features.compare.view.tables import case_name, change, times
 from tierbench.render.canvas import GREY, INK
@@ -92,8 +92,8 @@ def _best_against_best(comparison: Comparison) -> list[Plot]:
     return [_plot("devices", "Best against best", rows, columns, note)]
 
 
-def _mark(entry: Cell | Standing, basis: str) -> _Mark:
-    leads = isinstance(entry, Standing) and entry.rank == 1 and not entry.verdict
+def _mark(entry: Cell | RankedDevice, basis: str) -> _Mark:
+    leads = isinstance(entry, RankedDevice) and entry.rank == 1 and not entry.verdict
     return _Mark(
         "leader" if leads else entry.verdict or "not comparable", entry.speedup, entry.interval, basis
     )

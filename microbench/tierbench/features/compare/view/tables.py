@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tierbench.features.compare.document import Case, Cell, Comparison, GenerationForecast, Verdict
+from tierbench.features.compare.document import Case, Cell, Comparison, PredictedGeneration, Verdict
 from tierbench.render.tables import Column, Table, filled
 from tierbench.render.text import UNKNOWN, duration, energy, figure, rate, score
 from tierbench.results.predictions import Generation
@@ -162,7 +162,7 @@ def generation_setting(case: Generation) -> str:
     )
 
 
-def generation_cells(forecast: GenerationForecast, at_most: str, at_least: str) -> list[str]:
+def generation_cells(forecast: PredictedGeneration, at_most: str, at_least: str) -> list[str]:
     """The decode rate, the time to the first token and the rate per dollar. A bound gets its sign."""
     case = forecast.generation
     most, least = at_most * (not case.decode.estimate_seconds), at_least * (not case.prefill.estimate_seconds)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
-from tierbench.features.compare.document import Comparison, Contest, Forecast, Standing
-from tierbench.features.compare.view.conclusions import best_forecasts, best_generations, leads, setting, some
+from tierbench.features.compare.conclusion import best_forecasts, best_generations, leads, setting, some
+from tierbench.features.compare.document import Comparison, PredictedNetwork, RankedDevice, Ranking
 from tierbench.features.compare.view.tables import (
     VERDICTS,
     case_name,
@@ -88,7 +88,7 @@ def _unmatched_brief(found: Comparison, most: int) -> Table | None:
     return _table("Unmatched", columns, rows, len(groups))
 
 
-def _standings_brief(contest: Contest, most: int) -> Table | None:
+def _standings_brief(contest: Ranking, most: int) -> Table | None:
     columns = [Column("#", "word"), Column("device: best configuration", "prose")]
     columns += [Column("inputs/s" if contest.tier == 3 else "calls/s"), Column("latency"), Column("top-1")]
     columns += [Column("energy", wide=True), Column("per $"), Column("speed"), Column("interval", wide=True)]
@@ -177,18 +177,18 @@ def generations_brief(found: Comparison, most: int) -> Table | None:
     return _table(title, columns, rows, sum(map(len, groups)), notes)
 
 
-def _forecast_notes(forecasts: Sequence[Forecast]) -> Iterator[str]:
+def _forecast_notes(forecasts: Sequence[PredictedNetwork]) -> Iterator[str]:
     if any(not each.prediction.estimate_seconds for each in forecasts):
         yield _ONLY_A_BOUND
     if any(each.prediction.arrangement == "dataflow" for each in forecasts):
         yield "The dataflow pipeline is a model, which has not been built or simulated."
 
 
-def _is_ranked(standing: Standing) -> bool:
+def _is_ranked(standing: RankedDevice) -> bool:
     return bool(standing.rank)
 
 
-def _standing_row(standing: Standing) -> list[str]:
+def _standing_row(standing: RankedDevice) -> list[str]:
     if not (best := standing.best or standing.nearest):
         return [UNKNOWN, f"{standing.device}: none", *[UNKNOWN] * 8]
     return [

@@ -1,7 +1,7 @@
 """Choosing among invented designs."""
 
-from tierbench.features.sweep.designs import chosen, exceeded, is_dominated, resource_front
 from tierbench.features.sweep.document import Resources, SweptDesign
+from tierbench.features.sweep.tables import chosen, is_dominated, resource_front
 
 BUDGET = Resources(luts=1000, brams=10, dsps=0)
 
@@ -9,7 +9,7 @@ BUDGET = Resources(luts=1000, brams=10, dsps=0)
 def design(speed, luts, brams=1, dsps=0):
     used = Resources(luts=luts, brams=brams, dsps=dsps)
     return SweptDesign.model_construct(
-        seconds=1 / speed, inputs_per_second=speed, resources=used, exceeds=exceeded(used, BUDGET)
+        seconds=1 / speed, inputs_per_second=speed, resources=used, exceeds=used.over(BUDGET)
     )
 
 

@@ -6,25 +6,25 @@ from typing import NamedTuple, TypeVar
 
 from tierbench.features.compare.document import (
     Comparison,
-    Contest,
-    Forecast,
     Gate,
-    GenerationForecast,
     Point,
+    PredictedGeneration,
+    PredictedNetwork,
+    RankedDevice,
+    Ranking,
     Source,
-    Standing,
     Verdict,
 )
 from tierbench.features.compare.view.tables import case_name, times
 from tierbench.models.trained import TEST_DATA, TRAINED_NAMES
-from tierbench.render.tables import grouped
+from tierbench.render.sections import grouped
 from tierbench.render.text import duration, rate
 from tierbench.results.predictions import Prediction
 from tierbench.wording import listing, plural
 
 _MOST_NAMED = 3
 _VERDICTS: tuple[Verdict, ...] = ("slower", "faster", "same", "inconclusive", "not comparable")
-_Forecast = TypeVar("_Forecast", Forecast, GenerationForecast)
+_Forecast = TypeVar("_Forecast", PredictedNetwork, PredictedGeneration)
 
 
 class _Score(NamedTuple):
@@ -55,10 +55,10 @@ def setting(point: Point) -> str:
     return f"{point.configuration}, {precision}" + f", batch {point.batch}" * (point.batch > 1)
 
 
-def best_forecasts(found: Comparison) -> list[list[Forecast]]:
+def best_forecasts(found: Comparison) -> list[list[PredictedNetwork]]:
     """Returns each device's best prediction, for each model."""
 
-    def entry(each: Forecast) -> _Score:
+    def entry(each: PredictedNetwork) -> _Score:
         case = each.prediction
         return _Score((case.device, case.arrangement), case.estimate_seconds is None, each.per_second or 0)
 
@@ -66,10 +66,10 @@ def best_forecasts(found: Comparison) -> list[list[Forecast]]:
     return [_bests(forecasts, entry) for forecasts in by_model.values()]
 
 
-def best_generations(found: Comparison) -> list[list[GenerationForecast]]:
+def best_generations(found: Comparison) -> list[list[PredictedGeneration]]:
     """Returns each device's best prediction of decode speed, for each context and language model."""
 
-    def entry(each: GenerationForecast) -> _Score:
+    def entry(each: PredictedGeneration) -> _Score:
         case = each.generation
         return _Score(case.device, case.decode.estimate_seconds is None, each.tokens_per_second or 0)
 
@@ -92,7 +92,7 @@ def _bests(forecasts: Sequence[_Forecast], entry: Callable[[_Forecast], _Score])
     return sorted(bests, key=lambda each: (bool(each.excluded), within_device(each)))
 
 
-def leads(contests: Sequence[Contest]) -> Counter[str | None]:
+def leads(contests: Sequence[Ranking]) -> Counter[str | None]:
     """Counts the contests that each device clearly wins. The key None counts those too close to call."""
     ranked = ([each for each in contest.standings if each.rank] for contest in contests)
     return Counter(each[0].device if each[1].verdict == "slower" else None for each in ranked if each[1:])
@@ -167,10 +167,10 @@ def _choices(found: Comparison) -> Iterator[str]:
         yield from _win_counts(kernels, "kernel")
 
 
-def _featured(networks: Sequence[Contest]) -> Sequence[Contest]:
+def _featured(networks: Sequence[Ranking]) -> Sequence[Ranking]:
     """Drops the built-in trained networks in favour of others, unless only they ran on several devices."""
 
-    def most_devices(contests: Sequence[Contest]) -> int:
+    def most_devices(contests: Sequence[Ranking]) -> int:
         return min(2, max((len(each.standings) for each in contests), default=0))
 
     # The contest on the built-in networks' own data set is dropped with them.
@@ -179,7 +179,7 @@ def _featured(networks: Sequence[Contest]) -> Sequence[Contest]:
     return others if is_family and most_devices(others) == most_devices(networks) else networks
 
 
-def _win_counts(contests: Sequence[Contest], noun: str) -> Iterator[str]:
+def _win_counts(contests: Sequence[Ranking], noun: str) -> Iterator[str]:
     counts = leads(contests)
     if total := counts.total():
         close = counts.pop(None, 0)
@@ -192,7 +192,7 @@ def _figures(point: Point, unit: str) -> str:
     return f"{rate(point.per_second)} {unit}/s at a latency of {duration(point.seconds)} ({setting(point)})"
 
 
-def _outcome(contest: Contest, unit: str) -> str:
+def _outcome(contest: Ranking, unit: str) -> str:
     """Describes a contest's result. Reasons for not running are given only if nothing ran."""
     if any(each.rank for each in contest.standings):
         return _ranking(contest, unit) + _unranked(contest, unit)
@@ -204,7 +204,7 @@ def _outcome(contest: Contest, unit: str) -> str:
     return f"no device is ranked: {some([each.reason or '' for each in contest.standings], '; ')}."
 
 
-def _ranking(contest: Contest, unit: str) -> str:
+def _ranking(contest: Ranking, unit: str) -> str:
     ranked = [each for each in contest.standings if each.rank]
     assert ranked[0].best
     first, figures = ranked[0].device, _figures(ranked[0].best, unit)
@@ -220,17 +220,17 @@ def _ranking(contest: Contest, unit: str) -> str:
     return text + _best_per_dollar(ranked, unit)
 
 
-def _best_unmeasured(contest: Contest) -> Point | None:
+def _best_unmeasured(contest: Ranking) -> Point | None:
     others = [each.best for each in contest.standings if each.best and each.best.basis != "measured"]
     return max(others, key=lambda point: point.per_second, default=None)
 
 
-def _unranked(contest: Contest, unit: str) -> str:
+def _unranked(contest: Ranking, unit: str) -> str:
     best = _best_unmeasured(contest)
     return f" Not ranked: {best.device}, at {rate(best.per_second)} {unit}/s ({best.basis})." if best else ""
 
 
-def _best_per_dollar(ranked: Sequence[Standing], unit: str) -> str:
+def _best_per_dollar(ranked: Sequence[RankedDevice], unit: str) -> str:
     priced = [(value, s.device) for s in ranked if s.best and (value := s.best.per_second_per_dollar)]
     if len(priced) < 2:
         return ""
@@ -263,8 +263,8 @@ def _predicted(found: Comparison) -> Iterator[str]:
     yield from map(_generation_sentence, best_generations(found)[:_MOST_NAMED])
 
 
-def _generation_sentence(bests: Sequence[GenerationForecast]) -> str:
-    def speed(each: GenerationForecast) -> str:
+def _generation_sentence(bests: Sequence[PredictedGeneration]) -> str:
+    def speed(each: PredictedGeneration) -> str:
         least = "at least " * (each.generation.prefill.estimate_seconds is None)
         return (
             f"{rate(each.tokens_per_second)} tokens/s, on {each.generation.device}, "

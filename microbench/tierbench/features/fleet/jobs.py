@@ -1,29 +1,46 @@
-"""Packs a suite into jobs to send to hosts: a JSON request, and the files that it names."""
+"""Checks a suite's arguments, and packs them into jobs: a JSON request, and the files that it names."""
 
+import inspect
 import json
 import math
 import os
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
+from tierbench.features.benchmark import kernels, networks
+from tierbench.features.calibrate.command import calibrate
+from tierbench.features.settings import Settings
+from tierbench.measure.jobs import DataSpec
+from tierbench.measure.models import ModelChoice, check_sweep, load_models, require_some
+from tierbench.measure.request import Request
+from tierbench.models.datasets.array_files import labels_beside
 from tierbench.models.datasets.labels import files_in
 from tierbench.models.datasets.model_configs import config_files
 from tierbench.models.decoders import config_path, read_architecture
 from tierbench.models.loading import model_path, names_config
 from tierbench.models.shapes import NamedProblem
 from tierbench.models.trained import TEST_DATA, TRAINED_NAMES
+from tierbench.render.sections import grouped
 from tierbench.wording import listing
 from tierbench_kernels.problem import problem_from_dict
 
+SUITES: dict[str, Callable[..., object]] = {
+    "roofs": kernels.roofs,
+    "kernels": kernels.kernels,
+    "network": networks.network,
+    "calibrate": calibrate,
+}
+_LOCAL_KEYWORDS = {"model", "models", "settings", "meter", "resume", "save_quantized"}
+_MEASURING_KEYWORDS = {"threads", "caches", "streams", "seed"}
+_TIME_KEYWORDS = {"sustain_seconds", "budget_seconds", "timeout_seconds"}
 _MAX_SHARD_ITEMS = 64
 
 
 @dataclass(frozen=True)
-class Shipment:
+class Upload:
     """A model or data set to send: its name on the host, and its local files by their paths on the host."""
 
     name: str
@@ -35,9 +52,9 @@ class Shipment:
 class Job:
     suite: str
     keywords: Mapping[str, Any]
-    models: Sequence[Shipment] = ()
+    models: Sequence[Upload] = ()
     problems: Sequence[NamedProblem] = ()
-    data: Mapping[str, Shipment] = field(default_factory=dict)  # by keyword
+    data: Mapping[str, Upload] = field(default_factory=dict)  # by keyword
 
     @property
     def files(self) -> dict[str, Path]:
@@ -65,6 +82,51 @@ class Job:
         return json.dumps(request, default=list)  # a range or a set of CPUs
 
 
+def keywords_of(suite: str) -> set[str]:
+    if suite not in SUITES:
+        raise InputError(f"{suite!r} is not a suite; the first argument must be one of {', '.join(SUITES)}")
+    return {*inspect.signature(SUITES[suite]).parameters, *Settings.__annotations__} - _LOCAL_KEYWORDS
+
+
+def job_of(suite: str, models: Sequence[ModelChoice], given: dict[str, Any]) -> Job:
+    """Makes a job from a command's keywords. Raises InputError before any host is contacted."""
+    if unknown := given.keys() - keywords_of(suite):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r} for a fleet's {suite}")
+    keywords = {name: value for name, value in given.items() if value is not None}
+    checked = {name: keywords[name] for name in keywords.keys() & (_MEASURING_KEYWORDS | _TIME_KEYWORDS)}
+    Request(backends=["native"], **{"budget_seconds": 1.0, **checked})  # only to validate them
+    check_sweep(keywords.get("precisions", ()), keywords.get("batches", ()))
+    if len(models) > {"network": len(models), "kernels": 1}.get(suite, 0):
+        raise InputError(
+            f"{suite} takes {'one' if suite == 'kernels' else 'no'} MODEL; `network` takes several"
+        )
+    if suite == "network":
+        require_some(models)
+    problems = _problems(keywords, bool(models)) if suite == "kernels" else []
+    data = _data(keywords)
+    inputs, dims, values = (keywords.get(name) for name in ("inputs", "dims", "values"))
+    loaded = load_models(models, inputs, dims, batches=keywords.get("batches", ()), values=values)
+    named = dict.fromkeys((model.spec.model, model.retyped) for model in loaded)
+    uploads = [model_upload(name, to, f"model-{number}") for number, (name, to) in enumerate(named, 1)]
+    return Job(suite, keywords, uploads, problems, data)
+
+
+def _problems(keywords: dict[str, Any], has_model: bool) -> list[NamedProblem]:
+    """Reads the problems that the keywords list, and removes those keywords."""
+    gemms, shapes, problems = (keywords.pop(name, ()) for name in ("gemms", "shapes", "problems"))
+    subjects = kernels.kernel_subjects(has_model, gemms, shapes, problems, keywords.get("precisions", ()), ())
+    return list(dict.fromkeys(NamedProblem(subject.name, subject.problem) for subject in subjects))
+
+
+def _data(keywords: dict[str, Any]) -> dict[str, Upload]:
+    paths = {name: os.fspath(keywords.pop(name)) for name in ("data", "labels") if name in keywords}
+    if data := paths.get("data"):
+        DataSpec(data, paths.get("labels"), keywords.get("preprocessing"), keywords.get("limit")).load()
+        if Path(data).is_file() and (beside := labels_beside(Path(data))):
+            paths.setdefault("labels", str(beside))
+    return {name: data_upload(path, name) for name, path in paths.items()}
+
+
 def arguments(request: str) -> tuple[str, list[Any], dict[str, Any]]:
     """Unpacks a request on a host into the name of the function to call, its models and its keywords."""
     found = json.loads(request)
@@ -78,9 +140,8 @@ def arguments(request: str) -> tuple[str, list[Any], dict[str, Any]]:
 
 def shards(job: Job, hosts: int) -> list[Job]:
     """Splits a job along its longest list. A shape's precisions stay together, and so do all backends."""
-    by_shape = defaultdict(list)
-    for each in sorted(job.problems, key=lambda each: -each.problem.ops):
-        by_shape[replace(each.problem, precision="fp32")].append(each)
+    largest_first = sorted(job.problems, key=lambda each: -each.problem.ops)
+    by_shape = grouped(largest_first, lambda each: replace(each.problem, precision="fp32"))
     lists: dict[str, Sequence[Any]] = {"problems": list(by_shape.values()), "models": job.models}
     lists |= {name: list(dict.fromkeys(job.keywords.get(name, ()))) for name in ("batches", "precisions")}
     name, longest = max(lists.items(), key=lambda item: len(item[1]))
@@ -100,13 +161,13 @@ def shards(job: Job, hosts: int) -> list[Job]:
     return [replace(job, keywords={**job.keywords, name: part}) for part in parts]
 
 
-def ship_model(model: str, retyped: str | None, folder: str) -> Shipment:
-    """Includes the model's external weights and preprocessing files. `folder` is for this shipment alone."""
+def model_upload(model: str, retyped: str | None, folder: str) -> Upload:
+    """Includes the model's external weights and preprocessing files. `folder` is for this upload alone."""
     if names_config(model):
         remote = Path(folder, f"{read_architecture(model).name}.json")
-        return Shipment(str(remote), {str(remote): config_path(model)}, retyped)
+        return Upload(str(remote), {str(remote): config_path(model)}, retyped)
     if model in TRAINED_NAMES or (path := model_path(model)) is None:
-        return Shipment(model, retyped=retyped)
+        return Upload(model, retyped=retyped)
     from tierbench.models.onnx.source import external_files
 
     remote = _remote_path(path, folder)
@@ -116,19 +177,19 @@ def ship_model(model: str, retyped: str | None, folder: str) -> Shipment:
         if not _is_inside_folder(Path(location)):
             raise InputError(f"{path}: its weights in {location!r} cannot be sent; keep them in its folder")
         files[str(remote.parent / location)] = store
-    return Shipment(str(remote) if remote.suffix else f"./{remote}", files, retyped)
+    return Upload(str(remote) if remote.suffix else f"./{remote}", files, retyped)
 
 
-def ship_data(given: str, folder: str) -> Shipment:
-    """Sends a file, or a folder with everything in it."""
+def data_upload(given: str, folder: str) -> Upload:
+    """A file, or a folder with everything in it."""
     if given == TEST_DATA:
-        return Shipment(given)
+        return Upload(given)
     path = Path(given)
     remote = _remote_path(path, folder)
     if not path.is_dir():
-        return Shipment(str(remote), {str(remote): path})
+        return Upload(str(remote), {str(remote): path})
     inside = (each for each in files_in(path) if (path / each).is_file())
-    return Shipment(str(remote), {str(remote / each): path / each for each in inside})
+    return Upload(str(remote), {str(remote / each): path / each for each in inside})
 
 
 def _remote_path(path: Path, folder: str) -> Path:

@@ -1,0 +1,87 @@
+"""`compare --model`: each device's prediction for a network or a language model, as `predict` makes it."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from tierbench.features.compare.document import PredictedGeneration, PredictedNetwork
+from tierbench.features.compare.ranking import Requirements
+from tierbench.features.compare.runs import hardware_of
+from tierbench.graph import Graph
+from tierbench.results import Results
+from tierbench.results.datasheets import Datasheet
+from tierbench.results.predictions import Arrangement, Generation, Prediction
+from tierbench.roofline.devices.kinds import DatasheetDevice, Device, footprint_bytes, with_fit
+from tierbench.roofline.devices.overlay import OverlayDevice
+from tierbench.roofline.devices.profiles import devices_of
+from tierbench.wording import listing
+from tierbench_kernels.backends.fpga.selector import Overlay
+
+_TOO_LARGE = "it does not fit in memory"
+
+
+def devices_in(label: str, loaded: Results | Datasheet | Overlay) -> Iterator[tuple[str, Device]]:
+    """Yields each device that a source describes, after the name of its hardware."""
+    if isinstance(loaded, Overlay):
+        yield from (
+            (label, OverlayDevice(label, *loaded, arrangement)) for arrangement in get_args(Arrangement)
+        )
+        return
+    sheets = [loaded] if isinstance(loaded, Datasheet) else loaded.datasheets
+    yield from ((sheet.name, DatasheetDevice(sheet.name, sheet)) for sheet in sheets)
+    if isinstance(loaded, Results) and (loaded.roofs or loaded.cost_models or not sheets):
+        for device in devices_of(label, loaded, (), ()):
+            plain = device.backend.partition(":")[0]
+            alike = [roof for roof in loaded.roofs if bool(roof.accelerator) == device.on_accelerator]
+            # With several accelerators, a backend is labelled after its device, so prefer that match.
+            alike.sort(key=lambda roof: (roof.device != device.backend, roof.backend != plain))
+            unprobed = (
+                loaded.host.cpu if loaded.host else next((each.device for each in loaded.cost_models), label)
+            )
+            yield hardware_of(alike[0], loaded) if alike else unprobed, device
+
+
+def predicted_network(
+    source: int, name: str, device: Device, graph: Graph, requirements: Requirements
+) -> PredictedNetwork:
+    whole = with_fit(device.predict(graph), footprint_bytes(graph), device)
+    seconds, per_second = whole.estimate_seconds or whole.bound_seconds, whole.throughput()
+    missed = whole.reason
+    if seconds:
+        missed = _TOO_LARGE if whole.fits_memory is False else requirements.missed(seconds, None)
+    return PredictedNetwork(
+        source=source,
+        prediction=whole.model_copy(update={"device": name, "layers": []}),
+        per_second=per_second,
+        per_second_per_dollar=requirements.per_dollar(name, per_second),
+        excluded=missed or _left_out(whole),
+    )
+
+
+def _left_out(prediction: Prediction) -> str | None:
+    """Says which operators an estimate omits. A partial estimate can rule a device out, but not pick one.
+
+    An FPGA overlay is exempt for the layers that it leaves to the host, which it omits by design.
+    """
+    nodes = prediction.uncounted if prediction.arrangement else prediction.uncovered or prediction.uncounted
+    if not (nodes and prediction.estimate_seconds):
+        return None
+    return f"its estimate leaves out {listing(sorted({node.operator for node in nodes}))}"
+
+
+def predicted_generation(
+    source: int, name: str, case: Generation, requirements: Requirements
+) -> PredictedGeneration:
+    """Applies the latency limit to the longest wait for a token, which is nearly always the first."""
+    prefill, decode = (phase.model_copy(update={"layers": []}) for phase in (case.prefill, case.decode))
+    first_seconds = prefill.estimate_seconds or prefill.bound_seconds
+    per_second = decode.estimate_tokens_per_second or decode.bound_tokens_per_second
+    wait_seconds = max(first_seconds or 0, decode.estimate_seconds or decode.bound_seconds or 0)
+    missed = _TOO_LARGE if case.memory.fits is False else requirements.missed(wait_seconds, None)
+    return PredictedGeneration(
+        source=source,
+        generation=case.model_copy(update={"device": name, "prefill": prefill, "decode": decode}),
+        tokens_per_second=per_second,
+        first_token_seconds=first_seconds,
+        tokens_per_second_per_dollar=requirements.per_dollar(name, per_second),
+        excluded=missed if per_second else case.reason,
+    )

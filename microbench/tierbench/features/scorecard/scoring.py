@@ -1,0 +1,380 @@
+"""Scores each device on each criterion from its best figures, and ranks the candidates by weighted total."""
+
+import json
+import math
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast, get_args
+
+from tierbench.features.compare.audit import audit
+from tierbench.features.scorecard.criteria import shipped
+from tierbench.features.scorecard.document import (
+    CRITERIA,
+    HIGHEST,
+    LOWEST,
+    TITLES,
+    Candidate,
+    Card,
+    Cell,
+    Figure,
+    FigureBasis,
+    Outcome,
+    RankedCandidate,
+    Requirement,
+    Subject,
+    WeightChange,
+)
+from tierbench.results import Record, Results, Roof
+from tierbench.results.datasheets import Datasheet
+
+_LESS_IS_BETTER = frozenset({"latency", "price", "embedded"})
+_CLASSES = {"cpu": "cpu", "cuda": "gpu", "gpu": "gpu", "fpga": "fpga", "npu": "asic", "accelerator": "asic"}
+_CASE_KINDS = ("network", "kernel", "roof")  # what a case can be, the closest to real work first
+_MAX_CASES_NAMED, _MAX_CANDIDATES_NAMED = 6, 3
+_SMALL_CHANGE = 0.25  # of one weight
+_TIE = 1e-9
+_CLOSE = 0.05  # totals differ by this much if every figure differs by 3.5%, as those of two runs do
+
+
+class Series(NamedTuple):
+    """A kind of figure that can be compared between devices, case by case."""
+
+    criterion: str
+    basis: FigureBasis
+    noun: str  # what one case is
+    unit: str
+
+
+@dataclass
+class Device:
+    """A candidate, and its best figure in each case of each series."""
+
+    candidate: Candidate
+    figures: dict[Series, dict[Hashable, float]] = field(default_factory=dict)
+    sources: dict[Series, str] = field(default_factory=dict)
+
+    @property
+    def measured(self) -> bool:
+        return any(series.basis != "datasheet" for series in self.figures)
+
+    def add(self, series: Series, case: Hashable, value: float | None, source: str) -> None:
+        """Keeps the best of a case's backends, thread counts and runs."""
+        if value:
+            cases = self.figures.setdefault(series, {})
+            best = min if series.criterion in _LESS_IS_BETTER else max
+            cases[case] = best(value, cases.get(case, value))
+            if source not in (listed := self.sources.get(series, "")):
+                self.sources[series] = f"{listed}; {source}".removeprefix("; ")
+
+
+def add_datasheet(devices: dict[str, Device], sheet: Datasheet) -> None:
+    named = Candidate(
+        name=sheet.name,
+        title=sheet.name,
+        aliases=[*sheet.aliases, sheet.title or sheet.name],
+        kind=_CLASSES.get(sheet.kind or ""),
+    )
+    device = devices.setdefault(sheet.name, Device(named))
+    for precision, peak in sheet.peaks.items():
+        device.add(Series("throughput", "datasheet", "peak", "OP/s"), precision, peak.value, peak.source)
+        if sheet.power:
+            per_joule = peak.value / sheet.power.value
+            device.add(Series("energy", "datasheet", "peak", "OP/J"), precision, per_joule, peak.source)
+    if power := sheet.power:
+        device.add(Series("embedded", "datasheet", "rated power", "W"), "power", power.value, power.source)
+
+
+def add_results(devices: dict[str, Device], results: Results, source: str) -> tuple[set[str], int]:
+    """Adds a file's figures to `devices`. Returns its devices' names, and how many records fail the audit."""
+    for sheet in results.datasheets:
+        add_datasheet(devices, sheet)
+    names = {sheet.name for sheet in results.datasheets}
+
+    def device_of(entry: Record | Roof) -> Device:
+        name = _device_name(entry, results)
+        names.add(name)
+        if name not in devices:
+            kind = _CLASSES.get(re.split(r"[\W\d]", entry.device.lower())[0])
+            short = re.sub(r" \([^(]*\)(?= x\d+$)", "", name)  # without the processor's design in brackets
+            aliases = [short] * (short != name)
+            devices[name] = Device(Candidate(name=name, title=name, aliases=aliases, kind=kind))
+        return devices[name]
+
+    checked = audit(results)
+    rejected = {each.record for each in checked.findings if each.disqualifies and each.record is not None}
+    for index, (record, timing) in enumerate(zip(results.records, checked.timings, strict=True)):
+        if timing and index not in rejected and _is_ok(record) and record.tier != 2 and not record.fallbacks:
+            for figure in _record_figures(record, timing.seconds):
+                device_of(record).add(*figure, source)
+    for roof in results.roofs:
+        if _is_ok(roof) and roof.kind == "compute":
+            series = Series("throughput", cast(FigureBasis, roof.basis), "roof", "OP/s")
+            device_of(roof).add(series, roof.name, roof.work_per_second, source)
+    for point in results.scaling:
+        if _is_ok(point) and point.threads > 1:
+            series = Series("scalability", cast(FigureBasis, point.basis), "scaling point", "of linear")
+            device_of(point).add(series, f"{point.name} on {point.threads} threads", point.efficiency, source)
+    return names, len(rejected)
+
+
+def _is_ok(entry: Record | Roof) -> bool:
+    return entry.status == "ok" and entry.basis in get_args(FigureBasis)
+
+
+def _device_name(entry: Record | Roof, results: Results) -> str:
+    if entry.device == "cpu" and results.host:
+        return f"{results.host.cpu} x{results.host.threads}"
+    if entry.basis == "simulated":
+        return f"{entry.accelerator or entry.device} (simulated)"
+    return entry.accelerator or entry.device
+
+
+def _record_figures(record: Record, seconds: float) -> Iterator[tuple[Series, Hashable, float | None]]:
+    basis, power = cast(FigureBasis, record.basis), record.power
+    if record.tier == 1:
+        case: Hashable = (json.dumps(record.problem, sort_keys=True), record.arithmetic, record.cache)
+        noun, work, rate = "kernel", "OP", record.ops / seconds
+        per_joule = power.gops_per_watt * 1e9 if power and power.gops_per_watt else None
+    else:
+        # Any batch may give a device's best throughput. An imported row has only its name.
+        model = record.family or record.problem.get("digest") or record.model
+        case = (str(model), record.model_precision or record.precision, record.retyped, _input_shapes(record))
+        noun, work, rate = "network", "inputs", record.throughput(seconds) or 0
+        per_joule = 1 / power.joules_per_input if power and power.joules_per_input else None
+    yield Series("throughput", basis, noun, f"{work}/s"), case, rate
+    if record.tier == 1 or record.batch == 1:
+        yield Series("latency", basis, noun, "s"), case, seconds
+    if power and power.basis in ("measured", "imported"):
+        yield Series("energy", power.basis, noun, f"{work}/J"), case, per_joule
+
+
+def _input_shapes(record: Record) -> str:
+    """The shapes of a network's inputs without the batch axis, as text."""
+    inputs = record.problem.get("inputs")
+    shapes = inputs.values() if isinstance(inputs, dict) else inputs if isinstance(inputs, list) else ()
+    return str(
+        [each[1:] if isinstance(each, list) and each[:1] == [record.batch] else each for each in shapes]
+    )
+
+
+class _SharedFigures(NamedTuple):
+    series: Series
+    devices: frozenset[int]
+    cases: list[Hashable]  # the cases that all of those devices have
+
+
+def scored_candidates(devices: Sequence[Device]) -> list[Candidate]:
+    columns = {key: _cells(key, devices) for key in CRITERIA["hardware"]}
+    return [
+        device.candidate.model_copy(update={"cells": {key: cells[index] for key, cells in columns.items()}})
+        for index, device in enumerate(devices)
+    ]
+
+
+def _cells(criterion: str, devices: Sequence[Device]) -> list[Cell]:
+    judged = [_class_cell(criterion, device.candidate) for device in devices]
+    cells = [_with_figure(criterion, device, cell) for device, cell in zip(devices, judged, strict=True)]
+    if (shared := _shared_figures(criterion, devices)) is None:
+        return cells
+    figures = {i: _figure(devices[i], shared.series, shared.cases, shared=True) for i in shared.devices}
+    best = (min if criterion in _LESS_IS_BETTER else max)(figure.value for figure in figures.values())
+    # If other devices have only judgements, the better of two slow devices must not get a 5 by default.
+    anchored = any(cell.score for index, cell in enumerate(judged) if index not in figures)
+    anchors = [score for index in figures if (score := judged[index].score)] if anchored else []
+    for index, figure in figures.items():
+        cells[index] = Cell(
+            score=max(LOWEST, max(anchors, default=HIGHEST) - abs(math.log2(figure.value / best))),
+            basis=figure.basis,
+            anchored=bool(anchors),
+            figure=figure,
+            source=devices[index].sources[shared.series],
+        )
+    return cells
+
+
+def _class_cell(criterion: str, candidate: Candidate) -> Cell:
+    hardware_class = next((each for each in shipped("hardware") if each.name == candidate.kind), None)
+    if hardware_class is None:
+        return candidate.cells.get(criterion, Cell())
+    cell = hardware_class.cells[criterion]
+    return cell.model_copy(update={"note": f"{hardware_class.title} class: {cell.note}"})
+
+
+def _with_figure(criterion: str, device: Device, judged: Cell) -> Cell:
+    """Adds the device's most trusted figure to a cell, without changing the score."""
+    series = min(
+        (each for each in device.figures if each.criterion == criterion), key=_trust_order, default=None
+    )
+    if series is None:
+        return judged
+    figure = _figure(device, series, device.figures[series], shared=False)
+    source = "; ".join(filter(None, (device.sources[series], judged.source)))
+    return judged.model_copy(update={"figure": figure, "source": source})
+
+
+def _shared_figures(criterion: str, devices: Sequence[Device]) -> _SharedFigures | None:
+    """Chooses what to score: the most trusted basis that two devices share, then the largest group on it."""
+    owners: dict[Series, dict[Hashable, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for index, device in enumerate(devices):
+        for series, cases in device.figures.items():
+            for case in cases if series.criterion == criterion else ():
+                owners[series][case].add(index)
+    choices = []
+    for series, by_case in owners.items():
+        groups = Counter(map(frozenset, by_case.values()))
+        group = max(groups, key=lambda each: (len(each), groups[each]))
+        if len(group) > 1:
+            choices.append(
+                _SharedFigures(series, group, [case for case in by_case if by_case[case] == group])
+            )
+    return min(
+        choices,
+        key=lambda each: (_trust_order(each.series)[0], -len(each.devices), _trust_order(each.series)),
+        default=None,
+    )
+
+
+def _trust_order(series: Series) -> tuple[int, int]:
+    return get_args(FigureBasis).index(series.basis), [*_CASE_KINDS, series.noun].index(series.noun)
+
+
+def _figure(device: Device, series: Series, cases: Collection[Hashable], shared: bool) -> Figure:
+    over = f"{len(cases):,} {'shared ' * shared}{series.noun}{'s' * (len(cases) > 1)}"
+    if series.criterion in ("price", "embedded"):  # a device has one of each
+        over = series.noun
+    elif len(cases) <= _MAX_CASES_NAMED and series.noun in ("peak", "roof"):
+        over += f" ({', '.join(map(str, cases))})"
+    value = statistics.geometric_mean([device.figures[series][case] for case in cases])
+    return Figure(value=value, unit=series.unit, basis=series.basis, over=over)
+
+
+def ranked_card(
+    subject: Subject,
+    candidates: Sequence[Candidate],
+    weights: Mapping[str, float],
+    requirements: Sequence[Requirement],
+) -> Card:
+    ranked = sorted(
+        (_total(each, weights, requirements) for each in candidates),
+        key=lambda each: (get_args(Outcome).index(each.outcome), -round(each.low, 9), -each.high),
+    )
+    first, eligible = ranked[0], [each for each in ranked if each.outcome != "fail"]
+    peers = [each for each in eligible if each.outcome == first.outcome]
+    leaders = [each for each in peers if each.low > first.low - _TIE]
+    # If the leader may yet fail a requirement, any candidate that has not failed one could take over.
+    contenders = [each for each in eligible[1:] if each.high > first.low + _TIE or first.outcome == "unknown"]
+    contenders += [each for each in leaders[1:] if each not in contenders and first.high > first.low]
+    weight_change = _least_weight_change(first, peers[1:], weights) if len(leaders) == 1 else None
+    return Card(
+        subject=subject,
+        conclusion=_conclusion(leaders, contenders, weight_change, ranked),
+        leaders=[each.candidate.title for each in leaders],
+        contenders=[each.candidate.title for each in contenders],
+        upset=weight_change,
+        weights=dict(weights),
+        requirements=list(requirements),
+        standings=ranked,
+    )
+
+
+def plain_word(word: str) -> str:
+    """Drops case, spaces, hyphens and underscores. Other signs stay, so that C, C++ and C# differ."""
+    return re.sub(r"[\s_-]", "", word.casefold())
+
+
+def _total(
+    candidate: Candidate, weights: Mapping[str, float], requirements: Sequence[Requirement]
+) -> RankedCandidate:
+    cells, whole = {key: candidate.cells.get(key, Cell()) for key in weights}, math.fsum(weights.values())
+    checks = {each.criterion: _check(each, cells[each.criterion]) for each in requirements}
+    return RankedCandidate(
+        candidate=candidate.model_copy(update={"cells": cells}),
+        low=math.fsum(weights[key] * (cell.score or LOWEST) for key, cell in cells.items()) / whole,
+        high=math.fsum(weights[key] * (cell.score or HIGHEST) for key, cell in cells.items()) / whole,
+        coverage=math.fsum(weights[key] for key, cell in cells.items() if cell.score) / whole,
+        judged=math.fsum(weights[key] for key, cell in cells.items() if cell.judged) / whole,
+        outcome=max(checks.values(), key=get_args(Outcome).index, default="pass"),
+        checks=checks,
+    )
+
+
+def _check(requirement: Requirement, cell: Cell) -> Outcome:
+    if requirement.most_dollars is not None:
+        met = cell.figure and round(cell.figure.value, 6) <= requirement.most_dollars
+    elif requirement.least_score is not None:
+        met = None if cell.score is None else cell.score >= requirement.least_score - _TIE
+    elif set(map(plain_word, requirement.values)) <= set(map(plain_word, cell.values)):
+        met = True
+    else:
+        met = None if cell.partial or not cell.values else False
+    return "unknown" if met is None else "pass" if met else "fail"
+
+
+def _least_weight_change(
+    leader: RankedCandidate, rivals: Sequence[RankedCandidate], weights: Mapping[str, float]
+) -> WeightChange | None:
+    """The least change of one weight that lets a rival tie. Totals are linear, so it has a closed form."""
+    changes = []
+    for rival in rivals:
+        lead = (leader.low - rival.low) * sum(weights.values())
+        for key, weight in weights.items():
+            ours, theirs = (each.candidate.cells[key].score or LOWEST for each in (leader, rival))
+            if (gain := weight * (theirs - ours)) and lead / gain >= -1:
+                changes.append(WeightChange(criterion=key, change=lead / gain, rival=rival.candidate.title))
+    return min(changes, key=lambda each: abs(each.change), default=None)
+
+
+def _conclusion(
+    leaders: Sequence[RankedCandidate],
+    contenders: Sequence[RankedCandidate],
+    weight_change: WeightChange | None,
+    everyone: Sequence[RankedCandidate],
+) -> str:
+    if not leaders:
+        return "No candidate meets the requirements."
+    first = leaders[0]
+    total = f"{first.total_text} of {HIGHEST:.0f}"
+    if len(leaders) > 1:
+        unsure = any(each.coverage < 1 for each in leaders)
+        sentences = [f"{_named(leaders)} tie, with {'at least ' * unsure}{first.low:.2f} of 5."]
+    elif len(everyone) == 1:
+        sentences = [f"{_named(leaders)} is the only candidate, with {total}."]
+    else:
+        sentences = [f"{_named(leaders)} leads{' on the known scores' * bool(contenders)}, with {total}."]
+    if unchecked := [TITLES[key] for key, outcome in first.checks.items() if outcome == "unknown"]:
+        sentences.append(f"No candidate is known to meet every requirement: check {', '.join(unchecked)}.")
+    if contenders:
+        sentences.append(f"The winner depends on the unknown scores: {_named(contenders, 'or')} could lead.")
+    if weight_change and abs(weight_change.change) <= _SMALL_CHANGE + _TIE:
+        sentences.append(f"The winner depends on the weights: {weight_change.describe()}.")
+    behind = [each for each in everyone[len(leaders) :] if each.outcome == first.outcome]
+    if close := [each for each in behind if first.low - each.low < _CLOSE]:
+        sentences.append(f"Too close to call, within {_CLOSE}: {_named(close)}.")
+    if any(cell.may_be_low for each in behind for cell in each.candidate.cells.values()):
+        sentences.append("The facts on some other candidates are incomplete, so their scores may be too low.")
+    if len(timed := [each for each in everyone if _is_timed(each)]) > 1:
+        apart = [each for each in timed if each.candidate.cells["throughput"].basis == "model-labelled"]
+        if apart:
+            sentences.append(
+                f"For {_named(apart)}, no case was timed in common, so throughput has a class score."
+            )
+    if failed := sum(each.outcome == "fail" for each in everyone):
+        sentences.append(f"Requirements rule out {failed} of {len(everyone)}.")
+    if first.judged:
+        sentences.append(f"By weight, {first.judged:.0%} of the leader's scores are model-labelled.")
+    return " ".join(sentences)
+
+
+def _is_timed(standing: RankedCandidate) -> bool:
+    figure = standing.candidate.cells.get("throughput", Cell()).figure
+    return figure is not None and figure.basis != "datasheet"
+
+
+def _named(ranked: Collection[RankedCandidate], conjunction: str = "and") -> str:
+    names = [each.candidate.title for each in ranked]
+    if len(names) > _MAX_CANDIDATES_NAMED + 1:
+        names[_MAX_CANDIDATES_NAMED:] = [f"{len(names) - _MAX_CANDIDATES_NAMED} others"]
+    return f" {conjunction} ".join(filter(None, (", ".join(names[:-1]), names[-1])))
