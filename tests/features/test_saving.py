@@ -15,13 +15,13 @@ import pytest
 import fake_backend
 import tierbench
 from fake_backend import CURSED_M
+from saved_specs import library_model
 from tierbench import InputError
 from tierbench.features.calibrate import measuring
 from tierbench.features.calibrate.measuring import Allowance
 from tierbench.measure import checkpoint
 from tierbench.measure.schedules import session
 from tierbench.models.spec import ModelSpec
-from tierbench.models.twins import standard_model
 from tierbench.results import read_results
 
 QUICK = {"threads": [1], "budget_seconds": 0.001, "output": "r.json"}
@@ -190,7 +190,7 @@ def test_what_has_changed_is_named_and_the_file_is_left_alone(monkeypatch):
 def test_a_model_whose_weights_have_changed_is_refused(external, named):
     def write(seed):
         Path("m.data").unlink(missing_ok=True)
-        model = standard_model(ModelSpec("generic-tiny-0"), seed)
+        model = library_model(ModelSpec("generic-tiny-0"), seed)
         onnx.save(model, "m.onnx", save_as_external_data=external, location="m.data", size_threshold=0)
 
     measure = partial(tierbench.network, "m.onnx", backends=["fake:private"], **QUICK)
@@ -202,7 +202,7 @@ def test_a_model_whose_weights_have_changed_is_refused(external, named):
 
 
 def test_results_never_take_the_place_of_the_model():
-    Path("r.json").write_bytes(standard_model(ModelSpec("generic-tiny-0"), 0).SerializeToString())
+    Path("r.json").write_bytes(library_model(ModelSpec("generic-tiny-0"), 0).SerializeToString())
     Path("m.onnx").symlink_to("r.json")
     with pytest.raises(InputError, match="is one of the files to be read"):
         tierbench.network("m.onnx", **QUICK)

@@ -43,7 +43,9 @@ def test_tfc_gives_the_outputs_that_qonnx_does():
         gzip.decompress(shared_file("mnist/t10k-images-idx3-ubyte.gz").read_bytes()), np.uint8
     )
     images = pixels[16:].reshape(-1, 1, 28, 28)[:1000] / np.float32(255)
-    (outputs,) = Executor(open_backend("fpga"), ModelSpec(str(shared_file(TFC)), batch=1000)).run([images])
+    (outputs,) = Executor(open_backend("fpga"), ModelSpec(str(shared_file(TFC)), batch=1000).graph()).run(
+        [images]
+    )
     expected = np.load(shared_file("models/qonnx_zoo/tfc_reference_outputs.npz"))["TFC_1W1A"][:1000]
     np.testing.assert_allclose(outputs, expected, rtol=0, atol=1e-5)
     np.testing.assert_array_equal(outputs.argmax(axis=1), expected.argmax(axis=1))

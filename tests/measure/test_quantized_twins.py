@@ -9,9 +9,8 @@ from hand_made_models import write_model
 from tierbench.errors import InputError
 from tierbench.measure.jobs import DataSpec
 from tierbench.measure.models import load_models, with_data, with_quantized
-from tierbench.models import quantizing
 from tierbench.models.feeds import feeds
-from tierbench.runtimes import saturation
+from tierbench.runtimes import onnx_models, saturation
 
 
 def quantized(folder, inputs, limit=None):
@@ -26,14 +25,14 @@ def quantized(folder, inputs, limit=None):
     [(40, None, 10, 30), (40, 8, 10, 8), (40, 39, 10, 30), (2, None, 1, 1), (1100, None, 256, 844)],
 )
 def test_no_input_is_both_calibrated_on_and_scored(tmp_path, monkeypatch, inputs, limit, calibrated, scored):
-    seen, quantize = set(), quantizing.quantize
+    seen, quantize = set(), onnx_models.quantize
 
     def watched(spec, batches, *rest, **keywords):
         batches = list(batches)
         seen.update(batch[0].max() for batch in batches)
         quantize(spec, batches[:1], *rest, **keywords)
 
-    monkeypatch.setattr(quantizing, "quantize", watched)
+    monkeypatch.setattr(onnx_models, "quantize", watched)
     original, twin = quantized(tmp_path, inputs, limit)
     shades = set(twin.scoring.data.load().outputs(feeds(twin.spec), lambda batch: batch)[:, 0])
     assert (len(seen), len(shades), seen & shades) == (calibrated, scored, set())

@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 from onnx_text import load, model, run
+from saved_specs import library_model
 from support import OLD_ONNXRUNTIME
 from tierbench.errors import InputError
 from tierbench.models.feeds import feeds, generated_inputs
 from tierbench.models.spec import ModelSpec
-from tierbench.models.twins import standard_model
 from tierbench.roofline.bound import Ceilings, Level
 from tierbench.roofline.devices.kinds import ProfiledDevice
 from tierbench.runtimes import Model
@@ -82,7 +82,7 @@ def test_packed_weights_that_contradict_their_attributes_are_uncounted():
 
 def test_a_library_does_not_run_packed_weights_under_another_precisions_name(tmp_path):
     with pytest.raises(NotImplementedError, match="MatMulNBits"):
-        standard_model(ModelSpec(saved(nbits(), tmp_path).model, retyped="fp32"))
+        library_model(ModelSpec(saved(nbits(), tmp_path).model, retyped="fp32"))
 
 
 def test_a_twin_from_the_quantizer_has_the_same_macs_in_fewer_bytes(tmp_path):

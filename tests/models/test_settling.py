@@ -7,11 +7,10 @@ import pytest
 
 import tierbench
 from onnx_text import model, run
-from saved_specs import drawn, saved
+from saved_specs import drawn, model_with_values, saved
 from tierbench import InputError
 from tierbench.cli import main
 from tierbench.models.feeds import generated_inputs
-from tierbench.models.values import model_with_values
 
 CONSTANTS = {
     "w": drawn(8, 8),

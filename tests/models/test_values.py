@@ -5,12 +5,12 @@ import onnx
 import pytest
 
 from onnx_text import model, run
-from saved_specs import drawn, saved
+from saved_specs import drawn, model_with_values, saved
 from support import shared_file
 from tierbench.errors import InputError
+from tierbench.graph import without_subnormals
 from tierbench.models.feeds import Feed, feeds, generated_inputs, other_inputs
 from tierbench.models.spec import ModelSpec
-from tierbench.models.values import model_with_values, without_subnormals
 
 WEIGHTS = drawn(32, 16)
 

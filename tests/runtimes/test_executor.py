@@ -54,7 +54,7 @@ def assert_close(outputs, expected):
 
 def check(name, spec):
     """Twice over, on other inputs, and with a repeated run that must leave its inputs loaded."""
-    session = Executor(backend(name), spec)
+    session = Executor(backend(name), spec.graph())
     for seed in (1, 2):
         x = normal(2, 4, 5, 6, seed=seed)
         session.load([x])
@@ -138,7 +138,7 @@ def test_random_graphs_match_onnx_runtime(tmp_path_factory, nodes, name):
     text = f"(float[4,4,4,4] x) => (float[] {names[-1]}, float[] t2) {{ {body} }}"
     spec = saved(tmp_path_factory.mktemp("graph"), text, **CONSTANTS | {"w": normal(4, 4, 3, 3) / 6})
     x = normal(4, 4, 4, 4)
-    assert_close(Executor(backend(name), spec).run([x]), run(onnx.load(spec.model), x=x))
+    assert_close(Executor(backend(name), spec.graph()).run([x]), run(onnx.load(spec.model), x=x))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_random_graphs_match_onnx_runtime(tmp_path_factory, nodes, name):
     ids=lambda spec: spec.model,
 )
 def test_built_in_networks_match_onnx_runtime(spec):
-    inputs, session = generated_inputs(spec), Executor(backend("native"), spec, seed=5)
+    inputs, session = generated_inputs(spec), Executor(backend("native"), spec.graph(), seed=5)
     assert_close(session.run(inputs), reference_outputs(spec, 5, inputs))
     assert [step.name for step in session.facts.steps] == [step.name for step in session.plan.steps]
     assert not any(step.fallback for step in session.facts.steps)
@@ -162,7 +162,7 @@ def test_a_tensorflow_export_runs_on_real_backends_without_transposing(name):
     if name == "torch":
         pytest.importorskip("torch")
     spec = ModelSpec(str(shared_file("models/mlperf_tiny/pretrainedResnet.onnx")), batch=2)
-    inputs, session = generated_inputs(spec), Executor(backend(name), spec)
+    inputs, session = generated_inputs(spec), Executor(backend(name), spec.graph())
     assert_close(session.run(inputs), reference_outputs(spec, 0, inputs))
     assert all(launch.problem.kind != "transpose" for launch in session.plan.program.launches)
 
@@ -221,7 +221,7 @@ def test_step_facts_are_those_of_the_prepared_kernel(tmp_path):
 
 def test_buffers_are_reused_and_a_run_allocates_nothing():
     spec = ModelSpec("resnet18", retyped="int8")
-    session = Executor(backend("native"), spec)
+    session = Executor(backend("native"), spec.graph())
     written = [action.output.tensor for action in session._actions]
     assert len({tensor.ctypes.data for tensor in written}) <= 4 < 30 <= len(written)
     session.load(generated_inputs(spec))
@@ -258,11 +258,11 @@ def test_what_no_backend_has_is_refused_by_name(tmp_path, body, message):
     spec, native = small(tmp_path, f"{CONV} {body}"), backend("native")
     assert make_plan(spec.graph(), native.capabilities).refusal == message
     with pytest.raises(NotImplementedError) as raised:
-        Executor(native, spec)
+        Executor(native, spec.graph())
     assert str(raised.value) == message
 
 
 def test_an_input_of_another_shape_is_not_broadcast(tmp_path):
-    session = Executor(backend("native"), small(tmp_path, f"{CONV} y = Relu(a)"))
+    session = Executor(backend("native"), small(tmp_path, f"{CONV} y = Relu(a)").graph())
     with pytest.raises(ValueError, match=r"'x' must have the shape \(2, 4, 5, 6\)"):
         session.load([normal(1, 4, 5, 6)])

@@ -11,11 +11,11 @@ from onnxruntime import quantization
 
 from exact_qdq import run_exactly
 from onnx_text import QONNX
+from saved_specs import model_with_values
 from small_models import BACKENDS, backend, normal, reference_outputs, saved
 from support import shared_file
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.spec import ModelSpec
-from tierbench.models.values import model_with_values
 from tierbench.runtimes.executor.session import Executor, _downloaded
 from tierbench.runtimes.reference import Reference, mismatch
 
@@ -35,7 +35,7 @@ def mnist(name, header_bytes):
 def test_tfc_matches_qonnx_on_all_of_mnist(name, precision, correct):
     images = mnist("t10k-images-idx3-ubyte.gz", 16).reshape(-1, 500, 1, 28, 28) / np.float32(255)
     session = Executor(
-        backend("native"), ModelSpec(str(shared_file(f"models/qonnx_zoo/{name}.onnx")), batch=500)
+        backend("native"), ModelSpec(str(shared_file(f"models/qonnx_zoo/{name}.onnx")), batch=500).graph()
     )
     outputs = np.concatenate([session.run([batch])[0].copy() for batch in images])
     expected = np.load(shared_file("models/qonnx_zoo/tfc_reference_outputs.npz"))[name]
@@ -48,7 +48,7 @@ def test_tfc_matches_qonnx_on_all_of_mnist(name, precision, correct):
 @pytest.mark.parametrize("name", ["pretrainedResnet_quant", "vww_96_int8", "kws_ref_model", "ad01_int8"])
 def test_mlperf_tiny_is_within_one_step(name):
     spec = ModelSpec(str(shared_file(f"models/mlperf_tiny/{name}.onnx")), batch=200)
-    inputs, session = generated_inputs(spec), Executor(backend("native"), spec)
+    inputs, session = generated_inputs(spec), Executor(backend("native"), spec.graph())
     (output,), expected = session.run(inputs), run_exactly(model_with_values(spec), *inputs)
     assert output.dtype == np.int8
     steps = np.abs(output.astype(int) - expected).max(axis=1)
@@ -88,7 +88,7 @@ def test_what_onnx_runtime_quantizes(tmp_path, activations, weights, per_channel
     logging.disable(logging.NOTSET)
     (expected,) = reference_outputs(spec, 0, [x])
     for name in BACKENDS:
-        session = Executor(backend(name), spec)
+        session = Executor(backend(name), spec.graph())
         assert np.abs(session.run([x])[0] - expected).max() <= 1.01 / 255
         # Only weights that are not symmetric take nine bits once their zero point is taken off.
         precisions = {problem.precision for problem in products(session)}
@@ -107,7 +107,7 @@ def test_unsigned_inputs_and_outputs_keep_their_type(tmp_path, name):
     spec = saved(tmp_path, text, quarter=0.25, seven=7, zero=np.uint8(100), codes=codes)
     inputs = generated_inputs(spec)
     for output, expected in zip(
-        Executor(backend(name), spec).run(inputs), reference_outputs(spec, 0, inputs), strict=True
+        Executor(backend(name), spec.graph()).run(inputs), reference_outputs(spec, 0, inputs), strict=True
     ):
         assert output.dtype == expected.dtype
         assert np.abs(output.astype(float) - expected).max() <= (output.dtype == np.uint8)
@@ -174,7 +174,7 @@ def assert_exact(session, spec):
 def test_low_bit_layers_are_exact_on_the_narrowest_kernel(tmp_path, activations, weights, precision, packed):
     spec = low_bit(tmp_path, activations, weights, [NORM, None, POOL])
     for name in ("native", "numpy", "private-bare"):
-        session = Executor(backend(name), spec)
+        session = Executor(backend(name), spec.graph())
         assert_exact(session, spec)
         assert {problem.precision for problem in products(session)} == {precision}
         assert len(session.plan.program.packed) == (packed if name == "native" else 0)
@@ -187,7 +187,7 @@ def test_low_bit_layers_are_exact_on_the_narrowest_kernel(tmp_path, activations,
 )
 def test_other_orders_of_norm_pool_and_quantizer(tmp_path, activations, between, thresholds):
     spec = low_bit(tmp_path, activations, "ternary", between)
-    session = Executor(backend("native"), spec)
+    session = Executor(backend("native"), spec.graph())
     assert_exact(session, spec)
     assert products(session)[0].epilogue.thresholds == thresholds
 
@@ -198,7 +198,7 @@ def test_weights_that_cannot_be_negated_run_wider(tmp_path):
     filters = next(tensor for tensor in model.graph.initializer if tensor.name == "filters")
     filters.raw_data = (4 * onnx.numpy_helper.to_array(filters)).tobytes()  # so that some are -8
     onnx.save(model, spec.model)
-    session = Executor(backend("native"), spec)
+    session = Executor(backend("native"), spec.graph())
     assert_exact(session, spec)
     assert [problem.precision for problem in products(session)] == ["int8", "int4-int8"]
     assert "'t0'" in session.facts.notes[0]
@@ -206,7 +206,7 @@ def test_weights_that_cannot_be_negated_run_wider(tmp_path):
 
 def test_cnv_stays_packed_from_its_first_layer_to_its_last():
     spec = ModelSpec("cnv", batch=2)
-    inputs, session = generated_inputs(spec), Executor(backend("native"), spec)
+    inputs, session = generated_inputs(spec), Executor(backend("native"), spec.graph())
     assert mismatch(session.run(inputs), Reference(spec).expected(inputs)) is None
     quantize, *packed, last = session.facts.steps
     assert (quantize.kind, len(packed), last.written_bytes) == ("conversion", 10, 80)
@@ -235,7 +235,7 @@ def test_a_retyped_network_is_right_step_by_step_and_stays_varied(tmp_path, mode
     spec = ModelSpec(
         model or saved(tmp_path, BRANCHES, w=(8, 8, 3, 3), dense=(256, 64)).model, retyped=precision
     )
-    session = Executor(backend("native" if model else "private"), spec)
+    session = Executor(backend("native" if model else "private"), spec.graph())
     session.load(generated_inputs(spec))
     assert session.check_steps() is None
     assert {problem.precision for problem in products(session)} == {precision}

@@ -136,7 +136,7 @@ def test_a_branch_that_data_chooses_is_one_step(tmp_path):
                       else_branch = b () => (float[1,4] q) { q = Exp(r) }>
     }"""
     spec = saved(model(text), tmp_path)
-    session = runtime.OnnxRuntimeSession(Options(), spec, 0, None)
+    session = runtime.OnnxRuntimeSession(Options(), Model(spec))
     assert_right_with_each_layer_in_one_step(session, spec)
     assert sorted(step.variant.split()[0] for step in session.facts.steps) == ["If", "IsNaN", "Relu"]
 
@@ -146,7 +146,7 @@ def test_a_branch_that_data_chooses_is_one_step(tmp_path):
 )
 def test_onnxruntime_takes_the_exact_int8_path(name):
     spec = ModelSpec(str(shared_file(name)))
-    session = runtime.OnnxRuntimeSession(Options(), spec, 0, None)
+    session = runtime.OnnxRuntimeSession(Options(), Model(spec))
     assert verdict(session, spec) is None
     assert ("u8u8" in session.facts.variant) == saturates()
 
@@ -156,7 +156,7 @@ def test_the_saturating_path_is_refused(monkeypatch):
         pytest.skip("hardware: nothing saturates on this processor")
     monkeypatch.setattr(runtime, "saturates", lambda: False)
     spec = ModelSpec(str(shared_file(QDQ)))
-    assert "is off by" in verdict(runtime.OnnxRuntimeSession(Options(), spec, 0, None), spec)
+    assert "is off by" in verdict(runtime.OnnxRuntimeSession(Options(), Model(spec)), spec)
 
 
 @pytest.mark.parametrize("text", ["tensorrt", "TensorRT", "trt", "TensorrtExecutionProvider", " tensor-rt "])
@@ -179,7 +179,7 @@ def test_a_provider_that_does_not_load_gives_no_cpu_figure(with_cuda, monkeypatc
     real = onnxruntime.InferenceSession
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda m, o, _, **__: real(m, o, [CPU.name]))
     with pytest.raises(NotImplementedError, match=f"{CUDA} is installed but did not load"):
-        runtime.OnnxRuntimeSession(Options(), saved(residual_network(), tmp_path), 0, "cuda")
+        runtime.OnnxRuntimeSession(Options(), Model(saved(residual_network(), tmp_path), 0, "cuda"))
 
 
 @pytest.mark.parametrize("taken", [("Conv",), ()])
@@ -201,7 +201,7 @@ def test_nodes_that_fell_back_are_recorded(with_cuda, monkeypatch, tmp_path, tak
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", pretend)
     monkeypatch.setattr(runtime, "_runs", relabelled)
-    arguments = Options(), saved(residual_network(), tmp_path), 0, "coreml"
+    arguments = Options(), Model(saved(residual_network(), tmp_path), 0, "coreml")
     if not taken:
         with pytest.raises(NotImplementedError, match="takes none of the model's nodes"):
             runtime.OnnxRuntimeSession(*arguments)

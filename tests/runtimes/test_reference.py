@@ -9,18 +9,17 @@ import onnx
 import pytest
 
 from onnx_text import QONNX, model
-from saved_specs import residual_network, saved
+from saved_specs import library_model, residual_network, saved
 from small_models import reference_outputs
 from support import shared_file
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.spec import ModelSpec
-from tierbench.models.twins import standard_model
 from tierbench.runtimes.reference import Expected, Reference, mismatch
 
 
 def changed(spec, folder, change):
     """The model with `change` made to its four-axis weights."""
-    proto = standard_model(spec)
+    proto = library_model(spec)
     for tensor in [tensor for tensor in proto.graph.initializer if len(tensor.dims) == 4][-1:]:
         values = onnx.numpy_helper.to_array(tensor)
         tensor.CopyFrom(onnx.numpy_helper.from_array(change(values).astype(values.dtype), tensor.name))

@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 
 from onnx_text import model
-from tierbench.models.spec import ModelSpec
+from tierbench.models.onnx.weights import runnable_model
+from tierbench.models.spec import ModelSpec, outline
+from tierbench.runtimes.onnx_models import standard_model
 
 
 def saved(proto, folder, name="model", **binding):
@@ -40,3 +42,11 @@ def residual_network(batch="batch"):
         last=drawn(10, mean=2, deviation=0.1),
         bias=drawn(10, seed=1),
     )
+
+
+def model_with_values(spec, seed=0):
+    return runnable_model(outline(spec), seed).whole()
+
+
+def library_model(spec, seed=0):
+    return standard_model(spec, seed).whole()

@@ -1,13 +1,16 @@
-"""A network as tierbench sees it: layers in running order, each with its work and its bytes."""
+"""A network as tierbench sees it: layers in running order, with their work, bytes and weights."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from tierbench.graph.operators import Attributes, Kind
-from tierbench_kernels.precision import LAYER_PRECISIONS
+from tierbench_kernels.precision import LAYER_PRECISIONS, Array
 from tierbench_kernels.problem import Epilogue, Problem, Shape
 
 _Attributes = TypeVar("_Attributes", bound=Attributes)
@@ -127,6 +130,27 @@ class Uncounted:
     constants: tuple[Value, ...] = ()  # its weights, which take memory whatever it does with them
 
 
+class Quantized(NamedTuple):
+    """Numbers as codes x scale. The scale broadcasts to the codes, from which any zero point is taken off."""
+
+    codes: Array
+    scale: Array
+
+
+class Weights(ABC):
+    """A graph's constants, by the names in its layers' `operands`. Each model format supplies its own.
+
+    A tensor is loaded when it is asked for, and is not kept. It may be a read-only map of the model's file.
+    """
+
+    @abstractmethod
+    def __getitem__(self, name: str) -> Array:
+        """The values, dequantized. Raises NotImplementedError if they cannot be worked out."""
+
+    def quantized(self, name: str) -> Quantized:
+        return Quantized(self[name], np.ones((), np.float32))
+
+
 @dataclass(frozen=True)
 class Graph:
     name: str
@@ -141,6 +165,8 @@ class Graph:
     family: str | None = None  # as `digest`, but the same at every batch size
     weights_only: bool = False  # quantizing it leaves all but its weight products in floats
     values: tuple[tuple[str, Numbers], ...] = ()  # of the inputs that were given one, or that set the work
+    # Takes the seed of a generated network. None for a graph that can only be counted.
+    open_weights: Callable[[int], Weights] | None = field(default=None, compare=False, repr=False)
 
     @property
     def macs(self) -> int:
@@ -166,6 +192,15 @@ class Graph:
             LAYER_PRECISIONS,
             key=lambda name: sum(each.macs for each in self.layers if each.precision == name),
         )
+
+
+def without_subnormals(weights: Array) -> Array:
+    """The same array if it has none. Weight decay leaves them behind, and they can slow a product tenfold."""
+    if weights.dtype != np.float32:
+        return weights
+    tiny = np.finfo(np.float32).tiny
+    subnormal = (-tiny < weights) & (weights < tiny) & (weights != 0)
+    return np.where(subnormal, np.float32(0), weights) if subnormal.any() else weights
 
 
 def numbers_text(numbers: Numbers) -> str:

@@ -170,7 +170,7 @@ def with_data(models: Sequence[Model], data: DataSpec | None) -> list[Model]:
 def with_quantized(models: Sequence[Model], folder: Path, keep: PathLike | None, seed: int) -> list[Model]:
     """Appends an int8 copy of each model. Both are scored on the inputs not used for calibration."""
     from tierbench.models.feeds import feeds
-    from tierbench.models.quantizing import quantize
+    from tierbench.runtimes.onnx_models import quantize
     from tierbench.runtimes.saturation import saturates
 
     originals = [model for model in models if not model.retyped]
@@ -202,7 +202,7 @@ def with_quantized(models: Sequence[Model], folder: Path, keep: PathLike | None,
 
 def _bound_alike(original: Model, quantized: Path) -> ModelSpec:
     """Binds the int8 copy's open axes as the original's. It lacks inputs that only chose a branch."""
-    from tierbench.models.onnx.flattening import flatten
+    from tierbench.models.onnx.source import flatten
     from tierbench.models.onnx.switches import find_switches
 
     spec = original.spec

@@ -115,6 +115,21 @@ class NetworkBuilder:
                 tensor.raw_data = numpy_helper.from_array(self._draws[tensor.name](generator)).raw_data
         return model
 
+    def tensor_reader(self, seed: int) -> Callable[[TensorProto], Array]:
+        """Draws the same weights as `model`, one tensor at a time and in any order."""
+        generator, draws = np.random.default_rng(seed), list(self._draws.values())
+        places = {name: place for place, name in enumerate(self._draws)}
+        states = [generator.bit_generator.state]  # before each draw
+
+        def read(tensor: TensorProto) -> Array:
+            for place in range(min(places[tensor.name], len(states) - 1), places[tensor.name] + 1):
+                generator.bit_generator.state = states[place]
+                values = draws[place](generator)
+                states[place + 1 : place + 2] = [generator.bit_generator.state]
+            return values
+
+        return read
+
     # Constants and weights
 
     def constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike = np.float32) -> Tensor:

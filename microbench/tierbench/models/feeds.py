@@ -11,7 +11,7 @@ import numpy as np
 
 from tierbench.errors import InputError
 from tierbench.models.pytorch import ExportedModule
-from tierbench.models.spec import ModelSpec
+from tierbench.models.spec import ModelSpec, outline
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
@@ -33,8 +33,6 @@ class Feed:
 
 def feeds(spec: ModelSpec) -> tuple[Feed, ...]:
     """The model's inputs, in its own order and types whatever `spec.retyped` is."""
-    from tierbench.models.values import outline
-
     return _feeds(outline(spec))
 
 
@@ -43,8 +41,6 @@ def generated_inputs(spec: ModelSpec, seed: int = 0) -> list[Array]:
 
     A model whose shapes depend on data gets the inputs that it was counted on, whatever the seed.
     """
-    from tierbench.models.values import outline
-
     outlined = outline(spec)
     return inputs_for(outlined, examples_of(spec.module), 0 if outlined.binding.settled else seed)
 
@@ -82,7 +78,6 @@ def inputs_for(outlined: "Outline", examples: Mapping[str, Array], seed: int) ->
 def other_inputs(spec: ModelSpec, inputs: Sequence[Array]) -> list[Array]:
     """Inputs that give other outputs than these do, and that are still valid and need the same work."""
     from tierbench.models.uses import Uses
-    from tierbench.models.values import outline
 
     outlined = outline(spec)
     if outlined.binding.settled:

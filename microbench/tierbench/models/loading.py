@@ -1,11 +1,13 @@
 """From what a user calls a model to its graph."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from tierbench.errors import InputError
-from tierbench.graph import Graph, Numbers
+from tierbench.graph import Graph, Numbers, Weights
 from tierbench.models.builtin import BUILTIN_NAMES, builtin_network
 from tierbench.models.decoders import is_config
 from tierbench.models.generic import family_of
@@ -14,7 +16,7 @@ from tierbench.models.trained import FAMILY, FOLDER, TRAINED_NAMES
 from tierbench_kernels.problem import Shape
 
 if TYPE_CHECKING:
-    from tierbench.models.onnx import Source
+    from tierbench.models.onnx import Outline, Source
 
 _Model = TypeVar("_Model", bound=str | Path)
 _TRAINED_PATTERN = f"{FAMILY}-{{mlp-64,mlp-256,cnn-32,cnn-64}}-{{fp32,int8,ternary,binary}}"
@@ -36,13 +38,37 @@ def load_model(
     data, the model runs once, on the examples of `module` if it is one's export. Bad input raises InputError.
     """
     from tierbench.models.decoders.forward_pass import read_pass
+
+    outline = partial(load_outline, model, inputs, dims, batch, values, module)
+    if names_config(model) and values:
+        raise InputError(f"{model}: a config takes no --value; use --dim sequence=N and --dim past=N")
+    graph = read_pass(model, inputs, dims).graph(batch) if names_config(model) else outline().graph()
+    return replace(graph, open_weights=partial(_open_weights, outline))
+
+
+def load_outline(
+    model: str | Path,
+    inputs: Mapping[str, Shape],
+    dims: Mapping[str, int],
+    batch: int | None,
+    values: Mapping[str, Numbers],
+    module: ExportedModule | None,
+) -> "Outline":
+    from tierbench.models.decoders.forward_pass import read_pass
+    from tierbench.models.onnx import read_trace
     from tierbench.models.settling import read_outline
 
     if names_config(model):
-        if values:
-            raise InputError(f"{model}: a config takes no --value; use --dim sequence=N and --dim past=N")
-        return read_pass(model, inputs, dims).graph(batch)
-    return read_outline(model, inputs, dims, batch, values, module).graph()
+        request = read_pass(model, inputs, dims)
+        return read_trace(request.source(), {}, request.dims, batch)
+    return read_outline(model, inputs, dims, batch, values, module)
+
+
+def _open_weights(outline: Callable[[], "Outline"], seed: int) -> Weights:
+    """Reads the model again, so that a graph that is only counted does not keep its outline in memory."""
+    from tierbench.models.onnx.weights import OnnxWeights
+
+    return OnnxWeights(outline(), seed)
 
 
 def expand_models(models: Iterable[_Model]) -> tuple[_Model | str, ...]:
@@ -65,7 +91,7 @@ def model_source(model: str | Path) -> "Source":
     if path := model_path(model):
         return onnx.read_source(path)
     network = builtin_network(str(model))
-    return onnx.Source.of(str(model), network.outline(), network.default_dims)
+    return onnx.Source.of(str(model), network.outline(), network.default_dims, network.tensor_reader)
 
 
 def model_path(model: str | Path) -> Path | None:

@@ -23,17 +23,16 @@ from tierbench.models.feeds import MASK, POSITIONS, examples_of, inputs_for, rep
 from tierbench.models.loading import model_path, model_source
 from tierbench.models.onnx import Outline, numbers_of
 from tierbench.models.onnx.axes import Binding, declared_axes
-from tierbench.models.onnx.flattening import flatten
 from tierbench.models.onnx.inference import trace
 from tierbench.models.onnx.nodes import nested_nodes
 from tierbench.models.onnx.operators import is_random
-from tierbench.models.onnx.source import external_files
+from tierbench.models.onnx.source import external_files, flatten
 from tierbench.models.onnx.switches import find_switches
 from tierbench.models.onnx.tensors import Tensor, by
+from tierbench.models.onnx.weights import runnable_model
 from tierbench.models.pytorch import ExportedModule
 from tierbench.models.shape_run import Found, shapes_in_a_run
 from tierbench.models.uses import Use, Uses
-from tierbench.models.values import fitted, read_whole
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
@@ -205,7 +204,7 @@ def _run(outlined: Outline, path: Path, examples: Mapping[str, Array]) -> Found 
     request = outlined.source.digest, weights, outlined.binding.switches, inputs, unknown
     key = hashlib.sha256(pickle.dumps(request)).digest()
     if key not in _runs:
-        model = fitted(read_whole(path), outlined)
+        model = runnable_model(outlined).whole()
         _seed(model)
         _runs[key] = shapes_in_a_run(model, inputs, unknown)
     return _runs[key]

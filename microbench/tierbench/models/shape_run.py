@@ -12,8 +12,7 @@ from typing import TypeAlias
 import onnx
 from onnx import TensorProto, helper
 
-from tierbench.models.editing import Editor
-from tierbench.models.evaluating import plain_session, refusing
+from tierbench.models.onnx.editing import Editor, plain_session, refusing
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 

@@ -1,12 +1,18 @@
 """A model as a user asked for it: small and hashable, so that a worker can load it for itself."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from tierbench.graph import Graph, Numbers
 from tierbench.graph.retyping import retype
-from tierbench.models.loading import load_model
+from tierbench.models.generic import family_of
+from tierbench.models.loading import load_model, load_outline
 from tierbench.models.pytorch import NOTE, ExportedModule
 from tierbench_kernels.problem import Shape
+
+if TYPE_CHECKING:
+    from tierbench.models.onnx import Outline
 
 
 @dataclass(frozen=True)
@@ -31,3 +37,17 @@ class ModelSpec:
         if self.module:
             graph = replace(graph, notes=(NOTE, *graph.notes))
         return graph if self.retyped is None else retype(graph, self.retyped)
+
+
+def outline(spec: ModelSpec) -> "Outline":
+    return _last_outline(spec) if family_of(spec.model) else _outline(spec)
+
+
+def _outline(spec: ModelSpec) -> "Outline":
+    return load_outline(
+        spec.model, dict(spec.inputs), dict(spec.dims), spec.batch, dict(spec.values), spec.module
+    )
+
+
+# Opening a network asks several times, and calibration opens hundreds. A file could change in between.
+_last_outline = lru_cache(maxsize=1)(_outline)

@@ -8,46 +8,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-import onnx
-
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer
 from tierbench.graph.operators import KINDS
-from tierbench.models.evaluating import TAG
-from tierbench.models.onnx.nodes import reads, subgraphs
-from tierbench.runtimes.session import Attribution, Executed, StepFacts
+from tierbench.models.onnx.editing import TAG
+from tierbench.runtimes.steps import Attribution, Executed, StepFacts
 from tierbench_kernels.precision import FLOATS, QUANTIZED, precision_for
-
-
-def tag_layers(model: onnx.ModelProto, graph: Graph) -> None:
-    """Tags the model in place. A layer's tag also goes on the nodes that compose it or make its weights."""
-    by_name = {layer.name: index for index, layer in enumerate(graph.layers)}
-    by_output = {value.name: index for index, layer in enumerate(graph.layers) for value in layer.outputs}
-    flowing = {value.name for value in model.graph.input}
-    for node in model.graph.node:
-        if not flowing.isdisjoint(reads(node)):
-            flowing.update(filter(None, node.output))
-    readers: dict[str, int] = {}
-    renamed: dict[str, str] = {}
-    for node in reversed(model.graph.node):
-        output = next(filter(None, node.output), "")
-        index = by_name.get(node.name, by_name.get(node.name.rpartition("/")[0]))
-        if output not in flowing:
-            index = readers.get(output)
-        elif index is None and node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
-            index = by_output.get(output)
-        node.name = TAG.sub("", node.name)
-        if index is not None:
-            node.name += f"@{index}@"
-            renamed |= {name: f"{name}@{index}@" for name in node.output if name}
-            readers |= dict.fromkeys(node.input, index)
-    if any(map(subgraphs, model.graph.node)):
-        return  # they may use the outer tensors' names
-    for value in model.graph.output:
-        renamed.pop(value.name, None)
-    model.graph.ClearField("value_info")
-    for node in model.graph.node:
-        for names in (node.input, node.output):
-            names[:] = [renamed.get(name, name) for name in names]
 
 
 def attribute(graph: Graph, nodes: Sequence[Executed], floats: str | None = None) -> Attribution:

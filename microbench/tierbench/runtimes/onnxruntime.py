@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,15 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from tierbench.graph import without_subnormals
 from tierbench.graph.operators import MatMul
-from tierbench.models.evaluating import TAG, refusing
 from tierbench.models.feeds import generated_inputs
-from tierbench.models.spec import ModelSpec
-from tierbench.models.twins import standard_model
-from tierbench.models.values import without_subnormals
-from tierbench.runtimes.attribution import attribute, precision_notes, tag_layers
+from tierbench.models.onnx.editing import TAG, LazyModel, is_placeholder, refusing
+from tierbench.runtimes.attribution import attribute, precision_notes
 from tierbench.runtimes.providers import CPU, choose_provider
 from tierbench.runtimes.saturation import make_weights_unsigned, saturates
-from tierbench.runtimes.session import Executed, Model, Runtime, Session, SessionFacts
+from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
+from tierbench.runtimes.steps import Executed
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 
@@ -48,22 +47,20 @@ Event = dict[str, Any]
 
 class OnnxRuntime(Runtime):
     def open(self, model: Model) -> Session:
-        return OnnxRuntimeSession(self.options, model.spec, model.seed, model.provider)
+        return OnnxRuntimeSession(self.options, model)
 
 
 create = OnnxRuntime
 
 
 class OnnxRuntimeSession(Session):
-    def __init__(self, options: Options, spec: ModelSpec, seed: int, provider: str | None) -> None:
-        self._threads, self._spec, self._seed = options.threads, spec, seed
-        self._provider, self._graph = choose_provider(provider), spec.graph()
-        model, unsigned = self._model()
-        content = model.SerializeToString()
-        del model
-        self._inputs = generated_inputs(spec, seed)
+    def __init__(self, options: Options, model: Model) -> None:
+        self._threads, self._model, self._graph = options.threads, model, model.graph
+        self._provider, self._profiled_files = choose_provider(model.provider), ExitStack()
+        onnx_model, unsigned = self._onnx_model()
+        self._inputs = generated_inputs(model.spec, model.seed)
         # The profile of one first run tells what the runtime made of the graph, and where it put each node.
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, onnx_model.serialized() as content:
             start = time.perf_counter()
             self._session = self._open(content, folder)
             self._open_seconds = time.perf_counter() - start
@@ -126,18 +123,17 @@ class OnnxRuntimeSession(Session):
         return [self._attribution.step_seconds(_seconds(events, self._names)) for events in warm]
 
     @cached_property
-    def _content(self) -> bytes:
+    def _content(self) -> bytes | str:
         """The serialized model, built on first use so that only profiling pays for the memory."""
-        content: bytes = self._model()[0].SerializeToString()
-        return content
+        return self._profiled_files.enter_context(self._onnx_model()[0].serialized())
 
-    def _model(self) -> tuple[onnx.ModelProto, bool]:
-        model = standard_model(self._spec, self._seed)
-        tag_layers(model, self._graph)
+    def _onnx_model(self) -> tuple[LazyModel, bool]:
+        """The model to run, and whether its int8 weights were made unsigned."""
+        model = self._model.lazy_onnx()
         _flush_subnormals(model)
         return model, self._provider == CPU and saturates() and make_weights_unsigned(model)
 
-    def _open(self, content: bytes, profile_folder: str) -> onnxruntime.InferenceSession:
+    def _open(self, content: bytes | str, profile_folder: str) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._threads
         options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
@@ -201,12 +197,17 @@ class OnnxRuntimeSession(Session):
         return _CPU_FLOATS if stated and on_cpu and _CPU_FLOATS else stated
 
 
-def _flush_subnormals(model: onnx.ModelProto) -> None:
-    for tensor in model.graph.initializer:
-        if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) > 1:
-            values = onnx.numpy_helper.to_array(tensor)
-            if (flushed := without_subnormals(values)) is not values:
-                tensor.CopyFrom(onnx.numpy_helper.from_array(flushed, tensor.name))
+def _flush_subnormals(model: LazyModel) -> None:
+    def flushed(values: Array) -> Array:
+        return without_subnormals(values) if values.ndim > 1 else values
+
+    read = model.read
+    model.read = lambda tensor: flushed(read(tensor))
+    for tensor in model.proto.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and not is_placeholder(tensor):
+            values = model.values(tensor)
+            if flushed(values) is not values:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(flushed(values), tensor.name))
 
 
 def _runs(session: onnxruntime.InferenceSession) -> list[list[Event]]:

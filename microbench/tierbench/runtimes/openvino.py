@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tierbench.models.evaluating import refusing
 from tierbench.models.feeds import generated_inputs
+from tierbench.models.onnx.editing import refusing
 from tierbench.runtimes.attribution import attribute, precision_notes
 from tierbench.runtimes.saturation import has_wide_weights, saturates
-from tierbench.runtimes.session import Executed, Model, Runtime, Session, SessionFacts
+from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
+from tierbench.runtimes.steps import Executed
 from tierbench_kernels.backend import Options
 from tierbench_kernels.backends.openvino import create as create_backend
 from tierbench_kernels.precision import Array
@@ -40,12 +42,12 @@ class OpenVinoSession(Session):
         backend: Any = create_backend(options)  # which imports OpenVINO without its telemetry
         # By default it quantizes the inputs of fp32 products whose weights are stored as integers.
         self._settings = backend.settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-        self._model, self._graph, proto = model, model.graph, model.onnx()
-        content, is_wide = proto.SerializeToString(), has_wide_weights(proto)
-        del proto
-        start = time.perf_counter()
-        compiled = _compiled(content, self._settings)
-        compile_seconds = time.perf_counter() - start
+        self._model, self._graph, self._profiled_files = model, model.graph, ExitStack()
+        onnx_model = model.lazy_onnx()
+        with onnx_model.serialized() as content:
+            start = time.perf_counter()
+            compiled = _compiled(content, self._settings)
+            compile_seconds = time.perf_counter() - start
         self._request = compiled.create_infer_request()
         self._inputs = [tensor.data for tensor in self._request.input_tensors]
         # Call the base class's method, since the subclass spends microseconds on absent inputs.
@@ -62,7 +64,9 @@ class OpenVinoSession(Session):
             device="cpu",
             steps=self._attribution.steps,
             compile_seconds=compile_seconds,
-            notes=(*notes, _SATURATION) if is_integer and is_wide and saturates() else notes,
+            notes=(*notes, _SATURATION)
+            if is_integer and has_wide_weights(onnx_model) and saturates()
+            else notes,
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
@@ -76,7 +80,7 @@ class OpenVinoSession(Session):
         return [tensor.data for tensor in self._request.output_tensors]
 
     def profile(self) -> list[float]:
-        if self._counters is None or self._counters.worn:
+        if self._counters is None or self._counters.is_imprecise:
             self._counters = None  # frees its weights first
             self._counters = _Counters(
                 _compiled(self._content, self._settings | {"PERF_COUNT": True}), self._inputs
@@ -84,10 +88,9 @@ class OpenVinoSession(Session):
         return self._attribution.step_seconds(self._counters.measure(self._inputs))
 
     @cached_property
-    def _content(self) -> bytes:
+    def _content(self) -> bytes | str:
         """The serialized model, built on first use so that only profiling pays for the memory."""
-        content: bytes = self._model.onnx().SerializeToString()
-        return content
+        return self._profiled_files.enter_context(self._model.lazy_onnx().serialized())
 
 
 class _Counters:
@@ -102,12 +105,12 @@ class _Counters:
         self._runs = 0
         self._totals = self._after(1, inputs)  # a cold run
         self._window = math.ceil(_WINDOW_SECONDS / max(self._request.latency / 1000, 1e-5))
-        self.worn = False
+        self.is_imprecise = False
 
     def measure(self, inputs: Sequence[Array]) -> list[float]:
         before, self._totals = self._totals, self._after(self._window, inputs)
         seconds = np.maximum(self._totals - before, 0) / self._window
-        self.worn = self._runs / self._window * _COUNTER_SECONDS > _COUNTER_ERROR * seconds.mean()
+        self.is_imprecise = self._runs / self._window * _COUNTER_SECONDS > _COUNTER_ERROR * seconds.mean()
         return list(map(float, seconds))
 
     def _after(self, runs: int, inputs: Sequence[Array]) -> Array:
@@ -120,7 +123,7 @@ class _Counters:
         return np.array([means[name] * self._runs for name in self._names])
 
 
-def _compiled(content: bytes, settings: dict[str, Any]) -> Any:
+def _compiled(content: bytes | str, settings: dict[str, Any]) -> Any:
     import openvino
 
     core = openvino.Core()

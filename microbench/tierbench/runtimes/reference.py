@@ -20,16 +20,13 @@ from onnx import TensorProto
 
 from tierbench.graph.elements import is_weight_only
 from tierbench.graph.operators import KINDS
-from tierbench.models.editing import Editor
-from tierbench.models.evaluating import plain_session, refusing
-from tierbench.models.onnx.nodes import nested_nodes, reads
+from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, refusing
+from tierbench.models.onnx.nodes import dependents, nested_nodes
 from tierbench.models.onnx.operators import is_random
-from tierbench.models.spec import ModelSpec
-from tierbench.models.twins import standard_model
-from tierbench.models.values import outline
-from tierbench.runtimes.nudging import add_nudge
+from tierbench.models.spec import ModelSpec, outline
+from tierbench.runtimes.onnx_models import standard_model
+from tierbench.runtimes.rounding import add_nudge, keep_activations, round_activations
 from tierbench.runtimes.saturation import make_weights_unsigned, saturates
-from tierbench.runtimes.weight_only import keep_activations, round_activations
 from tierbench_kernels.precision import Array
 
 FP32_ERROR = 3e-4  # of an output's largest value: room for Winograd and folded norms, and none for bf16
@@ -37,10 +34,10 @@ HALF_ERROR = 2e-2  # the same, for a model that computes in 16 bits
 TIE_MARGIN = 3.0  # the tolerance, as a multiple of the furthest that a nudge moves the output
 _NUDGES = (1, -1, 0.5, -0.5, 0.25, -0.25)
 # Many trips of a loop can magnify a rounding error without limit. Perturbing the inputs shows how far.
-_SHAKES, _SHAKE_SHARE = 4, 1e-5
-# Of an output's largest value. The reference's own allowance is that of fp32.
+_PERTURBED_RUNS, _PERTURBATION = 4, 1e-5
+# Of an output's largest value. The reference's own tolerance is that of fp32.
 _ERRORS = {"fp32": 0.0, "tf32": HALF_ERROR, "fp16": HALF_ERROR, "bf16": 0.08, "int8": 0.3}
-# A wide allowance could pass an output that only has the right range. Of the reference's standard deviation,
+# A wide tolerance could pass an output that only has the right range. Of the reference's standard deviation,
 # a constant's RMS error is 1 or more, and that of unrelated values 1.4.
 _MOST_NOISE = 0.6
 
@@ -62,13 +59,12 @@ class Expected:
 class Reference:
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         self._spec, self._seed = spec, seed
-        model = self._model()
-        self._inputs = [value.name for value in model.graph.input]
-        self._random = _random_tensors(model)
-        self._steps = _output_steps(model)
-        self._error = HALF_ERROR if _is_half(model) else FP32_ERROR
-        outlined = outline(spec)
-        self._nudge = None if _is_half(model) else add_nudge(model, outlined.trace)
+        model, outlined = self._model(), outline(spec)
+        editor, is_half = model.editor(), _is_half(model.proto)
+        self._inputs = [value.name for value in editor.graph.input]
+        self._random, self._scales = _random_tensors(editor), _output_scales(editor)
+        self._error = HALF_ERROR if is_half else FP32_ERROR
+        self._nudge = None if is_half else add_nudge(model.proto, outlined.trace)
         self._weight_only = list(filter(is_weight_only, outlined.graph().layers))
         # Use the file's own nodes, since a retyped copy has its loops unrolled.
         nodes = nested_nodes(outlined.source.model.graph.node)
@@ -82,18 +78,20 @@ class Reference:
     def expected(self, inputs: Sequence[Array]) -> tuple[Expected, ...]:
         """The outputs, each with its allowed error. For a quantized network this takes several runs."""
         runs = [self._run(inputs, nudge) for nudge in (0, *(_NUDGES if self._nudge else ()))]
-        shaken = [self._run(_shaken(inputs, seed), 0) for seed in range(_SHAKES * self._has_loops)]
+        perturbed = [
+            self._run(_perturbed(inputs, seed), 0) for seed in range(_PERTURBED_RUNS * self._has_loops)
+        ]
         rounded_errors, expected = self._rounded_errors(inputs, runs[0]), []
-        for index, (name, step) in enumerate(self._steps.items()):
-            values, *moved = (run[index] for run in (*runs, *shaken))
-            random = name in self._random or any(_is_lost(run[index], values) for run in shaken)
-            allowed = self._allowed(values, moved, step)
+        for index, (name, scale) in enumerate(self._scales.items()):
+            values, *moved = (run[index] for run in (*runs, *perturbed))
+            random = name in self._random or any(_is_chaotic(run[index], values) for run in perturbed)
+            allowed = self._allowed(values, moved, scale)
             expected.append(Expected(name, values, allowed, rounded_errors[index], random))
         return tuple(expected)
 
-    def _model(self) -> onnx.ModelProto:
+    def _model(self) -> LazyModel:
         model = standard_model(self._spec, self._seed)
-        keep_activations(model)
+        keep_activations(model.proto)
         if saturates():
             make_weights_unsigned(model)
         return model
@@ -102,7 +100,8 @@ class Reference:
         """Each output's tolerance for rounding the activations of weight-only products to int8."""
         if not self._weight_only:
             return [0.0] * len(outputs)
-        round_activations(model := self._model(), self._weight_only)
+        model = self._model()
+        round_activations(model.proto, self._weight_only)
         with refusing("the reference"):
             rounded = plain_session(model).run(None, dict(zip(self._inputs, inputs, strict=True)))
         return [
@@ -110,14 +109,14 @@ class Reference:
             for other, values in zip(rounded, outputs, strict=True)
         ]
 
-    def _allowed(self, values: Array, nudged: Sequence[Array], step: float) -> Array:
+    def _allowed(self, values: Array, nudged: Sequence[Array], scale: float) -> Array:
         rounding = 0 if values.dtype.kind in "biu" else self._error * _largest(values)
         moves = [_errors(other, values) for other in nudged if other.shape == values.shape]
         moved = np.max(moves, axis=0) if moves else np.zeros(())
         ties = TIE_MARGIN * moved.max(initial=0)
-        if step or moved.ndim < 2:
-            return np.array(rounding + max(step, ties))
-        # No quantizer hides a tie's effect, so an input that no nudge moved gets no allowance.
+        if scale or moved.ndim < 2:
+            return np.array(rounding + max(scale, ties))
+        # No quantizer hides a tie's effect, so an input that no nudge moved gets no extra tolerance.
         by_input = moved.max(axis=tuple(range(1, moved.ndim)), keepdims=True, initial=0)
         return np.where(by_input > rounding, rounding + ties, rounding)
 
@@ -152,17 +151,19 @@ def mismatch(outputs: Sequence[Array], expected: Sequence[Expected], rounded: bo
     return None
 
 
-def _shaken(inputs: Sequence[Array], seed: int) -> list[Array]:
+def _perturbed(inputs: Sequence[Array], seed: int) -> list[Array]:
     generator = np.random.default_rng(seed)
     return [
-        np.asarray(x * generator.normal(1, _SHAKE_SHARE, x.shape), x.dtype) if x.dtype.kind == "f" else x
+        np.asarray(x * generator.normal(1, _PERTURBATION, x.shape), x.dtype) if x.dtype.kind == "f" else x
         for x in inputs
     ]
 
 
-def _is_lost(shaken: Array, values: Array) -> bool:
+def _is_chaotic(perturbed: Array, values: Array) -> bool:
     """Whether a tolerance that covers this perturbation would let an output of zeros pass."""
-    return shaken.shape == values.shape and TIE_MARGIN * _largest(_errors(shaken, values)) > _largest(values)
+    return perturbed.shape == values.shape and TIE_MARGIN * _largest(_errors(perturbed, values)) > _largest(
+        values
+    )
 
 
 def _largest(values: Array) -> float:
@@ -178,18 +179,14 @@ def _errors(values: Array, wanted: Array) -> Array:
     return np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0, errors)
 
 
-def _random_tensors(model: onnx.ModelProto) -> set[str]:
+def _random_tensors(editor: Editor) -> set[str]:
     """The tensors that may differ between two runs on the same inputs."""
-    editor, found = Editor(model), set[str]()
 
     def draws(node: onnx.NodeProto) -> bool:
         training = editor.stored(node.input[-1]) if "Dropout" in node.op_type and node.input else None
         return is_random(node) and (training is None or bool(training.any()))
 
-    for node in model.graph.node:
-        if not found.isdisjoint(reads(node)) or any(map(draws, nested_nodes([node]))):
-            found.update(node.output)
-    return found
+    return dependents(editor.graph, (), lambda node: any(map(draws, nested_nodes([node]))))
 
 
 def _is_half(model: onnx.ModelProto) -> bool:
@@ -198,19 +195,18 @@ def _is_half(model: onnx.ModelProto) -> bool:
     return not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
 
 
-def _output_steps(model: onnx.ModelProto) -> dict[str, float]:
+def _output_scales(editor: Editor) -> dict[str, float]:
     """The int8 scale of each output, or 0 if it is not quantized."""
-    editor = Editor(model)
-    producers = {name: node for node in model.graph.node for name in node.output}
-    steps = {}
-    for value in model.graph.output:
+    producers = {name: node for node in editor.graph.node for name in node.output}
+    scales = {}
+    for value in editor.graph.output:
         node = producers.get(value.name)
         while node and (KINDS.get(node.op_type) == "view" or node.op_type == "Transpose"):
             node = producers.get(node.input[0])
         scale = editor.stored(node.input[1]) if node and node.op_type == "DequantizeLinear" else None
         is_code = value.type.tensor_type.elem_type in (TensorProto.INT8, TensorProto.UINT8)
-        steps[value.name] = float(is_code if scale is None else scale.max())
-    return steps
+        scales[value.name] = float(is_code if scale is None else scale.max())
+    return scales
 
 
 def fault_of(outputs: Sequence[Array], expected: Sequence[Expected], precision: str) -> str | None:

@@ -68,7 +68,7 @@ def open_session(backend: Backend, spec: "ModelSpec", seed: int = 0, provider: s
     if entry is None or (entry.modules_only and not spec.module):
         from tierbench.runtimes.executor.session import Executor
 
-        return Executor(backend, spec, seed)
+        return Executor(backend, spec.graph(), seed)
     runtime = backend.runtime if isinstance(backend, _RuntimeOnly) else _create(backend.name, backend.options)
     return runtime.open(Model(spec, seed, provider))
 

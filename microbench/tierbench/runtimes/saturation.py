@@ -11,8 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tierbench.models.editing import Editor
-from tierbench.models.evaluating import plain_session
+from tierbench.models.onnx.editing import Editor, LazyModel, plain_session
 
 _LARGEST_SAFE_WEIGHT = 64
 # Where an operator's weights and their zero point are among its inputs.
@@ -46,9 +45,9 @@ def saturates() -> bool:
     return bool((sums != depth * 255 * 127).any())
 
 
-def make_weights_unsigned(model: onnx.ModelProto) -> bool:
+def make_weights_unsigned(model: LazyModel) -> bool:
     """Add 128 to the int8 weights that could saturate, and to their zero points. True if there were any."""
-    editor, changed = Editor(model), set()
+    editor, changed = model.editor(), set()
 
     def unsigned(name: str, shape: tuple[int, ...]) -> str:
         values = editor.stored(name)
@@ -72,10 +71,10 @@ def make_weights_unsigned(model: onnx.ModelProto) -> bool:
     return bool(changed)
 
 
-def has_wide_weights(model: onnx.ModelProto) -> bool:
+def has_wide_weights(model: LazyModel) -> bool:
     """Whether any of its int8 weights are large enough to saturate."""
-    editor = Editor(model)
-    return any(_could_saturate(editor, node) for node in model.graph.node)
+    editor = model.editor()
+    return any(_could_saturate(editor, node) for node in editor.graph.node)
 
 
 def _could_saturate(editor: Editor, node: onnx.NodeProto) -> bool:

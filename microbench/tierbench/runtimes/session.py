@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tierbench.runtimes.steps import Attribution, Executed, StepFacts
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 
@@ -13,26 +14,8 @@ if TYPE_CHECKING:  # every worker imports this module, and only those that run a
     from onnx import ModelProto
 
     from tierbench.graph import Graph
+    from tierbench.models.onnx.editing import LazyModel
     from tierbench.models.spec import ModelSpec
-
-
-@dataclass(frozen=True)
-class StepFacts:
-    """One step of a session's run, such as a fused layer or a change of layout."""
-
-    name: str
-    kind: str  # a layer kind; `conversion` for a change of layout, `transfer` for a copy between devices
-    layers: tuple[str, ...]  # the graph's layers that it does; none for a step that the runtime added
-    variant: str
-    # As really executed and stored; None where a library does not say.
-    executed_ops: int | None = None
-    weight_bytes: int | None = None
-    read_bytes: int | None = None
-    written_bytes: int | None = None
-    fallback: str | None = None  # why it runs on the CPU, and not where it was asked to
-    layout: str | None = None  # a library's name for the layout that it works in, if not the model's own
-    unsimulated: bool = False  # in a simulated run it ran on the host, and so has no time
-    precision: str | None = None  # what a library really computes it in, if known
 
 
 @dataclass(frozen=True)
@@ -43,34 +26,6 @@ class SessionFacts:
     compile_seconds: float = 0.0  # the part of opening spent compiling or loading compiled code
     notes: tuple[str, ...] = ()
     rounds_activations: bool = False  # it rounds float activations to int8 before products
-
-
-@dataclass(frozen=True)
-class Executed:
-    """A node of a library's own graph."""
-
-    name: str
-    operator: str
-    variant: str
-    origin: str  # text that holds the names of the ONNX nodes that it computes, with their tags
-    fallback: str | None = None
-    opaque: bool = False  # a part of the graph that a provider compiled, and that names none of its layers
-    layout: str | None = None
-    precision: str | None = None  # of a product: a float type, or int8 for any integers
-
-
-@dataclass(frozen=True)
-class Attribution:
-    """A library's nodes, grouped into steps."""
-
-    steps: tuple[StepFacts, ...]
-    step_of_node: tuple[int, ...]
-
-    def step_seconds(self, node_seconds: Sequence[float]) -> list[float]:
-        seconds = [0.0] * len(self.steps)
-        for step, spent in zip(self.step_of_node, node_seconds, strict=True):
-            seconds[step] += spent
-        return seconds
 
 
 @dataclass(frozen=True)
@@ -86,13 +41,16 @@ class Model:
         return self.spec.graph()
 
     def onnx(self) -> "ModelProto":
-        """A new copy, with its weights. A tag in each node's name identifies its layer."""
-        from tierbench.models.twins import standard_model
-        from tierbench.runtimes.attribution import tag_layers
+        """A new copy, with up to 2 GiB of weights. A tag in each node's name identifies its layer."""
+        return self.lazy_onnx().whole()
 
-        proto = standard_model(self.spec, self.seed)
-        tag_layers(proto, self.graph)
-        return proto
+    def lazy_onnx(self) -> "LazyModel":
+        """The same at any size, with its weights not yet loaded."""
+        from tierbench.runtimes.onnx_models import standard_model, tag_layers
+
+        model = standard_model(self.spec, self.seed)
+        tag_layers(model.proto, self.graph)
+        return model
 
     def attribute(self, nodes: Sequence[Executed]) -> Attribution:
         """Matches the nodes that the runtime executes, in running order, to the model's layers."""

@@ -136,7 +136,7 @@ def test_depthwise_layers_leave_lanes_idle():
 def test_the_shared_engine_agrees_with_the_simulated_network(tmp_path, design, resident):
     device = design_file(tmp_path, design)
     for model in load_models([CNN, "fashion-mlp-64-int8"], batches=[2]):
-        session = Executor(open_backend(device), model.spec)
+        session = Executor(open_backend(device), model.spec.graph())
         session.load([np.zeros(value.shape, np.float32) for value in model.graph.inputs])
         session.compute()
         shared = both(model.spec.model, device, batches=[2])[0]

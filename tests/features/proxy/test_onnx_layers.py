@@ -17,8 +17,8 @@ from tierbench.features.proxy.match import precision_warnings
 from tierbench.features.proxy.onnx_layers import build
 from tierbench.features.proxy.search import search
 from tierbench.features.proxy.workload import statistics_of
-from tierbench.models.evaluating import plain_session
 from tierbench.models.feeds import generated_inputs
+from tierbench.models.onnx.editing import plain_session
 from tierbench.models.spec import ModelSpec
 from tierbench.runtimes.registry import open_session
 from tierbench_kernels.registry import open_backend

@@ -34,7 +34,7 @@ WEIGHTS = {
 
 def on_card(spec):
     """Its outputs, once each step has been held to the reference for its own inputs."""
-    session = Executor(CudaBackend(Options(), EmulatedGpu(SM_80)), spec)
+    session = Executor(CudaBackend(Options(), EmulatedGpu(SM_80)), spec.graph())
     assert [step.name for step in session.facts.steps if step.fallback or step.kind == "transfer"] == []
     session.load(generated_inputs(spec))
     assert session.check_steps() is None
@@ -55,7 +55,7 @@ def test_a_residual_network_matches_the_reference(tmp_path):
 @pytest.mark.parametrize("precision", ["int8", "ternary", "binary"])
 def test_a_retyped_network_matches_native(tmp_path, precision):
     spec = ModelSpec(saved(tmp_path, RESIDUAL, **WEIGHTS).model, retyped=precision)
-    expected = Executor(open_backend("native"), spec).run(generated_inputs(spec))
+    expected = Executor(open_backend("native"), spec.graph()).run(generated_inputs(spec))
     np.testing.assert_allclose(on_card(spec), expected, rtol=1e-4, atol=1e-7)
 
 

@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 
 from decoder_configs import LLAMA, LLAMA_70B, SMALL, saved
+from saved_specs import library_model
 from tierbench.errors import InputError
 from tierbench.features.fleet.jobs import model_upload
 from tierbench.graph.retyping import retype
@@ -14,7 +15,6 @@ from tierbench.models.decoders.forward_pass import read_pass
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.loading import load_model
 from tierbench.models.spec import ModelSpec
-from tierbench.models.twins import standard_model
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gpt2"])
@@ -60,7 +60,7 @@ def test_half_floats_reach_the_cache_too(tmp_path):
 @pytest.mark.parametrize(("name", "retyped"), [("gpt2", None), ("qwen2", None), ("llama", "int8")])
 def test_it_runs_with_seeded_weights(name, retyped, tmp_path):
     spec = ModelSpec(str(saved(tmp_path, SMALL[name])), dims=(("past", 9),), batch=2, retyped=retyped)
-    model = standard_model(spec)
+    model = library_model(spec)
     feeds = {value.name: x for value, x in zip(model.graph.input, generated_inputs(spec), strict=True)}
     results = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     assert [each.shape for each in results] == [value.shape for value in spec.graph().outputs]
@@ -70,11 +70,11 @@ def test_it_runs_with_seeded_weights(name, retyped, tmp_path):
     assert len(integer) == (22 if retyped else 0)
 
 
-def test_a_large_model_is_counted_but_not_run(tmp_path):
+def test_a_large_model_is_counted_but_not_made_into_one_file(tmp_path):
     spec = ModelSpec(str(saved(tmp_path, LLAMA_70B)), dims=(("sequence", 131072),), batch=64)
     assert spec.graph().uncounted == ()
-    with pytest.raises(InputError, match="over 2 GB"):
-        standard_model(spec)
+    with pytest.raises(InputError, match="at most 2 GiB"):
+        library_model(spec)
 
 
 def test_past_the_longest_context(tmp_path):

@@ -7,13 +7,13 @@ from onnx import helper, numpy_helper
 
 import tierbench
 from onnx_text import model
+from saved_specs import model_with_values
 from tierbench.errors import InputError
 from tierbench.features.fleet.jobs import model_upload
 from tierbench.models.loading import load_model
-from tierbench.models.onnx.external import stored_tensors
-from tierbench.models.quantizing import quantize
+from tierbench.models.onnx.nodes import stored_tensors
 from tierbench.models.spec import ModelSpec
-from tierbench.models.values import model_with_values
+from tierbench.runtimes.onnx_models import quantize
 from tierbench.runtimes.reference import Reference
 from tierbench.runtimes.registry import open_session
 from tierbench_kernels.registry import open_backend

@@ -5,11 +5,11 @@ import pytest
 
 import tierbench
 from onnx_text import load, model, run
+from saved_specs import model_with_values
 from tierbench.models.spec import ModelSpec
-from tierbench.models.values import model_with_values
 from tierbench.roofline.bound import Ceilings, Level
 from tierbench.roofline.demands import step_bounds, step_works
-from tierbench.runtimes.executor.contents import fill_plan
+from tierbench.runtimes.executor.constants import PlanConstants
 from tierbench_kernels.registry import open_backend
 
 RANDOM = np.random.default_rng(0)
@@ -139,7 +139,7 @@ def test_weights_that_layers_share_stay_in_a_cache_that_holds_them_once():
 
 def test_the_executor_holds_one_copy_of_the_weights_of_all_trips(tmp_path):
     spec = ModelSpec(str(saved(looping(f"{STEP} {GOING}"), tmp_path)))
-    constants = fill_plan(spec, 0, open_backend("native", 1).capabilities).constants
+    constants = list(PlanConstants(spec.graph(), 0, open_backend("native", 1).capabilities))
     assert len({id(each) for each in constants if each.weights is not None}) == 2
 
 

@@ -49,11 +49,19 @@ class NativeBackend(PackingBackend):
         packed = None
         if (values := checked_weights(problem, constants)) is not None:
             packed = constants.packed((self.name, step.layout), partial(step.pack, values))
+        # `bind` must not refer to `constants`, or the unpacked weights would live as long as the step.
+        scale, bias, thresholds, exact = (
+            constants.scale,
+            constants.bias,
+            constants.thresholds,
+            constants.exact,
+        )
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
             weights = inputs[1] if packed is None else packed
-            epilogue = constants.scale, constants.bias, _residual(problem, inputs), constants.thresholds
-            return step.bind(weights, inputs[0], output, *epilogue, constants.exact)
+            return step.bind(
+                weights, inputs[0], output, scale, bias, _residual(problem, inputs), thresholds, exact
+            )
 
         weight_bytes = 0 if packed is None else step.packed_bytes
         return host_step(problem, bind, step.variant, weight_bytes, 2 * step.executed_macs)

@@ -16,7 +16,7 @@ from onnx import helper
 
 from tierbench.errors import InputError
 from tierbench.models.builder import OPSET, NetworkBuilder, Tensor
-from tierbench.models.evaluating import plain_session
+from tierbench.models.onnx.editing import plain_session
 from tierbench_kernels.precision import Array, Precision
 from tierbench_kernels.problem import Shape
 

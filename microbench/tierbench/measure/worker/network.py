@@ -204,7 +204,7 @@ class SimulatedNetwork:
     """A network on a simulator. A step with no simulated time ran on the host, and is marked so."""
 
     def __init__(self, backend: Backend, job: NetworkJob, seed: int, vectors: TestVectors) -> None:
-        session, tally = Executor(backend, job.spec, seed), Tally(backend)
+        session, tally = Executor(backend, job.spec.graph(), seed), Tally(backend)
         # What earlier cases left on the chip could fill it halfway through the first run. The timed run
         # would then load weights that a device with only this network keeps.
         if evict := backend.evictor():

@@ -16,7 +16,6 @@ from tierbench.models import onnx as reader
 from tierbench.models.builder import NetworkBuilder, Tensor
 from tierbench.models.decoders.architecture import Architecture
 from tierbench.models.decoders.config import DIMS, read_architecture
-from tierbench.models.onnx.limits import MAX_FILE_BYTES
 from tierbench_kernels.problem import Shape
 
 _DEFAULT_SEQUENCE = 128
@@ -41,16 +40,10 @@ class ForwardPass:
 
     def source(self) -> reader.Source:
         network = _Decoder(self).build()
-        source = reader.Source.of(self.model.name, network.outline(), network.default_dims)
+        source = reader.Source.of(
+            self.model.name, network.outline(), network.default_dims, network.tensor_reader
+        )
         return replace(source, label=self.label, notes=self.notes)
-
-    def with_values(self, seed: int) -> onnx.ModelProto:
-        if self.model.network_bytes > MAX_FILE_BYTES:
-            raise InputError(
-                f"{self.label}: with its weights it is over 2 GB, the limit for running a whole network; "
-                "run a part of it with --dim blocks=N, or use `predict`, `inspect` or `kernels`"
-            )
-        return _Decoder(self).build().model(seed)
 
     def graph(self, batch: int | None) -> Graph:
         """Reads one block of each kind and copies it, which is far quicker than reading them all."""

@@ -15,10 +15,9 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph, Numbers
 from tierbench.models.onnx.axes import Binding, bind_inputs
 from tierbench.models.onnx.batching import check_rebatched, find_batch_axes, is_in_doubt, rebatched_binding
-from tierbench.models.onnx.flattening import flatten
 from tierbench.models.onnx.inference import Trace, trace
 from tierbench.models.onnx.layers import lower
-from tierbench.models.onnx.source import Source, read_source
+from tierbench.models.onnx.source import Source, flatten, read_source
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 

@@ -18,7 +18,7 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
 _BLOCKS = (4, 8, 16)  # the file does not say which processor it was made for
-_PADDING = "padded_channels"  # of the output and of the input
+PADDING = "padded_channels"  # of the output and of the input
 
 
 def channels_first(node: Node) -> Node:
@@ -60,7 +60,7 @@ def note_padding(graph: onnx.GraphProto) -> None:
         with suppress(LookupError, ValueError, TypeError):
             if (weights := stored[node.input[1]]).data_location != onnx.TensorProto.EXTERNAL:
                 padding = _padding(onnx.numpy_helper.to_array(weights))
-                node.attribute.append(onnx.helper.make_attribute(_PADDING, padding))
+                node.attribute.append(onnx.helper.make_attribute(PADDING, padding))
 
 
 def padded(node: Node) -> Node:
@@ -77,7 +77,7 @@ def unpadded(node: Node) -> Node:
         return node
     node = padded(node)
     image, weights, groups = node[0], node[1], node.attributes.get("group", 1)
-    filters, depth = map(int.__sub__, weights.shape[:2], node.attributes.get(_PADDING, (0, 0)))
+    filters, depth = map(int.__sub__, weights.shape[:2], node.attributes.get(PADDING, (0, 0)))
     if groups == weights.shape[0]:  # depthwise
         groups = filters
     elif groups > 1:  # which it never pads

@@ -1,12 +1,18 @@
-"""Walking over nodes, their subgraphs and the names that they read."""
+"""Walks over ONNX nodes, their subgraphs, the names that they read and the tensors that they store."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import onnx
+from google.protobuf.message import Message
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
 
 
 def is_if(node: onnx.NodeProto) -> bool:
@@ -37,6 +43,25 @@ def reads(node: onnx.NodeProto) -> list[str]:
         used = [name for inner in graph.node for name in reads(inner)] + [out.name for out in graph.output]
         names += [name for name in used if name not in local]
     return names
+
+
+def dependents(
+    graph: onnx.GraphProto, names: Iterable[str], starts: Callable[[onnx.NodeProto], bool] = lambda _: False
+) -> set[str]:
+    """These tensors, the outputs of the nodes that `starts` accepts, and all that is computed from either."""
+    found = set(names)
+    for node in graph.node:
+        if not found.isdisjoint(reads(node)) or starts(node):
+            found.update(filter(None, node.output))
+    return found
+
+
+def stored_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor in a model. It follows ONNX's own schema, so that no path in one can go unchecked."""
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from [inner] if isinstance(inner, onnx.TensorProto) else stored_tensors(inner)
 
 
 def stored_names(graph: onnx.GraphProto) -> set[str]:

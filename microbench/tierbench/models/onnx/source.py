@@ -1,21 +1,40 @@
-"""An ONNX file's structure and small constants. Large weights are dropped, or if external never read."""
+"""Reads an ONNX file's structure and small constants, and its weights only when they are asked for.
 
+Each large tensor is left as a placeholder: it has a shape and a type, and `external_data` entries that say
+where its values are. No other code follows a path that a model names, and no runtime is given one.
+"""
+
+import copy
 import hashlib
+import math
 import mmap
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
+import numpy as np
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
+from onnx import TensorProto, numpy_helper
 
 from tierbench.errors import InputError
-from tierbench.models.onnx.external import ExternalData, stored_tensors
 from tierbench.models.onnx.layouts import note_padding
-from tierbench.models.onnx.limits import MAX_FILE_BYTES, within_limits
+from tierbench.models.onnx.limits import (
+    MAX_FILE_BYTES,
+    check_constant_bytes,
+    check_inlining,
+    scan_file,
+    within_limits,
+)
+from tierbench.models.onnx.nodes import given_names, nested_nodes, reads, stored_tensors
 from tierbench.models.onnx.tensors import is_small
-from tierbench.models.onnx.wire import check_extent
-from tierbench.reading import open_input
+from tierbench.reading import note_input, open_input
+from tierbench_kernels.precision import Array
+
+TensorReader: TypeAlias = Callable[[TensorProto], Array]  # gives a placeholder's values
 
 _ASSUMED_OPSET = 13
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -27,16 +46,60 @@ class Source:
     label: str  # what an error calls it
     model: onnx.ModelProto
     digest: str
+    tensor_reader: Callable[[int], TensorReader]  # takes the seed, which a file ignores
     notes: tuple[str, ...] = ()
     default_dims: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, name: str, model: onnx.ModelProto, default_dims: Mapping[str, int]) -> "Source":
-        return cls(name, name, model, hashlib.sha256(model.SerializeToString()).hexdigest(), (), default_dims)
+    def of(
+        cls,
+        name: str,
+        model: onnx.ModelProto,
+        default_dims: Mapping[str, int],
+        tensor_reader: Callable[[int], TensorReader] = lambda seed: numpy_helper.to_array,
+    ) -> "Source":
+        """A generated model. Its initializers without values become placeholders."""
+        digest = hashlib.sha256(model.SerializeToString()).hexdigest()
+        for tensor in model.graph.initializer:
+            if not tensor.HasField("raw_data"):
+                tensor.external_data.add(key="seeded")
+        return cls(name, name, model, digest, tensor_reader, (), default_dims)
 
 
-def parse_file(path: Path) -> tuple[onnx.ModelProto, str]:
-    """The model as it is stored, and the file's digest."""
+def read_source(path: Path) -> Source:
+    model, digest, spans = _parse(path)
+    files = _ModelFiles(path)
+    note_padding(model.graph)
+    with within_limits(path):
+        for index, tensor in enumerate(stored_tensors(model)):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                files.load_if_small(tensor)
+                continue
+            tensor.ClearField("external_data")
+            if tensor.data_type != TensorProto.STRING and not is_small(tuple(tensor.dims), tensor.data_type):
+                tensor.external_data.add(key="index", value=str(index))
+                for name in _DATA_FIELDS:
+                    tensor.ClearField(name)
+    for tensor, span in zip(model.graph.initializer, spans, strict=True):
+        if span and tensor.external_data:
+            tensor.external_data.add(key="span", value=f"{span.start} {len(span)}")
+    notes = files.notes()
+    if not any(entry.domain in ("", "ai.onnx") for entry in model.opset_import):
+        model.opset_import.add(version=_ASSUMED_OPSET)
+        notes += (f"the model names no opset of ONNX, so {_ASSUMED_OPSET} is assumed",)
+    # A copy, since protobuf frees a cleared field only together with its whole message.
+    return Source(path.stem, str(path), copy.deepcopy(model), digest, lambda _: _ModelFiles(path).read, notes)
+
+
+def external_files(path: Path) -> dict[str, Path]:
+    """The files that hold a model's weights, by the names that it gives them. Absent ones are left out."""
+    files, tensors = _ModelFiles(path), stored_tensors(_parse(path)[0])
+    named = {each.value for tensor in tensors for each in tensor.external_data if each.key == "location"}
+    return {location: store for location in sorted(named) if (store := files.find(location))}
+
+
+def _parse(path: Path) -> tuple[onnx.ModelProto, str, list[range]]:
+    """The model as it is stored, the file's digest, and where in the file each initializer's values are."""
     model = onnx.ModelProto()
     with (
         open_input(path, "an ONNX file", MAX_FILE_BYTES) as file,
@@ -49,36 +112,160 @@ def parse_file(path: Path) -> tuple[onnx.ModelProto, str]:
                 f"{path}: this is a Git LFS pointer, not the model; fetch it with `git lfs pull`"
             )
         try:
-            check_extent(content)
+            spans = scan_file(content)
             model.ParseFromString(content)  # type: ignore[arg-type]  # any buffer will do, and spares a copy
         except (DecodeError, ValueError):
             model.Clear()
         digest = hashlib.sha256(content).hexdigest()
     if not model.HasField("graph"):
         raise InputError(f"{path}: not an ONNX model, or cut short; export or download it again")
-    return model, digest
+    return model, digest, spans
 
 
-def read_source(path: Path) -> Source:
-    model, digest = parse_file(path)
-    external = ExternalData(path)
-    note_padding(model.graph)
-    with within_limits(path):
-        for tensor in stored_tensors(model):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                external.load_if_small(tensor)
-            elif not is_small(tuple(tensor.dims), tensor.data_type):
-                for name in _DATA_FIELDS:
-                    tensor.ClearField(name)
-    notes = external.notes()
-    if not any(entry.domain in ("", "ai.onnx") for entry in model.opset_import):
-        model.opset_import.add(version=_ASSUMED_OPSET)
-        notes += (f"the model names no opset of ONNX, so {_ASSUMED_OPSET} is assumed",)
-    return Source(path.stem, str(path), model, digest, notes)
+class _ModelFiles:
+    """An ONNX file and its external data.
+
+    The check on paths is ours, since those of onnx and onnx-ir refuse the links of Hugging Face's cache.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._folder = path, path.parent.resolve()
+        # Where links may lead: beside the file that the model itself links to, or into that cache's stores,
+        # of which there is one for each repository and one that all share.
+        self._stores = [path.resolve().parent]
+        for folder in self._folder.parents:
+            if folder.name == "snapshots" and "--" in folder.parent.name:
+                self._stores += [folder.parent / "blobs", folder.parent.parent / "blobs"]
+        self._found: dict[str, Path | None] = {}
+        self._loaded_bytes = 0
+
+    def find(self, location: str) -> Path | None:
+        """None if the file is absent. A path that leaves the model's folder raises InputError."""
+        try:
+            path = (self._folder / location).resolve()
+            below = not Path(location).is_absolute() and ".." not in Path(location).parts
+            if any(map(path.is_relative_to, [self._folder, *(self._stores if below else ())])):
+                return path if path.is_file() else None
+        except (OSError, ValueError, TypeError, RuntimeError):  # not a path, or a loop of links
+            return None
+        raise InputError(
+            f"{self._path}: its external data {location!r} lies outside the model's folder; "
+            "keep the data beside the model"
+        )
+
+    def load_if_small(self, tensor: TensorProto) -> None:
+        location = _entries(tensor).get("location", "")
+        if location not in self._found:
+            self._found[location] = self.find(location)
+            if found := self._found[location]:
+                note_input(found)
+        if self._found[location] and is_small(tuple(tensor.dims), tensor.data_type):
+            try:
+                tensor.CopyFrom(numpy_helper.from_array(values := self.read(tensor), tensor.name))
+            except InputError:
+                self._found[location] = None
+            else:
+                self._loaded_bytes += values.nbytes
+                check_constant_bytes(self._loaded_bytes)
+
+    def notes(self) -> tuple[str, ...]:
+        absent = [location for location, path in self._found.items() if path is None]
+        if not absent:
+            return ()
+        more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
+        return (f"external data {absent[0]!r}{more} is absent or unreadable; weights are counted by shape",)
+
+    def read(self, tensor: TensorProto) -> Array:
+        """A placeholder's values, memory-mapped if the file stores them as NumPy does."""
+        entries = _entries(tensor)
+        is_external = tensor.data_location == TensorProto.EXTERNAL
+        place = repr(entries.get("location", "")) if is_external else "the file itself"
+        about = f"{self._path}: its weights {tensor.name!r} are in {place}"
+        try:
+            if not is_external:
+                return self._embedded(tensor, entries)
+            if store := self.find(entries.get("location", "")):
+                return _external(tensor, store, int(entries.get("offset", 0)))
+        except OSError as error:
+            raise InputError(f"{about}, which cannot be read: {error.strerror}") from None
+        except InputError:
+            raise
+        except (ValueError, TypeError, LookupError, OverflowError):
+            raise InputError(f"{about}, which is cut short or damaged; download it again") from None
+        raise InputError(f"{about}, which is absent; put that file beside the model")
+
+    def _embedded(self, tensor: TensorProto, entries: Mapping[str, str]) -> Array:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        offset, size_bytes = map(int, entries.get("span", "0 0").split())
+        if size_bytes == math.prod(tensor.dims) * dtype.itemsize:
+            return np.asarray(np.memmap(self._path, dtype, "r", offset, tuple(tensor.dims)))
+        return numpy_helper.to_array(self._parsed_tensors[int(entries["index"])])
+
+    @cached_property
+    def _parsed_tensors(self) -> list[TensorProto]:
+        return list(stored_tensors(_parse(self._path)[0]))
 
 
-def external_files(path: Path) -> dict[str, Path]:
-    """Those that are present of the files that hold a model's weights, by the names that it gives them."""
-    external, tensors = ExternalData(path), stored_tensors(parse_file(path)[0])
-    named = {each.value for tensor in tensors for each in tensor.external_data if each.key == "location"}
-    return {location: store for location in sorted(named) if (store := external.find(location))}
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _external(tensor: TensorProto, path: Path, offset: int) -> Array:
+    import onnx_ir  # slow to import, and most models don't need it
+
+    dtype, shape = onnx_ir.DataType(tensor.data_type), onnx_ir.Shape(tensor.dims)
+    return onnx_ir.ExternalTensor(path, offset, None, dtype, shape=shape, name=tensor.name).numpy()
+
+
+def flatten(source: Source) -> Source:
+    """The source with its local functions inlined and its nodes in running order."""
+    model = source.model
+    if not model.graph.node:
+        raise InputError(f"{source.label}: the graph is empty; export the model again")
+    with within_limits(source.label):
+        check_inlining(model)
+    if model.functions:
+        # Not onnx-ir's inliner, which takes quadratic time and loses sparse tensors.
+        try:
+            model = onnx.inliner.inline_local_functions(model)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"{source.label}: its functions cannot be inlined: {cause}") from None
+    try:
+        _sort(model.graph)
+    except ValueError as error:
+        raise InputError(f"{source.label}: the graph is damaged: {error}") from None
+    return replace(source, model=model)
+
+
+def _sort(graph: onnx.GraphProto) -> None:
+    """ONNX demands running order, but runtimes don't, and so edited files often lack it."""
+    defined, read_early = given_names(graph), dict[str, str]()
+    for index, node in enumerate(graph.node):
+        names = (
+            name
+            for each in nested_nodes([node])
+            for name in (each.name, each.op_type, each.domain, *each.input, *each.output)
+        )
+        if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what isn't UTF-8
+            raise ValueError(f"a name in node {index} is not text")
+        read_early |= {name: node.op_type for name in reads(node) if name not in defined}
+        for name in filter(None, node.output):
+            if name in defined:
+                raise ValueError(f"{name!r} is defined twice")
+            defined.add(name)
+    for name, operator in read_early.items():
+        if name not in defined:
+            raise ValueError(f"{operator!r} reads {name!r}, which nothing produces")
+    if not read_early:
+        return
+    import onnx_ir
+
+    # onnx-ir sees only what each node reads and writes, since it refuses some attributes.
+    nodes = list(graph.node)
+    links = [onnx.NodeProto(name=str(at), input=reads(n), output=n.output) for at, n in enumerate(nodes)]
+    inputs = [onnx.ValueInfoProto(name=name) for name in given_names(graph)]
+    ordered = onnx_ir.serde.deserialize_graph(onnx.GraphProto(node=links, input=inputs))
+    ordered.sort()  # a cycle raises ValueError
+    graph.ClearField("node")
+    graph.node.extend(nodes[int(node.name or 0)] for node in ordered)

@@ -1,21 +1,24 @@
 """The executor: a session that runs a network as a list of bound kernel calls."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 
-from tierbench.graph import Value
-from tierbench.models.spec import ModelSpec
-from tierbench.runtimes.executor.assembly import Assembly
-from tierbench.runtimes.executor.contents import fill_plan
-from tierbench.runtimes.executor.wiring import Action, Cell
+from tierbench.graph import Graph, Value
+from tierbench.plan import Launch, Stored
+from tierbench.runtimes.executor.constants import PlanConstants
+from tierbench.runtimes.executor.wiring import Action, Cell, Phase, Wiring
 from tierbench.runtimes.session import Session, SessionFacts
+from tierbench.runtimes.steps import StepFacts
 from tierbench_kernels import reference
-from tierbench_kernels.backend import Backend, Call
+from tierbench_kernels.backend import PACKED, Backend, Call, Constants, Format, Step
+from tierbench_kernels.backends.host import HostBackend
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Operand
+from tierbench_kernels.registry import open_backend
 
 _SIGN_BIT = np.uint8(0x80)  # flipping it takes uint8 to int8 less 128, and back
 _LEAST_STEP_SHARE = 0.1  # a step keeps this share of its separate time, whatever the clock seems to cost
@@ -27,24 +30,24 @@ _MIXED = (
 class Executor(Session):
     """A network on a kernel backend. What the backend lacks runs on `native`."""
 
-    def __init__(self, backend: Backend, spec: ModelSpec, seed: int = 0) -> None:
+    def __init__(self, backend: Backend, graph: Graph, seed: int = 0) -> None:
         self._backend = backend
-        self._contents = partial(fill_plan, spec, seed, backend.capabilities)
-        contents = self._contents()
-        assembly = Assembly(backend, contents)
+        self._constants = partial(PlanConstants, graph, seed, backend.capabilities)
+        constants = self._constants()
+        assembly = _Assembly(backend, constants)
         self._wiring, self._launches = assembly.wiring, assembly.launches
         self._inputs, self._outputs = assembly.inputs, assembly.outputs
         self._calls = self._wiring.calls["compute"]
         self._actions = [action for action in self._wiring.actions if action.output.phase == "compute"]
         self._asynchronous = backend.accelerator is not None and backend.basis == "measured"
         self._mixed = self._asynchronous and not all(map(self._on_device, self._actions))
-        self.plan = contents.plan
+        self.plan = constants.plan
         self.facts = SessionFacts(
             variant=backend.isa or backend.name,
             device=backend.device,
             steps=tuple(map(assembly.facts, self._actions)),
             compile_seconds=sum(step.compile_seconds for step in assembly.steps.values()),
-            notes=(*contents.notes, *[_MIXED] * self._mixed),
+            notes=(*constants.notes, *[_MIXED] * self._mixed),
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
@@ -92,9 +95,11 @@ class Executor(Session):
                 range(len(self._calls)), lambda at: self._on_device(self._actions[at])
             )
         ]
-        wholes = [timer([self._calls[at] for at in indices]) for timer, indices in stretches]
+        together = [timer([self._calls[at] for at in indices]) for timer, indices in stretches]
         alone = [[timer([self._calls[at]]) for at in indices] for timer, indices in stretches]
-        return [seconds for pair in zip(alone, wholes, strict=True) for seconds in _in_place(*pair)]
+        return [
+            seconds for pair in zip(alone, together, strict=True) for seconds in _without_clock_cost(*pair)
+        ]
 
     def device_seconds(self, timer: Callable[[Sequence[Call]], float]) -> Iterator[float]:
         """Run once, and give each step's time on the backend as it ends. The host's steps take none."""
@@ -111,19 +116,111 @@ class Executor(Session):
 
     def check_steps(self) -> str | None:
         """Runs on the loaded inputs, and reports the first step whose output is wrong for its inputs."""
-        constants = dict(zip(self._launches, self._contents().constants, strict=True))
+        constants = iter(self._constants())
         for action in self._wiring.actions:
             self._wiring.calls[action.output.phase][action.position]()
             if action in self._launches:
                 problem = self._launches[action].problem
                 inputs = list(map(_downloaded, action.inputs, problem.inputs))
-                answer = reference.answer(problem, inputs, constants[action])
+                answer = reference.answer(problem, inputs, next(constants))
                 if fault := answer.mismatch(_downloaded(action.output, problem.output)):
                     return f"{action.name} ({problem.precision} {problem.kind} {problem}): {fault}"
         return None
 
 
-def _in_place(alone: Sequence[float], together_seconds: float) -> list[float]:
+class _Assembly:
+    """Prepares a plan's launches and wires them together. It may hold unpacked weights, so it is not kept."""
+
+    def __init__(self, backend: Backend, source: PlanConstants) -> None:
+        self._backend, self._source = backend, source
+        self._native = backend if backend.name == "native" else None
+        host = backend if isinstance(backend, HostBackend) else self._fallback()
+        assert isinstance(host, HostBackend)
+        self.wiring = wiring = Wiring(host)
+        self.launches: dict[Action, Launch] = {}
+        self.steps: dict[Action, Step] = {}
+        self._cells: dict[str, Cell] = {}
+        self._fed: list[tuple[Cell, Stored]] = []
+
+        graph, program = source.plan.graph, source.program
+        for value, stored in zip(graph.inputs, program.inputs, strict=True):
+            self._cells[stored.name] = wiring.given(value.shape, stored.element, "load")
+        for launch, constants in zip(program.launches, source, strict=True):
+            self._add(launch, constants)
+        results = [
+            wiring.result(value.name, self._cells[stored.name], value.shape)
+            for value, stored in zip(graph.outputs, program.outputs, strict=True)
+        ]
+        wiring.finish(results)
+        for cell, stored in self._fed:
+            cell.tensor[...] = source.input_values(stored, cell.tensor.size).reshape(cell.shape)
+        for call in wiring.calls["constant"]:
+            call()
+        self.inputs: list[Array] = [self._cells[stored.name].tensor for stored in program.inputs]
+        self.outputs: list[Array] = [cell.tensor for cell in results]
+
+    def facts(self, action: Action) -> StepFacts:
+        written_bytes = action.output.plain_bytes
+        if action.transfer:
+            return StepFacts(action.name, "transfer", (), action.transfer, 0, 0, written_bytes, written_bytes)
+        launch, step = self.launches[action], self.steps[action]
+        if step.output.layout == PACKED:
+            written_bytes = launch.problem.output.dense_bytes
+        return StepFacts(
+            name=launch.name,
+            kind=launch.kind,
+            layers=tuple(layer.name for layer in launch.layers),
+            variant=step.variant,
+            executed_ops=step.executed_ops,
+            weight_bytes=step.weight_bytes,
+            read_bytes=step.activation_bytes - written_bytes,
+            written_bytes=written_bytes,
+            fallback=launch.fallback,
+        )
+
+    def _fallback(self) -> Backend:
+        if self._native is None:
+            self._native = open_backend("native", self._backend.options.threads, self._backend.options.cpus)
+        return self._native
+
+    def _add(self, launch: Launch, constants: Constants) -> None:
+        backend = self._fallback() if launch.fallback else self._backend
+        try:
+            step = self._prepare(backend, launch, constants)
+        except NotImplementedError as error:  # capabilities cannot tell of every shape that is refused
+            if backend is self._native or self._touches_packed(launch):
+                operator = launch.layers[0].operator if launch.layers else launch.problem.kind
+                raise NotImplementedError(f"cannot run {operator} {launch.name!r}: {error}") from None
+            return self._add(replace(launch, fallback=str(error)), constants)
+        inputs = []
+        for stored, operand in zip(launch.inputs, launch.problem.inputs, strict=True):
+            if stored.constant:
+                cell = self.wiring.given(operand.shape, stored.element, "constant")
+                self._fed.append((cell, stored))
+            else:
+                cell = self._cells[stored.name]
+            inputs.append((cell, operand.shape))
+        phase: Phase = "load" if launch.loading else "compute"
+        action = self.wiring.step(launch.name, backend, step, inputs, launch.problem.output, phase)
+        self._cells[launch.output.name] = action.output
+        self.launches[action], self.steps[action] = launch, step
+
+    def _touches_packed(self, launch: Launch) -> bool:
+        return not self._source.program.packed.isdisjoint((launch.inputs[0].name, launch.output.name))
+
+    def _prepare(self, backend: Backend, launch: Launch, constants: Constants) -> Step:
+        problem, packed = launch.problem, self._source.program.packed
+        if not self._touches_packed(launch):
+            return backend.prepare(problem, constants)
+
+        def format(stored: Stored, operand: Operand) -> Format:
+            return Format(operand.element.name, PACKED if stored.name in packed else "plain")
+
+        inputs, output = map(format, launch.inputs, problem.inputs), format(launch.output, problem.output)
+        return backend.prepare(problem, constants, inputs=list(inputs), output=output)
+
+
+def _without_clock_cost(alone: Sequence[float], together_seconds: float) -> list[float]:
     """Removes the clock's cost from steps timed separately, by comparing with their time together."""
     clock_seconds = max(sum(alone) - together_seconds, 0.0) / (len(alone) - 1) if alone[1:] else 0.0
     return [max(seconds - clock_seconds, _LEAST_STEP_SHARE * seconds) for seconds in alone]

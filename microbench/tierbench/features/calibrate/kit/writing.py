@@ -15,8 +15,8 @@ from tierbench.features.calibrate.kit.layout import ABOUT, FOLDERS, MANIFEST, TI
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.generic import family_of
 from tierbench.models.spec import ModelSpec
-from tierbench.models.twins import standard_model
 from tierbench.results.costs import Kit, KitCase
+from tierbench.runtimes.onnx_models import standard_model
 
 _README = """\
 # A calibration kit
@@ -100,7 +100,7 @@ def _proxy_name(path: Path, number: int) -> str:
 
 
 def _write_case(folder: Path, name: str, spec: ModelSpec, seed: int) -> KitCase:
-    graph, model = spec.graph(), standard_model(spec, seed)
+    graph, model = spec.graph(), standard_model(spec, seed).whole()
     content = model.SerializeToString()
     path = folder / model_file(name)
     path.write_bytes(content)

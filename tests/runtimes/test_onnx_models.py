@@ -8,13 +8,12 @@ import onnx
 import pytest
 
 from onnx_text import QONNX, model, run
-from saved_specs import drawn, residual_network, saved
+from saved_specs import drawn, library_model, residual_network, saved
 from support import shared_file
 from tierbench.errors import InputError
 from tierbench.models.feeds import feeds, generated_inputs
-from tierbench.models.quantizing import quantize
 from tierbench.models.spec import ModelSpec
-from tierbench.models.twins import standard_model
+from tierbench.runtimes.onnx_models import quantize
 
 X = np.array([[-9, -2.5, -1.5, -0.25, 0, 0.5, 1.25, 9]], np.float32)
 
@@ -22,7 +21,7 @@ X = np.array([[-9, -2.5, -1.5, -0.25, 0, 0.5, 1.25, 9]], np.float32)
 def quantizer(tmp_path, call, x=X, opset=13, **operands):
     text = f"(float{list(x.shape)} x) => (float{list(x.shape)} y) {{ y = {call} }}"
     proto = model(text, opset=opset, **{name: np.float32(value) for name, value in operands.items()})
-    return run(standard_model(saved(proto, tmp_path)), x=x)[0]
+    return run(library_model(saved(proto, tmp_path)), x=x)[0]
 
 
 def operators(proto):
@@ -80,7 +79,7 @@ def test_multi_threshold(tmp_path, layout, axis):
 
 def test_cnvs_float_twin_is_an_ordinary_network():
     spec = ModelSpec("cnv", retyped="fp32")
-    twin = standard_model(spec)
+    twin = library_model(spec)
     assert set(operators(twin)) <= {
         "Conv",
         "BatchNormalization",
@@ -96,13 +95,13 @@ def test_cnvs_float_twin_is_an_ordinary_network():
 
 def test_a_qdq_models_float_twin_computes_nearly_the_same():
     spec = ModelSpec(str(shared_file("models/made/inverted_residual_qdq_int8.onnx")))
-    twin, (x,) = standard_model(replace(spec, retyped="fp32")), generated_inputs(spec)
+    twin, (x,) = library_model(replace(spec, retyped="fp32")), generated_inputs(spec)
     assert not any("Linear" in operator for operator in operators(twin))
-    np.testing.assert_allclose(run(twin, x=x)[0], run(standard_model(spec), x=x)[0], atol=0.03)
+    np.testing.assert_allclose(run(twin, x=x)[0], run(library_model(spec), x=x)[0], atol=0.03)
 
 
 def test_a_float_twin_keeps_int8_inputs_and_outputs():
-    twin = standard_model(ModelSpec(str(shared_file("models/mlperf_tiny/ad01_int8.onnx")), retyped="fp32"))
+    twin = library_model(ModelSpec(str(shared_file("models/mlperf_tiny/ad01_int8.onnx")), retyped="fp32"))
     assert [operator for operator in operators(twin) if "Linear" in operator] == [
         "DequantizeLinear",
         "QuantizeLinear",
@@ -112,14 +111,14 @@ def test_a_float_twin_keeps_int8_inputs_and_outputs():
 
 def test_what_has_no_twin_says_why(tmp_path):
     with pytest.raises(NotImplementedError, match="fp32 or int8, not binary"):
-        standard_model(ModelSpec("mlp", retyped="binary"))
+        library_model(ModelSpec("mlp", retyped="binary"))
     proto = model("(uint8[1,4] x) => (int32[1,2] y) { y = MatMulInteger(x, w) }", w=np.ones((4, 2), np.int8))
     with pytest.raises(NotImplementedError, match="MatMulInteger 'y' computes in uint8"):
-        standard_model(saved(proto, tmp_path, retyped="fp32"))
+        library_model(saved(proto, tmp_path, retyped="fp32"))
 
 
 def test_the_int8_twin_has_only_int8_products(tmp_path):
-    twin = standard_model(saved(residual_network(), tmp_path, retyped="int8"))
+    twin = library_model(saved(residual_network(), tmp_path, retyped="int8"))
     assert {layer.precision for layer in saved(twin, tmp_path).graph().layers if layer.macs} == {"int8"}
 
 

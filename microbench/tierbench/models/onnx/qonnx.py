@@ -3,13 +3,12 @@
 The arithmetic and its order are those of the qonnx package's executor, so that ties fall the same way.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx
 
-from tierbench.models.editing import Editor
+from tierbench.models.onnx.editing import Editor, LazyModel
 from tierbench.models.onnx.inference import Trace
+from tierbench.models.onnx.nodes import attributes_of
 from tierbench.models.onnx.operators import QONNX_DOMAINS, TWINS
 from tierbench.models.onnx.tensors import Tensor
 from tierbench_kernels.precision import Array
@@ -19,26 +18,23 @@ def is_qonnx(node: onnx.NodeProto) -> bool:
     return node.domain in QONNX_DOMAINS and (node.domain, node.op_type) in TWINS
 
 
-def rewrite_qonnx(model: onnx.ModelProto, traced: Trace) -> None:
-    """In place. The model's opset must be 13 or later."""
-    editor = Editor(model)
+def rewrite_qonnx(model: LazyModel, traced: Trace) -> None:
+    """Edits the model in place. Its opset must be 13 or later."""
+    editor, opsets = model.editor(), model.proto.opset_import
     editor.rewrite(lambda node: _Quantizer(editor, traced, node).result() if is_qonnx(node) else None)
-    used = {"", "ai.onnx", *(node.domain for node in model.graph.node)}
-    kept = [
-        entry for entry in model.opset_import if entry.domain in used or entry.domain not in QONNX_DOMAINS
-    ]
-    model.ClearField("opset_import")
-    model.opset_import.extend(kept)
+    unused = set(QONNX_DOMAINS) - {"", "ai.onnx", *(node.domain for node in editor.graph.node)}
+    for entry in [entry for entry in opsets if entry.domain in unused]:
+        opsets.remove(entry)
 
 
 class _Quantizer:
     def __init__(self, editor: Editor, traced: Trace, node: onnx.NodeProto) -> None:
         self.editor, self.node, self.add = editor, node, editor.node
         self.tensors: list[Tensor | None] = [traced.tensors.get(name) for name in node.input]
-        self.attributes = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+        self.attributes = attributes_of(node)
 
     def result(self) -> str:
-        forms: dict[str, Callable[[], str]] = {
+        forms = {
             "Quant": self._quant,
             "BipolarQuant": self._bipolar,
             "Trunc": self._trunc,

@@ -1,0 +1,217 @@
+"""An ONNX model that is to be run: editing it, and handing it to a library, whatever its size."""
+
+import copy
+import math
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx.version_converter
+from onnx import TensorProto, helper, numpy_helper
+
+from tierbench.errors import InputError
+from tierbench.models.onnx.limits import MAX_FILE_BYTES
+from tierbench.models.onnx.nodes import given_names, nested_nodes, reads, stored_tensors
+from tierbench.models.onnx.source import TensorReader
+from tierbench.models.onnx.tensors import TYPES
+from tierbench.scratch import scratch_folder
+from tierbench_kernels.precision import Array
+
+TAG = re.compile(r"@(\d+)@")  # a layer's number, within the name of a node or a tensor
+MAX_EMBEDDED_BYTES = 2**30  # more weights than this reach a library in a file, which spares several copies
+_PAGE_BYTES = 2**16  # a multiple of every system's page size, so that a library can map each tensor
+_MAX_CHARACTERS = 300
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |(Exception from |Check '.*?' failed at )?\S+\.(cc|cpp|h|hpp):\d+:?"
+)
+
+
+@dataclass
+class LazyModel:
+    """A model whose large tensors may be placeholders, which `read` gives the values of."""
+
+    proto: onnx.ModelProto
+    read: TensorReader = numpy_helper.to_array
+    label: str = "the model"  # what an error calls it
+
+    def values(self, tensor: TensorProto) -> Array:
+        return self.read(tensor) if is_placeholder(tensor) else numpy_helper.to_array(tensor)
+
+    def editor(self) -> "Editor":
+        return Editor(self.proto, self.values)
+
+    def require_opset_13(self) -> None:
+        """Converts an older model to opset 13, which is the first with per-channel quantization."""
+        versions = {entry.domain or "ai.onnx": entry.version for entry in self.proto.opset_import}
+        for domain in sorted({node.domain or "ai.onnx" for node in self.proto.graph.node} - versions.keys()):
+            self.proto.opset_import.add(domain=domain, version=1)
+        if versions["ai.onnx"] < 13:
+            with refusing("onnx's converter to opset 13", "convert"):
+                self.proto = onnx.version_converter.convert_version(self.whole(), 13)
+            self.proto.ir_version = max(self.proto.ir_version, 7)
+
+    def whole(self) -> onnx.ModelProto:
+        """Loads all the weights into `proto`, and returns that."""
+        tensors = list(stored_tensors(self.proto))
+        if sum(map(_size_bytes, tensors)) > MAX_FILE_BYTES:
+            raise InputError(
+                f"{self.label}: this needs the model as one ONNX file, which holds at most 2 GiB of weights; "
+                "use a smaller model, or run it unchanged on native, onnxruntime or openvino"
+            )
+        for tensor in filter(is_placeholder, tensors):
+            tensor.CopyFrom(numpy_helper.from_array(self.read(tensor), tensor.name))
+        return self.proto
+
+    @contextmanager
+    def serialized(self) -> Iterator[bytes | str]:
+        """The model's bytes; or for a large one, the path of a temporary copy with external data."""
+        size_bytes = sum(map(_size_bytes, stored_tensors(self.proto)))
+        if size_bytes <= MAX_EMBEDDED_BYTES:
+            yield LazyModel(copy.deepcopy(self.proto), self.read).whole().SerializeToString()
+            return
+        with scratch_folder() as folder:
+            if size_bytes > shutil.disk_usage(folder).free:
+                raise InputError(
+                    f"{self.label}: {folder.parent} has no room for a {size_bytes / 1e9:,.1f} GB copy of its "
+                    "weights; set TMPDIR to a folder that has"
+                )
+            self._save(folder / "model.onnx")
+            yield str(folder / "model.onnx")
+
+    def _save(self, path: Path) -> None:
+        """Writes the large tensors beside `path`, with one in memory at a time."""
+        import onnx_ir
+
+        proto = copy.deepcopy(self.proto)
+        with path.with_name("weights").open("wb") as file:
+            for tensor in stored_tensors(proto):
+                if _size_bytes(tensor) >= _PAGE_BYTES:
+                    values = onnx_ir.Tensor(self.values(tensor))
+                    offset = file.seek(-(-file.tell() // _PAGE_BYTES) * _PAGE_BYTES)
+                    values.tofile(file)
+                    saved = onnx_ir.ExternalTensor(
+                        "weights", offset, values.nbytes, values.dtype, shape=values.shape, name=tensor.name
+                    )
+                    tensor.CopyFrom(onnx_ir.serde.serialize_tensor(saved))
+                elif is_placeholder(tensor):
+                    tensor.CopyFrom(numpy_helper.from_array(self.read(tensor), tensor.name))
+        path.write_bytes(proto.SerializeToString())
+
+
+def is_placeholder(tensor: TensorProto) -> bool:
+    return bool(tensor.external_data) or tensor.data_location == TensorProto.EXTERNAL
+
+
+def _size_bytes(tensor: TensorProto) -> int:
+    return math.prod(tensor.dims) * TYPES.get(tensor.data_type, ("", 0))[1] // 8
+
+
+class Editor:
+    """Rewrites a graph in place. What it adds is named after the current node, to be traceable to it."""
+
+    def __init__(self, model: onnx.ModelProto, values: TensorReader = numpy_helper.to_array) -> None:
+        self.graph, self._values = model.graph, values
+        self._names = given_names(self.graph)
+        self._stored = {tensor.name: tensor for tensor in self.graph.initializer}
+        for node in nested_nodes(self.graph.node):
+            self._names.update((node.name, *node.output))
+        for node in self.graph.node:
+            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+                self._stored[node.output[0]] = node.attribute[0].t
+        self._nodes: list[onnx.NodeProto] = []
+        self._stem = ""
+
+    def rewrite(self, visit: Callable[[onnx.NodeProto], str | None]) -> None:
+        """`visit` may add nodes before the one that it is given, and may change that one.
+
+        If it returns the name of a tensor, that takes the place of the node's output, and the node goes.
+        """
+        self._nodes = []
+        for node in self.graph.node:
+            self._stem, count = node.name, len(self._nodes)
+            result = visit(node)
+            if result is None:
+                self._nodes.append(node)
+                continue
+            if len(self._nodes) == count or self._nodes[-1].output[0] != result:
+                self.node("Identity", result)
+            self._nodes[-1].name, self._nodes[-1].output[0] = node.name, node.output[0]
+        self._keep_needed()
+
+    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        name = self.unused_name(f"{self._stem}/{operator}")
+        self._nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike = np.float32) -> str:
+        name = self.unused_name(f"{self._stem}/constant")
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+        self._stored[name] = self.graph.initializer[-1]
+        return name
+
+    def stored(self, name: str) -> Array | None:
+        """The values of an initializer or a Constant."""
+        return self._values(self._stored[name]) if name in self._stored else None
+
+    def unused_name(self, name: str) -> str:
+        while name in self._names:
+            name = f"{name}#{len(self._names)}"
+        self._names.add(name)
+        return name
+
+    def _keep_needed(self) -> None:
+        needed = {value.name for value in self.graph.output}
+        kept = []
+        for node in reversed(self._nodes):
+            if not needed.isdisjoint(node.output):
+                needed.update(reads(node))
+                kept.append(node)
+        self.graph.ClearField("node")
+        self.graph.node.extend(reversed(kept))
+        for index in reversed(range(len(self.graph.initializer))):
+            if self.graph.initializer[index].name not in needed:
+                del self.graph.initializer[index]
+
+
+def plain_session(
+    model: LazyModel | onnx.ModelProto, folded_path: Path | None = None, shapes_first: bool = False
+) -> Any:
+    """An ONNX Runtime session with no optimisations, on one thread, so that sums have one order.
+
+    With `folded_path`, it makes only those that keep to standard operators, and saves the result there.
+    With `shapes_first`, each Shape node runs as soon as it can, and so keeps no tensor alive.
+    """
+    import onnxruntime
+
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_BASIC if folded_path else levels.ORT_DISABLE_ALL
+    options.optimized_model_filepath = str(folded_path or "")
+    if shapes_first:
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    with (
+        model.serialized()
+        if isinstance(model, LazyModel)
+        else nullcontext(model.SerializeToString()) as content
+    ):
+        return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=0)
+
+
+@contextmanager
+def refusing(who: str, verb: str = "run") -> Iterator[None]:
+    """Turns a library's error into a NotImplementedError of one line, without its source files' names."""
+    try:
+        yield
+    except (InputError, MemoryError, NotImplementedError):
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no other base class
+        cause = " ".join(_NOISE.sub("", TAG.sub("", str(error))).split())[:_MAX_CHARACTERS]
+        raise NotImplementedError(f"{who} cannot {verb} the model: {cause}") from error

@@ -1,0 +1,219 @@
+"""Changes an ONNX model's precision: from floats to QDQ int8 with ONNX Runtime's quantizer, and back."""
+
+import io
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from tierbench.errors import InputError
+from tierbench.graph import PRODUCT_KINDS
+from tierbench.graph.operators import KINDS
+from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, refusing
+from tierbench.models.onnx.inference import Trace
+from tierbench.models.onnx.nodes import attributes_of, dependents, reads
+from tierbench.models.onnx.qonnx import is_qonnx
+from tierbench.models.onnx.tensors import Node
+from tierbench.scratch import scratch_tempdir
+from tierbench_kernels.precision import Array
+
+QUANTIZED_PRODUCTS = ("Conv", "Gemm", "MatMul")
+# Without convolutions there may be attention, whose masks and residual sums don't survive 8 bits.
+_AROUND_CONVOLUTIONS = (
+    *("Add", "Concat", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool"),
+    *("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"),
+)
+_MOVES = ("Transpose", "MaxPool", "Concat", "Slice", "Split")  # on codes as well as on floats
+_PACKED = ("MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "MatMulPacked", "MatMulBlockQuantized", "QMoE")
+
+
+def quantized_model(
+    model: LazyModel,
+    batches: Iterable[Sequence[Array]],
+    spared: Sequence[str] = (),
+    per_channel: bool = True,
+    reduce_range: bool = True,
+) -> onnx.ModelProto:
+    """A QDQ copy. Activations are uint8, over the range that `batches` give them, and weights are symmetric.
+
+    `spared` names nodes to leave in floats. With `reduce_range` the weights stay within 64 of zero, which
+    costs a bit, so that no library's products saturate on x86 without VNNI.
+    """
+    from onnxruntime import quantization
+
+    names = [value.name for value in model.proto.graph.input]
+    feeds = (dict(zip(names, _finite(batch), strict=True)) for batch in batches)
+    with scratch_tempdir() as folder, _quietly():
+        path = folder / "model.onnx"
+        model.require_opset_13()
+        folded = _folded(model.whole(), path)
+        has_convolutions = any(node.op_type == "Conv" for node in folded.graph.node)
+        quantization.quantize_static(
+            folded,
+            path,
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
+            quantization.QuantFormat.QDQ,
+            [*QUANTIZED_PRODUCTS, "Relu", *(_AROUND_CONVOLUTIONS if has_convolutions else ())],
+            nodes_to_exclude=list(spared),
+            per_channel=per_channel,
+            reduce_range=reduce_range,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+        )
+        return onnx.load(path)
+
+
+def _finite(batch: Sequence[Array]) -> Sequence[Array]:
+    if not all(np.isfinite(values).all() for values in batch):
+        raise InputError("--quantize: the calibration data holds NaN or infinity; remove those inputs")
+    return batch
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The quantizer prints, gives advice through the root logger, and raises whatever it meets."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    disabled = root.manager.disable
+    root.addHandler(handler)  # or else its first message would set one up for good
+    logging.disable(logging.ERROR)
+    try:
+        with redirect_stdout(io.StringIO()), refusing("onnxruntime", "quantize"):
+            yield
+    finally:
+        logging.disable(disabled)
+        root.removeHandler(handler)
+
+
+def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
+    """The model with its constants worked out, and its batch norms folded into the weights before them."""
+    plain_session(model, folded_path=scratch)
+    folded = onnx.load(scratch)
+    folded.ClearField("opset_import")  # it has added every domain that it knows
+    folded.opset_import.extend(model.opset_import)
+    _fold_norms_into_gemms(folded)
+    return folded
+
+
+def _fold_norms_into_gemms(model: onnx.ModelProto) -> None:
+    """ONNX Runtime folds them into Conv and MatMul only."""
+    editor = Editor(model)
+    gemms = {node.output[0]: node for node in model.graph.node if node.op_type == "Gemm"}
+    read = [name for node in model.graph.node for name in reads(node)] + [v.name for v in model.graph.output]
+
+    def visit(norm: onnx.NodeProto) -> str | None:
+        gemm = gemms.get(norm.input[0]) if norm.op_type == "BatchNormalization" else None
+        if gemm is None or read.count(norm.input[0]) > 1:
+            return None
+        names = [*norm.input[1:], *filter(None, gemm.input[1:])]
+        stored = [values for values in map(editor.stored, names) if values is not None]
+        if len(stored) < len(names):
+            return None
+        gain, shift, mean, variance, weights, *bias = stored
+        settings = attributes_of(gemm) | attributes_of(norm)
+        scale = gain / np.sqrt(variance + settings.get("epsilon", 1e-5))
+        weights = (
+            settings.get("alpha", 1) * (weights if settings.get("transB") else weights.T) * scale[:, None]
+        )
+        shift = shift + (settings.get("beta", 1) * sum(bias) - mean) * scale
+        operands = gemm.input[0], editor.constant(weights), editor.constant(shift)
+        return editor.node("Gemm", *operands, transA=settings.get("transA", 0), transB=1)
+
+    editor.rewrite(visit)
+
+
+def remove_quantizers(model: LazyModel, traced: Trace) -> None:
+    """Edits the model in place. A quantizer that served as an activation becomes a ReLU.
+
+    Inputs and outputs keep their types. The quantizers of weights stay, for `fold_constants`.
+    """
+    for node in traced.nodes:
+        if node.operator.startswith(_PACKED):
+            cause = "keeps its weights packed"
+        elif (
+            isinstance(node, Node) and KINDS[node.op] in PRODUCT_KINDS and node[0].dtype != TensorProto.FLOAT
+        ):
+            cause = f"computes in {TensorProto.DataType.Name(node[0].dtype).lower()}"
+        else:
+            continue
+        raise NotImplementedError(
+            f"{node.operator} {node.name!r} {cause}, so the model cannot be converted to floats; "
+            "give its fp32 original"
+        )
+    remover = _Remover(model.editor(), traced)
+    remover.editor.rewrite(remover.visit)
+
+
+def fold_constants(model: LazyModel) -> None:
+    """Edits the model in place. A library would keep quantized weights as integers, and multiply those."""
+    graph = model.proto.graph
+    flowing = dependents(graph, (value.name for value in graph.input))
+    fixed = [node for node in graph.node if flowing.isdisjoint(node.output)]
+    kept = [node for node in graph.node if not flowing.isdisjoint(node.output)]
+    wanted = {value.name for value in graph.output}.union(*map(reads, kept))
+    names = [name for node in fixed for name in node.output if name in wanted]
+    if not names:
+        return
+    outputs = [onnx.ValueInfoProto(name=name) for name in names]
+    constants = helper.make_model(
+        helper.make_graph(fixed, "constants", [], outputs, graph.initializer),
+        opset_imports=model.proto.opset_import,
+        ir_version=model.proto.ir_version,
+    )
+    with refusing("onnxruntime"):
+        values = plain_session(LazyModel(constants, model.read, model.label)).run(None, {})
+    graph.ClearField("node")
+    graph.node.extend(kept)
+    graph.initializer.extend(map(numpy_helper.from_array, values, names))
+    model.editor().rewrite(lambda node: None)  # which drops what nothing reads now
+
+
+class _Remover:
+    def __init__(self, editor: Editor, traced: Trace) -> None:
+        self.editor, self.tensors = editor, traced.tensors
+        self.results = {value.name for value in editor.graph.output}
+        self.producers = {name: node.op_type for node in editor.graph.node for name in node.output}
+        self.floated: set[str] = set()  # codes that are now floats
+        self.codes = set(self.results)  # tensors that must keep their types
+        for node in reversed(editor.graph.node):
+            if node.op_type != "DequantizeLinear" and not (
+                _moves(node) and self.codes.isdisjoint(node.output)
+            ):
+                self.codes.update(node.input)
+        # The tensors that a product has had a part in.
+        self.sums = dependents(editor.graph, (), lambda node: KINDS.get(node.op_type) in PRODUCT_KINDS)
+
+    def visit(self, node: onnx.NodeProto) -> str | None:
+        if not node.input or node.input[0] not in self.tensors or self.tensors[node.input[0]].constant:
+            return None
+        x = node.input[0]
+        if node.op_type == "DequantizeLinear":
+            return x if x in self.floated else None
+        if _moves(node) and x in self.floated:
+            self.floated.update(node.output)
+        elif node.op_type == "QuantizeLinear" and node.output[0] not in self.codes:
+            self.floated.add(node.output[0])
+            zero = self.editor.stored(node.input[2]) if len(node.input) > 2 else np.zeros((), np.uint8)
+            clips = zero is not None and zero.dtype.kind in "iu" and (zero == np.iinfo(zero.dtype).min).all()
+            return self._activated(node) if clips else x
+        elif is_qonnx(node):
+            return self._activated(node)
+        return None
+
+    def _activated(self, node: onnx.NodeProto) -> str:
+        x = node.input[0]
+        producer = self.producers.get(x, "")
+        is_linear = KINDS.get(producer) in PRODUCT_KINDS or producer in ("BatchNormalization", "Add", "Mul")
+        if not is_linear or x not in self.sums or node.output[0] in self.results:
+            return x
+        if node.op_type == "MultiThreshold":  # it has absorbed the norm that kept the sums from growing
+            return self.editor.node("Clip", x, self.editor.constant(0), self.editor.constant(6))
+        return self.editor.node("Relu", x)
+
+
+def _moves(node: onnx.NodeProto) -> bool:
+    return node.op_type in _MOVES or KINDS.get(node.op_type) == "view"

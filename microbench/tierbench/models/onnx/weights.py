@@ -1,0 +1,173 @@
+"""Puts an outline together with its weights: as a model for a library, or by name for a graph."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tierbench.graph import Quantized, Weights
+from tierbench.graph.operators import KINDS
+from tierbench.models.onnx import Outline
+from tierbench.models.onnx.branches import inline_branches
+from tierbench.models.onnx.editing import Editor, LazyModel
+from tierbench.models.onnx.inference import Trace
+from tierbench.models.onnx.layouts import PADDING
+from tierbench.models.onnx.nodes import attributes_of, nested_nodes, reads
+from tierbench.models.onnx.tensors import Node
+from tierbench_kernels.precision import Array
+
+_ROUNDINGS = {"ROUND": np.rint, "HALF_EVEN": np.rint, "FLOOR": np.floor, "CEIL": np.ceil, "DOWN": np.trunc}
+
+
+def runnable_model(outlined: Outline, seed: int = 0, expanded: bool = True) -> LazyModel:
+    """The model as it was counted: flat, with fixed input shapes, and with its nodes named as its layers.
+
+    `seed` draws a generated network's weights. Unless it is `expanded`, its loops and the standard's
+    functions stay as they are, for a library to run.
+    """
+    model = copy.deepcopy(outlined.source.model)
+    model.ir_version = max(model.ir_version, 4)  # before that, weights had to be listed as inputs
+    inline_branches(model.graph, outlined.trace.conditions, outlined.trace.expansions if expanded else None)
+    for name, value in outlined.binding.switches.items():
+        model.graph.initializer.append(numpy_helper.from_array(value, name))
+    for node in model.graph.node:
+        if node.output and (noise := outlined.binding.noise.get(node.output[0])) is not None:
+            node.CopyFrom(helper.make_node("Constant", [], node.output, value=numpy_helper.from_array(noise)))
+    for node in nested_nodes(model.graph.node):
+        if node.attribute and node.attribute[-1].name == PADDING:  # the reader's own note
+            del node.attribute[-1]
+    _name_nodes(model.graph, outlined.trace)
+    _fix_shapes(model, outlined)
+    return LazyModel(model, outlined.source.tensor_reader(seed), outlined.source.label)
+
+
+def _name_nodes(graph: onnx.GraphProto, traced: Trace) -> None:
+    layers = {t.name: node.name for node in traced.nodes if isinstance(node, Node) for t in node.outputs}
+    taken = set(layers.values())
+    for node in graph.node:
+        first = next(filter(None, node.output), node.op_type)
+        name = layers.get(first, node.name or first)
+        while first not in layers and name in taken:
+            name = f"{name}#{len(taken)}"
+        node.name = name
+        taken.add(name)
+
+
+def _fix_shapes(model: onnx.ModelProto, outlined: Outline) -> None:
+    graph, tensors = model.graph, outlined.trace.tensors
+    graph.ClearField("value_info")  # it may describe another batch size
+    inputs = {value.name: value.type for value in graph.input}
+    graph.ClearField("input")
+    for name, shape in outlined.binding.shapes.items():
+        graph.input.append(helper.make_tensor_value_info(name, inputs[name].tensor_type.elem_type, shape))
+    is_static = not (outlined.binding.values or outlined.binding.settled)  # other data gives the same shapes
+    for value in graph.output:
+        if is_static and value.name in tensors and tensors[value.name].known:
+            tensor = tensors[value.name]
+            value.type.CopyFrom(helper.make_tensor_type_proto(tensor.dtype, tensor.shape))
+        elif value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    # Exporters bake the batch size into Reshape targets. The trace has corrected them.
+    editor = Editor(model)
+    for node in graph.node:
+        if node.op_type == "Reshape" and len(node.input) == 2 and node.output[0] in tensors:
+            target, result = tensors[node.input[1]].data, tensors[node.output[0]]
+            if target is not None and result.known and target.size and 0 < target[0] != result.shape[0]:
+                node.input[1] = editor.constant(result.shape, np.int64)
+
+
+class OnnxWeights(Weights):
+    """The constants that a model stores, and those that its nodes compute from them."""
+
+    def __init__(self, outlined: Outline, seed: int) -> None:
+        self._model = model = runnable_model(outlined, seed)
+        self._stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
+        self._makers = {name: node for node in model.proto.graph.node for name in node.output}
+
+    def __getitem__(self, name: str) -> Array:
+        if name in self._stored:
+            return self._model.values(self._stored[name])
+        if name not in self._makers:
+            raise NotImplementedError(f"the value of {name!r} is not stored in the model")
+        node = self._makers[name]
+        if quantized := self._decoded(node):
+            return np.asarray(quantized.codes.astype(np.float32) * quantized.scale)
+        return self._run(node, name, {read: self[read] for read in reads(node)})
+
+    def quantized(self, name: str) -> Quantized:
+        node = self._makers.get(name)
+        if node and (node.op_type == "Transpose" or KINDS.get(node.op_type) == "view"):
+            codes, scale = self.quantized(node.input[0])
+            others = {read: self[read] for read in node.input[1:] if read}
+            if scale.size > 1:
+                scale = self._run(node, name, {**others, node.input[0]: np.broadcast_to(scale, codes.shape)})
+            codes = self._run(node, name, {**others, node.input[0]: codes})
+            return Quantized(codes, scale if scale.size > 1 else scale.reshape(()))
+        return (node and self._decoded(node)) or super().quantized(name)
+
+    def _decoded(self, node: onnx.NodeProto) -> Quantized | None:
+        if node.op_type == "BipolarQuant":
+            return Quantized(_signs(self[node.input[0]]), self[node.input[1]])
+        if node.op_type in ("Quant", "IntQuant"):
+            values, scale, zero, bits = (self[name] for name in node.input)
+            return Quantized(_quant(values / scale + zero, bits, attributes_of(node)) - zero, scale)
+        if node.op_type == "DequantizeLinear":
+            codes, scale, zero = self._linear_operands(node)
+            return Quantized(codes.astype(np.int32) - zero.astype(np.int32) if zero.any() else codes, scale)
+        return None
+
+    def _linear_operands(self, node: onnx.NodeProto) -> tuple[Array, Array, Array]:
+        """The operands of a QuantizeLinear or DequantizeLinear, with scale and zero point broadcastable."""
+        values, scale, *rest = (self[name] for name in node.input if name)
+        attributes = attributes_of(node)
+        axis, block = attributes.get("axis", 1) % max(values.ndim, 1), attributes.get("block_size")
+
+        def spread(numbers: Array) -> Array:
+            if block:
+                return np.repeat(numbers, block, axis).take(range(values.shape[axis]), axis)
+            return numbers.reshape((-1, *[1] * (values.ndim - 1 - axis)) if numbers.size > 1 else ())
+
+        return values, spread(scale), spread(rest[0]) if rest else np.zeros((), np.uint8)
+
+    def _run(self, node: onnx.NodeProto, output: str, feeds: Mapping[str, Array]) -> Array:
+        attributes = attributes_of(node)
+        # The usual ones are done here, because onnx's evaluator takes most of a second to import.
+        if node.op_type == "Transpose":
+            return feeds[node.input[0]].transpose(attributes.get("perm"))
+        if node.op_type == "Cast":
+            return feeds[node.input[0]].astype(helper.tensor_dtype_to_np_dtype(attributes["to"]))
+        if node.op_type == "Constant" and "value" in attributes:
+            return self._model.values(attributes["value"])
+        if node.op_type == "QuantizeLinear" and "output_dtype" not in attributes:
+            values, scale, zero = self._linear_operands(node)
+            if zero.dtype.kind in "iu":
+                limits = np.iinfo(zero.dtype)
+                return np.asarray(np.clip(np.rint(values / scale) + zero, limits.min, limits.max), zero.dtype)
+        from onnx.reference import ReferenceEvaluator
+
+        function = helper.make_function(
+            "fold", "fold", list(feeds), [output], [node], self._model.proto.opset_import
+        )
+        try:
+            (result,) = ReferenceEvaluator(function).run(None, dict(feeds), attributes={})
+        except Exception as error:  # it raises whatever NumPy does
+            raise NotImplementedError(f"its constant {node.op_type} {node.name!r} has no value") from error
+        return np.asarray(result)
+
+
+def _signs(values: Array) -> Array:
+    return np.asarray(2 * (values >= 0).astype(np.int8) - 1)
+
+
+def _quant(values: Array, bits: Array, attributes: Mapping[str, Any]) -> Array:
+    signed, narrow = attributes.get("signed", 1), attributes.get("narrow", 0)
+    if signed and (bits == 1).all():
+        return _signs(values)
+    mode = attributes.get("rounding_mode", b"ROUND").decode().upper()
+    if mode not in _ROUNDINGS:
+        raise NotImplementedError(f"its weights are rounded by {mode}")
+    low, high = (narrow - 2.0 ** (bits - 1), 2.0 ** (bits - 1) - 1) if signed else (0, 2.0**bits - 1 - narrow)
+    return np.asarray(_ROUNDINGS[mode](np.clip(values, low, high)))

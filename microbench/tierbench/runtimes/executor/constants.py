@@ -1,0 +1,305 @@
+"""Gives a plan's launches their weights, scales, biases and thresholds.
+
+The constants of the layers that a launch fuses are folded into those. A network that was retyped to integers
+gets seeded ones instead. Data can change a kernel's speed, so their scales keep each tensor's values varied.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import fields
+from typing import NamedTuple
+
+import numpy as np
+
+from tierbench.graph import PRODUCT_KINDS, Graph, Grid, Layer, Weights, operators, without_subnormals
+from tierbench.graph.retyping import widen_weights
+from tierbench.plan import Launch, Stored, make_plan
+from tierbench_kernels.backend import Capabilities, Constants
+from tierbench_kernels.precision import ELEMENTS, PRECISIONS, QUANTIZED, Array
+from tierbench_kernels.problem import ElementwiseProblem, GemmProblem
+from tierbench_kernels.reference import random_values
+
+# The root mean square of each type's activations, and the one to aim for before they are clipped and
+# rounded. The second errs high: saturation holds back a gain above 1, but nothing restores a faded signal.
+_SIZES = {"int8": 32.0, "ternary": 0.8, "binary": 1.0}
+_AIMS = {"int8": 48.0, "ternary": 1.5, "binary": 1.0, "fp32": 1.0}
+_WEIGHT_SIZES = {"int8": 73.9, "int4": 4.6, "ternary": 0.82, "binary": 1.0}
+_TERNARY_EDGE = 0.35  # in deviations of the sums; about a quarter of the outputs are then zero
+_ARITHMETIC = {"Add": np.add, "Sum": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+_FAR = 2.0**20  # an affine map's slope is sampled this far out, so that its offset costs no digits
+
+
+class PlanConstants:
+    """A graph's plan, and its constants, which can be iterated over once in the order of the launches.
+
+    Float weights are loaded only as their launch comes up, so that a caller can pack each and let it go.
+    """
+
+    def __init__(self, graph: Graph, seed: int, capabilities: Capabilities) -> None:
+        self._capabilities, self._generator = capabilities, np.random.default_rng(seed)
+        self._weights: Weights | None = None
+        self._folded: dict[int, Constants] = {}
+        self.notes: tuple[str, ...] = ()
+        self._make_plan(graph)
+        if graph.retyped and PRECISIONS[graph.retyped].result.limits:
+            return
+        if graph.open_weights is None:
+            raise NotImplementedError(f"{graph.name} has no weights to run with")
+        self._weights, widened = graph.open_weights(seed), dict[str, str]()
+        while too_narrow := self._fold_quantized():
+            widened |= too_narrow
+            self._make_plan(widen_weights(self.plan.graph, too_narrow))
+            self.notes = (
+                f"the weights of {len(widened)} layers, first {next(iter(widened))!r}, run in a wider type: "
+                "their own cannot hold them once their zero points, scales and signs are folded in",
+            )
+
+    def __iter__(self) -> Iterator[Constants]:
+        """Launches with the same work and weights, such as a loop's trips, share one packed copy."""
+        keys = [
+            (launch.problem, *(matrix.name for layer in launch.layers[:1] for matrix in layer.matrices))
+            for launch in self.program.launches
+        ]
+        uses_left, firsts = Counter(keys), dict[Hashable, Constants]()
+        for index, (launch, key) in enumerate(zip(self.program.launches, keys, strict=True)):
+            constants = self._folded.pop(index, None) or self._constants(launch)
+            if self._weights and constants.weights is not None:
+                if _are_equal(firsts.setdefault(key, constants), constants):
+                    constants = firsts[key]
+                uses_left[key] -= 1
+                if not uses_left[key]:
+                    del firsts[key]
+            yield constants
+
+    def input_values(self, stored: Stored, size: int) -> Array:
+        """A constant that a launch takes as an input."""
+        if self._weights is None:
+            return np.random.default_rng(size).random(size, np.float32)
+        return stored.layout.arranged(self._weights[stored.name])
+
+    def _make_plan(self, graph: Graph) -> None:
+        self.plan = make_plan(graph, self._capabilities)
+        if self.plan.program is None:
+            raise NotImplementedError(self.plan.refusal)
+        self.program = self.plan.program
+
+    def _fold_quantized(self) -> dict[str, str]:
+        """Folds the integer products now, since they may change the plan. Returns the wider types needed."""
+        self._folded, too_narrow = {}, {}
+        for index, launch in enumerate(self.program.launches):
+            if (operand := (launch.product or launch).problem.weights) and operand.element.limits:
+                try:
+                    self._folded[index] = self._constants(launch)
+                except _TooNarrowError as error:
+                    too_narrow[launch.layers[0].name] = error.element
+        return too_narrow
+
+    def _constants(self, launch: Launch) -> Constants:
+        try:
+            return _fold(launch, self._weights) if self._weights else _seeded(launch, self._generator)
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"cannot run {launch.layers[0].operator} {launch.name!r}: {error}"
+            ) from None
+
+
+def _are_equal(first: Constants, second: Constants) -> bool:
+    parts = (each.name for each in fields(Constants) if each.init)
+    return first is second or all(np.array_equal(getattr(first, p), getattr(second, p)) for p in parts)
+
+
+def _seeded(launch: Launch, rng: np.random.Generator) -> Constants:
+    problem, epilogue = launch.problem, launch.problem.epilogue
+    weights = random_values(problem.weights, rng) if problem.weights else None
+    if weights is not None and problem.types.weights.name == "int4":
+        weights[weights == -8] = 0  # else their mean is -1/2, and all sums after a ReLU are negative
+    grids: tuple[Grid, ...] = ()
+    if isinstance(problem, ElementwiseProblem):
+        step = len(launch.inputs) ** -0.5
+        grids = tuple((1.0 if stored.element == "fp32" else step, 0) for stored in launch.inputs)
+    if epilogue is None:
+        return Constants(weights, grids=grids)
+
+    channels, gain = problem.output.shape[-1], 1.0
+    product = (launch.product or launch).problem
+    if product.weights:
+        sizes = _SIZES[product.types.activations.name] * _WEIGHT_SIZES[product.types.weights.name]
+        deviation = sizes * math.sqrt(product.depth)
+        gain = _AIMS[epilogue.output] / deviation
+        if epilogue.thresholds:
+            edge = _TERNARY_EDGE * deviation
+            edges = [0] if epilogue.output == "binary" else [-int(edge), int(edge) + 1]
+            return Constants(weights, thresholds=np.repeat(np.array(edges, np.int32)[:, None], channels, 1))
+    elif launch.loading:
+        gain = _AIMS[epilogue.output]
+    return Constants(
+        weights,
+        scale=np.full(channels, gain, np.float32) if epilogue.scale else None,
+        bias=rng.uniform(-0.25, 0.25, channels).astype(np.float32) if epilogue.bias else None,
+        grids=grids,
+    )
+
+
+class _TooNarrowError(Exception):
+    """The weights need a wider element type than the plan could tell from their shapes and types."""
+
+    def __init__(self, element: str) -> None:
+        self.element = element
+
+
+class _Affine(NamedTuple):
+    """A launch's raw result stands for (result - zero) x scale + bias. Each may vary by channel."""
+
+    zero: Array
+    scale: Array
+    bias: Array
+
+
+def _fold(launch: Launch, values: Weights) -> Constants:
+    problem, epilogue = launch.problem, launch.problem.epilogue
+    weights = None
+    grids: tuple[Grid, ...] = ()
+    if launch.product or launch.kind in PRODUCT_KINDS:
+        weights, affine = _product(launch.product or launch, values)
+    elif isinstance(problem, ElementwiseProblem):
+        grids, affine = tuple(stored.grid for stored in launch.inputs), _affine(0, 1, 0)
+    else:
+        step, zero = launch.inputs[0].grid
+        affine = _affine(zero, step, 0)
+    if epilogue is None:
+        return Constants(weights, grids=grids)
+
+    layers = [layer for layer in launch.layers if layer.effect and layer.kind not in PRODUCT_KINDS]
+    if epilogue.thresholds:
+        assert weights is not None
+        return _thresholds(launch, weights, affine, [_operation(layer, values) for layer in layers])
+
+    ends = (np.array([[0.0], [_FAR]]) - affine.zero) * affine.scale + affine.bias
+    for layer in layers:
+        if layer.effect and layer.effect.grid is None and {"scale", "bias"} & layer.effect.epilogue.features:
+            ends = _operation(layer, values)(ends)
+    step, zero = launch.output.grid
+    ends = np.broadcast_to(ends / step + zero, (2, problem.output.shape[-1]))
+    exact = np.stack([(ends[1] - ends[0]) / _FAR, ends[0]])
+    return Constants(
+        None if launch.product else weights,
+        scale=exact[0].astype(np.float32) if epilogue.scale else None,
+        bias=exact[1].astype(np.float32) if epilogue.bias else None,
+        grids=grids,
+        exact=exact if epilogue.output == "int8" else None,
+    )
+
+
+def _affine(*parts: Array | float) -> _Affine:
+    return _Affine(*(np.asarray(part, np.float64).ravel() for part in parts))
+
+
+def _product(launch: Launch, values: Weights) -> tuple[Array, _Affine]:
+    """The weights as the kernel takes them, and the scale and bias of its sums."""
+    layer, operand = launch.layers[0], launch.problem.weights
+    matrix, addend = (*layer.operands, None)[1:3]
+    assert operand and matrix
+    product = layer.attributes_of(operators.MatMul)
+
+    def arranged(array: Array) -> Array:
+        """Moves the output channels last."""
+        if layer.kind == "conv":
+            return array.transpose(*range(2, array.ndim), 1, 0)
+        return array.T if product.transpose_b else array
+
+    step, zero = launch.inputs[0].grid
+    offset: Array | float = 0
+    if operand.element.limits is None:
+        weights, scale = arranged(without_subnormals(values[matrix.name])), np.ones(1)
+    else:
+        codes, scales = values.quantized(matrix.name)
+        weights, scales = arranged(codes), arranged(np.broadcast_to(scales, codes.shape))
+        scale = scales[(0,) * (scales.ndim - 1)].astype(np.float64)
+        if not (scales == scale.astype(scales.dtype)).all():
+            raise _TooNarrowError("fp32")
+        weights = _narrowed(weights, operand.element.name)
+        if zero:
+            offset = zero * weights.sum(axis=tuple(range(weights.ndim - 1)), dtype=np.int64)
+    if isinstance(problem := launch.problem, GemmProblem):
+        columns = launch.inputs[0].layout.of_rows(problem.m)
+        assert columns is not None
+        weights = columns.arranged(weights, problem.n)
+    bias: Array | float = 0
+    if addend and addend.name not in (value.name for value in layer.inputs):
+        bias = values[addend.name] * product.beta
+    return (
+        # Always a copy, so that no backend is timed on the pages of a mapped file.
+        np.array(weights, operand.element.dtype, order="C").reshape(operand.shape),
+        _affine(offset, step * scale * product.alpha, bias),
+    )
+
+
+def _narrowed(codes: Array, element: str) -> Array:
+    if codes.dtype.kind not in "iuf":  # one of ml_dtypes'
+        codes = codes.astype(np.float32)
+    for name in QUANTIZED[QUANTIZED.index(element) :]:
+        if ELEMENTS[name].holds(codes):
+            if name == element:
+                return codes.astype(np.int8)
+            raise _TooNarrowError(name)
+    raise _TooNarrowError("fp32")
+
+
+def _operation(layer: Layer, values: Weights) -> Callable[[Array], Array]:
+    """What a fused layer does to an array whose last axis is the channels, in that array's own arithmetic.
+
+    A quantizer gives its codes. A residual is left out, as the kernel adds it.
+    """
+    assert layer.effect is not None
+    epilogue, flowing = layer.effect.epilogue, {value.name for value in layer.inputs}
+    if grid := layer.effect.grid:
+        if epilogue.output == "binary":
+            return lambda x: np.where(x >= 0, 1, -1)
+        low, high = (-1, 1) if epilogue.low is None else (epilogue.low, epilogue.high)
+        return lambda x: np.clip(np.rint(x / np.float32(grid[0]) + np.float32(grid[1])), low, high)
+    if not (epilogue.scale or epilogue.bias):
+        bounds = (-math.inf if epilogue.low is None else epilogue.low), epilogue.high
+        return lambda x: np.clip(x, *bounds)
+
+    operands = [operand for operand in layer.operands if operand]
+    constants = [values[value.name].ravel() for value in operands if value.name not in flowing]
+    if layer.operator == "BatchNormalization":
+        gain, shift, mean, variance = constants
+        epsilon = np.float32(layer.attributes_of(operators.Normalization).epsilon)
+        return lambda x: gain * (x - mean) / np.sqrt(variance.astype(x.dtype) + epsilon) + shift
+    if layer.operator == "DequantizeLinear":
+        return lambda x: (x - (constants[1] if constants[1:] else 0)) * constants[0]
+    arithmetic = _ARITHMETIC[layer.operator]
+    if operands[0].name in flowing:
+        return lambda x: arithmetic(x, constants[0])
+    return lambda x: arithmetic(constants[0], x)
+
+
+def _thresholds(
+    launch: Launch, weights: Array, affine: _Affine, operations: list[Callable[[Array], Array]]
+) -> Constants:
+    """The least sum that reaches each level, found by bisection in float32 so that ties match the model.
+
+    That arithmetic is monotonic. A channel in which it falls has its weights negated.
+    """
+    problem = launch.problem
+
+    def codes(sums: Array) -> Array:
+        x: Array = ((sums - affine.zero) * affine.scale).astype(np.float32) + affine.bias.astype(np.float32)
+        for operation in operations:
+            x = operation(x)
+        return x
+
+    largest = -(problem.types.activations.limits or (-1, 1))[0]
+    reach = largest * np.abs(weights, dtype=np.int16).reshape(-1, weights.shape[-1]).sum(
+        axis=0, dtype=np.int64
+    )
+    signs = np.where(codes(reach) < codes(-reach), -1, 1).astype(np.int16)
+    levels = np.array([[1]] if problem.output.element.name == "binary" else [[0], [1]])
+    low, high = -reach + 0 * levels, reach + 1 + 0 * levels
+    while (open_ := low < high).any():
+        middle = (low + high) // 2
+        reached = codes(signs * middle) >= levels
+        low, high = np.where(open_ & ~reached, middle + 1, low), np.where(reached, middle, high)
+    return Constants(_narrowed(weights * signs, problem.types.weights.name), thresholds=low.astype(np.int32))
