@@ -188,13 +188,13 @@ def synth(
     as_json: bool = options.JSON,
 ) -> int:
     """Make a small, shareable network that performs like a workload."""
-    from tierbench.features.proxy.view import terminal as proxy_views
+    from tierbench.features.proxy.view import proxy_view, proxy_warnings
 
     keywords = api_keywords(ctx)
     proxy = printing.with_progress(partial(tierbench.synth, *models, **keywords))
-    warnings = [*proxy_views.cautions(proxy), *(proxy.validation.warnings if proxy.validation else ())]
+    warnings = [*proxy_warnings(proxy), *(proxy.validation.warnings if proxy.validation else ())]
     paths = [proxy.path, proxy.statistics_path, keywords.get("report")]
-    printing.show(proxy, as_json, proxy_views.print_proxy, warnings, paths)
+    printing.show(proxy, as_json, printing.printer(proxy_view), warnings, paths)
     return int(bool(proxy.validation and proxy.validation.failed))
 
 

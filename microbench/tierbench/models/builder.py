@@ -7,7 +7,7 @@ order of the nodes and constants that a method adds must not change.
 import math
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,9 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 OPSET = 20
 _IR_VERSION = 9
 _QONNX = "qonnx.custom_op.general"
+# Shape inference is skipped for these: the commonest to save time, and QONNX's because onnx lacks them.
+_KEEP_SHAPE = {"Relu", "Clip", "BatchNormalization", "Quant", "BipolarQuant"}
+_tensor_type = lru_cache(maxsize=4096)(helper.make_tensor_type_proto)
 
 
 class Tensor(str):
@@ -92,10 +95,10 @@ class NetworkBuilder:
         while name not in self._types:
             node = self._graph.node[self._inferred_nodes]
             self._inferred_nodes += 1
-            types = {each: self._types[each] for each in node.input}
-            if node.domain == _QONNX:  # onnx has no schema for these quantizers, which keep the shape
-                self._types[node.output[0]] = types[node.input[0]]
+            if node.op_type in _KEEP_SHAPE:
+                self._types[node.output[0]] = self._types[node.input[0]]
             else:
+                types = {each: self._types[each] for each in node.input}
                 schema = onnx.defs.get_schema(node.op_type, OPSET)
                 self._types |= onnx.shape_inference.infer_node_outputs(schema, node, types, self._constants)
         return tuple(axis.dim_value for axis in self._types[name].tensor_type.shape.dim)
@@ -284,7 +287,7 @@ class NetworkBuilder:
 
     def _initializer(self, stored: TensorProto) -> Tensor:
         self._graph.initializer.append(stored)
-        self._types[stored.name] = helper.make_tensor_type_proto(stored.data_type, stored.dims)
+        self._types[stored.name] = _tensor_type(stored.data_type, tuple(stored.dims))
         return self._tensor(stored.name)
 
     def _tensor(self, name: str) -> Tensor:

@@ -7,19 +7,29 @@ from fake_results import record
 from tierbench.errors import InputError
 from tierbench.features.proxy.document import Standing
 from tierbench.features.proxy.validation import prepare_validation, standing_of, swaps_among, trial_of
-from tierbench.features.proxy.view import tables
-from tierbench.features.proxy.view.validation import print_validation, validation_picture
+from tierbench.features.proxy.view import validation_view
 from tierbench.features.proxy.workload import statistics_of
 from tierbench.features.report.documents import read_document
 from tierbench.features.report.page import render_page
 from tierbench.measure.models import load_models
 from tierbench.measure.schedules import session
 from tierbench.models.trained import FOLDER, TRAINED_NAMES
+from tierbench.render.canvas import plot_file
+from tierbench.render.sections import Plot, Table, Text, flattened
+from tierbench.render.terminal import print_sections
 from tierbench.results.predictions import Prediction
 
 SMALL, LARGE = (next(name for name in TRAINED_NAMES if name.endswith(f"mlp-{n}-fp32")) for n in (64, 256))
 QUICK = {"backends": ["onnxruntime"], "threads": [1], "budget_seconds": 0.2}
 HOSTILE = "<b>$x$.onnx"
+
+
+def shown(found, kind):
+    return [each for each in flattened(validation_view(found, True)) if isinstance(each, kind)]
+
+
+def lines(found, style):
+    return [line for text in shown(found, Text) if text.style == style for line in text.lines]
 
 
 def validated(check, members, proxy, scale, **keywords):
@@ -52,15 +62,15 @@ def test_it_compares_the_scaled_time_with_the_weighted_models(found):
 
 
 def test_it_ranks_the_devices_that_can_run_it_and_names_the_rest(found):
-    assert tables.verdicts(found)[1] == "Proxy and workload rank the 2 devices alike."
-    rows = tables.standings_table(found).rows
+    assert "2 devices alike" in lines(found, "conclusion")[1]
+    rows = shown(found, Table)[1].rows
     assert [row[:3] for row in rows] == [["h100-sxm", "1", "1"], ["raspberry-pi-5", "2", "2"]]
-    assert any(line.startswith("Not ranked: hailo-8.") for line in tables.cautions(found))
+    assert any(line.startswith("Not ranked: hailo-8.") for line in lines(found, "warning"))
 
 
 @pytest.mark.parametrize("disturbed", [False, True])
 def test_the_verdict_itself_says_when_the_machine_was_busy(found, disturbed):
-    verdict = tables.verdicts(found.model_copy(update={"disturbed": disturbed}))[0]
+    verdict = lines(found.model_copy(update={"disturbed": disturbed}), "conclusion")[0]
     assert ("machine was busy" in verdict) == disturbed
 
 
@@ -79,9 +89,9 @@ def test_models_known_only_from_statistics_leave_it_unvalidated(proxy, capsys):
     assert found.failed
     assert (trial.workload_seconds, trial.scaled_seconds) == (None, 5 * trial.proxy_seconds)
     assert not found.standings
-    print_validation(found)
+    print_sections(validation_view(found, False))
     assert "only saved statistics describe old.onnx" in " ".join(capsys.readouterr().out.split())
-    assert validation_picture(found, "png").startswith(b"\x89PNG")
+    assert plot_file(shown(found, Plot)[0], "png").startswith(b"\x89PNG")
 
 
 def test_it_says_when_memory_keeps_the_networks_out_of_the_same_rounds(proxy, monkeypatch):

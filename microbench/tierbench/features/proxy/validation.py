@@ -13,14 +13,14 @@ from tierbench.features.predict.command import DeviceChoice, device_files, devic
 from tierbench.features.proxy import match
 from tierbench.features.proxy.document import CONFIDENCE, Member, Standing, Swap, Trial, Validation
 from tierbench.features.proxy.layers import Statistics
-from tierbench.features.saving import open_output, save, selected_files
+from tierbench.features.proxy.view import validation_view
+from tierbench.features.saving import open_output, save_document, selected_files
 from tierbench.features.settings import OnProgress, budget
 from tierbench.measure.models import Model, PathLike, load_models
 from tierbench.measure.placement import CpuChoice, ThreadCount, chosen_host
 from tierbench.measure.request import Request
 from tierbench.measure.schedules.session import BackendRecords, time_side_by_side
-from tierbench.render import tables
-from tierbench.render.facts import run_facts
+from tierbench.render.facts import backend_and_placement, backend_label, run_facts
 from tierbench.results import Output, Record, Results
 from tierbench.results.predictions import Prediction
 from tierbench.results.statistics import BUSY_SHARE, ESTIMATE_QUANTILE
@@ -75,7 +75,7 @@ class Validator:
             by_intensity=match.bars_by_intensity(*statistics),
             warnings=results.warnings,
         )
-        save(found, self.report, _draw)
+        save_document(found, self.report, validation_view)
         return found
 
 
@@ -107,11 +107,8 @@ def prepare_validation(
     ranked = read_devices(devices, (), ())[0] if device_list(devices) else []
     if report is not None and Path(report).suffix.lower() not in _REPORTS:
         raise InputError(f"--report {report}: give a name that ends in .html, .png, .svg or .json")
-    return Validator(
-        request,
-        ranked,
-        open_output(report, [*sources, *device_files(devices), *selected_files(request.backends)]),
-    )
+    inputs = [*sources, *device_files(devices), *selected_files(request.backends)]
+    return Validator(request, ranked, open_output(report, inputs))
 
 
 def trials(
@@ -120,7 +117,7 @@ def trials(
     found = []
     for backend in backends:
         own, records = backend.record(proxy), [(backend.record(model), weight) for model, weight in members]
-        label = tables.backend_and_placement(tables.backend_label(own, results.records), own)
+        label = backend_and_placement(backend_label(own, results.records), own)
         found.append(trial_of(label, records, own, scale))
     return found
 
@@ -130,25 +127,26 @@ def trial_of(label: str, members: Sequence[tuple[Record, float]], proxy: Record,
     named = [*((record.name, record) for record, _ in members), ("the proxy", proxy)]
     faults = {name: f"{name} is {record.status}: {record.reason}" for name, record in named}
     untimed = [faults[name] for name, record in named if record.seconds is None]
-    trial = Trial(
+    workload_seconds = scaled_seconds = error = None
+    if members and all(record.seconds for record, _ in members):
+        workload_seconds = sum(weight * (record.seconds or 0) for record, weight in members)
+    if proxy.seconds:
+        scaled_seconds = scale * proxy.seconds
+        error = workload_seconds and scaled_seconds / workload_seconds - 1
+    return Trial(
         label=label,
         backend=proxy.backend,
         threads=proxy.threads,
         basis=proxy.basis,
         reason=". Also, ".join(untimed) or None,
         member_seconds=[record.seconds for record, _ in members],
+        workload_seconds=workload_seconds,
         proxy_seconds=proxy.seconds,
-        scaled_seconds=proxy.seconds and scale * proxy.seconds,
+        scaled_seconds=scaled_seconds,
+        error=error,
+        error_interval=None if error is None else _interval(members, proxy, scale, error),
         notes=[faults[name] for name, record in named if record.status == "inexact"],
     )
-    if not members or any(record.seconds is None for record, _ in members):
-        return trial
-    workload_seconds = sum(weight * (record.seconds or 0) for record, weight in members)
-    fields: dict[str, object] = {"workload_seconds": workload_seconds}
-    if trial.scaled_seconds:
-        error = trial.scaled_seconds / workload_seconds - 1
-        fields |= {"error": error, "error_interval": _interval(members, proxy, scale, error)}
-    return trial.model_copy(update=fields)
 
 
 def _interval(
@@ -216,13 +214,3 @@ def swaps_among(standings: Iterable[Standing]) -> list[Swap]:
         if long > short and later < earlier
     ]
     return sorted(swaps, key=lambda swap: -swap.workload_ratio)
-
-
-def _draw(document: Validation, kind: str) -> str | bytes:
-    """Matplotlib is slow to import, so the view is imported late."""
-    from tierbench.features.proxy.view.validation import validation_picture, validation_view
-    from tierbench.render.page import page_of
-
-    return (
-        validation_picture(document, kind) if kind in ("png", "svg") else page_of([validation_view(document)])
-    )

@@ -9,7 +9,8 @@ from tierbench.features.diagnose.view import diagnoses_view
 from tierbench.features.importing.view import datasheet_view, results_view
 from tierbench.features.listing.view import backends_view, inspection_view
 from tierbench.features.predict.view import predictions_view
-from tierbench.features.proxy.document import Validation
+from tierbench.features.proxy.document import Proxy, Validation
+from tierbench.features.proxy.view import proxy_view, validation_view
 from tierbench.features.scorecard.document import Scorecard
 from tierbench.features.sweep.document import Sweep
 from tierbench.render.sections import View
@@ -28,6 +29,8 @@ VIEWS: dict[type, View[Any]] = {
     Inspection: inspection_view,
     BackendList: backends_view,
     Datasheet: datasheet_view,
+    Proxy: proxy_view,
+    Validation: validation_view,
 }
 
 

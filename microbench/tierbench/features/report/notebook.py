@@ -6,12 +6,10 @@ from typing import Any
 from tierbench.features.fleet.document import Fleet
 from tierbench.features.fleet.view import cautions, conclusions, fleet_tables
 from tierbench.features.proxy.document import Proxy
-from tierbench.features.proxy.view import terminal
 from tierbench.features.report.documents import VIEWS, Document
 from tierbench.features.report.page import article_of
 from tierbench.render.page import article, page_of
-from tierbench.render.tables import Column, Table
-from tierbench.render.text import sentence
+from tierbench.render.tables import Table
 from tierbench.results import BackendList, Inspection
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import without_paths
@@ -26,8 +24,6 @@ _FIT_TO_FRAME = """<style>body { padding: 16px; } footer, .brand { display: none
 def cell_html(document: Document | Inspection | BackendList | Datasheet | Proxy | Fleet) -> str:
     document = without_paths(document)
     articles = [_article(document)]
-    if isinstance(document, Proxy) and Proxy not in VIEWS and document.validation:
-        articles.append(article_of(document.validation))
     page = page_of(articles).replace("</head>", f"{_FIT_TO_FRAME}</head>", 1)
     return f'<iframe title="tierbench" style="{_FRAME_STYLE}" srcdoc="{escape(page)}"></iframe>'
 
@@ -38,15 +34,6 @@ def _article(document: Document | Inspection | BackendList | Datasheet | Proxy |
     if isinstance(document, Fleet):
         facts, warnings = conclusions(document), cautions(document)
         return _tables_article(document.suite, fleet_tables(document), facts=facts, warnings=warnings)
-    if isinstance(document, Proxy):
-        revealed = [[line] for line in terminal.revealed(document)]
-        tables = [
-            terminal.match_table(document),
-            terminal.shares_table(document),
-            Table("What the proxy reveals", [Column("", "prose")], revealed),
-        ]
-        facts = [*terminal.opening(document), *map(sentence, document.notes)]
-        return _tables_article(document.path, tables, facts=facts, warnings=terminal.cautions(document))
     assert isinstance(document, Document)
     return article_of(document)
 

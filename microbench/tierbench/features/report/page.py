@@ -5,8 +5,6 @@ from typing import Any
 
 from tierbench.features.compare.document import Comparison
 from tierbench.features.compare.view.page import comparison_view
-from tierbench.features.proxy.document import Validation
-from tierbench.features.proxy.view.validation import validation_view
 from tierbench.features.report.documents import VIEWS, Document
 from tierbench.features.scorecard.document import Scorecard
 from tierbench.features.scorecard.view import scorecard_view
@@ -25,8 +23,6 @@ def article_of(document: Document) -> dict[str, Any]:
         return article(own_view(document, True))
     if isinstance(document, Sweep):
         return sweep_view(document)
-    if isinstance(document, Validation):
-        return validation_view(document)
     if isinstance(document, Comparison):
         return comparison_view(document)
     if isinstance(document, Scorecard):

@@ -1,1 +1,0 @@
-"""A proxy and its validation as sentences, tables and plots."""
