@@ -86,13 +86,13 @@ def report(title: str, files: Mapping[str, Path], seconds: Mapping[str, float], 
     rows, errors = [], []
     for name, path in files.items():
         found, measured = estimate(ModelSpec(str(path)).graph(), costs), seconds.get(name)
-        if not (found.seconds and measured):
+        if not (found.estimate_seconds and measured):
             errors.append(float("inf"))
             rows.append([name, "", "", "unknown", ""])
             continue
-        errors.append(found.seconds / measured - 1)
+        errors.append(found.estimate_seconds / measured - 1)
         low, high = found.interval_seconds or (0, 0)
-        times = (f"{1e3 * each:.3g} ms" for each in (measured, found.seconds))
+        times = (f"{1e3 * each:.3g} ms" for each in (measured, found.estimate_seconds))
         rows.append([name, *times, f"{errors[-1]:+.1%}", "yes" if low <= measured <= high else "no"])
     median = statistics.median(map(abs, errors))
     head = ("network", "measured", "estimate", "error", "in its interval")

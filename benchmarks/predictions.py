@@ -22,8 +22,9 @@ from tierbench.measure.schedules.rounds import Progress
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.render.progress import progress_display
 from tierbench.results import Output, Record, Results, read_results, to_json
+from tierbench.results.predictions import Prediction
 from tierbench.roofline.bound import Ceilings, above_roof
-from tierbench.roofline.costs import Estimate, ceilings_of, estimate
+from tierbench.roofline.costs import ceilings_of, estimate
 
 SITTINGS = ("onnxruntime-fp32", "native-fp32", "native-int8", "native-binary")
 MEDIAN_ERROR, CLOSE_ERROR, CLOSE_SHARE = 0.05, 0.10, 0.85
@@ -33,24 +34,24 @@ Show = Callable[[Progress], None] | None
 class Row(NamedTuple):
     name: str
     seconds: float | None  # as measured
-    estimate: Estimate
+    prediction: Prediction
     roofline_seconds: float
 
     @property
     def error(self) -> float | None:
-        if self.seconds is None or self.estimate.seconds is None:
+        if self.seconds is None or self.prediction.estimate_seconds is None:
             return None
-        return self.estimate.seconds / self.seconds - 1
+        return self.prediction.estimate_seconds / self.seconds - 1
 
     @property
     def is_inside(self) -> bool:
-        low, high = self.estimate.interval_seconds or (0, 0)
+        low, high = self.prediction.interval_seconds or (0, 0)
         return self.seconds is not None and low <= self.seconds <= high
 
     @property
     def beats_bound(self) -> bool:
-        bound = self.estimate.bound
-        return bool(self.seconds and bound and above_roof(self.seconds, bound.seconds))
+        bound = self.prediction.bound_seconds
+        return bool(self.seconds and bound and above_roof(self.seconds, bound))
 
 
 def plain_roofline(graph: Graph, ceilings: Ceilings) -> float:
@@ -68,16 +69,16 @@ def plain_roofline(graph: Graph, ceilings: Ceilings) -> float:
 
 def details(rows: Sequence[Row]) -> str:
     def cells(row: Row) -> list[str]:
-        if row.seconds is None or row.estimate.seconds is None:
-            return [row.name, _time(row.seconds), _time(row.estimate.seconds), "", "", "", ""]
-        bound = row.estimate.bound
+        if row.seconds is None or row.prediction.estimate_seconds is None:
+            return [row.name, _time(row.seconds), _time(row.prediction.estimate_seconds), "", "", "", ""]
+        bound = row.prediction.bound_seconds
         return [
             row.name,
             _time(row.seconds),
-            _time(row.estimate.seconds),
+            _time(row.prediction.estimate_seconds),
             f"{row.error:+.1%}",
             "yes" if row.is_inside else "no",
-            _time(bound and bound.seconds) + " **beaten**" * row.beats_bound,
+            _time(bound) + " **beaten**" * row.beats_bound,
             f"{row.roofline_seconds / row.seconds - 1:+.0%}",
         ]
 

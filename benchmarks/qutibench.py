@@ -15,11 +15,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from tierbench.features.measurements import read_measurements
 from tierbench.results.catalogue import find_device, plain_name
 from tierbench.results.datasheets import Datasheet
-from tierbench.roofline.datasheet import arithmetic_for, qutibench_rate
-from tierbench.roofline.datasheet_fit import fit_datasheet, fitted_seconds, load_of
-from tierbench.roofline.measurements import read_measurements
+from tierbench.roofline.datasheet import DatasheetDevice
+from tierbench.roofline.device import qutibench_rate
 
 
 class Outcome(NamedTuple):
@@ -57,9 +57,9 @@ def formula_rates(folder: Path) -> Callable[[Datasheet, str, str], float | None]
         if (name := _network(network)) not in ops:
             return None
         weight_bytes = ops[name] / float(sizes[name][f"OI ({precision.upper()})"])
-        arithmetic = arithmetic_for(precision, sheet)
-        assert arithmetic and sheet.bandwidth
-        return qutibench_rate(ops[name], weight_bytes, sheet.peaks[arithmetic].value, sheet.bandwidth.value)
+        peak = DatasheetDevice(sheet.name, sheet).peak(precision)
+        assert peak and sheet.bandwidth
+        return qutibench_rate(ops[name], weight_bytes, peak, sheet.bandwidth.value)
 
     return rate
 
@@ -85,13 +85,14 @@ def left_out(folder: Path) -> list[Outcome]:
         platforms[each.device].append(each)
     for device, rows in platforms.items():
         sheet = find_device(device)
+        target = DatasheetDevice(sheet.name, sheet)
         for case in dict.fromkeys((each.model, each.precision) for each in rows):
             if (formula := rate(sheet, *case)) is None:
                 continue
-            fit = fit_datasheet([each for each in rows if (each.model, each.precision) != case], sheet)
-            assert fit
+            others = [each for each in rows if (each.model, each.precision) != case and each.weights]
+            fit = target.fit([(each.totals, each.batch_seconds) for each in others])
             pairs = [
-                (each, fitted_seconds(load_of(each), sheet, fit))
+                (each, target.fitted_seconds(each.totals, fit))
                 for each in rows
                 if (each.model, each.precision) == case
             ]

@@ -7,8 +7,8 @@ import pytest
 
 from tierbench.models.builder import NetworkBuilder
 from tierbench.models.loading import load_model
-from tierbench.roofline.bound import Bound, Ceilings, Level
-from tierbench.roofline.costs import Estimate
+from tierbench.results.predictions import Prediction
+from tierbench.roofline.bound import Ceilings, Level
 
 
 @pytest.fixture
@@ -19,7 +19,9 @@ def module(monkeypatch):
 
 def row(module, estimated, measured=1.0, bound=0.5):
     interval = estimated / 1.1, estimated * 1.1
-    estimate = Estimate((), Bound(bound, "compute"), estimated, interval, run_seconds=0, coverage=1)
+    estimate = Prediction.model_construct(
+        bound_seconds=bound, estimate_seconds=estimated, interval_seconds=interval
+    )
     return module("predictions").Row("any", measured, estimate, 0.75)
 
 

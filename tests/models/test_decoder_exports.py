@@ -11,7 +11,7 @@ from tierbench.errors import InputError
 from tierbench.models.feeds import feeds, generated_inputs
 from tierbench.models.spec import ModelSpec
 from tierbench.roofline.bound import Ceilings, Level
-from tierbench.roofline.devices.kinds import ProfiledDevice
+from tierbench.roofline.profile import ProfiledDevice
 from tierbench.runtimes import Model
 from tierbench.runtimes.onnxruntime import OnnxRuntime
 from tierbench.runtimes.reference import Reference, mismatch

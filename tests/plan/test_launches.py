@@ -13,7 +13,7 @@ from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES
 from tierbench.models.loading import load_model
 from tierbench.plan import make_plan
-from tierbench.plan.layouts import Layout
+from tierbench.plan.launches import Layout
 from tierbench.plan.memory import share_buffers
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.backends.native.backend import NativeBackend
@@ -30,7 +30,7 @@ def test_a_layout_is_the_transposition_that_it_was_made_from(shape, random):
     values, layout = np.arange(np.prod(shape)).reshape(shape), Layout.of(tuple(shape), order)
     stored = values.transpose(order).ravel().tolist()
     assert layout.arranged(values).ravel().tolist() == stored
-    assert values.transpose(layout.make_request(tuple(shape))).ravel().tolist() == stored
+    assert values.transpose(layout.axis_order(tuple(shape))).ravel().tolist() == stored
     assert (layout == Layout()) == (stored == sorted(stored))
 
 

@@ -3,9 +3,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fake_results import roof
-from tierbench.roofline.bound import Ceilings, Demand, Holder, Level, above_roof, bound, ceilings_for
+from tierbench.graph.retyping import retype
+from tierbench.models.loading import load_model
+from tierbench.roofline.bound import (
+    BackendKey,
+    Ceilings,
+    Demand,
+    Level,
+    StepWork,
+    above_roof,
+    bound,
+    ceilings_for,
+    step_bounds,
+    step_works,
+    total_bound,
+)
+from tierbench.runtimes import StepFacts
 
 CEILINGS = Ceilings({"fp32": 100.0}, (Level("L1", 80, 100), Level("L2", 40, 10_000), Level("DRAM", 10, None)))
+FAST_MEMORY = (Level("DRAM", 1e30, None),)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +54,8 @@ def test_an_unknown_roof_gives_no_bound():
     assert bound(Demand("int8", 2, 8, 8), CEILINGS) is None
     roofs = [roof("fp32", 1e9), roof("L2", None, 2**20), roof("DRAM", 1e9)]
     assert (
-        bound(Demand("fp32", 2, 8, 8), ceilings_for(roofs, Holder("cpu", 1, None, "native", "avx2"))) is None
+        bound(Demand("fp32", 2, 8, 8), ceilings_for(roofs, BackendKey("cpu", 1, None, "native", "avx2")))
+        is None
     )
 
 
@@ -50,14 +67,16 @@ def test_a_backend_has_its_own_roofs_and_a_library_its_devices_highest():
         roof("fp32", 9000, device="card"),
         roof("fp32", 150, cpus=[7]),
     ]
-    assert ceilings_for(roofs, Holder("cpu", 1, None, "native", "portable")).ops_per_second == {"fp32": 10}
-    assert ceilings_for(roofs, Holder("cpu", 1, None, "numpy", None)).ops_per_second == {"fp32": 100}
-    assert ceilings_for(roofs, Holder("cpu", 2, None, "numpy", None)).ops_per_second == {"fp32": 200}
+    assert ceilings_for(roofs, BackendKey("cpu", 1, None, "native", "portable")).ops_per_second == {
+        "fp32": 10
+    }
+    assert ceilings_for(roofs, BackendKey("cpu", 1, None, "numpy", None)).ops_per_second == {"fp32": 100}
+    assert ceilings_for(roofs, BackendKey("cpu", 2, None, "numpy", None)).ops_per_second == {"fp32": 200}
 
 
 def test_an_l3_that_is_smaller_than_all_the_l2s_lies_beyond_them():
     roofs = [roof("DRAM", 1), roof("L3", 2, 500), roof("L2", 100, 1000), roof("L1", 400, 100)]
-    ceilings = ceilings_for(roofs, Holder("cpu", 1, None, "native", "avx2"))
+    ceilings = ceilings_for(roofs, BackendKey("cpu", 1, None, "native", "avx2"))
     assert [level.name for level in ceilings.levels] == ["L1", "L2", "L3", "DRAM"]
     assert bound(Demand("fp32", 0, 1500, 0), ceilings) == (200, "L3")
 
@@ -65,3 +84,55 @@ def test_an_l3_that_is_smaller_than_all_the_l2s_lies_beyond_them():
 def test_three_percent_is_tolerated():
     assert not above_roof(seconds=1.0, bound_seconds=1.029)
     assert above_roof(seconds=1.0, bound_seconds=1.031)
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return load_model("resnet18")
+
+
+def whole_bound(graph, steps, ceilings, streams=1, may_widen=False):
+    return total_bound(step_bounds(step_works(graph, steps, streams), ceilings, may_widen))
+
+
+def test_each_product_counts_once_whether_steps_claim_it_twice_or_never(graph):
+    first = StepFacts("a", "conv", (graph.layers[0].name,), "")
+    for steps in ([], [first], [first, first]):
+        least = whole_bound(graph, steps, Ceilings({"fp32": 1e9}, FAST_MEMORY))
+        assert least == (pytest.approx(2 * graph.macs / 1e9), "compute")
+
+
+def test_executed_operations_and_streams_set_the_bound(graph):
+    steps = [StepFacts(each.name, each.kind, (each.name,), "", each.macs // 2) for each in graph.layers]
+    least = whole_bound(graph, steps, Ceilings({"fp32": 1e9}, FAST_MEMORY), streams=2)
+    assert least.seconds == pytest.approx(graph.macs / 1e9)
+
+
+def test_only_weights_beyond_the_caches_come_from_main_memory(graph):
+    weight_bytes = 4 * graph.weights
+    ceilings = Ceilings({"fp32": 1e30}, (Level("L3", 1e30, weight_bytes - 10**6), Level("DRAM", 1e9, None)))
+    assert whole_bound(graph, [], ceilings) == (pytest.approx(1e-3, rel=1e-3), "DRAM")
+
+
+def test_a_library_is_held_to_the_fastest_precision_that_it_might_use(graph):
+    half, ceilings = retype(graph, "fp16"), Ceilings({"fp16": 1e9, "fp32": 2e9, "int8": 8e9}, FAST_MEMORY)
+    assert whole_bound(half, [], ceilings, may_widen=True).seconds == pytest.approx(graph.macs / 1e9)
+    assert whole_bound(half, [], ceilings).seconds == pytest.approx(2 * graph.macs / 1e9)
+    assert whole_bound(half, [], Ceilings({}, FAST_MEMORY)) is None
+
+
+@pytest.mark.parametrize(
+    ("steps", "seconds"),
+    [
+        ([(0, 100)] * 3, 200),  # the cache holds the weights of one step, and not those of each
+        ([(0, 100), (100, 0), (0, 100)], 100),  # the last step's weights arrive while the second computes
+        ([(1000, 100), (0, 100), (0, 100), (0, 100)], 1200),  # but no more of them than the cache holds
+    ],
+)
+def test_weights_may_be_prefetched_as_far_as_the_caches_have_room(steps, seconds):
+    works = [StepWork((), "fp32", ops, ops, weight_bytes, 0, 0) for ops, weight_bytes in steps]
+    dram = Level("DRAM", 1, None)
+    measured = Ceilings({"fp32": 1}, (Level("L3", 1e30, 100), dram))
+    datasheet = Ceilings({"fp32": 1}, (dram,), on_chip_bytes=100)
+    for ceilings in (measured, datasheet):
+        assert total_bound(step_bounds(works, ceilings)).seconds == pytest.approx(seconds)

@@ -3,13 +3,13 @@ from functools import cache
 import numpy as np
 import pytest
 
+import onnx_text
 from tierbench.graph.retyping import retype
 from tierbench.models.loading import load_model
 from tierbench.results.catalogue import catalogue, find_device
 from tierbench.results.datasheets import Datasheet, Fact
-from tierbench.roofline.datasheet import arithmetic_for, counted_bound, datasheet_bound
-from tierbench.roofline.datasheet_fit import Load, datasheet_estimate, fit_datasheet, fitted_seconds
-from tierbench.roofline.measurements import Measurement
+from tierbench.roofline.datasheet import DatasheetDevice, Totals
+from tierbench.roofline.device import footprint_bytes, with_fit
 
 NVIDIA_INT8_TOPS = {"a100": 624, "h100": 1978.9, "4090": 660.6, "l4": 242.5, "orin-nano": 33.5}
 
@@ -29,36 +29,47 @@ def device(peaks=(("fp32", 1e12),), dataflow=False, **figures):
     return Datasheet(name="toy", peaks=peaks, dataflow=dataflow, **facts)
 
 
+def predict(net, sheet):
+    return DatasheetDevice(sheet.name, sheet).predict(net)
+
+
+def counted_bound(ops, weights, precision, sheet):
+    return DatasheetDevice(sheet.name, sheet).totals_bound(Totals("net", ops, weights, precision, 1)).seconds
+
+
 def test_weights_are_read_once_for_a_batch():
-    one, many = (datasheet_bound(graph("mlp", batch), device(on_chip=1e5)) for batch in (1, 16))
-    assert one.seconds == pytest.approx(4 * graph("mlp").weights / 1e10, rel=0.01)
-    assert (one.limit, many.seconds) == ("memory", pytest.approx(one.seconds))
-    assert many.qutibench_seconds == pytest.approx(16 * one.seconds, rel=0.01)
-    large = datasheet_bound(graph("mlp", 1024), device(on_chip=1e5))
-    assert (large.limit, large.seconds) == ("compute", pytest.approx(2 * graph("mlp", 1024).macs / 1e12))
+    one, many = (predict(graph("mlp", batch), device(on_chip=1e5)) for batch in (1, 16))
+    assert one.bound_seconds == pytest.approx(4 * graph("mlp").weights / 1e10, rel=0.01)
+    assert (one.limit, many.bound_seconds) == ("DRAM", pytest.approx(one.bound_seconds))
+    assert many.qutibench_seconds == pytest.approx(16 * one.bound_seconds, rel=0.01)
+    large = predict(graph("mlp", 1024), device(on_chip=1e5))
+    assert (large.limit, large.bound_seconds) == (
+        "compute",
+        pytest.approx(2 * graph("mlp", 1024).macs / 1e12),
+    )
 
 
 def test_the_chip_holds_its_share_of_the_weights_just_once():
     mlp = graph("mlp")
-    half = datasheet_bound(mlp, device(on_chip=2 * mlp.weights))  # more than any one layer has
-    assert half.seconds == pytest.approx(2 * mlp.weights / 1e10, rel=0.01)
-    whole = datasheet_bound(mlp, device(on_chip=5 * mlp.weights))
-    assert (whole.limit, whole.seconds) == ("compute", pytest.approx(2 * mlp.macs / 1e12))
+    half = predict(mlp, device(on_chip=2 * mlp.weights))  # more than any one layer has
+    assert half.bound_seconds == pytest.approx(2 * mlp.weights / 1e10, rel=0.01)
+    whole = predict(mlp, device(on_chip=5 * mlp.weights))
+    assert (whole.limit, whole.bound_seconds) == ("compute", pytest.approx(2 * mlp.macs / 1e12))
 
 
 def test_activations_spill_only_from_a_small_chip_that_is_no_pipeline():
     net = graph("mobilenet-v1")
-    small, pipeline = (datasheet_bound(net, device(on_chip=1e4, dataflow=flow)) for flow in (False, True))
-    assert pipeline.inputs_per_second == pytest.approx(1e10 / (4 * net.weights), rel=0.02)
-    assert pipeline.inputs_per_second > 1 / pipeline.seconds
-    assert small.seconds > 2 * pipeline.seconds
-    assert small.inputs_per_second == pytest.approx(1 / small.seconds)
+    small, pipeline = (predict(net, device(on_chip=1e4, dataflow=flow)) for flow in (False, True))
+    assert pipeline.bound_inputs_per_second == pytest.approx(1e10 / (4 * net.weights), rel=0.02)
+    assert pipeline.bound_inputs_per_second > 1 / pipeline.bound_seconds
+    assert small.bound_seconds > 2 * pipeline.bound_seconds
+    assert small.bound_inputs_per_second == pytest.approx(1 / small.bound_seconds)
     assert "cannot hold all the weights" in pipeline.warnings[0]
 
 
 def test_an_embedding_table_is_not_read_whole():
     bert = graph("bert-base")
-    assert datasheet_bound(bert, device([("fp32", 1e18)])).seconds == pytest.approx(
+    assert predict(bert, device([("fp32", 1e18)])).bound_seconds == pytest.approx(
         4 * bert.weights / 1e10, rel=0.02
     )
 
@@ -66,10 +77,12 @@ def test_an_embedding_table_is_not_read_whole():
 def test_the_steps_add_up_on_every_device():
     net = retype(graph("resnet18"), "ternary")
     for sheet in catalogue():
-        bound = datasheet_bound(net, sheet)
-        assert sum(step.seconds for step in bound.steps) == pytest.approx(bound.seconds)
-        assert all(step.seconds == max(step.compute_seconds, step.memory_seconds) for step in bound.steps)
-        assert bound.seconds >= counted_bound(2 * net.macs, net.weights / 4, "ternary", sheet) * (1 - 1e-9)
+        bound = predict(net, sheet)
+        assert sum(step.bound_seconds for step in bound.layers) == pytest.approx(bound.bound_seconds)
+        assert all(
+            step.bound_seconds == max(step.compute_seconds, step.memory_seconds) for step in bound.layers
+        )
+        assert bound.bound_seconds >= counted_bound(2 * net.macs, net.weights, "ternary", sheet) * (1 - 1e-9)
 
 
 @pytest.mark.parametrize(
@@ -89,13 +102,13 @@ def test_the_steps_add_up_on_every_device():
     ],
 )
 def test_a_missing_precision_runs_at_the_next_wider(name, precision, expected):
-    assert arithmetic_for(precision, find_device(name)) == expected
+    assert DatasheetDevice(name, find_device(name)).arithmetic(precision) == expected
 
 
 def test_a_precision_is_bounded_by_the_fastest_arithmetic_that_holds_it():
     net = retype(graph("mlp", 1024), "ternary")
-    bound = datasheet_bound(net, device([("int8", 8e12), ("int4", 1e12), ("ternary", 2e12)], bandwidth=None))
-    assert bound.seconds == pytest.approx(2 * net.macs / 8e12)
+    bound = predict(net, device([("int8", 8e12), ("int4", 1e12), ("ternary", 2e12)], bandwidth=None))
+    assert bound.bound_seconds == pytest.approx(2 * net.macs / 8e12)
     assert not any("no peak" in warning for warning in bound.warnings)
 
 
@@ -119,14 +132,36 @@ def test_a_narrow_precision_is_bounded_by_the_unit_that_runs_it(name, precision,
 
 
 def test_it_says_what_it_assumed_or_why_it_cannot_run():
-    refused = datasheet_bound(graph("mlp"), find_device("edgetpu-fast"))
-    assert refused.seconds is None
-    assert "no peak for fp32 or wider, only for int8" in refused.refusal
-    binary, first_layer = datasheet_bound(graph("cnv"), find_device("finn")).warnings
+    refused = predict(graph("mlp"), find_device("edgetpu-fast"))
+    assert refused.bound_seconds is None
+    assert "no peak for fp32 or wider, only for int8" in refused.reason
+    binary, first_layer = predict(graph("cnv"), find_device("finn")).warnings
     assert "binary, which runs as int2" in binary
-    assert "those layers are held to" in first_layer
-    tight = datasheet_bound(graph("mlp"), device(memory=1e6, bandwidth=None))
-    assert ["needs 40.1" in tight.warnings[0], "compute alone" in tight.warnings[1]] == [True, True]
+    assert "or wider" in first_layer
+    small = DatasheetDevice("toy", device(memory=1e6, bandwidth=None))
+    tight = with_fit(small.predict(graph("mlp")), footprint_bytes(graph("mlp")), small)
+    assert ["compute alone" in tight.warnings[0], "needs 40.1" in tight.warnings[1]] == [True, True]
+
+
+def test_the_bound_allows_for_winograd_in_fp32_only():
+    net, sheet = graph("resnet18"), device([("fp32", 1e12), ("int8", 1e12)], bandwidth=None)
+    direct_seconds = 2 * net.macs / 1e12
+    assert direct_seconds / 4 < predict(net, sheet).bound_seconds < direct_seconds / 2
+    assert predict(retype(net, "int8"), sheet).bound_seconds == pytest.approx(direct_seconds)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)",  # as in FlashAttention
+        "a = Sigmoid(q) b = Concat<axis=0>(a, v) y = MatMul(k, v)",
+    ],
+)
+def test_tensors_that_a_runtime_can_fuse_away_never_reach_main_memory(body):
+    net = onnx_text.graph(f"(float[512,8] q, float[8,512] k, float[512,8] v) => (float[] y) {{ {body} }}")
+    tensor_bytes = 4 * 512 * 8
+    least = predict(net, device([("fp32", 1e18)], on_chip=1))
+    assert tensor_bytes <= least.bound_seconds * 1e10 <= 4 * tensor_bytes
 
 
 def truth(ops, weights, inputs):
@@ -139,54 +174,50 @@ def measured(networks, batches=(1, 8, 64), noise=0.0):
         ops, weights = 10 ** random.uniform(7, 10), 10 ** random.uniform(6, 7.5)
         slower = np.exp(random.normal(0, noise))
         rows += [
-            Measurement(
-                0, "toy", f"net{index}", "fp32", ops, weights, n, slower * truth(ops, weights, n), None
-            )
-            for n in batches
+            (Totals(f"net{index}", ops, weights, "fp32", n), slower * truth(ops, weights, n)) for n in batches
         ]
     return rows
 
 
 def calibrated(rows):
-    return device().model_copy(update={"fit": fit_datasheet(rows, device())})
+    sheet = device(on_chip=1)
+    return sheet.model_copy(update={"fit": DatasheetDevice("toy", sheet).fit(rows)})
 
 
 def test_a_fit_recovers_a_devices_costs():
     sheet, net = calibrated(measured(12)), graph("resnet18", 4)
-    estimate = datasheet_estimate(net, sheet)
-    assert estimate.seconds == pytest.approx(truth(2 * net.macs / 4, net.weights, 4))
-    assert estimate.warnings == () and estimate.interval_seconds
-    assert datasheet_estimate(net, device()) is None
+    estimate = predict(net, sheet)
+    assert estimate.estimate_seconds == pytest.approx(truth(2 * net.macs / 4, net.weights, 4))
+    assert estimate.warnings == [] and estimate.interval_seconds
+    assert predict(net, device()).estimate_seconds is None
 
 
 def test_the_interval_covers_four_new_networks_in_five():
     rows = measured(400, batches=(1, 8), noise=0.3)
-    fit = fit_datasheet(rows[:200], device())
-    ratios = [
-        fitted_seconds(Load(r.ops, r.weights, "fp32", r.inputs), device(), fit) / r.seconds
-        for r in rows[200:]
-    ]
+    toy = DatasheetDevice("toy", device())
+    fit = toy.fit(rows[:200])
+    ratios = [toy.fitted_seconds(totals, fit) / seconds for totals, seconds in rows[200:]]
     assert 0.72 < np.mean(np.abs(np.log(ratios)) <= np.log(fit.error_factor)) < 0.92
 
 
 def test_one_measurement_scales_the_peak_and_gives_no_interval():
     net = graph("resnet18")
-    row = Measurement(0, "toy", "resnet18", "fp32", 2 * net.macs, net.weights, 1, 0.05, None)
-    estimate = datasheet_estimate(graph("resnet18", 2), calibrated([row]))
-    assert (estimate.seconds, estimate.interval_seconds) == (pytest.approx(0.1), None)
+    row = Totals("resnet18", 2 * net.macs, net.weights, "fp32", 1), 0.05
+    estimate = predict(graph("resnet18", 2), calibrated([row]))
+    assert (estimate.estimate_seconds, estimate.interval_seconds) == (pytest.approx(0.1), None)
     assert "no interval" in estimate.warnings[0]
     assert "1 to 1 inputs a batch, and not 2" in estimate.warnings[1]
 
 
 def test_an_estimate_warns_of_another_precision_and_never_beats_the_bound():
-    rows = [Measurement(0, "toy", f"net{i}", "fp32", 1e9 * i, 1e6, 1, 1e-6, None) for i in range(1, 9)]
+    rows = [(Totals(f"net{i}", 1e9 * i, 1e6, "fp32", 1), 1e-6) for i in range(1, 9)]
     net = retype(graph("resnet18"), "int8")
-    estimate = datasheet_estimate(net, calibrated(rows))
-    assert estimate.seconds == datasheet_bound(net, device()).seconds
-    assert "not in int8" in estimate.warnings[0] and estimate.interval_seconds is None
+    estimate = predict(net, calibrated(rows))
+    assert estimate.estimate_seconds == estimate.bound_seconds
+    assert "not in int8" in estimate.warnings[1] and estimate.interval_seconds is None
 
 
 def test_a_precision_that_runs_as_a_wider_one_is_estimated_as_that():
     sheet, net = calibrated(measured(12)), graph("resnet18")
-    narrow = datasheet_estimate(retype(net, "int8"), sheet)
-    assert narrow.seconds == pytest.approx(datasheet_estimate(net, sheet).seconds)
+    narrow = predict(retype(net, "int8"), sheet)
+    assert narrow.estimate_seconds == pytest.approx(predict(net, sheet).estimate_seconds)

@@ -6,13 +6,13 @@ import random
 
 from tierbench.models.loading import load_model
 from tierbench.plan import make_plan
-from tierbench.roofline.bound import Ceilings, Holder, Level
+from tierbench.roofline.bound import BackendKey, Ceilings, Level
 from tierbench.roofline.costs import Observation, fit
 from tierbench.runtimes import StepFacts
 from tierbench_kernels.backends.native.backend import NativeBackend
 
 CEILINGS = Ceilings({"fp32": 100e9, "int8": 400e9}, (Level("L2", 100e9, 2**20), Level("DRAM", 20e9, None)))
-HOLDER = Holder("invented", 1, None, "acme", None)
+KEY = BackendKey("invented", 1, None, "acme", None)
 CAPABILITIES = NativeBackend.capabilities
 CALL_SECONDS, PROFILER_SECONDS = 2e-6, 5e-6
 MAC_SECONDS, VALUE_SECONDS = 2.5e-11, 4e-10
@@ -91,11 +91,11 @@ def true_seconds(device, graph):
 
 
 def observe(device, networks, noise=0.0, seed=0):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     return [
         Observation(
             graph,
-            true_seconds(device, graph) * dice.lognormvariate(0, noise),
+            true_seconds(device, graph) * rng.lognormvariate(0, noise),
             tuple(facts for facts, _ in device(graph)),
             tuple(seconds + PROFILER_SECONDS for _, seconds in device(graph)),
         )
@@ -104,7 +104,7 @@ def observe(device, networks, noise=0.0, seed=0):
 
 
 def fitted(observations, capabilities=None):
-    return fit(observations, capabilities, CEILINGS, holder=HOLDER, precision="fp32")
+    return fit(observations, capabilities, CEILINGS, key=KEY, precision="fp32")
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from tierbench.errors import InputError
 from tierbench.features.calibrate.kit.layout import read_manifest, read_output
 from tierbench.features.calibrate.kit.sheets import read_about, read_timings
 from tierbench.features.fleet.cluster import scheduler_address
+from tierbench.features.measurements import read_measurements
 from tierbench.features.proxy.workload import model_statistics, read_statistics, to_text
 from tierbench.features.scorecard.criteria import read_criteria
 from tierbench.host.sensors.log import read_log
@@ -28,7 +29,6 @@ from tierbench.models.loading import load_model
 from tierbench.models.shapes import read_shapes
 from tierbench.results import read_results, to_json
 from tierbench.results.catalogue import read_datasheet
-from tierbench.roofline.measurements import read_measurements
 from tierbench_kernels.backends.fpga.selector import parse_selector
 
 NOW = 1772373909  # 2026-03-01 14:05:09 UTC

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tierbench.errors import InputError
 from tierbench.graph import PRODUCT_KINDS, UNIT_GRID, Effect, Graph, Layer, Value, Work
-from tierbench.graph.elements import head_precision
+from tierbench.graph.precisions import head_precision
 from tierbench_kernels.precision import (
     ELEMENTS,
     FORMATS,
@@ -60,7 +60,7 @@ def widen_weights(graph: Graph, elements: Mapping[str, str]) -> Graph:
             layer,
             precision=precision,
             work=(Work(replace(problem, precision=precision)),),
-            matrices=tuple(_as(value, element) for value in layer.matrices),
+            matrices=tuple(_with_element(value, element) for value in layer.matrices),
         ).recounted()
 
     layers = tuple(widened(layer) if layer.name in elements else layer for layer in graph.layers)
@@ -88,7 +88,7 @@ def _with_quantized_weights(graph: Graph, precision: str) -> Iterator[Layer]:
         if layer.matrices:
             target = head if layer.outputs[0] in graph.outputs else precision_named(precision)
             source = layer.inputs[0]
-            codes = replace(_as(source, target.activations), name=f"{source.name}/quantize")
+            codes = replace(_with_element(source, target.activations), name=f"{source.name}/quantize")
             if codes.name not in quantized:
                 quantized.add(codes.name)
                 yield _quantizer(source, codes)
@@ -98,11 +98,13 @@ def _with_quantized_weights(graph: Graph, precision: str) -> Iterator[Layer]:
                 inputs=(codes,),
                 operands=(codes, *layer.operands[1:]),
                 work=tuple(Work(replace(w.problem, precision=target.name), w.calls) for w in layer.work),
-                matrices=tuple(_as(value, target.weights) for value in layer.matrices),
+                matrices=tuple(_with_element(value, target.weights) for value in layer.matrices),
                 effect=layer.effect and replace(layer.effect, epilogue=Epilogue(scale=True)),
             ).recounted()
-        elif layer.selects and layer.constants and layer.inputs[0] == graph.inputs[0]:  # the tokens' table
-            yield replace(layer, constants=tuple(_as(v, head.weights) for v in layer.constants)).recounted()
+        elif layer.selects and layer.constants and layer.inputs[0] == graph.inputs[0]:  # the embeddings
+            yield replace(
+                layer, constants=tuple(_with_element(v, head.weights) for v in layer.constants)
+            ).recounted()
         else:
             yield layer
 
@@ -129,11 +131,11 @@ class _Retyper:
     def __init__(self, graph: Graph, target: Precision) -> None:
         self.target = target
         self.quantized = target.activations.name in QUANTIZED
-        self.between_activations = precision_for(target.activations.name, target.activations.name)
-        self.results = {value.name for value in graph.outputs} if self.quantized else set()
+        self.weightless_precision = precision_for(target.activations.name, target.activations.name)
+        self.float_outputs = {value.name for value in graph.outputs} if self.quantized else set()
         for layer in reversed(graph.layers):
-            if _becomes_view(layer) and layer.outputs[0].name in self.results:
-                self.results.add(layer.inputs[0].name)
+            if _becomes_view(layer) and layer.outputs[0].name in self.float_outputs:
+                self.float_outputs.add(layer.inputs[0].name)
 
     def values(self, values: tuple[Value, ...]) -> tuple[Value, ...]:
         return tuple(map(self._value, values))
@@ -144,11 +146,11 @@ class _Retyper:
             layer = replace(layer, kind="view", work=(), effect=None, outputs=layer.outputs[:1], constants=())
         elif layer.kind in PRODUCT_KINDS:
             layer = self._product(layer)
-        elif layer.selects:  # an embedding table holds what the next layer takes
+        elif layer.selects:  # an embedding table gets the type of the activations
             layer = replace(layer, constants=self.values(layer.constants))
         elif layer.effect and self.quantized:
             layer = replace(layer, effect=self._unclipped(layer.effect))
-        precision = self.target.name if layer.matrices else self.between_activations
+        precision = self.target.name if layer.matrices else self.weightless_precision
         return replace(layer, precision=precision, work=tuple(map(self._work, layer.work))).recounted()
 
     def _product(self, layer: Layer) -> Layer:
@@ -157,20 +159,20 @@ class _Retyper:
             epilogue=replace(layer.effect.epilogue, scale=self.quantized, output="fp32"),
             grid=None,
         )
-        matrices = tuple(_as(value, self.target.weights) for value in layer.matrices)
+        matrices = tuple(_with_element(value, self.target.weights) for value in layer.matrices)
         return replace(layer, effect=effect, matrices=matrices)
 
     def _unclipped(self, effect: Effect) -> Effect:
-        """Saturation is an integer network's upper bound. Below 8 bits, a quantizer is the activation."""
+        """Drops the clip that saturation does anyway. Below 8 bits, the quantizer replaces the ReLU too."""
         low = 0.0 if effect.epilogue.low == 0 and self.target.activations.name == "int8" else None
         return replace(effect, epilogue=replace(effect.epilogue, low=low, high=None))
 
     def _value(self, value: Value) -> Value:
         if value.element == "index":
             return value
-        if value.name in self.results:
-            return _as(value, ELEMENTS["fp32"])
-        return _as(value, self.target.activations)
+        if value.name in self.float_outputs:
+            return _with_element(value, ELEMENTS["fp32"])
+        return _with_element(value, self.target.activations)
 
     def _work(self, work: Work) -> Work:
         problem = work.problem
@@ -178,7 +180,7 @@ class _Retyper:
             pad_value = problem.pad_value if self.target.activations.name == "int8" else 0
             return Work(replace(problem, precision=self.target.name, pad_value=pad_value), work.calls)
         weighted = isinstance(problem, GemmProblem) and problem.constant
-        precision = self.target.name if weighted else self.between_activations
+        precision = self.target.name if weighted else self.weightless_precision
         return Work(replace(problem, precision=precision), work.calls)
 
 
@@ -188,6 +190,6 @@ def _becomes_view(layer: Layer) -> bool:
     return layer.kind == "view"
 
 
-def _as(value: Value, element: Element) -> Value:
+def _with_element(value: Value, element: Element) -> Value:
     grid = UNIT_GRID if element.name in QUANTIZED else None
     return replace(value, bits=element.bits, element=element.name, grid=grid, integer=False, scale_bits=0)

@@ -10,7 +10,7 @@ from tierbench.measure.jobs import BackendFacts, JobError, ProbeJob, Target, Tas
 from tierbench.measure.placement import CpuSet, is_usual, placement
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.results import BackendEntry, Host
-from tierbench.roofline.bound import Ceilings, Holder
+from tierbench.roofline.bound import BackendKey, Ceilings
 from tierbench.runtimes.registry import backend_names
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.caches import cache_bytes
@@ -31,8 +31,8 @@ class OpenBackend:
     usual: bool = True  # its CPUs are the default ones for this thread count
 
     @property
-    def holder(self) -> Holder:
-        return Holder(self.facts.device, *self.cpu_set, self.facts.name, self.facts.isa)
+    def holder(self) -> BackendKey:
+        return BackendKey(self.facts.device, *self.cpu_set, self.facts.name, self.facts.isa)
 
     @property
     def cpu_set(self) -> CpuSet:

@@ -1,22 +1,30 @@
-"""Gathers layers into the groups that one kernel call can do."""
+"""The fusion pass, which gathers layers into the groups that one kernel call can do.
 
-from collections import Counter
+Its rules are an input. `EpilogueRules` are those of a kernel backend, or with `IDEAL` those of a device of
+which nothing more is known. A library's are learnt in a calibration; see roofline/costs/library.py.
+"""
+
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import Generic, Protocol, TypeVar
 
 from tierbench.graph import PRODUCT_KINDS, Effect, Graph, Layer, Value
+from tierbench.plan.patterns import Dataflow, find_functions, merge
+from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import FLOATS
 from tierbench_kernels.problem import Epilogue
+
+IDEAL = Capabilities({}, fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds"))
 
 
 @dataclass(eq=False)
 class Group:
-    """A layer, the ones fused into it, and the views of their result."""
+    """A lead layer, the layers fused into it, and the views of their result."""
 
     layers: list[Layer]
-    position: int  # that of its last fused layer, by when all that it reads has been made
-    epilogue: Epilogue | None  # what has been fused so far; None if nothing can be
-    outputs: tuple[Value, ...] = field(init=False)
+    epilogue: Epilogue | None = None  # what has been fused so far; None if nothing can be
+    names: list[str] = field(default_factory=list)  # of the graph's layers, with every part of a pattern
+    outputs: tuple[Value, ...] = field(init=False)  # that it stores
     axis: int | None = field(init=False)  # of the lead's output, along which the scale and the bias run
 
     def __post_init__(self) -> None:
@@ -28,36 +36,88 @@ class Group:
         return self.layers[0]
 
 
-def fuse(graph: Graph, fusions: Collection[str]) -> list[Group]:
+G = TypeVar("G", bound=Group)
+
+
+@dataclass
+class FusionState(Generic[G]):
+    """What the rules may consult about the layers so far."""
+
+    flow: Dataflow
+    writers: dict[str, G] = field(default_factory=dict)  # by tensor
+    positions: dict[G, int] = field(default_factory=dict)  # of the layer that writes each group's outputs
+    private: set[str] = field(default_factory=set)  # tensors whose memory has one reader, even through views
+
+
+class FusionRules(Protocol[G]):
+    patterns: Collection[str]  # the spellings of the norms and activations that become one layer
+
+    def place(self, layer: Layer, state: FusionState[G]) -> G:
+        """The group that absorbs the layer, or a new group that holds only this layer."""
+
+
+def fuse(graph: Graph, rules: FusionRules[G]) -> list[G]:
     """Every layer in exactly one group, and the groups in running order."""
-    readers = Counter(value.name for layer in graph.layers for value in layer.inputs)
-    readers.update(name for node in graph.uncounted for name in node.inputs)
-    readers.update(value.name for value in graph.outputs)
-    groups: list[Group] = []
-    producers: dict[str, Group] = {}
-    private: set[str] = set()  # tensors whose memory has just one reader, and so need never be stored
-
+    patterns = list(find_functions(graph, rules.patterns)) if rules.patterns else []
+    parts = {pattern.merged.name: pattern.parts for pattern in patterns}
+    graph = merge(graph, patterns)
+    state = FusionState[G](Dataflow(graph))
     for position, layer in enumerate(graph.layers):
-        if layer.kind == "view":
-            group = producers.get(layer.inputs[0].name) if len(layer.inputs) == 1 else None
-            # What is fused must read the numbers as the lead wrote them, not on another grid.
-            unshared = layer.inputs[0].name in private and layer.inputs[0].grid == layer.outputs[0].grid
-        else:
-            candidates = [(producers[value.name], value) for value in layer.inputs if value.name in private]
-            group = _absorb(layer, position, candidates, fusions)
-            unshared = True
-        if group:
+        group = rules.place(layer, state)
+        if group.lead is not layer:
             group.layers.append(layer)
-        else:
-            group = Group([layer], position, _opening(layer, fusions))
-            groups.append(group)
+        group.names += [part.name for part in parts.get(layer.name, [layer])]
+        if group.outputs is layer.outputs:  # only now has all that the group reads been written
+            state.positions[group] = position
+        # A view shares its source's memory. One that changes the scale or zero point ends the fusion too.
+        owns_memory = layer.kind != "view" or (
+            layer.inputs[0].name in state.private and layer.inputs[0].grid == layer.outputs[0].grid
+        )
         for value in layer.outputs:
-            producers[value.name] = group
-            if unshared and readers[value.name] == 1:
-                private.add(value.name)
+            state.writers[value.name] = group
+            if owns_memory and state.flow.sole_reader(value):
+                state.private.add(value.name)
+    return sorted(state.positions, key=state.positions.__getitem__)
 
-    slots = {group.position: group for group in groups}
-    return [slots[position] for position in range(len(graph.layers)) if position in slots]
+
+class EpilogueRules:
+    """Fuses a layer into the epilogue of the kernel before it, as far as the backend's `fusions` allow."""
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.patterns: Collection[str] = ()
+        self._fusions = set(capabilities.fusions)
+
+    def place(self, layer: Layer, state: FusionState[Group]) -> Group:
+        if layer.kind == "view":
+            group = state.writers.get(layer.inputs[0].name) if len(layer.inputs) == 1 else None
+        else:
+            group = self._extended(layer, state)
+        return group or Group([layer], self._first_epilogue(layer))
+
+    def _first_epilogue(self, lead: Layer) -> Epilogue | None:
+        """None if nothing can be fused into the layer, as when the backend cannot fuse its bias."""
+        if not self._fusions or lead.kind in ("view", "movement") or len(lead.outputs) != 1:
+            return None
+        if lead.kind not in PRODUCT_KINDS and not is_pointwise(lead):
+            return Epilogue()
+        return (
+            lead.effect.epilogue if lead.effect and lead.effect.epilogue.features <= self._fusions else None
+        )
+
+    def _extended(self, layer: Layer, state: FusionState[Group]) -> Group | None:
+        """Adds the layer to the epilogue of a group that writes one of its inputs; of two, the later."""
+        if layer.effect is None or layer.kind in PRODUCT_KINDS:
+            return None
+        candidates = [(state.writers[each.name], each) for each in layer.inputs if each.name in state.private]
+        for group, value in sorted(candidates, key=lambda candidate: -state.positions[candidate[0]]):
+            if group.epilogue is None or not _lines_up(group, layer, layer.effect, value):
+                continue
+            epilogue = compose(group.epilogue, layer.effect)
+            if epilogue and epilogue.features <= self._fusions:
+                group.epilogue, group.outputs = epilogue, layer.outputs
+                group.axis = group.axis if layer.effect.axis is None else layer.effect.axis
+                return group
+        return None
 
 
 def is_pointwise(layer: Layer) -> bool:
@@ -65,34 +125,8 @@ def is_pointwise(layer: Layer) -> bool:
     return layer.kind not in PRODUCT_KINDS and layer.effect is not None and not layer.effect.epilogue.residual
 
 
-def _opening(lead: Layer, fusions: Collection[str]) -> Epilogue | None:
-    """The epilogue that a layer starts with. Nothing may be fused behind a bias that isn't."""
-    if not fusions or lead.kind in ("view", "movement") or len(lead.outputs) != 1:
-        return None
-    if lead.kind not in PRODUCT_KINDS and not is_pointwise(lead):
-        return Epilogue()
-    return lead.effect.epilogue if lead.effect and lead.effect.epilogue.features <= set(fusions) else None
-
-
-def _absorb(
-    layer: Layer, position: int, candidates: list[tuple[Group, Value]], fusions: Collection[str]
-) -> Group | None:
-    """Extend the epilogue of a group that makes one of the layer's inputs: of the latest, if two could."""
-    if layer.effect is None or layer.kind in PRODUCT_KINDS:
-        return None
-    for group, value in sorted(candidates, key=lambda candidate: -candidate[0].position):
-        if group.epilogue is None or not _suits(group, layer, layer.effect, value):
-            continue
-        epilogue = compose(group.epilogue, layer.effect)
-        if epilogue and epilogue.features <= set(fusions):
-            group.epilogue, group.position, group.outputs = epilogue, position, layer.outputs
-            group.axis = group.axis if layer.effect.axis is None else layer.effect.axis
-            return group
-    return None
-
-
-def _suits(group: Group, layer: Layer, effect: Effect, value: Value) -> bool:
-    """Whether `layer`, which reads the result of `group` as `value`, lines up with that result."""
+def _lines_up(group: Group, layer: Layer, effect: Effect, value: Value) -> bool:
+    """Whether `layer`, which reads the result of `group` as `value`, matches it in shape and axis."""
     lead, added = group.lead, effect.epilogue
     if added.output != "fp32" or not (added.scale or added.bias or added.residual):
         return True  # clips and quantizers treat all values alike
@@ -119,8 +153,8 @@ def compose(first: Epilogue, effect: Effect) -> Epilogue | None:
     if "clip" in first.features and (then.scale or then.bias or then.residual):
         if effect.grid is None:
             return None
-        step, zero = effect.grid  # a quantizer's scale can move ahead of a clip, if it moves the bounds too
-        low, high = (None if bound is None else bound / step + zero for bound in (low, high))
+        scale, zero = effect.grid  # a quantizer's scale can move ahead of a clip, if it moves the bounds too
+        low, high = (None if bound is None else bound / scale + zero for bound in (low, high))
     low = max((bound for bound in (low, then.low) if bound is not None), default=None)
     high = min((bound for bound in (high, then.high) if bound is not None), default=None)
     if low is not None and high is not None and low > high:

@@ -1,19 +1,96 @@
-"""A network as kernel calls over named tensors: all that running it takes, but for its values."""
+"""A network as kernel calls over named tensors, each with a type and a layout in memory.
 
+`Builder` collects the calls, and adds those that give a reader a tensor in the form that it needs.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
-from tierbench.graph import UNIT_GRID, Grid, Layer
+from tierbench.graph import UNIT_GRID, Grid, Layer, Value
 from tierbench.graph.operators import Kind
-from tierbench.plan.layouts import Layout
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.problem import PoolProblem, Problem
+from tierbench_kernels.precision import Array
+from tierbench_kernels.problem import (
+    ConversionProblem,
+    Epilogue,
+    PoolProblem,
+    Problem,
+    Shape,
+    TransposeProblem,
+)
+
+AxisOrder = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Memory holds `values.reshape(shape).transpose(order)`, so a reshape of the values keeps their layout.
+
+    Axes of 1 are dropped and those that stay neighbours are merged, so that equal layouts compare equal.
+    The default is the model's own order.
+    """
+
+    shape: Shape = ()
+    order: AxisOrder = ()
+
+    @classmethod
+    def of(cls, shape: Shape, order: AxisOrder) -> "Layout":
+        kept = [axis for axis, size in enumerate(shape) if size != 1]
+        runs: list[list[int]] = []
+        for axis in (axis for axis in order if axis in kept):
+            if runs and kept.index(axis) == kept.index(runs[-1][-1]) + 1:
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+        if len(runs) < 2:
+            return cls()
+        merged = sorted(runs)
+        sizes = tuple(math.prod(shape[axis] for axis in run) for run in merged)
+        return cls(sizes, tuple(map(merged.index, runs)))
+
+    def axis_order(self, shape: Shape) -> AxisOrder | None:
+        """The order of the shape's axes that gives this layout, if any. Channels last is tried first."""
+        for order in (channels_last(len(shape)), tuple(range(len(shape)))):
+            if Layout.of(shape, order) == self:
+                return order
+        runs: list[list[int]] = [[] for _ in self.shape]
+        index = 0
+        for axis in range(len(shape)):
+            if index + 1 < len(runs) and math.prod(shape[a] for a in runs[index]) >= self.shape[index]:
+                index += 1
+            runs[index].append(axis)
+        order = tuple(axis for index in self.order for axis in runs[index])
+        return order if Layout.of(shape, order) == self else None
+
+    def of_rows(self, rows: int) -> "Layout | None":
+        """The layout within each row of a matrix, if the rows are whole and in order."""
+        if rows == 1 or not self.shape:
+            return self
+        if self.order[0] or self.shape[0] % rows:
+            return None
+        return Layout.of((self.shape[0] // rows, *self.shape[1:]), self.order)
+
+    def arranged(self, values: Array, trailing: int = 1) -> Array:
+        """Values in the model's order, as this layout stores them. Each is a run of `trailing` numbers."""
+        if not self.shape:
+            return values
+        return values.reshape(*self.shape, trailing).transpose(*self.order, len(self.order))
+
+
+def channels_last(rank: int) -> AxisOrder:
+    return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
+
+
+def permuted(shape: Shape, order: AxisOrder) -> Shape:
+    return tuple(shape[axis] for axis in order)
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in memory. Views of it differ in their grids and layouts, and share its name."""
+    """A tensor in memory. Its views share its name, but may differ in layout and quantization parameters."""
 
     name: str
     element: str
@@ -31,10 +108,10 @@ class Launch:
     step: str | None  # the plan's step that it serves; None if it only prepares an input or an output
     problem: Problem
     inputs: tuple[Stored, ...]  # one for each of the problem's
-    output: Stored  # its grid is the one that the epilogue rounds to
+    output: Stored  # with the scale and zero point that the epilogue quantizes to
     layers: tuple[Layer, ...]  # that it does; none if it only lays out or converts a tensor
     fallback: str | None  # why it runs on `native`
-    product: "Launch | None" = None  # the one whose sums it finishes, on a backend that cannot do that itself
+    product: "Launch | None" = None  # the launch whose epilogue this is, on a backend that cannot fuse it
     loading: bool = False  # it prepares an input, and so runs once for each input rather than in each run
 
 
@@ -49,7 +126,7 @@ class Program:
 def packed_tensors(
     launches: Sequence[Launch], outputs: Sequence[Stored], capabilities: Capabilities
 ) -> frozenset[str]:
-    """Those that their writer and all of their readers take packed."""
+    """The tensors whose writer and readers can all handle them packed."""
     own = (launch for launch in launches if launch.fallback is None)
     packed = {launch.output.name for launch in own if capabilities.writes_packed(launch.problem)}
     packed -= {output.name for output in outputs}
@@ -72,3 +149,95 @@ def packed_tensors(
         packed -= reached
         unpacked += reached
     return frozenset(packed)
+
+
+def conversion(shape: Shape, source: str, epilogue: Epilogue) -> ConversionProblem:
+    precision = "fp32" if source == "int32" else source
+    return ConversionProblem(
+        precision=precision, shape=shape or (1,), source=source, target=epilogue.output, epilogue=epilogue
+    )
+
+
+def dequantizing(epilogue: Epilogue, grid: Grid) -> Epilogue:
+    """The epilogue for quantized inputs, with the scale and bias that dequantize them first."""
+    return replace(epilogue, scale=epilogue.scale or grid[0] != 1, bias=epilogue.bias or grid[1] != 0)
+
+
+@cache
+def _native() -> Capabilities:
+    from tierbench_kernels.backends.native.backend import NativeBackend
+
+    return NativeBackend.capabilities
+
+
+class Builder:
+    def __init__(self, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self.launches: list[Launch] = []
+        self.stored: dict[str, Stored] = {}  # by the name of the graph's value
+        self.step: str | None = None  # that new launches belong to
+        self.loading = False  # new launches prepare an input
+        self._copies: dict[tuple[object, ...], str] = {}  # the name of each conversion's output
+
+    def launch(
+        self,
+        name: str,
+        kind: Kind,
+        problem: Problem,
+        inputs: list[Stored],
+        layout: Layout,
+        grid: Grid = UNIT_GRID,
+        layers: tuple[Layer, ...] = (),
+        product: Launch | None = None,
+    ) -> Stored:
+        fallback = self.capabilities.lacks(problem)
+        if fallback and (reason := _native().lacks(problem)):
+            raise NotImplementedError(reason)
+        output = Stored(f"{name}#{len(self.launches)}", problem.output.element.name, layout, grid)
+        self.launches.append(
+            Launch(
+                name, kind, self.step, problem, tuple(inputs), output, layers, fallback, product, self.loading
+            )
+        )
+        return output
+
+    def find(self, value: Value) -> Stored:
+        """The value as it is stored now."""
+        if value.name not in self.stored:
+            raise NotImplementedError(f"its input {value.name!r} is a constant, which its kernel cannot take")
+        stored = self.stored[value.name]
+        if stored.element == "fp32":
+            return stored
+        if value.grid is None:
+            raise NotImplementedError(f"{value.name!r} has more than one scale or zero point")
+        return replace(stored, grid=value.grid)
+
+    def order(self, value: Value) -> AxisOrder:
+        """The order of its axes in which a value can be read with the least work."""
+        return self.find(value).layout.axis_order(value.shape) or tuple(range(len(value.shape)))
+
+    def read(self, value: Value, layout: Layout | None = None, floats: bool = False) -> Stored:
+        """The value in this layout, and dequantized if `floats`. Readers share each converted copy."""
+        stored = self.find(value)
+        if layout is not None and layout != stored.layout:
+            stored = self._laid_out(value, stored, layout)
+        if floats and stored.element != "fp32":
+            problem = conversion((value.size,), stored.element, dequantizing(Epilogue(), stored.grid))
+            stored = self._copy(f"{value.name}:dequantize", problem, stored, stored.layout)
+        return stored
+
+    def _laid_out(self, value: Value, stored: Stored, layout: Layout) -> Stored:
+        have = stored.layout
+        for shape in (value.shape, layout.shape, have.shape):
+            before, after = have.axis_order(shape), layout.axis_order(shape)
+            if shape and before is not None and after is not None:
+                moved = Layout.of(permuted(shape, before), tuple(map(before.index, after)))
+                problem = TransposeProblem(precision=stored.element, shape=moved.shape, order=moved.order)
+                return replace(self._copy(f"{value.name}:layout", problem, stored, layout), grid=stored.grid)
+        return self._laid_out(value, self._laid_out(value, stored, Layout()), layout)
+
+    def _copy(self, name: str, problem: Problem, source: Stored, layout: Layout) -> Stored:
+        key = (source.name, source.grid, problem)
+        if key not in self._copies:
+            self._copies[key] = self.launch(name, "conversion", problem, [source], layout).name
+        return Stored(self._copies[key], problem.output.element.name, layout)

@@ -1,16 +1,43 @@
-"""Turns fused groups into launches. What cannot run raises NotImplementedError, which names the node."""
+"""Turns fused groups into kernel calls. What cannot run raises NotImplementedError, which names the node.
 
-from collections.abc import Iterator, Sequence
+To support an operator, write a function like `_concat` and list it in `_RULES`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
-from tierbench.graph import Graph, Layer, Value
-from tierbench.plan.builder import Builder, conversion, stored_element
-from tierbench.plan.fusion import Group, is_pointwise
-from tierbench.plan.launches import Program, Stored, packed_tensors
-from tierbench.plan.layouts import Layout, channels_last
-from tierbench.plan.rules import lower_group
+from tierbench.graph import UNIT_GRID, Effect, Graph, Grid, Layer, Value, operators
+from tierbench.plan.fusion import Group, compose, is_pointwise
+from tierbench.plan.launches import (
+    AxisOrder,
+    Builder,
+    Layout,
+    Program,
+    Stored,
+    channels_last,
+    conversion,
+    dequantizing,
+    packed_tensors,
+    permuted,
+)
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.problem import Epilogue, WindowProblem
+from tierbench_kernels.precision import QUANTIZED, widest
+from tierbench_kernels.problem import (
+    ConcatProblem,
+    ConvProblem,
+    ElementwiseProblem,
+    Epilogue,
+    GemmProblem,
+    NormProblem,
+    PoolProblem,
+    Problem,
+    WindowProblem,
+)
+
+_NHWC = channels_last(4)
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
 def lower(graph: Graph, groups: Sequence[Group], capabilities: Capabilities) -> Program:
@@ -18,54 +45,54 @@ def lower(graph: Graph, groups: Sequence[Group], capabilities: Capabilities) -> 
         raise NotImplementedError(f"cannot run {node.operator} {node.name!r}: {node.reason}")
     builder = Builder(capabilities)
     builder.loading = True
-    images = _as_images(graph)
+    images = _input_images(graph)
     inputs = tuple(_load(builder, graph, value, images.get(value.name)) for value in graph.inputs)
     builder.loading = False
 
     for group in groups:
         builder.step = group.lead.name
-        with _blaming(f"{group.lead.operator} {group.lead.name!r}"):
+        with _errors_about(f"{group.lead.operator} {group.lead.name!r}"):
             if group.lead.kind != "view":
-                builder.stored[group.outputs[0].name] = lower_group(builder, group)
+                builder.stored[group.outputs[0].name] = _lower_group(builder, group)
             for view in (layer for layer in group.layers if layer.kind == "view"):
                 _alias(builder, view)
 
     builder.step = None
     outputs = []
     for value in graph.outputs:
-        with _blaming(f"the output {value.name!r}"):
-            stored_element(value)
+        with _errors_about(f"the output {value.name!r}"):
+            _stored_element(value)
             outputs.append(builder.read(value, Layout(), floats=not value.integer))
     packed = packed_tensors(builder.launches, outputs, capabilities)
     return Program(tuple(builder.launches), inputs, tuple(outputs), packed)
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _errors_about(subject: str) -> Iterator[None]:
     try:
         yield
-    except (NotImplementedError, ValueError) as error:  # the second from a problem, such as an empty one
-        raise NotImplementedError(f"cannot run {culprit}: {error}") from None
+    except (NotImplementedError, ValueError) as error:  # a problem raises ValueError if it is, say, empty
+        raise NotImplementedError(f"cannot run {subject}: {error}") from None
 
 
 def _alias(builder: Builder, view: Layer) -> None:
     if len(view.outputs) > 1 or len(view.inputs) > 1:
-        raise NotImplementedError(f"no kernel for this form of {view.operator}")
+        raise _unsupported_form(view)
     if view.inputs[0].name in builder.stored:  # else it was fused away
         builder.stored[view.outputs[0].name] = builder.stored[view.inputs[0].name]
 
 
 def _load(builder: Builder, graph: Graph, value: Value, image: Value | None) -> Stored:
-    """Gives the input as it arrives, and leaves it in the layout and the type that its readers take."""
+    """Returns the input as it arrives, and adds launches that convert it for its readers."""
     given = Stored(value.name, "int8" if value.integer else "fp32")
     if value.element not in ("fp32", "int8", "ternary", "binary"):
         # Its first reader is refused, which tells the user more than the input's name would.
         builder.stored[value.name] = Stored(value.name, value.element)
         return given
     stored = builder.stored[value.name] = given
-    with _blaming(f"the input {value.name!r}"):
+    with _errors_about(f"the input {value.name!r}"):
         if graph.retyped and value.element != "fp32":
-            epilogue = Epilogue(scale=True, output=stored_element(value))  # type: ignore[arg-type]
+            epilogue = Epilogue(scale=True, output=_stored_element(value))  # type: ignore[arg-type]
             problem = conversion((value.size,), "fp32", epilogue)
             stored = builder.launch(f"{value.name}:quantize", "conversion", problem, [stored], Layout())
             builder.stored[value.name] = stored
@@ -75,8 +102,8 @@ def _load(builder: Builder, graph: Graph, value: Value, image: Value | None) -> 
     return given
 
 
-def _as_images(graph: Graph) -> dict[str, Value]:
-    """What a window first sees of each input, by its name, if the layers before it take any layout."""
+def _input_images(graph: Graph) -> dict[str, Value]:
+    """By input: the image that a convolution or pool reads of it, if the layers between accept any layout."""
     origins = {value.name: value.name for value in graph.inputs}
     images: dict[str, Value] = {}
     for layer in graph.layers:
@@ -86,3 +113,245 @@ def _as_images(graph: Graph) -> dict[str, Value]:
             elif layer.kind == "view" or is_pointwise(layer):
                 origins[layer.outputs[0].name] = origin
     return images
+
+
+def _stored_element(value: Value) -> str:
+    """The type in which kernels store a tensor. Activations of 2 to 4 bits take a byte each."""
+    if value.element not in ("fp32", *QUANTIZED) or value.bits > 32:
+        names = {"index": "index or mask", "fp32": "fp64"}
+        element = names.get(value.element, value.element)
+        raise NotImplementedError(
+            f"tierbench's executor has no {element} tensors yet, and {value.name!r} is one"
+        )
+    unsigned = value.integer and value.grid != UNIT_GRID  # stored minus 128, so it needs all 8 bits
+    return "int8" if value.element == "int4" or unsigned else value.element
+
+
+def _lower_group(builder: Builder, group: Group) -> Stored:
+    lead = group.lead
+    rule = _RULES.get(lead.operator)
+    if is_pointwise(lead):
+        rule = _pointwise
+    elif rule is None and lead.kind == "elementwise":
+        rule = _elementwise
+    elif rule is None and lead.kind == "pool" and lead.work and not lead.operator.startswith("QLinear"):
+        rule = _pool
+    if lead.attributes_of(operators.Window).channels_last:
+        rule = None
+    if rule is None or len(lead.outputs) != 1:
+        known = rule or lead.operator in ("Pad", "Cast", "Quant", "QuantizeLinear", "DequantizeLinear")
+        raise _unsupported_form(lead) if known else NotImplementedError(f"no {lead.operator} kernel")
+    for value in (*lead.inputs, *group.outputs):
+        _stored_element(value)
+    if any(layer.operator in _ARITHMETIC and layer.outputs[0].integer for layer in group.layers):
+        raise NotImplementedError("no kernel for arithmetic on integer types, which wraps and truncates")
+    return rule(builder, group)
+
+
+def _unsupported_form(layer: Layer) -> NotImplementedError:
+    return NotImplementedError(f"no kernel for this form of {layer.operator}")
+
+
+def _epilogue(group: Group) -> tuple[Epilogue, Grid]:
+    """All that follows the lead layer's own arithmetic, and the scale and zero point of the result."""
+    lead, result = group.lead, group.outputs[0]
+    starts = lead.effect and not (lead.kind == "elementwise" and lead.effect.epilogue.residual)
+    epilogue = group.epilogue or (lead.effect.epilogue if lead.effect and starts else Epilogue())
+    if epilogue.output != "fp32":
+        grids = [layer.effect.grid for layer in group.layers if layer.effect and layer.effect.grid]
+        return epilogue, grids[-1] if grids else UNIT_GRID
+    if result.element == "fp32" or result.grid is None:
+        return epilogue, UNIT_GRID
+    quantizer = dequantizing(Epilogue(output=_stored_element(result)), result.grid)  # type: ignore[arg-type]
+    if (quantized := compose(epilogue, Effect(quantizer, grid=result.grid))) is None:
+        raise NotImplementedError(f"its kernel cannot quantize the result to {quantizer.output}")
+    return quantized, result.grid
+
+
+def _launch(
+    builder: Builder, group: Group, problem: Problem, inputs: list[Stored], layout: Layout, grid: Grid
+) -> Stored:
+    return builder.launch(
+        group.lead.name, group.lead.kind, problem, inputs, layout, grid, tuple(group.layers)
+    )
+
+
+def _image_layouts(window: WindowProblem) -> tuple[Layout, Layout]:
+    batch, *size, channels = replace(window, epilogue=None).output.shape
+    source = (window.batch, window.channels, window.height, window.width)
+    return Layout.of(source, _NHWC), Layout.of((batch, channels, *size), _NHWC)
+
+
+def _product(builder: Builder, group: Group) -> Stored:
+    lead = group.lead
+    source, weights = lead.operands[:2]
+    if weights is None or weights.name in (value.name for value in lead.inputs):
+        raise NotImplementedError("its weights are not constant")
+    problem = lead.work[0].problem if lead.effect else None
+    source = lead.inputs[0] if source and source.name == lead.inputs[0].name else None
+    if source and isinstance(problem, ConvProblem):
+        wanted, layout = _image_layouts(problem)
+    elif source and isinstance(problem, GemmProblem) and len(weights.shape) == 2:
+        wanted, layout = builder.find(source).layout, Layout()
+        if lead.attributes_of(operators.MatMul).transpose_a:
+            wanted = Layout.of(source.shape, (1, 0))
+        elif wanted.of_rows(problem.m) is None:  # otherwise the weights' rows are permuted to match the input
+            wanted = Layout()
+    else:
+        raise _unsupported_form(lead)
+
+    operand = builder.read(source, wanted, floats=problem.precision == "fp32")
+    if widest(operand.element, taken := problem.types.activations.name) != taken:
+        raise NotImplementedError(f"its input is {operand.element}, but its kernel takes {taken}")
+    if lead.attributes_of(operators.MatMul).transpose_a:
+        operand = replace(operand, layout=Layout())
+    if isinstance(problem, ConvProblem) and any(problem.padding):
+        problem = replace(problem, pad_value=operand.grid[1])
+
+    epilogue, grid = _epilogue(group)
+    inside = {value.name for layer in group.layers for value in layer.outputs}
+    others = [value for layer in group.layers for value in layer.inputs if value.name not in inside][1:]
+    residuals = [
+        builder.read(value, layout, floats=True) for value in others or [source] if epilogue.residual
+    ]
+    fused = replace(problem, epilogue=epilogue if epilogue.features else None)
+    if builder.capabilities.lacks(problem) or not builder.capabilities.lacks(fused):
+        return _launch(builder, group, fused, [operand, *residuals], layout, grid)
+
+    sums = builder.launch(lead.name, lead.kind, problem, [operand], layout, layers=(lead,))
+    finish = conversion(problem.output.shape, sums.element, epilogue)
+    return builder.launch(
+        f"{lead.name}:epilogue",
+        "elementwise",
+        finish,
+        [sums, *residuals],
+        layout,
+        grid,
+        tuple(group.layers),
+        builder.launches[-1],
+    )
+
+
+def _pool(builder: Builder, group: Group) -> Stored:
+    lead, value = group.lead, group.lead.inputs[0]
+    problem = lead.work[0].problem
+    assert isinstance(problem, PoolProblem)
+    wanted, layout = _image_layouts(problem)
+    counts = _counts_padding(lead, problem)
+    operand = builder.read(value, wanted, floats=counts and builder.find(value).grid[1] != 0)
+    problem = replace(problem, precision=operand.element, counts_padding=counts)
+    unchanged = _stored_element(group.outputs[0]) == operand.element and group.outputs == lead.outputs
+    if unchanged and (problem.operation == "max" or operand.element == "fp32"):
+        return _launch(builder, group, problem, [operand], layout, operand.grid)
+    epilogue, grid = _epilogue(group)
+    problem = replace(problem, epilogue=dequantizing(epilogue, operand.grid))
+    return _launch(builder, group, problem, [operand], layout, grid)
+
+
+def _counts_padding(lead: Layer, problem: PoolProblem) -> bool:
+    """An average never counts the padding that is added to round its output size up."""
+    window = lead.attributes_of(operators.Window)
+    if not window.counts_padding or not any(problem.padding):
+        return False
+    pads = window.pads
+    far = pads[2:] if len(pads) == 4 else (0, pads[1])
+    if any(pads) and any(used > given for used, given in zip(problem.padding[2:], far, strict=True)):
+        raise NotImplementedError("no kernel for an average that counts only a part of its padding")
+    return any(pads)
+
+
+def _with_last(order: AxisOrder, *axes: int) -> AxisOrder:
+    return (*(axis for axis in order if axis not in axes), *axes)
+
+
+def _pointwise(builder: Builder, group: Group) -> Stored:
+    value = group.lead.inputs[0]
+    if group.axis is None:
+        operand, shape = builder.read(value), value.shape
+        shape = permuted(shape, operand.layout.axis_order(shape) or tuple(range(len(shape))))
+    else:
+        order = _with_last(builder.order(value), group.axis)
+        operand, shape = builder.read(value, Layout.of(value.shape, order)), permuted(value.shape, order)
+    epilogue, grid = _epilogue(group)
+    problem = conversion(shape, operand.element, dequantizing(epilogue, operand.grid))
+    return _launch(builder, group, problem, [operand], operand.layout, grid)
+
+
+def _elementwise(builder: Builder, group: Group) -> Stored:
+    lead, shape = group.lead, group.lead.outputs[0].shape or (1,)
+    flowing = {value.name: value for value in lead.inputs}
+    whole = next((value for value in lead.inputs if value.shape == shape), None)
+    order = builder.order(whole) if whole else tuple(range(len(shape)))
+    inputs, shapes = [], []
+    for operand in filter(None, lead.operands):
+        aligned = (1,) * (len(shape) - len(operand.shape)) + operand.shape
+        layout = Layout.of(aligned, order)
+        if operand.name in flowing:
+            inputs.append(builder.read(flowing[operand.name], layout))
+        else:
+            inputs.append(Stored(operand.name, "fp32", layout, constant=True))
+        shapes.append(permuted(aligned, order))
+    if len(inputs) != 2 and lead.operator in ("Sum", "Max", "Min"):
+        raise NotImplementedError(f"no kernel for a {lead.operator} of {len(inputs)} tensors")
+    epilogue, grid = _epilogue(group)
+    elements = tuple(stored.element for stored in inputs)
+    problem = ElementwiseProblem(
+        operation="add" if lead.operator == "Sum" else lead.operator.lower(),
+        shape=permuted(shape, order),
+        input_shapes=tuple(shapes),
+        input_elements=() if set(elements) == {"fp32"} else elements,
+        epilogue=epilogue if epilogue.features else None,
+    )
+    return _launch(builder, group, problem, inputs, Layout.of(shape, order), grid)
+
+
+def _norm(builder: Builder, group: Group) -> Stored:
+    lead, value = group.lead, group.lead.inputs[0]
+    axes = (1,) if lead.operator == "LRN" else lead.attributes_of(operators.Softmax).axes
+    layout = Layout.of(value.shape, _with_last(builder.order(value), *axes))
+    width = math.prod(value.shape[axis] for axis in axes)
+    epilogue, grid = _epilogue(group)
+    problem = NormProblem(
+        operation="softmax",
+        shape=(value.size // max(width, 1), width),
+        epilogue=epilogue if epilogue.features else None,
+    )
+    if lead.operator == "LRN":
+        lrn = lead.attributes_of(operators.LocalResponseNorm)
+        problem = replace(
+            problem, operation="lrn", size=lrn.size, alpha=lrn.alpha, beta=lrn.beta, offset=lrn.bias
+        )
+    return _launch(builder, group, problem, [builder.read(value, layout, floats=True)], layout, grid)
+
+
+def _concat(builder: Builder, group: Group) -> Stored:
+    lead, shape = group.lead, group.lead.outputs[0].shape
+    flowing = {value.name: value for value in lead.inputs}
+    parts: list[Value] = [flowing.get(value.name, value) for value in filter(None, lead.operands)]
+    found = list(map(builder.find, parts))
+    element = widest(*(stored.element for stored in found))
+    if lead.outputs[0].element == "fp32" or len({stored.grid for stored in found}) > 1:
+        element = "fp32"
+    order = builder.order(parts[0])
+    rows = math.prod(permuted(shape, order)[: order.index(lead.attributes_of(operators.Concat).axis)])
+    inputs = [builder.read(part, Layout.of(part.shape, order), element == "fp32") for part in parts]
+    widths = tuple(part.size // max(rows, 1) for part in parts)
+    problem = ConcatProblem(precision=element, rows=rows, widths=widths)
+    return _launch(builder, group, problem, inputs, Layout.of(shape, order), inputs[0].grid)
+
+
+def _transpose(builder: Builder, group: Group) -> Stored:
+    """Launches nothing if it can: the values stay where they are, and get another layout."""
+    value = group.lead.inputs[0]
+    order = builder.order(value)
+    axes = group.lead.attributes_of(operators.Transpose).order
+    stored = builder.read(value, Layout.of(value.shape, order))
+    return replace(stored, layout=Layout.of(group.lead.outputs[0].shape, tuple(map(axes.index, order))))
+
+
+_RULES: dict[str, Callable[[Builder, Group], Stored]] = {
+    **dict.fromkeys(("Conv", "Gemm", "MatMul"), _product),
+    **dict.fromkeys(("Softmax", "LRN"), _norm),
+    "Concat": _concat,
+    "Transpose": _transpose,
+}

@@ -1,4 +1,4 @@
-"""How much memory a run's activations need."""
+"""How much memory a run's activations need, and which of them can share a buffer."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
@@ -8,20 +8,20 @@ from tierbench.graph import Graph, Value
 
 
 def peak_activation_bytes(graph: Graph, steps: Sequence[tuple[Sequence[Value], Sequence[Value]]]) -> int:
-    """The most bytes alive at once, given each step's inputs and outputs. Views take no memory."""
+    """The most bytes live at once, given each step's inputs and outputs. Views take no memory."""
     sources: dict[str, Value] = {}
     for layer in graph.layers:
         if layer.kind == "view":
             sources[layer.outputs[0].name] = sources.get(layer.inputs[0].name, layer.inputs[0])
 
-    moments = [graph.inputs, *((*inputs, *outputs) for inputs, outputs in steps), graph.outputs]
+    uses = [graph.inputs, *((*inputs, *outputs) for inputs, outputs in steps), graph.outputs]
     spans: dict[Value, tuple[int, int]] = {}
-    for moment, values in enumerate(moments):
+    for step, values in enumerate(uses):
         for value in values:
             buffer = sources.get(value.name, value)
-            spans[buffer] = (spans[buffer][0] if buffer in spans else moment, moment)
+            spans[buffer] = (spans[buffer][0] if buffer in spans else step, step)
 
-    changes = [0] * (len(moments) + 1)
+    changes = [0] * (len(uses) + 1)
     for buffer, (first, last) in spans.items():
         changes[first] += buffer.dense_bytes
         changes[last + 1] -= buffer.dense_bytes
@@ -29,13 +29,14 @@ def peak_activation_bytes(graph: Graph, steps: Sequence[tuple[Sequence[Value], S
 
 
 def share_buffers(spans: Sequence[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
-    """A buffer for each (first moment, last moment, bytes), given in rising order; and each buffer's bytes.
+    """Returns the number of each tensor's buffer, and each buffer's bytes.
 
+    A span is a tensor's first step, its last step and its bytes, and the spans are sorted by first step.
     A tensor takes the buffer that was freed last, which is the likeliest to be in a cache still.
     """
     chosen: list[int] = []
     sizes: list[int] = []
-    buffers: list[tuple[int, int, int]] = []  # each one's last moment, bytes and number, in that order
+    buffers: list[tuple[int, int, int]] = []  # each one's last step, bytes and number; kept sorted
     for first, last, size in spans:
         if free := bisect_left(buffers, (first,)):
             _, _, number = buffers.pop(_closest(buffers, buffers[free - 1][0], size))
@@ -49,7 +50,7 @@ def share_buffers(spans: Sequence[tuple[int, int, int]]) -> tuple[list[int], lis
 
 
 def _closest(buffers: Sequence[tuple[int, int, int]], end: int, size: int) -> int:
-    """Of the buffers that were freed at `end`, the place of the one that is nearest in size."""
+    """Of the buffers that were freed at `end`, the index of the one that is nearest in size."""
     larger = bisect_left(buffers, (end, size))
     places = [
         place for place in (larger, larger - 1) if 0 <= place < len(buffers) and buffers[place][0] == end

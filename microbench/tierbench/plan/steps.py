@@ -1,24 +1,22 @@
 """Fused steps: their work, the bytes that cross their boundaries, and whether a backend can run them."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Final
 
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value, Work
 from tierbench.graph.operators import Kind
-from tierbench.plan.fusion import Group, fuse
+from tierbench.plan.fusion import EpilogueRules, Group, fuse
 from tierbench.plan.launches import Launch, Program
 from tierbench.plan.lowering import lower
 from tierbench.plan.memory import peak_activation_bytes
-from tierbench.plan.padding import fold_padding
+from tierbench.plan.patterns import fold_padding
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.problem import THRESHOLD_LEVELS, Epilogue, WindowProblem
-
-_NARROW_OUTPUTS: Final = ("int8", "ternary", "binary")
 
 
 @dataclass(frozen=True)
 class PlanStep:
-    """Its name, kind and precision are those of its first layer, into which the others are fused."""
+    """Layers that run as one. The name, kind and precision are the first layer's."""
 
     name: str
     kind: Kind
@@ -37,19 +35,23 @@ class PlanStep:
     def macs(self) -> int:
         return sum(work.problem.macs * work.calls for work in self.work)
 
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        return tuple(layer.name for layer in self.layers)
+
 
 @dataclass(frozen=True)
 class Plan:
     graph: Graph
     steps: tuple[PlanStep, ...]
-    footprint_bytes: int  # all weights, and the activations that are alive together at the worst moment
+    footprint_bytes: int  # all weights, and the activations that are live at the peak
     program: Program | None  # every kernel call, in running order; None if there is a `refusal`
     refusal: str | None  # the first node that neither the backend nor `native` can run, and why
 
 
 def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     folded = fold_padding(graph)
-    groups = fuse(folded, capabilities.fusions)
+    groups = fuse(folded, EpilogueRules(capabilities))
     for group in groups:
         group.epilogue = _epilogue(group, capabilities)
     steps = tuple(_step(group, capabilities) for group in groups)
@@ -66,11 +68,11 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     launches: dict[str | None, list[Launch]] = {}
     for launch in program.launches:
         launches.setdefault(launch.step, []).append(launch)
-    steps = tuple(_launched(step, tuple(launches.get(step.name, ()))) for step in steps)
+    steps = tuple(_with_launches(step, tuple(launches.get(step.name, ()))) for step in steps)
     return Plan(graph, steps, footprint_bytes, program, None)
 
 
-def _launched(step: PlanStep, launches: tuple[Launch, ...]) -> PlanStep:
+def _with_launches(step: PlanStep, launches: tuple[Launch, ...]) -> PlanStep:
     if not launches:  # such as a Transpose that a layout has absorbed
         return replace(step, kind="view", work=(), activation_bytes=0, fallback=None)
     own = [launch for launch in launches if launch.layers]
@@ -87,7 +89,8 @@ def _step(group: Group, capabilities: Capabilities) -> PlanStep:
     for layer in group.layers:
         read_bytes |= {value: layer.read_bytes(value) for value in layer.inputs if value.name not in inside}
     if work and isinstance(window := work[0].problem, WindowProblem) and len(lead.inputs) == 1:
-        read_bytes[lead.inputs[0]] = _reached_bytes(window, lead.inputs[0])
+        reached = replace(lead.inputs[0], shape=(window.batch, reached_pixels(window), window.channels))
+        read_bytes[lead.inputs[0]] = min(reached.dense_bytes, lead.inputs[0].dense_bytes)
     written_bytes = 0 if lead.kind == "view" else sum(value.dense_bytes for value in group.outputs)
 
     if epilogue and lead.kind in PRODUCT_KINDS:
@@ -123,31 +126,29 @@ def _step(group: Group, capabilities: Capabilities) -> PlanStep:
     )
 
 
-def _reached_bytes(window: WindowProblem, image: Value) -> int:
-    """A window smaller than its stride skips pixels, as the 1x1 shortcuts of ResNet do."""
+def reached_pixels(window: WindowProblem) -> int:
+    """The pixels read of one image. A window smaller than its stride skips some, as ResNet's shortcuts do."""
     sides = zip((window.height, window.width), window.out_size, window.kernel, strict=True)
-    rows, columns = (min(side, outputs * taps) for side, outputs, taps in sides)
-    reached = replace(image, shape=(window.batch, rows, columns, window.channels))
-    return min(reached.dense_bytes, image.dense_bytes)
+    return math.prod(min(side, outputs * taps) for side, outputs, taps in sides)
 
 
 def _epilogue(group: Group, capabilities: Capabilities) -> Epilogue | None:
-    """None where the bare problem says it all."""
+    """The epilogue that the group's kernel runs; None if it needs none."""
     epilogue = group.epilogue
     if epilogue is None:
         return None
     # A retyped graph has narrow tensors but no quantizers, so its products must store them themselves.
     if group.lead.kind in PRODUCT_KINDS and "quantize" in capabilities.fusions:
-        for element in _NARROW_OUTPUTS:
+        for element in ("int8", "ternary", "binary"):
             if element == group.outputs[0].element:
                 epilogue = replace(epilogue, output=element)
-    if "thresholds" in capabilities.fusions and _compares(group.lead, epilogue):
+    if "thresholds" in capabilities.fusions and _suits_thresholds(group.lead, epilogue):
         return Epilogue(output=epilogue.output, thresholds=True)
     return epilogue if epilogue.features or group.outputs != group.lead.outputs else None
 
 
-def _compares(lead: Layer, epilogue: Epilogue) -> bool:
-    """Whether the epilogue takes integer sums to so few levels that comparing the sums does as well."""
+def _suits_thresholds(lead: Layer, epilogue: Epilogue) -> bool:
+    """Whether the epilogue maps integer sums to so few levels that thresholds can replace it."""
     if lead.kind not in PRODUCT_KINDS or epilogue.residual or epilogue.output not in THRESHOLD_LEVELS:
         return False
     problem = lead.work[0].problem

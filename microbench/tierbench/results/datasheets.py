@@ -21,7 +21,7 @@ class Fact(Model):
 
 
 class DatasheetFit(Model):
-    """The time of a batch as a weighted sum of terms, which roofline/datasheet_fit.py defines."""
+    """The time of a batch as a weighted sum of terms, which roofline/datasheet.py defines."""
 
     weights: dict[str, Annotated[float, Field(ge=0)]]  # by term
     measurements: Count

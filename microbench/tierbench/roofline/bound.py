@@ -1,13 +1,25 @@
-"""The bound: a time that no kernel can beat, given what it executes and what it must move."""
+"""The bound: a time that no implementation can beat, given the work and the device's roofs.
+
+`bound` gives it for one call, and `step_bounds` for each step of a network. Measured roofs and datasheets
+both enter as `Ceilings`.
+"""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tierbench.results import Record, Roof
+from tierbench.graph import Graph, Layer, Work, repeated_shares
+from tierbench.graph.precisions import stored_weights
+from tierbench.plan.patterns import internal_tensors
+from tierbench.results import CostModel, Record, Roof
+from tierbench.runtimes import StepFacts
+from tierbench_kernels.precision import arithmetics_holding
+from tierbench_kernels.problem import ConvProblem, Problem
 
 ROOF_TOLERANCE = 1.03
+WINOGRAD_SIDES = (2, 4)  # of the output patches that kernels commonly use
 _NUMBERED_CACHES = ("L1", "L2", "L3", "L4")
 
 
@@ -19,15 +31,30 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Ceilings:
-    """The roofs that one backend is held to on one set of CPUs."""
+    """A device as the bound sees it: its peak rates and its memory levels."""
 
     ops_per_second: Mapping[str, float]  # by precision
     levels: tuple[Level, ...]  # nearest first
     libraries: Mapping[str, str] = field(default_factory=dict)  # by precision, any whose rate is the roof
+    on_chip_bytes: int = 0  # memory before the first level. Its bandwidth is unknown, so it limits nothing
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.on_chip_bytes + sum(level.capacity_bytes or 0 for level in self.levels)
+
+    def scaled(self, factor: float) -> "Ceilings":
+        """The most that `factor` times the threads could give. Fewer threads may still saturate DRAM."""
+        growth = max(factor, 1)
+        levels = tuple(
+            Level(name, rate * (factor if capacity else growth), capacity and int(capacity * growth))
+            for name, rate, capacity in self.levels
+        )
+        rates = {precision: rate * factor for precision, rate in self.ops_per_second.items()}
+        return replace(self, ops_per_second=rates, levels=levels)
 
 
-class Holder(NamedTuple):
-    """A backend on one set of CPUs."""
+class BackendKey(NamedTuple):
+    """Identifies a backend on one set of CPUs. Roofs, records and cost models are matched by it."""
 
     device: str
     threads: int
@@ -35,46 +62,30 @@ class Holder(NamedTuple):
     backend: str
     isa: str | None
 
-    def shares_hardware(self, other: "Holder") -> bool:
+    def shares_hardware(self, other: "BackendKey") -> bool:
         return (self.device, self.threads, self.cpus) == (other.device, other.threads, other.cpus)
 
 
-@dataclass(frozen=True)
-class Demand:
-    """What one call needs."""
-
-    precision: str
-    executed_ops: int
-    read_bytes: int  # that the previous call may have left in a cache
-    written_bytes: int
-    cold_bytes: int = 0  # that are in no cache
-
-
-class Bound(NamedTuple):
-    seconds: float
-    limit: str  # "compute", or the name of a memory level
-
-
-def holder_of(entry: Roof | Record) -> Holder:
+def backend_key(entry: Roof | Record | CostModel) -> BackendKey:
     cpus = None if entry.cpus is None else tuple(entry.cpus)
-    return Holder(entry.device, entry.threads, cpus, entry.backend, entry.isa)
+    return BackendKey(entry.device, entry.threads, cpus, entry.backend, entry.isa)
 
 
-def ceilings_for(roofs: Iterable[Roof], holder: Holder) -> Ceilings:
-    """A backend's own roofs if it probes any, and otherwise the highest that the same hardware has shown."""
-    shared = [roof for roof in roofs if holder_of(roof).shares_hardware(holder)]
-    own = [roof for roof in shared if roof.source == "probe" and holder_of(roof) == holder]
-    libraries = {roof.name: roof.backend for roof in own or shared if roof.source == "library"}
+def ceilings_for(roofs: Iterable[Roof], key: BackendKey) -> Ceilings:
+    """A backend's own roofs if it probes any, and otherwise the highest measured on the same hardware."""
+    shared = [roof for roof in roofs if backend_key(roof).shares_hardware(key)]
+    chosen = [roof for roof in shared if roof.source == "probe" and backend_key(roof) == key] or shared
+    libraries = {roof.name: roof.backend for roof in chosen if roof.source == "library"}
     compute: dict[str, float] = {}
     levels: dict[str, Level] = {}
-    for roof in sorted(own or shared, key=lambda roof: roof.work_per_second or 0):
+    for roof in sorted(chosen, key=lambda roof: roof.work_per_second or 0):
         if roof.work_per_second is None:
             continue
         if roof.kind == "compute":
             compute[roof.name] = roof.work_per_second
         else:
             levels[roof.name] = Level(roof.name, roof.work_per_second, roof.capacity_bytes)
-    if any(roof.kind == "bandwidth" and roof.name not in levels for roof in own or shared):
+    if any(roof.kind == "bandwidth" and roof.name not in levels for roof in chosen):
         # A level whose probe failed still holds data. Leaving it out would make the bound too long.
         return Ceilings(compute, (), libraries)
     return Ceilings(compute, _nearest_first(levels.values()), libraries)
@@ -87,19 +98,34 @@ def _nearest_first(levels: Iterable[Level]) -> tuple[Level, ...]:
     return tuple(next(by_number) if level.name in _NUMBERED_CACHES else level for level in by_size)
 
 
+class Demand(NamedTuple):
+    """The operations and bytes of one call."""
+
+    precision: str
+    executed_ops: float
+    read_bytes: float  # that the previous call may have left in a cache
+    written_bytes: float
+    cold_bytes: float = 0  # that must cross the bus to main memory
+
+
+class Bound(NamedTuple):
+    seconds: float
+    limit: str  # "compute", or the name of a memory level
+
+
 def bound(demand: Demand, ceilings: Ceilings) -> Bound | None:
     """The longest of the compute time and each level's transfer time; None where a roof is unknown.
 
-    All that the nearer levels cannot hold must come from this level or beyond. Those are the only bytes
-    charged to it, so a working set just over a cache's size is not held to the next level's roof whole.
-    The probes only read, and a core stores while it loads, so the larger of the two directions counts.
+    A level is charged only the bytes that the nearer levels cannot hold, so a working set just over a cache's
+    size still runs mostly at that cache's speed. The probes only read, and a core stores while it loads, so
+    only the larger of the two directions counts.
     """
     if not ceilings.levels or (demand.executed_ops and demand.precision not in ceilings.ops_per_second):
         return None
     terms = []
     if demand.executed_ops:
         terms.append(Bound(demand.executed_ops / ceilings.ops_per_second[demand.precision], "compute"))
-    nearer_bytes = 0
+    nearer_bytes = ceilings.on_chip_bytes
     for index, level in enumerate(ceilings.levels):
         read_bytes = demand.cold_bytes + max(0, demand.read_bytes - nearer_bytes)
         moved_bytes = max(read_bytes, demand.written_bytes - nearer_bytes)
@@ -111,3 +137,153 @@ def bound(demand: Demand, ceilings: Ceilings) -> Bound | None:
 
 def above_roof(seconds: float, bound_seconds: float) -> bool:
     return bound_seconds > ROOF_TOLERANCE * seconds
+
+
+@dataclass(frozen=True)
+class StepWork:
+    """The operations and bytes of one step of a network, summed over its concurrent streams."""
+
+    layers: tuple[Layer, ...]  # without those that an earlier step lists too
+    precision: str
+    ops: int
+    executed_ops: int
+    weight_bytes: int
+    read_bytes: int
+    written_bytes: int
+    repeated_bytes: int = 0  # of its weights, those that an earlier step reads too
+    observed: bool = False  # `precision` is what a library was seen to compute in
+    spilled_bytes: int = 0  # activations that are known to go to or from main memory
+
+
+def step_works(graph: Graph, steps: Sequence[StepFacts], streams: int) -> list[StepWork]:
+    """The work of each step, and then of each product that no step lists.
+
+    Our executor reports what each step executes and stores. Where a step does not, the runtime may fuse or
+    lay out as it likes, so it is charged only what no runtime can avoid.
+    """
+    unlisted = {layer.name: layer for layer in graph.layers}
+    pairs = [(step, tuple(unlisted.pop(name) for name in step.layers if name in unlisted)) for step in steps]
+    pairs += [(StepFacts("", "", (), ""), (layer,)) for layer in unlisted.values() if layer.macs]
+    never_stored = internal_tensors(graph)
+
+    def size(reported: int | None, least: int) -> int:
+        return streams * (least if reported is None else reported)
+
+    works = []
+    for (step, layers), repeated in zip(pairs, repeated_shares(layers for _, layers in pairs), strict=True):
+        products = [layer for layer in layers if layer.macs]
+        ops = 2 * sum(layer.macs for layer in products)
+        weights = {each.name: layer.read_bytes(each) for layer in products for each in stored_weights(layer)}
+        weight_bytes = size(step.weight_bytes, sum(weights.values()))
+        # A product may skip pixels, and a copy may be done in place, so only these must read a whole tensor.
+        read = layers[0].inputs[:1] if layers and layers[0].kind in ("pool", "norm") else ()
+        written = layers[-1].outputs[:1] if products else ()
+        read_bytes, written_bytes = (
+            sum(value.dense_bytes for value in values if value.name not in never_stored)
+            for values in (read, written)
+        )
+        works.append(
+            StepWork(
+                layers=layers,
+                precision=step.precision or next((each.precision for each in (*products, *layers)), "fp32"),
+                ops=streams * ops,
+                executed_ops=size(step.executed_ops, ops) if products else 0,
+                weight_bytes=weight_bytes,
+                read_bytes=size(step.read_bytes, read_bytes),
+                written_bytes=size(step.written_bytes, written_bytes),
+                repeated_bytes=round(repeated * weight_bytes),
+                observed=step.precision is not None,
+            )
+        )
+    return works
+
+
+def stored_bytes(works: Iterable[StepWork]) -> int:
+    """The bytes of the steps' weights, with shared ones counted once."""
+    return sum(max(work.weight_bytes - work.repeated_bytes, 0) for work in works)
+
+
+def step_bounds(works: Sequence[StepWork], ceilings: Ceilings, may_widen: bool = False) -> list[Bound | None]:
+    """Each step's part of the network's bound.
+
+    Any one step may find its weights in the caches, but not every step can. The time that the network must
+    wait for main memory is shared among the steps that would wait if their own weights came from there.
+
+    A library `may_widen` its operands. It then gets the highest roof that it might use, unless it was seen
+    to compute in one precision.
+    """
+
+    def bound_of(work: StepWork, cold_bytes: int) -> Bound | None:
+        choices = [work.precision, *(wider_precisions(work.precision) if may_widen else ())]
+        if work.observed:  # int4 weights are unpacked for the int8 instructions
+            choices = [work.precision, "int8"] if work.precision == "int4-int8" else [work.precision]
+        precision = max(choices, key=lambda name: ceilings.ops_per_second.get(name, 0))
+        read_bytes = work.read_bytes + work.weight_bytes - cold_bytes
+        cold_bytes += work.spilled_bytes
+        demand = Demand(precision, work.executed_ops, read_bytes, work.written_bytes, cold_bytes)
+        return bound(demand, ceilings)
+
+    warm = [bound_of(work, 0) for work in works]
+    if not ceilings.levels or not (stall_seconds := _stall_seconds(works, warm, ceilings)):
+        return warm
+    cold = [bound_of(work, stored_bytes([work])) for work in works]
+    waits = [
+        slow.seconds - fast.seconds if slow and fast else 0 for slow, fast in zip(cold, warm, strict=True)
+    ]
+    share = stall_seconds / (sum(waits) or math.inf)
+    return [
+        Bound(fast.seconds + share * wait, slow.limit) if fast and slow and wait > 0 else fast
+        for fast, slow, wait in zip(warm, cold, waits, strict=True)
+    ]
+
+
+def _stall_seconds(works: Sequence[StepWork], bounds: Sequence[Bound | None], ceilings: Ceilings) -> float:
+    """The least time spent waiting for weights, if the caches start full and always prefetch."""
+    bytes_per_second = ceilings.levels[-1].bytes_per_second
+    most_ahead = ceilings.cache_bytes / bytes_per_second
+    ahead, stalled = most_ahead, 0.0  # in seconds of main memory's time
+    for work, own in zip(works, bounds, strict=True):
+        ahead += own.seconds if own else math.inf
+        ahead -= (stored_bytes([work]) + work.spilled_bytes) / bytes_per_second
+        stalled += max(-ahead, 0)
+        ahead = min(max(ahead, 0), most_ahead)
+    return stalled
+
+
+def total_bound(bounds: Iterable[Bound | None]) -> Bound | None:
+    """Their sum, with the limit behind most of it. None if any is unknown, or if there is nothing to do."""
+    by_limit: dict[str, float] = defaultdict(float)
+    for term in bounds:
+        if term is None:
+            return None
+        by_limit[term.limit] += term.seconds
+    seconds = sum(by_limit.values())
+    return Bound(seconds, max(by_limit, key=by_limit.__getitem__)) if seconds else None
+
+
+def wider_precisions(precision: str) -> tuple[str, ...]:
+    """The precisions in which a library might run a layer instead of its own."""
+    return ("int8", "fp32") if "int8" in arithmetics_holding(precision) else ("fp32",)
+
+
+def fewest_ops(works: Iterable[Work], sides: Iterable[int] = WINOGRAD_SIDES) -> int:
+    """The operations of these problems, with Winograd's algorithm wherever it would save some in fp32."""
+
+    def macs(problem: Problem) -> int:
+        if isinstance(problem, ConvProblem) and problem.precision == "fp32" and suits_winograd(problem):
+            return min([problem.macs, *(winograd_macs(problem, side) for side in sides)])
+        return problem.macs
+
+    return 2 * sum(macs(work.problem) * work.calls for work in works)
+
+
+def suits_winograd(problem: ConvProblem) -> bool:
+    return (problem.kernel, problem.stride, problem.dilation, problem.groups) == ((3, 3), (1, 1), (1, 1), 1)
+
+
+def winograd_patches(problem: ConvProblem, side: int) -> int:
+    return problem.batch * math.prod(-(-size // side) for size in problem.out_size)
+
+
+def winograd_macs(problem: ConvProblem, side: int) -> int:
+    return winograd_patches(problem, side) * (side + 2) ** 2 * problem.channels * problem.filters

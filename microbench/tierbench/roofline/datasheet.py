@@ -1,178 +1,306 @@
-"""The bound that a datasheet gives: a time that no implementation of the plan's steps can beat.
+"""A device that a datasheet describes: its bound, and an estimate fitted to whole-network measurements.
 
-Wherever a device might save a transfer, it is taken to. Weights are read once for a whole batch, the chip's
-own memory is always full of what is needed next, and activations that fit there never leave it.
+The bound grants the device every saving. Weights are read once for a whole batch, the on-chip memory always
+holds what is needed next, and activations that fit there never leave it.
+
+The estimate is a sum of terms with coefficients of 0 or more. The terms need only a network's operations and
+weights, as that is all that published measurements give.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tierbench.graph import Graph
-from tierbench.graph.elements import layer_precision, main_precision
-from tierbench.plan import Plan, PlanStep, make_plan
-from tierbench.results.datasheets import Arithmetic, Datasheet
-from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.precision import arithmetics_holding
+from tierbench.graph.precisions import layer_precision, main_precision
+from tierbench.plan import IDEAL, PlanStep, make_plan
+from tierbench.plan.patterns import internal_tensors
+from tierbench.results.datasheets import Arithmetic, Datasheet, DatasheetFit
+from tierbench.results.predictions import PredictedLayer, Prediction
+from tierbench.roofline.bound import (
+    Bound,
+    Ceilings,
+    Demand,
+    Level,
+    StepWork,
+    bound,
+    fewest_ops,
+    step_bounds,
+    step_works,
+    stored_bytes,
+    total_bound,
+)
+from tierbench.roofline.device import bound_fields, planned_layer, prediction_of, qutibench_seconds
+from tierbench.runtimes import StepFacts
+from tierbench_kernels.precision import FORMATS, Array, arithmetics_holding
 
-FUSES_ALL = Capabilities({}, fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds"))
+COVERAGE = 0.8  # the share of new networks that an interval is meant to hold
+_ENOUGH_CONFIGURATIONS = 8
+_MAX_FOLDS = 50
+_RANGE_MARGIN = 1.5  # how far past the measured range an estimate goes without a warning
+_BOUND_ONLY = "a datasheet gives a bound only; for an estimate, give `tierbench import` some measurements"
+
+
+class Totals(NamedTuple):
+    """A network whose layers are unknown, as a published measurement describes it."""
+
+    model: str
+    ops: float  # of one input
+    weights: float
+    precision: str
+    inputs: int
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.weights * FORMATS[self.precision].weight_bits / 8
 
 
 @dataclass(frozen=True)
-class StepBound:
-    step: PlanStep
-    seconds: float
-    limit: str  # "compute", "memory", or "on chip" for a step that needs neither MACs nor main memory
-    compute_seconds: float
-    memory_seconds: float
+class DatasheetDevice:
+    name: str
+    sheet: Datasheet
 
+    @property
+    def precisions(self) -> list[str]:
+        return list(self.sheet.peaks)
 
-@dataclass(frozen=True)
-class DatasheetBound:
-    precision: str  # that of most of the network's MACs
-    refusal: str | None = None  # why the device cannot run the network, which then has no times
-    seconds: float | None = None  # of one batch. The steps add up to it
-    inputs_per_second: float | None = None
-    limit: str | None = None
-    qutibench_seconds: float | None = None  # by QuTiBench's formula, which is no bound
-    steps: tuple[StepBound, ...] = ()
-    warnings: tuple[str, ...] = ()
+    @property
+    def memory_bytes(self) -> int | None:
+        return int(self.sheet.memory.value) if self.sheet.memory else None
 
+    @property
+    def is_calibrated(self) -> bool:
+        return self.sheet.fit is not None
 
-def arithmetic_for(precision: str, sheet: Datasheet) -> Arithmetic | None:
-    """The device's fastest arithmetic that holds the precision's values; of equals, the narrowest."""
-    holding = [each for each in arithmetics_holding(precision) if each in sheet.peaks]
-    return max(holding, key=lambda each: sheet.peaks[each].value, default=None)
+    @cached_property
+    def ceilings(self) -> Ceilings:
+        """An unknown bandwidth is taken as infinite, so that the bound counts compute alone."""
+        bandwidth, on_chip = self.sheet.bandwidth, self.sheet.on_chip
+        peaks = {name: fact.value for name, fact in self.sheet.peaks.items()}
+        dram = Level("DRAM", bandwidth.value if bandwidth else math.inf, None)
+        return Ceilings(peaks, (dram,), on_chip_bytes=int(on_chip.value) if on_chip else 0)
 
+    def arithmetic(self, precision: str) -> Arithmetic | None:
+        """The device's fastest arithmetic that holds the precision's values; of equals, the narrowest."""
+        holding = [each for each in arithmetics_holding(precision) if each in self.sheet.peaks]
+        return max(holding, key=self.ceilings.ops_per_second.__getitem__, default=None)
 
-def qutibench_rate(ops: float, weight_bytes: float, ops_per_second: float, bytes_per_second: float) -> float:
-    """QuTiBench's level-0 inputs a second. It reads every weight from main memory for every input."""
-    return 1 / max(ops / ops_per_second, weight_bytes / bytes_per_second)
+    def peak(self, precision: str) -> float | None:
+        return self.ceilings.ops_per_second.get(self.arithmetic(precision) or "")
 
+    def refusal(self, precision: str) -> str | None:
+        """Why the device cannot run a network in this precision; None if it can."""
+        if self.peak(precision):
+            return None
+        known = ", ".join(self.precisions)
+        return f"{self.name} has no peak for {precision} or wider, only for {known}; try another --precision"
 
-def counted_bound(ops: float, weight_bytes: float, precision: str, sheet: Datasheet) -> float | None:
-    """The bound on the seconds of a batch of `ops` operations, for a network whose layers are unknown."""
-    arithmetic = arithmetic_for(precision, sheet)
-    if arithmetic is None:
-        return None
-    return max(ops / sheet.peaks[arithmetic].value, _transfer_seconds(_beyond(weight_bytes, sheet), sheet))
+    def totals_bound(self, totals: Totals) -> Bound | None:
+        """The bound of a batch, from the network's totals alone. None if the device cannot run it."""
+        arithmetic = self.arithmetic(totals.precision) or ""
+        return bound(Demand(arithmetic, totals.inputs * totals.ops, totals.weight_bytes, 0), self.ceilings)
 
+    def predict(self, graph: Graph) -> Prediction:
+        precision, sheet = main_precision(graph), self.sheet
+        if (arithmetic := self.arithmetic(precision)) is None:
+            return prediction_of(graph, self.name, status="unsupported", reason=self.refusal(precision))
+        steps = [step for step in make_plan(graph, IDEAL).steps if step.kind != "view"]
+        works = list(self._works(graph, steps, arithmetic))
+        bounds = step_bounds(works, self.ceilings)
+        if not (total := total_bound(bounds)):
+            return prediction_of(graph, self.name, reason="no bound, as nothing in it is counted")
 
-def datasheet_bound(graph: Graph, sheet: Datasheet) -> DatasheetBound:
-    plan = make_plan(graph, FUSES_ALL)
-    precision = main_precision(graph)
-    runs_as = arithmetic_for(precision, sheet)
-    if runs_as is None:
-        refusal = f"{sheet.name} has no peak for {precision} or wider, only for {', '.join(sheet.peaks)}"
-        return DatasheetBound(precision, f"{refusal}; try another --precision")
+        layers = list(map(self._layer, steps, works, bounds))
+        fields = bound_fields(graph, total, "datasheet")
+        if sheet.dataflow:  # all the steps run at once, on different inputs
+            compute_seconds = sum(layer.compute_seconds or 0 for layer in layers)
+            period = max(compute_seconds, self._transfer_seconds(stored_bytes(works)))
+            fields["bound_inputs_per_second"] = graph.batch / period if period else None
+        if sheet.bandwidth and graph.macs:
+            peak = sheet.peaks[arithmetic].value
+            fields["qutibench_seconds"] = qutibench_seconds(graph, peak, sheet.bandwidth.value)
+        used = sorted({layer_precision(layer) for layer in graph.layers if layer.macs})
+        fields |= self._estimate_fields(graph, precision, total.seconds)
+        fields["warnings"][:0] = self._assumptions(used, arithmetic, stored_bytes(works))
+        return prediction_of(graph, self.name, layers=layers, **fields)
 
-    # The few layers that are too wide for the device can be no faster than the rest.
-    used = {layer_precision(layer) for layer in graph.layers if layer.macs}
-    peaks = {each: sheet.peaks[arithmetic_for(each, sheet) or runs_as].value for each in used}
-    compute = [
-        sum(2 * layer.macs / peaks[layer_precision(layer)] for layer in step.layers if layer.macs)
-        for step in plan.steps
-    ]
-    spilled = [_transfer_seconds(_spilled_bytes(step, graph, sheet), sheet) for step in plan.steps]
-    # A table may be read in part, and weights that steps share need only be read once.
-    distinct = {value.name: value.dense_bytes for step in plan.steps for value in step.constants}
-    weight_bytes = sum(
-        min(step.weight_bytes, sum(distinct.pop(value.name, 0) for value in step.constants))
-        for step in plan.steps
-    )
-    traffic_seconds = sum(spilled) + _transfer_seconds(_beyond(weight_bytes, sheet), sheet)
-    steps = _step_bounds(plan.steps, compute, spilled, traffic_seconds, sheet)
+    def _works(self, graph: Graph, steps: Sequence[PlanStep], main_arithmetic: str) -> Iterator[StepWork]:
+        """Each step's work in the device's arithmetic, with the activations that do not fit on chip.
 
-    seconds = sum(step.seconds for step in steps)
-    period = max(sum(compute), traffic_seconds) if sheet.dataflow else seconds
-    by_compute = sum(step.seconds for step in steps if step.limit == "compute")
-    qutibench_seconds = None
-    if sheet.bandwidth and graph.macs:
-        counts = 2 * graph.macs / graph.batch, matrix_bytes(graph)
-        qutibench_seconds = graph.batch / qutibench_rate(*counts, peaks[precision], sheet.bandwidth.value)
-    return DatasheetBound(
-        precision=precision,
-        seconds=seconds,
-        inputs_per_second=graph.batch / period if period else None,
-        limit="on chip" if not seconds else "compute" if 2 * by_compute >= seconds else "memory",
-        qutibench_seconds=qutibench_seconds,
-        steps=steps,
-        warnings=_warnings(sheet, sorted(used), runs_as, plan, weight_bytes),
-    )
-
-
-def matrix_bytes(graph: Graph) -> int:
-    """Of the weights that `Graph.weights` counts."""
-    return sum({value.name: value.dense_bytes for layer in graph.layers for value in layer.matrices}.values())
-
-
-def _step_bounds(
-    steps: tuple[PlanStep, ...],
-    compute: list[float],
-    spilled: list[float],
-    traffic_seconds: float,
-    sheet: Datasheet,
-) -> tuple[StepBound, ...]:
-    """Any one step may find the chip full of its own weights, but not every step can.
-
-    So if all of the network's traffic takes longer than the steps' own bounds do, the steps that wait for
-    their weights share the difference.
-    """
-    least = [
-        spill + _transfer_seconds(_beyond(step.weight_bytes, sheet), sheet)
-        for step, spill in zip(steps, spilled, strict=True)
-    ]
-    own = list(map(max, compute, least))
-    waits = [
-        max(0, spill + _transfer_seconds(step.weight_bytes, sheet) - seconds)
-        for step, spill, seconds in zip(steps, spilled, own, strict=True)
-    ]
-    share = max(0, traffic_seconds - sum(own)) / sum(waits) if any(waits) else 0
-    bounds = []
-    for step, computing, moving, alone, wait in zip(steps, compute, least, own, waits, strict=True):
-        seconds = alone + share * wait
-        limit = "memory" if seconds > computing else "compute" if seconds else "on chip"
-        bounds.append(StepBound(step, seconds, limit, computing, seconds if limit == "memory" else moving))
-    return tuple(bounds)
-
-
-def _spilled_bytes(step: PlanStep, graph: Graph, sheet: Datasheet) -> float:
-    """The activations that main memory must carry. A device may take the inputs of a batch one at a time."""
-    if sheet.dataflow or sheet.on_chip is None:
-        return 0
-    # The chip may be full of the step's inputs as it starts, and of its outputs as it ends.
-    held_bytes = graph.batch * sheet.on_chip.value
-    written_bytes = min(step.activation_bytes, sum(value.dense_bytes for value in step.outputs))
-    return max(0, written_bytes - held_bytes) + max(0, step.activation_bytes - written_bytes - held_bytes)
-
-
-def _beyond(weight_bytes: float, sheet: Datasheet) -> float:
-    return max(0, weight_bytes - sheet.on_chip.value) if sheet.on_chip else weight_bytes
-
-
-def _transfer_seconds(moved_bytes: float, sheet: Datasheet) -> float:
-    return moved_bytes / sheet.bandwidth.value if sheet.bandwidth else 0
-
-
-def _warnings(
-    sheet: Datasheet, used: list[str], runs_as: str, plan: Plan, weight_bytes: int
-) -> tuple[str, ...]:
-    found = []
-    for precision in used:
-        if (arithmetic := arithmetic_for(precision, sheet)) is None:
-            found.append(
-                f"has no peak for {precision} or wider, so those layers are held to that of {runs_as}"
+        A datasheet's bandwidth is for reads and writes together, so both count. The chip may be full of a
+        step's inputs as it starts and of its outputs as it ends, and may take a batch one input at a time.
+        """
+        facts = [
+            StepFacts(each.name, each.kind, each.layer_names, "", fewest_ops(each.work)) for each in steps
+        ]
+        may_spill = self.sheet.on_chip and not self.sheet.dataflow
+        room_bytes, never_stored = graph.batch * self.ceilings.on_chip_bytes, internal_tensors(graph)
+        for step, work in zip(steps, step_works(graph, facts, streams=1), strict=True):
+            read_bytes = work.read_bytes
+            if step.macs and never_stored.isdisjoint(value.name for value in step.inputs):
+                read_bytes = step.activation_bytes - sum(value.dense_bytes for value in step.outputs)
+            spilled_bytes = max(0, read_bytes - room_bytes) + max(0, work.written_bytes - room_bytes)
+            yield replace(
+                work,
+                # The few layers that are too wide for the device can be no faster than the rest.
+                precision=self.arithmetic(layer_precision(step.layers[0])) or main_arithmetic,
+                read_bytes=0,
+                written_bytes=0,
+                spilled_bytes=spilled_bytes if may_spill else 0,
             )
-        elif precision not in sheet.peaks:
-            found.append(f"has no peak for {precision}, which runs as {arithmetic}")
-    if sheet.memory and plan.footprint_bytes > sheet.memory.value:
-        found.append(
-            f"has {sheet.memory.value / 1e6:,.1f} MB of memory, and the network needs "
-            f"{'at least ' * bool(plan.graph.uncounted)}{plan.footprint_bytes / 1e6:,.1f} MB; "
-            "try a narrower --precision or a smaller --batch"
+
+    def _transfer_seconds(self, weight_bytes: int, spilled_bytes: int = 0) -> float:
+        transfer = bound(Demand("", 0, weight_bytes, 0, spilled_bytes), self.ceilings)
+        return transfer.seconds if transfer else 0
+
+    def _layer(self, step: PlanStep, work: StepWork, least: Bound | None) -> PredictedLayer:
+        assert least
+        memory_seconds = least.seconds
+        if least.limit == "compute":
+            memory_seconds = self._transfer_seconds(work.weight_bytes, work.spilled_bytes)
+        return planned_layer(
+            step,
+            least if least.seconds else Bound(0, "on chip"),
+            compute_seconds=work.executed_ops / self.ceilings.ops_per_second[work.precision],
+            memory_seconds=memory_seconds,
         )
-    if sheet.bandwidth is None:
-        found.append("has no known bandwidth, so the bound counts compute alone")
-    elif sheet.on_chip is None:
-        found.append("has no known on-chip memory; weights that it holds there would let it beat the bound")
-    elif sheet.dataflow and weight_bytes > sheet.on_chip.value:
-        found.append("cannot hold all the weights on chip, which most dataflow designs need")
-    return tuple(f"{sheet.name} {text}" for text in found)
+
+    def _assumptions(self, precisions: Sequence[str], main_arithmetic: str, weight_bytes: int) -> list[str]:
+        sheet, found = self.sheet, []
+        for name in precisions:
+            if (arithmetic := self.arithmetic(name)) is None:
+                found.append(
+                    f"has no peak for {name} or wider, so those layers get that of {main_arithmetic}"
+                )
+            elif name not in sheet.peaks:
+                found.append(f"has no peak for {name}, which runs as {arithmetic}")
+        if sheet.bandwidth is None:
+            found.append("has no known bandwidth, so the bound counts compute alone")
+        elif sheet.on_chip is None:
+            found.append(
+                "has no known on-chip memory; weights that it holds there would let it beat the bound"
+            )
+        elif sheet.dataflow and weight_bytes > sheet.on_chip.value:
+            found.append("cannot hold all the weights on chip, which most dataflow designs need")
+        return [f"{sheet.name} {text}" for text in found]
+
+    def _estimate_fields(self, graph: Graph, precision: str, bound_seconds: float) -> dict[str, Any]:
+        fit = self.sheet.fit
+        if fit is None or not graph.macs:
+            return {"reason": _BOUND_ONLY, "warnings": []}
+        totals = Totals(graph.name, 2 * graph.macs / graph.batch, graph.weights, precision, graph.batch)
+        seconds = max(self.fitted_seconds(totals, fit), bound_seconds)
+        outside = [
+            f"{self.sheet.name} {text}: this extrapolates, so it has no interval"
+            for text in _extrapolations(totals, fit)
+        ]
+        factor = None if outside or graph.uncounted else fit.error_factor
+        return {
+            "estimate_seconds": seconds,
+            "interval_seconds": factor and (max(seconds / factor, bound_seconds), seconds * factor),
+            "estimate_basis": "estimated",
+            "warnings": [*few_measurements_warning(self.sheet.name, fit), *outside],
+            "notes": ["a calibrated datasheet estimates whole networks, not their layers"],
+        }
+
+    def fit(self, measurements: Sequence[tuple[Totals, float]]) -> DatasheetFit:
+        """Fits the terms to networks that the device can run, each with the seconds of its batch.
+
+        The error comes from leaving out each configuration, which is a model in one precision, in turn.
+        """
+        networks = [totals for totals, _ in measurements]
+        terms = list(map(self._terms, networks))
+        table = np.array([list(row.values()) for row in terms])
+        seconds = np.array([seconds for _, seconds in measurements])
+        bounds = np.array(list(map(self._least_seconds, networks)))
+        numbers: dict[tuple[str, str], int] = {}
+        configurations = np.array(
+            [numbers.setdefault((n.model, n.precision), len(numbers)) for n in networks]
+        )
+
+        errors: list[float] = []
+        for fold in range(min(len(numbers), _MAX_FOLDS) if len(numbers) > 1 else 0):
+            out = configurations % _MAX_FOLDS == fold
+            weights = _solve(table[~out], seconds[~out], configurations[~out])
+            misses = np.abs(np.log(np.maximum(table[out] @ weights, bounds[out]) / seconds[out]))
+            errors += [misses[configurations[out] == each].max() for each in np.unique(configurations[out])]
+        # A new network's error is equally likely to have any rank among these, as in conformal prediction.
+        rank = math.ceil(round(COVERAGE * (len(errors) + 1), 9))
+        sizes = list(map(_sizes, networks))
+        return DatasheetFit(
+            weights=dict(zip(terms[0], _solve(table, seconds, configurations).tolist(), strict=True)),
+            measurements=len(measurements),
+            configurations=len(numbers),
+            error_factor=math.exp(sorted(errors)[rank - 1]) if rank <= len(errors) else None,
+            precisions=sorted({totals.precision for totals in networks}),
+            ranges={name: (min(s[name] for s in sizes), max(s[name] for s in sizes)) for name in sizes[0]},
+        )
+
+    def fitted_seconds(self, totals: Totals, fit: DatasheetFit) -> float:
+        seconds = sum(fit.weights.get(name, 0) * term for name, term in self._terms(totals).items())
+        return max(seconds, self._least_seconds(totals))
+
+    def _least_seconds(self, totals: Totals) -> float:
+        least = self.totals_bound(totals)
+        return least.seconds if least else 0
+
+    def _terms(self, totals: Totals) -> dict[str, float]:
+        """The most informative come first, since a fit to few measurements uses only the first few."""
+        arithmetic = self.arithmetic(totals.precision)
+        assert arithmetic
+        compute_seconds = totals.inputs * totals.ops / self.sheet.peaks[arithmetic].value
+        weight_bytes = totals._replace(precision=arithmetic).weight_bytes  # a device widens what it lacks
+        return {
+            "compute": compute_seconds,
+            "call": 1,
+            "weight_bytes": weight_bytes,
+            "input": totals.inputs,
+            # Layers d wide hold about d x d weights, and move one activation for every d MACs.
+            "narrowness": compute_seconds / math.sqrt(max(totals.weights, 1)),
+            "weight_bytes_per_input": totals.inputs * weight_bytes,
+        }
+
+
+def few_measurements_warning(name: str, fit: DatasheetFit) -> list[str]:
+    if fit.configurations >= _ENOUGH_CONFIGURATIONS:
+        return []
+    effect = "rough" if fit.error_factor else "rough and have no interval"
+    return [
+        f"{name} was measured on only {fit.configurations} of the {_ENOUGH_CONFIGURATIONS} or more networks "
+        f"and precisions that a fit needs, so its estimates are {effect}; import more"
+    ]
+
+
+def _solve(table: Array, seconds: Array, configurations: Array) -> Array:
+    """Least squares of the relative errors. One network's batch sizes can determine two terms at most."""
+    from scipy.optimize import nnls
+
+    count = max(1, min(len(np.unique(table, axis=0)) - 1, 2 * len(np.unique(configurations))))
+    relative = table[:, :count] / seconds[:, None]
+    norms = np.linalg.norm(relative, axis=0)
+    norms[norms == 0] = 1
+    weights = np.zeros(table.shape[1])
+    weights[:count] = nnls(relative / norms, np.ones(len(seconds)), maxiter=1000)[0] / norms
+    return weights
+
+
+def _sizes(totals: Totals) -> dict[str, float]:
+    return {
+        "operations an input": totals.ops,
+        "weights": totals.weights,
+        "operations a weight": totals.ops / max(totals.weights, 1),
+        "inputs a batch": totals.inputs,
+    }
+
+
+def _extrapolations(totals: Totals, fit: DatasheetFit) -> Iterator[str]:
+    if totals.precision not in fit.precisions:
+        yield f"was measured in {', '.join(fit.precisions)}, and not in {totals.precision}"
+    for name, value in _sizes(totals).items():
+        low, high = fit.ranges.get(name, (value, value))
+        if not low / _RANGE_MARGIN <= value <= high * _RANGE_MARGIN:
+            yield f"was measured with {low:,.0f} to {high:,.0f} {name}, and not {value:,.0f}"

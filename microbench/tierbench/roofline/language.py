@@ -1,16 +1,18 @@
 """A language model on a device: its time to the first token, its decode rate, and its memory.
 
-A graph spells attention as an export does, with copies of the KV cache and products over masked positions.
-A good runtime avoids both, so the bound charges each weight and cached value once, and no masked position.
+The model's graph has attention as an exporter writes it, with copies of the KV cache and products over masked
+positions. A good runtime avoids both, so the bound is counted from the architecture instead: each weight and
+cached value once, and no masked position.
 """
 
 import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import starmap
+from typing import Any, NamedTuple, TypeAlias
 
 from tierbench.graph import Graph
 from tierbench.models.decoders import Architecture
@@ -27,21 +29,15 @@ from tierbench.results.predictions import (
     PredictedLayer,
 )
 from tierbench.roofline.bound import Demand, bound
-from tierbench.roofline.datasheet import arithmetic_for
-from tierbench.roofline.demands import wider_precisions
-from tierbench.roofline.devices.kinds import (
-    DatasheetDevice,
-    Device,
-    ProfiledDevice,
-    memory_bytes,
-    no_roof_for,
-)
+from tierbench.roofline.datasheet import DatasheetDevice
+from tierbench.roofline.device import Device
+from tierbench.roofline.profile import ROOFS_ONLY, ProfiledDevice, no_probe_for
 from tierbench_kernels.precision import FLOATS, FORMATS, PRECISIONS, SMALL_FLOATS, Precision
 
+RoofDevice: TypeAlias = ProfiledDevice | DatasheetDevice
 _BLOCK = re.compile(r"block\d+/")
-_CACHE_MULTIPLE = 64  # blocks with so many times the caches' bytes gain next to nothing from them
+_CACHE_MULTIPLE = 64  # weights this many times the size of the caches gain next to nothing from them
 _FEWEST_BLOCKS = 2
-_BOUND_ONLY = "roofs give a bound only; for an estimate, run `tierbench calibrate -o FILE` on that machine"
 _ON_OVERLAY = (
     "the overlay leaves attention and the KV cache to its host; "
     "for its share of one pass, give --dim sequence=1 --dim past=N"
@@ -49,7 +45,7 @@ _ON_OVERLAY = (
 
 
 class Pass(NamedTuple):
-    """`new` tokens of each sequence, which are the last of its `context`."""
+    """One forward pass: `new` tokens of each sequence, which are the last of its `context`."""
 
     new: int
     context: int
@@ -63,51 +59,153 @@ class Pass(NamedTuple):
         return {"sequence": self.new} | ({"past": past} if past else {})
 
 
-def bounded_parts(model: Architecture, work: Pass, device: ProfiledDevice | DatasheetDevice) -> list[Part]:
-    """The weight products and attention; or nothing, for want of a roof."""
-    peak = peak_for(_arithmetic(model.storage.main, model, device), device)
-    if peak is None or (isinstance(device, ProfiledDevice) and not device.ceilings.levels):
+@dataclass(frozen=True)
+class LanguageModel:
+    name: str
+    architecture: Architecture
+    graph_of: Callable[[Pass, int], Graph]  # the graph of a pass, cut to this many blocks
+
+
+def generation_of(
+    model: LanguageModel, device: Device, precision: str | None, batch: int, context: int
+) -> Generation:
+    """Predicts prefill and decode. Without a precision the weights are as stored, if the device has that."""
+    architecture, notes = model.architecture, list(model.architecture.notes)
+    profile = device if isinstance(device, ProfiledDevice) else None
+    known = profile.precisions if profile else []
+    if precision is None and known and architecture.precision in PRECISIONS.keys() - known:
+        precision = "fp32" if "fp32" in known else known[0]
+        notes.append(
+            f"{device.name} has no {architecture.precision}, so the weights are taken as {precision}"
+        )
+    if precision is not None:
+        architecture = architecture.converted(precision)
+    model, precision = replace(model, architecture=architecture), architecture.precision
+    has_cost_model = bool(profile and profile.cost_models) and precision in PRECISIONS
+    if has_cost_model and architecture.storage.head.name in FLOATS and precision not in FLOATS:
+        notes.append("its output head is in floats, but the estimate prices it as integers")
+    if profile:
+        notes += profile.kit_notes(precision if precision in PRECISIONS else "fp32")
+    decode = Pass(1, context, batch, precision, _kv_precision(architecture, has_cost_model))
+    if isinstance(device, RoofDevice):
+        refusal = _refusal(model, device, context)
+        outcome = {"status": "unsupported", "reason": refusal} if refusal else _phases(model, device, decode)
+    else:
+        outcome = {"status": "unsupported", "reason": _ON_OVERLAY}
+    return Generation(
+        model=model.name,
+        device=device.name,
+        backend=profile.backend if profile else None,
+        threads=profile.threads if profile and not profile.on_accelerator else None,
+        precision=precision,
+        batch=batch,
+        context=context,
+        longest_context=architecture.longest_context,
+        memory=_memory_fit(architecture, decode, device.memory_bytes),
+        notes=notes,
+    ).model_copy(update=outcome)
+
+
+def _phases(model: LanguageModel, device: RoofDevice, decode: Pass) -> dict[str, Any]:
+    """The fields of a `Generation` that hold its two phases, and its status."""
+    architecture, phases, reason = model.architecture, {}, None
+    basis = device.basis if isinstance(device, ProfiledDevice) else "datasheet"
+    warnings = list(_warnings(model, device, decode.context))
+    for name, work in (("prefill", decode._replace(new=decode.context)), ("decode", decode)):
+        estimate = _estimate_pass(model, work, device)
+        phases[name] = _phase(work, _bounded_parts(architecture, work, device), basis, estimate)
+        warnings += estimate.warnings
+        reason = reason or estimate.reason
+    if isinstance(device, ProfiledDevice) and not phases["decode"].bound_seconds:
+        lacking = _arithmetic(architecture.storage.main, architecture, device)
+        reason = f"no bound, as {device.missing_roof(lacking)}"
+    status = (
+        "ok"
+        if any(each.bound_seconds or each.estimate_seconds for each in phases.values())
+        else "unsupported"
+    )
+    return {**phases, "status": status, "reason": reason, "warnings": list(dict.fromkeys(warnings))}
+
+
+def _kv_precision(model: Architecture, has_cost_model: bool) -> str:
+    if has_cost_model:  # a cost model prices the graph, whose attention is in fp32 beside integer weights
+        return model.precision if model.precision in FLOATS else "fp32"
+    if model.precision not in PRECISIONS:  # such formats have activations of 16 bits or fewer
+        return model.storage.kv_cache or half_type(model.dtype)
+    floats = model.precision if model.precision in FLOATS else model.dtype or model.storage.floats
+    return model.storage.kv_cache or floats
+
+
+def _refusal(model: LanguageModel, device: RoofDevice, context: int) -> str | None:
+    architecture, longest = model.architecture, model.architecture.longest_context
+    if architecture.family == "gpt2" and context > longest:
+        return f"{model.name} has position embeddings for only {longest:,} tokens; give a shorter --context"
+    if architecture.storage.unknown:
+        return architecture.storage.unknown
+    arithmetic = _arithmetic(architecture.storage.main, architecture, device)
+    if isinstance(device, DatasheetDevice):
+        return device.refusal(arithmetic)
+    return None if arithmetic in PRECISIONS else no_probe_for(arithmetic)
+
+
+def _warnings(model: LanguageModel, device: RoofDevice, context: int) -> Iterator[str]:
+    stored, longest = model.architecture.storage.main, model.architecture.longest_context
+    if context > longest:
+        yield f"{model.name} was made for at most {longest:,} tokens, and {context:,} is past that"
+    if isinstance(device, DatasheetDevice):
+        if stored.arithmetic not in device.sheet.peaks:
+            runs_as = device.arithmetic(_arithmetic(stored, model.architecture, device))
+            yield f"{device.name} has no peak for {stored.arithmetic}, which runs as {runs_as}"
+        if device.sheet.bandwidth is None:
+            yield f"{device.name} has no known bandwidth, so the bound counts compute alone"
+
+
+def _bounded_parts(model: Architecture, work: Pass, device: RoofDevice) -> list[Part]:
+    """The bounds of the weight products and of attention. Empty if a roof is missing."""
+    main_peak = device.peak(_arithmetic(model.storage.main, model, device))
+    if main_peak is None or not device.ceilings.levels:
         return []
-    macs = [
-        (stored, work.new * count * linear.features * linear.width)
+
+    def compute_seconds(ops: int, stored: Precision) -> float:
+        return ops / (device.peak(_arithmetic(stored, model, device)) or main_peak)
+
+    def memory_seconds(moved_bytes: int) -> float | None:
+        least = bound(Demand("", 0, moved_bytes, 0), device.ceilings)
+        return least.seconds if least and math.isfinite(device.ceilings.levels[-1].bytes_per_second) else None
+
+    matrices = [
+        (2 * work.batch * work.new * count * linear.features * linear.width, stored)
         for stored, linear, count in model.block_matrices()
     ]
-    macs.append((model.storage.head, model.vocabulary * model.hidden))
-    product_ops = 2 * work.batch * sum(count for _, count in macs)
-    compute_seconds = sum(
-        2 * work.batch * count / (peak_for(_arithmetic(stored, model, device), device) or peak)
-        for stored, count in macs
-    )
+    matrices.append((2 * work.batch * model.vocabulary * model.hidden, model.storage.head))
+    product_ops, product_seconds = sum(ops for ops, _ in matrices), sum(starmap(compute_seconds, matrices))
     weight_bytes = model.block_bytes + model.head_bytes
-    weight_seconds = _moving_seconds(weight_bytes, device)
-    products = _part("weight products", "weights", product_ops, compute_seconds, weight_bytes, weight_seconds)
+    weight_seconds = memory_seconds(weight_bytes)
+    products = _part("weight products", "weights", product_ops, product_seconds, weight_bytes, weight_seconds)
 
     past = work.context - work.new
     pairs = sum(_pairs(work.context, window) - _pairs(past, window) for window in model.windows)
     attention_ops = 4 * work.batch * pairs * model.heads * model.head_size
+    attention_seconds = compute_seconds(attention_ops, FORMATS[work.kv_precision])
     kv_bytes = work.batch * model.kv_bytes(work.context, work.kv_precision)
-    kv_seconds = _moving_seconds(kv_bytes, device)
-    if products.limit == "weights":  # which have taken the caches already
-        kv_seconds = (_moving_seconds(weight_bytes + kv_bytes, device) or 0) - (weight_seconds or 0)
-    attention_peak = peak_for(_arithmetic(FORMATS[work.kv_precision], model, device), device)
-    attention_seconds = attention_ops / (attention_peak or peak)
+    kv_seconds = memory_seconds(kv_bytes)
+    if products.limit == "weights":  # the weights have filled the caches already
+        kv_seconds = (memory_seconds(weight_bytes + kv_bytes) or 0) - (weight_seconds or 0)
     return [products, _part("attention", "KV cache", attention_ops, attention_seconds, kv_bytes, kv_seconds)]
 
 
-def _arithmetic(stored: Precision, model: Architecture, device: ProfiledDevice | DatasheetDevice) -> str:
-    """That in which the device multiplies a format.
+def _arithmetic(stored: Precision, model: Architecture, device: RoofDevice) -> str:
+    """The arithmetic in which the device multiplies a stored format.
 
     A runtime that must dequantize weights chooses the fastest float type, for the rest of the model too.
     On a processor, or a device without floats, it may instead round the activations to int8.
     """
-    arithmetic = stored.arithmetic
+    arithmetic, choices = stored.arithmetic, [half_type(model.dtype), "fp16", "bf16"]
     if isinstance(device, DatasheetDevice):
         is_native = arithmetic not in SMALL_FLOATS or arithmetic in device.sheet.peaks
         may_round = device.sheet.kind == "cpu" or device.sheet.peaks.keys().isdisjoint(FLOATS)
-        choices = [half_type(model.dtype), "fp16", "bf16"]
-    elif device.on_accelerator:  # which may have an arithmetic, and beat fp32, with no known roof for it
+    elif device.on_accelerator:  # it may have an arithmetic that beats fp32, though no roof is known for it
         is_native, may_round = True, False
-        choices = [half_type(model.dtype), "fp16", "bf16"]
     else:
         is_native, may_round = arithmetic in PRECISIONS, True
         choices = [*FLOATS]
@@ -115,31 +213,13 @@ def _arithmetic(stored: Precision, model: Architecture, device: ProfiledDevice |
         return arithmetic
     if may_round and stored.weights.name not in (*FLOATS, "fp8"):
         choices.append("int8")
-    return max(choices, key=lambda name: peak_for(name, device) or 0)
-
-
-def peak_for(precision: str, device: ProfiledDevice | DatasheetDevice) -> float | None:
-    if isinstance(device, DatasheetDevice):
-        arithmetic = arithmetic_for(precision, device.sheet)
-        return device.sheet.peaks[arithmetic].value if arithmetic else None
-    peaks = device.ceilings.ops_per_second
-    if precision not in peaks:
-        return None
-    wider = wider_precisions(precision) if device.on_library else ()
-    return max(peaks.get(name, 0) for name in (precision, *wider))
+    return max(choices, key=lambda name: device.peak(name) or 0)
 
 
 def _pairs(tokens: int, window: int | None) -> int:
-    """Of a query and a key that it may see."""
+    """The pairs of a query and a key that causal attention over this many tokens computes."""
     growing = min(tokens, window or tokens)
     return growing * (growing + 1) // 2 + (tokens - growing) * growing
-
-
-def _moving_seconds(moved_bytes: int, device: ProfiledDevice | DatasheetDevice) -> float | None:
-    if isinstance(device, DatasheetDevice) and device.sheet.on_chip:
-        moved_bytes = max(0, moved_bytes - int(device.sheet.on_chip.value))
-    found = bound(Demand("", 0, moved_bytes, 0), device.ceilings)
-    return found and found.seconds
 
 
 def _part(
@@ -161,9 +241,6 @@ def _part(
     )
 
 
-GraphOf: TypeAlias = Callable[[Pass, int], Graph]  # with so many blocks
-
-
 class PassEstimate(NamedTuple):
     seconds: float | None = None
     interval_seconds: tuple[float, float] | None = None
@@ -172,20 +249,18 @@ class PassEstimate(NamedTuple):
     reason: str | None = None
 
 
-def is_calibrated(device: ProfiledDevice | DatasheetDevice) -> bool:
-    return bool(device.cost_models if isinstance(device, ProfiledDevice) else device.sheet.fit)
-
-
-def estimate_pass(
-    model: Architecture, work: Pass, device: ProfiledDevice | DatasheetDevice, graph_of: GraphOf
-) -> PassEstimate:
+def _estimate_pass(model: LanguageModel, work: Pass, device: RoofDevice) -> PassEstimate:
+    """Predicts the graph of a few blocks, and scales their time to all of them."""
+    architecture = model.architecture
+    if not device.is_calibrated:
+        return PassEstimate(reason=ROOFS_ONLY)
     if work.precision not in PRECISIONS:
-        nearest = "int4-int8" if model.storage.main.weight_bits <= 4 else "int8"
+        nearest = "int4-int8" if architecture.storage.main.weight_bits <= 4 else "int8"
         return PassEstimate(
             reason=f"no estimate, as no kernel runs {work.precision}; the nearest is --precision {nearest}"
         )
-    blocks = _blocks_to_price(model, device)
-    graph = graph_of(work, blocks)
+    blocks = _blocks_to_price(architecture, device)
+    graph = model.graph_of(work, blocks)
     found = device.predict(graph)
     if not found.estimate_seconds:
         return PassEstimate(reason=found.reason)
@@ -198,7 +273,7 @@ def estimate_pass(
             alike[_BLOCK.sub("block*/", layer.name)].append(layer)
     layers = []
     for name, steps in alike.items():
-        scale = model.blocks / blocks if "block*/" in name else 1
+        scale = architecture.blocks / blocks if "block*/" in name else 1
         layers.append(
             FoldedLayer(
                 name=name,
@@ -210,21 +285,15 @@ def estimate_pass(
         )
     seconds = sum(layer.estimate_seconds for layer in layers) or found.estimate_seconds
     scale, ends = seconds / found.estimate_seconds, found.interval_seconds
-    lacking = ", ".join(sorted({node.operator for node in found.uncovered}))
-    left_out = [f"the estimate leaves out {lacking}, as the calibration had nothing like them"] * bool(
-        lacking
-    )
-    return PassEstimate(
-        seconds,
-        ends and (scale * ends[0], scale * ends[1]),
-        tuple(layers),
-        # Without the share and the example in brackets, the contexts' warnings become one.
-        (*(text.partition(" (")[0] for text in found.warnings if " of memory, " not in text), *left_out),
-    )
+    # Without the share and the example in brackets, the warnings of several contexts become one.
+    warnings = [text.partition(" (")[0] for text in found.warnings]
+    if lacking := ", ".join(sorted({node.operator for node in found.uncovered})):
+        warnings.append(f"the estimate leaves out {lacking}, as the calibration had nothing like them")
+    return PassEstimate(seconds, ends and (scale * ends[0], scale * ends[1]), tuple(layers), tuple(warnings))
 
 
 def _parts(graph: Graph) -> dict[str, PartName]:
-    """Attention is all between a block's projections, or their rotation, and its weighted sum of values."""
+    """Each layer's part. Attention runs from the rotated projections to the weighted sum of values."""
     parts: dict[str, PartName] = {}
     attending = False
     for layer in reversed(graph.layers):
@@ -236,145 +305,18 @@ def _parts(graph: Graph) -> dict[str, PartName]:
     return parts
 
 
-def _blocks_to_price(model: Architecture, device: ProfiledDevice | DatasheetDevice) -> int:
-    """A few stand for all, where all are alike and none is helped by the caches."""
+def _blocks_to_price(model: Architecture, device: RoofDevice) -> int:
+    """A few blocks can stand for all, if all are alike and those few far exceed the caches."""
     if isinstance(device, DatasheetDevice) or len(set(model.windows)) > 1:
         return model.blocks
-    cache_bytes = sum(level.capacity_bytes or 0 for level in device.ceilings.levels)
-    block_bytes = model.block_bytes / model.blocks
+    cache_bytes, block_bytes = device.ceilings.cache_bytes, model.block_bytes / model.blocks
     return min(model.blocks, max(_FEWEST_BLOCKS, math.ceil(_CACHE_MULTIPLE * cache_bytes / block_bytes)))
 
 
-@dataclass(frozen=True)
-class LanguageModel:
-    name: str
-    architecture: Architecture
-    graph_of: GraphOf
-
-
-def generation_of(
-    model: LanguageModel, device: Device, precision: str | None, batch: int, context: int
-) -> Generation:
-    """Without a precision, the weights are as stored; or in fp32, where a profile lacks that."""
-    shape, notes = model.architecture, list(model.architecture.notes)
-    backend_and_placement = device if isinstance(device, ProfiledDevice) else None
-    if precision is not None:
-        shape = shape.converted(precision)
-    elif (
-        backend_and_placement
-        and backend_and_placement.precisions
-        and shape.precision in PRECISIONS.keys() - backend_and_placement.precisions
-    ):
-        taken = "fp32" if "fp32" in backend_and_placement.precisions else backend_and_placement.precisions[0]
-        notes.append(f"{device.name} has no {shape.precision}, so the weights are taken as {taken}")
-        shape = shape.converted(taken)
-    precision = shape.precision
-    priced = bool(backend_and_placement and backend_and_placement.cost_models) and precision in PRECISIONS
-    kv_precision = _kv_precision(shape, priced)
-    if priced and shape.storage.head.name in FLOATS and precision not in FLOATS:
-        notes.append("its output head is in floats, but the estimate prices it as integers")
-    decode = Pass(1, context, batch, precision, kv_precision)
-    kit_notes = (
-        backend_and_placement.kit_notes(precision if precision in PRECISIONS else "fp32")
-        if backend_and_placement
-        else []
-    )
-    case = Generation(
-        model=model.name,
-        device=device.name,
-        backend=backend_and_placement.backend if backend_and_placement else None,
-        threads=backend_and_placement.threads
-        if backend_and_placement and not backend_and_placement.on_accelerator
-        else None,
-        precision=precision,
-        batch=batch,
-        context=context,
-        longest_context=shape.longest_context,
-        memory=_memory_fit(shape, decode, memory_bytes(device)),
-        notes=notes + kit_notes,
-    )
-    if not isinstance(device, ProfiledDevice | DatasheetDevice):
-        return case.model_copy(update={"status": "unsupported", "reason": _ON_OVERLAY})
-    if refusal := _refusal(model.name, shape, device, decode):
-        return case.model_copy(update={"status": "unsupported", "reason": refusal})
-
-    passes = {"prefill": decode._replace(new=context), "decode": decode}
-    estimates = {
-        name: estimate_pass(shape, work, device, model.graph_of)
-        if is_calibrated(device)
-        else PassEstimate(reason=_BOUND_ONLY)
-        for name, work in passes.items()
-    }
-    basis: Basis = backend_and_placement.basis if backend_and_placement else "datasheet"
-    phases = {
-        name: _phase(work, bounded_parts(shape, work, device), basis, estimates[name])
-        for name, work in passes.items()
-    }
-    warnings = [
-        *_warnings(model.name, shape, device, decode),
-        *(w for each in estimates.values() for w in each.warnings),
-    ]
-    reason = next((each.reason for each in estimates.values() if each.reason), None)
-    if not phases["decode"].bound_seconds:
-        command = "calibrate" if priced else "roofs"
-        lacking = _arithmetic(shape.storage.main, shape, device)
-        fix = f"; run `tierbench {command} --precision {lacking}` there"
-        reason = f"{device.name} lacks a roof" + (
-            f", as its kit was not timed in {lacking}" if kit_notes else fix
-        )
-    known = any(each.bound_seconds or each.estimate_seconds for each in phases.values())
-    outcome = {"status": "ok" if known else "unsupported", "reason": reason}
-    return case.model_copy(update={**phases, **outcome, "warnings": list(dict.fromkeys(warnings))})
-
-
-def _kv_precision(model: Architecture, priced: bool) -> str:
-    if priced:  # a cost model prices the graph, whose attention is in fp32 beside integer weights
-        return model.precision if model.precision in FLOATS else "fp32"
-    if model.precision not in PRECISIONS:  # whose activations have no more than 16 bits
-        return model.storage.kv_cache or half_type(model.dtype)
-    floats = model.precision if model.precision in FLOATS else model.dtype or model.storage.floats
-    return model.storage.kv_cache or floats
-
-
-def _refusal(
-    name: str, model: Architecture, device: ProfiledDevice | DatasheetDevice, work: Pass
-) -> str | None:
-    longest = model.longest_context
-    if model.family == "gpt2" and work.context > longest:
-        return f"{name} has learnt positions for only {longest:,} tokens; give a shorter --context"
-    if model.storage.unknown:
-        return model.storage.unknown
-    arithmetic = _arithmetic(model.storage.main, model, device)
-    if isinstance(device, DatasheetDevice) and peak_for(arithmetic, device) is None:
-        return (
-            f"{device.name} has no peak for {arithmetic} or wider, only for "
-            f"{', '.join(device.precisions)}; try another --precision"
-        )
-    if isinstance(device, ProfiledDevice) and arithmetic not in PRECISIONS:
-        return no_roof_for(arithmetic)
-    return None
-
-
-def _warnings(
-    name: str, model: Architecture, device: ProfiledDevice | DatasheetDevice, work: Pass
-) -> list[str]:
-    found, longest = [], model.longest_context
-    if work.context > longest:
-        found.append(f"{name} was made for at most {longest:,} tokens, and {work.context:,} is past that")
-    if isinstance(device, DatasheetDevice):
-        if (needed := model.storage.main.arithmetic) not in device.sheet.peaks:
-            runs_as = arithmetic_for(_arithmetic(model.storage.main, model, device), device.sheet)
-            found.append(f"{device.name} has no peak for {needed}, which runs as {runs_as}")
-        if device.sheet.bandwidth is None:
-            found.append(f"{device.name} has no known bandwidth, so the bound counts compute alone")
-    return found
-
-
 def _phase(work: Pass, parts: list[Part], basis: Basis, estimate: PassEstimate) -> Phase:
-    by_limit: dict[Limit, float] = {}
-    for part in parts:
-        if part.limit:
-            by_limit[part.limit] = by_limit.get(part.limit, 0) + (part.bound_seconds or 0)
+    by_limit = {
+        part.limit: sum(p.bound_seconds or 0 for p in parts if p.limit == part.limit) for part in parts
+    }
     bound_seconds, tokens = sum(by_limit.values()) or None, work.batch * work.new
     if estimate.layers:
         parts = [

@@ -1,16 +1,21 @@
 """A network on the FPGA overlay, by arithmetic alone: on one shared engine, or as a dataflow pipeline.
 
-Each stage keeps its weights, and takes its rows from the stage before over a stream of the design's width.
-Whatever forms windows, pools and rescales between stages is taken to keep up.
+In a pipeline, each stage keeps its weights, and takes its rows from the stage before over a stream of the
+design's width. The logic that forms windows, pools and rescales between stages is assumed to keep up.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product as pairs
+from typing import Any
 
 from tierbench.graph import Graph, Work
 from tierbench.plan import PlanStep, make_plan
-from tierbench_kernels.backend import Capabilities
+from tierbench.results import UncountedNode
+from tierbench.results.predictions import Arrangement, PredictedLayer, Prediction
+from tierbench.roofline.bound import Bound, Ceilings, Demand, Level, bound, total_bound
+from tierbench.roofline.device import RUN_OVERHEAD, bound_fields, extra_layer, planned_layer, prediction_of
 from tierbench_kernels.backends.fpga.cycles import Estimate, estimate_network
 from tierbench_kernels.backends.fpga.design import LANE_BITS, Design, Platform
 from tierbench_kernels.backends.fpga.registers import latency_cycles
@@ -22,16 +27,25 @@ _SUM_BITS = 32
 PE_COUNTS = tuple(2**power for power in range(8))
 SIMD_BITS = tuple(2**power for power in range(5, 11))
 _LEAST_WORDS, _MOST_ROW_WORDS, _MOST_WEIGHT_WORDS = 4, 1 << 15, 1 << 20
+_HOSTED = "it is the host's work, which is not timed"
+_BASIS = (
+    "the overlay's roofs are its design's peak and its stated bandwidths. Its estimate is the cycle model's, "
+    "without the host's packing, windows and rescaling; nothing was simulated or run on a board"
+)
+_UNBUILT = (
+    "the dataflow pipeline is a model. Each stage is the real engine, but the whole has not been built or "
+    "simulated, and what lies between stages is assumed to keep up"
+)
 
 
 @dataclass(frozen=True)
 class Product:
-    """`matrices` times over, `rows` vectors of `depth` values by `columns` vectors of weights."""
+    """A GEMM or convolution as the engine sees it: `matrices` products of rows x depth by depth x columns."""
 
     step: PlanStep
     problem: Problem
     calls: int
-    arithmetic: str  # of the lanes that it runs on
+    lane_bits: int  # the width of a lane in the arithmetic that it runs in
     thresholded: bool  # by the engine; any other epilogue is the host's
     matrices: int
     rows: int  # of the whole batch, and of all calls
@@ -43,14 +57,6 @@ class Product:
         return self.problem.macs * self.calls
 
     @property
-    def lane_bits(self) -> int:
-        return LANE_BITS[self.arithmetic]
-
-    @property
-    def result_bits(self) -> int:
-        return self.problem.output.element.bits if self.thresholded else _SUM_BITS
-
-    @property
     def input_bytes(self) -> float:
         """The least that must reach the engine. A window smaller than its stride skips pixels."""
         source = self.problem.inputs[0]
@@ -58,7 +64,8 @@ class Product:
 
     @property
     def output_bytes(self) -> float:
-        return self.matrices * self.rows * self.columns * self.result_bits / 8
+        result_bits = self.problem.output.element.bits if self.thresholded else _SUM_BITS
+        return self.matrices * self.rows * self.columns * result_bits / 8
 
     @property
     def weight_bytes(self) -> float:
@@ -66,17 +73,19 @@ class Product:
         return self.matrices * self.columns * self.depth * self.lane_bits / 8
 
     def least_cycles(self, design: Design) -> float:
-        """With every lane of the array at work."""
+        """Its cycles if every lane of the array were always busy."""
         return self.macs * self.lane_bits / (design.pe * design.simd)
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A network's steps, and the products among them that the engine can run. The host runs the rest."""
+
     graph: Graph
     steps: tuple[PlanStep, ...]  # all but the views, in running order
     products: tuple[Product, ...]
-    refusal: str | None  # why the engine's time would say nothing of the network
-    obstacle: str | None  # why the executor could not run the whole of it
+    refusal: str | None  # why there is no prediction: the engine would do too little of the network
+    executor_refusal: str | None  # why the executor could not run the whole network
 
     @property
     def mac_share(self) -> float:
@@ -84,20 +93,18 @@ class Workload:
 
 
 def workload(graph: Graph, design: Design) -> Workload:
-    """It depends on the design's precisions and thresholds, and not on its sizes."""
+    """The result depends on the design's precisions and thresholds, but not on its sizes."""
     offered = capabilities(design)
     plan = make_plan(graph, offered)
     steps = tuple(step for step in plan.steps if step.kind != "view")
-    products = tuple(_product(step, work, design) for step in steps for work in _taken(step, offered))
-    taken = {each.step.name for each in products}
-    hosted = tuple(step for step in steps if step.name not in taken)
-    return Workload(graph, steps, products, _refusal(graph, products, hosted, design), plan.refusal)
-
-
-def _taken(step: PlanStep, offered: Capabilities) -> list[Work]:
-    """A plan that cannot be run has no launches, but its products can still be counted."""
-    works = [Work(launch.problem) for launch in step.launches] or step.work
-    return [work for work in works if work.problem.macs and not offered.lacks(work.problem)]
+    products = tuple(
+        _product(step, work, design)
+        for step in steps
+        # A plan that cannot be run has no launches, but its products can still be counted.
+        for work in [Work(launch.problem) for launch in step.launches] or step.work
+        if work.problem.macs and not offered.lacks(work.problem)
+    )
+    return Workload(graph, steps, products, _refusal(graph, steps, products, design), plan.refusal)
 
 
 def _product(step: PlanStep, work: Work, design: Design) -> Product:
@@ -108,7 +115,7 @@ def _product(step: PlanStep, work: Work, design: Design) -> Product:
         step=step,
         problem=problem,
         calls=work.calls,
-        arithmetic=arithmetic,
+        lane_bits=LANE_BITS[arithmetic],
         thresholded=design.thresholds and problem.epilogue is not None and problem.epilogue.thresholds,
         matrices=conv.groups * (problem.output.size // conv.output.size),
         rows=work.calls * (conv.output.size // conv.filters),
@@ -118,13 +125,16 @@ def _product(step: PlanStep, work: Work, design: Design) -> Product:
 
 
 def _refusal(
-    graph: Graph, products: tuple[Product, ...], hosted: tuple[PlanStep, ...], design: Design
+    graph: Graph, steps: Sequence[PlanStep], products: Sequence[Product], design: Design
 ) -> str | None:
     if not graph.macs:
         return "it has no GEMM or convolution, and the engine does nothing else"
     if 2 * sum(each.macs for each in products) >= graph.macs:
         return None
-    largest = max(hosted, key=lambda step: step.macs, default=None)
+    taken = {each.step.name for each in products}
+    largest = max(
+        (step for step in steps if step.name not in taken), key=lambda step: step.macs, default=None
+    )
     if largest and design.arithmetic(largest.precision):
         return f"the engine cannot run {largest.name}: {largest.fallback}"
     return (
@@ -135,7 +145,7 @@ def _refusal(
 
 @dataclass(frozen=True)
 class Call:
-    """All of one product's calls."""
+    """The cycles and bytes of one product on the shared engine, summed over its calls."""
 
     product: Product
     cycles: int
@@ -143,19 +153,21 @@ class Call:
     sent_bytes: int
     received_bytes: int
     reloaded_bytes: int  # the weights among those sent
-    thresholded: bool  # by the engine, which cannot if it takes the depth in parts
-    terms: dict[str, float]  # cycles by what they go on, which add up to `cycles`
+    thresholded: bool  # by the engine, which it cannot do if it splits the depth into parts
+    terms: dict[str, float]  # `cycles`, split by what they are spent on
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedEngine:
+    """A network on one engine, which runs its products in turn."""
+
     calls: tuple[Call, ...]
     weight_words: int  # that each PE needs to keep all of the weights
     clock_hz: float
 
     @property
     def cycles(self) -> int:
-        """Of one batch, in a run that follows another."""
+        """The cycles of one batch, when resident weights are already loaded."""
         return sum(call.cycles for call in self.calls)
 
     @property
@@ -167,16 +179,16 @@ class Shared:
         return not any(call.reloaded_bytes for call in self.calls)
 
 
-def shared_engine(work: Workload, design: Design, platform: Platform) -> Shared:
+def shared_engine(work: Workload, design: Design, platform: Platform) -> SharedEngine:
     """Weights stay on chip if those of the whole network fit."""
     found = estimate_network([each.problem for each in work.products], design, platform)
     calls = (_call(*pair, design) for pair in zip(work.products, found, strict=True))
-    return Shared(tuple(calls), sum(each.weight_words for each in found), platform.clock_hz)
+    return SharedEngine(tuple(calls), sum(each.weight_words for each in found), platform.clock_hz)
 
 
 def _call(product: Product, found: Estimate, design: Design) -> Call:
     calls, tiling, least = product.calls, tile(product.problem, design), product.least_cycles(design)
-    # Where it has no weights, what it loads is activations.
+    # A product of two activations loads one of them, which is not a reload of weights.
     reloads = product.problem.weights is not None and not found.resident
     return Call(
         product=product,
@@ -198,20 +210,16 @@ def _call(product: Product, found: Estimate, design: Design) -> Call:
 
 @dataclass(frozen=True)
 class Stage:
-    """One product on an engine of its own. Cycles are for one input, and bytes too."""
+    """One product on an engine of its own. Its cycles and bytes are for one input."""
 
     product: Product
     design: Design
     busy_cycles: float
     cycles: float  # between one input and the next: the longest of its array and its two streams
-    fill_cycles: float  # that an input takes beyond those, to get its first row in and its last result out
+    fill_cycles: float  # the extra latency to get the first row in and the last result out
     weight_bits: int  # in whole words and folds
     sent_bytes: float
     received_bytes: float
-
-    @property
-    def name(self) -> str:
-        return self.product.step.name
 
     @property
     def array_bits(self) -> int:
@@ -223,7 +231,7 @@ class Pipeline:
     stages: tuple[Stage, ...]
     batch: int
     dram_cycles: float  # for one input to come from DRAM and its result to go there
-    start_cycles: int  # to set off the two transfers, and their latencies
+    start_cycles: int  # to start the two transfers, with their latencies
 
     @property
     def slowest(self) -> Stage:
@@ -260,8 +268,10 @@ def dataflow(work: Workload, design: Design, platform: Platform) -> Pipeline | N
 
 
 def foldings(product: Product, design: Design, batch: int) -> list[Stage]:
-    """The legal engines for a product that are worth their lanes: each is larger and faster than the last."""
-    legal = filter(None, (_stage(product, design, batch, *size) for size in pairs(PE_COUNTS, SIMD_BITS)))
+    """The useful engine sizes (PE x SIMD) for a product. Each is larger and faster than the one before."""
+    legal = filter(
+        None, (_stage(product, design, batch, *size) for size in itertools.product(PE_COUNTS, SIMD_BITS))
+    )
     worthwhile: list[Stage] = []
     for stage in sorted(legal, key=lambda each: (each.array_bits, each.cycles, each.weight_bits)):
         if not worthwhile or stage.cycles < worthwhile[-1].cycles:
@@ -270,14 +280,14 @@ def foldings(product: Product, design: Design, batch: int) -> list[Stage]:
 
 
 def _stage(product: Product, whole: Design, batch: int, pe: int, simd: int) -> Stage | None:
-    """The driver's own tiling, on an engine with just the memories and the arithmetic that it needs."""
-    roomy = replace(whole, pe=pe, simd=simd, weight_words=_MOST_WEIGHT_WORDS, row_words=_MOST_ROW_WORDS)
-    tiling = tile(product.problem, roomy)
-    if len(tiling.tiles) > 1 or not fits(roomy, tiling.weight_words, tiling.threshold_words):
+    """The product on an engine with just the memories and arithmetic that it needs; None if it cannot fit."""
+    largest = replace(whole, pe=pe, simd=simd, weight_words=_MOST_WEIGHT_WORDS, row_words=_MOST_ROW_WORDS)
+    tiling = tile(product.problem, largest)
+    if len(tiling.tiles) > 1 or not fits(largest, tiling.weight_words, tiling.threshold_words):
         return None
     (part,) = tiling.tiles
     design = replace(
-        roomy,
+        largest,
         precisions=(tiling.arithmetic,),
         weight_words=max(tiling.weight_words, _LEAST_WORDS),
         row_words=max(part.words, _LEAST_WORDS),
@@ -300,19 +310,196 @@ def _stage(product: Product, whole: Design, batch: int, pe: int, simd: int) -> S
 
 
 def _balanced(choices: Sequence[list[Stage]], array_bits: int) -> tuple[Stage, ...]:
-    """The slowest stage that can be widened always is. So none takes lanes that a slower one could use."""
+    """Starts each stage at its smallest, and keeps widening the slowest that the spare lanes allow."""
     if not all(choices):
         return ()
-    ladders = [list(reversed(each)) for each in choices]  # a stage's present size is its last
-    spare_bits = array_bits - sum(ladder[-1].array_bits for ladder in ladders)
+    options = [list(reversed(each)) for each in choices]  # a stage's present size is the last in its list
+    spare_bits = array_bits - sum(sizes[-1].array_bits for sizes in options)
     if spare_bits < 0:
         return ()
 
-    def step_bits(ladder: list[Stage]) -> int:
-        return ladder[-2].array_bits - ladder[-1].array_bits
+    def added_bits(sizes: list[Stage]) -> int:
+        return sizes[-2].array_bits - sizes[-1].array_bits
 
-    while growing := [ladder for ladder in ladders if ladder[1:] and step_bits(ladder) <= spare_bits]:
-        slowest = max(growing, key=lambda ladder: ladder[-1].cycles)
-        spare_bits -= step_bits(slowest)
+    while growing := [sizes for sizes in options if sizes[1:] and added_bits(sizes) <= spare_bits]:
+        slowest = max(growing, key=lambda sizes: sizes[-1].cycles)
+        spare_bits -= added_bits(slowest)
         slowest.pop()
-    return tuple(ladder[-1] for ladder in ladders)
+    return tuple(sizes[-1] for sizes in options)
+
+
+@dataclass(frozen=True)
+class OverlayDevice:
+    name: str
+    design: Design
+    platform: Platform
+    arrangement: Arrangement
+    memory_bytes: int | None = None
+
+    @property
+    def precisions(self) -> list[str]:
+        return list(self.design.precisions)
+
+    @property
+    def ceilings(self) -> Ceilings:
+        """Its one peak counts the cycles of the whole array, since every precision shares the lanes."""
+        stream = Level("stream", self.design.stream_bits / 8 * self.platform.clock_hz, None)
+        dram = Level("DRAM", self.platform.dram_bytes_per_second, None)
+        return Ceilings({"cycles": self.platform.clock_hz}, (stream, dram))
+
+    @property
+    def link(self) -> Level:
+        """The slower of a stream and DRAM."""
+        return min(self.ceilings.levels, key=lambda level: level.bytes_per_second)
+
+    def predict(self, graph: Graph) -> Prediction:
+        work = workload(graph, self.design)
+        if work.refusal:
+            fields = _unsupported(work.refusal)
+        else:
+            fields = self._shared(work) if self.arrangement == "shared engine" else self._dataflow(work)
+        if graph.uncounted and fields.get("weights_resident"):  # the uncounted nodes may have weights too
+            fields["weights_resident"] = None
+        return prediction_of(graph, self.name, arrangement=self.arrangement, **fields)
+
+    def _shared(self, work: Workload) -> dict[str, Any]:
+        found, held = shared_engine(work, self.design, self.platform), self.design.weight_words
+        residency = "all weights stay on chip" if found.resident else "weights are loaded anew for each batch"
+        thresholded = {call.product.step.name: call.thresholded for call in found.calls}
+        return _total_fields(work, list(map(self._call_layer, found.calls)), thresholded) | {
+            "estimate_inputs_per_second": work.graph.batch / found.seconds,
+            "weights_resident": found.resident,
+            "notes": [_BASIS, f"{residency} (they need {found.weight_words:,} words a PE, of {held:,})"],
+        }
+
+    def _call_layer(self, call: Call) -> PredictedLayer:
+        product, clock_hz = call.product, self.platform.clock_hz
+        reloaded = product.weight_bytes * product.calls if call.reloaded_bytes else 0
+        sent, received = product.input_bytes + reloaded, product.output_bytes
+        least_cycles = product.least_cycles(self.design)
+        peak, (stream, dram) = self.ceilings.ops_per_second, self.ceilings.levels
+        # The streams in and out run side by side, but they share DRAM's bandwidth.
+        bounds = (
+            bound(Demand("cycles", least_cycles, sent, received), Ceilings(peak, (stream,))),
+            bound(Demand("cycles", least_cycles, sent + received, 0), Ceilings(peak, (dram,))),
+        )
+        seconds, limit = max(filter(None, bounds), key=lambda each: each.seconds)
+        if limit != "compute" and reloaded > max(product.input_bytes, received):
+            limit = "reloads"
+        return _timed_layer(
+            product,
+            Bound(seconds, limit),
+            estimate_seconds=call.cycles / clock_hz,
+            terms={name: cycles / clock_hz for name, cycles in call.terms.items()},
+            cycles=call.cycles,
+            lane_share=least_cycles / call.cycles,
+        )
+
+    def _dataflow(self, work: Workload) -> dict[str, Any]:
+        found, design = dataflow(work, self.design, self.platform), self.design
+        least_bits = sum(8 * each.weight_bytes for each in work.products)
+        needed_bits = found.weight_bits if found else least_bits
+        if needed_bits > (held_bits := design.pe * design.simd * design.weight_words):
+            return _unsupported(
+                "the weights do not fit on chip, where a pipeline keeps them; try a larger array, more "
+                "weight_words or fewer bits "
+                f"(they need {needed_bits / 1e6:,.2f} Mbit, of {held_bits / 1e6:,.2f})"
+            )
+        if found is None:
+            return _unsupported(
+                f"the lanes of {design.pe}x{design.simd} are too few for {len(work.products)} stages, "
+                f"each at least {PE_COUNTS[0]}x{SIMD_BITS[0]} and with room for its weights; try more"
+            )
+        clock_hz, batch = self.platform.clock_hz, work.graph.batch
+        stages = [self._stage_layer(stage, found) for stage in found.stages]
+        bound_seconds = sum(each.bound_seconds or 0 for each in stages)
+        extras = [extra_layer(RUN_OVERHEAD, found.start_cycles / clock_hz, "overhead", work.graph)]
+        if rest := found.interval_cycles - found.slowest.cycles:
+            name = "(the rest of the batch)" if batch > 1 else "(waiting for DRAM)"
+            following = (
+                {"bound_seconds": (batch - 1) * bound_seconds, "limit": "compute"} if batch > 1 else {}
+            )
+            extras.append(extra_layer(name, rest / clock_hz, "pipeline", work.graph, **following))
+        slowest = found.slowest
+        thresholded = {stage.product.step.name: stage.design.thresholds for stage in found.stages}
+        return _total_fields(work, stages, thresholded, extras) | {
+            "estimate_inputs_per_second": clock_hz / found.input_cycles,
+            "weights_resident": True,
+            "slowest_stage": slowest.product.step.name if slowest.cycles >= found.dram_cycles else "DRAM",
+            "notes": [_BASIS, _UNBUILT],
+        }
+
+    def _stage_layer(self, stage: Stage, pipeline: Pipeline) -> PredictedLayer:
+        """A stage's figures for one input. Its bound assumes all the lanes, so it holds for any folding."""
+        product, clock_hz, batch = stage.product, self.platform.clock_hz, pipeline.batch
+        least = product.least_cycles(stage.design) / batch
+        terms = {
+            "compute": least,
+            "lanes": stage.busy_cycles - least,
+            "stream": stage.cycles - stage.busy_cycles,
+            "overhead": stage.fill_cycles,
+        }
+        return _timed_layer(
+            product,
+            Bound(product.least_cycles(self.design) / batch / clock_hz, "compute"),
+            estimate_seconds=(stage.cycles + stage.fill_cycles) / clock_hz,
+            terms={name: cycles / clock_hz for name, cycles in terms.items()},
+            cycles=round(stage.cycles),
+            lane_share=min(least / pipeline.input_cycles, 1),
+            folding=(stage.design.pe, stage.design.simd),
+        )
+
+
+def _timed_layer(product: Product, least: Bound, **fields: Any) -> PredictedLayer:
+    """The row of a product. A step of several products, such as a recurrent one, gets a row for each."""
+    layer, problem = planned_layer(product.step, least, **fields), product.problem
+    if product.macs == product.step.macs:
+        return layer
+    own = {"weight_bytes": problem.weight_bytes, "activation_bytes": problem.activation_bytes * product.calls}
+    return layer.model_copy(update={"shape": str(problem), "ops": 2 * product.macs, **own})
+
+
+def _unsupported(reason: str) -> dict[str, Any]:
+    return {"status": "unsupported", "reason": reason}
+
+
+def _total_fields(
+    work: Workload,
+    timed: Sequence[PredictedLayer],
+    thresholded: Mapping[str, bool],
+    extras: Sequence[PredictedLayer] = (),
+) -> dict[str, Any]:
+    """The fields that both arrangements share. The host's steps are listed too, with no figures."""
+    by_step = defaultdict(list)
+    for layer in timed:
+        by_step[layer.name].append(layer)
+    layers = [
+        layer
+        for step in work.steps
+        for layer in by_step[step.name] or [planned_layer(step, None, on_host=True)]
+    ] + list(extras)
+    bounds = [Bound(each.bound_seconds, each.limit) for each in layers if each.bound_seconds and each.limit]
+    uncovered = list(_uncovered(work, thresholded))
+    counted = sum(layer.kind != "view" for step in work.steps for layer in step.layers)
+    warnings = []
+    if work.mac_share < 1:
+        warnings.append(f"the figures leave out the {1 - work.mac_share:.1%} of its MACs that the host does")
+    if work.executor_refusal:
+        warnings.append(f"`tierbench network` {work.executor_refusal}")
+    return bound_fields(work.graph, total_bound(bounds), "datasheet") | {
+        "estimate_seconds": sum(each.estimate_seconds or 0 for each in layers),
+        "estimate_basis": "estimated",
+        "coverage": (counted - len(uncovered)) / (counted + len(work.graph.uncounted)),
+        "uncovered": uncovered,
+        "warnings": warnings,
+        "layers": layers,
+    }
+
+
+def _uncovered(work: Workload, thresholded: Mapping[str, bool]) -> Iterator[UncountedNode]:
+    """The layers left to the host. Of a product's epilogue, the engine does only thresholds."""
+    for step in work.steps:
+        done = {None: 0, False: 1, True: len(step.layers)}[thresholded.get(step.name)]
+        for layer in step.layers[done:]:
+            if layer.kind != "view":
+                yield UncountedNode(name=layer.name, operator=layer.operator, reason=_HOSTED)

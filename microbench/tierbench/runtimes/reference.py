@@ -18,8 +18,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from tierbench.graph.elements import is_weight_only
 from tierbench.graph.operators import KINDS
+from tierbench.graph.precisions import is_weight_only
 from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, refusing
 from tierbench.models.onnx.nodes import dependents, nested_nodes
 from tierbench.models.onnx.operators import is_random

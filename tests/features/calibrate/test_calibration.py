@@ -87,7 +87,9 @@ def test_a_saved_profile_predicts_and_can_be_fitted_again(tmp_path):
 
     graph = load_model("generic-tiny-7")
     for model in profile.cost_models:
-        assert estimate(graph, refit(profile, model)).seconds == pytest.approx(estimate(graph, model).seconds)
+        assert estimate(graph, refit(profile, model)).estimate_seconds == pytest.approx(
+            estimate(graph, model).estimate_seconds
+        )
 
 
 @pytest.mark.usefixtures("few")

@@ -13,7 +13,7 @@ from onnx_text import load, model
 from tierbench.errors import InputError
 from tierbench.models.decoders import read_architecture
 from tierbench.models.loading import load_model
-from tierbench.roofline.demands import step_works
+from tierbench.roofline.bound import step_works
 
 QWEN3_32B = {
     "model_type": "qwen3",

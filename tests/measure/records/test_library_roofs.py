@@ -3,7 +3,7 @@ import pytest
 from fake_results import record, roof
 from tierbench.measure.records.libraries import library_roofs
 from tierbench.results import MatrixUnit
-from tierbench.roofline.bound import ceilings_for, holder_of
+from tierbench.roofline.bound import backend_key, ceilings_for
 
 UNITS = [MatrixUnit(name="AMX-INT8", precisions=["int8"])]
 PROBED = [roof("fp32", 1e9), roof("int8", 4e9), roof("int8", 8e9, threads=2)]
@@ -19,10 +19,10 @@ def test_the_best_rate_on_the_same_cpus_is_the_roof_of_every_library_and_not_of_
     (shown,) = library_roofs(PROBED, cases, UNITS)
     assert (shown.source, shown.backend, shown.work_per_second) == ("library", "best", pytest.approx(7e9))
     for held in cases[:2]:
-        ceilings = ceilings_for([*PROBED, shown], holder_of(held))
+        ceilings = ceilings_for([*PROBED, shown], backend_key(held))
         assert ceilings.ops_per_second == {"fp32": 1e9, "int8": pytest.approx(7e9)}
         assert ceilings.libraries == {"int8": "best"}
-    native = ceilings_for([*PROBED, shown], holder_of(record()))
+    native = ceilings_for([*PROBED, shown], backend_key(record()))
     assert (native.ops_per_second["int8"], native.libraries) == (4e9, {})
 
 

@@ -7,8 +7,7 @@ import tierbench
 from onnx_text import load, model, run
 from saved_specs import model_with_values
 from tierbench.models.spec import ModelSpec
-from tierbench.roofline.bound import Ceilings, Level
-from tierbench.roofline.demands import step_bounds, step_works
+from tierbench.roofline.bound import Ceilings, Level, step_bounds, step_works
 from tierbench.runtimes.executor.constants import PlanConstants
 from tierbench_kernels.registry import open_backend
 

@@ -13,8 +13,8 @@ from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES
 from tierbench.models.loading import load_model
 from tierbench.results import CostModel, to_json
-from tierbench.roofline.costs import ceilings_of, estimate, nearest_model
-from tierbench.roofline.demands import step_bounds, step_works, total_bound
+from tierbench.roofline.bound import step_bounds, step_works, total_bound
+from tierbench.roofline.costs.estimating import ceilings_of, estimate, nearest_model
 
 MODELS = pytest.mark.parametrize("model", [devices.library_model, devices.executor_model])
 
@@ -27,36 +27,37 @@ def resnet():
 @MODELS
 def test_terms_add_up_and_nothing_is_under_its_bound(model, resnet):
     whole = estimate(resnet, model())
-    assert whole.seconds == pytest.approx(whole.run_seconds + sum(step.seconds for step in whole.steps))
-    for each in (whole, *whole.steps):
+    assert whole.estimate_seconds == pytest.approx(sum(step.estimate_seconds for step in whole.layers))
+    for each in (whole, *(step for step in whole.layers if step.kind != "call")):
         low, high = each.interval_seconds
-        assert each.bound.seconds <= low <= each.seconds <= high
-    assert all(sum(step.terms.values()) == pytest.approx(step.seconds) for step in whole.steps)
-    assert (whole.coverage, whole.uncovered) == (1, ())
+        assert each.bound_seconds <= low <= each.estimate_seconds <= high
+    assert all(sum(step.terms.values()) == pytest.approx(step.estimate_seconds) for step in whole.layers)
+    assert (whole.coverage, whole.uncovered) == (1, [])
 
 
 @pytest.mark.parametrize("name", BUILTIN_NAMES)
 def test_every_layer_lands_in_one_step_of_a_library(name):
     graph = load_model(name)
-    named = [layer for step in estimate(graph, devices.library_model()).steps for layer in step.layers]
+    named = [layer for step in estimate(graph, devices.library_model()).layers for layer in step.layers]
     assert sorted(named) == sorted(layer.name for layer in graph.layers)
 
 
 def test_a_librarys_bound_is_the_one_that_a_measurement_gets(resnet):
     works = step_works(resnet, [facts for facts, _ in devices.library_steps(resnet)], 1)
-    assert estimate(resnet, devices.library_model()).bound == total_bound(step_bounds(works, CEILINGS, True))
+    whole = estimate(resnet, devices.library_model())
+    assert (whole.bound_seconds, whole.limit) == total_bound(step_bounds(works, CEILINGS, True))
 
 
 def test_the_bound_allows_for_winograd(resnet):
-    bound = estimate(resnet, devices.executor_model()).bound
-    assert bound.seconds < devices.true_seconds(devices.executor_steps, resnet) < 2 * resnet.macs / 100e9
+    bound = estimate(resnet, devices.executor_model()).bound_seconds
+    assert bound < devices.true_seconds(devices.executor_steps, resnet) < 2 * resnet.macs / 100e9
 
 
 def test_an_operator_with_no_cost_model_is_listed_and_not_free():
     whole = estimate(load_model("lstm"), devices.library_model())
     assert "LSTM" in {each.operator for each in whole.uncovered}
     assert whole.coverage < 1
-    assert {step.seconds for step in whole.steps if step.kind == "recurrent"} == {None}
+    assert {step.estimate_seconds for step in whole.layers if step.kind == "recurrent"} == {None}
 
 
 def test_an_uncounted_node_is_listed_or_refused(resnet):
@@ -65,12 +66,12 @@ def test_an_uncounted_node_is_listed_or_refused(resnet):
     assert [each.name for each in whole.uncovered] == ["mystery"]
     assert 0.9 < whole.coverage < 1
     refused = estimate(graph, devices.executor_model())
-    assert refused.seconds is None
-    assert "mystery" in refused.refusal
+    assert refused.estimate_seconds is None
+    assert "mystery" in refused.reason
 
 
 def widening(whole):
-    return whole.interval_seconds[1] / whole.seconds
+    return whole.interval_seconds[1] / whole.estimate_seconds
 
 
 def test_sizes_beyond_the_calibration_warn_and_widen_the_interval():
@@ -90,14 +91,14 @@ def test_the_interval_widens_with_the_distance_from_what_was_seen():
 def test_another_precision_is_scaled_by_the_roofs():
     graph, model = load_model("generic-pointwise-1"), devices.executor_model()
     floats, integers = estimate(graph, model), estimate(retype(graph, "int8"), model)
-    assert integers.steps[0].terms["compute"] == pytest.approx(floats.steps[0].terms["compute"] / 4)
+    assert integers.layers[0].terms["compute"] == pytest.approx(floats.layers[0].terms["compute"] / 4)
     assert "int8 is scaled by the roofs from fp32" in integers.warnings[0]
     assert widening(integers) > 1.5
 
 
 def test_other_threads_are_scaled_with_a_warning(resnet):
     one, four = (estimate(resnet, devices.library_model(), threads=count) for count in (1, 4))
-    assert one.seconds / 4 < four.seconds < one.seconds / 3
+    assert one.estimate_seconds / 4 < four.estimate_seconds < one.estimate_seconds / 3
     assert "threads" in four.warnings[-1]
     assert widening(four) > 1.5 * widening(one)
 
@@ -108,7 +109,7 @@ def test_twice_the_bandwidth_helps_only_what_waits_for_memory(resnet):
     wider = dataclasses.replace(ceilings_of(model), levels=levels)
 
     def gain(graph):
-        return estimate(graph, model).seconds / estimate(graph, model, wider).seconds
+        return estimate(graph, model).estimate_seconds / estimate(graph, model, wider).estimate_seconds
 
     assert gain(load_model("mlp")) > 1.6
     assert gain(resnet) < 1.15
@@ -138,7 +139,7 @@ import sys
 from tierbench.roofline.costs import estimate
 from tierbench.results import CostModel
 from tierbench.models.loading import load_model
-assert estimate(load_model("resnet18"), CostModel.model_validate_json(sys.stdin.read())).seconds
+assert estimate(load_model("resnet18"), CostModel.model_validate_json(sys.stdin.read())).estimate_seconds
 assert {"scipy", "onnxruntime", "openvino"}.isdisjoint(sys.modules)
 """
     subprocess.run(

@@ -21,7 +21,9 @@ def unseen():
 
 
 def errors(model, device):
-    return [abs(estimate(graph, model).seconds / true_seconds(device, graph) - 1) for graph in unseen()]
+    return [
+        abs(estimate(graph, model).estimate_seconds / true_seconds(device, graph) - 1) for graph in unseen()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -30,26 +32,29 @@ def errors(model, device):
 def test_unseen_networks_are_estimated_closely(model, device):
     assert statistics.median(errors(model(), device)) < 0.02
     large = load_model("resnet50")
-    assert estimate(large, model()).seconds == pytest.approx(true_seconds(device, large), rel=0.04)
+    assert estimate(large, model()).estimate_seconds == pytest.approx(true_seconds(device, large), rel=0.04)
 
 
 def test_the_profilers_overhead_stays_out_of_the_estimate():
     model = devices.library_model()
     assert model.profiler_seconds == pytest.approx(devices.PROFILER_SECONDS, rel=0.1)
     minute = load_model("generic-medley-100")
-    assert estimate(minute, model).seconds == pytest.approx(true_seconds(library_steps, minute), rel=0.05)
+    assert estimate(minute, model).estimate_seconds == pytest.approx(
+        true_seconds(library_steps, minute), rel=0.05
+    )
 
 
 def test_fusions_and_reorders_are_those_that_the_library_makes():
     for graph in (load_model("resnet18"), load_model("mobilenet-v2"), *unseen()[:12]):
         expected = [facts.layers for facts, _ in library_steps(graph)]
-        assert [step.layers for step in estimate(graph, devices.library_model()).steps] == expected
+        steps = estimate(graph, devices.library_model()).layers
+        assert [tuple(step.layers) for step in steps if step.kind != "call"] == expected
 
 
 def test_winograd_and_the_tile_are_found():
     model = devices.executor_model()
     assert model.rules.winograd == {"winograd": 4}
-    steps = estimate(load_model("mobilenet-v2"), model).steps
+    steps = estimate(load_model("mobilenet-v2"), model).layers
     terms = {step.weight_bytes // 4: step.terms for step in steps if step.cost_class == "1x1 convolution"}
     fills = {
         size: each["compute"] / (each["compute"] + each.get("padding", 0)) for size, each in terms.items()
@@ -80,7 +85,7 @@ def test_whole_times_alone_are_enough():
         return 5e-5 + graph.macs * 6e-11 + graph.weights * 3e-10
 
     model = devices.fitted([Observation(graph, seconds(graph)) for graph in graphs()])
-    wrong = [abs(estimate(graph, model).seconds / seconds(graph) - 1) for graph in unseen()]
+    wrong = [abs(estimate(graph, model).estimate_seconds / seconds(graph) - 1) for graph in unseen()]
     assert statistics.median(wrong) < 0.05
     assert model.profiler_seconds == 0
 
@@ -126,7 +131,7 @@ def offloading(graph):
 
 def test_copies_to_and_from_a_fallback_are_priced():
     model, graph = devices.fitted(observe(offloading, graphs(0, 4)), NO_POOLS), load_model("googlenet")
-    copies = [step.seconds for step in estimate(graph, model).steps if step.kind == "transfer"]
+    copies = [step.estimate_seconds for step in estimate(graph, model).layers if step.kind == "transfer"]
     expected = [seconds for facts, seconds in offloading(graph) if facts.kind == "transfer"]
     assert len(copies) == len(expected) > 10
     assert sum(copies) == pytest.approx(sum(expected), rel=0.1)

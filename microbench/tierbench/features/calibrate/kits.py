@@ -36,8 +36,8 @@ from tierbench.results import Record, Results, to_json
 from tierbench.results.costs import CostModel, Kit, KitCase, Reported
 from tierbench.results.paths import public_parts
 from tierbench.results.schema import Status, imported_key
-from tierbench.roofline.bound import holder_of
-from tierbench.roofline.costs import Observation, fit_wholes
+from tierbench.roofline.bound import backend_key
+from tierbench.roofline.costs import Observation, fit_kit
 from tierbench.runtimes.reference import Reference, fault_of
 from tierbench.wording import listing
 from tierbench_kernels.backend import TF32
@@ -185,7 +185,7 @@ def fitted(checked: Sequence[tuple[Record, Graph | None]], about: About) -> list
             cases=len(cases),
             fitted=len(own),
         )
-        model = fit_wholes(observations, holder=holder_of(own[0][0]), precision=precision)
+        model = fit_kit(observations, key=backend_key(own[0][0]), precision=precision)
         rates = dict(model.ops_per_second)
         if precision == "bf16" and "fp32" in rates:  # a cost model looks this rate up as bf16
             rates[precision] = rates["fp32"]

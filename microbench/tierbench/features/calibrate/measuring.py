@@ -30,7 +30,7 @@ from tierbench.models.spec import ModelSpec
 from tierbench.results import Results
 from tierbench.results.costs import Disturbance
 from tierbench.results.statistics import quiet_canary_seconds, slowdown
-from tierbench.roofline.demands import wider_precisions
+from tierbench.roofline.bound import wider_precisions
 from tierbench.runtimes.registry import runtime_names
 from tierbench.wording import plural
 

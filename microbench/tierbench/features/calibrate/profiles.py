@@ -10,7 +10,7 @@ from tierbench.models.generic import QUANTIZED_FAMILIES, family_of
 from tierbench.models.spec import ModelSpec
 from tierbench.results import Record, Results
 from tierbench.results.costs import CostModel, Disturbance
-from tierbench.roofline.bound import Holder, ceilings_for, holder_of
+from tierbench.roofline.bound import BackendKey, backend_key, ceilings_for
 from tierbench.roofline.costs import Observation, ceilings_of, fit
 from tierbench.roofline.costs.estimating import disturbances
 from tierbench.runtimes import StepFacts
@@ -41,12 +41,12 @@ class Profile:
             self.warnings.append(f"{sitting.label} has no cost model, for want of its roofs: {DISTURBED}.")
         else:
             record, run = verified[0]
-            holder = holder_of(record)  # an execution provider may run on another device than its worker
+            holder = backend_key(record)  # an execution provider may run on another device than its worker
             model = fit(
                 [_observation(record, run.model.graph) for record, run in verified],
                 None if run.on_library else sitting.backend.facts.capabilities,
                 ceilings_for(measured.roofs, holder),
-                holder=holder,
+                key=holder,
                 precision=sitting.precision,
                 provider=run.job.provider,
             )
@@ -78,7 +78,7 @@ def _lacks_roofs(sitting: CostModelTarget, measured: Results) -> bool:
     return any(
         roof.status == "disturbed" and (roof.kind == "bandwidth" or roof.name == sitting.precision)
         for roof in measured.roofs
-        if holder_of(roof).shares_hardware(sitting.backend.holder)
+        if backend_key(roof).shares_hardware(sitting.backend.holder)
     )
 
 
@@ -100,7 +100,7 @@ def refit(profile: Results, model: CostModel) -> CostModel:
         observations(profile, model),
         capabilities,
         ceilings_of(model),
-        holder=_holder(model),
+        key=_holder(model),
         precision=model.precision,
         provider=model.provider,
     )
@@ -129,9 +129,9 @@ def _observation(record: Record, graph: Graph) -> Observation:
 def _belongs(record: Record, model: CostModel) -> bool:
     family = family_of(record.name)
     precision = family if family in QUANTIZED_FAMILIES else record.retyped or "fp32"
-    return family is not None and precision == model.precision and holder_of(record) == _holder(model)
+    return family is not None and precision == model.precision and backend_key(record) == _holder(model)
 
 
-def _holder(model: CostModel) -> Holder:
+def _holder(model: CostModel) -> BackendKey:
     cpus = None if model.cpus is None else tuple(model.cpus)
-    return Holder(model.device, model.threads, cpus, model.backend, model.isa)
+    return BackendKey(model.device, model.threads, cpus, model.backend, model.isa)

@@ -25,7 +25,7 @@ from tierbench.results.statistics import (
     roof_seconds,
     summarize,
 )
-from tierbench.roofline.bound import Ceilings, Holder, above_roof, ceilings_for, holder_of
+from tierbench.roofline.bound import BackendKey, Ceilings, above_roof, backend_key, ceilings_for
 from tierbench_kernels.problem import problem_from_dict
 
 _Kind: TypeAlias = Literal[
@@ -82,7 +82,7 @@ def audit(results: Results) -> Audit:
         findings += [Finding(kind, text, index) for kind, text in cases.mismatches(record)]
         if text := next(_impossibilities(record, seconds, summary, run_seconds), ""):
             findings.append(Finding("impossible", text, index))
-        elif finding := _roof_finding(index, record, seconds, ceilings(holder_of(record))):
+        elif finding := _roof_finding(index, record, seconds, ceilings(backend_key(record))):
             findings.append(finding)
         findings += [Finding("misstated", text, index) for text in _misstatements(record, summary)]
 
@@ -138,18 +138,18 @@ def summary_of(record: Record) -> Summary:
 
 def _timings(results: Results, summaries: Mapping[int, Summary]) -> list[Timing | None]:
     """A timing for each record that has a time. `summaries` are by the index of their record."""
-    places = [holder_of(record)._replace(backend="", isa=None) for record in results.records]
-    taken, quiet = Counter[Holder](), Counter[Holder]()
+    places = [backend_key(record)._replace(backend="", isa=None) for record in results.records]
+    taken, quiet = Counter[BackendKey](), Counter[BackendKey]()
     for index, summary in summaries.items():
         taken[places[index]] += len(results.records[index].samples)
         quiet[places[index]] += summary.quiet_samples
 
     @cache
-    def machine(place: Holder, accelerator: str | None) -> Machine:
+    def machine(place: BackendKey, accelerator: str | None) -> Machine:
         probes = frozenset(
             ((roof.kind, roof.name, roof.backend, roof.isa or ""), roof.work_per_second)
             for roof in results.roofs
-            if roof.work_per_second and roof.source == "probe" and holder_of(roof).shares_hardware(place)
+            if roof.work_per_second and roof.source == "probe" and backend_key(roof).shares_hardware(place)
         )
         return Machine(
             hardware=accelerator or (results.host.cpu if results.host else None),

@@ -24,7 +24,7 @@ from tierbench.results import Host, Output, Results, read_results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet, plain_name
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import distinct_names, without_paths
-from tierbench.roofline.devices.kinds import Device
+from tierbench.roofline.device import Device
 from tierbench_kernels.backends.fpga.selector import Overlay
 from tierbench_kernels.precision import FORMATS, LAYER_PRECISIONS
 

@@ -10,9 +10,10 @@ from tierbench.graph import Graph
 from tierbench.results import Results
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.predictions import Arrangement, Generation, Prediction
-from tierbench.roofline.devices.kinds import DatasheetDevice, Device, footprint_bytes, with_fit
-from tierbench.roofline.devices.overlay import OverlayDevice
-from tierbench.roofline.devices.profiles import devices_of
+from tierbench.roofline.datasheet import DatasheetDevice
+from tierbench.roofline.device import Device, footprint_bytes, with_fit
+from tierbench.roofline.overlay import OverlayDevice
+from tierbench.roofline.profile import devices_of
 from tierbench.wording import listing
 from tierbench_kernels.backends.fpga.selector import Overlay
 

@@ -26,8 +26,9 @@ from tierbench.measure.placement import chosen_host
 from tierbench.measure.request import Request, Subject, has_kernel
 from tierbench.results import Record, Results
 from tierbench.results.predictions import Case, Generation
-from tierbench.roofline.devices.kinds import Device, ProfiledDevice
-from tierbench.roofline.devices.overlay import OverlayDevice
+from tierbench.roofline.device import Device, footprint_bytes, with_fit
+from tierbench.roofline.overlay import OverlayDevice
+from tierbench.roofline.profile import ProfiledDevice
 from tierbench.scratch import scratch_folder
 from tierbench_kernels.precision import LAYER_PRECISIONS, PRECISIONS
 
@@ -188,9 +189,10 @@ def _diagnose_by_predicting(
     for model in models:
         offered = [name for device in devices for name in device.precisions]
         variants = _variants(model, list(dict.fromkeys(offered)))
+        needed_bytes = footprint_bytes(model.graph)
         calibrated = [device for device in devices if model.precision in device.precisions]
         for device in [*calibrated, *(device for device in devices if device not in calibrated)]:
-            prediction = device.predict(model.graph)
+            prediction = with_fit(device.predict(model.graph), needed_bytes, device)
             if not prediction.bound_seconds:
                 case = prediction.model_dump(include=set(Case.model_fields))
                 undiagnosed.append(Undiagnosed(**case, reason=prediction.reason or "it has no bound"))

@@ -6,7 +6,7 @@ from tierbench.features.diagnose.causes import BATCH_FACTOR, PrecisionTime, prec
 from tierbench.features.diagnose.document import Change, DiagnosedGeneration, Remedy
 from tierbench.results import Basis
 from tierbench.results.predictions import Generation, Part, Phase
-from tierbench.roofline.devices.kinds import Device
+from tierbench.roofline.device import Device
 from tierbench.roofline.language import LanguageModel, generation_of
 from tierbench_kernels.precision import FORMATS
 

@@ -19,7 +19,7 @@ from tierbench.features.diagnose.probes import CHAIN_LENGTH, CHAIN_NAMES, tile_e
 from tierbench.results import Basis, NetworkStep, Record, Results
 from tierbench.results.predictions import Case
 from tierbench.results.statistics import BUSY_SHARE
-from tierbench.roofline.bound import Bound, above_roof, ceilings_for, holder_of
+from tierbench.roofline.bound import Bound, above_roof, backend_key, ceilings_for
 from tierbench_kernels.problem import Problem, problem_from_dict
 
 _MOST_TIMER_SECONDS = 2e-5  # the most that timing adds to a step; any more comes from a slow spell
@@ -66,8 +66,8 @@ class _Run:
     def __init__(self, whole: Record, parts: Sequence[Record], results: Results) -> None:
         self.whole, self.parts, self.results = whole, parts, results
         self.case = case_of(whole, results)
-        self.ceilings = ceilings_for(results.roofs, holder_of(whole))
-        self.peers = [r for r in results.records if r.tier != 2 and holder_of(r) == holder_of(whole)]
+        self.ceilings = ceilings_for(results.roofs, backend_key(whole))
+        self.peers = [r for r in results.records if r.tier != 2 and backend_key(r) == backend_key(whole)]
         self.planned: dict[str | None, list[NetworkStep]] = defaultdict(list)
         for network in results.networks:
             for step in network.steps if network.record_key == whole.key else ():
@@ -150,7 +150,7 @@ def _diagnosis(run: _Run, runs: Sequence[_Run], others: Sequence[tuple[Case, flo
     whole, single = run.whole, run.case.model_copy(update={"threads": 1})
     one_thread = next((other for other in runs if other.case == single and whole.threads > 1), None)
     steps = [run.step(part, one_thread) for part in run.parts]
-    probed = [roof for roof in run.results.roofs if holder_of(roof).shares_hardware(holder_of(whole))]
+    probed = [roof for roof in run.results.roofs if backend_key(roof).shares_hardware(backend_key(whole))]
     diagnosis = diagnosis_of(
         run.case,
         steps,

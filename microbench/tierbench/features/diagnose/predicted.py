@@ -1,5 +1,6 @@
 """Diagnoses a prediction: a device's estimate or bound, or the FPGA overlay's cycle model."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -30,9 +31,8 @@ from tierbench.graph import Graph
 from tierbench.results import Basis
 from tierbench.results.predictions import Case, PredictedLayer, Prediction
 from tierbench.roofline.bound import Bound, Ceilings
-from tierbench.roofline.devices.kinds import DatasheetDevice, ProfiledDevice
-from tierbench.roofline.devices.overlay import OverlayDevice
-from tierbench.roofline.overlay import Call, shared_engine, workload
+from tierbench.roofline.device import Device
+from tierbench.roofline.overlay import Call, OverlayDevice, shared_engine, workload
 from tierbench_kernels.backends.fpga.design import Design
 from tierbench_kernels.problem import Problem
 
@@ -42,7 +42,7 @@ _BOUND_ONLY = "A bound knows nothing of call overhead, tiles, layouts or threads
 def diagnose_prediction(
     prediction: Prediction,
     graph: Graph,
-    device: ProfiledDevice | DatasheetDevice,
+    device: Device,
     peers: Sequence[Prediction],
 ) -> Diagnosis:
     """`peers` predict the same model and device with other settings. Bounds are compared only with bounds."""
@@ -96,10 +96,13 @@ def _is_estimated(prediction: Prediction) -> bool:
 
 def _roof_evidence(layer: PredictedLayer, all_weight_bytes: int, ceilings: Ceilings) -> dict[str, Any]:
     if layer.compute_seconds is not None and layer.memory_seconds is not None:
-        level = next(iter(ceilings.levels), None)
+        level = next((each for each in ceilings.levels if math.isfinite(each.bytes_per_second)), None)
+        # In fp32, the bound may assume Winograd's algorithm, which executes fewer operations.
+        fp32_ops = round(ceilings.ops_per_second.get("fp32", 0) * layer.compute_seconds)
+        executed_ops = (layer.precision == "fp32" and min(fp32_ops, layer.ops)) or layer.ops
         return {
-            "executed_ops": layer.ops,
-            "roof_ops_per_second": layer.ops / layer.compute_seconds if layer.compute_seconds else None,
+            "executed_ops": executed_ops,
+            "roof_ops_per_second": executed_ops / layer.compute_seconds if layer.compute_seconds else None,
             "moved_bytes": round(layer.memory_seconds * level.bytes_per_second) if level else 0,
             "level": level and level.name,
             "roof_bytes_per_second": level and level.bytes_per_second,
@@ -116,9 +119,7 @@ def _roof_evidence(layer: PredictedLayer, all_weight_bytes: int, ceilings: Ceili
     return {"executed_ops": min(layer.ops, allowed), "roof_ops_per_second": roof, **moved}
 
 
-def _evidence_estimator(
-    graph: Graph, device: ProfiledDevice | DatasheetDevice
-) -> Callable[[PredictedLayer], dict[str, Any]]:
+def _evidence_estimator(graph: Graph, device: Device) -> Callable[[PredictedLayer], dict[str, Any]]:
     """Returns a function that gets a layer's evidence by predicting what a measured diagnosis would time.
 
     The fitted terms are not enough: their sum is right, but any of them may hold the cost of a ragged shape.
@@ -196,7 +197,7 @@ def diagnose_overlay(
 
 def _diagnose_overlay_layer(layer: PredictedLayer, call: Call, device: OverlayDevice) -> DiagnosedLayer:
     assert layer.estimate_seconds and layer.bound_seconds and layer.limit
-    (level, bytes_per_second), terms = device.link, dict(layer.terms)
+    (level, bytes_per_second, _), terms = device.link, dict(layer.terms)
     # A bound above the compute time already includes some stalls, which must not count again as losses.
     counted = layer.bound_seconds - terms["compute"]
     for name in ("reloads",) * (layer.limit == "reloads") + ("stream", "reloads", "lanes", "overhead"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from tierbench.errors import InputError
 from tierbench.features.calibrate.kit.layout import ABOUT, MANIFEST, TIMINGS
 from tierbench.features.importing.records import FLAGS, imported_records
+from tierbench.features.measurements import Measurement, read_measurements
 from tierbench.features.saving import JSON, open_output
 from tierbench.features.settings import OnProgress
 from tierbench.measure.models import PathLike
@@ -16,8 +17,7 @@ from tierbench.measure.records.imported import imported_results
 from tierbench.results import Record, Results, to_json
 from tierbench.results.catalogue import answers_to, catalogue, find_device, listed_device, plain_name
 from tierbench.results.datasheets import Datasheet, DeviceList
-from tierbench.roofline.datasheet_fit import can_fit, fit_datasheet, scarcity
-from tierbench.roofline.measurements import Measurement, read_measurements
+from tierbench.roofline.datasheet import DatasheetDevice, few_measurements_warning
 from tierbench.wording import listing
 
 _MAX_DEVICES = 100
@@ -76,10 +76,12 @@ def import_(
                 f"{name} is not in the catalogue, so it has no bounds or estimates; give --device a TOML file"
             )
             continue
-        if unfit := [each.line for each in group if not can_fit(each, sheet)]:
-            warnings.append(f"{_lines(unfit)}: not fitted, for want of weights or of {name}'s peak for them")
-        fit = fit_datasheet(group, sheet)
-        warnings += scarcity(name, fit) if fit else []
+        target = DatasheetDevice(name, sheet)
+        usable = [each for each in group if each.weights is not None and target.peak(each.precision)]
+        if unfit := {each.line for each in group} - {each.line for each in usable}:
+            warnings.append(f"{_lines([*unfit])}: not fitted, as their weights or {name}'s peak is unknown")
+        fit = target.fit([(each.totals, each.batch_seconds) for each in usable]) if usable else None
+        warnings += few_measurements_warning(name, fit) if fit else []
         sheets.append(sheet.model_copy(update={"fit": fit}))
     for flag, meaning in FLAGS.items():
         if lines := [record.problem["line"] for record in records if flag in record.flags]:

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from tierbench.features.measurements import Measurement
 from tierbench.results import Power, Record
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.schema import imported_key
 from tierbench.roofline.bound import above_roof
-from tierbench.roofline.datasheet import counted_bound
-from tierbench.roofline.datasheet_fit import load_of
-from tierbench.roofline.measurements import Measurement
+from tierbench.roofline.datasheet import DatasheetDevice
 
 _MOST_RATE_RATIO = 1.25
 FLAGS = {
@@ -31,7 +30,6 @@ def imported_records(
         seen[key] += 1
         rate = each.inputs_per_second or each.inputs / each.batch_seconds
         times = each.batch_seconds, each.inputs / rate
-        weight_bytes = load_of(each).weight_bytes
         bound, limit = _bound(each, sheet)
         raised = {
             "above-roof": bound is not None and above_roof(min(times), bound),
@@ -59,7 +57,7 @@ def imported_records(
                 status="ok",
                 basis="imported",
                 ops=round(each.inputs * each.ops),
-                weight_bytes=None if each.weights is None else round(weight_bytes),
+                weight_bytes=None if each.weights is None else round(each.totals.weight_bytes),
                 seconds=each.batch_seconds,
                 bound_seconds=bound,
                 limit=limit,
@@ -79,11 +77,9 @@ def _bound(each: Measurement, sheet: Datasheet | None) -> tuple[float | None, st
     if sheet is None:
         return None, None
     # Weight traffic counts only if the on-chip memory's size is known; otherwise the weights might fit in it.
-    ops, weight_bytes = each.inputs * each.ops, load_of(each).weight_bytes if sheet.on_chip else 0
-    seconds = counted_bound(ops, weight_bytes, each.precision, sheet)
-    if seconds is None:
-        return None, None
-    return seconds, "compute" if seconds == counted_bound(ops, 0, each.precision, sheet) else "memory"
+    totals = each.totals if sheet.on_chip else each.totals._replace(weights=0)
+    least = DatasheetDevice(sheet.name, sheet).totals_bound(totals)
+    return (least.seconds, "compute" if least.limit == "compute" else "memory") if least else (None, None)
 
 
 def _power(each: Measurement, inputs_per_second: float) -> Power | None:

@@ -9,7 +9,7 @@ from tierbench.render.sections import Sections, Table, Text, Title, grouped
 from tierbench.render.text import capacity, count, duration, figure, percent, rate, score
 from tierbench.results import Record, Results
 from tierbench.results.datasheets import Datasheet, DeviceList, Fact
-from tierbench.roofline.datasheet_fit import COVERAGE
+from tierbench.roofline.datasheet import COVERAGE
 from tierbench.wording import plural
 
 _COMMON = ("fp32", "bf16", "fp16", "int8")

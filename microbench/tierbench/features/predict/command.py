@@ -16,9 +16,10 @@ from tierbench.results import Results, read_results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet
 from tierbench.results.paths import shown_paths
 from tierbench.results.predictions import Arrangement, Predictions
-from tierbench.roofline.devices.kinds import DatasheetDevice, Device, footprint_bytes, with_fit
-from tierbench.roofline.devices.overlay import OverlayDevice
-from tierbench.roofline.devices.profiles import devices_of
+from tierbench.roofline.datasheet import DatasheetDevice
+from tierbench.roofline.device import Device, footprint_bytes, with_fit
+from tierbench.roofline.overlay import OverlayDevice
+from tierbench.roofline.profile import devices_of
 from tierbench_kernels.backends.fpga.selector import Overlay, parse_selector
 from tierbench_kernels.precision import LAYER_PRECISIONS
 from tierbench_kernels.registry import MAX_THREADS

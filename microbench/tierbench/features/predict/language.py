@@ -15,7 +15,7 @@ from tierbench.models.decoders import read_architecture
 from tierbench.models.decoders.architecture import half_type
 from tierbench.models.loading import names_config
 from tierbench.results.predictions import Generation
-from tierbench.roofline.devices.kinds import Device
+from tierbench.roofline.device import Device
 from tierbench.roofline.language import LanguageModel, Pass, generation_of
 from tierbench_kernels.precision import FORMATS, PRECISIONS
 

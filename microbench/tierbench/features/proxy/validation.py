@@ -24,7 +24,7 @@ from tierbench.render.facts import backend_and_placement, backend_label, run_fac
 from tierbench.results import Output, Record, Results
 from tierbench.results.predictions import Prediction
 from tierbench.results.statistics import BUSY_SHARE, ESTIMATE_QUANTILE
-from tierbench.roofline.devices.kinds import Device
+from tierbench.roofline.device import Device
 from tierbench.runtimes.registry import backend_names
 from tierbench.wording import plural
 from tierbench_kernels.precision import Array

@@ -17,9 +17,8 @@ from tierbench.features.proxy.composites import with_composites
 from tierbench.features.proxy.describing import fused_layers
 from tierbench.features.proxy.layers import LayerCount, Statistics
 from tierbench.graph import Graph
-from tierbench.plan.fusion import fuse
+from tierbench.plan.fusion import IDEAL, EpilogueRules, fuse
 from tierbench.reading import open_input, read_json
-from tierbench.roofline.datasheet import FUSES_ALL
 from tierbench_kernels.text import decode
 
 CUSTOM = "custom operator"  # stands for any that ONNX does not define, whose name may be private
@@ -90,7 +89,7 @@ def _single_layers(graph: Graph) -> Iterator[LayerCount]:
             viewed[layer.outputs[0].name] = viewed.get(layer.inputs[0].name, layer.inputs[0].name)
     producers: dict[str, str] = {}
     read: set[str] = set()
-    for group in fuse(graph, FUSES_ALL.fusions):
+    for group in fuse(graph, EpilogueRules(IDEAL)):
         lead = group.lead
         if lead.kind == "view" or not (lead.inputs and lead.inputs[0].size and lead.outputs[0].size):
             continue

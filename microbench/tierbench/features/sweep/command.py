@@ -18,7 +18,7 @@ from tierbench.graph.retyping import retype
 from tierbench.measure.models import Model, PathLike, Values, binding_flags, load_models, require_one
 from tierbench.measure.schedules.rounds import Progress
 from tierbench.results.catalogue import plain_name
-from tierbench.roofline.overlay import Shared, Workload, shared_engine, workload
+from tierbench.roofline.overlay import SharedEngine, Workload, shared_engine, workload
 from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.backends.fpga.cells import Usage
 from tierbench_kernels.backends.fpga.design import LANE_BITS, Design, Platform
@@ -55,7 +55,7 @@ class _Variant(NamedTuple):
 class _Candidate(NamedTuple):
     variant: _Variant
     design: Design
-    speed: Shared
+    speed: SharedEngine
 
 
 @takes_modules

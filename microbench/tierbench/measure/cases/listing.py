@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 
 from tierbench.errors import InputError
-from tierbench.graph.elements import is_weight_only
+from tierbench.graph.precisions import is_weight_only
 from tierbench.measure.backends import OpenBackend, OpenBackends
 from tierbench.measure.cases.kernels import Case, Cases, PlannedNetwork, plan_networks
 from tierbench.measure.cases.networks import Run, plan_runs
@@ -14,7 +14,7 @@ from tierbench.measure.placement import chosen_host, cpu_set
 from tierbench.measure.request import Request
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.results import BackendEntry, Host
-from tierbench.roofline.demands import wider_precisions
+from tierbench.roofline.bound import wider_precisions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from tierbench.measure.request import Subject
 from tierbench.results import Host, MatrixUnit, Record, Roof
 from tierbench.results.statistics import quantile, roof_seconds
-from tierbench.roofline.bound import Holder, ceilings_for, holder_of
+from tierbench.roofline.bound import BackendKey, backend_key, ceilings_for
 from tierbench_kernels.problem import GemmProblem
 
 # The GEMM precisions of each library backend, known here so that none is imported just to ask.
@@ -32,7 +32,7 @@ def library_roofs(
     """A roof for each device and precision that has an unprobed unit, if a library beat the probes."""
     probers = {(roof.backend, roof.isa) for roof in probed}
     missed = {(roof.device, roof.name): roof.unprobed_units for roof in probed}
-    best: dict[tuple[Holder, str], Roof] = {}
+    best: dict[tuple[BackendKey, str], Roof] = {}
     for record in records:
         precision = record.arithmetic
         serving = (
@@ -43,7 +43,7 @@ def library_roofs(
         from_library = (record.backend, record.isa) not in probers
         if not (serving and from_library and record.status == "ok" and record.executed_ops):
             continue
-        holder, rate = holder_of(record), record.executed_ops / roof_seconds(record.samples)
+        holder, rate = backend_key(record), record.executed_ops / roof_seconds(record.samples)
         key = holder._replace(backend="", isa=None), precision
         probe_rate = ceilings_for(probed, holder).ops_per_second.get(precision)
         rate_to_beat = best[key].work_per_second if key in best else probe_rate

@@ -18,8 +18,16 @@ from tierbench.measure.worker.sampling import SustainedRun
 from tierbench.results import Fallback, Latency, Moment, Record, Sustained
 from tierbench.results.schema import StepTime
 from tierbench.results.statistics import summarize
-from tierbench.roofline.bound import Bound, Ceilings, above_roof
-from tierbench.roofline.demands import StepWork, step_bounds, step_works, stored_bytes, total_bound
+from tierbench.roofline.bound import (
+    Bound,
+    Ceilings,
+    StepWork,
+    above_roof,
+    step_bounds,
+    step_works,
+    stored_bytes,
+    total_bound,
+)
 from tierbench.runtimes import StepFacts
 from tierbench.wording import listing
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tierbench.graph.elements import head_precision
+from tierbench.graph.precisions import head_precision
 from tierbench_kernels.precision import FLOATS, FORMATS, PRECISIONS, Precision
 
 

@@ -1,4 +1,4 @@
-"""Small decision trees, which hold what a backend was seen to choose."""
+"""Small decision trees that predict which code a backend chooses for a layer, from facts about the layer."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,9 +10,9 @@ from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, WindowP
 Facts = Mapping[str, int | str]
 Example = tuple[Facts, str]
 
-_MOST_QUESTIONS = 8
-_CHANCE = 0.5
-_LEAST_GAIN = 0.9  # in nats; a single odd example among few earns no question
+_MAX_DEPTH = 8
+_MANY_VALUES_PENALTY = 0.5  # among many values of a fact, one is likelier to fit by chance
+_LEAST_GAIN = 0.9  # in nats; more than a split on one odd example among a few would gain
 
 
 def decide(tree: Decision, facts: Facts) -> str:
@@ -21,37 +21,37 @@ def decide(tree: Decision, facts: Facts) -> str:
     return tree.outcome
 
 
-def learn(examples: Sequence[Example], questions: int = _MOST_QUESTIONS) -> Decision:
-    """Of questions that do equally well, it asks about the fact that the examples list first."""
+def learn(examples: Sequence[Example], depth: int = _MAX_DEPTH) -> Decision:
+    """Grows a tree by least entropy. Of equally good splits, it takes the fact that comes first."""
     outcomes = Counter(outcome for _, outcome in examples)
     leaf = Decision(outcome=outcomes.most_common(1)[0][0])
-    if len(outcomes) == 1 or not questions:
+    if len(outcomes) == 1 or not depth:
         return leaf
     least, best = _entropy(outcomes) - _LEAST_GAIN, None
-    questions_by_fact = list(_questions(examples))
-    choices = Counter(fact for fact, _, _ in questions_by_fact)
-    for fact, value, chosen in questions_by_fact:
-        # Among a fact's many values, one is likelier to fit by chance.
-        entropy = _entropy(chosen) + _entropy(outcomes - chosen) + _CHANCE * math.log(choices[fact])
+    splits = list(_splits(examples))
+    choices = Counter(fact for fact, _, _ in splits)
+    for fact, value, chosen in splits:
+        penalty = _MANY_VALUES_PENALTY * math.log(choices[fact])
+        entropy = _entropy(chosen) + _entropy(outcomes - chosen) + penalty
         if entropy < least - 1e-9:
             least, best = entropy, (fact, value)
     if best is None:
         return leaf
     fact, value = best
     yes, no = (
-        learn([each for each in examples if _holds(each[0].get(fact), value) == side], questions - 1)
+        learn([each for each in examples if _holds(each[0].get(fact), value) == side], depth - 1)
         for side in (True, False)
     )
     return leaf if yes == no else Decision(outcome=leaf.outcome, fact=fact, value=value, yes=yes, no=no)
 
 
 def alignment(*sizes: int) -> int:
-    """The widest vector that all of them fill."""
+    """The largest vector width, up to 64, that divides all the sizes."""
     return math.gcd(64, *sizes)
 
 
 def shape_facts(problem: Problem) -> dict[str, int | str]:
-    """Those by which a backend may choose its code."""
+    """The facts about a problem's shape by which a backend may choose its code."""
     if isinstance(problem, GemmProblem):
         return {"rows": problem.m}
     if not isinstance(problem, WindowProblem):
@@ -78,8 +78,8 @@ def _entropy(outcomes: Counter[str]) -> float:
     return sum(count * math.log(total / count) for count in outcomes.values())
 
 
-def _questions(examples: Sequence[Example]) -> Iterator[tuple[str, int | str, Counter[str]]]:
-    """Each with the outcomes of the examples that answer yes."""
+def _splits(examples: Sequence[Example]) -> Iterator[tuple[str, int | str, Counter[str]]]:
+    """Each possible split, as a fact, a value and the outcomes of the examples that it holds for."""
     tallies: dict[str, dict[int | str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for facts, outcome in examples:
         for fact, value in facts.items():

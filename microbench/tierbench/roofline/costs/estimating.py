@@ -2,131 +2,153 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from itertools import starmap
+from typing import NamedTuple
 
-from tierbench.graph import Graph
+from tierbench.graph import Graph, shape_of
 from tierbench.plan import make_plan
-from tierbench.results.costs import CostModel, Disturbance
+from tierbench.results import UncountedNode
+from tierbench.results.costs import ClassCost, CostModel, Disturbance
+from tierbench.results.predictions import PredictedLayer, Prediction
 from tierbench.results.statistics import BUSY_SHARE, QUIET_SLOWDOWN
-from tierbench.roofline.bound import Bound, Ceilings
-from tierbench.roofline.costs.executor import chosen_path, executor_kernels
-from tierbench.roofline.costs.features import network_features
-from tierbench.roofline.costs.kernels import WINOGRAD_CONVOLUTION, Kernel, winograd_macs
-from tierbench.roofline.costs.library import Network, chooser, library_kernels
-from tierbench.roofline.costs.pricing import Price, Prices, ceilings_of, on_threads
-from tierbench.roofline.demands import step_bounds, step_works, total_bound
+from tierbench.roofline.bound import (
+    WINOGRAD_SIDES,
+    Bound,
+    Ceilings,
+    Level,
+    fewest_ops,
+    step_bounds,
+    step_works,
+    total_bound,
+)
+from tierbench.roofline.costs.features import Features, sizes, term_of, with_features
+from tierbench.roofline.costs.kernels import WINOGRAD_CONVOLUTION, ClassKey, Kernel, executor_kernels
+from tierbench.roofline.costs.library import library_kernels
+from tierbench.roofline.device import RUN_OVERHEAD, bound_fields, extra_layer, prediction_of
 from tierbench.runtimes import StepFacts
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.problem import ConvProblem
+from tierbench_kernels.precision import precision_named
 
-Interval = tuple[float, float]
-_THREAD_DOUBT = 1.4  # for each doubling or halving of the threads
-_CROWDING_DOUBT = 0.1  # the samples that a rival spared still found their caches emptied
-_NOTABLE_SHARE = 0.01  # of the time; doubt about less is not worth a warning
+# Factors that widen an interval, for what the calibration did not see.
+_OTHER_CLASS_WIDENING = 1.5
+_OTHER_PRECISION_WIDENING = 2.0
+_OTHER_SIZE_WIDENING = 1.15  # for each factor of ten in size, or for another path
+_OTHER_THREADS_WIDENING = 1.4  # for each doubling or halving
+_CROWDED_SAMPLE_WEIGHT = 0.1  # other programs also empty the caches of the samples that they do not interrupt
+_SIZE_MARGIN = 2  # a size may pass the largest seen by this factor before it counts as extrapolated
+_NOTABLE_SHARE = 0.01  # of the time; less is not worth a warning
 
 
-@dataclass(frozen=True)
-class StepEstimate:
-    """One kernel call. Its `terms` add up to its `seconds`.
+class Price(NamedTuple):
+    """One kernel's estimate, as seconds by term.
 
-    A term is named `overhead`, `compute`, `padding` (arithmetic on the empty part of tiles), `staging`,
-    `epilogue`, `layout`, `transfer`, or after a memory level.
+    A term is `overhead`, `compute`, `padding` (arithmetic on the empty part of tiles), `staging`, `epilogue`,
+    `layout`, `transfer`, or the name of a memory level.
     """
 
-    name: str
-    kind: str  # a layer kind, or `conversion` for a change of layout that the runtime adds
-    cost_class: str
-    precision: str
-    layers: tuple[str, ...]  # none for a step that the runtime adds
-    ops: int  # of the direct method
-    weight_bytes: int
-    activation_bytes: int
-    bound: Bound | None
-    seconds: float | None  # None where no class of the cost model fits it
-    interval_seconds: Interval | None
-    terms: Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class Uncovered:
-    name: str
-    operator: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """With anything `uncovered`, the estimate lacks that part, and is too short."""
-
-    steps: tuple[StepEstimate, ...]
-    bound: Bound | None
-    seconds: float | None  # the steps and `run_seconds`; None if the backend cannot run the network
-    interval_seconds: Interval | None
-    run_seconds: float  # what a run costs beyond its steps
-    coverage: float  # the share of the layers that do something and have a cost model
-    uncovered: tuple[Uncovered, ...] = ()
-    warnings: tuple[str, ...] = ()  # where it extrapolates, borrows or scales
-    refusal: str | None = None  # why the backend cannot run the network
+    terms: dict[str, float]
+    spread: float  # of its class in the calibration
+    widening: float
+    warning: str | None
 
 
 def estimate(
     graph: Graph, model: CostModel, ceilings: Ceilings | None = None, threads: int | None = None
-) -> Estimate:
-    """With `ceilings` other than the model's own, each term is scaled by the ratio of its roofs.
+) -> Prediction:
+    """Predicts a network, with a layer for each kernel call. The time leaves out whatever is `uncovered`.
 
-    `threads` other than the model's widen the interval, and scale the roofs if no `ceilings` are given.
+    With `ceilings` other than the model's own, each term is scaled by the ratio of its roofs. `threads` other
+    than the model's widen the interval, and scale the roofs if no `ceilings` are given.
     """
     own, factor = ceilings_of(model), (threads or model.threads) / model.threads
-    ceilings = ceilings or on_threads(own, factor)
-    kernels = _kernels(graph, model)
-    if isinstance(kernels, str):
-        missing = _uncovered(graph, ())
-        return Estimate((), None, None, None, model.run_seconds, 0.0, missing, refusal=kernels)
+    ceilings = ceilings or own.scaled(factor)
+    if model.capabilities is None:
+        kernels = list(library_kernels(graph, model.rules))
+    elif (plan := make_plan(graph, Capabilities(**dict(model.capabilities)))).program:
+        kernels = list(executor_kernels(plan.program, model.rules, {}))
+    else:
+        return prediction_of(graph, model.device, status="unsupported", reason=plan.refusal)
 
-    prices = list(map(Prices(model, ceilings).of, kernels, network_features(kernels, own)))
+    prices = list(starmap(_Pricer(model, ceilings).price, with_features(kernels, own)))
     bounds = _bounds(graph, kernels, model, ceilings)
-    thread_doubt = _THREAD_DOUBT ** abs(math.log2(factor))
+    thread_widening = _OTHER_THREADS_WIDENING ** abs(math.log2(factor))
     disturbance = model.disturbance or Disturbance()
-    steps = tuple(map(partial(_step, thread_doubt, disturbance), kernels, prices, bounds))
-    seconds = model.run_seconds + sum(step.seconds or 0 for step in steps)
+    by_name = {layer.name: layer for layer in graph.layers}
 
-    doubt = thread_doubt
-    doubted: dict[str, list[StepEstimate]] = defaultdict(list)
-    for step, price in zip(steps, prices, strict=True):
-        if price and step.seconds:
-            doubt += thread_doubt * (price.doubt - 1) * step.seconds / seconds
-            if price.warning:
-                doubted[price.warning].append(step)
-    warnings = [
-        f"{warning} ({share:.0%} of the time, as in {concerned[0].name})"
-        for warning, concerned in doubted.items()
-        if (share := sum(step.seconds or 0 for step in concerned) / seconds) >= _NOTABLE_SHARE
-    ]
+    def layer(kernel: Kernel, price: Price | None, least: Bound | None) -> PredictedLayer:
+        terms, seconds, interval = {}, None, None
+        if price:
+            terms, seconds = dict(price.terms), sum(price.terms.values())
+            if least and least.seconds > seconds:
+                terms[least.limit] = terms.get(least.limit, 0.0) + least.seconds - seconds
+                seconds = least.seconds
+            interval = _interval(seconds, price.spread * price.widening * thread_widening, disturbance, least)
+        return PredictedLayer(
+            name=kernel.name,
+            kind=kernel.kind,
+            precision=kernel.precision,
+            shape=shape_of([by_name[name] for name in kernel.layers if name in by_name]),
+            layers=list(kernel.layers),
+            ops=2 * kernel.macs,
+            weight_bytes=kernel.weight_bytes,
+            activation_bytes=kernel.read_bytes + kernel.written_bytes,
+            bound_seconds=least and least.seconds,
+            limit=least and least.limit,
+            estimate_seconds=seconds,
+            interval_seconds=interval,
+            cost_class=kernel.cost_class,
+            terms=terms,
+        )
+
+    layers = list(map(layer, kernels, prices, bounds))
+    seconds = model.run_seconds + sum(each.estimate_seconds or 0 for each in layers)
+    widening, warnings = _widening_and_warnings(layers, prices, seconds)
     if factor != 1:
         warnings.append(
             f"the time is scaled from a calibration on other threads: {model.threads}, not {threads}"
         )
     if faults := " and ".join(disturbances(disturbance)):
         warnings.insert(0, f"{faults}, so the interval is wider; calibrate again on an idle machine")
-
-    bound, uncovered = total_bound(bounds), _uncovered(graph, steps)
-    active = sum(layer.kind != "view" for layer in graph.layers) + len(graph.uncounted)
-    return Estimate(
-        steps=steps,
-        bound=bound,
-        seconds=seconds,
-        interval_seconds=_interval(seconds, model.spread * doubt, disturbance, bound),
-        run_seconds=model.run_seconds,
+    total, uncovered = total_bound(bounds), list(_uncovered(graph, layers))
+    active = sum(each.kind != "view" for each in graph.layers) + len(graph.uncounted)
+    if model.run_seconds:
+        layers.append(extra_layer(RUN_OVERHEAD, model.run_seconds, "overhead", graph))
+    return prediction_of(
+        graph,
+        model.device,
+        estimate_seconds=seconds,
+        interval_seconds=_interval(seconds, model.spread * thread_widening * widening, disturbance, total),
+        estimate_basis="estimated",
+        disturbance=model.disturbance,
         coverage=1 - len(uncovered) / max(active, 1),
         uncovered=uncovered,
-        warnings=tuple(warnings),
+        warnings=warnings,
+        layers=layers,
+        **bound_fields(graph, total, "measured"),
     )
 
 
+def _widening_and_warnings(
+    layers: Sequence[PredictedLayer], prices: Sequence[Price | None], seconds: float
+) -> tuple[float, list[str]]:
+    """The layers' widenings averaged over the time, and the warnings that concern a notable share of it."""
+    widening = 1.0
+    concerned: dict[str, list[PredictedLayer]] = defaultdict(list)
+    for layer, price in zip(layers, prices, strict=True):
+        if price and layer.estimate_seconds:
+            widening += (price.widening - 1) * layer.estimate_seconds / seconds
+            if price.warning:
+                concerned[price.warning].append(layer)
+    return widening, [
+        f"{warning} ({share:.0%} of the time, as in {some[0].name})"
+        for warning, some in concerned.items()
+        if (share := sum(layer.estimate_seconds or 0 for layer in some) / seconds) >= _NOTABLE_SHARE
+    ]
+
+
 def disturbances(disturbance: Disturbance) -> Iterator[str]:
-    """Those that are worth saying."""
+    """Phrases for the ways in which a busy machine noticeably disturbed a calibration."""
     if disturbance.slowdown > QUIET_SLOWDOWN:
         yield f"the machine ran {disturbance.slowdown - 1:.0%} slower than it can in the calibration"
     if disturbance.network_share >= _NOTABLE_SHARE:
@@ -135,81 +157,136 @@ def disturbances(disturbance: Disturbance) -> Iterator[str]:
         yield f"{disturbance.sample_share:.0%} of the calibration's samples lost the CPU"
 
 
-def _kernels(graph: Graph, model: CostModel) -> list[Kernel] | str:
-    """Or why the executor refuses the graph."""
-    rules = model.rules
-    if model.capabilities is None:
-        network = Network(graph, rules.idioms)
-        return library_kernels(network.steps(chooser(rules), rules.layouts, rules.indifferent))
-    plan = make_plan(graph, Capabilities(**dict(model.capabilities)))
-    if plan.program is None:
-        return str(plan.refusal)
-    return list(executor_kernels(plan.program, rules, partial(chosen_path, rules)))
-
-
 def _bounds(
     graph: Graph, kernels: Sequence[Kernel], model: CostModel, ceilings: Ceilings
 ) -> list[Bound | None]:
-    """As for a measured run, but the choice of algorithm is a guess here, so each gets the most frugal."""
+    """As for a measured run. The algorithm is only predicted here, so each kernel gets the cheapest."""
     tried = any((cost.name, cost.precision) == (WINOGRAD_CONVOLUTION, "fp32") for cost in model.classes)
-    sides = set(model.rules.winograd.values()) if tried and model.rules.paths else {2, 4}
+    sides = set(model.rules.winograd.values()) if tried and model.rules.paths else WINOGRAD_SIDES
 
     def facts(kernel: Kernel) -> StepFacts:
         if model.capabilities is None:
             return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path)
-        macs, problem = [kernel.macs], kernel.work[0].problem if kernel.work else None
-        if isinstance(problem, ConvProblem) and kernel.cost_class == WINOGRAD_CONVOLUTION:
-            macs += [winograd_macs(problem, side) for side in sides if kernel.precision == "fp32"]
-        moved = (problem.weight_bytes if problem else 0, kernel.read_bytes, kernel.written_bytes)
-        return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path, 2 * min(macs), *moved)
+        moved = (
+            kernel.work[0].problem.weight_bytes if kernel.work else 0,
+            kernel.read_bytes,
+            kernel.written_bytes,
+        )
+        return StepFacts(
+            kernel.name, kernel.kind, kernel.layers, kernel.path, fewest_ops(kernel.work, sides), *moved
+        )
 
     works = step_works(graph, list(map(facts, kernels)), streams=1)
     return step_bounds(works, ceilings, may_widen=model.capabilities is None)[: len(kernels)]
 
 
-def _step(
-    doubt: float, disturbance: Disturbance, kernel: Kernel, price: Price | None, bound: Bound | None
-) -> StepEstimate:
-    terms = dict(price.terms) if price else {}
-    if price and bound and (short_seconds := bound.seconds - sum(terms.values())) > 0:
-        terms[bound.limit] = terms.get(bound.limit, 0.0) + short_seconds
-    seconds = max(sum(terms.values()), bound.seconds if bound else 0.0)
-    return StepEstimate(
-        name=kernel.name,
-        kind=kernel.kind,
-        cost_class=kernel.cost_class,
-        precision=kernel.precision,
-        layers=kernel.layers,
-        ops=2 * kernel.macs,
-        weight_bytes=kernel.weight_bytes,
-        activation_bytes=kernel.read_bytes + kernel.written_bytes,
-        bound=bound,
-        seconds=seconds if price else None,
-        interval_seconds=_interval(seconds, price.spread * price.doubt * doubt, disturbance, bound)
-        if price
-        else None,
-        terms=terms,
-    )
-
-
-def _interval(seconds: float, spread: float, disturbance: Disturbance, bound: Bound | None) -> Interval:
-    """A slow machine only lengthens times. The networks that a fit lacks may have moved it either way."""
-    spread *= 1 + disturbance.network_share + _CROWDING_DOUBT * disturbance.sample_share
+def _interval(
+    seconds: float, spread: float, disturbance: Disturbance, bound: Bound | None
+) -> tuple[float, float]:
+    """A slowed calibration extends only the low end. Networks that it left out extend both."""
+    spread *= 1 + disturbance.network_share + _CROWDED_SAMPLE_WEIGHT * disturbance.sample_share
     low = max(seconds / spread / disturbance.slowdown, bound.seconds if bound else 0.0)
     return min(seconds, low), seconds * spread
 
 
-def _described(step: StepEstimate) -> str:
-    return f"{step.cost_class} in {step.precision}" if step.ops else step.cost_class
+def _uncovered(graph: Graph, steps: Sequence[PredictedLayer]) -> Iterator[UncountedNode]:
+    for node in graph.uncounted:
+        yield UncountedNode(name=node.name, operator=node.operator, reason=node.reason)
+    operators = {layer.name: layer.operator for layer in graph.layers if layer.kind != "view"}
+    for step in (each for each in steps if each.estimate_seconds is None):
+        reason = (
+            f"the calibration had nothing like {step.cost_class}{f' in {step.precision}' if step.ops else ''}"
+        )
+        for name in filter(operators.__contains__, step.layers):
+            yield UncountedNode(name=name, operator=operators[name], reason=reason)
 
 
-def _uncovered(graph: Graph, steps: Sequence[StepEstimate]) -> tuple[Uncovered, ...]:
-    layers = {layer.name: layer for layer in graph.layers if layer.kind != "view"}
-    unpriced = [
-        Uncovered(name, layers[name].operator, f"the calibration had nothing like {_described(step)}")
-        for step in steps
-        if step.seconds is None
-        for name in step.layers
-        if name in layers
-    ]
-    return (*(Uncovered(node.name, node.operator, node.reason) for node in graph.uncounted), *unpriced)
+def ceilings_of(model: CostModel) -> Ceilings:
+    """The roofs under which the model was calibrated."""
+    levels = tuple(Level(each.name, each.bytes_per_second, each.capacity_bytes) for each in model.levels)
+    return Ceilings(dict(model.ops_per_second), levels)
+
+
+def nearest_model(models: Sequence[CostModel], precision: str, threads: int) -> CostModel:
+    """Chooses among one backend's models. The precision matters more than the thread count."""
+
+    def distance(model: CostModel) -> tuple[bool, float, float]:
+        apart = _bits_apart(model.precision, precision)
+        return model.precision != precision, apart, abs(math.log(model.threads / threads))
+
+    return min(models, key=distance)
+
+
+def _bits_apart(first: str, second: str) -> float:
+    one, other = precision_named(first), precision_named(second)
+    pairs = (one.weights, other.weights), (one.activations, other.activations)
+    return sum(abs(math.log(a.bits / b.bits)) for a, b in pairs)
+
+
+class _Pricer:
+    """Turns features into seconds by a cost model's prices, scaled to a device with the given roofs."""
+
+    def __init__(self, model: CostModel, ceilings: Ceilings) -> None:
+        self._costs = {ClassKey(c.family, c.precision, c.name, c.path): c for c in model.classes}
+        self._calibrated_peaks, self._peaks = model.ops_per_second, ceilings.ops_per_second
+        rates = {level.name: level.bytes_per_second for level in ceilings.levels}
+        self._memory_slowdowns = {
+            level.name: level.bytes_per_second / rates.get(level.name, level.bytes_per_second)
+            for level in model.levels
+        }
+
+    def price(self, kernel: Kernel, features: Features) -> Price | None:
+        """None if the calibration had no similar kernel, or had one only in a precision with no roof."""
+        cost = self._costs.get(kernel.key) or self._nearest(kernel.key)
+        if cost is None:
+            return None
+        has_roofs = cost.precision in self._calibrated_peaks and kernel.precision in self._peaks
+        if kernel.macs and cost.precision != kernel.precision and not has_roofs:
+            return None
+        core = self._slowdown(cost.precision, cost.precision)
+        scales = self._memory_slowdowns | dict.fromkeys(("overhead", "transfer"), 1.0)
+        scales |= dict.fromkeys(("compute", "padding"), self._slowdown(cost.precision, kernel.precision))
+        terms: dict[str, float] = defaultdict(float)
+        for feature, count in features.items():
+            if seconds := cost.seconds_per.get(feature):
+                term = term_of(feature)
+                moves = kernel.cost_class in ("layout", "transfer") and term != "overhead"
+                terms[kernel.cost_class if moves else term] += count * seconds * scales.get(term, core)
+        return Price(dict(terms), cost.spread, *_widening(kernel, cost))
+
+    def _slowdown(self, calibrated: str, wanted: str) -> float:
+        before = self._calibrated_peaks.get(calibrated)
+        after = self._peaks.get(wanted) or self._peaks.get(calibrated)
+        return before / after if before and after else 1.0
+
+    def _nearest(self, key: ClassKey) -> ClassCost | None:
+        """Prefers the same precision; then the same path, the same class, or the family as a whole."""
+        similar = [cost for cost in self._costs.values() if cost.family == key.family]
+        if not similar and key.family in ("depthwise", "GEMV"):
+            similar = [cost for cost in self._costs.values() if cost.family == "product"]
+
+        def distance(cost: ClassCost) -> tuple[bool, float, int, int]:
+            likeness = [
+                bool(key.path) and cost.path == key.path,
+                cost.name == key.name,
+                cost.name is None,
+                True,
+            ]
+            apart = _bits_apart(cost.precision, key.precision)
+            return cost.precision != key.precision, apart, likeness.index(True), -cost.kernels
+
+        return min(similar, key=distance, default=None)
+
+
+def _widening(kernel: Kernel, cost: ClassCost) -> tuple[float, str | None]:
+    """How much wider the interval is for a kernel that these prices were not fitted to, and a warning."""
+    name = kernel.cost_class
+    if cost.precision != kernel.precision:
+        return _OTHER_PRECISION_WIDENING, f"{kernel.precision} is scaled by the roofs from {cost.precision}"
+    if cost.name != name:
+        return _OTHER_CLASS_WIDENING, f"the calibration had no {name}, so it is priced like similar kernels"
+    for size, value in sizes(kernel).items():
+        if value > _SIZE_MARGIN * cost.largest.get(size, math.inf) > 0:
+            widening = _OTHER_SIZE_WIDENING ** max(1, math.log10(value / cost.largest[size]))
+            return widening, f"{name} is extrapolated to more {size} than the calibration saw"
+    return (1.0 if cost.path == kernel.path else _OTHER_SIZE_WIDENING), None

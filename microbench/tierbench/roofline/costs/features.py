@@ -1,63 +1,91 @@
-"""What a kernel spends time on, as counts. A feature is named `term: what is counted`."""
+"""What a kernel spends time on, as counts. A feature is named `term: what is counted`.
+
+Profiles store these names. A release that drops a feature, or changes what one counts, raises
+`CostModel.version`. A new feature needs no new version: an earlier model has no price for it.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from tierbench.roofline.bound import Ceilings, Level
-from tierbench.roofline.costs.kernels import Kernel, patches
+from tierbench.results.costs import CostModel
+from tierbench.roofline.bound import Ceilings, Level, winograd_patches
+from tierbench.roofline.costs.kernels import Kernel
 from tierbench_kernels.problem import ConvProblem, GemmProblem, PoolProblem, WindowProblem
 
 Features = dict[str, float]
 Counts = Iterator[tuple[str, float]]
 
 MACS = "compute: MACs"
-HIDEABLE = "all weights"  # which a kernel may load while it computes
-_EXPOSED = "weights that no arithmetic hides"
+ALL_WEIGHTS = "all weights"  # which a kernel may load while it computes
+_UNHIDDEN_WEIGHTS = "weights that no arithmetic hides"
 _CROWDED = ", crowded"
 # The fit finds the backend's tile among these, by giving the others no weight.
 _COLUMN_TILES = (8, 16, 32, 64)
 _CHANNEL_TILES = (4, 8, 32, 64)
 _ROW_TILES = (4, 6, 16)
-LIKE_MACS = frozenset(
+LIKE_MACS = frozenset(  # features that count MACs too, so their prices are of that size
     {"staging: edge taps", "staging: strided taps", "staging: aliased rows"}
     | {f"padding: columns to {tile}" for tile in _COLUMN_TILES}
     | {f"padding: channels to {tile}" for tile in _CHANNEL_TILES}
     | {f"padding: rows to {tile}" for tile in _ROW_TILES}
 )
 _VECTOR = 16
-_CROWDING = 2
+_CROWDING = 2  # other programs may take all but one part in this many of the last cache
 # Rows a multiple of 4 KiB apart share sets of the first cache, so more than it has ways evict each other.
 _ALIASING_DEPTH, _MOST_WAYS = 1024, 12
-_MOVING = {"layout": "layout", "transfer": "transfer"}
+_OTHER_FEATURES = {  # by term
+    "overhead": ("calls", "inner calls", "added views", "matrices"),
+    "compute": ("values", "taps"),
+    "layout": ("values",),
+    "transfer": ("values",),
+    "padding": (
+        *("ragged rows", "ragged taps", "ragged values"),
+        *(f"taps left over by {tile}" for tile in (8, 16, 32, 64)),
+    ),
+    "staging": (
+        *("rows", "gathered values", "right operand", "taps", "lines", "taps of lines"),
+        *("inputs", "input pixels", "padded inputs", "unfolded values"),
+        *("runs", "scattered values", "taps in one dimension", "pixel taps"),
+        *(f"pixels that fill no vector of {tile}" for tile in (4, 8, 32)),
+    ),
+}
 
 
 def term_of(feature: str) -> str:
     return feature.partition(":")[0]
 
 
-def ladders(levels: Sequence[Level]) -> list[list[str]]:
-    """The features that count the same bytes at each level, nearest first. Their prices can only rise."""
-    states = [(level.name, "") for level in levels]
+def memory_features(levels: Sequence[str]) -> list[list[str]]:
+    """For each kind of bytes, its feature at each level, nearest first. Prices can only rise along a list."""
+    states = [(level, "") for level in levels]
     states[-1:-1] = [(name, _CROWDED) for name, _ in states[-2:-1]]
-    weights = [[f"{name}: {what}{state}" for name, state in states] for what in (HIDEABLE, _EXPOSED)]
-    return [*weights, [f"{level.name}: activations" for level in levels]]
+    weights = [
+        [f"{name}: {what}{state}" for name, state in states] for what in (ALL_WEIGHTS, _UNHIDDEN_WEIGHTS)
+    ]
+    return [*weights, [f"{level}: activations" for level in levels]]
 
 
-def network_features(kernels: Sequence[Kernel], ceilings: Ceilings) -> list[Features]:
-    footprint = footprint_bytes(kernels)
-    return [_features(kernel, footprint, ceilings) for kernel in kernels]
+def unknown_features(model: CostModel) -> list[str]:
+    """The features that a model prices and this version cannot count. An epilogue's may have any name."""
+    known = {f"{term}: {what}" for term, counted in _OTHER_FEATURES.items() for what in counted}
+    known = known.union([MACS], LIKE_MACS, *memory_features([level.name for level in model.levels]))
+    priced = {name for cost in model.classes for name in cost.seconds_per if term_of(name) != "epilogue"}
+    return sorted(priced - known)
 
 
-def footprint_bytes(kernels: Sequence[Kernel]) -> int:
-    """What passes through the caches between two uses of a weight."""
+def with_features(kernels: Iterable[Kernel], ceilings: Ceilings) -> list[tuple[Kernel, Features]]:
+    """Each of a network's kernels with its features."""
+    kernels = list(kernels)
+    # The footprint is what passes through the caches between two uses of a weight.
     busiest = max((kernel.read_bytes + kernel.written_bytes for kernel in kernels), default=0)
     stored = {kernel.matrices or index: kernel.weight_bytes for index, kernel in enumerate(kernels)}
-    return sum(stored.values()) + busiest
+    footprint = sum(stored.values()) + busiest
+    return [(kernel, _features(kernel, footprint, ceilings)) for kernel in kernels]
 
 
 def sizes(kernel: Kernel) -> dict[str, float]:
-    """Those by which a kernel may lie outside what a calibration saw."""
+    """The sizes that show whether a kernel is larger than any that the calibration saw."""
     return {
         "MACs": kernel.macs,
         "weight bytes": kernel.weight_bytes if kernel.macs else 0,
@@ -75,17 +103,18 @@ def _features(kernel: Kernel, footprint: int, ceilings: Ceilings) -> Features:
                 counts[name] += count * work.calls
             counts["overhead: inner calls"] += work.calls - 1
     counts["overhead: added views"] = kernel.views
-    counts.update(_ends(kernel) if kernel.macs else _pass(kernel))
+    counts.update(_inputs_and_outputs(kernel) if kernel.macs else _without_macs(kernel))
+    counts.update({f"epilogue: {part}": kernel.outputs for part in kernel.epilogue})
     counts.update(_memory(kernel, footprint, ceilings, counts[MACS]))
     return {name: count for name, count in counts.items() if count > 0}
 
 
-def _spare(size: int, tile: int) -> int:
+def _padding(size: int, tile: int) -> int:
     return -size % tile
 
 
 def _product(problem: ConvProblem | GemmProblem, winograd: int) -> Counts:
-    """Any product is some matrices of rows x (taps x channels) x columns."""
+    """Treats any product as `matrices` GEMMs of rows x (taps x channels) x columns."""
     if isinstance(problem, GemmProblem):
         matrices, rows, taps, channels, columns = problem.batch, problem.m, 1, problem.k, problem.n
         if rows > _MOST_WAYS and channels % _ALIASING_DEPTH == 0:
@@ -97,18 +126,18 @@ def _product(problem: ConvProblem | GemmProblem, winograd: int) -> Counts:
         if channels == 1 < matrices:  # vectors run across the groups
             matrices, columns = 1, problem.filters
         if winograd:
-            matrices, rows, taps = (winograd + 2) ** 2, patches(problem, winograd), 1
+            matrices, rows, taps = (winograd + 2) ** 2, winograd_patches(problem, winograd), 1
         else:
             yield from _window(problem, channels * columns * matrices)
     depth = taps * channels
     yield MACS, matrices * rows * depth * columns
     for tile in _COLUMN_TILES:
-        yield f"padding: columns to {tile}", matrices * rows * depth * _spare(columns, tile)
-    wide = columns + _spare(columns, 8)
+        yield f"padding: columns to {tile}", matrices * rows * depth * _padding(columns, tile)
+    wide = columns + _padding(columns, 8)
     for tile in _CHANNEL_TILES:
-        yield f"padding: channels to {tile}", matrices * rows * taps * _spare(channels, tile) * wide
+        yield f"padding: channels to {tile}", matrices * rows * taps * _padding(channels, tile) * wide
     for tile in _ROW_TILES if rows > 1 else ():  # a lone row has a kernel of its own
-        yield f"padding: rows to {tile}", matrices * _spare(rows, tile) * depth * wide
+        yield f"padding: rows to {tile}", matrices * _padding(rows, tile) * depth * wide
     yield "padding: ragged rows", matrices * rows * bool(columns % 8)
     yield "padding: ragged taps", matrices * rows * taps * bool(channels % 8)
     yield "overhead: matrices", matrices
@@ -120,7 +149,7 @@ def _product(problem: ConvProblem | GemmProblem, winograd: int) -> Counts:
 
 
 def _window(problem: WindowProblem, lanes: int) -> Counts:
-    """Each line of the output starts a loop, and pixels whose window hangs over the edge leave it."""
+    """Each output line starts a loop, and pixels whose window overlaps the padding take slower code."""
     height, width = problem.out_size
     lines, taps = problem.batch * height, math.prod(problem.kernel)
     edge = min(width, sum(-(-side // problem.stride[1]) for side in problem.padding[1::2]))
@@ -131,7 +160,7 @@ def _window(problem: WindowProblem, lanes: int) -> Counts:
         yield "staging: strided taps", lines * width * lanes * taps
 
 
-def _ends(kernel: Kernel) -> Counts:
+def _inputs_and_outputs(kernel: Kernel) -> Counts:
     problem = kernel.work[0].problem
     yield "staging: inputs", kernel.inputs
     if isinstance(problem, ConvProblem):
@@ -144,12 +173,10 @@ def _ends(kernel: Kernel) -> Counts:
         if problem.kernel != (1, 1) or problem.stride != (1, 1):
             yield "staging: unfolded values", kernel.macs / problem.filters * problem.groups
     yield "epilogue: outputs", kernel.outputs
-    for part in kernel.epilogue:
-        yield f"epilogue: {part}", kernel.outputs
 
 
-def _pass(kernel: Kernel) -> Counts:
-    term = _MOVING.get(kernel.cost_class, "compute")
+def _without_macs(kernel: Kernel) -> Counts:
+    term = kernel.cost_class if kernel.cost_class in ("layout", "transfer") else "compute"
     values = max(kernel.inputs, kernel.outputs) if kernel.kind == "pool" else kernel.outputs
     yield f"{term}: values", values
     if kernel.span:
@@ -167,12 +194,10 @@ def _pass(kernel: Kernel) -> Counts:
             yield f"padding: taps left over by {tile}", pixel_taps * (problem.channels % tile)
         yield "epilogue: outputs", kernel.outputs
         yield from _window(problem, problem.channels)
-    for part in kernel.epilogue:
-        yield f"epilogue: {part}", kernel.outputs
 
 
 def _memory(kernel: Kernel, footprint: int, ceilings: Ceilings, macs: float) -> Counts:
-    """Weights lie where the whole network fits, and activations where this kernel's own data does."""
+    """Weights come from the level that fits the whole network, activations from one that fits this kernel."""
     own_bytes = kernel.read_bytes + kernel.written_bytes + kernel.weight_bytes
     for level, _, share in _shares(own_bytes, ceilings.levels):
         yield f"{level.name}: activations", share * (own_bytes - kernel.weight_bytes * bool(macs))
@@ -182,12 +207,12 @@ def _memory(kernel: Kernel, footprint: int, ceilings: Ceilings, macs: float) -> 
     for level, crowded, share in _shares(footprint, ceilings.levels):
         exposed_bytes = kernel.weight_bytes - busy_seconds * level.bytes_per_second
         for state, part in (("", share - crowded), (_CROWDED, crowded)):
-            yield f"{level.name}: {HIDEABLE}{state}", part * kernel.weight_bytes
-            yield f"{level.name}: {_EXPOSED}{state}", part * exposed_bytes
+            yield f"{level.name}: {ALL_WEIGHTS}{state}", part * kernel.weight_bytes
+            yield f"{level.name}: {_UNHIDDEN_WEIGHTS}{state}", part * exposed_bytes
 
 
 def _shares(size_bytes: int, levels: Sequence[Level]) -> Iterator[tuple[Level, float, float]]:
-    """Each level, the share of the data that crowds it, and all of the share that it serves.
+    """Each level, the share of the data that it serves only if it is not shared, and all that it serves.
 
     Other cores and tenants use the last cache too, so a network may lose it long before filling it.
     """
@@ -205,7 +230,7 @@ def _shares(size_bytes: int, levels: Sequence[Level]) -> Iterator[tuple[Level, f
 
 
 def _missed(size_bytes: int, capacity_bytes: int | None) -> float:
-    """A cache starts to miss at half of its capacity, and data that cycles through all of it always does."""
+    """The miss rate of data that is read in a cycle: 0 at half of a cache's capacity, and 1 at all of it."""
     if not size_bytes or not capacity_bytes:
         return 0.0
     return min(1.0, max(0.0, 1 + math.log2(size_bytes / capacity_bytes)))

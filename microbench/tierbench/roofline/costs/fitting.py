@@ -1,59 +1,68 @@
 """Fits a cost model to observations, by robust non-negative regression on relative error.
 
-Each family of classes is fitted first, drawn towards the roofs; then each of its paths, drawn towards the
-family; then each class, drawn towards its path. So a class with few samples borrows what they leave open.
+The fit has three stages of ridge regression. Each family is fitted with the roofs as its prior, then each of
+its paths with the family as its prior, and then each class with its path as its prior. So a class with few
+samples gets the prices of similar kernels.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierbench.errors import InputError
 from tierbench.results.costs import ClassCost, CostModel, KernelCapabilities, MemoryLevel, Rules
-from tierbench.roofline.bound import Ceilings, Holder
-from tierbench.roofline.costs.features import HIDEABLE, LIKE_MACS, MACS, ladders, sizes, term_of
+from tierbench.roofline.bound import BackendKey, Ceilings
+from tierbench.roofline.costs.features import ALL_WEIGHTS, LIKE_MACS, MACS, memory_features, sizes, term_of
 from tierbench.roofline.costs.kernels import ClassKey, Kernel
-from tierbench.roofline.costs.samples import Sample, gather
-from tierbench.roofline.costs.watching import Observation
+from tierbench.roofline.costs.observations import Observation, Sample, rules_and_samples
 from tierbench_kernels.backend import Capabilities
 
 Vector = NDArray[np.float64]
-Key = TypeVar("Key", bound=Hashable)
+Column = tuple[ClassKey | None, str]  # one coefficient: its class and its feature
+Increments = Mapping[str, Sequence[str]]
 _REWEIGHTINGS = 2
-_WILD_ERROR = 0.15  # a sample that is off by this much counts half
-Column = tuple[ClassKey | None, str]
-Rungs = Mapping[str, Sequence[str]]
+_OUTLIER_ERROR = 0.15  # a sample that is off by this much counts half
 _RUN: Column = (None, "run")
 _PROFILER: Column = (None, "profiler")
 _WHOLE_IMPORTANCE = 2.0  # of a whole run, against one step's 1
 _LENGTH_POWER = 0.15  # a longer network is more like a real one, and counts for more
 _STEP_FLOOR_SECONDS = 3e-6  # profilers count in microseconds, so shorter steps have no relative error
-_PULLS = (0.2, 0.7, 1.0)  # towards the roofs, the family and the path; 1 weighs as much as a sample
-_DEAREST_BYTE = 15  # in bytes at the roof
-_DEAREST_VALUE = 2000  # in MACs
+_PRIOR_WEIGHTS = (0.2, 0.7, 1.0)  # in each stage; 1 weighs as much as a sample
+_MOST_BYTE_PRICE = 15  # that is plausible, as a multiple of the price at the roof
+_MOST_VALUE_PRICE = 2000  # likewise, as a multiple of the price of a MAC
 _FOLDS = 4
 _LEAST_SPREAD = 1.05  # a machine differs by as much from one hour to the next
-_BLIND_SPREAD = 2.0  # where too few samples show the errors
+_DEFAULT_SPREAD = 2.0  # where there are too few samples to measure it
 _LEAST_ERRORS = 8
 
 
-class System(Generic[Key]):
-    """Each row's counts, times the coefficients, should give its seconds."""
+class _System:
+    """A stage's equations: each sample's counts, times the coefficients, should give its seconds."""
 
-    def __init__(self, rows: Sequence[Mapping[Key, float]], seconds: Vector, columns: Sequence[Key]):
+    def __init__(self, samples: Sequence[Sample], stage: int, increments: Increments) -> None:
         from scipy.sparse import csr_array
 
-        numbers = {column: number for number, column in enumerate(columns)}
+        rows = []
+        for sample in samples:
+            row: dict[Column, float] = defaultdict(float)
+            row[_PROFILER if sample.profiled else _RUN] = sample.profiled or 1
+            for kernel, features in sample.kernels:
+                key = kernel.key.hierarchy[stage]
+                for feature, count in features.items():
+                    for name in increments.get(feature, (feature,)):
+                        row[key, name] += count
+            rows.append(row)
+        self.columns = list(dict.fromkeys(column for row in rows for column in row))
+        numbers = {column: number for number, column in enumerate(self.columns)}
         places = [numbers[column] for row in rows for column in row]
         counts = [count for row in rows for count in row.values()]
         starts = np.cumsum([0, *map(len, rows)])
-        self.counts = csr_array((counts, places, starts), (len(rows), len(columns)), dtype=float)
-        self.seconds = seconds
+        self.counts = csr_array((counts, places, starts), (len(rows), len(numbers)), dtype=float)
+        self.seconds = np.array([sample.seconds for sample in samples])
 
     def typical(self, scales: Vector) -> Vector:
         """Each column's usual count per second, in the rows that have it."""
@@ -61,35 +70,35 @@ class System(Generic[Key]):
         squares: Vector = relative.power(2).sum(axis=0) / np.maximum(np.diff(relative.indptr), 1)
         return np.sqrt(np.ravel(squares))
 
-    def solve(self, weights: Vector, prior: Vector, pull: Vector) -> Vector:
-        """Minimises |weights x errors|^2 + |pull x (coefficients - prior)|^2; no pull may be 0."""
+    def solve(self, weights: Vector, prior: Vector, ridge: Vector) -> Vector:
+        """Minimises |weights x errors|^2 + |ridge x (coefficients - prior)|^2; no ridge may be 0."""
         from scipy.linalg import cholesky, solve_triangular
         from scipy.optimize import nnls
 
         weighted = self.counts.multiply(weights[:, None]).tocsr()
-        gram = (weighted.T @ weighted).toarray() + np.diag(pull**2)
-        target = weighted.T @ (weights * self.seconds) + pull**2 * prior
+        gram = (weighted.T @ weighted).toarray() + np.diag(ridge**2)
+        target = weighted.T @ (weights * self.seconds) + ridge**2 * prior
         norms = np.sqrt(np.diag(gram))
         root = cholesky(gram / np.outer(norms, norms) + 1e-10 * np.eye(len(norms)))
         solution, _ = nnls(root, solve_triangular(root, target / norms, trans="T"), maxiter=30 * len(norms))
         return np.asarray(solution / norms)
 
     def solve_robustly(
-        self, importance: Vector, floors: Vector, prior: Vector, pull: Vector, start: Vector | None = None
+        self, importance: Vector, floors: Vector, prior: Vector, ridge: Vector, start: Vector | None = None
     ) -> tuple[Vector, Vector]:
         """The coefficients, and the weights that gave them. Errors are relative to the seconds and floor."""
 
         def reweighted(coefficients: Vector) -> Vector:
             fitted, measured = self.counts @ coefficients + floors, self.seconds + floors
-            trust = 1 / np.sqrt(1 + (np.log(fitted / measured) / _WILD_ERROR) ** 2)
+            trust = 1 / np.sqrt(1 + (np.log(fitted / measured) / _OUTLIER_ERROR) ** 2)
             # Dividing by the measurement alone would favour the samples that came out short.
             return np.asarray(importance * trust / np.sqrt(fitted * measured))
 
         if start is None:
-            start = self.solve(importance / (self.seconds + floors), prior, pull)
+            start = self.solve(importance / (self.seconds + floors), prior, ridge)
         for _ in range(_REWEIGHTINGS):
             weights = reweighted(start)
-            start = self.solve(weights, prior, pull)
+            start = self.solve(weights, prior, ridge)
         return start, weights
 
 
@@ -98,23 +107,27 @@ def fit(
     capabilities: Capabilities | None,
     ceilings: Ceilings,
     *,
-    holder: Holder,
+    key: BackendKey,
     precision: str,
     provider: str | None = None,
 ) -> CostModel:
     """`capabilities` are those of a kernel backend; None for a library that brings its own runtime."""
-    rules, samples = gather(observations, capabilities, ceilings)
-    if not samples:
-        raise InputError(f"{holder.backend}: no network was timed in {precision}, so there is nothing to fit")
-    model = cost_model(rules, samples, ceilings, _PULLS, holder=holder, precision=precision)
+    rules, samples = rules_and_samples(observations, capabilities, ceilings)
+    require_times(samples, key, precision)
+    model = cost_model(rules, samples, ceilings, _PRIOR_WEIGHTS, key, precision)
     stored = KernelCapabilities(**asdict(capabilities)) if capabilities else None
     return model.model_copy(update={"provider": provider, "capabilities": stored})
 
 
+def require_times(times: Sequence[object], key: BackendKey, precision: str) -> None:
+    if not times:
+        raise InputError(f"{key.backend}: no network was timed in {precision}, so there is nothing to fit")
+
+
 def solve(
-    samples: Sequence[Sample], ceilings: Ceilings, pulls: Sequence[float]
+    samples: Sequence[Sample], ceilings: Ceilings, prior_weights: Sequence[float]
 ) -> tuple[dict[Column, float], Vector]:
-    """The coefficients, to as many depths as there are pulls, and each sample's error when held out."""
+    """The coefficients of one stage for each prior weight, and each sample's error when held out."""
     whole = np.array([not sample.profiled for sample in samples])
     runs = {sample.network: sample.seconds for sample in samples if not sample.profiled}
     lengths = np.array([runs[sample.network] for sample in samples])
@@ -123,25 +136,26 @@ def solve(
     )
     floors = np.array([_STEP_FLOOR_SECONDS * sample.profiled + 1e-9 for sample in samples])
 
-    rungs = _rungs(ceilings)
+    increments = _increments(ceilings)
     coefficients: dict[Column, float] = {}
-    for depth, pull_share in enumerate(pulls):
-        columns, system = _system(samples, depth, rungs)
+    for stage, prior_weight in enumerate(prior_weights):
+        system = _System(samples, stage, increments)
+        columns = system.columns
         typical = dict(zip(columns, system.typical(system.seconds + floors), strict=True))
-        if depth:
-            parents = [(key and key.lineage[depth - 1], feature) for key, feature in columns]
+        if stage:
+            parents = [(key and key.hierarchy[stage - 1], feature) for key, feature in columns]
             prior = np.array([coefficients[parent] for parent in parents])
         else:
-            prior = np.array([_from_roofs(column, ceilings, rungs) for column in columns])
-        pull = pull_share * np.array([_stiffness(column, typical, ceilings) for column in columns])
-        solution, weights = system.solve_robustly(importance, floors, prior, pull, prior if depth else None)
+            prior = np.array([_from_roofs(column, ceilings, increments) for column in columns])
+        ridge = prior_weight * np.array([_ridge_scale(column, typical, ceilings) for column in columns])
+        solution, weights = system.solve_robustly(importance, floors, prior, ridge, prior if stage else None)
         coefficients |= zip(columns, solution, strict=True)
 
     folds = np.array([sample.network % _FOLDS for sample in samples])
     unseen = np.empty(len(samples))
     for fold in range(_FOLDS):
         held = folds == fold
-        unseen[held] = (system.counts @ system.solve(weights * ~held, prior, pull))[held]
+        unseen[held] = (system.counts @ system.solve(weights * ~held, prior, ridge))[held]
     return coefficients, np.abs(np.log((unseen + floors) / (system.seconds + floors)))
 
 
@@ -149,24 +163,19 @@ def cost_model(
     rules: Rules,
     samples: Sequence[Sample],
     ceilings: Ceilings,
-    pulls: Sequence[float],
-    *,
-    holder: Holder,
+    prior_weights: Sequence[float],
+    key: BackendKey,
     precision: str,
 ) -> CostModel:
-    coefficients, errors = solve(samples, ceilings, pulls)
+    coefficients, errors = solve(samples, ceilings, prior_weights)
     whole = np.array([not sample.profiled for sample in samples])
     return CostModel(
-        device=holder.device,
-        backend=holder.backend,
-        isa=holder.isa,
+        **key._asdict(),
         precision=precision,
-        threads=holder.threads,
-        cpus=None if holder.cpus is None else list(holder.cpus),
         ops_per_second=dict(ceilings.ops_per_second),
         levels=[MemoryLevel(**level._asdict()) for level in ceilings.levels],
         rules=rules,
-        classes=_class_costs(samples, coefficients, errors, ceilings, _rungs(ceilings)),
+        classes=_class_costs(samples, coefficients, errors, ceilings),
         run_seconds=coefficients[_RUN],
         profiler_seconds=coefficients.get(_PROFILER, 0.0),
         observations=int(whole.sum()),
@@ -175,67 +184,51 @@ def cost_model(
     )
 
 
-def _rungs(ceilings: Ceilings) -> Rungs:
-    """The unknown of a byte at some level is what it costs more than at the level before."""
-    return {
-        name: ladder[: index + 1] for ladder in ladders(ceilings.levels) for index, name in enumerate(ladder)
-    }
+def _increments(ceilings: Ceilings) -> Increments:
+    """For each memory feature, the coefficients that add up to its price: one for each level up to its own.
+
+    A coefficient is what a byte costs more than at the level before, so prices can only rise with distance.
+    """
+    lists = memory_features([level.name for level in ceilings.levels])
+    return {name: names[: index + 1] for names in lists for index, name in enumerate(names)}
 
 
-def _stiffness(column: Column, typical: Mapping[Column, float], ceilings: Ceilings) -> float:
-    """Its count per second. But one that was always rare may not take a price that physics rules out."""
+def _ridge_scale(column: Column, typical: Mapping[Column, float], ceilings: Ceilings) -> float:
+    """A column's usual count per second, raised so that a rare feature cannot take an implausible price."""
     key, feature = column
     term, mac_rate = term_of(feature), typical.get((key, MACS), 0.0)
-    rates = {level.name: level.bytes_per_second / _DEAREST_BYTE for level in ceilings.levels}
-    least = mac_rate if feature in LIKE_MACS else 0.0 if term == "overhead" else mac_rate / _DEAREST_VALUE
+    rates = {level.name: level.bytes_per_second / _MOST_BYTE_PRICE for level in ceilings.levels}
+    least = mac_rate if feature in LIKE_MACS else 0.0 if term == "overhead" else mac_rate / _MOST_VALUE_PRICE
     return max(typical[column], rates.get(term, least))
 
 
-def _system(samples: Sequence[Sample], depth: int, rungs: Rungs) -> tuple[list[Column], System[Column]]:
-    rows = []
-    for sample in samples:
-        row: dict[Column, float] = defaultdict(float)
-        row[_PROFILER if sample.profiled else _RUN] = sample.profiled or 1
-        for kernel, features in sample.kernels:
-            key = kernel.key.lineage[depth]
-            for feature, count in features.items():
-                for name in rungs.get(feature, (feature,)):
-                    row[key, name] += count
-        rows.append(row)
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    return columns, System(rows, np.array([sample.seconds for sample in samples]), columns)
-
-
-def _from_roofs(column: Column, ceilings: Ceilings, rungs: Rungs) -> float:
+def _from_roofs(column: Column, ceilings: Ceilings, increments: Increments) -> float:
     """What a feature would cost on a device that always reached its roofs."""
     key, feature = column
     if key and feature == MACS:
         return 2 / ceilings.ops_per_second.get(key.precision, math.inf)
-    if feature not in rungs or HIDEABLE in feature:
+    if feature not in increments or ALL_WEIGHTS in feature:
         return 0.0
     prices = {level.name: 1 / level.bytes_per_second for level in ceilings.levels}
-    *_, nearer, here = (0.0, *(prices[term_of(name)] for name in rungs[feature]))
+    *_, nearer, here = (0.0, *(prices[term_of(name)] for name in increments[feature]))
     return max(here - nearer, 0.0)
 
 
 def _spread(errors: Vector) -> float:
     if len(errors) < _LEAST_ERRORS:
-        return _BLIND_SPREAD
+        return _DEFAULT_SPREAD
     return max(_LEAST_SPREAD, math.exp(np.quantile(errors, 0.9, method="higher")))
 
 
 def _class_costs(
-    samples: Sequence[Sample],
-    coefficients: dict[Column, float],
-    errors: Vector,
-    ceilings: Ceilings,
-    rungs: Rungs,
+    samples: Sequence[Sample], coefficients: dict[Column, float], errors: Vector, ceilings: Ceilings
 ) -> list[ClassCost]:
+    increments = _increments(ceilings)
     members: dict[ClassKey, list[Kernel]] = defaultdict(list)
     step_errors: dict[ClassKey, list[float]] = defaultdict(list)
     for sample, error in zip(samples, errors, strict=True):
         for kernel, _ in sample.kernels:
-            for key in kernel.key.lineage[::2]:
+            for key in kernel.key.hierarchy[::2]:
                 if sample.profiled:
                     step_errors[key].append(error)
                 else:
@@ -246,13 +239,15 @@ def _class_costs(
 
     def cost(key: ClassKey) -> ClassCost:
         # A feature that the class never showed, such as weights in main memory, costs what its family paid.
-        seconds_per = {name: each for kin in key.lineage for name, each in by_key[kin].items()}
-        extra = {name: seconds_per.get(name, _from_roofs((key, name), ceilings, rungs)) for name in rungs}
-        for name, nearer in rungs.items():
+        seconds_per = {name: each for parent in key.hierarchy for name, each in by_key[parent].items()}
+        extra = {
+            name: seconds_per.get(name, _from_roofs((key, name), ceilings, increments)) for name in increments
+        }
+        for name, nearer in increments.items():
             if not seconds_per.keys().isdisjoint(nearer):
                 seconds_per[name] = sum(extra[each] for each in nearer)
-        on_any_path = (kin for kin in members if kin._replace(path=key.path) == key)
-        seen = [sizes(kernel) for kin in on_any_path for kernel in members[kin]]
+        on_any_path = (other for other in members if other._replace(path=key.path) == key)
+        seen = [sizes(kernel) for other in on_any_path for kernel in members[other]]
         return ClassCost(
             **key._asdict(),
             seconds_per={name: float(f"{each:.5g}") for name, each in sorted(seconds_per.items()) if each},

@@ -1,16 +1,37 @@
-"""One kernel call as the cost model sees it, and the classes of kernels whose time follows one law."""
+"""A kernel call as the cost model sees it, the classes of such calls, and the calls of our executor.
 
-import math
-from collections.abc import Sequence
+The kernels of a class share their prices, such as the seconds for a MAC. A family is a group of similar
+classes. A path is a backend's name for the code that runs a kernel, such as `winograd`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tierbench.graph import Layer, Work
-from tierbench_kernels.problem import ConvProblem, GemmProblem, PoolProblem, Shape
+from tierbench.plan import Launch, Program
+from tierbench.plan.steps import reached_pixels
+from tierbench.results.costs import Rules
+from tierbench.roofline.bound import suits_winograd, winograd_patches
+from tierbench.roofline.costs.decisions import Facts, decide, shape_facts
+from tierbench_kernels.problem import (
+    ConcatProblem,
+    ConversionProblem,
+    ConvProblem,
+    ElementwiseProblem,
+    GemmProblem,
+    NormProblem,
+    Operand,
+    PoolProblem,
+    Problem,
+    Shape,
+    TransposeProblem,
+    WindowProblem,
+)
 
 FIRST_CONVOLUTION = "first convolution"
 WINOGRAD_CONVOLUTION = "3x3 convolution"
-_IMAGE_CHANNELS = 7  # fewer than any vector holds
+_IMAGE_CHANNELS = 7  # at most; a network's first convolution has too few to fill a vector
 _OPERATORS = {
     "arithmetic": "Add Sub Mul Div Sum Mean Max Min PRelu Where And Or Xor Equal Greater Less "
     "GreaterOrEqual LessOrEqual RotaryEmbedding",
@@ -45,12 +66,6 @@ _FAMILIES = {
     "view": ("view",),
 }
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names}
-PRODUCT_FAMILIES = ("product", "depthwise", "GEMV", "recurrent")
-
-
-def family_of(cost_class: str) -> str:
-    """A class with no relatives, such as LRN or TopK, is a family by itself."""
-    return _FAMILY_OF.get(cost_class, cost_class)
 
 
 def layer_class(layer: Layer) -> str:
@@ -58,33 +73,27 @@ def layer_class(layer: Layer) -> str:
         return layer.kind
     if layer.operator == "ConvTranspose":
         return "transposed convolution"
-    return (not layer.operator.startswith("Reduce") and work_class(layer.work)) or operator_class(
-        layer.operator
+    by_shape = (
+        layer.work and not layer.operator.startswith("Reduce") and _class_by_shape(layer.work[0].problem)
     )
+    return by_shape or _CLASSES.get(layer.operator.lower(), layer.operator)
 
 
-def operator_class(operator: str) -> str:
-    return _CLASSES.get(operator.lower(), operator)
+def _problem_class(problem: Problem) -> str:
+    if isinstance(problem, ElementwiseProblem | NormProblem):
+        return _CLASSES.get(problem.operation, problem.operation)
+    return _class_by_shape(problem) or problem.kind
 
 
-def work_class(work: Sequence[Work]) -> str | None:
-    """Of a product or a pool."""
-    problem = work[0].problem if work else None
-    if isinstance(problem, ConvProblem):
-        return _convolution_class(problem)
+def _class_by_shape(problem: Problem) -> str | None:
+    """The class of a product or a pool; None for any other problem."""
     if isinstance(problem, GemmProblem):
         name = "GEMV" if problem.m == 1 else "GEMM"
         return name if problem.constant else f"batched {name}"
     if isinstance(problem, PoolProblem):
         return "global pool" if problem.out_size == (1, 1) else f"{problem.operation} pool"
-    return None
-
-
-def suits_winograd(problem: ConvProblem) -> bool:
-    return (problem.kernel, problem.stride, problem.dilation, problem.groups) == ((3, 3), (1, 1), (1, 1), 1)
-
-
-def _convolution_class(problem: ConvProblem) -> str:
+    if not isinstance(problem, ConvProblem):
+        return None
     if problem.groups > 1:
         return "depthwise convolution" if problem.groups == problem.channels else "grouped convolution"
     if problem.channels <= _IMAGE_CHANNELS:
@@ -101,8 +110,8 @@ class ClassKey(NamedTuple):
     path: str = ""
 
     @property
-    def lineage(self) -> tuple["ClassKey", "ClassKey", "ClassKey"]:
-        """Its whole family, the part of that on its path, and itself."""
+    def hierarchy(self) -> tuple["ClassKey", "ClassKey", "ClassKey"]:
+        """The keys of its whole family, of that family on its path, and of itself."""
         return self._replace(name=None, path=""), self._replace(name=""), self
 
 
@@ -121,30 +130,38 @@ class Kernel:
     written_bytes: int
     weight_bytes: int = 0
     matrices: tuple[str, ...] = ()  # the names of its weights, which other kernels may share
-    span: int = 0  # values that it handles in one unbroken run; 0 for all of them
+    span: int = 0  # the length of the contiguous runs of values that it handles; 0 if there is one run
     epilogue: frozenset[str] = frozenset()  # such as residual, function or quantize
     winograd: int = 0  # the side of an output patch
-    views: int = 0  # that a library may put around it
+    views: int = 0  # the reshapes that a library may add around it
 
     @property
     def key(self) -> ClassKey:
-        return ClassKey(family_of(self.cost_class), self.precision, self.cost_class, self.path)
+        family = _FAMILY_OF.get(self.cost_class, self.cost_class)  # LRN or TopK is a family by itself
+        return ClassKey(family, self.precision, self.cost_class, self.path)
 
     @property
     def macs(self) -> int:
         return sum(work.problem.macs * work.calls for work in self.work)
 
 
-def patches(problem: ConvProblem, side: int) -> int:
-    return problem.batch * math.prod(-(-size // side) for size in problem.out_size)
-
-
-def winograd_macs(problem: ConvProblem, side: int) -> int:
-    return patches(problem, side) * (side + 2) ** 2 * problem.channels * problem.filters
+def copy_kernel(name: str, values: int, size_bytes: int, transfer: bool, path: str = "") -> Kernel:
+    """A copy that a runtime adds: to another layout, or as a `transfer` between the device and the host."""
+    return Kernel(
+        name=name,
+        kind="transfer" if transfer else "conversion",
+        cost_class="transfer" if transfer else "layout",
+        precision="fp32",
+        path=path,
+        inputs=values,
+        outputs=values,
+        read_bytes=size_bytes,
+        written_bytes=size_bytes,
+    )
 
 
 def transposed_span(shape: Shape, order: Sequence[int]) -> int:
-    """The values that stay together: those of the last axes that keep their places."""
+    """How many values stay contiguous in a transpose: those of the last axes that keep their places."""
     moved = [axis for axis in order if shape[axis] > 1]
     span = 1
     for axis, kept in zip(reversed(moved), sorted(moved, reverse=True), strict=True):
@@ -155,7 +172,7 @@ def transposed_span(shape: Shape, order: Sequence[int]) -> int:
 
 
 def broadcast_span(shape: Shape, operands: Sequence[Shape]) -> int:
-    """The values of the last axes, along which each operand either runs or stands still."""
+    """How many values of the last axes one inner loop covers, each operand being contiguous or constant."""
     aligned = [(1,) * (len(shape) - len(operand)) + operand for operand in operands]
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     span = 1
@@ -164,3 +181,89 @@ def broadcast_span(shape: Shape, operands: Sequence[Shape]) -> int:
             break
         span *= shape[axis]
     return span
+
+
+def timed_launches(program: Program) -> list[Launch]:
+    return [launch for launch in program.launches if not launch.loading]
+
+
+def path_facts(problem: Problem) -> tuple[str, Facts]:
+    """The name of the decision tree that chooses a product's path, and the facts for it."""
+    facts = shape_facts(problem)
+    if isinstance(problem, ConvProblem) and suits_winograd(problem):
+        facts["patches"] = winograd_patches(problem, 4)
+    return f"{problem.precision} {_problem_class(problem)}", facts
+
+
+def executor_kernels(program: Program, rules: Rules, seen_paths: Mapping[str, str]) -> Iterator[Kernel]:
+    """The kernels of a plan's launches. The rules predict the path of any product not in `seen_paths`."""
+    on_host: dict[str, set[bool]] = {}  # by tensor: where there is a copy of it
+    for launch in timed_launches(program):
+        here = launch.fallback is not None
+        for stored, operand in zip(launch.inputs, launch.problem.inputs, strict=True):
+            places = on_host.setdefault(stored.name, {here})
+            if rules.transfers and here not in places:
+                places.add(here)
+                yield copy_kernel(
+                    f"{stored.name}:transfer", operand.size, _stored_bytes(operand), transfer=True
+                )
+        on_host[launch.output.name] = {here}
+        yield _kernel(launch, program, rules, _path(launch.problem, rules, seen_paths.get(launch.name)))
+
+
+def _path(problem: Problem, rules: Rules, seen_path: str | None) -> str:
+    if not problem.depth:  # a kernel that is no product has separate code for each operation and type
+        operation = problem.operation if isinstance(problem, ElementwiseProblem) else ""
+        return f"{operation} {problem.inputs[0].element.name} to {problem.output.element.name}".strip()
+    name, facts = path_facts(problem)
+    return seen_path or (decide(rules.paths[name], facts) if name in rules.paths else "")
+
+
+def _stored_bytes(operand: Operand, packed: bool = False) -> int:
+    return operand.dense_bytes if packed else operand.size * operand.element.dtype.itemsize
+
+
+def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel:
+    problem = launch.problem
+    first, *others = problem.inputs
+    reads_packed, writes_packed = (each.name in program.packed for each in (launch.inputs[0], launch.output))
+    reached = (
+        reached_pixels(problem) / (problem.height * problem.width)
+        if isinstance(problem, WindowProblem)
+        else 1
+    )
+    suits = isinstance(problem, ConvProblem) and suits_winograd(problem)
+    winograd = rules.winograd.get(path, 0) if suits else 0
+    parts = set(problem.epilogue.features if problem.epilogue else ()) - {"scale", "bias", "clip"}
+    marks = ["packed"] * reads_packed + ["fallback"] * bool(launch.fallback)
+    changes_layout = isinstance(problem, TransposeProblem) and not launch.layers
+    return Kernel(
+        name=launch.name,
+        kind=launch.kind,
+        cost_class="layout" if changes_layout else _problem_class(problem),
+        precision=problem.precision if problem.depth else "fp32",
+        path=", ".join([path, *marks]),
+        layers=tuple(layer.name for layer in launch.layers),
+        work=(Work(problem),),
+        inputs=int(first.size * reached),
+        outputs=problem.output.size,
+        read_bytes=int(_stored_bytes(first, reads_packed) * reached) + sum(map(_stored_bytes, others)),
+        written_bytes=_stored_bytes(problem.output, writes_packed),
+        weight_bytes=problem.weight_bytes * (winograd + 2) ** 2 // 9 if winograd else problem.weight_bytes,
+        matrices=tuple(each.name for layer in launch.layers[:1] for each in layer.matrices if problem.macs),
+        span=_span(problem),
+        epilogue=frozenset(parts | ({"packing"} if writes_packed else set())),
+        winograd=winograd,
+    )
+
+
+def _span(problem: Problem) -> int:
+    if isinstance(problem, TransposeProblem):
+        return transposed_span(problem.shape, problem.order)
+    if isinstance(problem, ElementwiseProblem):
+        return broadcast_span(problem.shape, problem.input_shapes)
+    if isinstance(problem, ConcatProblem):
+        return sum(problem.widths) // len(problem.widths)
+    if isinstance(problem, ConversionProblem):
+        return 0
+    return problem.output.shape[-1]

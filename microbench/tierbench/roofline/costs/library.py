@@ -1,158 +1,121 @@
-"""The kernels that a library's runtime makes of a graph, by the rules that a calibration learnt."""
+"""The kernels that a library's runtime makes of a graph, by the rules that a calibration learnt.
+
+The names and values of the facts below are stored in profiles, so they must not change.
+"""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value, operators
+from tierbench.graph.precisions import unpacks_to_int8
+from tierbench.plan.fusion import FusionState, Group, fuse
 from tierbench.results.costs import Rules
 from tierbench.roofline.costs.decisions import Facts, alignment, decide, shape_facts
-from tierbench.roofline.costs.idioms import collapse
 from tierbench.roofline.costs.kernels import (
     FIRST_CONVOLUTION,
     Kernel,
     broadcast_span,
+    copy_kernel,
     layer_class,
     transposed_span,
 )
 
-ABSORBED = "absorbed"
-HOST = "host"  # stands for a layout where a step falls back to the CPU, since that too costs a copy
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
-Chooser = Callable[[Layer, Callable[[], Facts]], str]
+ABSORBED = "absorbed"  # the path of a layer that gets no step of its own
+HOST = "host"  # counts as the layout of a step that falls back to the CPU, since that too costs a copy
+Reorder = tuple[Value, str, str]  # a tensor, the layout that it has, and the layout that it is copied to
 
 
 @dataclass(eq=False)
-class Node:
-    """A step of the runtime: a layer and those that it absorbs."""
-
-    lead: Layer
-    path: str
-    layout: str
-    absorbed: list[Layer] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)  # of the graph's layers
-    closed: bool = False  # it has absorbed an activation, behind which nothing linear can go
+class LibraryStep(Group):
+    path: str = ""
+    layout: str = ""  # empty for the model's own
+    has_activation: bool = False  # after which nothing linear can be fused
     has_residual: bool = False
 
-    def absorb(self, layer: Layer) -> None:
-        self.absorbed.append(layer)
-        self.closed |= layer_class(layer) in ("activation", "transcendental")
-        self.has_residual |= len(layer.inputs) > 1
 
+class LibraryRules:
+    """Fusion rules for `fuse`, from a library's decision trees. `seen_paths` overrides them, by layer."""
 
-@dataclass(frozen=True)
-class Reorder:
-    value: Value
-    source: str
-    target: str
+    def __init__(self, rules: Rules, seen_paths: Mapping[str, str] | None = None) -> None:
+        self.rules = rules
+        self.patterns: Collection[str] = rules.idioms
+        self.seen_paths = seen_paths or {}
 
+    def place(self, layer: Layer, state: FusionState[LibraryStep]) -> LibraryStep:
+        host = _host(layer, state)
+        path = self.path(layer, host, state)
+        if path != ABSORBED:
+            layout, _ = _layout(layer, path, _input_layouts(layer, state), self.rules)
+            return LibraryStep([layer], path=path, layout=layout)
+        if host is None:
+            return LibraryStep([layer], path=ABSORBED)
+        host.has_activation |= layer_class(layer) in ("activation", "transcendental")
+        host.has_residual |= len(layer.inputs) > 1
+        return host
 
-class Network:
-    """A graph, ready to be walked as often as the search for rules needs."""
-
-    def __init__(self, graph: Graph, idioms: Collection[str]) -> None:
-        self.graph = graph
-        self.layers = collapse(graph.layers, idioms)
-        self.readers: dict[str, list[str]] = defaultdict(list)
-        for layer, _ in self.layers:
-            for value in layer.inputs:
-                self.readers[value.name].append(layer.operator)
-        for value in graph.outputs:
-            self.readers[value.name].append("output")
-        self.habits = {layer.name: _habit(layer) for layer, _ in self.layers}
-
-    def steps(
-        self, choose: Chooser, layouts: Mapping[str, str], indifferent: Collection[str]
-    ) -> list[Node | Reorder]:
-        steps: list[Node | Reorder] = []
-        makers: dict[str, Node] = {}
-        waiting: list[str] = []  # absorbed, with no step before them
-
-        def layout_of(value: Value) -> str:
-            return makers[value.name].layout if value.name in makers else ""
-
-        def bring(values: tuple[Value, ...], layout: str) -> None:
-            for value in values:
-                if layout_of(value) != layout and (value.name, layout) not in brought:
-                    brought.add((value.name, layout))
-                    steps.append(Reorder(value, layout_of(value), layout))
-
-        brought: set[tuple[str, str]] = set()
-        for layer, names in self.layers:
-            host, held = self._host(layer, makers), {layout_of(value) for value in layer.inputs}
-            path = choose(layer, partial(self._facts, layer, host, held))
-            if path != ABSORBED:
-                layout, takes_any = layouts.get(path, ""), self.habits[layer.name] in indifferent
-                if takes_any and not layout and len(held) == 1:
-                    (layout,) = held
-                if not (takes_any and len(held) == 1):
-                    bring(layer.inputs, layout)
-                host = Node(layer, path, layout, names=waiting)
-                waiting = []
-                steps.append(host)
-            elif host:
-                host.absorb(layer)
-            (host.names if host else waiting).extend(names)
-            makers |= {value.name: host for value in layer.outputs if host}
-        bring(self.graph.outputs, "")
-        return steps
-
-    def _host(self, layer: Layer, makers: Mapping[str, Node]) -> Node | None:
-        """The step that would absorb it: best of all a product whose result nothing else reads."""
-        made = [value for value in layer.inputs if value.name in makers]
-
-        def fitness(value: Value) -> tuple[bool, bool]:
-            node = makers[value.name]
-            return len(self.readers[value.name]) == 1 and node.lead.kind in PRODUCT_KINDS, not node.closed
-
-        return makers[max(made, key=fitness).name] if made else None
-
-    def _facts(self, layer: Layer, host: Node | None, held: Collection[str]) -> Facts:
-        """Those that most often matter come first."""
-        shape = layer.inputs[0].shape if layer.inputs else ()
-        facts: dict[str, int | str] = {"rank": len(shape), "class": layer_class(layer)}
-        facts["element"] = layer.inputs[0].element if layer.inputs else ""
-        if layer.kind not in ("conv", "gemm"):
-            facts["layout"] = " and ".join(sorted(layout or "plain" for layout in held))
-        if layer.work and layer.kind in ("conv", "gemm", "pool"):
-            facts |= shape_facts(layer.work[0].problem)
-        elif layer.operator == "Transpose":
-            order = layer.attributes_of(operators.Transpose).order
-            facts["moves values"] = int(transposed_span(shape, order) < math.prod(shape))
-            facts["order"] = " ".join(map(str, order))
-        if layer.kind not in ("conv", "gemm", "pool"):
-            last = (host.absorbed or [host.lead])[-1] if host else None
-            private = last and all(len(self.readers[value.name]) == 1 for value in last.outputs)
-            lead = host.lead.operator if host and private else ""
-            opened = host and private and not host.closed
-            facts |= {
-                "sole reader of": lead,
-                "could be an epilogue": int(bool(opened and host and host.lead.macs)),
-                "could be an epilogue of": host.path if opened and host else "",
-                "operands": _operands(layer),
-                "after a residual": int(bool(host and host.has_residual)),
-                "follows": last.operator if last else "",
-                "follows two tensors": int(bool(last and len(last.inputs) > 1)),
-            }
-        if layer.kind != "conv":
-            facts["precedes"] = " and ".join(sorted(set(self.readers[layer.outputs[0].name])))
-        return facts
-
-
-def chooser(rules: Rules) -> Chooser:
-    """An operator that the calibration never met is taken to fuse as it would in nearly any runtime."""
-
-    def choose(layer: Layer, facts: Callable[[], Facts]) -> str:
-        if tree := rules.paths.get(layer.operator):
-            return decide(tree, facts())
-        if layer.kind == "view" or (layer.operator in _QDQ and layer.inputs):
+    def path(self, layer: Layer, host: LibraryStep | None, state: FusionState[LibraryStep]) -> str:
+        """An operator that the calibration never met is assumed to fuse as in nearly any runtime."""
+        if seen := self.seen_paths.get(layer.name):
+            return seen
+        if tree := self.rules.paths.get(layer.operator):
+            return decide(tree, layer_facts(layer, host, state))
+        if layer.kind == "view" or (
+            layer.operator in ("QuantizeLinear", "DequantizeLinear") and layer.inputs
+        ):
             return ABSORBED
-        joins = layer.effect and layer.kind not in PRODUCT_KINDS and facts().get("could be an epilogue")
-        return ABSORBED if joins else ""
+        may_fuse = layer.effect and layer.kind not in PRODUCT_KINDS
+        return ABSORBED if may_fuse and layer_facts(layer, host, state).get("could be an epilogue") else ""
 
-    return choose
+
+def _host(layer: Layer, state: FusionState[LibraryStep]) -> LibraryStep | None:
+    """The step that would absorb a layer: if possible, a product whose result nothing else reads."""
+    writers = state.writers
+    inputs = [each for each in layer.inputs if each.name in writers and writers[each.name].path != ABSORBED]
+
+    def preference(value: Value) -> tuple[bool, bool]:
+        step = writers[value.name]
+        return bool(
+            state.flow.sole_reader(value)
+        ) and step.lead.kind in PRODUCT_KINDS, not step.has_activation
+
+    return writers[max(inputs, key=preference).name] if inputs else None
+
+
+def _input_layouts(layer: Layer, state: FusionState[LibraryStep]) -> set[str]:
+    return {state.writers[each.name].layout if each.name in state.writers else "" for each in layer.inputs}
+
+
+def layer_facts(layer: Layer, host: LibraryStep | None, state: FusionState[LibraryStep]) -> Facts:
+    """What a decision tree may ask about a layer. The facts that most often matter come first."""
+    shape, readers = layer.inputs[0].shape if layer.inputs else (), state.flow.readers
+    facts: dict[str, int | str] = {"rank": len(shape), "class": layer_class(layer)}
+    facts["element"] = layer.inputs[0].element if layer.inputs else ""
+    if layer.kind not in ("conv", "gemm"):
+        facts["layout"] = " and ".join(sorted(layout or "plain" for layout in _input_layouts(layer, state)))
+    if layer.work and layer.kind in ("conv", "gemm", "pool"):
+        facts |= shape_facts(layer.work[0].problem)
+    elif layer.operator == "Transpose":
+        order = layer.attributes_of(operators.Transpose).order
+        facts["moves values"] = int(transposed_span(shape, order) < math.prod(shape))
+        facts["order"] = " ".join(map(str, order))
+    if layer.kind not in ("conv", "gemm", "pool"):
+        last = host.layers[-1] if host else None
+        sole_host = host if last and all(len(readers[each.name]) == 1 for each in last.outputs) else None
+        open_host = sole_host if sole_host and not sole_host.has_activation else None
+        facts |= {
+            "sole reader of": sole_host.lead.operator if sole_host else "",
+            "could be an epilogue": int(bool(open_host and open_host.lead.macs)),
+            "could be an epilogue of": open_host.path if open_host else "",
+            "operands": _operands(layer),
+            "after a residual": int(bool(host and host.has_residual)),
+            "follows": last.operator if last else "",
+            "follows two tensors": int(bool(last and len(last.inputs) > 1)),
+        }
+    if layer.kind != "conv":
+        following = {each.operator if each else "output" for each in readers[layer.outputs[0].name]}
+        facts["precedes"] = " and ".join(sorted(following))
+    return facts
 
 
 def _operands(layer: Layer) -> str:
@@ -165,8 +128,8 @@ def _operands(layer: Layer) -> str:
     return ("a number", "a vector", "a table")[min(sides, 2)]
 
 
-def _habit(layer: Layer) -> str | None:
-    """Its name among the layers that may take any layout; None for one that surely does not."""
+def layout_category(layer: Layer) -> str | None:
+    """Its name in `Rules.indifferent`, the layers that accept any layout; None if it is never one."""
     if layer.operator == "Concat":
         widths = [value.shape[1] for value in layer.inputs if len(value.shape) > 1]
         return f"Concat of multiples of {min(alignment(*widths), 16)}"
@@ -175,8 +138,51 @@ def _habit(layer: Layer) -> str | None:
     return f"{layer.operator} of {_operands(layer)}"
 
 
-def library_kernels(steps: Sequence[Node | Reorder]) -> list[Kernel]:
-    return [_reorder(step) if isinstance(step, Reorder) else _node(step) for step in steps]
+def _layout(layer: Layer, path: str, input_layouts: Collection[str], rules: Rules) -> tuple[str, bool]:
+    """The layout that a step works in, and whether its inputs must be copied to that layout."""
+    layout = rules.layouts.get(path, "")
+    if len(input_layouts) == 1 and rules.indifferent and layout_category(layer) in rules.indifferent:
+        return layout or next(iter(input_layouts)), False
+    return layout, True
+
+
+def with_reorders(
+    graph: Graph, steps: Sequence[LibraryStep], rules: Rules
+) -> Iterator[LibraryStep | Reorder]:
+    """The steps, with the changes of layout that they and the graph's outputs need."""
+    layouts: dict[str, str] = {}  # by tensor
+    copies: set[tuple[str, str]] = set()
+
+    def reorders(values: Sequence[Value], target: str) -> Iterator[Reorder]:
+        for value in values:
+            if (source := layouts.get(value.name, "")) != target and (value.name, target) not in copies:
+                copies.add((value.name, target))
+                yield value, source, target
+
+    for step in steps:
+        input_layouts = {layouts.get(value.name, "") for value in step.lead.inputs}
+        layout, must_copy = _layout(step.lead, step.path, input_layouts, rules)
+        if must_copy:
+            yield from reorders(step.lead.inputs, layout)
+        layouts |= {value.name: layout for layer in step.layers for value in layer.outputs}
+        yield step
+    yield from reorders(graph.outputs, "")
+
+
+def library_kernels(
+    graph: Graph, rules: Rules, seen_paths: Mapping[str, str] | None = None
+) -> Iterator[Kernel]:
+    pending: list[str] = []  # layers that were absorbed with no step before them; the next step lists them
+    for step in with_reorders(graph, fuse(graph, LibraryRules(rules, seen_paths)), rules):
+        if isinstance(step, tuple):
+            value, source, target = step
+            name, path = f"{value.name}:{target or 'plain'}", f"{source or 'plain'} to {target or 'plain'}"
+            yield copy_kernel(name, value.size, _stored_bytes(value), HOST in (source, target), path)
+        elif step.path == ABSORBED:
+            pending += step.names
+        else:
+            yield _kernel(step, (*pending, *step.names))
+            pending = []
 
 
 def _stored_bytes(value: Value) -> int:
@@ -184,49 +190,30 @@ def _stored_bytes(value: Value) -> int:
     return value.dense_bytes if value.bits >= 8 else 4 * value.size
 
 
-def _reorder(step: Reorder) -> Kernel:
-    value, crosses = step.value, HOST in (step.source, step.target)
-    return Kernel(
-        name=f"{value.name}:{step.target or 'plain'}",
-        kind="transfer" if crosses else "conversion",
-        cost_class="transfer" if crosses else "layout",
-        precision="fp32",
-        path=f"{step.source or 'plain'} to {step.target or 'plain'}",
-        inputs=value.size,
-        outputs=value.size,
-        read_bytes=_stored_bytes(value),
-        written_bytes=_stored_bytes(value),
-    )
-
-
-def _node(node: Node) -> Kernel:
-    lead = node.lead
-    moves = lead.kind != "view"
-    results = lead.outputs if moves else ()
-    outputs = sum(value.size for value in results)
-    read = [value for value in lead.inputs if moves]
-    selected = sum(map(lead.read_bytes, read))
-    residuals = sum(len(layer.inputs) > 1 for layer in node.absorbed if layer.kind == "elementwise")
+def _kernel(step: LibraryStep, names: tuple[str, ...]) -> Kernel:
+    lead, *absorbed = step.layers
+    read, results = ((), ()) if lead.kind == "view" else (lead.inputs, lead.outputs)
+    read_bytes = sum(map(lead.read_bytes if lead.selects else _stored_bytes, read))
+    residuals = sum(len(layer.inputs) > 1 for layer in absorbed if layer.kind == "elementwise")
     written_bytes = sum(map(_stored_bytes, results))
-    packed = lead.operator == "MatMulNBits"  # its kernels unpack the weights as they multiply
-    precision = "int8" if packed and lead.precision == "int4-int8" else lead.precision
+    precision = "int8" if unpacks_to_int8(lead) else lead.precision
     widened = lead.macs and precision not in ("fp32", "fp16", "int8")
     return Kernel(
         name=lead.name,
         kind=lead.kind,
         cost_class=layer_class(lead),
         precision=precision if lead.macs and not widened else "fp32",
-        path=node.path + ", by tanh" * lead.attributes_of(operators.Gelu).by_tanh,
-        layers=tuple(node.names),
+        path=step.path + ", by tanh" * lead.attributes_of(operators.Gelu).by_tanh,
+        layers=names,
         work=lead.work,
         inputs=sum(value.size for value in read),
-        outputs=outputs,
-        read_bytes=(selected if lead.selects else sum(map(_stored_bytes, read))) + residuals * written_bytes,
+        outputs=sum(value.size for value in results),
+        read_bytes=read_bytes + residuals * written_bytes,
         written_bytes=written_bytes,
         weight_bytes=sum(4 * each.size for each in lead.matrices) if widened else lead.weight_bytes,
         matrices=tuple(each.name for each in lead.matrices),
         span=_span(lead),
-        epilogue=frozenset(filter(None, map(_epilogue_part, node.absorbed if lead.macs else ()))),
+        epilogue=frozenset(filter(None, map(_epilogue_part, absorbed if lead.macs else ()))),
         views=2 if lead.kind == "gemm" and lead.matrices and len(lead.outputs[0].shape) > 2 else 0,
     )
 
@@ -234,15 +221,14 @@ def _node(node: Node) -> Kernel:
 def _epilogue_part(layer: Layer) -> str | None:
     if layer.kind == "elementwise" and len(layer.inputs) > 1:
         return "residual"
-    if (
-        layer.operator == "Relu"
-    ):  # which kernels do in their registers, where other activations may take a pass
+    if layer.operator == "Relu":  # done in registers, whereas other activations may need another pass
         return "ReLU"
     parts = {"transcendental": "function", "activation": "activation", "conversion": "quantize"}
     return parts.get(layer_class(layer))
 
 
 def _span(layer: Layer) -> int:
+    """The length of the contiguous runs of values that the layer handles; 0 if there is one run."""
     if not layer.inputs or layer.macs:
         return 0
     source, result, name = layer.inputs[0].shape, layer.outputs[0].shape, layer_class(layer)

@@ -13,7 +13,7 @@ from tierbench.render.facts import backend_labels, bases, placement_text, precis
 from tierbench.render.sections import Plot, Section, Table, grouped
 from tierbench.render.text import UNKNOWN, duration, figure, percent
 from tierbench.results import DeviceState, Record, Results, Roof, ScalingPoint
-from tierbench.roofline.bound import Ceilings, Holder, ceilings_for, holder_of
+from tierbench.roofline.bound import BackendKey, Ceilings, backend_key, ceilings_for
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,7 +60,7 @@ def _probe_table(columns: Mapping[str, list[Roof]], caveats: Sequence[str]) -> T
 
 def _library_table(roofs: Sequence[Roof], probed: Sequence[Roof]) -> Table[Roof]:
     def probe_rate(roof: Roof) -> str:
-        rate = ceilings_for(probed, holder_of(roof)).ops_per_second.get(roof.name)
+        rate = ceilings_for(probed, backend_key(roof)).ops_per_second.get(roof.name)
         return figure(rate and rate / 1e9)
 
     probers = " and ".join(dict.fromkeys(r.backend for r in probed if r.device in {s.device for s in roofs}))
@@ -173,8 +173,8 @@ def rooflines(roofs: Sequence[Roof], kernels: Sequence[Record]) -> Iterator[Plot
     """Yields a plot for each set of roofs. All but the first are folded if they have no verified kernel."""
     sets = grouped(roofs, _plot_of)
     ceilings = {key: ceilings_for(roofs, key) for key in sets}
-    points: dict[Holder, list[Record]] = {key: [] for key in sets}
-    for key, records in grouped((each for each in kernels if each.status == "ok"), holder_of).items():
+    points: dict[BackendKey, list[Record]] = {key: [] for key in sets}
+    for key, records in grouped((each for each in kernels if each.status == "ok"), backend_key).items():
         if shared := [key] if key in sets else list(filter(key.shares_hardware, sets)):
             points[max(shared, key=lambda each: sum(ceilings[each].ops_per_second.values()))] += records
     drawn = [key for key in sets if ceilings[key].ops_per_second and ceilings[key].levels]
@@ -186,9 +186,9 @@ def rooflines(roofs: Sequence[Roof], kernels: Sequence[Record]) -> Iterator[Plot
         yield Plot(title, (10, 5.2), draw, folded=number > 0 and not points[key])
 
 
-def _plot_of(roof: Roof) -> Holder:
+def _plot_of(roof: Roof) -> BackendKey:
     """Roofs that were measured from libraries apply to every library, so they share one plot."""
-    key = holder_of(roof)
+    key = backend_key(roof)
     return key._replace(backend="libraries", isa=None) if roof.source == "library" else key
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tierbench.errors import InputError
 from tierbench.features.calibrate.kit.layout import ABOUT, TIMINGS, sheet
+from tierbench.features.measurements import TIMES, header_meaning, read_figures
 from tierbench.results.catalogue import plain_name
-from tierbench.roofline.measurements import TIMES, header_meaning, read_figures
 from tierbench.table import Row, read_table
 from tierbench_kernels.registry import MAX_THREADS
 

@@ -13,10 +13,11 @@ from typing import Literal, NamedTuple
 
 from tierbench.errors import InputError
 from tierbench.graph import Graph
-from tierbench.graph.elements import main_precision
+from tierbench.graph.precisions import main_precision
 from tierbench.models.builtin import BUILTIN_NAMES
 from tierbench.models.loading import load_model
 from tierbench.results.catalogue import plain_name
+from tierbench.roofline.datasheet import Totals
 from tierbench.table import Row, read_decimals, read_table, rename_columns, with_units
 from tierbench_kernels.precision import ARITHMETICS
 
@@ -45,6 +46,10 @@ class Measurement:
     @property
     def batch_seconds(self) -> float:
         return self.seconds or self.inputs / (self.inputs_per_second or 0)
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(self.model, self.ops, self.weights or 0, self.precision, self.inputs)
 
 
 class _Quantity(NamedTuple):

@@ -1,23 +1,22 @@
 import invented_devices as devices
 from tierbench.models.loading import load_model
 from tierbench.roofline.bound import Level
-from tierbench.roofline.costs.features import _shares, network_features, term_of
-from tierbench.roofline.costs.library import Network, chooser, library_kernels
-from tierbench.roofline.costs.pricing import known_features
+from tierbench.roofline.costs.features import _shares, unknown_features, with_features
+from tierbench.roofline.costs.library import library_kernels
 
 FAMILIES = ("stem", "separable", "grouped", "pools", "signal", "transformer", "recurrent", "movement", "wide")
 
 
 def test_every_feature_that_is_counted_may_be_stored():
     model, counted = devices.library_model(), set()
-    rules = model.rules
     for name in (f"generic-{family}-{number}" for family in FAMILIES for number in range(4)):
-        steps = Network(load_model(name), rules.idioms).steps(
-            chooser(rules), rules.layouts, rules.indifferent
-        )
-        counted.update(*network_features(library_kernels(steps), devices.CEILINGS))
+        for _, features in with_features(library_kernels(load_model(name), model.rules), devices.CEILINGS):
+            counted.update(features)
     assert len(counted) > 40
-    assert {name for name in counted if term_of(name) != "epilogue"} <= known_features(model)
+    cost = model.classes[0].model_copy(
+        update={"seconds_per": dict.fromkeys([*counted, "compute: other"], 1.0)}
+    )
+    assert unknown_features(model.model_copy(update={"classes": [cost]})) == ["compute: other"]
 
 
 def test_an_l3_that_is_smaller_than_all_the_l2s_serves_what_they_evict():

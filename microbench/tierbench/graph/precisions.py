@@ -1,4 +1,4 @@
-"""The arithmetic that a layer, or a whole network, needs of a device."""
+"""The precisions in which layers and networks store their weights and compute."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ _BLOCK_PRODUCTS = ("MatMulNBits", "MatMulBnb4", "MatMulBlockQuantized")
 
 
 def head_precision(precision: str) -> str:
-    """That of a language model's embeddings and output head, which no model takes below four bits."""
+    """The precision of a language model's embeddings and output head, which never go below four bits."""
     return precision if FORMATS[precision].weights.bits >= 4 else "int8"
 
 
@@ -28,8 +28,13 @@ def is_weight_only(layer: Layer) -> bool:
     return is_first and x.element in FLOATS and layer.matrices[0].element in QUANTIZED
 
 
+def unpacks_to_int8(layer: Layer) -> bool:
+    """Whether a library's kernel unpacks the layer's 4-bit weights as it goes, and multiplies in int8."""
+    return layer.operator == "MatMulNBits" and layer.precision == "int4-int8"
+
+
 def layer_precision(layer: Layer) -> str:
-    """Kernels hold activations of 2 to 4 bits as int8, but a device may have arithmetic for them."""
+    """The narrowest arithmetic for a layer. Our kernels widen 2 to 4 bits to int8, but a device need not."""
     bits = max((value.bits for value in (*layer.inputs[:2], *layer.matrices)), default=32)
     if layer.macs and layer.precision.endswith("int8") and bits <= 4:
         return "int2" if bits <= 2 else "int4"
@@ -37,6 +42,7 @@ def layer_precision(layer: Layer) -> str:
 
 
 def main_precision(graph: Graph) -> str:
+    """The `layer_precision` of most of the MACs."""
     macs: Counter[str] = Counter()
     for layer in graph.layers:
         macs[layer_precision(layer)] += layer.macs

@@ -3,16 +3,16 @@ import statistics
 
 import pytest
 
-from invented_devices import HOLDER, MAC_SECONDS, graphs, library_steps, true_seconds
+from invented_devices import KEY, MAC_SECONDS, graphs, library_steps, true_seconds
 from tierbench.errors import InputError
 from tierbench.results.costs import CostModel
-from tierbench.roofline.costs import Observation, estimate, fit_wholes
-from tierbench.roofline.costs.pricing import unknown_features
+from tierbench.roofline.costs import Observation, estimate, fit_kit
+from tierbench.roofline.costs.features import unknown_features
 
 
 def fitted(networks, device=library_steps):
     observations = [Observation(graph, true_seconds(device, graph)) for graph in networks]
-    return fit_wholes(observations, holder=HOLDER, precision="fp32")
+    return fit_kit(observations, key=KEY, precision="fp32")
 
 
 @functools.cache
@@ -22,7 +22,8 @@ def model():
 
 def test_unseen_networks_are_estimated_from_whole_times_alone():
     errors = [
-        estimate(each, model()).seconds / true_seconds(library_steps, each) - 1 for each in graphs(100, 5)
+        estimate(each, model()).estimate_seconds / true_seconds(library_steps, each) - 1
+        for each in graphs(100, 5)
     ]
     assert statistics.median(map(abs, errors)) < 0.15
 
@@ -35,17 +36,19 @@ def test_the_roof_is_inferred_and_the_model_can_be_stored():
 def test_one_network_gives_a_wide_interval():
     (graph,) = graphs()[:1]
     lone = fitted([graph])
-    assert estimate(graph, lone).seconds == pytest.approx(true_seconds(library_steps, graph), rel=0.1)
+    assert estimate(graph, lone).estimate_seconds == pytest.approx(
+        true_seconds(library_steps, graph), rel=0.1
+    )
     assert (lone.spread, lone.median_error) == (2, None)
 
 
 def test_no_time_is_refused():
     with pytest.raises(InputError, match="no network was timed"):
-        fit_wholes([Observation(graphs()[0], None)], holder=HOLDER, precision="fp32")
+        fit_kit([Observation(graphs()[0], None)], key=KEY, precision="fp32")
 
 
 def test_one_mistyped_time_does_not_set_the_roof():
     observations = [Observation(graph, true_seconds(library_steps, graph)) for graph in graphs()]
     observations[0] = Observation(graphs()[0], observations[0].seconds / 1000)
-    roofs = fit_wholes(observations, holder=HOLDER, precision="fp32").ops_per_second
+    roofs = fit_kit(observations, key=KEY, precision="fp32").ops_per_second
     assert roofs["fp32"] == pytest.approx(2 / MAC_SECONDS, rel=0.2)

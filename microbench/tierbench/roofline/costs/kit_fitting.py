@@ -1,6 +1,7 @@
-"""A cost model from the times of whole networks alone, which choose among the rules a runtime may follow.
+"""Fits a cost model to a kit, which gives only the time of each whole network.
 
-What a calibration would watch or probe is chosen here by how well it explains networks held out of the fit.
+A calibration observes a runtime's fusions and layouts, and probes its caches. Here they are chosen from a few
+candidates, by which best explains the networks that are held out of the fit.
 """
 
 from collections import defaultdict
@@ -10,17 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tierbench.errors import InputError
 from tierbench.graph import Graph
+from tierbench.plan.patterns import find_functions
 from tierbench.results.costs import CostModel, Decision, Rules
-from tierbench.roofline.bound import Ceilings, Holder, Level
-from tierbench.roofline.costs.features import network_features
-from tierbench.roofline.costs.fitting import Vector, cost_model, solve
-from tierbench.roofline.costs.idioms import find_idioms
+from tierbench.roofline.bound import BackendKey, Ceilings, Level
+from tierbench.roofline.costs.features import with_features
+from tierbench.roofline.costs.fitting import Vector, cost_model, require_times, solve
 from tierbench.roofline.costs.kernels import FIRST_CONVOLUTION, Kernel
-from tierbench.roofline.costs.library import ABSORBED, Network, chooser, library_kernels
-from tierbench.roofline.costs.samples import Sample
-from tierbench.roofline.costs.watching import Observation
+from tierbench.roofline.costs.library import ABSORBED, library_kernels
+from tierbench.roofline.costs.observations import Observation, Sample
 
 _FUNCTIONS = (
     *("Relu", "Clip", "LeakyRelu", "PRelu", "HardSigmoid", "HardSwish", "Sigmoid", "Tanh", "Erf", "Gelu"),
@@ -35,41 +34,41 @@ _MIB = 2**20
 _CACHES: tuple[Caches, ...] = ((_MIB, 16 * _MIB), (_MIB // 4, 2 * _MIB), (_MIB, 6 * _MIB), (_MIB, 32 * _MIB))
 _HEADROOM = 1.15  # a network's best layer is quicker than its average
 _BEST_SHARE = 0.97
-_BYTES_PER_OP = 0.5  # that the nearest cache is taken to give, though no network may have needed it
-_PULLS = (0.3, 1.0, 1.5)
-_LEAST_TO_CHOOSE = 60  # networks; fewer cannot tell one guess from another
-_LEAST_GAIN = 0.01  # of the error, for a guess to replace the usual one
-_WILD_ERROR = 0.4
+_BYTES_PER_OP = 0.5  # that the nearest cache is assumed to give, though no network may have needed it
+_PRIOR_WEIGHTS = (0.3, 1.0, 1.5)
+_LEAST_TO_CHOOSE = 60  # networks; fewer cannot tell one candidate from another
+_LEAST_GAIN = 0.01  # of the error, for a candidate to replace the usual one
+_MOST_ERROR = 0.4  # larger errors count as this, so that outliers do not choose
 _FEW_WEIGHTS = 50_000
 
 
-class Guess(NamedTuple):
-    """The defaults are those of most runtimes."""
+class Candidate(NamedTuple):
+    """A guess at how a runtime fuses and lays out. The defaults are those of most runtimes."""
 
-    fuses: str = "epilogues"  # or chains, where elementwise layers also join each other; or perhaps
-    idioms: bool = True
+    fuses: str = "epilogues"  # or `chains`, where elementwise layers also fuse with each other; or `perhaps`
+    merges_patterns: bool = True
     tiled: str = "all"  # the convolutions with a layout of their own: none, all, aligned or aligned groups
     vector: int = 8  # the channels that such a layout keeps together
 
 
-CHOICES: dict[str, tuple[Any, ...]] = {
+_CHOICES: dict[str, tuple[Any, ...]] = {
     "tiled": ("none", "all", "aligned", "aligned groups"),
     "fuses": ("perhaps", "epilogues", "chains"),
     "vector": (8, 16),
-    "idioms": (False, True),
+    "merges_patterns": (False, True),
 }
 
 
-def rules_of(guess: Guess, graphs: Iterable[Graph]) -> Rules:
-    spellings = {idiom.spelling for graph in graphs for idiom in find_idioms(graph.layers)}
-    paths = dict.fromkeys((*_FUNCTIONS, *_ARITHMETIC), _fusion(guess.fuses))
-    idioms = sorted(spellings) if guess.idioms else []
-    if guess.tiled == "none":
+def _rules(candidate: Candidate, graphs: Iterable[Graph]) -> Rules:
+    spellings = {pattern.spelling for graph in graphs for pattern in find_functions(graph)}
+    paths = dict.fromkeys((*_FUNCTIONS, *_ARITHMETIC), _fusion(candidate.fuses))
+    idioms = sorted(spellings) if candidate.merges_patterns else []
+    if candidate.tiled == "none":
         return Rules(paths=paths, idioms=idioms)
     indifferent = [f"{name} of {what}" for name in (*paths, *_WINDOWS) for what in _OPERANDS]
     indifferent += [f"Concat of multiples of {count}" for count in (1, 2, 4, 8, 16)]
     return Rules(
-        paths=paths | {"Conv": _convolution(guess)},
+        paths=paths | {"Conv": _convolution(candidate)},
         idioms=idioms,
         layouts={_TILED: "tiled"},
         indifferent=[FIRST_CONVOLUTION, *indifferent],
@@ -77,7 +76,7 @@ def rules_of(guess: Guess, graphs: Iterable[Graph]) -> Rules:
 
 
 def _ask(fact: str, values: Sequence[int | str], yes: Decision, no: Decision) -> Decision:
-    """Whether the fact has any of these values."""
+    """A tree that gives `yes` if the fact has any of these values."""
     for value in values:
         no = Decision(outcome=no.outcome, fact=fact, value=value, yes=yes, no=no)
     return no
@@ -95,60 +94,63 @@ def _fusion(fuses: str) -> Decision:
     return _ask("could be an epilogue", [1], absorbed, alone)
 
 
-def _convolution(guess: Guess) -> Decision:
+def _convolution(candidate: Candidate) -> Decision:
     tiled, plain = Decision(outcome=_TILED), Decision(outcome=_PLAIN)
-    if guess.tiled == "all":
+    if candidate.tiled == "all":
         return tiled
-    ungrouped = _ask("channel alignment", [guess.vector], tiled, plain) if guess.tiled == "aligned" else tiled
-    grouped = _ask("group alignment", [guess.vector], tiled, plain)
+    ungrouped = (
+        _ask("channel alignment", [candidate.vector], tiled, plain) if candidate.tiled == "aligned" else tiled
+    )
+    grouped = _ask("group alignment", [candidate.vector], tiled, plain)
     return _ask(
         "class", ["grouped convolution"], grouped, _ask("class", [FIRST_CONVOLUTION], tiled, ungrouped)
     )
 
 
-def fit_wholes(observations: Sequence[Observation], *, holder: Holder, precision: str) -> CostModel:
+def fit_kit(observations: Sequence[Observation], *, key: BackendKey, precision: str) -> CostModel:
     """Fits a cost model to the times of whole networks. Untimed networks are left out."""
     graphs = [each.graph for each in observations if each.seconds]
     times = [each.seconds for each in observations if each.seconds]
-    if not times:
-        raise InputError(f"{holder.backend}: no network was timed in {precision}, so there is nothing to fit")
+    require_times(times, key, precision)
 
     @cache
-    def planned(guess: Guess) -> tuple[Rules, list[list[Kernel]]]:
-        rules = rules_of(guess, graphs)
-        networks = (Network(graph, rules.idioms) for graph in graphs)
-        steps = (each.steps(chooser(rules), rules.layouts, rules.indifferent) for each in networks)
-        return rules, list(map(library_kernels, steps))
+    def planned(candidate: Candidate) -> tuple[Rules, list[list[Kernel]]]:
+        rules = _rules(candidate, graphs)
+        return rules, [list(library_kernels(graph, rules)) for graph in graphs]
 
-    def described(guess: Guess, caches: Caches) -> tuple[list[Sample], Ceilings]:
-        runs = list(zip(planned(guess)[1], times, strict=True))
+    def samples_and_roofs(candidate: Candidate, caches: Caches) -> tuple[list[Sample], Ceilings]:
+        runs = list(zip(planned(candidate)[1], times, strict=True))
         ceilings = _ceilings(runs, caches)
         return [
-            Sample(number, list(zip(kernels, network_features(kernels, ceilings), strict=True)), seconds, 0)
+            Sample(number, with_features(kernels, ceilings), seconds, 0)
             for number, (kernels, seconds) in enumerate(runs)
         ], ceilings
 
     @cache
-    def errors(guess: Guess, caches: Caches) -> Vector:
-        return np.minimum(solve(*described(guess, caches), _PULLS[:2])[1], _WILD_ERROR)
+    def errors(candidate: Candidate, caches: Caches) -> Vector:
+        return np.minimum(solve(*samples_and_roofs(candidate, caches), _PRIOR_WEIGHTS[:2])[1], _MOST_ERROR)
 
-    def error(guess: Guess, caches: Caches) -> float:
-        return float(errors(guess, caches).mean())
+    def error(candidate: Candidate, caches: Caches) -> float:
+        return float(errors(candidate, caches).mean())
 
-    # Only a network that does little with each weight shows where its weights lie.
+    # Only networks with few MACs for each weight reveal the sizes of the caches.
     streaming = [each.weights / max(each.macs, 1) * (each.weights > _FEW_WEIGHTS) for each in graphs]
-    guess, caches = Guess(), _CACHES[0]
+    candidate, caches = Candidate(), _CACHES[0]
     if len(times) >= _LEAST_TO_CHOOSE:
-        for field, values in CHOICES.items():
-            best = min((guess._replace(**{field: each}) for each in values), key=lambda g: error(g, caches))
-            guess = best if error(best, caches) < (1 - _LEAST_GAIN) * error(guess, caches) else guess
-        caches = min(_CACHES, key=lambda each: float(errors(guess, each) @ streaming))
-    samples, ceilings = described(guess, caches)
-    return cost_model(planned(guess)[0], samples, ceilings, _PULLS, holder=holder, precision=precision)
+        for field, values in _CHOICES.items():
+            best = min(
+                (candidate._replace(**{field: each}) for each in values), key=lambda g: error(g, caches)
+            )
+            candidate = (
+                best if error(best, caches) < (1 - _LEAST_GAIN) * error(candidate, caches) else candidate
+            )
+        caches = min(_CACHES, key=lambda each: float(errors(candidate, each) @ streaming))
+    samples, ceilings = samples_and_roofs(candidate, caches)
+    return cost_model(planned(candidate)[0], samples, ceilings, _PRIOR_WEIGHTS, key, precision)
 
 
 def _ceilings(runs: Sequence[tuple[Sequence[Kernel], float]], caches: Caches) -> Ceilings:
-    """A little over the best rates that networks reached. They are not the device's peaks."""
+    """Roofs a little over the best rates that the networks reached. They are not the device's peaks."""
     reached: dict[str, list[float]] = defaultdict(list)
     for kernels, seconds in runs:
         for precision in {kernel.precision for kernel in kernels if kernel.macs}:
@@ -172,5 +174,5 @@ def _ceilings(runs: Sequence[tuple[Sequence[Kernel], float]], caches: Caches) ->
 
 
 def _best(rates: Sequence[float]) -> float:
-    """But for a few, since a time may be mistyped, and a compiler may find work that it can skip."""
+    """Ignores the few highest, since a time may be mistyped, or a compiler may have skipped some work."""
     return float(np.quantile(rates, _BEST_SHARE, method="higher"))

@@ -1,0 +1,113 @@
+"""What every device that can be predicted for has in common, and the parts of a prediction."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from tierbench.graph import Graph, shape_of
+from tierbench.plan import IDEAL, PlanStep, make_plan
+from tierbench.results import Basis, UncountedNode
+from tierbench.results.predictions import PredictedLayer, Prediction
+from tierbench.roofline.bound import Bound, Ceilings
+
+RUN_OVERHEAD = "(the run itself)"
+
+
+class Device(Protocol):
+    """A profile, a datasheet or the FPGA overlay."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def precisions(self) -> list[str]:
+        """The precisions that it has figures for."""
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """The size of its main memory, if that is known."""
+
+    @property
+    def ceilings(self) -> Ceilings: ...
+
+    def predict(self, graph: Graph) -> Prediction:
+        """The network's bound, and its estimate if the device can give one. Nothing is run."""
+
+
+def prediction_of(graph: Graph, device: str, notes: Sequence[str] = (), **fields: Any) -> Prediction:
+    return Prediction(
+        model=graph.name,
+        digest=graph.digest,
+        retyped=graph.retyped,
+        device=device,
+        precision=graph.precision,
+        batch=graph.batch,
+        ops=2 * graph.macs,
+        uncounted=[UncountedNode(name=n.name, operator=n.operator, reason=n.reason) for n in graph.uncounted],
+        notes=[*graph.notes, *notes],
+        **fields,
+    )
+
+
+def bound_fields(graph: Graph, bound: Bound | None, basis: Basis) -> dict[str, Any]:
+    """The fields of a prediction that state its bound."""
+    return {
+        "bound_seconds": bound and bound.seconds,
+        "bound_basis": bound and basis,
+        "limit": bound and bound.limit,
+        "bound_inputs_per_second": bound and graph.batch / bound.seconds,
+    }
+
+
+def planned_layer(step: PlanStep, bound: Bound | None, **fields: Any) -> PredictedLayer:
+    return PredictedLayer(
+        name=step.name,
+        kind=step.kind,
+        precision=step.precision,
+        shape=shape_of(step.layers),
+        layers=list(step.layer_names),
+        ops=2 * step.macs,
+        weight_bytes=step.weight_bytes,
+        activation_bytes=step.activation_bytes,
+        bound_seconds=bound and bound.seconds,
+        limit=bound and bound.limit,
+        **fields,
+    )
+
+
+def extra_layer(name: str, seconds: float, term: str, graph: Graph, **fields: Any) -> PredictedLayer:
+    """A row for time that belongs to no step, so that the layers add up to the total."""
+    fields |= {"layers": [], "ops": 0, "weight_bytes": 0, "activation_bytes": 0, "terms": {term: seconds}}
+    return PredictedLayer(
+        name=name, kind="call", precision=graph.precision, estimate_seconds=seconds, **fields
+    )
+
+
+def qutibench_rate(ops: float, weight_bytes: float, ops_per_second: float, bytes_per_second: float) -> float:
+    """Inputs a second by QuTiBench's formula. It reads all weights for every input, so it is not a bound."""
+    return 1 / max(ops / ops_per_second, weight_bytes / bytes_per_second)
+
+
+def qutibench_seconds(graph: Graph, ops_per_second: float, bytes_per_second: float) -> float:
+    weights = {value.name: value.dense_bytes for layer in graph.layers for value in layer.matrices}
+    ops = 2 * graph.macs / graph.batch
+    return graph.batch / qutibench_rate(ops, sum(weights.values()), ops_per_second, bytes_per_second)
+
+
+def footprint_bytes(graph: Graph) -> int:
+    return make_plan(graph, IDEAL).footprint_bytes
+
+
+def with_fit(prediction: Prediction, needed_bytes: int, device: Device) -> Prediction:
+    """Adds whether a network of this footprint fits in the device's memory, and a warning if it does not."""
+    memory_bytes, warnings = device.memory_bytes, list(prediction.warnings)
+    fits = None if memory_bytes is None else needed_bytes <= memory_bytes
+    if fits and prediction.uncounted:  # the uncounted nodes may need more
+        fits = None
+    if memory_bytes and fits is False:
+        warnings.append(
+            f"{device.name} has {memory_bytes / 1e6:,.1f} MB of memory, and the network needs "
+            f"{'at least ' * bool(prediction.uncounted)}{needed_bytes / 1e6:,.1f} MB; "
+            "try a narrower --precision or a smaller --batch"
+        )
+    sizes = {"footprint_bytes": None if prediction.uncounted else needed_bytes, "memory_bytes": memory_bytes}
+    return prediction.model_copy(update={**sizes, "fits_memory": fits, "warnings": warnings})

@@ -1,0 +1,297 @@
+"""The devices that a results file describes: one for each of its backends and thread counts."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from tierbench.errors import InputError
+from tierbench.graph import Graph
+from tierbench.graph.precisions import unpacks_to_int8
+from tierbench.graph.retyping import retype, widen_small_floats
+from tierbench.plan import IDEAL, make_plan
+from tierbench.results import Basis, Results
+from tierbench.results.costs import CostModel, Disturbance
+from tierbench.results.predictions import Prediction
+from tierbench.results.statistics import BUSY_SHARE
+from tierbench.roofline.bound import (
+    BackendKey,
+    Ceilings,
+    backend_key,
+    ceilings_for,
+    fewest_ops,
+    step_bounds,
+    step_works,
+    total_bound,
+    wider_precisions,
+)
+from tierbench.roofline.costs.estimating import ceilings_of, estimate, nearest_model
+from tierbench.roofline.costs.features import unknown_features
+from tierbench.roofline.device import bound_fields, planned_layer, prediction_of, qutibench_seconds
+from tierbench.runtimes import StepFacts
+from tierbench.runtimes.registry import runtime_names
+from tierbench_kernels.backend import TF32
+from tierbench_kernels.precision import SMALL_FLOATS
+
+ROOFS_ONLY = "roofs give a bound only; for an estimate, run `tierbench calibrate -o FILE` on that machine"
+_KIT_ROOFS = "a kit's roofs are the best rates that its cases reached, so a network may beat their bound"
+_MOST_FOREIGN_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class ProfiledDevice:
+    """One backend on one thread count, with its measured roofs and any cost models."""
+
+    name: str
+    backend: str
+    threads: int
+    ceilings: Ceilings
+    basis: Basis  # of the roofs
+    cost_models: Sequence[CostModel] = ()
+    on_accelerator: bool = False  # then the thread count does not matter
+    memory_bytes: int | None = None  # of the host, or of the card
+
+    @property
+    def precisions(self) -> list[str]:
+        probed = [name for name in self.ceilings.ops_per_second if name != TF32]
+        return [model.precision for model in self.cost_models] or probed
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.cost_models)
+
+    @property
+    def on_library(self) -> bool:
+        """Whether it has its own runtime. A cost model says so even where that runtime is not installed."""
+        calibrated = any(not (model.capabilities or model.reported) for model in self.cost_models)
+        return calibrated or self.backend.partition(":")[0] in runtime_names()
+
+    @property
+    def _is_kit(self) -> bool:
+        return any(model.reported for model in self.cost_models)
+
+    def peak(self, precision: str) -> float | None:
+        """The highest compute roof that the backend might use for a precision."""
+        peaks = self.ceilings.ops_per_second
+        wider = wider_precisions(precision) if self.on_library else ()
+        return max(peaks.get(name, 0) for name in (precision, *wider)) if precision in peaks else None
+
+    def kit_notes(self, precision: str) -> list[str]:
+        """Notes on who reported a kit's times. There are none where tierbench measured the device itself."""
+        reported = self._is_kit and nearest_model(self.cost_models, precision, self.threads).reported
+        return [f"it is based on {reported.summary}", _KIT_ROOFS] if reported else []
+
+    def missing_roof(self, precisions: str) -> str:
+        """Why there is no roof for these comma-separated precisions, and how to get one."""
+        if self._is_kit:
+            return f"its kit was not timed in {precisions}"
+        command = "calibrate" if self.cost_models else "roofs"
+        return f"{self.name} lacks a roof; run `tierbench {command} --precision {precisions}` there"
+
+    def predict(self, graph: Graph) -> Prediction:
+        if not self.on_accelerator:
+            graph = widen_small_floats(graph)
+        if self._is_kit and graph.precision == "fp32" and not graph.retyped and "fp32" not in self.precisions:
+            # The vendor's SDK narrowed the kit's fp32 files, and would do the same to this one.
+            graph = retype(graph, max(self.cost_models, key=lambda model: model.observations).precision)
+        if refusal := self._refusal(graph):
+            found = prediction_of(graph, self.name, status="unsupported", reason=refusal)
+        else:
+            found = self._estimate(graph) if self.cost_models else self._bound(graph)
+        threads = None if self.on_accelerator else self.threads
+        changes: dict[str, Any] = {"device": self.name, "backend": self.backend, "threads": threads}
+        if found.status == "ok":
+            changes |= self._checked_bound(graph, found)
+        return found.model_copy(update=changes)
+
+    def _refusal(self, graph: Graph) -> str | None:
+        for layer in graph.layers:
+            if layer.macs and layer.precision in SMALL_FLOATS:
+                return no_probe_for(layer.precision)
+        if self._is_kit and graph.macs and graph.precision not in self.precisions:
+            return f"its kit was timed in {' and '.join(self.precisions)}, not in {graph.precision}"
+        return None
+
+    def _estimate(self, graph: Graph) -> Prediction:
+        model = nearest_model(self.cost_models, graph.precision, self.threads)
+        found = estimate(graph, model, self.ceilings, self.threads)
+        if found.status != "ok":
+            return found
+        if _leaves_out_most(found):
+            return self._bound(graph, f"no estimate, as too much is uncovered: {found.uncovered[-1].reason}")
+        interval = None if found.uncovered else found.interval_seconds
+        notes = [*found.notes, *self.kit_notes(graph.precision)]
+        return found.model_copy(update={"interval_seconds": interval, "notes": notes})
+
+    def _bound(self, graph: Graph, reason: str = ROOFS_ONLY) -> Prediction:
+        """Nothing is known of the backend's fusions, so it is charged only what no runtime can avoid."""
+        on_library = self.on_library
+        steps = [step for step in make_plan(graph, IDEAL).steps if step.kind != "view"]
+        facts = [
+            StepFacts(
+                step.name, step.kind, step.layer_names, "", None if on_library else fewest_ops(step.work)
+            )
+            for step in steps
+        ]
+        bounds = step_bounds(step_works(graph, facts, streams=1), self.ceilings, may_widen=on_library)
+        fields = bound_fields(graph, total_bound(bounds), self.basis)
+        return prediction_of(
+            graph, self.name, reason=reason, layers=list(map(planned_layer, steps, bounds)), **fields
+        )
+
+    def _checked_bound(self, graph: Graph, found: Prediction) -> dict[str, Any]:
+        """The fields that complete a prediction's bound, or that remove it and say why."""
+        peaks, levels = self.ceilings.ops_per_second, self.ceilings.levels
+        needed = {
+            # A library multiplies MatMulNBits' narrow weights as int8.
+            "int8" if self.on_library and unpacks_to_int8(layer) else layer.precision
+            for layer in graph.layers
+            if layer.macs
+        }
+        lacking = ",".join(sorted(needed - peaks.keys()))
+        if found.bound_seconds and not lacking:
+            peak = peaks.get(graph.precision) if graph.macs else None
+            formula_seconds = peak and qutibench_seconds(graph, peak, levels[-1].bytes_per_second)
+            return {"bound_basis": self.basis, "qutibench_seconds": formula_seconds}
+
+        missing = "no bound or estimate" if self.cost_models and not found.estimate_seconds else "no bound"
+        if not lacking:
+            cause = "nothing in it is counted" if levels else "a memory roof is missing"
+            return {"reason": f"{missing}, as {cause}"}
+        # A wider precision's roof would give a time that the device may well beat.
+        return bound_fields(graph, None, self.basis) | {
+            "reason": f"{missing}, as {self.missing_roof(lacking)}",
+            "layers": [
+                each.model_copy(update={"bound_seconds": None, "limit": None}) for each in found.layers
+            ],
+        }
+
+
+def no_probe_for(arithmetic: str) -> str:
+    """Why an accelerator's profile gives no bound in fp8 or fp4. The card may well beat a wider roof."""
+    return f"no probe measures {arithmetic} yet; give --device the card's catalogue name or a TOML file"
+
+
+def _leaves_out_most(found: Prediction) -> bool:
+    """Whether so much is uncovered that the sum of the rest says nothing about the network."""
+    if not found.uncovered:
+        return False
+    priced = [layer for layer in found.layers if layer.estimate_seconds and layer.kind != "call"]
+    if not priced or (found.estimate_seconds or 0) < (found.bound_seconds or 0):
+        return True
+    return 2 * sum(layer.ops for layer in priced) < sum(layer.ops for layer in found.layers)
+
+
+def devices_of(
+    name: str, results: Results, backends: Sequence[str], threads: Sequence[int | Literal["all"]]
+) -> list[ProfiledDevice]:
+    """The chosen backends, by default the calibrated ones, on the chosen thread counts. `all` is the most."""
+    calibrated, probed = _calibrated(name, results), _probed(name, results)
+    if not (calibrated or probed):
+        raise InputError(f"--device {name}: has no roofs; give a file of `tierbench calibrate` or `roofs`")
+    known = probed | calibrated
+    chosen = list(calibrated or [backend for backend in probed if backend not in runtime_names()])
+    if backends and "all" not in backends:
+        chosen = [each for wanted in backends for each in _matching(wanted, known, results, name)]
+    devices = []
+    for backend in dict.fromkeys(chosen):
+        own = known[backend]
+        counts = sorted(own)
+        if threads and not own[counts[0]].on_accelerator:
+            counts = [max(own) if count == "all" else count for count in threads]
+        for count in dict.fromkeys(counts):
+            device = _on_threads(probed.get(backend, {}) | own, count)
+            devices.append(replace(device, cost_models=own[min(own)].cost_models))
+    return devices
+
+
+def _matching(wanted: str, known: Iterable[str], results: Results, name: str) -> list[str]:
+    plain, _, isa = wanted.partition(":")
+    keys = (*map(backend_key, results.roofs), *map(backend_key, results.cost_models))
+    own = [key for key in keys if key.backend == plain]
+    isas = {name for key in own for name in (key.isa, _variant(key, results))}
+    found = [
+        each for each in known if wanted in (each, each.partition(":")[0]) or (each == plain and isa in isas)
+    ]
+    if not found:
+        raise InputError(f"--backend {wanted}: {name} has only {', '.join(known)}")
+    return found
+
+
+def _on_threads(by_threads: dict[int, ProfiledDevice], threads: int) -> ProfiledDevice:
+    """For a thread count that the file lacks, scales the roofs, if possible up from fewer threads."""
+    nearest = by_threads[max((count for count in by_threads if count <= threads), default=min(by_threads))]
+    if nearest.threads == threads:
+        return nearest
+    ceilings = nearest.ceilings.scaled(threads / nearest.threads)
+    return replace(nearest, threads=threads, ceilings=ceilings, basis="estimated")
+
+
+def _device(name: str, label: str, key: BackendKey, basis: Basis, results: Results) -> ProfiledDevice:
+    """A device with the file's roofs and memory size, and no cost model."""
+    card = next((each for each in results.accelerators if each.device == key.device), None)
+    owner = card or (results.host if key.device == "cpu" else None)
+    memory_bytes = (owner and owner.memory_bytes) or None
+    ceilings = ceilings_for(results.roofs, key)
+    return ProfiledDevice(name, label, key.threads, ceilings, basis, (), card is not None, memory_bytes)
+
+
+def _variant(key: BackendKey, results: Results) -> str | None:
+    """What follows the colon in --backend: a card's number, or an instruction set."""
+    on_accelerator = any(each.device == key.device for each in results.accelerators)
+    return key.device.removeprefix(f"{key.backend}:") if on_accelerator else key.isa
+
+
+def _label(backend: str, variant: str | None, peers: Iterable[tuple[str, str | None]]) -> str:
+    """The backend's name, with its variant if the file has several."""
+    variants = {other for name, other in peers if name == backend}
+    return f"{backend}:{variant}" if len(variants) > 1 and variant else backend
+
+
+def _with_disturbance(model: CostModel, results: Results) -> CostModel:
+    """If a calibration kept every sample, its times may include all the CPU time that other programs took."""
+    share = min(results.foreign_share or 0.0, _MOST_FOREIGN_SHARE)
+    if model.disturbance or model.device != "cpu" or share <= BUSY_SHARE:
+        return model
+    return model.model_copy(update={"disturbance": Disturbance(slowdown=1 / (1 - share))})
+
+
+def _calibrated(name: str, results: Results) -> dict[str, dict[int, ProfiledDevice]]:
+    """The devices that have cost models, by backend and thread count."""
+    peers = [
+        (each.backend, each.provider or _variant(backend_key(each), results)) for each in results.cost_models
+    ]
+    groups: dict[str, list[CostModel]] = defaultdict(list)
+    for model, peer in zip(results.cost_models, peers, strict=True):
+        if unknown := unknown_features(model):
+            raise InputError(
+                f"--device {name}: prices {unknown[0]!r}, which this tierbench cannot count; "
+                "the profile was edited or is of another version, so calibrate again"
+            )
+        groups[_label(*peer, peers)].append(_with_disturbance(model, results))
+
+    def device(label: str, threads: int) -> ProfiledDevice:
+        first, *_ = models = [model for model in groups[label] if model.threads == threads]
+        basis: Basis = next((roof.basis for roof in results.roofs if roof.device == first.device), "measured")
+        probed = _device(name, label, backend_key(first), "imported" if first.reported else basis, results)
+        rates = dict(probed.ceilings.ops_per_second)
+        for model in models:  # each has the roofs of its own precisions only
+            rates |= model.ops_per_second
+        return replace(probed, ceilings=Ceilings(rates, ceilings_of(first).levels), cost_models=groups[label])
+
+    return {label: {m.threads: device(label, m.threads) for m in models} for label, models in groups.items()}
+
+
+def _probed(name: str, results: Results) -> dict[str, dict[int, ProfiledDevice]]:
+    """The devices that have roofs, by backend and thread count. A library gets the CPU's roofs."""
+    probes = [roof for roof in results.roofs if roof.source == "probe" and roof.work_per_second]
+    bases = {backend_key(roof): roof.basis for roof in probes}
+    peers = [(key.backend, _variant(key, results)) for key in bases]
+    devices: dict[str, dict[int, ProfiledDevice]] = defaultdict(dict)
+    for (key, basis), peer in zip(bases.items(), peers, strict=True):
+        keys = {_label(*peer, peers): key}
+        if key.device == "cpu":
+            keys |= {library: key._replace(backend=library, isa=None) for library in runtime_names()}
+        for label, each in keys.items():  # a thread count's first set of CPUs is its usual one
+            devices[label].setdefault(key.threads, _device(name, label, each, basis, results))
+    return dict(devices)

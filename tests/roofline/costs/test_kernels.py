@@ -1,0 +1,15 @@
+import pytest
+
+from tierbench.roofline.costs.kernels import broadcast_span, transposed_span
+
+
+@pytest.mark.parametrize(
+    ("order", "span"), [((0, 2, 1, 3), 5), ((0, 1, 3, 2), 1), ((1, 0, 2, 3), 60), ((1, 2, 3, 0), 60)]
+)
+def test_a_transpose_moves_runs_of_its_last_axes(order, span):
+    assert transposed_span((1, 3, 4, 5), order) == span
+
+
+@pytest.mark.parametrize(("other", "span"), [((3, 1, 1), 20), ((5,), 5), ((), 60), ((1, 3, 4, 5), 60)])
+def test_a_broadcast_runs_along_the_last_axes(other, span):
+    assert broadcast_span((1, 3, 4, 5), [(1, 3, 4, 5), other]) == span
