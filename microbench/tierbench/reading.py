@@ -4,15 +4,18 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from pydantic_core import from_json
 
 from tierbench.errors import InputError
 from tierbench_kernels.text import TOO_DEEP, check_depth, decode
 
 MAX_JSON_VALUES = 50_000_000
+_MAX_FAST_VALUES = 6_000_000  # pydantic's parser aborts the process when memory runs out
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip, as .xlsx is; .xls; gzip
 
 _inputs: ContextVar[set[str]] = ContextVar("inputs")
@@ -83,9 +86,17 @@ def read_text(path: Path, what: str, limit_bytes: int) -> str:
 
 
 def read_json(path: Path, what: str, limit_bytes: int) -> Any:
+    """pydantic's parser is several times as fast, but it refuses other encodings and lone surrogates."""
+    with open_input(path, what, limit_bytes) as file:
+        content = file.read()
+        values = sum(map(content.count, b",[{"))
+        if values > MAX_JSON_VALUES:
+            raise InputError(f"{path}: the limit for {what} is {MAX_JSON_VALUES:,} values")
+        if values <= _MAX_FAST_VALUES:
+            with suppress(ValueError):
+                return from_json(content)
+    del content
     text = read_text(path, what, limit_bytes)
-    if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
-        raise InputError(f"{path}: the limit for {what} is {MAX_JSON_VALUES:,} values")
     with within_memory(path):
         try:
             document = json.loads(text)

@@ -244,9 +244,8 @@ def _decimal_point(rows: Sequence[Row], column: str, numbers: Sequence[str]) -> 
 
 def _parse_number(text: str, point: str) -> Decimal | None:
     """Reads a number whose decimal mark is `point`, and whose thousands may be grouped."""
-    whole = rf"\d*|[1-9]\d{{0,2}}({_GROUP_MARKS[point]}\d{{3}})+"
-    if len(text) > 60 or not re.fullmatch(
-        rf"[+-]?(?=\{point}?\d)({whole})(\{point}\d*)?([eE][+-]?0?\d\d?)?", text
-    ):
+    plain = rf"(\d+\{point}?|\d*\{point}\d+)([eE][+-]?0?\d\d?)?"
+    grouped = rf"[1-9]\d{{0,2}}({_GROUP_MARKS[point]}\d{{3}})+(\{point}\d*)?"
+    if len(text) > 60 or not re.fullmatch(f"[+-]?({plain}|{grouped})", text):
         return None
     return Decimal(re.sub(_GROUP_MARKS[point], "", text).replace(point, "."))

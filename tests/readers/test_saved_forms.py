@@ -115,6 +115,7 @@ def test_a_table_saved_in_any_mixture_of_ways(tmp_path, name, data):
     [
         ("gemms", "café", unicodedata.normalize("NFD", "café")),
         ("gemms", "32\n", "32\n\x1a"),
+        ("labels", "1207", "1.207E+03"),
         ("gemms", "up,", "\ufeffup\u200b,"),
         ("meter", "power (W)\n", "power\n-,[W]\n"),
         ("imported", "latency_ms,power_w\n", "latency,power\n-,,,,,,(ms),W\n"),
