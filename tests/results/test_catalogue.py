@@ -94,7 +94,7 @@ def test_a_file_as_people_save_it(tmp_path, text, encoding):
         (MINE.replace("25.6 GB/s", "25.6 GB"), "its unit"),
         (MINE.replace("25.6", "1,555"), "no commas"),
         (MINE.replace("4 MiB", "38 Mb"), "bits or bytes"),
-        (MINE.replace("4 TOP", "0 TOP"), "no device has"),
+        (MINE.replace("4 TOP", "0 TOP"), "out of range"),
         (MINE.replace('"25.6 GB/s"', "25.6 GB/s"), "not valid TOML.*line 2"),
         (MINE + 'INT8 = "1 TOPS"', "given twice"),
         ('dataflow = "yes"\n' + MINE, "true or false"),

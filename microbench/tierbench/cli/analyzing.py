@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import sys
-from functools import partial
 from pathlib import Path
 
 from typer import Argument, Context, Option
@@ -21,13 +20,7 @@ def backends(ctx: Context, output: str | None = options.OUTPUT, as_json: bool = 
     """List the backends that run here, and why the others cannot."""
     from tierbench.features.listing.view import backends_view
 
-    keywords = api_keywords(ctx)
-    printing.show(
-        tierbench.backends(**keywords),
-        as_json,
-        printing.printer(backends_view),
-        paths=[keywords.get("output")],
-    )
+    printing.print_document(ctx, tierbench.backends(**api_keywords(ctx)), backends_view)
 
 
 def inspect(
@@ -44,13 +37,7 @@ def inspect(
     """Count a network's operations and bytes, layer by layer."""
     from tierbench.features.listing.view import inspection_view
 
-    keywords = api_keywords(ctx)
-    printing.show(
-        tierbench.inspect(model, **keywords),
-        as_json,
-        printing.printer(inspection_view),
-        paths=[keywords.get("output")],
-    )
+    printing.print_document(ctx, tierbench.inspect(model, **api_keywords(ctx)), inspection_view)
 
 
 def predict(
@@ -71,10 +58,8 @@ def predict(
     """Predict a network's time on any device, without running it."""
     from tierbench.features.predict.view import predictions_view, warnings_of
 
-    keywords = api_keywords(ctx)
-    found = tierbench.predict(*models, **keywords)
-    warnings = warnings_of(found)
-    printing.show(found, as_json, printing.printer(predictions_view), warnings, [keywords.get("output")])
+    found = tierbench.predict(*models, **api_keywords(ctx))
+    printing.print_document(ctx, found, predictions_view, warnings_of(found))
     if any(each.bound_seconds or each.estimate_seconds for each in found.predictions):
         return 0
     if any(each.status == "ok" for each in found.generations):
@@ -107,18 +92,15 @@ def diagnose(
     """
     from tierbench.features.diagnose.view import diagnoses_view, warnings_of
 
-    keywords = api_keywords(ctx)
-    found = printing.with_progress(partial(tierbench.diagnose, model, **keywords))
-    warnings = warnings_of(found)
-    printing.show(found, as_json, printing.printer(diagnoses_view), warnings, [keywords.get("output")])
+    found = printing.call(ctx, tierbench.diagnose, model)
+    printing.print_document(ctx, found, diagnoses_view, warnings_of(found))
     if any(each.status == "failed" for each in found.undiagnosed):
         return 1
     if found.diagnoses or any(each.status == "ok" for each in found.generations):
         return 0
     status = 3 if any(each.status == "disturbed" for each in found.undiagnosed) else 2
-    return printing.fail(
-        status, f"nothing can be diagnosed: {(found.undiagnosed or found.generations)[0].reason}"
-    )
+    first = (found.undiagnosed or found.generations)[0]
+    return printing.fail(status, f"nothing can be diagnosed: {first.reason}")
 
 
 def sweep(
@@ -132,7 +114,7 @@ def sweep(
     simds: Texts = list_option("--simd", "Input widths of a PE to try, in bits per cycle.", parsing.integers),
     weight_words: Texts = list_option(
         "--weight-words",
-        "Sizes of a PE's weight memory to try. By default to suit the model.",
+        "A PE's weight memory sizes. By default the model decides.",
         parsing.integers,
     ),
     precisions: Texts = list_option("--precision", "binary, ternary or int8. Converts the model for timing."),
@@ -153,9 +135,7 @@ def sweep(
     from tierbench.features.sweep import view
 
     keywords = api_keywords(ctx)
-    found = printing.with_progress(
-        partial(tierbench.sweep, model, **keywords), "what Yosys finished is cached"
-    )
+    found = printing.call(ctx, tierbench.sweep, model, kept="the designs that Yosys finished are cached")
     printing.show(found, as_json, view.print_sweep, sweep_tables.cautions(found), [keywords.get("output")])
 
 
@@ -165,16 +145,14 @@ def synth(
     output: str | None = options.output("ONNX", "The proxy to write. By default proxy.onnx."),
     weights: Texts = list_option("--weight", "How often each MODEL runs. By default 1.", parsing.numbers),
     fraction: float | None = Option(
-        None, metavar="SHARE", help="The proxy's share of the work. By default 0.1."
+        None, metavar="SHARE", help="The share of the work kept. By default 0.1."
     ),
     seed: int | None = Option(None, metavar="N", help="The same seed gives the same file. By default 0."),
     batch: int | None = options.BATCH,
     inputs: Texts = options.INPUTS,
     dims: Texts = options.DIMS,
     values: Texts = options.VALUES,
-    save_statistics: str | None = Option(
-        None, metavar="JSON", help="Save the workload's statistics, to give as a MODEL later."
-    ),
+    save_statistics: str | None = Option(None, metavar="JSON", help="Save statistics, to reuse as a MODEL."),
     validate: bool = Option(False, "--validate", help="Time workload and proxy. The flags below imply it."),
     backends: Texts = options.BACKENDS,
     threads: Texts = options.THREADS,
@@ -182,30 +160,23 @@ def synth(
     device: Texts = options.DEVICES,
     budget_seconds: float | None = options.budget("30 s, and at least 15 rounds"),
     timeout_seconds: float | None = options.TIMEOUT,
-    report: str | None = Option(
-        None, metavar="FILE", help="Save the validation: .html, .png, .svg or .json."
-    ),
+    report: str | None = Option(None, metavar="FILE", help="Save the validation: .html, .png, .svg, .json."),
     as_json: bool = options.JSON,
 ) -> int:
     """Make a small, shareable network that performs like a workload."""
     from tierbench.features.proxy.view import proxy_view, proxy_warnings
 
-    keywords = api_keywords(ctx)
-    proxy = printing.with_progress(partial(tierbench.synth, *models, **keywords))
+    proxy = printing.call(ctx, tierbench.synth, *models)
     warnings = [*proxy_warnings(proxy), *(proxy.validation.warnings if proxy.validation else ())]
-    paths = [proxy.path, proxy.statistics_path, keywords.get("report")]
-    printing.show(proxy, as_json, printing.printer(proxy_view), warnings, paths)
+    paths = [proxy.path, proxy.statistics_path, api_keywords(ctx).get("report")]
+    printing.print_document(ctx, proxy, proxy_view, warnings, paths)
     return int(bool(proxy.validation and proxy.validation.failed))
 
 
 def compare(
     ctx: Context,
-    files: list[str] = Argument(
-        metavar="FILE", help="Results files, profiles, catalogue names or TOML files."
-    ),
-    baseline: str | None = Option(
-        None, metavar="FILE", help="The one to compare with. By default the first."
-    ),
+    files: list[str] = Argument(metavar="FILE", help="Results, profiles, catalogue names or TOML files."),
+    baseline: str | None = Option(None, metavar="FILE", help="The reference FILE. By default the first."),
     max_latency_seconds: float | None = Option(
         None,
         "--max-latency",
@@ -258,17 +229,15 @@ def scorecard(
     files: Texts = Argument(
         None,
         metavar="FILE",
-        help="Results, devices, hardware classes or frameworks. By default all classes and frameworks.",
+        help="Results, devices, hardware classes or frameworks.",
     ),
-    criteria: Path | None = Option(
-        None, metavar="TOML", help="Your weights, requirements, prices and candidates."
-    ),
+    criteria: Path | None = Option(None, metavar="TOML", help="Your weights, requirements and prices."),
     template: bool = Option(False, "--template", help="Print a commented criteria file to edit."),
     only: str | None = Option(None, metavar="TABLE", help="Score only hardware, or only frameworks."),
     output: str | None = options.output("FILE", "Save as .html, .md, .csv or .json."),
     as_json: bool = options.JSON,
 ) -> None:
-    """Score hardware and frameworks against your criteria."""
+    """Score hardware and frameworks (by default, all built-in ones) against your criteria."""
     from tierbench.features.scorecard.criteria import TEMPLATE
     from tierbench.features.scorecard.view import print_scorecard
 
@@ -292,24 +261,14 @@ def devices(
     from tierbench.features.importing.view import catalogue_view, datasheets_view
     from tierbench.results.datasheets import DeviceList
 
-    keywords = api_keywords(ctx)
-    found = DeviceList(devices=tierbench.devices(*(names or ()), **keywords))
-    printing.show(
-        found,
-        as_json,
-        printing.printer(datasheets_view if names else catalogue_view),
-        paths=[keywords.get("output")],
-    )
+    found = DeviceList(devices=tierbench.devices(*(names or ()), **api_keywords(ctx)))
+    printing.print_document(ctx, found, datasheets_view if names else catalogue_view)
 
 
 def import_(
     ctx: Context,
-    file: str = Argument(
-        metavar="CSV|DIR", help="Your measurements, QuTiBench's, or a kit that a vendor timed."
-    ),
-    device: str | None = Option(
-        None, metavar="NAME", help="The measured device: a catalogue name or TOML file."
-    ),
+    file: str = Argument(metavar="CSV|DIR", help="Your measurements, QuTiBench's, or a timed kit."),
+    device: str | None = Option(None, metavar="NAME", help="The device's catalogue name or TOML file."),
     output: str | None = options.OUTPUT,
     as_json: bool = options.JSON,
 ) -> None:
@@ -319,13 +278,10 @@ def import_(
     """
     from tierbench.features.importing.view import results_view
 
-    keywords = api_keywords(ctx)
     if os.path.isdir(file):  # noqa: PTH112 - which, unlike Path's, never raises
-        keywords.setdefault("output", Path("profile.json"))
-    results = printing.with_progress(partial(tierbench.import_, file, **keywords))
-    printing.show(
-        results, as_json, printing.printer(results_view), results.warnings, [keywords.get("output")]
-    )
+        ctx.params["output"] = "profile.json" if output is None else output
+    results = printing.call(ctx, tierbench.import_, file)
+    printing.print_document(ctx, results, results_view, results.warnings)
 
 
 def report(
@@ -346,9 +302,7 @@ def report(
 def export(
     ctx: Context,
     files: list[str] = Argument(metavar="FILE", help="Files of one kind that -o saved."),
-    table: str | None = Option(
-        None, metavar="NAME", help="Such as records, samples or roofs. By default the main one."
-    ),
+    table: str | None = Option(None, metavar="NAME", help="Such as records, samples or roofs."),
     format: str | None = Option(None, metavar="csv|md|json", help="By default the suffix of -o, or csv."),
     output: str | None = options.output("FILE", "By default standard output."),
     as_json: bool = options.JSON,

@@ -1,8 +1,7 @@
 """The commands that measure this machine or a fleet, and write results files."""
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +23,7 @@ _log = logging.getLogger("tierbench")
 def run(
     ctx: Context,
     models: Texts = options.OPTIONAL_MODEL,
-    output: str | None = options.output("DIR", "The folder to write in. By default out."),
+    output: str = options.output("DIR", "The folder to write in.", default="out"),
     backends: Texts = options.BACKENDS,
     precisions: Texts = options.PRECISIONS,
     threads: Texts = options.THREADS,
@@ -46,10 +45,7 @@ def run(
     as_json: bool = options.JSON,
 ) -> int:
     """Measure peak rates, kernels, layers and networks, and write a report."""
-    keywords = api_keywords(ctx)
-    folder = keywords.setdefault("output", Path("out"))
-    measure = partial(tierbench.run, *(models or ()), **keywords)
-    return _measure_and_print(measure, as_json, [folder / "results.json", folder / "report.html"], brief=True)
+    return _measure(ctx, tierbench.run, *(models or ()))
 
 
 def roofs(
@@ -67,8 +63,7 @@ def roofs(
     as_json: bool = options.JSON,
 ) -> int:
     """Measure peak compute and memory bandwidth, by thread count."""
-    keywords = api_keywords(ctx)
-    return _measure_and_print(partial(tierbench.roofs, **keywords), as_json, [keywords.get("output")])
+    return _measure(ctx, tierbench.roofs)
 
 
 def kernels(
@@ -101,9 +96,7 @@ def kernels(
 
     Their shapes come from MODEL, --gemm, --shapes and --problem, or else from a built-in list.
     """
-    keywords = api_keywords(ctx)
-    measure = partial(tierbench.kernels, model, **keywords)
-    return _measure_and_print(measure, as_json, [keywords.get("output")])
+    return _measure(ctx, tierbench.kernels, model)
 
 
 def layers(
@@ -127,9 +120,7 @@ def layers(
     as_json: bool = options.JSON,
 ) -> int:
     """Time each layer inside a running network, and its kernels alone."""
-    keywords = api_keywords(ctx)
-    measure = partial(tierbench.layers, *models, **keywords)
-    return _measure_and_print(measure, as_json, [keywords.get("output")], tier=2)
+    return _measure(ctx, tierbench.layers, *models, tier=2)
 
 
 def network(
@@ -162,9 +153,7 @@ def network(
     as_json: bool = options.JSON,
 ) -> int:
     """Measure whole networks: speed, memory, energy and accuracy."""
-    keywords = api_keywords(ctx)
-    measure = partial(tierbench.network, *models, **keywords)
-    return _measure_and_print(measure, as_json, [keywords.get("output")], tier=3)
+    return _measure(ctx, tierbench.network, *models, tier=3)
 
 
 def calibrate(
@@ -186,11 +175,14 @@ def calibrate(
     as_json: bool = options.JSON,
 ) -> int:
     """Measure a profile of this machine, for `predict` to use."""
-    keywords = api_keywords(ctx)
-    if kit is not None:
-        return _write_kit(as_json, **keywords)
-    profile = keywords.setdefault("output", Path("profile.json"))
-    return _measure_and_print(partial(tierbench.calibrate, **keywords), as_json, [profile], tier=3)
+    if kit is None:
+        ctx.params["output"] = "profile.json" if output is None else output
+        return _measure(ctx, tierbench.calibrate, tier=3)
+    made: Any = printing.call(ctx, tierbench.calibrate)
+    printing.print_document(ctx, made, lambda *_: ())
+    _log.warning("wrote %s: %s, %s MB", kit, plural(len(made.cases), "case"), f"{made.size_bytes / 1e6:,.1f}")
+    _log.warning("its README.md tells the vendor how to time it; give what comes back to `tierbench import`")
+    return 0
 
 
 def fleet(
@@ -216,7 +208,7 @@ def fleet(
     stall_seconds: float | None = seconds_option(
         "--stall", "Drop a host after this long with no progress. By default 1800."
     ),
-    output: str | None = options.output("DIR", "The folder to write in. By default fleet."),
+    output: str = options.output("DIR", "The folder to write in.", default="fleet"),
     gemms: Texts = options.GEMMS,
     shapes: Texts = options.SHAPES,
     problems: Texts = options.PROBLEMS,
@@ -252,53 +244,36 @@ def fleet(
     from tierbench.features.fleet import view
 
     suite, *models = arguments or ["kernels"]
-    keywords = api_keywords(ctx)
-    _refuse_options_of_other_suites(ctx, suite, keywords)
-    folder = keywords.setdefault("output", Path("fleet"))
-    measure = partial(tierbench.fleet, suite, *models, **keywords)
-    found = printing.with_progress(
-        measure, "{} says what is kept and what is missing", folder / "summary.json"
-    )
+    _refuse_options_of_other_suites(ctx, suite)
+    folder, kept = Path(output), "{} says what is kept and what is missing"
+    found = printing.call(ctx, tierbench.fleet, suite, *models, kept=kept, path=folder / "summary.json")
     remarks = [*view.conclusions(found), *view.cautions(found)]
     printing.show(found, as_json, view.print_fleet, remarks, [folder])
     return _fleet_exit_status(found)
 
 
-def _write_kit(as_json: bool, kit: Path, **keywords: Any) -> int:
-    made = printing.with_progress(
-        lambda progress: tierbench.calibrate(kit=kit, progress=progress, **keywords)
-    )
-    printing.show(made, as_json, lambda _: None)
-    _log.warning("wrote %s: %s, %s MB", kit, plural(len(made.cases), "case"), f"{made.size_bytes / 1e6:,.1f}")
-    _log.warning("its README.md is for whoever times it; give what comes back to `tierbench import`")
-    return 0
+def _measure(ctx: Context, function: Callable[..., Any], *models: str | None, tier: int | None = None) -> int:
+    """Measures, prints and returns the exit status. `run` writes a folder, and prints only a summary.
 
-
-def _measure_and_print(
-    measure: Callable[..., "Results"],
-    as_json: bool,
-    paths: Sequence[Path | None],
-    brief: bool = False,
-    tier: int | None = None,
-) -> int:
-    """Returns the exit status. The first path is the results file.
-
-    With `tier`, the run succeeds only if it timed a case of that tier or a higher one.
+    With `tier`, it succeeds only if it timed a case of that tier or a higher one.
     """
     from tierbench.features.benchmark.view import summary_view
     from tierbench.features.calibrate.view import profile_view
 
-    print_tables = printing.printer(summary_view if brief else profile_view)
+    output = api_keywords(ctx).get("output")
+    view, paths = profile_view, [output]
+    if ctx.info_name == "run":
+        view, paths = summary_view, [Path(str(output), name) for name in ("results.json", "report.html")]
     before = {path: _modified_ns(path) for path in paths}
     kept = "the finished rounds are in {}, and --resume carries on from them" if paths[0] else ""
     try:
-        results = printing.with_progress(measure, kept, paths[0])
+        results = printing.call(ctx, function, *models, kept=kept, path=paths[0])
     except UnsavedError as error:
-        printing.show(error.results, as_json, print_tables, error.results.warnings)
+        printing.print_document(ctx, error.results, view, error.results.warnings, paths=())
         raise
     # Resuming a run that had already finished writes nothing.
     written = [path for path in paths if _modified_ns(path) != before[path]]
-    printing.show(results, as_json, print_tables, results.warnings, written)
+    printing.print_document(ctx, results, view, results.warnings, written)
     return _exit_status(results, tier)
 
 
@@ -331,12 +306,12 @@ def _exit_status(results: "Results", tier: int | None) -> int:
     return printing.fail(2, f"no case can run: {next(iter(reasons), 'these backends have no roof probes')}")
 
 
-def _refuse_options_of_other_suites(ctx: Context, suite: str, keywords: dict[str, Any]) -> None:
+def _refuse_options_of_other_suites(ctx: Context, suite: str) -> None:
     from inspect import signature
 
     from tierbench.features.fleet.jobs import keywords_of
 
-    accepted = keywords_of(suite) | signature(tierbench.fleet).parameters.keys()
+    keywords, accepted = api_keywords(ctx), keywords_of(suite) | signature(tierbench.fleet).parameters.keys()
     for param in ctx.command.params:
         if param.name in keywords and param.name not in accepted:
             raise InputError(f"{param.opts[0]}: `{suite}` has no such flag; leave it out")
@@ -350,5 +325,5 @@ def _fleet_exit_status(found: "Fleet") -> int:
     if any(host.timed for host in found.fleet):
         return 0
     if any(host.disturbed for host in found.fleet):
-        return printing.fail(3, "no trustworthy figure, as the hosts were busy; measure again")
+        return printing.fail(3, "the hosts were too busy to give a reliable time; measure again")
     return printing.fail(2, "no case can run; the hosts' results say why")

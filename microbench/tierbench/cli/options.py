@@ -18,14 +18,15 @@ _OUTPUT_PATHS = ("output", "save_quantized", "save_statistics", "report")
 
 
 def api_keywords(ctx: Context) -> dict[str, Any]:
-    """The options on the command line, by keyword. The others are left out, so the API's defaults apply."""
+    """The output and each option that was given, by keyword. For the others, the API's defaults apply."""
     from tierbench.features.public import files_in_folders
 
     given = {}
     for param in ctx.command.params:
         name = str(param.name)
         source = ctx.get_parameter_source(name)
-        if param.param_type_name == "option" and source and source.name == "COMMANDLINE":
+        is_given = param.param_type_name == "option" and source and source.name == "COMMANDLINE"
+        if is_given or (name == "output" and ctx.params[name]):
             given[name] = ctx.params[name]
     given.pop("as_json", None)
     paths = {name: Path(given[name]) for name in _OUTPUT_PATHS if name in given}
@@ -51,8 +52,8 @@ def budget(default: str) -> Any:
     return seconds_option("--budget", f"The time to spend measuring. By default {default}.")
 
 
-def output(metavar: str, help: str) -> Any:
-    return Option(None, "-o", "--output", metavar=metavar, help=help)
+def output(metavar: str, help: str, default: str | None = None) -> Any:
+    return Option(default, "-o", "--output", metavar=metavar, help=help)
 
 
 _MODEL_HELP = "An ONNX file, a language model's config.json, or a built-in name such as resnet50."
