@@ -3,39 +3,30 @@
 Matplotlib takes a second to import, so only the functions that need it import it.
 """
 
-from __future__ import annotations
-
 import io
 import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tierbench.render.facts import precision_order
 from tierbench.render.sections import Plot
 from tierbench.render.text import printable, shorten
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
+    import matplotlib.pyplot
+
+# Matplotlib's types, which a view can use in annotations without importing it.
+Axes: TypeAlias = "matplotlib.axes.Axes"
+Axis: TypeAlias = "matplotlib.axis.Axis"
+Figure: TypeAlias = "matplotlib.figure.Figure"
+Line2D: TypeAlias = "matplotlib.lines.Line2D"
 
 BLUE, PALE_BLUE, ORANGE, PALE_GREY = "#1d4fa3", "#9ec1f2", "#f08a4b", "#c5cad3"
 INK, GREY, _GRID_COLOUR, ALARM = "#1c2430", "#667085", "#e4e7ec", "#d92d20"
 # One for each precision, in order. They follow Okabe and Ito's palette, which suits colour-blind readers.
-_PRECISION_COLOURS = (
-    "#0072b2",
-    "#56b4e9",
-    "#7a5cc7",
-    "#009e73",
-    "#8a9a1b",
-    "#e69f00",
-    "#d55e00",
-    "#cc79a7",
-    GREY,
-)
+_PRECISION_COLOURS = ("#0072b2", "#56b4e9", "#7a5cc7", "#009e73", "#8a9a1b", "#e69f00", "#d55e00", "#cc79a7")
 _MARKERS = "os^Dv<>P*"
 _SERIES_COLOURS = ("#1d4fa3", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5cc7", GREY)
 _STYLE: dict[Any, Any] = {
@@ -90,14 +81,13 @@ def inline_svg(plot: Plot) -> str:
 
 def picture(inches: tuple[float, float], draw: Callable[[Figure], None], kind: str, **options: Any) -> bytes:
     """Draws a figure and returns the contents of its file. `kind` is "svg" or "png"."""
-    import matplotlib
-    from matplotlib.figure import Figure
+    import matplotlib.figure
 
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()  # the user's own settings may ask for LaTeX
         matplotlib.rcParams.update(_STYLE)
         warnings.filterwarnings("ignore", "Glyph")  # the browser has fonts that Matplotlib lacks
-        canvas = Figure(inches, layout="constrained")
+        canvas = matplotlib.figure.Figure(inches, layout="constrained")
         draw(canvas)
         out = io.BytesIO()
         no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
@@ -111,7 +101,8 @@ def inline(svg_file: bytes) -> str:
 
 
 def precision_colour(precision: str) -> str:
-    return _PRECISION_COLOURS[min(precision_order(precision), len(_PRECISION_COLOURS) - 1)]
+    order = precision_order(precision)
+    return _PRECISION_COLOURS[order] if order < len(_PRECISION_COLOURS) else GREY
 
 
 def series_colour(index: int) -> str:
@@ -129,10 +120,10 @@ def label(name: str, width: int = 60) -> str:
 
 def legend_entry(name: str, colour: str = GREY, **style: Any) -> Line2D:
     """Returns a legend's entry: a marker if `style` has one and no linestyle, and otherwise a line."""
-    from matplotlib.lines import Line2D
+    import matplotlib.lines
 
     style.setdefault("linestyle", "" if "marker" in style else "-")
-    return Line2D([], [], color=colour, label=label(name), **style)
+    return matplotlib.lines.Line2D([], [], color=colour, label=label(name), **style)
 
 
 def panel_title(axes: Axes, title: str) -> None:
@@ -148,7 +139,8 @@ def name_rows(axes: Axes, names: Sequence[str]) -> None:
 
 def write_beside(axes: Axes, point: Point, text: str, **style: Any) -> None:
     """Writes just to the right of a point, such as the end of a bar."""
-    axes.annotate(printable(text), point, (4, 0), textcoords="offset points", va="center", **style)
+    style |= {"textcoords": "offset points", "va": "center", "annotation_clip": False}
+    axes.annotate(printable(text), point, (4, 0), **style)
 
 
 def format_ticks(axis: Axis, show: Callable[[float], str]) -> None:

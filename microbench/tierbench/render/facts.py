@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from tierbench.host.topology import cpu_list_text
-from tierbench.render import text
 from tierbench.render.sections import grouped
-from tierbench.render.text import duration
+from tierbench.render.text import capacity, duration
 from tierbench.results import AcceleratorEntry, Host, Network, PowerSource, Record, Results, Roof
 from tierbench.wording import listing, plural
 from tierbench_kernels.backend import TF32
@@ -137,21 +136,16 @@ def absences(results: Results) -> list[str]:
     lines = [f"Not available here: {spec} ({reason.removesuffix('.')})" for spec, reason in selected.items()]
     if missing := ", ".join(spec for spec in reasons if spec not in selected):
         lines.append(f"Not available here: {missing}. `tierbench backends` gives the reason and the fix")
-    lines += [
-        f"No power figures{of}: {each.reason}" for of, each in power_sources(results).items() if each.reason
-    ]
+    lines += [f"No power figures{of}: {s.reason}" for of, s in power_sources(results).items() if s.reason]
     return [f"{line.removesuffix('.')}." for line in lines]
 
 
 def _accelerator_facts(entry: AcceleratorEntry) -> str:
     if entry.basis == "simulated":
-        return f"{entry.device}: {entry.name}; simulated" + (
-            f" for {entry.assumptions}" if entry.assumptions else ""
-        )
-    shared = ", shared with the CPU" * entry.shares_host_memory
-    sizes = (
-        f"{text.capacity(entry.memory_bytes)} of memory{shared}, {text.capacity(entry.cache_bytes)} of cache"
-    )
+        assumed = f" for {entry.assumptions}" if entry.assumptions else ""
+        return f"{entry.device}: {entry.name}; simulated{assumed}"
+    shared = ", shared with the CPU" if entry.shares_host_memory else ""
+    sizes = f"{capacity(entry.memory_bytes)} of memory{shared}, {capacity(entry.cache_bytes)} of cache"
     return f"{entry.device}: {entry.name}, {sizes}"
 
 
@@ -159,8 +153,7 @@ def run_facts(results: Results) -> list[str]:
     if (host := results.host) is None:
         return ["Measured elsewhere"]
     caches = [
-        f"{level.name} {'about ' * level.measured}{text.capacity(level.capacity_bytes)}"
-        for level in host.caches
+        f"{each.name} {'about ' * each.measured}{capacity(each.capacity_bytes)}" for each in host.caches
     ]
     cut_short = "" if results.complete else "; cut short, so not every output was checked after timing"
     rounds = f"{plural(results.rounds, 'round')} in {duration(results.measured_seconds)}"

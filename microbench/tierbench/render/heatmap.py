@@ -1,19 +1,14 @@
 """A heatmap of the throughput of networks, by device and precision."""
 
-from __future__ import annotations
-
+import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from tierbench.render.canvas import GREY, INK, label
+from tierbench.render.canvas import GREY, INK, Figure, label, name_rows
 from tierbench.render.sections import Plot, grouped
 from tierbench.render.text import UNKNOWN, rate
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MOST_ROWS, MOST_COLUMNS = 80, 20
 _ROW_INCHES = 0.26
@@ -34,52 +29,39 @@ class Speed(NamedTuple):
 
 def heatmap(speeds: Sequence[Speed], note: str = "") -> Plot:
     """Where several speeds share a place, the fastest is shown. Rows with no figure at all are left out."""
-    known = [
-        each for own in grouped(speeds, lambda s: s.device).values() for each in own if each.inputs_per_second
-    ]
-    rows = grouped(known, lambda each: f"{label(each.device, 48)}  {label(each.precision, 12)}")
+    by_device = grouped((each for each in speeds if each.inputs_per_second), lambda each: each.device)
+    known = list(itertools.chain(*by_device.values()))
+    rows = list(grouped(known, lambda each: (each.device, each.precision)).values())
     columns = list(dict.fromkeys(each.network for each in speeds))
     bases = ", ".join(sorted({f"{each.sign} {each.basis}".strip() for each in known}))
     notes = [f"Inputs a second; darker is faster. Basis: {bases or 'none'}. {note}".strip()]
     if len(rows) > MOST_ROWS or len(columns) > MOST_COLUMNS:
         notes.append(f"Only the first {MOST_ROWS} rows and {MOST_COLUMNS} networks are drawn.")
-    rows, columns = dict(list(rows.items())[:MOST_ROWS]), columns[:MOST_COLUMNS]
-    height = 0.7 + (len(columns) > _UPRIGHT_COLUMNS) + _ROW_INCHES * max(len(rows), 1)
+    rows, columns = rows[:MOST_ROWS], columns[:MOST_COLUMNS]
+    height = 0.7 + (len(columns) > _UPRIGHT_COLUMNS) + _ROW_INCHES * len(rows)
     inches = max(10, 3 + 0.6 * len(columns)), height
     return Plot("Networks by device and precision", inches, partial(_draw, rows, columns), notes)
 
 
-def _draw(rows: dict[str, list[Speed]], columns: Sequence[str], canvas: Figure) -> None:
-    axes = canvas.add_subplot()
-    logs = np.full((max(len(rows), 1), len(columns)), np.nan)
-    texts = {}
-    for y, row in enumerate(rows.values()):
-        for each in sorted(row, key=lambda speed: speed.inputs_per_second or 0):
-            if each.network in columns:
-                place = y, columns.index(each.network)
-                logs[place], texts[place] = (
-                    np.log(each.inputs_per_second or 1),
-                    each.sign + rate(each.inputs_per_second),
+def _draw(rows: Sequence[Sequence[Speed]], columns: Sequence[str], canvas: Figure) -> None:
+    from matplotlib import colormaps
+
+    axes = canvas.add_subplot(xlim=(-0.5, len(columns) - 0.5), frame_on=False)
+    logs = [math.log(each.inputs_per_second or 1) for row in rows for each in row]
+    slowest, fastest = min(logs, default=0), max(logs, default=0)
+    for y, row in enumerate(rows):
+        best = {each.network: each for each in sorted(row, key=lambda each: each.inputs_per_second or 0)}
+        for x, speed in enumerate(map(best.get, columns)):
+            text, colour = UNKNOWN, GREY
+            if speed and speed.inputs_per_second:
+                level = (math.log(speed.inputs_per_second) - slowest) / (fastest - slowest or 1)
+                axes.barh(
+                    y, 0.99, 0.94, x - 0.5, color=colormaps["YlGnBu"](0.08 + 0.8 * level), in_layout=False
                 )
-    levels = (logs - np.nanmin(logs)) / (np.nanmax(logs) - np.nanmin(logs) or 1) if rows else logs
-    axes.pcolormesh(levels, cmap="YlGnBu", vmin=-0.1, vmax=1.15, edgecolors="white")
-    for (y, x), level in np.ndenumerate(levels):
-        colour = GREY if np.isnan(level) else "white" if level > 0.6 else INK
-        axes.text(
-            x + 0.5,
-            y + 0.5,
-            texts.get((y, x), UNKNOWN),
-            ha="center",
-            va="center",
-            color=colour,
-            size=8,
-            in_layout=False,
-        )
-    axes.invert_yaxis()
+                text, colour = speed.sign + rate(speed.inputs_per_second), "white" if level > 0.6 else INK
+            axes.text(x, y, text, ha="center", va="center", color=colour, size=8, in_layout=False)
+    name_rows(axes, [f"{label(row[0].device, 46)}  {label(row[0].precision, 12)}" for row in rows])
     axes.tick_params(length=0, labelcolor=INK, labeltop=True, labelbottom=False)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, list(rows))
-    slant: dict[str, Any] = (
-        {"rotation": 40, "ha": "left", "rotation_mode": "anchor"} if len(columns) > _UPRIGHT_COLUMNS else {}
-    )
-    axes.set_xticks(np.arange(len(columns)) + 0.5, [label(name, 24) for name in columns], **slant)
-    axes.spines[:].set_visible(False)
+    axes.set_xticks(range(len(columns)), [label(name, 24) for name in columns])
+    for name in axes.get_xticklabels() if len(columns) > _UPRIGHT_COLUMNS else ():
+        name.set(rotation=40, ha="left", rotation_mode="anchor")

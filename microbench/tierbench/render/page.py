@@ -1,11 +1,12 @@
 """Renders the report as one HTML file that needs no network. Its only script sorts the tables."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tierbench.render import text
 from tierbench.render.canvas import inline_svg
-from tierbench.render.sections import Column, Plot, Sections, Table, Title
+from tierbench.render.sections import Column, Heading, Plot, Sections, Table, Title
 from tierbench.render.text import sentence
 
 MOST_CHARTS = 12  # of one kind: each takes a while to draw, and a sweep has many cases
@@ -20,7 +21,10 @@ def html_page(*documents: Sections) -> str:
 
 
 def article(sections: Sections) -> dict[str, Any]:
-    shown = list(filter(None, sections))
+    every = list(filter(None, sections))
+    # A heading is left out if nothing stands under it.
+    pairs = itertools.pairwise([*every, Heading("")])
+    shown = [each for each, after in pairs if not (isinstance(each, Heading) and isinstance(after, Heading))]
     title = next((each.text for each in shown if isinstance(each, Title)), "report")
     return {"template": "sections.html", "title": title, "sections": shown}
 

@@ -20,8 +20,9 @@ a notebook, and false for the terminal, which has less room:
         yield Text(network.warnings, "warning")
 
 `terminal.print_sections`, `page.html_page`, `exports.markdown` and `canvas.plot_file` draw them, and
-`features.saving.save_document` picks one by a file's suffix. None and empty sections are left out. All text
-is taken literally, so a view escapes nothing, except that a plot passes names through `canvas.label`.
+`features.saving.save_document` picks one by a file's suffix. None and empty sections are left out, as is
+a page's heading with nothing under it. All text is taken literally, so a view escapes nothing, except that a
+plot passes names through `canvas.label`.
 
 Only a page draws a `Title` or a `Plot`. A view must not import Matplotlib, which takes a second: `canvas`
 loads it when a plot is drawn, and has helpers for whatever else would need it.

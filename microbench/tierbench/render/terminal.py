@@ -17,7 +17,7 @@ from tierbench.render.text import printable, shorten
 
 _STYLES = {"conclusion": "bold", "note": "dim", "warning": "yellow", "failure": "red"}
 _NARROWEST_NAME, _READABLE_NAME = 10, 26
-_HEADING_WIDTHS = (20, 12, 8, 1)  # headings are wrapped to the first of these with which the table fits
+_HEADING_WIDTHS = (24, 12, 7)  # headings are wrapped to the first of these with which the table fits
 _LONGEST_BAR = 30
 
 
@@ -83,26 +83,27 @@ def _split_to_fit(columns: Sequence[Column], width: int) -> list[list[_Fitted]]:
     """Splits a table of numbers that is too wide into several, each of which repeats the row labels."""
     first = max(1, next((at for at, column in enumerate(columns) if column.is_number), len(columns)))
     labels, figures = columns[:first], columns[first:]
-    if all(column.is_number or column.wide for column in figures):
-        for count in range(1, len(figures) + 1):
-            share = math.ceil(len(figures) / count)
-            parts = [[*labels, *figures[start : start + share]] for start in range(0, len(figures), share)]
-            if all(_total_width(_fit(part, width, _READABLE_NAME)) <= width for part in parts):
-                return [_fit(part, width) for part in parts]
-    return [_fit(columns, width)]
+    if not all(column.is_number or column.wide for column in figures):
+        return [_fit(columns, width)]
+    parts = [[*labels, *figures[:1]]]
+    for column in figures[1:]:
+        if column.wide or _total_width(_fit([*parts[-1], column], width, _READABLE_NAME)) <= width:
+            parts[-1].append(column)
+        else:
+            parts.append([*labels, column])
+    return [_fit(part, width) for part in parts]
 
 
 def _fit(columns: Sequence[Column], width: int, narrowest_name: int = _NARROWEST_NAME) -> list[_Fitted]:
-    """To fit, it drops `wide` columns from the right, then wraps the headings, and then cuts names."""
+    """To fit, it wraps the headings, then drops `wide` columns from the right, and then cuts names."""
     contents = [max(map(cell_len, [each.total, *map(_text, each.cells)])) for each in columns]
-    kept = list(zip(columns, contents, strict=True))
-    for at in reversed(range(len(kept))):
-        if columns[at].wide and _total_width([_wrap(*each, 8) for each in kept], gap=2) > width:
-            del kept[at]
     for heading_width in _HEADING_WIDTHS:
-        fitted = [_wrap(*each, heading_width) for each in kept]
+        fitted = [_wrap(*each, heading_width) for each in zip(columns, contents, strict=True)]
         if _total_width(fitted, gap=2) <= width:
-            break
+            return fitted
+    for at in reversed(range(len(columns))):
+        if columns[at].wide and _total_width(fitted, gap=2) > width:
+            return _fit([*columns[:at], *columns[at + 1 :]], width, narrowest_name)
     for at, each in enumerate(fitted):
         if each.column.kind == "name" and (excess := _total_width(fitted) - width) > 0:
             fitted[at] = each._replace(width=max(each.width - excess, min(each.width, narrowest_name)))
@@ -110,9 +111,11 @@ def _fit(columns: Sequence[Column], width: int, narrowest_name: int = _NARROWEST
 
 
 def _wrap(column: Column, content_width: int, heading_width: int) -> _Fitted:
+    """A heading that is too long is broken after its commas first."""
     heading = printable(column.heading)
     room = max(content_width, heading_width, *map(len, heading.split()))
-    lines = textwrap.wrap(heading, room, break_on_hyphens=False)
+    phrases = heading.split(", ") if len(heading) > room else [heading]
+    lines = [line for phrase in phrases for line in textwrap.wrap(phrase, room, break_on_hyphens=False)]
     return _Fitted(column, "\n".join(lines), max([content_width, *map(cell_len, lines)]))
 
 

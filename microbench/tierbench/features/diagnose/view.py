@@ -1,11 +1,9 @@
 """Shows diagnoses: each one's conclusion, the evidence for each cause, and the remedies."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tierbench.features.diagnose.document import (
     Cause,
@@ -15,9 +13,10 @@ from tierbench.features.diagnose.document import (
     Diagnosis,
     Remedy,
 )
-from tierbench.features.predict import language_view
+from tierbench.features.predict.language_view import MOST_REMARKS, generation_label, generations_view, remarks
 from tierbench.features.predict.view import MOST_DETAILED, case_label, title_of
 from tierbench.render import canvas
+from tierbench.render.canvas import Figure
 from tierbench.render.facts import run_facts
 from tierbench.render.sections import (
     MOST_PLOTS,
@@ -32,11 +31,8 @@ from tierbench.render.sections import (
     grouped,
 )
 from tierbench.render.text import count, duration, percent, rate, sentence, signed, size
-from tierbench.results.predictions import Part, Phase
+from tierbench.results.predictions import Phase
 from tierbench.wording import plural
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # For each cause: its name in a table, and the conclusion if it is the main one.
 _CAUSES: dict[Cause, tuple[str, str]] = {
@@ -62,11 +58,7 @@ _REMEDIES = {
     "design": "an engine with {}",
     "context": "a context of {}",
 }
-_PHASE_LIMITS = {
-    "weights": "the weights' bandwidth",
-    "KV cache": "the KV cache's bandwidth",
-    "compute": "compute",
-}
+_PHASE_LIMITS = {"weights": "the weights' bandwidth", "KV cache": "the KV cache's bandwidth"}
 _HARDWARE = ("bandwidth", "compute")
 _SLIGHT_SHARE, _NOTABLE_SHARE, _SIGNIFICANT_SHARE = 0.01, 0.1, 0.2
 _WORTHWHILE_SPEEDUP = 1.05
@@ -80,10 +72,9 @@ def diagnoses_view(document: Diagnoses, page: bool) -> Sections:
     yield Title(title, run_facts(measured) if measured else [])
     supported = [each for each in document.generations if each.status == "ok"]
     for case in supported:
-        yield Card(
-            language_view.generation_label(case), _phase_sections(case, page or not supported[MOST_DETAILED:])
-        )
-    yield from language_view.generations_view(document.generations, page)
+        tables = _phase_tables(case) if page or len(supported) <= MOST_DETAILED else ()
+        yield Card(generation_label(case), [Text(_phase_conclusions(case), "conclusion"), *tables])
+    yield from generations_view(document.generations, page)
     if page:
         yield from diagnosis_cards(diagnoses, fold_layers=len(diagnoses) > 2)
         yield Text(_general_warnings(document), "warning")
@@ -97,7 +88,7 @@ def diagnoses_view(document: Diagnoses, page: bool) -> Sections:
         yield remedies_table(each)
         yield Text(map(sentence, each.notes), "note")
     warnings = dict.fromkeys(warning for each in diagnoses for warning in each.warnings)
-    yield Text([*warnings, *_general_warnings(document)], "warning", language_view.MOST_REMARKS)
+    yield Text([*warnings, *_general_warnings(document)], "warning", MOST_REMARKS)
 
 
 def diagnosis_cards(diagnoses: Sequence[Diagnosis], fold_layers: bool = True) -> Iterator[Card]:
@@ -123,7 +114,7 @@ def _general_warnings(document: Diagnoses) -> list[str]:
 
 
 def warnings_of(document: Diagnoses) -> list[str]:
-    return _general_warnings(document) + language_view.remarks(document.generations)[0]
+    return _general_warnings(document) + remarks(document.generations)[0]
 
 
 def conclusion(diagnosis: Diagnosis) -> str:
@@ -227,10 +218,8 @@ def waterfall(diagnosis: Diagnosis) -> list[Bar]:
     slight = slight if len(slight) > 1 else []
     parts = []
     for loss in (each for each in diagnosis.losses if each not in slight):
-        name = _cause_name(loss.cause, loss.level)
-        parts.append(
-            (f"{name} below peak" if loss.cause in ("compute", "memory") else name, loss.seconds, loss.cause)
-        )
+        below = " below peak" if loss.cause in ("compute", "memory") else ""
+        parts.append((_cause_name(loss.cause, loss.level) + below, loss.seconds, loss.cause))
     if slight:
         parts.append((f"{len(slight)} smaller causes", sum(loss.seconds for loss in slight), slight[0].cause))
     bars = [Bar("bound", 0.0, diagnosis.bound_seconds)]
@@ -283,9 +272,7 @@ def kinds_table(diagnosis: Diagnosis) -> Table[str] | None:
         return None
     seconds = {kind: sum(layer.seconds for layer in layers) for kind, layers in kinds.items()}
     bounds = {kind: sum(layer.bound_seconds for layer in layers) for kind, layers in kinds.items()}
-    table = Table(
-        f"Time by kind of layer ({diagnosis.basis})", sorted(kinds, key=lambda kind: -seconds[kind])
-    )
+    table = Table(f"Time by kind of layer ({diagnosis.basis})", sorted(kinds, key=lambda k: -seconds[k]))
     table.add("kind", table.items, "word")
     table.add("layers", lambda kind: len(kinds[kind]))
     table.add("time", lambda kind: duration(seconds[kind]))
@@ -328,22 +315,13 @@ def remedies_table(diagnosis: Diagnosis) -> Table[Remedy]:
         "fastest backend at each precision.",
         "design": "A larger engine takes more of the chip; `tierbench sweep` says how much.",
     }
-    changes = {remedy.change for remedy in diagnosis.remedies}
-    table = Table(
-        "What would help", diagnosis.remedies, [cautions[name] for name in cautions if name in changes]
-    )
+    notes = dict.fromkeys(cautions.get(remedy.change, "") for remedy in diagnosis.remedies)
+    table = Table("What would help", diagnosis.remedies, notes)
     table.add("change", _remedy_name, "name")
     table.add(figure, lambda remedy: duration(remedy.seconds))
     table.add("speed-up", lambda remedy: _times(remedy.speedup))
     table.add("basis", lambda remedy: remedy.basis, "word")
     return table
-
-
-def _phase_sections(case: DiagnosedGeneration, with_tables: bool) -> Sections:
-    yield Text(_phase_conclusions(case), "conclusion")
-    if with_tables:
-        yield _parts_table(case)
-        yield _phase_remedies_table(case)
 
 
 def _phase_conclusions(case: DiagnosedGeneration) -> Iterator[str]:
@@ -369,9 +347,8 @@ def _phase_conclusion(speed: str, phase: Phase, remedies: Sequence[Remedy]) -> s
     if phase.limit:
         spent: dict[str, float] = defaultdict(float)
         for part in phase.parts:
-            spent[_PHASE_LIMITS.get(part.limit or "", part.name)] += (
-                part.estimate_seconds or part.bound_seconds or 0
-            )
+            cause = _PHASE_LIMITS.get(part.limit or "", part.limit or part.name)
+            spent[cause] += part.estimate_seconds or part.bound_seconds or 0
         cause = max(spent, key=spent.__getitem__)
         sentences.append(f"Its bottleneck is {cause}: {percent(spent[cause] / sum(spent.values()))}")
     if remedies and remedies[0].speedup >= _WORTHWHILE_SPEEDUP:
@@ -379,7 +356,7 @@ def _phase_conclusion(speed: str, phase: Phase, remedies: Sequence[Remedy]) -> s
     return ". ".join(sentences) + "."
 
 
-def _parts_table(case: DiagnosedGeneration) -> Table[Part]:
+def _phase_tables(case: DiagnosedGeneration) -> Sections:
     note = "The weight products move the weights, and attention the KV cache."
     table = Table("Where one pass's time goes", [*case.prefill.parts, *case.decode.parts], [note])
     table.add("phase", ["prefill"] * len(case.prefill.parts) + ["decode"] * len(case.decode.parts), "word")
@@ -390,18 +367,15 @@ def _parts_table(case: DiagnosedGeneration) -> Table[Part]:
     table.add("at peak compute", lambda part: duration(part.compute_seconds))
     table.add("limited by", lambda part: part.limit, "word")
     table.add("estimate", lambda part: duration(part.estimate_seconds))
-    return table
+    yield table
 
-
-def _phase_remedies_table(case: DiagnosedGeneration) -> Table[Remedy]:
-    remedies = {
-        _remedy_name(each): each
-        for each in (*case.decode_remedies, *case.prefill_remedies, *case.decode_remedies)
-    }
+    prefill = {_remedy_name(each): each for each in case.prefill_remedies}
+    decode = {_remedy_name(each): each for each in case.decode_remedies}
     note = "A batch's gain is in tokens a second, and adds latency. Check another precision's accuracy."
-    table = Table("What would help", remedies.values(), [note])
-    table.add("change", list(remedies), "name")
-    for phase, own in (("prefill", case.prefill_remedies), ("decode", case.decode_remedies)):
-        table.add(f"{phase} speed-up", map({_remedy_name(e): _times(e.speedup) for e in own}.get, remedies))
-    table.add("basis", lambda remedy: remedy.basis, "word")
-    return table
+    changes = Table("What would help", (decode | prefill | decode).values(), [note])
+    changes.add("change", _remedy_name, "name")
+    for phase, own in (("prefill", prefill), ("decode", decode)):
+        speedups = {name: _times(remedy.speedup) for name, remedy in own.items()}
+        changes.add(f"{phase} speed-up", map(speedups.get, decode | prefill))
+    changes.add("basis", lambda remedy: remedy.basis, "word")
+    yield changes

@@ -13,11 +13,7 @@ def backends_view(listing: BackendList, page: bool) -> Sections:
     available = [each for each in listing.backends if each.available]
     table = Table(f"Backends on {listing.host.cpu}, {plural(listing.host.threads, 'thread')}", available)
     table.add("backend", lambda each: each.spec, "word")
-    table.add(
-        "runs on",
-        lambda each: f"cpu {each.isa}" if each.device == "cpu" and each.isa else each.device,
-        "word",
-    )
+    table.add("runs on", lambda e: f"cpu {e.isa}" if e.device == "cpu" and e.isa else e.device, "word")
     table.add("precisions of GEMM and convolution", _precisions, "prose")
     table.add("versions", lambda each: ", ".join(map(" ".join, each.versions.items())), "prose", wide=True)
     for entry in available:
@@ -56,11 +52,8 @@ def inspection_view(inspection: Inspection, page: bool) -> Sections:
     table.add("precision", lambda layer: layer.precision, "word")
     table.add("MACs", lambda layer: count(layer.macs), total=count(inspection.macs))
     table.add("weights", lambda layer: size(layer.weight_bytes), total=size(inspection.weight_bytes))
-    table.add(
-        "inputs + outputs",
-        lambda layer: size(layer.activation_bytes),
-        total=size(inspection.activation_bytes),
-    )
+    activations = [size(layer.activation_bytes) for layer in inspection.layers]
+    table.add("activations", activations, total=size(inspection.activation_bytes))
     table.add("ops per byte", lambda layer: figure(layer.intensity))
     table.merge_repeated_blocks()
     yield table

@@ -1,19 +1,21 @@
 """Shows a language model's predicted speed and memory, by context length."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
-from tierbench.render.canvas import label, legend_entry, log_ticks, panel_title, series_colour, series_marker
+from tierbench.render.canvas import (
+    Figure,
+    label,
+    legend_entry,
+    log_ticks,
+    panel_title,
+    series_colour,
+    series_marker,
+)
 from tierbench.render.sections import Plot, Sections, Table, Text, grouped
 from tierbench.render.text import duration, duration_range, rate, sentence, size
 from tierbench.results.predictions import FoldedLayer, Generation
 from tierbench.wording import listing, plural
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MOST_REMARKS = 8
 MOST_LAYER_TABLES = 24

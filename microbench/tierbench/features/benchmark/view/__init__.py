@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from tierbench.features.benchmark.view import accuracy, kernels, layers, networks, roofs
+from tierbench.features.benchmark.view.records import power_table
 from tierbench.features.diagnose.measured import diagnose_results
 from tierbench.features.diagnose.view import diagnosis_cards
 from tierbench.render.facts import absences, backend_labels, of_tier, power_sources, run_facts
-from tierbench.render.sections import Heading, Section, Sections, Table, Text, Title, grouped
+from tierbench.render.sections import Card, Heading, Sections, Table, Text, Title, grouped
 from tierbench.render.text import size
 from tierbench.results import Record, Results
 from tierbench.wording import plural
@@ -27,7 +28,7 @@ def run_view(results: Results, page: bool) -> Sections:
         yield from roofs.roof_tables(results)
         yield from roofs.scaling_sections(results.scaling)
         yield from kernels.kernel_tables(of_tier(results, 1))
-        yield kernels.power_table(results)
+        yield power_table(results, of_networks=False)
         yield from layers.kernel_sum_tables(results)
     for each in timed_layers:
         yield from (layers.layers_table(each, scope) for scope in each.by_scope)
@@ -36,7 +37,7 @@ def run_view(results: Results, page: bool) -> Sections:
     yield networks.speed_table(whole)
     yield networks.sustained_table(whole)
     yield from networks.loadgen_tables(whole)
-    yield networks.power_table(results)
+    yield power_table(results, of_networks=True)
     yield from accuracy.accuracy_tables(whole)
     yield from (accuracy.front_table(each) for each in accuracy.trade_offs(whole) if each.accuracy_varies)
     yield _failures_table(results.records)
@@ -52,9 +53,7 @@ def summary_view(results: Results, page: bool) -> Sections:
     yield from kernels.precision_tables(of_tier(results, 1))
     yield from layers.kernel_sum_tables(results, _SLOWEST_LAYERS)
     # The tables of precisions already say which kernels are unsupported.
-    yield _failures_table(
-        [each for each in results.records if each.tier == 3 or each.status != "unsupported"]
-    )
+    yield _failures_table([r for r in results.records if r.tier == 3 or r.status != "unsupported"])
     for first in layers.layer_times(results)[:1]:
         yield layers.layers_table(first, next(iter(first.by_scope)), _SLOWEST_LAYERS)
     for each in accuracy.trade_offs(whole):
@@ -69,83 +68,60 @@ def _page(results: Results) -> Sections:
     title, *facts, schedule = run_facts(results)
     yield Title(title, [*facts, f"{results.started}: {schedule}"])
     if failures := sum(record.status == "failed" for record in results.records):
-        yield Text(
-            f"{failures} of the cases failed. Their reasons are under Conditions, at the end.", "failure"
-        )
+        yield Text(f"{plural(failures, 'case')} failed. The reasons are under Conditions.", "failure")
     yield Text(results.warnings, "warning")
     whole, single = of_tier(results, 3), of_tier(results, 1)
     main = networks.main_networks(whole)
     main_models = {record.model for record in main}
     shipped = [record for record in whole if record.model not in main_models]
-    yield from _chapter(
-        Heading(
-            "Whole networks", "The compute latency of one batch, without copying its inputs and outputs."
-        ),
-        *networks.headline_tables(main),
-        networks.speed_table(main),
-        networks.power_table(results),
-        networks.sustained_table(whole),
-        networks.sustained_plots(whole),
-        *networks.loadgen_tables(whole),
-    )
-    yield Text(absences(results), "note")
-    yield from _chapter(
-        Heading("Speed by precision", "A MAC counts as two operations, however few its bits."),
-        *kernels.precision_plots(results),
-    )
-    yield from _chapter(
-        Heading("Accuracy"),
-        *map(accuracy.front_card, accuracy.trade_offs(whole)),
-        networks.latency_table(shipped),
-        *accuracy.accuracy_tables(whole),
-        networks.speed_table(shipped, "Latency and throughput of the shipped networks"),
-    )
-    yield from _chapter(
-        Heading("Where the time goes", "The bound is the least time that the roofs allow."),
-        *diagnosis_cards(list(diagnose_results(results).values())),
-    )
-    yield from _chapter(Heading("Layer by layer", layers.EXTRA_TIME), *layers.layer_cards(results))
-    yield from _chapter(Heading("Networks as sums of kernels"), *layers.kernel_sum_cards(results))
-    yield from _chapter(
-        Heading("What the device can do"),
-        *kernels.precision_tables(single),
-        *roofs.roof_tables(results),
-        *roofs.scaling_sections(results.scaling),
-    )
-    yield from _chapter(Heading("Rooflines", roofs.ROOFLINE_KEY), *roofs.rooflines(results.roofs, single))
-    yield from _chapter(
-        Heading("Backends against the roof", kernels.SHARES_KEY), *kernels.share_plots(single)
-    )
-    yield from _chapter(
-        Heading("Every kernel", "Click a case for the command that reproduces it."),
-        *kernels.kernel_tables(single, folded=None if whole or results.networks else False),
-        kernels.power_table(results),
-    )
-    conditions = Table("", _conditions(results), folded=False)
-    conditions.add("condition", lambda row: row[0], "word")
-    conditions.add("value", lambda row: row[1], "prose")
-    yield from _chapter(Heading("Conditions"), _failures_table(results.records), conditions)
+
+    yield Heading("Whole networks", "The compute latency of one batch, without copying inputs and outputs.")
+    yield from networks.headline_tables(main)
+    yield networks.speed_table(main)
+    yield power_table(results, of_networks=True)
+    yield networks.sustained_table(whole)
+    yield networks.sustained_plots(whole)
+    yield from networks.loadgen_tables(whole)
+    yield Heading("Speed by precision", "A MAC counts as two operations, however few its bits.")
+    yield from kernels.precision_plots(results)
+    yield Heading("Accuracy")
+    yield from map(accuracy.front_card, accuracy.trade_offs(whole))
+    yield networks.latency_table(shipped)
+    yield from accuracy.accuracy_tables(whole)
+    yield networks.speed_table(shipped, "Latency and throughput of the shipped networks")
+    yield Heading("Where the time goes", "The bound is the least time that the roofs allow.")
+    yield from diagnosis_cards(list(diagnose_results(results).values()))
+    yield Heading("Layer by layer", layers.EXTRA_TIME)
+    yield from layers.layer_cards(results)
+    yield Heading("Networks as sums of kernels")
+    yield from layers.kernel_sum_cards(results)
+    yield Heading("What the device can do")
+    yield from kernels.precision_tables(single)
+    yield from roofs.roof_tables(results)
+    yield from roofs.scaling_sections(results.scaling)
+    yield Heading("Rooflines", roofs.ROOFLINE_KEY)
+    yield from roofs.rooflines(results.roofs, single)
+    yield Heading("Backends against the roof", kernels.SHARES_KEY)
+    yield from kernels.share_plots(single)
+    yield Heading("Every kernel", "Click a case for the command that reproduces it.")
+    yield from kernels.kernel_tables(single, folded=None if whole or results.networks else False)
+    yield power_table(results, of_networks=False)
+    yield Heading("Conditions")
+    yield _failures_table(results.records)
+    yield Card("", [Text(_conditions(results)), Text(absences(results))])
 
 
-def _chapter(heading: Heading, *contents: Section | None) -> Sections:
-    return [heading, *contents] if any(contents) else []
-
-
-def _conditions(results: Results) -> Iterator[tuple[str, str]]:
+def _conditions(results: Results) -> Iterator[str]:
     if host := results.host:
-        yield (
-            "Host",
-            f"{host.system}, {host.machine}, {size(host.memory_bytes)} of memory, Python {host.python}",
-        )
+        yield f"{host.system}, {host.machine}, {size(host.memory_bytes)} of memory, Python {host.python}"
     for backend in results.backends:
-        versions = "".join(f"; {name} {version}" for name, version in backend.versions.items())
-        where = f"{backend.device} {backend.isa or ''}".strip()
-        yield backend.spec, where + versions if backend.available else f"unavailable: {backend.reason}"
+        facts = [f"{backend.device} {backend.isa or ''}".strip(), *map(" ".join, backend.versions.items())]
+        yield f"{backend.spec}: {'; '.join(facts) if backend.available else f'unavailable: {backend.reason}'}"
     for whose, source in power_sources(results).items():
         if source.name:
-            yield f"Power{whose}", f"{source.name}, which covers {source.covers}"
-    yield "Operands", f"{results.distribution}; seed {results.seed}"
-    yield "tierbench", f"version {results.version}, results format {results.format}"
+            yield f"Power{whose}: {source.name}, which covers {source.covers}"
+    yield f"Operands: {results.distribution}; seed {results.seed}"
+    yield f"tierbench {results.version}, results format {results.format}"
 
 
 def _failures_table(records: list[Record]) -> Table[list[Record]]:

@@ -1,25 +1,19 @@
 """Shows top-1 and top-5 accuracy, and Pareto fronts of accuracy against latency, throughput or energy."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
 
-from tierbench.features.benchmark.view.networks import Labels, network_name
+from tierbench.features.benchmark.view.networks import Labels
+from tierbench.features.benchmark.view.records import network_name
 from tierbench.render import canvas
-from tierbench.render.canvas import INK, Point, legend_entry, precision_colour, series_marker
+from tierbench.render.canvas import INK, Axes, Figure, Point, legend_entry, precision_colour, series_marker
 from tierbench.render.facts import backend_labels, bases, precision_order, simulation_notes
 from tierbench.render.sections import Card, Plot, Table, grouped
 from tierbench.render.text import duration, energy, rate, score
 from tierbench.results import Evaluation, Record
 from tierbench.results.statistics import pareto_front
 from tierbench.wording import plural
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _INTERVAL_COLOUR = "#e3ebf8"
 _PLOT_KEY = (
@@ -48,7 +42,11 @@ class TradeOff:
     data: Evaluation
     cost: Cost
     records: Sequence[Record]
-    front: Sequence[Record]
+
+    @cached_property
+    def front(self) -> Sequence[Record]:
+        cost = self.cost
+        return pareto_front(self.records, accuracy=lambda r: r.top1, cost=cost.of, maximize=cost.maximize)
 
     @property
     def accuracy_varies(self) -> bool:
@@ -65,10 +63,7 @@ def trade_offs(records: Sequence[Record]) -> Iterator[TradeOff]:
             verified = [r for r in members if r.status == "ok" and r.top1 is not None and cost.of(r)]
             for ranked in grouped(verified, _sensor if cost is _ENERGY else _is_simulated).values():
                 if len(ranked) > 1:
-                    best = pareto_front(
-                        ranked, accuracy=lambda r: r.top1, cost=cost.of, maximize=cost.maximize
-                    )
-                    yield TradeOff(data, cost, ranked, best)
+                    yield TradeOff(data, cost, ranked)
 
 
 def _is_simulated(record: Record) -> object:
@@ -114,9 +109,8 @@ def _accuracy_table(data: Evaluation, records: Sequence[Record]) -> Table[Record
 
 def _top1(record: Record) -> str:
     prefix = "inexact: " if record.status == "inexact" else ""
-    return prefix + _with_interval(
-        record.top1, record.evaluation.top1_interval if record.evaluation else None
-    )
+    interval = record.evaluation.top1_interval if record.evaluation else None
+    return prefix + _with_interval(record.top1, interval)
 
 
 def _top5(record: Record) -> str:
@@ -154,17 +148,14 @@ def draw_front(found: TradeOff, figure: Figure) -> None:
     axes, labels, records = figure.add_subplot(), Labels(found.records), found.records
     backends = list(dict.fromkeys(map(labels.backend, records)))
     on_front = {record.key for record in found.front}
-    series = grouped(
-        records, lambda record: (labels.backend(record), record.precision, record.key in on_front)
-    )
+    series = grouped(records, lambda each: (labels.backend(each), each.precision, each.key in on_front))
     for (backend, precision, leads), members in series.items():
         xs, ys = zip(*map(found.place, members), strict=True)
         marker, colour = series_marker(backends.index(backend)), precision_colour(precision)
         size, alpha = (48, 1) if leads else (24, 0.5)
         axes.scatter(xs, ys, size, colour, marker=marker, alpha=alpha, linewidths=0, zorder=3 + leads)
-    axes.step(
-        *zip(*map(found.place, found.front), strict=True), where="post", color=INK, linewidth=1, zorder=2
-    )
+    xs, ys = zip(*map(found.place, found.front), strict=True)
+    axes.step(xs, ys, where="post", color=INK, linewidth=1, zorder=2)
     for record in found.front:
         if record.evaluation and (interval := record.evaluation.top1_interval):
             axes.vlines(found.place(record)[0], *interval, color=_INTERVAL_COLOUR, linewidth=9, zorder=0.4)

@@ -1,36 +1,23 @@
 """Shows single kernels: speed by backend and precision, each backend's share of its roof, and every case."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
-from tierbench.features.benchmark.view.records import (
-    add_engine_columns,
-    add_power_columns,
-    flag_words,
-    power_bases,
-    power_notes,
-    record_notes,
-)
+from tierbench.features.benchmark.view.records import add_engine_columns, flag_words, record_notes
 from tierbench.render import canvas
-from tierbench.render.canvas import GREY, INK, format_ticks, name_rows, write_beside
+from tierbench.render.canvas import GREY, INK, Figure, format_ticks, name_rows, write_beside
 from tierbench.render.facts import (
     arithmetic_order,
-    backend_label,
     backend_labels,
     bases,
     of_tier,
     placement_text,
 )
-from tierbench.render.sections import Cell, Plot, Section, Table, Text, grouped
-from tierbench.render.text import UNKNOWN, count, duration, energy, figure, percent
+from tierbench.render.sections import Cell, Plot, Table, grouped
+from tierbench.render.text import UNKNOWN, count, duration, figure, percent
 from tierbench.results import Record, Results
 from tierbench.results.statistics import BUSY_SHARE
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 SHARES_KEY = (
     "Each point is one problem's bound over its time, by the backend's fastest verified algorithm. Hollow "
@@ -49,17 +36,15 @@ def _commonest_shapes(records: Sequence[Record]) -> Iterator[list[Record]]:
 
     for members in grouped(records, lambda record: record.accelerator and record.device).values():
         if any(record.seconds for record in members):
-            yield max(
-                grouped(members, lambda r: repr({**r.problem, "precision": None})).values(), key=coverage
-            )
+            shapes = grouped(members, lambda record: repr({**record.problem, "precision": None}))
+            yield max(shapes.values(), key=coverage)
 
 
 def _by_precision(records: Sequence[Record]) -> list[list[Record]]:
     """Groups the records by their arithmetic, the widest first. Each group starts with its fastest."""
-    ranked = sorted(
-        records, key=lambda r: (arithmetic_order(r.arithmetic), r.status != "ok", r.seconds or 1e9)
-    )
-    return list(grouped(ranked, lambda record: record.arithmetic).values())
+    ranked = sorted(records, key=lambda record: (record.status != "ok", record.seconds or math.inf))
+    groups = grouped(ranked, lambda record: record.arithmetic)
+    return [groups[name] for name in sorted(groups, key=arithmetic_order)]
 
 
 def _note_names(backend: Callable[[Record], str]) -> list[Callable[[Record], str]]:
@@ -153,9 +138,8 @@ def share_plots(records: Sequence[Record]) -> Iterator[Plot]:
         by_size = len({record.ops for record in members}) >= _FEWEST_SIZES
         inches = (4.8, 3.1 if by_size else 0.7 + 0.24 * len(series))
         if len(members) > 1:
-            yield Plot(
-                f"{title} ({bases(members)})", inches, partial(_draw_shares, series, backends, by_size)
-            )
+            draw = partial(_draw_shares, series, backends, by_size)
+            yield Plot(f"{title} ({bases(members)})", inches, draw)
 
 
 def _fastest_algorithms(records: Sequence[Record]) -> list[Record]:
@@ -204,14 +188,11 @@ def kernel_tables(records: Sequence[Record], folded: bool | None = None) -> Iter
         return percent((high - low) / record.seconds if high and record.seconds else None)
 
     timed = [record for record in records if record.seconds is not None]
-    for title, members in grouped(
-        timed, lambda r: f"Kernels on {placement_text(r)}, weights {r.cache}"
-    ).items():
+    for setting, members in grouped(timed, lambda r: f"{placement_text(r)}, weights {r.cache}").items():
         rows = [record for alike in grouped(members, lambda r: repr(r.problem)).values() for record in alike]
         measured = members[0].basis != "simulated"  # a simulation has one sample, and no times of the host
-        table = Table(
-            f"{title} ({bases(rows)})", rows, record_notes(rows, _note_names(backend)), folded=folded
-        )
+        notes = record_notes(rows, _note_names(backend))
+        table = Table(f"Kernels on {setting} ({bases(rows)})", rows, notes, folded=folded)
         table.add("case", case, "name")
         table.add("shape", lambda record: record.shape, "word", wide=True)
         table.add("precision", lambda record: record.arithmetic, "word")
@@ -235,29 +216,3 @@ def kernel_tables(records: Sequence[Record], folded: bool | None = None) -> Iter
             table.add("prepare time", lambda record: duration(record.prepare_seconds), wide=True)
         table.add("call overhead", lambda record: duration(record.overhead_seconds), wide=True)
         yield table
-
-
-def power_table(results: Results) -> Section:
-    records = of_tier(results, 1)
-    backend = backend_labels(records, with_algorithm=True)
-    entries = [
-        (f"{roof.name} roof", "", backend_label(roof, results.roofs), placement_text(roof), roof.power)
-        for roof in results.roofs
-        if roof.power
-    ]
-    entries += [
-        (each.name, each.arithmetic, backend(each), f"{placement_text(each)}, {each.cache}", each.power)
-        for each in records
-        if each.power
-    ]
-    powers, read = [row[4] for row in entries], [row for row in entries if row[4].loaded_watts]
-    if not read:
-        return Text(power_notes(powers, results), "note")
-    table = Table(f"Power of roofs and kernels ({power_bases(powers)})", read, power_notes(powers, results))
-    table.add("case", lambda row: row[0], "name")
-    table.add("precision", lambda row: row[1], "word")
-    table.add("backend", lambda row: row[2], "word")
-    table.add("run on", lambda row: row[3], "word")
-    add_power_columns(table, [row[4] for row in read])
-    table.add("energy per call", lambda row: energy(row[4].joules_per_call if row[1] else None))
-    return table

@@ -1,30 +1,33 @@
 """Shows a network's layers: each one's bound, its kernels' time alone, and its time within the network."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
 
-from tierbench.features.benchmark.view.networks import network_name
-from tierbench.features.benchmark.view.records import add_engine_columns, record_notes
-from tierbench.render.canvas import BLUE, ORANGE, PALE_BLUE, PALE_GREY, format_ticks, label, legend_above
+from tierbench.features.benchmark.view.records import add_engine_columns, network_name, record_notes
+from tierbench.render.canvas import (
+    BLUE,
+    ORANGE,
+    PALE_BLUE,
+    PALE_GREY,
+    Figure,
+    format_ticks,
+    label,
+    legend_above,
+)
 from tierbench.render.facts import backend_and_placement, backend_label, backend_labels, bases, of_tier
-from tierbench.render.sections import MOST_PLOTS, Card, Plot, Section, Sections, Table, Text, grouped
-from tierbench.render.text import count, duration, energy, percent, signed, size
+from tierbench.render.sections import MOST_PLOTS, Card, Plot, Section, Table, Text, grouped
+from tierbench.render.text import UNKNOWN, count, duration, energy, percent, signed, size
 from tierbench.results import Network, NetworkStep, Record, Results
 from tierbench.wording import plural
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 EXTRA_TIME = (
     "A layer's extra time, beyond its kernels alone, goes on moving data and on its fused bias and "
     "activation. It is negative where fusing, a kept layout or a warm cache saves time."
 )
+_KERNEL_SUM = "Each GEMM or convolution was timed alone, so their sum is not the network's latency."
 _CLOCK_SHARE = 0.2  # if the layers' sum exceeds a whole run by under this share of the sum, it may be noise
 _PALE_GREEN = "#cdebd8"
 _MOST_NAMED_BARS = 90
@@ -46,23 +49,10 @@ class LayerTimes:
         return next(iter(self.by_scope.values()))
 
 
-class _Sums(NamedTuple):
-    """Times in seconds. None is unknown."""
-
-    bound: float | None
-    kernels: float | None
-    in_network: float
-    extra: float | None
-
-    @classmethod
-    def of(cls, records: Sequence[Record]) -> _Sums:
-        kernels = sum(record.kernel_seconds or 0 for record in records)
-        return cls(
-            bound=sum(record.bound_seconds or 0 for record in records) or None,
-            kernels=kernels or None,
-            in_network=sum(record.seconds or 0 for record in records),
-            extra=sum(record.movement_seconds or 0 for record in records) if kernels else None,
-        )
+def _sum(seconds: Iterable[float | None]) -> float | None:
+    """Adds up the times that are known."""
+    known = [each for each in seconds if each is not None]
+    return sum(known) if known else None
 
 
 def layer_times(results: Results) -> list[LayerTimes]:
@@ -79,23 +69,18 @@ def layer_times(results: Results) -> list[LayerTimes]:
 
 
 def layers_table(times: LayerTimes, scope: str, slowest: int | None = None) -> Table[Record]:
-    """Lists the layers, blocks or stages. `slowest` limits the rows, but the total covers all of them."""
-    records = shown = times.by_scope[scope]
-    notes = list(_layer_notes(records, times.whole, scope))
-    if slowest is not None and len(records) > slowest:
-        kept = {record.key for record in sorted(records, key=lambda r: -(r.seconds or 0))[:slowest]}
-        shown = [record for record in records if record.key in kept]
-        notes.insert(0, f"The slowest {slowest} of {len(records)} {scope}s; the report has them all.")
-    has_total, total = scope == "layer", _time_cells(records)
-    rows = [_time_cells([record]) for record in shown]
-    table = Table(f"{scope.capitalize()}s of {times.title}", shown, notes)
+    """Lists the layers, blocks or stages, or only the `slowest` few. The total covers all layers."""
+    records = times.by_scope[scope]
+    ordered = sorted(records, key=lambda record: -(record.seconds or 0)) if slowest else records
+    title = f"Slowest {scope}s" if slowest else f"{scope.capitalize()}s"
+    notes = _layer_notes(records, times.whole, scope)
+    table = Table(f"{title} of {times.title}", ordered, notes, most=slowest, rest="the report")
+    has_total, rows = scope == "layer", [_time_cells([record]) for record in table.items]
     table.add(scope, lambda record: record.name, "name", total=f"sum of {len(records)}" if has_total else "")
-    table.add(
-        "kind", lambda r: "" if r.problem.get("kind") == scope else r.problem.get("kind"), "word", wide=True
-    )
+    table.add("kind", lambda record: record.problem.get("kind") if has_total else None, "word", wide=True)
     table.add("precision", lambda record: record.precision, "word", wide=True)
-    for heading, cell in total.items():
-        table.add(heading, [row[heading] for row in rows], total=cell if has_total else "")
+    for heading, total in _time_cells(records).items():
+        table.add(heading, [row[heading] for row in rows], total=total if has_total else "")
     add_engine_columns(table, times.whole if has_total else None)
     table.add("estimated energy", lambda r: energy(r.power.joules_per_call if r.power else None), wide=True)
     table.add("shape", lambda record: record.shape, "word", wide=True)
@@ -104,71 +89,65 @@ def layers_table(times: LayerTimes, scope: str, slowest: int | None = None) -> T
 
 def _time_cells(records: Sequence[Record]) -> dict[str, str]:
     """Returns the cells of one record, or of the sum of several, by heading."""
-    sums, first = _Sums.of(records), records[0]
-    share = (
-        f"{round(100 * sums.extra / sums.kernels):+,}%" if sums.kernels and sums.extra is not None else "-"
-    )
-    low, high = first.interval_seconds or (0, 0)
-    if len(records) == 1 and first.basis != "simulated" and sums.kernels and low <= sums.kernels <= high:
-        share = "noise"
+    bound, kernels = _sum(r.bound_seconds for r in records), _sum(r.kernel_seconds for r in records)
+    seconds, extra = _sum(r.seconds for r in records), _sum(r.movement_seconds for r in records)
+    extra_share = f"{round(100 * extra / kernels):+,}%" if kernels and extra is not None else UNKNOWN
+    low, high = records[0].interval_seconds or (0, 0)
+    if len(records) == 1 and records[0].basis != "simulated" and kernels and low <= kernels <= high:
+        extra_share = "noise"
     return {
-        "bound": duration(sums.bound),
-        "kernels alone": duration(sums.kernels),
-        "in the network": duration(sums.in_network),
-        "extra time": signed(sums.extra),
-        "extra %": share,
-        "share of roof": percent(sums.bound and sums.bound / sums.in_network),
+        "bound": duration(bound),
+        "kernels alone": duration(kernels),
+        "in the network": duration(seconds),
+        "extra time": signed(extra),
+        "extra %": extra_share,
+        "share of roof": _roof_share(bound, seconds),
     }
+
+
+def _roof_share(bound: float | None, seconds: float | None) -> str:
+    return percent(bound / seconds if bound and seconds else None)
 
 
 def _layer_notes(records: Sequence[Record], whole: Record | None, scope: str) -> Iterator[str]:
     yield from record_notes(records, [lambda record: record.name], ["above-roof"])
     if bare := [record for record in records if record.not_timed]:
         reasons = "; ".join(dict.fromkeys(record.not_timed or "" for record in bare))
-        seconds = duration(_Sums.of(bare).in_network)
+        seconds = duration(_sum(record.seconds for record in bare))
         yield f"No kernel time for {plural(len(bare), scope)} ({seconds} in the network): {reasons}."
     if whole and whole.host_steps:
         yield f"On the host, and so in none of these times: {', '.join(whole.host_steps)}."
     if scope == "layer" and whole:
         yield f"A whole run, without timing each layer, takes {duration(whole.seconds)}."
-        timed = _Sums.of(records).in_network
+        timed = sum(record.seconds or 0 for record in records)
         if (excess := timed - (whole.seconds or math.inf)) > _CLOCK_SHARE * timed:
             yield f"So timing adds about {duration(excess / len(records))} to each layer's extra time."
 
 
 def layer_cards(results: Results) -> Iterator[Card]:
     for number, times in enumerate(layer_times(results)):
-        records, sums = times.layers, _Sums.of(times.layers)
-        summary = f"Its {plural(len(records), records[0].scope)} take {duration(sums.in_network)}"
-        summary += f", against a bound of {duration(sums.bound)}." if sums.bound else "."
-        if sums.kernels:
-            summary += f" Kernels alone: {duration(sums.kernels)}. Extra time: {signed(sums.extra)}."
+        records = times.layers
+        summary = Table(f"The sum of {plural(len(records), records[0].scope)}", [times])
+        for heading, cell in _time_cells(records).items():
+            summary.add(heading, [cell], "headline")
+        extras = [(record, record.movement_seconds or 0) for record in records]
         series: list[_Bars] = [
-            ("time saved", _PALE_GREEN, 0.8, [r.kernel_seconds if _extra(r) < 0 else None for r in records]),
-            ("extra time", ORANGE, 0.8, [r.seconds if _extra(r) > 0 else None for r in records]),
+            ("time saved", _PALE_GREEN, 0.8, [r.kernel_seconds if extra < 0 else 0 for r, extra in extras]),
+            ("extra time", ORANGE, 0.8, [r.seconds if extra > 0 else 0 for r, extra in extras]),
             ("kernels alone", PALE_BLUE, 0.8, [min(r.kernel_seconds or 0, r.seconds or 0) for r in records]),
-            (
-                "no kernel timed alone",
-                PALE_GREY,
-                0.8,
-                [None if r.kernel_seconds else r.seconds for r in records],
-            ),
+            ("no kernel time", PALE_GREY, 0.8, [0 if r.kernel_seconds else r.seconds for r in records]),
             ("bound", BLUE, 0.3, [record.bound_seconds for record in records]),
         ]
         plot = Plot("", (10, 3.8), partial(_draw_bars, [record.name for record in records], series))
         tables = [layers_table(times, scope) for scope in reversed(times.by_scope)]
-        yield Card(times.title, [Text(summary, "conclusion"), plot if number < MOST_PLOTS else None, *tables])
-
-
-def _extra(record: Record) -> float:
-    return record.movement_seconds or 0
+        yield Card(times.title, [summary, plot if number < MOST_PLOTS else None, *tables])
 
 
 def kernel_sum_tables(results: Results, slowest: int | None = None) -> Iterator[Section]:
     """Yields the steps of each network that was not timed whole."""
     for network in results.networks:
         if network.seconds is None:
-            table = _steps_table(network, results.networks, slowest)
+            table = _steps_table(network, results, slowest)
             yield table if network.kernel_seconds else Text([table.title, *_step_notes(network)])
 
 
@@ -178,42 +157,27 @@ def kernel_sum_cards(results: Results) -> Iterator[Card]:
     for network in results.networks:
         if network.record_key in has_layers or not (network.kernel_seconds or network.seconds is None):
             continue
-        table = _steps_table(network, results.networks)
-        summary = (
-            f"The kernels take {duration(network.kernel_seconds)}, against a bound of "
-            f"{duration(network.timed_bound_seconds)}."
-        )
-        caveat = (
-            "Each step's GEMM or convolution was timed alone, so their sum is not the network's latency. "
-            f"It has {count(network.macs)} MACs, and needs {size(network.footprint_bytes)} of memory."
-        )
-        timed: Sections = [Text(summary, "conclusion"), Text(caveat, "note"), _steps_plot(network)]
+        summary = Table("", [network] if network.kernel_seconds else [], [_KERNEL_SUM])
+        summary.add("kernel time", [duration(network.kernel_seconds)], "headline")
+        summary.add("their bound", [duration(network.timed_bound_seconds)], "headline")
+        summary.add("bound of all steps", [duration(network.bound_seconds)], "headline")
+        summary.add("MACs", [count(network.macs)], "headline")
+        summary.add("memory needed", [size(network.footprint_bytes)], "headline")
+        table = _steps_table(network, results)
         title, table.title = table.title, "Every step's bound and kernel time"
-        yield Card(title, [*(timed if network.kernel_seconds and network.steps else []), table])
+        yield Card(title, [summary, _steps_plot(network) if summary and network.steps else None, table])
 
 
-def _steps_table(
-    network: Network, peers: Sequence[Network], slowest: int | None = None
-) -> Table[NetworkStep]:
-    """`slowest` limits the rows, but the total covers all steps."""
-    steps, notes = network.steps, list(_step_notes(network))
+def _steps_table(network: Network, results: Results, slowest: int | None = None) -> Table[NetworkStep]:
+    """Lists the steps, or only the `slowest` few. The total covers all that were timed."""
+    steps, bound, seconds = network.steps, network.timed_bound_seconds, network.kernel_seconds
     timed = [step for step in steps if step.kernel_seconds is not None]
-    if slowest is not None and len(steps) > slowest:
-        steps = sorted(timed, key=lambda step: -(step.kernel_seconds or 0))[:slowest]
-        notes.insert(0, f"The slowest {len(steps)} of {len(network.steps)} steps; the report has them all.")
+    ordered = sorted(steps, key=lambda step: -(step.kernel_seconds or 0)) if slowest else steps
     retyped = f" as {network.retyped}" if network.retyped else ""
     batch = f", batch {network.batch}" if network.batch > 1 else ""
-    where = backend_and_placement(backend_label(network, peers), network)
-    bound, seconds = network.timed_bound_seconds, network.kernel_seconds
-
-    def share(bound: float | None, seconds: float | None) -> str:
-        return percent(bound / seconds if bound and seconds else None)
-
-    def kernel_time(step: NetworkStep) -> str:
-        return "not timed" if step.kernel_seconds is None else duration(step.kernel_seconds)
-
+    where = backend_and_placement(backend_label(network, results.networks), network)
     title = f"{network.name}{retyped}{batch} on {where}, weights {network.cache} ({network.basis})"
-    table = Table(title, steps, notes)
+    table = Table(title, ordered, _step_notes(network), most=slowest, rest="the report")
     table.add("step", lambda step: step.name, "name", total=f"sum of {len(timed)} timed")
     table.add("kind", lambda step: step.kind, "word")
     table.add("precision", lambda step: step.precision, "word", wide=True)
@@ -222,10 +186,10 @@ def _steps_table(
     table.add("activations", lambda step: size(step.activation_bytes), wide=True)
     table.add("limited by", lambda step: step.limit, "word")
     table.add("bound", lambda step: duration(step.bound_seconds), total=duration(bound))
-    table.add("kernel time", kernel_time, total=duration(seconds))
-    table.add(
-        "share of roof", lambda s: share(s.bound_seconds, s.kernel_seconds), total=share(bound, seconds)
-    )
+    times = [duration(step.kernel_seconds) if step.kernel_seconds else "not timed" for step in table.items]
+    table.add("kernel time", times, total=duration(seconds))
+    shares = [_roof_share(step.bound_seconds, step.kernel_seconds) for step in table.items]
+    table.add("share of roof", shares, total=_roof_share(bound, seconds))
     return table
 
 
@@ -247,12 +211,7 @@ def _steps_plot(network: Network) -> Plot:
     series: list[_Bars] = [
         ("kernel time", PALE_BLUE, 0.8, [seconds for _, seconds, _ in bars]),
         ("bound", BLUE, 0.4, [bound if seconds else None for _, seconds, bound in bars]),
-        (
-            "bound of a step that is not timed",
-            ORANGE,
-            0.4,
-            [None if each else bound for _, each, bound in bars],
-        ),
+        ("bound of an untimed step", ORANGE, 0.4, [0 if seconds else bound for _, seconds, bound in bars]),
     ]
     return Plot("", (10, 3.8), partial(_draw_bars, [name for name, _, _ in bars], series))
 
@@ -270,8 +229,6 @@ def _draw_bars(names: Sequence[str], series: Sequence[_Bars], canvas: Figure) ->
     if len(names) > _MOST_NAMED_BARS:
         axes.set_xlabel("step, in running order")
         return
-    slant = (
-        {"rotation": 90} if len(names) > 30 else {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
-    )
-    axes.set_xticks(range(len(names)), [label(name, 22) for name in names], fontsize=7, **slant)
+    angle, texts = 90 if len(names) > 30 else 35, [label(name, 22) for name in names]
+    axes.set_xticks(range(len(names)), texts, fontsize=7, rotation=angle, ha="right", rotation_mode="anchor")
     axes.tick_params(axis="x", length=0)

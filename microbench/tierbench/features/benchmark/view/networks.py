@@ -1,29 +1,17 @@
 """Shows whole networks: latency, throughput, sustained runs, LoadGen's scenarios and power."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
-from tierbench.features.benchmark.view.records import (
-    add_engine_columns,
-    add_power_columns,
-    power_bases,
-    power_notes,
-    record_notes,
-)
+from tierbench.features.benchmark.view.records import add_engine_columns, network_name, record_notes
 from tierbench.features.benchmark.view.roofs import throttling
 from tierbench.models.trained import TRAINED_NAMES
-from tierbench.render.canvas import ALARM, BLUE, GREY, legend_above
-from tierbench.render.facts import backend_labels, bases, of_tier, placement_text, remarks, simulation_notes
-from tierbench.render.sections import MOST_PLOTS, Card, Cell, Plot, Section, Table, Text, grouped
-from tierbench.render.text import duration, energy, figure, percent, rate, size
-from tierbench.results import Record, Results, Sustained
+from tierbench.render.canvas import ALARM, BLUE, GREY, Figure, legend_above
+from tierbench.render.facts import backend_labels, bases, placement_text, remarks, simulation_notes
+from tierbench.render.sections import MOST_PLOTS, Card, Cell, Plot, Section, Table, grouped
+from tierbench.render.text import duration, figure, percent, rate, size
+from tierbench.results import Record, Sustained
 from tierbench.wording import listing, plural
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # How each setting is written in a cell, and in a title.
 _SETTINGS: dict[str, tuple[Callable[[Record], object], Callable[[Record], str]]] = {
@@ -37,10 +25,6 @@ _SETTINGS: dict[str, tuple[Callable[[Record], object], Callable[[Record], str]]]
 }
 _MOST_HEADLINES = 4
 _FEWEST_RUNS_FOR_P99 = 100
-
-
-def network_name(record: Record) -> str:
-    return (record.model or record.name) + (f" as {record.retyped}" if record.retyped else "")
 
 
 def _applies(setting: str, record: Record) -> bool:
@@ -89,11 +73,11 @@ class Labels:
     ) -> Table[Record]:
         """Starts a table with the columns that tell its rows apart."""
         table = Table(self.title(subject, basis), rows, notes)
-        table.add(
-            "network", lambda r: Cell(network_name(r), command=r.command if with_backend else ""), "name"
-        )
         if with_backend:
+            table.add("network", lambda record: Cell(network_name(record), command=record.command), "name")
             table.add("backend", self.backend, "word")
+        else:
+            table.add("network", network_name, "name")
         for name in self._varied:
             table.add(name, [str(_SETTINGS[name][0](r)) if _applies(name, r) else "" for r in rows], "word")
         return table
@@ -140,9 +124,7 @@ def latency_table(records: Sequence[Record]) -> Table[Record] | None:
     simulated = [record for record in records if record.basis == "simulated" and record.seconds]
     notes = [*remarks(records, _fallbacks, labels.names), *simulation_notes(simulated)]
     if any(record.host_steps for record in simulated):
-        notes.append(
-            "Nor are the steps that run on the host, which the report names under latency and throughput."
-        )
+        notes.append("Nor are the steps that run on the host, which the report names.")
     rows = [min(group, key=lambda record: bool(record.accelerator)) for group in groups]
     table = labels.table("Compute latency", rows, notes, with_backend=False)
     cells = [{labels.backend(record): _latency_cell(record, group) for record in group} for group in groups]
@@ -233,9 +215,8 @@ def sustained_table(records: Sequence[Record]) -> Table[Record]:
         notes.append(f"Not readable on this machine: {', '.join(unread)}.")
 
     def temperatures(run: Sustained) -> str:
-        return " to ".join(
-            f"{each:.0f}" for each in (run.start_celsius, run.peak_celsius) if each is not None
-        )
+        readings = [each for each in (run.start_celsius, run.peak_celsius) if each is not None]
+        return " to ".join(f"{celsius:.0f}" for celsius in readings)
 
     def clocks(run: Sustained) -> str:
         gigahertz = [moment.clock_hertz / 1e9 for moment in run.series if moment.clock_hertz]
@@ -245,9 +226,8 @@ def sustained_table(records: Sequence[Record]) -> Table[Record]:
     table.add("run for", [duration(run.seconds) for run in runs])
     table.add("burst inputs/s", [rate(run.burst_inputs_per_second) for run in runs])
     table.add("steady inputs/s", [rate(run.steady_inputs_per_second) for run in runs])
-    table.add(
-        "share of burst", [percent(r.steady_inputs_per_second / r.burst_inputs_per_second) for r in runs]
-    )
+    kept = [run.steady_inputs_per_second / run.burst_inputs_per_second for run in runs]
+    table.add("share of burst", map(percent, kept))
     table.add("deg C", map(temperatures, runs))
     table.add("GHz", map(clocks, runs))
     table.add("throttled", [throttling(run.state) for run in runs])
@@ -300,16 +280,4 @@ def _scenario_table(name: str, records: Sequence[Record]) -> Table[Record]:
     for percentile in ("p50", "p90", "p99"):
         table.add(percentile, [duration(getattr(run, f"{percentile}_seconds")) for run in runs])
     table.add("inputs/s", [rate(run.inputs_per_second) for run in runs])
-    return table
-
-
-def power_table(results: Results) -> Section:
-    powers = [record.power for record in of_tier(results, 3) if record.power]
-    read = [record for record in of_tier(results, 3) if record.power and record.power.loaded_watts]
-    if not read:
-        return Text(power_notes(powers, results), "note")
-    table = Labels(read).table("Power of networks", read, power_notes(powers, results), power_bases(powers))
-    shown = [record.power for record in read if record.power]
-    add_power_columns(table, shown)
-    table.add("energy per input", [energy(power.joules_per_input) for power in shown])
     return table

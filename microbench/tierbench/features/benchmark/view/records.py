@@ -1,13 +1,19 @@
-"""The columns and notes that tables of kernels, layers and networks share."""
+"""The columns and notes that tables of kernels, layers and networks share, and the table of power."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
-from tierbench.render.facts import power_sources, remarks, simulation_notes
-from tierbench.render.sections import Table
-from tierbench.render.text import figure, percent
-from tierbench.results import Power, Record, Results
+from tierbench.render.facts import (
+    backend_labels,
+    of_tier,
+    placement_text,
+    power_sources,
+    remarks,
+    simulation_notes,
+)
+from tierbench.render.sections import Section, Table, Text
+from tierbench.render.text import energy, figure, percent
+from tierbench.results import Power, Record, Results, Roof
 from tierbench.wording import plural
 
 # For each flag of a record: a few words for a cell, and a clause for a note.
@@ -18,16 +24,14 @@ _FLAGS = {
         "fewer operations",
         "GOP/s counts direct convolution's operations, and the bound the fewer that were executed",
     ),
-    "library-roof": (
-        "a library's roof",
-        "the roof is the best library's rate, as no probe uses the matrix unit",
-    ),
-    "not-checkable": (
-        "not checked",
-        "the outputs cannot be checked: they are random, or a loop magnifies rounding",
-    ),
+    "library-roof": ("library's roof", "the roof is the best library's rate, as no probe uses matrix units"),
+    "not-checkable": ("not checked", "not checked, as the outputs are random or a loop magnifies rounding"),
 }
 _MOST_REASONS = 3
+
+
+def network_name(record: Record) -> str:
+    return (record.model or record.name) + (f" as {record.retyped}" if record.retyped else "")
 
 
 def flag_words(record: Record) -> str:
@@ -49,17 +53,53 @@ def add_engine_columns(table: Table[Record], whole: Record | None = None) -> Non
     table.add("waiting for data", lambda record: percent(record.stalled_share), total=stalled)
 
 
-def add_power_columns(table: Table[Any], powers: Sequence[Power]) -> None:
+def power_table(results: Results, of_networks: bool) -> Section:
+    """Tabulates the networks, or else the roofs and kernels. If none has figures, it only says why."""
+    entries: list[Record | Roof] = (
+        [*of_tier(results, 3)] if of_networks else [*results.roofs, *of_tier(results, 1)]
+    )
+    every = [entry.power for entry in entries if entry.power]
+    rows = [entry for entry in entries if entry.power and entry.power.loaded_watts]
+    powers = [power for power in every if power.loaded_watts]
+    if not rows:
+        return Text(_power_notes(every, results), "note")
+
+    def case(entry: Record | Roof) -> str:
+        if isinstance(entry, Roof):
+            return f"{entry.name} roof"
+        return network_name(entry) if of_networks else f"{entry.name} {entry.arithmetic}"
+
+    def setting(entry: Record | Roof) -> str:
+        if isinstance(entry, Roof):
+            return placement_text(entry)
+        streams = f", {entry.streams} streams" if entry.streams > 1 else ""
+        return f"{placement_text(entry)}{streams}, {f'batch {entry.batch}' if of_networks else entry.cache}"
+
+    basis = " and ".join(dict.fromkeys(power.basis for power in powers if power.basis))
+    table = Table(
+        f"Power of {'networks' if of_networks else 'roofs and kernels'}", rows, _power_notes(every, results)
+    )
+    table.add("case", case, "name")
+    table.add("backend", backend_labels(entries, with_algorithm=True), "word")
+    if len(set(map(setting, rows))) > 1:
+        table.add("run on", setting, "word")
+    else:
+        table.title += f", {setting(rows[0])}"
+    table.title += f" ({basis})"
     table.add("idle watts", [figure(power.idle_watts) for power in powers])
     table.add("loaded watts", [figure(power.loaded_watts) for power in powers])
     table.add("GOP/s per watt", [figure(power.gops_per_watt) for power in powers])
+    if of_networks:
+        table.add("energy per input", [energy(power.joules_per_input) for power in powers])
+    else:
+        joules = [
+            p.joules_per_call if isinstance(r, Record) else None for r, p in zip(rows, powers, strict=True)
+        ]
+        table.add("energy per call", map(energy, joules))
+    return table
 
 
-def power_bases(powers: Sequence[Power]) -> str:
-    return " and ".join(dict.fromkeys(power.basis for power in powers if power.basis))
-
-
-def power_notes(powers: Sequence[Power], results: Results) -> list[str]:
+def _power_notes(powers: Sequence[Power], results: Results) -> list[str]:
     """Names the sensors that gave figures, and says why any case has none."""
     sources = power_sources(results)
     lines = [

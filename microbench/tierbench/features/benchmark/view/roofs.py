@@ -1,24 +1,27 @@
 """Shows a device's roofs, their scaling with threads, its roofline, and an accelerator's links and clocks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tierbench.render import canvas
-from tierbench.render.canvas import ALARM, GREY, INK, Point, label, legend_entry, precision_colour
+from tierbench.render.canvas import (
+    ALARM,
+    GREY,
+    INK,
+    Axes,
+    Figure,
+    Line2D,
+    Point,
+    label,
+    legend_entry,
+    precision_colour,
+)
 from tierbench.render.facts import backend_labels, bases, placement_text, precision_order, simulation_notes
 from tierbench.render.sections import Plot, Section, Table, grouped
 from tierbench.render.text import UNKNOWN, duration, figure, percent
 from tierbench.results import DeviceState, Record, Results, Roof, ScalingPoint
 from tierbench.roofline.bound import BackendKey, Ceilings, backend_key, ceilings_for
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
 
 ROOFLINE_KEY = (
     "Flat lines are the compute roofs in GOP/s, and slopes are the read bandwidths. A kernel has the colour "
@@ -107,9 +110,7 @@ def scaling_sections(points: Sequence[ScalingPoint]) -> Iterator[Section]:
             shown = list(map({point.threads: point for point in curve}.get, rows))
             table.add(heading, [_rate(point) if point else None for point in shown])
             table.add("speed-up", [f"{figure(p.speedup)}x" if p and p.speedup else None for p in shown])
-            table.add(
-                "speed-up per thread", [percent(point.efficiency) if point else None for point in shown]
-            )
+            table.add("speed-up per thread", [percent(p.efficiency) if p else None for p in shown])
         yield Plot(title, (5, 3.2), partial(_draw_scaling, members))
         yield table
 
@@ -216,9 +217,7 @@ def _draw_roofline(ceilings: Ceilings, records: Sequence[Record], plot: Figure) 
     axes.grid()
     for index, (name, slope) in enumerate(slopes.items()):
         dashes, text = _DASHES[min(len(slopes) - index, len(_DASHES)) - 1], f"{name}, {figure(slope)} GB/s"
-        axes.plot(
-            [left, highest / slope], [left * slope, highest], dashes, color=GREY, lw=1.1, label=label(text)
-        )
+        axes.plot([left, highest / slope], [left * slope, highest], dashes, color=GREY, label=label(text))
     axes.legend(loc="upper left")
     _draw_peaks(axes, peaks, max(slopes.values()), ceilings.libraries)
     if entries := list(_draw_kernels(axes, points)):
@@ -244,9 +243,7 @@ def _draw_peaks(
             dashes, source = ("--", f", best library ({libraries[name]})") if name in libraries else ("-", "")
             axes.plot([peak / steepest, right], [peak, peak], dashes, color=colour, linewidth=1.4)
             label_at = max(lowest_label, label_at * line_height)
-            axes.text(
-                right * 1.06, label_at, label(f"{name} {figure(peak)}{source}"), color=colour, va="center"
-            )
+            canvas.write_beside(axes, (right, label_at), f"{name} {figure(peak)}{source}", color=colour)
 
 
 def _draw_kernels(axes: Axes, points: Sequence[tuple[Record, Point]]) -> Iterator[Line2D]:
