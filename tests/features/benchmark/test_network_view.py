@@ -32,8 +32,8 @@ def printed(capsys, monkeypatch):
 def test_every_figure_of_a_network_fits(printed, columns):
     output = "\n".join(printed(network_results(), columns))
     for words in (
-        "resnet50 native 40.0 ms 42.0 ms 44.0 ms 48.0 ms 80.0 ms",
-        "22.5 100 70% 150 MB",
+        "resnet50 native 40.0 ms 42.0 ms 44.0 ms 48.0 ms",
+        "80.0 ms 22.5 100 70% 150 MB",
         "onnxruntime CUDA: 5 steps fell back to the CPU (resize0, resize1, resize2 and 2 more):",
         "30.0 s 25.0 20.0 80% 48 to 90 2.98 to 2.40",
         "Governor: powersave.",
@@ -154,8 +154,8 @@ def test_what_is_absent_is_said_once(printed):
 def test_kernels_have_power_too(printed):
     power = Power(basis="imported", idle_watts=2, loaded_watts=5, joules_per_call=2e-4, gops_per_watt=10)
     lines = printed(results(records=[record(power=power), record(power=Power(reason="a gap"))]))
-    assert "Power of roofs and kernels (imported)" in lines
-    assert "square fp32 native 1 thread, warm 2.00 5.00 10.0 200 uJ" in lines
+    assert "Power of roofs and kernels, 1 thread, warm (imported)" in lines
+    assert "square fp32 native 2.00 5.00 10.0 200 uJ" in lines
     assert "No power figures for 1 case: a gap" in lines
 
 
