@@ -14,7 +14,7 @@ from tierbench.features.diagnose.predicted import diagnose_prediction
 from tierbench.features.predict.command import read_devices
 from tierbench.features.report.page import render_page
 from tierbench.graph.retyping import retype
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.plan import make_plan
 from tierbench.plan.memory import share_buffers
 from tierbench.results.costs import KernelCapabilities

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tierbench.models.builder import NetworkBuilder
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.results.predictions import Prediction
 from tierbench.roofline.bound import Ceilings, Level
 

@@ -14,7 +14,7 @@ import tierbench
 from hand_made_models import write_model
 from tierbench.cli import main
 from tierbench.features.proxy import command
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 MARK = "Zq7secret"
 WIDTHS = (16, 32, 48, 32, 64, 48, 16, 64, 32, 16, 48, 64, 16)

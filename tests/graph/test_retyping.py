@@ -2,7 +2,7 @@ import pytest
 
 from tierbench.errors import InputError
 from tierbench.graph.retyping import retype
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench_kernels.precision import PRECISIONS
 
 

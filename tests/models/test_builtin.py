@@ -11,7 +11,7 @@ from support import shared_file
 from tierbench.errors import InputError
 from tierbench.models.builder import NetworkBuilder
 from tierbench.models.builtin import BUILTIN_NAMES, builtin_model, builtin_network
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 
 def parameters(name):

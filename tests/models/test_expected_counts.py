@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from support import shared_file
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 
 def pytest_generate_tests(metafunc):

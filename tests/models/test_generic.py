@@ -10,8 +10,7 @@ from tierbench.models.builtin import builtin_model
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.generic import FAMILIES, QUANTIZED_FAMILIES, family_of, generic_names, kit_names
 from tierbench.models.generic.sampling import Sampler
-from tierbench.models.loading import load_model
-from tierbench.models.spec import ModelSpec
+from tierbench.models.spec import ModelSpec, load_model
 from tierbench.runtimes.reference import Reference
 
 

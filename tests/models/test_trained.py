@@ -13,9 +13,8 @@ from tierbench.measure.scores import accuracy, agreement
 from tierbench.models import trained
 from tierbench.models.datasets import load_dataset
 from tierbench.models.feeds import feeds
-from tierbench.models.loading import expand_models, load_model
-from tierbench.models.spec import ModelSpec
-from tierbench.models.trained import TRAINED_NAMES
+from tierbench.models.spec import ModelSpec, load_model
+from tierbench.models.trained import TRAINED_NAMES, expand_family
 from tierbench.runtimes.reference import Reference
 from tierbench.runtimes.registry import open_session
 from tierbench_kernels.registry import open_backend
@@ -49,8 +48,9 @@ def test_the_images_are_the_first_of_the_test_set():
 
 
 def test_the_family_name_stands_for_all():
-    assert expand_models(["cnv", "fashion", Path("fashion")]) == ("cnv", *TRAINED_NAMES, Path("fashion"))
-    with pytest.raises(InputError, match="stands for 16 models"):
+    assert (expand_family("cnv"), expand_family("fashion")) == (("cnv",), TRAINED_NAMES)
+    assert len(expand_family(ModelSpec.of(Path("fashion")).model)) == 1
+    with pytest.raises(InputError, match="16 models"):
         load_model("fashion")
     with pytest.raises(InputError, match=r"fashion-\{mlp-64"):
         load_model("fashion-cnn")

@@ -1,7 +1,7 @@
 import pytest
 
 from onnx_text import graph
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.plan.patterns import find_attention, find_functions, internal_tensors, merge
 
 

@@ -11,7 +11,7 @@ from onnx_text import QONNX, graph
 from support import shared_file
 from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.plan import make_plan
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import PRECISIONS

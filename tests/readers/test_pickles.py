@@ -12,7 +12,7 @@ import tierbench
 import tierbench_kernels
 from reader_samples import SAMPLES, written
 from tierbench.errors import InputError
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 UNPICKLERS = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "marshal", "shelve", "torch", "serialize"}
 # What tierbench does unpickle, it wrote itself.

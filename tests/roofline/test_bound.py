@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fake_results import roof
 from tierbench.graph.retyping import retype
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.roofline.bound import (
     BackendKey,
     Ceilings,

@@ -5,7 +5,7 @@ import pytest
 
 import onnx_text
 from tierbench.graph.retyping import retype
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.results.catalogue import catalogue, find_device
 from tierbench.results.datasheets import Datasheet, Fact
 from tierbench.roofline.datasheet import DatasheetDevice, Totals

@@ -4,7 +4,7 @@ import functools
 import math
 import random
 
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.plan import make_plan
 from tierbench.roofline.bound import BackendKey, Ceilings, Level
 from tierbench.roofline.costs import Observation, fit

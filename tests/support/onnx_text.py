@@ -8,7 +8,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 QONNX = "qonnx.custom_op.general"
 

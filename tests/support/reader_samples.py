@@ -25,8 +25,8 @@ from tierbench.models.datasets import load_dataset
 from tierbench.models.datasets.labels import read_labels
 from tierbench.models.decoders import read_architecture
 from tierbench.models.feeds import Feed
-from tierbench.models.loading import load_model
 from tierbench.models.shapes import read_shapes
+from tierbench.models.spec import load_model
 from tierbench.results import read_results, to_json
 from tierbench.results.catalogue import read_datasheet
 from tierbench_kernels.backends.fpga.selector import parse_selector

@@ -5,7 +5,7 @@ import onnx
 
 from onnx_text import model
 from tierbench.models.onnx.weights import runnable_model
-from tierbench.models.spec import ModelSpec, outline
+from tierbench.models.spec import ModelSpec
 from tierbench.runtimes.onnx_models import standard_model
 
 
@@ -45,7 +45,7 @@ def residual_network(batch="batch"):
 
 
 def model_with_values(spec, seed=0):
-    return runnable_model(outline(spec), seed).whole()
+    return runnable_model(spec.format.outline(), seed).whole()
 
 
 def library_model(spec, seed=0):

@@ -15,7 +15,7 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph
 from tierbench.graph.precisions import main_precision
 from tierbench.models.builtin import BUILTIN_NAMES
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.results.catalogue import plain_name
 from tierbench.roofline.datasheet import Totals
 from tierbench.table import Row, read_decimals, read_table, rename_columns, with_units

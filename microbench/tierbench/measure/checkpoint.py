@@ -26,7 +26,7 @@ from tierbench.measure.records.power import Metered
 from tierbench.measure.request import Request
 from tierbench.measure.schedules.rounds import Outcome, Rounds, Spell
 from tierbench.measure.schedules.sustained import SustainedResult, SustainedSchedule
-from tierbench.models.loading import model_path
+from tierbench.models.spec import ModelSpec
 from tierbench.results import BackendEntry, Host, Results
 from tierbench.results.paths import without_paths
 from tierbench.results.schema import short_digest
@@ -230,10 +230,8 @@ def check_backends(earlier: Results, backends: Sequence[BackendEntry]) -> None:
 
 def _external_digests(models: Iterable[str]) -> Iterator[str]:
     """Digests of external weight files, which a graph's own digest does not cover."""
-    for path in filter(None, map(model_path, models)):
-        from tierbench.models.onnx.source import external_files
-
-        for store in external_files(path).values():
+    for model in models:
+        for store in ModelSpec(model).format.weight_files().values():
             digest = hashlib.sha256()
             with store.open("rb") as file:
                 for piece in iter(partial(file.read, 2**20), b""):

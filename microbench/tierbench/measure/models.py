@@ -1,12 +1,11 @@
 """Loads a request's models and the data that they are scored on. Bad input is found before any run."""
 
-import dataclasses
 import filecmp
 import numbers
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,11 +14,9 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph, Numbers, numbers_text
 from tierbench.graph.retyping import retype
 from tierbench.measure.jobs import DataSpec
-from tierbench.models.builtin import BUILTIN_NAMES
-from tierbench.models.loading import expand_models, model_path, model_source
-from tierbench.models.pytorch import ExportedModule
+from tierbench.models.feeds import feeds
 from tierbench.models.spec import ModelSpec
-from tierbench.models.trained import FAMILY, TEST_DATA, TRAINED_NAMES
+from tierbench.models.trained import expand_family
 from tierbench.results import Output
 from tierbench.results.paths import shown_paths
 from tierbench_kernels.precision import PRECISIONS
@@ -96,21 +93,20 @@ def load_models(
 ) -> list[Model]:
     """Loads each model at each batch size and precision. An empty list keeps the model's own."""
     check_sweep(precisions, batches, known)
-    bindings = tuple((name, tuple(shape)) for name, shape in (inputs or {}).items()), (*(dims or {}).items(),)
-    fed = tuple((name, _numbers(name, value)) for name, value in (values or {}).items())
+    fed = {name: _numbers(name, value) for name, value in (values or {}).items()}
     sizes: list[int | None] = [*dict.fromkeys(batches)] or [None]
     models: dict[ModelSpec, Model] = {}
     for choice in choices:
         given, paired = choice if isinstance(choice, tuple) else (choice, None)
         retypings: list[str | None] = [*precisions] if precisions and not paired else [paired]
-        module = given if isinstance(given, ExportedModule) else None
-        for name in expand_models([_text(given)]):
+        asked = ModelSpec.of(given, inputs or {}, dims or {}, values=fed)
+        for name in expand_family(asked.model):
             for batch in sizes:
-                graph = (own := ModelSpec(name, *bindings, batch, module=module, values=fed)).graph()
+                graph = (own := replace(asked, model=name, batch=batch)).graph()
                 for precision in retypings:
-                    spec = dataclasses.replace(own, retyped=precision)
+                    spec = replace(own, retyped=precision)
                     models[spec] = Model(graph if precision is None else retype(graph, precision), spec)
-    return _named_apart(list(models.values()))
+    return _with_unique_names(list(models.values()))
 
 
 def _numbers(name: str, value: object) -> Numbers:
@@ -123,12 +119,12 @@ def _numbers(name: str, value: object) -> Numbers:
     return plain if len(plain) > 1 else plain[0]
 
 
-def _named_apart(models: list[Model]) -> list[Model]:
+def _with_unique_names(models: list[Model]) -> list[Model]:
     """Makes names unique for tables: two files called model.onnx are told apart by their folders."""
     counts = Counter(name for name, _ in {(model.graph.name, model.spec.model) for model in models})
     names = shown_paths([model.spec.model for model in models])
     return [
-        Model(dataclasses.replace(model.graph, name=name), model.spec)
+        Model(replace(model.graph, name=name), model.spec)
         if counts[model.graph.name] > 1 and not model.spec.module
         else model
         for model, name in zip(models, names, strict=True)
@@ -152,24 +148,23 @@ def with_data(models: Sequence[Model], data: DataSpec | None) -> list[Model]:
     scorings: dict[ModelSpec, Scoring] = {}
     scored = []
     for model in models:
-        chosen = data or (DataSpec(TEST_DATA) if model.spec.model in TRAINED_NAMES else None)
+        chosen = data or (DataSpec(default) if (default := model.spec.format.test_data) else None)
         if chosen is None or model.retyped:
             scored.append(model)
             continue
-        if _is_users_file(model.spec):
-            chosen = dataclasses.replace(chosen, model=model.spec.model)
+        if model.spec.format.user_file():
+            chosen = replace(chosen, model=model.spec.model)
         if chosen not in datasets:
             datasets[chosen] = chosen.load()
-        unbatched = dataclasses.replace(model.spec, batch=None)
+        unbatched = replace(model.spec, batch=None)
         if unbatched not in scorings:
             scorings[unbatched] = _scoring(model, chosen, datasets[chosen])
-        scored.append(dataclasses.replace(model, scoring=scorings[unbatched]))
+        scored.append(replace(model, scoring=scorings[unbatched]))
     return scored
 
 
 def with_quantized(models: Sequence[Model], folder: Path, keep: PathLike | None, seed: int) -> list[Model]:
     """Appends an int8 copy of each model. Both are scored on the inputs not used for calibration."""
-    from tierbench.models.feeds import feeds
     from tierbench.runtimes.onnx_models import quantize
     from tierbench.runtimes.saturation import saturates
 
@@ -178,52 +173,40 @@ def with_quantized(models: Sequence[Model], folder: Path, keep: PathLike | None,
         raise InputError("--quantize needs calibration data and a model that is not retyped; give --data")
     by_name = {model.spec.model: model for model in reversed(originals)}
     if keep and len(by_name) > 1:
-        raise InputError("--save-quantized takes the twin of one model; name just one")
+        raise InputError("--save-quantized saves the int8 copy of one model; name just one")
     paths, counts = {}, {}
     for index, (name, model) in enumerate(by_name.items()):
         assert model.scoring
         path = paths[name] = folder / str(index) / f"{Path(name).stem}-quantized.onnx"
         path.parent.mkdir()
-        sample = dataclasses.replace(model.scoring.data, part="calibration").load()
+        sample = replace(model.scoring.data, part="calibration").load()
         counts[name] = sample.count
         batches = (batch.inputs for batch in sample.batches(feeds(model.spec)))
         quantize(model.spec, batches, path, seed, reduce_range=saturates())
 
-    models, copies = list(map(_held_out, models)), []
-    for model in models:
+    models, copies = list(models), []
+    for index, model in enumerate(models):
         if model.scoring:
-            spec = _bound_alike(model, paths[model.spec.model])
-            quantized = Model(spec.graph(), spec, None, model, counts[model.spec.model])
-            copies.append(_scored_on(quantized, model.scoring.data))
+            held_out = replace(model.scoring.data, part="held out")
+            models[index] = _scored_on(model, held_out)
+            spec = _copy_spec(model, paths[model.spec.model])
+            quantized = Model(spec.graph(), spec, None, models[index], counts[model.spec.model])
+            copies.append(_scored_on(quantized, held_out))
     if keep:
         _keep(Path(copies[0].spec.model), Path(keep))
     return [*models, *copies]
 
 
-def _bound_alike(original: Model, quantized: Path) -> ModelSpec:
+def _copy_spec(original: Model, path: Path) -> ModelSpec:
     """Binds the int8 copy's open axes as the original's. It lacks inputs that only chose a branch."""
-    from tierbench.models.onnx.source import flatten
-    from tierbench.models.onnx.switches import find_switches
-
-    spec = original.spec
-    switches = find_switches(flatten(model_source(spec.model)).model.graph)
+    spec, switches = original.spec, original.spec.format.outline().binding.switches
     inputs = tuple((name, shape) for name, shape in spec.inputs if name not in switches)
     dims = tuple((name, size) for name, size in spec.dims if name not in switches)
-    return ModelSpec(str(quantized), inputs, dims, spec.batch, values=original.graph.values)
-
-
-def _held_out(model: Model) -> Model:
-    if model.scoring is None:
-        return model
-    return _scored_on(model, dataclasses.replace(model.scoring.data, part="held out"))
+    return ModelSpec(str(path), inputs, dims, spec.batch, values=original.graph.values)
 
 
 def _scored_on(model: Model, data: DataSpec) -> Model:
-    return dataclasses.replace(model, scoring=_scoring(model, data, data.load()))
-
-
-def _is_users_file(spec: ModelSpec) -> bool:
-    return not spec.module and spec.model not in TRAINED_NAMES and model_path(spec.model) is not None
+    return replace(model, scoring=_scoring(model, data, data.load()))
 
 
 def _keep(quantized: Path, path: Path) -> None:
@@ -240,29 +223,21 @@ def _keep(quantized: Path, path: Path) -> None:
 
 def _scoring(model: Model, data: DataSpec, dataset: "Dataset") -> Scoring:
     from tierbench.models.datasets.images import CHOOSE
-    from tierbench.models.feeds import feeds
 
     dataset.check(feeds(model.spec), model.graph.outputs[0].shape)
     # The shipped models take pixel / 255, and the scale does not matter for random weights.
-    is_ours = (model.quantized_from or model).spec.model in (*BUILTIN_NAMES, *TRAINED_NAMES)
-    if dataset.needs_preprocessing(feeds(model.spec)) and not is_ours:
+    is_built_in = (model.quantized_from or model).spec.format.built_in
+    if dataset.needs_preprocessing(feeds(model.spec)) and not is_built_in:
         raise InputError(
-            f"{model.graph.name}: nothing says how it wants the images of {data.data} scaled; put its "
+            f"{model.graph.name}: no file says how to scale the images of {data.data} for it; put its "
             f"preprocessor_config.json or timm's config.json beside it, or {CHOOSE}"
         )
     macs = max(model.graph.macs // model.graph.batch, 1)
     batch = max(1, min(_LARGEST_SCORING_BATCH, _SCORING_BATCH_MACS // macs, dataset.count))
     try:
-        spec = dataclasses.replace(model.spec, batch=batch)
+        spec = replace(model.spec, batch=batch)
         graph = spec.graph()
         dataset.check(feeds(spec), graph.outputs[0].shape)
     except InputError:  # the model runs at no batch size but its own
         spec, graph = model.spec, model.graph
     return Scoring(data, dataset, dataset.preprocessing(feeds(spec)), spec, graph)
-
-
-def _text(model: PathLike) -> str:
-    """Converts a path to text that cannot be mistaken for a built-in name."""
-    text = os.fspath(model)
-    is_name = text in (*BUILTIN_NAMES, *TRAINED_NAMES, FAMILY)
-    return f".{os.sep}{text}" if is_name and not isinstance(model, str) else text

@@ -17,7 +17,6 @@ from tierbench.measure.cases.networks import Run
 from tierbench.measure.jobs import JobError, Target
 from tierbench.measure.models import Model, Scoring
 from tierbench.measure.worker.pool import WorkerPool
-from tierbench.models.builtin import BUILTIN_NAMES
 from tierbench.models.spec import ModelSpec
 from tierbench.results import Evaluation
 from tierbench_kernels.precision import Array
@@ -116,7 +115,7 @@ class Scorer:
         is_copy = source is not run.model
         notes = {
             "The data has no labels, so there is no accuracy; give --labels.": not found,
-            "Its weights are random, so its accuracy is that of chance.": source.spec.model in BUILTIN_NAMES,
+            "Its weights are random, so its accuracy is that of chance.": source.spec.format.random_weights,
             f"It was calibrated on {run.model.calibration_inputs} other inputs of the data.": is_copy,
             f"{found and found.invalid} inputs gave outputs that are not numbers.": found and found.invalid,
         }

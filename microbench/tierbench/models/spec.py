@@ -1,53 +1,265 @@
-"""A model as a user asked for it: small and hashable, so that a worker can load it for itself."""
+"""A model as the user asked for it, and the registry of the formats that read one into a graph.
 
+To add a format, put its reader in a folder of `models`, and list a subclass of `ModelFormat` in `FORMATS`.
+The subclass imports its reader inside its methods, so that only the models that need it pay for it.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tierbench.graph import Graph, Numbers
+from tierbench.errors import InputError
+from tierbench.graph import Graph, Numbers, Weights
 from tierbench.graph.retyping import retype
+from tierbench.models.builtin import BUILTIN_NAMES, builtin_network
+from tierbench.models.decoders import DIMS, is_config
 from tierbench.models.generic import family_of
-from tierbench.models.loading import load_model, load_outline
 from tierbench.models.pytorch import NOTE, ExportedModule
+from tierbench.models.trained import FAMILY, FOLDER, TEST_DATA, TRAINED_NAMES
 from tierbench_kernels.problem import Shape
 
 if TYPE_CHECKING:
+    from tierbench.models.decoders.forward_pass import ForwardPass
     from tierbench.models.onnx import Outline
+    from tierbench.models.onnx.source import Source
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Small and hashable, so that a worker can load the model for itself."""
+
     model: str  # a built-in name, or the path of a file
-    inputs: tuple[tuple[str, Shape], ...] = ()
-    dims: tuple[tuple[str, int], ...] = ()
-    batch: int | None = None
+    inputs: tuple[tuple[str, Shape], ...] = ()  # whole shapes
+    dims: tuple[tuple[str, int], ...] = ()  # sizes of named axes
+    batch: int | None = None  # it can also change a batch size that the model fixes
     retyped: str | None = None  # a precision to give its layers, for timing only
     module: ExportedModule | None = None  # the PyTorch module that `model` is the export of
     values: tuple[tuple[str, Numbers], ...] = ()  # fed to inputs
 
+    @classmethod
+    def of(
+        cls,
+        model: str | os.PathLike[str],
+        inputs: Mapping[str, Shape] = {},
+        dims: Mapping[str, int] = {},
+        batch: int | None = None,
+        values: Mapping[str, Numbers] = {},
+    ) -> "ModelSpec":
+        """A path object always means a file, even if it is spelled like a built-in name."""
+        text, module = os.fspath(model), model if isinstance(model, ExportedModule) else None
+        if not isinstance(model, str) and cls(text).format.built_in:
+            text = f".{os.sep}{text}"
+        shapes = tuple((name, tuple(shape)) for name, shape in inputs.items())
+        return cls(text, shapes, tuple(dims.items()), batch, None, module, tuple(values.items()))
+
+    @property
+    def format(self) -> "ModelFormat":
+        return next(each for entry in FORMATS if (each := entry(self)).recognizes())
+
     def graph(self) -> Graph:
-        graph = load_model(
-            self.model,
-            inputs=dict(self.inputs),
-            dims=dict(self.dims),
-            batch=self.batch,
-            values=dict(self.values),
-            module=self.module,
-        )
-        if self.module:
-            graph = replace(graph, notes=(NOTE, *graph.notes))
+        """Raises InputError for a bad model, or for sizes that do not fit it."""
+        graph = self.format.graph()
         return graph if self.retyped is None else retype(graph, self.retyped)
 
 
-def outline(spec: ModelSpec) -> "Outline":
-    return _last_outline(spec) if family_of(spec.model) else _outline(spec)
+def load_model(
+    model: str | os.PathLike[str],
+    *,
+    inputs: Mapping[str, Shape] = {},
+    dims: Mapping[str, int] = {},
+    batch: int | None = None,
+    values: Mapping[str, Numbers] = {},
+) -> Graph:
+    return ModelSpec.of(model, inputs, dims, batch, values).graph()
 
 
-def _outline(spec: ModelSpec) -> "Outline":
-    return load_outline(
-        spec.model, dict(spec.inputs), dict(spec.dims), spec.batch, dict(spec.values), spec.module
-    )
+class ModelFormat(ABC):
+    """A way to give a model. An instance reads one model, and needs only `recognizes` and `graph`."""
+
+    description = ""  # for the message that lists what a model can be
+    built_in = False  # it comes with tierbench, so its name is enough on any machine
+    random_weights = False
+    generates_tokens = False  # `predict` shows a language model's prefill and decode
+    has_onnx = False
+    test_data: str | None = None  # the data set that it is scored on by default
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def recognizes(self) -> bool:
+        """Whether `spec.model` is in this format. It is called often, and must not raise."""
+
+    @abstractmethod
+    def graph(self) -> Graph:
+        """At the sizes of `spec`, and in the model's own precision."""
+
+    def outline(self) -> "Outline":
+        """The model as ONNX, which libraries such as ONNX Runtime run."""
+        raise NotImplementedError(f"{self.description} has no ONNX form; run it with --backend native")
+
+    def user_file(self) -> Path | None:
+        """The user's file with the model, beside which its preprocessing may be described."""
+        return None if self.built_in or self.random_weights else Path(self.spec.model)
+
+    def weight_files(self) -> dict[str, Path]:
+        """Other files that hold its weights, by their paths relative to the model's folder."""
+        return {}
+
+    def input_names(self) -> tuple[set[str], set[str]]:
+        """The names that --input takes, and those that --dim takes."""
+        return {value.name for value in self.graph().inputs}, set()
 
 
-# Opening a network asks several times, and calibration opens hundreds. A file could change in between.
-_last_outline = lru_cache(maxsize=1)(_outline)
+class _OnnxBased(ModelFormat):
+    has_onnx = True
+
+    @abstractmethod
+    def source(self) -> "Source":
+        """The ONNX model, with placeholders for its weights."""
+
+    def graph(self) -> Graph:
+        return replace(self.outline().graph(), open_weights=self._weights)
+
+    def outline(self) -> "Outline":
+        from tierbench.models.onnx.dynamic_shapes import read_outline
+
+        spec, examples = self.spec, self.spec.module.examples() if self.spec.module else {}
+        inputs, dims, values = dict(spec.inputs), dict(spec.dims), dict(spec.values)
+        path = self.path() if isinstance(self, OnnxFile) else None
+        return read_outline(self.source(), inputs, dims, spec.batch, values, examples, path)
+
+    def _weights(self, seed: int) -> Weights:
+        """Reads the model again, so that a graph that is only counted does not keep its outline."""
+        from tierbench.models.onnx.weights import OnnxWeights
+
+        return OnnxWeights(self.outline(), seed)
+
+    def input_names(self) -> tuple[set[str], set[str]]:
+        from tierbench.models.onnx.inputs import input_names
+
+        return input_names(self.source().model.graph)
+
+
+class OnnxFile(_OnnxBased):
+    """The last entry, which takes whatever no other one recognizes."""
+
+    description = "an ONNX file"
+
+    def recognizes(self) -> bool:
+        return True
+
+    def path(self) -> Path:
+        model, path = self.spec.model, Path(self.spec.model)
+        # os.path, which unlike pathlib does not raise on a name that is too long
+        if not model or (path.name == model and not path.suffix and not os.path.exists(path)):  # noqa: PTH110
+            choices = "; ".join(entry.description for entry in reversed(FORMATS) if entry.description)
+            raise InputError(f"{model!r} is neither a file nor a built-in network; give {choices}")
+        return path
+
+    def source(self) -> "Source":
+        from tierbench.models.onnx.source import read_source
+
+        return read_source(self.path())
+
+    def weight_files(self) -> dict[str, Path]:
+        from tierbench.models.onnx.source import external_files
+
+        return external_files(self.path())
+
+
+class PyTorchExport(OnnxFile):
+    description = ""  # only Python functions take one
+
+    def recognizes(self) -> bool:
+        return self.spec.module is not None
+
+    def graph(self) -> Graph:
+        graph = super().graph()
+        return replace(graph, notes=(NOTE, *graph.notes))
+
+    def user_file(self) -> None:
+        return None
+
+
+class TrainedModel(OnnxFile):
+    description = f"{FAMILY}-{{mlp-64,mlp-256,cnn-32,cnn-64}}-{{fp32,int8,ternary,binary}}"
+    built_in = True
+    test_data = TEST_DATA
+
+    def recognizes(self) -> bool:
+        return self.spec.model in (FAMILY, *TRAINED_NAMES)
+
+    def path(self) -> Path:
+        if self.spec.model == FAMILY:
+            raise InputError(
+                f"{FAMILY!r} names {len(TRAINED_NAMES)} models; choose one of {self.description}"
+            )
+        return FOLDER / f"{self.spec.model}.onnx"
+
+
+class BuiltInNetwork(_OnnxBased):
+    """A well-known network, or one of the random ones that calibration times."""
+
+    description = f"one of {', '.join(BUILTIN_NAMES)}"
+    built_in = random_weights = True
+
+    def recognizes(self) -> bool:
+        return self.spec.model in BUILTIN_NAMES or family_of(self.spec.model) is not None
+
+    def source(self) -> "Source":
+        from tierbench.models.onnx.source import Source
+
+        network = builtin_network(self.spec.model)
+        return Source.of(self.spec.model, network.outline(), network.default_dims, network.tensor_reader)
+
+    def outline(self) -> "Outline":
+        return _built_in_outline(replace(self.spec, retyped=None))
+
+
+@lru_cache(maxsize=1)  # opening a network asks several times, and calibration opens hundreds
+def _built_in_outline(spec: ModelSpec) -> "Outline":
+    return _OnnxBased.outline(BuiltInNetwork(spec))
+
+
+class DecoderConfig(_OnnxBased):
+    """A language model given by its Hugging Face config.json alone."""
+
+    description = "a language model's config.json"
+    random_weights = generates_tokens = True
+
+    def recognizes(self) -> bool:
+        return is_config(self.spec.model)
+
+    def graph(self) -> Graph:
+        return replace(self._forward_pass().graph(self.spec.batch), open_weights=self._weights)
+
+    def source(self) -> "Source":
+        return self._forward_pass().source()
+
+    def outline(self) -> "Outline":
+        from tierbench.models.onnx import read_trace
+
+        forward = self._forward_pass()
+        return read_trace(forward.source(), dims=forward.dims, batch=self.spec.batch)
+
+    def input_names(self) -> tuple[set[str], set[str]]:
+        return set(), set(DIMS)
+
+    def _forward_pass(self) -> "ForwardPass":
+        from tierbench.models.decoders.forward_pass import read_pass
+
+        spec = self.spec
+        if spec.values:
+            raise InputError(
+                f"{spec.model}: a config takes no --value; use --dim sequence=N and --dim past=N"
+            )
+        return read_pass(spec.model, dict(spec.inputs), dict(spec.dims))
+
+
+# The first entry that recognizes a model reads it.
+FORMATS: list[type[ModelFormat]] = [PyTorchExport, BuiltInNetwork, TrainedModel, DecoderConfig, OnnxFile]

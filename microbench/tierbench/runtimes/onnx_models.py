@@ -9,7 +9,6 @@ import onnx
 from tierbench.errors import InputError
 from tierbench.graph import Graph
 from tierbench.models.feeds import generated_inputs
-from tierbench.models.loading import names_config
 from tierbench.models.onnx import Outline
 from tierbench.models.onnx.editing import TAG, LazyModel
 from tierbench.models.onnx.nodes import dependents, subgraphs
@@ -21,7 +20,7 @@ from tierbench.models.onnx.quantizing import (
     remove_quantizers,
 )
 from tierbench.models.onnx.weights import runnable_model
-from tierbench.models.spec import ModelSpec, outline
+from tierbench.models.spec import ModelSpec
 from tierbench_kernels.precision import Array
 
 
@@ -29,7 +28,7 @@ def standard_model(spec: ModelSpec, seed: int = 0) -> LazyModel:
     """A retyped model is calibrated on generated inputs, if at all, and so is for timing only."""
     if spec.retyped not in (None, "fp32", "int8"):
         raise NotImplementedError(f"a library's network can be retyped to fp32 or int8, not {spec.retyped}")
-    outlined = outline(spec)
+    outlined = spec.format.outline()
     model = runnable_model(outlined, seed, expanded=bool(spec.retyped))
     has_qonnx = any(map(is_qonnx, model.proto.graph.node))
     layers = outlined.graph().layers if spec.retyped == "int8" else ()
@@ -46,7 +45,7 @@ def standard_model(spec: ModelSpec, seed: int = 0) -> LazyModel:
     if spec.retyped != "int8":
         return model
     # The quantizer visits each channel in Python, and a config's vocabulary has many, all seeded alike.
-    is_config = names_config(spec.model)
+    is_config = spec.format.generates_tokens
     spared = [layer.name for layer in layers if is_config and not layer.matrices]
     return LazyModel(
         quantized_model(model, [generated_inputs(spec, seed)], spared, per_channel=not is_config)
@@ -86,7 +85,7 @@ def quantize(
     spec: ModelSpec, batches: Iterable[Sequence[Array]], path: Path, seed: int = 0, reduce_range: bool = True
 ) -> None:
     """Saves an int8 copy, with the same open axes. Each batch holds the model's inputs in order."""
-    outlined = outline(spec)
+    outlined = spec.format.outline()
     label = outlined.source.label
     products = [layer for layer in outlined.graph().layers if layer.matrices]
     if narrow := next((layer for layer in products if layer.precision != "fp32"), None):

@@ -23,7 +23,7 @@ from tierbench.graph.precisions import is_weight_only
 from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, refusing
 from tierbench.models.onnx.nodes import dependents, nested_nodes
 from tierbench.models.onnx.operators import is_random
-from tierbench.models.spec import ModelSpec, outline
+from tierbench.models.spec import ModelSpec
 from tierbench.runtimes.onnx_models import standard_model
 from tierbench.runtimes.rounding import add_nudge, keep_activations, round_activations
 from tierbench.runtimes.saturation import make_weights_unsigned, saturates
@@ -59,7 +59,7 @@ class Expected:
 class Reference:
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         self._spec, self._seed = spec, seed
-        model, outlined = self._model(), outline(spec)
+        model, outlined = self._model(), spec.format.outline()
         editor, is_half = model.editor(), _is_half(model.proto)
         self._inputs = [value.name for value in editor.graph.input]
         self._random, self._scales = _random_tensors(editor), _output_scales(editor)

@@ -15,7 +15,7 @@ from tierbench.graph import PRODUCT_KINDS, Layer
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.editing import Editor
 from tierbench.models.onnx.inference import Trace
-from tierbench.models.onnx.operators import TWINS
+from tierbench.models.onnx.operators import EQUIVALENTS
 
 INT8_LEVEL = 4  # the accuracy_level at which MatMulNBits rounds its activations
 _BLOCK = 32
@@ -55,7 +55,7 @@ class _Nudger:
         if self.flowing.isdisjoint(node.input) or node.op_type in ("Shape", "Size"):
             return
         self.flowing.update(filter(None, node.output))
-        x, twin = node.input[0], TWINS.get((node.domain, node.op_type))
+        x, twin = node.input[0], EQUIVALENTS.get((node.domain, node.op_type))
         is_fp32 = x not in self.tensors or self.tensors[x].dtype == TensorProto.FLOAT
         if node.op_type == "BatchNormalization" and node.output[0] in self.rounded:
             # Before the norm, since after it a channel with a tiny gain would drown in the others' errors.
@@ -71,7 +71,7 @@ class _Nudger:
             add = self.editor.node
             size = add("Mul", self._term_size(x), add("Sign", add("Sub", x, add("Floor", x))))
             node.input[0] = self._nudged(x, _QONNX_SHARE, size)
-        elif twin and (index := twin.output_grid) is not None and any(node.input[index : index + 1]):
+        elif twin and (index := twin.output_scale) is not None and any(node.input[index : index + 1]):
             scale = node.input[index]  # of an operator that rounds within itself
             node.input[index] = self._nudged(scale, _INT8_SHARE, scale)
 
@@ -87,7 +87,7 @@ class _Nudger:
 
 
 def _is_product(node: onnx.NodeProto) -> bool:
-    twin = TWINS.get((node.domain, node.op_type))
+    twin = EQUIVALENTS.get((node.domain, node.op_type))
     return KINDS.get(twin.op if twin else node.op_type) in PRODUCT_KINDS
 
 

@@ -13,8 +13,7 @@ from tierbench.host.sensors import open_meter
 from tierbench.measure.jobs import NetworkJob, Target, Task
 from tierbench.measure.request import Request
 from tierbench.measure.worker.pool import WorkerPool
-from tierbench.models.loading import load_model
-from tierbench.models.spec import ModelSpec
+from tierbench.models.spec import ModelSpec, load_model
 from tierbench.results import read_results
 from tierbench.roofline.costs import estimate
 

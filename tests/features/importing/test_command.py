@@ -7,7 +7,7 @@ from support import shared_file
 from tierbench import devices, import_
 from tierbench.errors import InputError
 from tierbench.features.importing.view import catalogue_view
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.models.trained import FOLDER
 from tierbench.results import read_results
 from tierbench.results.datasheets import DeviceList

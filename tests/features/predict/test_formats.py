@@ -12,7 +12,7 @@ from fake_results import profile
 from onnx_text import load, model
 from tierbench.errors import InputError
 from tierbench.models.decoders import read_architecture
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.roofline.bound import step_works
 
 QWEN3_32B = {

@@ -16,7 +16,7 @@ from tierbench.features.proxy.onnx_layers import build
 from tierbench.features.proxy.search import search
 from tierbench.features.proxy.workload import statistics_of
 from tierbench.models.builtin import BUILTIN_NAMES
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 CLASSIC = ("alexnet", "vgg16", "googlenet")
 LANGUAGE = ("bert-base", "lstm", "mobilenet-v2")

@@ -20,7 +20,7 @@ from tierbench.features.proxy.workload import (
     statistics_of,
     to_text,
 )
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 graph_of = cache(load_model)
 

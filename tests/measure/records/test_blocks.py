@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tierbench.measure.records.layers import places
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 
 def members(graph, level):

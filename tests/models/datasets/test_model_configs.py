@@ -132,8 +132,8 @@ def test_the_first_mobilevit_configs_give_bgr(tmp_path):
 @pytest.mark.parametrize(
     ("config", "name", "cause"),
     [
-        (None, HUGGING_FACE, "nothing says"),
-        ({"model_type": "vit"}, "config.json", "nothing says"),
+        (None, HUGGING_FACE, "no file says"),
+        ({"model_type": "vit"}, "config.json", "no file says"),
         ("{", HUGGING_FACE, "not valid JSON"),
         ("[]", HUGGING_FACE, "not a JSON object"),
         ({"size": 16}, HUGGING_FACE, "image_mean"),

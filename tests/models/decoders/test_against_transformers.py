@@ -10,8 +10,7 @@ from onnx import numpy_helper
 from decoder_configs import LLAMA_70B, SMALL, saved
 from saved_specs import model_with_values
 from tierbench.models.decoders import read_architecture
-from tierbench.models.loading import load_model
-from tierbench.models.spec import ModelSpec
+from tierbench.models.spec import ModelSpec, load_model
 
 BATCH, PROMPT = 2, 9  # longer than the sliding windows
 

@@ -4,7 +4,7 @@ import tierbench
 from decoder_configs import LLAMA, LLAMA_70B, SMALL, saved
 from tierbench.errors import InputError
 from tierbench.models.decoders import is_config, read_architecture
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

@@ -9,19 +9,18 @@ from saved_specs import library_model
 from tierbench.errors import InputError
 from tierbench.features.fleet.jobs import model_upload
 from tierbench.graph.retyping import retype
-from tierbench.models import onnx
 from tierbench.models.decoders import read_architecture
 from tierbench.models.decoders.forward_pass import read_pass
 from tierbench.models.feeds import generated_inputs
-from tierbench.models.loading import load_model
-from tierbench.models.spec import ModelSpec
+from tierbench.models.onnx import read_trace
+from tierbench.models.spec import ModelSpec, load_model
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gpt2"])
 @pytest.mark.parametrize("dims", [{"sequence": 9}, {"past": 9}])
 def test_copied_blocks_equal_traced_ones(name, dims, tmp_path):
     request = read_pass(saved(tmp_path, SMALL[name]), {}, dims)
-    traced = onnx.read_graph(request.source(), {}, {}, 2)
+    traced = read_trace(request.source(), {}, {}, 2).graph()
     assert replace(request.graph(2), digest=traced.digest, family=traced.family, weights_only=False) == traced
 
 

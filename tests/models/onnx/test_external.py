@@ -10,9 +10,8 @@ from onnx_text import model
 from saved_specs import model_with_values
 from tierbench.errors import InputError
 from tierbench.features.fleet.jobs import model_upload
-from tierbench.models.loading import load_model
 from tierbench.models.onnx.nodes import stored_tensors
-from tierbench.models.spec import ModelSpec
+from tierbench.models.spec import ModelSpec, load_model
 from tierbench.runtimes.onnx_models import quantize
 from tierbench.runtimes.reference import Reference
 from tierbench.runtimes.registry import open_session

@@ -15,7 +15,7 @@ import pytest
 import tierbench
 from onnx_text import QONNX, model
 from tierbench.errors import InputError
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.plan import make_plan
 from tierbench.results import to_json
 from tierbench_kernels.backends.native.backend import NativeBackend

@@ -7,7 +7,7 @@ import pytest
 from onnxruntime import quantization
 
 from onnx_text import QONNX, graph, load, model, run
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 
 FLOAT_MODEL = """(float[1,4,8,8] x) => (float[] y) {
     a = Conv<pads=[1,1,1,1]>(x, w1, b1)

@@ -13,7 +13,7 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 import tierbench
 from onnx_text import load, model, run
 from tierbench.models.builtin import builtin_model
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.models.trained import FOLDER
 
 RANDOM = np.random.default_rng(0)

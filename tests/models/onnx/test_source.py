@@ -6,8 +6,8 @@ import pytest
 
 from onnx_text import graph, model
 from tierbench.errors import InputError
-from tierbench.models.loading import load_model
 from tierbench.models.onnx.source import read_source
+from tierbench.models.spec import load_model
 
 TEXT = "(float[2,3,4] x) => (float[] y) { flat = Reshape(x, target) y = MatMul(flat, w) }"
 MACS = 2 * 12 * 50

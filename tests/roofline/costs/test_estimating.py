@@ -11,7 +11,7 @@ from invented_devices import CEILINGS
 from tierbench.graph import Uncounted
 from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.results import CostModel, to_json
 from tierbench.roofline.bound import step_bounds, step_works, total_bound
 from tierbench.roofline.costs.estimating import ceilings_of, estimate, nearest_model
@@ -138,7 +138,7 @@ def test_estimating_needs_neither_scipy_nor_a_runtime():
 import sys
 from tierbench.roofline.costs import estimate
 from tierbench.results import CostModel
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 assert estimate(load_model("resnet18"), CostModel.model_validate_json(sys.stdin.read())).estimate_seconds
 assert {"scipy", "onnxruntime", "openvino"}.isdisjoint(sys.modules)
 """

@@ -1,5 +1,5 @@
 import invented_devices as devices
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.roofline.bound import Level
 from tierbench.roofline.costs.features import _shares, unknown_features, with_features
 from tierbench.roofline.costs.library import library_kernels

@@ -6,7 +6,7 @@ import pytest
 import invented_devices as devices
 from invented_devices import executor_steps, graphs, library_steps, observe, true_seconds
 from tierbench.errors import InputError
-from tierbench.models.loading import load_model
+from tierbench.models.spec import load_model
 from tierbench.plan import make_plan
 from tierbench.roofline.costs import Observation, estimate
 from tierbench.runtimes import StepFacts

@@ -6,8 +6,9 @@ from typing import Any
 
 from tierbench.graph import Graph
 from tierbench.graph.retyping import retype
-from tierbench.models import onnx
 from tierbench.models.builder import NetworkBuilder
+from tierbench.models.onnx import read_trace
+from tierbench.models.onnx.source import Source
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
 
 CHAIN_LENGTH = 48
@@ -82,5 +83,5 @@ def lone_graph(problem: Problem) -> Graph | None:
 
 
 def graph_of(net: NetworkBuilder, precision: str = "fp32", batch: int = 1) -> Graph:
-    graph = onnx.read_graph(onnx.Source.of("probe", net.outline(), net.default_dims), {}, {}, batch)
+    graph = read_trace(Source.of("probe", net.outline(), net.default_dims), {}, {}, batch).graph()
     return graph if precision == "fp32" else retype(graph, precision)

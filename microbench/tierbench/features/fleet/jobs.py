@@ -20,9 +20,9 @@ from tierbench.models.datasets.array_files import labels_beside
 from tierbench.models.datasets.labels import files_in
 from tierbench.models.datasets.model_configs import config_files
 from tierbench.models.decoders import config_path, read_architecture
-from tierbench.models.loading import model_path, names_config
 from tierbench.models.shapes import NamedProblem
-from tierbench.models.trained import TEST_DATA, TRAINED_NAMES
+from tierbench.models.spec import DecoderConfig, ModelSpec
+from tierbench.models.trained import TEST_DATA
 from tierbench.render.sections import grouped
 from tierbench.wording import listing
 from tierbench_kernels.problem import problem_from_dict
@@ -163,17 +163,15 @@ def shards(job: Job, hosts: int) -> list[Job]:
 
 def model_upload(model: str, retyped: str | None, folder: str) -> Upload:
     """Includes the model's external weights and preprocessing files. `folder` is for this upload alone."""
-    if names_config(model):
+    if isinstance(reader := ModelSpec(model).format, DecoderConfig):
         remote = Path(folder, f"{read_architecture(model).name}.json")
         return Upload(str(remote), {str(remote): config_path(model)}, retyped)
-    if model in TRAINED_NAMES or (path := model_path(model)) is None:
+    if (path := reader.user_file()) is None:
         return Upload(model, retyped=retyped)
-    from tierbench.models.onnx.source import external_files
-
     remote = _remote_path(path, folder)
     files = {str(remote.parent / each.name): each for each in reversed(config_files(path))}
     files[str(remote)] = path
-    for location, store in external_files(path).items():
+    for location, store in reader.weight_files().items():
         if not _is_inside_folder(Path(location)):
             raise InputError(f"{path}: its weights in {location!r} cannot be sent; keep them in its folder")
         files[str(remote.parent / location)] = store

@@ -5,7 +5,6 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 
 from tierbench.errors import InputError
 from tierbench.graph import Graph
@@ -13,7 +12,7 @@ from tierbench.measure.models import Model, ModelChoice, PathLike, check_sweep, 
 from tierbench.measure.request import Subject, has_kernel
 from tierbench.models.decoders import read_architecture
 from tierbench.models.decoders.architecture import half_type
-from tierbench.models.loading import names_config
+from tierbench.models.spec import ModelSpec
 from tierbench.results.predictions import Generation
 from tierbench.roofline.device import Device
 from tierbench.roofline.language import LanguageModel, Pass, generation_of
@@ -34,7 +33,7 @@ def language_choices(
     found = [
         model
         for model, path in zip(models, paths, strict=True)
-        if isinstance(path, str | os.PathLike) and names_config(path if isinstance(path, str) else Path(path))
+        if isinstance(path, str | os.PathLike) and ModelSpec.of(path).format.generates_tokens
     ]
     if contexts and not found:
         raise InputError("--context is for a language model's config.json; bind another's axes with --dim")

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,8 @@ from tierbench.features.settings import OnProgress
 from tierbench.measure.models import Model, PathLike, Values, load_models
 from tierbench.measure.placement import CpuChoice, ThreadCount
 from tierbench.measure.schedules.rounds import Progress
-from tierbench.models.builtin import BUILTIN_NAMES
-from tierbench.models.decoders import DIMS
-from tierbench.models.loading import expand_models, load_model, model_source, names_config
-from tierbench.models.trained import TRAINED_NAMES
+from tierbench.models.spec import ModelSpec, load_model
+from tierbench.models.trained import expand_family
 from tierbench.results import Output
 from tierbench.wording import plural
 from tierbench_kernels.problem import Shape
@@ -40,7 +38,7 @@ class _Workload:
 
 
 def _is_statistics(model: PathLike) -> bool:
-    return model not in (*BUILTIN_NAMES, *TRAINED_NAMES) and workload.holds_statistics(Path(model))
+    return not ModelSpec.of(model).format.built_in and workload.holds_statistics(Path(model))
 
 
 def _read_workload(
@@ -120,13 +118,8 @@ def _bindings(
 
 def _input_names(model: PathLike) -> tuple[set[str], set[str]]:
     """Returns the names of the model's inputs, and the names of their symbolic axes."""
-    if names_config(model if isinstance(model, str) else Path(model)):
-        return set(), set(DIMS)
-    graph = model_source(expand_models([model])[0] if isinstance(model, str) else Path(model)).model.graph
-    stored = {tensor.name for tensor in graph.initializer}
-    fed = [value for value in graph.input if value.name not in stored]
-    axes = {axis.dim_param for value in fed for axis in value.type.tensor_type.shape.dim}
-    return {value.name for value in fed}, axes - {""}
+    spec = ModelSpec.of(model)
+    return replace(spec, model=expand_family(spec.model)[0]).format.input_names()
 
 
 @takes_modules

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from tierbench.features.proxy.layers import EPILOGUE_PARTS, FusedLayer, Window
 from tierbench.graph import PRODUCT_KINDS, Layer, Work, operators
-from tierbench.models.onnx.operators import TWINS
+from tierbench.models.onnx.operators import EQUIVALENTS
 from tierbench.plan.fusion import Group
 from tierbench_kernels.precision import QUANTIZED
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Shape, WindowProblem
 
-_STANDARD_NAMES = {operator: variant.op for (_, operator), variant in TWINS.items()} | {
+_STANDARD_NAMES = {operator: variant.op for (_, operator), variant in EQUIVALENTS.items()} | {
     "DeformConv": "Conv",
     "Upsample": "Upsample",
     **dict.fromkeys(("Quant", "IntQuant", "BipolarQuant", "MultiThreshold", "Trunc"), "QuantizeLinear"),

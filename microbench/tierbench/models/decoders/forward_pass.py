@@ -12,10 +12,11 @@ import onnx
 
 from tierbench.errors import InputError
 from tierbench.graph import Graph, Layer, Value
-from tierbench.models import onnx as reader
 from tierbench.models.builder import NetworkBuilder, Tensor
 from tierbench.models.decoders.architecture import Architecture
 from tierbench.models.decoders.config import DIMS, read_architecture
+from tierbench.models.onnx import read_trace
+from tierbench.models.onnx.source import Source
 from tierbench_kernels.problem import Shape
 
 _DEFAULT_SEQUENCE = 128
@@ -38,11 +39,9 @@ class ForwardPass:
     dims: Mapping[str, int]  # those that are left for the ONNX reader to bind
     notes: tuple[str, ...]
 
-    def source(self) -> reader.Source:
+    def source(self) -> Source:
         network = _Decoder(self).build()
-        source = reader.Source.of(
-            self.model.name, network.outline(), network.default_dims, network.tensor_reader
-        )
+        source = Source.of(self.model.name, network.outline(), network.default_dims, network.tensor_reader)
         return replace(source, label=self.label, notes=self.notes)
 
     def graph(self, batch: int | None) -> Graph:
@@ -50,7 +49,7 @@ class ForwardPass:
         windows = self.model.windows
         kinds = tuple(dict.fromkeys(windows))
         source = replace(self, model=replace(self.model, windows=kinds)).source()
-        short = reader.read_graph(source, {}, self.dims, batch)
+        short = read_trace(source, {}, self.dims, batch).graph()
         return replace(
             _repeated(short, [kinds.index(window) for window in windows]),
             digest=_digest(short.digest, windows),

@@ -1,9 +1,8 @@
 """The ONNX reader.
 
-`source` opens a file and its `external` data, `flattening` orders its nodes, `axes` binds the inputs,
-`inference` finds every tensor's shape and type on the `branches` and `loops` that run, `batching` finds the
-batch axis, and `layers` turns the nodes into layers. `wire` and `expansion` hold a model to the `limits`
-before it is parsed or inlined.
+`source` opens a file, `inputs` gives its inputs their sizes, `inference` finds every tensor's shape and type,
+`batching` finds the batch axis, and `layers` turns the nodes into layers. `dynamic_shapes` adds the models
+whose work depends on values, and `feeds` generates valid inputs.
 """
 
 import hashlib
@@ -13,17 +12,20 @@ from typing import NamedTuple
 
 from tierbench.errors import InputError
 from tierbench.graph import Graph, Numbers
-from tierbench.models.onnx.axes import Binding, bind_inputs
-from tierbench.models.onnx.batching import check_rebatched, find_batch_axes, is_in_doubt, rebatched_binding
+from tierbench.models.onnx.batching import (
+    check_rebatched,
+    find_batch_axes,
+    is_batch_ambiguous,
+    rebatched_binding,
+)
 from tierbench.models.onnx.inference import Trace, trace
-from tierbench.models.onnx.layers import lower
-from tierbench.models.onnx.source import Source, flatten, read_source
+from tierbench.models.onnx.inputs import Binding, bind_inputs
+from tierbench.models.onnx.layers import make_layers
+from tierbench.models.onnx.source import Source, flatten
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
-__all__ = ["Outline", "Source", "numbers_of", "read_graph", "read_source", "read_trace"]
-
-_TRIAL_BATCH = 128  # as an image's height, it is enough for the usual windows and strides
+_TRIAL_BATCH = 128  # large enough for usual windows, in case the axis is really an image's height
 
 
 class Outline(NamedTuple):
@@ -34,38 +36,48 @@ class Outline(NamedTuple):
     trace: Trace
 
     def graph(self) -> Graph:
-        return _graph(*self)
-
-
-def read_graph(
-    source: Source, inputs: Mapping[str, Shape], dims: Mapping[str, int], batch: int | None
-) -> Graph:
-    return _graph(*read_trace(source, inputs, dims, batch))
+        source, binding, traced = self
+        layers, uncounted, notes = make_layers(traced)
+        if not layers and not uncounted:
+            raise InputError(
+                f"{source.label}: the graph computes nothing from its inputs; export the model again"
+            )
+        return Graph(
+            name=source.name,
+            digest=_digest(source, binding, sorted(binding.shapes.items())),
+            inputs=traced.values(binding.shapes),
+            outputs=traced.values(traced.outputs),
+            layers=layers,
+            uncounted=uncounted,
+            notes=(*source.notes, *binding.notes, *notes),
+            batch=binding.batch,
+            family=_digest(source, binding, _unbatched_shapes(binding)),
+            values=tuple((name, numbers_of(value)) for name, value in binding.values.items()),
+        )
 
 
 def read_trace(
-    source: Source, inputs: Mapping[str, Shape], dims: Mapping[str, int], batch: int | None
+    source: Source, inputs: Mapping[str, Shape] = {}, dims: Mapping[str, int] = {}, batch: int | None = None
 ) -> Outline:
-    """The source flattened, its inputs bound, and every tensor's shape and type."""
+    """Flattens the model, binds its inputs, and finds every tensor's shape and type."""
     source = flatten(source)
-    binding, traced = _bound_and_traced(source, inputs, dims, batch)
-    if batch is None or batch == binding.batch:
-        return Outline(source, binding, traced)
-    graph = _graph(source, binding, traced)
-    wanted = rebatched_binding(source, binding, batch)
-    retraced = trace(source, wanted, original=traced)
-    check_rebatched(source, graph, _graph(source, wanted, retraced))
-    return Outline(source, wanted, retraced)
+    own = Outline(source, *_bound_and_traced(source, inputs, dims, batch))
+    if batch is None or batch == own.binding.batch:
+        return own
+    graph, binding = own.graph(), rebatched_binding(source, own.binding, batch)
+    rebatched = Outline(source, binding, trace(source, binding, original=own.trace))
+    check_rebatched(source, graph, rebatched.graph())
+    return rebatched
 
 
 def _bound_and_traced(
     source: Source, inputs: Mapping[str, Shape], dims: Mapping[str, int], batch: int | None
 ) -> tuple[Binding, Trace]:
-    """With the batch on the usual axes, unless the graph shows it to be elsewhere, or nowhere."""
+    """Puts the batch on the usual axes, unless the graph shows that it is on others or on none."""
     binding = bind_inputs(source, inputs, dims, batch)
     # `batch` must not overwrite a length that was given, before it is known where the batch is.
     given = binding if batch is None else bind_inputs(source, inputs, dims, None)
-    trial = next(filter(is_in_doubt, (given, binding)), None)
+    trial = next(filter(is_batch_ambiguous, (given, binding)), None)
     if trial is None:
         if binding.assumed_batch and not binding.named_batch:
             binding = bind_inputs(source, inputs, dims, batch, _open_batch_axes(source, inputs, dims))
@@ -80,7 +92,7 @@ def _bound_and_traced(
 def _open_batch_axes(
     source: Source, inputs: Mapping[str, Shape], dims: Mapping[str, int]
 ) -> dict[str, int] | None:
-    """At a size of 1, an open axis of tokens or rows looks like a batch, so a larger one is followed.
+    """Traces with a large batch, since at a size of 1 an open axis of tokens looks like a batch too.
 
     None if the model cannot take that size.
     """
@@ -91,30 +103,8 @@ def _open_batch_axes(
         return None
 
 
-def _graph(source: Source, binding: Binding, traced: Trace) -> Graph:
-    layers, uncounted, notes = lower(traced)
-    if not layers and not uncounted:
-        raise InputError(
-            f"{source.label}: the graph computes nothing from its inputs; export the model again"
-        )
-    return Graph(
-        name=source.name,
-        digest=hashlib.sha256(
-            f"{_identity(source, binding)} {sorted(binding.shapes.items())}".encode()
-        ).hexdigest()[:16],
-        inputs=traced.values(binding.shapes),
-        outputs=traced.values(traced.outputs),
-        layers=layers,
-        uncounted=uncounted,
-        notes=(*source.notes, *binding.notes, *notes),
-        batch=binding.batch,
-        family=_family(source, binding),
-        values=tuple((name, numbers_of(value)) for name, value in binding.values.items()),
-    )
-
-
 def numbers_of(values: Array) -> Numbers:
-    """As few as say it all: one number, one row, or every number. Floats have only their type's digits."""
+    """The shortest form that --value takes: one number, one row, or every number."""
     if (values == values.flat[0]).all():
         values = values.ravel()[:1]
     elif (values == (row := values.reshape(-1, values.shape[-1])[0])).all():
@@ -123,17 +113,19 @@ def numbers_of(values: Array) -> Numbers:
     return numbers if len(numbers) > 1 else numbers[0]
 
 
-def _identity(source: Source, binding: Binding) -> str:
+def _digest(source: Source, binding: Binding, shapes: object) -> str:
     switches = [f"{name}={value.item()}" for name, value in binding.switches.items()]
     values = [f"{name}={numbers_of(value)}" for name, value in sorted(binding.values.items())]
-    return " ".join([source.digest, *switches, *values])
+    return hashlib.sha256(" ".join([source.digest, *switches, *values, str(shapes)]).encode()).hexdigest()[
+        :16
+    ]
 
 
-def _family(source: Source, binding: Binding) -> str:
+def _unbatched_shapes(binding: Binding) -> dict[str, list[int]]:
     shapes = {}
     for name, shape in sorted(binding.shapes.items()):
         axes = [binding.batch_axes.get(name, 0), *range(len(shape))]
         batch_axis = next((axis for axis in axes if shape[axis : axis + 1] == (binding.batch,)), None)
         # At a batch of 1, any axis of 1 could be the batch's, so none of them counts.
         shapes[name] = [size for axis, size in enumerate(shape) if axis != batch_axis and size != 1]
-    return hashlib.sha256(f"{_identity(source, binding)} {shapes}".encode()).hexdigest()[:16]
+    return shapes

@@ -2,38 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-import onnx
-
 from tierbench.graph import Work
-from tierbench.models.onnx.nodes import nested_nodes
 from tierbench.models.onnx.products import Products, gemm, product_precision
-from tierbench.models.onnx.tensors import ConflictError, Node, by
+from tierbench.models.onnx.tensors import ConflictError, Node, shape_text
 from tierbench_kernels.precision import precision_for
 from tierbench_kernels.problem import Shape
-
-# What exporters call the length of the mask. Optimum writes "+ 1" whatever the number of new tokens.
-TOTAL_NAMES = (
-    "attention_mask_sequence_length",
-    "total_sequence_length",
-    "past_sequence_length + 1",
-    "past_sequence_length + sequence_length",
-)
-TOTAL_TERMS = ("past_sequence_length", "sequence_length")
-
-
-def head_sizes(graph: onnx.GraphProto) -> dict[str, int]:
-    """By axis name. ONNX Runtime GenAI leaves a cache's last axis open, but declares attention's result."""
-    values = (*graph.input, *graph.value_info, *graph.output)
-    last = {value.name: dims[-1] for value in values if (dims := value.type.tensor_type.shape.dim)}
-    sizes = {}
-    for node in nested_nodes(graph.node):
-        if node.op_type == "GroupQueryAttention" and len(node.input) > 3 and node.output:
-            numbers = {entry.name: entry.i for entry in node.attribute}
-            parts = numbers.get("num_heads", 0) * (2 if numbers.get("kv_cache_bit_width") == 4 else 1)
-            axis, width = last.get(node.input[3]), last.get(node.output[0])
-            if axis and axis.dim_param and width and width.dim_value > 0 and parts > 0:
-                sizes[axis.dim_param] = width.dim_value // parts
-    return sizes
 
 
 @dataclass(frozen=True)
@@ -52,76 +25,41 @@ class _Heads:
         scores = gemm(precision, batch=batch, m=m, n=self.keys, k=self.key_size, constant=False)
         return scores + gemm(precision, batch=batch, m=m, n=self.value_size, k=self.keys, constant=False)
 
-    @property
-    def merged(self) -> Shape:
-        return (self.batch, self.queries, self.heads * self.value_size)
 
-
-def standard(node: Node) -> Products:
-    def split(index: int, attribute: str) -> Shape:
-        shape = node[index].shape
-        if len(shape) == 4:
-            return shape
-        count = node.attributes[attribute]
-        return (shape[0], count, shape[1], shape[2] // count)
-
-    batch, count, queries, key_size = split(0, "q_num_heads")
-    _, kv_count, keys, value_size = split(2, "kv_num_heads")
-    past = node.optional(4)
-    heads = _Heads(
-        batch, count, kv_count, queries, keys + (past.shape[2] if past else 0), key_size, value_size
-    )
-    precision = product_precision(node, node[0], node[1])
-    return Products(precision, heads.work(precision), ())
-
-
-def projected(node: Node) -> Products:
-    """com.microsoft's Attention, which makes its own queries, keys and values with one GEMM."""
-    (batch, tokens, width), weights = node[0].shape, node[1]
-    precision = product_precision(node, node[0], weights)
-    projection = gemm(precision, m=batch * tokens, n=weights.shape[1], k=width, constant=weights.constant)
-    element = node.outputs[0].element
-    work = projection + _projected_heads(node).work(precision_for(element, element))
-    return Products(precision, work, (weights,))
-
-
-def projected_shapes(node: Node) -> list[Shape]:
-    heads = _projected_heads(node)
-    return [heads.merged, (2, heads.batch, heads.heads, heads.keys, heads.key_size)]
-
-
-def multi_head(node: Node) -> Products:
-    precision = product_precision(node, node[0], node[0])
-    return Products(precision, _multi_heads(node).work(precision), ())
-
-
-def multi_head_shapes(node: Node) -> list[Shape]:
-    heads = _multi_heads(node)
-    cache = (heads.batch, heads.heads, heads.keys)
-    scores = (heads.batch, heads.heads, heads.queries, heads.keys)
-    return [heads.merged, (*cache, heads.key_size), (*cache, heads.value_size), scores]
-
-
-def grouped(node: Node) -> Products:
-    """Keys that lie before every query's local window are left out."""
-    heads, window = _grouped_heads(node), node.attributes.get("local_window_size", -1)
-    if window > 0:
+def attention(node: Node) -> Products:
+    """Keys before every query's local window are left out."""
+    heads, window = _HEADS[node.op](node), node.attributes.get("local_window_size", -1)
+    if node.op == "GroupQueryAttention" and window > 0:
         heads = replace(heads, keys=min(heads.keys, window + heads.queries - 1))
-    precision = product_precision(node, node[0], node[0])
-    return Products(precision, heads.work(precision), ())
+    if node.op != "ProjectedAttention":
+        precision = product_precision(node, node[0], node[1 if node.op == "Attention" else 0])
+        return Products(precision, heads.work(precision), ())
+    # com.microsoft's Attention makes its own queries, keys and values, with one GEMM.
+    (batch, tokens, width), weights = node[0].shape, node[1]
+    precision, element = product_precision(node, node[0], weights), node.outputs[0].element
+    projection = gemm(precision, m=batch * tokens, n=weights.shape[1], k=width, constant=weights.constant)
+    return Products(precision, projection + heads.work(precision_for(element, element)), (weights,))
 
 
-def grouped_shapes(node: Node) -> list[Shape]:
-    """A past with room for the new tokens is a buffer, and the present has its size."""
-    heads, past = _grouped_heads(node), node.optional(3)
-    *_, room, size = past.shape if past else (0, heads.key_size)  # a 4-bit cache has half the head size
-    length = room if node.attributes.get("sliding_window_cache") else max(room, heads.keys)
-    cache = (heads.batch, heads.kv_heads, length, size)
-    return [heads.merged, cache, cache, (heads.batch, heads.heads, heads.queries, heads.keys)]
+def attention_shapes(node: Node) -> list[Shape]:
+    """Of the result, the updated caches and the scores."""
+    heads = _HEADS[node.op](node)
+    result = (heads.batch, heads.queries, heads.heads * heads.value_size)
+    keys, values = (
+        (heads.batch, heads.kv_heads, heads.keys, size) for size in (heads.key_size, heads.value_size)
+    )
+    if node.op == "ProjectedAttention":
+        return [result, (2, *keys)]
+    if node.op == "GroupQueryAttention":
+        # A cache with room for the new tokens keeps its size. A 4-bit one has half the head size.
+        *_, room, size = past.shape if (past := node.optional(3)) else (0, heads.key_size)
+        length = room if node.attributes.get("sliding_window_cache") else max(room, heads.keys)
+        keys = values = (heads.batch, heads.kv_heads, length, size)
+    return [result, keys, values, (heads.batch, heads.heads, heads.queries, heads.keys)]
 
 
 def total_tokens(node: Node) -> int:
-    """GroupQueryAttention's past and new tokens: as the graph works them out, or else all that it holds."""
+    """GroupQueryAttention's past plus new tokens: as the graph computes them, or else with a full cache."""
     past, stated = node.optional(3), node[6].number
     new = (node.optional(1) or node[0]).shape[1]
     held = new + (past.shape[2] if past else 0)
@@ -133,10 +71,24 @@ def total_tokens(node: Node) -> int:
 
 
 def rotary_elements(node: Node) -> dict[str, int]:
-    """The tables of cosines and sines have a row for every position, and a token reads just its own."""
+    """The tables of cosines and sines have a row for every position, and a token reads only its own row."""
     first, shape = (1 if node.op == "RotaryEmbedding" else 7), node[0].shape
     tables = filter(None, map(node.optional, (first, first + 1)))
     return {table.value().name: shape[0] * shape[-2] * table.shape[-1] for table in tables}
+
+
+def _standard_heads(node: Node) -> _Heads:
+    def split(index: int, attribute: str) -> Shape:
+        shape = node[index].shape
+        if len(shape) == 4:
+            return shape
+        count = node.attributes[attribute]
+        return (shape[0], count, shape[1], shape[2] // count)
+
+    batch, count, queries, key_size = split(0, "q_num_heads")
+    _, kv_count, keys, value_size = split(2, "kv_num_heads")
+    cached = past.shape[2] if (past := node.optional(4)) else 0
+    return _Heads(batch, count, kv_count, queries, cached + keys, key_size, value_size)
 
 
 def _grouped_heads(node: Node) -> _Heads:
@@ -148,7 +100,7 @@ def _grouped_heads(node: Node) -> _Heads:
     if past := node.optional(3):
         stored = size // 2 if node.attributes.get("kv_cache_bit_width") == 4 else size
         if past.shape != (wanted := (batch, kv_count, past.shape[2], stored)):
-            raise ConflictError(f"its past is {by(past.shape)}, and not {by(wanted)}")
+            raise ConflictError(f"its past is {shape_text(past.shape)}, and not {shape_text(wanted)}")
     if node[5].size != batch:
         raise ConflictError(f"it has {node[5].size} sequence lengths for a batch of {batch}")
     return _Heads(batch, count, kv_count, tokens, total_tokens(node), size, size)
@@ -181,3 +133,41 @@ def _multi_heads(node: Node) -> _Heads:
         length = node.input(8 if node.operator == "MultiHeadAttention" else 7)
         keys = past.shape[2] + (0 if length else keys)
     return _Heads(query[0], count, count, query[1], keys, key_size, value_size)
+
+
+def linear_attention(node: Node) -> Products:
+    """For each token, a head adds an outer product to its state, and multiplies its query by that state.
+
+    The delta rule first multiplies the key by the state too.
+    """
+    batch, tokens, heads, states, key_size, value_size = _linear_heads(node)
+    precision = precision_for(node[0].element, node[0].element)
+    is_delta = b"delta" in node.attributes.get("update_rule", b"gated_delta")
+
+    def step(m: int, k: int) -> tuple[Work, ...]:
+        return gemm(precision, batch=batch * states, m=m, n=value_size, k=k, constant=False, calls=tokens)
+
+    return Products(
+        precision, step(int(is_delta), key_size) + step(key_size, 1) + step(heads // states, key_size), ()
+    )
+
+
+def linear_attention_shapes(node: Node) -> list[Shape]:
+    batch, tokens, heads, states, key_size, value_size = _linear_heads(node)
+    state, window = (states, key_size, value_size), node.attributes.get("state_window", 0)
+    present = (window, batch, *state) if window else (batch, *state)
+    return [(batch, tokens, heads * value_size), present, (batch, tokens, *state)]
+
+
+def _linear_heads(node: Node) -> tuple[int, ...]:
+    (batch, tokens, width), queries = node[0].shape, node.attributes["q_num_heads"]
+    states = node.attributes.get("v_num_heads") or node.attributes["kv_num_heads"]
+    return batch, tokens, max(queries, states), states, width // queries, node[2].shape[2] // states
+
+
+_HEADS = {
+    "Attention": _standard_heads,
+    "ProjectedAttention": _projected_heads,
+    "MultiHeadAttention": _multi_heads,
+    "GroupQueryAttention": _grouped_heads,
+}

@@ -1,11 +1,11 @@
-"""Finds which axis is the batch, and changes the batch of a model that fixes it.
+"""Finds which axis is the batch, and changes the batch size of a model that fixes it.
 
-Along a batch axis, no input of the batch affects another. So an axis is not one if a product sums over it, a
-window slides along it, or a recurrent or attention layer steps through it. Only such evidence counts: an axis
-that is lost from sight, as it is in an unknown operator, stays where it usually is.
+Items of a batch never affect one another. So an axis is not the batch if a product sums over it, a window
+slides along it, or a recurrent or attention layer steps through it. Without such evidence, as after an
+unknown operator, the batch is taken to be in its usual position.
 
-Exporters bake the batch size into Reshape targets, which can be mended, and sometimes into other constants,
-which can't. So the result is accepted only if every layer has grown in step with the batch.
+Exporters write the batch size into Reshape targets, which can be corrected, and sometimes into other
+constants, which cannot. So a new batch size is accepted only if every layer grows in proportion.
 """
 
 import math
@@ -18,21 +18,20 @@ from typing import NamedTuple, TypeAlias
 from tierbench.errors import InputError
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer
 from tierbench.graph.operators import KINDS
-from tierbench.models.onnx.axes import Binding
-from tierbench.models.onnx.contraction import labels
 from tierbench.models.onnx.inference import Trace
-from tierbench.models.onnx.outputs import malformed_is_uncountable
+from tierbench.models.onnx.inputs import Binding
+from tierbench.models.onnx.products import labels
 from tierbench.models.onnx.source import Source
-from tierbench.models.onnx.tensors import Node, UncountableError
+from tierbench.models.onnx.tensors import Node, UncountableError, malformed_is_uncountable, permutation
 from tierbench_kernels.problem import Shape
 
 InputAxis: TypeAlias = tuple[str, int]
-_SEVERAL = ""  # in place of the name of one slice
+_SEVERAL = ""  # marks a tensor that depends on more than one slice
 _FIX = "export the model with a dynamic batch axis, or drop --batch"
 
 
 class _Span(NamedTuple):
-    """An input's axis, or a factor of it, in a tensor: `size` places, `stride` apart along `axis`."""
+    """Where an input's axis, or a factor of it, is in a tensor: `size` indices, `stride` apart on `axis`."""
 
     source: InputAxis
     axis: int
@@ -40,22 +39,22 @@ class _Span(NamedTuple):
     size: int
 
 
-def is_in_doubt(binding: Binding) -> bool:
-    """An axis of 1 makes a batch of 1, whatever it stands for."""
+def is_batch_ambiguous(binding: Binding) -> bool:
+    """An axis of size 1 is unambiguous: the batch is 1 whatever that axis means."""
     return not binding.named_batch and any(
         binding.shapes[name][axis] > 1 for name, axis in binding.batch_axes.items()
     )
 
 
 def find_batch_axes(binding: Binding, traced: Trace) -> dict[str, int]:
-    """For each input that has one: the usual axis, or else the second, as in (tokens, batch, features)."""
-    follower = _Follower({name: binding.shapes[name] for name in binding.batch_axes})
+    """Each input's batch axis, if any: the usual one, or else the second, as in (tokens, batch, features)."""
+    tracker = _AxisTracker({name: binding.shapes[name] for name in binding.batch_axes})
     for node in traced.nodes:
         if isinstance(node, Node):
             with suppress(UncountableError), malformed_is_uncountable():
-                follower.visit(node)
-    mixed, found = follower.alike(follower.mixed), {}
-    second = follower.alike(follower.multiplied) - mixed
+                tracker.visit(node)
+    mixed, found = tracker.aligned_with(tracker.mixed), {}
+    second = tracker.aligned_with(tracker.multiplied) - mixed
     for name, usual in binding.batch_axes.items():
         shape = binding.shapes[name]
         if (name, usual) not in mixed:
@@ -65,31 +64,33 @@ def find_batch_axes(binding: Binding, traced: Trace) -> dict[str, int]:
     return found
 
 
-class _Follower:
+class _AxisTracker:
+    """Follows the first two axes of each input through the graph."""
+
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self.spans: dict[str, set[_Span]] = defaultdict(set)  # by tensor
         for name, shape in shapes.items():
             self.spans[name] = {
                 _Span((name, axis), axis, 1, shape[axis]) for axis in (0, 1) if shape[axis] > 1
             }
-        # For a tensor that has lost an axis to slicing or to a reduction, which slice of it the tensor is of.
+        # For a tensor that lost an input axis to slicing or a reduction, the slice that it came from.
         self.slices: dict[str, dict[InputAxis, str]] = defaultdict(dict)
-        self.met: dict[InputAxis, set[InputAxis]] = defaultdict(set)  # the axes that were lined up with each
-        self.mixed: set[InputAxis] = set()
-        self.multiplied: set[InputAxis] = set()  # those that have come through a product
+        self.aligned: dict[InputAxis, set[InputAxis]] = defaultdict(set)  # axes that share a position
+        self.mixed: set[InputAxis] = set()  # axes along which some layer combines values
+        self.multiplied: set[InputAxis] = set()  # axes that passed through a product unmixed
 
-    def alike(self, sources: set[InputAxis]) -> set[InputAxis]:
+    def aligned_with(self, sources: set[InputAxis]) -> set[InputAxis]:
         found, pending = set(), list(sources)
         while pending:
             found.add(source := pending.pop())
-            pending += self.met[source] - found
+            pending += self.aligned[source] - found
         return found
 
     def visit(self, node: Node) -> None:
-        flowing = [tensor for tensor in node.present if not tensor.constant]
-        entering = {span.source for tensor in flowing for span in self.spans[tensor.name]}
+        activations = [tensor for tensor in node.present if not tensor.constant]
+        entering = {span.source for tensor in activations for span in self.spans[tensor.name]}
         slices: dict[InputAxis, str] = {}
-        for tensor in flowing:
+        for tensor in activations:
             for source, name in self.slices[tensor.name].items():
                 slices[source] = name if slices.get(source, name) == name else _SEVERAL
         if node.op == "Concat":  # it may stack the results for each input of the batch
@@ -100,12 +101,12 @@ class _Follower:
 
         for index, output in enumerate(node.outputs):
             places: dict[tuple[int, ...], _Span] = {}
-            for span in self._moved(node, index):
+            for span in self._output_spans(node, index):
                 first = places.setdefault(span[1:], span)
-                self.met[first.source].add(span.source)
-                self.met[span.source].add(first.source)
+                self.aligned[first.source].add(span.source)
+                self.aligned[span.source].add(first.source)
             self.spans[output.name] = set(places.values())
-            kept = self.alike({span.source for span in places.values()})
+            kept = self.aligned_with({span.source for span in places.values()})
             if is_product:
                 self.multiplied |= kept
             if node.op in ("Gather", "Slice", "Split"):
@@ -114,8 +115,7 @@ class _Follower:
                 lost = dict.fromkeys(entering if KINDS[node.op] == "pool" else (), _SEVERAL)
             self.slices[output.name] = {key: name for key, name in (slices | lost).items() if key not in kept}
 
-    def _moved(self, node: Node, index: int) -> Iterator[_Span]:
-        """The spans of one of the node's outputs."""
+    def _output_spans(self, node: Node, index: int) -> Iterator[_Span]:
         shape = node.outputs[index].shape
         if KINDS[node.op] == "view" and node[0].size:
             for span in self.spans[node[0].name] if index == 0 else ():
@@ -157,7 +157,7 @@ def _output_axis(node: Node, position: int, axis: int, index: int) -> int | None
     if kind == "pool":
         return _after_reduction(node, axis) if position == 0 else None
     if node.op == "Transpose":
-        return list(node.attributes.get("perm") or range(rank)[::-1]).index(axis)
+        return permutation(node).index(axis)
     if node.op in ("Gather", "GatherBlockQuantized"):
         picked: int = node.attributes.get("axis", 0) % len(node[0].shape)
         if position == 1:
@@ -171,7 +171,7 @@ def _output_axis(node: Node, position: int, axis: int, index: int) -> int | None
 
 
 def _after_reduction(node: Node, axis: int) -> int | None:
-    """The reduced axes are told from the shapes, since operators and opsets give them in several ways."""
+    """The new position of an axis, or None if it is reduced away."""
     before, after = node[0].shape, node.outputs[0].shape
     if len(before) == len(after):
         return axis

@@ -1,7 +1,7 @@
 """Walks a graph once, and finds every tensor's shape and type.
 
-onnx's whole-graph inference stops at operators it doesn't know and at most computed shapes. Asking it about
-one node at a time lets small constants be evaluated along the way, and the walk go on past a stranger.
+onnx's whole-graph inference stops at unknown operators and at most computed shapes. Calling it for one node
+at a time lets us evaluate small constants on the way, and continue past an unknown operator.
 """
 
 import copy
@@ -17,18 +17,23 @@ import onnx
 from tierbench.errors import InputError
 from tierbench.graph import Uncounted, Value
 from tierbench.graph.operators import KINDS
-from tierbench.models.onnx.axes import Binding, declared_axes
-from tierbench.models.onnx.blocks import unpacked
-from tierbench.models.onnx.branches import Expansions, running
-from tierbench.models.onnx.definitions import definition
+from tierbench.models.onnx.control_flow import Expansions, Loop, Visit, definition, running
+from tierbench.models.onnx.inputs import Binding, declared_axes
 from tierbench.models.onnx.limits import MAX_UNROLLED_NODES, check_constant_bytes, within_limits
-from tierbench.models.onnx.loops import Visit, body_of, first_states, trip_count
 from tierbench.models.onnx.nodes import nested_graphs, reads, subgraphs
-from tierbench.models.onnx.operators import FOLDED, LAYOUT_DOMAINS, RANDOM, SIZED_BY_DATA, twin_of
-from tierbench.models.onnx.outputs import infer_outputs, malformed_is_uncountable
-from tierbench.models.onnx.quantization import quantized
+from tierbench.models.onnx.operators import FOLDED, LAYOUT_DOMAINS, RANDOM, SIZED_BY_DATA, equivalent_of
+from tierbench.models.onnx.outputs import infer_outputs
+from tierbench.models.onnx.quantization import quantized, unpacked
 from tierbench.models.onnx.source import Source
-from tierbench.models.onnx.tensors import ConflictError, Node, Tensor, UncountableError, by, is_small
+from tierbench.models.onnx.tensors import (
+    ConflictError,
+    Node,
+    Tensor,
+    UncountableError,
+    is_small,
+    malformed_is_uncountable,
+    shape_text,
+)
 from tierbench_kernels.precision import Array
 
 
@@ -38,9 +43,9 @@ class Trace:
     tensors: Mapping[str, Tensor]
     outputs: tuple[str, ...]
     batch: int
-    conditions: Mapping[str, bool]  # those of the Ifs that gave way to a branch, by tensor
+    conditions: Mapping[str, bool]  # of each If that was replaced by a branch, by tensor name
     expansions: Expansions
-    original: "Trace | None" = None  # as `trace` was given it
+    original: "Trace | None" = None  # at the batch size that the model fixes, if that was changed
 
     def values(self, names: Iterable[str]) -> tuple[Value, ...]:
         tensors = (self.tensors.get(name) for name in names)
@@ -70,24 +75,24 @@ class _Walk:
         versions = [entry.version for entry in source.model.opset_import if entry.domain in ("", "ai.onnx")]
         self.opset = min(max(1, *versions), onnx.defs.onnx_opset_version())
         self.expansions = Expansions(self.opset)
-        self.room = MAX_UNROLLED_NODES
-        self.too_long: set[tuple[str, ...]] = set()  # the loops that were left for want of room
-        self.states: set[str] = set()  # a loop works on these in its first trip too, even if they are zeros
-        self.firsts: dict[object, str] = {}  # large constants that were worked out, by how
-        self.copies: dict[str, str] = {}  # and for each of them, the first that was worked out the same way
+        self.nodes_left = MAX_UNROLLED_NODES
+        self.too_long: set[tuple[str, ...]] = set()  # loops that would pass the limit if unrolled
+        self.states: set[str] = set()  # loops' initial states, never folded, so the first trip counts too
+        self.firsts: dict[object, str] = {}  # the first large constant computed from each recipe
+        self.copies: dict[str, str] = {}  # for each such constant, the first that equals it
         self.tensors = {
             value.name: Tensor.of(
                 value.name, binding.shapes.get(value.name), value.type.tensor_type.elem_type
             )
             for value in graph.input
         }
-        self.tensors |= {name: _holding(name, value) for name, value in binding.switches.items()}
+        self.tensors |= {name: _constant(name, value) for name, value in binding.switches.items()}
         for name, value in binding.values.items():
-            self.tensors[name] = replace(_holding(name, value), constant=False)
+            self.tensors[name] = replace(_constant(name, value), constant=False)
         self.enter(graph)
 
     def enter(self, graph: onnx.GraphProto) -> None:
-        """Take in what the graph, or a branch of it, stores and declares."""
+        """Records the constants and declared types of the graph, or of a branch or loop body."""
         self.tensors |= {proto.name: Tensor.stored(proto.name, proto) for proto in graph.initializer}
         self.tensors |= {s.values.name: _sparse(s.values.name, s) for s in graph.sparse_initializer}
         self.declared |= {value.name: value.type for value in (*graph.value_info, *graph.output)}
@@ -102,26 +107,26 @@ class _Walk:
     def expand(self, proto: onnx.NodeProto) -> onnx.GraphProto | None:
         """A loop unrolled, or the standard's definition of an operator that has no counting rule."""
         key = tuple(proto.output)
-        if body := body_of(proto):
-            size = len(proto.input) + len(key) + sum(len(graph.node) for graph in nested_graphs(body))
-            trips = trip_count(proto, body, self.tensors, self._trial(body), self.room // size)
-            if trips is not None and trips * size > self.room:
+        if loop := Loop.of(proto):
+            size = len(proto.input) + len(key) + sum(len(graph.node) for graph in nested_graphs(loop.body))
+            trips = loop.trip_count(self.tensors, self._body_tracer(loop.body), self.nodes_left // size)
+            if trips is not None and trips * size > self.nodes_left:
                 self.too_long.add(key)
             elif trips is not None:
-                self.room -= int(trips) * size
+                self.nodes_left -= int(trips) * size
                 self.expansions.trips[key] = int(trips)
-                for place, name in first_states(proto).items():
+                for place, name in loop.initial_states().items():
                     if (start := self.tensors[proto.input[place]]).element != "index" and start.size > 1:
                         self.states.add(name)
         elif not _has_rule(proto):
             graph = definition(proto, self.tensors, self.opset)
-            if graph and len(graph.node) <= self.room:
-                self.room -= len(graph.node)
+            if graph and len(graph.node) <= self.nodes_left:
+                self.nodes_left -= len(graph.node)
                 self.expansions.definitions[key] = graph
         return self.expansions.graph(proto)
 
-    def _trial(self, body: onnx.GraphProto) -> Visit:
-        """Visits nodes of a loop's body, and leaves nothing behind in this walk."""
+    def _body_tracer(self, body: onnx.GraphProto) -> Visit:
+        """Returns a function that traces nodes of a loop's body without changing this walk."""
         trial = copy.copy(self)
         trial.tensors = ChainMap({}, self.tensors)  # type: ignore[assignment]
         trial.declared, trial.firsts, trial.copies, trial.original = {}, {}, {}, None
@@ -137,7 +142,7 @@ class _Walk:
         return visit
 
     def visit(self, proto: onnx.NodeProto) -> Node | Uncounted | None:
-        """Record the node's outputs. None for a node that can be worked out before any input arrives."""
+        """Records the node's outputs. Returns None if they are all constants."""
         name = self._unique_name(proto)
         read = [self.tensors[tensor] for tensor in reads(proto)]
         constant = all(tensor.constant for tensor in read) and proto.op_type not in RANDOM
@@ -150,36 +155,36 @@ class _Walk:
                 return None
             if node.op in KINDS:
                 return node
-            reason = self._unknown(proto, read)
+            reason = self._why_uncounted(proto, read)
         except UncountableError as error:
             if isinstance(error, ConflictError) and self.binding.chosen:
-                raise self._misfit(name, proto, error) from None
+                raise self._conflict_error(name, proto, error) from None
             reason = str(error)
             outputs = [self._declared(output, constant) for output in proto.output if output]
             self.tensors |= {tensor.name: tensor for tensor in outputs}
             if constant and all(tensor.known for tensor in outputs):
                 return None
-        flowing = tuple(tensor.name for tensor in read if not tensor.constant)
-        return Uncounted(name, proto.op_type, reason, flowing, _held_constants(name, proto, read))
+        activations = tuple(tensor.name for tensor in read if not tensor.constant)
+        return Uncounted(name, proto.op_type, reason, activations, _constants_of(name, proto, read))
 
     def _node(self, name: str, proto: onnx.NodeProto) -> Node:
         domain = "" if proto.domain == "ai.onnx" else proto.domain
-        twin = twin_of(domain, proto)
-        if twin is None and (domain or not onnx.defs.has(proto.op_type)):
+        equivalent = equivalent_of(domain, proto)
+        if equivalent is None and (domain or not onnx.defs.has(proto.op_type)):
             raise UncountableError(_no_rule(proto))
         operands = inputs = tuple(self.tensors[tensor] if tensor else None for tensor in proto.input)
-        if twin and isinstance(twin.operands, slice):
-            operands = inputs[twin.operands]
-        elif twin and isinstance(twin.operands, tuple):
-            operands = tuple(inputs[index] if index < len(inputs) else None for index in twin.operands)
+        if equivalent and isinstance(equivalent.operands, slice):
+            operands = inputs[equivalent.operands]
+        elif equivalent and isinstance(equivalent.operands, tuple):
+            operands = tuple(inputs[index] if index < len(inputs) else None for index in equivalent.operands)
         try:
             attributes = {entry.name: onnx.helper.get_attribute_value(entry) for entry in proto.attribute}
         except ValueError:
             raise UncountableError("an attribute has no value") from None
-        op, operator = twin.op if twin else proto.op_type, _operator(proto)
-        attributes |= twin.attributes if twin else {}
+        op, operator = equivalent.op if equivalent else proto.op_type, _operator(proto)
+        attributes |= equivalent.attributes if equivalent else {}
         with malformed_is_uncountable():
-            return unpacked(Node(name, operator, op, attributes, inputs, operands, twin, self.opset))
+            return unpacked(Node(name, operator, op, attributes, inputs, operands, equivalent, self.opset))
 
     def _outputs(
         self, node: Node, proto: onnx.NodeProto, read: list[Tensor], constant: bool
@@ -190,10 +195,9 @@ class _Walk:
             return (stored,)
         for tensor in read:
             if not tensor.known:
-                cause = f"the shape or type of its input {tensor.name!r} is unknown"
-                raise UncountableError(cause)
+                raise UncountableError(f"the shape or type of its input {tensor.name!r} is unknown")
         if node.op in ("Shape", "Size"):
-            return (_measured(node, proto.output[0]),)
+            return (_shape_or_size(node, proto.output[0]),)
 
         outputs = self._rebatched(node, proto) or infer_outputs(node, proto, read, self.opset)
         constant = constant or (node.op == "CastLike" and node[0].constant)
@@ -206,14 +210,14 @@ class _Walk:
         outputs = [t if t.known or not t.name else self._declared(t.name, constant) for t in outputs]
         if not all(tensor.known for tensor in outputs if tensor.name):
             sized = node.op in KINDS or node.op in SIZED_BY_DATA or constant
-            raise UncountableError(_why_unsized(node) if sized else self._unknown(proto, read))
+            raise UncountableError(_why_unsized(node) if sized else self._why_uncounted(proto, read))
         results = quantized(node, outputs, self.outputs)
         return self._shared(proto, results) if constant else results
 
     def _shared(self, proto: onnx.NodeProto, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Weights that are worked out twice in the same way, as in each trip of a loop, are the same."""
+        """Gives one origin to weights that are computed twice in the same way, as in each trip of a loop."""
         if all(self.tensors[name].data is not None for name in reads(proto)):
-            return outputs  # ConstantOfShape, for one, stands for different weights each time
+            return outputs  # ConstantOfShape, for one, is a placeholder for different weights each time
         operands = tuple(
             self.copies.get(name, name)
             if not name or (data := self.tensors[name].data) is None
@@ -225,9 +229,9 @@ class _Walk:
             self.copies[tensor.name] = self.firsts.setdefault((index, recipe), tensor.name)
         return tuple(replace(t, origin=t.origin or self.copies[t.name]) for t in outputs)
 
-    def _unknown(self, proto: onnx.NodeProto, read: Sequence[Tensor]) -> str:
+    def _why_uncounted(self, proto: onnx.NodeProto, read: Sequence[Tensor]) -> str:
         if tuple(proto.output) in self.too_long:
-            return f"control flow: its trips come to over {MAX_UNROLLED_NODES:,} nodes, which is the limit"
+            return f"control flow: unrolled, it is over the limit of {MAX_UNROLLED_NODES:,} nodes"
         if not subgraphs(proto):
             return _no_rule(proto)
         deciding = proto.input[: 2 if proto.op_type == "Loop" else 1]
@@ -238,7 +242,7 @@ class _Walk:
         return "control flow: its branches or its body are not counted"
 
     def _declared(self, name: str, constant: bool) -> Tensor:
-        """A tensor as the file describes it, which is all there is to go by after an unknown operator."""
+        """A tensor whose shape cannot be inferred, as a run showed it or else as the file declares it."""
         if name in self.binding.settled:
             return Tensor.of(name, *self.binding.settled[name], constant=constant)
         type_ = self.declared.get(name, onnx.TypeProto())
@@ -251,7 +255,7 @@ class _Walk:
         return Tensor.of(name, shape, type_.tensor_type.elem_type, constant=constant)
 
     def _rebatched(self, node: Node, proto: onnx.NodeProto) -> list[Tensor] | None:
-        """The output of a Reshape that kept the batch axis in front, whatever its target says of that."""
+        """The output of a Reshape that keeps the batch axis first, ignoring the old size in its target."""
         if self.original is None or node.op != "Reshape" or node[0].constant:
             return None
         if proto.output[0] not in self.original.tensors:  # in a branch that the old batch did not take
@@ -269,8 +273,10 @@ class _Walk:
         self.names.add(name)
         return name
 
-    def _misfit(self, name: str, proto: onnx.NodeProto, error: ConflictError) -> InputError:
-        shapes = ", ".join(f"{key}={by(shape)}" for key, shape in list(self.binding.shapes.items())[:4])
+    def _conflict_error(self, name: str, proto: onnx.NodeProto, error: ConflictError) -> InputError:
+        shapes = ", ".join(
+            f"{key}={shape_text(shape)}" for key, shape in list(self.binding.shapes.items())[:4]
+        )
         return InputError(
             f"{self.label}: with {shapes}, {proto.op_type} {name!r} cannot run: {error}; "
             "choose other sizes with --input, --dim, --value or --batch"
@@ -278,16 +284,13 @@ class _Walk:
 
 
 def _operator(proto: onnx.NodeProto) -> str:
-    """With its layout, where the file has only its domain to tell it from the standard's operator."""
-    return (
-        f"{proto.domain.rpartition('.')[2]}.{proto.op_type}"
-        if proto.domain in LAYOUT_DOMAINS
-        else proto.op_type
-    )
+    """Prefixed with its layout, as in nchwc.Conv, if only its domain tells it from the standard one."""
+    layout = proto.domain.rpartition(".")[2]
+    return f"{layout}.{proto.op_type}" if proto.domain in LAYOUT_DOMAINS else proto.op_type
 
 
 def _has_rule(proto: onnx.NodeProto) -> bool:
-    return proto.op_type in KINDS or proto.op_type in FOLDED or twin_of("", proto) is not None
+    return proto.op_type in KINDS or proto.op_type in FOLDED or equivalent_of("", proto) is not None
 
 
 def _no_rule(proto: onnx.NodeProto) -> str:
@@ -297,17 +300,17 @@ def _no_rule(proto: onnx.NodeProto) -> str:
 def _why_unsized(node: Node) -> str:
     """Why the shape of a node's output is unknown, though those of its inputs are known."""
     by_first = node.op in (*SIZED_BY_DATA, "Range", "ConstantOfShape")
-    lacking = [tensor for tensor in node.inputs[0 if by_first else 1 :] if tensor and tensor.data is None]
-    if not lacking:
+    missing = [tensor for tensor in node.inputs[0 if by_first else 1 :] if tensor and tensor.data is None]
+    if not missing:
         return "its output's shape cannot be worked out from its operands"
-    if not all(tensor.constant for tensor in lacking):
+    if not all(tensor.constant for tensor in missing):
         return "its output's shape depends on data"
-    cause = next((tensor.absent for tensor in lacking if tensor.absent), None)
-    return f"its output's shape depends on {cause or f'{lacking[0].name!r}, which cannot be worked out'}"
+    cause = next((tensor.absent for tensor in missing if tensor.absent), None)
+    return f"its output's shape depends on {cause or f'{missing[0].name!r}, which cannot be worked out'}"
 
 
-def _held_constants(name: str, proto: onnx.NodeProto, read: Sequence[Tensor]) -> tuple[Value, ...]:
-    """Those that a node reads, and those that its branches or its body store."""
+def _constants_of(name: str, proto: onnx.NodeProto, read: Sequence[Tensor]) -> tuple[Value, ...]:
+    """The constants that a node reads, or that its branches or its body store."""
     graphs = [graph for inner in subgraphs(proto) for graph in nested_graphs(inner)]
     stored = [
         Tensor.of(f"{name}/{tensor.name}", tensor.dims, tensor.data_type, constant=True)
@@ -329,15 +332,17 @@ def _stored_constant(node: Node, name: str) -> Tensor | None:
     return None
 
 
-def _measured(node: Node, name: str) -> Tensor:
+def _shape_or_size(node: Node, name: str) -> Tensor:
     try:
         axes = slice(node.attributes.get("start"), node.attributes.get("end"))
-        return _holding(name, np.array(node[0].shape[axes] if node.op == "Shape" else node[0].size, np.int64))
+        return _constant(
+            name, np.array(node[0].shape[axes] if node.op == "Shape" else node[0].size, np.int64)
+        )
     except (TypeError, OverflowError):
         raise UncountableError("its attributes or its input's size are out of range") from None
 
 
-def _holding(name: str, data: Array) -> Tensor:
+def _constant(name: str, data: Array) -> Tensor:
     dtype = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
     return Tensor.of(
         name, data.shape, dtype, constant=True, data=data if is_small(data.shape, dtype) else None
@@ -345,8 +350,8 @@ def _holding(name: str, data: Array) -> Tensor:
 
 
 def _worth_evaluating(node: Node, outputs: list[Tensor], read: list[Tensor]) -> bool:
-    """Only what is sure to be quick: its work is bounded by its operands and results, and those are small."""
-    if node.twin or any(tensor.data is None for tensor in read):
+    """True only if evaluation is sure to be quick, since the operands and the results are small."""
+    if node.equivalent or any(tensor.data is None for tensor in read):
         return False
     if node.op in SIZED_BY_DATA:
         return True
@@ -354,7 +359,7 @@ def _worth_evaluating(node: Node, outputs: list[Tensor], read: list[Tensor]) -> 
         return False  # it pads before it crops
     if not all(tensor.known and is_small(tensor.shape, tensor.dtype) for tensor in outputs):
         return False
-    # An axis of 0 hides the others, along which NumPy may still allocate.
+    # An empty tensor can have huge other axes, along which NumPy may still allocate.
     return node.op in FOLDED and all(is_small(tuple(filter(None, t.shape)), t.dtype) for t in outputs)
 
 
@@ -370,6 +375,6 @@ def _evaluated(proto: onnx.NodeProto, read: list[Tensor], opset: int) -> list[Te
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             results = ReferenceEvaluator(function).run(None, feeds, attributes={})
-        return [_holding(name, np.asarray(data)) for name, data in zip(proto.output, results, strict=True)]
+        return [_constant(name, np.asarray(data)) for name, data in zip(proto.output, results, strict=True)]
     except Exception:  # it raises whatever NumPy does; what needed the value is then listed as uncounted
         return None

@@ -1,51 +1,73 @@
-"""Turns traced nodes into layers."""
+"""Turns traced nodes into the graph's layers.
 
+Each layer also gets its `Effect`: what it would do as part of the epilogue of a convolution or a GEMM. The
+planner decides whether to fuse it.
+"""
+
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from onnx import TensorProto
 
-from tierbench.graph import Layer, Uncounted, Value, Work, operators
+from tierbench.graph import Effect, Layer, Uncounted, Value, Work, operators
 from tierbench.graph.operators import KINDS, Kind
-from tierbench.models.onnx import attention, blocks, contraction, fused, recurrent, windows
-from tierbench.models.onnx.effects import effect, own_effect
+from tierbench.models.onnx import attention, convolution
 from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.operators import SELECTING
-from tierbench.models.onnx.outputs import malformed_is_uncountable
-from tierbench.models.onnx.products import Products, quantizes_input
-from tierbench.models.onnx.tensors import Node, Tensor, UncountableError
-from tierbench_kernels.precision import ELEMENTS, precision_for, widest
-from tierbench_kernels.problem import ConversionProblem, ElementwiseProblem
+from tierbench.models.onnx.products import (
+    Products,
+    contraction,
+    expert_elements,
+    experts,
+    projections,
+    quantizes_input,
+    recurrence,
+)
+from tierbench.models.onnx.quantization import gathered_elements, quant_range
+from tierbench.models.onnx.tensors import (
+    Node,
+    Tensor,
+    UncountableError,
+    malformed_is_uncountable,
+    permutation,
+)
+from tierbench_kernels.precision import ELEMENTS, FLOATS, QUANTIZED, precision_for, widest
+from tierbench_kernels.problem import ConversionProblem, ElementwiseProblem, Epilogue
 
+# The counting rules of the operators that have MACs.
 _PRODUCTS: dict[str, Callable[[Node], Products | None]] = {
-    "Conv": windows.convolution,
-    "DeformConv": windows.convolution,
-    "CausalConvWithState": windows.causal_convolution,
-    "ConvTranspose": windows.transposed_convolution,
-    "Gemm": contraction.matmul,
-    "MatMul": contraction.matmul,
-    "Einsum": contraction.einsum,
-    "Projections": fused.projections,
-    "Experts": fused.experts,
-    "LinearAttention": fused.linear_attention,
-    "Attention": attention.standard,
-    "ProjectedAttention": attention.projected,
-    "MultiHeadAttention": attention.multi_head,
-    "GroupQueryAttention": attention.grouped,
-    **dict.fromkeys(("RNN", "LSTM", "GRU"), recurrent.recurrence),
+    "Conv": convolution.convolution,
+    "DeformConv": convolution.convolution,
+    "CausalConvWithState": convolution.causal_convolution,
+    "ConvTranspose": convolution.transposed_convolution,
+    **dict.fromkeys(("Gemm", "MatMul", "Einsum"), contraction),
+    **dict.fromkeys(("RNN", "LSTM", "GRU"), recurrence),
+    "Projections": projections,
+    "Experts": experts,
+    "LinearAttention": attention.linear_attention,
+    **dict.fromkeys(("Attention", "ProjectedAttention"), attention.attention),
+    **dict.fromkeys(("MultiHeadAttention", "GroupQueryAttention"), attention.attention),
 }
+# How many elements of each table a run reads, for operators that read only a part.
 _PICKED: dict[str, Callable[[Node], dict[str, int]]] = {
-    "Experts": fused.expert_elements,
-    "GatherBlockQuantized": blocks.gathered_elements,
+    "Experts": expert_elements,
+    "GatherBlockQuantized": gathered_elements,
     **dict.fromkeys(("RotaryEmbedding", "GroupQueryAttention"), attention.rotary_elements),
 }
+_FLOAT_MAX = 3.4e38  # what older opsets write for a Clip with no bound
+# Other products scale each block of a sum, or do more to their sums than an epilogue can.
+_PLAIN_PRODUCTS = frozenset(
+    """Conv Gemm MatMul Einsum ConvInteger MatMulInteger QLinearConv QLinearMatMul QGemm DynamicQuantizeMatMul
+    MatMulIntegerToFloat FusedConv FusedGemm FusedMatMul TransposeMatMul""".split()  # noqa: SIM905
+)
 
 
-def lower(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...], tuple[str, ...]]:
+def make_layers(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...], tuple[str, ...]]:
     """The layers, the nodes that could not be counted, and notes."""
     used = set(trace.outputs)
     for node in trace.nodes:
-        used.update(node.inputs if isinstance(node, Uncounted) else _flowing_names(node))
+        used.update(node.inputs if isinstance(node, Uncounted) else _activation_names(node))
     layers: list[Layer] = []
     uncounted: list[Uncounted] = []
     counted_weights: set[str] = set()
@@ -58,8 +80,10 @@ def lower(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...], tuple
             with malformed_is_uncountable():
                 layer = _layer(node, used)
         except UncountableError as error:
-            held = _values(tensor for tensor in node.inputs if tensor and tensor.constant)
-            uncounted.append(Uncounted(node.name, node.operator, str(error), _flowing_names(node), held))
+            constants = _values(tensor for tensor in node.inputs if tensor and tensor.constant)
+            uncounted.append(
+                Uncounted(node.name, node.operator, str(error), _activation_names(node), constants)
+            )
             continue
         weights = sum(value.size for value in layer.matrices if value.name not in counted_weights)
         counted_weights.update(value.name for value in layer.matrices)
@@ -70,7 +94,7 @@ def lower(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...], tuple
 
 
 def _layer(node: Node, used: set[str]) -> Layer:
-    """All but its counts of weights and bytes."""
+    """Leaves the counts of weights and bytes at 0."""
     read = [tensor for tensor in node.inputs[: 1 if node.op == "CastLike" else None] if tensor]
     written = [tensor for tensor in node.outputs if tensor.name and not tensor.constant]
     inputs = _values(tensor for tensor in read if not tensor.constant)
@@ -79,7 +103,7 @@ def _layer(node: Node, used: set[str]) -> Layer:
         raise UncountableError("it has no outputs")
     products = _PRODUCTS[node.op](node) if node.op in _PRODUCTS else None
     matrices = _values(tensor for tensor in products.matrices if tensor.constant) if products else ()
-    # int64 constants are axes, shapes and offsets: settings, not data.
+    # int64 constants are axes, shapes and offsets: attributes, not data.
     stored = _values(tensor for tensor in read if tensor.constant and tensor.dtype != TensorProto.INT64)
     weights = {value.name for value in matrices}
     if products:
@@ -103,7 +127,7 @@ def _layer(node: Node, used: set[str]) -> Layer:
         matrices=matrices,
         constants=() if kind == "view" else tuple(each for each in stored if each.name not in weights),
         selects=node.op in SELECTING,
-        effect=own_effect(node, products) if products else None if kind == "view" else effect(node),
+        effect=_product_effect(node, products) if products else None if kind == "view" else _effect(node),
         operands=tuple(replace(each.value(), name=each.name) if each else None for each in node.inputs),
         attributes=_attributes(node),
         picked=_PICKED[node.op](node) if node.op in _PICKED else {},
@@ -114,7 +138,7 @@ def _attributes(node: Node) -> operators.Attributes | None:
     """With ONNX's defaults filled in, wherever the opset keeps them: in attributes or in operands."""
     op, kind, get = node.op, KINDS[node.op], node.attributes.get
     if kind == "conv" or op.endswith("Pool"):
-        return windows.window_attributes(node)
+        return convolution.window_attributes(node)
     if kind == "gemm":
         transposes = bool(get("transA")), bool(get("transB"))
         return operators.MatMul(*transposes, get("alpha", 1.0), get("beta", 1.0), quantizes_input(node))
@@ -134,7 +158,7 @@ def _attributes(node: Node) -> operators.Attributes | None:
     if op == "Concat":
         return operators.Concat(get("axis", 1) % len(node[0].shape))
     if op == "Transpose":
-        return operators.Transpose(tuple(get("perm") or range(len(node[0].shape))[::-1]))
+        return operators.Transpose(permutation(node))
     if op == "Pad":
         given, fill, axes = node.optional(1), node.optional(2), node.optional(3)
         pads = given.data.tolist() if given and given.data is not None and not axes else get("pads", ())
@@ -153,8 +177,7 @@ def _kind(node: Node) -> Kind:
     source, result = node[0], node.outputs[0]
     same_width = (source.element, source.bits) == (result.element, result.bits)
     if node.op == "Transpose":
-        order = node.attributes.get("perm") or range(len(source.shape))[::-1]
-        moved = [axis for axis in order if source.shape[axis] != 1]
+        moved = [axis for axis in permutation(node) if source.shape[axis] != 1]
         unchanged = moved == sorted(moved)
     elif node.op == "DequantizeLinear":
         unchanged = source.bits == result.bits
@@ -168,23 +191,17 @@ def _kind(node: Node) -> Kind:
 def _work(node: Node, kind: Kind, precision: str) -> tuple[Work, ...]:
     result = node.outputs[0]
     if kind == "pool":
-        return windows.pooling(node, precision)
+        return convolution.pooling(node, precision)
     if kind == "elementwise":
         operands = node.present[: 1 if node.op in _PICKED else None]
         shapes = tuple(tensor.shape for tensor in operands if not tensor.constant or tensor.size > 1)
-        operation = node.op.lower()
-        return (
-            Work(
-                ElementwiseProblem(
-                    precision=precision, operation=operation, shape=result.shape, input_shapes=shapes
-                )
-            ),
+        problem = ElementwiseProblem(
+            precision=precision, operation=node.op.lower(), shape=result.shape, input_shapes=shapes
         )
+        return (Work(problem),)
     if kind == "conversion" and {node[0].element, result.element} <= ELEMENTS.keys():
-        source, target = node[0].element, result.element
-        return (
-            Work(ConversionProblem(precision=precision, shape=result.shape, source=source, target=target)),
-        )
+        shape, source, target = result.shape, node[0].element, result.element
+        return (Work(ConversionProblem(precision=precision, shape=shape, source=source, target=target)),)
     return ()
 
 
@@ -192,5 +209,111 @@ def _values(tensors: Iterable[Tensor]) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(tensor.value() for tensor in tensors))
 
 
-def _flowing_names(node: Node) -> tuple[str, ...]:
+def _activation_names(node: Node) -> tuple[str, ...]:
     return tuple(tensor.name for tensor in node.inputs if tensor and not tensor.constant)
+
+
+def _product_effect(node: Node, products: Products) -> Effect | None:
+    """What a convolution or a GEMM does to its sums itself."""
+    if not products.direct or len(products.work) != 1 or "activation" in node.attributes:
+        return None
+    if node.operator not in _PLAIN_PRODUCTS:
+        return None
+    output = node.outputs[0]
+    dequantizes = products.precision not in FLOATS and output.element != "int32"
+    has_zero_point = dequantizes and not node.equivalent and node[0].grid is not None and node[0].grid[1] != 0
+    epilogue = Epilogue(scale=dequantizes or node.attributes.get("alpha", 1) != 1, bias=has_zero_point)
+    if addend := node.optional(2):
+        along_channels = node.op == "Conv" or set(_varying_axes(addend, output)) <= {products.channel_axis}
+        if addend.constant and along_channels:
+            epilogue = replace(epilogue, bias=True)
+        elif _is_residual(addend, output) and node.attributes.get("beta", 1) == 1:
+            epilogue = replace(epilogue, residual=True)
+        else:
+            return None
+    if output.element in QUANTIZED:
+        shifts = output.grid is None or output.grid[1] != 0
+        epilogue = replace(epilogue, bias=epilogue.bias or shifts, output="int8")
+    return Effect(epilogue, products.channel_axis)
+
+
+def _effect(node: Node) -> Effect | None:
+    """What a node without MACs would add to the epilogue of the layer before it."""
+    if len(node.outputs) > 1 and any(tensor.name for tensor in node.outputs[1:]):
+        return None
+    if node.op in ("Add", "Sum", "Sub", "Mul", "Div"):
+        return None if node.equivalent or len(node.present) != 2 else _arithmetic(node)
+    if not node.present or not all(tensor.constant for tensor in node.present[1:]):
+        return None
+    if node.op == "BatchNormalization" and len(node[1].shape) == 1:
+        return Effect(Epilogue(scale=True, bias=True), axis=1 if node[1].size > 1 else None)
+    if node.op == "Relu":
+        return Effect(Epilogue(low=0.0))
+    if node.op == "Clip":
+        return _clip(node)
+    if node.op == "Cast" and node[0].element in ("int32", "int8") and node.outputs[0].element in FLOATS:
+        return Effect(Epilogue())
+    if node.op == "DequantizeLinear" and node[1].size == 1:
+        return Effect(Epilogue(scale=True, bias=True))
+    if node.op in ("QuantizeLinear", "Quant", "BipolarQuant"):
+        return _quantizer(node)
+    return None
+
+
+def _arithmetic(node: Node) -> Effect | None:
+    first, second, output = node[0], node[1], node.outputs[0]
+    adds = node.op in ("Add", "Sum")
+    if not first.constant and not second.constant:
+        pair = first.name != second.name and first.shape == second.shape == output.shape
+        return Effect(Epilogue(residual=True)) if adds and pair else None
+    activations, constant = (second, first) if first.constant else (first, second)
+    axes = _varying_axes(constant, output)
+    if activations.shape != output.shape or len(axes) > 1 or (node.op == "Div" and first.constant):
+        return None
+    if output.element not in FLOATS and node.op == "Div":  # integer division rounds
+        return None
+    scales = node.op in ("Mul", "Div") or (node.op == "Sub" and first.constant)
+    return Effect(Epilogue(scale=scales, bias=adds or node.op == "Sub"), axes[0] if axes else None)
+
+
+def _clip(node: Node) -> Effect | None:
+    bounds = []
+    for index, attribute in ((1, "min"), (2, "max")):
+        given = node.optional(index)
+        bound = given.number if given else node.attributes.get(attribute, math.inf)
+        if bound is None or math.isnan(bound):
+            return None
+        bounds.append(bound if abs(bound) < _FLOAT_MAX else None)
+    return Effect(Epilogue(low=bounds[0], high=bounds[1]))
+
+
+def _quantizer(node: Node) -> Effect | None:
+    output = node.outputs[0]
+    if output.element == "binary":
+        return Effect(Epilogue(output="binary"), grid=(1.0, 0))
+    rounding = node.attributes.get("rounding_mode", b"ROUND").upper()
+    if output.element not in QUANTIZED or output.grid is None or rounding not in (b"ROUND", b"HALF_EVEN"):
+        return None
+    if node.op == "Quant":
+        low, high = quant_range(node)
+        low, high = (low - 128, high - 128) if high > 127 else (low, high)
+    else:
+        is_unsigned = output.bits < 8 and TensorProto.DataType.Name(output.dtype)[0] == "U"
+        low = 0 if is_unsigned else -(2**output.bits) // 2
+        high = low + 2**output.bits - 1
+    scale, zero = output.grid
+    epilogue = Epilogue(
+        scale=scale != 1, bias=zero != 0, output="ternary" if output.element == "ternary" else "int8"
+    )
+    if (low, high) not in ((-1, 1), (-128, 127)):
+        epilogue = replace(epilogue, low=float(low), high=float(high))
+    return Effect(epilogue, grid=output.grid)
+
+
+def _varying_axes(operand: Tensor, output: Tensor) -> list[int]:
+    offset = len(output.shape) - len(operand.shape)
+    return [offset + axis for axis, size in enumerate(operand.shape) if size != 1]
+
+
+def _is_residual(addend: Tensor, output: Tensor) -> bool:
+    return not addend.constant and addend.shape == output.shape and addend.element in FLOATS

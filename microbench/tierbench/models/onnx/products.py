@@ -1,13 +1,25 @@
-"""What the rules for convolution, matrix, attention and recurrent layers have in common."""
+"""Counts matrix products: MatMul, Gemm, Einsum, recurrent layers, fused projections and experts.
 
-from dataclasses import dataclass
+The first three are contractions over labelled axes. An axis of both operands and of the result is the GEMM's
+batch; one of both operands only is its k; one of one operand and the result is its m or n. A broadcast axis
+belongs to only one operand, and so joins m or n.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from tierbench.graph import Work
-from tierbench.models.onnx.tensors import Node, Tensor, UncountableError
+from tierbench.models.onnx.quantization import packed_matrix
+from tierbench.models.onnx.tensors import ConflictError, Node, Tensor, UncountableError, shape_text
 from tierbench_kernels.precision import precision_for
-from tierbench_kernels.problem import GemmProblem
+from tierbench_kernels.problem import GemmProblem, Shape
 
 _INT8_ACCURACY = 4  # the level at which MatMulNBits rounds its activations to int8
+Labels: TypeAlias = list[str]
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 @dataclass(frozen=True)
@@ -16,7 +28,7 @@ class Products:
 
     precision: str
     work: tuple[Work, ...]
-    matrices: tuple[Tensor, ...]  # its weights, be they constant or not
+    matrices: tuple[Tensor, ...]  # its weights, constant or not
     direct: bool = False  # one problem's result is the node's output, so that an epilogue can act on it
     channel_axis: int | None = None  # the output axis that matches the last axis of that result
 
@@ -34,9 +46,242 @@ def quantizes_input(node: Node) -> bool:
 def gemm(
     precision: str, *, m: int, n: int, k: int, batch: int = 1, constant: bool = True, calls: int = 1
 ) -> tuple[Work, ...]:
-    """No work at all where an axis is empty, as that of a language model's first cache is."""
+    """Empty if a size is 0, as the length of a language model's cache is at the first token."""
     if min(m, n, k, batch, calls) < 0:
         raise UncountableError("its attributes give it a negative size")
     if 0 in (m, n, k, batch, calls):
         return ()
     return (Work(GemmProblem(precision=precision, m=m, n=n, k=k, batch=batch, constant=constant), calls),)
+
+
+def product_shape(node: Node) -> Shape:
+    terms, result = labels(node)
+    operands = node.present[: len(terms)]
+    if node.op != "Einsum" and node[0].shape[terms[0].index("k")] != node[1].shape[terms[1].index("k")]:
+        raise ConflictError(
+            f"{shape_text(node[0].shape)} cannot be multiplied by {shape_text(node[1].shape)}"
+        )
+    sizes = _sizes(operands, terms)
+    return tuple(sizes[label] for label in result)
+
+
+def labels(node: Node) -> tuple[list[Labels], Labels]:
+    """The labels of each operand's axes, and of the result's."""
+    return _einsum_labels(node) if node.op == "Einsum" else _matmul_labels(node)
+
+
+def contraction(node: Node) -> Products | None:
+    """None for an Einsum that only transposes, reduces or multiplies elementwise."""
+    terms, result = labels(node)
+    shared = Counter(label for term in terms for label in set(term))
+    if all(count == 1 or label in result for label, count in shared.items()):
+        return None
+    return _contract(node, node.present[: len(terms)], terms, result)
+
+
+def _matmul_labels(node: Node) -> tuple[list[Labels], Labels]:
+    terms = []
+    for tensor, matrix, side in ((node[0], ["m", "k"], "A"), (node[1], ["k", "n"], "B")):
+        rank = len(tensor.shape)
+        rows, columns = matrix[::-1] if node.attributes.get(f"trans{side}") else matrix
+        if rank == 1:
+            terms.append(["k"])
+        elif node.attributes.get(f"transBatch{side}"):  # FusedMatMul's, whose rows come before its batch axes
+            terms.append([rows, *_broadcast_labels(rank - 2), columns])
+        else:
+            terms.append([*_broadcast_labels(rank - 2), rows, columns])
+    leading = _broadcast_labels(max(map(len, terms)) - 2)
+    return terms, leading + [label for label, term in zip("mn", terms, strict=True) if label in term]
+
+
+def _einsum_labels(node: Node) -> tuple[list[Labels], Labels]:
+    equation = node.attributes["equation"].decode().replace(" ", "")
+    left, arrow, right = equation.partition("->")
+
+    def expand(text: str, hidden: int) -> Labels:
+        before, dots, after = text.partition("...")
+        return [*before, *(_broadcast_labels(hidden) if dots else ()), *after]
+
+    texts = left.split(",")
+    hidden = [
+        len(t.shape) - len(text.replace("...", "")) for t, text in zip(node.present, texts, strict=True)
+    ]
+    terms = [expand(text, count) for text, count in zip(texts, hidden, strict=True)]
+    if not arrow:
+        once = sorted(letter for letter, count in Counter(left).items() if count == 1 and letter.isalpha())
+        right = "..." + "".join(once)
+    return terms, expand(right, max(hidden))
+
+
+def _broadcast_labels(count: int) -> Labels:
+    """Numbered from the right, as broadcasting aligns them."""
+    return [f"axis{index}" for index in range(count, 0, -1)]
+
+
+def _sizes(operands: Sequence[Tensor], terms: Sequence[Labels]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for tensor, term in zip(operands, terms, strict=True):
+        for label, size in zip(term, tensor.shape, strict=True):
+            if sizes.get(label, 1) == 1:
+                sizes[label] = size
+            elif size not in (1, sizes[label]):
+                raise ConflictError(
+                    f"operands of {' and '.join(shape_text(t.shape) for t in operands)} don't match"
+                )
+    return sizes
+
+
+def _contract(node: Node, operands: Sequence[Tensor], terms: Sequence[Labels], result: Labels) -> Products:
+    """Multiplies pairs from the left, as ONNX Runtime does. A constant operand always goes on the right."""
+    sizes = _sizes(operands, terms)
+    spans = [
+        {label for label, size in zip(term, tensor.shape, strict=True) if size != 1}
+        for tensor, term in zip(operands, terms, strict=True)
+    ]
+
+    def extent(labels: set[str]) -> int:
+        return math.prod(sizes[label] for label in labels)
+
+    work: tuple[Work, ...] = ()
+    left, left_span = operands[0], spans[0]
+    for index in range(1, len(operands)):
+        right, right_span = operands[index], spans[index]
+        if left.constant and not right.constant:
+            left, left_span, right, right_span = right, right_span, left, left_span
+        kept = set(result).union(*spans[index + 1 :])
+        shared, columns = left_span & right_span, (right_span - left_span) & kept
+        precision = product_precision(node, left, right)
+        if not left.constant:
+            work += gemm(
+                precision,
+                batch=extent(shared & kept),
+                m=extent((left_span - right_span) & kept),
+                n=extent(columns),
+                k=extent(shared - kept),
+                constant=right.constant,
+            )
+        left_span = (left_span | right_span) & kept
+    channel_axis = result.index(columns.pop()) if len(columns) == 1 else None
+    return Products(precision, work, tuple(operands), len(operands) == 2, channel_axis)
+
+
+def check_recurrent_weights(node: Node) -> None:
+    """onnx checks none of this, and PyTorch exports an LSTM with a projection in a form that breaks it."""
+    features, (directions, _, depth) = node[0].shape[2], node[1].shape
+    if features != depth:
+        raise ConflictError(f"its weights take {depth} features, not {features}")
+    hidden = node.attributes.get("hidden_size", node[2].shape[2])
+    rows = _GATES[node.op] * hidden
+    for weights, wanted in ((node[1], (directions, rows, depth)), (node[2], (directions, rows, hidden))):
+        if weights.shape != wanted:
+            raise UncountableError(
+                f"not a valid {node.op}: {weights.name!r} is {shape_text(weights.shape)}, "
+                f"where a hidden size of {hidden} takes {shape_text(wanted)}"
+            )
+
+
+def recurrence(node: Node) -> Products:
+    """In each direction, one GEMM over all inputs, and then one on the state at every time step."""
+    sequence, weights, recurrent = node[0], node[1], node[2]
+    steps, batch, features = sequence.shape
+    if node.attributes.get("layout"):
+        steps, batch = batch, steps
+    directions, hidden = weights.shape[0], min(recurrent.shape[1:])  # DynamicQuantizeLSTM transposes it
+    columns = _GATES[node.op] * hidden
+    precision = product_precision(node, sequence, weights)
+    inputs = gemm(
+        precision, m=steps * batch, n=columns, k=features, constant=weights.constant, calls=directions
+    )
+    states = gemm(
+        precision, m=batch, n=columns, k=hidden, constant=recurrent.constant, calls=directions * steps
+    )
+    return Products(precision, inputs + states, (weights, recurrent))
+
+
+def projections(node: Node) -> Products:
+    """ONNX Runtime's fusions of several MatMulNBits."""
+    matrices, rows = _projection_weights(node), math.prod(node[0].shape[:-1])
+    if node[0].shape[-1] != (depth := node.attributes["K"]):
+        raise ConflictError(f"its weights take {depth} features, not {node[0].shape[-1]}")
+    precision = product_precision(node, node[0], matrices[0])
+    work = [each for w in matrices for each in gemm(precision, m=rows, k=w.shape[0], n=w.shape[1])]
+    return Products(precision, tuple(work), matrices)
+
+
+def projection_shapes(node: Node) -> list[Shape]:
+    """The last output is the sum of the input and the skip connection."""
+    widths = [weights.shape[1] for weights in _projection_weights(node)]
+    given = widths if node.operator == "MatMulNBitsQkv" else widths[:1]
+    return [*((*node[0].shape[:-1], width) for width in given), node[0].shape]
+
+
+def experts(node: Node) -> Products:
+    """Each token is multiplied by the matrices of as many experts as it chooses."""
+    matrices, chosen = tuple(_expert_weights(node)), _chosen_experts(node)
+    precision, tokens = product_precision(node, node[0], matrices[0]), math.prod(node[0].shape[:-1])
+    work: tuple[Work, ...] = ()
+    for weights in matrices:
+        _, columns, depth = weights.shape
+        work += gemm(precision, m=tokens, n=columns, k=depth, constant=weights.constant, calls=chosen)
+    return Products(precision, work, matrices)
+
+
+def expert_shapes(node: Node) -> list[Shape]:
+    if node.operator == "GroupedMatMul":
+        return [(*node[2].shape, next(_expert_weights(node)).shape[1])]
+    return [node[0].shape]
+
+
+def expert_elements(node: Node) -> dict[str, int]:
+    """The fewest elements that a run reads of each tensor: all tokens choose the same experts."""
+    matrices = list(_expert_weights(node))
+    count, names = matrices[0].shape[0], {weights.name for weights in matrices}
+    others = [t for t in node.present[2:] if t.constant and t.shape[:1] == (count,) and t.name not in names]
+    return {each.value().name: each.size // count * _chosen_experts(node) for each in (*matrices, *others)}
+
+
+def _projection_weights(node: Node) -> tuple[Tensor, ...]:
+    """The matrices, each with the shape (inputs, outputs)."""
+    attributes = node.attributes
+    depth, bits = attributes["K"], attributes.get("bits", 4)
+    if node.operator == "MatMulNBitsQLoRA":
+        rank, width, narrow = node[3].shape[0], attributes["N"], attributes.get("lora_bits", 8)
+        parts = [(1, depth, width, bits), (3, depth, rank, narrow), (5, rank, width, narrow)]
+    elif node.operator == "MatMulNBitsMlp":
+        parts = [(index, depth, attributes["N"], bits) for index in (3, 6)]
+    else:
+        parts = [
+            (index, depth, attributes[name], bits) for index, name in ((3, "Nq"), (6, "Nkv"), (9, "Nkv"))
+        ]
+    return tuple(packed_matrix(node[index], (rows, columns), width) for index, rows, columns, width in parts)
+
+
+def _chosen_experts(node: Node) -> int:
+    chosen: int = node[2].shape[1] if node.operator == "GroupedMatMul" else node.attributes.get("k", 1)
+    if node.operator != "GroupedMatMul" and not 0 < chosen <= node[2].shape[0]:
+        raise UncountableError(f"a token cannot choose {chosen} of {node[2].shape[0]} experts")
+    return chosen
+
+
+def _expert_weights(node: Node) -> Iterator[Tensor]:
+    """Each with the shape (experts, outputs, inputs), whichever order ONNX Runtime's version stores."""
+    hidden = node[0].shape[-1]
+    if node.operator == "GroupedMatMul":
+        stacks = [node[1]]
+    elif node.operator == "MoE":
+        stacks = list(filter(None, (node[2], node[4], node.optional(6))))
+    else:
+        if node.attributes.get("quant_type", b"int") != b"int":
+            raise UncountableError("experts in a floating-point format are not counted")
+        stacks = []
+        for number, stack in enumerate(filter(None, (node[2], node[5], node.optional(8))), start=1):
+            bits = node.attributes.get(f"fc{number}_expert_weight_bits")
+            bits = bits or node.attributes.get("expert_weight_bits", 4)
+            stacks.append(
+                packed_matrix(stack, (stack.shape[0], stack.size // stack.shape[0] * 8 // bits), bits)
+            )
+    for index, stack in enumerate(stacks):
+        inner, rest = divmod(stack.size, stack.shape[0] * hidden)
+        if rest:
+            raise ConflictError(f"its experts' weights do not take {hidden} features")
+        yield replace(stack, shape=(stack.shape[0], *((hidden, inner) if index == 1 else (inner, hidden))))

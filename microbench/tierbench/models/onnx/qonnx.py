@@ -9,13 +9,13 @@ import onnx
 from tierbench.models.onnx.editing import Editor, LazyModel
 from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.nodes import attributes_of
-from tierbench.models.onnx.operators import QONNX_DOMAINS, TWINS
+from tierbench.models.onnx.operators import EQUIVALENTS, QONNX_DOMAINS
 from tierbench.models.onnx.tensors import Tensor
 from tierbench_kernels.precision import Array
 
 
 def is_qonnx(node: onnx.NodeProto) -> bool:
-    return node.domain in QONNX_DOMAINS and (node.domain, node.op_type) in TWINS
+    return node.domain in QONNX_DOMAINS and (node.domain, node.op_type) in EQUIVALENTS
 
 
 def rewrite_qonnx(model: LazyModel, traced: Trace) -> None:
@@ -40,7 +40,7 @@ class _Quantizer:
             "Trunc": self._trunc,
             "MultiThreshold": self._thresholds,
         }
-        return forms[TWINS[self.node.domain, self.node.op_type].op]()
+        return forms[EQUIVALENTS[self.node.domain, self.node.op_type].op]()
 
     def _bipolar(self) -> str:
         x, scale = self.node.input

@@ -1,7 +1,8 @@
-"""Follows quantized values through a graph whose types call them floats.
+"""Finds the real width of quantized tensors whose ONNX type hides it.
 
-In a QDQ or QONNX graph, what comes out of a quantizer is a float tensor on paper only. It stays on the
-quantizer's grid through every operator that just moves or picks values, and is counted at that width.
+In a QDQ or QONNX graph a quantizer's output has a float type. It stays quantized through every operator that
+only moves or selects values, and is counted at its quantized width. ONNX Runtime's block-quantized operators
+pack several weights into each byte, and are counted as the matrices that those bytes hold.
 """
 
 import math
@@ -12,13 +13,20 @@ from dataclasses import replace
 from onnx import TensorProto
 
 from tierbench.graph.operators import KINDS
-from tierbench.models.onnx.outputs import malformed_is_uncountable
-from tierbench.models.onnx.tensors import Node, Tensor, UncountableError
+from tierbench.models.onnx.tensors import (
+    ConflictError,
+    Node,
+    Tensor,
+    UncountableError,
+    malformed_is_uncountable,
+    shape_text,
+)
 from tierbench_kernels.precision import QUANTIZED, SMALL_FLOATS, widest
+from tierbench_kernels.problem import Shape
 
 QONNX_QUANTIZERS = ("Quant", "BipolarQuant", "Trunc", "MultiThreshold")
 _NARROW = (*QUANTIZED, *SMALL_FLOATS)
-_KEEP_THE_GRID = frozenset(
+_KEEP_QUANTIZATION = frozenset(
     """MaxPool GlobalMaxPool ReduceMax ReduceMin Transpose Gather GatherElements GatherND Slice Split Expand
     Tile DepthToSpace SpaceToDepth""".split()  # noqa: SIM905
 )
@@ -34,8 +42,8 @@ def quantized(node: Node, outputs: list[Tensor], results: Collection[str]) -> tu
             first = replace(first, origin=node[0].origin or node[0].name)
         rest = outputs[1:]
         if node.op == "Split":
-            rest = [_like(tensor, node[0]) for tensor in rest]
-        elif node.op == "DynamicQuantizeLinear":  # arithmetic on a scale is no layer, be it dynamic or not
+            rest = [_quantized_like(tensor, node[0]) for tensor in rest]
+        elif node.op == "DynamicQuantizeLinear":  # so that arithmetic on its scale is not counted as a layer
             rest = [replace(tensor, constant=True) for tensor in rest]
     return (first, *rest)
 
@@ -62,26 +70,26 @@ def _first_output(node: Node, output: Tensor, results: Collection[str]) -> Tenso
     if op in QONNX_QUANTIZERS:
         return _qonnx(node, output)
     if op == "QuantizeLinear":
-        return replace(output, grid=_grid(node.optional(1), node.optional(2), output.dtype))
+        return replace(output, grid=_parameters(node.optional(1), node.optional(2), output.dtype))
     if op == "DequantizeLinear" and output.name not in results:
         element = node[0].element if node[0].element in _NARROW else output.element
-        grid = _grid(node.optional(1), node.optional(2), node[0].dtype)
+        grid = _parameters(node.optional(1), node.optional(2), node[0].dtype)
         return replace(output, element=element, bits=node[0].bits, grid=grid, scale_bits=_scale_bits(node))
-    if node.twin and (index := node.twin.output_grid) is not None:
-        return replace(output, grid=_grid(node.input(index), node.input(index + 1), output.dtype))
-    if node.twin and output.dtype == TensorProto.INT32:
+    if node.equivalent and (index := node.equivalent.output_scale) is not None:
+        return replace(output, grid=_parameters(node.input(index), node.input(index + 1), output.dtype))
+    if node.equivalent and output.dtype == TensorProto.INT32:
         return replace(output, element="int32")
     if op == "Clip" and output.element in QUANTIZED:  # how standard ONNX spells widths below 8 bits
         low, high = (bound.number if bound else None for bound in (node.optional(1), node.optional(2)))
         if low is not None and high is not None and low < high:
-            return _ranging(output, int(low), int(high))
+            return _with_range(output, int(low), int(high))
     if op == "Cast" and output.constant and node[0].element in _NARROW and output.element != "index":
-        return _like(output, node[0])
-    if KINDS.get(op) == "view" or op in _KEEP_THE_GRID:
-        return _like(output, node[0])
+        return _quantized_like(output, node[0])
+    if KINDS.get(op) == "view" or op in _KEEP_QUANTIZATION:
+        return _quantized_like(output, node[0])
     if _is_zero_padding(node):
-        padded = _like(output, node[0])
-        return _ranging(padded, -1, 1) if padded.element == "binary" else padded
+        padded = _quantized_like(output, node[0])
+        return _with_range(padded, -1, 1) if padded.element == "binary" else padded
     if op == "Concat" and all(tensor.element in _NARROW for tensor in node.present):
         grids = {tensor.grid for tensor in node.present}
         return replace(
@@ -96,44 +104,49 @@ def _first_output(node: Node, output: Tensor, results: Collection[str]) -> Tenso
 def _qonnx(node: Node, output: Tensor) -> Tensor:
     binary = replace(output, element="binary", bits=1)
     if node.op == "BipolarQuant":
-        return replace(binary, grid=_grid(node.optional(1), None, TensorProto.INT8))
+        return replace(binary, grid=_parameters(node.optional(1), None, TensorProto.INT8))
     if node.op == "MultiThreshold":
         name = node.attributes.get("out_dtype", b"").decode()
         if match := re.fullmatch(r"(U?)INT(\d\d?)", name):
             half = 2 ** (int(match[2]) - 1)
-            return _ranging(output, 0, 2 * half - 1) if match[1] else _ranging(output, -half, half - 1)
-        named = {"BIPOLAR": binary, "BINARY": _ranging(output, 0, 1), "TERNARY": _ranging(output, -1, 1)}
+            return _with_range(output, 0, 2 * half - 1) if match[1] else _with_range(output, -half, half - 1)
+        named = {
+            "BIPOLAR": binary,
+            "BINARY": _with_range(output, 0, 1),
+            "TERNARY": _with_range(output, -1, 1),
+        }
         return named.get(name, output)
     low, high = quant_range(node)
     if (low, high) == (-1, 1) and node.op == "Quant" and node[3].number == 1:
-        return replace(binary, grid=_grid(node[1], None, TensorProto.INT8) if node[2].number == 0 else None)
+        return replace(
+            binary, grid=_parameters(node[1], None, TensorProto.INT8) if node[2].number == 0 else None
+        )
     shifted = TensorProto.UINT8 if high > 127 else TensorProto.INT8
-    return replace(_ranging(output, low, high), grid=_grid(node[1], node[2], shifted))
+    return replace(_with_range(output, low, high), grid=_parameters(node[1], node[2], shifted))
 
 
-def _ranging(tensor: Tensor, low: int, high: int) -> Tensor:
+def _with_range(tensor: Tensor, low: int, high: int) -> Tensor:
     bits = max((high - low).bit_length(), 1)
     if low >= -1 and high <= 1:
         return replace(tensor, element="ternary", bits=bits)
-    return replace(
-        tensor, element="int4" if bits <= 4 else "int8" if bits <= 8 else tensor.element, bits=bits
-    )
+    element = "int4" if bits <= 4 else "int8" if bits <= 8 else tensor.element
+    return replace(tensor, element=element, bits=bits)
 
 
 def _scale_bits(node: Node) -> float:
-    """Of weights that are dequantized block by block. One scale for each output belongs to an epilogue."""
+    """Bits per weight for block scales. Per-channel scales are counted with the epilogue instead."""
     if not (node.attributes.get("block_size") and node[0].constant and node[0].size):
         return 0
     return sum(tensor.size * tensor.bits for tensor in node.present[1:]) / node[0].size
 
 
-def _like(tensor: Tensor, source: Tensor) -> Tensor:
+def _quantized_like(tensor: Tensor, source: Tensor) -> Tensor:
     return replace(
         tensor, element=source.element, bits=source.bits, grid=source.grid, scale_bits=source.scale_bits
     )
 
 
-def _grid(scale: Tensor | None, zero: Tensor | None, dtype: int) -> tuple[float, int] | None:
+def _parameters(scale: Tensor | None, zero: Tensor | None, dtype: int) -> tuple[float, int] | None:
     step, point = scale.number if scale else None, signed_zero(zero, dtype)
     return None if step is None or point is None or not 0 < step < math.inf else (step, point)
 
@@ -146,3 +159,85 @@ def _is_zero_padding(node: Node) -> bool:
 def _is_same_weights(node: Node, output: Tensor) -> bool:
     keeps = KINDS.get(node.op) in ("view", "conversion") or node.op in ("Transpose", "Clip")
     return keeps and output.size == node[0].size
+
+
+def unpacked(node: Node) -> Node:
+    """Replaces a node's packed weights by the tensor that they encode. Other nodes are unchanged."""
+    if node.operator == "MatMulNBits":
+        packed, bits = node[1], _bits(node)
+        depth, columns, block = (node.attributes[name] for name in ("K", "N", "block_size"))
+        if packed.known and packed.size * 8 != columns * math.ceil(depth / block) * block * bits:
+            raise UncountableError(
+                f"{shape_text(packed.shape)} bytes are not {depth}x{columns} weights of {bits} bits"
+            )
+        return _with_weights(node, packed, (depth, columns), bits)
+    if node.operator in ("MatMulBnb4", "MatMulFpQ4", "MatMulPacked", "MatMulBlockQuantizedFp4Weight"):
+        return _with_weights(
+            replace(node, attributes={**node.attributes, "transB": 0}), node[1], *_packed_shape(node)
+        )
+    if node.operator in ("LinearRegressor", "LinearClassifier") and node[0].known:
+        depth = node[0].shape[-1]  # their weights are an attribute
+        shape = depth, len(node.attributes["coefficients"]) // depth
+        operands = node[0], Tensor.of(f"{node.name}:coefficients", shape, TensorProto.FLOAT, constant=True)
+        return replace(node, inputs=operands, operands=operands, attributes={})
+    if node.op == "GatherBlockQuantized":
+        node = replace(node, attributes={**node.attributes, "axis": node.attributes.get("gather_axis", 0)})
+        if (packed := node[0]).dtype == TensorProto.UINT8:
+            bits = _bits(node)
+            return _with_weights(node, packed, (*packed.shape[:-1], packed.shape[-1] * 8 // bits), bits)
+    return node
+
+
+def gathered_shapes(node: Node) -> list[Shape]:
+    table, axis = node[0].shape, node.attributes["axis"]
+    if not -len(table) <= axis < len(table):
+        raise ConflictError(f"a table of {shape_text(table)} has no axis {axis}")
+    axis %= len(table)
+    return [(*table[:axis], *node[1].shape, *table[axis + 1 :])]
+
+
+def gathered_elements(node: Node) -> dict[str, int]:
+    """The same share of the scales and zero points is read as of the table."""
+    share = node.outputs[0].size / node[0].size
+    tables = (node[0], *node.present[2:])
+    return {table.value().name: math.ceil(table.size * share) for table in tables}
+
+
+def packed_matrix(packed: Tensor, shape: Shape, bits: int) -> Tensor:
+    """2-bit weights are counted as int4 elements, since their four levels do not fit ternary."""
+    if packed.known and not (min(shape) >= 0 and 0 <= math.prod(shape) * bits <= packed.size * packed.bits):
+        raise UncountableError(
+            f"{shape_text(packed.shape)} bytes cannot hold {shape_text(shape)} weights of {bits} bits"
+        )
+    return replace(packed, shape=shape, bits=bits, element="int4" if bits <= 4 else "int8", data=None)
+
+
+def _packed_shape(node: Node) -> tuple[Shape, int]:
+    """The shape of the matrix that packed weights encode, as (inputs, outputs), and the bits of each."""
+    packed, attributes = node[1], node.attributes
+    if node.operator == "MatMulBlockQuantizedFp4Weight":
+        return (2 * packed.shape[1], packed.shape[0]), 4
+    if node.operator == "MatMulFpQ4":
+        if (given := node.input(2)) is None or given.data is None:
+            raise UncountableError("the shape of its weights is not a known constant")
+        return tuple(given.data.tolist()), 4
+    shape = attributes["K"], attributes["N"]
+    if node.operator == "MatMulPacked":  # its scales are interleaved with its weights
+        return shape, max(packed.size * 8 // math.prod(shape), 1)
+    return shape if attributes.get("transB", 1) else shape[::-1], 4
+
+
+def _bits(node: Node) -> int:
+    bits: int = node.attributes.get("bits", 4)
+    if not 2 <= bits <= 8:
+        raise UncountableError(f"its weights have {bits} bits, and not 2 to 8")
+    return bits
+
+
+def _with_weights(node: Node, packed: Tensor, shape: Shape, bits: int) -> Node:
+    weights = packed_matrix(packed, shape, bits)
+    inputs, operands = (
+        tuple(weights if tensor is packed else tensor for tensor in tensors)
+        for tensors in (node.inputs, node.operands)
+    )
+    return replace(node, inputs=inputs, operands=operands)

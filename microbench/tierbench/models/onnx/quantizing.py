@@ -151,9 +151,9 @@ def remove_quantizers(model: LazyModel, traced: Trace) -> None:
 def fold_constants(model: LazyModel) -> None:
     """Edits the model in place. A library would keep quantized weights as integers, and multiply those."""
     graph = model.proto.graph
-    flowing = dependents(graph, (value.name for value in graph.input))
-    fixed = [node for node in graph.node if flowing.isdisjoint(node.output)]
-    kept = [node for node in graph.node if not flowing.isdisjoint(node.output)]
+    activations = dependents(graph, (value.name for value in graph.input))
+    fixed = [node for node in graph.node if activations.isdisjoint(node.output)]
+    kept = [node for node in graph.node if not activations.isdisjoint(node.output)]
     wanted = {value.name for value in graph.output}.union(*map(reads, kept))
     names = [name for node in fixed for name in node.output if name in wanted]
     if not names:

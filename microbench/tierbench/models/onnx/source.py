@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from tierbench.errors import InputError
-from tierbench.models.onnx.layouts import note_padding
+from tierbench.models.onnx.convolution import note_padding
 from tierbench.models.onnx.limits import (
     MAX_FILE_BYTES,
     check_constant_bytes,

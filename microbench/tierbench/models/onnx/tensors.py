@@ -1,20 +1,22 @@
-"""What the reader knows of a tensor, and of a node."""
+"""The reader's view of a tensor and of a node, and the errors that leave a node uncounted."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto
 
 from tierbench.graph import Value
 from tierbench.models.onnx.limits import MAX_ELEMENTS, MAX_RANK, LimitError
-from tierbench.models.onnx.operators import Twin
+from tierbench.models.onnx.operators import Equivalent
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
-# Values are kept only where a shape or a clip bound might come of them.
+# Only constants this small keep their values, since only they can be shapes, indices or clip bounds.
 _MAX_INDICES = 4096
 _MAX_NUMBERS = 64
 
@@ -49,16 +51,14 @@ class ConflictError(UncountableError):
 class Tensor:
     name: str
     shape: Shape = ()
-    dtype: int = TensorProto.UNDEFINED  # which also stands for an unknown shape
-    element: str = "fp32"  # this and `bits` follow any quantizer, where `dtype` says float
+    dtype: int = TensorProto.UNDEFINED  # UNDEFINED if its type or its shape is unknown
+    element: str = "fp32"  # after a quantizer, this and `bits` are narrower than `dtype`
     bits: int = 32
     constant: bool = False  # it does not depend on the values of the graph's inputs
-    data: Array | None = None  # of a small constant
-    origin: str | None = None  # the stored weights of which it is a rearranged or quantized form
-    absent: str | None = None  # for a small constant without `data`, which stored value is lacking, and why
-    grid: tuple[float, int] | None = (
-        None  # a quantizer's step and zero point, the latter as for signed values
-    )
+    data: Array | None = None  # only for a small constant
+    origin: str | None = None  # the stored weights that were rearranged or quantized to make it
+    absent: str | None = None  # why a small constant has no `data`, as a phrase for a message
+    grid: tuple[float, int] | None = None  # its scale, and its zero point as for signed values
     scale_bits: float = 0  # each value's share of the scales and zero points of its block
 
     @classmethod
@@ -69,7 +69,7 @@ class Tensor:
         if len(sizes) > MAX_RANK:
             raise LimitError(f"{name!r} has over {MAX_RANK} axes")
         if math.prod(filter(None, sizes)) > MAX_ELEMENTS:
-            raise LimitError(f"{name!r}, of {by(sizes)}, has over {MAX_ELEMENTS:.1e} elements")
+            raise LimitError(f"{name!r}, of {shape_text(sizes)}, has over {MAX_ELEMENTS:.1e} elements")
         return cls(name, sizes, dtype, *TYPES[dtype], **facts)
 
     @classmethod
@@ -99,9 +99,13 @@ class Tensor:
         """Its value, if it has just one and that is known."""
         return float(self.data.item()) if self.data is not None and self.data.size == 1 else None
 
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return onnx.helper.tensor_dtype_to_np_dtype(self.dtype)
+
     def value(self) -> Value:
         integer = "INT" in TensorProto.DataType.Name(self.dtype)
-        # uint8 is held as int8, less 128. An integer stands for itself until it is dequantized.
+        # uint8 is stored as int8, minus 128. An integer has a scale of 1 until it is dequantized.
         grid = (1.0, -128 if self.dtype == TensorProto.UINT8 else 0) if integer else self.grid
         return Value(
             self.origin or self.name, self.shape, self.bits, self.element, grid, integer, self.scale_bits
@@ -110,7 +114,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Node:
-    """A node, seen as the standard operator `op` on `operands`. `operator` and `inputs` are the file's."""
+    """`operator` and `inputs` are as in the file; `op` and `operands` are its standard equivalent's."""
 
     name: str
     operator: str
@@ -118,7 +122,7 @@ class Node:
     attributes: Mapping[str, Any]
     inputs: tuple[Tensor | None, ...]
     operands: tuple[Tensor | None, ...]
-    twin: Twin | None
+    equivalent: Equivalent | None
     opset: int
     outputs: tuple[Tensor, ...] = ()
 
@@ -145,6 +149,28 @@ def is_small(shape: Shape, dtype: int) -> bool:
     return math.prod(shape) <= (_MAX_INDICES if TYPES[dtype][0] == "index" else _MAX_NUMBERS)
 
 
-def by(shape: Iterable[object]) -> str:
+def shape_text(shape: Iterable[object]) -> str:
     """A shape as users type it."""
     return "x".join(map(str, shape)) or "a scalar"
+
+
+@contextmanager
+def malformed_is_uncountable() -> Iterator[None]:
+    """Turns the errors that an invalid node causes in a counting rule into an UncountableError."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise UncountableError(f"its operands or attributes are not valid: {one_line(error)}") from None
+
+
+def one_line(error: Exception) -> str:
+    text = " ".join(str(error).split()).replace("[ShapeInferenceError] ", "")
+    return text[:200].rstrip(". ")
+
+
+def int_attribute(node: onnx.NodeProto, name: str, default: int = 0) -> int:
+    return next((entry.i for entry in node.attribute if entry.name == name), default)
+
+
+def permutation(transpose: Node) -> tuple[int, ...]:
+    return tuple(transpose.attributes.get("perm") or range(len(transpose[0].shape))[::-1])

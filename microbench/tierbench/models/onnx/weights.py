@@ -11,10 +11,10 @@ from onnx import helper, numpy_helper
 from tierbench.graph import Quantized, Weights
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx import Outline
-from tierbench.models.onnx.branches import inline_branches
+from tierbench.models.onnx.control_flow import inline_branches
+from tierbench.models.onnx.convolution import PADDING
 from tierbench.models.onnx.editing import Editor, LazyModel
 from tierbench.models.onnx.inference import Trace
-from tierbench.models.onnx.layouts import PADDING
 from tierbench.models.onnx.nodes import attributes_of, nested_nodes, reads
 from tierbench.models.onnx.tensors import Node
 from tierbench_kernels.precision import Array

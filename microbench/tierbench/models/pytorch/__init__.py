@@ -8,6 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from tierbench_kernels.precision import Array
+
 BACKEND = "torch"
 NOTE = "it is counted from its ONNX export, made in eval mode, which is also what runs outside PyTorch"
 
@@ -30,6 +34,10 @@ class ExportedModule:
     @property
     def examples_path(self) -> Path:
         return self.onnx_path.with_suffix(".npz")
+
+    def examples(self) -> dict[str, Array]:
+        with np.load(self.examples_path) as stored:
+            return {key.removeprefix("_"): stored[key] for key in stored}
 
     def __fspath__(self) -> str:
         return os.fspath(self.onnx_path)

@@ -14,8 +14,9 @@ import onnx
 import torch
 
 from tierbench.errors import InputError
-from tierbench.models.onnx import read_source, read_trace
+from tierbench.models.onnx import read_trace
 from tierbench.models.onnx.limits import MAX_FILE_BYTES
+from tierbench.models.onnx.source import read_source
 from tierbench.models.pytorch import ExportedModule
 from tierbench.models.pytorch.calls import Call
 from tierbench.models.pytorch.exporters import Flat, captured, traced
@@ -55,7 +56,7 @@ def export_module(
 
 def _batch_axes(call: Call, path: Path) -> dict[str, int]:
     """Each input's batch axis, from the export at the examples' sizes. A vector's only axis may be one."""
-    _, binding, _ = read_trace(read_source(path), {}, {}, None)
+    _, binding, _ = read_trace(read_source(path))
     sizes = {name: binding.shapes[name][axis] for name, axis in binding.batch_axes.items()}
     sizes |= {name: len(tensor) for name, tensor in call.tensors.items() if tensor.dim() == 1}
     batch = next(iter(sizes.values()), None)

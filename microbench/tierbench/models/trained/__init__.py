@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-FAMILY = "fashion"  # stands for all of the models
+FAMILY = "fashion"  # a name for all of the models
 TRAINED_NAMES = tuple(
     f"{FAMILY}-{network}-{precision}"
     for network in ("mlp-64", "mlp-256", "cnn-32", "cnn-64")
@@ -13,3 +13,8 @@ TEST_DATA = "fashion-mnist"
 FOLDER = Path(__file__).parent
 TEST_IMAGES = FOLDER / "fashion-mnist-images-idx3-ubyte.gz"
 TEST_LABELS = FOLDER / "fashion-mnist-labels-idx1-ubyte.gz"
+
+
+def expand_family(model: str) -> tuple[str, ...]:
+    """All the trained models for their family's name, and otherwise just the model."""
+    return TRAINED_NAMES if model == FAMILY else (model,)

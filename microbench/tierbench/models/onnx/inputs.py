@@ -1,51 +1,81 @@
-"""Gives every axis of every input a size."""
+"""Gives a size to every axis of every input, from --input, --dim and --batch.
+
+A switch is a one-element input that selects a branch, as `use_cache_branch` does in a merged decoder. Once it
+has a value it is a constant, and no longer an input.
+"""
 
 import numbers
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+import numpy as np
 import onnx
 
 from tierbench.errors import InputError
-from tierbench.models.onnx.attention import TOTAL_NAMES, TOTAL_TERMS, head_sizes
-from tierbench.models.onnx.nodes import reads, stored_names
-from tierbench.models.onnx.recurrent import time_major_names
+from tierbench.graph.operators import KINDS
+from tierbench.models.onnx.nodes import is_if, nested_nodes, reads, stored_names
+from tierbench.models.onnx.operators import EQUIVALENTS
 from tierbench.models.onnx.source import Source
-from tierbench.models.onnx.switches import find_switches, set_switches
-from tierbench.models.onnx.tensors import by
+from tierbench.models.onnx.tensors import TYPES, int_attribute, shape_text
+from tierbench.wording import listing
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
 MAX_AXIS = 2**31 - 1
 Axes: TypeAlias = tuple[int | str | None, ...]  # each fixed, named or anonymous
+_AxisKey: TypeAlias = str | tuple[str, int]  # its name, or if it has none its input and position
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _LENGTH_NAME = re.compile(r"seq|len|time|step|token|frame|height|width|^t$", re.IGNORECASE)
+# What exporters call the length of the mask. Optimum writes "+ 1" whatever the number of new tokens.
+_TOTAL_NAMES = (
+    "attention_mask_sequence_length",
+    "total_sequence_length",
+    "past_sequence_length + 1",
+    "past_sequence_length + sequence_length",
+)
+_TOTAL_TERMS = ("past_sequence_length", "sequence_length")
+_SEQUENCE_AND_STATES = (0, 5, 6)  # positions among a recurrent node's inputs
+_CACHE = re.compile("cache|past", re.IGNORECASE)
+_LOGIC = frozenset(
+    """And Or Xor Not Equal Greater GreaterOrEqual Less LessOrEqual Cast Identity Gather Reshape Squeeze
+    Unsqueeze""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
 class Binding:
+    """The sizes and values that were chosen for a model's inputs."""
+
     shapes: Mapping[str, Shape]  # by input
     dims: Mapping[str, int]  # by axis name
     batch: int
-    batch_axes: Mapping[str, int]  # where the batch is, in each input that has room for one
-    open_batch: bool  # the model leaves its batch size open
-    chosen: bool  # some size came from outside the model, and so may be what doesn't fit
-    named_batch: bool  # the model calls an axis the batch, which leaves no doubt
+    batch_axes: Mapping[str, int]  # the position of the batch axis, for each input that can have one
+    open_batch: bool  # the model does not fix its batch size
+    chosen: bool  # some size came from the user or a default, so a shape conflict is an input error
+    named_batch: bool  # the model names one of its axes as the batch
     notes: tuple[str, ...] = ()
-    assumed_batch: bool = False  # neither the model nor a given shape has a size for the batch axis
-    switches: Mapping[str, Array] = field(default_factory=dict)  # inputs that were given a value
-    values: Mapping[str, Array] = field(default_factory=dict)  # as switches, but they are still fed
+    assumed_batch: bool = False  # neither the model nor a given shape sets the batch size
+    switches: Mapping[str, Array] = field(default_factory=dict)
+    values: Mapping[str, Array] = field(default_factory=dict)  # inputs that are fed one value in every run
     unset: tuple[str, ...] = ()  # inputs whose value sets the work, and that have none
-    settled: Mapping[str, tuple[Shape, int]] = field(default_factory=dict)  # shapes and types that a run gave
+    examples: Mapping[str, Array] = field(default_factory=dict)  # the inputs that came with a PyTorch module
+    settled: Mapping[str, tuple[Shape, int]] = field(default_factory=dict)  # shapes and types seen in a run
     noise: Mapping[str, Array] = field(default_factory=dict)  # random tensors that are the same in every run
+
+    def batch_axis(self, name: str) -> int | None:
+        """None if the input is not divided between the items of the batch."""
+        shape = self.shapes[name]
+        axis = 0 if len(shape) == 1 else self.batch_axes.get(name)
+        return axis if axis is not None and shape[axis] == self.batch else None
 
 
 def declared_axes(type_: onnx.TypeProto) -> Axes | None:
-    """None where even the rank is unknown. Some exporters write an open axis as -1 or as `?`."""
+    """None if the rank is unknown. Some exporters write an open axis as -1 or as `?`."""
     if not type_.tensor_type.HasField("shape"):
         return None
     return tuple(
@@ -56,6 +86,14 @@ def declared_axes(type_: onnx.TypeProto) -> Axes | None:
     )
 
 
+def input_names(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
+    """The names of the inputs, and of their open axes."""
+    stored = stored_names(graph)
+    inputs = [value for value in graph.input if value.name not in stored]
+    axes = {axis.dim_param for value in inputs for axis in value.type.tensor_type.shape.dim}
+    return {value.name for value in inputs}, axes - {""}
+
+
 def bind_inputs(
     source: Source,
     inputs: Mapping[str, Shape],
@@ -63,7 +101,7 @@ def bind_inputs(
     batch: int | None,
     batch_axes: Mapping[str, int] | None = None,
 ) -> Binding:
-    """A fixed batch axis keeps its size here, whatever `batch` is. `batch_axes` replace the usual ones."""
+    """`batch` sets only an open batch axis. `batch_axes` override the default positions of that axis."""
     try:
         declared = _declared_inputs(source.model.graph, inputs)
         switches = find_switches(source.model.graph)
@@ -71,13 +109,12 @@ def bind_inputs(
         if batch is not None:
             _check_size(batch, 1, f"--batch {batch}")
         sizes = {name: size for name, size in dims.items() if name not in switches}
-        binder = _Binder(declared, inputs, sizes, time_major_names(source.model.graph))
+        binder = _Binder(declared, inputs, sizes, _time_major_names(source.model.graph))
         if batch_axes is not None:
             binder.batch_axes = dict(batch_axes)
-        for name, size in head_sizes(source.model.graph).items():
-            binder.sizes.setdefault(name, size)
+        binder.sizes = _head_sizes(source.model.graph) | binder.sizes
         binding = binder.finish(batch, source.default_dims)
-        values, notes = set_switches(switches, dims, binding.shapes)
+        values, notes = _set_switches(switches, dims, binding.shapes)
         return replace(
             binding,
             shapes={name: shape for name, shape in binding.shapes.items() if name not in values},
@@ -110,11 +147,17 @@ def _check_names(
         if name in switches and set(shape) - {1}:
             raise InputError(f"--input gives a shape; give {name!r} a value with --dim {shlex.quote(name)}=N")
         if name not in declared:
-            raise InputError(f"--input names {name!r}, but the model's inputs are {_listed(list(declared))}")
+            raise InputError(
+                f"--input names {name!r}, but the model's inputs are {listing(map(repr, declared), 8)}"
+            )
     named = [axis for axes in declared.values() for axis in axes or () if isinstance(axis, str)]
     for name, size in dims.items():
         if name not in named and name not in switches:
-            known = f"its named axes are {_listed(named)}" if named else "it has no named axes"
+            known = (
+                f"its named axes are {listing(map(repr, dict.fromkeys(named)), 8)}"
+                if named
+                else "it has no named axes"
+            )
             raise InputError(f"--dim names {name!r}, but {known}")
         _check_size(size, 0, f"--dim {name}={size}")
 
@@ -127,12 +170,10 @@ class _Binder:
         dims: Mapping[str, int],
         time_major: Collection[str],
     ) -> None:
-        self.inputs = inputs
         self.dims = dims
         self.notes: list[str] = []
-        # An anonymous axis goes by its input and position, so that every open axis has a key.
-        self.axes: dict[str, list[int | str | tuple[str, int]]] = {}
-        self.sizes: dict[str | tuple[str, int], int] = {name: int(size) for name, size in dims.items()}
+        self.axes: dict[str, list[int | _AxisKey]] = {}
+        self.sizes: dict[_AxisKey, int] = {name: int(size) for name, size in dims.items()}
         for name, axes in declared.items():
             if axes is None and name not in inputs:
                 raise InputError(
@@ -156,9 +197,9 @@ class _Binder:
             if name not in self.sizes:
                 self.sizes[name] = default
                 self.notes.append(f"axis {name!r} is taken as {default}; set it with --dim {name}=N")
-        if all(term in self.sizes for term in TOTAL_TERMS):
-            total = sum(self.sizes[term] for term in TOTAL_TERMS)
-            self.sizes = dict.fromkeys(TOTAL_NAMES, total) | self.sizes
+        if all(term in self.sizes for term in _TOTAL_TERMS):
+            total = sum(self.sizes[term] for term in _TOTAL_TERMS)
+            self.sizes = dict.fromkeys(_TOTAL_NAMES, total) | self.sizes
         shapes = {name: self._shape(name) for name in self.axes}
         if self.sizes and all(0 in shape for shape in shapes.values()):
             raise InputError("every input is empty; give --input or --dim sizes of 1 or more")
@@ -180,7 +221,7 @@ class _Binder:
         )
 
     def _bind_shape(self, name: str, shape: Shape) -> None:
-        flag, axes = _flag(name, by(shape)), self.axes[name]
+        flag, axes = _flag(name, shape_text(shape)), self.axes[name]
         if len(shape) != len(axes):
             raise InputError(
                 f"{flag} has {len(shape)} axes, but {name!r} has {len(axes)}: {self._show(name)}"
@@ -198,8 +239,8 @@ class _Binder:
                     f"but --dim or another --input axis makes it {self.sizes[axis]}"
                 )
 
-    def _batch_key(self, name: str) -> str | tuple[str, int] | None:
-        """The axis named like a batch, or else an open one in its place, unless named like a length."""
+    def _batch_key(self, name: str) -> _AxisKey | None:
+        """The axis named as a batch, or else an open one in the batch's position that is not a length."""
         axes = self.axes[name]
         for index in _named_batch_axes(axes):
             return str(axes[index])
@@ -210,7 +251,7 @@ class _Binder:
             return None
         return usual if len(axes) > 1 or (isinstance(usual, str) and _BATCH_NAME.search(usual)) else None
 
-    def _bind_batch(self, keys: list[str | tuple[str, int]], batch: int | None, quiet: bool) -> int:
+    def _bind_batch(self, keys: list[_AxisKey], batch: int | None, quiet: bool) -> int:
         bound = [self.sizes[key] for key in keys if key in self.sizes]
         if batch is None:
             size = bound[0] if bound else 1
@@ -234,23 +275,22 @@ class _Binder:
         shape = tuple(axis if isinstance(axis, int) else self.sizes.get(axis, 128) for axis in axes)
         if not unbound:
             return shape
-        fix = _flag(name, by(shape))
+        fix = _flag(name, shape_text(shape))
         if all(isinstance(axis, str) for axis in unbound):
             flags = (f"--dim {shlex.quote(f'{axis}=128')}" for axis in dict.fromkeys(self._terms(unbound)))
             fix = f"{' '.join(flags)} or {fix}"
         raise InputError(f"input {name!r} is {self._show(name)}, with an unbound axis; bind it, as in {fix}")
 
     def _terms(self, unbound: Collection[object]) -> list[object]:
-        """The axes to ask for: in place of a total, those that it is the sum of."""
+        """The axes to ask the user for. A total length is replaced by the lengths that it sums."""
         named = {axis for axes in self.axes.values() for axis in axes}
-        missing = [term for term in TOTAL_TERMS if term not in self.sizes]
-        derived = TOTAL_NAMES if named.issuperset(TOTAL_TERMS) else ()
+        missing = [term for term in _TOTAL_TERMS if term not in self.sizes]
+        derived = _TOTAL_NAMES if named.issuperset(_TOTAL_TERMS) else ()
         return [term for axis in unbound for term in (missing if axis in derived else [axis])]
 
     def _show(self, name: str) -> str:
-        return (
-            "(" + ", ".join("?" if isinstance(axis, tuple) else str(axis) for axis in self.axes[name]) + ")"
-        )
+        axes = ("?" if isinstance(axis, tuple) else str(axis) for axis in self.axes[name])
+        return f"({', '.join(axes)})"
 
 
 def _named_batch_axes(axes: Sequence[object]) -> Iterator[int]:
@@ -266,6 +306,87 @@ def _flag(name: str, shape: str) -> str:
     return f"--input {shlex.quote(f'{name}={shape}')}"
 
 
-def _listed(names: list[str]) -> str:
-    unique = list(dict.fromkeys(names))
-    return ", ".join(map(repr, unique[:8])) + (f" and {len(unique) - 8} more" if len(unique) > 8 else "")
+def _head_sizes(graph: onnx.GraphProto) -> dict[_AxisKey, int]:
+    """By axis name. ONNX Runtime GenAI leaves a cache's head size open, but attention's output gives it."""
+    values = (*graph.input, *graph.value_info, *graph.output)
+    last = {value.name: dims[-1] for value in values if (dims := value.type.tensor_type.shape.dim)}
+    sizes: dict[_AxisKey, int] = {}
+    for node in nested_nodes(graph.node):
+        if node.op_type == "GroupQueryAttention" and len(node.input) > 3 and node.output:
+            parts = int_attribute(node, "num_heads") * (
+                2 if int_attribute(node, "kv_cache_bit_width") == 4 else 1
+            )
+            axis, width = last.get(node.input[3]), last.get(node.output[0])
+            if axis and axis.dim_param and width and width.dim_value > 0 and parts > 0:
+                sizes[axis.dim_param] = width.dim_value // parts
+    return sizes
+
+
+def _time_major_names(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that have their batch axis second, because they reach a recurrent layer untransposed.
+
+    Its sequence is (time, batch, features), and its states are (directions, batch, features).
+    """
+    names: set[str] = set()
+    for node in reversed(graph.node):
+        equivalent = EQUIVALENTS.get((node.domain, node.op_type))
+        op = equivalent.op if equivalent else node.op_type
+        if KINDS.get(op) == "recurrent" and not int_attribute(node, "layout"):
+            names.update(name for index, name in enumerate(node.input) if index in _SEQUENCE_AND_STATES)
+        elif names.isdisjoint(filter(None, node.output)):
+            continue
+        elif op == "Gather" and not int_attribute(node, "axis"):  # an embedding
+            names.update(node.input[1:])
+        elif op in ("MatMul", "Identity", "Dropout", "Slice", "Split", "LayerNormalization"):
+            names.update(node.input[:1])
+        elif op == "Concat" or KINDS.get(op) in ("elementwise", "conversion"):
+            names.update(node.input)
+    return names
+
+
+def find_switches(graph: onnx.GraphProto) -> dict[str, Array]:
+    """Maps each switch's name to an array of ones with its shape and type."""
+    nodes = list(nested_nodes(graph.node))
+    sources: dict[str, list[str]] = defaultdict(list)
+    for node in nodes:
+        if node.op_type in _LOGIC and node.output:
+            sources[node.output[0]] += node.input
+    pending, deciding = [node.input[0] for node in nodes if is_if(node)], set()
+    while pending:
+        deciding.add(name := pending.pop())
+        pending += sources.pop(name, ())
+    deciding -= stored_names(graph)
+    return {
+        value.name: np.ones([1] * len(type_.shape.dim), onnx.helper.tensor_dtype_to_np_dtype(type_.elem_type))
+        for value in graph.input
+        if value.name in deciding and _is_one_integer(type_ := value.type.tensor_type)
+    }
+
+
+def _set_switches(
+    switches: Mapping[str, Array], dims: Mapping[str, int], shapes: Mapping[str, Shape]
+) -> tuple[dict[str, Array], list[str]]:
+    """Returns their values, and notes. A Boolean is true by default, unless it enables an empty cache."""
+    empty = any(0 in shape for name, shape in shapes.items() if _CACHE.search(name))
+    values, notes = {}, []
+    for name, ones in switches.items():
+        flag = f"--dim {shlex.quote(name)}"
+        if name in dims:
+            most = 1 if ones.dtype.kind == "b" else np.iinfo(ones.dtype).max
+            if dims[name] > most:
+                raise InputError(f"{flag}={dims[name]}: that input takes a value from 0 to {most}")
+            values[name] = np.full_like(ones, dims[name])
+            notes.append(f"input {name!r} is set to {dims[name]}, and only the branch that then runs counts")
+        elif ones.dtype.kind == "b":
+            on = not (empty and _CACHE.search(name))
+            values[name] = np.full_like(ones, on)
+            taken = "true" if on else "false, as the past is empty"
+            notes.append(f"input {name!r} is taken as {taken}; count the other branch with {flag}={1 - on}")
+        else:
+            notes.append(f"input {name!r} chooses a branch; give its value with {flag}=N")
+    return values, notes
+
+
+def _is_one_integer(type_: onnx.TypeProto.Tensor) -> bool:
+    single = type_.HasField("shape") and all(dim.dim_value == 1 for dim in type_.shape.dim)
+    return single and type_.elem_type in TYPES and TYPES[type_.elem_type][0] == "index"

@@ -1,25 +1,37 @@
-"""Convolution and pooling."""
+"""Counts convolution and pooling, also in the layouts that ONNX Runtime's optimizer writes.
+
+Those are channels-last and NCHWc. NCHWc pads channels with zeros to whole blocks, and the file does not
+record how many. The padding is not the network's work, so it is found from the zeros in the weights.
+"""
 
 import math
 import operator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
+import onnx
 
 from tierbench.graph import Work, operators
-from tierbench.models.onnx.layouts import channels_first, unpadded
+from tierbench.models.onnx.nodes import nested_graphs
+from tierbench.models.onnx.operators import NCHWC_DOMAIN
 from tierbench.models.onnx.products import Products, gemm, product_precision
 from tierbench.models.onnx.quantization import signed_zero
-from tierbench.models.onnx.tensors import Node
-from tierbench_kernels.precision import FORMATS
+from tierbench.models.onnx.tensors import Node, Tensor
+from tierbench_kernels.precision import FORMATS, Array
 from tierbench_kernels.problem import ConvProblem, PoolProblem, Shape
 
 _SLIDING = ("Conv", "DeformConv", "MaxPool", "AveragePool")
+_BLOCKS = (4, 8, 16)  # the file does not say which processor it was made for
+PADDING = "padded_channels"  # our attribute: how many output and input channels are padding
 
 
 def convolution(node: Node) -> Products:
     """One or two dimensions give a ConvProblem; more give the GEMM that im2col would."""
     channel_axis = len(node[0].shape) - 1 if node.attributes.get("channels_last") else 1
-    node = unpadded(channels_first(node))
+    node = _unpadded(channels_first(node))
     image, weights, output = node[0], node[1], node.outputs[0]
     precision = product_precision(node, image, weights)
     groups = node.attributes.get("group", 1)
@@ -42,8 +54,7 @@ def convolution(node: Node) -> Products:
 
 def transposed_convolution(node: Node) -> Products:
     """The GEMM that gives each input position's patch of the output. The patches are then added up."""
-    image, weights = channels_first(node).operands[:2]
-    assert image and weights
+    image, weights = channels_first(node)[0], node[1]
     precision = product_precision(node, image, weights)
     groups = node.attributes.get("group", 1)
     work = gemm(
@@ -80,10 +91,8 @@ def pooling(node: Node, precision: str) -> tuple[Work, ...]:
         kernel = shape[2:]
     else:
         return ()
-    window = _window(node, kernel)
-    return (
-        Work(PoolProblem(precision=precision, operation="max" if "Max" in node.op else "average", **window)),
-    )
+    operation: Literal["max", "average"] = "max" if "Max" in node.op else "average"
+    return (Work(PoolProblem(precision=precision, operation=operation, **_window(node, kernel))),)
 
 
 def _reduces_the_image(node: Node) -> bool:
@@ -95,7 +104,7 @@ def _reduces_the_image(node: Node) -> bool:
 
 
 def window_attributes(node: Node) -> operators.Window:
-    """With `auto_pad` turned into explicit pads."""
+    """With `auto_pad` transposed into explicit pads."""
     get, rank = node.attributes.get, len(node[0].shape) - 2
     pads = get("pads")
     if node.operator == "ConvTransposeWithDynamicPads" and (given := node.input(2)):
@@ -151,6 +160,95 @@ def _window(node: Node, kernel: Shape) -> dict[str, Any]:
 
 
 def _zero_point(node: Node) -> int:
-    if node.twin and node.twin.input_zero is not None:
-        return signed_zero(node.input(node.twin.input_zero), node[0].dtype) or 0
+    if node.equivalent and node.equivalent.input_zero is not None:
+        return signed_zero(node.input(node.equivalent.input_zero), node[0].dtype) or 0
     return node[0].grid[1] if node[0].grid else 0
+
+
+def channels_first(node: Node) -> Node:
+    """Gives a channels-last node's images, and NhwcConv's weights, their channels-first shapes."""
+    if not node.attributes.get("channels_last"):
+        return node
+
+    def transposed(tensor: Tensor) -> Tensor:
+        return replace(tensor, shape=(tensor.shape[0], tensor.shape[-1], *tensor.shape[1:-1]))
+
+    weights = transposed(node[1]) if node.operator == "NhwcConv" else node.optional(1)
+    return replace(
+        node,
+        attributes={**node.attributes, "channels_last": 0},
+        operands=(transposed(node[0]), weights, *node.operands[2:]),
+        outputs=tuple(map(transposed, node.outputs[:1])),
+    )
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    return replace(tensor, shape=(*tensor.shape[:1], *tensor.shape[2:], *tensor.shape[1:2]))
+
+
+def reordered_shapes(node: Node) -> list[Shape]:
+    """Of ReorderInput or ReorderOutput. The file does not state ReorderInput's padding, so it is left out."""
+    if node.op == "ReorderInput":
+        return [channels_first(node)[0].shape]
+    batch, _, *image = node[0].shape
+    output = replace(node[0], shape=(batch, node.attributes["channels"], *image))
+    return [(channels_last(output) if node.attributes.get("channels_last") else output).shape]
+
+
+def note_padding(graph: onnx.GraphProto) -> None:
+    """Adds an attribute with its padding to each NCHWc convolution whose weights are in the file."""
+    graphs = list(nested_graphs(graph))
+    stored = {tensor.name: tensor for each in graphs for tensor in each.initializer}
+    nodes = [node for each in graphs for node in each.node if node.domain == NCHWC_DOMAIN]
+    for node in (node for node in nodes if node.op_type == "Conv"):
+        with suppress(LookupError, ValueError, TypeError):
+            if (weights := stored[node.input[1]]).data_location != onnx.TensorProto.EXTERNAL:
+                padding = _padding(onnx.numpy_helper.to_array(weights))
+                node.attribute.append(onnx.helper.make_attribute(PADDING, padding))
+
+
+def padded(node: Node) -> Node:
+    """Pads the input channels of an NCHWc convolution to the number that its weights take."""
+    batch, channels, *image = node[0].shape
+    taken = node[1].shape[1] * node.attributes.get("group", 1)
+    shape = batch, taken if 0 < taken - channels < max(_BLOCKS) else channels, *image
+    return replace(node, operands=(replace(node[0], shape=shape), *node.operands[1:]))
+
+
+def _unpadded(node: Node) -> Node:
+    """Removes an NCHWc convolution's padded channels. Other nodes are unchanged."""
+    if node.operator != "nchwc.Conv":
+        return node
+    node = padded(node)
+    image, weights, groups = node[0], node[1], node.attributes.get("group", 1)
+    filters, depth = map(int.__sub__, weights.shape[:2], node.attributes.get(PADDING, (0, 0)))
+    if groups == weights.shape[0]:  # depthwise
+        groups = filters
+    elif groups > 1:  # grouped convolutions are never padded
+        return node
+    image = replace(image, shape=(image.shape[0], depth * groups, *image.shape[2:]))
+    weights = replace(weights, shape=(filters, depth, *weights.shape[2:]))
+    return replace(
+        node, operands=(image, weights, *node.operands[2:]), attributes={**node.attributes, "group": groups}
+    )
+
+
+def _padding(weights: Array) -> list[int]:
+    """Weights are ordered (filter blocks, channel blocks, taps, channel, filter), or with too few channels
+    for a block, (filter blocks, channels, taps, filter). A wrong block size shows no padding.
+    """
+    filters, depth = weights.shape[:2]
+    used = weights != 0
+    blocks = [block for block in _BLOCKS if filters % block == 0]
+    outputs = (used.reshape(filters // block, -1, block)[-1].any(axis=0) for block in blocks)
+    inputs = (
+        used.reshape(filters // block, depth // block, -1, block, block)[:, -1].any(axis=(0, 1, 3))
+        for block in blocks
+        if depth % block == 0
+    )
+    return [_most_unused(outputs), _most_unused(inputs)]
+
+
+def _most_unused(blocks: Iterable[Array]) -> int:
+    """The most trailing zeros in any of these blocks. A block of only zeros counts as unpadded."""
+    return max((int(np.argmax(used[::-1])) for used in blocks), default=0)

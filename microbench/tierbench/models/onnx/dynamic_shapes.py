@@ -1,0 +1,320 @@
+"""Reads a model whose work depends on values: an input's, such as a length, or those of its data.
+
+Shape inference stops at a shape that depends on data, such as the number of boxes that a detector keeps. The
+model is then run once, and traced again with the shapes that the run showed. That run has its own process,
+with limits on time and memory, because a file can ask for any amount of both.
+"""
+
+import hashlib
+import pickle
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from tierbench.errors import InputError
+from tierbench.graph import Numbers, numbers_text
+from tierbench.models.onnx import Outline, numbers_of, read_trace
+from tierbench.models.onnx.editing import Editor, plain_session, refusing
+from tierbench.models.onnx.feeds import MASK, POSITIONS, Use, Uses, repeated, valid_inputs
+from tierbench.models.onnx.inference import trace
+from tierbench.models.onnx.inputs import Binding, declared_axes, find_switches
+from tierbench.models.onnx.nodes import nested_nodes
+from tierbench.models.onnx.operators import is_random
+from tierbench.models.onnx.source import Source, external_files, flatten
+from tierbench.models.onnx.tensors import Tensor, shape_text
+from tierbench.models.onnx.weights import runnable_model
+from tierbench.wording import listing
+from tierbench_kernels.precision import Array
+from tierbench_kernels.problem import Shape
+
+# A larger input is data, not a parameter, unless it holds one integer for each item of the batch.
+_MOST_INTEGERS = 8
+_MOST_FLOATS = 4
+_LENGTH = re.compile(r"len(gth)?s?(_|$|\b)", re.IGNORECASE)
+_THRESHOLD = re.compile("thresh", re.IGNORECASE)
+_NOISE = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_MOST_FIXED_NUMBERS = 2**24
+_RunShapes: TypeAlias = dict[str, tuple[Shape, int]]  # each tensor's shape and ONNX type
+
+_RUN_SECONDS = 120  # of CPU time, so that a busy machine counts what a quiet one does
+_LONGEST_WAIT_SECONDS = 10 * _RUN_SECONDS
+_RUN_BYTES = 2**33
+_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_runs: dict[bytes, _RunShapes | str] = {}  # by a digest of the request; a command reads a model many times
+
+
+def read_outline(
+    source: Source,
+    inputs: Mapping[str, Shape],
+    dims: Mapping[str, int],
+    batch: int | None,
+    values: Mapping[str, Numbers],
+    examples: Mapping[str, Array],
+    path: Path | None,
+) -> Outline:
+    """`examples` are the inputs that came with a PyTorch module. Only a file, at `path`, is ever run."""
+    switches = _switch_values(source, values) if values else {}
+    outlined = read_trace(source, inputs, {**dims, **switches}, batch)
+    given = {name: numbers for name, numbers in values.items() if name not in switches}
+    binding = _bind_values(
+        outlined, given, {name: each for name, each in examples.items() if _is_data(name, each)}
+    )
+    sets_work = binding.values or binding.unset
+    outlined = _retraced(outlined, binding) if sets_work else outlined._replace(binding=binding)
+    if binding.unset or all(tensor.known for tensor in outlined.trace.tensors.values()):
+        return outlined
+    uses = Uses(outlined)
+    return _with_run_shapes(outlined, uses, path) if path and uses.is_sized_by_data() else outlined
+
+
+def _is_data(name: str, example: Array) -> bool:
+    """False for floats that only give a shape, as torch.zeros does."""
+    return bool(
+        example.dtype.kind != "f" or MASK.search(name) or example.size < 2 or example.min() < example.max()
+    )
+
+
+def _bind_values(outlined: Outline, given: Mapping[str, Numbers], examples: Mapping[str, Array]) -> Binding:
+    """Each input that sets the work gets the given value, a module's example, or else a default."""
+    binding, tensors = outlined.binding, outlined.trace.tensors
+    try:
+        values = {name: _given_value(name, numbers, outlined) for name, numbers in given.items()}
+    except InputError as error:
+        raise InputError(f"{outlined.source.label}: {error}") from None
+    parameters = [
+        tensors[name]
+        for name in binding.shapes
+        if name not in given and _is_parameter(tensors[name], binding)
+    ]
+    unset = []
+    if parameters:
+        uses = Uses(outlined)
+        for tensor in parameters:
+            if not _sets_work(tensor, use := uses.of(tensor.name), uses):
+                continue
+            if tensor.name in examples:
+                values[tensor.name] = repeated(examples[tensor.name], tensor.shape)
+            elif (default := _default_value(tensor, use, outlined)) is not None:
+                values[tensor.name] = np.full(tensor.shape, default, tensor.numpy_dtype)
+            else:
+                unset.append(tensor.name)
+    notes = [
+        f"input {name!r} is fed {numbers_text(numbers_of(value))}"
+        + ("" if name in given or name in examples else f"; set it with --value {shlex.quote(name)}=N")
+        for name, value in values.items()
+    ]
+    notes += [f"input {name!r} sets the work; give it with --value {shlex.quote(name)}=N" for name in unset]
+    binding = replace(binding, chosen=binding.chosen or bool(given), notes=(*binding.notes, *notes))
+    return replace(binding, values=values, unset=tuple(unset), examples=examples)
+
+
+def _given_value(name: str, numbers: Numbers, outlined: Outline) -> Array:
+    """One number fills the input. Several fill it, or each of its rows."""
+    if name not in outlined.binding.shapes:
+        known = listing(map(repr, outlined.binding.shapes), 8)
+        raise InputError(f"--value names {name!r}, but the model's inputs are {known}")
+    tensor, flag = outlined.trace.tensors[name], f"--value {name}={numbers_text(numbers)}"
+    if not tensor.known:
+        raise InputError(f"{flag}: that input does not hold numbers")
+    if not tensor.size:
+        raise InputError(f"{flag}: that input is empty")
+    dtype, listed = tensor.numpy_dtype, np.array(numbers, object).ravel().tolist()
+    if len(listed) not in (1, tensor.size, *tensor.shape[-1:]):
+        raise InputError(
+            f"{flag}: that input is {shape_text(tensor.shape)}; give one number, or {tensor.size:,}"
+        )
+    if dtype.kind in "biu":
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not all(least <= each <= most and each == int(each) for each in listed):
+            raise InputError(f"{flag}: that input takes whole numbers from {least:,} to {most:,}")
+    with np.errstate(over="ignore"):
+        values = np.array(listed, dtype)
+    if not np.isfinite(values).all():
+        raise InputError(f"{flag}: that input holds {dtype.name}, which has no such number")
+    if values.size == tensor.size:
+        return values.reshape(tensor.shape)
+    return np.broadcast_to(values, tensor.shape)
+
+
+def _is_parameter(tensor: Tensor, binding: Binding) -> bool:
+    if not tensor.known or MASK.search(tensor.name):
+        return False
+    kind = tensor.numpy_dtype.kind
+    if kind in "iu":
+        return 0 < tensor.size <= _MOST_INTEGERS or tensor.size == binding.batch
+    return kind == "f" and (tensor.size == 1 or (len(tensor.shape) == 1 and 0 < tensor.size <= _MOST_FLOATS))
+
+
+def _sets_work(tensor: Tensor, use: Use, uses: Uses) -> bool:
+    if not tensor.value().integer:
+        return tensor.name in uses.deciding_sizes()
+    is_position = POSITIONS.search(tensor.name)
+    if use.steps is not None or (is_position and (use.rows is not None or tensor.size > 1)):
+        return False  # its values follow from the shapes
+    if use.extent is not None:
+        return True
+    return use.rows is None and (use.is_size or (use.is_compared and bool(_LENGTH.search(tensor.name))))
+
+
+def _default_value(tensor: Tensor, use: Use, outlined: Outline) -> Array | float | None:
+    """A value that leaves no data out. None if there is no natural one, as for an iteration count."""
+    if not tensor.value().integer and use.extent is None:
+        return 0.5 if _THRESHOLD.search(tensor.name) else 1.0  # a speed or a scale that changes nothing
+    if use.extent is not None:
+        return use.extent if use.rows is None else np.minimum(use.extent, use.rows - 1)
+    return _sequence_length(outlined) if _LENGTH.search(tensor.name) else None
+
+
+def _sequence_length(outlined: Outline) -> int | None:
+    """The longest input axis other than the batch. Axes that the model leaves open are preferred."""
+    binding, axes = outlined.binding, []
+    for value in outlined.source.model.graph.input:
+        shape = binding.shapes.get(value.name, ())
+        declared = declared_axes(value.type) or (None,) * len(shape)
+        axes += [
+            (not isinstance(declared[axis], int), size)
+            for axis, size in enumerate(shape)
+            if size > 1 and not (size == binding.batch and axis == binding.batch_axes.get(value.name, 0))
+        ]
+    return max(axes)[1] if axes else None
+
+
+def _switch_values(source: Source, values: Mapping[str, Numbers]) -> dict[str, int]:
+    """The values of those inputs that choose a branch, which the reader binds as it does axes."""
+    switches = {}
+    for name in values.keys() & find_switches(flatten(source).model.graph).keys():
+        if not isinstance(value := values[name], int) or value < 0:
+            raise InputError(
+                f"{source.label}: --value {name}={numbers_text(value)}: that input chooses a branch; "
+                "give one whole number of 0 or more"
+            )
+        switches[name] = value
+    return switches
+
+
+def _with_run_shapes(outlined: Outline, uses: Uses, path: Path) -> Outline:
+    binding = replace(outlined.binding, noise=_fixed_noise(outlined, uses))
+    try:
+        settled = _run(outlined._replace(binding=binding), path)
+    except InputError as error:
+        settled = str(error).removeprefix(f"{path}: ")
+    if isinstance(settled, str):
+        note = f"some shapes are known only in a run, which failed: {settled}"
+        return outlined._replace(binding=replace(outlined.binding, notes=(*binding.notes, note)))
+    which = "example" if binding.examples else "generated"
+    note = f"some shapes depend on data; they come from one run on the {which} inputs, which are also timed"
+    return _retraced(outlined, replace(binding, settled=settled, notes=(*binding.notes, note)))
+
+
+def _run(outlined: Outline, path: Path) -> _RunShapes | str:
+    inputs = dict(zip(outlined.binding.shapes, valid_inputs(outlined, 0), strict=True))
+    unknown = [name for name, tensor in outlined.trace.tensors.items() if not tensor.known]
+    weights = [(store, store.stat().st_mtime_ns) for store in external_files(path).values()]
+    request = outlined.source.digest, weights, outlined.binding.switches, inputs, unknown
+    key = hashlib.sha256(pickle.dumps(request)).digest()
+    if key not in _runs:
+        model = runnable_model(outlined).whole()
+        _seed_random_nodes(model)
+        _runs[key] = _run_in_a_process(model, inputs, unknown)
+    return _runs[key]
+
+
+def _retraced(outlined: Outline, binding: Binding) -> Outline:
+    return Outline(outlined.source, binding, trace(outlined.source, binding, outlined.trace.original))
+
+
+def _fixed_noise(outlined: Outline, uses: Uses) -> dict[str, Array]:
+    """Random numbers that affect a shape are drawn once, so that every run does the counted work."""
+    deciding, generator, noise = uses.deciding_sizes(), np.random.default_rng(0), {}
+    for node in uses.nodes:
+        if node.op_type not in _NOISE or deciding.isdisjoint(node.output[:1]):
+            continue
+        tensor, given = outlined.trace.tensors[node.output[0]], {each.name: each.f for each in node.attribute}
+        if not tensor.known or tensor.size > _MOST_FIXED_NUMBERS:
+            continue
+        if "Normal" in node.op_type:
+            drawn = given.get("mean", 0) + given.get("scale", 1) * generator.standard_normal(tensor.shape)
+        else:
+            low, high = given.get("low", 0), given.get("high", 1)
+            drawn = low + (high - low) * generator.random(tensor.shape)
+        noise[tensor.name] = np.asarray(drawn, tensor.numpy_dtype)
+    return noise
+
+
+def _seed_random_nodes(model: onnx.ModelProto) -> None:
+    """Each worker reads the model for itself, and all of them must find the same shapes."""
+    for number, node in enumerate(filter(is_random, nested_nodes(model.graph.node))):
+        if all(entry.name != "seed" for entry in node.attribute):
+            seed = number if "Dropout" in node.op_type else float(number)
+            node.attribute.append(onnx.helper.make_attribute("seed", seed))
+
+
+def _run_in_a_process(
+    model: onnx.ModelProto, inputs: Mapping[str, Array], names: Sequence[str]
+) -> _RunShapes | str:
+    """The named tensors' shapes, or why the model did not run."""
+    request = pickle.dumps((model.SerializeToString(), dict(inputs), list(names)))
+    command = [sys.executable, "-c", _START, *sys.path]
+    try:
+        done = subprocess.run(
+            command, input=request, capture_output=True, timeout=_LONGEST_WAIT_SECONDS, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return f"it took over {_LONGEST_WAIT_SECONDS} s; choose smaller inputs"
+    if done.returncode:
+        return f"it crashed, or needed over {_RUN_SECONDS} s of CPU time or {_RUN_BYTES // 2**30} GiB"
+    answer: _RunShapes | str = pickle.loads(done.stdout)  # written by `serve`
+    return answer
+
+
+def serve() -> None:
+    """The child process: it takes a request on standard input, and answers on standard output."""
+    if sys.platform == "linux":
+        import resource
+
+        limits = {
+            resource.RLIMIT_DATA: _RUN_BYTES,
+            resource.RLIMIT_CPU: _RUN_SECONDS,
+            resource.RLIMIT_CORE: 0,
+        }
+        for kind, most in limits.items():
+            if not 0 <= resource.getrlimit(kind)[0] <= most:
+                resource.setrlimit(kind, (most, most))
+    content, inputs, names = pickle.load(sys.stdin.buffer)
+    answer: _RunShapes | str
+    try:
+        with refusing("ONNX Runtime"):
+            answer = _shapes(onnx.load_model_from_string(content), inputs, names)
+    except NotImplementedError as error:
+        answer = str(error)
+    pickle.dump(answer, sys.stdout.buffer)
+
+
+def _shapes(model: onnx.ModelProto, inputs: Mapping[str, Array], names: Sequence[str]) -> _RunShapes:
+    """A first session tells the types. The second gives only shapes, so that tensors are freed as usual."""
+    graph = model.graph
+    made = {name for node in graph.node for name in node.output}
+    graph.ClearField("output")
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name and name in made)
+    types = {
+        value.name: TensorProto.DataType.Value(value.type.removeprefix("tensor(").removesuffix(")").upper())
+        for value in plain_session(model).get_outputs()
+        if value.type.startswith("tensor(")
+    }
+    graph.ClearField("output")
+    editor = Editor(model)
+    for name in types:
+        shape = editor.unused_name(f"{name}/shape")
+        graph.node.append(helper.make_node("Shape", [name], [shape]))
+        graph.output.add(name=shape)
+    shapes = plain_session(model, shapes_first=True).run(None, dict(inputs))
+    return {name: (tuple(shape.tolist()), types[name]) for name, shape in zip(types, shapes, strict=True)}
