@@ -161,12 +161,11 @@ def rename_columns(rows: Sequence[Row], standard_name: Callable[[str], str]) -> 
 
 
 def _start_of_newest(text: str) -> int:
-    start, earliest = len(text), max(0, len(text) - MAX_FILE_BYTES)
-    for _ in range(MAX_ROWS):
-        if (before := text.rfind("\n", earliest, start)) < 0:
-            return start + 1 if earliest else 0
-        start = before
-    return start + 1
+    """Where the last rows of a log start: as many as the limits allow, and only whole ones."""
+    if len(text) <= MAX_FILE_BYTES and text.count("\n") < MAX_ROWS:
+        return 0
+    _, *newest = text[-MAX_FILE_BYTES:].rsplit("\n", MAX_ROWS)
+    return len(text) - len("\n".join(newest))
 
 
 def _find_header(
@@ -174,7 +173,7 @@ def _find_header(
 ) -> tuple[str, int, list[str]] | None:
     """Returns the first separator that yields a header, with that header's line number and cells.
 
-    csv.Sniffer cannot do this: it fails on a title row and on a single column.
+    csv.Sniffer cannot do this: it fails on a title row or a single column, and can take quadratic time.
     """
     for separator in _SEPARATORS:
         with suppress(InputError):  # the separator may be wrong, or the head may end inside quotes

@@ -9,8 +9,6 @@ import sys
 import threading
 from collections.abc import Sequence
 
-__all__ = ["main"]
-
 _DEFAULT_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
 

@@ -188,7 +188,7 @@ def compare(
         None, metavar="TOP1", parser=parsing.share, help="Choose among cases this accurate, such as 76%."
     ),
     prices: Texts = options.pairs_option(
-        "--price", "NAME=DOLLARS", "A device's price, by its name or its file's.", parsing.prices
+        "--price", "NAME=DOLLARS", "A device's or a FILE's price.", parsing.dollars
     ),
     fail_slower_percent: float | None = Option(
         None,

@@ -40,8 +40,13 @@ def list_option(
     return Option(... if required else None, flag, metavar="LIST", callback=parse, help=help)
 
 
-def pairs_option(flag: str, example: str, help: str, parse: Callable[[Texts], object]) -> Any:
-    return Option(None, flag, metavar=example, callback=parse, help=f"{help} May be repeated.")
+def pairs_option(flag: str, example: str, help: str, parse: Callable[[str], object]) -> Any:
+    """An option such as `--dim NAME=128`, which gives a dict. `parse` reads the text after the equals sign."""
+
+    def pairs(values: Texts) -> dict[str, object]:
+        return parsing.named_values(values, example, parse)
+
+    return Option(None, flag, metavar=example, callback=pairs, help=f"{help} May be repeated.")
 
 
 def seconds_option(flag: str, help: str) -> Any:
@@ -82,9 +87,9 @@ RESUME = Option(False, "--resume", help="Continue the interrupted run that is sa
 BATCH = Option(None, metavar="N", help="The batch size.")
 BATCHES = list_option("--batch", "Batch sizes.", parsing.integers)
 CONTEXTS = list_option("--context", "A language model's prompt lengths, in tokens.", parsing.integers)
-INPUTS = pairs_option("--input", "NAME=1x3x224x224", "The shape of an input.", parsing.shapes_by_input)
-DIMS = pairs_option("--dim", "NAME=128", "The size of a named axis.", parsing.sizes_by_axis)
-VALUES = pairs_option("--value", "NAME=N", "The value fed to an input.", parsing.values_by_input)
+INPUTS = pairs_option("--input", "NAME=1x3x224x224", "The shape of an input.", parsing.shape)
+DIMS = pairs_option("--dim", "NAME=128", "The size of a named axis.", parsing.size)
+VALUES = pairs_option("--value", "NAME=N", "The value fed to an input.", parsing.tensor)
 
 # Labelled data, for accuracy.
 DATA = Option(None, metavar="PATH", help="Data to measure accuracy on: IDX, .npz or a folder of images.")

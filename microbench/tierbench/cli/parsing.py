@@ -7,11 +7,10 @@ absent. Those that take one text are parsers.
 import os
 import re
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal
 
 from typer import BadParameter
 
-_Value = TypeVar("_Value")
 _SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "ns": 1e-9}
 
 
@@ -47,34 +46,25 @@ def thread_counts(values: list[str] | None) -> list[int | Literal["all"]]:
     return ["all" if word == "all" else _integer(word) for word in words(values)]
 
 
-def shapes_by_input(values: list[str] | None) -> dict[str, tuple[int, ...]]:
-    def shape(text: str) -> tuple[int, ...]:
-        return tuple(_integer(size, least=0) for size in text.lower().split("x"))
-
-    return _named_values(values, "NAME=1x3x224x224", shape)
+def shape(text: str) -> tuple[int, ...]:
+    return tuple(map(size, text.lower().split("x")))
 
 
-def sizes_by_axis(values: list[str] | None) -> dict[str, int]:
-    return _named_values(values, "NAME=128", lambda text: _integer(text, least=0))
+def size(text: str) -> int:
+    return _integer(text, least=0)
 
 
-def values_by_input(values: list[str] | None) -> dict[str, list[float]]:
-    def number(text: str) -> float:
-        word = text.strip().lower()
-        if word in ("true", "false"):
-            return int(word == "true")
-        if re.fullmatch(r"[-+]?\d{1,20}", word):
-            return int(word)
-        return _number(word, text, "2000, or 0.667,1,0.8")
-
-    return _named_values(values, "NAME=2000", lambda text: [number(word) for word in text.split(",")])
+def tensor(text: str) -> list[float]:
+    """Reads the elements of an input. Whole numbers stay exact, and true and false are 1 and 0."""
+    words = [{"true": "1", "false": "0"}.get(word, word) for word in map(str.strip, text.lower().split(","))]
+    return [
+        int(word) if re.fullmatch(r"[-+]?\d{1,20}", word) else _number(word, text, "2000, or 0.667,1,0.8")
+        for word in words
+    ]
 
 
-def prices(values: list[str] | None) -> dict[str, float]:
-    def dollars(text: str) -> float:
-        return _number(re.sub(r"^\$|,(?=\d{3}\b)", "", text.strip()), text, "2500")
-
-    return _named_values(values, "NAME=2500", dollars)
+def dollars(text: str) -> float:
+    return _number(re.sub(r"^\$|,(?=\d{3}\b)", "", text.strip()), text, "2500")
 
 
 def seconds(text: str) -> float:
@@ -120,10 +110,8 @@ def _distinct(entries: list[str]) -> list[str]:
     return list(dict.fromkeys(entries))
 
 
-def _named_values(
-    values: list[str] | None, example: str, parse: Callable[[str], _Value]
-) -> dict[str, _Value]:
-    named: dict[str, _Value] = {}
+def named_values(values: list[str] | None, example: str, parse: Callable[[str], object]) -> dict[str, object]:
+    named: dict[str, object] = {}
     for given in values or ():
         name, _, text = given.rpartition("=")
         if not name:

@@ -250,24 +250,18 @@ def identify_processor(cpuinfo: str, sysfs: Path) -> Processor:
 
 
 def _x86_design(vendor: str, family: int, model: int, flags: Sequence[str]) -> str | None:
-    design = _numbered_design(vendor, family, model, flags)
+    design = None
+    if vendor == "AuthenticAMD":
+        designs = _AMD.get(family, {})
+        design = next((name for name in designs if any(a <= model <= b for a, b in designs[name])), None)
+    elif vendor == "GenuineIntel" and family == 6:
+        design = next((name for name, models in _INTEL.items() if model in models), None)
+        if model == _SKYLAKE_XEON:
+            design = next((name for flag, name in _AFTER_SKYLAKE.items() if flag in flags), design)
     if design is None:
         return None
-    flag, designs = _GENERATION_FLAGS[vendor]
-    return f"{designs[0]} or later" if flag in flags and design not in designs else design
-
-
-def _numbered_design(vendor: str, family: int, model: int, flags: Sequence[str]) -> str | None:
-    if vendor == "AuthenticAMD":
-        for design, ranges in _AMD.get(family, {}).items():
-            if any(first <= model <= last for first, last in ranges):
-                return design
-    if vendor == "GenuineIntel" and family == 6:
-        later = [design for flag, design in _AFTER_SKYLAKE.items() if flag in flags]
-        if model == _SKYLAKE_XEON and later:
-            return later[0]
-        return next((design for design, models in _INTEL.items() if model in models), None)
-    return None
+    flag, with_flag = _GENERATION_FLAGS[vendor]
+    return f"{with_flag[0]} or later" if flag in flags and design not in with_flag else design
 
 
 def _midrs(cpuinfo: str) -> list[int]:

@@ -18,10 +18,8 @@ from pydantic import BaseModel, ValidationError
 
 from tierbench.errors import InputError
 from tierbench.reading import read_json, within_memory
-from tierbench.results.datasheets import DeviceList
-from tierbench.results.machine import BackendList
 from tierbench.results.paths import without_paths
-from tierbench.results.schema import FORMAT, Inspection, Results
+from tierbench.results.schema import FORMAT, Results
 
 MAX_FILE_BYTES = 2**30
 _Document = TypeVar("_Document", bound=BaseModel)
@@ -33,12 +31,6 @@ _OTHER_DOCUMENTS = {
     "trials": "a validation",
     "scorecards": "a scorecard",
     "conclusion": "a comparison",
-}
-# These have no format number, since nothing reads them back.
-_LISTINGS: dict[str, type[BaseModel]] = {
-    "inspect": Inspection,
-    "devices": DeviceList,
-    "backends": BackendList,
 }
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCK_TRIES = 20
@@ -61,11 +53,11 @@ def read_saved(path: str | os.PathLike[str]) -> Mapping[str, object]:
     """Reads the JSON of a saved document. Refuses a newer format, and a kind that no command reads."""
     data = read_json(Path(path), "a file that -o saved", MAX_FILE_BYTES)
     version = data.get("format") if isinstance(data, dict) else None
-    for command, listed in _LISTINGS.items():
-        if isinstance(data, dict) and data.keys() == listed.model_fields.keys():
-            raise InputError(f"{path}: this is the output of `{command}`; give a results file")
     if not isinstance(version, int) or version < 1:
-        raise InputError(f"{path}: not a tierbench results file, as it has no format number")
+        raise InputError(
+            f"{path}: not a tierbench results file, as it has no format number "
+            "(the output of `devices`, `backends` or `inspect` cannot be read back)"
+        )
     if version > FORMAT:
         raise InputError(
             f"{path}: format {version} is newer than this tierbench's {FORMAT}; upgrade tierbench"
