@@ -41,7 +41,7 @@ def list_option(
 
 
 def pairs_option(flag: str, example: str, help: str, parse: Callable[[str], object]) -> Any:
-    """An option such as `--dim NAME=128`, which gives a dict. `parse` reads the text after the equals sign."""
+    """An option such as `--dim NAME=128`, which gives a dict. `parse` reads each value."""
 
     def pairs(values: Texts) -> dict[str, object]:
         return parsing.named_values(values, example, parse)
