@@ -20,7 +20,7 @@ import tierbench
 from architectures import architectures
 from prediction_sets import PACKAGED
 from tables import table
-from tierbench.features.calibrate.kit.layout import MANIFEST, TIMINGS, array_file, model_file
+from tierbench.features.calibrate.kit import MANIFEST, TIMINGS, array_file, model_file
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.spec import ModelSpec
 from tierbench.results.costs import CostModel

@@ -15,13 +15,14 @@ import numpy as np
 from language_exports import Feeds, exported, feeds, open_session
 from tables import table
 from tierbench.errors import InputError
-from tierbench.features.calibrate.measuring import Calibration, CostModelTarget
+from tierbench.features.calibrate.cases import cost_model_targets, time_generic
 from tierbench.features.calibrate.profiles import Profile
 from tierbench.features.predict.command import predict
-from tierbench.host.sensors import open_meter
-from tierbench.measure.request import Request
-from tierbench.measure.schedules.rounds import Progress
-from tierbench.measure.worker.pool import WorkerPool
+from tierbench.measure.cases import open_cases
+from tierbench.measure.log import Log
+from tierbench.measure.loop import Loop
+from tierbench.measure.records.gather import gather
+from tierbench.measure.request import Progress, Request
 from tierbench.results import Results, to_json
 from tierbench.results.statistics import ESTIMATE_QUANTILE, quantile
 
@@ -80,11 +81,11 @@ class Interleaver:
 
 
 def calibrated(request: Request, interleaver: Interleaver) -> Results:
-    with WorkerPool(request.seed, request.timeout_seconds) as pool:
-        calibration = Calibration(pool, request, open_meter(None), interleaver, interleaver.clock)
-        sitting = CostModelTarget(calibration.opened_backends[0], "fp32")
-        runs = calibration.time_generic(sitting)
-        return Profile().add(sitting, runs, calibration.results(complete=True), calibration.disturbance(runs))
+    with open_cases(request, interleaver) as cases:
+        target, profile = cost_model_targets(cases, ["fp32"])[0], Profile()
+        loop = Loop(cases, Log(), clock=interleaver.clock)
+        profile.add(loop, target, time_generic(loop, target))
+        return profile.merged_with(gather(cases, loop.log, complete=True))
 
 
 def cases_of(config: Path, path: Path, contexts: Sequence[int], threads: int) -> list[Case]:

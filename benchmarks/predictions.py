@@ -11,15 +11,16 @@ from typing import NamedTuple
 from prediction_sets import judged
 from tables import table
 from tierbench.errors import InputError
+from tierbench.features.calibrate.cases import cost_model_targets, time_given
 from tierbench.features.calibrate.command import calibrate
-from tierbench.features.calibrate.measuring import Calibration, CostModelTarget
 from tierbench.features.calibrate.profiles import refit
 from tierbench.graph import Graph
-from tierbench.host.sensors import open_meter
+from tierbench.measure.cases import open_cases
+from tierbench.measure.log import Log
+from tierbench.measure.loop import Loop
 from tierbench.measure.models import Model
-from tierbench.measure.request import Request
-from tierbench.measure.schedules.rounds import Progress
-from tierbench.measure.worker.pool import WorkerPool
+from tierbench.measure.records.gather import gather
+from tierbench.measure.request import Progress, Request
 from tierbench.render.progress import progress_display
 from tierbench.results import Output, Record, Results, read_results, to_json
 from tierbench.results.predictions import Prediction
@@ -121,10 +122,10 @@ def _kept(path: Path, make: Callable[[], Results]) -> Results:
 
 
 def _measure(request: Request, precision: str, models: Sequence[Model], show: Show) -> Results:
-    with WorkerPool(request.seed, request.timeout_seconds) as pool:
-        engine = Calibration(pool, request, open_meter(None), show or (lambda _: None))
-        engine.time_given(CostModelTarget(engine.opened_backends[0], precision), models)
-        return engine.results(complete=True)
+    with open_cases(request, show) as cases:
+        loop = Loop(cases, Log())
+        time_given(loop, cost_model_targets(cases, [precision])[0], models)
+        return gather(cases, loop.log, complete=True)
 
 
 def _seconds(model: Model, records: Sequence[Record]) -> float | None:

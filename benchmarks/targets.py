@@ -15,7 +15,7 @@ from judging import judge
 from rows import COMPILER_ROWS, PEERS, ROWS, Rival, Row, Session
 from target_tables import circumstances, detail, summary
 from tierbench.host.facts import read_host
-from tierbench.measure.schedules.rounds import Progress
+from tierbench.measure.request import Progress
 from tierbench.models.shapes import NamedProblem
 from tierbench.render.progress import progress_display
 from tierbench.results import Results

@@ -11,8 +11,7 @@ from tierbench import notebooks
 from tierbench.errors import InputError, UnsavedError
 
 if TYPE_CHECKING:
-    from tierbench.features.benchmark.kernels import kernels, roofs
-    from tierbench.features.benchmark.networks import layers, network, run
+    from tierbench.features.benchmark.command import kernels, layers, network, roofs, run
     from tierbench.features.calibrate.command import calibrate
     from tierbench.features.compare.command import compare
     from tierbench.features.diagnose.command import diagnose
@@ -54,8 +53,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "benchmark.kernels": ("kernels", "roofs"),
-    "benchmark.networks": ("layers", "network", "run"),
+    "benchmark.command": ("kernels", "layers", "network", "roofs", "run"),
     "calibrate.command": ("calibrate",),
     "compare.command": ("compare",),
     "diagnose.command": ("diagnose",),

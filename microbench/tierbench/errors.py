@@ -1,6 +1,27 @@
-"""The errors that users are meant to see."""
+"""The errors and warnings that users are meant to see."""
 
 from typing import Any
+
+
+class Message(str):
+    """A warning or a note. Code that must tell one from another calls `code_of`, and never reads the text."""
+
+    code: str
+    summary: str  # the text without details that differ from case to case, so that such messages can merge
+
+    def __new__(cls, text: str, code: str = "", summary: str | None = None) -> "Message":
+        message = super().__new__(cls, text)
+        message.code, message.summary = code, summary or text
+        return message
+
+
+def code_of(text: object) -> str:
+    """A message's code. It is empty for a plain string, such as a warning that version 0.1.0 saved."""
+    return text.code if isinstance(text, Message) else ""
+
+
+def summary_of(text: str) -> str:
+    return Message(text.summary, text.code) if isinstance(text, Message) else text
 
 
 class InputError(ValueError):

@@ -5,7 +5,7 @@ import pytest
 
 import fake_backend
 from tierbench.cli import main
-from tierbench.measure.schedules.rounds import Rounds
+from tierbench.measure.loop import Loop
 from tierbench_kernels.precision import PRECISIONS
 
 QUICK = ["--threads", "1", "--budget", "0.01"]
@@ -95,7 +95,7 @@ def document(capfd):
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_before_any_measuring(line, named, tmp_path, capfd, monkeypatch):
-    monkeypatch.delattr(Rounds, "load")
+    monkeypatch.delattr(Loop, "load")
     (tmp_path / "junk.onnx").write_text("not a model")
     assert main(shlex.split(line)) == 2
     out, err = capfd.readouterr()
@@ -114,7 +114,7 @@ def test_exit_status_and_json_despite_a_noisy_worker(document):
 
 def test_run_twice_keeps_both_and_report_redraws_from_the_file(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr(
-        "tierbench.features.benchmark.networks.FAMILY", "fashion-mlp-64-binary"
+        "tierbench.features.benchmark.command.FAMILY", "fashion-mlp-64-binary"
     )  # one of the 16 will do
     (tmp_path / "out").mkdir()
     (tmp_path / "out/results.json").write_text("earlier")

@@ -15,7 +15,7 @@ import tierbench
 from hand_made_models import write_model
 from tierbench.cli import main
 from tierbench.host.facts import read_host
-from tierbench.measure.schedules.rounds import Rounds
+from tierbench.measure.loop import Loop
 
 MLP = "fashion-mlp-64-fp32"
 QUICK = ["--threads", "1", "--budget", "0.03"]
@@ -60,7 +60,7 @@ def records(capfd):
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_before_any_measuring(line, named, tmp_path, capfd, monkeypatch):
-    monkeypatch.delattr(Rounds, "load")
+    monkeypatch.delattr(Loop, "load")
     (tmp_path / "taken.onnx").write_text("a user's file")
     assert main(shlex.split(line)) == 2
     out, err = capfd.readouterr()

@@ -8,7 +8,7 @@ import pytest
 
 from fake_results import profile, results
 from tierbench.cli import main
-from tierbench.measure.schedules.rounds import Rounds
+from tierbench.measure.loop import Loop
 from tierbench.results import to_json
 
 
@@ -56,7 +56,7 @@ def printed(capfd):
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_before_any_measuring(line, named, capfd, monkeypatch):
-    monkeypatch.delattr(Rounds, "load")
+    monkeypatch.delattr(Loop, "load")
     assert main(shlex.split(line)) == 2
     out, err = capfd.readouterr()
     assert (out, len(err.splitlines())) == ("", 1)

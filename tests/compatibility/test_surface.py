@@ -17,7 +17,7 @@ from tierbench.features.fleet.jobs import keywords_of
 from tierbench.features.public import LISTS
 from tierbench.features.report.json_schemas import DOCUMENTS, json_schema
 from tierbench.features.settings import Settings
-from tierbench.measure.schedules.rounds import Progress
+from tierbench.measure.request import Progress
 from tierbench.runtimes import Model
 from tierbench.runtimes.steps import Attribution
 

@@ -12,10 +12,10 @@ import tierbench
 from fake_accelerator import CLOCK_SECONDS, LAUNCH_SECONDS, LIBRARY_RATES, ROOFS, truncated
 from fake_backend import CURSED_M
 from fake_nvml import WATTS, FakeNvml
-from tierbench.features.benchmark import networks
+from tierbench.features.benchmark import command
 from tierbench.features.report.page import render_page
 from tierbench.host.sensors import meter
-from tierbench.measure.records import libraries
+from tierbench.measure import roof_cases
 from tierbench.results import read_results
 from tierbench_kernels import reference, registry
 from tierbench_kernels.backend import TF32
@@ -78,7 +78,7 @@ def test_a_library_alone_is_held_to_its_own_cards_roofs_whatever_the_threads(dia
 
 
 def test_a_survey_has_links_apart_and_tries_a_library_on_the_unit_that_probes_miss(monkeypatch):
-    monkeypatch.setattr(libraries, "_LARGEST_SIDE", 400)
+    monkeypatch.setattr(roof_cases, "_LARGEST_SIDE", 400)
     results = tierbench.roofs(backends=["card:0", "card:1", "cardlib:0"], **BRIEF)
     int8 = {(roof.device, roof.source): roof for roof in results.roofs if roof.name == "int8"}
     assert {key: roof.work_per_second for key, roof in int8.items()} == {
@@ -130,10 +130,10 @@ def test_a_plain_run_measures_the_card_at_every_tier_with_its_own_energy(monkeyp
     FakeNvml(monkeypatch, throttles=pynvml.nvmlClocksEventReasonSwPowerCap)
     monkeypatch.setattr(meter, "_SHORTEST_WINDOW_SECONDS", 0.1)
     monkeypatch.setattr(meter, "_STEPS_IN_A_WINDOW", 1)
-    monkeypatch.setattr(networks, "_RUN_BACKENDS", ("native",))
-    monkeypatch.setattr(networks, "backend_names", lambda: ["card", "cardlib", "native"])
-    monkeypatch.setattr(networks, "FAMILY", MODEL)
-    monkeypatch.setattr(networks, "_TABLE_GEMM", GemmProblem(m=64, n=64, k=64))
+    monkeypatch.setattr(command, "_RUN_BACKENDS", ("native",))
+    monkeypatch.setattr(command, "backend_names", lambda: ["card", "cardlib", "native"])
+    monkeypatch.setattr(command, "FAMILY", MODEL)
+    monkeypatch.setattr(command, "_TABLE_GEMM", GemmProblem(m=64, n=64, k=64))
     tierbench.run(MODEL, output=tmp_path / "out", limit=8, **BRIEF)
     results = read_results(tmp_path / "out" / "results.json")
 
@@ -203,6 +203,6 @@ def test_a_backend_without_its_hardware_is_not_opened_by_a_plain_run(monkeypatch
 
     monkeypatch.setattr("ctypes.CDLL", no_driver)
     assert [name for name in registry.backend_names() if registry.lacks_hardware(name)] == ["cublas", "cuda"]
-    assert not {"cublas", "cuda"} & set(networks._gemm_only_backends())
+    assert not {"cublas", "cuda"} & set(command._gemm_only_backends())
     monkeypatch.setattr("ctypes.CDLL", lambda name: None)
-    assert {"cublas", "cuda"} <= set(networks._gemm_only_backends())
+    assert {"cublas", "cuda"} <= set(command._gemm_only_backends())

@@ -11,11 +11,11 @@ import fake_sessions
 import tierbench
 from fake_sessions import LAYOUT_SECONDS, STEP_SECONDS
 from tierbench.cli import main
-from tierbench.features.calibrate import measuring
-from tierbench.features.calibrate.measuring import Allowance
+from tierbench.features.calibrate import cases as generic
+from tierbench.features.calibrate.cases import RemainingBudget
 from tierbench.features.calibrate.profiles import refit
+from tierbench.measure import loop
 from tierbench.measure.jobs import NetworkJob, ProbeJob
-from tierbench.measure.schedules import rounds
 from tierbench.measure.worker import server
 from tierbench_kernels.caches import allowed_cpus
 
@@ -27,7 +27,7 @@ NAMES = [f"generic-tiny-{number}" for number in range(2)]
 
 @pytest.fixture(autouse=True)
 def short_overtime(monkeypatch):
-    monkeypatch.setattr(rounds, "_LEAST_OVERTIME_SECONDS", 0.1, raising=False)
+    monkeypatch.setattr(loop, "_LEAST_OVERTIME_SECONDS", 0.1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hardware: only Linux pins a worker")
@@ -80,17 +80,17 @@ def machine(tmp_path, monkeypatch):
 
     monkeypatch.setattr(server.Server, "visit", visit)
     monkeypatch.setattr(server.Server, "sustain", sustain)
-    monkeypatch.setattr(measuring, "generic_names", lambda *_: NAMES)
-    monkeypatch.setattr(measuring, "_OPENING_SHARE", 1e6)
-    monkeypatch.setattr(Allowance, "is_spent", False)
-    monkeypatch.setattr(Allowance, "admits", lambda *_: True)
+    monkeypatch.setattr(generic, "generic_names", lambda *_: NAMES)
+    monkeypatch.setattr(generic, "_LOADING_SHARE", 1e6)
+    monkeypatch.setattr(RemainingBudget, "is_spent", False)
+    monkeypatch.setattr(RemainingBudget, "admits", lambda *_: True)
     return state
 
 
 @pytest.fixture
 def ample_overtime(monkeypatch):
     """It ends when its work is done, however slow this machine is."""
-    monkeypatch.setattr(rounds, "_LEAST_OVERTIME_SECONDS", 20, raising=False)
+    monkeypatch.setattr(loop, "_LEAST_OVERTIME_SECONDS", 20)
 
 
 @pytest.mark.usefixtures("ample_overtime")

@@ -4,7 +4,7 @@ import pytest
 
 from support import shared_file
 from tierbench import cli
-from tierbench.measure.schedules import session
+from tierbench.measure import session
 from tierbench.models.shapes import read_shapes
 from tierbench.results import read_results
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from reader_samples import NOW, SAMPLES, TABLES, TEXTS
 from tierbench import table
 from tierbench.errors import InputError
-from tierbench.features.calibrate.kit.sheets import read_about
+from tierbench.features.calibrate.kit_import import read_about
 from tierbench.host.sensors.log import read_log
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

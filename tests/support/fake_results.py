@@ -1,6 +1,6 @@
 """Invented results, for tests of what reads them."""
 
-from tierbench.measure.records.gather import scaling_points
+from tierbench.measure.records.roofs import scaling_points
 from tierbench.results import (
     FORMAT,
     Evaluation,

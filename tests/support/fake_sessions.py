@@ -9,7 +9,7 @@ import numpy as np
 
 import fake_backend
 import onnx_text
-from tierbench.measure.worker import pool, server, streams
+from tierbench.measure.worker import network, pool, server
 from tierbench.runtimes import Session, SessionFacts, StepFacts
 from tierbench.runtimes.reference import Reference
 from tierbench_kernels import registry
@@ -27,7 +27,7 @@ def install(folder, monkeypatch):
 
     class InProcess:
         def __init__(self, target):
-            self.loaded, self.alive, self._server = set(), True, server.Server()
+            self.loaded, self.alive, self._server = {}, True, server.Server()
 
         def ask(self, timeout_seconds, method, *arguments):
             requests.append(method)
@@ -42,7 +42,7 @@ def install(folder, monkeypatch):
         wake = sleep = lambda self: None
 
     monkeypatch.setattr(pool, "Worker", InProcess)
-    monkeypatch.setattr(streams, "open_session", FakeSession)
+    monkeypatch.setattr(network, "open_session", FakeSession)
     return requests
 
 

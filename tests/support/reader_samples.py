@@ -14,8 +14,7 @@ import PIL.Image
 import fake_results
 from decoder_configs import LLAMA
 from tierbench.errors import InputError
-from tierbench.features.calibrate.kit.layout import read_manifest, read_output
-from tierbench.features.calibrate.kit.sheets import read_about, read_timings
+from tierbench.features.calibrate.kit_import import read_about, read_manifest, read_output, read_timings
 from tierbench.features.fleet.cluster import scheduler_address
 from tierbench.features.measurements import read_measurements
 from tierbench.features.proxy.workload import model_statistics, read_statistics, to_text

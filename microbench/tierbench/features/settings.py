@@ -1,39 +1,40 @@
-"""What every measuring command shares: its settings, its main steps, and a results file saved as it runs."""
+"""What every measuring command shares: its settings, and a results file that is saved and can be resumed."""
 
 import contextlib
+import hashlib
 import logging
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
-from pydantic import ValidationError
-
-from tierbench.errors import InputError, UnsavedError
+from tierbench.errors import InputError, Message, UnsavedError
 from tierbench.features.saving import JSON, check_apart, check_format, selected_files
-from tierbench.host.sensors import open_meter
-from tierbench.measure.cases.listing import CaseList, list_cases, now
-from tierbench.measure.cases.roofs import list_roof_cases
-from tierbench.measure.checkpoint import (
-    Checkpoint,
-    ResumeError,
-    check_backends,
-    check_request,
-    summary_of,
-    this_machine,
-)
+from tierbench.graph import numbers_text
+from tierbench.host.topology import cpu_list_text
+from tierbench.measure.backends import chosen_host
+from tierbench.measure.cases import Cases, list_cases, now, open_cases
+from tierbench.measure.log import Log, ResumeError
 from tierbench.measure.models import PathLike
-from tierbench.measure.placement import CpuChoice, ThreadCount
-from tierbench.measure.request import Request
-from tierbench.measure.schedules.rounds import Progress
-from tierbench.measure.schedules.session import run_cases
-from tierbench.measure.worker.pool import WorkerPool
-from tierbench.results import Output, Results, read_results, to_json
+from tierbench.measure.records.gather import gather, version
+from tierbench.measure.request import CpuChoice, Progress, Request, ThreadCount
+from tierbench.measure.roof_cases import list_roof_cases
+from tierbench.measure.session import run_cases
+from tierbench.models.spec import ModelSpec
+from tierbench.results import BackendEntry, Host, Output, Results, read_results, to_json
 from tierbench.results.paths import without_paths
+from tierbench.results.schema import short_digest
+from tierbench.wording import listing
 
 _log = logging.getLogger("tierbench")
+_CHEAP_SECONDS = 0.05
+_MOST_NAMED = 3
+_MEMORY_TOLERANCE = 0.02  # what the kernel keeps for itself varies from boot to boot
 OnProgress: TypeAlias = Callable[[Progress], None] | None
 
 
@@ -48,7 +49,7 @@ class ResultsWriter:
         self.earlier: Results | None = None  # a saved run that was interrupted
         self._resume, self._files = resume, Output()
         self._fields: dict[str, object] = {}
-        self._notes: list[str] = []
+        self._notes: list[Message] = []
         self._saves = 0
         self._save_error: InputError | None = None  # set if the last save failed
         self._rescued: Output | None = None
@@ -65,29 +66,28 @@ class ResultsWriter:
         if self.paths:
             check_format(self.paths[0], JSON)
         try:
-            summary = summary_of(command, request, precisions) if self.paths else {}
+            summary = _summary(command, request, precisions) if self.paths else {}
             self._fields["request"] = summary
             if self._resume and (found := self._read()):
-                check_request(found, summary, request)
+                _check_request(found, summary, request)
                 self._resume_from(found)
             yield
         except ResumeError as error:
             fix = "Undo that, or leave out --resume to start again"
             raise InputError(f"{self.paths[0]}: cannot be resumed: {error}. {fix}") from None
 
-    def begin(self, case_list: CaseList) -> Checkpoint | None:
-        """Opens the files and returns the checkpoint to resume, if any. Call it after all input checks."""
+    def begin(self, cases: Cases) -> Log:
+        """Opens the files, and returns the log to resume or a new one. Call it after all input checks."""
         self._open()
         if self.earlier is None:
-            return None
-        check_backends(self.earlier, case_list.backends)
-        try:
-            checkpoint = Checkpoint.model_validate(self.earlier.checkpoint)
-        except (ValidationError, TypeError):
-            raise ResumeError("its checkpoint has been altered") from None
-        if checkpoint.machine != this_machine():
-            raise ResumeError("it was begun on a host of another name")
-        return checkpoint
+            return Log()
+        _check_same(_backend_facts(self.earlier.backends), _backend_facts(cases.backends.entries()))
+        return Log.from_checkpoint(self.earlier.checkpoint)
+
+    def save_unfinished(self, results: Callable[[], Results], log: Log) -> None:
+        """Saves the results so far, with the log as their checkpoint."""
+        if self.paths:
+            self.save(results().model_copy(update={"checkpoint": log.to_checkpoint()}))
 
     def save(self, results: Results) -> Results:
         """Saves the results and returns them. A full disk stops the run only on its first or final save."""
@@ -139,10 +139,11 @@ class ResultsWriter:
             return
         self.earlier, resumed = found, [*found.resumed, now()]
         self._fields |= {"started": found.started, "resumed": resumed}
-        self._notes = [
-            f"This run was interrupted, and resumed at {' and '.join(resumed)}. Cases that share their "
-            "rounds still share every one, but the machine may have changed its pace in between."
-        ]
+        text = (
+            f"This run was interrupted, and resumed at {' and '.join(resumed)}. The machine's speed may have "
+            "changed in between, so run it again from the start for figures to publish."
+        )
+        self._notes = [Message(text, "resumed")]
 
     def _rescue(self, text: str) -> str:
         """Saves to the temporary folder, which may be on another disk. Returns a message that says where."""
@@ -190,10 +191,127 @@ def measure(command: str, request: Request, progress: OnProgress, writer: Result
     with writer.recording(command, request):
         if writer.finished:
             return writer.finished
-        report = progress or (lambda _: None)
-        meter = open_meter(None if request.meter is None else Path(request.meter))
-        with WorkerPool(request.seed, request.timeout_seconds) as pool:
-            report(Progress("starting workers", 0))
-            case_list = list_roof_cases(pool, request) if request.roofs_only else list_cases(pool, request)
-            save = writer.save if writer.paths else None
-            return writer.save(run_cases(pool, case_list, meter, report, save, writer.begin(case_list)))
+        with open_cases(request, progress) as cases:
+            if request.roofs_only:
+                list_roof_cases(cases)
+            else:
+                list_cases(cases)
+            log = writer.begin(cases)
+            save = sparingly(lambda: writer.save_unfinished(lambda: gather(cases, log, complete=False), log))
+            return writer.save(run_cases(cases, log, save))
+
+
+def sparingly(
+    action: Callable[[], object], clock: Callable[[], float] = time.monotonic, share: float = 0.1
+) -> Callable[[], None]:
+    """Wraps an action so that it is skipped whenever it would take more than this share of the time."""
+    due, last_seconds = 0.0, 0.0
+
+    def act() -> None:
+        nonlocal due, last_seconds
+        if (start := clock()) >= due:
+            action()
+            seconds = clock() - start
+            usual_seconds, last_seconds = min(seconds, last_seconds), seconds  # ignore one slow call
+            due = start + usual_seconds / share if usual_seconds > _CHEAP_SECONDS else 0.0
+
+    return act
+
+
+def _summary(command: str, request: Request, precisions: Sequence[str] = ()) -> dict[str, str]:
+    """The settings that a resumed run must repeat. --timeout may change, and the host records --cpus."""
+    models = [*request.models, *request.runs]
+    specs, scorings = [each.spec for each in models], [each.scoring for each in models if each.scoring]
+    shapes = [ascii((each.name, each.problem)) for each in request.subjects]
+    precisions = [*precisions, *request.roof_precisions, *filter(None, (each.retyped for each in specs))]
+    listed: dict[str, Iterable[object]] = {
+        "the command": [command],
+        "MODEL": [each.graph.name for each in models],
+        "--backend": map(_without_folders, request.backends),
+        "--precision": precisions or [each.problem.precision for each in request.subjects if not models],
+        "--threads": request.threads,
+        "--batch": [each.batch for each in specs],
+        "--input": [f"{name}={'x'.join(map(str, shape))}" for each in specs for name, shape in each.inputs],
+        "--dim": [f"{name}={size}" for each in specs for name, size in each.dims],
+        "--value": [f"{name}={numbers_text(value)}" for each in specs for name, value in each.values],
+        "--cache": request.caches,
+        "--algorithm": request.algorithms,
+        "--streams": request.streams,
+        "--provider": [request.provider],
+        "--loadgen": request.scenarios,
+        "--sustain": [request.sustain_seconds and f"{request.sustain_seconds:g}"],
+        "--tune": [request.tune_trials or None],
+        "--meter": [request.meter and "given"],
+        "--budget": [f"{request.budget_seconds:g}"],
+        "--seed": [request.seed],
+        "the fewest rounds": [request.fewest_rounds],
+        "--preprocess": [each.preprocessing for each in scorings],
+        "the data's digest": [each.dataset.digest for each in scorings],
+        "the model's digest": [each.graph.digest[:12] for each in models],
+        "the external weights' digest": _external_digests(dict.fromkeys(each.model for each in specs)),
+        "the list of shapes": shapes and [f"{len(shapes)} with digest {short_digest(''.join(shapes))}"],
+    }
+    texts = {name: [str(each) for each in values if each is not None] for name, values in listed.items()}
+    return {name: ", ".join(dict.fromkeys(words)) for name, words in texts.items() if words}
+
+
+def _check_request(earlier: Results, summary: Mapping[str, str], request: Request) -> None:
+    """Raises ResumeError if the host or the request has changed. It starts no worker."""
+    if not earlier.request or earlier.host is None or not (earlier.complete or earlier.checkpoint):
+        raise ResumeError("it does not record the command that wrote it")
+    host = chosen_host(request.cpus, request.threads)
+    then_bytes, now_bytes = earlier.host.memory_bytes or 0, host.memory_bytes or 0
+    if abs(now_bytes - then_bytes) <= _MEMORY_TOLERANCE * then_bytes:
+        host = host.model_copy(update={"memory_bytes": earlier.host.memory_bytes})
+    _check_same(
+        {**_host_facts(earlier.host), "tierbench": earlier.version, **earlier.request},
+        {**_host_facts(host), "tierbench": version(), **summary},
+    )
+
+
+def _external_digests(models: Iterable[str]) -> Iterator[str]:
+    """Digests of external weight files, which a graph's own digest does not cover."""
+    for model in models:
+        for store in ModelSpec(model).format.weight_files().values():
+            digest = hashlib.sha256()
+            with store.open("rb") as file:
+                for piece in iter(partial(file.read, 2**20), b""):
+                    digest.update(piece)
+            yield digest.hexdigest()[:12]
+
+
+def _host_facts(host: Host) -> dict[str, str]:
+    return {
+        "the host's CPU": f"{host.cpu} ({host.machine})",
+        "the host's system": host.system,
+        "the host's memory": f"{(host.memory_bytes or 0) // 10**6:,} MB",
+        "the host's CPU count": str(host.logical_cpus),
+        "the list of usable CPUs": cpu_list_text(host.cpus),
+        "the number of usable threads": str(host.threads),
+        "Python": host.python,
+    }
+
+
+def _backend_facts(backends: Sequence[BackendEntry]) -> dict[str, str]:
+    facts = {}
+    for each in without_paths(backends):
+        where = " ".join(filter(None, ("on", each.device, each.isa)))
+        spec = _without_folders(each.spec)
+        facts[f"backend {spec}"] = where if each.available else "unavailable"
+        facts |= {f"{spec}'s {name}": number for name, number in each.versions.items()}
+    return facts
+
+
+def _without_folders(spec: str) -> str:
+    """A selector may name a file, whose folders a results file does not keep."""
+    return re.sub(r":.*/", ":", spec)
+
+
+def _check_same(then: Mapping[str, str], now: Mapping[str, str]) -> None:
+    changes = [
+        f"{name} was {then.get(name, 'absent')} and is now {now.get(name, 'absent')}"
+        for name in {**then, **now}
+        if then.get(name) != now.get(name)
+    ]
+    if changes:
+        raise ResumeError(listing(changes, _MOST_NAMED, "; "))

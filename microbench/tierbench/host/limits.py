@@ -8,6 +8,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -95,26 +96,27 @@ def busy_seconds(cpus: Collection[int]) -> float | None:
         return None
 
 
+@dataclass
 class LoadMeter:
     """Measures the share of the CPUs that other programs use. The canary is too short to show that."""
 
-    def __init__(
+    offered_seconds: float = 0.0  # the CPU time that was available
+    foreign_seconds: float = 0.0  # and the part of it that other programs used
+
+    @contextlib.contextmanager
+    def measuring(
         self,
+        cpus: Collection[int],
         busy: Callable[[Collection[int]], float | None] = busy_seconds,
         clock: Callable[[], float] = time.monotonic,
         own_clock: Callable[[], float] = time.process_time,
-    ) -> None:
-        self._busy, self._clock, self._own_clock = busy, clock, own_clock
-        self.offered_seconds = self.foreign_seconds = 0.0  # CPU time: available, and used by other programs
-
-    @contextlib.contextmanager
-    def measuring(self, cpus: Collection[int]) -> Iterator[None]:
-        before, start, own_start = self._busy(cpus), self._clock(), self._own_clock()
+    ) -> Iterator[None]:
+        before, start, own_start = busy(cpus), clock(), own_clock()
         yield
-        after = self._busy(cpus)
+        after = busy(cpus)
         if before is not None and after is not None:
-            self.offered_seconds += len(cpus) * (self._clock() - start)
-            self.foreign_seconds += after - before - (self._own_clock() - own_start)
+            self.offered_seconds += len(cpus) * (clock() - start)
+            self.foreign_seconds += after - before - (own_clock() - own_start)
 
     def credit(self, cpu_seconds: float) -> None:
         """Counts this CPU time as the benchmark's own, because one of its workers used it."""

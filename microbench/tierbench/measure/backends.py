@@ -1,23 +1,93 @@
-"""Opens the backends that a request names, each in its worker, and finds the probes for their roofs."""
+"""Chooses the CPUs for each backend that a request names, opens it in a worker, and finds its roof probes."""
 
 import itertools
 import os
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from tierbench.errors import InputError
+from tierbench.errors import InputError, Message
+from tierbench.host.facts import read_host
+from tierbench.host.sensors import Conditions, Meter, instruments_of
+from tierbench.host.topology import cpu_list_text, parse_cpu_list, working_order
 from tierbench.measure.jobs import BackendFacts, JobError, ProbeJob, Target, Task
-from tierbench.measure.placement import CpuSet, is_usual, placement
+from tierbench.measure.request import CpuChoice, ThreadCount
 from tierbench.measure.worker.pool import WorkerPool
-from tierbench.results import BackendEntry, Host
+from tierbench.results import BackendEntry, Cpu, Host
 from tierbench.roofline.bound import BackendKey, Ceilings
 from tierbench.runtimes.registry import backend_names
+from tierbench.wording import plural
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.caches import cache_bytes
-from tierbench_kernels.problem import Problem
+from tierbench_kernels.caches import allowed_cpus, cache_bytes
 
 NATIVE = "native"
 _FORCEABLE = (NATIVE, "cython")  # the backends that read TIERBENCH_ISA
+
+
+class CpuSet(NamedTuple):
+    threads: int
+    cpus: tuple[int, ...] | None  # None where the threads outnumber the CPUs, and so are not pinned
+
+
+def can_pin() -> bool:
+    return hasattr(os, "sched_setaffinity")
+
+
+def chosen_host(choice: CpuChoice, threads: Sequence[ThreadCount]) -> Host:
+    """This machine, narrowed to the CPUs that `--cpus` names."""
+    if choice is None:
+        return read_host()
+    if not can_pin():
+        raise InputError("--cpus: only Linux can pin threads to CPUs; leave it out")
+    try:
+        cpus = parse_cpu_list(choice if isinstance(choice, str) else ",".join(map(str, choice)))
+    except ValueError as error:
+        raise InputError(f"--cpus: {error}; write a list such as 0-3,8") from error
+    if not cpus:
+        raise InputError("--cpus: name at least one CPU, as in 0-3,8")
+    allowed = allowed_cpus()
+    if outside := set(cpus) - set(allowed):
+        raise InputError(
+            f"--cpus: {cpu_list_text(outside)} is offline or outside this process's affinity mask; "
+            f"choose from {cpu_list_text(allowed)}"
+        )
+    if (most := max((count for count in threads if count != "all"), default=0)) > len(cpus):
+        raise InputError(
+            f"--threads {most} needs as many CPUs, but --cpus {cpu_list_text(cpus)} gives {len(cpus)}; "
+            "lower --threads or name more"
+        )
+    return read_host(allowed=cpus)
+
+
+def cpu_set(host: Host, count: ThreadCount, among: Sequence[int] | None = None) -> CpuSet:
+    """The first `count` CPUs of the host, or of `among`. "all" stays within any cgroup quota."""
+    cpus = host.cpus if among is None else working_order(among, host.topology)
+    threads = min(host.threads, len(cpus)) if count == "all" else count
+    return CpuSet(threads, tuple(cpus[:threads]) if threads <= len(cpus) else None)
+
+
+def placement(cpus: Sequence[int] | None, topology: Sequence[Cpu]) -> str | None:
+    """Describes these CPUs beyond their thread count, such as "4 E-cores" or "48 cores, node 1".
+
+    Cores are counted where the machine has several types or where threads share them, and nodes are named
+    where it has several. On a plain machine the result is None.
+    """
+    members = [cpu for cpu in topology if cpu.number in (cpus or ())]
+    cores = Counter({cpu.core: cpu.core_type for cpu in members}.values())
+    parts = []
+    if len({cpu.core_type for cpu in topology}) > 1 or cores.total() < len(members):
+        parts += [plural(count, name) for name, count in cores.items()]
+    nodes = {cpu.node for cpu in members if cpu.node is not None}
+    if nodes and len({cpu.node for cpu in topology}) > 1:
+        parts.append(f"node{'s' * (len(nodes) > 1)} {cpu_list_text(nodes)}")
+    return ", ".join(parts) or None
+
+
+def is_usual(cpus: Sequence[int] | None, topology: Sequence[Cpu]) -> bool:
+    """Whether these CPUs are of the kinds that this many threads get by default on the whole machine."""
+    first = working_order((cpu.number for cpu in topology), topology)[: len(cpus or ())]
+    return placement(cpus, topology) == placement(first, topology)
 
 
 @dataclass(frozen=True)
@@ -29,9 +99,12 @@ class OpenBackend:
     error: JobError | None = None
     placement: str | None = None
     usual: bool = True  # its CPUs are the default ones for this thread count
+    cache_bytes: int = 0
+    meter: Meter = field(default_factory=Meter)  # of its power
+    sensor: Callable[[], Conditions] | None = None  # of an accelerator's clocks and temperature
 
     @property
-    def holder(self) -> BackendKey:
+    def key(self) -> BackendKey:
         return BackendKey(self.facts.device, *self.cpu_set, self.facts.name, self.facts.isa)
 
     @property
@@ -47,21 +120,6 @@ class OpenBackend:
     @property
     def is_simulated(self) -> bool:
         return self.facts.basis == "simulated"
-
-    @property
-    def accelerator_name(self) -> str | None:
-        return self.facts.accelerator.name if self.facts.accelerator else None
-
-    def lacks(self, problem: Problem) -> str | None:
-        """Why it cannot run this kernel, or None if it can."""
-        if self.is_runtime_only:
-            return "it runs only whole networks; use `tierbench network`"
-        return self.facts.capabilities.lacks(problem)
-
-    def cache_bytes(self, host: Host) -> int:
-        if self.facts.accelerator:
-            return self.facts.accelerator.cache_bytes
-        return cache_bytes(self.target.cpus or host.cpus)
 
     def keeps(self, weight_bytes: int, ceilings: Ceilings) -> bool:
         """Whether the weights fit an accelerator's cache that has no roof. The bound then omits them."""
@@ -89,28 +147,32 @@ def with_forced_isa(spec: str) -> str:
 
 
 def open_in_worker(pool: WorkerPool, host: Host, spec: str, cpu_set: CpuSet) -> OpenBackend:
-    target = Target(spec, *cpu_set)
-    where = placement(target.cpus, host.topology), is_usual(target.cpus, host.topology)
+    target, error = Target(spec, *cpu_set), None
     try:
         facts = pool.open(target)
-    except JobError as error:
+    except JobError as caught:
         name, _, selector = spec.partition(":")
-        error.reason = error.reason.removeprefix(f"{spec}: ")  # tables already show the spec
         facts = BackendFacts(name, "unknown", selector or None, "measured", Capabilities({}), {})
-        return OpenBackend(target, facts, error, *where)
-    return OpenBackend(target, facts) if facts.accelerator else OpenBackend(target, facts, None, *where)
+        # By the backend protocol, a backend's messages start with its name. Tables show that already.
+        error = JobError(caught.status, caught.reason.removeprefix(f"{spec}: "))
+    if facts.accelerator:
+        return OpenBackend(target, facts, cache_bytes=facts.accelerator.cache_bytes)
+    where, usual = placement(target.cpus, host.topology), is_usual(target.cpus, host.topology)
+    return OpenBackend(target, facts, error, where, usual, cache_bytes(target.cpus or host.cpus))
 
 
-class OpenBackends:
+class OpenBackends(dict[Target, OpenBackend]):
     """The distinct backends of a run. `native` and `native:avx2` are one where AVX2 is the widest set."""
 
-    def __init__(self, pool: WorkerPool, host: Host) -> None:
-        self.opened_backends: dict[Target, OpenBackend] = {}
-        self.warnings: list[str] = []
+    def __init__(self, pool: WorkerPool, host: Host, meter: Meter) -> None:
+        self.pool, self.host, self.meter = pool, host, meter
+        self.warnings: list[Message] = []
         self._probes_of: dict[Target, list[ProbeJob]] = {}
         self._by_spec: dict[tuple[str, CpuSet], OpenBackend] = {}
         self._named: set[Target] = set()
-        self._pool, self._host = pool, host
+
+    def entries(self) -> list[BackendEntry]:
+        return list({target.spec: backend.entry() for target, backend in self.items()}.values())
 
     def enter(
         self, specs: Sequence[str], cpu_sets: Sequence[CpuSet], named: bool = True
@@ -126,30 +188,26 @@ class OpenBackends:
         for target, backend in list(entered.items()):
             if backend.is_simulated and target not in self._named:
                 del entered[target]
-                self.opened_backends.pop(target, None)
-                self._pool.dismiss(target)
-        self.opened_backends |= entered
+                self.pop(target, None)
+                self.pool.dismiss(target)
+        self.update(entered)
         return list(entered.values())
 
     def open(self, spec: str, cpu_set: CpuSet) -> OpenBackend:
         """Opens a backend once. An accelerator gets one worker, on the first set of CPUs given."""
-        for (opened_spec, _), backend in self._by_spec.items():
-            if opened_spec == spec and backend.facts.accelerator:
+        for (opened_spec, opened_cpus), backend in self._by_spec.items():
+            if opened_spec == spec and (opened_cpus == cpu_set or backend.facts.accelerator):
                 return backend
-        if (spec, cpu_set) not in self._by_spec:
-            backend = open_in_worker(self._pool, self._host, spec, cpu_set)
-            if backend.error and backend.error.status == "invalid":
-                forced = os.environ.get("TIERBENCH_ISA") and spec in map(with_forced_isa, _FORCEABLE)
-                raise InputError(
-                    f"{'TIERBENCH_ISA' if forced else f'--backend {spec}'}: {backend.error.reason}"
-                )
-            self.warnings += [text for text in backend.facts.warnings if text not in self.warnings]
-            same = (other for other in self.opened_backends.values() if other.holder == backend.holder)
-            first = self._by_spec[spec, cpu_set] = next(same, backend)
-            self.opened_backends[first.target] = first
-            if first is not backend:
-                self._pool.dismiss(backend.target)
-        return self._by_spec[spec, cpu_set]
+        backend = open_in_worker(self.pool, self.host, spec, cpu_set)
+        if backend.error and backend.error.status == "invalid":
+            forced = os.environ.get("TIERBENCH_ISA") and spec in map(with_forced_isa, _FORCEABLE)
+            raise InputError(f"{'TIERBENCH_ISA' if forced else f'--backend {spec}'}: {backend.error.reason}")
+        self.warnings += backend.facts.warnings
+        if same := next((other for other in self.values() if other.key == backend.key), None):
+            self.pool.dismiss(backend.target)
+        backend = same or self._with_sensors(backend)
+        self[backend.target] = self._by_spec[spec, cpu_set] = backend
+        return backend
 
     def prober(self, backend: OpenBackend) -> OpenBackend | None:
         """The backend whose probes give its roofs: itself, else `native` or its accelerator's backend."""
@@ -164,8 +222,8 @@ class OpenBackends:
             prober = self.open(device, cpu_set)
         except InputError:  # no backend is named after its device
             return None
-        if prober.error and (warning := f"{device} has no roofs: {prober.error.reason}") not in self.warnings:
-            self.warnings.append(warning)
+        if prober.error:
+            self.warnings.append(Message(f"{device} has no roofs: {prober.error.reason}", "no-roofs"))
         return prober if self._probes(prober) else None
 
     def probe_tasks(self, probers: Sequence[OpenBackend], precisions: Collection[str]) -> list[Task]:
@@ -182,8 +240,20 @@ class OpenBackends:
         target = backend.target
         if target not in self._probes_of:
             try:
-                self._probes_of[target] = [] if backend.error else self._pool.probes(target)
+                self._probes_of[target] = [] if backend.error else self.pool.probes(target)
             except JobError as error:
                 self._probes_of[target] = []
-                self.warnings.append(f"The roof probes of {target.spec} did not load: {error.reason}.")
+                text = f"{target.spec} has no roofs, as its probes did not load: {error.reason}."
+                self.warnings.append(Message(text, "no-roofs"))
         return self._probes_of[target]
+
+    def _with_sensors(self, backend: OpenBackend) -> OpenBackend:
+        if backend.is_simulated:
+            return replace(backend, meter=Meter(self.meter.clock, "a simulator's power is not its device's"))
+        if not backend.facts.accelerator:
+            return replace(backend, meter=self.meter)
+        for other in self.values():
+            if other.sensor and other.facts.device == backend.facts.device:
+                return replace(backend, meter=other.meter, sensor=other.sensor)
+        meter, sensor = instruments_of(backend.facts.accelerator, self.meter)
+        return replace(backend, meter=meter, sensor=sensor)

@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+from tierbench.errors import Message
+from tierbench.results.schema import short_digest
+from tierbench.runtimes import SessionFacts
 from tierbench_kernels.backend import Accelerator, Capabilities, ProbeKind
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Problem
@@ -11,7 +15,6 @@ from tierbench_kernels.problem import Problem
 if TYPE_CHECKING:  # a worker that times only kernels need not import these
     from tierbench.models.datasets import Dataset, Part
     from tierbench.models.spec import ModelSpec
-    from tierbench.runtimes import SessionFacts
     from tierbench.runtimes.reference import Expected
 
 NO_CANARY = 1.0  # a constant canary time, for devices whose speed does not depend on the CPU's load
@@ -62,6 +65,7 @@ class NetworkJob:
     has_reference: bool = True  # a retyped model on our executor has none, and is checked step by step
     brief: bool = False  # a calibration case: no system latency, and steps are timed on some visits only
     settle_seconds: float = 0.0  # the time limit for extra warm-up runs at the start of each visit
+    identity: str = ""  # the same in every process, unlike `spec`, which may hold a temporary path
 
 
 Job: TypeAlias = KernelJob | NetworkJob | ProbeJob
@@ -103,6 +107,16 @@ class Task(NamedTuple):
     target: Target
     job: Job
 
+    @property
+    def name(self) -> str:
+        """Its key in the log. It is the same in every process, and holds no path."""
+        return _name_of(self)
+
+
+@lru_cache(maxsize=2**16)
+def _name_of(task: Task) -> str:
+    return short_digest(ascii((task.target, task.job.identity) if isinstance(task.job, NetworkJob) else task))
+
 
 @dataclass(frozen=True)
 class BackendFacts:
@@ -114,7 +128,7 @@ class BackendFacts:
     versions: dict[str, str]
     accelerator: Accelerator | None = None
     assumptions: str | None = None
-    warnings: Sequence[str] = ()  # raised while the backend opened
+    warnings: Sequence[Message] = ()  # raised while the backend opened
 
 
 @dataclass(frozen=True)
@@ -145,7 +159,7 @@ class Prepared:
 class Opened:
     """What a worker reports after opening a network."""
 
-    facts: "SessionFacts"
+    facts: SessionFacts
     prepare_seconds: float | None  # reading the model and packing its weights
     mismatch: str | None
     random_outputs: tuple[str, ...] = ()  # outputs whose values no reference can check
@@ -180,12 +194,10 @@ class Visit:
     shares: Shares | None = None
 
 
+@dataclass(eq=False)
 class JobError(Exception):
     """A request that a worker could not serve. `invalid` means that the request itself was bad."""
 
-    fatal = False  # the device is unusable until the worker is replaced
-
-    def __init__(self, status: Literal["invalid", "unsupported", "skipped", "failed"], reason: str) -> None:
-        super().__init__(status, reason)
-        self.status = status
-        self.reason = reason
+    status: Literal["invalid", "unsupported", "skipped", "failed"]
+    reason: str
+    fatal: bool = False  # the device is unusable until the worker is replaced

@@ -6,13 +6,12 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from pydantic import TypeAdapter, ValidationError
 
 from tierbench.errors import InputError
 from tierbench.measure.models import Model, PathLike, check_sweep
-from tierbench.measure.placement import CpuChoice, ThreadCount
 from tierbench.models.shapes import NamedProblem
 from tierbench.results import Cache
 from tierbench.runtimes.loadgen import SCENARIOS, require_loadgen
@@ -21,6 +20,14 @@ from tierbench_kernels.registry import MAX_THREADS
 
 _TIMED_KINDS = {"gemm": GemmProblem, "conv": ConvProblem}
 _LONGEST_SUSTAIN_SECONDS = 86_400
+
+ThreadCount: TypeAlias = int | Literal["all"]
+CpuChoice: TypeAlias = str | Sequence[int] | None  # text is written as 0-3,8; None is every CPU allowed
+
+
+class Progress(NamedTuple):
+    phase: str
+    done: float  # of this phase, from 0 to 1
 
 
 class Subject(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tierbench.graph import Graph
-from tierbench.measure.cases.networks import Run
+from tierbench.measure.cases import Run
 from tierbench.measure.jobs import JobError, Target
 from tierbench.measure.models import Model, Scoring
 from tierbench.measure.worker.pool import WorkerPool
@@ -112,13 +112,15 @@ class Scorer:
             self._reference = source.scoring.spec, self._outputs(None, run, source)
         found = None if dataset.labels is None else accuracy(outputs, dataset.labels)
         top1, top5 = (found.top1, found.top5) if found else (None, None)
-        is_copy = source is not run.model
-        notes = {
-            "The data has no labels, so there is no accuracy; give --labels.": not found,
-            "Its weights are random, so its accuracy is that of chance.": source.spec.format.random_weights,
-            f"It was calibrated on {run.model.calibration_inputs} other inputs of the data.": is_copy,
-            f"{found and found.invalid} inputs gave outputs that are not numbers.": found and found.invalid,
-        }
+        notes = []
+        if not found:
+            notes.append("The data has no labels, so there is no accuracy; give --labels.")
+        if source.spec.format.random_weights:
+            notes.append("Its weights are random, so its accuracy is that of chance.")
+        if source is not run.model:
+            notes.append(f"It was calibrated on {run.model.calibration_inputs} other inputs of the data.")
+        if found and found.invalid:
+            notes.append(f"{found.invalid} inputs gave outputs that are not numbers; check --preprocess.")
         evaluation = Evaluation(
             dataset=dataset.name,
             digest=dataset.digest,
@@ -128,12 +130,7 @@ class Scorer:
             top5_interval=top5.interval if top5 else None,
             agreement=agreement(outputs, self._reference[1]).value,
         )
-        return Score(
-            top1.value if top1 else None,
-            top5.value if top5 else None,
-            evaluation,
-            [text for text, applies in notes.items() if applies],
-        )
+        return Score(top1.value if top1 else None, top5.value if top5 else None, evaluation, notes)
 
     def _outputs(self, target: Target | None, run: Run, model: Model) -> Array:
         """Runs the data at the scoring batch size, or at the timed one if the runtime refuses that."""

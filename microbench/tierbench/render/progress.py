@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich import progress as bars
 from rich.console import Console
 
-from tierbench.measure.schedules.rounds import Progress
+from tierbench.measure.request import Progress
 
 _REDRAW_SECONDS = 0.2
 _LOG_SECONDS = 10.0

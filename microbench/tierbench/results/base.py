@@ -1,14 +1,19 @@
 """The base classes and field types of every JSON document. In all of them, None means unknown, not zero."""
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WrapValidator, computed_field, model_validator
 
 from tierbench import notebooks
+from tierbench.errors import Message, code_of
 
 Positive: TypeAlias = Annotated[float, Field(gt=0)]
 Count: TypeAlias = Annotated[int, Field(ge=0)]
 Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+_LISTS = ("warnings", "notes")
+_SCHEMA = {"type": "array", "items": {"type": "object", "additionalProperties": {"type": "string"}}}
+# A string that stays a `Message` if it is one. Otherwise pydantic would copy only its text.
+Text: TypeAlias = Annotated[str, WrapValidator(lambda text, check: text if code_of(text) else check(text))]
 
 # The lists whose lengths a document's repr gives.
 _COUNTED = (
@@ -36,3 +41,32 @@ class BaseDocument(Model):
 
     def _repr_html_(self) -> str:
         return notebooks.cell_html(self)
+
+
+class WithMessages(Model):
+    """A document whose `warnings` and `notes` are lists of `Text`."""
+
+    model_config = ConfigDict(json_schema_extra=lambda schema: schema["properties"].update(messages=_SCHEMA))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The text, code and summary of each warning and note that has a code."""
+        texts = (text for name in _LISTS for text in getattr(self, name, ()))
+        return [{"text": str(text), **vars(text)} for text in texts if code_of(text)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_codes(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not data.get("messages"):
+            return data
+        try:
+            coded = {
+                each["text"]: Message(each["text"], each["code"], each["summary"])
+                for each in data["messages"]
+            }
+            return data | {
+                name: [coded.get(text, text) for text in data[name]] for name in _LISTS if name in data
+            }
+        except (KeyError, TypeError):
+            raise ValueError("each of `messages` needs a text, a code and a summary") from None

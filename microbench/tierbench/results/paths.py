@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from tierbench.errors import Message
+
 _Value = TypeVar("_Value")
 
 _SUFFIX = r"(?i:\.(onnx\w*|json|toml|csv|txt|np[yz]|gz|bi[nt]|hwh|tcl|png|jpe?g|py|so[.\d]*|dylib|cc|cpp|h))"
@@ -201,6 +203,8 @@ def _collect(value: Any, texts: set[str]) -> None:
 
 
 def _replaced(value: Any, texts: Mapping[str, str]) -> Any:
+    if isinstance(value, Message) and value in texts:
+        return Message(texts[value], value.code)  # without its summary, which may hold the path too
     if isinstance(value, str):
         return texts.get(value, value)
     if isinstance(value, BaseModel):

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import NonNegativeFloat, model_validator
 
-from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share, Text, WithMessages
 from tierbench.results.costs import CostModel
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.machine import AcceleratorEntry, BackendEntry, DeviceState, Host, PowerSource
@@ -369,7 +369,7 @@ class Network(Model):
     notes: list[str] = []
 
 
-class Results(BaseDocument):
+class Results(BaseDocument, WithMessages):
     format: int
     version: str  # of tierbench
     started: str
@@ -380,7 +380,7 @@ class Results(BaseDocument):
     measured_seconds: float
     rounds: Count  # the fewest rounds that any group of cases ran
     foreign_share: float | None = None  # the share of the measured CPUs' time that other programs took
-    warnings: list[str] = []
+    warnings: list[Text] = []
     host: Host | None  # None in an imported file
     host_name: str | None = None  # in a fleet; None if several hosts contributed
     power_source: PowerSource | None = None

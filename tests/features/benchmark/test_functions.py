@@ -71,7 +71,7 @@ def test_a_default_run_times_the_peers_in_fp32_on_the_shape_that_compares_precis
     def stop(command, request, *_):
         raise InterruptedError(request)
 
-    monkeypatch.setattr("tierbench.features.benchmark.networks.measure", stop)
+    monkeypatch.setattr("tierbench.features.benchmark.command.measure", stop)
     with pytest.raises(InterruptedError) as stopped:
         tierbench.run("mlp", output=tmp_path)
     (request,) = stopped.value.args

@@ -6,13 +6,15 @@ import pytest
 import fake_sessions
 import tierbench
 from tierbench.errors import InputError
-from tierbench.features.calibrate import measuring
-from tierbench.features.calibrate.measuring import Allowance
+from tierbench.features.calibrate import cases as generic
+from tierbench.features.calibrate.cases import RemainingBudget
 from tierbench.features.calibrate.profiles import refit
-from tierbench.host.sensors import open_meter
+from tierbench.measure.cases import open_cases
 from tierbench.measure.jobs import NetworkJob, Target, Task
+from tierbench.measure.log import Log
+from tierbench.measure.loop import Loop
+from tierbench.measure.records.gather import gather
 from tierbench.measure.request import Request
-from tierbench.measure.worker.pool import WorkerPool
 from tierbench.models.spec import ModelSpec, load_model
 from tierbench.results import read_results
 from tierbench.roofline.costs import estimate
@@ -22,10 +24,10 @@ NAMES = [f"generic-{family}-{number}" for number in range(2) for family in ("tin
 
 @pytest.fixture
 def few(monkeypatch):
-    monkeypatch.setattr(measuring, "generic_names", lambda *_: NAMES)
-    monkeypatch.setattr(measuring, "_OPENING_SHARE", 1e3)
-    monkeypatch.setattr(Allowance, "is_spent", False)
-    monkeypatch.setattr(Allowance, "admits", lambda *_: True)
+    monkeypatch.setattr(generic, "generic_names", lambda *_: NAMES)
+    monkeypatch.setattr(generic, "_LOADING_SHARE", 1e3)
+    monkeypatch.setattr(RemainingBudget, "is_spent", False)
+    monkeypatch.setattr(RemainingBudget, "admits", lambda *_: True)
 
 
 def run_of(ops=0, weight_bytes=0):
@@ -35,35 +37,32 @@ def run_of(ops=0, weight_bytes=0):
 
 @pytest.mark.parametrize(("first_seconds", "admitted"), [(1e-4, True), (1e-2, False)])
 def test_a_slower_device_gets_smaller_networks(first_seconds, admitted):
-    allowance = Allowance(opening_seconds=60, round_seconds=5, memory_bytes=2**32)
-    allowance.charge(run_of(ops=10**7), first_seconds)
-    assert allowance.admits(run_of(ops=10**9)) == admitted
-    assert allowance.admits(run_of(ops=10**7))
+    remaining = RemainingBudget(loading_seconds=60, round_seconds=5, memory_bytes=2**32)
+    remaining.charge(run_of(ops=10**7), first_seconds)
+    assert remaining.admits(run_of(ops=10**9)) == admitted
+    assert remaining.admits(run_of(ops=10**7))
 
 
 def test_large_networks_never_use_up_the_memory():
-    allowance, large = Allowance(60, 5, memory_bytes=2**30), run_of(weight_bytes=2**25)
-    while allowance.admits(large):
-        allowance.charge(large, 1e-3)
-    assert 0 < allowance.memory_bytes < 2**29
-    assert allowance.admits(run_of(weight_bytes=2**20))
+    remaining, large = RemainingBudget(60, 5, memory_bytes=2**30), run_of(weight_bytes=2**25)
+    while remaining.admits(large):
+        remaining.charge(large, 1e-3)
+    assert 0 < remaining.memory_bytes < 2**29
+    assert remaining.admits(run_of(weight_bytes=2**20))
 
 
 def test_the_budget_is_wall_time_with_opening_included(tmp_path, monkeypatch):
     requests = fake_sessions.install(tmp_path, monkeypatch)
-    monkeypatch.setattr(
-        measuring, "generic_names", lambda *_: (f"generic-tiny-{n}" for n in itertools.count())
-    )
+    monkeypatch.setattr(generic, "generic_names", lambda *_: (f"generic-tiny-{n}" for n in itertools.count()))
 
     def clock():
         return 5.0 * requests.count("load_network") + 0.2 * requests.count("visit")
 
-    with WorkerPool() as pool:
-        request = Request(backends=["fake"], threads=[1], budget_seconds=100)
-        engine = measuring.Calibration(pool, request, open_meter(None), lambda _: None, clock)
-        runs = engine.time_generic(measuring.CostModelTarget(engine.opened_backends[0], "fp32"))
-    results = engine.results(complete=True)
-    assert len(runs) == 7
+    with open_cases(Request(backends=["fake"], threads=[1], budget_seconds=100), None) as cases:
+        loop = Loop(cases, Log(), clock=clock)
+        generic.time_generic(loop, generic.cost_model_targets(cases, ["fp32"])[0])
+    results = gather(cases, loop.log, complete=True)
+    assert len(results.records) == requests.count("load_network") == 7
     assert 85 < clock() < 100
     assert results.rounds >= 10
     for record in results.records:
@@ -109,7 +108,7 @@ def test_no_cost_model_comes_of_what_does_not_run_rightly(
     )
     assert profile.cost_models == []
     assert {record.status for record in profile.records} == {status}
-    assert "has no cost model" in profile.warnings[0] and cause in profile.warnings[0]
+    assert profile.warnings[0].code == "no-cost-model" and cause in profile.warnings[0]
 
 
 @pytest.mark.parametrize(

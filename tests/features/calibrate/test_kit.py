@@ -17,8 +17,8 @@ import pytest
 
 import tierbench
 from decoder_configs import LLAMA, saved
-from tierbench.features.calibrate import kits
-from tierbench.features.calibrate.kit.sheets import About, read_about
+from tierbench.features.calibrate import kit as kits
+from tierbench.features.calibrate.kit_import import About, read_about
 from tierbench.models.trained import FOLDER
 from tierbench.results import read_results
 from tierbench.runtimes.reference import Expected, fault_of

@@ -11,8 +11,8 @@ from tierbench.features.proxy.view import validation_view
 from tierbench.features.proxy.workload import statistics_of
 from tierbench.features.report.documents import read_document
 from tierbench.features.report.page import render_page
+from tierbench.measure import session
 from tierbench.measure.models import load_models
-from tierbench.measure.schedules import session
 from tierbench.models.trained import FOLDER, TRAINED_NAMES
 from tierbench.render.canvas import plot_file
 from tierbench.render.sections import Plot, Table, Text, flattened
@@ -95,8 +95,8 @@ def test_models_known_only_from_statistics_leave_it_unvalidated(proxy, capsys):
 
 
 def test_it_says_when_memory_keeps_the_networks_out_of_the_same_rounds(proxy, monkeypatch):
-    def just_the_largest(case_list):
-        return max(session.memory.need([task]).peak_bytes for task in case_list.runs)
+    def just_the_largest(cases):
+        return max(session.memory.need([task]).peak_bytes for task in cases.runs)
 
     monkeypatch.setattr(session, "memory_budget_bytes", just_the_largest)
     found = validated(prepare_validation(**QUICK), [(load_models([LARGE])[0], 1)], proxy, 5)

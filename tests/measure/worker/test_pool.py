@@ -6,7 +6,7 @@ import pytest
 
 import fake_backend
 from tierbench.host.facts import read_host
-from tierbench.measure.jobs import KernelJob, Target
+from tierbench.measure.jobs import KernelJob, Target, Task
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench_kernels.problem import GemmProblem
 
@@ -22,8 +22,8 @@ def test_no_other_workers_pool_can_run_during_a_sample(diary):
     """So a backend takes the same time straight after another as it does alone."""
     with WorkerPool() as pool:
         for _ in range(2):
-            pool.visit(Target("numpy", threads=2), JOB)
-            pool.visit(Target("fake:watch"), JOB)
+            pool.visit(Task(Target("numpy", threads=2), JOB))
+            pool.visit(Task(Target("fake:watch"), JOB))
         workers = psutil.Process().children()
     assert {tuple(entry["states"]) for entry in diary("others")} == {(psutil.STATUS_STOPPED,)}
     assert not any(worker.is_running() for worker in workers if worker.pid == diary("open")[0]["pid"])
@@ -69,20 +69,20 @@ sys.meta_path.insert(0, Watch())
 
 def test_a_worker_killed_in_its_sleep_is_replaced_and_no_case_is_blamed(diary):
     with WorkerPool() as pool:
-        first = pool.visit(Target("fake"), JOB)
+        first = pool.visit(Task(Target("fake"), JOB))
         pool.rest()
         pid = diary("open")[0]["pid"]
         os.kill(pid, signal.SIGKILL)
         while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE or psutil.Process(pid).num_threads() > 1:
             pass
-        assert pool.visit(Target("fake"), JOB).samples == first.samples
+        assert pool.visit(Task(Target("fake"), JOB)).samples == first.samples
     assert len(diary("open")) == 2
 
 
 def test_cold_copies_have_weights_of_their_own_and_are_few(diary):
     job = KernelJob(JOB.problem, cache="cold")
     with WorkerPool() as pool:
-        pool.visit(Target("fake:diary"), job)
+        pool.visit(Task(Target("fake:diary"), job))
     warming, timed = (entry["steps"] for entry in diary("time")[-2:])
     assert warming == [1]
     assert timed == [2, 3, 4, 5, 6]  # five calls of 20 microseconds fill a sample

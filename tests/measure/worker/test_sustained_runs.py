@@ -6,7 +6,7 @@ import pytest
 from tierbench.host.sensors import Conditions
 from tierbench.measure.records.networks import sustained
 from tierbench.measure.worker import sampling
-from tierbench.measure.worker.network import Residency
+from tierbench.measure.worker.network import ResidentMemory
 from tierbench.measure.worker.sampling import SLICES, sustained_run_of
 
 
@@ -61,7 +61,7 @@ def test_throttling_shows_as_a_steady_state_below_the_burst():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hardware: only Linux keeps a peak that can be reset")
 def test_peak_memory_counts_what_is_held_and_what_passes_but_not_loading():
-    residency = Residency()
+    residency = ResidentMemory()
     held = np.ones(40_000_000, np.uint8)
     np.ones(200_000_000, np.uint8)
     residency.forget_peak()

@@ -384,7 +384,7 @@ def _copies_within_file(timed: dict[int, Record], hashes: dict[int, int]) -> Ite
 
 
 def _fingerprint(results: Results, hashes: dict[int, int]) -> str:
-    head = results.model_dump(exclude={"records", "networks", "warnings"})
+    head = results.model_dump(exclude={"records", "networks", "warnings", "messages"})
     records = [
         (record.key, record.seconds, hashes.get(index)) for index, record in enumerate(results.records)
     ]

@@ -21,8 +21,8 @@ from tierbench.features.predict.command import DeviceChoice, device_files, read_
 from tierbench.features.predict.language import ONE_CONTEXT, generations, language_choices, phase_models
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.features.settings import OnProgress, ResultsWriter, Settings, budget, checked, measure
+from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, Values, load_models, require_one
-from tierbench.measure.placement import chosen_host
 from tierbench.measure.request import Request, Subject, has_kernel
 from tierbench.results import Record, Results
 from tierbench.results.predictions import Case, Generation

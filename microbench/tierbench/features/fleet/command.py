@@ -14,9 +14,9 @@ from tierbench.features.fleet.jobs import job_of, shards
 from tierbench.features.fleet.output import MERGED, SUMMARY, Folder, merged
 from tierbench.features.fleet.summary import summary
 from tierbench.features.settings import OnProgress
-from tierbench.measure.cases.listing import now
+from tierbench.measure.cases import now
 from tierbench.measure.models import ModelChoice, PathLike
-from tierbench.measure.schedules.rounds import Progress
+from tierbench.measure.request import Progress
 from tierbench.reading import noted_inputs
 
 _MAX_LOCAL = 16

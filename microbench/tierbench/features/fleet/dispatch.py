@@ -21,7 +21,7 @@ from tierbench.features.fleet import agent
 from tierbench.features.fleet.cluster import Cluster, HostError, Member
 from tierbench.features.fleet.jobs import Job
 from tierbench.features.fleet.output import Folder, from_host, host_file, merged
-from tierbench.measure.schedules.rounds import Progress
+from tierbench.measure.request import Progress
 from tierbench.render.sections import grouped
 from tierbench.results import Results
 from tierbench.results.base import Model

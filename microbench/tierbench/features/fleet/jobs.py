@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
-from tierbench.features.benchmark import kernels, networks
+from tierbench.features.benchmark.command import kernel_subjects, kernels, network, roofs
 from tierbench.features.calibrate.command import calibrate
 from tierbench.features.settings import Settings
 from tierbench.measure.jobs import DataSpec
@@ -28,9 +28,9 @@ from tierbench.wording import listing
 from tierbench_kernels.problem import problem_from_dict
 
 SUITES: dict[str, Callable[..., object]] = {
-    "roofs": kernels.roofs,
-    "kernels": kernels.kernels,
-    "network": networks.network,
+    "roofs": roofs,
+    "kernels": kernels,
+    "network": network,
     "calibrate": calibrate,
 }
 _LOCAL_KEYWORDS = {"model", "models", "settings", "meter", "resume", "save_quantized"}
@@ -114,7 +114,7 @@ def job_of(suite: str, models: Sequence[ModelChoice], given: dict[str, Any]) -> 
 def _problems(keywords: dict[str, Any], has_model: bool) -> list[NamedProblem]:
     """Reads the problems that the keywords list, and removes those keywords."""
     gemms, shapes, problems = (keywords.pop(name, ()) for name in ("gemms", "shapes", "problems"))
-    subjects = kernels.kernel_subjects(has_model, gemms, shapes, problems, keywords.get("precisions", ()), ())
+    subjects = kernel_subjects(has_model, gemms, shapes, problems, keywords.get("precisions", ()), ())
     return list(dict.fromkeys(NamedProblem(subject.name, subject.problem) for subject in subjects))
 
 

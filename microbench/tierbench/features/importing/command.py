@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tierbench.errors import InputError
-from tierbench.features.calibrate.kit.layout import ABOUT, MANIFEST, TIMINGS
+from tierbench.features.calibrate.kit import ABOUT, MANIFEST, TIMINGS
 from tierbench.features.importing.records import FLAGS, imported_records
 from tierbench.features.measurements import Measurement, read_measurements
 from tierbench.features.saving import JSON, open_output
 from tierbench.features.settings import OnProgress
 from tierbench.measure.models import PathLike
-from tierbench.measure.records.imported import imported_results
+from tierbench.measure.records.gather import imported_results
 from tierbench.results import Record, Results, to_json
 from tierbench.results.catalogue import answers_to, catalogue, find_device, listed_device, plain_name
 from tierbench.results.datasheets import Datasheet, DeviceList
@@ -49,7 +49,7 @@ def import_(
     """
     path = Path(file)
     if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, this never raises
-        from tierbench.features.calibrate.kits import import_kit
+        from tierbench.features.calibrate.kit_import import import_kit
 
         if device is not None:
             raise InputError("--device: a kit names its device in about.csv; leave the flag out")

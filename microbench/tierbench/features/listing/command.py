@@ -7,9 +7,8 @@ from tierbench.features.modules import Module, takes_modules
 from tierbench.features.saving import JSON, open_output
 from tierbench.graph import Layer
 from tierbench.host.facts import read_host
-from tierbench.measure.backends import open_in_worker, with_forced_isa
+from tierbench.measure.backends import cpu_set, open_in_worker, with_forced_isa
 from tierbench.measure.models import PathLike, Values, load_models, require_one
-from tierbench.measure.placement import cpu_set
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.results import BackendList, InspectedLayer, Inspection, UncountedNode, to_json
 from tierbench.runtimes.registry import backend_names

@@ -11,7 +11,7 @@ from tierbench.features.predict.language import generations, language_choices
 from tierbench.features.predict.view import predictions_view
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.measure.models import ModelChoice, PathLike, Values, load_models, require_some
-from tierbench.measure.placement import ThreadCount
+from tierbench.measure.request import ThreadCount
 from tierbench.results import Results, read_results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet
 from tierbench.results.paths import shown_paths

@@ -19,8 +19,7 @@ from tierbench.features.proxy.validation import prepare_validation
 from tierbench.features.saving import check_apart, open_output, selected_files
 from tierbench.features.settings import OnProgress
 from tierbench.measure.models import Model, PathLike, Values, load_models
-from tierbench.measure.placement import CpuChoice, ThreadCount
-from tierbench.measure.schedules.rounds import Progress
+from tierbench.measure.request import CpuChoice, Progress, ThreadCount
 from tierbench.models.spec import ModelSpec, load_model
 from tierbench.models.trained import expand_family
 from tierbench.results import Output

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tierbench.errors import InputError
-from tierbench.features.benchmark.networks import runtimes
+from tierbench.features.benchmark.command import runtimes
 from tierbench.features.predict.command import DeviceChoice, device_files, device_list, read_devices
 from tierbench.features.proxy import match
 from tierbench.features.proxy.document import CONFIDENCE, Member, Standing, Swap, Trial, Validation
@@ -16,10 +16,10 @@ from tierbench.features.proxy.layers import Statistics
 from tierbench.features.proxy.view import validation_view
 from tierbench.features.saving import open_output, save_document, selected_files
 from tierbench.features.settings import OnProgress, budget
+from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, load_models
-from tierbench.measure.placement import CpuChoice, ThreadCount, chosen_host
-from tierbench.measure.request import Request
-from tierbench.measure.schedules.session import BackendRecords, time_side_by_side
+from tierbench.measure.request import CpuChoice, Request, ThreadCount
+from tierbench.measure.session import BackendRecords, time_side_by_side
 from tierbench.render.facts import backend_and_placement, backend_label, run_facts
 from tierbench.results import Output, Record, Results
 from tierbench.results.predictions import Prediction

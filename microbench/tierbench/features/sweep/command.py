@@ -16,7 +16,7 @@ from tierbench.features.sweep.document import TIE, Board, Resource, Resources, S
 from tierbench.graph import Graph
 from tierbench.graph.retyping import retype
 from tierbench.measure.models import Model, PathLike, Values, binding_flags, load_models, require_one
-from tierbench.measure.schedules.rounds import Progress
+from tierbench.measure.request import Progress
 from tierbench.results.catalogue import plain_name
 from tierbench.roofline.overlay import SharedEngine, Workload, shared_engine, workload
 from tierbench_kernels.backend import UnavailableError

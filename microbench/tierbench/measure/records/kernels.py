@@ -1,57 +1,33 @@
-"""Turns the outcome of a kernel or a probe into its record or its roof."""
+"""Tier 1: turns the outcome of a kernel into its record. Roofs and other tiers share most of its fields."""
 
+import statistics
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from tierbench.host.sensors import Conditions
 from tierbench.measure.backends import OpenBackend
-from tierbench.measure.cases.kernels import TIER, Case
-from tierbench.measure.jobs import Prepared, ProbeJob, Shares, Task
-from tierbench.measure.records.power import PowerLog, device_state
-from tierbench.measure.request import Request
-from tierbench.measure.schedules.rounds import Outcome
-from tierbench.results import Record, Roof, Status
-from tierbench.results.statistics import quantile, roof_seconds, summarize
+from tierbench.measure.cases import KernelCase
+from tierbench.measure.jobs import Prepared, Shares
+from tierbench.measure.log import Outcome
+from tierbench.results import DeviceState, Power, Record, Status
+from tierbench.results.statistics import summarize
 from tierbench.roofline.bound import Ceilings, Demand, above_roof, bound
 
-DISTURBED = "no trustworthy figure, as nearly every sample lost the CPU; stop other work and measure again"
+DISTURBED = "other programs interrupted nearly every sample; stop them and measure again"
 _OVERHEAD_BOUND_SHARE = 0.25
 
 
-def make_roof(backend: OpenBackend, probe: ProbeJob, outcome: Outcome, log: PowerLog) -> Roof:
-    status, reason = verdict(backend, outcome)
-    timed, ops = status == "ok", probe.work if probe.kind == "compute" else 0
-    return Roof(
-        kind=probe.kind,
-        name=probe.name,
-        **placement_fields(backend),
-        variant=probe.variant,
-        capacity_bytes=probe.capacity_bytes,
-        status=status,
-        reason=reason,
-        work=probe.work,
-        work_per_second=probe.work / roof_seconds(outcome.samples) if timed else None,
-        median_work_per_second=probe.work / quantile(outcome.samples, 0.5) if timed else None,
-        samples=outcome.samples,
-        disturbed_samples=outcome.disturbed_samples,
-        unprobed_units=list(probe.unreached),
-        power=log.power(Task(backend.target, probe), ops, None) if timed and not probe.is_link else None,
-        state=device_state(outcome.conditions),
-    )
-
-
-def make_record(
-    case: Case,
+def kernel_record(
+    case: KernelCase,
     outcome: Outcome,
     ceilings: Ceilings,
     quiet_seconds: float | None,
     overhead_seconds: float | None,
-    request: Request,
-    log: PowerLog,
 ) -> Record:
-    status, reason = verdict(case.backend, outcome)
-    problem = case.job.problem
-    name, *aliases = case.names
-    fields: dict[str, Any] = {"variant": " ".join(filter(None, (case.backend.facts.isa, case.job.algorithm)))}
+    problem, (name, *aliases) = case.job.problem, case.names
+    fields = outcome_fields(case.backend, outcome, quiet_seconds)
+    fields["variant"] = " ".join(filter(None, (case.backend.facts.isa, case.job.algorithm)))
     if isinstance(prepared := outcome.prepared, Prepared):
         fields |= {
             "variant": prepared.variant,
@@ -66,10 +42,7 @@ def make_record(
         least = bound(_demand(case, prepared, ceilings), ceilings)
         if least and least.seconds:
             fields |= {"bound_seconds": least.seconds, "limit": least.limit}
-        if status in ("ok", "inexact") and quiet_seconds:
-            fields |= time_fields(outcome.samples, outcome.canaries, quiet_seconds)
-            fields |= share_fields(outcome.shares)
-            seconds = fields["seconds"]
+        if seconds := fields.get("seconds"):
             flags = {
                 "above-roof": least and above_roof(seconds, least.seconds),
                 "overhead-bound": (overhead_seconds or 0) >= _OVERHEAD_BOUND_SHARE * seconds,
@@ -81,33 +54,62 @@ def make_record(
             fields |= {
                 "overhead_seconds": overhead_seconds,
                 "flags": [flag for flag, raised in flags.items() if raised],
-                "power": log.power(case.task, problem.ops, case.batch, cold_seconds),
+                "power": power_of(case.backend, outcome, problem.ops, case.batch, cold_seconds),
             }
     return Record(
         key=case.key,
-        tier=TIER,
+        tier=1,
         name=name,
         aliases=aliases,
         problem=problem.to_dict(),
         shape=str(problem),
-        **placement_fields(case.backend),
         algorithm=case.job.algorithm,
         precision=problem.precision,
         batch=case.batch,
         cache=case.job.cache,
-        command=case.command(request),
-        status=status,
-        reason=reason,
+        command=case.command(),
         ops=problem.ops,
-        checked_after_timing=outcome.checked_after_timing,
-        rounds=outcome.rounds,
-        samples=outcome.samples,
-        disturbed_samples=outcome.disturbed_samples,
-        canary_samples=outcome.canaries,
-        quiet_canary_seconds=quiet_seconds,
-        state=device_state(outcome.conditions),
         **fields,
     )
+
+
+def _demand(case: KernelCase, prepared: Prepared, ceilings: Ceilings) -> Demand:
+    cold_bytes = prepared.weight_bytes if case.job.cache == "cold" else 0
+    warm_bytes = prepared.weight_bytes - cold_bytes
+    read_bytes = prepared.input_bytes + (0 if case.backend.keeps(warm_bytes, ceilings) else warm_bytes)
+    return Demand(case.arithmetic, prepared.executed_ops, read_bytes, prepared.output_bytes, cold_bytes)
+
+
+def outcome_fields(backend: OpenBackend, outcome: Outcome, quiet_seconds: float | None) -> dict[str, Any]:
+    """Where a task ran, how it ended and its samples. Given the canary's quiet time, its figures too."""
+    (status, reason), samples = _status(backend, outcome), outcome.samples
+    fields = placement_fields(backend) | {
+        "status": status,
+        "reason": reason,
+        "checked_after_timing": outcome.checked_after_timing,
+        "rounds": outcome.rounds,
+        "samples": samples.seconds,
+        "disturbed_samples": samples.dropped,
+        "canary_samples": samples.canaries,
+        "quiet_canary_seconds": quiet_seconds,
+        "state": device_state(outcome.conditions),
+    }
+    if status in ("ok", "inexact") and quiet_seconds:
+        fields |= time_fields(samples.seconds, samples.canaries, quiet_seconds) | share_fields(outcome.shares)
+    return fields
+
+
+def _status(backend: OpenBackend, outcome: Outcome) -> tuple[Status, str | None]:
+    if outcome.error:
+        return "failed" if outcome.error.status == "invalid" else outcome.error.status, outcome.error.reason
+    if outcome.mismatch and backend.facts.capabilities.always_exact:
+        return "failed", f"wrong output: {outcome.mismatch}"
+    if outcome.samples.is_disturbed:
+        inexact = f". Its output is inexact too: {outcome.mismatch}" if outcome.mismatch else ""
+        return "disturbed", DISTURBED + inexact
+    if not outcome.samples.seconds:
+        return "skipped", "the run ended before it was timed; finish it with --resume"
+    return ("inexact", outcome.mismatch) if outcome.mismatch else ("ok", None)
 
 
 def time_fields(samples: Sequence[float], canaries: Sequence[float], quiet_seconds: float) -> dict[str, Any]:
@@ -135,26 +137,44 @@ def placement_fields(backend: OpenBackend) -> dict[str, Any]:
         "threads": cpu_set.threads,
         "cpus": cpu_set.cpus,
         "placement": backend.placement,
-        "accelerator": backend.accelerator_name,
+        "accelerator": facts.accelerator.name if facts.accelerator else None,
     }
 
 
-def _demand(case: Case, prepared: Prepared, ceilings: Ceilings) -> Demand:
-    cold_bytes = prepared.weight_bytes if case.job.cache == "cold" else 0
-    warm_bytes = prepared.weight_bytes - cold_bytes
-    read_bytes = prepared.input_bytes + (0 if case.backend.keeps(warm_bytes, ceilings) else warm_bytes)
-    return Demand(case.arithmetic, prepared.executed_ops, read_bytes, prepared.output_bytes, cold_bytes)
+def power_of(
+    backend: OpenBackend, outcome: Outcome, ops: int, inputs: int | None, call_seconds: float | None = None
+) -> Power:
+    """The power figures of one call with this many operations and inputs.
+
+    Given `call_seconds`, they are an estimate for another call that draws the same power as this task.
+    """
+    if backend.meter.reason or not outcome.power:
+        return Power(reason=backend.meter.reason or "the run ended before its power was read")
+    if not outcome.power.loaded_watts:
+        return outcome.power
+    joules = outcome.power.loaded_watts * (call_seconds or outcome.window_call_seconds)
+    figures = {
+        "basis": "estimated" if call_seconds else outcome.power.basis,
+        "joules_per_call": joules,
+        "joules_per_input": joules / inputs if inputs else None,
+        "gops_per_watt": ops / joules / 1e9 or None,
+    }
+    return outcome.power.model_copy(update=figures)
 
 
-def verdict(backend: OpenBackend, outcome: Outcome) -> tuple[Status, str | None]:
-    if outcome.error:
-        return "failed" if outcome.error.status == "invalid" else outcome.error.status, outcome.error.reason
-    if outcome.mismatch and backend.facts.capabilities.always_exact:
-        return "failed", f"wrong output: {outcome.mismatch}"
-    if outcome.is_disturbed:
-        return "disturbed", DISTURBED + (
-            f". Its output is inexact too: {outcome.mismatch}" if outcome.mismatch else ""
-        )
-    if not outcome.samples:
-        return "skipped", "the run ended before its " + ("turn" if backend.is_simulated else "first round")
-    return ("inexact", outcome.mismatch) if outcome.mismatch else ("ok", None)
+def device_state(readings: Sequence[Conditions]) -> DeviceState | None:
+    clocks = [each.clock_hertz for each in readings if each.clock_hertz]
+    memory_clocks = [each.memory_clock_hertz for each in readings if each.memory_clock_hertz]
+    heats = [each.celsius for each in readings if each.celsius is not None]
+    throttles = [each.throttles for each in readings if each.throttles is not None]
+    if not (clocks or memory_clocks or heats or throttles):
+        return None
+    counts = Counter(cause for causes in throttles for cause in sorted(causes))
+    return DeviceState(
+        readings=len(readings),
+        clock_hertz=statistics.median(clocks) if clocks else None,
+        clock_range_hertz=(min(clocks), max(clocks)) if clocks else None,
+        memory_clock_hertz=statistics.median(memory_clocks) if memory_clocks else None,
+        peak_celsius=max(heats, default=None),
+        throttled={cause: count / len(throttles) for cause, count in counts.items()} if throttles else None,
+    )

@@ -1,22 +1,24 @@
 """Tier 2: a run's steps, blocks and stages, timed in place, beside the sum of their bare kernels."""
 
+import dataclasses
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tierbench.graph import Graph, Layer, shape_of
-from tierbench.measure.cases.networks import Run
-from tierbench.measure.jobs import Opened, Profile, Shares
-from tierbench.measure.records.kernels import DISTURBED, share_fields, time_fields
+from tierbench.measure.cases import PlannedNetwork, Run, Term
+from tierbench.measure.jobs import Opened, Profile, Shares, Task
+from tierbench.measure.log import Outcome
+from tierbench.measure.records.kernels import DISTURBED, placement_fields, power_of, share_fields, time_fields
 from tierbench.measure.records.networks import work_fields, works_and_bounds
-from tierbench.measure.records.power import PowerLog
-from tierbench.measure.schedules.rounds import Outcome, too_few
-from tierbench.measure.worker.activity import blend
-from tierbench.results import Network, NetworkStep, Record, Scope
-from tierbench.roofline.bound import Ceilings
+from tierbench.measure.worker.sampling import mean_shares
+from tierbench.plan import PlanStep
+from tierbench.results import Cache, Network, NetworkStep, Record, Scope, StepKernel, UncountedNode
+from tierbench.roofline.bound import Ceilings, Demand, bound
 from tierbench.runtimes import StepFacts
+from tierbench_kernels.backend import TF32
 
 _INDEXED = re.compile(r"(.*)\.\d+")
 _DOTTED = re.compile(r"(?:[^/.]+\.)*?\d+(?=[./])")  # a module's name, up to its first index
@@ -38,7 +40,7 @@ class Place(NamedTuple):
 def places(graph: Graph) -> dict[str, Place]:
     """The block and stage of each layer, by layer name."""
     named = {layer.name: _place_in(layer.name) for layer in graph.layers}
-    return named if _says_something(graph, named) else _by_structure(graph)
+    return named if _names_give_blocks(graph, named) else _by_structure(graph)
 
 
 def _place_in(name: str) -> Place:
@@ -55,7 +57,7 @@ def _place_in(name: str) -> Place:
     return Place(None, None)
 
 
-def _says_something(graph: Graph, named: Mapping[str, Place]) -> bool:
+def _names_give_blocks(graph: Graph, named: Mapping[str, Place]) -> bool:
     """Whether the names put some of the products together, but not all."""
     products = Counter(named[layer.name].block for layer in graph.layers if layer.macs)
     return len(products) > 1 and any(block and count > 1 for block, count in products.items())
@@ -128,7 +130,7 @@ def parts_of(graph: Graph, steps: Sequence[StepFacts]) -> Iterator[Part]:
 
 
 def layer_records(
-    run: Run, outcome: Outcome, whole: Record, network: Network, ceilings: Ceilings, log: PowerLog
+    run: Run, outcome: Outcome, whole: Record, network: Network, ceilings: Ceilings
 ) -> list[Record]:
     """The tier-2 records of a run. `whole` is its own record, and `network` holds its tier-1 kernels."""
     opened, quiet_seconds = outcome.prepared, whole.quiet_canary_seconds
@@ -140,10 +142,8 @@ def layer_records(
     records = []
     for scope, name, indices in parts_of(run.model.graph, steps):
         own_works, first = [works[index] for index in indices], steps[indices[0]]
-        layers, ops = (
-            [layer.name for work in own_works for layer in work.layers],
-            sum(w.ops for w in own_works),
-        )
+        layers = [layer.name for work in own_works for layer in work.layers]
+        ops = sum(work.ops for work in own_works)
         problem = {
             "kind": first.kind if scope == "layer" else scope,
             "digest": run.model.graph.digest,
@@ -156,11 +156,11 @@ def layer_records(
         samples, canaries = [seconds for seconds, _ in timed], [canary for _, canary in timed]
         hosted = [steps[index].name for index in indices if steps[index].unsimulated]
         fields: dict[str, Any] = {"status": "skipped", "reason": _ON_HOST if hosted else _UNPROFILED}
-        if too_few(len(totals), outcome.disturbed_profiles):
+        if outcome.profiles_are_disturbed:
             fields = {"status": "disturbed", "reason": DISTURBED}
         elif 2 * len(timed) > len(totals):
             fields = time_fields(samples, canaries, quiet_seconds)
-            fields["power"] = log.power(run.task, ops, whole.batch, fields["seconds"])
+            fields["power"] = power_of(run.backend, outcome, ops, whole.batch, fields["seconds"])
         fields |= share_fields(_shares(outcome.profiles, indices)) | {"host_steps": hosted}
         fields |= work_fields(own_works, [bounds[index] for index in indices], fields.get("seconds"))
         fields |= kernel_fields([planned[name] for name in layers if name in planned], problem["kind"])
@@ -177,7 +177,7 @@ def layer_records(
                 precision=max(own_works, key=lambda work: work.ops).precision,
                 ops=ops,
                 samples=samples,
-                disturbed_samples=None if whole.disturbed_samples is None else outcome.disturbed_profiles,
+                disturbed_samples=None if whole.disturbed_samples is None else outcome.dropped_profiles,
                 canary_samples=canaries,
                 **(shared | fields),
             )
@@ -187,7 +187,7 @@ def layer_records(
 
 def _shares(profiles: Sequence[Profile], indices: Sequence[int]) -> Shares | None:
     counted = [each for each in profiles if each.step_shares]
-    return blend([(each.step_seconds[at], each.step_shares[at]) for each in counted for at in indices])
+    return mean_shares([(each.step_seconds[at], each.step_shares[at]) for each in counted for at in indices])
 
 
 def kernel_fields(steps: Sequence[NetworkStep], kind: object) -> dict[str, Any]:
@@ -200,14 +200,97 @@ def kernel_fields(steps: Sequence[NetworkStep], kind: object) -> dict[str, Any]:
     return {"kernel_seconds": sum(step.kernel_seconds or 0 for step in with_kernels)}
 
 
-def filled(network: Network, whole: Record, parts: Sequence[Record]) -> Network:
+def with_layer_times(network: Network, whole: Record, parts: Sequence[Record]) -> Network:
     """Adds the tier-2 times to a network. Of steps that a runtime fuses, the first gets the time."""
-    holders = {name: part for part in parts if part.scope == "layer" for name in part.problem["layers"]}
+    records = {name: part for part in parts if part.scope == "layer" for name in part.problem["layers"]}
     steps, seen = [], set()
     for step in network.steps:
-        if part := holders.get(step.name):
+        if part := records.get(step.name):
             seconds = None if part.key in seen else part.seconds
             step = step.model_copy(update={"seconds": seconds, "record_key": part.key})
             seen.add(part.key)
         steps.append(step)
     return network.model_copy(update={"steps": steps, "seconds": whole.seconds, "record_key": whole.key})
+
+
+def network_of(planned: PlannedNetwork, records: Mapping[Task, Record], ceilings: Ceilings) -> Network:
+    """A model's plan, with each step's bound and the time of its bare kernels."""
+    graph = planned.model.graph
+    steps = [
+        _step(step, terms, planned.cache, records, ceilings)
+        for step, terms in zip(planned.plan.steps, planned.terms, strict=True)
+        if step.kind != "view"
+    ]
+    timed = [step for step in steps if step.kernel_seconds is not None]
+    library_notes = [
+        f"The {precision} compute roof is the best verified library rate, which {library} set."
+        for precision, library in ceilings.libraries.items()
+        if any(step.macs and step.precision == precision for step in steps)
+    ]
+    return Network(
+        name=graph.name,
+        digest=graph.digest,
+        retyped=planned.model.retyped,
+        batch=graph.batch,
+        **placement_fields(planned.backend),
+        cache=planned.cache,
+        macs=graph.macs,
+        weights=graph.weights,
+        footprint_bytes=planned.plan.footprint_bytes,
+        bound_seconds=_total(step.bound_seconds for step in steps),
+        timed_bound_seconds=_total(step.bound_seconds for step in timed),
+        kernel_seconds=_total(step.kernel_seconds for step in timed),
+        steps=steps,
+        uncounted=[UncountedNode(**dataclasses.asdict(node)) for node in graph.uncounted],
+        notes=[*graph.notes, *library_notes],
+    )
+
+
+def _step(
+    step: PlanStep, terms: list[Term], cache: Cache, records: Mapping[Task, Record], ceilings: Ceilings
+) -> NetworkStep:
+    chosen = [(min((records[task] for task in rivals), key=_rank), calls) for rivals, calls in terms]
+    faults = [f"{record.status}: {record.reason}" for record, _ in chosen if record.status != "ok"]
+    faults += [f"only {TF32} ran, which is not fp32" for record, _ in chosen if record.arithmetic == TF32]
+    not_timed = next(iter(faults), None) if chosen else f"no {step.kind} kernel"
+    if not_timed:
+        kernel_seconds = None
+        bound_seconds, limit = bound(_demand(step, cache), ceilings) or (None, None)
+    else:
+        kernel_seconds = sum(calls * (record.seconds or 0) for record, calls in chosen)
+        bound_seconds = _total(
+            record.bound_seconds and calls * record.bound_seconds for record, calls in chosen
+        )
+        limit = max(chosen, key=lambda pair: pair[1] * (pair[0].bound_seconds or 0))[0].limit
+    return NetworkStep(
+        name=step.name,
+        kind=step.kind,
+        precision=step.precision,
+        layers=[layer.name for layer in step.layers],
+        macs=step.macs,
+        weight_bytes=step.weight_bytes,
+        activation_bytes=step.activation_bytes,
+        kernels=[StepKernel(key=record.key, calls=calls) for record, calls in chosen],
+        bound_seconds=bound_seconds,
+        limit=limit,
+        kernel_seconds=kernel_seconds,
+        not_timed=not_timed,
+    )
+
+
+def _rank(record: Record) -> tuple[bool, bool, float]:
+    return record.arithmetic == TF32, record.status != "ok", record.seconds or 0
+
+
+def _demand(step: PlanStep, cache: Cache) -> Demand:
+    """The demand from the plan's dense sizes, for a step with no kernel to report its real ones."""
+    cold_bytes = step.weight_bytes if cache == "cold" else 0
+    written_bytes = min(sum(value.dense_bytes for value in step.outputs), step.activation_bytes)
+    read_bytes = step.activation_bytes - written_bytes + step.weight_bytes - cold_bytes
+    return Demand(step.precision, 2 * step.macs, read_bytes, written_bytes, cold_bytes)
+
+
+def _total(terms: Iterable[float | None]) -> float | None:
+    """The sum, or None if any term is unknown or there are none."""
+    listed = list(terms)
+    return None if not listed or None in listed else sum(term or 0 for term in listed)

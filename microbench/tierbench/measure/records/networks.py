@@ -8,12 +8,10 @@ from typing import Any
 
 from tierbench.graph import numbers_text
 from tierbench.host.sensors import Conditions
-from tierbench.measure.cases.networks import Run
+from tierbench.measure.cases import Run
 from tierbench.measure.jobs import Opened
-from tierbench.measure.records.kernels import placement_fields, share_fields, time_fields, verdict
-from tierbench.measure.records.power import PowerLog, device_state
-from tierbench.measure.schedules.rounds import Outcome, too_few
-from tierbench.measure.schedules.sustained import SustainedResult
+from tierbench.measure.log import Outcome
+from tierbench.measure.records.kernels import device_state, outcome_fields, power_of
 from tierbench.measure.worker.sampling import SustainedRun
 from tierbench.results import Fallback, Latency, Moment, Record, Sustained
 from tierbench.results.schema import StepTime
@@ -33,7 +31,7 @@ from tierbench.wording import listing
 
 _BURST_SHARE = 0.1  # of a sustained run, at its start
 _MOST_NAMED = 3
-_NO_SYSTEM_LATENCY = "It has no system latency, as nearly every sample of that lost the CPU."
+_NO_SYSTEM_LATENCY = "It has no system latency, as other programs interrupted those samples. Measure again."
 
 
 def works_and_bounds(
@@ -68,48 +66,35 @@ def work_fields(
     }
 
 
-def network_record(
-    run: Run,
-    outcome: Outcome,
-    result: SustainedResult,
-    ceilings: Ceilings,
-    quiet_seconds: float | None,
-    log: PowerLog,
-) -> Record:
+def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds: float | None) -> Record:
     graph, job = run.model.graph, run.job
-    status, reason = verdict(run.backend, outcome)
-    has_stand_in = not (run.on_library or run.backend.is_simulated)
-    if reason and status == "unsupported" and has_stand_in and "onnxruntime" not in reason:
-        reason += "; try --backend onnxruntime"
     ops, notes = 2 * graph.macs * job.streams, list(graph.notes)
-    fields: dict[str, Any] = placement_fields(run.backend) | {
+    fields = outcome_fields(run.backend, outcome, quiet_seconds)
+    fields |= {
         "threads": run.threads,
         "variant": run.backend.facts.isa or "",
         "precision": run.model.precision,
-        "checked_after_timing": outcome.checked_after_timing,
     }
-    if status in ("ok", "inexact") and quiet_seconds:
-        fields |= time_fields(outcome.samples, outcome.canaries, quiet_seconds)
-        fields |= share_fields(outcome.shares)
+    if fields["status"] == "unsupported" and not (run.on_library or run.backend.is_simulated):
+        fields["reason"] += "; try --backend onnxruntime"
+    if "seconds" in fields:
         if job.brief:
             fields["steps"] = _step_times(outcome)
-        elif run.backend.is_simulated:
-            fields |= _sustained_fields(run, result) | {
-                "inputs_per_second": graph.batch / fields["seconds"],
-                "power": log.power(run.task, ops, graph.batch),
-            }
         else:
-            fields |= _sustained_fields(run, result) | {
-                "power": log.power(run.task, ops, graph.batch * job.streams)
-            }
-            if too_few(len(outcome.system_samples), outcome.disturbed_system_samples):
+            fields |= _sustained_fields(run, outcome)
+            fields["power"] = power_of(run.backend, outcome, ops, graph.batch * job.streams)
+            if run.backend.is_simulated:
+                fields["inputs_per_second"] = graph.batch / fields["seconds"]
+            elif (samples := outcome.system_samples).is_disturbed:
                 notes.append(_NO_SYSTEM_LATENCY)
             else:
-                system = summarize(outcome.system_samples, outcome.system_canaries, quiet_seconds)
-                fields["system_seconds"] = system.seconds
-                fields["system_interval_seconds"] = system.interval_seconds
+                system = summarize(samples.seconds, samples.canaries, quiet_seconds)
+                fields |= {
+                    "system_seconds": system.seconds,
+                    "system_interval_seconds": system.interval_seconds,
+                }
             fields |= _held_to_median(fields)
-        notes += [*result.notes, *(result.score.notes if result.score else ())]
+        notes += [*outcome.notes, *(outcome.score.notes if outcome.score else ())]
         if run.is_extra and not run.backend.facts.accelerator:
             notes.append("`tierbench network` gives its peak memory.")
     if isinstance(opened := outcome.prepared, Opened):
@@ -157,16 +142,8 @@ def network_record(
         batch=graph.batch,
         cache=run.cache,
         command=run.command("network"),
-        status=status,
-        reason=reason,
         ops=ops,
-        rounds=outcome.rounds,
-        samples=outcome.samples,
-        disturbed_samples=outcome.disturbed_samples,
-        system_samples=outcome.system_samples,
-        canary_samples=outcome.canaries,
-        quiet_canary_seconds=quiet_seconds,
-        state=device_state(outcome.conditions),
+        system_samples=outcome.system_samples.seconds,
         notes=list(dict.fromkeys(notes)),
         **fields,
     )
@@ -240,42 +217,28 @@ def _step_times(outcome: Outcome) -> list[StepTime]:
     Where every profile lost the CPU, the steps have no time, but still show what the backend fused.
     """
     runs = [each.step_seconds for each in outcome.profiles]
-    if not (runs or outcome.disturbed_profiles) or not isinstance(outcome.prepared, Opened):
+    if not (runs or outcome.dropped_profiles) or not isinstance(outcome.prepared, Opened):
         return []
     runs = runs or [[0.0] * len(outcome.prepared.facts.steps)]
     by_step = (sorted(seconds)[: (len(runs) + 1) // 2] for seconds in zip(*runs, strict=True))
     return [
-        StepTime(
-            name=step.name,
-            kind=step.kind,
-            layers=list(step.layers),
-            variant=step.variant,
-            executed_ops=step.executed_ops,
-            fallback=step.fallback,
-            layout=step.layout,
-            seconds=round(statistics.fmean(seconds), 9),
-        )
+        StepTime(seconds=round(statistics.fmean(seconds), 9), **vars(step))
         for step, seconds in zip(outcome.prepared.facts.steps, by_step, strict=True)
     ]
 
 
-def _sustained_fields(run: Run, result: SustainedResult) -> dict[str, Any]:
-    fields: dict[str, Any] = {"scenarios": result.scenarios}
-    if timed := result.stint:
-        batch, (p50, p90, p99) = run.model.graph.batch, timed.percentile_seconds
-        if not timed.is_disturbed:
-            fields |= {
-                "latency": Latency(runs=timed.calls, p50_seconds=p50, p90_seconds=p90, p99_seconds=p99),
-                "inputs_per_second": batch * timed.calls_per_second,
-            }
-        on_accelerator = run.backend.facts.accelerator is not None
-        if not (run.is_extra or on_accelerator):  # a process's size leaves out a device's memory
-            fields["peak_memory_bytes"] = timed.peak_memory_bytes
-        if result.conditions and not timed.is_disturbed:
-            state = device_state([each for _, each in result.conditions]) if on_accelerator else None
-            fields["sustained"] = sustained(timed, batch, result.conditions).model_copy(
-                update={"state": state}
-            )
-    if score := result.score:
+def _sustained_fields(run: Run, outcome: Outcome) -> dict[str, Any]:
+    fields: dict[str, Any] = {"scenarios": outcome.scenarios}
+    timed, batch, on_accelerator = outcome.sustained, run.model.graph.batch, run.backend.facts.accelerator
+    if timed and not (run.is_extra or on_accelerator):  # a process's size leaves out a device's memory
+        fields["peak_memory_bytes"] = timed.peak_memory_bytes
+    if timed and not timed.is_disturbed:
+        p50, p90, p99 = timed.percentile_seconds
+        fields["latency"] = Latency(runs=timed.calls, p50_seconds=p50, p90_seconds=p90, p99_seconds=p99)
+        fields["inputs_per_second"] = batch * timed.calls_per_second
+        if readings := outcome.sustained_conditions:
+            state = device_state([each for _, each in readings]) if on_accelerator else None
+            fields["sustained"] = sustained(timed, batch, readings).model_copy(update={"state": state})
+    if score := outcome.score:
         fields |= {"top1": score.top1, "top5": score.top5, "evaluation": score.evaluation}
     return fields

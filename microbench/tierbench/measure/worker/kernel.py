@@ -11,8 +11,7 @@ import numpy as np
 from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import NO_CANARY, KernelJob, Prepared, Visit
 from tierbench.measure.memory import most_cold_copies
-from tierbench.measure.worker.activity import Tally
-from tierbench.measure.worker.sampling import Sampler, cold_copies_needed
+from tierbench.measure.worker.sampling import CycleCounter, Sampler, cold_copies_needed
 from tierbench_kernels import reference
 from tierbench_kernels.backend import TF32, Backend, Call, Step
 from tierbench_kernels.backends.host import aligned_empty
@@ -83,13 +82,13 @@ class Kernel:
         upload_seconds = time.perf_counter() - prepared_at
 
         self._calls = [step.bind(self._inputs, self._output)]
-        self._tally = Tally(backend)
-        self._sampler = Sampler(self._tally.time, self._calls[0], canary, watch)
+        self._counter = CycleCounter(backend)
+        self.sampler = Sampler(self._counter.time, self._calls[0], canary, watch)
         self._download_seconds = 0.0
         mismatch = self.check()
         if job.cache == "cold":
-            self._sampler.warm()
-            copies = min(cold_copies_needed(self._sampler.best_seconds), most_cold_copies(job.problem))
+            self.sampler.warm()
+            copies = min(cold_copies_needed(self.sampler.best_seconds), most_cold_copies(job.problem))
             self._calls += [self._prepare().bind(self._inputs, self._output) for _ in range(copies)]
 
         self.prepared = dataclasses.replace(
@@ -101,13 +100,10 @@ class Kernel:
 
     def visit(self, evictor: Callable[[], Call]) -> Visit:
         if self._job.cache == "cold":
-            visit = self._sampler.visit_cold(evictor(), self._calls[1:], bool(self._backend.accelerator))
+            visit = self.sampler.visit_cold(evictor(), self._calls[1:], bool(self._backend.accelerator))
         else:
-            visit = self._sampler.visit()
-        return dataclasses.replace(visit, shares=self._tally.take())
-
-    def sustain(self, seconds: float) -> float:
-        return self._sampler.sustain(seconds)
+            visit = self.sampler.visit()
+        return dataclasses.replace(visit, shares=self._counter.take())
 
     def check(self) -> str | None:
         """Checks the output of the calls that are timed. Returns what is wrong, or None."""
@@ -140,18 +136,16 @@ def calls_needed(job: KernelJob) -> int:
     return 1 if job.cache == "cold" else 2
 
 
-class SimulatedKernel:
-    """A kernel on a simulator. It is timed as it loads, before another case can evict its weights."""
-
-    def __init__(self, backend: Backend, job: KernelJob, operands: Operands) -> None:
-        step = backend.prepare(job.problem, dataclasses.replace(operands.constants), algorithm=job.algorithm)
-        inputs = [backend.upload(*pair) for pair in zip(operands.inputs, step.inputs, strict=True)]
-        tally, mismatch = Tally(backend), None
-        for _ in range(calls_needed(job)):
-            values = np.empty(job.problem.output.shape, job.problem.output.element.dtype)
-            operands.poison(values)
-            output = backend.upload(values, step.output)
-            self.visited = Visit([tally.time([step.bind(inputs, output)])], [NO_CANARY], shares=tally.take())
-            backend.download(output, values)
-            mismatch = mismatch or operands.mismatch(values, job.algorithm)
-        self.prepared = describe(step, job.problem, mismatch)
+def simulate_kernel(backend: Backend, job: KernelJob, operands: Operands) -> tuple[Prepared, Visit]:
+    """Times a kernel on a simulator as it loads, before another case can evict its weights."""
+    step = backend.prepare(job.problem, dataclasses.replace(operands.constants), algorithm=job.algorithm)
+    inputs = [backend.upload(*pair) for pair in zip(operands.inputs, step.inputs, strict=True)]
+    counter, mismatch = CycleCounter(backend), None
+    for _ in range(calls_needed(job)):
+        values = np.empty(job.problem.output.shape, job.problem.output.element.dtype)
+        operands.poison(values)
+        output = backend.upload(values, step.output)
+        visit = Visit([counter.time([step.bind(inputs, output)])], [NO_CANARY], shares=counter.take())
+        backend.download(output, values)
+        mismatch = mismatch or operands.mismatch(values, job.algorithm)
+    return describe(step, job.problem, mismatch), visit

@@ -4,10 +4,13 @@ import contextlib
 import ctypes
 import dataclasses
 import gc
+import os
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import psutil
 
@@ -19,28 +22,75 @@ from tierbench.measure.jobs import (
     NetworkJob,
     Opened,
     Profile,
-    Shares,
     Target,
     TestVectors,
     Visit,
 )
-from tierbench.measure.worker.activity import Tally, blend
-from tierbench.measure.worker.sampling import Sampler, SustainedRun, loop, sustained_run_of
-from tierbench.measure.worker.streams import Stream, Streams
+from tierbench.measure.worker import sampling
+from tierbench.measure.worker.sampling import CycleCounter, Sampler, SustainedRun
 from tierbench.models.feeds import feeds, generated_inputs, other_inputs
 from tierbench.models.spec import ModelSpec
 from tierbench.results.statistics import MOST_LOST_SHARE
+from tierbench.runtimes import Session
 from tierbench.runtimes.executor.session import Executor
 from tierbench.runtimes.loadgen import LoadgenRun, run_loadgen
 from tierbench.runtimes.reference import Reference, mismatch
+from tierbench.runtimes.registry import open_backend, open_session
 from tierbench_kernels.backend import Backend, Call
 from tierbench_kernels.precision import Array
 
 _BRIEF_PROFILE_STRIDE = 3  # from the second visit on, since the first only tries the network out
-_LOOSE_CHECK = "Rounding ties move its outputs so far that checking them shows little."
+_LOOSE_CHECK = "Tiny rounding differences change its outputs a lot, so the check of its outputs is loose."
+_Result = TypeVar("_Result")
 
 
-class Residency:
+class Stream(NamedTuple):
+    backend: Backend
+    session: Session
+
+
+class Streams:
+    """Sessions of one network that run side by side, each driven by a thread on CPUs of its own.
+
+    A single stream uses the worker's own backend and thread.
+    """
+
+    def __init__(self, backend: Backend, target: Target, job: NetworkJob, seed: int) -> None:
+        def start(backend: Backend) -> Stream:
+            return Stream(backend, open_session(backend, job.spec, seed, job.provider))
+
+        def start_on(cpus: Sequence[int]) -> Stream:
+            if hasattr(os, "sched_setaffinity"):
+                os.sched_setaffinity(0, cpus)  # pins this thread and those that it starts
+            return start(open_backend(target.spec, len(cpus), cpus))
+
+        self._drivers: list[ThreadPoolExecutor] = []
+        if job.streams == 1:
+            self.members = [start(backend)]
+            return
+        assert target.cpus
+        share = target.threads // job.streams
+        self._drivers = [ThreadPoolExecutor(1) for _ in range(job.streams)]
+        self.members = [
+            driver.submit(start_on, target.cpus[index * share : (index + 1) * share]).result()
+            for index, driver in enumerate(self._drivers)
+        ]
+
+    def together(self, work: Callable[[Stream], _Result]) -> list[_Result]:
+        if not self._drivers:
+            return [work(self.members[0])]
+        pairs = zip(self._drivers, self.members, strict=True)
+        return [future.result() for future in [driver.submit(work, stream) for driver, stream in pairs]]
+
+    def time(self, work: Callable[[Stream], float]) -> float:
+        """The seconds that `work` returns; or for several streams, from the first start to the last end."""
+        if not self._drivers:
+            return work(self.members[0])
+        spans = self.together(lambda stream: (time.perf_counter(), work(stream), time.perf_counter()))
+        return max(end for _, _, end in spans) - min(start for start, _, _ in spans)
+
+
+class ResidentMemory:
     """Tracks the worker's resident memory. The peak needs Linux; elsewhere the current size is used."""
 
     def __init__(self) -> None:
@@ -105,11 +155,11 @@ class LoadedNetwork:
         watch: PreemptionDetector,
     ) -> None:
         self._job, self._vectors, self._canary = job, vectors, canary
-        self._visits, self._tally = 0, Tally(backend)
-        self._residency = None
+        self._visits, self._counter = 0, CycleCounter(backend)
+        self._memory = None
         if not job.brief:
             job.spec.graph()  # the first read imports modules, whose memory is not the session's
-            self._residency = Residency()
+            self._memory = ResidentMemory()
         start = time.perf_counter()
         self._streams = Streams(backend, target, job, seed)
         open_seconds = (time.perf_counter() - start) / job.streams
@@ -130,7 +180,7 @@ class LoadedNetwork:
     def visit(self) -> Visit:
         self._compute.settle(self._job.settle_seconds)
         visit, brief = self._compute.visit(), self._job.brief
-        visit = dataclasses.replace(visit, shares=self._tally.take())
+        visit = dataclasses.replace(visit, shares=self._counter.take())
         self._visits += 1
         if not brief:
             visit = dataclasses.replace(visit, system=self._system.visit(warm=False))
@@ -142,12 +192,14 @@ class LoadedNetwork:
         return dataclasses.replace(visit, profile=self._profiles.pop(0))
 
     def sustain(self, seconds: float) -> SustainedRun:
-        assert self._residency, "a brief job has no sustained run"
-        self._residency.forget_peak()
+        assert self._memory, "a brief job has no sustained run"
+        self._memory.forget_peak()
         inputs = self._vectors.inputs
         with self._watch.visit() as lost_shares, self._watch.sample():
-            loops = self._streams.together(lambda stream: loop(partial(stream.session.run, inputs), seconds))
-        sustained_run = sustained_run_of(loops, seconds, self._residency.peak_bytes())
+            loops = self._streams.together(
+                lambda each: sampling.loop(partial(each.session.run, inputs), seconds)
+            )
+        sustained_run = sampling.sustained_run_of(loops, seconds, self._memory.peak_bytes())
         return dataclasses.replace(sustained_run, lost_share=max(lost_shares, default=0.0))
 
     def scenario(self, name: str, seconds: float, batch: int) -> LoadgenRun:
@@ -181,7 +233,7 @@ class LoadedNetwork:
         return [Profile(step_seconds, canary, lost_share=lost_share) for step_seconds in kept]
 
     def _time_compute(self, calls: Sequence[Call]) -> float:
-        return self._tally.count(lambda: self._streams.time(lambda stream: _time_runs(stream, len(calls))))
+        return self._counter.count(lambda: self._streams.time(lambda stream: _time_runs(stream, len(calls))))
 
     def _time_system(self, calls: Sequence[Call]) -> float:
         """Times whole runs by the host's clock, since a device's would miss the conversions."""
@@ -200,31 +252,27 @@ def runs_needed(job: NetworkJob) -> int:
     return 2 if job.has_reference else 3
 
 
-class SimulatedNetwork:
-    """A network on a simulator. A step with no simulated time ran on the host, and is marked so."""
-
-    def __init__(self, backend: Backend, job: NetworkJob, seed: int, vectors: TestVectors) -> None:
-        session, tally = Executor(backend, job.spec.graph(), seed), Tally(backend)
-        # What earlier cases left on the chip could fill it halfway through the first run. The timed run
-        # would then load weights that a device with only this network keeps.
-        if evict := backend.evictor():
-            evict()
-        # On other inputs, so that the timed run cannot pass with the outputs of this one.
-        session.run(vectors.others)
-        session.load(vectors.inputs)
-        steps: list[tuple[float, Shares | None]] = [
-            (seconds, tally.take()) for seconds in session.device_seconds(tally.time)
-        ]
-        wrong = (
-            session.check_steps() if vectors.expected is None else mismatch(session.fetch(), vectors.expected)
-        )
-        seconds, shares = [each for each, _ in steps], [each for _, each in steps]
-        if not any(seconds):
-            raise NotImplementedError(f"{backend.name} runs none of its steps")
-        marked = tuple(
-            dataclasses.replace(step, unsimulated=not each)
-            for step, each in zip(session.facts.steps, seconds, strict=True)
-        )
-        self.prepared = Opened(dataclasses.replace(session.facts, steps=marked), None, wrong)
-        profile = Profile(seconds, NO_CANARY, shares) if job.profiled else None
-        self.visited = Visit([sum(seconds)], [NO_CANARY], profile=profile, shares=blend(steps))
+def simulate_network(
+    backend: Backend, job: NetworkJob, seed: int, vectors: TestVectors
+) -> tuple[Opened, Visit]:
+    """Times a network on a simulator. A step with no simulated time ran on the host, and is marked so."""
+    session, counter = Executor(backend, job.spec.graph(), seed), CycleCounter(backend)
+    # What earlier cases left on the chip could fill it halfway through the first run. The timed run
+    # would then load weights that a device with only this network keeps.
+    if evict := backend.evictor():
+        evict()
+    # On other inputs, so that the timed run cannot pass with the outputs of this one.
+    session.run(vectors.others)
+    session.load(vectors.inputs)
+    steps = [(seconds, counter.take()) for seconds in session.device_seconds(counter.time)]
+    wrong = session.check_steps() if vectors.expected is None else mismatch(session.fetch(), vectors.expected)
+    seconds, shares = [each for each, _ in steps], [each for _, each in steps]
+    if not any(seconds):
+        raise NotImplementedError(f"{backend.name} runs none of its steps")
+    marked = tuple(
+        dataclasses.replace(step, unsimulated=not each)
+        for step, each in zip(session.facts.steps, seconds, strict=True)
+    )
+    profile = Profile(seconds, NO_CANARY, shares) if job.profiled else None
+    visit = Visit([sum(seconds)], [NO_CANARY], profile=profile, shares=sampling.mean_shares(steps))
+    return Opened(dataclasses.replace(session.facts, steps=marked), None, wrong), visit

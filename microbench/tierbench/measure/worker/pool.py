@@ -14,31 +14,16 @@ import tempfile
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any, cast
 
-from tierbench.measure.jobs import (
-    BackendFacts,
-    DataSpec,
-    Job,
-    JobError,
-    KernelJob,
-    NetworkJob,
-    Opened,
-    Prepared,
-    ProbeJob,
-    Target,
-    TestVectors,
-    Tuned,
-    Visit,
-)
+from tierbench.measure import jobs
+from tierbench.measure.jobs import JobError, KernelJob, NetworkJob, ProbeJob, Target, Task
 from tierbench.measure.worker.sampling import SustainedRun
 from tierbench.models.spec import ModelSpec
+from tierbench.runtimes.loadgen import LoadgenRun
 from tierbench.scratch import guard, scratch_folder
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Problem
-
-if TYPE_CHECKING:
-    from tierbench.runtimes.loadgen import LoadgenRun
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -67,7 +52,7 @@ class Worker:
     """One process. Requests go over a socket, and whatever it prints goes to a file."""
 
     def __init__(self, target: Target) -> None:
-        self.loaded: set[KernelJob | NetworkJob] = set()
+        self.loaded: dict[jobs.Job, jobs.Prepared | jobs.Opened] = {}
         self.built = False
         self._log = _open_log()
         self._cleanup, environment = contextlib.ExitStack(), _environment(target)
@@ -101,6 +86,7 @@ class Worker:
         return not self._connection.closed
 
     def ask(self, timeout_seconds: float, method: str, *arguments: object) -> Any:
+        timeout_seconds = min(timeout_seconds, _LONGEST_WAIT_SECONDS)
         try:
             self._connection.send((method, arguments))
             if not self._connection.poll(timeout_seconds):
@@ -178,10 +164,10 @@ class WorkerPool:
         self._seed = seed
         self._timeout_seconds = timeout_seconds
         self._workers: dict[Target, Worker] = {}
-        self._facts: dict[Target, BackendFacts] = {}
+        self._facts: dict[Target, jobs.BackendFacts] = {}
         self._unbuilt: dict[Target, JobError] = {}
         self._awake: Worker | None = None
-        self._vectors_by_job: dict[tuple[ModelSpec, bool], TestVectors | JobError] = {}
+        self._vectors_by_job: dict[tuple[ModelSpec, bool], jobs.TestVectors | JobError] = {}
 
     def __enter__(self) -> "WorkerPool":
         return self
@@ -190,7 +176,7 @@ class WorkerPool:
         for target in list(self._workers):
             self.dismiss(target)
 
-    def open(self, target: Target) -> BackendFacts:
+    def open(self, target: Target) -> jobs.BackendFacts:
         self._worker(target)
         return self._facts[target]
 
@@ -199,66 +185,54 @@ class WorkerPool:
             self._workers.pop(target).kill()
 
     def probes(self, target: Target) -> list[ProbeJob]:
-        probes: list[ProbeJob] = self._built(target).ask(_START_SECONDS, "probes")
-        return probes
+        return list(self._built(target).ask(_START_SECONDS, "probes"))
 
     def simulating_seconds(self, target: Target, problems: Sequence[Problem]) -> float:
         """About how long one call of each takes to simulate. Nothing is built for it."""
-        seconds: float = self._worker(target).ask(_START_SECONDS, "simulating_seconds", problems)
-        return seconds
+        return float(self._worker(target).ask(_START_SECONDS, "simulating_seconds", problems))
 
-    def tune(self, target: Target, job: KernelJob, trials: int) -> Tuned:
-        time_limit = min(_START_SECONDS + trials * self._time_limit(target, job), _LONGEST_WAIT_SECONDS)
-        tuned: Tuned = self._worker(target).ask(time_limit, "tune", job, self._seed, trials)
-        return tuned
+    def tune(self, task: Task, trials: int) -> jobs.Tuned:
+        limit = _START_SECONDS + trials * self._time_limit(task)
+        return cast(jobs.Tuned, self._worker(task.target).ask(limit, "tune", task.job, self._seed, trials))
 
-    def load(self, target: Target, job: KernelJob | NetworkJob) -> Prepared | Opened:
-        if isinstance(job, KernelJob):
-            prepared: Prepared | Opened = self._built(target).ask(
-                self._time_limit(target, job), "load", job, self._seed
-            )
-        else:
-            prepared = self._ask_at_length(
-                target, job, 1, "load_network", job, self._seed, self._vectors(job)
-            )
-        self._workers[target].loaded.add(job)
-        return prepared
+    def load(self, task: Task) -> jobs.Prepared | jobs.Opened:
+        """Prepares a kernel or a network and checks its output, unless its worker holds it already."""
+        target, job = task
+        if job not in self._worker(target).loaded:
+            if isinstance(job, NetworkJob):
+                reply = self._ask_at_length(
+                    target, job, 1, "load_network", job, self._seed, self._vectors(job)
+                )
+            else:
+                reply = self._built(target).ask(self._time_limit(task), "load", job, self._seed)
+            self._workers[target].loaded[job] = reply
+        return self._workers[target].loaded[job]
 
-    def visit(self, target: Target, job: Job) -> Visit:
-        visit: Visit = self._holding(target, job).ask(self._time_limit(target, job), "visit", job)
-        return visit
+    def visit(self, task: Task) -> jobs.Visit:
+        return cast(jobs.Visit, self._ask(task, "visit"))
 
-    def repeat(self, target: Target, job: KernelJob | ProbeJob, seconds: float) -> float:
-        """The mean seconds of a call that is repeated for so long."""
-        time_limit = self._time_limit(target, job) + seconds
-        mean: float = self._holding(target, job).ask(time_limit, "repeat", job, seconds)
-        return mean
+    def repeat(self, task: Task, seconds: float) -> float:
+        """The mean seconds of a kernel's or a probe's call that is repeated for so long."""
+        return float(self._ask(task, "repeat", seconds, extra_seconds=seconds))
 
-    def sustain(self, target: Target, job: NetworkJob, seconds: float) -> SustainedRun:
-        time_limit = self._time_limit(target, job) + seconds
-        run: SustainedRun = self._holding(target, job).ask(time_limit, "sustain", job, seconds)
-        return run
+    def sustain(self, task: Task, seconds: float) -> SustainedRun:
+        return cast(SustainedRun, self._ask(task, "sustain", seconds, extra_seconds=seconds))
 
-    def scenario(
-        self, target: Target, job: NetworkJob, name: str, seconds: float, batch: int
-    ) -> "LoadgenRun":
-        time_limit = _START_SECONDS + _LOADGEN_RUNS * self._time_limit(target, job) + 4 * seconds
-        run: LoadgenRun = self._holding(target, job).ask(
-            min(time_limit, _LONGEST_WAIT_SECONDS), "scenario", job, name, seconds, batch
+    def scenario(self, task: Task, name: str, seconds: float, batch: int) -> LoadgenRun:
+        extra_seconds = _START_SECONDS + _LOADGEN_RUNS * self._time_limit(task) + 4 * seconds
+        return cast(
+            LoadgenRun, self._ask(task, "scenario", name, seconds, batch, extra_seconds=extra_seconds)
         )
-        return run
 
-    def evaluate(self, target: Target | None, job: NetworkJob, data: DataSpec, runs: int) -> Array:
+    def evaluate(self, target: Target | None, job: NetworkJob, data: jobs.DataSpec, runs: int) -> Array:
         """The first output for each input of the data, on a target or, with None, on the reference."""
         request = ("evaluate", job) if target else ("evaluate_reference", job.spec)
-        outputs: Array = self._ask_at_length(
-            target or _REFERENCE_WORKER, job, runs, *request, self._seed, data
+        return cast(
+            Array, self._ask_at_length(target or _REFERENCE_WORKER, job, runs, *request, self._seed, data)
         )
-        return outputs
 
-    def check(self, target: Target, job: KernelJob | NetworkJob) -> str | None:
-        mismatch: str | None = self._holding(target, job).ask(self._time_limit(target, job), "check", job)
-        return mismatch
+    def check(self, task: Task) -> str | None:
+        return cast(str | None, self._ask(task, "check"))
 
     def unload(self) -> None:
         """Free the memory of every kernel and network."""
@@ -278,19 +252,14 @@ class WorkerPool:
             self._awake.sleep()
             self._awake = None
 
-    def _vectors(self, job: NetworkJob) -> TestVectors:
+    def _vectors(self, job: NetworkJob) -> jobs.TestVectors:
         """The test vectors, computed once for all backends, thread counts and numbers of streams."""
         key = job.spec, job.has_reference
         if key not in self._vectors_by_job:
+            request = "set_vectors", job.spec, self._seed, job.has_reference
             try:
                 self._vectors_by_job[key] = self._ask_at_length(
-                    _REFERENCE_WORKER,
-                    job,
-                    _REFERENCE_RUNS,
-                    "set_vectors",
-                    job.spec,
-                    self._seed,
-                    job.has_reference,
+                    _REFERENCE_WORKER, job, _REFERENCE_RUNS, *request
                 )
             except JobError as error:
                 self._vectors_by_job[key] = error
@@ -304,14 +273,14 @@ class WorkerPool:
     ) -> Any:
         """Sends a request that opens a session and runs it `runs` times, with a time limit to match."""
         time_limit = _START_SECONDS + self._timeout(target) + runs * (_size_seconds(job) + _READING_SECONDS)
-        return self._built(target).ask(min(time_limit, _LONGEST_WAIT_SECONDS), method, *arguments)
+        return self._built(target).ask(time_limit, method, *arguments)
 
-    def _holding(self, target: Target, job: Job) -> Worker:
-        """The target's worker, with the job loaded again if the worker is a replacement."""
-        worker = self._worker(target)
-        if not isinstance(job, ProbeJob) and job not in worker.loaded:
-            self.load(target, job)
-        return self._built(target)
+    def _ask(self, task: Task, method: str, *arguments: object, extra_seconds: float = 0.0) -> Any:
+        """Sends a request about a task. If its worker is a replacement, the task is loaded again first."""
+        if not isinstance(task.job, ProbeJob):
+            self.load(task)
+        worker = self._built(task.target)
+        return worker.ask(self._time_limit(task) + extra_seconds, method, task.job, *arguments)
 
     def _built(self, target: Target) -> Worker:
         """The target's worker, with its simulator ready. A build that has failed is not tried again."""
@@ -343,18 +312,17 @@ class WorkerPool:
         self._awake = worker
         return worker
 
-    def _time_limit(self, target: Target, job: Job) -> float:
-        return min(self._timeout(target) + _size_seconds(job), _LONGEST_WAIT_SECONDS)
+    def _time_limit(self, task: Task) -> float:
+        return self._timeout(task.target) + _size_seconds(task.job)
 
     def _timeout(self, target: Target) -> float:
-        slack = _SIMULATOR_SLACK if self._is_simulated(target) else 1
-        return min(slack * self._timeout_seconds, _LONGEST_WAIT_SECONDS)
+        return self._timeout_seconds * (_SIMULATOR_SLACK if self._is_simulated(target) else 1)
 
     def _is_simulated(self, target: Target) -> bool:
         return target in self._facts and self._facts[target].basis == "simulated"
 
 
-def _size_seconds(job: Job) -> float:
+def _size_seconds(job: jobs.Job) -> float:
     if isinstance(job, ProbeJob):
         return 0.0
     size = job.problem if isinstance(job, KernelJob) else job

@@ -10,25 +10,11 @@ from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
-from tierbench.errors import InputError
+from tierbench.errors import InputError, Message
 from tierbench.host.preemption import PreemptionDetector, preemption_detector
-from tierbench.measure.jobs import (
-    NO_CANARY,
-    BackendFacts,
-    DataSpec,
-    Job,
-    JobError,
-    KernelJob,
-    NetworkJob,
-    Opened,
-    Prepared,
-    ProbeJob,
-    Target,
-    TestVectors,
-    Tuned,
-    Visit,
-)
-from tierbench.measure.worker.kernel import Kernel, Operands, SimulatedKernel
+from tierbench.measure import jobs
+from tierbench.measure.jobs import Job, JobError, KernelJob, NetworkJob, ProbeJob, Target
+from tierbench.measure.worker.kernel import Kernel, Operands, simulate_kernel
 from tierbench.measure.worker.sampling import Sampler, SustainedRun, time_canary
 from tierbench.runtimes.registry import open_backend
 from tierbench_kernels import registry as kernels
@@ -38,7 +24,7 @@ from tierbench_kernels.problem import Problem
 from tierbench_kernels.reference import random_operands
 
 if TYPE_CHECKING:  # ONNX and its runtimes are imported only by a worker that runs a network
-    from tierbench.measure.worker.network import LoadedNetwork, SimulatedNetwork
+    from tierbench.measure.worker.network import LoadedNetwork
     from tierbench.models.spec import ModelSpec
     from tierbench.runtimes.loadgen import LoadgenRun
 
@@ -57,10 +43,10 @@ class Server:
         self._operands: dict[Problem, Operands] = {}
         self._kernels: dict[KernelJob, Kernel] = {}
         self._networks: dict[NetworkJob, LoadedNetwork] = {}
-        self._simulated: dict[Job, SimulatedKernel | SimulatedNetwork] = {}
+        self._simulated: dict[Job, jobs.Visit] = {}  # a simulator's one visit is made as it loads
         self._visited_at = -math.inf
 
-    def open(self, target: Target) -> BackendFacts:
+    def open(self, target: Target) -> jobs.BackendFacts:
         self._target = target
         try:
             with warnings.catch_warnings(record=True) as caught:
@@ -72,7 +58,7 @@ class Server:
         plain = dataclasses.replace(
             offered, precisions=dict(offered.precisions), algorithms=dict(offered.algorithms)
         )
-        return BackendFacts(
+        return jobs.BackendFacts(
             backend.name,
             backend.device,
             backend.isa,
@@ -81,7 +67,7 @@ class Server:
             backend.versions(),
             backend.accelerator,
             backend.assumptions,
-            _own_warnings(backend, caught),
+            [Message(text, "backend") for text in _own_warnings(backend, caught)],
         )
 
     def build(self) -> None:
@@ -94,42 +80,42 @@ class Server:
         self._move_to_first_cpu()
         return list(self._probes)
 
-    def tune(self, job: KernelJob, seed: int, trials: int) -> Tuned:
+    def tune(self, job: KernelJob, seed: int, trials: int) -> jobs.Tuned:
         """Search for a schedule, which the backend stores for `load` to find."""
         tuner = kernels.open_backend(self._target.spec, self._target.threads, self._target.cpus, trials)
         constants = random_operands(job.problem, seed)[1]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             step = tuner.prepare(job.problem, constants, algorithm=job.algorithm)
-        return Tuned(step.tune_seconds, _own_warnings(tuner, caught))
+        return jobs.Tuned(step.tune_seconds, _own_warnings(tuner, caught))
 
-    def load(self, job: KernelJob, seed: int) -> Prepared:
+    def load(self, job: KernelJob, seed: int) -> jobs.Prepared:
         self._move_to_first_cpu()
         if job.problem not in self._operands:
             self._operands[job.problem] = Operands(job.problem, seed)
-        if self._backend.basis == "simulated":
-            kernel = self._simulated[job] = SimulatedKernel(self._backend, job, self._operands[job.problem])
-            return kernel.prepared
         operands = self._operands[job.problem]
+        if self._backend.basis == "simulated":
+            prepared, self._simulated[job] = simulate_kernel(self._backend, job, operands)
+            return prepared
         self._kernels[job] = Kernel(self._backend, job, operands, self._canary, self._new_watch())
         return self._kernels[job].prepared
 
-    def load_network(self, job: NetworkJob, seed: int, vectors: TestVectors) -> Opened:
-        from tierbench.measure.worker.network import LoadedNetwork, SimulatedNetwork
+    def load_network(self, job: NetworkJob, seed: int, vectors: jobs.TestVectors) -> jobs.Opened:
+        from tierbench.measure.worker.network import LoadedNetwork, simulate_network
 
         self._move_to_first_cpu()
         if self._backend.basis == "simulated":
-            network = self._simulated[job] = SimulatedNetwork(self._backend, job, seed, vectors)
-            return network.prepared
+            opened, self._simulated[job] = simulate_network(self._backend, job, seed, vectors)
+            return opened
         watch = self._new_watch()
         self._networks[job] = LoadedNetwork(
             self._backend, self._target, job, seed, vectors, self._canary, watch
         )
         return self._networks[job].prepared
 
-    def visit(self, job: Job) -> Visit:
+    def visit(self, job: Job) -> jobs.Visit:
         if job in self._simulated:
-            return self._simulated[job].visited
+            return self._simulated[job]
         self._move_to_first_cpu()
         start = time.process_time()
         backend, now = self._backend, time.monotonic()
@@ -142,7 +128,9 @@ class Server:
 
     def repeat(self, job: KernelJob | ProbeJob, seconds: float) -> float:
         self._move_to_first_cpu()
-        return (self._probes[job] if isinstance(job, ProbeJob) else self._kernels[job]).sustain(seconds)
+        return (self._probes[job] if isinstance(job, ProbeJob) else self._kernels[job].sampler).sustain(
+            seconds
+        )
 
     def sustain(self, job: NetworkJob, seconds: float) -> SustainedRun:
         self._move_to_first_cpu()
@@ -152,24 +140,21 @@ class Server:
         return self._networks[job].scenario(name, seconds, batch)
 
     def check(self, job: KernelJob | NetworkJob) -> str | None:
-        if job in self._simulated:  # the very run that was timed has been checked
-            return self._simulated[job].prepared.mismatch
         return (self._kernels[job] if isinstance(job, KernelJob) else self._networks[job]).check()
 
-    def evaluate(self, job: NetworkJob, seed: int, data: DataSpec) -> Array:
-        from tierbench.measure.worker.network import outputs_over
-        from tierbench.measure.worker.streams import Streams
+    def evaluate(self, job: NetworkJob, seed: int, data: jobs.DataSpec) -> Array:
+        from tierbench.measure.worker.network import Streams, outputs_over
 
         (stream,) = Streams(self._backend, self._target, dataclasses.replace(job, streams=1), seed).members
         return outputs_over(data, job.spec, stream.session.run)
 
-    def evaluate_reference(self, spec: "ModelSpec", seed: int, data: DataSpec) -> Array:
+    def evaluate_reference(self, spec: "ModelSpec", seed: int, data: jobs.DataSpec) -> Array:
         from tierbench.measure.worker.network import outputs_over
         from tierbench.runtimes.reference import Reference
 
         return outputs_over(data, spec, Reference(spec, seed).outputs)
 
-    def set_vectors(self, spec: "ModelSpec", seed: int, answered: bool) -> TestVectors:
+    def set_vectors(self, spec: "ModelSpec", seed: int, answered: bool) -> jobs.TestVectors:
         from tierbench.measure.worker.network import set_vectors
 
         return set_vectors(spec, seed, answered)
@@ -180,7 +165,7 @@ class Server:
         self._kernels.clear()
         self._operands.clear()
 
-    def is_poisoned(self) -> bool:
+    def device_is_unusable(self) -> bool:
         """Whether a fault, such as a stray address, has made the device refuse work from this process."""
         try:
             if hasattr(self, "_backend"):
@@ -189,7 +174,7 @@ class Server:
             return True
         return False
 
-    def _visit(self, job: Job) -> Visit:
+    def _visit(self, job: Job) -> jobs.Visit:
         if isinstance(job, ProbeJob):
             probe = self._probes[job]
             return probe.once() if self._backend.basis == "simulated" else probe.visit(_PROBE_SAMPLES)
@@ -229,7 +214,7 @@ class Server:
     @cached_property
     def _canary(self) -> Callable[[], float]:
         if self._backend.accelerator:
-            return lambda: NO_CANARY
+            return lambda: jobs.NO_CANARY
         from tierbench_kernels.backends.native import canary
 
         return partial(time_canary, canary())
@@ -255,12 +240,12 @@ def serve(descriptor: int) -> None:
             reply = getattr(server, method)(*arguments)
         except Exception as error:
             reply = _job_error(error)
-            reply.fatal = server.is_poisoned()
+            reply.fatal = server.device_is_unusable()
         connection.send(reply)
 
 
 def _own_warnings(backend: Backend, caught: Sequence[warnings.WarningMessage]) -> list[str]:
-    """The warnings that start with the backend's name. They go in the reply, as a worker prints nothing."""
+    """The warnings for users, which by the backend protocol start with its name. A worker prints nothing."""
     texts = (" ".join(str(each.message).split()) for each in caught)
     return [text for text in texts if text.startswith(f"{backend.name}: ")]
 
@@ -276,5 +261,7 @@ def _job_error(error: Exception) -> JobError:
     if isinstance(error, UnavailableError | InputError):  # such as a model whose weights are absent
         return JobError("skipped", message)
     if isinstance(error, MemoryError):
-        return JobError("skipped", f"out of memory: {message or 'an allocation failed'}")
+        return JobError(
+            "skipped", f"out of memory: {message or 'an allocation failed'}; try a smaller --batch"
+        )
     return JobError("failed", f"{type(error).__name__}: {message}")

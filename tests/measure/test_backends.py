@@ -4,9 +4,9 @@ import pytest
 
 from fake_machines import alder_lake, big_little, host, single_cores, two_sockets
 from tierbench import InputError
-from tierbench.measure import placement as placing
-from tierbench.measure.cases.roofs import cpu_sets_to_measure, in_shifts
-from tierbench.measure.placement import chosen_host, cpu_set, is_usual, placement
+from tierbench.measure import backends
+from tierbench.measure.backends import chosen_host, cpu_set, is_usual, placement
+from tierbench.measure.roof_cases import cpu_sets_to_measure, split_by_memory
 
 
 def stops(facts, threads=()):
@@ -55,8 +55,8 @@ def test_naming_a_sets_cpus_gives_the_same_threads_the_same_cpus(tmp_path):
     ],
 )
 def test_a_bad_choice_of_cpus_says_what_to_do(monkeypatch, cpus, threads, message):
-    monkeypatch.setattr(placing, "allowed_cpus", lambda: [0, 1, 2, 3])
-    monkeypatch.setattr(placing, "can_pin", lambda: True)
+    monkeypatch.setattr(backends, "allowed_cpus", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(backends, "can_pin", lambda: True)
     with pytest.raises(InputError, match=message):
         chosen_host(cpus, threads)
 
@@ -72,7 +72,7 @@ def test_a_large_server_gets_full_roofs_on_four_sets_and_a_curve_through_its_ben
         ("asked", 1, "node 0"),
         ("asked", 192, "96 cores, nodes 0-1"),
         ("part", 96, "48 cores, node 0"),
-        ("twin", 96, "48 cores, node 1"),
+        ("node", 96, "48 cores, node 1"),
         *(("scaling", threads, "node 0") for threads in (2, 4, 8, 16, 32, 48)),
         ("scaling", 64, "nodes 0-1"),
         ("scaling", 96, "nodes 0-1"),
@@ -108,4 +108,4 @@ def test_without_sys_there_is_still_a_curve(tmp_path):
 
 
 def test_shifts_keep_their_order_and_their_budget():
-    assert in_shifts({"a": 1, "b": 7, "c": 3, "d": 2, "e": 1}, 5) == [["a"], ["b"], ["c", "d"], ["e"]]
+    assert split_by_memory({"a": 1, "b": 7, "c": 3, "d": 2, "e": 1}, 5) == [["a"], ["b"], ["c", "d"], ["e"]]

@@ -10,9 +10,8 @@ import fake_machines
 import tierbench
 from fake_backend import CURSED_M, OPS_PER_SECOND, UNIT_OPS_PER_SECOND
 from tierbench.cli import main
-from tierbench.measure import placement
-from tierbench.measure.cases import roofs
-from tierbench.measure.records import libraries
+from tierbench.measure import backends, roof_cases
+from tierbench.measure.records import roofs
 from tierbench.results import read_results
 from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.caches import allowed_cpus
@@ -20,7 +19,7 @@ from tierbench_kernels.problem import GemmProblem
 from tierbench_kernels.registry import open_backend
 
 pytestmark = pytest.mark.skipif(
-    not placement.can_pin() or len(allowed_cpus()) < 2, reason="hardware: needs two CPUs to pin workers to"
+    not backends.can_pin() or len(allowed_cpus()) < 2, reason="hardware: needs two CPUs to pin workers to"
 )
 FIRST, SECOND = (allowed_cpus() * 2)[:2]
 PLAIN = fake_machines.sockets([[FIRST], [SECOND]])
@@ -33,7 +32,7 @@ QUICK = {"precisions": ["int8"], "budget_seconds": 0.01}
 @pytest.fixture(autouse=True)
 def diary(tmp_path, monkeypatch):
     monkeypatch.delenv("TIERBENCH_ISA", raising=False)
-    monkeypatch.setattr(libraries, "installed", lambda name: False)
+    monkeypatch.setattr(roofs, "installed", lambda name: False)
     monkeypatch.setenv("FAKE_SLOW_CPU", str(FIRST))
     return fake_backend.install(tmp_path, monkeypatch)
 
@@ -42,7 +41,7 @@ def diary(tmp_path, monkeypatch):
 def machine(tmp_path, monkeypatch):
     def machine(files):
         monkeypatch.setattr(
-            placement, "read_host", lambda allowed=None: fake_machines.host(tmp_path / "root", files, allowed)
+            backends, "read_host", lambda allowed=None: fake_machines.host(tmp_path / "root", files, allowed)
         )
 
     return machine
@@ -76,8 +75,10 @@ def test_each_node_has_its_own_roofs_once_and_another_device_only_those_asked_fo
 
 def test_a_set_that_is_only_on_the_curve_probes_little_and_has_no_roofs(machine, monkeypatch):
     machine(PLAIN)
-    one, two = placement.CpuSet(1, (FIRST,)), placement.CpuSet(2, (FIRST, SECOND))
-    monkeypatch.setattr(roofs, "cpu_sets_to_measure", lambda host, threads: {one: "asked", two: "scaling"})
+    one, two = backends.CpuSet(1, (FIRST,)), backends.CpuSet(2, (FIRST, SECOND))
+    monkeypatch.setattr(
+        roof_cases, "cpu_sets_to_measure", lambda host, threads: {one: "asked", two: "scaling"}
+    )
     results = tierbench.roofs(backends=["fake:cpu"], budget_seconds=0.01)
     assert {roof.threads for roof in results.roofs} == {1}
     assert {point.name for point in results.scaling if point.threads == 2} == {"fp32", "DRAM"}
@@ -85,8 +86,8 @@ def test_a_set_that_is_only_on_the_curve_probes_little_and_has_no_roofs(machine,
 
 def test_workers_take_shifts_in_little_memory_and_a_set_that_cannot_fit_is_named(machine, monkeypatch):
     machine(NUMA)
-    monkeypatch.setattr(roofs, "free_bytes", lambda host: 15 * 10**9)
-    monkeypatch.setattr(roofs, "dram_buffer_bytes", lambda cpus: len(cpus) * 10**10)
+    monkeypatch.setattr(roof_cases, "free_bytes", lambda host: 15 * 10**9)
+    monkeypatch.setattr(roof_cases, "dram_buffer_bytes", lambda cpus: len(cpus) * 10**10)
     before, most_open = len(psutil.Process().children()), 0
 
     def count(progress):
@@ -120,8 +121,8 @@ def test_a_case_is_pinned_keyed_bounded_and_reproduced_by_its_own_cpus(machine, 
 
 def test_roofs_times_a_large_gemm_whose_rate_is_the_roof_for_libraries(machine, monkeypatch):
     machine(AMX)
-    monkeypatch.setattr(libraries, "LIBRARIES", {"fake:unit": ("int8",), "absent": ("int8",)})
-    monkeypatch.setattr(libraries, "installed", lambda name: name != "absent")
+    monkeypatch.setattr(roofs, "LIBRARIES", {"fake:unit": ("int8",), "absent": ("int8",)})
+    monkeypatch.setattr(roofs, "installed", lambda name: name != "absent")
     results = tierbench.roofs(threads=[1], precisions=["fp32", "int8"], budget_seconds=0.01)
     (record,), (probe,), (shown,) = results.records, int8_roofs(results), int8_roofs(results, "library")
     assert (record.shape, record.precision, record.status) == ("1024x1024x1024", "int8", "ok")
@@ -146,10 +147,14 @@ def test_native_stays_held_to_its_probe_and_an_inexact_library_sets_no_roof(mach
     assert "Install the openvino or torch extra" in int8_roofs(wrong)[0].caveat
 
 
-@pytest.mark.parametrize("name", list(libraries.LIBRARIES))
+@pytest.mark.parametrize("name", list(roofs.LIBRARIES))
 def test_the_table_of_libraries_matches_what_they_offer(name):
     try:
         backend = open_backend(name)
     except UnavailableError as error:
         pytest.skip(str(error))
-    assert set(backend.capabilities.precisions["gemm"]) == set(libraries.LIBRARIES[name])
+    assert set(backend.capabilities.precisions["gemm"]) == set(roofs.LIBRARIES[name])
+
+
+def test_the_large_gemm_grows_with_the_threads_up_to_a_limit():
+    assert [roof_cases.large_gemm("int8", threads).m for threads in (1, 4, 192)] == [1024, 2048, 4096]

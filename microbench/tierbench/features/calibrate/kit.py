@@ -1,23 +1,30 @@
-"""Writes a kit and its README. A kit holds no expected outputs, so right ones come only from running it."""
+"""Writes a calibration kit: plain files that someone else times with their own SDK, and sends back.
+
+A kit holds no expected outputs, so right ones come only from running it.
+"""
 
 import contextlib
 import hashlib
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 
 import numpy as np
 
 from tierbench.errors import InputError
-from tierbench.features.calibrate.kit.layout import ABOUT, FOLDERS, MANIFEST, TIMINGS, array_file, model_file
+from tierbench.features.settings import OnProgress
+from tierbench.measure.records.gather import version
+from tierbench.measure.request import Progress
 from tierbench.models.feeds import generated_inputs
-from tierbench.models.generic import family_of
+from tierbench.models.generic import family_of, kit_names
 from tierbench.models.spec import ModelSpec
 from tierbench.results.costs import Kit, KitCase
 from tierbench.runtimes.onnx_models import standard_model
 
+MANIFEST, TIMINGS, ABOUT = "kit.json", "timings.csv", "about.csv"
+FOLDERS = ("models", "inputs", "outputs")
 _README = """\
 # A calibration kit
 
@@ -62,26 +69,36 @@ output is left out. The times are recorded as self-reported.
 _SCRIPT = "time_kit.py"
 _WEIGHT_COPIES = 3  # an SDK may hold the file's weights, its own copy, and a packed copy
 _SESSION_BYTES = 4 * 2**20
+_MOST_SEED = 2**32 - 1
+
+
+def model_file(case: str) -> str:
+    return f"models/{case}.onnx"
+
+
+def array_file(folder: str, case: str, number: int) -> str:
+    return f"{folder}/{case}.{number}.npy"
 
 
 def write_kit(
-    folder: Path,
-    names: Sequence[str],
-    seed: int = 0,
-    proxies: Sequence[Path] = (),
-    version: str = "",
-    tell: Callable[[float], None] = lambda share: None,
+    folder: Path, proxies: Sequence[Path], count: int | None, seed: int, progress: OnProgress
 ) -> Kit:
-    """Writes the generic networks in `names`, after the `proxies`, so that a bad proxy fails at once."""
+    """Writes the first `count` generic networks, after the `proxies`, so that a bad proxy fails at once."""
+    if not 0 <= seed <= _MOST_SEED:
+        raise InputError(f"--seed must be from 0 to {_MOST_SEED}, not {seed}")
+    names = kit_names(seed)
+    if count is not None and not 1 <= count <= len(names):
+        raise InputError(f"--cases must be from 1 to {len(names)}, not {count}")
     specs = {_proxy_name(path, n): ModelSpec(str(path.absolute())) for n, path in enumerate(proxies, 1)}
-    specs |= {name: ModelSpec(name) for name in names}
+    specs |= {name: ModelSpec(name) for name in names[:count]}
     with _new_kit_folder(folder):
         cases: list[KitCase] = []
         for name, spec in specs.items():
-            tell(len(cases) / len(specs))
+            if progress:
+                progress(Progress("writing", len(cases) / len(specs)))
             cases.append(_write_case(folder, name, spec, seed))
         size_bytes = sum(path.stat().st_size for path in folder.glob("*/*"))
-        kit = Kit(version=version, seed=seed, size_bytes=size_bytes, cases=cases)
+        kit = Kit(version=version(), seed=seed, size_bytes=size_bytes, cases=cases)
         texts = {
             "README.md": _README.format(count=len(cases)),
             _SCRIPT: resources.files(__package__).joinpath(_SCRIPT).read_text("utf-8"),

@@ -10,9 +10,8 @@ import fake_sessions
 import tierbench
 from fake_machines import hwmon, tree
 from fake_sessions import CLASSES, LAYOUT_SECONDS, STEP_SECONDS, WIDTH
-from tierbench.features import settings
 from tierbench.host import sensors
-from tierbench.measure.schedules import session
+from tierbench.measure import cases, session
 from tierbench.results import read_results
 from tierbench_kernels.problem import GemmProblem
 
@@ -23,9 +22,7 @@ QUICK = {"threads": [1], "budget_seconds": 0.03}
 
 @pytest.fixture(autouse=True)
 def requests(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        settings, "open_meter", lambda log: sensors.open_meter(log, root=tmp_path / "machine")
-    )
+    monkeypatch.setattr(cases, "open_meter", lambda log: sensors.open_meter(log, root=tmp_path / "machine"))
     return fake_sessions.install(tmp_path, monkeypatch)
 
 
@@ -123,7 +120,7 @@ def test_beating_the_bound_is_flagged_and_another_devices_bound_is_unknown(model
     results = network(model, backends=["fake:fast", "fake:card", "fake:lacking"])
     fast, card, lacking = results.records
     assert fast.flags == ["above-roof"]
-    assert any("beat their bound" in warning for warning in results.warnings)
+    assert any(warning.code == "above-roof" for warning in results.warnings)
     assert (card.device, card.bound_seconds) == ("card", None)
     assert [(each.name, each.reason) for each in lacking.fallbacks] == [("reorder", "no such kernel")]
 
@@ -160,7 +157,7 @@ def test_a_sustained_run_gives_a_series_and_takes_none_of_the_budget(model):
 
 
 def test_what_does_not_fit_memory_is_skipped_on_every_backend(model, monkeypatch, requests):
-    monkeypatch.setattr(session, "memory_budget_bytes", lambda case_list: 10**6)
+    monkeypatch.setattr(session, "memory_budget_bytes", lambda _: 10**6)
     records = network(model, backends=["fake:a", "fake:b"], batches=[1, 10**4]).records
     assert [record.status for record in records] == ["ok", "ok", "skipped", "skipped"]
     assert "too large for memory" in records[-1].reason

@@ -1,14 +1,21 @@
-"""Where a device has a unit that no probe reaches, the best verified library rate is its roof."""
+"""Tier 0: the roofs, and their scaling with threads.
+
+A roof is the rate of its best probe. Where a device has a unit that no probe reaches, such as AMX, the best
+verified rate of a library is a roof too.
+"""
 
 import importlib.util
-import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
-from tierbench.measure.request import Subject
-from tierbench.results import Host, MatrixUnit, Record, Roof
+from tierbench.measure.cases import Cases
+from tierbench.measure.jobs import ProbeJob, Target
+from tierbench.measure.log import Log
+from tierbench.measure.records.kernels import outcome_fields, power_of
+from tierbench.results import Host, MatrixUnit, Record, Roof, ScalingPoint
 from tierbench.results.statistics import quantile, roof_seconds
 from tierbench.roofline.bound import BackendKey, backend_key, ceilings_for
-from tierbench_kernels.problem import GemmProblem
 
 # The GEMM precisions of each library backend, known here so that none is imported just to ask.
 LIBRARIES = {
@@ -18,8 +25,44 @@ LIBRARIES = {
     "torch": ("fp32", "int8"),
 }
 _EXTRAS = ("openvino", "torch")  # each installs the package and backend of its name
-_DEPTH = 1024  # shallow enough that a library which sums int8 in fp32 stays exact
-_LARGEST_SIDE = 4096
+_COPIED = {
+    "device",
+    "backend",
+    "isa",
+    "threads",
+    "cpus",
+    "placement",
+    "accelerator",
+    "status",
+    "basis",
+    "samples",
+}
+
+
+def probed_roofs(cases: Cases, log: Log) -> list[tuple[Target, Roof]]:
+    """Keeps the highest probe of each roof. If any of its probes was disturbed, the roof is unknown."""
+    candidates = defaultdict(list)
+    for task in cases.probes:
+        probe, backend, outcome = task.job, cases.backends[task.target], log[task]
+        if isinstance(probe, ProbeJob) and (outcome.rounds or outcome.error):
+            fields = outcome_fields(backend, outcome, None) | vars(probe)
+            if fields["status"] == "ok":
+                fields |= _rates(probe.work, outcome.samples.seconds)
+                ops = probe.work if probe.kind == "compute" else 0
+                fields["power"] = None if probe.is_link else power_of(backend, outcome, ops, None)
+            roof = Roof(unprobed_units=list(probe.unreached), **fields)
+            candidates[task.target, roof.kind, roof.name].append(roof)
+    return [
+        (target, max(roofs, key=lambda roof: (roof.status == "disturbed", roof.work_per_second or 0)))
+        for (target, _, _), roofs in candidates.items()
+    ]
+
+
+def _rates(work: int, samples: Sequence[float]) -> dict[str, Any]:
+    return {
+        "work_per_second": work / roof_seconds(samples),
+        "median_work_per_second": work / quantile(samples, 0.5),
+    }
 
 
 def units_serving(precision: str, units: Iterable[MatrixUnit] | None) -> list[str]:
@@ -43,9 +86,9 @@ def library_roofs(
         from_library = (record.backend, record.isa) not in probers
         if not (serving and from_library and record.status == "ok" and record.executed_ops):
             continue
-        holder, rate = backend_key(record), record.executed_ops / roof_seconds(record.samples)
-        key = holder._replace(backend="", isa=None), precision
-        probe_rate = ceilings_for(probed, holder).ops_per_second.get(precision)
+        owner, rate = backend_key(record), record.executed_ops / roof_seconds(record.samples)
+        key = owner._replace(backend="", isa=None), precision
+        probe_rate = ceilings_for(probed, owner).ops_per_second.get(precision)
         rate_to_beat = best[key].work_per_second if key in best else probe_rate
         if rate_to_beat is not None and rate > rate_to_beat:
             best[key] = Roof(
@@ -54,20 +97,9 @@ def library_roofs(
                 source="library",
                 unprobed_units=serving,
                 record_key=record.key,
-                device=record.device,
-                backend=record.backend,
-                isa=record.isa,
                 variant=f"{record.variant} on {record.shape}",
-                threads=record.threads,
-                cpus=record.cpus,
-                placement=record.placement,
-                accelerator=record.accelerator,
-                status="ok",
-                basis=record.basis,
                 work=record.executed_ops,
-                work_per_second=rate,
-                median_work_per_second=record.executed_ops / quantile(record.samples, 0.5),
-                samples=record.samples,
+                **record.model_dump(include=_COPIED) | _rates(record.executed_ops, record.samples),
             )
     return list(best.values())
 
@@ -78,18 +110,6 @@ def installed(library: str) -> bool:
 
 def offering(precisions: Collection[str]) -> list[str]:
     return [name for name, offered in LIBRARIES.items() if set(offered) & set(precisions)]
-
-
-def large_gemm(precision: str, threads: int) -> Subject:
-    """A GEMM of about 1024 cubed per thread, capped so that its reference stays cheap."""
-    side = min(256 * math.isqrt(16 * threads), _LARGEST_SIDE)
-    problem = GemmProblem(m=side, n=side, k=_DEPTH, precision=precision)
-    return Subject(str(problem), problem, 1)
-
-
-def accelerator_gemm(precision: str) -> Subject:
-    problem = GemmProblem(m=_LARGEST_SIDE, n=_LARGEST_SIDE, k=_LARGEST_SIDE, precision=precision)
-    return Subject(str(problem), problem, 1)
 
 
 def with_caveats(
@@ -123,3 +143,30 @@ def _caveat(roof: Roof, units: Sequence[str], tried_libraries: bool) -> str:
     else:
         advice = "No verified library case beat the probe."
     return f"May understate the device, as no probe reaches its {' or '.join(units)}. {advice}"
+
+
+def scaling_points(roofs: Iterable[Roof], cpus: Sequence[int]) -> list[ScalingPoint]:
+    """For each backend that probes the CPU, a curve of compute and one of main memory.
+
+    A curve follows the order `cpus`, so the roofs of a slower core type or of another node are not on it.
+    It needs one thread to start from. Its precision is the first of those probed at the most thread counts.
+    """
+    curves: dict[tuple[str, str | None, str], dict[str, list[Roof]]] = defaultdict(lambda: defaultdict(list))
+    for roof in roofs:
+        in_order = roof.device == "cpu" and roof.cpus == list(cpus[: roof.threads])
+        if in_order and roof.source == "probe" and roof.capacity_bytes is None:
+            curves[roof.backend, roof.isa, roof.kind][roof.name].append(roof)
+    points = []
+    for by_name in curves.values():
+        curve = max(by_name.values(), key=len)
+        curve.sort(key=lambda roof: roof.threads)
+        if len(curve) > 1 and curve[0].threads == 1:
+            points += [_point(roof, curve[0]) for roof in curve]
+    return points
+
+
+def _point(roof: Roof, single: Roof) -> ScalingPoint:
+    if roof.work_per_second is None or single.work_per_second is None:
+        return ScalingPoint(**dict(roof))
+    speedup = roof.work_per_second / single.work_per_second
+    return ScalingPoint(**dict(roof), speedup=speedup, efficiency=speedup / roof.threads)

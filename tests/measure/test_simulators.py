@@ -1,4 +1,4 @@
-"""The once schedule, on an invented simulator whose times come from a formula."""
+"""Runs on an invented simulator, whose times come from a formula."""
 
 import itertools
 
@@ -13,8 +13,8 @@ from tierbench.features.benchmark.view.networks import latency_table
 from tierbench.features.diagnose.measured import diagnose_results
 from tierbench.features.report.page import render_page
 from tierbench.host.facts import read_host
-from tierbench.measure.backends import OpenBackends
-from tierbench.measure.placement import cpu_set
+from tierbench.host.sensors import Meter
+from tierbench.measure.backends import OpenBackends, cpu_set
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench_kernels.problem import GemmProblem
 from views import best_cells, sections_of
@@ -117,9 +117,9 @@ def test_scoring_that_would_take_too_long_leaves_the_time_standing(diary):
 def test_a_simulator_enters_only_when_named(diary):
     host = read_host()
     with WorkerPool() as pool:
-        open_backends, one = OpenBackends(pool, host), [cpu_set(host, 1)]
-        assert (open_backends.enter([SIMULATOR], one, named=False), open_backends.opened_backends) == ([], {})
-        assert open_backends.enter([SIMULATOR], one) == list(open_backends.opened_backends.values()) != []
+        backends, one = OpenBackends(pool, host, Meter()), [cpu_set(host, 1)]
+        assert (backends.enter([SIMULATOR], one, named=False), backends) == ([], {})
+        assert backends.enter([SIMULATOR], one) == list(backends.values()) != []
     assert diary("build") == []
 
 

@@ -13,21 +13,21 @@ def test_a_quiet_run_has_no_warnings():
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "code"),
     [
-        ({"records": canaries(3, 97)}, "never quiet"),
-        ({"foreign_share": 0.5}, "Other programs took 50%"),
-        ({"rounds": 3}, "Only 3 rounds"),
-        ({"records": [record(threads=8)]}, "Lower --threads"),
-        ({"records": [record(bound_seconds=None)]}, "no bound"),
+        ({"records": canaries(3, 97)}, "rarely-quiet"),
+        ({"foreign_share": 0.5}, "busy"),
+        ({"rounds": 3}, "few-rounds"),
+        ({"records": [record(threads=8)]}, "too-many-threads"),
+        ({"records": [record(bound_seconds=None)]}, "no-bound"),
     ],
 )
-def test_each_trouble_has_its_warning(changes, words):
+def test_each_trouble_has_its_warning(changes, code):
     (warning,) = warnings_for(results(**changes))
-    assert words in warning
+    assert warning.code == code
 
 
 def test_only_a_right_answer_above_its_roof_casts_doubt_on_the_roofs():
     assert not list(warnings_for(results(records=[record(status="inexact", flags=["above-roof"])])))
     (warning,) = warnings_for(results(records=[record(flags=["above-roof"])]))
-    assert "beat their bound" in warning
+    assert warning.code == "above-roof"

@@ -17,10 +17,11 @@ import tierbench
 from fake_backend import CURSED_M
 from saved_specs import library_model
 from tierbench import InputError
-from tierbench.features.calibrate import measuring
-from tierbench.features.calibrate.measuring import Allowance
-from tierbench.measure import checkpoint
-from tierbench.measure.schedules import session
+from tierbench.errors import code_of
+from tierbench.features import settings
+from tierbench.features.calibrate import cases as generic
+from tierbench.features.calibrate.cases import RemainingBudget
+from tierbench.measure import session
 from tierbench.models.spec import ModelSpec
 from tierbench.results import read_results
 
@@ -31,7 +32,7 @@ kernels = partial(tierbench.kernels, gemms=["100x100x100"], precisions=["fp32"],
 @pytest.fixture(autouse=True)
 def diary(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(checkpoint, "_CHEAP_SECONDS", 1e9)  # every save is made, however slow the machine
+    monkeypatch.setattr(settings, "_CHEAP_SECONDS", 1e9)  # every save is made, however slow the machine
     return fake_backend.install(tmp_path, monkeypatch)
 
 
@@ -68,18 +69,18 @@ def test_a_resumed_run_keeps_whole_rounds_and_says_that_it_was_resumed():
     assert (crashed.status, crashed.reason) == ("failed", first.records[-1].reason)
     assert (results.started, len(results.resumed)) == (first.started, 2)
     assert results.measured_seconds > second.measured_seconds > first.measured_seconds
-    assert sum("resumed at" in warning for warning in results.warnings) == 1
+    assert list(map(code_of, read_results("r.json").warnings)).count("resumed") == 1
     assert results == read_results("r.json") and not Path("r.1.json").exists()
 
 
 def test_groups_stay_as_they_were_and_a_finished_one_is_not_timed_again(monkeypatch):
     measure = partial(kernels, gemms=["100x100x100", "101x100x100", "102x100x100"])
-    monkeypatch.setattr(session, "memory_budget_bytes", lambda case_list: 10**6)
+    monkeypatch.setattr(session, "memory_budget_bytes", lambda cases: 10**6)
     first = interrupted(measure, "round 2, group 2 of 3")
-    monkeypatch.setattr(session, "memory_budget_bytes", lambda case_list: 10**3)
+    monkeypatch.setattr(session, "memory_budget_bytes", lambda cases: 10**3)
     with pytest.raises(InputError, match=r"cannot be resumed: .* MB is free now"):
         measure(resume=True)
-    monkeypatch.setattr(session, "memory_budget_bytes", lambda case_list: 10**9)
+    monkeypatch.setattr(session, "memory_budget_bytes", lambda cases: 10**9)
     results, phases = resumed(measure)
     assert phases[1:3] == ["preparing, group 2 of 3", "round 2, group 2 of 3"]
     assert results.records[0].canary_samples == first.records[0].canary_samples
@@ -130,17 +131,17 @@ def test_a_network_that_has_run_alone_does_not_again():
 
 
 def test_a_calibration_keeps_its_cost_models_and_the_rounds_of_the_next(monkeypatch):
-    monkeypatch.setattr(measuring, "generic_names", lambda *_: [f"generic-tiny-{n}" for n in range(3)])
-    monkeypatch.setattr(measuring, "_OPENING_SHARE", 1e3)
-    monkeypatch.setattr(Allowance, "is_spent", False)
-    monkeypatch.setattr(Allowance, "admits", lambda *_: True)
+    monkeypatch.setattr(generic, "generic_names", lambda *_: [f"generic-tiny-{n}" for n in range(3)])
+    monkeypatch.setattr(generic, "_LOADING_SHARE", 1e3)
+    monkeypatch.setattr(RemainingBudget, "is_spent", False)
+    monkeypatch.setattr(RemainingBudget, "admits", lambda *_: True)
     measure = partial(tierbench.calibrate, backends=["native", "onnxruntime"], **QUICK)
     first = interrupted(measure, f"round 3, {(label := 'onnxruntime fp32 on 1 thread')}")
     results, phases = resumed(measure)
     assert phases[1:] == [f"{phase}, {label}" for phase in ("preparing", "round 3", "checking", "fitting")]
     assert [each.backend for each in results.cost_models] == ["native", "onnxruntime"]
     assert first.cost_models == results.cost_models[:1]
-    assert sum("Only 3 networks" in warning for warning in results.warnings) == 2
+    assert list(map(code_of, results.warnings)).count("few-networks") == 2
     for before, after in zip(first.records, results.records, strict=True):
         assert before.samples and after.samples[: len(before.samples)] == before.samples
 
@@ -181,7 +182,8 @@ def test_what_has_changed_is_named_and_the_file_is_left_alone(monkeypatch):
     refused("tierbench was 0.0 and", lambda data: data.update(version="0.0"))
     refused("fake's sdk was 1 and", lambda data: data["backends"][0]["versions"].update(sdk="1"))
     refused("does not record the command", lambda data: data.pop("request"))
-    refused("has been altered", lambda data: data["checkpoint"].pop("outcomes"))
+    refused("its cases and probes are not those", lambda data: data["checkpoint"].pop("outcomes"))
+    refused("was altered", lambda data: data["checkpoint"].update(groups=1))
     monkeypatch.setattr(platform, "node", lambda: "its twin")
     refused("a host of another name")
 

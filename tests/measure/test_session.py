@@ -5,8 +5,8 @@ import pytest
 import fake_backend
 import tierbench
 from fake_backend import BYTES_PER_SECOND, CURSED_M, L1_BYTES, expected_seconds
-from tierbench.measure import checkpoint
-from tierbench.measure.schedules import session
+from tierbench.features import settings
+from tierbench.measure import session
 from tierbench.models.shapes import NamedProblem
 from tierbench.results import read_results
 from tierbench_kernels.problem import GemmProblem
@@ -78,7 +78,7 @@ def test_a_point_above_its_roof_is_flagged_and_not_clamped():
     (record,) = results.records
     assert "above-roof" in record.flags
     assert record.seconds == pytest.approx(expected_seconds(CURSED) / 99)
-    assert any("beat their bound" in warning for warning in results.warnings)
+    assert any(warning.code == "above-roof" for warning in results.warnings)
 
 
 def test_each_algorithm_is_a_case_placed_by_what_it_executes():
@@ -114,12 +114,26 @@ def test_what_cannot_run_is_named_with_its_reason():
 
 
 def test_groups_that_fit_memory_each_get_their_rounds_and_probes(monkeypatch):
-    monkeypatch.setattr(session, "memory_budget_bytes", lambda case_list: 10**6)
+    monkeypatch.setattr(session, "memory_budget_bytes", lambda cases: 10**6)
     phases = []
     results = run(HEALTHY, GemmProblem(m=101, n=100, k=100), progress=lambda each: phases.append(each.phase))
     assert "round 3, group 2 of 2" in phases
     assert [record.status for record in results.records] == ["ok", "ok"]
     assert len(results.roofs[0].samples) >= 2 * sum(record.rounds for record in results.records)
+
+
+def test_groups_share_the_budget_and_overtime_is_on_top_of_it(monkeypatch):
+    budgets = []
+
+    def measure(loop, group, budget_seconds, label, after_rounds):
+        budgets.append(budget_seconds)
+        group.spent_seconds, group.overtime_seconds = budget_seconds + 6, 50
+
+    monkeypatch.setattr(session, "memory_budget_bytes", lambda cases: 10**6)
+    monkeypatch.setattr(session.Loop, "measure", measure)
+    gemms = [f"{m}x100x100" for m in (100, 101, 102)]
+    tierbench.kernels(gemms=gemms, precisions=["fp32"], backends=["fake"], threads=[1], budget_seconds=90)
+    assert budgets == [30, 27, 21]
 
 
 def test_an_interrupted_run_keeps_its_finished_rounds(tmp_path):
@@ -158,7 +172,7 @@ def test_tuning_a_backend_that_has_nothing_to_tune_is_refused():
 @pytest.mark.parametrize(("save_seconds", "saves"), [(0.01, 100), (0.5, 6)])
 def test_saving_follows_every_round_until_it_would_eat_them(save_seconds, saves):
     spent = []
-    save = checkpoint.sparingly(lambda: spent.append(save_seconds), lambda: rounds * 0.2 + sum(spent))
+    save = settings.sparingly(lambda: spent.append(save_seconds), lambda: rounds * 0.2 + sum(spent))
     for rounds in range(100):  # noqa: B007 - the clock reads it
         save()
     assert len(spent) == saves

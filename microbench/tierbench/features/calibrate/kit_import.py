@@ -1,65 +1,81 @@
-"""Calibrates a device that has its own SDK: writes a kit, then checks and fits the timings that come back."""
+"""Imports a calibration kit that has come back: reads its files, checks each output, and fits the timings."""
 
+import hashlib
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from pydantic import ValidationError
+
 from tierbench.errors import InputError
-from tierbench.features.calibrate.kit.layout import (
-    ABOUT,
-    FOLDERS,
-    MANIFEST,
-    TIMINGS,
-    inside,
-    model_file,
-    read_manifest,
-    read_output,
-    sha256_of,
-)
-from tierbench.features.calibrate.kit.sheets import About, Timing, read_about, read_timings
-from tierbench.features.calibrate.kit.writing import write_kit
+from tierbench.features.calibrate.kit import ABOUT, FOLDERS, MANIFEST, TIMINGS, array_file, model_file
+from tierbench.features.measurements import TIMES, header_meaning, read_figures
 from tierbench.features.saving import JSON, open_output
 from tierbench.features.settings import OnProgress
 from tierbench.graph import Graph
 from tierbench.graph.retyping import retype
 from tierbench.measure.models import PathLike
-from tierbench.measure.records.gather import version
-from tierbench.measure.records.imported import imported_results
-from tierbench.measure.schedules.rounds import Progress
+from tierbench.measure.records.gather import imported_results
+from tierbench.measure.request import Progress
 from tierbench.models.feeds import generated_inputs
-from tierbench.models.generic import family_of, kit_names
+from tierbench.models.generic import family_of
 from tierbench.models.spec import ModelSpec
-from tierbench.results import Record, Results, to_json
+from tierbench.reading import open_input, read_json
+from tierbench.results import Record, Results, Status, to_json
+from tierbench.results.catalogue import plain_name
 from tierbench.results.costs import CostModel, Kit, KitCase, Reported
 from tierbench.results.paths import public_parts
-from tierbench.results.schema import Status, imported_key
+from tierbench.results.schema import imported_key
 from tierbench.roofline.bound import backend_key
 from tierbench.roofline.costs import Observation, fit_kit
 from tierbench.runtimes.reference import Reference, fault_of
+from tierbench.table import Row, read_table
 from tierbench.wording import listing
 from tierbench_kernels.backend import TF32
+from tierbench_kernels.precision import Array
+from tierbench_kernels.problem import Shape
+from tierbench_kernels.registry import MAX_THREADS
 
 _VARIANT = "batch"
 _FEW_CASES = 100
 _NAMES_SHOWN = 10
-_MOST_SEED = 2**32 - 1
+_MAX_MANIFEST_BYTES = 2**24
+_MAX_MODEL_BYTES = 2**31
+_SPELLINGS = {
+    "fp32": ("f32", "float32", "float", "single"),
+    "tf32": ("tensorfloat32",),
+    "fp16": ("f16", "float16", "half"),
+    "bf16": ("bfloat16",),
+    "int8": ("i8", "u8", "uint8"),
+}
+_PRECISIONS = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others)}
+_ANSWERS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0"), False)
+_FIGURE = re.compile(r"(?!#)\W*\d")  # not words, such as `error 12`, or a spreadsheet's #DIV/0!
+_NOT_STATED = ("", "unknown", "na")
+_ABOUT_COLUMNS = ("device", "sdk", "threads", "transfers_timed")
+_MAX_CHARACTERS = 300
+_MAX_SECONDS = 86_400
 
 
-def make_kit(
-    folder: PathLike, proxies: Sequence[PathLike], cases: int | None, seed: int, progress: OnProgress
-) -> Kit:
-    if not 0 <= seed <= _MOST_SEED:
-        raise InputError(f"--seed must be from 0 to {_MOST_SEED}, not {seed}")
-    names, tell = kit_names(seed), progress or (lambda _: None)
-    if cases is not None and not 1 <= cases <= len(names):
-        raise InputError(f"--cases must be from 1 to {len(names)}, not {cases}")
-    paths = [Path(each) for each in proxies]
-    return write_kit(
-        Path(folder), names[:cases], seed, paths, version(), lambda done: tell(Progress("writing", done))
-    )
+@dataclass(frozen=True)
+class Timing:
+    line: int
+    seconds: float | None
+    precision: str  # fp32 if none is stated; the outputs are checked against it
+    note: str
+
+
+@dataclass(frozen=True)
+class About:
+    device: str | None = None
+    sdk: str | None = None
+    threads: int | None = None
+    transfers_timed: bool | None = None
 
 
 def import_kit(folder: Path, output: PathLike | None, progress: OnProgress) -> Results:
@@ -146,8 +162,8 @@ class _ReturnedKit:
     def _spec(self, case: KitCase) -> ModelSpec:
         """Finds the case's model. A generic network is generated from its name, so needs no file."""
         name = model_file(case.name)
-        path = inside(self.folder, name)
-        if (case.role == "proxy" or path.exists()) and sha256_of(path) != case.sha256:
+        path = _inside(self.folder, name)
+        if (case.role == "proxy" or path.exists()) and _sha256(path) != case.sha256:
             raise InputError(f"{name} was altered")
         if case.role == "proxy":
             return ModelSpec(str(path.absolute()))
@@ -157,7 +173,7 @@ class _ReturnedKit:
 
     def _fault(self, case: KitCase, spec: ModelSpec, graph: Graph, precision: str) -> str | None:
         if graph.digest != case.digest:
-            return "this tierbench draws it differently; import with the version that wrote the kit"
+            return "this tierbench generates it differently; import with the version that wrote the kit"
         expected = Reference(spec, self.seed).expected(generated_inputs(spec, self.seed))
         outputs = [
             read_output(self.folder, case.name, number, each.values.shape)
@@ -218,3 +234,126 @@ def _warnings(
 
 def _name_list(names: Sequence[str]) -> str:
     return listing((ascii(name[:80])[1:-1] for name in names), _NAMES_SHOWN)
+
+
+def _inside(folder: Path, name: str) -> Path:
+    """Returns the path of a kit's file. A returned kit is untrusted, so a link that leads out is refused."""
+    if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
+        raise InputError(f"{folder / name}: is a link that leads out of the kit; put the file itself there")
+    return folder / name
+
+
+def _top_file(folder: Path, name: str) -> Path:
+    """Finds a file at the top of the kit, even if its name came back in capitals."""
+    spellings = (path.name for path in sorted(folder.glob("*")) if path.name.lower() == name)
+    return _inside(folder, name if os.path.lexists(folder / name) else next(spellings, name))
+
+
+def read_manifest(folder: Path) -> Kit:
+    path = _top_file(folder, MANIFEST)
+    if not os.path.lexists(path):
+        raise InputError(
+            f"{folder}: has no {MANIFEST}; give a CSV file, or the folder that `calibrate --kit` wrote"
+        )
+    try:
+        kit = Kit.model_validate(read_json(path, f"the {MANIFEST} that was sent", _MAX_MANIFEST_BYTES))
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = " ".join([*map(str, first["loc"]), first["msg"]])
+        raise InputError(f"{path}: is damaged ({cause}); put back the one that was sent") from None
+    name, count = Counter(case.name for case in kit.cases).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{path}: lists {name} twice; put back the one that was sent")
+    return kit
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open_input(path, "an ONNX file", _MAX_MODEL_BYTES) as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def read_output(folder: Path, case: str, number: int, shape: Shape) -> Array:
+    """Reads an output by memory map, so nothing is unpickled, or allocated before its shape is checked."""
+    name = array_file("outputs", case, number)
+    path = _inside(folder, name)
+    if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, this never raises
+        raise InputError(f"{name} is missing")
+    try:
+        values = np.lib.format.open_memmap(path, mode="r")
+    except Exception:  # NumPy's parser of headers raises errors of many kinds
+        raise InputError(f"{name} is not a whole .npy file of numbers") from None
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{name} does not hold real numbers")
+    sides = tuple(side for side in shape if side != 1)
+    if values.squeeze().shape not in (sides, (np.prod(shape),)):  # SDKs drop and flatten axes
+        raise InputError(f"{name} has shape {values.shape}, not {shape}")
+    return np.array(values).reshape(shape)
+
+
+def read_timings(folder: Path) -> dict[str, Timing]:
+    """Returns each case's timing. A word in place of a time, such as `failed`, becomes its note."""
+    path = _top_file(folder, TIMINGS)
+    rows = read_table(
+        path,
+        lambda names: "case" in names and bool(_latency_columns(names)),
+        "the columns case and latency_ms",
+    )
+    (column, unit), *others = _latency_columns(rows[0].columns)
+    if others:
+        raise InputError(f"{path}: {column} and {others[0][0]} both give the latency; keep one")
+    timed = [row for row in rows if _FIGURE.match(row.text(column))]
+    seconds = dict(zip((row.line for row in timed), read_figures(timed, column, TIMES, unit), strict=True))
+    timings: dict[str, Timing] = {}
+    for row in rows:
+        case, time = row.text("case").lower().removesuffix(".onnx"), seconds.get(row.line)
+        if time and not case:
+            raise row.error("it has a time, but no case")
+        if time and time > _MAX_SECONDS:
+            raise row.error(f"{column} is {row.text(column)!r}, which is over a day; check its unit")
+        note = row.text("note") or ("" if time else row.text(column))
+        timing = Timing(row.line, time, _precision(row) if time else "fp32", note[:_MAX_CHARACTERS])
+        if case in timings and (earlier := timings[case]).seconds:
+            if time and (time, timing.precision) != (earlier.seconds, earlier.precision):
+                raise row.error(f"{case} has another time on line {earlier.line}; keep one")
+        elif case:
+            timings[case] = timing
+    return timings
+
+
+def read_about(folder: Path) -> About:
+    path = _top_file(folder, ABOUT)
+    if not os.path.lexists(path):
+        return About()
+    expected = f"the columns {', '.join(_ABOUT_COLUMNS)}"
+    if not (rows := read_table(path, lambda names: {"device", "sdk"} <= {*names}, expected, optional=True)):
+        return About()
+    row, *others = rows
+    if others:
+        raise others[0].error("a kit describes one device, in one row; remove the others")
+    device, sdk, threads, transfers = (_stated(row, column) for column in _ABOUT_COLUMNS)
+    count = row.integer("threads") if threads else None
+    if count is not None and not 1 <= count <= MAX_THREADS:
+        raise row.error(f"threads is {count}; give 1 to {MAX_THREADS}, or leave it empty")
+    if transfers and plain_name(transfers) not in _ANSWERS:
+        raise row.error(f"transfers_timed is {transfers[:40]!r}; write yes or no")
+    return About(device, sdk, count, _ANSWERS.get(plain_name(transfers or "")))
+
+
+def _latency_columns(names: Collection[str]) -> list[tuple[str, str]]:
+    """Returns the name and unit of each column that holds a latency."""
+    meanings = {name: header_meaning(name) for name in sorted(names)}
+    return [(name, meaning[1]) for name, meaning in meanings.items() if meaning and meaning[0] == "latency"]
+
+
+def _stated(row: Row, column: str) -> str | None:
+    return None if plain_name(row.text(column)) in _NOT_STATED else row.text(column)[:_MAX_CHARACTERS]
+
+
+def _precision(row: Row) -> str:
+    text = _stated(row, "precision") or "fp32"
+    if plain_name(text) not in _PRECISIONS:
+        raise row.error(f"the precision is {text[:40]!r}; choose from {', '.join(_SPELLINGS)}")
+    return _PRECISIONS[plain_name(text)]

@@ -3,9 +3,10 @@ import pytest
 import fake_backend
 import tierbench
 from tierbench.measure.backends import OpenBackend
-from tierbench.measure.cases.kernels import Cases, plan_networks
+from tierbench.measure.cases import Cases
 from tierbench.measure.jobs import BackendFacts, Target
 from tierbench.measure.models import load_models
+from tierbench.measure.request import Request
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.problem import problem_from_dict
 
@@ -13,10 +14,10 @@ FUSING = Capabilities({"gemm": ("fp32",), "conv": ("fp32",)}, ("scale", "bias", 
 
 
 def planned(name, cache_bytes, caches=()):
-    backend = OpenBackend(Target("any"), BackendFacts("any", "cpu", None, "measured", FUSING, {}))
-    cases = Cases()
-    networks = plan_networks(load_models([name])[0], backend, caches, cache_bytes, cases)
-    return networks, [case.job for case in cases.by_task.values()]
+    facts = BackendFacts("any", "cpu", None, "measured", FUSING, {})
+    cases = Cases(Request(backends=["any"], caches=caches, budget_seconds=1), {})
+    cases.add_network(load_models([name])[0], OpenBackend(Target("any"), facts, cache_bytes=cache_bytes))
+    return cases.networks, [case.job for case in cases.kernels.values()]
 
 
 def test_layers_are_timed_bare_and_once_per_shape():

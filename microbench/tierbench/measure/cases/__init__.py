@@ -1,1 +1,0 @@
-"""Turns a request into the cases to measure."""

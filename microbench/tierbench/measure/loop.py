@@ -1,0 +1,188 @@
+"""The measuring loop, which every command uses: it prepares, times and checks a group of cases.
+
+Each task is visited once a round, in random order, until the budget ends. Slowdowns last for seconds, so this
+gives each task the same chances at a quiet machine. A sample that lost the CPU is dropped, and a task that is
+left with too few gets extra rounds (overtime).
+"""
+
+import math
+import random
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from tierbench.measure.cases import Cases, overhead_task
+from tierbench.measure.jobs import KernelJob, ProbeJob, Task, Tuned
+from tierbench.measure.log import Group, Log
+from tierbench.measure.request import Progress
+from tierbench.measure.worker.sampling import LONG_SECONDS
+from tierbench.results.statistics import quantile
+
+# Quick rounds are spaced out so that at most this many fit the budget, which limits the file's size.
+MOST_ROUNDS = 400
+# A kernel whose visits take this many times the median skips some rounds after its first few.
+_OUTLIER_RATIO = 10
+_FEWEST_VISITS = 3
+_LONGEST_STRIDE = 8
+_LEAST_OVERTIME_SECONDS = 2.0  # otherwise it may last as long as the rounds did
+
+
+class Loop:
+    """Writes what it measures to `log`, and calls `save` after each round."""
+
+    def __init__(
+        self,
+        cases: Cases,
+        log: Log,
+        save: Callable[[], object] = lambda: None,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self.cases, self.log, self.save, self.clock = cases, log, save, clock
+        self._pool, self._sleep = cases.backends.pool, sleep
+        self._shuffler = random.Random(cases.request.seed)
+
+    def measure(
+        self,
+        group: Group,
+        budget_seconds: float,
+        label: str = "",
+        *,
+        slowed: Callable[[], Collection[Task]] = tuple,
+        after_rounds: Callable[[list[Task], list[Task]], None] = lambda kernels, probes: None,
+    ) -> None:
+        """Prepares and checks the cases, times them for this long, checks them again and frees them.
+
+        `slowed` names further tasks that need overtime. `after_rounds` gets the kernels and probes that still
+        work, while they are loaded. A resumed group keeps its own budget, and gets at least one more round.
+        """
+        tasks, probes = self.cases.named(group.cases), self.cases.named(group.probes)
+        self._tune(tasks)
+        self.load(tasks, label)
+        live = self.log.live(tasks)
+        kernels = [task for task in live if isinstance(task.job, KernelJob)]
+        wanted = live + self.log.live(probes) if self.cases.request.roofs_only else live
+        if wanted:
+            overheads = [task for task in dict.fromkeys(map(overhead_task, kernels)) if task not in live]
+            self.load(overheads, label)
+            if not group.rounds:
+                group.budget_seconds = budget_seconds
+            for _ in self._rounds(group, live + overheads + probes, label, slowed):
+                self.save()
+                if not self.log.live(wanted):
+                    break
+            after_rounds(self.log.live(kernels), self.log.live(probes))
+        self._check(live, label)
+        group.finished = True
+
+    def load(self, tasks: Sequence[Task], label: str = "") -> None:
+        """Prepares each kernel or network, and checks its output."""
+        for task in self.cases.reporting(f"preparing{label}", self.log.live(tasks)):
+            self._load(task)
+
+    def once(self, task: Task) -> None:
+        """Loads a simulator's task, takes its one sample and frees it."""
+        self._load(task)
+        if (outcome := self.log[task]).error is None:
+            self._visit(task)
+            outcome.checked_after_timing = outcome.error is None and outcome.prepared is not None
+        self._pool.unload()
+
+    def _tune(self, tasks: Sequence[Task]) -> None:
+        """Searches for each problem's schedule, once for all of its cache states."""
+        trials, tuned = self.cases.request.tune_trials, dict[Task, Tuned]()
+        untuned = [
+            (task, task.job)
+            for task in self.log.live(tasks)
+            if trials and isinstance(task.job, KernelJob) and not self.log[task].tuned
+            if self.cases.backends[task.target].facts.capabilities.tunable
+        ]
+        for task, job in self.cases.reporting("tuning", untuned):
+            warm = Task(task.target, KernelJob(job.problem, job.algorithm))
+            with self.log.attempting(task) as outcome:
+                outcome.tuned = tuned[warm] = tuned.get(warm) or self._pool.tune(task, trials)
+
+    def _load(self, task: Task) -> None:
+        if not isinstance(task.job, ProbeJob):
+            with self.log.attempting(task) as outcome:
+                outcome.prepared = self._pool.load(task)
+                outcome.mismatch = outcome.mismatch or outcome.prepared.mismatch
+
+    def _rounds(
+        self, group: Group, tasks: list[Task], label: str, slowed: Callable[[], Collection[Task]]
+    ) -> Iterator[None]:
+        """Runs rounds until the budget is spent, and then any overtime. Yields after each round."""
+        budget_seconds, start = group.budget_seconds, self.clock() - group.spent_seconds
+        fewest = max(self.cases.request.fewest_rounds, group.rounds + 1)
+
+        def done(share: float) -> float:
+            spent = (self.clock() - start) / budget_seconds if budget_seconds else 1.0
+            return min(spent, (group.rounds + share) / fewest)
+
+        # It stops when one more round would end further from the budget than stopping does.
+        while group.rounds < fewest or (self.clock() - start) * (1 + 0.5 / group.rounds) < budget_seconds:
+            self._sleep_until(start + group.rounds * budget_seconds / MOST_ROUNDS)
+            self._round(self._due(tasks, group.rounds), f"round {group.rounds + 1}{label}", done)
+            group.rounds += 1
+            group.spent_seconds = self.clock() - start
+            yield
+
+        ended, earlier_seconds = self.clock(), group.overtime_seconds
+        most_seconds = max(ended - start, _LEAST_OVERTIME_SECONDS)
+        for extra in range(MOST_ROUNDS):
+            again = set(slowed())
+            due = [t for t in self.log.live(tasks) if t in again or self.log[t].lacks_samples(group.rounds)]
+            if not due or self.clock() >= ended + most_seconds:
+                break
+            self._sleep_until(ended + extra * most_seconds / MOST_ROUNDS)
+            self._round(due, f"measuring again{label}", lambda _: (self.clock() - ended) / most_seconds)
+            group.overtime_seconds = earlier_seconds + self.clock() - ended
+            yield
+
+    def _round(self, tasks: list[Task], phase: str, done: Callable[[float], float]) -> None:
+        """Visits each task in random order. `done` turns the share of this round into that of the phase."""
+        # A worker's tasks stay together, since waking a worker costs more than changing task.
+        targets = list(dict.fromkeys(task.target for task in tasks))
+        self._shuffler.shuffle(targets)
+        self._shuffler.shuffle(tasks)
+        tasks.sort(key=lambda task: targets.index(task.target))
+        with self.log.load.measuring({cpu for target in targets for cpu in target.cpus or ()}):
+            for index, task in enumerate(tasks):
+                self.cases.progress(Progress(phase, min(done(index / len(tasks)), 1.0)))
+                self._visit(task)
+            self._pool.rest()
+
+    def _due(self, tasks: list[Task], rounds: int) -> list[Task]:
+        """The tasks to visit in this round. A very slow kernel is visited only every few rounds."""
+        tasks = self.log.live(tasks)
+        costs = {task: self.log[task].visit_seconds for task in tasks if isinstance(task.job, KernelJob)}
+        if rounds < _FEWEST_VISITS or not costs:
+            return tasks
+        slow_seconds = max(LONG_SECONDS, _OUTLIER_RATIO * quantile(list(costs.values()), 0.5))
+
+        def stride(task: Task) -> int:
+            seconds = costs.get(task, 0.0)
+            return min(math.ceil(seconds / LONG_SECONDS), _LONGEST_STRIDE) if seconds > slow_seconds else 1
+
+        return [task for task in tasks if (rounds + 1 - _FEWEST_VISITS) % stride(task) == 0]
+
+    def _visit(self, task: Task) -> None:
+        with self.log.attempting(task) as outcome:
+            start = self.clock()
+            visit = self._pool.visit(task)
+            if sensor := self.cases.backends[task.target].sensor:
+                outcome.conditions.append(sensor())
+            outcome.add(visit)
+            outcome.visit_seconds = self.clock() - start
+            self.log.load.credit(visit.cpu_seconds)
+
+    def _check(self, tasks: Sequence[Task], label: str) -> None:
+        """Checks each output again, and frees its memory."""
+        for task in self.cases.reporting(f"checking{label}", self.log.live(tasks)):
+            with self.log.attempting(task) as outcome:
+                outcome.add_check(self._pool.check(task), "timing")
+                outcome.checked_after_timing = True
+        self._pool.unload()
+
+    def _sleep_until(self, moment: float) -> None:
+        if (early_seconds := moment - self.clock()) > 0:
+            self._sleep(early_seconds)

@@ -1,0 +1,180 @@
+"""The cases of `roofs`: the probes on each set of CPUs, and a large GEMM for units that have no probe."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from tierbench.errors import Message
+from tierbench.host.facts import free_bytes
+from tierbench.host.topology import cpu_list_text
+from tierbench.measure.backends import CpuSet, cpu_set
+from tierbench.measure.cases import Cases
+from tierbench.measure.jobs import ProbeJob, Target, Task
+from tierbench.measure.records import roofs
+from tierbench.measure.request import Subject, ThreadCount
+from tierbench.results import Cpu, Host
+from tierbench_kernels.backend import TF32
+from tierbench_kernels.caches import cache_bytes, dram_buffer_bytes
+from tierbench_kernels.problem import GemmProblem
+
+# Why a set of CPUs is measured, which decides what runs there:
+#   asked    a requested thread count: every backend's roofs, and the libraries
+#   part     one core type, or the first node: the CPU's roofs, and the libraries
+#   node     a further node: only the CPU's roofs, as the libraries would repeat themselves
+#   scaling  a point of the scaling curve: one compute roof, and main memory
+Purpose: TypeAlias = Literal["asked", "part", "node", "scaling"]
+_DEPTH = 1024  # of the large GEMM: shallow enough that a library which sums int8 in fp32 stays exact
+_LARGEST_SIDE = 4096
+_WORKERS_SHARE = 0.5  # of the free memory, for the workers that are open together
+_PROBER_BYTES = 2**26  # a worker before its buffers
+_LIBRARY_BYTES = 2**28  # a worker that has imported a large library
+
+
+def cpu_sets_to_measure(host: Host, threads: Sequence[ThreadCount]) -> dict[CpuSet, Purpose]:
+    """The sets of CPUs to measure: each count on the host and per core type, and the largest per node.
+
+    The default counts are one and all, with the scaling curve's points in between.
+    """
+    counts: Sequence[ThreadCount] = threads or [1, "all"]
+    known = {cpu.number: cpu for cpu in host.topology}
+    cpus = [known[number] for number in host.cpus if number in known]
+    purposes: dict[CpuSet, Purpose] = {}
+
+    def add(purpose: Purpose, sets: Iterable[CpuSet]) -> None:
+        purposes.update(
+            {each: purpose for each in sorted(sets, key=lambda s: s.threads) if each not in purposes}
+        )
+
+    def within(part: Sequence[int]) -> list[CpuSet]:
+        return sorted(each for count in counts if (each := cpu_set(host, count, part)).cpus)
+
+    add("asked", (cpu_set(host, count) for count in counts))
+    for part in _parts(cpus, lambda cpu: cpu.core_type):
+        add("part", within(part))
+    for index, part in enumerate(_parts(cpus, lambda cpu: cpu.node)):
+        add("node" if index else "part", within(part)[-1:])
+    if not threads:
+        add("scaling", (cpu_set(host, count) for count in _scaling_counts(cpus, host.threads)))
+    return purposes
+
+
+def split_by_memory(needed_bytes: Mapping[CpuSet, int], budget_bytes: float) -> list[list[CpuSet]]:
+    """Splits the sets into turns, whose workers fit in memory together. An oversized set goes alone."""
+    turns: list[list[CpuSet]] = []
+    for each, size_bytes in needed_bytes.items():
+        if not turns or sum(needed_bytes[other] for other in turns[-1]) + size_bytes > budget_bytes:
+            turns.append([])
+        turns[-1].append(each)
+    return turns
+
+
+def _parts(cpus: Sequence[Cpu], key: Callable[[Cpu], Hashable]) -> list[list[int]]:
+    """Groups the CPUs by `key`. The result is empty unless there are several groups."""
+    parts: dict[Hashable, list[int]] = {}
+    for cpu in cpus:
+        parts.setdefault(key(cpu), []).append(cpu.number)
+    return list(parts.values()) if len(parts) > 1 else []
+
+
+def _scaling_counts(cpus: Sequence[Cpu], most: int) -> set[int]:
+    """Powers of two, and where the curve should bend: after the first type or node, and after all cores."""
+    leading = {cpu.core for cpu in cpus if (cpu.core_type, cpu.node) == (cpus[0].core_type, cpus[0].node)}
+    bends = {len(leading), len({cpu.core for cpu in cpus})}
+    return {count for count in {2**power for power in range(most.bit_length())} | bends if 0 < count <= most}
+
+
+def list_roof_cases(cases: Cases) -> None:
+    request, backends, host = cases.request, cases.backends, cases.backends.host
+    purposes = cpu_sets_to_measure(host, request.threads)
+    unprobed = [name for name in request.roof_precisions if roofs.units_serving(name, host.matrix_units)]
+    # Each backend is opened on the first set of CPUs, to learn what it is.
+    opened = backends.enter(request.backends, list(purposes)[:1])
+    if any(backend.facts.device == "cpu" for backend in opened):
+        specs = [*request.backends, *filter(roofs.installed, roofs.offering(unprobed))]
+        opened = backends.enter(specs, list(purposes)[:1])
+    probers = {prober.target.spec: prober for prober in map(backends.prober, opened) if prober}
+    cpu_probers = [spec for spec, prober in probers.items() if prober.facts.device == "cpu"]
+    libraries = [each for each in opened if each.target.spec not in probers]
+    cpu_libraries = [each.target.spec for each in libraries if each.facts.device == "cpu" and unprobed]
+    libraries_on = {cpus: cpu_libraries if why in ("asked", "part") else [] for cpus, why in purposes.items()}
+
+    wanted = {cpus: libraries_on[cpus] for cpus, why in purposes.items() if why == "asked" or cpu_probers}
+    needed_bytes = _needed_bytes(cases, len(cpu_probers), wanted)
+    turns = split_by_memory(needed_bytes, _WORKERS_SHARE * free_bytes(host))
+    asked = [*request.roof_precisions, *[TF32] * ("fp32" in request.roof_precisions)]
+    probes: list[Task] = []
+    for turn in turns:
+        for cpus in turn:
+            on_curve = purposes[cpus] == "scaling"
+            own = [
+                backends.open(spec, cpus) for spec in (probers if purposes[cpus] == "asked" else cpu_probers)
+            ]
+            tasks = backends.probe_tasks(own, asked[:1] if on_curve else asked)
+            probes += filter(_belongs_on_curve, tasks) if on_curve else tasks
+            for spec in libraries_on[cpus]:
+                gemms = [large_gemm(name, cpus.threads) for name in unprobed]
+                _add_gemms(cases, backends.open(spec, cpus).target, gemms)
+        if len(turns) > 1:  # a worker is restarted when its turn begins
+            for target in backends:
+                backends.pool.dismiss(target)
+
+    cases.probes = list(dict.fromkeys(probes))  # an accelerator's probes repeat on every set of CPUs
+    for library in (each for each in libraries if each.facts.accelerator):
+        side, precisions = _LARGEST_SIDE, _understated(cases, library.facts.device)
+        _add_gemms(
+            cases, library.target, [GemmProblem(m=side, n=side, k=side, precision=p) for p in precisions]
+        )
+
+    def targets(sets: Sequence[CpuSet]) -> set[Target]:
+        return {target for target in backends if (target.threads, target.cpus) in sets}
+
+    cases.worker_sets = list(map(targets, turns))
+    cases.scaling_only = targets([cpus for cpus, purpose in purposes.items() if purpose == "scaling"])
+    if len(turns) > 1:
+        cases.reserved_bytes = max(sum(needed_bytes[cpus] for cpus in turn) for turn in turns)
+
+
+def large_gemm(precision: str, threads: int) -> GemmProblem:
+    """A GEMM of about 1024 cubed per thread, capped so that its reference stays cheap."""
+    side = min(256 * math.isqrt(16 * threads), _LARGEST_SIDE)
+    return GemmProblem(m=side, n=side, k=_DEPTH, precision=precision)
+
+
+def _add_gemms(cases: Cases, target: Target, problems: Iterable[GemmProblem]) -> None:
+    for problem in problems:
+        if not cases.backends[target].facts.capabilities.lacks(problem):
+            cases.add_kernel(Subject(str(problem), problem, 1), cases.backends[target], "warm")
+
+
+def _understated(cases: Cases, device: str) -> list[str]:
+    """The precisions in which a probe of this device misses a unit."""
+    names = (
+        job.name
+        for target, job in cases.probes
+        if isinstance(job, ProbeJob) and job.unreached and cases.backends[target].facts.device == device
+    )
+    return list(dict.fromkeys("fp32" if name == TF32 else name for name in names))
+
+
+def _needed_bytes(cases: Cases, probers: int, libraries_on: Mapping[CpuSet, list[str]]) -> dict[CpuSet, int]:
+    """Returns the memory for the workers of each set of CPUs that fits, and warns of each that does not."""
+    host, needed_bytes = cases.backends.host, dict[CpuSet, int]()
+    for cpus, libraries in libraries_on.items():
+        numbers = cpus.cpus or host.cpus
+        prober_bytes = _PROBER_BYTES + cache_bytes(numbers) + dram_buffer_bytes(numbers)
+        size_bytes = probers * prober_bytes + len(libraries) * _LIBRARY_BYTES
+        if size_bytes <= free_bytes(host) or not needed_bytes:  # the first is open already
+            needed_bytes[cpus] = size_bytes
+        else:
+            text = (
+                f"CPUs {cpu_list_text(numbers)} have no roofs: their workers need about "
+                f"{size_bytes // 10**6:,} MB, and {free_bytes(host) // 10**6:,} MB is free. "
+                "Free some memory, or name fewer with --cpus."
+            )
+            cases.backends.warnings.append(Message(text, "no-roofs"))
+    return needed_bytes
+
+
+def _belongs_on_curve(task: Task) -> bool:
+    """Whether the probe belongs on a scaling curve. That of a cache level does not."""
+    return isinstance(task.job, ProbeJob) and task.job.capacity_bytes is None
