@@ -34,28 +34,24 @@ def takes_modules(function: Callable[_Arguments, _Result]) -> Callable[_Argument
         examples = keywords.get("example_inputs")
         if not models and "model" in keywords:
             models = (keywords.pop("model"),)
-        firsts = [each[0] if isinstance(each, tuple) and each else each for each in models]
-        modules = {id(each): each for each in firsts if is_module(each)}
-        _check(firsts, list(modules.values()), examples)
+        bare = [each[0] if isinstance(each, tuple) and each else each for each in models]  # without options
+        modules = {id(each): each for each in bare if is_module(each)}
+        _check(bare, list(modules.values()), examples)
         if not modules:
             return function(*models, **keywords)
         from tierbench.models.pytorch.files import export_module
 
+        timed = function.__name__ in _TIMING_COMMANDS
+        rebatched = bool(keywords.get("batches") or keywords.get("batch"))
         with scratch_folder() as folder:
-            timed = function.__name__ in _TIMING_COMMANDS
-            rebatched = bool(keywords.get("batches") or keywords.get("batch"))
-            exports = {
-                key: export_module(
-                    module, examples, Path(folder, f"{name}.onnx"), timed=timed, rebatched=rebatched
-                )
-                for (key, module), name in zip(modules.items(), _names(modules.values()), strict=True)
-            }
-            given = [
-                (exports.get(id(first), first), *each[1:])
-                if each is not first
-                else exports.get(id(each), each)
-                for first, each in zip(firsts, models, strict=True)
-            ]
+            exports = {}
+            for (key, module), name in zip(modules.items(), _names(modules.values()), strict=True):
+                path = Path(folder, f"{name}.onnx")
+                exports[key] = export_module(module, examples, path, timed=timed, rebatched=rebatched)
+            given = []
+            for model, each in zip(bare, models, strict=True):
+                exported = exports.get(id(model), model)
+                given.append(exported if each is model else (exported, *each[1:]))
             try:
                 return function(*given, **keywords)  # type: ignore[arg-type]
             except InputError as error:

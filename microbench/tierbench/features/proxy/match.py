@@ -10,18 +10,14 @@ from tierbench.features.proxy.costs import clusters_of, cost, intensity, memory_
 from tierbench.features.proxy.document import Amount, Bar, Disclosure, Match, Missing, Shares, UnknownNodes
 from tierbench.features.proxy.layers import RECURRENT, WRITTEN_AS, FusedLayer, LayerCount, Statistics
 from tierbench.features.proxy.objective import structures
+from tierbench.render.sections import grouped
 from tierbench_kernels.problem import Shape
 
 _Measure = Callable[[FusedLayer], float]
-_Test = Callable[[LayerCount], bool]
-_VECTORS = (8, 16, 32, 64)  # lanes
+_Traits = Callable[[LayerCount], dict[str, bool]]  # whether a layer has each of some named traits
+_LANES = (8, 16, 32, 64)
 _INTENSITY_EDGES = (1, 4, 16, 32, 64, 128, 256, 512)  # operations per byte
-_BANDS = (
-    "no MACs",
-    f"<{_INTENSITY_EDGES[0]}",
-    *(f"{low}-{high}" for low, high in itertools.pairwise(_INTENSITY_EDGES)),
-    f"{_INTENSITY_EDGES[-1]}+",
-)
+_BANDS = ("no MACs", "<1", *(f"{low}-{high}" for low, high in itertools.pairwise(_INTENSITY_EDGES)), "512+")
 
 
 def macs(layer: FusedLayer) -> float:
@@ -49,7 +45,7 @@ def precision_warnings(layers: Iterable[FusedLayer]) -> Iterator[str]:
     """Warnings about the precisions that standard ONNX or its runtimes cannot reproduce."""
     for layer in layers:
         if layer.precision in ("fp8", "fp4"):
-            yield (f"a proxy cannot hold {layer.precision}, so those layers are written as int8")
+            yield f"a proxy cannot hold {layer.precision}, so those layers are written as int8"
         elif layer.precision in WRITTEN_AS:
             yield (
                 f"plain ONNX has no {layer.precision} type, so those layers are written as "
@@ -63,7 +59,7 @@ def precision_warnings(layers: Iterable[FusedLayer]) -> Iterator[str]:
         elif layer.operator in RECURRENT and layer.precision == "int8":
             yield "plain ONNX has no int8 recurrent operator, so runtimes will run those layers in fp32"
         elif layer.precision == "bf16":
-            yield ("the proxy keeps its bf16 layers, which ONNX Runtime cannot run on a CPU")
+            yield "the proxy keeps its bf16 layers, which ONNX Runtime cannot run on a CPU"
 
 
 def matches(workload: Statistics, proxy: Statistics, scale: float) -> tuple[Match, list[Match]]:
@@ -83,86 +79,84 @@ def matches(workload: Statistics, proxy: Statistics, scale: float) -> tuple[Matc
             layers=amount(layers),
         )
 
-    members: dict[str, tuple[list[LayerCount], list[LayerCount]]] = {
-        name: ([], []) for name in clusters.names
-    }
-    for side, statistics in enumerate((workload, proxy)):
-        for counted in statistics.counts:
-            members.setdefault(clusters.name_of(counted.layer), ([], []))[side].append(counted)
-    each = [match(name, *sides) for name, sides in members.items()]
-    return match("total", workload.counts, proxy.counts), each
+    wanted, made = (grouped(x.counts, lambda each: clusters.name_of(each.layer)) for x in (workload, proxy))
+    names = dict.fromkeys((*clusters.names, *made))
+    by_cluster = [match(name, wanted.get(name, []), made.get(name, [])) for name in names]
+    return match("total", workload.counts, proxy.counts), by_cluster
 
 
 def alignment(workload: Statistics, proxy: Statistics) -> list[Shares]:
     """The share of the MACs whose channels are a multiple of each vector length."""
 
-    def aligned(vector: int) -> _Test:
-        return lambda each: each.layer.macs > 0 and all(size % vector == 0 for size in _widths(each.layer))
+    def aligned(each: LayerCount) -> dict[str, bool]:
+        widths = _widths(each.layer) if each.layer.macs else ()
+        return {f"multiples of {lanes}": all(size % lanes == 0 for size in widths) for lanes in _LANES}
 
-    return [_shares(f"multiples of {n}", aligned(n), workload, proxy, macs) for n in _VECTORS]
+    return _shares(workload, proxy, aligned, macs)
 
 
 def memory(workload: Statistics, proxy: Statistics) -> list[Shares]:
     """The share of weight bytes that is read from each memory level, the fastest level first."""
-
-    def within(level: str) -> _Test:
-        return lambda each: memory_level(each.footprint_bytes) == level
-
-    footprints = sorted(each.footprint_bytes for each in (*workload.counts, *proxy.counts))
-    levels = dict.fromkeys(map(memory_level, footprints))
-    return [_shares(level, within(level), workload, proxy, lambda x: x.weight_bytes) for level in levels]
+    return _shares(
+        workload, proxy, lambda x: {memory_level(x.footprint_bytes): True}, lambda x: x.weight_bytes
+    )
 
 
 def structure(workload: Statistics, proxy: Statistics) -> list[Shares]:
     """The share of the layers that add a residual, open a branch, or have an operator fused into them."""
-
-    def having(name: str) -> _Test:
-        return lambda each: structures(each.layer, each.forks)[name]
-
-    names = structures(workload.counts[0].layer, forks=False)
-    return [_shares(name, having(name), workload, proxy, layers) for name in names]
+    return _shares(workload, proxy, lambda each: structures(each.layer, each.forks), layers)
 
 
 def bars_by_kind(workload: Statistics, proxy: Statistics) -> list[Bar]:
-    bars = _bars(workload, proxy, lambda layer: layer.kind)
+    bars = _bars(workload, proxy, lambda each: {each.layer.kind: True})
     return sorted(bars, key=lambda bar: (-bar.workload_macs - bar.workload_bytes, bar.name))
 
 
 def bars_by_intensity(workload: Statistics, proxy: Statistics) -> list[Bar]:
-    def band(layer: FusedLayer) -> str:
-        return _BANDS[1 + bisect.bisect_right(_INTENSITY_EDGES, intensity(layer)) if layer.macs else 0]
+    def band(each: LayerCount) -> dict[str, bool]:
+        index = 1 + bisect.bisect_right(_INTENSITY_EDGES, intensity(each.layer)) if each.layer.macs else 0
+        return {_BANDS[index]: True}
 
     return sorted(_bars(workload, proxy, band), key=lambda bar: _BANDS.index(bar.name))
 
 
-def _bars(workload: Statistics, proxy: Statistics, name_of: Callable[[FusedLayer], str]) -> Iterator[Bar]:
-    def share(counts: Sequence[LayerCount], name: str, measure: _Measure) -> float:
-        return _share((each for each in counts if name_of(each.layer) == name), counts, measure) or 0
-
-    for name in {name_of(each.layer) for each in (*workload.counts, *proxy.counts)}:
+def _bars(workload: Statistics, proxy: Statistics, traits_of: _Traits) -> Iterator[Bar]:
+    by_macs, by_bytes = (_shares(workload, proxy, traits_of, measure) for measure in (macs, moved_bytes))
+    for work, moved in zip(by_macs, by_bytes, strict=True):
         yield Bar(
-            name=name,
-            workload_macs=share(workload.counts, name, macs),
-            proxy_macs=share(proxy.counts, name, macs),
-            workload_bytes=share(workload.counts, name, moved_bytes),
-            proxy_bytes=share(proxy.counts, name, moved_bytes),
+            name=work.name,
+            workload_macs=work.workload or 0,
+            proxy_macs=work.proxy or 0,
+            workload_bytes=moved.workload or 0,
+            proxy_bytes=moved.proxy or 0,
         )
+
+
+def _shares(workload: Statistics, proxy: Statistics, traits_of: _Traits, measure: _Measure) -> list[Shares]:
+    """For each trait, the share of the measure that is in layers with it, on both sides."""
+
+    def share(side: Statistics, name: str) -> float | None:
+        return _share((each for each in side.counts if traits_of(each).get(name)), side.counts, measure)
+
+    smallest_first = sorted((*workload.counts, *proxy.counts), key=lambda each: each.footprint_bytes)
+    names = dict.fromkeys(name for each in smallest_first for name in traits_of(each))
+    return [Shares(name=name, workload=share(workload, name), proxy=share(proxy, name)) for name in names]
 
 
 def missing(workload: Statistics, proxy: Statistics, omitted: Collection[FusedLayer]) -> list[Missing]:
     """The layers that cannot be represented, and any other operator that the proxy lacks; largest first."""
-    present = {(counted.layer.operator, counted.layer.precision) for counted in proxy.counts}
+    present = {(each.layer.operator, each.layer.precision) for each in proxy.counts}
     absent: dict[tuple[str, str, bool], list[LayerCount]] = defaultdict(list)
-    for counted in workload.counts:
-        layer = counted.layer
+    for each in workload.counts:
+        layer = each.layer
         if layer in omitted or (layer.operator, _written(layer).precision) not in present:
-            absent[layer.operator, layer.precision, layer not in omitted].append(counted)
+            absent[layer.operator, layer.precision, layer not in omitted].append(each)
     found = [
         Missing(
             operator=operator,
             precision=precision,
             representable=representable,
-            layers=sum(counted.count for counted in counts),
+            layers=sum(each.count for each in counts),
             work_share=_share(counts, workload.counts, cost) or 0,
             mac_share=_share(counts, workload.counts, macs),
             byte_share=_share(counts, workload.counts, moved_bytes),
@@ -179,11 +173,6 @@ def unknown_nodes(workload: Statistics) -> list[UnknownNodes]:
     ]
 
 
-def _shares(name: str, test: _Test, workload: Statistics, proxy: Statistics, measure: _Measure) -> Shares:
-    wanted, made = (_share(filter(test, side.counts), side.counts, measure) for side in (workload, proxy))
-    return Shares(name=name, workload=wanted, proxy=made)
-
-
 def _widths(layer: FusedLayer) -> tuple[int, ...]:
     """The axes that a kernel lays along its vectors: the channels or features that go in and come out."""
     if layer.kind == "conv":
@@ -198,7 +187,7 @@ def disclosure(workload: Statistics, proxy: Statistics) -> Disclosure:
     private_weights, public_weights = (
         {_weight_shape(each.layer) for each in side.counts} - {None} for side in (workload, proxy)
     )
-    shown = [counted for counted in workload.counts if _layer_shape(counted.layer) in public]
+    shown = [each for each in workload.counts if _layer_shape(each.layer) in public]
     return Disclosure(
         proxy_shapes=len(public),
         workload_shapes=len(private),
@@ -206,8 +195,8 @@ def disclosure(workload: Statistics, proxy: Statistics) -> Disclosure:
         shared_mac_share=_share(shown, workload.counts, macs),
         proxy_weight_shapes=len(public_weights),
         shared_weight_shapes=len(private_weights & public_weights),
-        operators=sorted({counted.layer.operator for counted in proxy.counts}),
-        precisions=sorted({counted.layer.precision for counted in proxy.counts if counted.layer.macs}),
+        operators=sorted({each.layer.operator for each in proxy.counts}),
+        precisions=sorted({each.layer.precision for each in proxy.counts if each.layer.macs}),
     )
 
 

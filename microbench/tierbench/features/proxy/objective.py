@@ -9,22 +9,14 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import numpy.typing as npt
 
+from tierbench.features.proxy import costs
 from tierbench.features.proxy.chains import Chain, ends, steps_of
-from tierbench.features.proxy.costs import (
-    ACTIVATION_BYTE,
-    CALL,
-    WEIGHT_BYTE,
-    Clusters,
-    arithmetic,
-    cost,
-    family_of,
-    taps_of,
-    values_of,
-)
+from tierbench.features.proxy.costs import Clusters, arithmetic, cost, family_of, taps_of, values_of
 from tierbench.features.proxy.document import CLUSTER_TOLERANCE, TOTAL_TOLERANCE
 from tierbench.features.proxy.layers import FusedLayer, LayerCount, Step, Window
 
@@ -55,14 +47,14 @@ _MARGIN = 0.04  # a layer must stay in its cluster even if its bytes differ by t
 def _features(layer: FusedLayer, source: str, forks: bool) -> _Features:
     """Yields the name and cost of each of a layer's features. `source` and `forks` are as in `LayerCount`."""
     family, whole, computing = (family_of(layer), layer.precision), cost(layer), arithmetic(layer)
-    moving, loading = ACTIVATION_BYTE * layer.activation_bytes, WEIGHT_BYTE * layer.weight_bytes
+    moving, loading = costs.ACTIVATION_BYTE * layer.activation_bytes, costs.WEIGHT_BYTE * layer.weight_bytes
     yield "cost", whole
-    yield "calls", CALL
+    yield "calls", costs.CALL
     yield "activations", moving
     yield "weights", loading / 2
     yield "weights that no arithmetic hides", max(0.0, loading - computing)
-    yield "branches", forks * (CALL + _SLIGHTLY * moving)
-    yield (family, "calls"), CALL
+    yield "branches", forks * (costs.CALL + _SLIGHTLY * moving)
+    yield (family, "calls"), costs.CALL
     yield (family, "arithmetic"), computing * (1 if layer.macs else _NO_MAC_WEIGHT)
     yield (family, "activations"), moving
     yield (family, "weights"), loading / 2
@@ -70,7 +62,8 @@ def _features(layer: FusedLayer, source: str, forks: bool) -> _Features:
     yield from _binned("activation size", layer.activation_bytes, moving * _MUCH)
     yield from _binned((family, "cost"), whole, whole * _SLIGHTLY, octaves=3)
     for part in layer.epilogue:
-        yield (layer.kind, part), math.prod(layer.output) * (8.0 if part == "Residual" else 2.0) + CALL / 4
+        per_value = 8.0 if part == "Residual" else 2.0
+        yield (layer.kind, part), math.prod(layer.output) * per_value + costs.CALL / 4
     yield from _context_features(layer, source, whole)
     if layer.window:
         yield from _window_features(layer, layer.window, family, whole)
@@ -98,7 +91,7 @@ def _context_features(layer: FusedLayer, source: str, whole: float) -> _Features
     if len(layer.inputs[0]) == 4 and family_of(layer) != "first conv":
         changes = (source.partition(" ")[0] in _BLOCKED) != (layer.operator in _BLOCKED)
         for name in ("cost", "reordered values"):
-            yield name, changes * (_REORDER * values + CALL)
+            yield name, changes * (_REORDER * values + costs.CALL)
     if not source:  # an input of the network is not in a near cache
         yield "fresh values", 4.0 * values
     if not layer.macs:
@@ -141,7 +134,7 @@ def _matrix_features(layer: FusedLayer, family: Hashable, whole: float) -> _Feat
         yield from _binned((family, "steps"), layer.output[0], whole * _SOMEWHAT)
         yield (family, "state MACs"), whole * columns / (columns + depth)
         # Few steps spread the loading and packing of the weights over little work.
-        yield (family, "weights of a run"), WEIGHT_BYTE * layer.weight_bytes
+        yield (family, "weights of a run"), costs.WEIGHT_BYTE * layer.weight_bytes
 
 
 def _axis_features(name: Hashable, size: int, whole: float) -> _Features:
@@ -165,25 +158,25 @@ class Objective:
 
     def __init__(self, counts: Sequence[LayerCount], clusters: Clusters, fraction: float) -> None:
         self.clusters = clusters
-        self.cost = fraction * sum(counted.runs * cost(counted.layer) for counted in counts)
-        self.templates = list(dict.fromkeys(counted.layer for counted in counts))
+        self.cost = fraction * sum(each.runs * cost(each.layer) for each in counts)
+        self.templates = list(dict.fromkeys(each.layer for each in counts))
         self._shapes = {_shape_of(layer) for layer in self.templates}
-        layers = sum(counted.runs for counted in counts)
+        layers = sum(each.runs for each in counts)
         self._structures: dict[str, float] = defaultdict(float)
-        for counted in counts:
-            for name, has in structures(counted.layer, counted.forks).items():
-                self._structures[name] += has * counted.runs / layers
+        for each in counts:
+            for name, has in structures(each.layer, each.forks).items():
+                self._structures[name] += has * each.runs / layers
         macs: dict[Hashable, float] = defaultdict(float)
         sizes: dict[Hashable, float] = defaultdict(float)
         parts: dict[Hashable, float] = defaultdict(float)
         shares: dict[str, float] = defaultdict(float)
-        for counted in counts:
-            layer, runs = counted.layer, counted.runs * fraction
+        for each in counts:
+            layer, runs = each.layer, each.runs * fraction
             shares[clusters.name_of(layer)] += runs * cost(layer) / self.cost
             for sums, found in (
                 (macs, self._macs(layer)),
                 (sizes, self._sizes(layer)),
-                (parts, _features(layer, counted.source, counted.forks)),
+                (parts, _features(layer, each.source, each.forks)),
             ):
                 for key, amount in found:
                     sums[key] += runs * amount
@@ -201,7 +194,7 @@ class Objective:
         weights[_LAYERS] = _LAYER_PENALTY / 4 / max(layers * fraction, _FEW_LAYERS)
         self._slots = {key: (place, weight) for place, (key, weight) in enumerate(weights.items())}
         self._spare: dict[Hashable, int] = {}
-        self._vectors: dict[tuple[FusedLayer, str, bool], Vector | None] = {}
+        self._cached_vector = lru_cache(_CACHED_VECTORS)(self._layer_vector)
         self.target = self._vector((macs | sizes | parts).items())
 
     def vector_of(self, chain: Chain) -> Vector | None:
@@ -211,8 +204,8 @@ class Objective:
         total, read = np.zeros_like(self.target), set[int | None]()
         for step in steps:
             first = step.sources[0]
-            key = step.layer, "" if first is None else steps[first].layer.as_source, first in read - {None}
-            if (vector := self._layer_vector(key)) is None:
+            source = "" if first is None else steps[first].layer.as_source
+            if (vector := self._cached_vector(step.layer, source, first in read - {None})) is None:
                 return None
             total += vector
             read.update(step.sources[: len(step.layer.inputs)])
@@ -223,25 +216,17 @@ class Objective:
         vectors = (vector for vector in map(self.vector_of, chains) if vector is not None)
         return float(np.linalg.norm(sum(vectors, -self.target)[self.strict :]))
 
-    def _layer_vector(self, key: tuple[FusedLayer, str, bool]) -> Vector | None:
-        if key not in self._vectors:
-            if len(self._vectors) > _CACHED_VECTORS:
-                self._vectors.clear()
-            layer = key[0]
-            reveals = bool(layer.macs) and _shape_of(layer) in self._shapes
-            excess = [(name, has - self._structures[name]) for name, has in structures(layer, key[2]).items()]
-            found = [*self._macs(layer), *self._sizes(layer), *_features(*key), *excess, (_REVEALED, reveals)]
-            self._vectors[key] = self._vector(found) if self._is_in_a_cluster(layer) else None
-        return self._vectors[key]
-
-    def _is_in_a_cluster(self, layer: FusedLayer) -> bool:
-        if not layer.macs:
-            return True
-        names = {
-            self.clusters.name_of(replace(layer, macs=round(layer.macs * (1 + sign * _MARGIN))))
-            for sign in (-1, 1)
-        }
-        return len(names) == 1 and names.pop() in self._slots
+    def _layer_vector(self, layer: FusedLayer, source: str, forks: bool) -> Vector | None:
+        """None for a layer with MACs that is not safely within one of the workload's clusters."""
+        if layer.macs:
+            neighbours = (replace(layer, macs=round(layer.macs * (1 + sign * _MARGIN))) for sign in (-1, 1))
+            names = set(map(self.clusters.name_of, neighbours))
+            if len(names) > 1 or names.pop() not in self._slots:
+                return None
+        reveals = bool(layer.macs) and _shape_of(layer) in self._shapes
+        excess = [(name, has - self._structures[name]) for name, has in structures(layer, forks).items()]
+        found = [*self._macs(layer), *self._sizes(layer), *_features(layer, source, forks), *excess]
+        return self._vector([*found, (_REVEALED, reveals)])
 
     def _macs(self, layer: FusedLayer) -> _Features:
         if layer.macs:
@@ -273,6 +258,6 @@ def _input_output_features(steps: Sequence[Step]) -> _Features:
     """The cost of feeding each input, and of reordering, reshaping and copying each end to the output."""
     outputs = [math.prod(steps[end].layer.output) for end in ends(steps)]
     inputs = sum(step.sources.count(None) for step in steps)
-    overhead = CALL * (len(outputs) + inputs / 2) + 8 * ACTIVATION_BYTE * sum(outputs)
+    overhead = costs.CALL * (len(outputs) + inputs / 2) + 8 * costs.ACTIVATION_BYTE * sum(outputs)
     yield "cost", overhead
     yield "joining", overhead

@@ -28,18 +28,6 @@ def _squeeze_excite(net: RandomNetwork, x: Tensor) -> Tensor:
     return net.node("Mul", x, net.node("Sigmoid", net.conv(narrow, x.channels)))
 
 
-def _sqrt(net: RandomNetwork, x: Tensor) -> Tensor:
-    return net.node("Sqrt", net.node("Abs", x))
-
-
-def _exp(net: RandomNetwork, x: Tensor) -> Tensor:
-    return net.node("Exp", net.node("Neg", net.node("Pow", net.node("Tanh", x), net.constant(2))))
-
-
-def _instance_norm(net: RandomNetwork, x: Tensor) -> Tensor:
-    return net.node("InstanceNormalization", x, *net.gain_and_bias(x.channels))
-
-
 def _softmax(net: RandomNetwork, x: Tensor) -> Tensor:
     return net.node(net.rng.pick(("Softmax", "Softmax", "LogSoftmax")), x, axis=net.rng.pick((1, -1, -1)))
 
@@ -56,6 +44,12 @@ _RARE: Sequence[Block] = (
     *map(_unary, ("LeakyRelu", "HardSigmoid", "HardSwish", "Gelu", "Elu", "Erf", "Softplus")),
     _gated("HardSigmoid"),
     _per_channel("PRelu"),
+)
+# Left out of the `pairs` families.
+_UNPAIRED: Sequence[Block] = (
+    lambda net, x: net.node("Sqrt", net.node("Abs", x)),
+    lambda net, x: net.node("Exp", net.node("Neg", net.node("Pow", net.node("Tanh", x), net.constant(2)))),
+    lambda net, x: net.node("InstanceNormalization", x, *net.gain_and_bias(x.channels)),
 )
 
 
@@ -104,7 +98,7 @@ def elementwise(net: RandomNetwork) -> Tensor:
     rng = net.rng
     x = net.image(rng.width(8, 256), rng.size(1e3, 1e6))
     blocks = [*_COMMON, _squeeze_excite, _squeeze_excite]
-    blocks += [*_RARE, _sqrt, _exp, _instance_norm, _softmax, _softmax] if net.number % 2 else []
+    blocks += [*_RARE, *_UNPAIRED, _softmax, _softmax] if net.number % 2 else []
     conv_at = rng.pick((0, 6))  # a backend may keep what follows a convolution in another layout
     for index in range(7):
         x = net.conv(x, x.channels, 3, groups=x.channels) if index == conv_at else x
