@@ -10,7 +10,7 @@ from onnx_text import load, run
 from support import shared_file
 from tierbench.errors import InputError
 from tierbench.models.builder import NetworkBuilder
-from tierbench.models.builtin import BUILTIN_NAMES, builtin_model, builtin_network
+from tierbench.models.builtin import BUILTIN_NAMES, builtin_network
 from tierbench.models.spec import load_model
 
 
@@ -79,7 +79,7 @@ def test_outputs_are_finite_of_moderate_size_and_follow_the_input(name):
         else generator.standard_normal(value.shape, np.float32)
         for value in graph.inputs
     }
-    outputs = run(builtin_model(name), **feeds)
+    outputs = run(builtin_network(name).model(0), **feeds)
     assert [output.shape for output in outputs] == [value.shape for value in graph.outputs]
     for output in outputs:
         assert 0.05 < output.std() < 20
@@ -88,13 +88,13 @@ def test_outputs_are_finite_of_moderate_size_and_follow_the_input(name):
 
 @pytest.mark.parametrize("name", ["mobilenet-v2", "cnv"])
 def test_the_model_is_valid_seeded_and_counts_like_its_outline(name):
-    proto = builtin_model(name, seed=1)
+    proto = builtin_network(name).model(1)
     onnx.checker.check_model(proto)
-    assert proto == builtin_model(name, seed=1) != builtin_model(name, seed=2)
+    assert proto == builtin_network(name).model(1) != builtin_network(name).model(2)
     assert load(proto).layers == load_model(name).layers
 
 
 def test_a_default_length_is_noted_and_an_unknown_name_refused():
     assert load_model("bert-base").notes == ("axis 'sequence' is taken as 128; set it with --dim sequence=N",)
     with pytest.raises(InputError, match="resnet18"):
-        builtin_model("resnet")
+        load_model("resnet")

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from tierbench.errors import InputError
-from tierbench.models.builtin import builtin_model
+from tierbench.models.builtin import builtin_network
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.generic import FAMILIES, QUANTIZED_FAMILIES, family_of, generic_names, kit_names
 from tierbench.models.generic.sampling import Sampler
@@ -27,14 +27,14 @@ def graphs():
 def test_each_family_is_valid_onnx_with_finite_varied_outputs(family):
     spec = ModelSpec(f"generic-{family}-0")
     if family not in ("binary", "ternary"):  # which are QONNX
-        onnx.checker.check_model(builtin_model(spec.model))
+        onnx.checker.check_model(builtin_network(spec.model).model(0))
     (output,) = Reference(spec).outputs(generated_inputs(spec))
     assert output.shape == spec.graph().outputs[0].shape
     assert np.isfinite(output).all() and output.std() > 0
 
 
 def test_a_name_always_gives_the_same_network():
-    first, other, again = (builtin_model(f"generic-tiny-{number}") for number in (3, 4, 3))
+    first, other, again = (builtin_network(f"generic-tiny-{number}").model(0) for number in (3, 4, 3))
     assert first == again != other
     assert [Sampler("tierbench").size(1, 1000) for _ in "12"] == [568] * 2
 

@@ -12,7 +12,7 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import tierbench
 from onnx_text import load, model, run
-from tierbench.models.builtin import builtin_model
+from tierbench.models.builtin import builtin_network
 from tierbench.models.spec import load_model
 from tierbench.models.trained import FOLDER
 
@@ -215,7 +215,7 @@ ORIGINALS = {
     "padded input": lambda: model(
         "(float[1,20,6,6] x) => (float[] y) { y = Conv(x, w) }", w=drawn(10, 20, 3, 3)
     ),
-    "mobilenet-v2": lambda: builtin_model("mobilenet-v2", 0),
+    "mobilenet-v2": lambda: builtin_network("mobilenet-v2").model(0),
     "int8": lambda: onnx.load(FOLDER / "fashion-cnn-32-int8.onnx"),
 }
 

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_text import model, run
 from saved_specs import drawn, saved
 from tierbench.errors import InputError
-from tierbench.models.builtin import builtin_model
+from tierbench.models.builtin import builtin_network
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.onnx import editing
 from tierbench.models.spec import ModelSpec
@@ -79,7 +79,10 @@ def test_weights_that_are_cut_short_within_the_file_are_refused(tmp_path):
 
 
 def test_seeded_weights_are_the_same_in_any_order():
-    weights, tensors = ModelSpec("mlp").graph().open_weights(3), builtin_model("mlp", 3).graph.initializer
+    weights, tensors = (
+        ModelSpec("mlp").graph().open_weights(3),
+        builtin_network("mlp").model(3).graph.initializer,
+    )
     for tensor in (*reversed(tensors), *tensors):
         np.testing.assert_array_equal(weights[tensor.name], numpy_helper.to_array(tensor))
 

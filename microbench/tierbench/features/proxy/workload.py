@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,9 @@ import onnx.defs
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from tierbench.errors import InputError
-from tierbench.features.proxy.composites import with_composites
-from tierbench.features.proxy.describing import fused_layers
+from tierbench.features.proxy.extraction import fused_layers
 from tierbench.features.proxy.layers import LayerCount, Statistics
 from tierbench.graph import Graph
-from tierbench.plan.fusion import IDEAL, EpilogueRules, fuse
 from tierbench.reading import open_input, read_json
 from tierbench_kernels.text import decode
 
@@ -50,16 +48,16 @@ def statistics_of(models: Sequence[tuple[Graph, float]]) -> Statistics:
 
 
 def model_statistics(graph: Graph, weight: float = 1.0) -> ModelStatistics:
-    found = Counter(_single_layers(with_composites(graph)))
-    footprint_bytes = _footprint_bytes(graph, found)
-    counts = [
-        replace(counted, runs=float(count), count=count, footprint_bytes=footprint_bytes)
-        for counted, count in found.items()
-    ]
-    uncounted = Counter(node.operator if onnx.defs.has(node.operator) else CUSTOM for node in graph.uncounted)
-    return ModelStatistics(
-        graph.digest, weight, tuple(sorted(counts, key=repr)), tuple(sorted(uncounted.items()))
-    )
+    found = Counter(fused_layers(graph))
+    stored = {
+        x.name: layer.read_bytes(x) for layer in graph.layers for x in (*layer.matrices, *layer.constants)
+    }
+    largest_bytes = max((each.layer.activation_bytes for each in found), default=0)
+    footprint_bytes = 1 << round(math.log2(max(sum(stored.values()) + largest_bytes, 1)))
+    counts = [replace(x, runs=float(n), count=n, footprint_bytes=footprint_bytes) for x, n in found.items()]
+    unknown = Counter(node.operator if onnx.defs.has(node.operator) else CUSTOM for node in graph.uncounted)
+    counts.sort(key=repr)
+    return ModelStatistics(graph.digest, weight, tuple(counts), tuple(sorted(unknown.items())))
 
 
 def combined(models: Sequence[ModelStatistics]) -> Statistics:
@@ -80,37 +78,6 @@ def combined(models: Sequence[ModelStatistics]) -> Statistics:
         runs=math.fsum(model.weight for model in models),
         uncounted=tuple(sorted((operator, math.fsum(runs)) for operator, runs in uncounted.items())),
     )
-
-
-def _single_layers(graph: Graph) -> Iterator[LayerCount]:
-    viewed: dict[str, str] = {}  # the tensor behind each view
-    for layer in graph.layers:
-        if layer.kind == "view" and layer.inputs:
-            viewed[layer.outputs[0].name] = viewed.get(layer.inputs[0].name, layer.inputs[0].name)
-    producers: dict[str, str] = {}
-    read: set[str] = set()
-    for group in fuse(graph, EpilogueRules(IDEAL)):
-        lead = group.lead
-        if lead.kind == "view" or not (lead.inputs and lead.inputs[0].size and lead.outputs[0].size):
-            continue
-        first = viewed.get(lead.inputs[0].name, lead.inputs[0].name)
-        source, forks = producers.get(first, ""), first in read
-        for fused in fused_layers(group):
-            yield LayerCount(fused, 1.0, source=source, forks=forks)
-            source, forks = fused.as_source, False
-        read.update(viewed.get(value.name, value.name) for value in lead.inputs)
-        producers |= {value.name: source for layer in group.layers for value in layer.outputs}
-
-
-def _footprint_bytes(graph: Graph, counts: Iterable[LayerCount]) -> int:
-    """The weights, each counted once, plus the largest activations, to the nearest power of two."""
-    stored = {
-        value.name: layer.read_bytes(value)
-        for layer in graph.layers
-        for value in (*layer.matrices, *layer.constants)
-    }
-    largest_bytes = max((counted.layer.activation_bytes for counted in counts), default=0)
-    return 1 << round(math.log2(max(sum(stored.values()) + largest_bytes, 1)))
 
 
 def checked_weight(weight: object, what: str) -> float:

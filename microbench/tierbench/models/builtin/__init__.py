@@ -2,12 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from tierbench.errors import InputError
 from tierbench.models.generic import family_of, generic_network
 
 if TYPE_CHECKING:
-    import onnx
-
     from tierbench.models.builder import NetworkBuilder
 
 # Each is a function of `networks`, with underscores for the dashes.
@@ -18,18 +15,10 @@ BUILTIN_NAMES = (
 
 
 def builtin_network(name: str) -> "NetworkBuilder":
+    """The network of a built-in or generic name. Its random weights keep activations near unit size."""
     from tierbench.models.builtin import networks  # imports onnx, which is slow
 
     if family_of(name):
         return generic_network(name)
-    if name not in BUILTIN_NAMES:
-        raise InputError(f"{name!r} is not a built-in network; choose from {', '.join(BUILTIN_NAMES)}")
     network: NetworkBuilder = getattr(networks, name.replace("-", "_"))()
     return network
-
-
-def builtin_model(name: str, seed: int = 0) -> "onnx.ModelProto":
-    """A built-in network as ONNX, with random weights scaled to keep its activations near unit size."""
-    model = builtin_network(name).model(seed)
-    model.graph.name = name
-    return model

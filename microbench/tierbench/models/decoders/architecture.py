@@ -89,14 +89,10 @@ class Architecture:
         return {name: Linear(k, n, name in self.biased) for name, (k, n) in sizes.items()}
 
     @property
-    def block_weights(self) -> int:
-        """The number of weights in all the blocks' matrices."""
-        return self.blocks * sum(each.features * each.width for each in self.linears.values())
-
-    @property
     def parameters(self) -> int:
         """The number of parameters, with a tied embedding table counted once."""
-        return self.block_weights + self._token_weights + self._other_parameters
+        in_blocks = self.blocks * sum(each.features * each.width for each in self.linears.values())
+        return in_blocks + self.vocabulary * self.hidden * (1 if self.tied else 2) + self._other_parameters
 
     def converted(self, precision: str) -> "Architecture":
         """The model in another format. Its own format's name leaves it as stored, unless that has kernels."""
@@ -143,10 +139,6 @@ class Architecture:
         """The KV cache of one sequence. A block with a sliding window caches only that many tokens."""
         held = sum(min(tokens, window or tokens) for window in self.windows)
         return FORMATS[precision].weights.dense_bytes(held * 2 * self.kv_heads * self.head_size)
-
-    @property
-    def _token_weights(self) -> int:
-        return self.vocabulary * self.hidden * (1 if self.tied else 2)
 
     @property
     def _other_parameters(self) -> int:

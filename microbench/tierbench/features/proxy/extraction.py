@@ -1,15 +1,16 @@
-"""Converts a fusion group of a graph into `FusedLayer`s, which keep its shapes and counts but no names."""
+"""Turns a graph into `FusedLayer`s, which keep its layers' shapes and counts but none of their names."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tierbench.features.proxy.layers import EPILOGUE_PARTS, FusedLayer, Window
-from tierbench.graph import PRODUCT_KINDS, Layer, Work, operators
+from tierbench.features.proxy.layers import EPILOGUE_PARTS, FusedLayer, LayerCount, Window
+from tierbench.graph import PRODUCT_KINDS, Effect, Graph, Layer, Work, operators
 from tierbench.models.onnx.operators import EQUIVALENTS
-from tierbench.plan.fusion import Group
+from tierbench.plan.fusion import IDEAL, EpilogueRules, Group, fuse
+from tierbench.plan.patterns import Dataflow, find_attention, find_functions, fold_padding, merge
 from tierbench_kernels.precision import QUANTIZED
-from tierbench_kernels.problem import ConvProblem, GemmProblem, Shape, WindowProblem
+from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem, Shape, WindowProblem
 
 _STANDARD_NAMES = {operator: variant.op for (_, operator), variant in EQUIVALENTS.items()} | {
     "DeformConv": "Conv",
@@ -20,14 +21,61 @@ _STANDARD_NAMES = {operator: variant.op for (_, operator), variant in EQUIVALENT
 }
 
 
-def _standard_name(layer: Layer) -> str:
-    if (layer.operator, layer.kind) == ("nchwc.Conv", "norm"):
-        return "BatchNormalization"
-    name = layer.operator.rpartition(".")[2].rpartition(":")[2]
-    return _STANDARD_NAMES.get(name, name)
+def fused_layers(graph: Graph) -> Iterator[LayerCount]:
+    """Yields each fused layer once. Patterns are merged first, so that an exporter's choices do not count."""
+    graph = _without_dynamic_scales(_with_narrow_quantizers(fold_padding(graph)))
+    graph = merge(graph, find_functions(graph))
+    graph = merge(graph, find_attention(graph))
+    viewed: dict[str, str] = {}  # the tensor behind each view
+    for layer in graph.layers:
+        if layer.kind == "view" and layer.inputs:
+            viewed[layer.outputs[0].name] = viewed.get(layer.inputs[0].name, layer.inputs[0].name)
+    producers: dict[str, str] = {}
+    read: set[str] = set()
+    for group in fuse(graph, EpilogueRules(IDEAL)):
+        lead = group.lead
+        if lead.kind == "view" or not (lead.inputs and lead.inputs[0].size and lead.outputs[0].size):
+            continue
+        first = viewed.get(lead.inputs[0].name, lead.inputs[0].name)
+        source, forks = producers.get(first, ""), first in read
+        for fused in _layers_of(group):
+            yield LayerCount(fused, 1.0, source=source, forks=forks)
+            source, forks = fused.as_source, False
+        read.update(viewed.get(value.name, value.name) for value in lead.inputs)
+        producers |= {value.name: source for layer in group.layers for value in layer.outputs}
 
 
-def fused_layers(group: Group) -> list[FusedLayer]:
+def _with_narrow_quantizers(graph: Graph) -> Graph:
+    """Merges QuantizeLinear and Clip, which is how standard ONNX writes a quantizer of under 8 bits."""
+    flow, layers = Dataflow(graph), {id(layer): layer for layer in graph.layers}
+    for layer in graph.layers:
+        clip = flow.sole_reader(layer.outputs[0])
+        if layer.operator == "QuantizeLinear" and clip and clip.operator == "Clip":
+            layers[id(layer)] = replace(layer, outputs=clip.outputs)
+            del layers[id(clip)]
+    return replace(graph, layers=tuple(layers.values()))
+
+
+def _without_dynamic_scales(graph: Graph) -> Graph:
+    """Treats the scales of dynamic quantization as constants, and drops the layers that compute them."""
+    scales: set[str] = set()
+    kept = []
+    for layer in graph.layers:
+        remaining = tuple(value for value in layer.inputs if value.name not in scales)
+        if layer.operator == "DynamicQuantizeLinear":
+            scales.update(value.name for value in layer.outputs[1:])
+            kept.append(replace(layer, outputs=layer.outputs[:1]))
+        elif remaining == layer.inputs:
+            kept.append(layer)
+        elif remaining:
+            effect = Effect(Epilogue(scale=True)) if layer.operator == "Mul" else layer.effect
+            kept.append(replace(layer, inputs=remaining, effect=effect))
+        else:
+            scales.update(value.name for value in layer.outputs)
+    return replace(graph, layers=tuple(kept))
+
+
+def _layers_of(group: Group) -> list[FusedLayer]:
     """Returns one layer, or two for an attention operator that projects its own queries, keys and values."""
     lead = group.lead
     # The other inputs of a layer with MACs are a residual, masks and states.
@@ -35,8 +83,10 @@ def fused_layers(group: Group) -> list[FusedLayer]:
     parts = {part for layer in group.layers for part in _epilogue_parts(layer, lead)}
     residual_bytes = 4 * lead.outputs[0].size * ("Residual" in parts)
     written_bytes = sum(value.dense_bytes for value in group.outputs)
+    name = lead.operator.rpartition(".")[2].rpartition(":")[2]
+    is_blocked_norm = (lead.operator, lead.kind) == ("nchwc.Conv", "norm")
     fused = FusedLayer(
-        operator=_standard_name(lead),
+        operator="BatchNormalization" if is_blocked_norm else _STANDARD_NAMES.get(name, name),
         kind=lead.kind,
         inputs=tuple(value.shape for value in read),
         output=lead.outputs[0].shape,
@@ -54,9 +104,8 @@ def fused_layers(group: Group) -> list[FusedLayer]:
         return [_recurrent(fused, lead)]
     if lead.kind == "conv" or (lead.kind == "pool" and lead.work):
         return [_windowed(fused, lead)]
-    return [
-        replace(fused, axes=_axes(fused, lead), groups=lead.attributes_of(operators.Normalization).groups)
-    ]
+    groups = lead.attributes_of(operators.Normalization).groups
+    return [replace(fused, axes=_axes(fused, lead) if read and read[0].shape else (), groups=groups)]
 
 
 def _epilogue_parts(layer: Layer, lead: Layer) -> list[str]:
@@ -136,7 +185,8 @@ def _recurrent(fused: FusedLayer, lead: Layer) -> FusedLayer:
 
 def _windowed(fused: FusedLayer, lead: Layer) -> FusedLayer:
     image, output = lead.inputs[0].shape, fused.output
-    if lead.attributes_of(operators.Window).channels_last:
+    attributes = lead.attributes_of(operators.Window)
+    if attributes.channels_last:
         image, output = ((shape[0], shape[-1], *shape[1:-1]) for shape in (image, output))
     if lead.work and isinstance(conv := lead.work[0].problem, ConvProblem):  # without NCHWc's padding
         image, output = (image[0], conv.channels, *image[2:]), (output[0], conv.filters, *output[2:])
@@ -145,9 +195,7 @@ def _windowed(fused: FusedLayer, lead: Layer) -> FusedLayer:
     fused = replace(fused, inputs=(_as_image(image),), output=_as_image(output))
     problem = lead.work[0].problem
     if not isinstance(problem, WindowProblem):
-        return replace(
-            fused, window=_transposed_window(lead), groups=lead.attributes_of(operators.Window).groups
-        )
+        return replace(fused, window=_transposed_window(lead), groups=attributes.groups)
     if fused.operator not in ("Conv", "MaxPool", "AveragePool"):
         operator = "GlobalMaxPool" if "Max" in fused.operator else "GlobalAveragePool"
         return replace(fused, operator=operator, output=(*image[:2], 1, 1))
@@ -176,9 +224,6 @@ def _transposed_window(lead: Layer) -> Window:
 
 
 def _axes(fused: FusedLayer, lead: Layer) -> tuple[int, ...]:
-    shape = fused.inputs[0] if fused.inputs else ()
-    if not shape:
-        return ()
     if fused.operator == "Transpose":
         return lead.attributes_of(operators.Transpose).order
     if fused.operator == "LRN":
@@ -187,11 +232,10 @@ def _axes(fused: FusedLayer, lead: Layer) -> tuple[int, ...]:
         return lead.attributes_of(operators.Softmax).axes
     if fused.operator == "Concat":
         return (lead.attributes_of(operators.Concat).axis,)
-    return _reduced_axes(shape, fused.output) if operators.KINDS.get(fused.operator) == "pool" else ()
-
-
-def _reduced_axes(shape: Shape, output: Shape) -> tuple[int, ...]:
-    """Infers the reduced axes from the shapes, since newer opsets give them as an operand."""
+    if operators.KINDS.get(fused.operator) != "pool":
+        return ()
+    # A reduction's axes are inferred from its shapes, since newer opsets give them as an operand.
+    shape, output = fused.inputs[0], fused.output
     if len(shape) == len(output):
         return tuple(axis for axis, size in enumerate(shape) if size != output[axis])
     kept, axes = list(output), []
