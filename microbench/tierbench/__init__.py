@@ -52,19 +52,13 @@ __all__ = [
     "synth",
 ]
 
-_MODULES = {
-    "benchmark.command": ("kernels", "layers", "network", "roofs", "run"),
-    "calibrate.command": ("calibrate",),
-    "compare.command": ("compare",),
-    "diagnose.command": ("diagnose",),
-    "fleet.command": ("fleet",),
-    "importing.command": ("devices", "import_"),
-    "listing.command": ("backends", "inspect"),
-    "predict.command": ("predict",),
-    "proxy.command": ("synth",),
-    "report.command": ("export", "report"),
-    "scorecard.command": ("scorecard",),
-    "sweep.command": ("sweep",),
+# Each function is in features/NAME/command.py. NAME is the function's own name, except for these.
+_FEATURES = {
+    **dict.fromkeys(("kernels", "layers", "network", "roofs", "run"), "benchmark"),
+    **dict.fromkeys(("devices", "import_"), "importing"),
+    **dict.fromkeys(("backends", "inspect"), "listing"),
+    "export": "report",
+    "synth": "proxy",
 }
 
 
@@ -78,12 +72,11 @@ notebooks.cell_html = _cell_html
 
 
 def __getattr__(name: str) -> object:
-    for module, functions in _MODULES.items():
-        if name in functions:
-            from tierbench.features.public import public
+    if name not in __all__:
+        raise AttributeError(f"module 'tierbench' has no attribute {name!r}")
+    from tierbench.features.public import public
 
-            return public(getattr(import_module(f"tierbench.features.{module}"), name))
-    raise AttributeError(f"module 'tierbench' has no attribute {name!r}")
+    return public(getattr(import_module(f"tierbench.features.{_FEATURES.get(name, name)}.command"), name))
 
 
 def __dir__() -> list[str]:

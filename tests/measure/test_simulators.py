@@ -13,7 +13,7 @@ from tierbench.features.benchmark.view.networks import latency_table
 from tierbench.features.diagnose.measured import diagnose_results
 from tierbench.features.report.page import render_page
 from tierbench.host.facts import read_host
-from tierbench.host.sensors import Meter
+from tierbench.host.sensors.meter import Meter
 from tierbench.measure.backends import OpenBackends, cpu_set
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench_kernels.problem import GemmProblem

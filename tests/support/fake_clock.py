@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tierbench.host.sensors import Clock
+from tierbench.host.sensors.meter import Clock
 
 EPOCH = 1_772_539_200.0  # 2026-03-03 12:00:00 UTC
 

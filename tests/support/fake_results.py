@@ -1,24 +1,20 @@
 """Invented results, for tests of what reads them."""
 
 from tierbench.measure.records.roofs import scaling_points
-from tierbench.results import (
+from tierbench.results import Host, Network, Record, Results, Roof
+from tierbench.results.costs import ClassCost, CostModel, Decision, MemoryLevel, Rules
+from tierbench.results.machine import PowerSource
+from tierbench.results.schema import (
     FORMAT,
     Evaluation,
     Fallback,
-    Host,
     Latency,
     Moment,
-    Network,
     NetworkStep,
     Power,
-    PowerSource,
-    Record,
-    Results,
-    Roof,
     Scenario,
     Sustained,
 )
-from tierbench.results.costs import ClassCost, CostModel, Decision, MemoryLevel, Rules
 
 
 def roof(name, work_per_second, capacity_bytes=None, **changes):

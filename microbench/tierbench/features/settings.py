@@ -26,7 +26,8 @@ from tierbench.measure.request import CpuChoice, Progress, Request, ThreadCount
 from tierbench.measure.roof_cases import list_roof_cases
 from tierbench.measure.session import run_cases
 from tierbench.models.spec import ModelSpec
-from tierbench.results import BackendEntry, Host, Output, Results, read_results, to_json
+from tierbench.results import Host, Output, Results, read_results, to_json
+from tierbench.results.machine import BackendEntry
 from tierbench.results.paths import without_paths
 from tierbench.results.schema import short_digest
 from tierbench.wording import listing

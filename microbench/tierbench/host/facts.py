@@ -20,7 +20,8 @@ import psutil
 
 from tierbench.host import limits
 from tierbench.host.topology import read_topology, working_order
-from tierbench.results import CacheSize, Host, MatrixUnit
+from tierbench.results import Host
+from tierbench.results.machine import CacheSize, MatrixUnit
 from tierbench_kernels.caches import allowed_cpus, cache_levels
 
 _INT8_PRECISIONS = ("int8", "int4-int8", "ternary-int8")  # narrower weights can be widened to int8

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tierbench.host.limits import read
-from tierbench.results import Cpu
+from tierbench.results.machine import Cpu
 
 # Five digits are more than any kernel allows, and keep a mistyped range from filling memory.
 _ENTRY = re.compile(r"\s*([0-9]{1,5})(?:-([0-9]{1,5}))?\s*")

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from tierbench.errors import InputError, Message
 from tierbench.host.facts import read_host
-from tierbench.host.sensors import Conditions, Meter, instruments_of
+from tierbench.host.sensors.accelerators import instruments_of
+from tierbench.host.sensors.meter import Meter
+from tierbench.host.sensors.sysfs import Conditions
 from tierbench.host.topology import cpu_list_text, parse_cpu_list, working_order
 from tierbench.measure.jobs import BackendFacts, JobError, ProbeJob, Target, Task
 from tierbench.measure.request import CpuChoice, ThreadCount
 from tierbench.measure.worker.pool import WorkerPool
-from tierbench.results import BackendEntry, Cpu, Host
+from tierbench.results import Host
+from tierbench.results.machine import BackendEntry, Cpu
 from tierbench.roofline.bound import BackendKey, Ceilings
 from tierbench.runtimes.registry import backend_names
 from tierbench.wording import plural

@@ -14,7 +14,8 @@ from typing import NamedTuple, TypeVar
 from tierbench.errors import InputError
 from tierbench.graph.precisions import is_weight_only
 from tierbench.graph.retyping import widen_small_floats
-from tierbench.host.sensors import Meter, open_meter
+from tierbench.host.sensors import open_meter
+from tierbench.host.sensors.meter import Meter
 from tierbench.host.topology import cpu_list_text
 from tierbench.measure.backends import OpenBackend, OpenBackends, can_pin, chosen_host, cpu_set
 from tierbench.measure.jobs import JobError, KernelJob, NetworkJob, Target, Task

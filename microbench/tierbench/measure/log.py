@@ -15,12 +15,12 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from tierbench.host.limits import LoadMeter
-from tierbench.host.sensors import Conditions, Window
+from tierbench.host.sensors.meter import Window
+from tierbench.host.sensors.sysfs import Conditions
 from tierbench.measure.jobs import JobError, Opened, Prepared, Profile, Shares, Task, Tuned, Visit
 from tierbench.measure.scores import Score
 from tierbench.measure.worker.sampling import SustainedRun
-from tierbench.results import Power, Scenario
-from tierbench.results.schema import short_digest
+from tierbench.results.schema import Power, Scenario, short_digest
 from tierbench.results.statistics import MOST_LOST_SHARE
 
 # If samples were dropped, a figure needs the first number of good ones, and overtime aims at the second.

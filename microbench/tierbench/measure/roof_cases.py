@@ -12,7 +12,8 @@ from tierbench.measure.cases import Cases
 from tierbench.measure.jobs import ProbeJob, Target, Task
 from tierbench.measure.records import roofs
 from tierbench.measure.request import Subject, ThreadCount
-from tierbench.results import Cpu, Host
+from tierbench.results import Host
+from tierbench.results.machine import Cpu
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.caches import cache_bytes, dram_buffer_bytes
 from tierbench_kernels.problem import GemmProblem

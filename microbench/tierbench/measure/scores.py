@@ -18,7 +18,7 @@ from tierbench.measure.jobs import JobError, Target
 from tierbench.measure.models import Model, Scoring
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.models.spec import ModelSpec
-from tierbench.results import Evaluation
+from tierbench.results.schema import Evaluation
 from tierbench_kernels.precision import Array
 
 _Z = NormalDist().inv_cdf(0.975)

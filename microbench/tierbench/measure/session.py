@@ -11,7 +11,7 @@ from functools import partial
 
 from tierbench.errors import Message, code_of
 from tierbench.host.facts import free_bytes, read_host
-from tierbench.host.sensors import Meter
+from tierbench.host.sensors.meter import Meter
 from tierbench.measure import memory
 from tierbench.measure.cases import Cases, KernelCase, Run, list_cases, open_cases, overhead_task
 from tierbench.measure.jobs import JobError, KernelJob, Target, Task

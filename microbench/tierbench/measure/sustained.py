@@ -5,14 +5,15 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 
-from tierbench.host.sensors import Meter, Window, read_conditions
+from tierbench.host.sensors.meter import Meter, Window
+from tierbench.host.sensors.sysfs import read_conditions
 from tierbench.measure.cases import Cases, Run
 from tierbench.measure.jobs import Opened, ProbeJob, Task
 from tierbench.measure.log import Log
 from tierbench.measure.request import Progress
 from tierbench.measure.scores import Scorer
 from tierbench.measure.worker.sampling import SLICES
-from tierbench.results import Power, Scenario
+from tierbench.results.schema import Power, Scenario
 
 _FEWEST_WINDOWS = 2  # power windows that are always taken: one case's and one roof's
 _SHORTEST_SCENARIO_SECONDS = 1.0

@@ -7,7 +7,8 @@ from typing import TypeAlias, TypeVar
 from tierbench.host.topology import cpu_list_text
 from tierbench.render.sections import grouped
 from tierbench.render.text import capacity, duration
-from tierbench.results import AcceleratorEntry, Host, Network, PowerSource, Record, Results, Roof
+from tierbench.results import Host, Network, Record, Results, Roof
+from tierbench.results.machine import AcceleratorEntry, PowerSource
 from tierbench.wording import listing, plural
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import PRECISIONS

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from tierbench.graph import Graph, Layer, Work, repeated_shares
 from tierbench.graph.precisions import stored_weights
 from tierbench.plan.patterns import internal_tensors
-from tierbench.results import CostModel, Record, Roof
+from tierbench.results import Record, Roof
+from tierbench.results.costs import CostModel
 from tierbench.runtimes import StepFacts
 from tierbench_kernels.precision import arithmetics_holding
 from tierbench_kernels.problem import ConvProblem, Problem

@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 from tierbench.graph import Graph, shape_of
 from tierbench.plan import IDEAL, PlanStep, make_plan
-from tierbench.results import Basis, UncountedNode
+from tierbench.results import Basis
 from tierbench.results.predictions import PredictedLayer, Prediction
+from tierbench.results.schema import UncountedNode
 from tierbench.roofline.bound import Bound, Ceilings
 
 RUN_OVERHEAD = "(the run itself)"

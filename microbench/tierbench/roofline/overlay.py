@@ -12,8 +12,8 @@ from typing import Any
 
 from tierbench.graph import Graph, Work
 from tierbench.plan import PlanStep, make_plan
-from tierbench.results import UncountedNode
 from tierbench.results.predictions import Arrangement, PredictedLayer, Prediction
+from tierbench.results.schema import UncountedNode
 from tierbench.roofline.bound import Bound, Ceilings, Demand, Level, bound, total_bound
 from tierbench.roofline.device import RUN_OVERHEAD, bound_fields, extra_layer, planned_layer, prediction_of
 from tierbench_kernels.backends.fpga.cycles import Estimate, estimate_network

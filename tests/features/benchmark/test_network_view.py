@@ -12,7 +12,8 @@ from tierbench.features.benchmark.view.layers import layer_times, layers_table
 from tierbench.features.benchmark.view.networks import latency_table, speed_table
 from tierbench.features.report.page import render_page
 from tierbench.render.terminal import print_sections
-from tierbench.results import BackendEntry, Fallback, Power, PowerSource
+from tierbench.results.machine import BackendEntry, PowerSource
+from tierbench.results.schema import Fallback, Power
 from views import best_cells
 
 

@@ -8,7 +8,7 @@ from fake_results import results, roof, whole
 from fake_runs import CANARY_SECONDS, run, timed
 from tierbench.features.calibrate.profiles import _compact
 from tierbench.features.compare.audit import audit, copies_across_files, summary_of
-from tierbench.results import Latency
+from tierbench.results.schema import Latency
 
 SAMPLES = [4e-5 + 1e-8 * (7 * number % 40) for number in range(40)]
 

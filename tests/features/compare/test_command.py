@@ -16,8 +16,8 @@ from tierbench import InputError
 from tierbench.features.scorecard.scoring import add_results
 from tierbench.measure.models import load_models
 from tierbench.models.trained import TEST_DATA, TRAINED_NAMES
-from tierbench.results import Evaluation, to_json
-from tierbench.results.schema import case_key
+from tierbench.results import to_json
+from tierbench.results.schema import Evaluation, case_key
 
 _seeds = itertools.count(1000)
 

@@ -3,7 +3,7 @@ import pytest
 from fake_results import network, record, results, roof, whole
 from tierbench.features.diagnose.measured import diagnose_results
 from tierbench.features.diagnose.probes import CHAIN_LENGTH, CHAIN_NAMES, aligned, lone_graph
-from tierbench.results import StepKernel
+from tierbench.results.schema import StepKernel
 from tierbench_kernels.problem import ConvProblem, GemmProblem
 
 RAGGED = ConvProblem(height=8, width=8, channels=17, filters=17, kernel=(3, 3))

@@ -12,7 +12,8 @@ from fake_runs import timed
 from tierbench.cli import main
 from tierbench.features.scorecard.criteria import shipped
 from tierbench.features.scorecard.document import CRITERIA
-from tierbench.results import ScalingPoint, to_json
+from tierbench.results import to_json
+from tierbench.results.schema import ScalingPoint
 
 NASTY = "=<b>[red]$x|"
 

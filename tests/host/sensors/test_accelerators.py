@@ -8,8 +8,10 @@ import pytest
 from fake_accelerator import accelerator
 from fake_clock import FakeClock, energy_over
 from fake_nvml import WATTS, FakeNvml
-from tierbench.host.sensors import Conditions, Meter, Sensor, SensorMeter, instruments_of, open_meter
-from tierbench.host.sensors.accelerators import find_rails
+from tierbench.host.sensors import open_meter
+from tierbench.host.sensors.accelerators import find_rails, instruments_of
+from tierbench.host.sensors.meter import Meter, Sensor, SensorMeter
+from tierbench.host.sensors.sysfs import Conditions
 from tierbench_kernels.backend import Accelerator
 
 BOARD = Accelerator("ZCU104", 1, 1, 1, shares_host_memory=True, on_rails=True)

@@ -5,7 +5,9 @@ import pytest
 
 from fake_clock import FakeClock, energy_over
 from fake_machines import CPUS, hwmon, rapl, tree
-from tierbench.host.sensors import Conditions, Counter, Sensor, SensorMeter, open_meter, read_conditions
+from tierbench.host.sensors import open_meter
+from tierbench.host.sensors.meter import Counter, Sensor, SensorMeter
+from tierbench.host.sensors.sysfs import Conditions, read_conditions
 
 
 def rapl_meter(root, files, watts, range_uj=2**40):

@@ -3,7 +3,7 @@ import pytest
 from fake_results import record, results, roof
 from tierbench.measure.records import roofs
 from tierbench.measure.records.roofs import library_roofs, scaling_points
-from tierbench.results import MatrixUnit
+from tierbench.results.machine import MatrixUnit
 from tierbench.roofline.bound import backend_key, ceilings_for
 
 UNITS = [MatrixUnit(name="AMX-INT8", precisions=["int8"])]

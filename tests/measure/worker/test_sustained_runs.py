@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 
-from tierbench.host.sensors import Conditions
+from tierbench.host.sensors.sysfs import Conditions
 from tierbench.measure.records.networks import sustained
 from tierbench.measure.worker import sampling
 from tierbench.measure.worker.network import ResidentMemory

@@ -12,7 +12,8 @@ from tierbench.graph import Uncounted
 from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES
 from tierbench.models.spec import load_model
-from tierbench.results import CostModel, to_json
+from tierbench.results import to_json
+from tierbench.results.costs import CostModel
 from tierbench.roofline.bound import step_bounds, step_works, total_bound
 from tierbench.roofline.costs.estimating import ceilings_of, estimate, nearest_model
 
@@ -137,7 +138,7 @@ def test_estimating_needs_neither_scipy_nor_a_runtime():
     script = """
 import sys
 from tierbench.roofline.costs import estimate
-from tierbench.results import CostModel
+from tierbench.results.costs import CostModel
 from tierbench.models.spec import load_model
 assert estimate(load_model("resnet18"), CostModel.model_validate_json(sys.stdin.read())).estimate_seconds
 assert {"scipy", "onnxruntime", "openvino"}.isdisjoint(sys.modules)

@@ -26,11 +26,11 @@ from tierbench.models.feeds import generated_inputs
 from tierbench.models.generic import family_of
 from tierbench.models.spec import ModelSpec
 from tierbench.reading import open_input, read_json
-from tierbench.results import Record, Results, Status, to_json
+from tierbench.results import Record, Results, to_json
 from tierbench.results.catalogue import plain_name
 from tierbench.results.costs import CostModel, Kit, KitCase, Reported
 from tierbench.results.paths import public_parts
-from tierbench.results.schema import imported_key
+from tierbench.results.schema import Status, imported_key
 from tierbench.roofline.bound import backend_key
 from tierbench.roofline.costs import Observation, fit_kit
 from tierbench.runtimes.reference import Reference, fault_of

@@ -13,8 +13,10 @@ from typing import NamedTuple
 from tierbench.features.compare.audit import Audit, audit
 from tierbench.features.compare.document import Source
 from tierbench.features.compare.verdicts import Timing, typical_seconds
-from tierbench.results import Basis, Cache, CacheSize, Host, Record, Results, Roof, Scope, Status
+from tierbench.results import Basis, Cache, Host, Record, Results, Roof
 from tierbench.results.datasheets import Datasheet
+from tierbench.results.machine import CacheSize
+from tierbench.results.schema import Scope, Status
 from tierbench.wording import plural
 
 _NOISY_SHARE = 0.05  # of the CPUs' time; runs in which other programs took less count as alike

@@ -16,8 +16,9 @@ from tierbench.features.diagnose.causes import (
 )
 from tierbench.features.diagnose.document import Diagnosis, Evidence
 from tierbench.features.diagnose.probes import CHAIN_LENGTH, CHAIN_NAMES, tile_evidence
-from tierbench.results import Basis, NetworkStep, Record, Results
+from tierbench.results import Basis, Record, Results
 from tierbench.results.predictions import Case
+from tierbench.results.schema import NetworkStep
 from tierbench.results.statistics import BUSY_SHARE
 from tierbench.roofline.bound import Bound, above_roof, backend_key, ceilings_for
 from tierbench_kernels.problem import Problem, problem_from_dict

@@ -13,7 +13,8 @@ from pydantic import BaseModel
 
 from tierbench.errors import InputError
 from tierbench.render.sections import grouped
-from tierbench.results import CostModel, Output, Record, Results, Roof, to_json
+from tierbench.results import Output, Record, Results, Roof, to_json
+from tierbench.results.costs import CostModel
 
 SUMMARY, MERGED, _HOSTS = "summary.json", "merged.json", "hosts"
 _LOCK = ".tierbench-fleet.lock"

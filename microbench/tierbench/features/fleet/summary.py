@@ -14,7 +14,8 @@ from tierbench.features.fleet.document import Fleet, FleetHost, HostSpeed, HostS
 from tierbench.features.fleet.output import MERGED, host_file, roof_identity
 from tierbench.measure.records.gather import version
 from tierbench.render.sections import grouped
-from tierbench.results import FORMAT, Record, Results, Roof
+from tierbench.results import Record, Results, Roof
+from tierbench.results.schema import FORMAT
 from tierbench.wording import listing, plural
 
 _MIN_HOSTS = 3  # when only two differ, either may be the outlier

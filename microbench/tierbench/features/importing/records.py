@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tierbench.features.measurements import Measurement
-from tierbench.results import Power, Record
+from tierbench.results import Record
 from tierbench.results.datasheets import Datasheet
-from tierbench.results.schema import imported_key
+from tierbench.results.schema import Power, imported_key
 from tierbench.roofline.bound import above_roof
 from tierbench.roofline.datasheet import DatasheetDevice
 

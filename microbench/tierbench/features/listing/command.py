@@ -10,7 +10,9 @@ from tierbench.host.facts import read_host
 from tierbench.measure.backends import cpu_set, open_in_worker, with_forced_isa
 from tierbench.measure.models import PathLike, Values, load_models, require_one
 from tierbench.measure.worker.pool import WorkerPool
-from tierbench.results import BackendList, InspectedLayer, Inspection, UncountedNode, to_json
+from tierbench.results import to_json
+from tierbench.results.machine import BackendList
+from tierbench.results.schema import InspectedLayer, Inspection, UncountedNode
 from tierbench.runtimes.registry import backend_names
 
 

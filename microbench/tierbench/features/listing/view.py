@@ -2,7 +2,8 @@
 
 from tierbench.render.sections import Cell, Sections, Table, Text, Title, grouped
 from tierbench.render.text import count, figure, percent, sentence, size
-from tierbench.results import BackendEntry, BackendList, Inspection
+from tierbench.results.machine import BackendEntry, BackendList
+from tierbench.results.schema import Inspection
 from tierbench.wording import plural
 
 _PRODUCTS = ("gemm", "conv")

@@ -14,11 +14,11 @@ from tierbench.features.proxy.view import proxy_view, validation_view
 from tierbench.features.scorecard.document import Scorecard
 from tierbench.features.sweep.document import Sweep
 from tierbench.render.sections import View
-from tierbench.results import BackendList, Inspection
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.files import read_saved, validated
+from tierbench.results.machine import BackendList
 from tierbench.results.predictions import Predictions
-from tierbench.results.schema import Results
+from tierbench.results.schema import Inspection, Results
 
 Document: TypeAlias = Results | Predictions | Diagnoses | Sweep | Validation | Scorecard | Comparison
 # The view of each kind of document, for `report` and notebooks.

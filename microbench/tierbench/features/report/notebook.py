@@ -10,9 +10,10 @@ from tierbench.features.report.documents import VIEWS, Document
 from tierbench.features.report.page import article_of
 from tierbench.render.page import article, page_of
 from tierbench.render.tables import Table
-from tierbench.results import BackendList, Inspection
 from tierbench.results.datasheets import Datasheet
+from tierbench.results.machine import BackendList
 from tierbench.results.paths import without_paths
+from tierbench.results.schema import Inspection
 
 _FRAME_STYLE = "width: 100%; height: 600px; max-height: 1200px; border: 0; border-radius: 8px"
 _FIT_TO_FRAME = """<style>body { padding: 16px; } footer, .brand { display: none; }</style>

@@ -18,10 +18,11 @@ from tierbench.measure.models import PathLike
 from tierbench.measure.records.gather import version
 from tierbench.render.exports import csv_text
 from tierbench.render.page import page_of
-from tierbench.results import FORMAT, read_results
+from tierbench.results import read_results
 from tierbench.results.catalogue import catalogue, find_device, listed_device, names_datasheet, plain_name
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import without_paths
+from tierbench.results.schema import FORMAT
 from tierbench.wording import plural
 
 

@@ -2,24 +2,9 @@
 
 from pathlib import Path
 
-from tierbench.host.sensors.accelerators import instruments_of
 from tierbench.host.sensors.log import LogMeter
-from tierbench.host.sensors.meter import Clock, Counter, Energy, Meter, Sensor, SensorMeter, Window
-from tierbench.host.sensors.sysfs import Conditions, find_hwmon, find_rapl, hwmon_drivers, read_conditions
-
-__all__ = [
-    "Clock",
-    "Conditions",
-    "Counter",
-    "Energy",
-    "Meter",
-    "Sensor",
-    "SensorMeter",
-    "Window",
-    "instruments_of",
-    "open_meter",
-    "read_conditions",
-]
+from tierbench.host.sensors.meter import Clock, Meter, SensorMeter
+from tierbench.host.sensors.sysfs import find_hwmon, find_rapl, hwmon_drivers
 
 _USE_A_METER = "give an external meter's log with --meter"
 

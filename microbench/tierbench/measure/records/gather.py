@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from tierbench.errors import Message
-from tierbench.host.sensors import Meter
+from tierbench.host.sensors.meter import Meter
 from tierbench.measure.cases import Cases, now, overhead_task
 from tierbench.measure.jobs import Target, Task
 from tierbench.measure.log import Log
@@ -15,7 +15,9 @@ from tierbench.measure.records import layers
 from tierbench.measure.records.kernels import device_state, kernel_record
 from tierbench.measure.records.networks import network_record
 from tierbench.measure.records.roofs import library_roofs, probed_roofs, scaling_points, with_caveats
-from tierbench.results import FORMAT, AcceleratorEntry, Network, PowerSource, Record, Results, Roof
+from tierbench.results import Network, Record, Results, Roof
+from tierbench.results.machine import AcceleratorEntry, PowerSource
+from tierbench.results.schema import FORMAT
 from tierbench.results.statistics import BUSY_SHARE, QUIET_SLOWDOWN, quiet_canary_seconds, summarize
 from tierbench.roofline.bound import ceilings_for
 from tierbench.wording import plural

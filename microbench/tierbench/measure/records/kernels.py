@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tierbench.host.sensors import Conditions
+from tierbench.host.sensors.sysfs import Conditions
 from tierbench.measure.backends import OpenBackend
 from tierbench.measure.cases import KernelCase
 from tierbench.measure.jobs import Prepared, Shares
 from tierbench.measure.log import Outcome
-from tierbench.results import DeviceState, Power, Record, Status
+from tierbench.results import Record
+from tierbench.results.machine import DeviceState
+from tierbench.results.schema import Power, Status
 from tierbench.results.statistics import summarize
 from tierbench.roofline.bound import Ceilings, Demand, above_roof, bound
 

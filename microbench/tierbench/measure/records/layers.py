@@ -15,7 +15,8 @@ from tierbench.measure.records.kernels import DISTURBED, placement_fields, power
 from tierbench.measure.records.networks import work_fields, works_and_bounds
 from tierbench.measure.worker.sampling import mean_shares
 from tierbench.plan import PlanStep
-from tierbench.results import Cache, Network, NetworkStep, Record, Scope, StepKernel, UncountedNode
+from tierbench.results import Cache, Network, Record
+from tierbench.results.schema import NetworkStep, Scope, StepKernel, UncountedNode
 from tierbench.roofline.bound import Ceilings, Demand, bound
 from tierbench.runtimes import StepFacts
 from tierbench_kernels.backend import TF32

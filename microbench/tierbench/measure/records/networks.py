@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from tierbench.graph import numbers_text
-from tierbench.host.sensors import Conditions
+from tierbench.host.sensors.sysfs import Conditions
 from tierbench.measure.cases import Run
 from tierbench.measure.jobs import Opened
 from tierbench.measure.log import Outcome
 from tierbench.measure.records.kernels import device_state, outcome_fields, power_of
 from tierbench.measure.worker.sampling import SustainedRun
-from tierbench.results import Fallback, Latency, Moment, Record, Sustained
-from tierbench.results.schema import StepTime
+from tierbench.results import Record
+from tierbench.results.schema import Fallback, Latency, Moment, StepTime, Sustained
 from tierbench.results.statistics import summarize
 from tierbench.roofline.bound import (
     Bound,

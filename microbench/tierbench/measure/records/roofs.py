@@ -13,7 +13,9 @@ from tierbench.measure.cases import Cases
 from tierbench.measure.jobs import ProbeJob, Target
 from tierbench.measure.log import Log
 from tierbench.measure.records.kernels import outcome_fields, power_of
-from tierbench.results import Host, MatrixUnit, Record, Roof, ScalingPoint
+from tierbench.results import Host, Record, Roof
+from tierbench.results.machine import MatrixUnit
+from tierbench.results.schema import ScalingPoint
 from tierbench.results.statistics import quantile, roof_seconds
 from tierbench.roofline.bound import BackendKey, backend_key, ceilings_for
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tierbench.graph import Graph, shape_of
 from tierbench.plan import make_plan
-from tierbench.results import UncountedNode
 from tierbench.results.costs import ClassCost, CostModel, Disturbance
 from tierbench.results.predictions import PredictedLayer, Prediction
+from tierbench.results.schema import UncountedNode
 from tierbench.results.statistics import BUSY_SHARE, QUIET_SLOWDOWN
 from tierbench.roofline.bound import (
     WINOGRAD_SIDES,

@@ -11,7 +11,8 @@ from tierbench.render.canvas import INK, Axes, Figure, Point, legend_entry, prec
 from tierbench.render.facts import backend_labels, bases, precision_order, simulation_notes
 from tierbench.render.sections import Card, Plot, Table, grouped
 from tierbench.render.text import duration, energy, rate, score
-from tierbench.results import Evaluation, Record
+from tierbench.results import Record
+from tierbench.results.schema import Evaluation
 from tierbench.results.statistics import pareto_front
 from tierbench.wording import plural
 

@@ -20,7 +20,8 @@ from tierbench.render.canvas import (
 from tierbench.render.facts import backend_and_placement, backend_label, backend_labels, bases, of_tier
 from tierbench.render.sections import MOST_PLOTS, Card, Plot, Section, Table, Text, grouped
 from tierbench.render.text import UNKNOWN, count, duration, energy, percent, signed, size
-from tierbench.results import Network, NetworkStep, Record, Results
+from tierbench.results import Network, Record, Results
+from tierbench.results.schema import NetworkStep
 from tierbench.wording import plural
 
 EXTRA_TIME = (

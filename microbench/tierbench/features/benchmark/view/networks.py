@@ -10,7 +10,8 @@ from tierbench.render.canvas import ALARM, BLUE, GREY, Figure, legend_above
 from tierbench.render.facts import backend_labels, bases, placement_text, remarks, simulation_notes
 from tierbench.render.sections import MOST_PLOTS, Card, Cell, Plot, Section, Table, grouped
 from tierbench.render.text import duration, figure, percent, rate, size
-from tierbench.results import Record, Sustained
+from tierbench.results import Record
+from tierbench.results.schema import Sustained
 from tierbench.wording import listing, plural
 
 # How each setting is written in a cell, and in a title.

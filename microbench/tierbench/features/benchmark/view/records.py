@@ -13,7 +13,8 @@ from tierbench.render.facts import (
 )
 from tierbench.render.sections import Section, Table, Text
 from tierbench.render.text import energy, figure, percent
-from tierbench.results import Power, Record, Results, Roof
+from tierbench.results import Record, Results, Roof
+from tierbench.results.schema import Power
 from tierbench.wording import plural
 
 # For each flag of a record: a few words for a cell, and a clause for a note.

@@ -20,7 +20,9 @@ from tierbench.render.canvas import (
 from tierbench.render.facts import backend_labels, bases, placement_text, precision_order, simulation_notes
 from tierbench.render.sections import Plot, Section, Table, grouped
 from tierbench.render.text import UNKNOWN, duration, figure, percent
-from tierbench.results import DeviceState, Record, Results, Roof, ScalingPoint
+from tierbench.results import Record, Results, Roof
+from tierbench.results.machine import DeviceState
+from tierbench.results.schema import ScalingPoint
 from tierbench.roofline.bound import BackendKey, Ceilings, backend_key, ceilings_for
 
 ROOFLINE_KEY = (
