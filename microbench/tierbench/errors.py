@@ -28,6 +28,20 @@ class InputError(ValueError):
     """Bad input. The message is one line that names the input, the cause and the fix."""
 
 
+class DeviceError(InputError):
+    """A bad device. Its argument is the message without the flag, for commands that have no --device."""
+
+    def __str__(self) -> str:
+        return f"--device {self.args[0]}"
+
+
+class FixedBatchError(InputError):
+    """A model cannot run at the batch size asked for. Its argument is the message without the fix."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}; export the model with a dynamic batch axis, or drop --batch"
+
+
 class UnsavedError(InputError):
     """A run finished, but a file of it could not be written. `results` holds all that it measured."""
 

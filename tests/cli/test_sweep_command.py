@@ -127,7 +127,7 @@ def test_it_is_saved_and_drawn(printed):
     ("flags", "named"),
     [
         ("--board zcu999", "kv260"),
-        ("--pe 12", "--pe must be a power of two"),
+        ("--pe 12", "--pe: pe must be a power of two"),
         ("--simd 4096", "--simd"),
         ("--weight-words 999999999", "--weight-words"),
         ("--precision fp32", "binary"),

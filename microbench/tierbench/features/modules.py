@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 
-from tierbench.errors import InputError
+from tierbench.errors import FixedBatchError, InputError
 from tierbench.measure.models import Model
 from tierbench.models.pytorch import BACKEND, is_module
 from tierbench.scratch import scratch_folder
@@ -21,7 +21,6 @@ else:
     Module = type("Module", (), {})  # for annotations alone, since torch may be absent
 
 _TIMING_COMMANDS = ("layers", "network", "run", "diagnose")
-_BATCH_ADVICE = "export the model with a dynamic batch axis, or drop --batch"
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -55,8 +54,11 @@ def takes_modules(function: Callable[_Arguments, _Result]) -> Callable[_Argument
             try:
                 return function(*given, **keywords)  # type: ignore[arg-type]
             except InputError as error:
-                text = re.sub(rf"{re.escape(str(folder) + os.sep)}([\w-]+)\.onnx", r"\1", str(error))
-                raise InputError(text.replace(_BATCH_ADVICE, "give example_inputs of that batch")) from None
+                text = str(error)
+                if isinstance(error, FixedBatchError):
+                    text = f"{error.args[0]}; give example_inputs of that batch"
+                export = rf"{re.escape(str(folder) + os.sep)}([\w-]+)\.onnx"
+                raise InputError(re.sub(export, r"\1", text)) from None
 
     return exporting
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tierbench.errors import InputError
+from tierbench.errors import InputError, Message
 from tierbench.graph import PRODUCT_KINDS, UNIT_GRID, Effect, Graph, Layer, Value, Work
 from tierbench.graph.precisions import head_precision
 from tierbench_kernels.precision import (
@@ -42,7 +42,7 @@ def retype(graph: Graph, precision: str) -> Graph:
         inputs=retyper.values(graph.inputs),
         outputs=retyper.values(graph.outputs),
         layers=tuple(map(retyper.layer, graph.layers)),
-        notes=(*graph.notes, f"retyped to {precision}, for timing only"),
+        notes=(*graph.notes, Message(f"retyped to {precision}, for timing only", "retyped")),
         retyped=precision,
     )
 

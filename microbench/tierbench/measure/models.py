@@ -212,11 +212,11 @@ def _scored_on(model: Model, data: DataSpec) -> Model:
 def _keep(quantized: Path, path: Path) -> None:
     try:
         if not path.exists():
-            Output(path).write(quantized.read_bytes())
+            Output(path, flag="--save-quantized").write(quantized.read_bytes())
         elif not filecmp.cmp(quantized, path, shallow=False):
             raise InputError(f"{path}: exists already; remove it, or choose another name")
     except InputError as error:
-        raise InputError(f"--save-quantized {str(error).replace('another -o', 'another name')}") from error
+        raise InputError(f"--save-quantized {error}") from error
     except OSError as error:
         raise InputError(f"--save-quantized {path}: cannot be written: {error.strerror}") from error
 

@@ -10,7 +10,6 @@ from tierbench.errors import Message, code_of
 Positive: TypeAlias = Annotated[float, Field(gt=0)]
 Count: TypeAlias = Annotated[int, Field(ge=0)]
 Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
-_LISTS = ("warnings", "notes")
 _SCHEMA = {"type": "array", "items": {"type": "object", "additionalProperties": {"type": "string"}}}
 # A string that stays a `Message` if it is one. Otherwise pydantic would copy only its text.
 Text: TypeAlias = Annotated[str, WrapValidator(lambda text, check: text if code_of(text) else check(text))]
@@ -44,15 +43,16 @@ class BaseDocument(Model):
 
 
 class WithMessages(Model):
-    """A document whose `warnings` and `notes` are lists of `Text`."""
+    """Saves the codes of its `Text` fields, or lists of them, under `messages`, and reads them back."""
 
     model_config = ConfigDict(json_schema_extra=lambda schema: schema["properties"].update(messages=_SCHEMA))
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def messages(self) -> list[dict[str, str]]:
-        """The text, code and summary of each warning and note that has a code."""
-        texts = (text for name in _LISTS for text in getattr(self, name, ()))
+        """The text, code and summary of each warning, note and reason that has a code."""
+        fields = vars(self)
+        texts = [*fields.get("warnings", ()), *fields.get("notes", ()), fields.get("reason")]
         return [{"text": str(text), **vars(text)} for text in texts if code_of(text)]
 
     @model_validator(mode="before")
@@ -61,12 +61,10 @@ class WithMessages(Model):
         if not isinstance(data, dict) or not data.get("messages"):
             return data
         try:
-            coded = {
-                each["text"]: Message(each["text"], each["code"], each["summary"])
-                for each in data["messages"]
+            coded = {text: text for text in (Message(**each) for each in data["messages"])}
+            texts = {
+                key: [coded.get(text, text) for text in data.get(key, ())] for key in ("warnings", "notes")
             }
-            return data | {
-                name: [coded.get(text, text) for text in data[name]] for name in _LISTS if name in data
-            }
-        except (KeyError, TypeError):
-            raise ValueError("each of `messages` needs a text, a code and a summary") from None
+            return data | texts | {"reason": coded.get(data.get("reason", ""), data.get("reason"))}
+        except TypeError:
+            raise ValueError("each of `messages` needs just a text, a code and a summary") from None

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, field_validator, model_validator
 
-from tierbench.errors import InputError
+from tierbench.errors import DeviceError
 from tierbench.results.datasheets import Datasheet, DeviceKind, Fact
 from tierbench.results.toml_tables import Table, Text, read_toml, standard_keys
 from tierbench_kernels.precision import ARITHMETICS
@@ -164,7 +164,7 @@ def find_device(device: str | os.PathLike[str]) -> Datasheet:
     names = dict.fromkeys(spellings[each] for each in close or difflib.get_close_matches(plain, spellings))
     hint = f"did you mean {' or '.join(names)}?" if names else None
     hint = hint or f"give a .toml file, or one of {', '.join(sheet.name for sheet in catalogue())}"
-    raise InputError(f"--device {text[:60]!r} is not in the catalogue; {hint}")
+    raise DeviceError(f"{text[:60]!r} is not a file, and is not in the catalogue; {hint}")
 
 
 def listed_device(name: str) -> Datasheet | None:

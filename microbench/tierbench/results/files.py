@@ -87,8 +87,8 @@ class Output:
     ever replaced by the `Output` that wrote or adopted it.
     """
 
-    def __init__(self, *paths: str | os.PathLike[str]) -> None:
-        self.paths = [_writable(Path(path)) for path in paths]
+    def __init__(self, *paths: str | os.PathLike[str], flag: str = "-o") -> None:
+        self.paths = [_writable(Path(path), flag) for path in paths]
         self._asked = list(self.paths)
         self._own: dict[int, object] = {}  # by index, the identity of each file that this object wrote
 
@@ -195,16 +195,18 @@ def _keep_earlier(paths: Sequence[Path]) -> None:
             _log.warning("kept the earlier %s as %s", path.name, _numbered(path, free))
 
 
-def _writable(given: Path) -> Path:
+def _writable(given: Path, flag: str) -> Path:
     if str(given) == "-":
-        raise InputError("-o -: give the name of a file; --json prints to standard output")
+        raise InputError(f"{flag} -: give the name of a file; --json prints to standard output")
     try:
         if given.exists() and not given.is_file():
-            raise InputError(f"{given}: is a folder or a device; give -o the name of a file, or end it in /")
+            raise InputError(
+                f"{given}: is a folder or a device; give {flag} the name of a file, or end it in /"
+            )
         path = Path(os.path.realpath(given)) if given.is_symlink() else given
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"{given}: cannot be written: {cause}; choose another -o") from error
+        raise InputError(f"{given}: cannot be written: {cause}; choose another {flag}") from error
     return path

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import model_validator
 
-from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
+from tierbench.results.base import BaseDocument, Count, Model, Positive, Share, Text, WithMessages
 from tierbench.results.costs import Disturbance
 from tierbench.results.schema import FORMAT, Basis, UncountedNode
 
@@ -53,9 +53,9 @@ class PredictedLayer(Model):
     folding: tuple[int, int] | None = None  # a stage's PE and SIMD
 
 
-class Prediction(Case):
+class Prediction(Case, WithMessages):
     status: Literal["ok", "unsupported"] = "ok"
-    reason: str | None = None  # why it has no estimate or no bound, and how to get one
+    reason: Text | None = None  # why it has no estimate or no bound, and how to get one
     ops: Count
     bound_seconds: float | None = None
     bound_basis: Basis | None = None  # that of the roofs behind it
@@ -75,8 +75,8 @@ class Prediction(Case):
     coverage: Share | None = None  # the share of its layers that the estimate includes
     uncovered: list[UncountedNode] = []  # left out of the estimate
     uncounted: list[UncountedNode] = []  # left out of the bound too
-    warnings: list[str] = []
-    notes: list[str] = []
+    warnings: list[Text] = []
+    notes: list[Text] = []
     layers: list[PredictedLayer] = []
 
     def throughput(self) -> float | None:
@@ -137,7 +137,7 @@ class MemoryFit(Model):
     longest_context: Count | None = None  # that fits at this batch, up to the model's own; 0 if none does
 
 
-class Generation(Model):
+class Generation(WithMessages):
     """The prediction for a language model at one context length: prefill, decode and memory."""
 
     model: str
@@ -153,8 +153,8 @@ class Generation(Model):
     prefill: Phase = Phase()  # its time is the time to first token
     decode: Phase = Phase()
     memory: MemoryFit
-    warnings: list[str] = []
-    notes: list[str] = []
+    warnings: list[Text] = []
+    notes: list[Text] = []
 
 
 class Predictions(BaseDocument):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tierbench.errors import Message
 from tierbench.graph import Graph
 from tierbench.graph.precisions import layer_precision, main_precision
 from tierbench.plan import IDEAL, PlanStep, make_plan
@@ -97,7 +98,8 @@ class DatasheetDevice:
         if self.peak(precision):
             return None
         known = ", ".join(self.precisions)
-        return f"{self.name} has no peak for {precision} or wider, only for {known}; try another --precision"
+        text = f"{self.name} has no peak for {precision} or wider, only for {known}; try another --precision"
+        return Message(text, "datasheet")
 
     def totals_bound(self, totals: Totals) -> Bound | None:
         """The bound of a batch, from the network's totals alone. None if the device cannot run it."""
@@ -186,7 +188,7 @@ class DatasheetDevice:
             )
         elif sheet.dataflow and weight_bytes > sheet.on_chip.value:
             found.append("cannot hold all the weights on chip, which most dataflow designs need")
-        return [f"{sheet.name} {text}" for text in found]
+        return [Message(f"{sheet.name} {text}", "datasheet") for text in found]
 
     def _estimate_fields(self, graph: Graph, precision: str, bound_seconds: float) -> dict[str, Any]:
         fit = self.sheet.fit

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from tierbench.errors import Message
 from tierbench.graph import Graph, shape_of
 from tierbench.plan import IDEAL, PlanStep, make_plan
 from tierbench.results import Basis
@@ -105,10 +106,11 @@ def with_fit(prediction: Prediction, needed_bytes: int, device: Device) -> Predi
     if fits and prediction.uncounted:  # the uncounted nodes may need more
         fits = None
     if memory_bytes and fits is False:
-        warnings.append(
+        text = (
             f"{device.name} has {memory_bytes / 1e6:,.1f} MB of memory, and the network needs "
             f"{'at least ' * bool(prediction.uncounted)}{needed_bytes / 1e6:,.1f} MB; "
             "try a narrower --precision or a smaller --batch"
         )
+        warnings.append(Message(text, "too-large"))
     sizes = {"footprint_bytes": None if prediction.uncounted else needed_bytes, "memory_bytes": memory_bytes}
     return prediction.model_copy(update={**sizes, "fits_memory": fits, "warnings": warnings})

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias
 
+from tierbench.errors import summary_of
 from tierbench.graph import Graph
 from tierbench.models.decoders import Architecture
 from tierbench.models.decoders.architecture import half_type
@@ -285,8 +286,8 @@ def _estimate_pass(model: LanguageModel, work: Pass, device: RoofDevice) -> Pass
         )
     seconds = sum(layer.estimate_seconds for layer in layers) or found.estimate_seconds
     scale, ends = seconds / found.estimate_seconds, found.interval_seconds
-    # Without the share and the example in brackets, the warnings of several contexts become one.
-    warnings = [text.partition(" (")[0] for text in found.warnings]
+    # Without their details, the warnings of several contexts become one.
+    warnings = list(map(summary_of, found.warnings))
     if lacking := ", ".join(sorted({node.operator for node in found.uncovered})):
         warnings.append(f"the estimate leaves out {lacking}, as the calibration had nothing like them")
     return PassEstimate(seconds, ends and (scale * ends[0], scale * ends[1]), tuple(layers), tuple(warnings))

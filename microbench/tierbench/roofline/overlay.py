@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tierbench.errors import Message
 from tierbench.graph import Graph, Work
 from tierbench.plan import PlanStep, make_plan
 from tierbench.results.predictions import Arrangement, PredictedLayer, Prediction
@@ -28,13 +29,15 @@ PE_COUNTS = tuple(2**power for power in range(8))
 SIMD_BITS = tuple(2**power for power in range(5, 11))
 _LEAST_WORDS, _MOST_ROW_WORDS, _MOST_WEIGHT_WORDS = 4, 1 << 15, 1 << 20
 _HOSTED = "it is the host's work, which is not timed"
-_BASIS = (
+_BASIS = Message(
     "the overlay's roofs are its design's peak and its stated bandwidths. Its estimate is the cycle model's, "
-    "without the host's packing, windows and rescaling; nothing was simulated or run on a board"
+    "without the host's packing, windows and rescaling; nothing was simulated or run on a board",
+    "overlay",
 )
-_UNBUILT = (
+_UNBUILT = Message(
     "the dataflow pipeline is a model. Each stage is the real engine, but the whole has not been built or "
-    "simulated, and what lies between stages is assumed to keep up"
+    "simulated, and what lies between stages is assumed to keep up",
+    "overlay",
 )
 
 
@@ -137,9 +140,10 @@ def _refusal(
     )
     if largest and design.arithmetic(largest.precision):
         return f"the engine cannot run {largest.name}: {largest.fallback}"
-    return (
+    return Message(
         f"the overlay has no {largest.precision if largest else graph.precision} arithmetic; "
-        f"quantize the model, or time it with --precision {','.join(design.precisions)}"
+        f"quantize the model, or time it with --precision {','.join(design.precisions)}",
+        "overlay",
     )
 
 
@@ -365,11 +369,13 @@ class OverlayDevice:
     def _shared(self, work: Workload) -> dict[str, Any]:
         found, held = shared_engine(work, self.design, self.platform), self.design.weight_words
         residency = "all weights stay on chip" if found.resident else "weights are loaded anew for each batch"
+        note = f"{residency} (they need {found.weight_words:,} words a PE, of {held:,})"
+        code = "weights-resident" if found.resident else "weights-reloaded"
         thresholded = {call.product.step.name: call.thresholded for call in found.calls}
         return _total_fields(work, list(map(self._call_layer, found.calls)), thresholded) | {
             "estimate_inputs_per_second": work.graph.batch / found.seconds,
             "weights_resident": found.resident,
-            "notes": [_BASIS, f"{residency} (they need {found.weight_words:,} words a PE, of {held:,})"],
+            "notes": [_BASIS, Message(note, code, residency)],
         }
 
     def _call_layer(self, call: Call) -> PredictedLayer:

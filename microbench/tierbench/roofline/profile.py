@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tierbench.errors import InputError
+from tierbench.errors import DeviceError, InputError, Message
 from tierbench.graph import Graph
 from tierbench.graph.precisions import unpacks_to_int8
 from tierbench.graph.retyping import retype, widen_small_floats
@@ -86,7 +86,8 @@ class ProfiledDevice:
         if self._is_kit:
             return f"its kit was not timed in {precisions}"
         command = "calibrate" if self.cost_models else "roofs"
-        return f"{self.name} lacks a roof; run `tierbench {command} --precision {precisions}` there"
+        text = f"{self.name} lacks a roof; run `tierbench {command} --precision {precisions}` there"
+        return Message(text, "no-roofs")
 
     def predict(self, graph: Graph) -> Prediction:
         if not self.on_accelerator:
@@ -188,7 +189,7 @@ def devices_of(
     """The chosen backends, by default the calibrated ones, on the chosen thread counts. `all` is the most."""
     calibrated, probed = _calibrated(name, results), _probed(name, results)
     if not (calibrated or probed):
-        raise InputError(f"--device {name}: has no roofs; give a file of `tierbench calibrate` or `roofs`")
+        raise DeviceError(f"{name}: has no roofs; give a file of `tierbench calibrate` or `roofs`")
     known = probed | calibrated
     chosen = list(calibrated or [backend for backend in probed if backend not in runtime_names()])
     if backends and "all" not in backends:
@@ -264,8 +265,8 @@ def _calibrated(name: str, results: Results) -> dict[str, dict[int, ProfiledDevi
     groups: dict[str, list[CostModel]] = defaultdict(list)
     for model, peer in zip(results.cost_models, peers, strict=True):
         if unknown := unknown_features(model):
-            raise InputError(
-                f"--device {name}: prices {unknown[0]!r}, which this tierbench cannot count; "
+            raise DeviceError(
+                f"{name}: prices {unknown[0]!r}, which this tierbench cannot count; "
                 "the profile was edited or is of another version, so calibrate again"
             )
         groups[_label(*peer, peers)].append(_with_disturbance(model, results))

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from tierbench.errors import InputError
+from tierbench.errors import DeviceError, InputError
 from tierbench.features.compare import matching
 from tierbench.features.compare.conclusion import conclusion, some
 from tierbench.features.compare.document import Comparison, Flag
@@ -146,9 +146,8 @@ def _resolve(choice: PathLike | Results) -> Sequence[_Resolved]:
             return [overlay]
         if choice == "all" or names_datasheet(choice):
             return catalogue() if choice == "all" else [find_device(choice)]
-    except InputError as error:
-        text = str(error).removeprefix("--device ").replace(" is not in the", " is not a file, nor in the", 1)
-        raise InputError(text) from None
+    except DeviceError as error:
+        raise InputError(error.args[0]) from None
     return [path]
 
 
@@ -200,7 +199,7 @@ def _load(sources: Sequence[_Resolved], predicts: bool) -> _Loaded:
                 try:
                     devices += [(index, hardware, device) for hardware, device in devices_in(label, each)]
                 except InputError as error:
-                    warnings.append(f"No prediction for {str(error).removeprefix('--device ')}.")
+                    warnings.append(f"No prediction for {error.args[0]}.")
     flags = matching.apply_audits(sides)
     runs = list(map(matching.pooled, sides))
     names = device_names(runs)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias, get_args
 
-from tierbench.errors import InputError
+from tierbench.errors import DeviceError, InputError
 from tierbench.features.modules import Module, takes_modules
 from tierbench.features.predict.language import generations, language_choices
 from tierbench.features.predict.view import predictions_view
@@ -121,9 +121,7 @@ def _sources(choice: DeviceChoice) -> Iterator[tuple[str, Results | DatasheetDev
         yield from ((sheet.name, DatasheetDevice(sheet.name, sheet)) for sheet in sheets)
         return
     elif os.fspath(choice).lower().endswith(".csv"):
-        raise InputError(
-            f"--device {choice}: is a sheet; give the file that `tierbench import -o` makes of it"
-        )
+        raise DeviceError(f"{choice}: is a sheet; give the file that `tierbench import -o` makes of it")
     else:
         name, results = os.fspath(choice), read_results(choice)
     yield from ((sheet.name, DatasheetDevice(sheet.name, sheet)) for sheet in results.datasheets)
@@ -142,10 +140,10 @@ def named_overlay(choice: PathLike) -> Overlay | None:
     try:
         found = parse_selector(selector)
     except ValueError as error:
-        raise InputError(f"--device {error}") from None
+        raise DeviceError(f"{error}") from None
     if isinstance(found, Path):
-        raise InputError(
-            f"--device {choice}: only a board can read a bitstream's design; "
+        raise DeviceError(
+            f"{choice}: only a board can read a bitstream's design; "
             "name the design, as in fpga:32x128@300 or fpga:FILE.toml"
         )
     return found

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from tierbench.errors import code_of
 from tierbench.render.canvas import (
     Figure,
     label,
@@ -21,7 +22,6 @@ MOST_REMARKS = 8
 MOST_LAYER_TABLES = 24
 _MOST_SERIES, _MOST_TICKS = 8, 6
 _FITS = {True: "yes", False: "NO", None: "unknown"}
-_EXTRAPOLATED = " is extrapolated to "
 _SETTINGS: dict[str, Callable[[Generation], str]] = {
     "model": lambda each: each.model,
     "device": lambda each: each.device,
@@ -163,10 +163,7 @@ def remarks(cases: Sequence[Generation]) -> tuple[list[str], list[str]]:
     warnings += [text for each in cases for text in each.warnings]
     notes = [each.reason for each in cases if each.reason and each.status == "ok"]
     notes += [text for each in cases for text in each.notes]
-    beyond = dict.fromkeys(text.partition(_EXTRAPOLATED)[0] for text in warnings if _EXTRAPOLATED in text)
-    warnings = [text for text in warnings if _EXTRAPOLATED not in text]
-    if beyond:
-        warnings.append(f"the estimate goes beyond the sizes that were calibrated, for {', '.join(beyond)}")
+    warnings.sort(key=lambda text: code_of(text) == "extrapolated")  # a terminal shows only the first few
     notes = [text for text in notes if text not in warnings]
     return list(map(sentence, dict.fromkeys(warnings))), list(map(sentence, dict.fromkeys(notes)))
 

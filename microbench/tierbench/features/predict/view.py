@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from tierbench.errors import Message, code_of, summary_of
 from tierbench.features.predict import language_view
 from tierbench.features.predict.language_view import MOST_LAYER_TABLES, MOST_REMARKS
 from tierbench.render.facts import remark_prefix
@@ -14,7 +15,12 @@ from tierbench.wording import plural
 MOST_DETAILED = 4  # the terminal gives details for up to this many cases
 _MEANINGS = "A bound is the least time that the device's peak rates allow; an estimate, the time to expect."
 _MOST_NAMED = 5
-_ON_OVERLAYS = ("the overlay", "the dataflow")  # a remark that starts this way already names its subject
+_NAMING_CODES = (
+    "overlay",
+    "datasheet",
+    "no-roofs",
+    "too-large",
+)  # of the messages that already name their subject
 
 
 def predictions_view(document: Predictions, page: bool) -> Sections:
@@ -172,10 +178,10 @@ def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
 
     def merged(of: Callable[[Prediction, bool], Sequence[str]]) -> Iterator[str]:
         pairs = [(text, each) for each in predictions for text in dict.fromkeys(of(each, brief))]
-        pairs.sort(key=lambda pair: not pair[0].startswith(_ON_OVERLAYS))  # a terminal shows only the first
+        pairs.sort(key=lambda pair: code_of(pair[0]) != "overlay")  # a terminal shows only the first
         for text, members in grouped(pairs, lambda pair: pair[0]).items():
             some = [each for _, each in members]
-            is_named = text.startswith(_ON_OVERLAYS) or all(text.startswith(f"{e.device} ") for e in some)
+            is_named = code_of(text) in _NAMING_CODES
             yield sentence(text if is_named else remark_prefix(some, predictions, _NAMES, _MOST_NAMED) + text)
 
     general = [sentence(each.reason) for each in predictions if each.reason and each.bound_seconds]
@@ -185,11 +191,11 @@ def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
 
 
 def _notes(prediction: Prediction, brief: bool) -> list[str]:
-    routine = ("retyped to", "all weights stay") if brief else "retyped to"
-    kept = [note for note in prediction.notes if not note.startswith(routine)]
+    routine = ("retyped", "weights-resident") if brief else ("retyped",)
+    kept = [note for note in prediction.notes if code_of(note) not in routine]
     if prediction.reason and not prediction.bound_seconds:
         kept.insert(0, prediction.reason)
-    return list(map(_without_detail, kept)) if brief and prediction.arrangement else kept
+    return list(map(summary_of, kept)) if brief and prediction.arrangement else kept
 
 
 def _warnings(prediction: Prediction, brief: bool) -> list[str]:
@@ -198,20 +204,16 @@ def _warnings(prediction: Prediction, brief: bool) -> list[str]:
     uncovered = [node for node in prediction.uncovered if node.name not in uncounted]
     if prediction.arrangement and uncovered:
         operators = ", ".join(sorted({node.operator for node in uncovered}))
-        found.append(f"the overlay's figures leave out the host's layers ({operators})")
+        summary = "the overlay's figures leave out the host's layers"
+        found.append(Message(f"{summary} ({operators})", "overlay", summary))
         uncovered = []
     if brief:
-        found = list(map(_without_detail, found))
+        found = list(map(summary_of, found))
     for lacking, nodes in (("The estimate leaves", uncovered), ("All figures leave", prediction.uncounted)):
         for (operator, reason), alike in grouped(nodes, lambda node: (node.operator, node.reason)).items():
             which = alike[0].name if len(alike) == 1 else plural(len(alike), "node")
             found.append(f"{lacking} out {which} ({operator}): {reason}")
     return found
-
-
-def _without_detail(remark: str) -> str:
-    """Drops a closing detail in brackets, so that remarks that differ only there are merged."""
-    return remark.partition(" (")[0] if remark.endswith(")") else remark
 
 
 def _network_label(case: Case) -> str:

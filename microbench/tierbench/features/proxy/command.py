@@ -244,7 +244,4 @@ def _outputs(
                 f"--save-statistics {statistics}: is the proxy or one of the models, or another file to be "
                 "read; give another name"
             ) from None
-    try:
-        return proxy_file, Output(statistics)
-    except InputError as error:
-        raise InputError(str(error).replace(" -o", " --save-statistics")) from None
+    return proxy_file, Output(statistics, flag="--save-statistics")

@@ -159,7 +159,7 @@ def _sizes(name: str, values: Sequence[int]) -> list[int]:
         try:
             Design(**{name: value})  # type: ignore[arg-type]
         except ValueError as error:
-            raise InputError(f"--{name.replace('_', '-')}{str(error).removeprefix(name)}") from error
+            raise InputError(f"--{name.replace('_', '-')}: {error}") from error
     return sorted(set(values))
 
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from tierbench.errors import InputError
+from tierbench.errors import FixedBatchError
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.inference import Trace
@@ -27,7 +27,6 @@ from tierbench_kernels.problem import Shape
 
 InputAxis: TypeAlias = tuple[str, int]
 _SEVERAL = ""  # marks a tensor that depends on more than one slice
-_FIX = "export the model with a dynamic batch axis, or drop --batch"
 
 
 class _Span(NamedTuple):
@@ -197,7 +196,7 @@ def _reshaped(span: _Span, before: Shape, after: Shape) -> Iterator[_Span]:
 def rebatched_binding(source: Source, binding: Binding, batch: int) -> Binding:
     shapes = dict(binding.shapes)
     if {shapes[name][axis] for name, axis in binding.batch_axes.items()} != {binding.batch}:
-        raise InputError(f"{source.label}: --batch {batch}: its inputs share no batch axis; {_FIX}")
+        raise FixedBatchError(f"{source.label}: --batch {batch}: its inputs share no batch axis")
     for name, axis in binding.batch_axes.items():
         shapes[name] = (*shapes[name][:axis], batch, *shapes[name][axis + 1 :])
     return replace(
@@ -221,7 +220,7 @@ def check_rebatched(source: Source, before: Graph, after: Graph) -> None:
     layers = {layer.name: layer for layer in after.layers}
     for layer in before.layers:
         if not scales(layer, layers.get(layer.name)):
-            raise InputError(
+            raise FixedBatchError(
                 f"{source.label}: --batch {after.batch}: {layer.operator} {layer.name!r} is tied to a "
-                f"batch of {before.batch}; {_FIX}"
+                f"batch of {before.batch}"
             )

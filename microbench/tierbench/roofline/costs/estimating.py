@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import NamedTuple
 
+from tierbench.errors import Message, code_of, summary_of
 from tierbench.graph import Graph, shape_of
 from tierbench.plan import make_plan
 from tierbench.results.costs import ClassCost, CostModel, Disturbance
@@ -140,11 +141,12 @@ def _widening_and_warnings(
             widening += (price.widening - 1) * layer.estimate_seconds / seconds
             if price.warning:
                 concerned[price.warning].append(layer)
-    return widening, [
-        f"{warning} ({share:.0%} of the time, as in {some[0].name})"
-        for warning, some in concerned.items()
-        if (share := sum(layer.estimate_seconds or 0 for layer in some) / seconds) >= _NOTABLE_SHARE
-    ]
+    warnings: list[str] = []
+    for warning, some in concerned.items():
+        if (share := sum(layer.estimate_seconds or 0 for layer in some) / seconds) >= _NOTABLE_SHARE:
+            text = f"{warning} ({share:.0%} of the time, as in {some[0].name})"
+            warnings.append(Message(text, code_of(warning) or "borrowed-price", summary_of(warning)))
+    return widening, warnings
 
 
 def disturbances(disturbance: Disturbance) -> Iterator[str]:
@@ -288,5 +290,7 @@ def _widening(kernel: Kernel, cost: ClassCost) -> tuple[float, str | None]:
     for size, value in sizes(kernel).items():
         if value > _SIZE_MARGIN * cost.largest.get(size, math.inf) > 0:
             widening = _OTHER_SIZE_WIDENING ** max(1, math.log10(value / cost.largest[size]))
-            return widening, f"{name} is extrapolated to more {size} than the calibration saw"
+            summary = f"{name} is extrapolated beyond the sizes that were calibrated"
+            text = f"{name} is extrapolated to more {size} than the calibration saw"
+            return widening, Message(text, "extrapolated", summary)
     return (1.0 if cost.path == kernel.path else _OTHER_SIZE_WIDENING), None
