@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from tierbench.measure.jobs import Job, KernelJob, NetworkJob, Target, Task
+from tierbench.runtimes.registry import runtime_names
 from tierbench_kernels.problem import ConvProblem, Operand, Problem
 
 _MOST_COLD_COPIES = 8
 _COLD_COPIES_BYTES = 2**20  # reading this much from DRAM takes long enough to time
-_SESSION_COPIES = 2  # a session keeps its weights twice: the model's own, and packed
-_LOADING_COPIES = 6  # temporary copies while loading, in the reference worker and the backend's
+_EMBEDDED_COPIES = 6  # while a library loads a model that is one protobuf message, or that we retype for it
+_MAPPED_COPIES = 1.25  # while a library loads a model with external data
+_PACKING_BYTES = 2**29  # the most that packing is taken to add to a network's weights
 _DEVICE_SHARE = 0.8
 _DEVICE_RESERVE_BYTES = 2**31
 
@@ -39,9 +41,9 @@ def need(tasks: Sequence[Task]) -> Need:
     problems = [problem for _, problem in {(target, job.problem) for target, job in kernels}]
     held_bytes = sum(map(_operand_bytes, problems)) + sum(_step_bytes(job) for _, job in kernels)
     needed = Need(held_bytes, max(map(_scratch_bytes, problems), default=0))
-    for _, job in tasks:
+    for target, job in tasks:
         if isinstance(job, NetworkJob):
-            needed = needed.beside(_network_need(job))
+            needed = needed.beside(_network_need(target, job))
     return needed
 
 
@@ -70,7 +72,7 @@ def split(
 ) -> tuple[list[list[Task]], dict[Task, int]]:
     """Returns groups that each fit the budget, and the bytes needed by each task that fits in none.
 
-    All tasks of one shape or model share a group, so that rivals are timed in the same rounds. If that
+    All tasks of one shape or model share a group, so that its backends are timed in the same rounds. If that
     group is too large, it is split by precision and batch, and never by backend.
     """
     units: list[list[Task]] = []
@@ -115,10 +117,18 @@ def _shape(job: Job) -> Hashable:
     return problem.kind, *(getattr(problem, field.name) for field in fields if field.name != "precision")
 
 
-def _network_need(job: NetworkJob) -> Need:
-    sessions = job.streams + job.profiled  # a library profiles with a session of its own
-    held_bytes = sessions * (_SESSION_COPIES * job.weight_bytes + job.activation_bytes)
-    return Need(held_bytes, _LOADING_COPIES * job.weight_bytes + job.activation_bytes)
+def _network_need(target: Target, job: NetworkJob) -> Need:
+    from tierbench.models.onnx.editing import MAX_EMBEDDED_BYTES  # a kernel's worker must not import ONNX
+
+    # A library may keep the model's own weights beside the packed ones. Our executor keeps only the packed
+    # ones, which padding and Winograd's transform enlarge in the convolutions of smaller networks.
+    weight_bytes, is_library = job.weight_bytes, target.spec.partition(":")[0] in runtime_names()
+    is_library |= job.spec.module is not None
+    session_bytes = weight_bytes + (weight_bytes if is_library else min(weight_bytes, _PACKING_BYTES))
+    sessions = job.streams + (job.profiled and is_library)  # a library profiles with a session of its own
+    is_embedded = weight_bytes <= MAX_EMBEDDED_BYTES or (job.spec.retyped and job.has_reference)
+    loading_bytes = int(weight_bytes * (_EMBEDDED_COPIES if is_embedded else _MAPPED_COPIES))
+    return Need(sessions * (session_bytes + job.activation_bytes), loading_bytes + job.activation_bytes)
 
 
 def _host_bytes(*operands: Operand | None) -> int:
