@@ -1,6 +1,7 @@
 """Opening a network keeps about one copy of its weights, and gives the right answer."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -42,5 +43,7 @@ def test_the_reference_and_a_session_hold_no_spare_copy(tmp_path, backend, most_
     if backend != "native":
         pytest.importorskip(backend)
     command = [sys.executable, "-c", _MEASURE, Path(__file__).parents[2] / "benchmarks", tmp_path, backend]
-    wrong, copies = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    # glibc then gives these small tensors back to the system when they are freed, as it does large ones.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    wrong, copies = json.loads(subprocess.check_output(command, env=environment))
     assert wrong is None and copies < most_copies

@@ -3,9 +3,10 @@ import tracemalloc
 import pytest
 
 from tierbench.host.preemption import PreemptionDetector
-from tierbench.measure.jobs import KernelJob, Target, Task
+from tierbench.measure.jobs import KernelJob, NetworkJob, Target, Task
 from tierbench.measure.memory import need, split
 from tierbench.measure.worker.kernel import Kernel, Operands
+from tierbench.models.spec import ModelSpec
 from tierbench_kernels.problem import ConvProblem, GemmProblem
 from tierbench_kernels.registry import open_backend
 
@@ -52,3 +53,9 @@ def test_the_estimate_covers_what_is_really_allocated(problem):
     finally:
         tracemalloc.stop()
     assert peak_bytes <= need([Task(Target("numpy"), job)]).peak_bytes <= 3 * peak_bytes
+
+
+def test_a_large_network_on_our_executor_needs_under_three_copies_of_its_weights():
+    job = NetworkJob(ModelSpec("large.onnx"), ops=1, weight_bytes=3 * 10**9, activation_bytes=0)
+    native, library = (need([Task(Target(name), job)]).peak_bytes for name in ("native", "onnxruntime"))
+    assert 2 * job.weight_bytes < native < 3 * job.weight_bytes < library

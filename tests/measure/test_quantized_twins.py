@@ -10,7 +10,7 @@ from tierbench.errors import InputError
 from tierbench.measure.jobs import DataSpec
 from tierbench.measure.models import load_models, with_data, with_quantized
 from tierbench.models.feeds import feeds
-from tierbench.runtimes import onnx_models, saturation
+from tierbench.runtimes import onnx_models
 
 
 def quantized(folder, inputs, limit=None):
@@ -46,7 +46,7 @@ def test_one_input_cannot_serve_both(tmp_path):
 
 @pytest.mark.parametrize(("saturates", "largest"), [(False, 127), (True, 64)])
 def test_a_weight_bit_is_lost_only_where_products_saturate(tmp_path, monkeypatch, saturates, largest):
-    monkeypatch.setattr(saturation, "saturates", lambda: saturates)
+    monkeypatch.setattr(onnx_models, "saturates", lambda: saturates)
     _, twin = quantized(tmp_path, 8)
     tensors = map(onnx.numpy_helper.to_array, onnx.load(twin.spec.model).graph.initializer)
     assert {abs(each).max() for each in tensors if each.dtype == np.int8 and each.ndim == 2} == {largest}

@@ -14,9 +14,9 @@ from tierbench.models.spec import ModelSpec
 from tierbench.runtimes import Executed, Model
 from tierbench.runtimes import onnxruntime as runtime
 from tierbench.runtimes.attribution import attribute
-from tierbench.runtimes.providers import CPU, choose_provider
+from tierbench.runtimes.onnx_models import saturates
+from tierbench.runtimes.onnxruntime import CPU, choose_provider
 from tierbench.runtimes.reference import Reference, mismatch
-from tierbench.runtimes.saturation import saturates
 from tierbench_kernels.backend import Options
 
 CUDA = "CUDAExecutionProvider"

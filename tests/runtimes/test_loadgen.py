@@ -79,15 +79,6 @@ def test_a_failure_is_raised_once_loadgen_has_finished(expect, scenario):
         run_loadgen(Recorder(fails_after=1), BATCHES, scenario, 0.5)
 
 
-@pytest.mark.parametrize(
-    ("scenario", "seconds", "batch", "message"),
-    [("Server", 1, 1, "choose from"), ("SingleStream", 1, 4, "batch of 1"), ("Offline", 0, 1, "positive")],
-)
-def test_bad_requests(scenario, seconds, batch, message):
-    with pytest.raises(InputError, match=message):
-        run_loadgen(Recorder(), BATCHES, scenario, seconds, batch=batch)
-
-
 def test_a_missing_extra_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlperf_loadgen", None)
     with pytest.raises(InputError, match=r"pip install 'tierbench\[mlperf\]'"):

@@ -16,7 +16,7 @@ from tierbench_kernels.problem import Epilogue, Problem, Shape
 _Attributes = TypeVar("_Attributes", bound=Attributes)
 PRODUCT_KINDS: frozenset[Kind] = frozenset({"conv", "gemm", "attention", "recurrent"})
 
-# A step and a zero point: the signed integer `code` stands for (code - zero) x step.
+# Quantization parameters, a scale and a zero point: a signed integer `code` means (code - zero) x scale.
 Grid: TypeAlias = tuple[float, int]
 UNIT_GRID: Grid = (1.0, 0)
 # What an input is fed: one number for all of it, or each of its numbers.
@@ -54,10 +54,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Effect:
-    """A layer in the terms of an epilogue. For a convolution or GEMM, what it does to its own sums.
+    """A layer as a kernel's epilogue could do it. For a convolution or GEMM, what it does to its own sums.
 
     `axis` is the output axis that its scale and bias run along; None if each is a single number. A
-    quantizer's `grid` is its step and zero point, where those are single and known.
+    quantizer's `grid` is its scale and zero point, where those are single and known.
     """
 
     epilogue: Epilogue
@@ -179,7 +179,7 @@ class Graph:
 
     @property
     def repeated_weight_bytes(self) -> int:
-        """What one run reads again, since several layers share it."""
+        """The bytes of weights that one run reads again, since several layers share them."""
         reads = [
             (matrix.name, layer.read_bytes(matrix)) for layer in self.layers for matrix in layer.matrices
         ]
@@ -187,7 +187,7 @@ class Graph:
 
     @property
     def precision(self) -> str:
-        """That of most of its MACs."""
+        """The precision of most of its MACs."""
         return max(
             LAYER_PRECISIONS,
             key=lambda name: sum(each.macs for each in self.layers if each.precision == name),
@@ -204,7 +204,7 @@ def without_subnormals(weights: Array) -> Array:
 
 
 def numbers_text(numbers: Numbers) -> str:
-    """As --value takes them."""
+    """The numbers as --value takes them."""
     return ",".join(map(str, numbers if isinstance(numbers, tuple) else [numbers]))
 
 

@@ -165,8 +165,7 @@ def with_data(models: Sequence[Model], data: DataSpec | None) -> list[Model]:
 
 def with_quantized(models: Sequence[Model], folder: Path, keep: PathLike | None, seed: int) -> list[Model]:
     """Appends an int8 copy of each model. Both are scored on the inputs not used for calibration."""
-    from tierbench.runtimes.onnx_models import quantize
-    from tierbench.runtimes.saturation import saturates
+    from tierbench.runtimes.onnx_models import quantize, saturates
 
     originals = [model for model in models if not model.retyped]
     if not originals or not all(model.scoring for model in originals):

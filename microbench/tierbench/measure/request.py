@@ -105,7 +105,7 @@ class Request:
 
 
 def _check_provider(provider: str, backends: Sequence[str]) -> None:
-    from tierbench.runtimes.providers import choose_provider
+    from tierbench.runtimes.onnxruntime import choose_provider
 
     if not {"onnxruntime", "all"} & set(backends):
         raise InputError("--provider is ONNX Runtime's; add onnxruntime to --backend")

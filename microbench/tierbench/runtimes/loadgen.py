@@ -52,14 +52,6 @@ def run_loadgen(
     session: Session, batches: Sequence[Sequence[Array]], scenario: str, seconds: float, *, batch: int = 1
 ) -> LoadgenRun:
     """Run for at least `seconds`, on `batches` of `batch` inputs each, which LoadGen draws at random."""
-    if scenario not in SCENARIOS:
-        raise InputError(f"{scenario!r} is not a LoadGen scenario; choose from {', '.join(SCENARIOS)}")
-    if scenario == "SingleStream" and batch != 1:
-        raise InputError(
-            f"SingleStream sends one input at a time, and the batch is {batch}; use a batch of 1"
-        )
-    if not 0 < seconds < math.inf:
-        raise InputError(f"LoadGen cannot run for {seconds} seconds; give a positive time")
     loadgen = require_loadgen()
 
     def run(index: int) -> None:
@@ -131,11 +123,8 @@ def _test(loadgen: Any, run: Callable[[int], None], samples: int, settings: Any)
         if failures:
             raise failures[0]
         lines = Path(folder, "mlperf_log_detail.txt").read_text(errors="replace").splitlines()
-    wanted = (line for line in lines if line.startswith(_RECORD_MARK))
-    return {
-        record["key"]: record["value"]
-        for record in (json.loads(line[len(_RECORD_MARK) :]) for line in wanted)
-    }
+    records = (json.loads(line.removeprefix(_RECORD_MARK)) for line in lines if line.startswith(_RECORD_MARK))
+    return {record["key"]: record["value"] for record in records}
 
 
 def _result(log: Mapping[str, Any], scenario: str, batch: int) -> LoadgenRun:

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,13 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from tierbench.errors import InputError
 from tierbench.graph import without_subnormals
 from tierbench.graph.operators import MatMul
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.onnx.editing import TAG, LazyModel, is_placeholder, refusing
 from tierbench.runtimes.attribution import attribute, precision_notes
-from tierbench.runtimes.providers import CPU, choose_provider
-from tierbench.runtimes.saturation import make_weights_unsigned, saturates
+from tierbench.runtimes.onnx_models import make_weights_unsigned, saturates
 from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
 from tierbench.runtimes.steps import Executed
 from tierbench_kernels.backend import Options
@@ -42,7 +43,60 @@ _FLOAT_TYPES = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 # Its x86 kernels have no 16-bit arithmetic. Even those that take fp16 tensors convert them.
 _CPU_FLOATS = "fp32" if platform.machine().lower() in ("x86_64", "amd64") else None
 _UNSIGNED = "its int8 weights are held as uint8, since u8s8 saturates on this processor"
+_SUFFIX = "ExecutionProvider"
+_ALIASES = {"trt": "tensorrt", "directml": "dml", "rtx": "nvtensorrtrtx"}
+# The providers whose tensors live in a device's memory, and what ONNX Runtime calls that.
+_MEMORIES = {"cuda": "cuda", "tensorrt": "cuda", "nvtensorrtrtx": "cuda", "dml": "dml", "cann": "cann"}
+_EXACT_FP32 = {"cuda": {"use_tf32": "0"}}
 Event = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Provider:
+    """An execution provider, with its options."""
+
+    name: str  # ONNX Runtime's
+    options: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def label(self) -> str:
+        return _label(self.name)
+
+    @property
+    def memory(self) -> str:
+        return _MEMORIES.get(self.label, "cpu")
+
+    @property
+    def device_id(self) -> int:
+        return int(dict(self.options).get("device_id", 0)) if self.memory != "cpu" else 0
+
+
+CPU = Provider(f"CPU{_SUFFIX}")
+
+
+def choose_provider(text: str | None) -> Provider:
+    """`text` is a name, such as `tensorrt`, and perhaps options, as in `cuda:device_id=1,use_tf32=1`."""
+    if text is None:
+        return CPU
+    name, _, settings = text.partition(":")
+    installed = {_label(provider): provider for provider in onnxruntime.get_available_providers()}
+    label = _ALIASES.get(_label(name), _label(name))
+    if label not in installed:
+        raise InputError(
+            f"--provider {text!r}: the installed ONNX Runtime has only {', '.join(sorted(installed))}; "
+            "choose one, or install a build with that provider, such as onnxruntime-gpu"
+        )
+    options = dict(_EXACT_FP32.get(label, {}))
+    for setting in filter(None, map(str.strip, settings.split(","))):
+        key, equals, value = map(str.strip, setting.partition("="))
+        if not (key and equals) or (key == "device_id" and label in _MEMORIES and not value.isdecimal()):
+            raise InputError(f"--provider {text!r}: {setting!r} is not an option; write it like device_id=1")
+        options[key] = value
+    return Provider(installed[label], tuple(options.items()))
+
+
+def _label(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower().removesuffix(_SUFFIX.lower())
 
 
 class OnnxRuntime(Runtime):

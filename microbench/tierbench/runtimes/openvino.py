@@ -12,7 +12,7 @@ import numpy as np
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.onnx.editing import refusing
 from tierbench.runtimes.attribution import attribute, precision_notes
-from tierbench.runtimes.saturation import has_wide_weights, saturates
+from tierbench.runtimes.onnx_models import has_wide_weights, saturates
 from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
 from tierbench.runtimes.steps import Executed
 from tierbench_kernels.backend import Options

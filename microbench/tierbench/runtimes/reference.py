@@ -4,11 +4,11 @@ The reference is ONNX Runtime with every optimisation off, so that each operator
 QDQ or QONNX graph stays in floating point, and integer products get weights with which they cannot saturate.
 
 A value that lies within rounding error of a quantizer's boundary may rightly fall on either side, and in a
-deep network one such step spreads to many. No fixed tolerance suits that. So the reference is run again with
+deep network one such flip spreads to many. No fixed tolerance suits that. So the reference is run again with
 those values pushed up and down, and a session may stray a few times as far as that moves the output.
 
 An output that depends on random numbers has no right values, nor has one in which a loop magnifies rounding
-errors to its own size. It must only have its rank, and be finite.
+errors to its own size. It only has to have the right rank and be finite.
 """
 
 from collections.abc import Sequence
@@ -24,9 +24,8 @@ from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, refu
 from tierbench.models.onnx.nodes import dependents, nested_nodes
 from tierbench.models.onnx.operators import is_random
 from tierbench.models.spec import ModelSpec
-from tierbench.runtimes.onnx_models import standard_model
+from tierbench.runtimes.onnx_models import make_weights_unsigned, saturates, standard_model
 from tierbench.runtimes.rounding import add_nudge, keep_activations, round_activations
-from tierbench.runtimes.saturation import make_weights_unsigned, saturates
 from tierbench_kernels.precision import Array
 
 FP32_ERROR = 3e-4  # of an output's largest value: room for Winograd and folded norms, and none for bf16
@@ -210,7 +209,7 @@ def _output_scales(editor: Editor) -> dict[str, float]:
 
 
 def fault_of(outputs: Sequence[Array], expected: Sequence[Expected], precision: str) -> str | None:
-    """Why the outputs are wrong, or None if they are right."""
+    """Like `mismatch`, for a kit's outputs, which a vendor's SDK computed in `precision`."""
     fault = _fault(outputs, expected, precision)
     if fault is None:
         return None

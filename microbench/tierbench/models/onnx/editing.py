@@ -5,7 +5,7 @@ import math
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -197,11 +197,7 @@ def plain_session(
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    with (
-        model.serialized()
-        if isinstance(model, LazyModel)
-        else nullcontext(model.SerializeToString()) as content
-    ):
+    with (model if isinstance(model, LazyModel) else LazyModel(model)).serialized() as content:
         return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 

@@ -63,7 +63,8 @@ def _fix_shapes(model: onnx.ModelProto, outlined: Outline) -> None:
     graph.ClearField("input")
     for name, shape in outlined.binding.shapes.items():
         graph.input.append(helper.make_tensor_value_info(name, inputs[name].tensor_type.elem_type, shape))
-    is_static = not (outlined.binding.values or outlined.binding.settled)  # other data gives the same shapes
+    # Whether other data gives the same shapes.
+    is_static = not (outlined.binding.values or outlined.binding.settled)
     for value in graph.output:
         if is_static and value.name in tensors and tensors[value.name].known:
             tensor = tensors[value.name]

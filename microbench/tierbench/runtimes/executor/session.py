@@ -1,6 +1,6 @@
 """The executor: a session that runs a network as a list of bound kernel calls."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -10,7 +10,7 @@ import numpy as np
 from tierbench.graph import Graph, Value
 from tierbench.plan import Launch, Stored
 from tierbench.runtimes.executor.constants import PlanConstants
-from tierbench.runtimes.executor.wiring import Action, Cell, Phase, Wiring
+from tierbench.runtimes.executor.wiring import Action, Phase, Slot, Wiring
 from tierbench.runtimes.session import Session, SessionFacts
 from tierbench.runtimes.steps import StepFacts
 from tierbench_kernels import reference
@@ -31,23 +31,42 @@ class Executor(Session):
     """A network on a kernel backend. What the backend lacks runs on `native`."""
 
     def __init__(self, backend: Backend, graph: Graph, seed: int = 0) -> None:
-        self._backend = backend
+        self._backend, self._native = backend, backend if backend.name == "native" else None
         self._constants = partial(PlanConstants, graph, seed, backend.capabilities)
-        constants = self._constants()
-        assembly = _Assembly(backend, constants)
-        self._wiring, self._launches = assembly.wiring, assembly.launches
-        self._inputs, self._outputs = assembly.inputs, assembly.outputs
-        self._calls = self._wiring.calls["compute"]
-        self._actions = [action for action in self._wiring.actions if action.output.phase == "compute"]
+        source = self._constants()
+        self.plan, self._program = source.plan, source.program
+        host = backend if isinstance(backend, HostBackend) else self._fallback()
+        assert isinstance(host, HostBackend)
+        self._wiring = wiring = Wiring(host)
+        self._launches: dict[Action, Launch] = {}
+        self._slots = {
+            stored.name: wiring.given(value.shape, stored.element, "load")
+            for value, stored in zip(graph.inputs, self._program.inputs, strict=True)
+        }
+        self._constant_inputs: list[tuple[Slot, Stored]] = []
+        # The steps are not kept, since one may refer to its unpacked weights.
+        steps = dict(map(self._add, self._program.launches, source))
+        results = [
+            wiring.result(value.name, self._slots[stored.name], value.shape)
+            for value, stored in zip(graph.outputs, self._program.outputs, strict=True)
+        ]
+        wiring.finish(results)
+        for slot, stored in self._constant_inputs:
+            slot.tensor[...] = source.input_values(stored, slot.tensor.size).reshape(slot.shape)
+        for call in wiring.calls["constant"]:
+            call()
+        self._inputs: list[Array] = [self._slots[stored.name].tensor for stored in self._program.inputs]
+        self._outputs: list[Array] = [slot.tensor for slot in results]
+        self._calls = wiring.calls["compute"]
+        self._actions = [action for action in wiring.actions if action.output.phase == "compute"]
         self._asynchronous = backend.accelerator is not None and backend.basis == "measured"
         self._mixed = self._asynchronous and not all(map(self._on_device, self._actions))
-        self.plan = constants.plan
         self.facts = SessionFacts(
             variant=backend.isa or backend.name,
             device=backend.device,
-            steps=tuple(map(assembly.facts, self._actions)),
-            compile_seconds=sum(step.compile_seconds for step in assembly.steps.values()),
-            notes=(*constants.notes, *[_MIXED] * self._mixed),
+            steps=tuple(self._step_facts(action, steps) for action in self._actions),
+            compile_seconds=sum(step.compile_seconds for step in steps.values()),
+            notes=(*source.notes, *[_MIXED] * self._mixed),
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
@@ -127,43 +146,11 @@ class Executor(Session):
                     return f"{action.name} ({problem.precision} {problem.kind} {problem}): {fault}"
         return None
 
-
-class _Assembly:
-    """Prepares a plan's launches and wires them together. It may hold unpacked weights, so it is not kept."""
-
-    def __init__(self, backend: Backend, source: PlanConstants) -> None:
-        self._backend, self._source = backend, source
-        self._native = backend if backend.name == "native" else None
-        host = backend if isinstance(backend, HostBackend) else self._fallback()
-        assert isinstance(host, HostBackend)
-        self.wiring = wiring = Wiring(host)
-        self.launches: dict[Action, Launch] = {}
-        self.steps: dict[Action, Step] = {}
-        self._cells: dict[str, Cell] = {}
-        self._fed: list[tuple[Cell, Stored]] = []
-
-        graph, program = source.plan.graph, source.program
-        for value, stored in zip(graph.inputs, program.inputs, strict=True):
-            self._cells[stored.name] = wiring.given(value.shape, stored.element, "load")
-        for launch, constants in zip(program.launches, source, strict=True):
-            self._add(launch, constants)
-        results = [
-            wiring.result(value.name, self._cells[stored.name], value.shape)
-            for value, stored in zip(graph.outputs, program.outputs, strict=True)
-        ]
-        wiring.finish(results)
-        for cell, stored in self._fed:
-            cell.tensor[...] = source.input_values(stored, cell.tensor.size).reshape(cell.shape)
-        for call in wiring.calls["constant"]:
-            call()
-        self.inputs: list[Array] = [self._cells[stored.name].tensor for stored in program.inputs]
-        self.outputs: list[Array] = [cell.tensor for cell in results]
-
-    def facts(self, action: Action) -> StepFacts:
+    def _step_facts(self, action: Action, steps: Mapping[Action, Step]) -> StepFacts:
         written_bytes = action.output.plain_bytes
         if action.transfer:
             return StepFacts(action.name, "transfer", (), action.transfer, 0, 0, written_bytes, written_bytes)
-        launch, step = self.launches[action], self.steps[action]
+        launch, step = self._launches[action], steps[action]
         if step.output.layout == PACKED:
             written_bytes = launch.problem.output.dense_bytes
         return StepFacts(
@@ -183,7 +170,8 @@ class _Assembly:
             self._native = open_backend("native", self._backend.options.threads, self._backend.options.cpus)
         return self._native
 
-    def _add(self, launch: Launch, constants: Constants) -> None:
+    def _add(self, launch: Launch, constants: Constants) -> tuple[Action, Step]:
+        """Prepares a launch on its backend, and wires it to its inputs."""
         backend = self._fallback() if launch.fallback else self._backend
         try:
             step = self._prepare(backend, launch, constants)
@@ -195,21 +183,22 @@ class _Assembly:
         inputs = []
         for stored, operand in zip(launch.inputs, launch.problem.inputs, strict=True):
             if stored.constant:
-                cell = self.wiring.given(operand.shape, stored.element, "constant")
-                self._fed.append((cell, stored))
+                slot = self._wiring.given(operand.shape, stored.element, "constant")
+                self._constant_inputs.append((slot, stored))
             else:
-                cell = self._cells[stored.name]
-            inputs.append((cell, operand.shape))
+                slot = self._slots[stored.name]
+            inputs.append((slot, operand.shape))
         phase: Phase = "load" if launch.loading else "compute"
-        action = self.wiring.step(launch.name, backend, step, inputs, launch.problem.output, phase)
-        self._cells[launch.output.name] = action.output
-        self.launches[action], self.steps[action] = launch, step
+        action = self._wiring.step(launch.name, backend, step, inputs, launch.problem.output, phase)
+        self._slots[launch.output.name] = action.output
+        self._launches[action] = launch
+        return action, step
 
     def _touches_packed(self, launch: Launch) -> bool:
-        return not self._source.program.packed.isdisjoint((launch.inputs[0].name, launch.output.name))
+        return not self._program.packed.isdisjoint((launch.inputs[0].name, launch.output.name))
 
     def _prepare(self, backend: Backend, launch: Launch, constants: Constants) -> Step:
-        problem, packed = launch.problem, self._source.program.packed
+        problem, packed = launch.problem, self._program.packed
         if not self._touches_packed(launch):
             return backend.prepare(problem, constants)
 
@@ -226,9 +215,9 @@ def _without_clock_cost(alone: Sequence[float], together_seconds: float) -> list
     return [max(seconds - clock_seconds, _LEAST_STEP_SHARE * seconds) for seconds in alone]
 
 
-def _downloaded(cell: Cell, operand: Operand) -> Array:
+def _downloaded(slot: Slot, operand: Operand) -> Array:
     values = np.empty(operand.shape, operand.element.dtype)
-    cell.owner.download(cell.tensor, values)
+    slot.owner.download(slot.tensor, values)
     return values
 
 

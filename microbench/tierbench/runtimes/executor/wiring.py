@@ -16,21 +16,21 @@ Phase = Literal["constant", "load", "compute", "fetch"]
 
 
 @dataclass(eq=False)
-class Cell:
-    """A tensor, before and after it has memory."""
+class Slot:
+    """A tensor of the network. It gets its memory, `tensor`, once all the steps are known."""
 
     owner: Backend
     shape: Shape
     format: Format
     element: str  # of its values, which a backend's format may hold as another
     phase: Phase  # when it is written
-    source: "Cell | None" = None  # the cell that it views or uploads, and so may share memory with
+    source: "Slot | None" = None  # the slot that it views or uploads, and so may share memory with
     uploaded: bool = False
     tensor: Tensor = None
     readers: list["Action"] = field(default_factory=list)  # of an upload
 
     @property
-    def root(self) -> "Cell":
+    def root(self) -> "Slot":
         return self.source.root if self.source else self
 
     @property
@@ -44,8 +44,8 @@ class Action:
 
     name: str
     clock: Backend
-    inputs: Sequence[Cell]
-    output: Cell
+    inputs: Sequence[Slot]
+    output: Slot
     bind: Callable[[Sequence[Tensor], Tensor], Call] | None
     transfer: Literal["upload", "download"] | None = None
     position: int = 0  # among the calls of its phase
@@ -58,127 +58,127 @@ class Wiring:
         self.host = host
         self.actions: list[Action] = []
         self.calls: dict[Phase, list[Call]] = {phase: [] for phase in get_args(Phase)}
-        self._cells: list[Cell] = []
-        self._uploads: dict[tuple[Cell, Shape, Format], Cell] = {}
-        self._downloads: dict[Cell, Cell] = {}
+        self._slots: list[Slot] = []
+        self._uploads: dict[tuple[Slot, Shape, Format], Slot] = {}
+        self._downloads: dict[Slot, Slot] = {}
 
-    def given(self, shape: Shape, element: str, phase: Phase) -> Cell:
+    def given(self, shape: Shape, element: str, phase: Phase) -> Slot:
         """Host memory for the caller to fill."""
-        return self._cell(Cell(self.host, shape, Format(element), element, phase))
+        return self._slot(Slot(self.host, shape, Format(element), element, phase))
 
     def step(
         self,
         name: str,
         backend: Backend,
         step: Step,
-        inputs: Sequence[tuple[Cell, Shape]],
+        inputs: Sequence[tuple[Slot, Shape]],
         output: Operand,
         phase: Phase,
     ) -> Action:
-        """Each input is a cell, and the shape in which the step takes it."""
+        """Each input is a slot, and the shape in which the step takes it."""
         owner = self.host if isinstance(backend, HostBackend) else backend
-        cells = [
-            self._read(name, cell, owner, shape, format)
-            for (cell, shape), format in zip(inputs, step.inputs, strict=True)
+        slots = [
+            self._read(name, slot, owner, shape, format)
+            for (slot, shape), format in zip(inputs, step.inputs, strict=True)
         ]
-        result = self._cell(Cell(owner, output.shape, step.output, output.element.name, phase))
-        return self._act(Action(name, backend, cells, result, step.bind))
+        result = self._slot(Slot(owner, output.shape, step.output, output.element.name, phase))
+        return self._act(Action(name, backend, slots, result, step.bind))
 
-    def result(self, name: str, cell: Cell, shape: Shape) -> Cell:
-        """A cell whose tensor is a host array of these values, once the fetch calls have run."""
-        return self._view(self._on_host(name, cell, "fetch"), shape, Format(cell.element))
+    def result(self, name: str, slot: Slot, shape: Shape) -> Slot:
+        """A slot whose tensor is a host array of these values, once the fetch calls have run."""
+        return self._view(self._on_host(name, slot, "fetch"), shape, Format(slot.element))
 
-    def finish(self, results: Sequence[Cell]) -> None:
-        """Allocates every cell, and binds every call."""
+    def finish(self, results: Sequence[Slot]) -> None:
+        """Allocates every slot, and binds every call."""
         self._allocate(results)
-        for cell in self._cells:
-            if cell.source and not cell.uploaded:
-                cell.tensor = cell.owner.view(cell.source.tensor, cell.shape, cell.format)
+        for slot in self._slots:
+            if slot.source and not slot.uploaded:
+                slot.tensor = slot.owner.view(slot.source.tensor, slot.shape, slot.format)
         for action in self.actions:
             calls = self.calls[action.output.phase]
             action.position = len(calls)
             calls.append(self._bound(action))
-            if not any(cell.uploaded for cell in action.inputs):
+            if not any(slot.uploaded for slot in action.inputs):
                 action.bind = None  # it may be all that keeps the unpacked weights alive
 
-    def _cell(self, cell: Cell) -> Cell:
-        self._cells.append(cell)
-        return cell
+    def _slot(self, slot: Slot) -> Slot:
+        self._slots.append(slot)
+        return slot
 
     def _act(self, action: Action) -> Action:
         self.actions.append(action)
-        for cell in action.inputs:
-            if cell.uploaded:
-                cell.readers.append(action)
+        for slot in action.inputs:
+            if slot.uploaded:
+                slot.readers.append(action)
         return action
 
-    def _view(self, cell: Cell, shape: Shape, format: Format) -> Cell:
-        if (cell.shape, cell.format) == (shape, format):
-            return cell
-        return self._cell(Cell(cell.owner, shape, format, cell.element, cell.phase, cell))
+    def _view(self, slot: Slot, shape: Shape, format: Format) -> Slot:
+        if (slot.shape, slot.format) == (shape, format):
+            return slot
+        return self._slot(Slot(slot.owner, shape, format, slot.element, slot.phase, slot))
 
-    def _read(self, name: str, cell: Cell, owner: Backend, shape: Shape, format: Format) -> Cell:
-        same = (cell.shape, cell.format) == (shape, format)
-        if cell.owner is owner and (
-            same or (_shares(owner, cell.format) and _same_bytes(cell.format, format))
+    def _read(self, name: str, slot: Slot, owner: Backend, shape: Shape, format: Format) -> Slot:
+        same = (slot.shape, slot.format) == (shape, format)
+        if slot.owner is owner and (
+            same or (_shares(owner, slot.format) and _same_bytes(slot.format, format))
         ):
-            return self._view(cell, shape, format)
-        source = self._on_host(name, cell, cell.phase)
+            return self._view(slot, shape, format)
+        source = self._on_host(name, slot, slot.phase)
         if owner is self.host:
             return self._view(source, shape, format)
-        key = (cell, shape, format)
+        key = (slot, shape, format)
         if key not in self._uploads:
             source = self._view(source, shape, source.format)
-            upload = Cell(owner, shape, format, cell.element, cell.phase, source, uploaded=True)
-            self._uploads[key] = self._cell(upload)
+            upload = Slot(owner, shape, format, slot.element, slot.phase, source, uploaded=True)
+            self._uploads[key] = self._slot(upload)
             self._act(Action(f"{name}:upload", owner, [source], upload, None, "upload"))
         return self._uploads[key]
 
-    def _on_host(self, name: str, cell: Cell, phase: Phase) -> Cell:
+    def _on_host(self, name: str, slot: Slot, phase: Phase) -> Slot:
         def bind(inputs: Sequence[Tensor], output: Tensor) -> Call:
-            return partial(cell.owner.download, inputs[0], output)
+            return partial(slot.owner.download, inputs[0], output)
 
-        if cell.owner is self.host:
-            return cell
-        if cell not in self._downloads:
-            copy = self._downloads[cell] = self.given(cell.shape, cell.element, phase)
-            self._act(Action(f"{name}:download", cell.owner, [cell], copy, bind, "download"))
-        return self._downloads[cell]
+        if slot.owner is self.host:
+            return slot
+        if slot not in self._downloads:
+            copy = self._downloads[slot] = self.given(slot.shape, slot.element, phase)
+            self._act(Action(f"{name}:download", slot.owner, [slot], copy, bind, "download"))
+        return self._downloads[slot]
 
-    def _allocate(self, results: Sequence[Cell]) -> None:
+    def _allocate(self, results: Sequence[Slot]) -> None:
         """Tensors that `compute` writes share buffers by lifetime. All others must survive every run."""
-        spans: dict[Cell, list[int]] = {}
+        spans: dict[Slot, list[int]] = {}
         for moment, action in enumerate(self.actions):
             if action.output.phase == "compute" and action.output.source is None:
                 spans[action.output] = [moment, moment]
-            for cell in action.inputs:
-                if cell.root in spans:
-                    spans[cell.root][1] = moment if action.output.phase == "compute" else len(self.actions)
-        for cell in results:
-            if cell.root in spans:
-                spans[cell.root][1] = len(self.actions)
+            for slot in action.inputs:
+                if slot.root in spans:
+                    spans[slot.root][1] = moment if action.output.phase == "compute" else len(self.actions)
+        for slot in results:
+            if slot.root in spans:
+                spans[slot.root][1] = len(self.actions)
 
-        for owner in dict.fromkeys(cell.owner for cell in spans):
-            cells = [cell for cell in spans if cell.owner is owner and _shares(owner, cell.format)]
-            chosen, sizes = share_buffers([(spans[c][0], spans[c][1], c.plain_bytes) for c in cells])
+        for owner in dict.fromkeys(slot.owner for slot in spans):
+            slots = [slot for slot in spans if slot.owner is owner and _shares(owner, slot.format)]
+            chosen, sizes = share_buffers([(spans[c][0], spans[c][1], c.plain_bytes) for c in slots])
             buffers = [owner.allocate((size,), Format("int8")) for size in sizes]
-            for cell, index in zip(cells, chosen, strict=True):
-                cell.tensor = owner.view(buffers[index], cell.shape, cell.format)
-        for cell in self._cells:
-            if cell.source is None and cell.tensor is None:
-                cell.tensor = cell.owner.allocate(cell.shape, cell.format)
+            for slot, index in zip(slots, chosen, strict=True):
+                slot.tensor = owner.view(buffers[index], slot.shape, slot.format)
+        for slot in self._slots:
+            if slot.source is None and slot.tensor is None:
+                slot.tensor = slot.owner.allocate(slot.shape, slot.format)
 
     def _bound(self, action: Action) -> Call:
         if action.transfer == "upload":
             return partial(self._upload, action.inputs[0].tensor, action.output)
-        if action.bind is None or any(cell.tensor is None for cell in action.inputs):
+        if action.bind is None or any(slot.tensor is None for slot in action.inputs):
             return _unbound
-        return action.bind([cell.tensor for cell in action.inputs], action.output.tensor)
+        return action.bind([slot.tensor for slot in action.inputs], action.output.tensor)
 
-    def _upload(self, values: Tensor, cell: Cell) -> None:
+    def _upload(self, values: Tensor, slot: Slot) -> None:
         """An upload gives a new tensor, so its readers are bound anew."""
-        cell.tensor = cell.owner.upload(values, cell.format)
-        for reader in cell.readers:
+        slot.tensor = slot.owner.upload(values, slot.format)
+        for reader in slot.readers:
             self.calls[reader.output.phase][reader.position] = self._bound(reader)
 
 
