@@ -169,14 +169,10 @@ def _bounds(
     def facts(kernel: Kernel) -> StepFacts:
         if model.capabilities is None:
             return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path)
-        moved = (
-            kernel.work[0].problem.weight_bytes if kernel.work else 0,
-            kernel.read_bytes,
-            kernel.written_bytes,
-        )
-        return StepFacts(
-            kernel.name, kernel.kind, kernel.layers, kernel.path, fewest_ops(kernel.work, sides), *moved
-        )
+        ops = fewest_ops(kernel.work, sides if kernel.cost_class == WINOGRAD_CONVOLUTION else ())
+        weight_bytes = sum(work.problem.weight_bytes for work in kernel.work)
+        moved = weight_bytes, kernel.read_bytes, kernel.written_bytes
+        return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path, ops, *moved)
 
     works = step_works(graph, list(map(facts, kernels)), streams=1)
     return step_bounds(works, ceilings, may_widen=model.capabilities is None)[: len(kernels)]
