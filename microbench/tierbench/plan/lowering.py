@@ -155,8 +155,9 @@ def _unsupported_form(layer: Layer) -> NotImplementedError:
 def _epilogue(group: Group) -> tuple[Epilogue, Grid]:
     """All that follows the lead layer's own arithmetic, and the scale and zero point of the result."""
     lead, result = group.lead, group.outputs[0]
-    starts = lead.effect and not (lead.kind == "elementwise" and lead.effect.epilogue.residual)
-    epilogue = group.epilogue or (lead.effect.epilogue if lead.effect and starts else Epilogue())
+    own = lead.effect.epilogue if lead.effect else Epilogue()
+    is_add = lead.kind == "elementwise" and own.residual  # the addition is its arithmetic, not its epilogue
+    epilogue = group.epilogue or (Epilogue() if is_add else own)
     if epilogue.output != "fp32":
         grids = [layer.effect.grid for layer in group.layers if layer.effect and layer.effect.grid]
         return epilogue, grids[-1] if grids else UNIT_GRID
@@ -279,15 +280,15 @@ def _pointwise(builder: Builder, group: Group) -> Stored:
 
 def _elementwise(builder: Builder, group: Group) -> Stored:
     lead, shape = group.lead, group.lead.outputs[0].shape or (1,)
-    flowing = {value.name: value for value in lead.inputs}
+    activations = {value.name: value for value in lead.inputs}
     whole = next((value for value in lead.inputs if value.shape == shape), None)
     order = builder.order(whole) if whole else tuple(range(len(shape)))
     inputs, shapes = [], []
     for operand in filter(None, lead.operands):
         aligned = (1,) * (len(shape) - len(operand.shape)) + operand.shape
         layout = Layout.of(aligned, order)
-        if operand.name in flowing:
-            inputs.append(builder.read(flowing[operand.name], layout))
+        if operand.name in activations:
+            inputs.append(builder.read(activations[operand.name], layout))
         else:
             inputs.append(Stored(operand.name, "fp32", layout, constant=True))
         shapes.append(permuted(aligned, order))
@@ -326,8 +327,8 @@ def _norm(builder: Builder, group: Group) -> Stored:
 
 def _concat(builder: Builder, group: Group) -> Stored:
     lead, shape = group.lead, group.lead.outputs[0].shape
-    flowing = {value.name: value for value in lead.inputs}
-    parts: list[Value] = [flowing.get(value.name, value) for value in filter(None, lead.operands)]
+    activations = {value.name: value for value in lead.inputs}
+    parts: list[Value] = [activations.get(value.name, value) for value in filter(None, lead.operands)]
     found = list(map(builder.find, parts))
     element = widest(*(stored.element for stored in found))
     if lead.outputs[0].element == "fp32" or len({stored.grid for stored in found}) > 1:

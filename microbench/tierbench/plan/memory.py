@@ -32,7 +32,7 @@ def share_buffers(spans: Sequence[tuple[int, int, int]]) -> tuple[list[int], lis
     """Returns the number of each tensor's buffer, and each buffer's bytes.
 
     A span is a tensor's first step, its last step and its bytes, and the spans are sorted by first step.
-    A tensor takes the buffer that was freed last, which is the likeliest to be in a cache still.
+    A tensor takes the buffer that was freed last, which is the likeliest to still be in a cache.
     """
     chosen: list[int] = []
     sizes: list[int] = []

@@ -35,10 +35,6 @@ class PlanStep:
     def macs(self) -> int:
         return sum(work.problem.macs * work.calls for work in self.work)
 
-    @property
-    def layer_names(self) -> tuple[str, ...]:
-        return tuple(layer.name for layer in self.layers)
-
 
 @dataclass(frozen=True)
 class Plan:

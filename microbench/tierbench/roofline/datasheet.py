@@ -18,7 +18,7 @@ import numpy as np
 from tierbench.errors import Message
 from tierbench.graph import Graph
 from tierbench.graph.precisions import layer_precision, main_precision
-from tierbench.plan import IDEAL, PlanStep, make_plan
+from tierbench.plan import PlanStep
 from tierbench.plan.patterns import internal_tensors
 from tierbench.results.datasheets import Arithmetic, Datasheet, DatasheetFit
 from tierbench.results.predictions import PredictedLayer, Prediction
@@ -29,14 +29,17 @@ from tierbench.roofline.bound import (
     Level,
     StepWork,
     bound,
-    fewest_ops,
     step_bounds,
-    step_works,
     stored_bytes,
     total_bound,
 )
-from tierbench.roofline.device import bound_fields, planned_layer, prediction_of, qutibench_seconds
-from tierbench.runtimes import StepFacts
+from tierbench.roofline.device import (
+    bound_fields,
+    ideal_steps,
+    planned_layer,
+    prediction_of,
+    qutibench_seconds,
+)
 from tierbench_kernels.precision import FORMATS, Array, arithmetics_holding
 
 COVERAGE = 0.8  # the share of new networks that an interval is meant to hold
@@ -110,8 +113,7 @@ class DatasheetDevice:
         precision, sheet = main_precision(graph), self.sheet
         if (arithmetic := self.arithmetic(precision)) is None:
             return prediction_of(graph, self.name, status="unsupported", reason=self.refusal(precision))
-        steps = [step for step in make_plan(graph, IDEAL).steps if step.kind != "view"]
-        works = list(self._works(graph, steps, arithmetic))
+        steps, works = self._steps(graph, arithmetic)
         bounds = step_bounds(works, self.ceilings)
         if not (total := total_bound(bounds)):
             return prediction_of(graph, self.name, reason="no bound, as nothing in it is counted")
@@ -130,23 +132,21 @@ class DatasheetDevice:
         fields["warnings"][:0] = self._assumptions(used, arithmetic, stored_bytes(works))
         return prediction_of(graph, self.name, layers=layers, **fields)
 
-    def _works(self, graph: Graph, steps: Sequence[PlanStep], main_arithmetic: str) -> Iterator[StepWork]:
-        """Each step's work in the device's arithmetic, with the activations that do not fit on chip.
+    def _steps(self, graph: Graph, main_arithmetic: str) -> tuple[list[PlanStep], list[StepWork]]:
+        """The steps, and their work in the device's arithmetic with the activations that leave the chip.
 
         A datasheet's bandwidth is for reads and writes together, so both count. The chip may be full of a
         step's inputs as it starts and of its outputs as it ends, and may take a batch one input at a time.
         """
-        facts = [
-            StepFacts(each.name, each.kind, each.layer_names, "", fewest_ops(each.work)) for each in steps
-        ]
+        steps, works = ideal_steps(graph, may_use_winograd=True)
         may_spill = self.sheet.on_chip and not self.sheet.dataflow
         room_bytes, never_stored = graph.batch * self.ceilings.on_chip_bytes, internal_tensors(graph)
-        for step, work in zip(steps, step_works(graph, facts, streams=1), strict=True):
+        for index, (step, work) in enumerate(zip(steps, works, strict=True)):
             read_bytes = work.read_bytes
             if step.macs and never_stored.isdisjoint(value.name for value in step.inputs):
                 read_bytes = step.activation_bytes - sum(value.dense_bytes for value in step.outputs)
             spilled_bytes = max(0, read_bytes - room_bytes) + max(0, work.written_bytes - room_bytes)
-            yield replace(
+            works[index] = replace(
                 work,
                 # The few layers that are too wide for the device can be no faster than the rest.
                 precision=self.arithmetic(layer_precision(step.layers[0])) or main_arithmetic,
@@ -154,6 +154,7 @@ class DatasheetDevice:
                 written_bytes=0,
                 spilled_bytes=spilled_bytes if may_spill else 0,
             )
+        return steps, works
 
     def _transfer_seconds(self, weight_bytes: int, spilled_bytes: int = 0) -> float:
         transfer = bound(Demand("", 0, weight_bytes, 0, spilled_bytes), self.ceilings)

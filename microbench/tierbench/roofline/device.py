@@ -9,7 +9,8 @@ from tierbench.plan import IDEAL, PlanStep, make_plan
 from tierbench.results import Basis
 from tierbench.results.predictions import PredictedLayer, Prediction
 from tierbench.results.schema import UncountedNode
-from tierbench.roofline.bound import Bound, Ceilings
+from tierbench.roofline.bound import WINOGRAD_SIDES, Bound, Ceilings, StepWork, fewest_ops, step_works
+from tierbench.runtimes import StepFacts
 
 RUN_OVERHEAD = "(the run itself)"
 
@@ -66,7 +67,7 @@ def planned_layer(step: PlanStep, bound: Bound | None, **fields: Any) -> Predict
         kind=step.kind,
         precision=step.precision,
         shape=shape_of(step.layers),
-        layers=list(step.layer_names),
+        layers=[layer.name for layer in step.layers],
         ops=2 * step.macs,
         weight_bytes=step.weight_bytes,
         activation_bytes=step.activation_bytes,
@@ -93,6 +94,17 @@ def qutibench_seconds(graph: Graph, ops_per_second: float, bytes_per_second: flo
     weights = {value.name: value.dense_bytes for layer in graph.layers for value in layer.matrices}
     ops = 2 * graph.macs / graph.batch
     return graph.batch / qutibench_rate(ops, sum(weights.values()), ops_per_second, bytes_per_second)
+
+
+def ideal_steps(graph: Graph, may_use_winograd: bool) -> tuple[list[PlanStep], list[StepWork]]:
+    """The steps of a backend whose fusions are unknown, with the work that no runtime can avoid."""
+    steps = [step for step in make_plan(graph, IDEAL).steps if step.kind != "view"]
+    sides = WINOGRAD_SIDES if may_use_winograd else ()
+    facts = []
+    for step in steps:
+        names = tuple(layer.name for layer in step.layers)
+        facts.append(StepFacts(step.name, step.kind, names, "", fewest_ops(step.work, sides)))
+    return steps, step_works(graph, facts, streams=1)
 
 
 def footprint_bytes(graph: Graph) -> int:

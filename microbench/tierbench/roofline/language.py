@@ -120,11 +120,8 @@ def _phases(model: LanguageModel, device: RoofDevice, decode: Pass) -> dict[str,
     if isinstance(device, ProfiledDevice) and not phases["decode"].bound_seconds:
         lacking = _arithmetic(architecture.storage.main, architecture, device)
         reason = f"no bound, as {device.missing_roof(lacking)}"
-    status = (
-        "ok"
-        if any(each.bound_seconds or each.estimate_seconds for each in phases.values())
-        else "unsupported"
-    )
+    has_time = any(each.bound_seconds or each.estimate_seconds for each in phases.values())
+    status = "ok" if has_time else "unsupported"
     return {**phases, "status": status, "reason": reason, "warnings": list(dict.fromkeys(warnings))}
 
 

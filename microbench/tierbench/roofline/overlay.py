@@ -25,8 +25,8 @@ from tierbench_kernels.backends.fpga.timing import TRANSFER_ACCESSES, Timing
 from tierbench_kernels.problem import Problem, as_convolution
 
 _SUM_BITS = 32
-PE_COUNTS = tuple(2**power for power in range(8))
-SIMD_BITS = tuple(2**power for power in range(5, 11))
+_PE_COUNTS = tuple(2**power for power in range(8))
+_SIMD_BITS = tuple(2**power for power in range(5, 11))
 _LEAST_WORDS, _MOST_ROW_WORDS, _MOST_WEIGHT_WORDS = 4, 1 << 15, 1 << 20
 _HOSTED = "it is the host's work, which is not timed"
 _BASIS = Message(
@@ -43,37 +43,19 @@ _UNBUILT = Message(
 
 @dataclass(frozen=True)
 class Product:
-    """A GEMM or convolution as the engine sees it: `matrices` products of rows x depth by depth x columns."""
+    """A GEMM or convolution that the engine can run, with the fewest bytes that its calls must move."""
 
     step: PlanStep
     problem: Problem
     calls: int
     lane_bits: int  # the width of a lane in the arithmetic that it runs in
-    thresholded: bool  # by the engine; any other epilogue is the host's
-    matrices: int
-    rows: int  # of the whole batch, and of all calls
-    columns: int
-    depth: int
+    input_bytes: float
+    output_bytes: float
+    weight_bytes: float  # of one call, as the lanes hold them, with no padding
 
     @property
     def macs(self) -> int:
         return self.problem.macs * self.calls
-
-    @property
-    def input_bytes(self) -> float:
-        """The least that must reach the engine. A window smaller than its stride skips pixels."""
-        source = self.problem.inputs[0]
-        return min(source.size * self.calls, self.matrices * self.rows * self.depth) * source.element.bits / 8
-
-    @property
-    def output_bytes(self) -> float:
-        result_bits = self.problem.output.element.bits if self.thresholded else _SUM_BITS
-        return self.matrices * self.rows * self.columns * result_bits / 8
-
-    @property
-    def weight_bytes(self) -> float:
-        """As the lanes hold them, with no padding."""
-        return self.matrices * self.columns * self.depth * self.lane_bits / 8
 
     def least_cycles(self, design: Design) -> float:
         """Its cycles if every lane of the array were always busy."""
@@ -114,16 +96,21 @@ def _product(step: PlanStep, work: Work, design: Design) -> Product:
     problem = work.problem
     conv, arithmetic = as_convolution(problem), design.arithmetic(problem.precision)
     assert arithmetic
+    matrices = conv.groups * (problem.output.size // conv.output.size)
+    rows, columns = work.calls * (conv.output.size // conv.filters), conv.filters // conv.groups
+    source, lane_bits = problem.inputs[0], LANE_BITS[arithmetic]
+    inputs = min(source.size * work.calls, matrices * rows * conv.depth)  # a stride may skip pixels
+    # The engine applies thresholds. For any other epilogue, it sends the sums to the host.
+    thresholded = design.thresholds and problem.epilogue is not None and problem.epilogue.thresholds
+    result_bits = problem.output.element.bits if thresholded else _SUM_BITS
     return Product(
         step=step,
         problem=problem,
         calls=work.calls,
-        lane_bits=LANE_BITS[arithmetic],
-        thresholded=design.thresholds and problem.epilogue is not None and problem.epilogue.thresholds,
-        matrices=conv.groups * (problem.output.size // conv.output.size),
-        rows=work.calls * (conv.output.size // conv.filters),
-        columns=conv.filters // conv.groups,
-        depth=conv.depth,
+        lane_bits=lane_bits,
+        input_bytes=inputs * source.element.bits / 8,
+        output_bytes=matrices * rows * columns * result_bits / 8,
+        weight_bytes=matrices * columns * conv.depth * lane_bits / 8,
     )
 
 
@@ -135,9 +122,8 @@ def _refusal(
     if 2 * sum(each.macs for each in products) >= graph.macs:
         return None
     taken = {each.step.name for each in products}
-    largest = max(
-        (step for step in steps if step.name not in taken), key=lambda step: step.macs, default=None
-    )
+    on_host = (step for step in steps if step.name not in taken)
+    largest = max(on_host, key=lambda step: step.macs, default=None)
     if largest and design.arithmetic(largest.precision):
         return f"the engine cannot run {largest.name}: {largest.fallback}"
     return Message(
@@ -273,9 +259,8 @@ def dataflow(work: Workload, design: Design, platform: Platform) -> Pipeline | N
 
 def foldings(product: Product, design: Design, batch: int) -> list[Stage]:
     """The useful engine sizes (PE x SIMD) for a product. Each is larger and faster than the one before."""
-    legal = filter(
-        None, (_stage(product, design, batch, *size) for size in itertools.product(PE_COUNTS, SIMD_BITS))
-    )
+    sizes = itertools.product(_PE_COUNTS, _SIMD_BITS)
+    legal = filter(None, (_stage(product, design, batch, *size) for size in sizes))
     worthwhile: list[Stage] = []
     for stage in sorted(legal, key=lambda each: (each.array_bits, each.cycles, each.weight_bits)):
         if not worthwhile or stage.cycles < worthwhile[-1].cycles:
@@ -351,11 +336,6 @@ class OverlayDevice:
         dram = Level("DRAM", self.platform.dram_bytes_per_second, None)
         return Ceilings({"cycles": self.platform.clock_hz}, (stream, dram))
 
-    @property
-    def link(self) -> Level:
-        """The slower of a stream and DRAM."""
-        return min(self.ceilings.levels, key=lambda level: level.bytes_per_second)
-
     def predict(self, graph: Graph) -> Prediction:
         work = workload(graph, self.design)
         if work.refusal:
@@ -414,7 +394,7 @@ class OverlayDevice:
         if found is None:
             return _unsupported(
                 f"the lanes of {design.pe}x{design.simd} are too few for {len(work.products)} stages, "
-                f"each at least {PE_COUNTS[0]}x{SIMD_BITS[0]} and with room for its weights; try more"
+                f"each at least {_PE_COUNTS[0]}x{_SIMD_BITS[0]} and with room for its weights; try more"
             )
         clock_hz, batch = self.platform.clock_hz, work.graph.batch
         stages = [self._stage_layer(stage, found) for stage in found.stages]

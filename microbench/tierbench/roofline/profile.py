@@ -9,7 +9,6 @@ from tierbench.errors import DeviceError, InputError, Message
 from tierbench.graph import Graph
 from tierbench.graph.precisions import unpacks_to_int8
 from tierbench.graph.retyping import retype, widen_small_floats
-from tierbench.plan import IDEAL, make_plan
 from tierbench.results import Basis, Results
 from tierbench.results.costs import CostModel, Disturbance
 from tierbench.results.predictions import Prediction
@@ -19,16 +18,19 @@ from tierbench.roofline.bound import (
     Ceilings,
     backend_key,
     ceilings_for,
-    fewest_ops,
     step_bounds,
-    step_works,
     total_bound,
     wider_precisions,
 )
 from tierbench.roofline.costs.estimating import ceilings_of, estimate, nearest_model
 from tierbench.roofline.costs.features import unknown_features
-from tierbench.roofline.device import bound_fields, planned_layer, prediction_of, qutibench_seconds
-from tierbench.runtimes import StepFacts
+from tierbench.roofline.device import (
+    bound_fields,
+    ideal_steps,
+    planned_layer,
+    prediction_of,
+    qutibench_seconds,
+)
 from tierbench.runtimes.registry import runtime_names
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import SMALL_FLOATS
@@ -125,20 +127,11 @@ class ProfiledDevice:
         return found.model_copy(update={"interval_seconds": interval, "notes": notes})
 
     def _bound(self, graph: Graph, reason: str = ROOFS_ONLY) -> Prediction:
-        """Nothing is known of the backend's fusions, so it is charged only what no runtime can avoid."""
-        on_library = self.on_library
-        steps = [step for step in make_plan(graph, IDEAL).steps if step.kind != "view"]
-        facts = [
-            StepFacts(
-                step.name, step.kind, step.layer_names, "", None if on_library else fewest_ops(step.work)
-            )
-            for step in steps
-        ]
-        bounds = step_bounds(step_works(graph, facts, streams=1), self.ceilings, may_widen=on_library)
+        steps, works = ideal_steps(graph, may_use_winograd=not self.on_library)
+        bounds = step_bounds(works, self.ceilings, may_widen=self.on_library)
+        layers = list(map(planned_layer, steps, bounds))
         fields = bound_fields(graph, total_bound(bounds), self.basis)
-        return prediction_of(
-            graph, self.name, reason=reason, layers=list(map(planned_layer, steps, bounds)), **fields
-        )
+        return prediction_of(graph, self.name, reason=reason, layers=layers, **fields)
 
     def _checked_bound(self, graph: Graph, found: Prediction) -> dict[str, Any]:
         """The fields that complete a prediction's bound, or that remove it and say why."""

@@ -197,7 +197,8 @@ def diagnose_overlay(
 
 def _diagnose_overlay_layer(layer: PredictedLayer, call: Call, device: OverlayDevice) -> DiagnosedLayer:
     assert layer.estimate_seconds and layer.bound_seconds and layer.limit
-    (level, bytes_per_second, _), terms = device.link, dict(layer.terms)
+    level, bytes_per_second, _ = min(device.ceilings.levels, key=lambda each: each.bytes_per_second)
+    terms = dict(layer.terms)
     # A bound above the compute time already includes some stalls, which must not count again as losses.
     counted = layer.bound_seconds - terms["compute"]
     for name in ("reloads",) * (layer.limit == "reloads") + ("stream", "reloads", "lanes", "overhead"):

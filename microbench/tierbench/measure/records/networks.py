@@ -76,7 +76,9 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
         "precision": run.model.precision,
     }
     if fields["status"] == "unsupported" and not (run.on_library or run.backend.is_simulated):
-        fields["reason"] += "; try --backend onnxruntime"
+        fields["reason"] += (
+            f"; try --backend {'openvino' if run.model.precision == 'bf16' else 'onnxruntime'}"
+        )
     if "seconds" in fields:
         if job.brief:
             fields["steps"] = _step_times(outcome)
