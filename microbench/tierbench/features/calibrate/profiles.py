@@ -18,7 +18,7 @@ from tierbench.models.generic import QUANTIZED_FAMILIES, family_of
 from tierbench.models.spec import ModelSpec
 from tierbench.results import Record, Results
 from tierbench.results.costs import CostModel
-from tierbench.roofline.bound import BackendKey, backend_key, ceilings_for
+from tierbench.roofline.bound import backend_key, ceilings_for
 from tierbench.roofline.costs import Observation, ceilings_of, fit
 from tierbench.roofline.costs.estimating import disturbances
 from tierbench.runtimes import StepFacts
@@ -128,7 +128,7 @@ def refit(profile: Results, model: CostModel) -> CostModel:
         observations(profile, model),
         capabilities,
         ceilings_of(model),
-        key=_key_of(model),
+        key=backend_key(model),
         precision=model.precision,
         provider=model.provider,
     )
@@ -157,9 +157,4 @@ def _observation(record: Record, graph: Graph) -> Observation:
 def _belongs(record: Record, model: CostModel) -> bool:
     family = family_of(record.name)
     precision = family if family in QUANTIZED_FAMILIES else record.retyped or "fp32"
-    return family is not None and precision == model.precision and backend_key(record) == _key_of(model)
-
-
-def _key_of(model: CostModel) -> BackendKey:
-    cpus = None if model.cpus is None else tuple(model.cpus)
-    return BackendKey(model.device, model.threads, cpus, model.backend, model.isa)
+    return family is not None and precision == model.precision and backend_key(record) == backend_key(model)
