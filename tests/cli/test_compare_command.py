@@ -34,7 +34,7 @@ def compared(capfd):
 
 
 def test_the_conclusion_comes_first_and_the_gate_sets_the_status(compared):
-    assert compared("old new").startswith("new/results against old/results, like for like: 2 slower")
+    assert compared("old new").startswith("new/results against old/results, case by case: 2 slower")
     assert compared("old new --fail-slower 10%", status=1).startswith("FAILED: new/results")
     assert compared("old new --baseline new/results.json --fail-slower 10").startswith("Passed")
 
@@ -57,7 +57,7 @@ def test_the_gate_exits_3_when_it_cannot_tell(compared, slowdown, samples, perce
         Path(f"{side}.json").write_text(to_json(results))
     gate = compared(f"0.json 1.json --fail-slower {percent} --json -o page.html", status)["gate"]
     assert (gate["passed"], bool(gate["failures"])) == (status == 0, status == 1)
-    assert ("gate undecided" in Path("page.html").read_text()) == (status == 3)
+    assert ("CANNOT TELL" in Path("page.html").read_text()) == (status == 3)
 
 
 def test_a_folder_of_repeats_resolves_what_one_run_cannot(compared):

@@ -131,12 +131,13 @@ def sweep(
 
     Speed is estimated by the cycle model, and resources come from Yosys.
     """
-    from tierbench.features.sweep import tables as sweep_tables
     from tierbench.features.sweep import view
 
     keywords = api_keywords(ctx)
     found = printing.call(ctx, tierbench.sweep, model, kept="the designs that Yosys finished are cached")
-    printing.show(found, as_json, view.print_sweep, sweep_tables.cautions(found), [keywords.get("output")])
+    printing.show(
+        found, as_json, printing.printer(view.sweep_view), view.cautions(found), [keywords.get("output")]
+    )
 
 
 def synth(
@@ -211,12 +212,12 @@ def compare(
     as_json: bool = options.JSON,
 ) -> int:
     """Show what changed between runs, and which device is best."""
-    from tierbench.features.compare.view.terminal import print_comparison
+    from tierbench.features.compare.view import comparison_view
 
     keywords = api_keywords(ctx)
     found = tierbench.compare(*files, **keywords)
     paths = [keywords.get("output"), keywords.get("plots")]
-    printing.show(found, as_json, print_comparison, found.warnings, paths)
+    printing.show(found, as_json, printing.printer(comparison_view), found.warnings, paths)
     if not (gate := found.gate):
         return 0
     if as_json and (gate.cautions or not gate.passed):
@@ -239,12 +240,14 @@ def scorecard(
 ) -> None:
     """Score hardware and frameworks (by default, all built-in ones) against your criteria."""
     from tierbench.features.scorecard.criteria import TEMPLATE
-    from tierbench.features.scorecard.view import print_scorecard
+    from tierbench.features.scorecard.view import scorecard_view
 
     keywords = api_keywords(ctx)
     if not template:
         found = tierbench.scorecard(*(files or ()), **keywords)
-        printing.show(found, as_json, print_scorecard, found.warnings, [keywords.get("output")])
+        printing.show(
+            found, as_json, printing.printer(scorecard_view), found.warnings, [keywords.get("output")]
+        )
     elif files or keywords.keys() != {"template"} or as_json:
         raise InputError("--template takes nothing else; save it with > criteria.toml")
     else:

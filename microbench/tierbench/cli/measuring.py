@@ -248,7 +248,7 @@ def fleet(
     folder, kept = Path(output), "{} says what is kept and what is missing"
     found = printing.call(ctx, tierbench.fleet, suite, *models, kept=kept, path=folder / "summary.json")
     remarks = [*view.conclusions(found), *view.cautions(found)]
-    printing.show(found, as_json, view.print_fleet, remarks, [folder])
+    printing.show(found, as_json, printing.printer(view.fleet_view), remarks, [folder])
     return _fleet_exit_status(found)
 
 

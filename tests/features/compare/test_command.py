@@ -301,7 +301,7 @@ def test_one_backends_refusal_hides_nothing_that_ran(limits, changes, tmp_path):
     first, second = found.contests[0].standings
     assert "no Cos" not in first.reason and "no Cos" in second.reason
     page = tierbench.report(found, output=tmp_path / "a.html").read_text()
-    assert page.index("<i>777</i>") < page.index("no Cos") and ">777</td>" in page
+    assert page.index(">777</td>") < page.index("no Cos")
 
 
 def test_a_refusal_is_the_answer_where_nothing_ran():

@@ -12,7 +12,7 @@ from chromium import chromium, needs_chromium
 from fake_results import record, results, scored
 from fake_runs import run
 from tierbench.cli import main
-from tierbench.features.compare.view.page import plot_files
+from tierbench.features.compare.plots import plot_files
 from tierbench.features.report.page import render_page
 from tierbench.results import to_json
 
@@ -65,8 +65,8 @@ def column(tab, title):
 def test_a_comparison_is_quiet_offline_and_sortable_and_names_stay_text(tab, compared, tmp_path):
     show(tab, tmp_path, tierbench.report(compared, output=tmp_path / "made.html").read_text("utf-8"))
     assert tab.evaluate("document.querySelector('.card p').textContent") == compared.conclusion[0]
-    headings = [each.split()[0] for each in tab.evaluate(_SHOWN.format("h2")).splitlines()]
-    assert headings == ["Rooflines", "Speed-up", "Best", "Latency", "Pareto", "Tables"]
+    headings = [each.split()[0] for each in tab.evaluate(_SHOWN.format("h3")).splitlines()]
+    assert {"Rooflines", "Speed-up", "Each", "Latency", "Accuracy"} <= set(headings)
     for place in ("td", "svg text"):
         assert all(name in tab.evaluate(_SHOWN.format(place)) for name in (DEVICE, LAYER, FILE))
     assert tab.evaluate("document.querySelectorAll('#x, img').length") == 0

@@ -1,7 +1,7 @@
 """Choosing among invented designs."""
 
 from tierbench.features.sweep.document import Resources, SweptDesign
-from tierbench.features.sweep.tables import chosen, is_dominated, resource_front
+from tierbench.features.sweep.view import chosen, is_dominated, resource_front
 
 BUDGET = Resources(luts=1000, brams=10, dsps=0)
 

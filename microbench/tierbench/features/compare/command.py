@@ -16,9 +16,10 @@ from tierbench.features.compare.document import Comparison, Flag
 from tierbench.features.compare.predictions import devices_in, predicted_generation, predicted_network
 from tierbench.features.compare.ranking import Requirements, device_names, rankings
 from tierbench.features.compare.runs import Run, datasheet_run, run_of, with_named_processor
+from tierbench.features.compare.view import comparison_view
 from tierbench.features.predict.command import named_overlay, overlay_name
 from tierbench.features.predict.language import generations, language_choices
-from tierbench.features.saving import JSON_OR_PAGE, open_output, save, selected_files
+from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.measure.models import ModelChoice, PathLike, Values, load_models
 from tierbench.results import Host, Output, Results, read_results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet, plain_name
@@ -99,7 +100,7 @@ def compare(
         }
         found = _compare_runs(loaded, limits, fail_slower_percent).model_copy(update=predicted)
         found = found.model_copy(update={"conclusion": conclusion(found)})
-        save(found, saved, _draw)
+        save_document(found, saved, comparison_view)
     if plots is not None:
         _save_plots(without_paths(found), Path(plots))
     return found
@@ -273,7 +274,7 @@ def _compare_runs(loaded: _Loaded, limits: Requirements, slower_percent: float |
 
 
 def _save_plots(found: Comparison, folder: Path) -> None:
-    from tierbench.features.compare.view.page import plot_files  # Matplotlib is slow to import
+    from tierbench.features.compare.plots import plot_files  # Matplotlib is slow to import
 
     drawn = plot_files(found, "svg") | plot_files(found, "png")
     files = Output(*(folder / name for name in drawn))
@@ -295,10 +296,3 @@ def _gc_paused() -> Iterator[None]:
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
-
-
-def _draw(document: Comparison, kind: str) -> str:
-    from tierbench.features.compare.view.page import comparison_view  # Matplotlib is slow to import
-    from tierbench.render.page import page_of
-
-    return page_of([comparison_view(document)])

@@ -1,101 +1,83 @@
-"""The sentences that a comparison opens with."""
+"""The sentences that a comparison opens with, and the names and choices that its tables share with them."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar, get_args
 
 from tierbench.features.compare.document import (
+    Case,
     Comparison,
     Gate,
     Point,
     PredictedGeneration,
     PredictedNetwork,
-    RankedDevice,
     Ranking,
-    Source,
+    Unmatched,
     Verdict,
 )
-from tierbench.features.compare.view.tables import case_name, times
 from tierbench.models.trained import TEST_DATA, TRAINED_NAMES
 from tierbench.render.sections import grouped
-from tierbench.render.text import duration, rate
-from tierbench.results.predictions import Prediction
+from tierbench.render.text import UNKNOWN, duration, figure, rate
 from tierbench.wording import listing, plural
 
-_MOST_NAMED = 3
-_VERDICTS: tuple[Verdict, ...] = ("slower", "faster", "same", "inconclusive", "not comparable")
-_Forecast = TypeVar("_Forecast", PredictedNetwork, PredictedGeneration)
-
-
-class _Score(NamedTuple):
-    device: Hashable
-    is_bound: bool
-    per_second: float
+_MAX_NAMED = 3
+Predicted = TypeVar("Predicted", PredictedNetwork, PredictedGeneration)
 
 
 def conclusion(found: Comparison) -> list[str]:
     """Returns the opening sentences: what changed if the hardware is the same, or else which to pick."""
     changes, choices = list(_changes(found)), list(_choices(found))
+    predicted = [_prediction(each) for each in best_predictions(found.forecasts)[:_MAX_NAMED]]
+    predicted += [_prediction(each) for each in best_predictions(found.generations)[:_MAX_NAMED]]
     hardware = {device for source in found.sources for device in source.devices}
-    is_asked = found.prices or found.max_latency_seconds or found.min_accuracy is not None
-    if len(hardware) > 1 or is_asked:
-        lines = [*choices, *_predicted(found), *changes]
+    if len(hardware) > 1 or found.prices or found.max_latency_seconds or found.min_accuracy is not None:
+        lines = [*choices, *predicted, *changes]
     else:
-        lines = [*(changes or choices), *_predicted(found)]
+        lines = [*(changes or choices), *predicted]
     if not lines:
-        lines = ["Nothing could be compared: no problem or model was timed in two of these sources."]
+        lines = ["Nothing could be compared: no problem or model was timed in two of these files."]
     if found.flags:
-        where = some([found.sources[flag.source].label for flag in found.flags])
-        lines.append(f"The audit raised {plural(len(found.flags), 'flag')}, in {where}.")
+        where = some(found.sources[flag.source].label for flag in found.flags)
+        lines.append(f"Checking the files found {plural(len(found.flags), 'problem')}, in {where}.")
     return [_gate_sentence(found.gate), *lines] if found.gate else lines
 
 
-def setting(point: Point) -> str:
-    precision = point.precision + " retyped" * point.retyped
-    return f"{point.configuration}, {precision}" + f", batch {point.batch}" * (point.batch > 1)
+def some(names: Iterable[str], separator: str = ", ", most: int = _MAX_NAMED) -> str:
+    return listing(dict.fromkeys(names), most, separator)
 
 
-def best_forecasts(found: Comparison) -> list[list[PredictedNetwork]]:
-    """Returns each device's best prediction, for each model."""
-
-    def entry(each: PredictedNetwork) -> _Score:
-        case = each.prediction
-        return _Score((case.device, case.arrangement), case.estimate_seconds is None, each.per_second or 0)
-
-    by_model = grouped(found.forecasts, lambda each: each.prediction.model)
-    return [_bests(forecasts, entry) for forecasts in by_model.values()]
+def times(ratio: float | None) -> str:
+    if ratio is None:
+        return UNKNOWN
+    return f"{ratio:.2f}x" if 0.1 <= ratio < 10 else f"{figure(ratio)}x"
 
 
-def best_generations(found: Comparison) -> list[list[PredictedGeneration]]:
-    """Returns each device's best prediction of decode speed, for each context and language model."""
-
-    def entry(each: PredictedGeneration) -> _Score:
-        case = each.generation
-        return _Score(case.device, case.decode.estimate_seconds is None, each.tokens_per_second or 0)
-
-    by_context = sorted(found.generations, key=lambda each: each.generation.context)
-    groups = grouped(by_context, lambda each: (each.generation.context, each.generation.model))
-    return [_bests(forecasts, entry) for forecasts in groups.values()]
+def case_title(case: Case | Unmatched) -> str:
+    work = case.name if case.tier > 1 or case.shape in case.name else f"{case.name} {case.shape}"
+    parts = [work, case.precision, f"batch {case.batch}" * (case.batch > 1), case.configuration]
+    return ", ".join(filter(None, parts))
 
 
-def _bests(forecasts: Sequence[_Forecast], entry: Callable[[_Forecast], _Score]) -> list[_Forecast]:
-    """Picks each device's best and sorts them: those within the limits first, and estimates before bounds.
+def clear_wins(rankings: Sequence[Ranking]) -> Counter[str | None]:
+    """Counts the workloads on which each device is clearly fastest. None counts those too close to call."""
+    ranked = (each.ranked for each in rankings)
+    return Counter(each[0].device if each[1].verdict == "slower" else None for each in ranked if each[1:])
+
+
+def best_predictions(predictions: Sequence[Predicted]) -> list[list[Predicted]]:
+    """For each model, each device's best prediction: those within the limits first, then estimates.
 
     A backend with no estimate may still give a bound, which never displaces another backend's estimate.
     """
 
-    def within_device(each: _Forecast) -> tuple[bool, bool, float]:
-        return entry(each).is_bound, bool(each.excluded), -entry(each).per_second
+    def order(each: Predicted) -> tuple[bool, bool, float]:
+        return each.is_bound, bool(each.excluded), -(each.per_second or 0)
 
-    by_device = grouped(forecasts, lambda each: entry(each).device)
-    bests = [min(own, key=within_device) for own in by_device.values()]
-    return sorted(bests, key=lambda each: (bool(each.excluded), within_device(each)))
-
-
-def leads(contests: Sequence[Ranking]) -> Counter[str | None]:
-    """Counts the contests that each device clearly wins. The key None counts those too close to call."""
-    ranked = ([each for each in contest.standings if each.rank] for contest in contests)
-    return Counter(each[0].device if each[1].verdict == "slower" else None for each in ranked if each[1:])
+    found = []
+    for same_model in grouped(predictions, lambda each: each.subject).values():
+        bests = [min(own, key=order) for own in grouped(same_model, lambda each: each.device).values()]
+        found.append(sorted(bests, key=lambda each: (bool(each.excluded), order(each))))
+    return found
 
 
 def _gate_sentence(gate: Gate) -> str:
@@ -105,181 +87,139 @@ def _gate_sentence(gate: Gate) -> str:
     if gate.undecided:
         more = f" In all, {len(gate.undecided):,} cases are undecided." * (len(gate.undecided) > 1)
         return f"CANNOT TELL: {gate.undecided[0].removesuffix('.')}.{more}"
-    doubts = f", with {plural(len(gate.cautions), 'caution')}" * bool(gate.cautions)
+    cautions = f", with {plural(len(gate.cautions), 'caution')}" * bool(gate.cautions)
     compared = plural(gate.compared, "case")
-    return f"Passed{doubts}: of {compared}, none is shown to take over {gate.slower_percent:g}% longer."
+    return f"Passed{cautions}: of {compared}, none is shown to take over {gate.slower_percent:g}% longer."
 
 
 def _changes(found: Comparison) -> Iterator[str]:
     baseline, *others = found.sources
     judged = [each for each in others if each.verdicts]
-    if len(judged) > _MOST_NAMED:
+    if len(judged) > _MAX_NAMED:
         counts = {name: sum(name in each.verdicts for each in judged) for name in ("slower", "faster")}
         total = sum((Counter(each.verdicts) for each in judged), Counter[Verdict]())
         yield (
-            f"Against {baseline.label}, {counts['slower']:,} of {len(judged):,} sources have a slower case "
+            f"Against {baseline.label}, {counts['slower']:,} of {len(judged):,} files have a slower case "
             f"and {counts['faster']:,} a faster one. In all: {_tally(total)}."
         )
         if means := sorted((each.speedup, each.label) for each in judged if each.speedup):
             (least, slowest), (most, fastest) = means[0], means[-1]
-            yield f"Mean speed runs from {times(least)} for {slowest} to {times(most)} for {fastest}."
+            yield f"Mean speed-ups range from {times(least)} for {slowest} to {times(most)} for {fastest}."
     else:
-        yield from (_change(each, baseline) for each in judged)
+        for each in judged:
+            mean = f"; on average {times(each.speedup)} the speed" if each.speedup else ""
+            yield f"{each.label} against {baseline.label}, case by case: {_tally(each.verdicts)}{mean}."
     slower = [(cell, case) for case in found.cases for cell in case.cells if cell.verdict == "slower"]
     if slower and not found.gate:
         cell, case = min(slower, key=lambda pair: pair[0].speedup or 1)
-        yield (
-            f"The largest loss is {case_name(case)}, in "
-            f"{found.sources[cell.source].label}, at {times(cell.speedup)} the speed."
-        )
+        where = found.sources[cell.source].label
+        yield f"The largest slowdown is {case_title(case)}, in {where}, at {times(cell.speedup)} the speed."
     if judged and found.unmatched:
         yield f"Not in every file: {plural(len(found.unmatched), 'case')}."
 
 
-def _change(source: Source, baseline: Source) -> str:
-    mean = f"; {times(source.speedup)} the speed, as a geometric mean" if source.speedup else ""
-    return (
-        f"{source.label} against {baseline.label}, like for like: {_tally(Counter(source.verdicts))}{mean}."
-    )
-
-
-def _tally(counts: Counter[Verdict]) -> str:
-    return ", ".join(f"{counts[name]:,} {name}" for name in _VERDICTS if counts[name])
+def _tally(counts: dict[Verdict, int]) -> str:
+    return ", ".join(f"{counts[name]:,} {name}" for name in get_args(Verdict) if counts.get(name))
 
 
 def _choices(found: Comparison) -> Iterator[str]:
-    limits = [
-        f"within {duration(found.max_latency_seconds)}" if found.max_latency_seconds else "",
-        f"at {100 * found.min_accuracy:g}% top-1 or more" if found.min_accuracy is not None else "",
-    ]
-    terms = "".join(f" {each}" for each in limits if each)
+    latency = f" within {duration(found.max_latency_seconds)}" if found.max_latency_seconds else ""
+    accuracy = "" if found.min_accuracy is None else f" at {100 * found.min_accuracy:g}% top-1 or more"
     networks = _featured([each for each in found.contests if each.tier == 3])
-    # Models on which several devices are ranked come first, and those on which none is come last.
-    ordered = sorted(networks, key=lambda contest: -min(2, sum(bool(s.rank) for s in contest.standings)))
-    if len(networks) > _MOST_NAMED:
-        yield from _win_counts(networks, "network contest")
-    for contest in ordered[:_MOST_NAMED]:
-        yield f"For {contest.name}{terms}, {_outcome(contest, 'inputs')}"
+    if len(networks) > _MAX_NAMED:
+        yield from _win_counts(networks, "network")
+    for ranking in most_compared_first(networks)[:_MAX_NAMED]:
+        yield f"For {ranking.name}{latency}{accuracy}, {_outcome(ranking)}"
     kernels = [each for each in found.contests if each.tier == 1]
     if len(kernels) == 1:
-        yield f"For {kernels[0].name} {limits[0]}".strip() + f", {_outcome(kernels[0], 'calls')}"
+        yield f"For {kernels[0].name}{latency}, {_outcome(kernels[0])}"
     elif kernels:
         yield from _win_counts(kernels, "kernel")
+
+
+def most_compared_first(rankings: Iterable[Ranking]) -> list[Ranking]:
+    """Workloads on which several devices are ranked come first, and those on which none is come last."""
+    return sorted(rankings, key=lambda ranking: -min(2, len(ranking.ranked)))
 
 
 def _featured(networks: Sequence[Ranking]) -> Sequence[Ranking]:
     """Drops the built-in trained networks in favour of others, unless only they ran on several devices."""
 
-    def most_devices(contests: Sequence[Ranking]) -> int:
-        return min(2, max((len(each.standings) for each in contests), default=0))
+    def most_devices(rankings: Sequence[Ranking]) -> int:
+        return min(2, max((len(each.standings) for each in rankings), default=0))
 
-    # The contest on the built-in networks' own data set is dropped with them.
+    # The ranking on the built-in networks' own data set is dropped with them.
     others = [each for each in networks if each.name not in (*TRAINED_NAMES, f"any model on {TEST_DATA}")]
     is_family = sum(each.name in TRAINED_NAMES for each in networks) > 1
     return others if is_family and most_devices(others) == most_devices(networks) else networks
 
 
-def _win_counts(contests: Sequence[Ranking], noun: str) -> Iterator[str]:
-    counts = leads(contests)
+def _win_counts(rankings: Sequence[Ranking], noun: str) -> Iterator[str]:
+    counts = clear_wins(rankings)
     if total := counts.total():
         close = counts.pop(None, 0)
-        parts = [f"{device} is fastest in {count:,}" for device, count in counts.most_common(_MOST_NAMED)]
+        parts = [f"{device} is fastest in {count:,}" for device, count in counts.most_common(_MAX_NAMED)]
         parts += [f"{close:,} {'is' if close == 1 else 'are'} too close to call"] * bool(close)
-        yield f"Of {plural(total, noun)} with each device at its best, {'; '.join(parts)}."
+        yield f"Of {plural(total, noun)}, with each device in its best configuration, {'; '.join(parts)}."
 
 
-def _figures(point: Point, unit: str) -> str:
-    return f"{rate(point.per_second)} {unit}/s at a latency of {duration(point.seconds)} ({setting(point)})"
+def _outcome(ranking: Ranking) -> str:
+    """Says which device is best. Reasons for not running are given only if nothing ran."""
 
+    def figures(point: Point) -> str:
+        speed = f"{rate(point.per_second)} {ranking.unit}"
+        return f"{speed} at a latency of {duration(point.seconds)} ({point.setting})"
 
-def _outcome(contest: Ranking, unit: str) -> str:
-    """Describes a contest's result. Reasons for not running are given only if nothing ran."""
-    if any(each.rank for each in contest.standings):
-        return _ranking(contest, unit) + _unranked(contest, unit)
-    if best := _best_unmeasured(contest):
-        return f"{best.device} gives {_figures(best, unit)}, which is {best.basis}, and so not ranked."
-    if misses := [each.nearest for each in contest.standings if each.nearest]:
-        said = [f"{each.device} gives {_figures(each, unit)}: {each.excluded}" for each in misses]
-        return f"no device qualifies. {some(said, '. ')}."
-    return f"no device is ranked: {some([each.reason or '' for each in contest.standings], '; ')}."
-
-
-def _ranking(contest: Ranking, unit: str) -> str:
-    ranked = [each for each in contest.standings if each.rank]
-    assert ranked[0].best
-    first, figures = ranked[0].device, _figures(ranked[0].best, unit)
-    if len(ranked) == 1:
-        others = len(contest.standings) > 1
-        return f"only {first} is ranked, at {figures}." if others else f"the best on {first} is {figures}."
-    second = ranked[1]
-    if second.verdict == "slower" and second.speedup:
-        text = f"{first} is fastest: {figures}, {times(1 / second.speedup)} the speed of {second.device}."
-    else:
-        doubt = "cannot be compared" if second.verdict == "not comparable" else "cannot be told apart"
-        text = f"{first} and {second.device} {doubt}; the first gives {figures}."
-    return text + _best_per_dollar(ranked, unit)
-
-
-def _best_unmeasured(contest: Ranking) -> Point | None:
-    others = [each.best for each in contest.standings if each.best and each.best.basis != "measured"]
-    return max(others, key=lambda point: point.per_second, default=None)
-
-
-def _unranked(contest: Ranking, unit: str) -> str:
-    best = _best_unmeasured(contest)
-    return f" Not ranked: {best.device}, at {rate(best.per_second)} {unit}/s ({best.basis})." if best else ""
-
-
-def _best_per_dollar(ranked: Sequence[RankedDevice], unit: str) -> str:
-    priced = [(value, s.device) for s in ranked if s.best and (value := s.best.per_second_per_dollar)]
-    if len(priced) < 2:
-        return ""
-    value, device = max(priced)
-    return f" Per dollar, {device} gives the most: {rate(value)} {unit}/s."
-
-
-def _predicted_device(prediction: Prediction) -> str:
-    if not prediction.arrangement:
-        return prediction.device
-    partly = ", without the host's layers" * bool(prediction.uncovered)
-    return f"{prediction.device} ({prediction.arrangement}{partly})"
-
-
-def _predicted(found: Comparison) -> Iterator[str]:
-    for bests in best_forecasts(found)[:_MOST_NAMED]:
-        within = [each for each in bests if not each.excluded]
-        estimate = next((each for each in within if each.prediction.estimate_seconds), None)
-        bound = next((each for each in within if not each.prediction.estimate_seconds), None)
-        parts = [
-            f"{what} is {most}{rate(each.per_second)} inputs/s, on {_predicted_device(each.prediction)}"
-            for each, what, most in (
-                (estimate, "the best estimate", ""),
-                (bound, "the highest bound without an estimate", "at most "),
-            )
-            if each
+    bests = [each.best for each in ranking.standings if each.best]
+    measured = [each for each in bests if each.basis == "measured"]
+    unranked = max(bests[len(measured) :], key=lambda point: point.per_second, default=None)
+    if measured:
+        text = _fastest(ranking, figures(measured[0]))
+        priced = [
+            (each.per_second_per_dollar, each.device) for each in measured if each.per_second_per_dollar
         ]
-        nothing = f"no device qualifies: {some([each.excluded or '' for each in bests], '; ')}"
-        yield f"Predicted for {bests[0].prediction.model}, not measured: {'; '.join(parts) or nothing}."
-    yield from map(_generation_sentence, best_generations(found)[:_MOST_NAMED])
+        if len(priced) > 1:
+            value, device = max(priced)
+            text += f" Per dollar, {device} gives the most: {rate(value)} {ranking.unit}."
+        if unranked:
+            speed = f"{rate(unranked.per_second)} {ranking.unit}"
+            text += f" Not ranked: {unranked.device}, at {speed} ({unranked.basis})."
+        return text
+    if unranked:
+        return f"{unranked.device} gives {figures(unranked)}, which is {unranked.basis}, and so not ranked."
+    if misses := [each.nearest for each in ranking.standings if each.nearest]:
+        said = [f"{each.device} gives {figures(each)}: {each.excluded}" for each in misses]
+        return f"no device qualifies. {some(said, '. ')}."
+    return f"no device is ranked: {some((each.reason or '' for each in ranking.standings), '; ')}."
 
 
-def _generation_sentence(bests: Sequence[PredictedGeneration]) -> str:
-    def speed(each: PredictedGeneration) -> str:
-        least = "at least " * (each.generation.prefill.estimate_seconds is None)
-        return (
-            f"{rate(each.tokens_per_second)} tokens/s, on {each.generation.device}, "
-            f"with the first token after {least}{duration(each.first_token_seconds)}"
-        )
-
-    within = [each for each in bests if not each.excluded]
-    estimates = [each for each in within if each.generation.decode.estimate_seconds]
-    bounds = [each for each in within if not each.generation.decode.estimate_seconds]
-    parts = [f"the best estimate of decode is {speed(each)}" for each in estimates[:1]]
-    parts += [f"the highest bound on decode is {speed(each)}" for each in bounds[:1]]
-    nothing = f"no device qualifies: {some([each.excluded or '' for each in bests], '; ')}"
-    subject = f"{bests[0].generation.model} at a context of {bests[0].generation.context:,}"
-    return f"Predicted for {subject}, not measured: {'; '.join(parts) or nothing}."
+def _fastest(ranking: Ranking, figures: str) -> str:
+    first, *others = ranking.ranked
+    if len(ranking.standings) == 1:
+        return f"the best on {first.device} is {figures}."
+    if not others:
+        return f"only {first.device} is ranked, at {figures}."
+    second = others[0]
+    if second.verdict == "slower" and second.speedup:
+        lead = f"{times(1 / second.speedup)} the speed of {second.device}"
+        return f"{first.device} is fastest: {figures}, {lead}."
+    doubt = "cannot be compared" if second.verdict == "not comparable" else "cannot be told apart"
+    return f"{first.device} and {second.device} {doubt}; the first gives {figures}."
 
 
-def some(names: Sequence[str], separator: str = ", ", most: int = _MOST_NAMED) -> str:
-    return listing(dict.fromkeys(names), most, separator)
+def _prediction(bests: Sequence[Predicted]) -> str:
+    within = grouped((each for each in bests if not each.excluded), lambda each: each.is_bound)
+    parts = [
+        f"the {'highest bound' if is_bound else 'best estimate'} is {_predicted_speed(own[0])}"
+        for is_bound, own in within.items()
+    ]
+    nothing = f"no device qualifies: {some((each.excluded or '' for each in bests), '; ')}"
+    return f"Predicted for {bests[0].subject}, not measured: {'; '.join(parts) or nothing}."
+
+
+def _predicted_speed(best: PredictedNetwork | PredictedGeneration) -> str:
+    if isinstance(best, PredictedNetwork):
+        return f"{rate(best.per_second)} inputs/s, on {best.device}"
+    least = "at least " * (best.generation.prefill.estimate_seconds is None)
+    wait = f"{least}{duration(best.first_token_seconds)}"
+    return f"{rate(best.per_second)} tokens/s, on {best.device}, with the first token after {wait}"

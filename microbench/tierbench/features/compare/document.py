@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 - pydantic copies a default for each instance
 
+import math
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
@@ -12,6 +13,7 @@ from tierbench.results.schema import FORMAT, Basis, Cache, Roof, Scope, Status
 
 Verdict: TypeAlias = Literal["faster", "slower", "same", "inconclusive", "not comparable"]
 Interval: TypeAlias = tuple[Positive, Positive]
+_IMPORTANCE = {"slower": 3, "faster": 3, "inconclusive": 2, "not comparable": 1}
 
 
 class Source(Model):
@@ -41,6 +43,11 @@ class Cell(Model):
     speedup: Positive | None = None  # the baseline's time over this one: above 1 is faster
     interval: Interval | None = None  # of the speed-up
     reason: str | None = None  # why it is inconclusive or not comparable
+
+    @property
+    def importance(self) -> tuple[int, float]:
+        """A sort key that puts the clearest and largest changes last."""
+        return _IMPORTANCE.get(self.verdict or "", 0), abs(math.log(self.speedup or 1))
 
 
 class Case(Model):
@@ -112,6 +119,11 @@ class Point(Model):
     on_front: bool = False  # of latency against throughput, among the measured points of all devices
     on_accuracy_front: bool = False  # of accuracy against throughput, likewise
 
+    @property
+    def setting(self) -> str:
+        precision = self.precision + " retyped" * self.retyped
+        return f"{self.configuration}, {precision}" + f", batch {self.batch}" * (self.batch > 1)
+
 
 class RankedDevice(Model):
     """One device's best configuration, against the fastest device's."""
@@ -137,6 +149,14 @@ class Ranking(Model):
     standings: list[RankedDevice]  # the fastest first, and the unranked last
     points: list[Point] = []  # every timed configuration; kept for networks and for small comparisons
 
+    @property
+    def ranked(self) -> list[RankedDevice]:
+        return [each for each in self.standings if each.rank]
+
+    @property
+    def unit(self) -> str:
+        return "inputs/s" if self.tier == 3 else "calls/s"
+
 
 class PredictedNetwork(Model):
     """A prediction for `--model`, without its layers. It is never ranked with measurements."""
@@ -146,6 +166,20 @@ class PredictedNetwork(Model):
     per_second: Positive | None = None  # inputs, by the estimate, or else at most so many by the bound
     per_second_per_dollar: Positive | None = None
     excluded: str | None = None  # the limit that it misses
+
+    @property
+    def subject(self) -> str:
+        return self.prediction.model
+
+    @property
+    def device(self) -> str:
+        case = self.prediction
+        partly = ", without the host's layers" * bool(case.uncovered)
+        return f"{case.device} ({case.arrangement}{partly})" if case.arrangement else case.device
+
+    @property
+    def is_bound(self) -> bool:
+        return self.prediction.estimate_seconds is None
 
 
 class PredictedGeneration(Model):
@@ -158,6 +192,22 @@ class PredictedGeneration(Model):
     first_token_seconds: Positive | None = None
     tokens_per_second_per_dollar: Positive | None = None
     excluded: str | None = None  # the limit that it misses
+
+    @property
+    def subject(self) -> str:
+        return f"{self.generation.model} at a context of {self.generation.context:,}"
+
+    @property
+    def device(self) -> str:
+        return self.generation.device
+
+    @property
+    def is_bound(self) -> bool:
+        return self.generation.decode.estimate_seconds is None
+
+    @property
+    def per_second(self) -> float | None:
+        return self.tokens_per_second
 
 
 class Gate(Model):

@@ -1,42 +1,38 @@
-"""Shows a fleet's summary in the terminal, starting with the outliers and the unfinished work."""
+"""Shows a fleet's summary, starting with the slow hosts and the unfinished work."""
 
-from rich.console import Console
-
-from tierbench.features.fleet.document import Fleet, HostSpeed, Missing
-from tierbench.render.tables import Column, Table, filled
-from tierbench.render.terminal import print_line, print_tables, print_warnings
-from tierbench.render.text import UNKNOWN
+from tierbench.features.fleet.document import Fleet, FleetHost, Missing
+from tierbench.render.sections import Card, Sections, Table, Text, Title
 from tierbench.wording import listing, plural
 
-_MOST_CASES = 5
+_MAX_CASES = 5
 
 
-def print_fleet(fleet: Fleet) -> None:
-    console = Console()
+def fleet_view(fleet: Fleet, page: bool) -> Sections:
     done = sum(host.status == "done" for host in fleet.fleet)
     how = "split over" if fleet.sharded else "on"
-    print_line(console, f"{fleet.suite} {how} {plural(len(fleet.fleet), 'host')}, of which {done} finished.")
-    for sentence in conclusions(fleet):
-        print_line(console, sentence, "bold")
-    print_tables(console, fleet_tables(fleet))
-    print_warnings(console, cautions(fleet))
-
-
-def fleet_tables(fleet: Fleet) -> list[Table]:
-    return [_hosts_table(fleet), *map(_slow_table, fleet.outliers)]
+    extent = f"{fleet.suite} {how} {plural(len(fleet.fleet), 'host')}, of which {done} finished."
+    yield Title("Fleet")
+    yield Card("", [Text(extent), Text(conclusions(fleet), "conclusion")])
+    yield _hosts_table(fleet)
+    for host in fleet.outliers:
+        table = Table(f"Where {host.host} is slow", host.slow, most=None if page else _MAX_CASES)
+        table.add("case", lambda each: each.case, "prose")
+        table.add("time vs median host", lambda each: f"{each.ratio:.2f}x")
+        yield table
+    yield Text(cautions(fleet), "warning")
 
 
 def conclusions(fleet: Fleet) -> list[str]:
     lines = [
         f"{each.host} is an outlier: slow on {len(each.slow)} of {plural(each.compared, 'case')}, "
-        f"taking up to {each.slow[0].ratio:.2f} times as long as like hosts."
+        f"taking up to {each.slow[0].ratio:.2f} times as long as the median host of its kind."
         for each in fleet.outliers
     ]
     if fleet.standings and not lines:
-        lines.append(f"No outlier among the {len(fleet.standings)} hosts that could be judged.")
+        lines.append(f"No outlier among the {len(fleet.standings)} hosts that could be compared.")
     if fleet.complete and fleet.troubled:
         lines.append(
-            f"Nothing is missing: the others did without {listing([h.name for h in fleet.troubled])}."
+            f"Nothing is missing: the others took over from {listing([h.name for h in fleet.troubled])}."
         )
     return lines + [f"Missing: {_missing_text(each)}" for each in fleet.missing]
 
@@ -55,36 +51,23 @@ def cautions(fleet: Fleet) -> list[str]:
     if not warned:
         return fleet.warnings
     names, first = listing([host.name for host in warned]), warned[0]
-    return [*fleet.warnings, f"The results of {names} carry warnings. On {first.name}: {first.warnings[0]}"]
+    return [*fleet.warnings, f"The results of {names} have warnings. On {first.name}: {first.warnings[0]}"]
 
 
-def _hosts_table(fleet: Fleet) -> Table:
-    standings = {standing.host: standing for standing in fleet.standings}
+def _hosts_table(fleet: Fleet) -> Table[FleetHost]:
     kinds = list(dict.fromkeys(host.kind for host in fleet.fleet if host.kind))
-    rows = []
-    for host in fleet.fleet:
-        own = standings.get(host.name)
-        rows.append(
-            [
-                host.name,
-                str(kinds.index(host.kind) + 1) if host.kind and len(kinds) > 1 else "",
-                host.status,
-                str(host.timed),
-                str(host.failed or ""),
-                f"{own.ratio:.2f}x" if own else UNKNOWN,
-                f"{len(own.slow)} of {own.compared}" if own else UNKNOWN,
-            ]
-        )
-    columns = [Column("host", "name"), Column("kind", "word"), Column("status", "word")]
-    columns += map(Column, ("timed", "failed", "time", "slow on"))
     notes = [f"Kind {number}: {kind}" if kinds[1:] else kind for number, kind in enumerate(kinds, 1)]
-    if standings:
-        notes.append("Time: against the median like host, as the median over the cases that they share.")
+    if fleet.standings:
+        notes.append("Time is relative to the median host of the same kind, as the median over shared cases.")
     notes += [f"{host.name}: {why}" for host in fleet.fleet if (why := host.reason or host.first_failure)]
-    return filled(Table("Hosts", columns, rows, notes))
-
-
-def _slow_table(standing: HostSpeed) -> Table:
-    rows = [[each.case, f"{each.ratio:.2f}x"] for each in standing.slow[:_MOST_CASES]]
-    notes = [f"The summary has all {len(standing.slow)}."] * (len(standing.slow) > _MOST_CASES)
-    return Table(f"Where {standing.host} is slow", [Column("case", "prose"), Column("time")], rows, notes)
+    by_name = {each.host: each for each in fleet.standings}
+    speeds = [by_name.get(host.name) for host in fleet.fleet]
+    table = Table("Hosts", fleet.fleet, notes)
+    table.add("host", lambda host: host.name, "name")
+    table.add("kind", lambda host: kinds.index(host.kind) + 1 if host.kind and kinds[1:] else "", "word")
+    table.add("status", lambda host: host.status, "word")
+    table.add("cases timed", lambda host: host.timed)
+    table.add("failed", lambda host: host.failed or "")
+    table.add("relative time", [each and f"{each.ratio:.2f}x" for each in speeds])
+    table.add("slow cases", [each and f"{len(each.slow)} of {each.compared}" for each in speeds])
+    return table

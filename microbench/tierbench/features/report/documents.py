@@ -4,15 +4,20 @@ import os
 from typing import Any, TypeAlias, get_args
 
 from tierbench.features.compare.document import Comparison
+from tierbench.features.compare.view import comparison_view
 from tierbench.features.diagnose.document import Diagnoses
 from tierbench.features.diagnose.view import diagnoses_view
+from tierbench.features.fleet.document import Fleet
+from tierbench.features.fleet.view import fleet_view
 from tierbench.features.importing.view import datasheet_view, results_view
 from tierbench.features.listing.view import backends_view, inspection_view
 from tierbench.features.predict.view import predictions_view
 from tierbench.features.proxy.document import Proxy, Validation
 from tierbench.features.proxy.view import proxy_view, validation_view
 from tierbench.features.scorecard.document import Scorecard
+from tierbench.features.scorecard.view import scorecard_view
 from tierbench.features.sweep.document import Sweep
+from tierbench.features.sweep.view import sweep_view
 from tierbench.render.sections import View
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.files import read_saved, validated
@@ -31,6 +36,10 @@ VIEWS: dict[type, View[Any]] = {
     Datasheet: datasheet_view,
     Proxy: proxy_view,
     Validation: validation_view,
+    Comparison: comparison_view,
+    Scorecard: scorecard_view,
+    Sweep: sweep_view,
+    Fleet: fleet_view,
 }
 
 

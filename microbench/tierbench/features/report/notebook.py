@@ -4,7 +4,6 @@ from html import escape
 from typing import Any
 
 from tierbench.features.fleet.document import Fleet
-from tierbench.features.fleet.view import cautions, conclusions, fleet_tables
 from tierbench.features.proxy.document import Proxy
 from tierbench.features.report.documents import VIEWS, Document
 from tierbench.features.report.page import article_of
@@ -32,9 +31,6 @@ def cell_html(document: Document | Inspection | BackendList | Datasheet | Proxy 
 def _article(document: Document | Inspection | BackendList | Datasheet | Proxy | Fleet) -> dict[str, Any]:
     if view := VIEWS.get(type(document)):
         return article(view(document, True))
-    if isinstance(document, Fleet):
-        facts, warnings = conclusions(document), cautions(document)
-        return _tables_article(document.suite, fleet_tables(document), facts=facts, warnings=warnings)
     assert isinstance(document, Document)
     return article_of(document)
 

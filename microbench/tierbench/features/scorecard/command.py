@@ -8,16 +8,15 @@ from pathlib import Path
 
 from tierbench.errors import InputError
 from tierbench.features.compare.runs import with_named_processor
-from tierbench.features.saving import open_output, save
+from tierbench.features.saving import open_output, save_document
 from tierbench.features.scorecard import scoring
 from tierbench.features.scorecard.criteria import Criteria, called, read_criteria, shipped
 from tierbench.features.scorecard.document import CRITERIA, Candidate, Requirement, Scorecard, Subject
 from tierbench.features.scorecard.scoring import Device, plain_word
-from tierbench.features.scorecard.view import scorecard_markdown, scorecard_view, tidy_rows
+from tierbench.features.scorecard.view import scorecard_view, tidy_rows
 from tierbench.measure.models import PathLike
 from tierbench.measure.records.gather import version
 from tierbench.render.exports import csv_text
-from tierbench.render.page import page_of
 from tierbench.results import read_results
 from tierbench.results.catalogue import catalogue, find_device, listed_device, names_datasheet, plain_name
 from tierbench.results.datasheets import Datasheet
@@ -62,12 +61,10 @@ def scorecard(
         raise InputError(f"{criteria}: {error}") from None
     document = Scorecard(format=FORMAT, version=version(), scorecards=cards, warnings=warnings)
     document = without_paths(document)
-    if saved and suffix in (".md", ".csv"):
-        saved.write(
-            (scorecard_markdown(document) if suffix == ".md" else csv_text(tidy_rows(document))).encode()
-        )
+    if saved and suffix == ".csv":
+        saved.write(csv_text(tidy_rows(document)).encode())
     else:
-        save(document, saved, _draw)
+        save_document(document, saved, scorecard_view)
     return document
 
 
@@ -209,7 +206,3 @@ def _unknown_words(requirements: Sequence[Requirement], candidates: Sequence[Can
                 hint = _did_you_mean(word, list(listed.values())) or f"they list {', '.join(listed.values())}"
                 warnings.append(f"require.{each.criterion}: no framework lists {word[:40]!r}; {hint}")
     return warnings
-
-
-def _draw(document: Scorecard, kind: str) -> str:
-    return page_of([scorecard_view(document)])

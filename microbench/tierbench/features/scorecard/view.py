@@ -1,11 +1,11 @@
-"""Shows a scorecard in the terminal, as an HTML page, or as Markdown or CSV. The conclusion comes first."""
+"""Shows a scorecard, with the conclusion first, and lists its cells for CSV."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console
-
 from tierbench.features.scorecard.document import (
+    HIGHEST,
+    LOWEST,
     TITLES,
     Card,
     Cell,
@@ -14,10 +14,8 @@ from tierbench.features.scorecard.document import (
     Requirement,
     Scorecard,
 )
-from tierbench.render import text
-from tierbench.render.exports import markdown_table, markdown_text
-from tierbench.render.tables import Column, Table
-from tierbench.render.terminal import print_line, print_tables, print_warnings
+from tierbench.render import sections, text
+from tierbench.render.sections import Heading, Sections, Table, Text, Title
 
 _CREDIT = "Scorecards follow Dai and Berleant's survey (arXiv 1907.03626)."
 _MARKS = {
@@ -28,65 +26,75 @@ _MARKS = {
     "simulated": ("s", "simulated"),
     "user": ("u", "from your criteria"),
 }
-_TOTAL = (
-    "The total is the weighted mean of scores from 1 to 5. Its range has each unknown score at 1 and at 5."
-)
-_ANCHORED = "Two marks: the best figure gets its class's model-labelled score, and the others follow from it."
+_TOTAL = "The total is the weighted mean of scores from 1 to 5. A range takes unknown scores as 1, and as 5."
+_ANCHORED = "Two letters: the best device has its class's score, and the others are scored by their figures."
 
 
-def _standings_table(card: Card) -> Table:
-    columns = [
-        Column("candidate", "name"),
-        Column("total"),
-        Column("weight, known"),
-        Column("model-, labelled"),
-    ]
-    rows = [
-        [each.candidate.title, each.total_text, text.percent(each.coverage), text.percent(each.judged)]
-        + [_outcome(each)] * bool(card.requirements)
-        for each in card.standings
-    ]
-    notes = [_TOTAL]
+def scorecard_view(document: Scorecard, page: bool) -> Sections:
+    conclusions = [f"{card.subject.capitalize()}: {card.conclusion}" for card in document.scorecards]
+    yield Title("Scorecard")
+    yield sections.Card("", [Text(conclusions, "conclusion"), Text(document.warnings, "warning")])
+    for card in document.scorecards:
+        yield Heading(card.subject.capitalize())
+        yield _totals_table(card, page)
+        yield _scores_table(card, page)
+        yield _figures_table(card)
+        if page:
+            yield _evidence_table(card)
+    yield Text(_CREDIT + " With -o or --json, each score has its reason and source." * (not page), "note")
+
+
+def _totals_table(card: Card, page: bool) -> Table[RankedCandidate]:
+    table = Table("Totals", card.standings, [_TOTAL, "Shares are of the total weight."], folded=False)
+    table.add("candidate", lambda each: each.candidate.title, "name")
+    table.add("total", lambda each: sections.Cell(each.total_text, best=each.candidate.title in card.leaders))
+    table.add("share known", lambda each: text.percent(each.coverage))
+    table.add("share model-labelled", lambda each: text.percent(each.judged))
     if card.requirements:
-        columns.append(Column("requirements", "prose"))
-        notes.append(f"Required: {'; '.join(map(_requirement, card.requirements))}.")
+        table.add("requirements", _outcome, "prose")
+        table.notes.append(f"Required: {'; '.join(map(_requirement, card.requirements))}.")
+    if page:
+        bars = [sections.Cell(bar=_share(each.high), dark=_share(each.low)) for each in card.standings]
+        table.add("from 1 to 5; the pale part is unknown", bars, "bar")
     if card.upset:
-        notes.append(f"The least change of one weight that matters: {card.upset.describe()}.")
-    best = frozenset((row, 1) for row in range(len(card.leaders)))
-    return Table(f"{card.subject.capitalize()}: totals", columns, rows, notes, best=best)
+        table.notes.append(f"The smallest change of one weight that matters: {card.upset.describe()}.")
+    return table
 
 
-def _scores_table(card: Card) -> Table:
-    keys = _criteria(card)
-    columns = [
-        Column(f"{key.replace('_to_', ' to, ').replace('_', ', ')}, x{card.weights[key]:g}") for key in keys
-    ]
-    rows = [
-        [each.candidate.title, *(_score_text(each.candidate.cells[key]) for key in keys)]
-        for each in card.standings
-    ]
-    cells = [each.candidate.cells[key] for each in card.standings for key in keys]
+def _share(score: float) -> float:
+    return (score - LOWEST) / (HIGHEST - LOWEST)
+
+
+def _scores_table(card: Card, page: bool) -> Table[RankedCandidate]:
+    cells = [each.candidate.cells[key] for each in card.standings for key in _criteria(card)]
     used = {cell.basis for cell in cells}
     legend = [f"{mark}: {meaning}" for basis, (mark, meaning) in _MARKS.items() if basis in used]
-    notes = ["; ".join([*legend, "?: unknown", "x: the weight."])]
-    notes += ["+: the source's list may be incomplete, so the score may be low."] * any(
-        cell.may_be_low for cell in cells
-    )
-    notes += [_ANCHORED] * any(cell.anchored for cell in cells)
-    return Table(f"{card.subject.capitalize()}: scores", [Column("candidate", "name"), *columns], rows, notes)
+    notes = ["; ".join([*legend, "?: unknown."])]
+    if any(cell.may_be_low for cell in cells):
+        notes.append("+: the source's list may be incomplete, so the score may be too low.")
+    if any(cell.anchored for cell in cells):
+        notes.append(_ANCHORED)
+    table = Table("Scores", card.standings, notes, folded=False)
+    table.add("candidate", lambda each: each.candidate.title, "name")
+    for key in _criteria(card):
+        weight = f" (weight {card.weights[key]:g})" * (set(card.weights.values()) != {1})
+        heading = (TITLES[key] if page else key.replace("_", " ")) + weight
+        table.add(heading, [_score_cell(each.candidate.cells[key]) for each in card.standings])
+    return table
 
 
-def _figures_table(card: Card) -> Table | None:
-    columns = [Column("criterion", "word"), Column("candidate", "prose"), Column("figure")]
-    columns += [Column("basis", "word"), Column("over", "prose")]
+def _score_cell(cell: Cell) -> sections.Cell:
+    tooltip = "; ".join(filter(None, [*cell.values, cell.note]))
+    if cell.score is None or cell.basis is None:
+        return sections.Cell("?", tooltip=tooltip)
+    marks = _MARKS[cell.basis][0] + "j" * cell.anchored
+    shown = f"{cell.score:.2g}{'+' * cell.may_be_low} {marks}"
+    return sections.Cell(shown, shade=_share(cell.score), tooltip=tooltip)
+
+
+def _figures_table(card: Card) -> Table[Any]:
     rows = [
-        [
-            key,
-            each.candidate.title,
-            _amount(cell.figure),
-            cell.figure.basis,
-            cell.figure.over + _unscored(cell),
-        ]
+        (key, each.candidate.title, cell.figure, cell)
         for key in _criteria(card)
         for each in card.standings
         if (cell := each.candidate.cells[key]).figure
@@ -95,27 +103,27 @@ def _figures_table(card: Card) -> Table | None:
         "Each is the geometric mean of a device's best in every case. Twice as bad costs one point.",
         "Only figures of one basis, over the same cases, are scored against each other.",
     ]
-    return Table(f"{card.subject.capitalize()}: figures", columns, rows, notes) if rows else None
+    table = Table("The figures behind the scores", rows, notes)
+    table.add("criterion", lambda row: row[0], "word")
+    table.add("candidate", lambda row: row[1], "prose")
+    table.add("figure", lambda row: _amount(row[2]))
+    table.add("basis", lambda row: row[2].basis, "word")
+    table.add("taken from", lambda row: row[2].over + _unscored(row[3]), "prose")
+    return table
 
 
-def _evidence_table(card: Card) -> Table:
-    columns = [Column("candidate", "word"), Column("criterion", "prose"), Column("score")]
-    columns += [Column("score's basis", "word"), Column("facts and reasons", "prose")]
-    columns += [Column("source", "name"), Column("date", "word")]
-    rows = [
-        [
-            each.candidate.title,
-            TITLES[key],
-            "?" if cell.score is None else f"{cell.score:.2g}",
-            _basis(cell),
-            _facts(cell),
-            cell.source or "",
-            cell.date or "",
-        ]
-        for each in card.standings
-        for key, cell in each.candidate.cells.items()
-    ]
-    return Table(f"{card.subject.capitalize()}: facts, reasons and sources", columns, rows)
+def _evidence_table(card: Card) -> Table[Any]:
+    rows = [(each.candidate, key) for each in card.standings for key in each.candidate.cells]
+    cells = [candidate.cells[key] for candidate, key in rows]
+    table = Table("Facts, reasons and sources", rows)
+    table.add("candidate", lambda row: row[0].title, "word")
+    table.add("criterion", lambda row: TITLES[row[1]], "prose")
+    table.add("score", ["?" if cell.score is None else f"{cell.score:.2g}" for cell in cells])
+    table.add("basis of the score", map(_basis, cells), "word")
+    table.add("facts and reasons", map(_facts, cells), "prose")
+    table.add("source", [cell.source or "" for cell in cells], "name")
+    table.add("date", [cell.date or "" for cell in cells], "word")
+    return table
 
 
 def tidy_rows(document: Scorecard) -> Iterator[dict[str, str | float | bool | None]]:
@@ -149,12 +157,6 @@ def _criteria(card: Card) -> list[str]:
     return [key for key, weight in card.weights.items() if weight or key in required]
 
 
-def _score_text(cell: Cell) -> str:
-    if cell.score is None or cell.basis is None:
-        return "?"
-    return f"{cell.score:.2g}{'+' * cell.may_be_low} {_MARKS[cell.basis][0]}" + "j" * cell.anchored
-
-
 def _basis(cell: Cell) -> str:
     return (cell.basis or "unknown") + ", model-labelled anchor" * cell.anchored
 
@@ -180,9 +182,9 @@ def _amount(figure: Figure) -> str:
     return f"{text.figure(figure.value)} {figure.unit}"
 
 
-def _outcome(standing: RankedCandidate) -> str:
-    keys = [key for key, outcome in standing.checks.items() if outcome == standing.outcome]
-    return "pass" if standing.outcome == "pass" else f"{standing.outcome}: {', '.join(keys)}"
+def _outcome(ranked: RankedCandidate) -> str:
+    keys = [key for key, outcome in ranked.checks.items() if outcome == ranked.outcome]
+    return "pass" if ranked.outcome == "pass" else f"{ranked.outcome}: {', '.join(keys)}"
 
 
 def _requirement(requirement: Requirement) -> str:
@@ -192,51 +194,3 @@ def _requirement(requirement: Requirement) -> str:
     if requirement.values:
         return f"{title}: {', '.join(requirement.values)}"
     return f"{title} scores {requirement.least_score:g} or more"
-
-
-def print_scorecard(document: Scorecard) -> None:
-    console = Console()
-    for line in _conclusions(document):
-        print_line(console, line, "bold")
-    print_warnings(console, document.warnings)
-    print_tables(console, (table for card in document.scorecards for table in _tables(card)))
-    console.print()
-    print_line(console, f"{_CREDIT} With -o or --json, each cell has its facts, reason and source.", "dim")
-
-
-def scorecard_markdown(document: Scorecard) -> str:
-    lines = [*_conclusions(document), *(f"Warning: {each}" for each in document.warnings)]
-    tables = [table for card in document.scorecards for table in _tables(card)]
-    tables += map(_evidence_table, document.scorecards)
-    parts = ["# Scorecard\n", *(markdown_text(line) + "\n" for line in lines), *map(markdown_table, tables)]
-    return "\n".join([*parts, _CREDIT + "\n"])
-
-
-def scorecard_view(document: Scorecard) -> dict[str, Any]:
-    return {
-        "template": "scorecard.html",
-        "title": "Scorecard",
-        "credit": _CREDIT,
-        "warnings": document.warnings,
-        "titles": TITLES,
-        "score_text": _score_text,
-        "cards": [
-            {
-                "card": card,
-                "criteria": _criteria(card),
-                "totals": _standings_table(card),
-                "scores": _scores_table(card),
-                "figures": _figures_table(card),
-                "evidence": _evidence_table(card),
-            }
-            for card in document.scorecards
-        ],
-    }
-
-
-def _conclusions(document: Scorecard) -> list[str]:
-    return [f"{card.subject.capitalize()}: {card.conclusion}" for card in document.scorecards]
-
-
-def _tables(card: Card) -> list[Table]:
-    return list(filter(None, (_standings_table(card), _scores_table(card), _figures_table(card))))

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from tierbench.errors import InputError
 from tierbench.features.modules import Module, takes_modules
-from tierbench.features.saving import open_output, save
+from tierbench.features.saving import open_output, save_document
 from tierbench.features.settings import OnProgress
 from tierbench.features.sweep.document import TIE, Board, Resource, Resources, Sweep, SweptDesign
+from tierbench.features.sweep.view import sweep_view
 from tierbench.graph import Graph
 from tierbench.graph.retyping import retype
 from tierbench.measure.models import Model, PathLike, Values, binding_flags, load_models, require_one
@@ -126,7 +127,7 @@ def sweep(
         designs=[_result(each, used[each.design], target, platform, graph.batch) for each in tried],
         warnings=[_host_work_warning(variant) for variant in versions if variant.work.mac_share < 0.995],
     )
-    save(found, files, _draw)
+    save_document(found, files, sweep_view)
     return found
 
 
@@ -259,11 +260,3 @@ def _vivado(design: Design, platform: Platform, board: Board) -> str:
 def _host_work_warning(variant: _Variant) -> str:
     share = 1 - variant.work.mac_share
     return f"in {variant.precision}, {share:.0%} of the MACs are left to the host, and are not timed"
-
-
-def _draw(document: Sweep, kind: str) -> str | bytes:
-    """Matplotlib is slow to import, so the view is imported late."""
-    from tierbench.features.sweep.view import sweep_picture, sweep_view
-    from tierbench.render.page import page_of
-
-    return sweep_picture(document, kind) if kind in ("png", "svg") else page_of([sweep_view(document)])

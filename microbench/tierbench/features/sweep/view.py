@@ -1,53 +1,209 @@
-"""Shows a sweep in the terminal and as an HTML page, with plots of throughput against each resource."""
+"""Picks the design to build in each precision, and shows it beside the others in a table and a plot."""
 
-from typing import Any
+from __future__ import annotations
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
-from rich.console import Console
+import shlex
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
-from tierbench.features.sweep import tables
-from tierbench.features.sweep.document import RESOURCES, Resource, Sweep, SweptDesign
-from tierbench.features.sweep.tables import NAMES, amount, by_precision, chosen, resource_front, shape, title
-from tierbench.render.canvas import ALARM, GREY, INK, Point, inline, name_points, picture, precision_colour
-from tierbench.render.terminal import print_line, print_table, print_warnings
-from tierbench.render.text import printable
+from tierbench.features.sweep.document import RESOURCES, TIE, Resource, Resources, Sweep, SweptDesign
+from tierbench.render.canvas import (
+    ALARM,
+    GREY,
+    INK,
+    Point,
+    format_ticks,
+    label,
+    log_ticks,
+    name_points,
+    precision_colour,
+)
+from tierbench.render.sections import Card, Cell, Plot, Sections, Table, Text, Title, grouped
+from tierbench.render.text import count, duration, percent, rate, size
+from tierbench.results.statistics import pareto_front
+from tierbench.wording import plural
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_NAMES: dict[Resource, str] = {"luts": "LUTs", "brams": "block RAMs", "dsps": "DSPs"}
+_NEARLY_FULL = 0.8  # a chosen design that uses more of a resource gets a warning
 _OVER_LIMIT_COLOUR = "#fdf0ee"
 _CAPTION = (
-    "Speed is estimated, without the host's work. Resources are sums of Yosys's modules: "
-    "not Vivado's, without the DMA, and with no timing. Names are PE x SIMD."
+    "Speed is estimated, without the host's work. Resources are Yosys's counts: "
+    "not Vivado's, without the DMA, and with no timing. Labels are PE x SIMD."
 )
 
 
-def sweep_picture(sweep: Sweep, kind: str) -> bytes:
-    return picture((11.5, 4.8), lambda canvas: _draw_sweep(canvas, sweep), kind)
+def chosen(designs: Iterable[SweptDesign], budget: Resources) -> SweptDesign | None:
+    """The fastest design that fits or, of those within `TIE` of it, the one that uses least of the chip."""
+    fitting = [design for design in designs if not design.exceeds]
+    fastest = max((design.inputs_per_second for design in fitting), default=0)
+    tied = [design for design in fitting if design.inputs_per_second >= (1 - TIE) * fastest]
+    return min(tied, key=lambda design: sum(design.resources.shares(budget).values()), default=None)
 
 
-def _draw_sweep(canvas: Figure, sweep: Sweep) -> None:
-    panels = canvas.subplots(1, len(RESOURCES), sharey=True)
-    winners = [best for each in by_precision(sweep).values() if (best := chosen(each, sweep.board.budget))]
+def resource_front(designs: Iterable[SweptDesign], resource: Resource) -> list[SweptDesign]:
+    """The Pareto front of speed against one resource, smallest design first."""
+    return pareto_front(
+        designs,
+        accuracy=lambda design: design.inputs_per_second,
+        cost=lambda design: design.resources.of(resource),
+    )
+
+
+def is_dominated(design: SweptDesign, rivals: Sequence[SweptDesign]) -> bool:
+    """Whether a rival is no worse in speed or in any resource, and better in one of them."""
+
+    def costs(each: SweptDesign) -> list[float]:
+        return [each.seconds, *map(each.resources.of, RESOURCES)]
+
+    own = costs(design)
+    return any(
+        other != own and all(theirs <= mine for theirs, mine in zip(other, own, strict=True))
+        for other in map(costs, rivals)
+    )
+
+
+def sweep_view(sweep: Sweep, page: bool) -> Sections:
+    title = f"{sweep.model} on {sweep.board.name}, batch {sweep.batch}, {sweep.clock_hertz / 1e6:g} MHz"
+    yield Title(title) if page else Text(title)
+    yield Card("", [Text([_conclusion(sweep, each) for each in _by_precision(sweep).values()], "conclusion")])
+    for design in _winners(sweep):
+        yield Card(
+            f"Simulate or build {design.precision} {_shape(design)}", _recipe(sweep, design), folded=True
+        )
+    yield Plot(title, (11.5, 4.6), partial(_draw_sweep, sweep), [_CAPTION])
+    yield _designs_table(sweep, page)
+    yield Text(_notes(sweep), "note")
+    yield Text(cautions(sweep), "warning")
+
+
+def _by_precision(sweep: Sweep) -> dict[str, list[SweptDesign]]:
+    return grouped(sweep.designs, lambda design: design.precision)
+
+
+def _winners(sweep: Sweep) -> list[SweptDesign]:
+    return [best for each in _by_precision(sweep).values() if (best := chosen(each, sweep.board.budget))]
+
+
+def _shape(design: SweptDesign) -> str:
+    return f"{design.pe}x{design.simd}"
+
+
+def _amount(resources: Resources, resource: Resource) -> str:
+    return f"{resources.of(resource):,.1f}".removesuffix(".0")
+
+
+def _conclusion(sweep: Sweep, designs: Sequence[SweptDesign]) -> str:
+    budget = sweep.board.budget
+    name = designs[0].precision + (" (retyped, for timing only)" if designs[0].retyped else "")
+    if best := chosen(designs, budget):
+        shares = best.resources.shares(budget).items()
+        used = ", ".join(f"{percent(share)} of the {_NAMES[each]}" for each, share in shares if share)
+        speed = f"an estimated {rate(best.inputs_per_second)} inputs/s"
+        return f"{name}: {_shape(best)} is the fastest that fits, at {speed}, using {used}."
+    least = min(designs, key=lambda each: (len(each.exceeds), sum(each.resources.shares(budget).values())))
+    needs = [f"{_amount(least.resources, r)} {_NAMES[r]} of {_amount(budget, r)}" for r in least.exceeds]
+    return f"{name}: nothing fits. The nearest, {_shape(least)}, needs {' and '.join(needs)}."
+
+
+def _recipe(sweep: Sweep, design: SweptDesign) -> Sections:
+    file = f"{design.precision}-{_shape(design)}.toml"
+    retyping = ["--precision", design.precision] * design.retyped
+    flags = shlex.join(["--backend", f"fpga:{file}", *retyping, *sweep.model_flags])
+    return [
+        Text(f"Save as {file}, and simulate it with {flags}:"),
+        Text(design.toml, "code"),
+        Text("Build it:"),
+        Text(design.vivado, "code"),
+    ]
+
+
+def _designs_table(sweep: Sweep, page: bool) -> Table[SweptDesign]:
+    """A page lists every design, and the terminal only the Pareto front of each precision."""
+    winners = _winners(sweep)
+    shown = [
+        design
+        for designs in _by_precision(sweep).values()
+        for design in sorted(designs, key=lambda each: (each.seconds, each.resources.luts))
+        if page or design in winners or not is_dominated(design, designs)
+    ]
+    notes = ["* Retyped, for timing only."] * any(design.retyped for design in sweep.designs)
+    notes.append(f"Of the designs within {TIE:.0%} of the fastest that fits, the smallest is chosen.")
+    if hidden := len(sweep.designs) - len(shown):
+        notes.append(
+            f"Only in --json and the report: {plural(hidden, 'design')} no faster than a smaller one."
+        )
+
+    def fits(design: SweptDesign) -> str:
+        lacking = ", ".join(_NAMES[each] for each in design.exceeds)
+        return f"no: {lacking}" if lacking else "yes, chosen" if design in winners else "yes"
+
+    table = Table("Designs, fastest first", shown, notes, folded=False)
+    table.add("precision", lambda each: each.precision + "*" * each.retyped, "word")
+    table.add("PE x SIMD", lambda each: Cell(_shape(each), best=each in winners), "word")
+    table.add("weight words", lambda each: each.weight_words)
+    table.add("estimated inputs/s", lambda each: Cell(rate(each.inputs_per_second), best=each in winners))
+    table.add("time per batch", lambda each: duration(each.seconds), wide=True)
+    for resource, name in _NAMES.items():
+        table.add(name, [_amount(each.resources, resource) for each in shown])
+    table.add("flip-flops", lambda each: each.flip_flops, wide=True)
+    table.add("weights", lambda each: "on chip" if each.resident else "streamed", "word", wide=True)
+    table.add("fits", fits, "prose")
+    return table
+
+
+def _notes(sweep: Sweep) -> list[str]:
+    board = sweep.board
+    figures = ", ".join(
+        f"{_amount(board.budget, each)} {_NAMES[each]}" + " (yours)" * (each in board.overridden)
+        for each in RESOURCES
+    )
+    is_all_given = len(board.overridden) == len(RESOURCES)
+    source = "" if is_all_given else f" Source for the {board.chip}: {board.source}."
+    return [
+        f"Budget: {figures}. A block RAM is 36 Kibit.{source}",
+        "Speed is estimated by the cycle model, for one shared engine with DRAM at "
+        f"{size(round(sweep.dram_bytes_per_second))}/s. The host's work is not timed, "
+        "and nothing ran on a board.",
+        f"Resources are sums of modules that {sweep.synthesis} synthesised separately: one PE is multiplied, "
+        "and the control logic comes from a similar design. So LUTs are overestimated, most of all in "
+        "small designs. They include LUT RAM and shift registers.",
+        f"Yosys gives no timing, so {sweep.clock_hertz / 1e6:g} MHz is assumed. Its counts are not Vivado's, "
+        "and they leave out the DMA and the interconnect.",
+    ]
+
+
+def cautions(sweep: Sweep) -> list[str]:
+    nearly_full = [
+        f"{design.precision} {_shape(design)} takes {percent(share)} of the {_NAMES[each]}, "
+        f"which leaves little for the DMA and for routing; lower --{each} to keep some free"
+        for design in _winners(sweep)
+        for each, share in design.resources.shares(sweep.board.budget).items()
+        if share > _NEARLY_FULL and each not in sweep.board.overridden
+    ]
+    return [*sweep.warnings, *nearly_full]
+
+
+def _draw_sweep(sweep: Sweep, canvas: Figure) -> None:
+    panels, winners = canvas.subplots(1, len(RESOURCES), sharey=True), _winners(sweep)
     speeds = [design.inputs_per_second for design in sweep.designs]
-    panels[0].set(yscale="log", ylim=(min(speeds) / 1.5, max(speeds) * 2), ylabel="inputs/s, estimated")
-    panels[0].yaxis.set_major_locator(LogLocator(subs=(1,) if max(speeds) > 300 * min(speeds) else (1, 2, 5)))
-    panels[0].yaxis.set_major_formatter(FuncFormatter(_tick))
-    panels[0].yaxis.set_minor_formatter(NullFormatter())
+    panels[0].set(yscale="log", ylim=(min(speeds) / 1.5, max(speeds) * 2), ylabel="estimated inputs/s")
+    log_ticks(panels[0].yaxis, count)
     for axes, resource in zip(panels, RESOURCES, strict=True):
         _draw_designs(axes, sweep, resource, winners)
-        _draw_frame(axes, sweep, resource)
-    canvas.legend(
-        handles=_legend(sweep),
-        loc="outside upper left",
-        ncols=8,
-        title=printable(title(sweep)),
-        alignment="left",
-        title_fontproperties={"weight": "bold", "size": 11},
-    )
-    canvas.supxlabel(_CAPTION, color=GREY, fontsize=8)
+        _draw_limit(axes, sweep, resource)
+    for precision, designs in _by_precision(sweep).items():
+        name = label(precision, 24) + " (retyped, timing only)" * designs[0].retyped
+        panels[0].plot([], [], color=precision_colour(precision), linewidth=4, label=name)
+    for marker, width, name in (("*", 11, "fastest that fits"), ("o", 5, "fits"), ("x", 5, "over any limit")):
+        panels[0].plot([], [], marker, markersize=width, color=GREY, label=name)
+    canvas.legend(loc="outside upper left", ncols=8)
     for axes, resource in zip(panels, RESOURCES, strict=True):
-        names = [(_point(design, resource), shape(design)) for design in winners]
+        names = [(_point(design, resource), _shape(design)) for design in winners]
         name_points(axes, names, [_point(design, resource) for design in sweep.designs], mirrored=False)
 
 
@@ -56,7 +212,7 @@ def _point(design: SweptDesign, resource: Resource) -> Point:
 
 
 def _draw_designs(axes: Axes, sweep: Sweep, resource: Resource, winners: list[SweptDesign]) -> None:
-    for precision, designs in by_precision(sweep).items():
+    for precision, designs in _by_precision(sweep).items():
         colour = precision_colour(precision)
         leading = resource_front([design for design in designs if not design.exceeds], resource)
         if leading:
@@ -73,7 +229,7 @@ def _draw_designs(axes: Axes, sweep: Sweep, resource: Resource, winners: list[Sw
                 axes.scatter(x, y, area, colour, alpha=alpha, linewidths=0, zorder=4)
 
 
-def _draw_frame(axes: Axes, sweep: Sweep, resource: Resource) -> None:
+def _draw_limit(axes: Axes, sweep: Sweep, resource: Resource) -> None:
     limit = sweep.board.budget.of(resource)
     used = [limit, *(design.resources.of(resource) for design in sweep.designs)]
     end = max(*used, 5) * 2
@@ -84,74 +240,8 @@ def _draw_frame(axes: Axes, sweep: Sweep, resource: Resource) -> None:
         axes.set_xlim(-0.6, end)
     axes.axvspan(limit, end, color=_OVER_LIMIT_COLOUR, linewidth=0, zorder=0)
     axes.axvline(limit, color=ALARM, linestyle="--", linewidth=1)
-    axes.annotate(
-        f"limit {amount(sweep.board.budget, resource)}",
-        (limit, 1),
-        (0, 3),
-        xycoords=("data", "axes fraction"),
-        textcoords="offset points",
-        ha="center",
-        color=ALARM,
-        fontsize=8,
-    )
-    axes.set_xlabel(NAMES[resource] + " of 36 Kibit" * (resource == "brams"))
-    axes.xaxis.set_major_formatter(FuncFormatter(_tick))
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    text = f"limit {_amount(sweep.board.budget, resource)}"
+    axes.text(limit, 1.01, text, transform=axes.get_xaxis_transform(), ha="center", color=ALARM, fontsize=8)
+    axes.set_xlabel(_NAMES[resource] + " of 36 Kibit" * (resource == "brams"))
+    format_ticks(axes.xaxis, count)
     axes.grid()
-
-
-def _tick(value: float, _: object) -> str:
-    scale, prefix = next((each for each in ((1e6, " M"), (1e3, " k")) if value >= each[0]), (1, ""))
-    return f"{value / scale:g}{prefix}"
-
-
-def _legend(sweep: Sweep) -> list[Line2D]:
-    colours = [
-        Line2D(
-            [],
-            [],
-            color=precision_colour(name),
-            linewidth=4,
-            label=printable(name) + " (retyped, timing only)" * designs[0].retyped,
-        )
-        for name, designs in by_precision(sweep).items()
-    ]
-    marks = (("*", 11, "fastest that fits"), ("o", 5, "fits"), ("x", 5, "over any limit"))
-    return colours + [
-        Line2D([], [], marker=marker, markersize=size, color=GREY, linestyle="", label=label)
-        for marker, size, label in marks
-    ]
-
-
-def print_sweep(sweep: Sweep) -> None:
-    console, verdicts = Console(), tables.verdicts(sweep)
-    print_line(console, title(sweep))
-    for verdict in verdicts:
-        print_line(console, verdict.sentence, "bold")
-    for _, design in verdicts:
-        if design:
-            console.print()
-        for heading, text in tables.recipe(sweep, design) if design else ():
-            print_line(console, f"{heading}:")
-            for line in text.splitlines():
-                console.out(f"    {printable(line)}", highlight=False)  # unwrapped, so that it can be copied
-    console.print()
-    print_table(console, tables.designs_table(sweep, whole=False))
-    for note in tables.notes(sweep):
-        print_line(console, note, "dim")
-    print_warnings(console, tables.cautions(sweep))
-
-
-def sweep_view(sweep: Sweep) -> dict[str, Any]:
-    return {
-        "template": "sweep.html",
-        "title": title(sweep),
-        "verdicts": [
-            (sentence, tables.recipe(sweep, design) if design else [])
-            for sentence, design in tables.verdicts(sweep)
-        ],
-        "warnings": tables.cautions(sweep),
-        "chart": inline(sweep_picture(sweep, "svg")),
-        "notes": tables.notes(sweep),
-        "table": tables.designs_table(sweep, whole=True),
-    }

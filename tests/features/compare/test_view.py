@@ -5,8 +5,10 @@ import tierbench
 from fake_results import roof
 from fake_runs import run
 from tierbench.features.compare.document import Case, Cell, Comparison, Source
-from tierbench.features.compare.view.page import plot_files
-from tierbench.features.compare.view.tables import VERDICTS, cases_table
+from tierbench.features.compare.plots import plot_files
+from views import sections_of
+
+VERDICTS = ("faster", "same", "slower", "inconclusive", "not comparable")
 
 
 def comparison(files, cases, verdict_of, bases=("measured",)):
@@ -53,9 +55,9 @@ def test_a_large_comparison_keeps_the_one_change_and_says_what_it_leaves_out():
     for said in ("case31", "node11", "\u25bc 0.80x", "30 of 32 cases", "10 of 11 files"):
         assert said in drawn["speedups.svg"]
     assert "5 others (measured)" in drawn["rooflines.svg"]
-    table = cases_table(compared, 10)
-    assert {"case31", "node11", "slower"} <= set(table.rows[0])
-    assert table.notes[-1].startswith("342 more rows left out")
+    (table,) = (each for each in sections_of(compared) if getattr(each, "title", "").startswith("Case"))
+    assert (table["file"][0], table["verdict"][0]) == ("node11", "slower") and "case31" in table["case"][0]
+    assert table.notes[0].startswith(f"{32 * 11 - len(table.rows)} more rows")
 
 
 def test_nothing_to_draw_gives_no_files():

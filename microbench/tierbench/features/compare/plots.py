@@ -1,0 +1,374 @@
+"""Plots that overlay the compared devices: rooflines, and Pareto fronts of speed and accuracy."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from tierbench.features.compare.document import Comparison, Point, Ranking
+from tierbench.features.compare.heatmaps import heatmaps
+from tierbench.render.canvas import (
+    ALARM,
+    INK,
+    label,
+    legend_entry,
+    log_limits,
+    log_ticks,
+    name_points,
+    panel_title,
+    plot_file,
+    series_colour,
+)
+from tierbench.render.facts import arithmetic_order
+from tierbench.render.sections import Plot, grouped
+from tierbench.render.text import count, duration, figure
+from tierbench.results import Roof
+from tierbench.results.statistics import pareto_front
+from tierbench.wording import plural
+
+_MAX_COLOURS, _MAX_PANELS, _MAX_ACCURACY_PLOTS = 7, 6, 2
+_MAX_LABELS, _MAX_KERNELS = 8, 300  # in each panel
+_OTHERS_COLOUR = "#c5cad3"
+_STYLES: dict[str, tuple[Any, str]] = {  # the line and the marker of each basis
+    "measured": ("-", "o"),
+    "simulated": ("--", "D"),
+    "datasheet": (":", "s"),
+    "imported": ("-.", "^"),
+    "estimated": ("-.", "v"),
+}
+_FAINT_NOTE = "A faint point misses a limit."
+_Position: TypeAlias = Callable[[Point], tuple[float, float]]
+
+
+def plots(comparison: Comparison) -> Iterator[Plot]:
+    palette = _Palette(comparison)
+    yield from _rooflines(comparison, palette)
+    yield from heatmaps(comparison)
+    yield from _speed_fronts(comparison, palette)
+    yield from _accuracy_fronts(comparison, palette)
+
+
+def plot_files(comparison: Comparison, kind: str) -> dict[str, bytes]:
+    """The contents of each plot's "svg" or "png" file, by its name."""
+    return {f"{plot.name}.{kind}": plot_file(plot, kind) for plot in plots(comparison)}
+
+
+class _Series(NamedTuple):
+    """One device of one source."""
+
+    source: int
+    accelerator: str  # empty for the CPU
+    basis: str
+
+
+class _Palette:
+    """Colours the devices. With too many, only the baseline, the winners and the most changed get one."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._sources = sources = comparison.sources
+        self._accelerators = [{roof.accelerator or "" for roof in each.roofs} for each in sources]
+        points = {(p.source, p.device): p for each in comparison.contests for p in each.points}
+        devices = {(at, name) for at, names in enumerate(self._accelerators) for name in names}
+        devices |= {self.series(point)[:2] for point in points.values()}
+        networks = [each for each in comparison.contests if each.tier == 3]
+        wins = Counter(each.source for ranking in networks for each in ranking.ranked[:1])
+
+        def order(device: tuple[int, str]) -> tuple[object, ...]:
+            at = device[0]
+            return at > 0, -wins[at], -abs(math.log(sources[at].speedup or 1)), device
+
+        kept = sorted(sorted(devices, key=order)[:_MAX_COLOURS])
+        self.colours = {device: series_colour(number) for number, device in enumerate(kept)}
+
+    def series(self, point: Point) -> _Series:
+        names = (name for name in self._accelerators[point.source] if name in point.device)
+        return _Series(point.source, max(names, key=len, default=""), point.basis)
+
+    def colour(self, series: _Series) -> str:
+        return self.colours.get(series[:2], _OTHERS_COLOUR)
+
+    def scatter(self, axes: Axes, points: Iterable[Point], position: _Position, size: float = 38) -> None:
+        """Draws points. Measured ones are filled, and those that miss a limit are faint."""
+        groups = grouped(
+            points, lambda each: (self.colour(self.series(each)), each.basis, bool(each.excluded))
+        )
+        for (colour, basis, excluded), members in groups.items():
+            xs, ys = zip(*map(position, members), strict=True)
+            axes.scatter(
+                xs,
+                ys,
+                size / 3 if colour == _OTHERS_COLOUR else size,
+                marker=_STYLES[basis][1],
+                facecolors=colour if basis == "measured" else "white",
+                edgecolors="white" if basis == "measured" else colour,
+                linewidths=0.5 if basis == "measured" else 1.2,
+                alpha=0.3 if excluded else 0.95,
+                zorder=1.5 if colour == _OTHERS_COLOUR else 3,
+            )
+
+    def legend(self, canvas: Figure, points: Iterable[Point], lines: Sequence[_Series] = ()) -> None:
+        every = sorted({*map(self.series, points), *lines})
+        entries = [(self._name(s), self.colour(s), s.basis) for s in every if s[:2] in self.colours]
+        others = Counter(each.basis for each in every if each[:2] not in self.colours)
+        entries += [(plural(number, "other"), _OTHERS_COLOUR, basis) for basis, number in others.items()]
+        handles = []
+        for name, colour, basis in entries:
+            dashes, marker = _STYLES[basis]
+            style = {"linestyle": dashes if lines else "", "marker": marker}
+            face = colour if basis == "measured" else "white"
+            handles.append(legend_entry(f"{name} ({basis})", colour, markerfacecolor=face, **style))
+        columns = max(1, 165 // (max(len(name) for name, _, _ in entries) + 22))
+        canvas.legend(
+            handles=handles, loc="outside upper left", ncols=columns, handlelength=3 if lines else 1
+        )
+
+    def _name(self, series: _Series) -> str:
+        name = label(self._sources[series.source].label, 36)
+        if series.accelerator and len(self._accelerators[series.source]) > 1:
+            name += f": {label(series.accelerator, 36)}"
+        return name
+
+
+def _grid_shape(panels: int) -> tuple[int, int]:
+    columns = 2 if panels == 4 else min(panels, 3)
+    return math.ceil(panels / columns), columns
+
+
+def _finish_panel(axes: Axes, title: str, x_text: Callable[[float], str]) -> None:
+    """Adds the title, logarithmic ticks and a grid. Call this once the limits are set."""
+    panel_title(axes, label(title, 40))
+    log_ticks(axes.xaxis, x_text)
+    log_ticks(axes.yaxis, count)
+    axes.grid()
+
+
+class _Front(NamedTuple):
+    """A panel's points, and those of them that no other beats on both axes."""
+
+    axes: Axes
+    points: Sequence[Point]
+    leading: Sequence[Point]
+    position: _Position
+
+    def draw(self, palette: _Palette, max_seconds: float | None) -> None:
+        axes = self.axes
+        axes.set(xscale="log", xlim=log_limits([self.position(each)[0] for each in self.points], 0.3))
+        palette.scatter(axes, self.points, self.position)
+        if self.leading:
+            xs, ys = zip(*map(self.position, self.leading), strict=True)
+            axes.step(xs, ys, where="post", color=INK, linewidth=1, zorder=2)
+            axes.scatter(xs, ys, 105, facecolors="none", edgecolors=INK, linewidths=0.9, zorder=4)
+        left, right = axes.get_xlim()
+        if max_seconds and max_seconds < right:
+            axes.axvspan(max(max_seconds, left), right, color=ALARM, alpha=0.05, linewidth=0, zorder=0)
+            text = f"over {duration(max_seconds)}"
+            axes.text(0.99, 0.02, text, transform=axes.transAxes, ha="right", color=ALARM, fontsize=8)
+
+    def name_points(self, name: Callable[[Point], str], mirrored: bool = False) -> None:
+        places = {label(name(point), 40): self.position(point) for point in self.leading[:_MAX_LABELS]}
+        names = [(place, text) for text, place in places.items()]
+        name_points(self.axes, names, list(map(self.position, self.points)), mirrored)
+
+
+def _speed_fronts(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
+    networks = [each for each in comparison.contests if each.tier == 3 and len(each.points) > 1]
+    shown = sorted(networks, key=lambda ranking: -len(ranking.points))[:_MAX_PANELS]
+    if not shown:
+        return
+    rows, columns = _grid_shape(len(shown))
+    points = [point for ranking in shown for point in ranking.points]
+
+    def draw(canvas: Figure) -> None:
+        fronts = []
+        for number, ranking in enumerate(shown, 1):
+            axes = canvas.add_subplot(rows, columns, number, yscale="log", ylabel="inputs/s")
+            axes.set(xlabel="latency of a batch", ylim=log_limits([p.per_second for p in ranking.points]))
+            leading = sorted((each for each in ranking.points if each.on_front), key=_speeds)
+            fronts.append(_Front(axes, ranking.points, leading, _speeds))
+            fronts[-1].draw(palette, comparison.max_latency_seconds)
+            _finish_panel(axes, ranking.name, duration)
+        palette.legend(canvas, points)
+        for each, ranking in zip(fronts, shown, strict=True):
+            each.name_points(partial(_short_setting, ranking))
+
+    notes = ["A point is one configuration. The line joins the measured ones that no other beats in both."]
+    notes += [_FAINT_NOTE] * any(point.excluded for point in points)
+    if more := len(networks) - len(shown):
+        notes.append(f"Not drawn: {plural(more, 'more network')}.")
+    yield Plot("Latency against throughput", (12, 0.9 + 3.2 * rows), draw, notes, "latency-throughput")
+
+
+def _speeds(point: Point) -> tuple[float, float]:
+    return point.seconds, point.per_second
+
+
+def _subject(point: Point) -> str:
+    """Returns the point's backend, or its model in a ranking of several models."""
+    return point.configuration.split(",")[0]
+
+
+def _short_setting(ranking: Ranking, point: Point) -> str:
+    precisions = {each.precision for each in ranking.points if _subject(each) == _subject(point)}
+    precision = f" {point.precision}" * (len(precisions) > 1) + " (retyped)" * point.retyped
+    return f"{_subject(point)}{precision}, batch {point.batch}"
+
+
+def _accuracy_fronts(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
+    """Plots accuracy against speed. A model that is in its data set's plot gets no plot of its own."""
+    groups, covered = [], set[tuple[int, str]]()
+    for ranking in sorted(comparison.contests, key=lambda ranking: -len(ranking.points)):
+        scored = [point for point in ranking.points if point.top1 is not None]
+        keys = {(point.source, point.key) for point in scored}
+        if len(scored) > 1 and not keys <= covered:
+            groups.append((ranking.name, scored))
+            covered |= keys
+    for number, (subject, points) in enumerate(groups[:_MAX_ACCURACY_PLOTS], 1):
+        notes = ["The line joins the measured points that no other beats in both accuracy and speed."]
+        notes += [_FAINT_NOTE] * any(point.excluded for point in points)
+        if more := len(groups[_MAX_ACCURACY_PLOTS:]):
+            notes.append(f"Not drawn: {plural(more, 'more network')}.")
+        draw, name = (
+            partial(_draw_accuracy, points, comparison, palette),
+            "pareto" + f"-{number}" * (number > 1),
+        )
+        yield Plot(f"Accuracy against speed: {label(subject, 60)}", (12, 4.6), draw, notes, name)
+
+
+def _draw_accuracy(points: Sequence[Point], limits: Comparison, palette: _Palette, canvas: Figure) -> None:
+    ranked = [point for point in points if point.basis == "measured" and not point.excluded]
+    left, right = canvas.subplots(1, 2, sharey=True)
+    left.set(xlabel="latency of a batch", ylabel="top-1 accuracy")
+    right.set(xlabel="inputs/s")
+    leading = pareto_front(ranked, accuracy=lambda each: each.top1, cost=lambda each: each.seconds)
+    by_latency = _Front(left, points, leading, lambda each: (each.seconds, each.top1 or 0))
+    by_latency.draw(palette, limits.max_latency_seconds)
+    leading = pareto_front(
+        ranked, accuracy=lambda each: each.top1, cost=lambda each: each.per_second, maximize=True
+    )
+    by_throughput = _Front(right, points, leading, lambda each: (each.per_second, each.top1 or 0))
+    by_throughput.draw(palette, None)
+    for axes, x_text in ((left, duration), (right, count)):
+        axes.margins(y=0.15)
+        if limits.min_accuracy:
+            axes.axhline(limits.min_accuracy, color=ALARM, linewidth=0.8, ls="--", label="minimum accuracy")
+        log_ticks(axes.xaxis, x_text)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid()
+    if limits.min_accuracy:
+        right.legend(loc="lower right")
+    palette.legend(canvas, points)
+    by_latency.name_points(_subject)
+    by_throughput.name_points(_subject, mirrored=True)
+
+
+class _Roofline(NamedTuple):
+    ops_per_second: float
+    bytes_per_second: float | None
+
+
+def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
+    panels: dict[str, dict[_Series, _Roofline]] = {}
+    for number, source in enumerate(comparison.sources):
+        usable = [roof for roof in source.roofs if roof.status == "ok" and roof.work_per_second]
+        for roof in sorted(usable, key=lambda roof: roof.work_per_second or 0):
+            if roof.kind == "compute":
+                line = _Roofline(roof.work_per_second or 0, _bandwidth(roof, usable))
+                panels.setdefault(roof.name, {})[_Series(number, roof.accelerator or "", roof.basis)] = line
+    if not panels:
+        return
+    kernels = grouped(_kernels(comparison, palette), lambda point: point.precision)
+    informative = [each for each in panels if len(panels[each]) > 1 or each in kernels] or list(panels)
+    informative.sort(key=lambda each: (len(panels[each]) == 1, each not in kernels, -len(panels[each])))
+    shown = sorted(informative[:_MAX_PANELS], key=arithmetic_order)
+    thinned = {each: own[:: math.ceil(len(own) / _MAX_KERNELS)] for each, own in kernels.items()}
+    points = [point for each in shown for point in thinned.get(each, ())]
+    lines = [line for each in shown for line in panels[each].values()]
+    rows, columns = _grid_shape(len(shown))
+
+    def draw(canvas: Figure) -> None:
+        xs = [peak / slope for peak, slope in lines if slope] + [_intensity(each)[0] for each in points]
+        ys = [peak for peak, _ in lines] + [_intensity(each)[1] for each in points]
+        for number, precision in enumerate(shown):
+            axes = canvas.add_subplot(rows, columns, number + 1, xscale="log", yscale="log")
+            axes.set(xlim=(min(xs, default=1) / 5, max(xs, default=1) * 12), ylim=(min(ys) / 4, max(ys) * 4))
+            _draw_lines(axes, panels[precision], palette)
+            palette.scatter(axes, thinned.get(precision, ()), _intensity, size=26)
+            _finish_panel(axes, precision, count)
+            axes.set_xlabel("operations per byte" * (number + columns >= len(shown)))
+            axes.set_ylabel("operations per second" * (number % columns == 0))
+        palette.legend(canvas, points, [series for each in shown for series in panels[each]])
+
+    notes = ["Each device's highest compute roof, with the bandwidth of its main memory on the same cores."]
+    if points:
+        notes.append("A point is a kernel; one whose data stay in cache may lie above the slope.")
+        notes.append("Operations are counted as in a direct convolution, so Winograd may exceed the peak.")
+    notes += [_FAINT_NOTE] * any(point.excluded for point in points)
+    if not all(line.bytes_per_second for line in lines):
+        notes.append("A roof with no slope has no known bandwidth.")
+    omitted = [label(each, 24) for each in sorted(panels, key=arithmetic_order) if each not in shown]
+    if dropped := sum(len(kernels.get(each, ())) for each in shown) - len(points):
+        omitted.append(plural(dropped, "more kernel"))
+    if omitted:
+        notes.append(f"Not drawn: {', '.join(omitted)}.")
+    yield Plot("Rooflines", (12, 1.1 + 3.0 * rows), draw, notes, "rooflines")
+
+
+def _bandwidth(peak: Roof, roofs: Sequence[Roof]) -> float | None:
+    def place(roof: Roof) -> tuple[object, ...]:
+        return roof.device, roof.accelerator, roof.threads, roof.cpus, roof.basis
+
+    main = [r for r in roofs if r.kind == "bandwidth" and not r.capacity_bytes and place(r) == place(peak)]
+    return max((roof.work_per_second or 0 for roof in main), default=None)
+
+
+def _kernels(comparison: Comparison, palette: _Palette) -> list[Point]:
+    points = [point for each in comparison.contests if each.tier == 1 for point in each.points]
+    points = points or list(_points_from_cases(comparison, {source for source, _ in palette.colours}))
+    return [each for each in points if all(_intensity(each)) and palette.series(each)[:2] in palette.colours]
+
+
+def _points_from_cases(comparison: Comparison, sources: set[int]) -> Iterator[Point]:
+    """Makes kernel points from the cases, since runs of one machine are not ranked on kernels."""
+    for case in (case for case in comparison.cases if case.tier == 1):
+        for cell in case.cells:
+            devices = comparison.sources[cell.source].devices
+            trusted = cell.status == "ok" and cell.verdict != "not comparable"
+            if cell.seconds and trusted and len(devices) == 1 and cell.source in sources:
+                yield Point(
+                    source=cell.source,
+                    device=devices[0],
+                    basis=cell.basis,
+                    seconds=cell.seconds,
+                    per_second=1 / cell.seconds,
+                    ops_per_second=case.ops / cell.seconds,
+                    **case.model_dump(include={"key", "configuration", "precision", "batch", "ops_per_byte"}),
+                )
+
+
+def _intensity(point: Point) -> tuple[float, float]:
+    """A kernel's place on the roofline plot."""
+    return point.ops_per_byte or 0, point.ops_per_second or 0
+
+
+def _draw_lines(axes: Axes, lines: Mapping[_Series, _Roofline], palette: _Palette) -> None:
+    """Draws the rooflines, and labels each peak unless the label would cover a higher line."""
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    higher = math.inf
+    for series, (peak, slope) in sorted(lines.items(), key=lambda item: -item[1].ops_per_second):
+        colour = palette.colour(series)
+        # The baseline's line is wider and underneath, so that an equal line does not hide it.
+        width, layer = (0.6, 1) if colour == _OTHERS_COLOUR else (1.6, 2) if series.source else (3.2, 1.9)
+        corners = [(left, left * slope), (peak / slope, peak)] if slope else [(left, peak)]
+        xs, ys = zip(*corners, (right, peak), strict=True)
+        axes.plot(xs, ys, _STYLES[series.basis][0], color=colour, linewidth=width, zorder=layer)
+        if colour != _OTHERS_COLOUR and higher / peak > (top / bottom) ** 0.06:
+            text = f"{count(peak)}OP/s" if peak >= 1e3 else f"{figure(peak)} OP/s"
+            axes.annotate(
+                text, (right, peak), (-2, 3), textcoords="offset points", ha="right", c=colour, size=8
+            )
+        higher = peak
