@@ -4,7 +4,6 @@ The checks find damage and careless edits, and cannot find samples that were for
 docs/method/verdicts.md lists each kind of finding and what it does to a comparison.
 """
 
-import hashlib
 import json
 import math
 import operator
@@ -63,7 +62,7 @@ class Audit(NamedTuple):
 
     timings: list[Timing | None]  # one for each record; None where it has no time
     findings: list[Finding]
-    fingerprint: str  # equal for two copies of one run
+    fingerprint: int  # equal for two copies of one run
     sample_hashes: dict[int, int]  # by record index, for samples too varied to repeat by chance
 
 
@@ -92,16 +91,14 @@ def audit(results: Results) -> Audit:
         text = f"its samples add up to {spent_seconds:.3g} s, in a run of {results.measured_seconds:.3g} s"
         findings.append(Finding("impossible", text))
     hashes = {index: hash(tuple(record.samples)) for index, record in sampled.items()}
-    distinctive = {
-        index: value for index, value in hashes.items() if _has_distinctive_samples(sampled[index])
-    }
+    distinctive = {index: hashes[index] for index, each in sampled.items() if _has_distinctive_samples(each)}
     findings += _copies_within_file(timed, distinctive)
     return Audit(_timings(results, summaries), findings, _fingerprint(results, hashes), distinctive)
 
 
 def copies_across_files(audits: Sequence[Audit], names: Sequence[str]) -> list[list[Finding]]:
     """Returns, for each file, findings that it duplicates an earlier file or copies samples from one."""
-    files: dict[str, int] = {}
+    files: dict[int, int] = {}
     owners: dict[int, int] = {}
     findings = []
     for place, each in enumerate(audits):
@@ -193,12 +190,6 @@ def _canary_ratio(record: Record) -> CanaryRatio | None:
     return CanaryRatio(quantile_of_sorted(ratios, 0.5), upper / lower)
 
 
-class _Kernel(NamedTuple):
-    key_of: _KeyOf
-    precision: str
-    ops: int
-
-
 class _CaseChecker:
     """Checks that a record's key and operation count follow from the case that it describes."""
 
@@ -213,9 +204,9 @@ class _CaseChecker:
             if kernel is None:
                 yield "wrong-ops", "its problem is not one that tierbench can time"
                 return
-            if kernel.precision != record.precision:
-                yield "wrong-ops", f"it states {record.precision}, but its problem is in {kernel.precision}"
-            key_of, ops = kernel.key_of, kernel.ops
+            key_of, precision, ops = kernel
+            if precision != record.precision:
+                yield "wrong-ops", f"it states {record.precision}, but its problem is in {precision}"
         elif record.tier == 2:
             step = {name: value for name, value in record.problem.items() if name != "layers"}
             key_of = partial(case_key, record.tier, step)
@@ -249,13 +240,11 @@ class _CaseChecker:
 
 
 @lru_cache(maxsize=1 << 14)
-def _kernel(text: str) -> _Kernel | None:
-    """Parses a kernel problem, or gives None. It is cached, as compared files mostly hold the same cases."""
+def _kernel(text: str) -> tuple[_KeyOf, str, int] | None:
+    """A kernel problem's key, precision and operations. It is cached, as files mostly hold the same cases."""
     try:
         problem = problem_from_dict(json.loads(text))
-        return _Kernel(
-            cache(partial(case_key, 1, non_default_fields(problem))), problem.precision, int(problem.ops)
-        )
+        return cache(partial(case_key, 1, non_default_fields(problem))), problem.precision, int(problem.ops)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None
 
@@ -284,22 +273,16 @@ def _misstatements(record: Record, summary: Summary | None) -> Iterator[str]:
     for name, stated, actual in figures:
         if stated is None or math.isclose(stated, actual, rel_tol=_ROUNDING):
             continue
-        if not (
-            stated == record.seconds
-            and _depends_on_rounding(record)
-            and _is_possible_estimate(stated, record.samples)
-        ):
+        is_rounding = stated == record.seconds and _depends_on_rounding(record)
+        if not (is_rounding and _is_possible_estimate(stated, record.samples)):
             yield f"it states {name} of {stated:.4g} s, but its samples give {actual:.4g} s"
             break
     # The canaries beside the system samples are not saved, so those samples give only a range.
-    stated = record.system_seconds
-    is_median = stated == record.sustained_median_seconds
-    if (
-        stated
-        and record.system_samples
-        and not (is_median or _is_possible_estimate(stated, record.system_samples))
-    ):
-        actual = quantile(record.system_samples, ESTIMATE_QUANTILE)
+    stated, samples = record.system_seconds, record.system_samples
+    if not (stated and samples) or stated == record.sustained_median_seconds:
+        return
+    if not _is_possible_estimate(stated, samples):
+        actual = quantile(samples, ESTIMATE_QUANTILE)
         yield f"it states a system latency of {stated:.4g} s, but its samples give {actual:.4g} s"
 
 
@@ -320,10 +303,8 @@ def _misstated_roofs(results: Results) -> Iterator[str]:
         if roof.work_per_second and roof.samples:
             actual = min(roof.work, _MAX_COUNT) / roof_seconds(roof.samples)
             if not math.isclose(roof.work_per_second, actual, rel_tol=_ROUNDING):
-                yield (
-                    f"the {roof.name} roof of {roof.backend} states {roof.work_per_second:.4g} a second, "
-                    f"but its samples give {actual:.4g}"
-                )
+                name = f"the {roof.name} roof of {roof.backend}"
+                yield f"{name} states {roof.work_per_second:.4g}/s, but its samples give {actual:.4g}/s"
 
 
 def _impossibilities(
@@ -383,9 +364,6 @@ def _copies_within_file(timed: dict[int, Record], hashes: dict[int, int]) -> Ite
                 yield Finding("copied", f"its samples are copies of those of record {first + 1}", index)
 
 
-def _fingerprint(results: Results, hashes: dict[int, int]) -> str:
-    head = results.model_dump(exclude={"records", "networks", "warnings", "messages"})
-    records = [
-        (record.key, record.seconds, hashes.get(index)) for index, record in enumerate(results.records)
-    ]
-    return hashlib.sha256(ascii([head, records]).encode()).hexdigest()[:16]
+def _fingerprint(results: Results, hashes: dict[int, int]) -> int:
+    head = ascii(results.model_dump(exclude={"records", "networks", "warnings", "messages"}))
+    return hash((head, *((each.key, each.seconds) for each in results.records), *hashes.items()))

@@ -126,7 +126,7 @@ def _resolve_all(files: Sequence[PathLike | Results], baseline: PathLike | Resul
         first, *rest = _resolve(baseline)
         if rest:
             raise InputError("--baseline: name one file or device")
-        chosen = [first, *(each for each in chosen if not _is_same(each, first))]
+        chosen = [first, *(each for each in chosen if _identity(each) != _identity(first))]
     if not chosen:
         raise InputError("name at least one FILE: saved results, a profile, or a device of the catalogue")
     return chosen
@@ -152,10 +152,8 @@ def _resolve(choice: PathLike | Results) -> Sequence[_Resolved]:
     return [path]
 
 
-def _is_same(one: _Resolved, other: _Resolved) -> bool:
-    if isinstance(one, Path) and isinstance(other, Path):
-        return os.path.realpath(one) == os.path.realpath(other)
-    return one is other
+def _identity(source: _Resolved) -> str | int:
+    return os.path.realpath(source) if isinstance(source, Path) else id(source)
 
 
 def _repeats(source: _Resolved) -> Sequence[_Resolved]:

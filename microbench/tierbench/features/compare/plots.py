@@ -15,6 +15,7 @@ from tierbench.features.compare.heatmaps import heatmaps
 from tierbench.render.canvas import (
     ALARM,
     INK,
+    PALE_GREY,
     label,
     legend_entry,
     log_limits,
@@ -33,7 +34,6 @@ from tierbench.wording import plural
 
 _MAX_COLOURS, _MAX_PANELS, _MAX_ACCURACY_PLOTS = 7, 6, 2
 _MAX_LABELS, _MAX_KERNELS = 8, 300  # in each panel
-_OTHERS_COLOUR = "#c5cad3"
 _STYLES: dict[str, tuple[Any, str]] = {  # the line and the marker of each basis
     "measured": ("-", "o"),
     "simulated": ("--", "D"),
@@ -42,6 +42,7 @@ _STYLES: dict[str, tuple[Any, str]] = {  # the line and the marker of each basis
     "estimated": ("-.", "v"),
 }
 _FAINT_NOTE = "A faint point misses a limit."
+_Roofline: TypeAlias = tuple[float, float | None]  # the peak in operations/s, and the slope in bytes/s
 _Position: TypeAlias = Callable[[Point], tuple[float, float]]
 
 
@@ -90,42 +91,30 @@ class _Palette:
         return _Series(point.source, max(names, key=len, default=""), point.basis)
 
     def colour(self, series: _Series) -> str:
-        return self.colours.get(series[:2], _OTHERS_COLOUR)
+        return self.colours.get(series[:2], PALE_GREY)
 
-    def scatter(self, axes: Axes, points: Iterable[Point], position: _Position, size: float = 38) -> None:
-        """Draws points. Measured ones are filled, and those that miss a limit are faint."""
-        groups = grouped(
-            points, lambda each: (self.colour(self.series(each)), each.basis, bool(each.excluded))
-        )
-        for (colour, basis, excluded), members in groups.items():
-            xs, ys = zip(*map(position, members), strict=True)
-            axes.scatter(
-                xs,
-                ys,
-                size / 3 if colour == _OTHERS_COLOUR else size,
-                marker=_STYLES[basis][1],
-                facecolors=colour if basis == "measured" else "white",
-                edgecolors="white" if basis == "measured" else colour,
-                linewidths=0.5 if basis == "measured" else 1.2,
-                alpha=0.3 if excluded else 0.95,
-                zorder=1.5 if colour == _OTHERS_COLOUR else 3,
-            )
+    def style(self, series: _Series) -> dict[str, Any]:
+        """How its points look. Only measured ones are filled."""
+        face = self.colour(series) if series.basis == "measured" else "white"
+        return {"marker": _STYLES[series.basis][1], "markerfacecolor": face, "linestyle": ""}
+
+    def scatter(self, axes: Axes, points: Iterable[Point], position: _Position, size: float = 5.5) -> None:
+        """Draws points. Those that miss a limit are faint, and those without a colour are small."""
+        for (series, excluded), own in grouped(points, lambda p: (self.series(p), bool(p.excluded))).items():
+            width, layer = (size, 3) if series[:2] in self.colours else (0.6 * size, 1.5)
+            style = self.style(series) | {"markersize": width, "zorder": layer}
+            xs, ys = zip(*map(position, own), strict=True)
+            axes.plot(xs, ys, color=self.colour(series), alpha=0.3 if excluded else 0.95, **style)
 
     def legend(self, canvas: Figure, points: Iterable[Point], lines: Sequence[_Series] = ()) -> None:
+        entries = []
         every = sorted({*map(self.series, points), *lines})
-        entries = [(self._name(s), self.colour(s), s.basis) for s in every if s[:2] in self.colours]
-        others = Counter(each.basis for each in every if each[:2] not in self.colours)
-        entries += [(plural(number, "other"), _OTHERS_COLOUR, basis) for basis, number in others.items()]
-        handles = []
-        for name, colour, basis in entries:
-            dashes, marker = _STYLES[basis]
-            style = {"linestyle": dashes if lines else "", "marker": marker}
-            face = colour if basis == "measured" else "white"
-            handles.append(legend_entry(f"{name} ({basis})", colour, markerfacecolor=face, **style))
-        columns = max(1, 165 // (max(len(name) for name, _, _ in entries) + 22))
-        canvas.legend(
-            handles=handles, loc="outside upper left", ncols=columns, handlelength=3 if lines else 1
-        )
+        for series, *alike in grouped(every, lambda each: (self.colour(each), each.basis)).values():
+            name = self._name(series) if series[:2] in self.colours else plural(1 + len(alike), "other")
+            style = self.style(series) | {"linestyle": _STYLES[series.basis][0] if lines else ""}
+            entries.append(legend_entry(f"{name} ({series.basis})", self.colour(series), **style))
+        columns = max(1, 165 // max(len(str(each.get_label())) + 10 for each in entries))
+        canvas.legend(handles=entries, loc="outside upper left", ncols=columns, handlelength=3)
 
     def _name(self, series: _Series) -> str:
         name = label(self._sources[series.source].label, 36)
@@ -232,10 +221,8 @@ def _accuracy_fronts(comparison: Comparison, palette: _Palette) -> Iterator[Plot
         notes += [_FAINT_NOTE] * any(point.excluded for point in points)
         if more := len(groups[_MAX_ACCURACY_PLOTS:]):
             notes.append(f"Not drawn: {plural(more, 'more network')}.")
-        draw, name = (
-            partial(_draw_accuracy, points, comparison, palette),
-            "pareto" + f"-{number}" * (number > 1),
-        )
+        draw = partial(_draw_accuracy, points, comparison, palette)
+        name = "pareto" if number == 1 else f"pareto-{number}"
         yield Plot(f"Accuracy against speed: {label(subject, 60)}", (12, 4.6), draw, notes, name)
 
 
@@ -244,12 +231,11 @@ def _draw_accuracy(points: Sequence[Point], limits: Comparison, palette: _Palett
     left, right = canvas.subplots(1, 2, sharey=True)
     left.set(xlabel="latency of a batch", ylabel="top-1 accuracy")
     right.set(xlabel="inputs/s")
-    leading = pareto_front(ranked, accuracy=lambda each: each.top1, cost=lambda each: each.seconds)
+    front = partial(pareto_front, ranked, accuracy=lambda each: each.top1)
+    leading = front(cost=lambda each: each.seconds)
     by_latency = _Front(left, points, leading, lambda each: (each.seconds, each.top1 or 0))
     by_latency.draw(palette, limits.max_latency_seconds)
-    leading = pareto_front(
-        ranked, accuracy=lambda each: each.top1, cost=lambda each: each.per_second, maximize=True
-    )
+    leading = front(cost=lambda each: each.per_second, maximize=True)
     by_throughput = _Front(right, points, leading, lambda each: (each.per_second, each.top1 or 0))
     by_throughput.draw(palette, None)
     for axes, x_text in ((left, duration), (right, count)):
@@ -266,18 +252,13 @@ def _draw_accuracy(points: Sequence[Point], limits: Comparison, palette: _Palett
     by_throughput.name_points(_subject, mirrored=True)
 
 
-class _Roofline(NamedTuple):
-    ops_per_second: float
-    bytes_per_second: float | None
-
-
 def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
     panels: dict[str, dict[_Series, _Roofline]] = {}
     for number, source in enumerate(comparison.sources):
         usable = [roof for roof in source.roofs if roof.status == "ok" and roof.work_per_second]
         for roof in sorted(usable, key=lambda roof: roof.work_per_second or 0):
             if roof.kind == "compute":
-                line = _Roofline(roof.work_per_second or 0, _bandwidth(roof, usable))
+                line = roof.work_per_second or 0, _bandwidth(roof, usable)
                 panels.setdefault(roof.name, {})[_Series(number, roof.accelerator or "", roof.basis)] = line
     if not panels:
         return
@@ -297,7 +278,7 @@ def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
             axes = canvas.add_subplot(rows, columns, number + 1, xscale="log", yscale="log")
             axes.set(xlim=(min(xs, default=1) / 5, max(xs, default=1) * 12), ylim=(min(ys) / 4, max(ys) * 4))
             _draw_lines(axes, panels[precision], palette)
-            palette.scatter(axes, thinned.get(precision, ()), _intensity, size=26)
+            palette.scatter(axes, thinned.get(precision, ()), _intensity, size=4.5)
             _finish_panel(axes, precision, count)
             axes.set_xlabel("operations per byte" * (number + columns >= len(shown)))
             axes.set_ylabel("operations per second" * (number % columns == 0))
@@ -308,7 +289,7 @@ def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
         notes.append("A point is a kernel; one whose data stay in cache may lie above the slope.")
         notes.append("Operations are counted as in a direct convolution, so Winograd may exceed the peak.")
     notes += [_FAINT_NOTE] * any(point.excluded for point in points)
-    if not all(line.bytes_per_second for line in lines):
+    if not all(slope for _, slope in lines):
         notes.append("A roof with no slope has no known bandwidth.")
     omitted = [label(each, 24) for each in sorted(panels, key=arithmetic_order) if each not in shown]
     if dropped := sum(len(kernels.get(each, ())) for each in shown) - len(points):
@@ -359,16 +340,14 @@ def _draw_lines(axes: Axes, lines: Mapping[_Series, _Roofline], palette: _Palett
     """Draws the rooflines, and labels each peak unless the label would cover a higher line."""
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     higher = math.inf
-    for series, (peak, slope) in sorted(lines.items(), key=lambda item: -item[1].ops_per_second):
+    for series, (peak, slope) in sorted(lines.items(), key=lambda item: -item[1][0]):
         colour = palette.colour(series)
         # The baseline's line is wider and underneath, so that an equal line does not hide it.
-        width, layer = (0.6, 1) if colour == _OTHERS_COLOUR else (1.6, 2) if series.source else (3.2, 1.9)
+        width, layer = (0.6, 1) if colour == PALE_GREY else (1.6, 2) if series.source else (3.2, 1.9)
         corners = [(left, left * slope), (peak / slope, peak)] if slope else [(left, peak)]
         xs, ys = zip(*corners, (right, peak), strict=True)
         axes.plot(xs, ys, _STYLES[series.basis][0], color=colour, linewidth=width, zorder=layer)
-        if colour != _OTHERS_COLOUR and higher / peak > (top / bottom) ** 0.06:
+        if colour != PALE_GREY and higher / peak > (top / bottom) ** 0.06:
             text = f"{count(peak)}OP/s" if peak >= 1e3 else f"{figure(peak)} OP/s"
-            axes.annotate(
-                text, (right, peak), (-2, 3), textcoords="offset points", ha="right", c=colour, size=8
-            )
+            axes.text(right, peak, text, ha="right", va="bottom", color=colour, size=8)
         higher = peak

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tierbench.features.compare.document import Point, RankedDevice, Ranking
@@ -17,9 +18,7 @@ from tierbench.results.statistics import pareto_front
 _MAX_KERNEL_POINTS = 5000  # past this, a kernel's ranking keeps only each device's best
 _DATA_SET = "task "  # starts the key of a ranking of all the models that were scored on one data set
 _SAME_THROUGHPUT = 1.05
-_UNEXPLAINED = (
-    "its latency does not explain its lower throughput, so it may have been disturbed; measure again"
-)
+_UNEXPLAINED = "its latency does not explain its lower throughput; measure again"
 
 
 class Requirements(NamedTuple):
@@ -227,15 +226,8 @@ def _unranked(own: Sequence[_Candidate], points: Sequence[Point], requirements: 
 
 
 def _with_fronts(points: Sequence[Point]) -> list[Point]:
-    measured = [each for each in points if each.basis == "measured"]
-    speed_front = pareto_front(
-        measured, accuracy=lambda each: each.per_second, cost=lambda each: each.seconds
-    )
-    top1_front = pareto_front(measured, accuracy=lambda p: p.top1, cost=lambda p: p.per_second, maximize=True)
-    on_speed, on_accuracy = set(map(id, speed_front)), set(map(id, top1_front))
-    return [
-        each.model_copy(
-            update={"on_front": id(each) in on_speed, "on_accuracy_front": id(each) in on_accuracy}
-        )
-        for each in points
-    ]
+    front = partial(pareto_front, [each for each in points if each.basis == "measured"])
+    speed = {*map(id, front(accuracy=lambda p: p.per_second, cost=lambda p: p.seconds))}
+    top1 = {*map(id, front(accuracy=lambda p: p.top1, cost=lambda p: p.per_second, maximize=True))}
+    marks = ({"on_front": id(each) in speed, "on_accuracy_front": id(each) in top1} for each in points)
+    return [each.model_copy(update=mark) for each, mark in zip(points, marks, strict=True)]

@@ -1,9 +1,9 @@
 """Shows a comparison: the conclusion, and then tables that put first what matters most."""
 
 import math
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import geometric_mean
 from typing import Any, get_args
 
 from tierbench.features.compare.conclusion import (
@@ -17,6 +17,7 @@ from tierbench.features.compare.conclusion import (
 )
 from tierbench.features.compare.document import (
     Comparison,
+    Point,
     PredictedGeneration,
     PredictedNetwork,
     Ranking,
@@ -26,7 +27,6 @@ from tierbench.features.predict import language_view
 from tierbench.features.predict.view import remarks
 from tierbench.render.sections import Card, Cell, Heading, Sections, Table, Text, Title, grouped
 from tierbench.render.text import UNKNOWN, duration, energy, rate, score
-from tierbench.results.predictions import Generation, Prediction
 from tierbench.wording import plural
 
 _MAX_PAGE_ROWS = 500
@@ -86,29 +86,28 @@ def _interval(ends: tuple[float, float] | None) -> str | None:
 
 
 def _ranking_table(title: str, rankings: Sequence[Ranking], most: int, page: bool) -> Table[Any]:
-    rows = [(ranking, device) for ranking in rankings for device in ranking.standings]
-    table = Table(title, rows, most=most)
+    table = Table(title, [(ranking, each) for ranking in rankings for each in ranking.standings], most=most)
     devices = [device for _, device in table.items]
     points = [each.best or each.nearest for each in devices]
+    unit = " or ".join(dict.fromkeys(each.unit for each in rankings))
+
+    def of_best(text: Callable[[Point], str]) -> list[str | None]:
+        return [text(point) if point else None for point in points]
+
     if len(rankings) > 1:
         table.add("workload", lambda row: row[0].name, "name")
     table.add("rank", [each.rank for each in devices], "word")
     table.add("device", [each.device for each in devices], "prose")
-    table.add("best configuration", [each and each.setting for each in points], "prose")
+    table.add("best configuration", of_best(lambda best: best.setting), "prose")
     if any(each and each.basis != "measured" for each in points):
-        table.add("basis", [each and each.basis for each in points], "word")
-    unit = " or ".join(dict.fromkeys(each.unit for each in rankings))
-    table.add(unit, [each and rate(each.per_second) for each in points])
+        table.add("basis", of_best(lambda best: best.basis), "word")
+    table.add(unit, of_best(lambda best: rate(best.per_second)))
     if page and len(rankings) == 1 and len(rankings[0].ranked) > 1:
-        table.add(
-            "",
-            [Cell(bar=each.speedup or 1) if each.speedup or each.rank == 1 else "" for each in devices],
-            "bar",
-        )
-    table.add("latency", [each and duration(each.seconds) for each in points])
-    table.add("top-1 %", [each and score(each.top1) for each in points])
-    table.add("energy per input", [each and energy(each.joules_per_input) for each in points], wide=True)
-    table.add(f"{unit} per $", [each and rate(each.per_second_per_dollar) for each in points])
+        table.add("", [Cell(bar=1 if each.rank == 1 else each.speedup) for each in devices], "bar")
+    table.add("latency", of_best(lambda best: duration(best.seconds)))
+    table.add("top-1 %", of_best(lambda best: score(best.top1)))
+    table.add("energy per input", of_best(lambda best: energy(best.joules_per_input)), wide=True)
+    table.add(f"{unit} per $", of_best(lambda best: rate(best.per_second_per_dollar)))
     table.add("vs fastest", [times(each.speedup) for each in devices])
     table.add("interval", [_interval(each.interval) for each in devices], wide=True)
     table.add("verdict", [each.verdict or "misses a limit" * bool(each.nearest) for each in devices], "prose")
@@ -119,9 +118,7 @@ def _ranking_table(title: str, rankings: Sequence[Ranking], most: int, page: boo
     if any(ranking.tier == 3 and device.rank for ranking, device in table.items):
         table.notes.append("A network's throughput and latency both include conversions and transfers.")
     if any(each and each.retyped for each in points):
-        table.notes.append(
-            "A retyped model is for timing only: nothing shows that it works in that precision."
-        )
+        table.notes.append("A retyped model is for timing only: it may not work in that precision.")
     return table
 
 
@@ -133,9 +130,7 @@ def _reasons(pairs: Sequence[tuple[str, str | None]]) -> list[str]:
 
 def _kernels_table(rankings: Sequence[Ranking]) -> Table[str]:
     results = grouped((device for each in rankings for device in each.ranked), lambda each: each.device)
-    means = {
-        name: statistics.geometric_mean(each.speedup or 1 for each in own) for name, own in results.items()
-    }
+    means = {name: geometric_mean(each.speedup or 1 for each in own) for name, own in results.items()}
     note = "The mean is geometric, and compares a device with the fastest one on each kernel."
     fastest_first = sorted(means, key=lambda name: -means[name])
     table = Table("Each device's best: kernels", fastest_first, [note], most=_MAX_ROWS)
@@ -161,13 +156,17 @@ def _predictions_table(title: str, predictions: Sequence[Predicted], most: int) 
     elif predictions:
         table.title += f": {predictions[0].subject}"
     table.add("device", lambda each: each.device, "prose")
+    table.add("configuration", _configuration, "prose")
+    if any(each.excluded for each in table.items):
+        table.add("qualifies", lambda each: "no" if each.excluded else "yes", "word")
     table.notes += _reasons([(each.device, each.excluded) for each in table.items])
     if any(each.is_bound and each.per_second for each in table.items):
         table.notes.append(_BOUND)
     return table
 
 
-def _configuration(case: Prediction | Generation) -> str:
+def _configuration(row: PredictedNetwork | PredictedGeneration) -> str:
+    case = row.prediction if isinstance(row, PredictedNetwork) else row.generation
     threads = plural(case.threads, "thread") if case.threads else None
     batch = f"batch {case.batch}" * (case.batch > 1)
     return ", ".join(filter(None, [case.precision, case.backend, threads, batch]))
@@ -180,13 +179,11 @@ def _rate(per_second: float | None, is_bound: bool) -> str | None:
 def _networks_table(title: str, predictions: Sequence[PredictedNetwork], most: int) -> Table[Any]:
     table = _predictions_table(title, predictions, most)
     cases = [each.prediction for each in table.items]
-    table.add("configuration", map(_configuration, cases), "prose")
     table.add("estimate", [duration(each.estimate_seconds) for each in cases])
     table.add("bound", [duration(each.bound_seconds) for each in cases])
     table.add("bound from", [each.bound_basis for each in cases], "word", wide=True)
     table.add("inputs/s", lambda each: _rate(each.per_second, each.is_bound))
     table.add("inputs/s per $", lambda each: _rate(each.per_second_per_dollar, each.is_bound))
-    table.add("qualifies", _qualifies(table.items), "word", wide=True)
     if len(cases) <= _MAX_ROWS:
         table.notes += remarks(cases)[0]
     if any(each.arrangement == "dataflow" for each in cases):
@@ -200,29 +197,14 @@ def _generations_table(title: str, predictions: Sequence[PredictedGeneration], m
         return sign + duration(each.first_token_seconds) if each.first_token_seconds else None
 
     table = _predictions_table(title, predictions, most)
-    decodes = [each.generation.decode for each in table.items]
-    table.add("configuration", lambda each: _configuration(each.generation), "prose")
     table.add("decode tokens/s", lambda each: _rate(each.per_second, each.is_bound))
     table.add("first token", first_token)
     table.add("tokens/s per $", lambda each: _rate(each.tokens_per_second_per_dollar, each.is_bound))
-    table.add("qualifies", _qualifies(table.items), "word")
-    table.add(
-        "bound from",
-        [each.bound_basis if each.estimate_seconds is None else "" for each in decodes],
-        "word",
-        wide=True,
-    )
+    table.add("bound from", lambda each: each.generation.decode.bound_basis if each.is_bound else "", "word")
     timed = [each.generation for each in table.items if each.per_second]
     table.notes += language_view.remarks(timed)[0][:_MAX_ROWS]
-    table.notes.append(
-        "Tokens/s is for the whole batch. The first token follows a prompt as long as the context."
-    )
+    table.notes.append("Tokens/s is for the whole batch. The prompt is as long as the context.")
     return table
-
-
-def _qualifies(predictions: Sequence[Predicted]) -> list[str]:
-    is_any_excluded = any(each.excluded for each in predictions)
-    return ["no" if each.excluded else "yes" * is_any_excluded for each in predictions]
 
 
 def _cases_table(found: Comparison, page: bool) -> Table[Any]:
@@ -298,13 +280,13 @@ def _unmatched_table(found: Comparison, most: int) -> Table[Any]:
 
 
 def _conditions_table(found: Comparison, most: int) -> Table[Any]:
-    def rows() -> Iterator[tuple[str, str, str]]:
-        for condition in found.conditions:
-            for value, files in grouped(range(len(found.sources)), condition.values.__getitem__).items():
-                if value:
-                    yield condition.name, value, some(found.sources[at].label for at in files)
-
-    table = Table("Conditions that differ", rows(), most=most)
+    rows = [
+        (condition.name, value, some(found.sources[at].label for at in files))
+        for condition in found.conditions
+        for value, files in grouped(range(len(found.sources)), condition.values.__getitem__).items()
+        if value
+    ]
+    table = Table("Conditions that differ", rows, most=most)
     table.add("condition", lambda row: row[0], "word")
     table.add("value", lambda row: row[1], "prose")
     table.add("in", lambda row: row[2], "prose")

@@ -68,6 +68,6 @@ def _hosts_table(fleet: Fleet) -> Table[FleetHost]:
     table.add("status", lambda host: host.status, "word")
     table.add("cases timed", lambda host: host.timed)
     table.add("failed", lambda host: host.failed or "")
-    table.add("relative time", [each and f"{each.ratio:.2f}x" for each in speeds])
-    table.add("slow cases", [each and f"{len(each.slow)} of {each.compared}" for each in speeds])
+    table.add("relative time", [f"{each.ratio:.2f}x" if each else None for each in speeds])
+    table.add("slow cases", [f"{len(each.slow)} of {each.compared}" if each else None for each in speeds])
     return table

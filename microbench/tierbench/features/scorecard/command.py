@@ -60,9 +60,8 @@ def scorecard(
     except ValueError as error:
         raise InputError(f"{criteria}: {error}") from None
     document = Scorecard(format=FORMAT, version=version(), scorecards=cards, warnings=warnings)
-    document = without_paths(document)
     if saved and suffix == ".csv":
-        saved.write(csv_text(tidy_rows(document)).encode())
+        saved.write(csv_text(tidy_rows(without_paths(document))).encode())
     else:
         save_document(document, saved, scorecard_view)
     return document
@@ -83,13 +82,9 @@ def _gather(files: Sequence[PathLike]) -> tuple[list[Device], list[Candidate], l
             if not names:
                 raise InputError(f"{given}: has no verified time or roof; measure it again")
             if rejected:
-                warnings.append(
-                    f"{given}: left out {plural(rejected, 'record')}; `tierbench compare` says why"
-                )
+                warnings.append(f"{given}: left out {plural(rejected, 'record')}; `compare` says why")
             if again := ", ".join(sorted(names & earlier)):
-                warnings.append(
-                    f"{given}: an earlier file has {again} too; the best result of each case is used"
-                )
+                warnings.append(f"{given}: an earlier file has {again} too; the better result is used")
             if len(names) == 1:
                 device = devices[names.pop()]
                 aliases = [*device.candidate.aliases, Path(given).stem, Path(given).name]
@@ -175,14 +170,12 @@ def _index_of(name: str, candidates: Sequence[Candidate], section: str, warnings
     matches = called(name, candidates)
     if len(matches) == 1:
         return candidates.index(matches[0])
+    names = [each.name for each in matches or candidates]
     if matches:
-        raise ValueError(
-            f"{name!r} under [{section}] may be {' or '.join(m.name for m in matches)}; name one"
-        )
+        raise ValueError(f"{name!r} under [{section}] may be {' or '.join(names)}; name one")
     if listed_device(name) or called(name, [*shipped("hardware"), *shipped("frameworks")]):
         warnings.append(f"{name}, under [{section}], is not among these candidates, so it is ignored")
         return None
-    names = [each.name for each in candidates]
     hint = _did_you_mean(name, names) or f"choose from {', '.join(names)}"
     raise ValueError(f"unknown name {name[:60]!r} under [{section}]; {hint}")
 

@@ -14,7 +14,6 @@ from tierbench.features.saving import open_output, save_document
 from tierbench.features.settings import OnProgress
 from tierbench.features.sweep.document import TIE, Board, Resource, Resources, Sweep, SweptDesign
 from tierbench.features.sweep.view import sweep_view
-from tierbench.graph import Graph
 from tierbench.graph.retyping import retype
 from tierbench.measure.models import Model, PathLike, Values, binding_flags, load_models, require_one
 from tierbench.measure.request import Progress
@@ -171,15 +170,13 @@ def _variants(model: Model, precisions: Sequence[str]) -> list[_Variant]:
         if not full.arithmetic(name):
             raise InputError(f"--precision: the overlay has no {name!r}; choose from {', '.join(full.runs)}")
     own = [model.precision] if full.arithmetic(model.precision) else []
-    found = []
-    for name in dict.fromkeys(precisions or [*own, *LANE_BITS]):
-        retyped = name != model.precision or bool(workload(model.graph, full).refusal)
-        found.append(_variant(retype(model.graph, name) if retyped else model.graph, name, retyped))
-    return found
+    return [_variant(model, name) for name in dict.fromkeys(precisions or [*own, *LANE_BITS])]
 
 
-def _variant(graph: Graph, precision: str, retyped: bool) -> _Variant:
+def _variant(model: Model, precision: str) -> _Variant:
     full = Design()
+    retyped = precision != model.precision or bool(workload(model.graph, full).refusal)
+    graph = retype(model.graph, precision) if retyped else model.graph
     work = workload(graph, full)
     if work.refusal:
         raise InputError(f"{graph.name} in {precision}: {work.refusal}")
@@ -199,12 +196,9 @@ def _candidates(
 ) -> Iterator[_Candidate]:
     """Yields each size. Without `weight_words`, it has the least memory that ties with the fastest one."""
     for pe, simd in itertools.product(pes, simds):
-        array = Design(pe=pe, simd=simd, precisions=variant.arithmetic)
         affordable = [depth for depth in _DEPTHS if pe * simd * depth <= _WEIGHT_SHARE * brams * _BRAM_BITS]
-        designs = [
-            dataclasses.replace(array, weight_words=depth)
-            for depth in weight_words or affordable or _DEPTHS[:1]
-        ]
+        depths = weight_words or affordable or _DEPTHS[:1]
+        designs = [Design(pe=pe, simd=simd, precisions=variant.arithmetic, weight_words=n) for n in depths]
         tried = [_Candidate(variant, each, shared_engine(variant.work, each, platform)) for each in designs]
         if weight_words:
             yield from tried
