@@ -47,10 +47,8 @@ def pooled(repeats: Sequence[Run]) -> Run:
     first = repeats[0]
     if len(repeats) == 1:
         return first
-    if (
-        len({(frozenset(run.source.devices), run.conditions.get("input distribution")) for run in repeats})
-        > 1
-    ):
+    setups = {(frozenset(run.source.devices), run.conditions.get("input distribution")) for run in repeats}
+    if len(setups) > 1:
         raise InputError(
             f"{first.source.path}: a folder must hold repeats of one run, but its files differ in hardware "
             "or inputs; name the files instead"

@@ -102,7 +102,7 @@ class _Palette:
         """Draws points. Those that miss a limit are faint, and those without a colour are small."""
         for (series, excluded), own in grouped(points, lambda p: (self.series(p), bool(p.excluded))).items():
             width, layer = (size, 3) if series[:2] in self.colours else (0.6 * size, 1.5)
-            style = self.style(series) | {"markersize": width, "zorder": layer}
+            style: dict[str, Any] = self.style(series) | {"markersize": width, "zorder": layer}
             xs, ys = zip(*map(position, own), strict=True)
             axes.plot(xs, ys, color=self.colour(series), alpha=0.3 if excluded else 0.95, **style)
 

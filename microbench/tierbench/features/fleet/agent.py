@@ -29,7 +29,7 @@ from tierbench.scratch import scratch_folder
 from tierbench.wording import plural
 
 _NAME_VARIABLE = "TIERBENCH_HOST"
-# The names of the files in a job's folder.
+# The names of the files in a job's folder. The last three are also the keys of a report.
 _FILES, _REQUEST, _LOG = "files", "request", "log"
 _PROGRESS, _RESULTS, _OUTCOME = "progress", "results", "outcome"
 
@@ -116,16 +116,13 @@ def report(token: str) -> str:
     job = _renew_lease(token)
     status = job.process.poll()
     # The outcome is read first, so that the results that come with it are the last.
-    state: dict[str, Any] = {
-        "outcome": _read(job.folder / _OUTCOME),
-        "progress": _read(job.folder / _PROGRESS),
-    }
+    state = {name: _read(job.folder / name) for name in (_OUTCOME, _PROGRESS)}
     with contextlib.suppress(FileNotFoundError), (job.folder / _RESULTS).open(encoding="utf-8") as file:
         stat = os.fstat(file.fileno())
         if (stamp := (stat.st_ino, stat.st_mtime_ns)) != job.sent:
-            job.sent, state["results"] = stamp, file.read()
-    if status is not None and not state["outcome"]:
-        state["outcome"] = {"status": "failed", "reason": _exit_reason(job, status)}
+            job.sent, state[_RESULTS] = stamp, file.read()
+    if status is not None and not state[_OUTCOME]:
+        state[_OUTCOME] = {"status": "failed", "reason": _exit_reason(job, status)}
     return json.dumps(state)
 
 

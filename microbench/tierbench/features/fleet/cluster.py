@@ -49,7 +49,7 @@ class LocalCluster:
         self._names = [f"local-{number}" for number in range(1, count + 1)]
         self.patience_seconds = patience_seconds
 
-    def workers(self, fewest: int, seconds: float) -> list[str]:
+    def workers(self, fewest: int) -> list[str]:
         if len(self._names) < fewest:
             raise InputError(f"--workers {fewest}: is more than --local {len(self._names)}; leave it out")
         return self._names
@@ -67,9 +67,10 @@ class _DaskCluster:
         self._client = client
         self.patience_seconds = patience_seconds
 
-    def workers(self, fewest: int, seconds: float) -> list[str]:
-        """Waits up to `seconds` for at least `fewest` workers, and returns their addresses."""
-        address, deadline = self._client.scheduler.address, time.monotonic() + seconds
+    def workers(self, fewest: int) -> list[str]:
+        """Waits for at least `fewest` workers, and returns their addresses."""
+        address, seconds = self._client.scheduler.address, self.patience_seconds
+        deadline = time.monotonic() + seconds
         try:
             while len(found := self._addresses()) < fewest and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
@@ -101,9 +102,7 @@ class _DaskCluster:
                     raise HostError("unfinished", "interrupted")
                 self._require_alive(worker, seconds)
                 if time.monotonic() > deadline and not answer.done():
-                    raise HostError(
-                        "hung", f"no answer in {seconds:g} s; if it is only slow, raise --patience"
-                    )
+                    raise HostError("hung", f"no answer in {seconds:g} s; if it is slow, raise --patience")
             if answer.cancelled() or answer.exception():
                 time.sleep(_POLL_SECONDS)  # for the scheduler to learn of a death
                 self._require_alive(worker, seconds)
@@ -223,15 +222,20 @@ class Member:
     failure: HostError | None = None  # why it can take no job
 
 
-def find_hosts(cluster: Cluster, workers: Sequence[str], patterns: Sequence[str]) -> list[Member]:
+def find_hosts(cluster: Cluster, fewest_workers: int, patterns: Sequence[str]) -> list[Member]:
     """Returns the hosts whose names match `patterns`. Raises InputError if none of them can take a job."""
     stopping = threading.Event()
     with concurrent.futures.ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
         try:
-            answers = list(pool.map(partial(_identify, cluster, stopping), workers))
+            answers = list(pool.map(partial(_identify, cluster, stopping), cluster.workers(fewest_workers)))
         finally:
             stopping.set()
-    members = _chosen(_uniquely_named(answers), patterns)
+    members = _uniquely_named(answers)
+    names = [member.name for member in members]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise InputError(f"--host {pattern}: matches no host; the cluster has {listing(names, 20)}")
+    members = [each for each in members if any(fnmatch.fnmatch(each.name, one) for one in patterns or ["*"])]
     if all(member.failure for member in members):
         raise InputError(f"no host can measure; {members[0].name}: {members[0].failure}")
     return members
@@ -241,9 +245,7 @@ def require_alike(members: Iterable[Member]) -> None:
     kinds = names_by(lambda member: member.kind, members)
     if len(kinds) > 1:
         groups = "; ".join(f"{listing(names)} ({kind})" for kind, names in kinds.items())
-        raise InputError(
-            f"--shard needs hosts of one kind, but these differ: {groups}; choose one kind with --host"
-        )
+        raise InputError(f"--shard needs identical hosts, not {groups}; choose one kind with --host")
 
 
 def names_by(key: Callable[[Member], str | None], members: Iterable[Member]) -> dict[str | None, list[str]]:
@@ -281,11 +283,3 @@ def _uniquely_named(answers: Iterable[Member]) -> list[Member]:
             name = f"{plain}_{number}"
         members[name.lower()] = replace(same[0], name=name, workers=tuple(each.workers[0] for each in same))
     return list(members.values())
-
-
-def _chosen(members: list[Member], patterns: Sequence[str]) -> list[Member]:
-    names = [member.name for member in members]
-    for pattern in patterns:
-        if not fnmatch.filter(names, pattern):
-            raise InputError(f"--host {pattern}: matches no host; the cluster has {listing(names, 20)}")
-    return [each for each in members if any(fnmatch.fnmatch(each.name, one) for one in patterns or ["*"])]

@@ -57,7 +57,7 @@ def fleet(
     folder = Folder(Path(output), [*noted_inputs(), *job.files.values()])
     tell(Progress("finding the hosts", 0))
     with folder.reserved(), opening as opened:
-        members = cluster.find_hosts(opened, opened.workers(workers, patience_seconds), hosts)
+        members = cluster.find_hosts(opened, workers, hosts)
         usable = [member for member in members if not member.failure]
         if shard:
             cluster.require_alike(usable)

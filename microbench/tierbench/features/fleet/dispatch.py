@@ -42,10 +42,6 @@ class Attempt:
     results: Results | None = None
     error: HostError | None = None
 
-    @property
-    def finished(self) -> bool:
-        return not self.running and self.error is None
-
 
 @dataclass(frozen=True)
 class Task:
@@ -55,7 +51,7 @@ class Task:
 
     @property
     def finished(self) -> bool:
-        return any(attempt.finished for attempt in self.attempts)
+        return any(not attempt.running and attempt.error is None for attempt in self.attempts)
 
     @property
     def running(self) -> bool:

@@ -205,9 +205,8 @@ def _class_cell(criterion: str, candidate: Candidate) -> Cell:
 
 def _with_figure(criterion: str, device: Device, judged: Cell) -> Cell:
     """Adds the device's most trusted figure to a cell, without changing the score."""
-    series = min(
-        (each for each in device.figures if each.criterion == criterion), key=_trust_order, default=None
-    )
+    own = (each for each in device.figures if each.criterion == criterion)
+    series = min(own, key=_trust_order, default=None)
     if series is None:
         return judged
     figure = _figure(device, series, device.figures[series], shared=False)
@@ -358,9 +357,7 @@ def _conclusion(
     if len(timed := [each for each in everyone if _is_timed(each)]) > 1:
         apart = [each for each in timed if each.candidate.cells["throughput"].basis == "model-labelled"]
         if apart:
-            sentences.append(
-                f"For {_named(apart)}, no case was timed in common, so throughput has a class score."
-            )
+            sentences.append(f"For {_named(apart)}, no case was timed in common, so throughput is judged.")
     if failed := sum(each.outcome == "fail" for each in everyone):
         sentences.append(f"Requirements rule out {failed} of {len(everyone)}.")
     if first.judged:

@@ -72,9 +72,7 @@ def sweep_view(sweep: Sweep, page: bool) -> Sections:
     yield Title(title) if page else Text(title)
     yield Card("", [Text([_conclusion(sweep, each) for each in _by_precision(sweep).values()], "conclusion")])
     for design in _winners(sweep):
-        yield Card(
-            f"Simulate or build {design.precision} {_shape(design)}", _recipe(sweep, design), folded=True
-        )
+        yield _recipe(sweep, design)
     yield Plot(title, (11.5, 4.6), partial(_draw_sweep, sweep), [_CAPTION])
     yield _designs_table(sweep, page)
     yield Text(_notes(sweep), "note")
@@ -110,16 +108,13 @@ def _conclusion(sweep: Sweep, designs: Sequence[SweptDesign]) -> str:
     return f"{name}: nothing fits. The nearest, {_shape(least)}, needs {' and '.join(needs)}."
 
 
-def _recipe(sweep: Sweep, design: SweptDesign) -> Sections:
+def _recipe(sweep: Sweep, design: SweptDesign) -> Card:
     file = f"{design.precision}-{_shape(design)}.toml"
     retyping = ["--precision", design.precision] * design.retyped
     flags = shlex.join(["--backend", f"fpga:{file}", *retyping, *sweep.model_flags])
-    return [
-        Text(f"Save as {file}, and simulate it with {flags}:"),
-        Text(design.toml, "code"),
-        Text("Build it:"),
-        Text(design.vivado, "code"),
-    ]
+    simulating = [Text(f"Save as {file}, and simulate it with {flags}:"), Text(design.toml, "code")]
+    building = [Text("Build it:"), Text(design.vivado, "code")]
+    return Card(f"Simulate or build {design.precision} {_shape(design)}", simulating + building, folded=True)
 
 
 def _designs_table(sweep: Sweep, page: bool) -> Table[SweptDesign]:
@@ -134,9 +129,7 @@ def _designs_table(sweep: Sweep, page: bool) -> Table[SweptDesign]:
     notes = ["* Retyped, for timing only."] * any(design.retyped for design in sweep.designs)
     notes.append(f"Of the designs within {TIE:.0%} of the fastest that fits, the smallest is chosen.")
     if hidden := len(sweep.designs) - len(shown):
-        notes.append(
-            f"Only in --json and the report: {plural(hidden, 'design')} no faster than a smaller one."
-        )
+        notes.append(f"Left out: {plural(hidden, 'design')} no faster than a smaller one. --json has all.")
 
     def fits(design: SweptDesign) -> str:
         lacking = ", ".join(_NAMES[each] for each in design.exceeds)
