@@ -146,19 +146,17 @@ def synth(
 ) -> Proxy:
     """Write a proxy whose time, times `scale`, estimates the sum of weight x time over the models.
 
-    A model is an ONNX file, a built-in name, or a file that `save_statistics` wrote. Each keyword after
-    `validate` but `progress` is a setting of the validation, and implies it.
+    A model is an ONNX file, a built-in name, or a file that `save_statistics` wrote. The keywords from
+    `backends` to `report` are settings of the validation, and imply `validate`.
     """
-    _check(fraction, seed)
+    _check_numbers(fraction, seed)
     report_progress = progress or (lambda _: None)
     report_progress(Progress("reading models", 0))
     read = _read_workload(models, weights, inputs or {}, dims or {}, batch, values or {})
     target = workload.combined(read.counted)
     if not target.counts:
         unknown = ", ".join(name for name, _ in target.uncounted)
-        cause = (
-            f"all of its nodes are of unknown cost ({unknown})" if unknown else "it only reshapes its inputs"
-        )
+        cause = f"all its nodes are of unknown cost ({unknown})" if unknown else "it only reshapes its inputs"
         raise InputError(f"the workload has no work for a proxy to imitate: {cause}")
     proxy_file, statistics_file = _outputs(
         output, save_statistics, models, [*device_files(device), *selected_files(backends)]
@@ -217,7 +215,7 @@ def synth(
     )
 
 
-def _check(fraction: float, seed: int) -> None:
+def _check_numbers(fraction: float, seed: int) -> None:
     if isinstance(fraction, bool) or not isinstance(fraction, int | float) or not 0 < fraction <= 1:
         raise InputError(
             f"--fraction {fraction!r}: give a share above 0 and up to 1, such as 0.1 for a tenth"
@@ -229,7 +227,7 @@ def _check(fraction: float, seed: int) -> None:
 def _outputs(
     output: PathLike, statistics: PathLike | None, models: Sequence[PathLike], others: Sequence[object]
 ) -> tuple[Output, Output | None]:
-    """Opens the proxy's file and the statistics file, which may be one that was read. The old one is kept."""
+    """Opens the proxy's file and the statistics file. The latter may be one that was read, to extend it."""
     proxy_file = open_output(output, [*models, *others], (".onnx",))
     assert proxy_file
     if statistics is None:

@@ -1,6 +1,7 @@
 """The search's mutation operators: they make random new chains, and random variants of existing ones."""
 
 import math
+import operator
 import random
 from collections.abc import Sequence
 
@@ -22,10 +23,9 @@ class Mutator:
         for template, each in zip(templates, costs, strict=True):
             self._budgets[family_of(template)] += each
         self._odds = [math.sqrt(each) for each in costs]  # so that small families are drawn too
-        self._concats = [index for index, layer in enumerate(templates) if layer.operator == "Concat"]
-        self._quantizers = [
-            index for index, layer in enumerate(templates) if layer.operator == DYNAMIC_QUANTIZER
-        ]
+        operators = [layer.operator for layer in templates]
+        self._concats = [index for index, name in enumerate(operators) if name == "Concat"]
+        self._quantizers = [index for index, name in enumerate(operators) if name == DYNAMIC_QUANTIZER]
         self._odds_after: dict[Shape, list[float]] = {}
 
     def new_chain(self) -> Chain:
@@ -75,7 +75,7 @@ class Mutator:
         if choice == 3:  # change a layer's template
             other = self._gene(self._shape_at(chain, index))
             return chain._replace(genes=(*before, gene._replace(template=other.template), *after))
-        if choice == 4 and index > 1:  # change the layer that it reads
+        if choice == 4 and index > 1:  # make a layer read an earlier one
             return chain._replace(genes=(*before, gene._replace(back=self.rng.randrange(index)), *after))
         if choice == 5:
             return self._prepend(chain)
@@ -89,8 +89,10 @@ class Mutator:
             return self._branch(chain, index)
         if choice == 7 and len(chain.shape) == 4:  # another of the workload's widths, at the same area
             *_, height, width = chain.shape
-            line = (width, *self.templates[self._gene(chain.shape).template].inputs[0])[-1]
-            return chain._replace(shape=(*chain.shape[:2], max(1, round(height * width / line)), line))
+            new_width = (width, *self.templates[self._gene(chain.shape).template].inputs[0])[-1]
+            return chain._replace(
+                shape=(*chain.shape[:2], max(1, round(height * width / new_width)), new_width)
+            )
         return self.resized(chain)
 
     def _gene(self, shape: Shape | None) -> Gene:
@@ -125,10 +127,7 @@ class Mutator:
         gene, other = chain.genes[index], self._gene(self._shape_at(chain, index))
         half = self._scaled(gene.width, 0.5, _LANES)
         if self.rng.random() < 0.5:
-            gene, other = (
-                gene._replace(width=half),
-                gene._replace(width=max(gene.width - half, _LANES)),
-            )
+            gene, other = gene._replace(width=half), gene._replace(width=max(gene.width - half, _LANES))
         closing = [Gene(self.rng.choice(self._concats), 0)] if self._concats else []
         added = gene, other._replace(back=1), *closing
         return chain._replace(genes=(*chain.genes[:index], *added, *chain.genes[index + 1 :])[:_MAX_GENES])
@@ -143,9 +142,7 @@ class Mutator:
         if template.macs and self.rng.random() < 0.7:
             sizes[axis] = wanted[channel_axis(wanted)]
         if len(shape) == 4 and template.window:
-            sizes[2:] = [
-                size * stride for size, stride in zip(shape[2:], template.window.stride, strict=True)
-            ]
+            sizes[2:] = map(operator.mul, shape[2:], template.window.stride)
         return Chain(tuple(sizes), (gene._replace(width=shape[axis]), *chain.genes)[:_MAX_GENES])
 
     def _scale_rows(self, chain: Chain, factor: float) -> Chain:

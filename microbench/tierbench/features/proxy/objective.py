@@ -52,7 +52,7 @@ def _features(layer: FusedLayer, source: str, forks: bool) -> _Features:
     yield "calls", costs.CALL
     yield "activations", moving
     yield "weights", loading / 2
-    yield "weights that no arithmetic hides", max(0.0, loading - computing)
+    yield "loading not overlapped by arithmetic", max(0.0, loading - computing)
     yield "branches", forks * (costs.CALL + _SLIGHTLY * moving)
     yield (family, "calls"), costs.CALL
     yield (family, "arithmetic"), computing * (1 if layer.macs else _NO_MAC_WEIGHT)
@@ -93,7 +93,7 @@ def _context_features(layer: FusedLayer, source: str, whole: float) -> _Features
         for name in ("cost", "reordered values"):
             yield name, changes * (_REORDER * values + costs.CALL)
     if not source:  # an input of the network is not in a near cache
-        yield "fresh values", 4.0 * values
+        yield "uncached input values", 4.0 * values
     if not layer.macs:
         yield (source, layer.operator), min(2 * whole, _FUSED_VALUE * values_of(layer))
 

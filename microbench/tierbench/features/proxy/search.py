@@ -30,7 +30,7 @@ from tierbench.features.proxy.layers import Design, FusedLayer, Statistics, Step
 from tierbench.features.proxy.mutation import Mutator
 from tierbench.features.proxy.objective import Objective, Vector
 
-# By stage, the error of time that is as bad as MACs off by one tolerance. It starts low, to let layers vary.
+# By stage, the weight of the MACs' errors against the others. It starts low, to let layers vary.
 _STRICTNESS = (0.0005, 0.001, 0.002, 0.004, 0.01, 0.03)
 _VARIANTS = 240  # in each generation
 _RESTART_GENERATIONS = 8  # a random chain is dropped this often, to escape a local minimum
@@ -48,6 +48,10 @@ _START = 5 * CALL  # the cost of starting a whole network
 class _Candidate(NamedTuple):
     chain: Chain | None  # None leaves its slot of the network empty
     vector: Vector  # its contribution to the objective's sums
+
+
+_Slots = list[list[_Candidate]]  # the candidates for each chain of the network
+_Vary = Callable[[Chain, Chain], Chain]  # makes a variant of a chain, given another as its mate
 
 
 def _evolve(objective: Objective, mutator: Mutator, generations: int) -> list[Chain]:
@@ -80,12 +84,7 @@ def _distance(members: Sequence[_Candidate], objective: Objective, weights: Vect
     return float(np.sum((_residual(members, objective) * weights) ** 2))
 
 
-def _candidates(
-    members: Sequence[_Candidate],
-    objective: Objective,
-    mutator: Mutator,
-    vary: Callable[[Chain, Chain], Chain],
-) -> list[list[_Candidate]]:
+def _candidates(members: list[_Candidate], objective: Objective, mutator: Mutator, vary: _Vary) -> _Slots:
     """Lists the candidates for each slot of the network. The first is what the slot holds now."""
     nothing = _Candidate(None, np.zeros_like(objective.target))
     chains = [each.chain for each in members if each.chain]
@@ -103,7 +102,7 @@ def _candidates(
     return slots
 
 
-def _descend(slots: list[list[_Candidate]], objective: Objective, weights: Vector) -> list[_Candidate]:
+def _descend(slots: _Slots, objective: Objective, weights: Vector) -> list[_Candidate]:
     """Greedy descent: repeats the best change of one or two slots until none helps."""
     members = [member for slot in slots for member in slot]
     owners = np.repeat(np.arange(len(slots)), [len(slot) for slot in slots])
@@ -122,9 +121,7 @@ def _descend(slots: list[list[_Candidate]], objective: Objective, weights: Vecto
     return [members[index] for index in chosen if members[index].chain]
 
 
-def _recombine(
-    slots: list[list[_Candidate]], objective: Objective, weights: Vector, seed: int
-) -> list[_Candidate]:
+def _recombine(slots: _Slots, objective: Objective, weights: Vector, seed: int) -> list[_Candidate]:
     """Differential evolution over all slots. Candidates are sorted by distance, so near indices are alike."""
     ranked = [
         sorted(slot, key=lambda each: float(np.sum(((each.vector - slot[0].vector) * weights) ** 2)))
@@ -170,7 +167,7 @@ def search(
     costs: dict[FusedLayer, float] = defaultdict(float)
     for each in counts:
         costs[each.layer] += each.runs * cost(each.layer)
-    # With weights in the thousands, a tenth of the work would be many times all the models.
+    # With weights in the thousands, a tenth of the work would exceed one run of every model.
     once = sum(each.count * cost(each.layer) for each in counts)
     share = min(fraction, once / sum(costs.values()))
     objective = Objective(counts, clusters_of(statistics), share)
