@@ -16,7 +16,7 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph, Numbers, Weights
 from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES, builtin_network
-from tierbench.models.decoders import DIMS, is_config
+from tierbench.models.decoders import DIMS, Architecture, is_config, read_architecture
 from tierbench.models.generic import family_of
 from tierbench.models.pytorch import NOTE, ExportedModule
 from tierbench.models.trained import FAMILY, FOLDER, TEST_DATA, TRAINED_NAMES
@@ -101,6 +101,10 @@ class ModelFormat(ABC):
     def outline(self) -> "Outline":
         """The model as ONNX, which libraries such as ONNX Runtime run."""
         raise NotImplementedError(f"{self.description} has no ONNX form; run it with --backend native")
+
+    def architecture(self) -> Architecture:
+        """The sizes of a model that `generates_tokens`, whose graph must take the axes in `DIMS`."""
+        raise NotImplementedError(f"{self.description} is not a language model")
 
     def user_file(self) -> Path | None:
         """The user's file with the model, beside which its preprocessing may be described."""
@@ -246,6 +250,9 @@ class DecoderConfig(_OnnxBased):
 
         forward = self._forward_pass()
         return read_trace(forward.source(), dims=forward.dims, batch=self.spec.batch)
+
+    def architecture(self) -> Architecture:
+        return read_architecture(self.spec.model)
 
     def input_names(self) -> tuple[set[str], set[str]]:
         return set(), set(DIMS)

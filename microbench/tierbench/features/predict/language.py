@@ -10,7 +10,6 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph
 from tierbench.measure.models import Model, ModelChoice, PathLike, check_sweep, load_models
 from tierbench.measure.request import Subject, has_kernel
-from tierbench.models.decoders import read_architecture
 from tierbench.models.decoders.architecture import half_type
 from tierbench.models.spec import ModelSpec
 from tierbench.results.predictions import Generation
@@ -76,7 +75,7 @@ def phase_models(
     blocks: int | None = None,
 ) -> Iterator[tuple[str, Model]]:
     """Each phase's name, and a network to measure that is named after it."""
-    whole = read_architecture(os.fspath(path))
+    whole = ModelSpec.of(path).format.architecture()
     weight_bytes = whole.network_bytes
     if not blocks and weight_bytes >= _MOST_RUN_BYTES:
         raise InputError(
@@ -97,7 +96,7 @@ def phase_subjects(
 ) -> list[Subject]:
     """The products of one block and of the head, by default in the arithmetic of the stored weights."""
     if not precisions:
-        whole = read_architecture(os.fspath(path))
+        whole = ModelSpec.of(path).format.architecture()
         arithmetic = whole.storage.main.arithmetic
         precisions = [arithmetic if arithmetic in PRECISIONS else half_type(whole.dtype)]
     return [
@@ -123,5 +122,5 @@ def _language_model(path: PathLike) -> LanguageModel:
         precisions = [] if work.precision == "fp32" else [work.precision]
         return load_models([path], None, work.dims | {"blocks": blocks}, precisions, [work.batch])[0].graph
 
-    architecture = read_architecture(os.fspath(path))
+    architecture = ModelSpec.of(path).format.architecture()
     return LanguageModel(architecture.name, architecture, graph_of)

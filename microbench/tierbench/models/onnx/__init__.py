@@ -12,12 +12,7 @@ from typing import NamedTuple
 
 from tierbench.errors import InputError
 from tierbench.graph import Graph, Numbers
-from tierbench.models.onnx.batching import (
-    check_rebatched,
-    find_batch_axes,
-    is_batch_ambiguous,
-    rebatched_binding,
-)
+from tierbench.models.onnx.batching import check_rebatched, find_batch_axes, is_ambiguous, rebatched_binding
 from tierbench.models.onnx.inference import Trace, trace
 from tierbench.models.onnx.inputs import Binding, bind_inputs
 from tierbench.models.onnx.layers import make_layers
@@ -61,7 +56,7 @@ def read_trace(
 ) -> Outline:
     """Flattens the model, binds its inputs, and finds every tensor's shape and type."""
     source = flatten(source)
-    own = Outline(source, *_bound_and_traced(source, inputs, dims, batch))
+    own = _bound_and_traced(source, inputs, dims, batch)
     if batch is None or batch == own.binding.batch:
         return own
     graph, binding = own.graph(), rebatched_binding(source, own.binding, batch)
@@ -72,21 +67,21 @@ def read_trace(
 
 def _bound_and_traced(
     source: Source, inputs: Mapping[str, Shape], dims: Mapping[str, int], batch: int | None
-) -> tuple[Binding, Trace]:
+) -> Outline:
     """Puts the batch on the usual axes, unless the graph shows that it is on others or on none."""
     binding = bind_inputs(source, inputs, dims, batch)
     # `batch` must not overwrite a length that was given, before it is known where the batch is.
     given = binding if batch is None else bind_inputs(source, inputs, dims, None)
-    trial = next(filter(is_batch_ambiguous, (given, binding)), None)
+    trial = next(filter(is_ambiguous, (given, binding)), None)
     if trial is None:
         if binding.assumed_batch and not binding.named_batch:
             binding = bind_inputs(source, inputs, dims, batch, _open_batch_axes(source, inputs, dims))
-        return binding, trace(source, binding)
+        return Outline(source, binding, trace(source, binding))
     traced = trace(source, trial)
     binding = bind_inputs(source, inputs, dims, batch, find_batch_axes(trial, traced))
     if binding.shapes == trial.shapes:
-        return binding, replace(traced, batch=binding.batch)
-    return binding, trace(source, binding)
+        return Outline(source, binding, replace(traced, batch=binding.batch))
+    return Outline(source, binding, trace(source, binding))
 
 
 def _open_batch_axes(
@@ -116,9 +111,8 @@ def numbers_of(values: Array) -> Numbers:
 def _digest(source: Source, binding: Binding, shapes: object) -> str:
     switches = [f"{name}={value.item()}" for name, value in binding.switches.items()]
     values = [f"{name}={numbers_of(value)}" for name, value in sorted(binding.values.items())]
-    return hashlib.sha256(" ".join([source.digest, *switches, *values, str(shapes)]).encode()).hexdigest()[
-        :16
-    ]
+    text = " ".join([source.digest, *switches, *values, str(shapes)])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _unbatched_shapes(binding: Binding) -> dict[str, list[int]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tierbench.graph import Work
-from tierbench.models.onnx.products import Products, gemm, product_precision
+from tierbench.models.onnx.products import Products, check_depth, gemm
 from tierbench.models.onnx.tensors import ConflictError, Node, shape_text
 from tierbench_kernels.precision import precision_for
 from tierbench_kernels.problem import Shape
@@ -32,11 +32,11 @@ def attention(node: Node) -> Products:
     if node.op == "GroupQueryAttention" and window > 0:
         heads = replace(heads, keys=min(heads.keys, window + heads.queries - 1))
     if node.op != "ProjectedAttention":
-        precision = product_precision(node, node[0], node[1 if node.op == "Attention" else 0])
+        precision = node.precision(node[0], node[1 if node.op == "Attention" else 0])
         return Products(precision, heads.work(precision), ())
     # com.microsoft's Attention makes its own queries, keys and values, with one GEMM.
     (batch, tokens, width), weights = node[0].shape, node[1]
-    precision, element = product_precision(node, node[0], weights), node.outputs[0].element
+    precision, element = node.precision(node[0], weights), node.outputs[0].element
     projection = gemm(precision, m=batch * tokens, n=weights.shape[1], k=width, constant=weights.constant)
     return Products(precision, projection + heads.work(precision_for(element, element)), (weights,))
 
@@ -100,16 +100,15 @@ def _grouped_heads(node: Node) -> _Heads:
     if past := node.optional(3):
         stored = size // 2 if node.attributes.get("kv_cache_bit_width") == 4 else size
         if past.shape != (wanted := (batch, kv_count, past.shape[2], stored)):
-            raise ConflictError(f"its past is {shape_text(past.shape)}, and not {shape_text(wanted)}")
+            raise ConflictError(f"its past is {past.shape_text}, and not {shape_text(wanted)}")
     if node[5].size != batch:
         raise ConflictError(f"it has {node[5].size} sequence lengths for a batch of {batch}")
     return _Heads(batch, count, kv_count, tokens, total_tokens(node), size, size)
 
 
 def _projected_heads(node: Node) -> _Heads:
-    (batch, tokens, width), (depth, columns) = node[0].shape, node[1].shape
-    if width != depth:
-        raise ConflictError(f"its weights take {depth} features, not {width}")
+    (batch, tokens, _), (depth, columns) = node[0].shape, node[1].shape
+    check_depth(node[0], depth)
     count, past = node.attributes["num_heads"], node.optional(2)
     _, key_width, value_width = node.attributes.get("qkv_hidden_sizes") or [columns // 3] * 3
     is_buffer = past and node.operator == "DecoderMaskedSelfAttention"  # taken as full, with the new token in

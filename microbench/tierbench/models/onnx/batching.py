@@ -22,7 +22,7 @@ from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.inputs import Binding
 from tierbench.models.onnx.products import labels
 from tierbench.models.onnx.source import Source
-from tierbench.models.onnx.tensors import Node, UncountableError, malformed_is_uncountable, permutation
+from tierbench.models.onnx.tensors import Node, UncountableError, malformed_is_uncountable
 from tierbench_kernels.problem import Shape
 
 InputAxis: TypeAlias = tuple[str, int]
@@ -38,8 +38,8 @@ class _Span(NamedTuple):
     size: int
 
 
-def is_batch_ambiguous(binding: Binding) -> bool:
-    """An axis of size 1 is unambiguous: the batch is 1 whatever that axis means."""
+def is_ambiguous(binding: Binding) -> bool:
+    """Whether it matters which axis is the batch. If its size is 1, the batch is 1 either way."""
     return not binding.named_batch and any(
         binding.shapes[name][axis] > 1 for name, axis in binding.batch_axes.items()
     )
@@ -156,7 +156,7 @@ def _output_axis(node: Node, position: int, axis: int, index: int) -> int | None
     if kind == "pool":
         return _after_reduction(node, axis) if position == 0 else None
     if node.op == "Transpose":
-        return permutation(node).index(axis)
+        return node.permutation.index(axis)
     if node.op in ("Gather", "GatherBlockQuantized"):
         picked: int = node.attributes.get("axis", 0) % len(node[0].shape)
         if position == 1:

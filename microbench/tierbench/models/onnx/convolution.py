@@ -17,7 +17,7 @@ import onnx
 from tierbench.graph import Work, operators
 from tierbench.models.onnx.nodes import nested_graphs
 from tierbench.models.onnx.operators import NCHWC_DOMAIN
-from tierbench.models.onnx.products import Products, gemm, product_precision
+from tierbench.models.onnx.products import Products, gemm
 from tierbench.models.onnx.quantization import signed_zero
 from tierbench.models.onnx.tensors import Node, Tensor
 from tierbench_kernels.precision import FORMATS, Array
@@ -33,7 +33,7 @@ def convolution(node: Node) -> Products:
     channel_axis = len(node[0].shape) - 1 if node.attributes.get("channels_last") else 1
     node = _unpadded(channels_first(node))
     image, weights, output = node[0], node[1], node.outputs[0]
-    precision = product_precision(node, image, weights)
+    precision = node.precision(image, weights)
     groups = node.attributes.get("group", 1)
     if len(image.shape) > 4 or not output.size:
         positions = output.shape[0] * math.prod(output.shape[2:])
@@ -55,7 +55,7 @@ def convolution(node: Node) -> Products:
 def transposed_convolution(node: Node) -> Products:
     """The GEMM that gives each input position's patch of the output. The patches are then added up."""
     image, weights = channels_first(node)[0], node[1]
-    precision = product_precision(node, image, weights)
+    precision = node.precision(image, weights)
     groups = node.attributes.get("group", 1)
     work = gemm(
         precision,
@@ -71,7 +71,7 @@ def transposed_convolution(node: Node) -> Products:
 def causal_convolution(node: Node) -> Products:
     """Depthwise, with as many outputs as inputs."""
     weights = node[1]
-    precision, channels = product_precision(node, node[0], weights), weights.shape[0]
+    precision, channels = node.precision(node[0], weights), weights.shape[0]
     positions = node.outputs[0].size // channels
     work = gemm(
         precision, batch=channels, m=positions, n=1, k=weights.size // channels, constant=weights.constant

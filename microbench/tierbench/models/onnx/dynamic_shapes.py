@@ -30,7 +30,7 @@ from tierbench.models.onnx.inputs import Binding, declared_axes, find_switches
 from tierbench.models.onnx.nodes import nested_nodes
 from tierbench.models.onnx.operators import is_random
 from tierbench.models.onnx.source import Source, external_files, flatten
-from tierbench.models.onnx.tensors import Tensor, shape_text
+from tierbench.models.onnx.tensors import Tensor
 from tierbench.models.onnx.weights import runnable_model
 from tierbench.wording import listing
 from tierbench_kernels.precision import Array
@@ -45,9 +45,9 @@ _NOISE = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLik
 _MOST_FIXED_NUMBERS = 2**24
 _RunShapes: TypeAlias = dict[str, tuple[Shape, int]]  # each tensor's shape and ONNX type
 
-_RUN_SECONDS = 120  # of CPU time, so that a busy machine counts what a quiet one does
-_LONGEST_WAIT_SECONDS = 10 * _RUN_SECONDS
-_RUN_BYTES = 2**33
+_MAX_SECONDS = 120  # of CPU time, so that a busy machine counts what a quiet one does
+_LONGEST_WAIT_SECONDS = 10 * _MAX_SECONDS
+_MAX_BYTES = 2**33
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _runs: dict[bytes, _RunShapes | str] = {}  # by a digest of the request; a command reads a model many times
 
@@ -63,47 +63,40 @@ def read_outline(
 ) -> Outline:
     """`examples` are the inputs that came with a PyTorch module. Only a file, at `path`, is ever run."""
     switches = _switch_values(source, values) if values else {}
-    outlined = read_trace(source, inputs, {**dims, **switches}, batch)
+    outline = read_trace(source, inputs, {**dims, **switches}, batch)
     given = {name: numbers for name, numbers in values.items() if name not in switches}
-    binding = _bind_values(
-        outlined, given, {name: each for name, each in examples.items() if _is_data(name, each)}
-    )
+    examples = {name: example for name, example in examples.items() if _is_data(name, example)}
+    binding = _bind_values(outline, given, examples)
     sets_work = binding.values or binding.unset
-    outlined = _retraced(outlined, binding) if sets_work else outlined._replace(binding=binding)
-    if binding.unset or all(tensor.known for tensor in outlined.trace.tensors.values()):
-        return outlined
-    uses = Uses(outlined)
-    return _with_run_shapes(outlined, uses, path) if path and uses.is_sized_by_data() else outlined
+    outline = _retraced(outline, binding) if sets_work else outline._replace(binding=binding)
+    if binding.unset or all(tensor.known for tensor in outline.trace.tensors.values()):
+        return outline
+    uses = Uses(outline)
+    return _with_run_shapes(outline, uses, path) if path and uses.is_sized_by_data() else outline
 
 
 def _is_data(name: str, example: Array) -> bool:
     """False for floats that only give a shape, as torch.zeros does."""
-    return bool(
-        example.dtype.kind != "f" or MASK.search(name) or example.size < 2 or example.min() < example.max()
-    )
+    is_constant = example.dtype.kind == "f" and example.size > 1 and not example.min() < example.max()
+    return not is_constant or bool(MASK.search(name))
 
 
-def _bind_values(outlined: Outline, given: Mapping[str, Numbers], examples: Mapping[str, Array]) -> Binding:
+def _bind_values(outline: Outline, given: Mapping[str, Numbers], examples: Mapping[str, Array]) -> Binding:
     """Each input that sets the work gets the given value, a module's example, or else a default."""
-    binding, tensors = outlined.binding, outlined.trace.tensors
+    binding, tensors = outline.binding, outline.trace.tensors
     try:
-        values = {name: _given_value(name, numbers, outlined) for name, numbers in given.items()}
+        values = {name: _given_value(name, numbers, outline) for name, numbers in given.items()}
     except InputError as error:
-        raise InputError(f"{outlined.source.label}: {error}") from None
-    parameters = [
-        tensors[name]
-        for name in binding.shapes
-        if name not in given and _is_parameter(tensors[name], binding)
-    ]
-    unset = []
-    if parameters:
-        uses = Uses(outlined)
+        raise InputError(f"{outline.source.label}: {error}") from None
+    others, unset = (tensors[name] for name in binding.shapes if name not in given), []
+    if parameters := [tensor for tensor in others if _is_parameter(tensor, binding)]:
+        uses = Uses(outline)
         for tensor in parameters:
             if not _sets_work(tensor, use := uses.of(tensor.name), uses):
                 continue
             if tensor.name in examples:
                 values[tensor.name] = repeated(examples[tensor.name], tensor.shape)
-            elif (default := _default_value(tensor, use, outlined)) is not None:
+            elif (default := _default_value(tensor, use, outline)) is not None:
                 values[tensor.name] = np.full(tensor.shape, default, tensor.numpy_dtype)
             else:
                 unset.append(tensor.name)
@@ -117,21 +110,19 @@ def _bind_values(outlined: Outline, given: Mapping[str, Numbers], examples: Mapp
     return replace(binding, values=values, unset=tuple(unset), examples=examples)
 
 
-def _given_value(name: str, numbers: Numbers, outlined: Outline) -> Array:
+def _given_value(name: str, numbers: Numbers, outline: Outline) -> Array:
     """One number fills the input. Several fill it, or each of its rows."""
-    if name not in outlined.binding.shapes:
-        known = listing(map(repr, outlined.binding.shapes), 8)
+    if name not in outline.binding.shapes:
+        known = listing(map(repr, outline.binding.shapes), 8)
         raise InputError(f"--value names {name!r}, but the model's inputs are {known}")
-    tensor, flag = outlined.trace.tensors[name], f"--value {name}={numbers_text(numbers)}"
+    tensor, flag = outline.trace.tensors[name], f"--value {name}={numbers_text(numbers)}"
     if not tensor.known:
         raise InputError(f"{flag}: that input does not hold numbers")
     if not tensor.size:
         raise InputError(f"{flag}: that input is empty")
     dtype, listed = tensor.numpy_dtype, np.array(numbers, object).ravel().tolist()
     if len(listed) not in (1, tensor.size, *tensor.shape[-1:]):
-        raise InputError(
-            f"{flag}: that input is {shape_text(tensor.shape)}; give one number, or {tensor.size:,}"
-        )
+        raise InputError(f"{flag}: that input is {tensor.shape_text}; give one number, or {tensor.size:,}")
     if dtype.kind in "biu":
         least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         if not all(least <= each <= most and each == int(each) for each in listed):
@@ -165,19 +156,19 @@ def _sets_work(tensor: Tensor, use: Use, uses: Uses) -> bool:
     return use.rows is None and (use.is_size or (use.is_compared and bool(_LENGTH.search(tensor.name))))
 
 
-def _default_value(tensor: Tensor, use: Use, outlined: Outline) -> Array | float | None:
+def _default_value(tensor: Tensor, use: Use, outline: Outline) -> Array | float | None:
     """A value that leaves no data out. None if there is no natural one, as for an iteration count."""
     if not tensor.value().integer and use.extent is None:
         return 0.5 if _THRESHOLD.search(tensor.name) else 1.0  # a speed or a scale that changes nothing
     if use.extent is not None:
         return use.extent if use.rows is None else np.minimum(use.extent, use.rows - 1)
-    return _sequence_length(outlined) if _LENGTH.search(tensor.name) else None
+    return _sequence_length(outline) if _LENGTH.search(tensor.name) else None
 
 
-def _sequence_length(outlined: Outline) -> int | None:
+def _sequence_length(outline: Outline) -> int | None:
     """The longest input axis other than the batch. Axes that the model leaves open are preferred."""
-    binding, axes = outlined.binding, []
-    for value in outlined.source.model.graph.input:
+    binding, axes = outline.binding, []
+    for value in outline.source.model.graph.input:
         shape = binding.shapes.get(value.name, ())
         declared = declared_axes(value.type) or (None,) * len(shape)
         axes += [
@@ -201,44 +192,44 @@ def _switch_values(source: Source, values: Mapping[str, Numbers]) -> dict[str, i
     return switches
 
 
-def _with_run_shapes(outlined: Outline, uses: Uses, path: Path) -> Outline:
-    binding = replace(outlined.binding, noise=_fixed_noise(outlined, uses))
+def _with_run_shapes(outline: Outline, uses: Uses, path: Path) -> Outline:
+    binding = replace(outline.binding, noise=_fixed_noise(outline, uses))
     try:
-        settled = _run(outlined._replace(binding=binding), path)
+        shapes = _run(outline._replace(binding=binding), path)
     except InputError as error:
-        settled = str(error).removeprefix(f"{path}: ")
-    if isinstance(settled, str):
-        note = f"some shapes are known only in a run, which failed: {settled}"
-        return outlined._replace(binding=replace(outlined.binding, notes=(*binding.notes, note)))
+        shapes = str(error).removeprefix(f"{path}: ")
+    if isinstance(shapes, str):
+        note = f"some shapes are known only in a run, which failed: {shapes}"
+        return outline._replace(binding=replace(outline.binding, notes=(*binding.notes, note)))
     which = "example" if binding.examples else "generated"
     note = f"some shapes depend on data; they come from one run on the {which} inputs, which are also timed"
-    return _retraced(outlined, replace(binding, settled=settled, notes=(*binding.notes, note)))
+    return _retraced(outline, replace(binding, run_shapes=shapes, notes=(*binding.notes, note)))
 
 
-def _run(outlined: Outline, path: Path) -> _RunShapes | str:
-    inputs = dict(zip(outlined.binding.shapes, valid_inputs(outlined, 0), strict=True))
-    unknown = [name for name, tensor in outlined.trace.tensors.items() if not tensor.known]
+def _run(outline: Outline, path: Path) -> _RunShapes | str:
+    inputs = dict(zip(outline.binding.shapes, valid_inputs(outline, 0), strict=True))
+    unknown = [name for name, tensor in outline.trace.tensors.items() if not tensor.known]
     weights = [(store, store.stat().st_mtime_ns) for store in external_files(path).values()]
-    request = outlined.source.digest, weights, outlined.binding.switches, inputs, unknown
+    request = outline.source.digest, weights, outline.binding.switches, inputs, unknown
     key = hashlib.sha256(pickle.dumps(request)).digest()
     if key not in _runs:
-        model = runnable_model(outlined).whole()
+        model = runnable_model(outline).whole()
         _seed_random_nodes(model)
-        _runs[key] = _run_in_a_process(model, inputs, unknown)
+        _runs[key] = _run_in_a_process(pickle.dumps((model.SerializeToString(), inputs, unknown)))
     return _runs[key]
 
 
-def _retraced(outlined: Outline, binding: Binding) -> Outline:
-    return Outline(outlined.source, binding, trace(outlined.source, binding, outlined.trace.original))
+def _retraced(outline: Outline, binding: Binding) -> Outline:
+    return Outline(outline.source, binding, trace(outline.source, binding, outline.trace.original))
 
 
-def _fixed_noise(outlined: Outline, uses: Uses) -> dict[str, Array]:
+def _fixed_noise(outline: Outline, uses: Uses) -> dict[str, Array]:
     """Random numbers that affect a shape are drawn once, so that every run does the counted work."""
     deciding, generator, noise = uses.deciding_sizes(), np.random.default_rng(0), {}
     for node in uses.nodes:
         if node.op_type not in _NOISE or deciding.isdisjoint(node.output[:1]):
             continue
-        tensor, given = outlined.trace.tensors[node.output[0]], {each.name: each.f for each in node.attribute}
+        tensor, given = outline.trace.tensors[node.output[0]], {each.name: each.f for each in node.attribute}
         if not tensor.known or tensor.size > _MOST_FIXED_NUMBERS:
             continue
         if "Normal" in node.op_type:
@@ -258,11 +249,8 @@ def _seed_random_nodes(model: onnx.ModelProto) -> None:
             node.attribute.append(onnx.helper.make_attribute("seed", seed))
 
 
-def _run_in_a_process(
-    model: onnx.ModelProto, inputs: Mapping[str, Array], names: Sequence[str]
-) -> _RunShapes | str:
-    """The named tensors' shapes, or why the model did not run."""
-    request = pickle.dumps((model.SerializeToString(), dict(inputs), list(names)))
+def _run_in_a_process(request: bytes) -> _RunShapes | str:
+    """Returns the shapes, or why the model did not run."""
     command = [sys.executable, "-c", _START, *sys.path]
     try:
         done = subprocess.run(
@@ -271,7 +259,7 @@ def _run_in_a_process(
     except subprocess.TimeoutExpired:
         return f"it took over {_LONGEST_WAIT_SECONDS} s; choose smaller inputs"
     if done.returncode:
-        return f"it crashed, or needed over {_RUN_SECONDS} s of CPU time or {_RUN_BYTES // 2**30} GiB"
+        return f"it crashed, or needed over {_MAX_SECONDS} s of CPU time or {_MAX_BYTES // 2**30} GiB"
     answer: _RunShapes | str = pickle.loads(done.stdout)  # written by `serve`
     return answer
 
@@ -282,8 +270,8 @@ def serve() -> None:
         import resource
 
         limits = {
-            resource.RLIMIT_DATA: _RUN_BYTES,
-            resource.RLIMIT_CPU: _RUN_SECONDS,
+            resource.RLIMIT_DATA: _MAX_BYTES,
+            resource.RLIMIT_CPU: _MAX_SECONDS,
             resource.RLIMIT_CORE: 0,
         }
         for kind, most in limits.items():
@@ -300,7 +288,7 @@ def serve() -> None:
 
 
 def _shapes(model: onnx.ModelProto, inputs: Mapping[str, Array], names: Sequence[str]) -> _RunShapes:
-    """A first session tells the types. The second gives only shapes, so that tensors are freed as usual."""
+    """A first session gives the types. A second outputs only shapes, so tensors are freed as usual."""
     graph = model.graph
     made = {name for node in graph.node for name in node.output}
     graph.ClearField("output")

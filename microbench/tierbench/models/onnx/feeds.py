@@ -20,6 +20,7 @@ from tierbench.graph.operators import KINDS
 from tierbench.models.onnx import Outline
 from tierbench.models.onnx.attention import total_tokens
 from tierbench.models.onnx.control_flow import running
+from tierbench.models.onnx.inputs import Binding
 from tierbench.models.onnx.nodes import nested_nodes, reads, subgraphs
 from tierbench.models.onnx.operators import SIZED_BY_DATA
 from tierbench.models.onnx.tensors import Node, Tensor, UncountableError, int_attribute
@@ -88,12 +89,12 @@ class Uses:
     It ignores shapes that were found by running the model, so it answers alike before and after that run.
     """
 
-    def __init__(self, outlined: Outline) -> None:
-        traced, settled = outlined.trace, outlined.binding.settled
-        graph, expand = outlined.source.model.graph, traced.expansions.graph
+    def __init__(self, outline: Outline) -> None:
+        traced, seen = outline.trace, outline.binding.run_shapes
+        graph, expand = outline.source.model.graph, traced.expansions.graph
         self.nodes = list(running(graph, lambda n: traced.conditions.get(n.input[0]), expand, lambda _: None))
         self._counted = {n.outputs[0].name: n for n in traced.nodes if isinstance(n, Node) and n.outputs}
-        self._tensors = {name: t for name, t in traced.tensors.items() if t.known and name not in settled}
+        self._tensors = {name: t for name, t in traced.tensors.items() if t.known and name not in seen}
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in nested_nodes(self.nodes):
             for index, name in enumerate(node.input):
@@ -109,7 +110,7 @@ class Uses:
             for node, index in self._readers[derived.name]:
                 # An invalid node sets no constraint. The runtime will refuse it by name.
                 with suppress(ArithmeticError, LookupError, TypeError, ValueError, UncountableError):
-                    self._record_use(use, self._tensors[name].shape, derived, node, index)
+                    self._record(use, self._tensors[name].shape, derived, node, index)
                     for result in self._results(derived, node, index, arithmetic):
                         if (result.name, result.exact) not in seen:
                             seen.add((result.name, result.exact))
@@ -136,9 +137,7 @@ class Uses:
             deciding.update(reads(node) if passes_on or node.op_type in SIZED_BY_DATA else _size_inputs(node))
         return deciding
 
-    def _record_use(
-        self, use: Use, shape: Shape, derived: _Derived, node: onnx.NodeProto, index: int
-    ) -> None:
+    def _record(self, use: Use, shape: Shape, derived: _Derived, node: onnx.NodeProto, index: int) -> None:
         op = node.op_type
         use.is_size |= index in _SIZES.get(op, ())
         use.is_compared |= op in _COMPARING
@@ -261,55 +260,53 @@ def _minimum(first: Array | None, second: Array) -> Array:
     return np.asarray(second if first is None else np.minimum(first, second), np.int64)
 
 
-def input_tensors(outlined: Outline) -> list[Tensor]:
-    tensors = [outlined.trace.tensors[name] for name in outlined.binding.shapes]
+def input_tensors(outline: Outline) -> list[Tensor]:
+    tensors = [outline.trace.tensors[name] for name in outline.binding.shapes]
     for tensor in tensors:
         if not tensor.known:
             raise InputError(
-                f"{outlined.source.label}: input {tensor.name!r} does not hold numbers; "
+                f"{outline.source.label}: input {tensor.name!r} does not hold numbers; "
                 "export the model without its text processing"
             )
     return tensors
 
 
-def valid_inputs(outlined: Outline, seed: int) -> list[Array]:
+def valid_inputs(outline: Outline, seed: int) -> list[Array]:
     """A model whose shapes depend on data gets the inputs that it was counted on, whatever the seed."""
-    for name in outlined.binding.unset:
+    binding = outline.binding
+    for name in binding.unset:
         raise InputError(
-            f"{outlined.source.label}: the value of input {name!r} sets how much work a run does; "
+            f"{outline.source.label}: the value of input {name!r} sets how much work a run does; "
             f"give it with --value {shlex.quote(name)}=N"
         )
-    seed = 0 if outlined.binding.settled else seed
-    generator = np.random.default_rng([seed, 1])  # not the stream that draws the weights
-    uses, inputs = Uses(outlined), []
-    for tensor in input_tensors(outlined):
-        if tensor.name in outlined.binding.values:
-            values = outlined.binding.values[tensor.name].copy()
-        elif tensor.name in outlined.binding.examples:
-            values = repeated(outlined.binding.examples[tensor.name], tensor.shape)
-        elif tensor.numpy_dtype.kind == "b":
-            selects = tensor.name in uses.deciding_sizes()  # false would leave nothing to compute
-            values = np.full(tensor.shape, selects or bool(MASK.search(tensor.name)))
+    generator = np.random.default_rng([0 if binding.run_shapes else seed, 1])  # not the weights' stream
+    uses, inputs = Uses(outline), []
+    for tensor in input_tensors(outline):
+        name, dtype, is_mask = tensor.name, tensor.numpy_dtype, bool(MASK.search(tensor.name))
+        if name in binding.values:
+            values = binding.values[name].copy()
+        elif name in binding.examples:
+            values = repeated(binding.examples[name], tensor.shape)
+        elif dtype.kind == "b":  # false would leave nothing to compute, if it selects data
+            values = np.full(tensor.shape, is_mask or name in uses.deciding_sizes())
         else:
-            use = uses.of(
-                tensor.name, arithmetic=tensor.numpy_dtype.kind in "iu" and not MASK.search(tensor.name)
-            )
+            use = uses.of(name, arithmetic=dtype.kind in "iu" and not is_mask)
             values = _drawn(tensor, use, generator)
-            if use.rows is None and _is_embedding(tensor, outlined) and tensor.name in uses.deciding_sizes():
+            if use.rows is None and _is_embedding(tensor, binding) and name in uses.deciding_sizes():
                 # At unit variance, a speaker's embedding makes a sentence up to twenty times too long.
                 values = values / math.sqrt(tensor.shape[-1])
-            values = np.asarray(values, tensor.numpy_dtype)
+            values = np.asarray(values, dtype)
         inputs.append(values)
     return inputs
 
 
-def shuffled_inputs(outlined: Outline, inputs: Sequence[Array]) -> list[Array]:
+def shuffled_inputs(outline: Outline, inputs: Sequence[Array]) -> list[Array]:
     """The same values in another order, wherever that keeps them valid and the work the same."""
-    if outlined.binding.settled:
+    if outline.binding.run_shapes:
         return list(inputs)
-    uses, others = Uses(outlined), []
-    for name, values in zip(outlined.binding.shapes, inputs, strict=True):
-        other = values if name in outlined.binding.values else np.roll(values, 1)
+    uses, others = Uses(outline), []
+    for name, values in zip(outline.binding.shapes, inputs, strict=True):
+        other = values if name in outline.binding.values else np.roll(values, 1)
         use = uses.of(name, arithmetic=values.dtype.kind in "iu")
         if use.image_size is not None:  # a box's columns are not interchangeable
             other = values
@@ -325,18 +322,11 @@ def repeated(values: Array, shape: Shape) -> Array:
     return values
 
 
-def _is_embedding(tensor: Tensor, outlined: Outline) -> bool:
+def _is_embedding(tensor: Tensor, binding: Binding) -> bool:
     """One vector of floats for each item of the batch, beside other inputs."""
-    binding = outlined.binding
-    is_vector = (
-        len(tensor.shape) > 0 and tensor.shape[-1] > 1 and math.prod(tensor.shape[:-1]) in (1, binding.batch)
-    )
-    return (
-        is_vector
-        and tensor.numpy_dtype.kind == "f"
-        and len(binding.shapes) > 1
-        and not MASK.search(tensor.name)
-    )
+    shape, is_float = tensor.shape, tensor.numpy_dtype.kind == "f"
+    is_vector = len(shape) > 0 and shape[-1] > 1 and math.prod(shape[:-1]) in (1, binding.batch)
+    return is_vector and is_float and len(binding.shapes) > 1 and not MASK.search(tensor.name)
 
 
 def _drawn(tensor: Tensor, use: Use, generator: np.random.Generator) -> Array:

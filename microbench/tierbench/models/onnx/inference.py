@@ -20,7 +20,7 @@ from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.control_flow import Expansions, Loop, Visit, definition, running
 from tierbench.models.onnx.inputs import Binding, declared_axes
 from tierbench.models.onnx.limits import MAX_UNROLLED_NODES, check_constant_bytes, within_limits
-from tierbench.models.onnx.nodes import nested_graphs, reads, subgraphs
+from tierbench.models.onnx.nodes import attributes_of, nested_graphs, reads, subgraphs
 from tierbench.models.onnx.operators import FOLDED, LAYOUT_DOMAINS, RANDOM, SIZED_BY_DATA, equivalent_of
 from tierbench.models.onnx.outputs import infer_outputs
 from tierbench.models.onnx.quantization import quantized, unpacked
@@ -78,14 +78,10 @@ class _Walk:
         self.nodes_left = MAX_UNROLLED_NODES
         self.too_long: set[tuple[str, ...]] = set()  # loops that would pass the limit if unrolled
         self.states: set[str] = set()  # loops' initial states, never folded, so the first trip counts too
-        self.firsts: dict[object, str] = {}  # the first large constant computed from each recipe
+        self.firsts: dict[object, str] = {}  # the first large constant computed by each operation
         self.copies: dict[str, str] = {}  # for each such constant, the first that equals it
-        self.tensors = {
-            value.name: Tensor.of(
-                value.name, binding.shapes.get(value.name), value.type.tensor_type.elem_type
-            )
-            for value in graph.input
-        }
+        types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+        self.tensors = {name: Tensor.of(name, binding.shapes.get(name), types[name]) for name in types}
         self.tensors |= {name: _constant(name, value) for name, value in binding.switches.items()}
         for name, value in binding.values.items():
             self.tensors[name] = replace(_constant(name, value), constant=False)
@@ -178,7 +174,7 @@ class _Walk:
         elif equivalent and isinstance(equivalent.operands, tuple):
             operands = tuple(inputs[index] if index < len(inputs) else None for index in equivalent.operands)
         try:
-            attributes = {entry.name: onnx.helper.get_attribute_value(entry) for entry in proto.attribute}
+            attributes = attributes_of(proto)
         except ValueError:
             raise UncountableError("an attribute has no value") from None
         op, operator = equivalent.op if equivalent else proto.op_type, _operator(proto)
@@ -243,8 +239,8 @@ class _Walk:
 
     def _declared(self, name: str, constant: bool) -> Tensor:
         """A tensor whose shape cannot be inferred, as a run showed it or else as the file declares it."""
-        if name in self.binding.settled:
-            return Tensor.of(name, *self.binding.settled[name], constant=constant)
+        if name in self.binding.run_shapes:
+            return Tensor.of(name, *self.binding.run_shapes[name], constant=constant)
         type_ = self.declared.get(name, onnx.TypeProto())
         axes = None if self.original else declared_axes(type_)
         sizes = [self.binding.dims.get(axis) if isinstance(axis, str) else axis for axis in axes or ()]

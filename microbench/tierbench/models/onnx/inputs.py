@@ -64,7 +64,7 @@ class Binding:
     values: Mapping[str, Array] = field(default_factory=dict)  # inputs that are fed one value in every run
     unset: tuple[str, ...] = ()  # inputs whose value sets the work, and that have none
     examples: Mapping[str, Array] = field(default_factory=dict)  # the inputs that came with a PyTorch module
-    settled: Mapping[str, tuple[Shape, int]] = field(default_factory=dict)  # shapes and types seen in a run
+    run_shapes: Mapping[str, tuple[Shape, int]] = field(default_factory=dict)  # and types, as seen in a run
     noise: Mapping[str, Array] = field(default_factory=dict)  # random tensors that are the same in every run
 
     def batch_axis(self, name: str) -> int | None:

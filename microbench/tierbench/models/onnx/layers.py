@@ -21,17 +21,10 @@ from tierbench.models.onnx.products import (
     expert_elements,
     experts,
     projections,
-    quantizes_input,
     recurrence,
 )
 from tierbench.models.onnx.quantization import gathered_elements, quant_range
-from tierbench.models.onnx.tensors import (
-    Node,
-    Tensor,
-    UncountableError,
-    malformed_is_uncountable,
-    permutation,
-)
+from tierbench.models.onnx.tensors import Node, Tensor, UncountableError, malformed_is_uncountable
 from tierbench_kernels.precision import ELEMENTS, FLOATS, QUANTIZED, precision_for, widest
 from tierbench_kernels.problem import ConversionProblem, ElementwiseProblem, Epilogue
 
@@ -67,7 +60,7 @@ def make_layers(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...],
     """The layers, the nodes that could not be counted, and notes."""
     used = set(trace.outputs)
     for node in trace.nodes:
-        used.update(node.inputs if isinstance(node, Uncounted) else _activation_names(node))
+        used.update(node.inputs if isinstance(node, Uncounted) else _input_names(node))
     layers: list[Layer] = []
     uncounted: list[Uncounted] = []
     counted_weights: set[str] = set()
@@ -81,9 +74,7 @@ def make_layers(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...],
                 layer = _layer(node, used)
         except UncountableError as error:
             constants = _values(tensor for tensor in node.inputs if tensor and tensor.constant)
-            uncounted.append(
-                Uncounted(node.name, node.operator, str(error), _activation_names(node), constants)
-            )
+            uncounted.append(Uncounted(node.name, node.operator, str(error), _input_names(node), constants))
             continue
         weights = sum(value.size for value in layer.matrices if value.name not in counted_weights)
         counted_weights.update(value.name for value in layer.matrices)
@@ -141,16 +132,15 @@ def _attributes(node: Node) -> operators.Attributes | None:
         return convolution.window_attributes(node)
     if kind == "gemm":
         transposes = bool(get("transA")), bool(get("transB"))
-        return operators.MatMul(*transposes, get("alpha", 1.0), get("beta", 1.0), quantizes_input(node))
+        return operators.MatMul(*transposes, get("alpha", 1.0), get("beta", 1.0), node.quantizes_input)
     if kind == "attention":
         return operators.Attention(masked=any(node.inputs[3:5]))
     if op in ("Softmax", "LogSoftmax") and (rank := len(node[0].shape)):
         axis = get("axis", -1 if node.opset >= 13 else 1) % rank
         return operators.Softmax((axis,) if node.opset >= 13 else tuple(range(axis, rank)))
     if op == "LRN":
-        return operators.LocalResponseNorm(
-            get("size", 1), get("alpha", 1e-4), get("beta", 0.75), get("bias", 1.0)
-        )
+        names = node.attributes.keys() & {"size", "alpha", "beta", "bias"}  # our defaults are ONNX's
+        return operators.LocalResponseNorm(**{name: node.attributes[name] for name in names})
     if kind == "norm":
         return operators.Normalization(get("epsilon", 1e-5), int(get("num_groups", 1)))
     if op == "Gelu":
@@ -158,7 +148,7 @@ def _attributes(node: Node) -> operators.Attributes | None:
     if op == "Concat":
         return operators.Concat(get("axis", 1) % len(node[0].shape))
     if op == "Transpose":
-        return operators.Transpose(permutation(node))
+        return operators.Transpose(node.permutation)
     if op == "Pad":
         given, fill, axes = node.optional(1), node.optional(2), node.optional(3)
         pads = given.data.tolist() if given and given.data is not None and not axes else get("pads", ())
@@ -177,7 +167,7 @@ def _kind(node: Node) -> Kind:
     source, result = node[0], node.outputs[0]
     same_width = (source.element, source.bits) == (result.element, result.bits)
     if node.op == "Transpose":
-        moved = [axis for axis in permutation(node) if source.shape[axis] != 1]
+        moved = [axis for axis in node.permutation if source.shape[axis] != 1]
         unchanged = moved == sorted(moved)
     elif node.op == "DequantizeLinear":
         unchanged = source.bits == result.bits
@@ -209,7 +199,7 @@ def _values(tensors: Iterable[Tensor]) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(tensor.value() for tensor in tensors))
 
 
-def _activation_names(node: Node) -> tuple[str, ...]:
+def _input_names(node: Node) -> tuple[str, ...]:
     return tuple(tensor.name for tensor in node.inputs if tensor and not tensor.constant)
 
 

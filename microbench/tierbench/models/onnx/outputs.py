@@ -126,9 +126,7 @@ def _equivalent_dtype(node: Node, index: int) -> int:
 def _check(node: Node, outputs: list[Tensor]) -> None:
     """Finds shape conflicts that some versions of onnx accept."""
     if node.op == "Reshape" and outputs[0].known and outputs[0].size != node[0].size:
-        raise ConflictError(
-            f"{shape_text(node[0].shape)} cannot be reshaped to {shape_text(outputs[0].shape)}"
-        )
+        raise ConflictError(f"{node[0].shape_text} cannot be reshaped to {outputs[0].shape_text}")
     if node.op in ("Conv", "ConvTranspose"):
         weights = node[1].shape
         channels = weights[1] * node.attributes.get("group", 1) if node.op == "Conv" else weights[0]
@@ -138,10 +136,10 @@ def _check(node: Node, outputs: list[Tensor]) -> None:
             )
         if node[0].shape[1] != channels:
             raise ConflictError(
-                f"its weights take {channels} channels, and its input is {shape_text(node[0].shape)}"
+                f"its weights take {channels} channels, and its input is {node[0].shape_text}"
             )
     if node.op in ("Conv", "MaxPool", "AveragePool") and node[0].size and not outputs[0].size:
-        raise ConflictError(f"its window does not fit an input of {shape_text(node[0].shape)}")
+        raise ConflictError(f"its window does not fit an input of {node[0].shape_text}")
     if KINDS.get(node.op) == "recurrent" and not node.equivalent:
         products.check_recurrent_weights(node)
     if node.op == "Gemm":
@@ -183,6 +181,7 @@ def _embed_norm(node: Node) -> list[Shape]:
     return [shape, shape[:1], shape]
 
 
+# The output shapes of the operators for which onnx has no rule.
 _RULES: dict[str, Callable[[Node], list[Shape]]] = {
     "Einsum": lambda node: [products.product_shape(node)],
     **dict.fromkeys(("ProjectedAttention", "MultiHeadAttention"), attention.attention_shapes),
@@ -194,9 +193,9 @@ _RULES: dict[str, Callable[[Node], list[Shape]]] = {
     "CausalConvWithState": _causal,
     "BlockedUpsample": _upsampled,
     **dict.fromkeys(("ReorderInput", "ReorderOutput"), convolution.reordered_shapes),
-    **dict.fromkeys(("BlockedScale", "GroupNormalization"), _elementwise),
     "SkipLayerNormalization": _skip_norm,
     "EmbedLayerNormalization": _embed_norm,
     **dict.fromkeys(("Gelu", "Quant", "BipolarQuant", "Trunc", "MultiThreshold"), _elementwise),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding"), _elementwise),
+    **dict.fromkeys(("BlockedScale", "GroupNormalization"), _elementwise),
 }

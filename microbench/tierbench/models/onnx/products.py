@@ -14,10 +14,8 @@ from typing import TypeAlias
 from tierbench.graph import Work
 from tierbench.models.onnx.quantization import packed_matrix
 from tierbench.models.onnx.tensors import ConflictError, Node, Tensor, UncountableError, shape_text
-from tierbench_kernels.precision import precision_for
 from tierbench_kernels.problem import GemmProblem, Shape
 
-_INT8_ACCURACY = 4  # the level at which MatMulNBits rounds its activations to int8
 Labels: TypeAlias = list[str]
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -33,16 +31,6 @@ class Products:
     channel_axis: int | None = None  # the output axis that matches the last axis of that result
 
 
-def product_precision(node: Node, activations: Tensor, weights: Tensor) -> str:
-    return precision_for("int8" if quantizes_input(node) else activations.element, weights.element)
-
-
-def quantizes_input(node: Node) -> bool:
-    if node.operator.startswith("MatMulNBits"):
-        return node.attributes.get("accuracy_level") == _INT8_ACCURACY
-    return node.operator.startswith("DynamicQuantize")
-
-
 def gemm(
     precision: str, *, m: int, n: int, k: int, batch: int = 1, constant: bool = True, calls: int = 1
 ) -> tuple[Work, ...]:
@@ -54,14 +42,16 @@ def gemm(
     return (Work(GemmProblem(precision=precision, m=m, n=n, k=k, batch=batch, constant=constant), calls),)
 
 
+def check_depth(activations: Tensor, depth: int) -> None:
+    if activations.shape[-1] != depth:
+        raise ConflictError(f"its weights take {depth} features, not {activations.shape[-1]}")
+
+
 def product_shape(node: Node) -> Shape:
     terms, result = labels(node)
-    operands = node.present[: len(terms)]
     if node.op != "Einsum" and node[0].shape[terms[0].index("k")] != node[1].shape[terms[1].index("k")]:
-        raise ConflictError(
-            f"{shape_text(node[0].shape)} cannot be multiplied by {shape_text(node[1].shape)}"
-        )
-    sizes = _sizes(operands, terms)
+        raise ConflictError(f"{node[0].shape_text} cannot be multiplied by {node[1].shape_text}")
+    sizes = _sizes(node.present[: len(terms)], terms)
     return tuple(sizes[label] for label in result)
 
 
@@ -103,9 +93,8 @@ def _einsum_labels(node: Node) -> tuple[list[Labels], Labels]:
         return [*before, *(_broadcast_labels(hidden) if dots else ()), *after]
 
     texts = left.split(",")
-    hidden = [
-        len(t.shape) - len(text.replace("...", "")) for t, text in zip(node.present, texts, strict=True)
-    ]
+    ranks = [len(operand.shape) for operand in node.present]
+    hidden = [rank - len(text.replace("...", "")) for rank, text in zip(ranks, texts, strict=True)]
     terms = [expand(text, count) for text, count in zip(texts, hidden, strict=True)]
     if not arrow:
         once = sorted(letter for letter, count in Counter(left).items() if count == 1 and letter.isalpha())
@@ -125,9 +114,7 @@ def _sizes(operands: Sequence[Tensor], terms: Sequence[Labels]) -> dict[str, int
             if sizes.get(label, 1) == 1:
                 sizes[label] = size
             elif size not in (1, sizes[label]):
-                raise ConflictError(
-                    f"operands of {' and '.join(shape_text(t.shape) for t in operands)} don't match"
-                )
+                raise ConflictError(f"operands of {' and '.join(t.shape_text for t in operands)} don't match")
     return sizes
 
 
@@ -150,7 +137,7 @@ def _contract(node: Node, operands: Sequence[Tensor], terms: Sequence[Labels], r
             left, left_span, right, right_span = right, right_span, left, left_span
         kept = set(result).union(*spans[index + 1 :])
         shared, columns = left_span & right_span, (right_span - left_span) & kept
-        precision = product_precision(node, left, right)
+        precision = node.precision(left, right)
         if not left.constant:
             work += gemm(
                 precision,
@@ -167,15 +154,14 @@ def _contract(node: Node, operands: Sequence[Tensor], terms: Sequence[Labels], r
 
 def check_recurrent_weights(node: Node) -> None:
     """onnx checks none of this, and PyTorch exports an LSTM with a projection in a form that breaks it."""
-    features, (directions, _, depth) = node[0].shape[2], node[1].shape
-    if features != depth:
-        raise ConflictError(f"its weights take {depth} features, not {features}")
+    directions, _, depth = node[1].shape
+    check_depth(node[0], depth)
     hidden = node.attributes.get("hidden_size", node[2].shape[2])
     rows = _GATES[node.op] * hidden
     for weights, wanted in ((node[1], (directions, rows, depth)), (node[2], (directions, rows, hidden))):
         if weights.shape != wanted:
             raise UncountableError(
-                f"not a valid {node.op}: {weights.name!r} is {shape_text(weights.shape)}, "
+                f"not a valid {node.op}: {weights.name!r} is {weights.shape_text}, "
                 f"where a hidden size of {hidden} takes {shape_text(wanted)}"
             )
 
@@ -187,23 +173,17 @@ def recurrence(node: Node) -> Products:
     if node.attributes.get("layout"):
         steps, batch = batch, steps
     directions, hidden = weights.shape[0], min(recurrent.shape[1:])  # DynamicQuantizeLSTM transposes it
-    columns = _GATES[node.op] * hidden
-    precision = product_precision(node, sequence, weights)
-    inputs = gemm(
-        precision, m=steps * batch, n=columns, k=features, constant=weights.constant, calls=directions
-    )
-    states = gemm(
-        precision, m=batch, n=columns, k=hidden, constant=recurrent.constant, calls=directions * steps
-    )
+    precision, n = node.precision(sequence, weights), _GATES[node.op] * hidden
+    inputs = gemm(precision, m=steps * batch, n=n, k=features, constant=weights.constant, calls=directions)
+    states = gemm(precision, m=batch, n=n, k=hidden, constant=recurrent.constant, calls=directions * steps)
     return Products(precision, inputs + states, (weights, recurrent))
 
 
 def projections(node: Node) -> Products:
     """ONNX Runtime's fusions of several MatMulNBits."""
     matrices, rows = _projection_weights(node), math.prod(node[0].shape[:-1])
-    if node[0].shape[-1] != (depth := node.attributes["K"]):
-        raise ConflictError(f"its weights take {depth} features, not {node[0].shape[-1]}")
-    precision = product_precision(node, node[0], matrices[0])
+    check_depth(node[0], node.attributes["K"])
+    precision = node.precision(node[0], matrices[0])
     work = [each for w in matrices for each in gemm(precision, m=rows, k=w.shape[0], n=w.shape[1])]
     return Products(precision, tuple(work), matrices)
 
@@ -218,7 +198,7 @@ def projection_shapes(node: Node) -> list[Shape]:
 def experts(node: Node) -> Products:
     """Each token is multiplied by the matrices of as many experts as it chooses."""
     matrices, chosen = tuple(_expert_weights(node)), _chosen_experts(node)
-    precision, tokens = product_precision(node, node[0], matrices[0]), math.prod(node[0].shape[:-1])
+    precision, tokens = node.precision(node[0], matrices[0]), math.prod(node[0].shape[:-1])
     work: tuple[Work, ...] = ()
     for weights in matrices:
         _, columns, depth = weights.shape
@@ -250,9 +230,7 @@ def _projection_weights(node: Node) -> tuple[Tensor, ...]:
     elif node.operator == "MatMulNBitsMlp":
         parts = [(index, depth, attributes["N"], bits) for index in (3, 6)]
     else:
-        parts = [
-            (index, depth, attributes[name], bits) for index, name in ((3, "Nq"), (6, "Nkv"), (9, "Nkv"))
-        ]
+        parts = [(index, depth, attributes["Nq" if index == 3 else "Nkv"], bits) for index in (3, 6, 9)]
     return tuple(packed_matrix(node[index], (rows, columns), width) for index, rows, columns, width in parts)
 
 
@@ -277,9 +255,8 @@ def _expert_weights(node: Node) -> Iterator[Tensor]:
         for number, stack in enumerate(filter(None, (node[2], node[5], node.optional(8))), start=1):
             bits = node.attributes.get(f"fc{number}_expert_weight_bits")
             bits = bits or node.attributes.get("expert_weight_bits", 4)
-            stacks.append(
-                packed_matrix(stack, (stack.shape[0], stack.size // stack.shape[0] * 8 // bits), bits)
-            )
+            count = stack.shape[0]
+            stacks.append(packed_matrix(stack, (count, stack.size // count * 8 // bits), bits))
     for index, stack in enumerate(stacks):
         inner, rest = divmod(stack.size, stack.shape[0] * hidden)
         if rest:

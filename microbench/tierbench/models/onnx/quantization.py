@@ -168,7 +168,7 @@ def unpacked(node: Node) -> Node:
         depth, columns, block = (node.attributes[name] for name in ("K", "N", "block_size"))
         if packed.known and packed.size * 8 != columns * math.ceil(depth / block) * block * bits:
             raise UncountableError(
-                f"{shape_text(packed.shape)} bytes are not {depth}x{columns} weights of {bits} bits"
+                f"{packed.shape_text} bytes are not {depth}x{columns} weights of {bits} bits"
             )
         return _with_weights(node, packed, (depth, columns), bits)
     if node.operator in ("MatMulBnb4", "MatMulFpQ4", "MatMulPacked", "MatMulBlockQuantizedFp4Weight"):
@@ -207,7 +207,7 @@ def packed_matrix(packed: Tensor, shape: Shape, bits: int) -> Tensor:
     """2-bit weights are counted as int4 elements, since their four levels do not fit ternary."""
     if packed.known and not (min(shape) >= 0 and 0 <= math.prod(shape) * bits <= packed.size * packed.bits):
         raise UncountableError(
-            f"{shape_text(packed.shape)} bytes cannot hold {shape_text(shape)} weights of {bits} bits"
+            f"{packed.shape_text} bytes cannot hold {shape_text(shape)} weights of {bits} bits"
         )
     return replace(packed, shape=shape, bits=bits, element="int4" if bits <= 4 else "int8", data=None)
 

@@ -13,12 +13,13 @@ from onnx import TensorProto
 from tierbench.graph import Value
 from tierbench.models.onnx.limits import MAX_ELEMENTS, MAX_RANK, LimitError
 from tierbench.models.onnx.operators import Equivalent
-from tierbench_kernels.precision import Array
+from tierbench_kernels.precision import Array, precision_for
 from tierbench_kernels.problem import Shape
 
 # Only constants this small keep their values, since only they can be shapes, indices or clip bounds.
 _MAX_INDICES = 4096
 _MAX_NUMBERS = 64
+_INT8_ACCURACY = 4  # the level at which MatMulNBits rounds its activations to int8
 
 _TYPES_BY_NAME = {
     "FLOAT": ("fp32", 32),
@@ -95,6 +96,10 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def shape_text(self) -> str:
+        return shape_text(self.shape)
+
+    @property
     def number(self) -> float | None:
         """Its value, if it has just one and that is known."""
         return float(self.data.item()) if self.data is not None and self.data.size == 1 else None
@@ -107,9 +112,8 @@ class Tensor:
         integer = "INT" in TensorProto.DataType.Name(self.dtype)
         # uint8 is stored as int8, minus 128. An integer has a scale of 1 until it is dequantized.
         grid = (1.0, -128 if self.dtype == TensorProto.UINT8 else 0) if integer else self.grid
-        return Value(
-            self.origin or self.name, self.shape, self.bits, self.element, grid, integer, self.scale_bits
-        )
+        name = self.origin or self.name
+        return Value(name, self.shape, self.bits, self.element, grid, integer, self.scale_bits)
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,21 @@ class Node:
     def present(self) -> list[Tensor]:
         return [operand for operand in self.operands if operand is not None]
 
+    @property
+    def permutation(self) -> tuple[int, ...]:
+        """Of a Transpose."""
+        return tuple(self.attributes.get("perm") or range(len(self[0].shape))[::-1])
+
+    @property
+    def quantizes_input(self) -> bool:
+        if self.operator.startswith("MatMulNBits"):
+            return self.attributes.get("accuracy_level") == _INT8_ACCURACY
+        return self.operator.startswith("DynamicQuantize")
+
+    def precision(self, activations: Tensor, weights: Tensor) -> str:
+        """The precision in which it multiplies these two operands."""
+        return precision_for("int8" if self.quantizes_input else activations.element, weights.element)
+
 
 def is_small(shape: Shape, dtype: int) -> bool:
     if dtype not in TYPES or len(shape) > MAX_RANK or min(shape, default=0) < 0:
@@ -170,7 +189,3 @@ def one_line(error: Exception) -> str:
 
 def int_attribute(node: onnx.NodeProto, name: str, default: int = 0) -> int:
     return next((entry.i for entry in node.attribute if entry.name == name), default)
-
-
-def permutation(transpose: Node) -> tuple[int, ...]:
-    return tuple(transpose.attributes.get("perm") or range(len(transpose[0].shape))[::-1])

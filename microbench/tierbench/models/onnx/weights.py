@@ -64,7 +64,7 @@ def _fix_shapes(model: onnx.ModelProto, outlined: Outline) -> None:
     for name, shape in outlined.binding.shapes.items():
         graph.input.append(helper.make_tensor_value_info(name, inputs[name].tensor_type.elem_type, shape))
     # Whether other data gives the same shapes.
-    is_static = not (outlined.binding.values or outlined.binding.settled)
+    is_static = not (outlined.binding.values or outlined.binding.run_shapes)
     for value in graph.output:
         if is_static and value.name in tensors and tensors[value.name].known:
             tensor = tensors[value.name]
