@@ -1,75 +1,160 @@
-import psutil
+"""Processors that the system names alike are told apart, in one file and between files."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import pytest
 
-from fake_machines import tree
-from tierbench.host.facts import read_host
-from tierbench.host.limits import memory_headroom_bytes
+import tierbench
+from fake_machines import CORTEX_A55, CORTEX_A76, arm_cpuinfo, caches, cpuinfo, tree, x86_cpuinfo
+from fake_runs import run
+from tierbench.host.facts import matrix_units, read_host
+from tierbench.results import Host, to_json
+
+ZEN_3 = x86_cpuinfo("AMD EPYC", 25, 1) | caches(1, 32, 512, 32768)
+ZEN_4 = x86_cpuinfo("AMD EPYC", 25, 17, "avx512_bf16") | caches(1, 32, 1024, 32768)
+XEON = "Intel(R) Xeon(R) CPU @ 2.20GHz"
+NEOVERSE_N1, NEOVERSE_V1, NEOVERSE_V2 = 0x413FD0C1, 0x411FD401, 0x410FD4F1
+DESIGNS = [
+    (ZEN_3, "Zen 3"),
+    (ZEN_4, "Zen 4"),
+    (x86_cpuinfo("AMD EPYC", 25, 160), "Zen 4"),
+    (x86_cpuinfo("AMD EPYC", 26, 2), "Zen 5"),
+    (x86_cpuinfo("AMD EPYC", 40, 1), None),
+    (x86_cpuinfo("AMD EPYC 7B12", 23, 49), "Zen 2"),
+    (x86_cpuinfo(XEON, 6, 79), "Broadwell"),
+    (x86_cpuinfo(XEON, 6, 85), "Skylake"),
+    (x86_cpuinfo(XEON, 6, 85, "avx512_vnni"), "Cascade Lake"),
+    (x86_cpuinfo(XEON, 6, 143), "Sapphire Rapids"),
+    (x86_cpuinfo(XEON, 6, 207, "amx_tile"), "Emerald Rapids"),
+    (x86_cpuinfo(XEON, 6, 167), "Rocket Lake"),
+    (x86_cpuinfo(XEON, 6, 167, "amx_tile"), "Sapphire Rapids or later"),
+    (x86_cpuinfo("AMD EPYC", 25, 2, "avx512f"), "Zen 4 or later"),
+    (arm_cpuinfo(NEOVERSE_N1), "Neoverse N1"),
+    (arm_cpuinfo(NEOVERSE_V1), "Neoverse V1"),
+    (arm_cpuinfo(NEOVERSE_V2), "Neoverse V2"),
+    (arm_cpuinfo(NEOVERSE_V2) | {"sys/class/dmi/id/sys_vendor": "Amazon EC2"}, "Neoverse V2"),
+    (arm_cpuinfo(0x410FFFE0), None),
+    (arm_cpuinfo(0x990F0010), None),
+    (arm_cpuinfo(CORTEX_A55, CORTEX_A55, CORTEX_A76), "Cortex-A76 + Cortex-A55"),
+    (arm_cpuinfo(CORTEX_A76, board="Raspberry Pi 5 Model B Rev 1.0"), "Cortex-A76"),
+]
 
 
-def version_2(quota, group=""):
-    return {f"sys/fs/cgroup/{group}/cpu.max": f"{round(quota * 100_000) if quota else 'max'} 100000"}
+@pytest.fixture
+def host_of(tmp_path_factory):
+    return lambda files: read_host(tree(tmp_path_factory.mktemp("root"), files), [0])
 
 
-def version_1(quota, group="", mount="cpu"):
-    return {
-        f"sys/fs/cgroup/{mount}/{group}/cpu.cfs_quota_us": round(quota * 100_000) if quota else -1,
-        f"sys/fs/cgroup/{mount}/{group}/cpu.cfs_period_us": 100_000,
-    }
+@pytest.fixture
+def saved(tmp_path):
+    def save(seed, host):
+        path = tmp_path / f"{seed}.json"
+        path.write_text(to_json(run(seed).model_copy(update={"host": host})))
+        return path
+
+    return save
 
 
-@pytest.mark.parametrize("version", [version_1, version_2])
-@pytest.mark.parametrize(("quota", "threads"), [(2, 2), (7.65, 7), (0.5, 1), (100, 64), (None, 64)])
-def test_threads_respect_the_quota(tmp_path, version, quota, threads):
-    assert read_host(tree(tmp_path, version(quota)), range(64)).threads == threads
+def as_first_version_wrote(host, name):
+    return Host(**host.model_dump(exclude={"cpu_id", "microarchitecture"}) | {"cpu": name})
 
 
-@pytest.mark.parametrize(("version", "line"), [(version_1, "3:cpu,cpuacct:/a/b/c"), (version_2, "0::/a/b/c")])
-def test_the_tightest_ancestor_wins(tmp_path, version, line):
-    files = version(8, "a") | version(3, "a/b") | version(None, "a/b/c") | version(1, "a/other")
-    assert read_host(tree(tmp_path, files | {"proc/self/cgroup": line}), range(64)).threads == 3
+def devices(*files):
+    card = tierbench.scorecard(*files, only="hardware").scorecards[0]
+    return {each.candidate.name for each in card.standings}
 
 
-def test_a_container_sees_its_own_group_mounted_as_the_top(tmp_path):
-    files = version_1(6, mount="cpu,cpuacct") | version_1(4, "job", mount="cpu,cpuacct")
-    files["proc/self/cgroup"] = "3:cpu,cpuacct:/docker/1f/job"
-    files["proc/self/mountinfo"] = (
-        "9 8 0:3 /docker/1f /sys/fs/cgroup/cpu,cpuacct ro - cgroup c rw,cpu,cpuacct"
-    )
-    assert read_host(tree(tmp_path, files), range(64)).threads == 4
+def differing(*files):
+    return {each.name for each in tierbench.compare(*files).conditions}
+
+
+def test_every_design_has_a_name_of_its_own(host_of):
+    hosts = [host_of(files) for files, _ in DESIGNS]
+    assert len({host.cpu for host in hosts}) == len(DESIGNS)
+    assert [host.microarchitecture for host in hosts] == [design for _, design in DESIGNS]
+    assert host_of(ZEN_4).cpu_id == "AuthenticAMD family 25 model 17"
+    assert host_of(arm_cpuinfo(NEOVERSE_V1)).cpu_id == "MIDR 0x411fd401"
 
 
 @pytest.mark.parametrize(
-    ("line", "folder", "limit", "used", "none", "stat"),
+    ("listing", "parts"),
     [
-        ("0::/a/b", "", "memory.max", "memory.current", "max", "inactive_file 100"),
+        ("machdep.cpu.brand_string: Apple M2\nhw.cpufamily: -634136515\n", ["Apple M2", "Avalanche"]),
+        ("machdep.cpu.brand_string: Apple M9\nhw.cpufamily: 4660\n", ["Apple M9", "0x00001234"]),
         (
-            "4:memory:/a/b",
-            "memory",
-            "memory.limit_in_bytes",
-            "memory.usage_in_bytes",
-            2**63 - 4096,
-            "total_inactive_file 100",
+            "machdep.cpu.brand_string: Core i7-1068NG7\nmachdep.cpu.vendor: GenuineIntel\n"
+            "machdep.cpu.family: 6\nmachdep.cpu.model: 126\nhw.cpufamily: 943936839\n",
+            ["i7-1068NG7", "Ice Lake"],
         ),
     ],
 )
-def test_memory_respects_a_nested_limit_less_what_is_in_use(tmp_path, line, folder, limit, used, none, stat):
-    group = f"sys/fs/cgroup/{folder}/a"
-    tree(tmp_path, {"proc/self/cgroup": line, f"{group}/b/{limit}": none})
-    assert memory_headroom_bytes(tmp_path) is None
-    tree(tmp_path, {f"{group}/{limit}": 1000, f"{group}/{used}": 400, f"{group}/memory.stat": stat})
-    assert read_host(tmp_path).available_memory_bytes == 700
+def test_a_mac_is_named_by_sysctl(host_of, monkeypatch, listing, parts):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=listing))
+    name = host_of({}).cpu
+    assert all(part in name for part in parts)
 
 
-def test_facts_are_unknown_without_proc_and_sys(tmp_path, monkeypatch):
-    def absent():
-        raise FileNotFoundError("/proc/meminfo")
-
-    monkeypatch.setattr(psutil, "virtual_memory", absent)
-    host = read_host(tmp_path, [0, 1])
-    assert (host.threads, host.cpu_quota, host.memory_bytes) == (2, None, None)
-    assert host.cpu.startswith("unnamed")
+@pytest.mark.parametrize("machines", [(ZEN_3, ZEN_4), (arm_cpuinfo(NEOVERSE_N1), arm_cpuinfo(NEOVERSE_V1))])
+def test_two_generations_are_two_devices(host_of, saved, machines):
+    files = [saved(seed, host_of(machine)) for seed, machine in enumerate(machines)]
+    assert len(devices(*files)) == 2
+    assert "CPU" in differing(*files)
 
 
-def test_garbled_limits_are_ignored(tmp_path):
-    files = {"sys/fs/cgroup/cpu.max": "2 0", "sys/fs/cgroup/memory.max": "-", "proc/self/cgroup": "?"}
-    assert read_host(tree(tmp_path, files | {"proc/self/mountinfo": "a - b"}), range(4)).threads == 4
+@pytest.mark.parametrize(
+    ("machine", "name"), [(ZEN_3, "AMD EPYC"), (arm_cpuinfo(NEOVERSE_V1), "unnamed aarch64 processor")]
+)
+def test_an_old_file_joins_a_new_one_from_its_machine(host_of, saved, machine, name):
+    host = host_of(machine)
+    files = saved(0, as_first_version_wrote(host, name)), saved(1, host), saved(2, host_of(ZEN_4))
+    assert devices(*files) == {f"{host.cpu} x1", f"{host_of(ZEN_4).cpu} x1"}
+    assert "CPU" not in differing(*files[:2])
+    assert "CPU" in differing(files[0], files[2])
+
+
+def test_old_files_are_told_apart_by_their_caches_and_units(host_of, saved):
+    hosts = [as_first_version_wrote(host_of(each), "AMD EPYC") for each in (ZEN_3, ZEN_3, ZEN_4)]
+    files = [saved(seed, host) for seed, host in enumerate(hosts)]
+    assert devices(*files[:2]) == {"AMD EPYC x1"}
+    assert len(devices(*files)) == 2
+
+
+def test_criteria_may_leave_out_the_design(host_of, saved, tmp_path):
+    (criteria := tmp_path / "c.toml").write_text('[prices]\n"AMD EPYC x1" = 100\n')
+    assert not tierbench.scorecard(saved(0, host_of(ZEN_3)), criteria=criteria).warnings
+
+
+@pytest.mark.parametrize(
+    ("field", "flags", "names"),
+    [
+        ("flags", "avx2 fma", []),
+        ("flags", "avx2 avx_vnni", ["AVX-VNNI"]),
+        ("flags", "avx512_vnni avx512_bf16", ["AVX-512 BF16"]),
+        (
+            "flags",
+            "avx_vnni avx512_vnni avx512_fp16 amx_tile amx_int8 amx_bf16 amx_fp16",
+            ["AMX-INT8", "AMX-BF16", "AMX-FP16", "AVX-512 FP16"],
+        ),
+        ("flags", "avx2 sme sev smep", []),  # AMD's memory encryption
+        ("Features", "asimd asimddp svei8mm i8mm bf16", ["i8mm", "Arm BF16"]),
+        ("Features", "asimd sme smei8i32", ["SME"]),
+    ],
+)
+def test_units_come_from_the_feature_flags(tmp_path, field, flags, names):
+    units = read_host(tree(tmp_path, cpuinfo(flags, field)), [0]).matrix_units
+    assert [unit.name for unit in units] == names
+
+
+def test_no_flags_means_unknown_and_not_none_present(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "linux")
+    assert matrix_units({}) is None
+
+
+def test_macos_is_asked_through_sysctl(monkeypatch):
+    listing = "hw.optional.arm.FEAT_I8MM: 1\nhw.optional.arm.FEAT_BF16: 0\nhw.optional.arm.FEAT_SME: 1\n"
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(subprocess, "run", lambda words, **_: subprocess.CompletedProcess(words, 0, listing))
+    assert [unit.name for unit in matrix_units({})] == ["SME", "i8mm"]

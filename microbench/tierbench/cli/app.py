@@ -67,12 +67,10 @@ def run(words: Sequence[str]) -> int:
     logging.getLogger("tierbench").addHandler(handler)
     try:
         return int(app(list(words) or ["--help"], prog_name="tierbench", standalone_mode=False) or 0)
-    except InputError as error:
+    except (InputError, OSError) as error:  # an OSError may be a full disk behind standard output
         _print_notice(str(error))
     except TyperException as error:
         _print_notice(error.format_message())
-    except OSError as error:  # such as a full disk behind standard output
-        _print_notice(str(error))
     finally:
         logging.getLogger("tierbench").removeHandler(handler)
     return 2

@@ -158,7 +158,9 @@ def read_host(root: Path = Path("/"), allowed: Sequence[int] | None = None) -> H
     quota = limits.cpu_quota(root)
     threads = limits.usable_threads(len(cpus), quota)
     total_bytes, unused_bytes = _memory_bytes()
-    ceilings = (unused_bytes, limits.memory_headroom_bytes(root), _address_space_bytes())
+    ceilings = [unused_bytes, limits.memory_headroom_bytes(root)]
+    if (address_space_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        ceilings.append(address_space_bytes)
     return Host(
         cpu=processor.name,
         cpu_id=processor.identifier,
@@ -197,11 +199,6 @@ def _memory_bytes() -> tuple[int | None, int | None]:
     except (OSError, KeyError):
         return None, None
     return memory.total, memory.available
-
-
-def _address_space_bytes() -> int | None:
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def matrix_units(cpuinfo: Mapping[str, str]) -> list[MatrixUnit] | None:

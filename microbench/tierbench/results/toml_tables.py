@@ -81,7 +81,9 @@ def standard_keys(
         plain = re.sub("[ _-]", "", given.lower())
         key = spellings.get(plain) or spellings.get(plain.removesuffix("s"))
         if key is None:
-            advice = (misplaced or {}).get(given.lower()) or _suggestion(given[:200].lower(), keys)
+            close = difflib.get_close_matches(given[:200].lower(), keys, 1, 0.8)
+            advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(keys)}"
+            advice = (misplaced or {}).get(given.lower(), advice)
             raise _key_error(given, f"unknown key {given[:40]!r}; {advice}")
         if key in respelt:
             raise _key_error(given, f"{key} is given twice; keep one")
@@ -91,8 +93,3 @@ def standard_keys(
 
 def _key_error(key: str, cause: str) -> PydanticCustomError:
     return PydanticCustomError("key", "{error}", {"key": key, "error": cause})
-
-
-def _suggestion(given: str, keys: Collection[str]) -> str:
-    close = difflib.get_close_matches(given, keys, 1, 0.8)
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(keys)}"

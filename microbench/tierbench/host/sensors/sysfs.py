@@ -102,8 +102,7 @@ def _board(rails: list[_Channel]) -> Sensor:
 
 def _bus_volts(rail: _Channel) -> float:
     """Takes the highest voltage, since drivers number the bus and the far lower shunt voltage differently."""
-    readings = (read(path) for path in rail.path.parent.glob("in[0-2]_input"))
-    return max((int(text) for text in readings if text.isdecimal()), default=0) / 1e3
+    return max(_numbers(rail.path.parent.glob("in[0-2]_input")), default=0) / 1e3
 
 
 def _sensor(channels: list[_Channel], covers: str) -> Sensor:
