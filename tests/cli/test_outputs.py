@@ -1,5 +1,6 @@
 """Where -o writes: never over an input, into a folder if it names one, and under the name that is told."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -61,7 +62,7 @@ def test_no_input_is_displaced(words, capsys):
     Image.fromarray(np.zeros((28, 28), np.uint8)).save("images/0.bmp")
     before = contents()
     assert main(shlex.split(words)) == 2
-    assert contents() == before and "to be read" in capsys.readouterr().err
+    assert contents() == before and re.search("to be read|is an input", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

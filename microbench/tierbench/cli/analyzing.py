@@ -133,11 +133,8 @@ def sweep(
     """
     from tierbench.features.sweep import view
 
-    keywords = api_keywords(ctx)
     found = printing.call(ctx, tierbench.sweep, model, kept="the designs that Yosys finished are cached")
-    printing.show(
-        found, as_json, printing.printer(view.sweep_view), view.cautions(found), [keywords.get("output")]
-    )
+    printing.print_document(ctx, found, view.sweep_view, view.cautions(found))
 
 
 def synth(
@@ -214,10 +211,9 @@ def compare(
     """Show what changed between runs, and which device is best."""
     from tierbench.features.compare.view import comparison_view
 
-    keywords = api_keywords(ctx)
-    found = tierbench.compare(*files, **keywords)
-    paths = [keywords.get("output"), keywords.get("plots")]
-    printing.show(found, as_json, printing.printer(comparison_view), found.warnings, paths)
+    found = tierbench.compare(*files, **api_keywords(ctx))
+    paths = [api_keywords(ctx).get("output"), plots]
+    printing.print_document(ctx, found, comparison_view, found.warnings, paths)
     if not (gate := found.gate):
         return 0
     if as_json and (gate.cautions or not gate.passed):
@@ -238,16 +234,17 @@ def scorecard(
     output: str | None = options.output("FILE", "Save as .html, .md, .csv or .json."),
     as_json: bool = options.JSON,
 ) -> None:
-    """Score hardware and frameworks (by default, all built-in ones) against your criteria."""
+    """Score hardware and frameworks against your criteria.
+
+    By default it scores all of the built-in hardware classes and frameworks.
+    """
     from tierbench.features.scorecard.criteria import TEMPLATE
     from tierbench.features.scorecard.view import scorecard_view
 
     keywords = api_keywords(ctx)
     if not template:
         found = tierbench.scorecard(*(files or ()), **keywords)
-        printing.show(
-            found, as_json, printing.printer(scorecard_view), found.warnings, [keywords.get("output")]
-        )
+        printing.print_document(ctx, found, scorecard_view, found.warnings)
     elif files or keywords.keys() != {"template"} or as_json:
         raise InputError("--template takes nothing else; save it with > criteria.toml")
     else:

@@ -44,7 +44,7 @@ def run(
     resume: bool = options.RESUME,
     as_json: bool = options.JSON,
 ) -> int:
-    """Measure peak rates, kernels, layers and networks, and write a report."""
+    """Measure everything, from peaks to networks, and write a report."""
     return _measure(ctx, tierbench.run, *(models or ()))
 
 
@@ -92,7 +92,7 @@ def kernels(
     resume: bool = options.RESUME,
     as_json: bool = options.JSON,
 ) -> int:
-    """Time GEMM and convolution kernels, and compare them with the roofline.
+    """Time GEMM and convolution kernels against the roofline.
 
     Their shapes come from MODEL, --gemm, --shapes and --problem, or else from a built-in list.
     """
@@ -119,7 +119,7 @@ def layers(
     resume: bool = options.RESUME,
     as_json: bool = options.JSON,
 ) -> int:
-    """Time each layer inside a running network, and its kernels alone."""
+    """Time each layer inside a network, and its kernels alone."""
     return _measure(ctx, tierbench.layers, *models, tier=2)
 
 
@@ -248,7 +248,7 @@ def fleet(
     folder, kept = Path(output), "{} says what is kept and what is missing"
     found = printing.call(ctx, tierbench.fleet, suite, *models, kept=kept, path=folder / "summary.json")
     remarks = [*view.conclusions(found), *view.cautions(found)]
-    printing.show(found, as_json, printing.printer(view.fleet_view), remarks, [folder])
+    printing.print_document(ctx, found, view.fleet_view, remarks)
     return _fleet_exit_status(found)
 
 

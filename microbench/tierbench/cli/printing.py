@@ -71,31 +71,6 @@ def print_document(
     wrote(*([api_keywords(ctx).get("output")] if paths is None else paths))
 
 
-def show(
-    document: _Document,
-    as_json: bool,
-    print_tables: Callable[[_Document], None],
-    warnings: Sequence[str] = (),
-    paths: Sequence[Path | str | None] = (),
-) -> None:
-    """Prints tables, which include the warnings; or prints JSON, with the warnings on standard error."""
-    from tierbench.results import to_json
-
-    if as_json:
-        sys.stdout.write(to_json(document))
-        for warning in warnings:
-            _log.warning("%s", warning)
-    else:
-        print_tables(document)
-    wrote(*paths)
-
-
-def printer(view: View[_Document]) -> Callable[[_Document], None]:
-    from tierbench.render.terminal import print_sections
-
-    return lambda document: print_sections(view(document, False))
-
-
 def wrote(*paths: Path | str | None) -> None:
     from tierbench.results.files import current_path
 
