@@ -1,6 +1,5 @@
 """Text and TOML as people save them. Every file that tierbench reads as text is decoded here."""
 
-import io
 import re
 import sys
 from typing import Any
@@ -18,49 +17,32 @@ _ENCODINGS = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
     *("cp874", "cp932", "cp949", "gb18030", "big5hkscs"),
 )
-_ASCII_LINES = re.compile(rb"[\r\n][\t-~]*(?:[\r\n]|\Z)")
-# Code pages share their bytes, and chardet's first guess garbles one short file in five. So the best one must
-# score this many times as high as any that gives other text. Windows-1252, the commonest, has a head start.
-_LEAST_LEAD = 3
-_WEIGHTS = {"cp1252": 2.5}
+# Code pages share their bytes. Below this, chardet's guess would garble two short files in five.
+_LEAST_CONFIDENCE = 0.05
 
 
 def decode(content: bytes) -> str:
     """Decodes Unicode or a Windows code page, and ends every line in a line feed.
 
-    Raises ValueError if the content is not text, or if its code page is in doubt.
+    Raises ValueError if the content is not text, or if it has too few words to tell its code page.
     """
     import chardet  # importing it takes 40 ms, which most commands need not spend
 
-    sample = _ASCII_LINES.sub(b"\n", content)  # rows of figures would drown the few words that tell
-    guesses = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        max_bytes=len(sample) + 1,
+    guess = chardet.detect(
+        content,
+        max_bytes=len(content) + 1,
         include_encodings=_ENCODINGS,
         prefer_superset=True,
         compat_names=False,
     )
-    scores = {name: g["confidence"] * _WEIGHTS.get(name, 1) for g in guesses if (name := g["encoding"])}
-    if not scores:
+    if guess["encoding"] is None:
         raise ValueError("this is not text; give a text file")
-    best = max(scores, key=lambda name: scores[name])
-    for rival in scores:
-        if rival != best and scores[rival] * _LEAST_LEAD >= scores[best]:
-            _check_same_text(content, best, rival)
-    text = content.decode(best, errors="replace")  # a log that is being written may end inside a character
+    if guess["confidence"] < _LEAST_CONFIDENCE:
+        raise ValueError("this is not UTF-8, and too few words tell its code page; save the file as UTF-8")
+    text = content.decode(guess["encoding"], "replace")  # a log that is being written may be cut anywhere
     for character in _INVISIBLE:
         text = text.replace(character, "")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
-def _check_same_text(content: bytes, encoding: str, rival: str) -> None:
-    for number, line in enumerate(io.BytesIO(content), 1):
-        if not line.isascii() and line.decode(encoding, "replace") != line.decode(rival, "replace"):
-            raise ValueError(
-                f"line {number} is not UTF-8, and could be {encoding} or {rival}, which give different "
-                "letters; save the file as UTF-8"
-            )
 
 
 def parse_toml(text: str) -> dict[str, Any]:

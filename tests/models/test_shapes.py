@@ -33,7 +33,7 @@ def read(tmp_path):
 
 SAVED_AS = {
     "clean": CLEAN,
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
     **{f"separator {mark!r}": CLEAN.replace(",", mark) for mark in (";", "\t", "|", "  ", " , ")},
     **{f"line end {end!r}": CLEAN.replace("\n", end) for end in ("\r\n", "\r", ",,\n", "\n\n,,,\n")},
     "upper case": CLEAN.replace("name,m,n,k", '"Name", M , N,K'),

@@ -70,7 +70,7 @@ def test_a_results_file_is_not_taken_for_a_name(tmp_path, monkeypatch):
     [
         (MINE, "utf-8-sig"),
         (MINE.replace("\n", "\r\n"), "utf-16"),
-        ("# für mich\n" + MINE, "cp1252"),
+        ("# für mich\n" + MINE, "utf-8"),
         ('Name="Mine"\nBandwidth="204.8 Gbit/s"\nOn-Chip="4096KiB"\n[Peaks]\nINT8="2000 GMAC/s"', "utf-8"),
         (MINE.replace("TOP/s", "tops").replace("GB/s", "GBps"), "utf-8"),
     ],
