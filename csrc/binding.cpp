@@ -115,11 +115,13 @@ PYBIND11_MODULE(_native, module) {
         return Machine{kernels_for(isa), std::make_shared<ThreadPool>(threads, std::move(cpus)), l2_bytes};
       }))
       .def("variant",
-           [](const Machine& machine, int precision) { return machine.kernels.product[precision].name; })
+           [](const Machine& machine, const std::string& precision) {
+             return machine.kernels.product[precision_named(precision)].name;
+           })
       .def(
           "compute",
-          [](const Machine& machine, int precision, Index repeats) {
-            return run_compute_probe(machine, Precision(precision), repeats);
+          [](const Machine& machine, const std::string& precision, Index repeats) {
+            return run_compute_probe(machine, precision_named(precision), repeats);
           },
           Unlocked());
 
@@ -130,11 +132,11 @@ PYBIND11_MODULE(_native, module) {
   py::class_<PackedWeights, std::shared_ptr<PackedWeights>>(module, "PackedWeights");
 
   py::class_<Step>(module, "Step")
-      .def(py::init([](const Machine& machine, int precision, Index images, std::array<Index, 6> y,
-                       std::array<Index, 6> x, Index channels, Index filters, Index groups, int pad_value,
-                       bool weights_per_image, int output, float low, float high, bool packed_input,
-                       bool packed_output) {
-        const Problem problem{Precision(precision),
+      .def(py::init([](const Machine& machine, const std::string& precision, Index images,
+                       std::array<Index, 6> y, std::array<Index, 6> x, Index channels, Index filters,
+                       Index groups, int pad_value, bool weights_per_image, int output, float low, float high,
+                       bool packed_input, bool packed_output) {
+        const Problem problem{precision_named(precision),
                               images,
                               axis_from(y),
                               axis_from(x),

@@ -94,7 +94,7 @@ class Direct final : public Driver {
   }
 
   void plan_pieces() {
-    const Index tiles = divide_up(staging_.most_pixels(), kTileRows);
+    const Index tiles = divide_up(staging_.most_pixels(), kernel_.rows);
     const Index piece_bytes = std::min(machine_.l2_bytes / 4, tiles * kPieceBytesPerTile);
     const Index panel_bytes = panels_.steps() * panels_[0].step_bytes;
     const Index slices = std::max(tiles == 1 ? 1 : divide_up(panel_bytes, piece_bytes),
@@ -131,12 +131,12 @@ class Direct final : public Driver {
     // Sums that can't go straight to the output wait here: one tile, or with several slices a whole panel.
     const Index sums_stride = 4 * kernel_.vectors * kernel_.vector_columns;
     const bool sliced = slices_.size() > 1;
-    Byte* sums = scratch.sums.at_least((sliced ? pixels : kTileRows) * sums_stride);
+    Byte* sums = scratch.sums.at_least((sliced ? pixels : kernel_.rows) * sums_stride);
 
     const Index matrix = problem_.weights_per_image ? block.image : 0;
     const Byte* packed = weights.panels.data() + matrix * panels_.bytes();
     const std::int32_t* column_offsets = weights.column_offsets.data() + matrix * panels_.columns();
-    const Index tiles = divide_up(pixels, kTileRows);
+    const Index tiles = divide_up(pixels, kernel_.rows);
     const Index short_rows = pixels / tiles;  // the first tiles take one more, so that none is a sliver
     const Index long_tiles = pixels % tiles;
 
@@ -208,7 +208,7 @@ class Direct final : public Driver {
   }
 
   RowsAhead rows_of(const Operands& operands) const {
-    RowsAhead rows;
+    RowsAhead rows(kernel_.rows);
     if (staging_.in_place() && problem_.taps() == 1 && problem_.y.stride == 1 && problem_.x.stride == 1) {
       rows.add(operands.input, problem_.input_bytes(problem_.channels));
     }

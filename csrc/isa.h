@@ -1,4 +1,4 @@
-// Which instruction sets this processor runs, and their kernels.
+// Finds kernels by name: the instruction sets that this processor runs, and the number formats.
 #pragma once
 
 #include <string>
@@ -14,5 +14,8 @@ std::vector<std::string> instruction_sets();
 
 // Throws std::invalid_argument for a name that instruction_sets() lacks.
 const KernelSet& kernels_for(const std::string& name);
+
+// Throws std::invalid_argument for a number format that has no kernels here.
+Precision precision_named(const std::string& name);
 
 }  // namespace tierbench

@@ -13,10 +13,10 @@ namespace tierbench {
 using Byte = std::uint8_t;
 using Index = std::ptrdiff_t;
 
-// In the order of PRECISIONS in precision.py.
+// The floats come first. precision_named() finds one by its name in FORMATS, in precision.py.
 enum Precision { kFp32, kFp16, kBf16, kInt8, kInt4Int8, kTernaryInt8, kTernary, kBinary, kPrecisions };
 
-constexpr int kTileRows = 6;
+constexpr int kMaxTileRows = 6;
 constexpr int kMaxTileVectors = 4;
 constexpr int kMaxPanelColumns = 128;
 constexpr int kCacheLine = 64;
@@ -76,6 +76,7 @@ struct Pack {
 struct Layouts {
   const char* name;
   int depth;
+  int rows;  // of a full tile
   int vector_columns;
   int vectors;       // per full panel
   int weight_bytes;  // per vector and step
@@ -98,7 +99,7 @@ struct MicroKernel : Layouts {
   int longest_run;  // in steps, where narrow sums would overflow in a longer one; else 0
   // Where set, the encoding shifts each row's sums by a constant, and this gives its correction.
   std::int32_t (*row_offset)(const Byte* row, const Run* runs, const Run* runs_end);
-  void (*tile[kTileRows][kMaxTileVectors])(const Tile&);  // [rows - 1][vectors - 1]
+  void (*tile[kMaxTileRows][kMaxTileVectors])(const Tile&);  // [rows - 1][vectors - 1]
   // Tiles of the same row and its one run, over full panels that are evenly spaced. May be null.
   void (*streams)(const Tile (&)[kStreams]);
   // The kernel's arithmetic alone, on registers. Returns the multiply-accumulates done.
@@ -125,7 +126,7 @@ struct Strip {
 };
 
 struct LanewiseKernel : Layouts {
-  void (*strip[kTileRows][kMaxTileVectors])(const Strip&);  // [pixels - 1][vectors - 1]
+  void (*strip[kMaxTileRows][kMaxTileVectors])(const Strip&);  // [pixels - 1][vectors - 1]
 };
 
 enum class Output { kSums, kFloat, kInt8, kTernary, kBinary };

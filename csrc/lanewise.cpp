@@ -34,7 +34,7 @@ class Lanewise final : public Driver {
                   never_all_padding(problem.y) && never_all_padding(problem.x)),
         threads_(machine.useful_threads(1.0 * problem.macs() / kernel.vector_columns)),
         staging_(problem, kernel, in_place_, block_pixels(), threads_),
-        strip_(round_up(divide_up(kStripBytes, 4 * problem.channels * problem.x.stride), kTileRows)) {}
+        strip_(round_up(divide_up(kStripBytes, 4 * problem.channels * problem.x.stride), kernel.rows)) {}
 
   std::string variant() const override { return kernel_.name; }
   std::string layout() const override { return panels_.layout(); }
@@ -53,7 +53,7 @@ class Lanewise final : public Driver {
  private:
   Index block_pixels() const {
     const Index pixel_bytes = 4 * problem_.channels * problem_.y.stride * problem_.x.stride;
-    const Index fitting = std::max<Index>(machine_.l2_bytes / 2 / pixel_bytes, kTileRows);
+    const Index fitting = std::max<Index>(machine_.l2_bytes / 2 / pixel_bytes, kernel_.rows);
     return std::min(fitting, divide_up(problem_.pixels(), threads_));
   }
 
@@ -85,10 +85,10 @@ class Lanewise final : public Driver {
 
   void run_row(const PackedWeights& weights, const Operands& operands, Strip strip, Index first_tap,
                Index pixel, Index pixels) const {
-    alignas(kCacheLine) Byte sums[kTileRows][4 * kMaxPanelColumns];
+    alignas(kCacheLine) Byte sums[kMaxTileRows][4 * kMaxPanelColumns];
     const Byte* input = strip.input;
-    for (Index done = 0; done < pixels; done += kTileRows) {
-      const int count = std::min<Index>(kTileRows, pixels - done);
+    for (Index done = 0; done < pixels; done += kernel_.rows) {
+      const int count = std::min<Index>(kernel_.rows, pixels - done);
       for (Index p = 0; p < panels_.count(); ++p) {
         const Panel& panel = panels_[p];
         const bool fused = fusable(problem_) && !panel.ragged;

@@ -21,6 +21,8 @@ class RowsAhead {
  public:
   static constexpr Index kLeastSteps = 64;  // a shallower tile loses more to the bookkeeping than it gains
 
+  explicit RowsAhead(Index tile_rows) : rows_(2 * tile_rows) {}
+
   void add(const void* start, Index row_bytes) {
     if (start) arrays_[count_++] = {reinterpret_cast<std::uintptr_t>(start), row_bytes, 0};
   }
@@ -30,18 +32,18 @@ class RowsAhead {
     Array& array = arrays_[turn_];
     turn_ = turn_ + 1 == count_ ? 0 : turn_ + 1;
     const Index first = std::max(array.end_pixel, end_pixel);
-    array.end_pixel = end_pixel + kRows;
+    array.end_pixel = end_pixel + rows_;
     return spread_over(steps, step_bytes, array.start + first * array.row_bytes,
                        (array.end_pixel - first) * array.row_bytes);
   }
 
  private:
-  static constexpr Index kRows = 2 * kTileRows;
   struct Array {
     std::uintptr_t start;
     Index row_bytes;
     Index end_pixel;  // of what has been prefetched
   };
+  Index rows_;                   // how far ahead to prefetch
   std::array<Array, 3> arrays_;  // the input, the output and the residual
   int count_ = 0, turn_ = 0;
 };

@@ -57,9 +57,9 @@ class Winograd final : public Driver {
         panels_(divide_up(problem.filters, width_)),
         zeros_(problem.channels) {
     // Small blocks stay in L2; larger ones pay off once the weights come from far away for each.
-    const Index wanted = (packed_bytes() > 4 * machine.l2_bytes ? 10 : 5) * kTileRows;
+    const Index wanted = (packed_bytes() > 4 * machine.l2_bytes ? 10 : 5) * kernel_.rows;
     const Index most =
-        std::clamp<Index>(kMostPlaneBytes / (4 * planes_ * problem.channels), kTileRows, wanted);
+        std::clamp<Index>(kMostPlaneBytes / (4 * planes_ * problem.channels), kernel_.rows, wanted);
     const int threads = machine.pool->threads();
     blocks_ = divide_up(patches_, most);
     if (blocks_ >= threads || panels_ < threads) blocks_ = std::min(patches_, round_up(blocks_, threads));
@@ -173,10 +173,10 @@ class Winograd final : public Driver {
   // One plane of one panel, while the next plane's weights are prefetched.
   void multiply(const float* inputs, Index row_floats, Index count, const Byte* weights, int vectors,
                 float* products) const {
-    const Index tiles = divide_up(count, kTileRows);
+    const Index tiles = divide_up(count, kernel_.rows);
     const Index step_bytes = vectors * kernel_.weight_bytes;
     const Run run{0, problem_.channels};
-    const Byte* rows[kTileRows];
+    const Byte* rows[kMaxTileRows];
     Tile tile{};
     tile.rows = rows;
     tile.runs = &run;

@@ -73,9 +73,11 @@ void add_tiles(Table& table) {
 
 template <class Op>
 void describe_layouts(Layouts& layouts) {
+  static_assert(kTileRows <= kMaxTileRows);
   static_assert(Op::kVectors <= kMaxTileVectors && Op::kVectors * Op::kColumns <= kMaxPanelColumns);
   layouts.name = Op::kName;
   layouts.depth = Op::kDepth;
+  layouts.rows = kTileRows;
   layouts.vector_columns = Op::kColumns;
   layouts.vectors = Op::kVectors;
   layouts.weight_bytes = Op::kWeightBytes;

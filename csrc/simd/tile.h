@@ -13,6 +13,8 @@
 namespace tierbench {
 namespace {
 
+constexpr int kTileRows = 6;
+
 // What an Op inherits unless it says otherwise. It must add:
 //   Weight, kName, kDepth, kUnitBytes   see Layouts
 //   stage(source, values, target)       host inputs to the layout that input() reads
@@ -112,6 +114,12 @@ struct Cursor {
   std::uintptr_t prefetch;
 };
 
+// Prefetches the cache line at this offset of a step. The step's second half lies `gap` bytes further on.
+template <int kStepBytes>
+TIERBENCH_INLINE void prefetch_line(std::uintptr_t step, int offset, Index gap) {
+  prefetch_to_l2(step + offset + (2 * offset < kStepBytes ? 0 : gap));
+}
+
 template <class Op, int kRows, int kVectors>
 TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], const Tile& tile,
                                     const Run* run, const Run* runs_end, Cursor& cursor) {
@@ -132,7 +140,7 @@ TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], c
       // One row leaves no time for more than a nudge, and the hardware follows its single stream anyway.
       TIERBENCH_UNROLL
       for (int line = 0; line < (kRows == 1 ? 1 : kStepBytes); line += kCacheLine) {
-        prefetch_to_l2(prefetch + line + (2 * line < kStepBytes ? 0 : prefetch_gap));
+        prefetch_line<kStepBytes>(prefetch, line, prefetch_gap);
       }
       multiply_step<Op>(sums, rows, at, weights);
       prefetch += prefetch_stride;
@@ -220,7 +228,7 @@ __attribute__((noinline)) void multiply_short_bursts(U32* results, const Tile& t
     for (int step = 0; step < steps; ++step) {
       TIERBENCH_UNROLL
       for (int line = 0; line < kStepBytes; line += kCacheLine) {
-        prefetch_to_l2(prefetch + line + (2 * line < kStepBytes ? 0 : prefetch_gap));
+        prefetch_line<kStepBytes>(prefetch, line, prefetch_gap);
       }
       if (step == 0) {
         multiply_step<Op, true>(sums, rows, at, weights);

@@ -170,8 +170,7 @@ def _scales(element: str, block: int | None, extra_bits: float = 0, outputs: int
     return Scales(ELEMENTS[element], block, extra_bits, outputs)
 
 
-# A row gives a name, the weights' element and the activations'. The compiled kernels number the rows that
-# have kernels in this order.
+# A row gives a name, the weights' element and the activations'.
 FORMATS = {
     row.name: row
     for row in (

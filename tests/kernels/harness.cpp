@@ -1,5 +1,5 @@
 // The native drivers behind a pipe, so that the Python contract tests can reach builds that Python cannot
-// load: another architecture under qemu, SIMDe, or a sanitizer. tests/harness.py is the other end.
+// load: another architecture under qemu, SIMDe, or a sanitizer. tests/support/harness.py is the other end.
 //
 // It prints its instruction sets. Then each request is a line of fields followed by its arrays, and the
 // reply is the output array. Every array borders an unmapped page, at its end and its start in turn.
@@ -44,18 +44,20 @@ class Guarded {
   char *mapping_, *data_;
 };
 
-template <class T = Index>
-T field() {
+std::string word() {
   std::string text;
   std::cin >> text;
-  return static_cast<T>(std::stoll(text));
+  return text;
+}
+
+template <class T = Index>
+T field() {
+  return static_cast<T>(std::stoll(word()));
 }
 
 template <class T = float>
 T real() {
-  std::string text;
-  std::cin >> text;
-  return std::stod(text);
+  return std::stod(word());
 }
 
 std::vector<Index> sizes() {
@@ -87,9 +89,20 @@ std::deque<Guarded> receive(bool guard_end) {
 }
 
 void serve_product(const Machine& machine, bool guard_end) {
-  const Problem problem{
-      field<Precision>(), field(),       axis(),          axis(), field(), field(),       field(),
-      field<int>(),       field<bool>(), field<Output>(), real(), real(),  field<bool>(), field<bool>()};
+  const Problem problem{precision_named(word()),
+                        field(),
+                        axis(),
+                        axis(),
+                        field(),
+                        field(),
+                        field(),
+                        field<int>(),
+                        field<bool>(),
+                        field<Output>(),
+                        real(),
+                        real(),
+                        field<bool>(),
+                        field<bool>()};
   const auto arrays = receive(guard_end);
   const auto driver = make_driver(machine, problem);
   PackedWeights packed;
@@ -162,8 +175,6 @@ int main() {
   std::string isa;
   for (bool guard_end = true; std::cin >> isa; guard_end = !guard_end) {
     const Machine chosen = machine(isa, field<int>());
-    std::string kind;
-    std::cin >> kind;
-    (kind == "pass" ? serve_pass : serve_product)(chosen, guard_end);
+    (word() == "pass" ? serve_pass : serve_product)(chosen, guard_end);
   }
 }

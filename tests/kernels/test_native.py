@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tierbench_kernels.backends.native import _native
+from tierbench_kernels.backends.native.machine import machine
 from tierbench_kernels.caches import CacheLevel, cache_levels
 from tierbench_kernels.precision import PRECISIONS
 from tierbench_kernels.problem import ConvProblem, GemmProblem
@@ -108,3 +109,10 @@ def test_shared_caches_count_once_and_sizeless_ones_not_at_all(tmp_path):
             for name, value in zip(("type", "level", "size", "shared_cpu_list"), fields, strict=True):
                 (folder / name).write_text(f"{value}\n")
     assert cache_levels([0, 1, 2], tmp_path) == [CacheLevel("L1", 3 * 49152), CacheLevel("L2", 4 << 20)]
+
+
+def test_a_format_is_found_by_its_name():
+    processor = machine("portable", 1, None)
+    assert "widened" in processor.variant("bf16") and "widened" not in processor.variant("fp32")
+    with pytest.raises(ValueError, match="no fp8"):
+        processor.variant("fp8")

@@ -2,7 +2,6 @@
 
 import math
 
-from tierbench_kernels.precision import PRECISIONS
 from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem, Problem, Shape, WindowProblem
 
 _OUTPUTS = ("sums", "fp32", "int8", "ternary", "binary")  # the order of Output in csrc/kernel.h
@@ -17,8 +16,7 @@ def product_fields(problem: Problem, packed_input: bool, packed_output: bool) ->
         assert isinstance(problem, ConvProblem)
         channels = (problem.channels, problem.filters, problem.groups)
         geometry = (problem.batch, *axes(problem), *channels, problem.pad_value, False)
-    precision = list(PRECISIONS).index(problem.precision)
-    return (precision, *geometry, *epilogue_fields(problem.epilogue), packed_input, packed_output)
+    return (problem.precision, *geometry, *epilogue_fields(problem.epilogue), packed_input, packed_output)
 
 
 def axes(problem: WindowProblem) -> tuple[Shape, Shape]:

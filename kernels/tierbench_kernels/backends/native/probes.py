@@ -20,9 +20,9 @@ _EVICTION_OVER_CACHES = 3
 def roof_probes(isa: str, threads: int, cpus: tuple[int, ...] | None) -> list[Probe]:
     processor = machine(isa, threads, cpus)
     probes = []
-    for index, precision in enumerate(PRECISIONS):
-        call = partial(processor.compute, index, _COMPUTE_REPEATS)
-        probes.append(Probe("compute", precision, call, 2 * call(), processor.variant(index)))
+    for precision in PRECISIONS:
+        call = partial(processor.compute, precision, _COMPUTE_REPEATS)
+        probes.append(Probe("compute", precision, call, 2 * call(), processor.variant(precision)))
 
     def add_reads(name: str, memory: _native.ReadProbe, size: int, repeats: int, holds: int | None) -> None:
         # The plain loop is enough for the nearest caches. Beyond them, the best style varies by processor.
@@ -45,7 +45,7 @@ def roof_probes(isa: str, threads: int, cpus: tuple[int, ...] | None) -> list[Pr
 
 def canary() -> Call:
     """A short, fixed burst of arithmetic on the calling thread."""
-    return partial(machine(choose_isa(None), 1, None).compute, 0, _CANARY_REPEATS)
+    return partial(machine(choose_isa(None), 1, None).compute, "fp32", _CANARY_REPEATS)
 
 
 def evictor(threads: int, cpus: Sequence[int] | None) -> Call:
