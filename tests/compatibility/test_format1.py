@@ -3,10 +3,8 @@
 NEVER REGENERATE OR EDIT format1/. It stands for the files that users keep. If a test here fails, fix the
 reader or give it a migration. A later format gets a folder of its own.
 
-    tierbench run fashion-cnn-32-int8 --backend native,onnxruntime --threads 1 --budget 1
-    tierbench calibrate --backend native,onnxruntime --threads 1 --budget 12
-
-They ran on a busy machine, so their times say nothing of its speed.
+There is one of each kind of document. They ran on a busy machine, so their times say nothing of its speed.
+Two full paths were shortened, and the kit lacks the large output of generic-spatial-0.
 """
 
 import hashlib
@@ -16,13 +14,20 @@ from pathlib import Path
 import pytest
 
 import tierbench
+from tierbench.features.report.json_schemas import DOCUMENTS
 from tierbench.results import read_results, to_json
 
 FOLDER = Path(__file__).with_name("format1")
 RESULTS, PROFILE = FOLDER / "results.json", FOLDER / "profile.json"
-DIGESTS = {RESULTS: "74dabb2f1371eebd", PROFILE: "4707b1203b9b65b2"}
+OWN_KINDS = ("backends", "comparison", "devices", "diagnoses", "fleet", "inspection", "predictions", "proxy")
+KINDS = {
+    **dict.fromkeys(("results", "profile", "imported", "kit-profile", "unfinished"), "results"),
+    **{name: name for name in (*OWN_KINDS, "scorecard", "sweep", "validation")},
+    "measured-diagnoses": "diagnoses",
+    "kit/kit": "kit",
+}
 ESTIMATE_SECONDS = {"native": 0.0233, "onnxruntime": 0.0382}  # of resnet18 on the profile, by 0.1.0
-each_file = pytest.mark.parametrize("path", DIGESTS, ids=lambda path: path.stem)
+each_file = pytest.mark.parametrize("path", [RESULTS, PROFILE], ids=lambda path: path.stem)
 
 
 def leaves(value, place=()):
@@ -34,18 +39,61 @@ def leaves(value, place=()):
         yield place, value
 
 
-@each_file
-def test_it_is_untouched(path):
-    assert hashlib.sha256(path.read_bytes().strip()).hexdigest()[:16] == DIGESTS[path]
+def test_the_files_are_untouched():
+    contents = b"".join(path.read_bytes().strip() for path in sorted(FOLDER.rglob("*.*")))
+    assert hashlib.sha256(contents).hexdigest()[:16] == "aeb6cef8f63d2b2f"
 
 
-@each_file
-def test_it_opens_with_nothing_dropped_or_altered(path):
-    read = dict(leaves(json.loads(to_json(read_results(path)))))
-    stored = dict(leaves(json.loads(path.read_bytes())))
-    del stored["format",]  # a migration may raise it
-    assert len(stored) > 5000
-    assert [place for place, value in stored.items() if read.get(place, ...) != value] == []
+def test_there_is_one_of_every_kind():
+    assert set(KINDS.values()) == DOCUMENTS.keys()
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_it_opens_with_nothing_dropped_or_altered(name):
+    path = FOLDER / f"{name}.json"
+    stored = json.loads(path.read_bytes())
+    document = read_results(path) if KINDS[name] == "results" else DOCUMENTS[KINDS[name]](**stored)
+    read = dict(leaves(json.loads(to_json(document))))
+    stored.pop("format", None)  # a migration may raise it
+    assert [place for place, value in leaves(stored) if read.get(place, ...) != value] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("imported", "resnet18"),
+        ("kit-profile", "Cost models"),
+        ("unfinished", "64x64x64"),
+        ("predictions", "mlp"),
+        ("diagnoses", "ecode"),
+        ("measured-diagnoses", "fashion-mlp-64-fp32"),
+        ("sweep", "zcu104"),
+        ("validation", "mlp"),
+        ("comparison", "hailo-8"),
+        ("scorecard", "hailo-8"),
+    ],
+)
+def test_report_draws_it(name, words, tmp_path):
+    page = tierbench.report(FOLDER / f"{name}.json", output=tmp_path / "report.html")
+    assert words in page.read_text(encoding="utf-8")
+
+
+def test_a_returned_kit_still_imports():
+    """Its outputs are right only if a seed still draws the same networks, weights and inputs."""
+    statuses = {each.name: each.status for each in tierbench.import_(FOLDER / "kit").records}
+    assert statuses == {"generic-tower-0": "ok", "generic-stem-0": "ok", "generic-spatial-0": "failed"}
+
+
+@pytest.mark.parametrize(("name", "precision"), [("imported", "int8"), ("kit-profile", "fp32")])
+def test_imported_times_still_give_estimates(name, precision):
+    found = tierbench.predict("alexnet", device=FOLDER / f"{name}.json", precisions=precision)
+    assert found.predictions[0].estimate_seconds > 0
+
+
+def test_saved_statistics_still_give_a_proxy(tmp_path):
+    proxy = tierbench.synth(FOLDER / "statistics.json", output=tmp_path / "proxy.onnx")
+    stored = json.loads((FOLDER / "proxy.json").read_bytes())
+    assert proxy.total.macs.model_dump() == pytest.approx(stored["total"]["macs"])
 
 
 def test_report_draws_both(tmp_path):
