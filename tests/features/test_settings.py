@@ -251,3 +251,15 @@ def test_a_disk_that_is_full_already_is_refused_before_measuring(fill_the_disk, 
     with pytest.raises(InputError, match="No space left"):
         kernels(progress=fill_the_disk("starting workers"))
     assert Path("r.json").read_text() == "earlier" and not diary("pack")
+
+
+def test_an_unfinished_file_of_0_1_0_opens_but_is_not_resumed():
+    first = interrupted(kernels, "round 2")
+    data = json.loads(Path("r.json").read_text())
+    course = {"stages": [], "finished": 0}
+    data["checkpoint"] = {"machine": data["checkpoint"]["machine"], "course": course, "outcomes": {}}
+    Path("r.json").write_text(text := json.dumps(data))
+    assert read_results("r.json").records == first.records
+    with pytest.raises(InputError, match="from another version of tierbench"):
+        kernels(resume=True)
+    assert Path("r.json").read_text() == text

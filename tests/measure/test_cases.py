@@ -25,7 +25,9 @@ def test_layers_are_timed_bare_and_once_per_shape():
     assert any(work.problem.epilogue for step in network.plan.steps for work in step.work)
     assert {job.problem.epilogue for job in jobs} == {None}
     assert len(jobs) == 24
-    assert sum(term.rivals[0].job.problem.macs for terms in network.terms for term in terms) == 4_089_184_256
+    assert (
+        sum(term.algorithms[0].job.problem.macs for terms in network.terms for term in terms) == 4_089_184_256
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,8 +47,8 @@ def test_the_footprint_gives_the_cache_state_unless_one_is_asked_for(cache_bytes
 def test_only_the_first_time_step_of_a_recurrence_is_cold():
     (network,), _ = planned("lstm", 1)
     terms = [term for terms in network.terms for term in terms]
-    assert {term.calls for term in terms if term.rivals[0].job.cache == "cold"} == {1}
-    assert sum(term.calls * term.rivals[0].job.problem.macs for term in terms) == network.plan.graph.macs
+    assert {term.calls for term in terms if term.algorithms[0].job.cache == "cold"} == {1}
+    assert sum(term.calls * term.algorithms[0].job.problem.macs for term in terms) == network.plan.graph.macs
 
 
 def test_steps_add_up_and_those_without_a_kernel_are_named(tmp_path, monkeypatch):

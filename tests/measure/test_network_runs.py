@@ -138,7 +138,7 @@ def test_accuracy_and_the_reference_are_computed_once_for_a_sweep(model, data, r
         assert (record.evaluation.inputs, record.evaluation.agreement) == (70, 1)
         assert record.evaluation.top1_interval[0] < 0.7 < record.evaluation.top1_interval[1]
     assert (records[1].evaluation.agreement, records[1].top1) == (0, pytest.approx(0.2))
-    assert [requests.count(name) for name in ("set_vectors", "evaluate", "evaluate_reference")] == [2, 2, 1]
+    assert [requests.count(name) for name in ("make_vectors", "evaluate", "evaluate_reference")] == [2, 2, 1]
 
 
 def test_data_that_does_not_fit_is_refused_before_any_worker_starts(model, tmp_path, requests):

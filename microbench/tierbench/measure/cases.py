@@ -221,7 +221,7 @@ def overhead_task(task: Task) -> Task:
 class Term(NamedTuple):
     """Part of a step's time: `calls` calls of the fastest of these tasks, which differ in algorithm."""
 
-    rivals: list[Task]
+    algorithms: list[Task]
     calls: int
 
 

@@ -45,7 +45,7 @@ class ProbeJob:
     work: int
     variant: str
     capacity_bytes: int | None = None
-    unreached: tuple[str, ...] = ()
+    unreached: tuple[str, ...] = ()  # the device's units that it does not use, such as tensor cores
 
     @property
     def is_link(self) -> bool:
@@ -63,7 +63,7 @@ class NetworkJob:
     streams: int = 1
     profiled: bool = False  # its steps are timed too
     has_reference: bool = True  # a retyped model on our executor has none, and is checked step by step
-    brief: bool = False  # a calibration case: no system latency, and steps are timed on some visits only
+    brief: bool = False  # no system latency or sustained run, and steps are timed on some visits only
     settle_seconds: float = 0.0  # the time limit for extra warm-up runs at the start of each visit
     identity: str = ""  # the same in every process, unlike `spec`, which may hold a temporary path
 
@@ -85,14 +85,7 @@ class DataSpec:
     def load(self) -> "Dataset":
         from tierbench.models.datasets import load_dataset
 
-        return load_dataset(
-            self.data,
-            self.labels,
-            preprocessing=self.preprocessing,
-            limit=self.limit,
-            model=self.model,
-            part=self.part,
-        )
+        return load_dataset(**vars(self))
 
 
 class TestVectors(NamedTuple):
@@ -131,8 +124,7 @@ class BackendFacts:
     warnings: Sequence[Message] = ()  # raised while the backend opened
 
 
-@dataclass(frozen=True)
-class Tuned:
+class Tuned(NamedTuple):
     """The result of tuning one problem."""
 
     seconds: float

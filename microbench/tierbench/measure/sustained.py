@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
+from typing import Any
 
 from tierbench.host.sensors.meter import Meter, Window
 from tierbench.host.sensors.sysfs import read_conditions
@@ -80,15 +81,10 @@ class Sustained:
                 meter = self._meter(task)
                 energy = meter.energy(window)
                 idle_watts = meter.energy(self._idle[meter]).watts if meter in self._idle else None
-                power = Power(reason=energy.reason, idle_watts=idle_watts)
-                if energy.watts:
-                    power = Power(
-                        basis="imported" if meter.basis == "imported" else "measured",
-                        window_seconds=energy.seconds,
-                        idle_watts=idle_watts,
-                        loaded_watts=energy.watts,
-                    )
-                self._log[task].power = power
+                basis = "imported" if meter.basis == "imported" else "measured"
+                read = {"basis": basis, "window_seconds": energy.seconds, "loaded_watts": energy.watts}
+                figures: dict[str, Any] = read if energy.watts else {"reason": energy.reason}
+                self._log[task].power = Power(idle_watts=idle_watts, **figures)
 
     def _meter(self, task: Task) -> Meter:
         return self._cases.backends[task.target].meter
@@ -110,7 +106,7 @@ class Sustained:
             if not timed.is_disturbed:
                 break
         if timed.is_disturbed:
-            outcome.notes.append(f"A case has no percentiles, as {_DISTURBED}.")
+            outcome.notes.append(f"A case has no latency percentiles, as {_DISTURBED}.")
             outcome.power = Power(reason=_DISTURBED)
         elif opened.facts.device == run.backend.facts.device or meter.basis == "imported":
             outcome.power_window = window

@@ -57,7 +57,7 @@ HOST = results().host.model_copy(
         ("int8", ["openvino", "torch"], True, "Install the openvino or torch extra"),
         ("int8", ["torch"], False, "Install the torch extra"),
         ("int8", [], False, "`tierbench roofs` times a large GEMM"),
-        ("int8", [], True, "No verified library case beat the probe"),
+        ("int8", [], True, "No library beat the probe"),
         ("ternary-int8", ["torch"], True, "installing one would not help"),
     ],
 )

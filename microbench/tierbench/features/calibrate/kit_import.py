@@ -226,7 +226,7 @@ def _warnings(
     if missing := [name for name in ("device", "sdk", "transfers_timed") if getattr(about, name) is None]:
         yield f"{ABOUT} does not give {', '.join(missing)}."
     if not models:
-        yield "No calibration case is both timed and right, so there is no cost model."
+        yield "No calibration case has both a time and a correct output, so there is no cost model."
     for model in models:
         if model.observations < _FEW_CASES:
             yield f"The {model.precision} estimates are rough, as under {_FEW_CASES} cases were fitted."

@@ -83,15 +83,11 @@ class Profile:
         disturbance = generic.disturbance(loop, group)
         self.models.append(model.model_copy(update={"disturbance": disturbance}))
         if disturbance and (faults := " and ".join(disturbances(disturbance))):
-            text = (
-                f"For {label}, {faults}. The intervals allow for that; an idle machine gives narrower ones."
-            )
+            text = f"For {label}, {faults}, which widens the intervals. Calibrate on an idle machine."
             self.warnings.append(Message(text, "disturbed-calibration"))
         if len(verified) < _FEW_NETWORKS:
-            cause = f"Only {len(verified)} networks fitted the budget of {label}"
-            self.warnings.append(
-                Message(f"{cause}, so its estimates are rough. Raise --budget.", "few-networks")
-            )
+            text = f"Only {len(verified)} networks fitted the budget of {label}, so its estimates are rough."
+            self.warnings.append(Message(f"{text} Raise --budget.", "few-networks"))
 
     def merged_with(self, measured: Results) -> Results:
         """Returns the measurements with the cost models and warnings so far added to them."""

@@ -166,10 +166,7 @@ def _accelerators(cases: Cases, log: Log) -> list[AcceleratorEntry]:
             own = [task for task in cases.tasks if cases.backends[task.target].facts.device == device]
             entries[device] = AcceleratorEntry(
                 device=device,
-                name=accelerator.name,
-                memory_bytes=accelerator.memory_bytes,
-                cache_bytes=accelerator.cache_bytes,
-                shares_host_memory=accelerator.shares_host_memory,
+                **vars(accelerator),
                 basis=backend.facts.basis,
                 assumptions=backend.facts.assumptions,
                 power_source=_power_source(backend.meter),
@@ -179,11 +176,11 @@ def _accelerators(cases: Cases, log: Log) -> list[AcceleratorEntry]:
 
 
 def warnings_for(results: Results) -> list[Message]:
-    return [Message(text, code) for code, text in (*_machine_warnings(results), *_bound_warnings(results))]
+    return [Message(text, code) for code, text in _doubts(results)]
 
 
-def _machine_warnings(results: Results) -> Iterator[tuple[str, str]]:
-    """Yields the code and the text of each sign that the machine was not at its best."""
+def _doubts(results: Results) -> Iterator[tuple[str, str]]:
+    """Yields the code and the text of each reason to doubt the figures."""
     counts = {
         "case": sum(record.status == "disturbed" for record in results.records),
         "roof": sum(roof.status == "disturbed" for roof in results.roofs),
@@ -195,7 +192,7 @@ def _machine_warnings(results: Results) -> Iterator[tuple[str, str]]:
             "interrupted nearly every sample. Stop other programs, or choose idle CPUs with --cpus."
         )
         yield "disturbed", text
-    timed = _timed(results)
+    timed = [record for record in results.records if record.seconds is not None and record.tier != 2]
     quiet = [
         canary <= QUIET_SLOWDOWN * (record.quiet_canary_seconds or 0)
         for record in timed
@@ -222,10 +219,6 @@ def _machine_warnings(results: Results) -> Iterator[tuple[str, str]]:
     if results.host and most_threads > results.host.threads:
         cause = f"{most_threads} threads took turns, as this process may use only {results.host.threads} CPUs"
         yield "too-many-threads", f"{cause}. Lower --threads."
-
-
-def _bound_warnings(results: Results) -> Iterator[tuple[str, str]]:
-    timed = _timed(results)
     # A wrong answer may be cheaper to compute, as with saturating int8, so it says nothing of the roofs.
     if above := [record for record in timed if record.status == "ok" and "above-roof" in record.flags]:
         text = (
@@ -236,10 +229,6 @@ def _bound_warnings(results: Results) -> Iterator[tuple[str, str]]:
     if unbounded := ", ".join(sorted({record.backend for record in timed if record.bound_seconds is None})):
         cause = f"Some cases on {unbounded} have no bound, as their roofs could not be measured"
         yield "no-bound", f"{cause}. `tierbench roofs` says why."
-
-
-def _timed(results: Results) -> list[Record]:
-    return [record for record in results.records if record.seconds is not None and record.tier != 2]
 
 
 def _throttling(entry: AcceleratorEntry, records: Iterable[Record]) -> str:

@@ -31,16 +31,9 @@ def kernel_record(
     fields = outcome_fields(case.backend, outcome, quiet_seconds)
     fields["variant"] = " ".join(filter(None, (case.backend.facts.isa, case.job.algorithm)))
     if isinstance(prepared := outcome.prepared, Prepared):
-        fields |= {
-            "variant": prepared.variant,
-            "executed_ops": prepared.executed_ops,
-            "weight_bytes": prepared.weight_bytes,
-            "activation_bytes": prepared.input_bytes + prepared.output_bytes,
-            "tune_seconds": outcome.tuned.seconds if outcome.tuned else None,
-            "compile_seconds": prepared.compile_seconds,
-            "prepare_seconds": prepared.prepare_seconds,
-            "transfer_seconds": prepared.transfer_seconds,
-        }
+        fields |= vars(prepared)  # its variant, sizes and times have the names of a record's fields
+        fields["activation_bytes"] = prepared.input_bytes + prepared.output_bytes
+        fields["tune_seconds"] = outcome.tuned.seconds if outcome.tuned else None
         least = bound(_demand(case, prepared, ceilings), ceilings)
         if least and least.seconds:
             fields |= {"bound_seconds": least.seconds, "limit": least.limit}
@@ -53,11 +46,9 @@ def kernel_record(
             }
             # A loop cannot keep weights cold, so a cold case is taken to draw what its warm loop does.
             cold_seconds = seconds if case.job.cache == "cold" else None
-            fields |= {
-                "overhead_seconds": overhead_seconds,
-                "flags": [flag for flag, raised in flags.items() if raised],
-                "power": power_of(case.backend, outcome, problem.ops, case.batch, cold_seconds),
-            }
+            fields["power"] = power_of(case.backend, outcome, problem.ops, case.batch, cold_seconds)
+            fields["overhead_seconds"] = overhead_seconds
+            fields["flags"] = [flag for flag, raised in flags.items() if raised]
     return Record(
         key=case.key,
         tier=1,

@@ -29,7 +29,7 @@ _SHARED = {
     *("cache", "status", "reason", "basis", "checked_after_timing", "rounds", "quiet_canary_seconds"),
     *("accelerator", "assumptions"),
 }
-_UNPROFILED = "the runtime's profiler gives it no time"
+_UNPROFILED = "the runtime's profiler reports no time for it; it may be too short to time"
 _ON_HOST = "it runs on the host, which is not simulated"
 
 
@@ -224,7 +224,7 @@ def network_of(planned: PlannedNetwork, records: Mapping[Task, Record], ceilings
     ]
     timed = [step for step in steps if step.kernel_seconds is not None]
     library_notes = [
-        f"The {precision} compute roof is the best verified library rate, which {library} set."
+        f"The {precision} compute roof is the speed of {library}, which beat tierbench's own probe."
         for precision, library in ceilings.libraries.items()
         if any(step.macs and step.precision == precision for step in steps)
     ]
@@ -250,7 +250,7 @@ def network_of(planned: PlannedNetwork, records: Mapping[Task, Record], ceilings
 def _step(
     step: PlanStep, terms: list[Term], cache: Cache, records: Mapping[Task, Record], ceilings: Ceilings
 ) -> NetworkStep:
-    chosen = [(min((records[task] for task in rivals), key=_rank), calls) for rivals, calls in terms]
+    chosen = [(min((records[task] for task in algorithms), key=_rank), calls) for algorithms, calls in terms]
     faults = [f"{record.status}: {record.reason}" for record, _ in chosen if record.status != "ok"]
     faults += [f"only {TF32} ran, which is not fp32" for record, _ in chosen if record.arithmetic == TF32]
     not_timed = next(iter(faults), None) if chosen else f"no {step.kind} kernel"

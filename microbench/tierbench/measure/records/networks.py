@@ -27,7 +27,7 @@ from tierbench.roofline.bound import (
     total_bound,
 )
 from tierbench.runtimes import StepFacts
-from tierbench.wording import listing
+from tierbench.wording import listing, plural
 
 _BURST_SHARE = 0.1  # of a sustained run, at its start
 _MOST_NAMED = 3
@@ -70,11 +70,7 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
     graph, job = run.model.graph, run.job
     ops, notes = 2 * graph.macs * job.streams, list(graph.notes)
     fields = outcome_fields(run.backend, outcome, quiet_seconds)
-    fields |= {
-        "threads": run.threads,
-        "variant": run.backend.facts.isa or "",
-        "precision": run.model.precision,
-    }
+    fields.update(threads=run.threads, variant=run.backend.facts.isa or "", precision=run.model.precision)
     if fields["status"] == "unsupported" and not (run.on_library or run.backend.is_simulated):
         fields["reason"] += (
             f"; try --backend {'openvino' if run.model.precision == 'bf16' else 'onnxruntime'}"
@@ -91,11 +87,9 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
                 notes.append(_NO_SYSTEM_LATENCY)
             else:
                 system = summarize(samples.seconds, samples.canaries, quiet_seconds)
-                fields |= {
-                    "system_seconds": system.seconds,
-                    "system_interval_seconds": system.interval_seconds,
-                }
-            fields |= _held_to_median(fields)
+                fields["system_seconds"] = system.seconds
+                fields["system_interval_seconds"] = system.interval_seconds
+            fields |= _capped_at_median(fields)
         notes += [*outcome.notes, *(outcome.score.notes if outcome.score else ())]
         if run.is_extra and not run.backend.facts.accelerator:
             notes.append("`tierbench network` gives its peak memory.")
@@ -124,7 +118,8 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
         if job.profiled and not (job.brief or facts.steps):
             notes.append(f"{run.backend.facts.name} gives no step times, so only the whole network is timed.")
     if graph.uncounted:
-        notes.append(f"Its operations and its bound leave out {len(graph.uncounted)} uncounted nodes.")
+        nodes = plural(len(graph.uncounted), "uncounted node")
+        notes.append(f"Its operations and its bound leave out {nodes}; `tierbench inspect` lists them.")
     shapes = {value.name: list(value.shape) for value in graph.inputs}
     values = {name: list(each) if isinstance(each, tuple) else each for name, each in graph.values}
     fed = {name: f"{name}={numbers_text(each)}" for name, each in graph.values}
@@ -151,7 +146,7 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
     )
 
 
-def _held_to_median(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _capped_at_median(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Caps the latencies at the sustained run's median. Disturbance only adds time, so less is truer."""
     median_seconds = Record.model_construct(**fields).sustained_median_seconds
     lowered: dict[str, Any] = {}

@@ -133,9 +133,7 @@ def with_caveats(
 def _caveat(roof: Roof, units: Sequence[str], tried_libraries: bool) -> str:
     libraries = offering([roof.name])
     if roof.device != "cpu":
-        advice = (
-            "No verified library case beat it; `tierbench roofs` tries the libraries that --backend names."
-        )
+        advice = "No library beat the probe; `tierbench roofs` tries those that --backend names."
     elif not libraries:
         advice = "None of the library backends runs this precision, so installing one would not help."
     elif missing := [name for name in libraries if name in _EXTRAS and not installed(name)]:
@@ -143,7 +141,7 @@ def _caveat(roof: Roof, units: Sequence[str], tried_libraries: bool) -> str:
     elif not tried_libraries:
         advice = "`tierbench roofs` times a large GEMM on the installed libraries."
     else:
-        advice = "No verified library case beat the probe."
+        advice = "No library beat the probe."
     return f"May understate the device, as no probe reaches its {' or '.join(units)}. {advice}"
 
 

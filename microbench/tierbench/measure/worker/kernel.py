@@ -34,7 +34,7 @@ class Operands:
     def _tf32_answer(self) -> reference.Answer:
         return reference.answer(self._problem, self.inputs, self.constants, TF32)
 
-    def poison(self, output: Array) -> None:
+    def make_wrong(self, output: Array) -> None:
         """Make every value wrong, so that a kernel cannot pass by leaving its output alone."""
         if output.dtype.kind == "f":
             output.fill(np.nan)
@@ -66,12 +66,12 @@ class Kernel:
         job: KernelJob,
         operands: Operands,
         canary: Callable[[], float],
-        watch: PreemptionDetector,
+        detector: PreemptionDetector,
     ) -> None:
         self._backend, self._job, self._operands = backend, job, operands
         result = job.problem.output
         self._host_output = aligned_empty(result.shape, result.element.dtype)
-        operands.poison(self._host_output)
+        operands.make_wrong(self._host_output)
 
         start = time.perf_counter()
         self._step = step = self._prepare()
@@ -83,7 +83,7 @@ class Kernel:
 
         self._calls = [step.bind(self._inputs, self._output)]
         self._counter = CycleCounter(backend)
-        self.sampler = Sampler(self._counter.time, self._calls[0], canary, watch)
+        self.sampler = Sampler(self._counter.time, self._calls[0], canary, detector)
         self._download_seconds = 0.0
         mismatch = self.check()
         if job.cache == "cold":
@@ -109,13 +109,13 @@ class Kernel:
         """Checks the output of the calls that are timed. Returns what is wrong, or None."""
         runs = [(call, self._output) for call in self._calls]
         if self._output is not self._host_output:
-            # A tensor in the backend's own memory cannot be overwritten, so a poisoned one is uploaded.
-            poisoned = np.empty_like(self._host_output)
-            self._operands.poison(poisoned)
-            tensor = self._backend.upload(poisoned, self._step.output)
+            # A tensor in the backend's own memory cannot be overwritten, so a wrong one is uploaded.
+            wrong = np.empty_like(self._host_output)
+            self._operands.make_wrong(wrong)
+            tensor = self._backend.upload(wrong, self._step.output)
             runs.append((self._step.bind(self._inputs, tensor), tensor))
         for call, output in runs:
-            self._operands.poison(self._host_output)
+            self._operands.make_wrong(self._host_output)
             call()
             self._backend.wait()
             start = time.perf_counter()
@@ -143,7 +143,7 @@ def simulate_kernel(backend: Backend, job: KernelJob, operands: Operands) -> tup
     counter, mismatch = CycleCounter(backend), None
     for _ in range(calls_needed(job)):
         values = np.empty(job.problem.output.shape, job.problem.output.element.dtype)
-        operands.poison(values)
+        operands.make_wrong(values)
         output = backend.upload(values, step.output)
         visit = Visit([counter.time([step.bind(inputs, output)])], [NO_CANARY], shares=counter.take())
         backend.download(output, values)

@@ -126,10 +126,10 @@ def _release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def set_vectors(spec: ModelSpec, seed: int, answered: bool) -> TestVectors:
-    inputs = generated_inputs(spec, seed)
-    expected = Reference(spec, seed).expected(inputs) if answered else None
-    return TestVectors(inputs, expected, other_inputs(spec, inputs))
+def make_vectors(job: NetworkJob, seed: int) -> TestVectors:
+    inputs = generated_inputs(job.spec, seed)
+    expected = Reference(job.spec, seed).expected(inputs) if job.has_reference else None
+    return TestVectors(inputs, expected, other_inputs(job.spec, inputs))
 
 
 def outputs_over(data: DataSpec, spec: ModelSpec, run: Callable[[Sequence[Array]], Sequence[Array]]) -> Array:
@@ -152,7 +152,7 @@ class LoadedNetwork:
         seed: int,
         vectors: TestVectors,
         canary: Callable[[], float],
-        watch: PreemptionDetector,
+        detector: PreemptionDetector,
     ) -> None:
         self._job, self._vectors, self._canary = job, vectors, canary
         self._visits, self._counter = 0, CycleCounter(backend)
@@ -165,11 +165,15 @@ class LoadedNetwork:
         open_seconds = (time.perf_counter() - start) / job.streams
         self._session = self._streams.members[0].session
         # A library may run it on another device, and then waiting for a CPU is no disturbance.
-        self._watch = watch = watch if self._session.facts.device == backend.device else PreemptionDetector()
-        self._compute = Sampler(self._time_compute, self._session.compute, canary, watch)
-        self._system = Sampler(self._time_system, partial(self._session.run, vectors.inputs), canary, watch)
+        self._detector = detector = (
+            detector if self._session.facts.device == backend.device else PreemptionDetector()
+        )
+        self._compute = Sampler(self._time_compute, self._session.compute, canary, detector)
+        self._system = Sampler(
+            self._time_system, partial(self._session.run, vectors.inputs), canary, detector
+        )
         self._profiles: list[Profile] = []
-        with watch.finding_threads():
+        with detector.finding_threads():
             wrong = self.check()
         facts = self._session.facts
         if any(each.loose for each in vectors.expected or ()):
@@ -195,7 +199,7 @@ class LoadedNetwork:
         assert self._memory, "a brief job has no sustained run"
         self._memory.forget_peak()
         inputs = self._vectors.inputs
-        with self._watch.visit() as lost_shares, self._watch.sample():
+        with self._detector.visit() as lost_shares, self._detector.sample():
             loops = self._streams.together(
                 lambda each: sampling.loop(partial(each.session.run, inputs), seconds)
             )
@@ -221,9 +225,9 @@ class LoadedNetwork:
 
     def _profiled(self) -> list[Profile]:
         """Profiles several runs, for this visit and later ones. If they lost the CPU, one is kept."""
-        with self._watch.visit() as lost_shares:
+        with self._detector.visit() as lost_shares:
             before = self._canary()
-            with self._watch.finding_threads(), self._watch.sample():
+            with self._detector.finding_threads(), self._detector.sample():
                 runs = self._session.profiles()
             canary = max(before, self._canary())
         if len(runs[0]) != len(self.prepared.facts.steps):

@@ -95,7 +95,7 @@ class Worker:
                 raise JobError("failed", f"the worker hung: {reason}")
             reply = self._connection.recv()
         except (EOFError, OSError):
-            raise JobError("failed", f"the worker crashed: {self._post_mortem()}") from None
+            raise JobError("failed", f"the worker crashed: {self._cause_of_exit()}") from None
         if isinstance(reply, JobError):
             if reply.fatal:
                 self.kill()
@@ -130,7 +130,7 @@ class Worker:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
 
-    def _post_mortem(self) -> str:
+    def _cause_of_exit(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
@@ -167,7 +167,7 @@ class WorkerPool:
         self._facts: dict[Target, jobs.BackendFacts] = {}
         self._unbuilt: dict[Target, JobError] = {}
         self._awake: Worker | None = None
-        self._vectors_by_job: dict[tuple[ModelSpec, bool], jobs.TestVectors | JobError] = {}
+        self._references: dict[tuple[ModelSpec, bool], jobs.TestVectors | JobError] = {}
 
     def __enter__(self) -> "WorkerPool":
         return self
@@ -200,9 +200,7 @@ class WorkerPool:
         target, job = task
         if job not in self._worker(target).loaded:
             if isinstance(job, NetworkJob):
-                reply = self._ask_at_length(
-                    target, job, 1, "load_network", job, self._seed, self._vectors(job)
-                )
+                reply = self._ask_to_open(target, job, 1, "load_network", self._vectors(job))
             else:
                 reply = self._built(target).ask(self._time_limit(task), "load", job, self._seed)
             self._workers[target].loaded[job] = reply
@@ -220,16 +218,13 @@ class WorkerPool:
 
     def scenario(self, task: Task, name: str, seconds: float, batch: int) -> LoadgenRun:
         extra_seconds = _START_SECONDS + _LOADGEN_RUNS * self._time_limit(task) + 4 * seconds
-        return cast(
-            LoadgenRun, self._ask(task, "scenario", name, seconds, batch, extra_seconds=extra_seconds)
-        )
+        run = self._ask(task, "scenario", name, seconds, batch, extra_seconds=extra_seconds)
+        return cast(LoadgenRun, run)
 
     def evaluate(self, target: Target | None, job: NetworkJob, data: jobs.DataSpec, runs: int) -> Array:
         """The first output for each input of the data, on a target or, with None, on the reference."""
-        request = ("evaluate", job) if target else ("evaluate_reference", job.spec)
-        return cast(
-            Array, self._ask_at_length(target or _REFERENCE_WORKER, job, runs, *request, self._seed, data)
-        )
+        method = "evaluate" if target else "evaluate_reference"
+        return cast(Array, self._ask_to_open(target or _REFERENCE_WORKER, job, runs, method, data))
 
     def check(self, task: Task) -> str | None:
         return cast(str | None, self._ask(task, "check"))
@@ -244,7 +239,7 @@ class WorkerPool:
 
     def forget_vectors(self) -> None:
         """Free the inputs and right answers of every network so far."""
-        self._vectors_by_job.clear()
+        self._references.clear()
 
     def rest(self) -> None:
         """Stop the one worker that is awake."""
@@ -255,25 +250,22 @@ class WorkerPool:
     def _vectors(self, job: NetworkJob) -> jobs.TestVectors:
         """The test vectors, computed once for all backends, thread counts and numbers of streams."""
         key = job.spec, job.has_reference
-        if key not in self._vectors_by_job:
-            request = "set_vectors", job.spec, self._seed, job.has_reference
+        if key not in self._references:
             try:
-                self._vectors_by_job[key] = self._ask_at_length(
-                    _REFERENCE_WORKER, job, _REFERENCE_RUNS, *request
+                self._references[key] = self._ask_to_open(
+                    _REFERENCE_WORKER, job, _REFERENCE_RUNS, "make_vectors"
                 )
             except JobError as error:
-                self._vectors_by_job[key] = error
-        vectors = self._vectors_by_job[key]
+                self._references[key] = error
+        vectors = self._references[key]
         if isinstance(vectors, JobError):
             raise vectors
         return vectors
 
-    def _ask_at_length(
-        self, target: Target, job: NetworkJob, runs: int, method: str, *arguments: object
-    ) -> Any:
+    def _ask_to_open(self, target: Target, job: NetworkJob, runs: int, method: str, *more: object) -> Any:
         """Sends a request that opens a session and runs it `runs` times, with a time limit to match."""
         time_limit = _START_SECONDS + self._timeout(target) + runs * (_size_seconds(job) + _READING_SECONDS)
-        return self._built(target).ask(time_limit, method, *arguments)
+        return self._built(target).ask(time_limit, method, job, self._seed, *more)
 
     def _ask(self, task: Task, method: str, *arguments: object, extra_seconds: float = 0.0) -> Any:
         """Sends a request about a task. If its worker is a replacement, the task is loaded again first."""

@@ -33,7 +33,7 @@ _MOST_SAMPLES = 2
 
 
 @dataclass(frozen=True)
-class Loop:
+class StreamRun:
     """The calls that one stream made in a sustained run."""
 
     seconds: float
@@ -60,7 +60,7 @@ class SustainedRun:
         return self.lost_share > BUSY_SHARE
 
 
-def loop(call: Call, seconds: float, clock: Callable[[], float] = time.perf_counter) -> Loop:
+def loop(call: Call, seconds: float, clock: Callable[[], float] = time.perf_counter) -> StreamRun:
     latencies, stride, calls = array("d"), 1, 0
     counts, busy_seconds = [0] * SLICES, [0.0] * SLICES
     start = last = clock()
@@ -76,11 +76,11 @@ def loop(call: Call, seconds: float, clock: Callable[[], float] = time.perf_coun
                 latencies, stride = latencies[::2], 2 * stride
         calls, last = calls + 1, now
     rates = [count / busy if busy else None for count, busy in zip(counts, busy_seconds, strict=True)]
-    return Loop(last - start, calls, latencies, rates)
+    return StreamRun(last - start, calls, latencies, rates)
 
 
 def sustained_run_of(
-    loops: Sequence[Loop], seconds: float, peak_memory_bytes: int | None = None
+    loops: Sequence[StreamRun], seconds: float, peak_memory_bytes: int | None = None
 ) -> SustainedRun:
     """Combines loops that ran side by side, each for `seconds`."""
     ordered = sorted(latency for each in loops for latency in each.latencies)
@@ -107,18 +107,18 @@ class Sampler:
     """Samples one call, in batches if it is short."""
 
     def __init__(
-        self, timer: Timer, call: Call, canary: Callable[[], float], watch: PreemptionDetector
+        self, timer: Timer, call: Call, canary: Callable[[], float], detector: PreemptionDetector
     ) -> None:
         self._timer = timer
         self._call = call
         self._canary = canary
-        self._watch = watch
+        self._detector = detector
         self.best_seconds = math.inf
         self._once_seconds = self._twice_seconds = math.inf
 
     def warm(self) -> None:
         spent_seconds = 0.0
-        with self._watch.finding_threads():
+        with self._detector.finding_threads():
             for _ in range(_MOST_WARM_BATCHES):
                 calls = self._batch_calls()
                 spent_seconds += calls * self._batch(calls)
@@ -131,14 +131,14 @@ class Sampler:
             self._batch(calls)
 
     def visit(self, fewest_samples: int = 1, warm: bool = True) -> Visit:
-        with self._watch.visit() as lost_shares:
+        with self._detector.visit() as lost_shares:
             if warm and not LONG_SECONDS < self.best_seconds < math.inf:
                 self.warm()
             calls = self._batch_calls()
             count = min(_MOST_SAMPLES, max(fewest_samples, int(_VISIT_SECONDS / (calls * self.best_seconds))))
             samples, beside = [], [self._canary()]
             for _ in range(count):
-                with self._watch.sample():
+                with self._detector.sample():
                     samples.append(self._batch(calls))
                 beside.append(self._canary())
         return Visit(samples, list(map(max, beside, beside[1:])), lost_shares)
@@ -151,10 +151,10 @@ class Sampler:
     def visit_cold(self, evict: Call, copies: Sequence[Call], costly_clock: bool = False) -> Visit:
         """Empty the caches, warm all but the weights on the spare copy, then time each other copy once."""
         evict()
-        with self._watch.visit() as lost_shares:
+        with self._detector.visit() as lost_shares:
             before = self._canary()
             self._batch(1)
-            with self._watch.sample():
+            with self._detector.sample():
                 seconds = _checked(self._timer(copies))
             after = self._canary()
         if costly_clock and seconds < _SAMPLE_SECONDS:

@@ -25,7 +25,6 @@ from tierbench_kernels.reference import random_operands
 
 if TYPE_CHECKING:  # ONNX and its runtimes are imported only by a worker that runs a network
     from tierbench.measure.worker.network import LoadedNetwork
-    from tierbench.models.spec import ModelSpec
     from tierbench.runtimes.loadgen import LoadgenRun
 
 _PROBE_SAMPLES = 2
@@ -97,7 +96,7 @@ class Server:
         if self._backend.basis == "simulated":
             prepared, self._simulated[job] = simulate_kernel(self._backend, job, operands)
             return prepared
-        self._kernels[job] = Kernel(self._backend, job, operands, self._canary, self._new_watch())
+        self._kernels[job] = Kernel(self._backend, job, operands, self._canary, self._detector())
         return self._kernels[job].prepared
 
     def load_network(self, job: NetworkJob, seed: int, vectors: jobs.TestVectors) -> jobs.Opened:
@@ -107,9 +106,8 @@ class Server:
         if self._backend.basis == "simulated":
             opened, self._simulated[job] = simulate_network(self._backend, job, seed, vectors)
             return opened
-        watch = self._new_watch()
         self._networks[job] = LoadedNetwork(
-            self._backend, self._target, job, seed, vectors, self._canary, watch
+            self._backend, self._target, job, seed, vectors, self._canary, self._detector()
         )
         return self._networks[job].prepared
 
@@ -128,9 +126,8 @@ class Server:
 
     def repeat(self, job: KernelJob | ProbeJob, seconds: float) -> float:
         self._move_to_first_cpu()
-        return (self._probes[job] if isinstance(job, ProbeJob) else self._kernels[job].sampler).sustain(
-            seconds
-        )
+        sampler = self._probes[job] if isinstance(job, ProbeJob) else self._kernels[job].sampler
+        return sampler.sustain(seconds)
 
     def sustain(self, job: NetworkJob, seconds: float) -> SustainedRun:
         self._move_to_first_cpu()
@@ -148,16 +145,16 @@ class Server:
         (stream,) = Streams(self._backend, self._target, dataclasses.replace(job, streams=1), seed).members
         return outputs_over(data, job.spec, stream.session.run)
 
-    def evaluate_reference(self, spec: "ModelSpec", seed: int, data: jobs.DataSpec) -> Array:
+    def evaluate_reference(self, job: NetworkJob, seed: int, data: jobs.DataSpec) -> Array:
         from tierbench.measure.worker.network import outputs_over
         from tierbench.runtimes.reference import Reference
 
-        return outputs_over(data, spec, Reference(spec, seed).outputs)
+        return outputs_over(data, job.spec, Reference(job.spec, seed).outputs)
 
-    def set_vectors(self, spec: "ModelSpec", seed: int, answered: bool) -> jobs.TestVectors:
-        from tierbench.measure.worker.network import set_vectors
+    def make_vectors(self, job: NetworkJob, seed: int) -> jobs.TestVectors:
+        from tierbench.measure.worker.network import make_vectors
 
-        return set_vectors(spec, seed, answered)
+        return make_vectors(job, seed)
 
     def unload(self) -> None:
         self._simulated.clear()
@@ -193,10 +190,9 @@ class Server:
             os.sched_setaffinity(0, cpus[:1])
             os.sched_setaffinity(0, cpus)
 
-    def _new_watch(self) -> PreemptionDetector:
-        if self._backend.accelerator or self._backend.basis == "simulated":
-            return PreemptionDetector()
-        if not self._target.cpus:  # its threads outnumber the CPUs, so waiting for one is normal
+    def _detector(self) -> PreemptionDetector:
+        """Waiting for a CPU is no disturbance off the CPU, or where the threads outnumber the CPUs."""
+        if self._backend.accelerator or self._backend.basis == "simulated" or not self._target.cpus:
             return PreemptionDetector()
         return preemption_detector(len(self._target.cpus))
 
@@ -208,7 +204,7 @@ class Server:
                 probe.kind, probe.name, probe.work, probe.variant, probe.capacity_bytes, probe.unreached
             )
             timer = self._backend.time_on_host if job.is_link else self._backend.time
-            samplers[job] = Sampler(timer, probe.call, self._canary, self._new_watch())
+            samplers[job] = Sampler(timer, probe.call, self._canary, self._detector())
         return samplers
 
     @cached_property
@@ -261,7 +257,5 @@ def _job_error(error: Exception) -> JobError:
     if isinstance(error, UnavailableError | InputError):  # such as a model whose weights are absent
         return JobError("skipped", message)
     if isinstance(error, MemoryError):
-        return JobError(
-            "skipped", f"out of memory: {message or 'an allocation failed'}; try a smaller --batch"
-        )
+        return JobError("skipped", f"out of memory: {message or 'no room'}; try a smaller --batch")
     return JobError("failed", f"{type(error).__name__}: {message}")
