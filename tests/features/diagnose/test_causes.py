@@ -2,7 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tierbench.features.diagnose.causes import Step, diagnosis_of, explain, traffic, with_remedies
+from tierbench.features.diagnose.causes import (
+    Alternative,
+    Step,
+    diagnosis_of,
+    explain,
+    traffic,
+    with_remedies,
+)
 from tierbench.features.diagnose.document import Evidence
 from tierbench.features.diagnose.view import evidence, waterfall
 from tierbench.results.predictions import Case
@@ -23,7 +30,8 @@ def step(seconds, ops=10**8, weight_bytes=0, kind="conv", name="layer", **facts)
 
 
 def diagnosed(*steps, rivals=()):
-    return with_remedies(diagnosis_of(CASE, steps, basis="measured", bound_basis="measured"), rivals)
+    found = diagnosis_of(CASE, steps, basis="measured", bound_basis="measured")
+    return with_remedies(found, [Alternative(*each) for each in rivals])
 
 
 @pytest.mark.parametrize(

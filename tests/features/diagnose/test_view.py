@@ -46,8 +46,8 @@ def test_evidence_is_given_once_for_the_rows_that_share_it():
 def test_a_setting_is_advised_before_other_hardware(int8_seconds, ending):
     found = transformer()
     remedies = [
-        remedy(found, "precision", "int8", int8_seconds, "measured"),
-        remedy(found, "compute", "2x", 5e-3, "estimated"),
+        remedy("precision", "int8", found.seconds, int8_seconds, "measured"),
+        remedy("compute", "2x", found.seconds, 5e-3, "estimated"),
     ]
     remedies.sort(key=lambda each: each.seconds)
     assert conclusion(found.model_copy(update={"remedies": remedies})).endswith(ending)

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from tierbench.features.diagnose.document import (
     Remedy,
 )
 from tierbench.results import Basis
-from tierbench.results.predictions import Case
+from tierbench.results.predictions import Case, Generation
 from tierbench.roofline.bound import Bound, Ceilings
 
 _ROUNDING_SECONDS = 1e-15  # a loss below this is floating-point rounding
@@ -26,25 +25,28 @@ _SIGNIFICANT_SHARE = 0.2
 # Time that no other cause explains is put down to compute or memory, if the step is this near its roof.
 _NEAR_ROOF_SHARE = 0.4
 _COPY_CAUSES: dict[str, Cause] = {"conversion": "layout", "transfer": "transfer"}
+_LIMIT_CAUSES: dict[str, Cause] = {"compute": "compute", "reloads": "reloads"}  # any other is a memory level
 BATCH_FACTOR = 8  # the larger batch that is tried as a remedy is this many times the size
 _COMPARED_SETTINGS: tuple[Change, ...] = ("precision", "batch", "backend", "threads")
 _HARDWARE: dict[Change, tuple[Cause, ...]] = {"bandwidth": ("memory",), "compute": ("compute", "tiles")}
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     name: str
     kind: str
     shape: str
     seconds: float
     bound: Bound | None  # None for a step that a runtime could avoid, such as a layout conversion
     evidence: Evidence
+    losses: Sequence[Loss] | None = None  # if a cycle model gives them, so that they need not be inferred
 
 
-class Verdict(NamedTuple):
-    cause: Cause
-    level: str | None
-    seconds: float  # all of the cause's time, both within the bound and beyond it
+class Alternative(NamedTuple):
+    """The time of the diagnosed network with other settings."""
+
+    case: Case | Generation
+    seconds: float
+    basis: Basis
 
 
 def traffic(
@@ -84,8 +86,8 @@ def compute_seconds(evidence: Evidence) -> float:
 
 def explain(step: Step) -> DiagnosedLayer:
     bound_seconds, limit = step.bound or (0.0, None)
-    losses = merged(_losses(step, bound_seconds))
-    verdict = main_cause([step.bound] if step.bound else [], losses)
+    losses = _merged(_losses(step, bound_seconds) if step.losses is None else step.losses)
+    main = _main_cause([step.bound], losses)
     return DiagnosedLayer(
         name=step.name,
         kind=step.kind,
@@ -94,54 +96,43 @@ def explain(step: Step) -> DiagnosedLayer:
         bound_seconds=bound_seconds,
         limit=limit,
         lost_seconds=step.seconds - bound_seconds,
-        cause=verdict.cause,
-        level=verdict.level,
+        cause=main.cause,
+        level=main.level,
         losses=losses,
         evidence=step.evidence,
     )
 
 
-def merged(losses: Iterable[Loss]) -> list[Loss]:
+def _merged(losses: Iterable[Loss]) -> list[Loss]:
     """Sums the losses by cause and memory level, and sorts them largest first."""
     seconds: dict[tuple[Cause, str | None], float] = defaultdict(float)
     for loss in losses:
         seconds[loss.cause, loss.level] += loss.seconds
-    sums = [
-        Loss(cause=cause, level=level, seconds=each)
-        for (cause, level), each in seconds.items()
-        if abs(each) > _ROUNDING_SECONDS
-    ]
-    return sorted(sums, key=lambda loss: -loss.seconds)
+    sums = [Loss(cause=cause, level=level, seconds=each) for (cause, level), each in seconds.items()]
+    return sorted((loss for loss in sums if abs(loss.seconds) > _ROUNDING_SECONDS), key=lambda s: -s.seconds)
 
 
-def main_cause(bounds: Iterable[Bound], losses: Sequence[Loss]) -> Verdict:
+def _main_cause(bounds: Iterable[Bound | None], losses: Sequence[Loss]) -> Loss:
     """Picks the largest explained loss if it is significant, and otherwise whatever takes the most time.
 
-    Time lost to other programs says nothing about the network, so it is left out.
+    The result has all of the cause's time, both within the bound and beyond it. Time lost to other programs
+    says nothing about the network, so it is left out.
     """
     losses = [loss for loss in losses if loss.cause != "contention"]
-    parts = merged([*(_loss_at_limit(bound.limit, bound.seconds) for bound in bounds), *losses])
+    parts = _merged([*(_loss_at_limit(bound.limit, bound.seconds) for bound in bounds if bound), *losses])
     if not parts:
-        return Verdict("unexplained", None, 0.0)
+        return Loss(cause="unexplained", seconds=0.0)
     totals, lost = _by_cause(parts), _by_cause(losses)
-    significant = {
-        cause: seconds
-        for cause, seconds in lost.items()
-        if cause != "unexplained" and seconds >= _SIGNIFICANT_SHARE * sum(totals.values()) > 0
-    }
-    cause = max(totals, key=totals.__getitem__)
-    if significant and max(significant.values()) >= lost.get("unexplained", 0):
-        cause = max(significant, key=significant.__getitem__)
-    first = next((part for part in parts if part.cause == cause), parts[0])
-    return Verdict(first.cause, first.level, first.seconds)
+    least = max(_SIGNIFICANT_SHARE * sum(totals.values()), lost.pop("unexplained", 0))
+    is_significant = sum(totals.values()) > 0 and any(seconds >= least for seconds in lost.values())
+    ranked = lost if is_significant else totals
+    cause = max(ranked, key=ranked.__getitem__)
+    return next((part for part in parts if part.cause == cause), parts[0])
 
 
 def _loss_at_limit(limit: str, seconds: float) -> Loss:
-    if limit == "compute":
-        return Loss(cause="compute", seconds=seconds)
-    if limit == "reloads":
-        return Loss(cause="reloads", seconds=seconds)
-    return Loss(cause="memory", level=limit, seconds=seconds)
+    cause = _LIMIT_CAUSES.get(limit, "memory")
+    return Loss(cause=cause, level=limit if cause == "memory" else None, seconds=seconds)
 
 
 def _by_cause(parts: Iterable[Loss]) -> dict[Cause, float]:
@@ -192,44 +183,33 @@ def _losses(step: Step, bound_seconds: float) -> Iterator[Loss]:
         yield claim("memory", left, evidence.level)
 
 
-class PrecisionTime(NamedTuple):
-    """The time of the diagnosed work, on the same CPUs, at one precision on one backend."""
-
-    precision: str
-    backend: str | None
-    seconds: float
-    basis: Basis
-
-
 def diagnosis_of(case: Case, steps: Sequence[Step], **fields: Any) -> Diagnosis:
     layers = sorted(map(explain, steps), key=lambda layer: (-layer.lost_seconds, -layer.seconds))
-    losses = merged(loss for layer in layers for loss in layer.losses)
-    verdict = main_cause([step.bound for step in steps if step.bound], losses)
+    losses = _merged(loss for layer in layers for loss in layer.losses)
+    main = _main_cause([step.bound for step in steps], losses)
     return Diagnosis(
         **case.model_dump(include=set(Case.model_fields)),
         seconds=sum(layer.seconds for layer in layers),
         bound_seconds=sum(layer.bound_seconds for layer in layers),
-        cause=verdict.cause,
-        level=verdict.level,
-        cause_seconds=verdict.seconds,
+        cause=main.cause,
+        level=main.level,
+        cause_seconds=main.seconds,
         losses=losses,
         layers=layers,
         **fields,
     )
 
 
-def with_remedies(diagnosis: Diagnosis, others: Iterable[tuple[Case, float, Basis]]) -> Diagnosis:
-    """Adds ranked remedies. Each of `others` is another case, its seconds, and their basis."""
-    basis = calculated_basis(diagnosis)
-    remedies = {(each.change, each.to): each for each in remedies_from(diagnosis, others)}
+def with_remedies(diagnosis: Diagnosis, others: Iterable[Alternative]) -> Diagnosis:
+    """Adds ranked remedies: the other settings, faster hardware, and shapes that fill their tiles."""
+    basis, before = calculated_basis(diagnosis), diagnosis.seconds
+    remedies = list({(each.change, each.to): each for each in remedies_from(diagnosis, others)}.values())
     for change, causes in _HARDWARE.items():
-        seconds = sum(_seconds_if_doubled(layer, causes) for layer in diagnosis.layers)
-        remedies[change, "2x"] = remedy(diagnosis, change, "2x", seconds, basis)
+        after = sum(_seconds_if_doubled(layer, causes) for layer in diagnosis.layers)
+        remedies.append(remedy(change, "2x", before, after, basis))
     if wasted := sum(loss.seconds for loss in diagnosis.losses if loss.cause == "tiles"):
-        aligned = remedy(diagnosis, "shapes", "aligned", diagnosis.seconds - wasted, basis)
-        remedies["shapes", "aligned"] = aligned
-    ranked = sorted(remedies.values(), key=lambda each: -each.speedup)
-    return diagnosis.model_copy(update={"remedies": ranked})
+        remedies.append(remedy("shapes", "aligned", before, before - wasted, basis))
+    return diagnosis.model_copy(update={"remedies": sorted(remedies, key=lambda each: -each.speedup)})
 
 
 def calculated_basis(diagnosis: Diagnosis) -> Basis:
@@ -249,42 +229,41 @@ def batched_seconds(diagnosis: Diagnosis, weight_bytes: dict[str, int], factor: 
     return sum(map(seconds, diagnosis.layers))
 
 
-def remedies_from(diagnosis: Diagnosis, others: Iterable[tuple[Case, float, Basis]]) -> Iterator[Remedy]:
+def remedies_from(diagnosis: Diagnosis, others: Iterable[Alternative]) -> Iterator[Remedy]:
     """Yields a remedy for each other case that differs from the diagnosed one in just one setting."""
     on_any_backend = []
-    for other, seconds, basis in others:
-        if (other.model, other.device) != (diagnosis.model, diagnosis.device):
+    for other in others:
+        case, seconds, basis = other
+        if (case.model, case.device) != (diagnosis.model, diagnosis.device):
             continue
-        changes = [name for name in _COMPARED_SETTINGS if getattr(other, name) != getattr(diagnosis, name)]
+        changes = [name for name in _COMPARED_SETTINGS if getattr(case, name) != getattr(diagnosis, name)]
         if set(changes) <= {"precision", "backend"}:
-            on_any_backend.append(PrecisionTime(other.precision, other.backend, seconds, basis))
+            on_any_backend.append(other)
         if len(changes) == 1 and changes != ["precision"]:
-            to = str(getattr(other, changes[0]))
-            yield remedy(diagnosis, changes[0], to, seconds * diagnosis.batch / other.batch, basis)
-    own = PrecisionTime(diagnosis.precision, diagnosis.backend, diagnosis.seconds, diagnosis.basis)
-    yield from precision_remedies(own, on_any_backend)
+            after = seconds * diagnosis.batch / case.batch
+            yield remedy(changes[0], getattr(case, changes[0]), diagnosis.seconds, after, basis)
+    yield from precision_remedies(Alternative(diagnosis, diagnosis.seconds, diagnosis.basis), on_any_backend)
 
 
-def precision_remedies(own: PrecisionTime, others: Iterable[PrecisionTime]) -> Iterator[Remedy]:
+def precision_remedies(own: Alternative, others: Iterable[Alternative]) -> Iterator[Remedy]:
     """Each precision is taken on its fastest backend, so that a weak kernel cannot make a gain look large."""
-    fastest: dict[str, PrecisionTime] = {}
-    for each in sorted([own, *others], key=lambda each: (each.seconds, each.backend != own.backend)):
-        fastest.setdefault(each.precision, each)
-    baseline = fastest.pop(own.precision)
-    for each in fastest.values():
-        yield Remedy(
-            change="precision",
-            to=each.precision,
-            seconds=each.seconds,
-            speedup=baseline.seconds / each.seconds,
-            basis=each.basis,
-            backend=None if each.backend == own.backend else each.backend,
-            baseline_backend=None if baseline.backend == own.backend else baseline.backend,
-        )
+
+    def other_backend(each: Alternative) -> str | None:
+        return None if each.case.backend == own.case.backend else each.case.backend
+
+    fastest: dict[str, Alternative] = {}
+    for each in sorted([own, *others], key=lambda each: (each.seconds, bool(other_backend(each)))):
+        fastest.setdefault(each.case.precision, each)
+    baseline = fastest.pop(own.case.precision)
+    for precision, each in fastest.items():
+        backends = {"backend": other_backend(each), "baseline_backend": other_backend(baseline)}
+        found = remedy("precision", precision, baseline.seconds, each.seconds, each.basis)
+        yield found.model_copy(update=backends)
 
 
-def remedy(diagnosis: Diagnosis, change: Change, to: str, seconds: float, basis: Basis) -> Remedy:
-    return Remedy(change=change, to=to, seconds=seconds, speedup=diagnosis.seconds / seconds, basis=basis)
+def remedy(change: Change, to: object, before: float, after: float, basis: Basis) -> Remedy:
+    """`before` and `after` are the seconds without the change and with it."""
+    return Remedy(change=change, to=str(to), seconds=after, speedup=before / after, basis=basis)
 
 
 def _seconds_spent_on(layer: DiagnosedLayer, causes: Sequence[Cause]) -> float:

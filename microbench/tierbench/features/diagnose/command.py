@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +12,8 @@ from typing import TYPE_CHECKING
 from tierbench.errors import InputError
 from tierbench.features.diagnose.causes import BATCH_FACTOR
 from tierbench.features.diagnose.document import Diagnoses, Diagnosis, Undiagnosed
-from tierbench.features.diagnose.language import diagnose_generation
 from tierbench.features.diagnose.measured import case_of, diagnose_results
-from tierbench.features.diagnose.predicted import diagnose_overlay, diagnose_prediction
+from tierbench.features.diagnose.predicted import diagnose_generation, diagnose_prediction
 from tierbench.features.diagnose.probes import CHAIN_NAMES, aligned, chain
 from tierbench.features.diagnose.view import diagnoses_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
@@ -27,7 +27,6 @@ from tierbench.measure.request import Request, Subject, has_kernel
 from tierbench.results import Record, Results
 from tierbench.results.predictions import Case, Generation
 from tierbench.roofline.device import Device, footprint_bytes, with_fit
-from tierbench.roofline.overlay import OverlayDevice
 from tierbench.roofline.profile import ProfiledDevice
 from tierbench.scratch import scratch_folder
 from tierbench_kernels.precision import LAYER_PRECISIONS, PRECISIONS
@@ -79,23 +78,18 @@ def diagnose(
     files = open_output(
         output, [model, settings.get("meter"), *device_files(device), *selected_files(backends)], JSON_OR_PAGE
     )
-    if device and language:
+    if device:
         devices, everything = read_devices(device, backends, settings.get("threads", ()))
-        cases = generations(language, devices, precisions, batches, contexts, ONE_CONTEXT)
-        diagnosed = [
-            diagnose_generation(read, each, case, _other_backends(each, everything))
-            for read, each, case in cases
-        ]
-        found = Diagnoses(diagnoses=[], generations=diagnosed)
-    elif device:
-        found = _diagnose_by_predicting(models, device, backends, checked(settings))
+        found = _by_predicting(models, devices, everything)
+        for read, each, case in generations(language, devices, precisions, batches, contexts, ONE_CONTEXT):
+            found.generations.append(diagnose_generation(read, each, case, _other_backends(each, everything)))
     else:
         request = Request(
             backends=backends or with_pytorch(_BACKENDS, models),
             **budget(budget_seconds, _BUDGET_SECONDS, _ROUNDS),
             **checked(settings),
         )
-        found = _diagnose_by_measuring(models, request, progress)
+        found = _by_measuring(models, request, progress)
     if not backends:
         found = _on_first_backend(found)
     save_document(found, files, diagnoses_view)
@@ -108,14 +102,12 @@ def _variants(model: Model, precisions: Sequence[str]) -> list[Model]:
     specs.append(dataclasses.replace(model.spec, batch=BATCH_FACTOR * model.graph.batch))
     variants = []
     for spec in specs:
-        try:
+        with contextlib.suppress(InputError):
             variants.append(Model(dataclasses.replace(spec.graph(), name=model.graph.name), spec))
-        except InputError:
-            continue
     return variants
 
 
-def _diagnose_by_measuring(models: Sequence[Model], request: Request, progress: OnProgress) -> Diagnoses:
+def _by_measuring(models: Sequence[Model], request: Request, progress: OnProgress) -> Diagnoses:
     host = chosen_host(request.cpus, request.threads)
     wanted = {host.threads if count == "all" else count for count in request.threads or ["all"]}
     variants = [
@@ -175,37 +167,25 @@ def _undiagnosed(whole: Record, results: Results) -> Undiagnosed:
     )
 
 
-def _diagnose_by_predicting(
-    models: Sequence[Model],
-    choices: DeviceChoice | Sequence[DeviceChoice],
-    backends: Sequence[str],
-    settings: Settings,
-) -> Diagnoses:
-    devices, everything = read_devices(choices, backends, settings.get("threads", ()))
-    devices = [
-        each for each in devices if not (isinstance(each, OverlayDevice) and each.arrangement == "dataflow")
-    ]
+def _by_predicting(models: list[Model], devices: list[Device], everything: list[Device]) -> Diagnoses:
+    """`everything` has each device of the same results files, whose other settings may be remedies."""
+    devices = [each for each in devices if getattr(each, "arrangement", None) != "dataflow"]
     diagnoses, undiagnosed = [], []
     for model in models:
         offered = [name for device in devices for name in device.precisions]
         variants = _variants(model, list(dict.fromkeys(offered)))
         needed_bytes = footprint_bytes(model.graph)
-        calibrated = [device for device in devices if model.precision in device.precisions]
-        for device in [*calibrated, *(device for device in devices if device not in calibrated)]:
+        for device in sorted(devices, key=lambda each: model.precision not in each.precisions):
             prediction = with_fit(device.predict(model.graph), needed_bytes, device)
             if not prediction.bound_seconds:
                 case = prediction.model_dump(include=set(Case.model_fields))
                 undiagnosed.append(Undiagnosed(**case, reason=prediction.reason or "it has no bound"))
                 continue
-            others: list[Device] = [each for each in everything if each.name == device.name]
-            peers = [each.predict(model.graph) for each in others]
+            peers = [each.predict(model.graph) for each in everything if each.name == device.name]
             for each in (device, *_other_backends(device, everything)):
                 own = [model.precision] * (each is device)  # for the larger batch
                 peers += [each.predict(r.graph) for r in variants if r.precision in (*own, *each.precisions)]
-            if isinstance(device, OverlayDevice):
-                diagnoses.append(diagnose_overlay(prediction, model.graph, device, peers))
-            else:
-                diagnoses.append(diagnose_prediction(prediction, model.graph, device, peers))
+            diagnoses.append(diagnose_prediction(prediction, model.graph, device, peers))
     return Diagnoses(diagnoses=diagnoses, undiagnosed=undiagnosed)
 
 
@@ -237,6 +217,5 @@ def _on_first_backend(found: Diagnoses) -> Diagnoses:
 
     estimated = {work(each) for each in found.generations if each.decode.estimate_seconds}
     kept = [each for each in found.generations if each.decode.estimate_seconds or work(each) not in estimated]
-    return found.model_copy(
-        update={"diagnoses": list(first.values()), "undiagnosed": rest, "generations": kept}
-    )
+    changed = {"diagnoses": list(first.values()), "undiagnosed": rest, "generations": kept}
+    return found.model_copy(update=changed)

@@ -5,25 +5,18 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from tierbench.features.diagnose.causes import (
-    BATCH_FACTOR,
-    Step,
-    batched_seconds,
-    diagnosis_of,
-    thread_evidence,
-    traffic,
-    with_remedies,
-)
+from tierbench.features.diagnose import causes
+from tierbench.features.diagnose.causes import BATCH_FACTOR, Alternative, Step
 from tierbench.features.diagnose.document import Diagnosis, Evidence
 from tierbench.features.diagnose.probes import CHAIN_LENGTH, CHAIN_NAMES, tile_evidence
-from tierbench.results import Basis, Record, Results
+from tierbench.results import Record, Results
 from tierbench.results.predictions import Case
 from tierbench.results.schema import NetworkStep
 from tierbench.results.statistics import BUSY_SHARE
 from tierbench.roofline.bound import Bound, above_roof, backend_key, ceilings_for
 from tierbench_kernels.problem import Problem, problem_from_dict
 
-_MOST_TIMER_SECONDS = 2e-5  # the most that timing adds to a step; any more comes from a slow spell
+_MOST_TIMER_SECONDS = 2e-5  # the most that timing adds to a step; any more is a disturbance
 _DISAGREEING_SHARE = 0.25
 
 
@@ -42,7 +35,7 @@ def case_of(whole: Record, results: Results) -> Case:
 
 
 def diagnose_results(results: Results) -> dict[str, Diagnosis]:
-    """Diagnoses each network that has a bound and layer times. The keys are those of tier-3 records."""
+    """Diagnoses each network that has a bound and layer times. The keys are those of its record."""
     parts = defaultdict(list)
     for record in results.records:
         if record.scope == "layer" and not record.host_steps:
@@ -54,7 +47,7 @@ def diagnose_results(results: Results) -> dict[str, Diagnosis]:
         if whole.bound_seconds and any(part.seconds for part in parts[whole.key])
     ]
     others = [
-        (case_of(whole, results), whole.seconds or 0, whole.basis)
+        Alternative(case_of(whole, results), whole.seconds or 0, whole.basis)
         for whole in wholes
         if whole.status == "ok" and whole.streams == 1
     ]
@@ -126,13 +119,15 @@ class _Run:
         if part.limit == "compute" and part.bound_seconds and part.executed_ops:
             roof = part.executed_ops / part.bound_seconds  # a library's roof may be a wider precision's
         foreign_share = 0.0 if self.whole.accelerator else self.results.foreign_share or 0.0
+        all_weight_bytes = self.whole.weight_bytes or 0
+        memory = causes.traffic(part.weight_bytes or 0, activation_bytes, all_weight_bytes, self.ceilings)
         evidence = Evidence(
             ops=part.ops,
             executed_ops=part.executed_ops or 0,
             roof_ops_per_second=roof,
             foreign_share=foreign_share if foreign_share > BUSY_SHARE else 0.0,
             overhead_seconds=self.overhead_seconds(kind),
-            **traffic(part.weight_bytes or 0, activation_bytes, self.whole.weight_bytes or 0, self.ceilings),
+            **memory,
             **self.tiles(part),
             **(one_thread.scaling(part, self.whole.threads) if one_thread else {}),
         )
@@ -144,26 +139,30 @@ class _Run:
         own = next((part for part in self.parts if part.name == other.name and part.seconds), None)
         if own is None:
             return {}
-        return thread_evidence(self.seconds[own.key], own.bound_seconds, other.bound_seconds, threads)
+        return causes.thread_evidence(self.seconds[own.key], own.bound_seconds, other.bound_seconds, threads)
 
 
-def _diagnosis(run: _Run, runs: Sequence[_Run], others: Sequence[tuple[Case, float, Basis]]) -> Diagnosis:
+def _diagnosis(run: _Run, runs: Sequence[_Run], others: Sequence[Alternative]) -> Diagnosis:
     whole, single = run.whole, run.case.model_copy(update={"threads": 1})
     one_thread = next((other for other in runs if other.case == single and whole.threads > 1), None)
     steps = [run.step(part, one_thread) for part in run.parts]
     probed = [roof for roof in run.results.roofs if backend_key(roof).shares_hardware(backend_key(whole))]
-    diagnosis = diagnosis_of(
+    notes = list(whole.notes)
+    if not any(record.model in CHAIN_NAMES.values() for record in run.peers):
+        lacking = "tile fill" + (" and thread scaling" if whole.threads > 1 and not one_thread else "")
+        notes.append(f"`tierbench diagnose` measures {lacking} too, which may explain some of these losses.")
+    diagnosis = causes.diagnosis_of(
         run.case,
         steps,
         basis=whole.basis,
         bound_basis=probed[0].basis if probed else whole.basis,
         warnings=list(_warnings(run)),
-        notes=[*whole.notes, *_missing_evidence_notes(run, one_thread)],
+        notes=notes,
     )
     larger = run.case.model_copy(update={"batch": BATCH_FACTOR * whole.batch})
     weight_bytes = {part.name: part.weight_bytes or 0 for part in run.parts}
-    guess = batched_seconds(diagnosis, weight_bytes, BATCH_FACTOR)
-    return with_remedies(diagnosis, [(larger, guess, "estimated"), *others])
+    guess = causes.batched_seconds(diagnosis, weight_bytes, BATCH_FACTOR)
+    return causes.with_remedies(diagnosis, [Alternative(larger, guess, "estimated"), *others])
 
 
 def _warnings(run: _Run) -> Iterator[str]:
@@ -174,12 +173,6 @@ def _warnings(run: _Run) -> Iterator[str]:
         yield "It beat its bound by over 3%, so the roofs are too low. Raise --budget."
     if timed < (1 - _DISAGREEING_SHARE) * (whole.seconds or 0):
         yield (
-            f"Its layers in place add up to only {timed / (whole.seconds or 1):.0%} of a whole run, so their "
+            f"Its layers add up to only {timed / (whole.seconds or 1):.0%} of a whole run, so their "
             "times are stretched. Stop other work, or raise --budget."
         )
-
-
-def _missing_evidence_notes(run: _Run, one_thread: _Run | None) -> Iterator[str]:
-    if not any(record.model in CHAIN_NAMES.values() for record in run.peers):
-        lacking = "tile fill" + (" and thread scaling" if run.whole.threads > 1 and not one_thread else "")
-        yield f"`tierbench diagnose` measures {lacking} too, which may account for some of these losses."

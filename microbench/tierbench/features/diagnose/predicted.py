@@ -1,4 +1,4 @@
-"""Diagnoses a prediction: a device's estimate or bound, or the FPGA overlay's cycle model."""
+"""Diagnoses a prediction: a device's estimate or bound, the FPGA overlay's cycles, or a language model."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,87 +6,74 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tierbench.features.diagnose.causes import (
-    Step,
-    calculated_basis,
-    diagnosis_of,
-    main_cause,
-    merged,
-    remedies_from,
-    remedy,
-    thread_evidence,
-    traffic,
-    with_remedies,
-)
-from tierbench.features.diagnose.document import DiagnosedLayer, Diagnosis, Evidence, Loss
-from tierbench.features.diagnose.probes import (
-    CHAIN_LENGTH,
-    CHAIN_NAMES,
-    chain,
-    graph_of,
-    lone_graph,
-    tile_evidence,
+from tierbench.features.diagnose import causes, probes
+from tierbench.features.diagnose.causes import BATCH_FACTOR, Alternative, Step, remedy
+from tierbench.features.diagnose.document import (
+    Change,
+    DiagnosedGeneration,
+    Diagnosis,
+    Evidence,
+    Loss,
+    Remedy,
 )
 from tierbench.graph import Graph
-from tierbench.results import Basis
-from tierbench.results.predictions import Case, PredictedLayer, Prediction
+from tierbench.results import Basis, UncountedNode
+from tierbench.results.predictions import Generation, Phase, PredictedLayer, Prediction
 from tierbench.roofline.bound import Bound, Ceilings
 from tierbench.roofline.device import Device
+from tierbench.roofline.language import LanguageModel, generation_of
 from tierbench.roofline.overlay import Call, OverlayDevice, shared_engine, workload
 from tierbench_kernels.backends.fpga.design import Design
+from tierbench_kernels.precision import FORMATS
 from tierbench_kernels.problem import Problem
 
-_BOUND_ONLY = "A bound knows nothing of call overhead, tiles, layouts or threads, so it cannot blame them."
+_BOUND_ONLY = "A bound leaves out call overhead, tiles, layouts and threads, so they cannot appear as causes."
+# The precisions that keep activations of 8 bits or more, as language models do.
+_LLM_PRECISIONS = ("fp16", "bf16", "fp8", "int8", "int4-int8", "ternary-int8")
 
 
 def diagnose_prediction(
-    prediction: Prediction,
-    graph: Graph,
-    device: Device,
-    peers: Sequence[Prediction],
+    prediction: Prediction, graph: Graph, device: Device, peers: Sequence[Prediction]
 ) -> Diagnosis:
     """`peers` predict the same model and device with other settings. Bounds are compared only with bounds."""
-    assert prediction.bound_basis
+    if isinstance(device, OverlayDevice):
+        return _diagnose_overlay(prediction, graph, device, peers)
     estimated = _is_estimated(prediction)
     alike = [peer for peer in peers if peer.bound_seconds and (_is_estimated(peer) or not estimated)]
-    matched_fields = ("backend", "digest", "retyped")
-    one_thread = next(
-        (
-            {layer.name: layer for layer in peer.layers}
-            for peer in alike
-            if estimated and peer.threads == 1 != prediction.threads
-            if all(getattr(peer, name) == getattr(prediction, name) for name in matched_fields)
-        ),
-        {},
-    )
+    on_one_thread: dict[str, PredictedLayer] = {}
+    for peer in reversed(alike) if estimated and prediction.threads != 1 else ():
+        same = all(getattr(peer, key) == getattr(prediction, key) for key in ("backend", "digest", "retyped"))
+        if same and peer.threads == 1:
+            on_one_thread = {layer.name: layer for layer in peer.layers}
     weight_bytes = sum(layer.weight_bytes for layer in prediction.layers) - graph.repeated_weight_bytes
     evidence_of, steps = _evidence_estimator(graph, device), []
     for layer in prediction.layers:
         if seconds := layer.estimate_seconds if estimated else layer.bound_seconds:
             bound = Bound(layer.bound_seconds, layer.limit) if layer.bound_seconds and layer.limit else None
-            evidence = Evidence(
-                ops=layer.ops,
-                **_roof_evidence(layer, weight_bytes, device.ceilings),
-                **(evidence_of(layer) if estimated else {}),
-                **_scaling(layer, one_thread.get(layer.name), prediction.threads or 1),
-            )
+            facts = _roof_evidence(layer, weight_bytes, device.ceilings)
+            if estimated:
+                facts |= evidence_of(layer)
+            if (serial := on_one_thread.get(layer.name)) and serial.estimate_seconds:
+                bounds = serial.bound_seconds, layer.bound_seconds
+                facts |= causes.thread_evidence(serial.estimate_seconds, *bounds, prediction.threads or 1)
+            evidence = Evidence(ops=layer.ops, **facts)
             steps.append(Step(layer.name, layer.kind, layer.shape, seconds, bound, evidence))
-    basis: Basis = "estimated" if estimated else prediction.bound_basis
-    left_out = [
-        f"Left out: {n.name} ({n.operator}): {n.reason}" for n in prediction.uncovered or prediction.uncounted
-    ]
-    diagnosis = diagnosis_of(
+    diagnosis = causes.diagnosis_of(
         prediction,
         steps,
-        basis=basis,
+        basis="estimated" if estimated else prediction.bound_basis,
         bound_basis=prediction.bound_basis,
         bound_only=not estimated,
-        warnings=[*prediction.warnings, *left_out],
+        warnings=[*prediction.warnings, *map(_left_out, prediction.uncovered or prediction.uncounted)],
         notes=[*prediction.notes, *([] if estimated else filter(None, [_BOUND_ONLY, prediction.reason]))],
     )
     times = ((peer, peer.estimate_seconds if estimated else peer.bound_seconds) for peer in alike)
-    remedy_basis = calculated_basis(diagnosis)
-    return with_remedies(diagnosis, [(peer, seconds, remedy_basis) for peer, seconds in times if seconds])
+    basis = causes.calculated_basis(diagnosis)
+    return causes.with_remedies(diagnosis, [Alternative(peer, time, basis) for peer, time in times if time])
+
+
+def _left_out(node: UncountedNode) -> str:
+    return f"Left out: {node.name} ({node.operator}): {node.reason}"
 
 
 def _is_estimated(prediction: Prediction) -> bool:
@@ -111,7 +98,7 @@ def _roof_evidence(layer: PredictedLayer, all_weight_bytes: int, ceilings: Ceili
     roof = ceilings.ops_per_second.get(layer.precision)
     # An algorithm such as Winograd's executes no more than its bound has time for.
     allowed = round(roof * layer.bound_seconds) if roof and layer.bound_seconds else layer.ops
-    moved = traffic(layer.weight_bytes, layer.activation_bytes, all_weight_bytes, ceilings)
+    moved = causes.traffic(layer.weight_bytes, layer.activation_bytes, all_weight_bytes, ceilings)
     if layer.estimate_seconds is None and layer.bound_seconds:  # a bound may keep more in the caches
         moved["memory_seconds"] = min(moved.get("memory_seconds", 0.0), layer.bound_seconds)
         if level := next((each for each in ceilings.levels if each.name == layer.limit), None):
@@ -128,74 +115,51 @@ def _evidence_estimator(graph: Graph, device: Device) -> Callable[[PredictedLaye
 
     @cache
     def overhead_seconds(kind: str) -> float:
-        return (device.predict(graph_of(chain(kind))).estimate_seconds or 0) / CHAIN_LENGTH
+        chain = probes.graph_of(probes.chain(kind))
+        return (device.predict(chain).estimate_seconds or 0) / probes.CHAIN_LENGTH
 
     @cache
     def working_seconds(problem: Problem) -> float | None:
-        lone = lone_graph(problem)
+        lone = probes.lone_graph(problem)
         products = [layer for layer in device.predict(lone).layers if layer.ops] if lone else []
         return sum((each.estimate_seconds or 0) - each.terms.get("overhead", 0) for each in products)
 
     def evidence(layer: PredictedLayer) -> dict[str, Any]:
         works = [work for name in layer.layers if name in by_name for work in by_name[name].work]
         problems = [replace(work.problem, epilogue=None) for work in works if work.problem.macs]
-        chained = overhead_seconds(layer.kind) if layer.kind in CHAIN_NAMES else 0.0
+        chained = overhead_seconds(layer.kind) if layer.kind in probes.CHAIN_NAMES else 0.0
         return {
             "overhead_seconds": max(chained, layer.terms.get("overhead", 0.0)),
             "conversion_seconds": layer.terms.get("layout", 0.0),
             "transfer_seconds": layer.terms.get("transfer", 0.0),
-            **tile_evidence(problems, working_seconds),
+            **probes.tile_evidence(problems, working_seconds),
         }
 
     return evidence
 
 
-def _scaling(layer: PredictedLayer, serial: PredictedLayer | None, threads: int) -> dict[str, Any]:
-    if not (serial and serial.estimate_seconds):
-        return {}
-    return thread_evidence(serial.estimate_seconds, serial.bound_seconds, layer.bound_seconds, threads)
-
-
-def diagnose_overlay(
+def _diagnose_overlay(
     prediction: Prediction, graph: Graph, device: OverlayDevice, peers: Sequence[Prediction]
 ) -> Diagnosis:
-    """`peers` predict the same model on the same engine, in other precisions and batches."""
-    assert prediction.bound_basis
     work = workload(graph, device.design)
-    found = shared_engine(work, device.design, device.platform)
+    engine = shared_engine(work, device.design, device.platform)
     timed = [layer for layer in prediction.layers if not layer.on_host]
-    layers = [_diagnose_overlay_layer(*pair, device) for pair in zip(timed, found.calls, strict=True)]
-    losses = merged(loss for layer in layers for loss in layer.losses)
-    verdict = main_cause([Bound(each.bound_seconds, each.limit) for each in layers if each.limit], losses)
-    hosted = ", ".join(sorted({node.operator for node in prediction.uncovered}))
-    left_out = [f"Left out, as the host's work is not timed: {hosted}"] if hosted else []
-    left_out += [f"Left out: {node.name} ({node.operator}): {node.reason}" for node in prediction.uncounted]
-    diagnosis = Diagnosis(
-        **prediction.model_dump(include={*Case.model_fields, "bound_seconds", "bound_basis", "notes"}),
-        basis="estimated",
-        seconds=found.seconds,
-        cause=verdict.cause,
-        level=verdict.level,
-        cause_seconds=verdict.seconds,
-        losses=losses,
-        layers=sorted(layers, key=lambda layer: -layer.lost_seconds),
-        warnings=[*prediction.warnings, *left_out],
-    )
-    remedies = [
-        *remedies_from(
-            diagnosis, [(p, p.estimate_seconds, "estimated") for p in peers if p.estimate_seconds]
-        ),
-        *(
-            remedy(
-                diagnosis, "design", name, shared_engine(work, other, device.platform).seconds, "estimated"
-            )
-            for name, other in _upgrades(device.design, found.weight_words)
-        ),
-    ]
+    steps = [_overlay_step(layer, call, device) for layer, call in zip(timed, engine.calls, strict=True)]
+    warnings = list(prediction.warnings)
+    if hosted := ", ".join(sorted({node.operator for node in prediction.uncovered})):
+        warnings.append(f"Left out, as the host's work is not timed: {hosted}")
+    warnings += map(_left_out, prediction.uncounted)
+    copied = prediction.model_dump(include={"bound_basis", "notes"})
+    diagnosis = causes.diagnosis_of(prediction, steps, basis="estimated", warnings=warnings, **copied)
+    others = [Alternative(p, p.estimate_seconds, "estimated") for p in peers if p.estimate_seconds]
+    remedies = list(causes.remedies_from(diagnosis, others))
+    for name, design in _upgrades(device.design, engine.weight_words):
+        seconds = shared_engine(work, design, device.platform).seconds
+        remedies.append(remedy("design", name, engine.seconds, seconds, "estimated"))
     return diagnosis.model_copy(update={"remedies": sorted(remedies, key=lambda each: each.seconds)})
 
 
-def _diagnose_overlay_layer(layer: PredictedLayer, call: Call, device: OverlayDevice) -> DiagnosedLayer:
+def _overlay_step(layer: PredictedLayer, call: Call, device: OverlayDevice) -> Step:
     assert layer.estimate_seconds and layer.bound_seconds and layer.limit
     level, bytes_per_second, _ = min(device.ceilings.levels, key=lambda each: each.bytes_per_second)
     terms = dict(layer.terms)
@@ -204,38 +168,29 @@ def _diagnose_overlay_layer(layer: PredictedLayer, call: Call, device: OverlayDe
     for name in ("reloads",) * (layer.limit == "reloads") + ("stream", "reloads", "lanes", "overhead"):
         taken = min(counted, terms[name])
         terms[name], counted = terms[name] - taken, counted - taken
-    losses = merged(
-        [
-            Loss(cause="lanes", seconds=terms["lanes"]),
-            Loss(cause="reloads", seconds=terms["reloads"]),
-            Loss(cause="memory", level=level, seconds=terms["stream"]),
-            Loss(cause="overhead", seconds=terms["overhead"]),
-        ]
-    )
-    verdict, product = main_cause([Bound(layer.bound_seconds, layer.limit)], losses), call.product
+    losses = [
+        Loss(cause="lanes", seconds=terms["lanes"]),
+        Loss(cause="reloads", seconds=terms["reloads"]),
+        Loss(cause="memory", level=level, seconds=terms["stream"]),
+        Loss(cause="overhead", seconds=terms["overhead"]),
+    ]
     # The input and output streams run in parallel, but share DRAM's bandwidth.
-    both = call.sent_bytes, call.received_bytes
+    both, ops = (call.sent_bytes, call.received_bytes), 2 * call.product.macs
     moved_bytes = sum(both) if level == "DRAM" else max(both)
-    return DiagnosedLayer(
-        **layer.model_dump(include={"name", "kind", "shape", "bound_seconds", "limit"}),
-        seconds=layer.estimate_seconds,
-        lost_seconds=layer.estimate_seconds - layer.bound_seconds,
-        cause=verdict.cause,
-        level=verdict.level,
-        losses=losses,
-        evidence=Evidence(
-            ops=2 * product.macs,
-            executed_ops=2 * product.macs,
-            roof_ops_per_second=2 * product.macs / terms["compute"],
-            moved_bytes=moved_bytes,
-            level=level,
-            roof_bytes_per_second=bytes_per_second,
-            memory_seconds=moved_bytes / bytes_per_second,
-            overhead_seconds=layer.terms["overhead"],
-            tile_fill=min(product.least_cycles(device.design) / call.busy_cycles, 1),
-            reloaded_bytes=call.reloaded_bytes,
-        ),
+    evidence = Evidence(
+        ops=ops,
+        executed_ops=ops,
+        roof_ops_per_second=ops / terms["compute"],
+        moved_bytes=moved_bytes,
+        level=level,
+        roof_bytes_per_second=bytes_per_second,
+        memory_seconds=moved_bytes / bytes_per_second,
+        overhead_seconds=layer.terms["overhead"],
+        tile_fill=min(call.product.least_cycles(device.design) / call.busy_cycles, 1),
+        reloaded_bytes=call.reloaded_bytes,
     )
+    bound = Bound(layer.bound_seconds, layer.limit)
+    return Step(layer.name, layer.kind, layer.shape, layer.estimate_seconds, bound, evidence, losses)
 
 
 def _upgrades(design: Design, weight_words: int) -> Iterator[tuple[str, Design]]:
@@ -248,3 +203,68 @@ def _upgrades(design: Design, weight_words: int) -> Iterator[tuple[str, Design]]
             yield f"{name} = {size}", replace(design, **{name: size})
         except ValueError:
             continue
+
+
+def diagnose_generation(
+    model: LanguageModel, device: Device, found: Generation, other_backends: Sequence[Device] = ()
+) -> DiagnosedGeneration:
+    """Finds what would shorten each phase of a language model. `other_backends` are on the same CPUs."""
+    stored, batch, context = model.architecture, found.batch, found.context
+    # A checkpoint's own format may have other blocks, and another head, than the format of that name.
+    as_stored = (found.precision, found.memory.weight_bytes) == (stored.precision, stored.weight_bytes)
+    precision = None if as_stored else found.precision
+    own_bits = (stored.storage.main if as_stored else FORMATS[found.precision]).weight_bits
+    offered = [name for name in _LLM_PRECISIONS if FORMATS[name].has_kernels or name in device.precisions]
+    narrower = [name for name in offered if FORMATS[name].weight_bits < own_bits]
+    retypings = [(device, name) for name in narrower]
+    retypings += [(other, name) for other in other_backends for name in (found.precision, *narrower)]
+    tried: list[tuple[Change, Generation]] = [
+        ("precision", generation_of(model, each, name, batch, context)) for each, name in retypings
+    ]
+    tried.append(("batch", generation_of(model, device, precision, BATCH_FACTOR * batch, context)))
+    if context > 1:
+        tried.append(("context", generation_of(model, device, precision, batch, context // 2)))
+    # A change that would no longer fit in memory is no remedy.
+    tried = [
+        (change, other)
+        for change, other in tried
+        if other.memory.fits is not False or (change != "batch" and not found.memory.fits)
+    ]
+    prefill, decode = (_phase_remedies(found, name, tried) for name in ("prefill", "decode"))
+    return DiagnosedGeneration(**dict(found), prefill_remedies=prefill, decode_remedies=decode)
+
+
+def _phase_remedies(found: Generation, name: str, tried: Sequence[tuple[Change, Generation]]) -> list[Remedy]:
+    """Ranks the changes for the phase called `name`. Bounds are compared only with bounds."""
+    phase: Phase = getattr(found, name)
+    if not (before := phase.estimate_seconds or phase.bound_seconds):
+        return []
+    on_paper = not phase.estimate_seconds and phase.bound_basis == "datasheet"
+    basis: Basis = "datasheet" if on_paper else "estimated"
+    retyped, remedies = [], []
+    for change, other in tried:
+        theirs: Phase = getattr(other, name)
+        after = theirs.estimate_seconds if phase.estimate_seconds else theirs.bound_seconds
+        if not (after and theirs.bound_seconds):
+            continue
+        if change == "batch":  # it is priced as another class of kernel, but cannot finish sooner
+            after = max(after, before) / BATCH_FACTOR
+        if change == "precision":
+            retyped.append(Alternative(other, after, basis))
+        else:
+            remedies.append(remedy(change, getattr(other, change), before, after, basis))
+    if phase.bound_seconds:
+        remedies.append(remedy("bandwidth", "2x", before, before - _seconds_saved(phase, 1, 2), basis))
+        remedies.append(remedy("compute", "2x", before, before - _seconds_saved(phase, 2, 1), basis))
+    remedies[:0] = causes.precision_remedies(Alternative(found, before, basis), retyped)
+    return sorted(remedies, key=lambda each: -each.speedup)
+
+
+def _seconds_saved(phase: Phase, compute: float, bandwidth: float) -> float:
+    """Returns the time saved if the two roofs grew by these factors. Each part shrinks as its bound does."""
+    saved = 0.0
+    for part in phase.parts:
+        if part.bound_seconds:
+            after = max((part.compute_seconds or 0) / compute, (part.memory_seconds or 0) / bandwidth)
+            saved += (part.estimate_seconds or part.bound_seconds) * (1 - after / part.bound_seconds)
+    return saved

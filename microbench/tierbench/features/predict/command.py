@@ -14,6 +14,7 @@ from tierbench.measure.models import ModelChoice, PathLike, Values, load_models,
 from tierbench.measure.request import ThreadCount
 from tierbench.results import Results, read_results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet
+from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import shown_paths
 from tierbench.results.predictions import Arrangement, Predictions
 from tierbench.roofline.datasheet import DatasheetDevice
@@ -91,7 +92,7 @@ def read_devices(
             raise InputError(f"--threads must be from 1 to {MAX_THREADS}, not {count}")
     chosen: list[Device] = []
     everything: list[Device] = []
-    seen: list[Results | DatasheetDevice | Overlay] = []
+    seen: list[Results | Datasheet | Overlay] = []
     names: list[str] = []
     found = [pair for choice in listed for pair in _sources(choice)]
     for name, (_, source) in zip(shown_paths([name for name, _ in found]), found, strict=True):
@@ -100,8 +101,8 @@ def read_devices(
         seen.append(source)
         names.append(name)
         label = name if names.count(name) == 1 else f"{name} ({names.count(name)})"
-        if isinstance(source, DatasheetDevice):
-            chosen.append(DatasheetDevice(label, source.sheet))
+        if isinstance(source, Datasheet):
+            chosen.append(DatasheetDevice(label, source))
         elif isinstance(source, Overlay):
             chosen += [OverlayDevice(label, *source, arrangement) for arrangement in get_args(Arrangement)]
         else:
@@ -110,7 +111,7 @@ def read_devices(
     return chosen, everything
 
 
-def _sources(choice: DeviceChoice) -> Iterator[tuple[str, Results | DatasheetDevice | Overlay]]:
+def _sources(choice: DeviceChoice) -> Iterator[tuple[str, Results | Datasheet | Overlay]]:
     if isinstance(choice, Results):
         name, results = choice.host.cpu if choice.host else "results", choice
     elif overlay := named_overlay(choice):
@@ -118,13 +119,13 @@ def _sources(choice: DeviceChoice) -> Iterator[tuple[str, Results | DatasheetDev
         return
     elif choice == "all" or names_datasheet(choice):
         sheets = catalogue() if choice == "all" else [find_device(choice)]
-        yield from ((sheet.name, DatasheetDevice(sheet.name, sheet)) for sheet in sheets)
+        yield from ((sheet.name, sheet) for sheet in sheets)
         return
     elif os.fspath(choice).lower().endswith(".csv"):
-        raise DeviceError(f"{choice}: is a sheet; give the file that `tierbench import -o` makes of it")
+        raise DeviceError(f"{choice}: a CSV file must first go through `tierbench import -o FILE`")
     else:
         name, results = os.fspath(choice), read_results(choice)
-    yield from ((sheet.name, DatasheetDevice(sheet.name, sheet)) for sheet in results.datasheets)
+    yield from ((sheet.name, sheet) for sheet in results.datasheets)
     if results.roofs or results.cost_models or not results.datasheets:
         yield name, results
 

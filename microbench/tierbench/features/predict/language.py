@@ -1,4 +1,4 @@
-"""A config.json as the MODEL of `predict`, `diagnose` and `kernels`: a prompt's pass, and a new token's."""
+"""Turns a language model's config.json into its two phases: prefill of a prompt, and decode of a token."""
 
 import dataclasses
 import itertools
@@ -27,7 +27,7 @@ _LONGEST_CONTEXT = 2**24
 def language_choices(
     models: Sequence[ModelChoice], contexts: Sequence[int], *bindings: Mapping[str, object] | None
 ) -> list[ModelChoice]:
-    """Those that generate tokens. With its axes bound, a config is one pass, like any other network."""
+    """Returns the models that are configs. With its axes set, a config counts as an ordinary network."""
     paths = [each[0] if isinstance(each, tuple) else each for each in models]
     found = [
         model
@@ -52,6 +52,7 @@ def generations(
     contexts: Sequence[int],
     usual_contexts: Sequence[int] = CONTEXTS,
 ) -> Iterator[tuple[LanguageModel, Device, Generation]]:
+    """Predicts every combination of the lists. A choice may pair a config with its own precision."""
     pairs = [each if isinstance(each, tuple) else (each, None) for each in choices]
     check_sweep([*precisions, *(paired for _, paired in pairs if paired)], batches, FORMATS)
     models = {os.fspath(path): _language_model(path) for path, _ in pairs}
@@ -94,7 +95,7 @@ def phase_models(
 def phase_subjects(
     path: PathLike, precisions: Sequence[str], batches: Sequence[int], contexts: Sequence[int]
 ) -> list[Subject]:
-    """The products of one block and of the head, by default in the arithmetic of the stored weights."""
+    """Returns the GEMMs of one block and of the head, by default in the stored weights' arithmetic."""
     if not precisions:
         whole = ModelSpec.of(path).format.architecture()
         arithmetic = whole.storage.main.arithmetic
