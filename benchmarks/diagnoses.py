@@ -11,7 +11,7 @@ from planted import planted
 from tables import table
 from tierbench.features.diagnose.document import Diagnoses
 from tierbench.host.facts import read_host
-from tierbench.render.progress import progress_display
+from tierbench.render.terminal import progress_display
 
 _BACKENDS = ("native", "onnxruntime")
 

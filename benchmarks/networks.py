@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tierbench
 from tables import table
-from tierbench.render.progress import progress_display
+from tierbench.render.terminal import progress_display
 from tierbench.results import Record
 
 _PEERS = ("onnxruntime", "openvino")

@@ -21,7 +21,7 @@ from tierbench.measure.loop import Loop
 from tierbench.measure.models import Model
 from tierbench.measure.records.gather import gather
 from tierbench.measure.request import Progress, Request
-from tierbench.render.progress import progress_display
+from tierbench.render.terminal import progress_display
 from tierbench.results import Output, Record, Results, read_results, to_json
 from tierbench.results.predictions import Prediction
 from tierbench.roofline.bound import Ceilings, above_roof

@@ -24,7 +24,7 @@ from tierbench.features.proxy.validation import trials
 from tierbench.measure.models import Model, load_models
 from tierbench.measure.request import Request
 from tierbench.measure.session import time_side_by_side
-from tierbench.render.progress import progress_display
+from tierbench.render.terminal import progress_display
 
 Mix = dict[str, float]  # each model's weight
 

@@ -17,7 +17,7 @@ from target_tables import circumstances, detail, summary
 from tierbench.host.facts import read_host
 from tierbench.measure.request import Progress
 from tierbench.models.shapes import NamedProblem
-from tierbench.render.progress import progress_display
+from tierbench.render.terminal import progress_display
 from tierbench.results import Results
 from tierbench_kernels.problem import Problem
 

@@ -34,7 +34,7 @@ def call(
 
     With a path, `kept` is printed only if the work has written that file, and its "{}" stands for the file.
     """
-    from tierbench.render.progress import progress_display
+    from tierbench.render.terminal import progress_display
     from tierbench.results.files import current_path
 
     start = time.time()

@@ -73,12 +73,12 @@ def _is_within(output: PathLike, folders: Iterable[str]) -> bool:
     return any(_is_same(parent, folder) for folder in folders for parent in parents)
 
 
-def save_document(document: _Document, output: Output | None, view: View[_Document]) -> None:
+def save_document(document: _Document, output: Output | None, view: View[_Document] | None = None) -> None:
     """Writes what the output's suffix asks for: a page, Markdown, the first plot, or else JSON."""
     if output is None:
         return
     kind = output.paths[0].suffix.lower()[1:]
-    if kind not in ("html", "htm", "md", "png", "svg"):
+    if view is None or kind not in ("html", "htm", "md", "png", "svg"):
         output.write(to_json(document))
         return
     sections = view(without_paths(document), True)

@@ -1,16 +1,20 @@
-"""Prints sections in a terminal of 80 columns or more, or to a pipe."""
+"""Prints sections in a terminal of 80 columns or more, or to a pipe, and shows progress."""
 
+import contextlib
 import math
 import textwrap
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import rich.table
 import rich.text
 from rich import box
+from rich import progress as bars
 from rich.cells import cell_len
 from rich.console import Console
 
+from tierbench.measure.request import Progress
 from tierbench.render import tables
 from tierbench.render.sections import Cell, Column, Heading, Sections, Table, Text, flattened
 from tierbench.render.text import printable, shorten
@@ -19,6 +23,8 @@ _STYLES = {"conclusion": "bold", "note": "dim", "warning": "yellow", "failure": 
 _NARROWEST_NAME, _READABLE_NAME = 10, 26
 _HEADING_WIDTHS = (24, 12, 7)  # headings are wrapped to the first of these with which the table fits
 _LONGEST_BAR = 30
+_REDRAW_SECONDS = 0.2
+_LOG_SECONDS = 10.0
 
 
 class _Fitted(NamedTuple):
@@ -273,3 +279,29 @@ def close_with_warnings(console: Console, warnings: Sequence[str]) -> None:
     if warnings:
         console.print()
     print_warnings(console, warnings)
+
+
+@contextlib.contextmanager
+def progress_display() -> Iterator[Callable[[Progress], None]]:
+    """Shows a bar on standard error, or an occasional line if that is a log.
+
+    It yields a callback that draws between samples, since a refresh thread would disturb the timing.
+    """
+    console = Console(stderr=True)
+    columns = (bars.TextColumn("{task.description:<18}"), bars.BarColumn(), bars.TaskProgressColumn())
+    bar = bars.Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+    task = bar.add_task("", total=1)
+    shown_at = time.monotonic() - _REDRAW_SECONDS
+
+    def show(progress: Progress) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at < (_REDRAW_SECONDS if console.is_interactive else _LOG_SECONDS):
+            return
+        shown_at = time.monotonic()
+        if console.is_interactive:
+            bar.update(task, description=progress.phase, completed=progress.done, refresh=True)
+        else:
+            console.out(f"{progress.phase}: {progress.done:.0%}", highlight=False)
+
+    with bar if console.is_interactive else contextlib.nullcontext():
+        yield show

@@ -17,8 +17,9 @@ from tierbench.features.diagnose.document import (
     Remedy,
 )
 from tierbench.graph import Graph
-from tierbench.results import Basis, UncountedNode
+from tierbench.results import Basis
 from tierbench.results.predictions import Generation, Phase, PredictedLayer, Prediction
+from tierbench.results.schema import UncountedNode
 from tierbench.roofline.bound import Bound, Ceilings
 from tierbench.roofline.device import Device
 from tierbench.roofline.language import LanguageModel, generation_of

@@ -2,36 +2,43 @@
 
 import os
 import shlex
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from tierbench.errors import InputError
 from tierbench.features.calibrate.kit import ABOUT, MANIFEST, TIMINGS
-from tierbench.features.importing.records import FLAGS, imported_records
 from tierbench.features.measurements import Measurement, read_measurements
-from tierbench.features.saving import JSON, open_output
+from tierbench.features.saving import JSON, open_output, save_document
 from tierbench.features.settings import OnProgress
 from tierbench.measure.models import PathLike
 from tierbench.measure.records.gather import imported_results
-from tierbench.results import Record, Results, to_json
+from tierbench.render.sections import grouped
+from tierbench.results import Record, Results
 from tierbench.results.catalogue import answers_to, catalogue, find_device, listed_device, plain_name
 from tierbench.results.datasheets import Datasheet, DeviceList
+from tierbench.results.schema import Power, imported_key
+from tierbench.roofline.bound import above_roof
 from tierbench.roofline.datasheet import DatasheetDevice, few_measurements_warning
 from tierbench.wording import listing
 
 _MAX_DEVICES = 100
 _LINES_SHOWN = 10
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z")
+_MOST_RATE_RATIO = 1.25
+FLAGS = {
+    "above-roof": "faster than the datasheet allows",
+    "duplicate": "the same case as another row",
+    "rates-disagree": "a latency and a throughput that are over 25% apart",
+}
 
 
 def devices(*names: PathLike, output: PathLike | None = None) -> list[Datasheet]:
     """Return the datasheets of these catalogue names or TOML files. "all", the default, is the catalogue."""
-    sheets = [
-        each for name in names or ["all"] for each in (catalogue() if name == "all" else [find_device(name)])
-    ]
-    if file := open_output(output, names, JSON):
-        file.write(to_json(DeviceList(devices=sheets)))
+    sheets: list[Datasheet] = []
+    for name in names or ["all"]:
+        sheets += catalogue() if name == "all" else [find_device(name)]
+    save_document(DeviceList(devices=sheets), open_output(output, names, JSON))
     return sheets
 
 
@@ -70,11 +77,9 @@ def import_(
     records: list[Record] = []
     sheets = []
     for name, (sheet, group) in groups.items():
-        records += imported_records(group, name, sheet, command)
+        records += _records(group, name, sheet, command)
         if sheet is None:
-            warnings.append(
-                f"{name} is not in the catalogue, so it has no bounds or estimates; give --device a TOML file"
-            )
+            warnings.append(f"{name} is not in the catalogue, so it has no bounds; give --device a TOML file")
             continue
         target = DatasheetDevice(name, sheet)
         usable = [each for each in group if each.weights is not None and target.peak(each.precision)]
@@ -88,8 +93,7 @@ def import_(
             warnings.append(f"{_lines(lines)}: kept, and flagged {flag}: {meaning}")
 
     results = imported_results(records, warnings, datasheets=sheets)
-    if saved:
-        saved.write(to_json(results))
+    save_document(results, saved)
     return results
 
 
@@ -105,23 +109,86 @@ def _by_device(
     sheets = {spelling: _sheet(path, spelling, chosen) for spelling in spellings}
     usual = {plain_name(spelling): spelling for spelling in reversed(spellings)}
     names = {text: sheet.name if sheet else usual[plain_name(text)] for text, sheet in sheets.items()}
-    groups = defaultdict(list)
-    for row in rows:
-        groups[names[row.device]].append(row)
+    groups = grouped(rows, lambda row: names[row.device])
     if chosen is None:
         return {name: (sheets[group[0].device], group) for name, group in groups.items()}
     if len(groups) > 1 and chosen.name not in groups:
         raise InputError(f"--device {chosen.name}: is none of the devices in {path}: {', '.join(groups)}")
-    return {chosen.name: (chosen, groups[chosen.name] or list(rows))}
+    return {chosen.name: (chosen, groups.get(chosen.name, list(rows)))}
 
 
 def _sheet(path: Path, spelling: str, chosen: Datasheet | None) -> Datasheet | None:
     if chosen and answers_to(chosen, spelling):
         return chosen
-    return (
-        find_device(path.parent / spelling) if spelling.lower().endswith(".toml") else listed_device(spelling)
-    )
+    is_file = spelling.lower().endswith(".toml")
+    return find_device(path.parent / spelling) if is_file else listed_device(spelling)
 
 
 def _lines(lines: Sequence[int]) -> str:
     return f"line{'s' * (len(lines) > 1)} {listing(map(str, sorted(lines)), _LINES_SHOWN)}"
+
+
+def _records(rows: Sequence[Measurement], device: str, sheet: Datasheet | None, command: str) -> list[Record]:
+    """Turns measurements into records. Doubtful ones are flagged, and all are kept."""
+    keys = [imported_key(device, row.model, row.precision, row.counted_as, row.inputs) for row in rows]
+    counts, seen = Counter(keys), Counter[str]()
+    records = []
+    for each, key in zip(rows, keys, strict=True):
+        seen[key] += 1
+        rate = each.inputs_per_second or each.inputs / each.batch_seconds
+        times = each.batch_seconds, each.inputs / rate
+        # Weight traffic counts only if the on-chip memory's size is known, as the weights might fit in it.
+        totals = each.totals if sheet and sheet.on_chip else each.totals._replace(weights=0)
+        bound = DatasheetDevice(sheet.name, sheet).totals_bound(totals) if sheet else None
+        raised = {
+            "above-roof": bound is not None and above_roof(min(times), bound.seconds),
+            "duplicate": counts[key] > 1,
+            "rates-disagree": max(times) > _MOST_RATE_RATIO * min(times),
+        }
+        threads = each.inputs if each.counted_as == "threads" else 1  # each thread has its own input
+        records.append(
+            Record(
+                key=key if seen[key] == 1 else f"{key}-{seen[key]}",
+                tier=3,
+                scope="network",
+                name=each.model,
+                model=each.model,
+                problem={"kind": "network", "line": each.line, "weights": each.weights},
+                shape=f"{each.counted_as} {each.inputs}",
+                device=device,
+                backend="imported",
+                variant=each.counted_as,
+                precision=each.precision,
+                threads=threads,
+                batch=each.inputs // threads,
+                cache="warm",
+                command=command,
+                status="ok",
+                basis="imported",
+                ops=round(each.inputs * each.ops),
+                weight_bytes=None if each.weights is None else round(each.totals.weight_bytes),
+                seconds=each.batch_seconds,
+                bound_seconds=bound.seconds if bound else None,
+                limit=("compute" if bound.limit == "compute" else "memory") if bound else None,
+                flags=[flag for flag in FLAGS if raised[flag]],
+                system_seconds=each.system_seconds,
+                inputs_per_second=rate,
+                top1=each.top1,
+                top5=each.top5,
+                power=_power(each, rate),
+                notes=[] if each.seconds else ["its latency is worked out from its throughput"],
+            )
+        )
+    return records
+
+
+def _power(each: Measurement, inputs_per_second: float) -> Power | None:
+    if each.watts is None:
+        return None
+    return Power(
+        basis="imported",
+        idle_watts=each.idle_watts,
+        loaded_watts=each.watts,
+        joules_per_input=each.watts / inputs_per_second,
+        gops_per_watt=each.ops * inputs_per_second / 1e9 / each.watts,
+    )

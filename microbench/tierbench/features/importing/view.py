@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tierbench.features.calibrate.view import is_kit, profile_view
-from tierbench.features.importing.records import FLAGS
-from tierbench.render.heatmap import Speed, heatmap
+from tierbench.features.importing.command import FLAGS
+from tierbench.render.canvas import Speed, heatmap
 from tierbench.render.sections import Sections, Table, Text, Title, grouped
 from tierbench.render.text import capacity, count, duration, figure, percent, rate, score
 from tierbench.results import Record, Results

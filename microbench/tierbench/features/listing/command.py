@@ -4,20 +4,19 @@ import dataclasses
 from collections.abc import Mapping
 
 from tierbench.features.modules import Module, takes_modules
-from tierbench.features.saving import JSON, open_output
+from tierbench.features.saving import JSON, open_output, save_document
 from tierbench.graph import Layer
 from tierbench.host.facts import read_host
 from tierbench.measure.backends import cpu_set, open_in_worker, with_forced_isa
 from tierbench.measure.models import PathLike, Values, load_models, require_one
 from tierbench.measure.worker.pool import WorkerPool
-from tierbench.results import to_json
 from tierbench.results.machine import BackendList
 from tierbench.results.schema import InspectedLayer, Inspection, UncountedNode
 from tierbench.runtimes.registry import backend_names
 
 
 def backends(*, output: PathLike | None = None) -> BackendList:
-    """What runs here, and why the rest doesn't. Each is opened in a worker, so a broken one harms nothing."""
+    """List the backends that run here, and why the others cannot. Each is opened in a worker process."""
     host, file = read_host(), open_output(output, [], JSON)
     with WorkerPool() as pool:
         one_cpu = cpu_set(host, 1)
@@ -25,8 +24,7 @@ def backends(*, output: PathLike | None = None) -> BackendList:
             open_in_worker(pool, host, with_forced_isa(name), one_cpu).entry() for name in backend_names()
         ]
     listing = BackendList(host=host, backends=entries)
-    if file:
-        file.write(to_json(listing))
+    save_document(listing, file)
     return listing
 
 
@@ -60,8 +58,7 @@ def inspect(
         uncounted=[UncountedNode(**dataclasses.asdict(node)) for node in graph.uncounted],
         notes=list(graph.notes),
     )
-    if file := open_output(output, [model], JSON):
-        file.write(to_json(inspection))
+    save_document(inspection, open_output(output, [model], JSON))
     return inspection
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from tierbench.errors import Message, code_of, summary_of
 from tierbench.features.predict import language_view
 from tierbench.features.predict.language_view import MOST_LAYER_TABLES, MOST_REMARKS
+from tierbench.render.canvas import Speed, heatmap
 from tierbench.render.facts import remark_prefix
-from tierbench.render.heatmap import Speed, heatmap
 from tierbench.render.sections import Heading, Plot, Sections, Table, Text, Title, grouped
 from tierbench.render.text import count, duration, duration_range, percent, rate, sentence
 from tierbench.results.predictions import Case, Generation, PredictedLayer, Prediction, Predictions

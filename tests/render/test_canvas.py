@@ -1,4 +1,4 @@
-from tierbench.render.heatmap import MOST_COLUMNS, Speed, heatmap
+from tierbench.render.canvas import MOST_COLUMNS, Speed, heatmap
 from views import plot_texts
 
 
