@@ -21,7 +21,7 @@ from tierbench.roofline.datasheet import Totals
 from tierbench.table import Row, read_decimals, read_table, rename_columns, with_units
 from tierbench_kernels.precision import ARITHMETICS
 
-MAX_MODELS = 100  # that must be loaded, because the file gives no counts for them
+_MAX_MODELS = 100  # that must be loaded, because the file gives no counts for them
 _SMALLEST_COUNT = 500  # a smaller count was meant in millions or billions
 
 
@@ -148,7 +148,7 @@ def _measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
         elif (plain := plain_name(header)) in _AMBIGUOUS_HEADERS:
             raise InputError(
                 f"{path}: {header} may be one input's operations, or those of a second; "
-                f"head it ops ({plain[0].upper()}) or {plain[0].upper()}OP/s"
+                f"name the column ops ({plain[0].upper()}) or {plain[0].upper()}OP/s"
             )
         elif columns.setdefault(meaning[0], header) != header:
             raise InputError(
@@ -256,9 +256,9 @@ def _graph(row: Row, model: str, graphs: dict[str, Graph]) -> Graph:
     """Loads a row's model, and looks for its file beside the CSV file first."""
     name = _builtin(model) or model
     if name not in graphs:
-        if len(graphs) == MAX_MODELS:
+        if len(graphs) == _MAX_MODELS:
             raise row.error(
-                f"the limit is {MAX_MODELS} models; give their macs and weights, or split the file"
+                f"the limit is {_MAX_MODELS} models; give their macs and weights, or split the file"
             )
         beside = row.path.parent / name
         try:

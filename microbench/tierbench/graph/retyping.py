@@ -102,9 +102,8 @@ def _with_quantized_weights(graph: Graph, precision: str) -> Iterator[Layer]:
                 effect=layer.effect and replace(layer.effect, epilogue=Epilogue(scale=True)),
             ).recounted()
         elif layer.selects and layer.constants and layer.inputs[0] == graph.inputs[0]:  # the embeddings
-            yield replace(
-                layer, constants=tuple(_with_element(v, head.weights) for v in layer.constants)
-            ).recounted()
+            tables = tuple(_with_element(value, head.weights) for value in layer.constants)
+            yield replace(layer, constants=tables).recounted()
         else:
             yield layer
 

@@ -112,7 +112,7 @@ def test_device_picks_one_of_several_and_an_unknown_one_is_kept(tmp_path):
         (HEADER + "l4,secret,fp32,1,1", "line 2: .*columns macs and weights"),
         ("device,model,precision,macs,ms\nl4,secret,fp32,4.1,1", "line 2: .*give it in full"),
         ("device,model,macs,ms\nl4,secret,4 G,1", "line 2: .*needs a precision"),
-        ("device,model,precision,GOPS,ms\nl4,mlp,fp32,800,1", r"head it ops \(G\) or GOP/s"),
+        ("device,model,precision,GOPS,ms\nl4,mlp,fp32,800,1", r"ops \(G\) or GOP/s"),
         ("device,model,throughput\n,,k img/s\nl4,mlp,1.5", "line 3: .*no known unit.* inputs/s"),
     ],
 )
