@@ -38,6 +38,7 @@ _TYPES_BY_NAME = {
 }
 # An ONNX type's element and bits. Strings have neither, and older onnx packages lack the newer types.
 TYPES = {code: _TYPES_BY_NAME[name] for name, code in TensorProto.DataType.items() if name in _TYPES_BY_NAME}
+_INTEGERS = frozenset(code for name, code in TensorProto.DataType.items() if "INT" in name)
 
 
 class UncountableError(Exception):
@@ -109,7 +110,7 @@ class Tensor:
         return onnx.helper.tensor_dtype_to_np_dtype(self.dtype)
 
     def value(self) -> Value:
-        integer = "INT" in TensorProto.DataType.Name(self.dtype)
+        integer = self.dtype in _INTEGERS
         # uint8 is stored as int8, minus 128. An integer has a scale of 1 until it is dequantized.
         grid = (1.0, -128 if self.dtype == TensorProto.UINT8 else 0) if integer else self.grid
         name = self.origin or self.name
