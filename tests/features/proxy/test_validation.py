@@ -6,7 +6,7 @@ import pytest
 from fake_results import record
 from tierbench.errors import InputError
 from tierbench.features.proxy.document import Standing
-from tierbench.features.proxy.validation import prepare_validation, standing_of, swaps_among, trial_of
+from tierbench.features.proxy.validation import Validator, standing_of, swaps_among, trial_of
 from tierbench.features.proxy.view import validation_view
 from tierbench.features.proxy.workload import statistics_of
 from tierbench.features.report.documents import read_document
@@ -45,7 +45,7 @@ def proxy(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def found(proxy):
-    check = prepare_validation(
+    check = Validator(
         **QUICK, devices=["raspberry-pi-5", "h100-sxm", "hailo-8"], report=proxy.with_name("v.json")
     )
     return validated(check, list(zip(load_models([SMALL, LARGE]), (2, 3), strict=True)), proxy, 14)
@@ -83,7 +83,7 @@ def test_the_saved_file_gives_the_page_with_its_names_as_text(found, proxy):
 
 
 def test_models_known_only_from_statistics_leave_it_unvalidated(proxy, capsys):
-    check = prepare_validation(**QUICK, devices=["l4"])
+    check = Validator(**QUICK, devices=["l4"])
     found = validated(check, [(load_models([LARGE])[0], 1)], proxy, 5, absent=["old.onnx"])
     [trial] = found.trials
     assert found.failed
@@ -99,7 +99,7 @@ def test_it_says_when_memory_keeps_the_networks_out_of_the_same_rounds(proxy, mo
         return max(session.memory.need([task]).peak_bytes for task in cases.runs)
 
     monkeypatch.setattr(session, "memory_budget_bytes", just_the_largest)
-    found = validated(prepare_validation(**QUICK), [(load_models([LARGE])[0], 1)], proxy, 5)
+    found = validated(Validator(**QUICK), [(load_models([LARGE])[0], 1)], proxy, 5)
     assert any("did not share their rounds" in warning for warning in found.warnings)
 
 
@@ -116,7 +116,7 @@ def test_it_says_when_memory_keeps_the_networks_out_of_the_same_rounds(proxy, mo
 )
 def test_bad_settings_are_refused_before_anything_runs(settings, message):
     with pytest.raises(InputError, match=message):
-        prepare_validation(**settings)
+        Validator(**settings)
 
 
 def timed(samples, name="a", **changes):

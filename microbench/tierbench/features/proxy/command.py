@@ -15,7 +15,7 @@ from tierbench.features.proxy.costs import total
 from tierbench.features.proxy.document import Proxy
 from tierbench.features.proxy.onnx_layers import build
 from tierbench.features.proxy.search import search
-from tierbench.features.proxy.validation import prepare_validation
+from tierbench.features.proxy.validation import Validator
 from tierbench.features.saving import check_apart, open_output, selected_files
 from tierbench.features.settings import OnProgress
 from tierbench.measure.models import Model, PathLike, Values, load_models
@@ -172,7 +172,7 @@ def synth(
     }
     settings = {name: value for name, value in settings.items() if value is not None}
     sources = [*models, output, save_statistics]
-    validator = prepare_validation(**settings, seed=seed, sources=sources) if validate or settings else None
+    validator = Validator(**settings, seed=seed, sources=sources) if validate or settings else None
 
     if statistics_file:
         statistics_file.write(workload.to_text(read.counted))

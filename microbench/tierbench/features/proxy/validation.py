@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from tierbench.measure.models import Model, PathLike, load_models
 from tierbench.measure.request import CpuChoice, Request, ThreadCount
 from tierbench.measure.session import BackendRecords, time_side_by_side
 from tierbench.render.facts import backend_and_placement, backend_label, run_facts
-from tierbench.results import Output, Record, Results
+from tierbench.results import Record, Results
 from tierbench.results.predictions import Prediction
 from tierbench.results.statistics import BUSY_SHARE, ESTIMATE_QUANTILE
 from tierbench.roofline.device import Device
@@ -37,13 +37,42 @@ _REPORTS = (".html", ".htm", ".png", ".svg", ".json")
 _Members = Sequence[tuple[Model, float]]
 
 
-@dataclass(frozen=True)
 class Validator:
-    """A validation whose settings are checked already, so that a bad one is refused before the search."""
+    """Checks its settings when it is made, so that a bad one is refused before the search."""
 
-    request: Request
-    devices: Sequence[Device]
-    report: Output | None
+    def __init__(
+        self,
+        *,
+        backends: Sequence[str] = (),
+        threads: Sequence[ThreadCount] = (),
+        cpus: CpuChoice = None,
+        budget_seconds: float | None = None,
+        timeout_seconds: float = 30.0,
+        seed: int = 0,
+        devices: DeviceChoice | Sequence[DeviceChoice] = (),
+        report: PathLike | None = None,
+        sources: Iterable[object] = (),
+    ) -> None:
+        """Defaults to every runtime, on one thread and on all. `report` may not be one of `sources`."""
+        self.request = Request(
+            backends=backends or runtimes(),
+            threads=threads or [1, "all"],
+            cpus=cpus,
+            timeout_seconds=timeout_seconds,
+            seed=seed,
+            **budget(budget_seconds, _BUDGET_SECONDS, _FEWEST_ROUNDS),
+        )
+        chosen_host(cpus, self.request.threads)
+        for spec in backends:
+            if spec.partition(":")[0] not in (*backend_names(), "all"):
+                raise InputError(
+                    f"--backend: unknown backend {spec!r}; choose from {', '.join(backend_names())}"
+                )
+        self.devices = read_devices(devices, (), ())[0] if device_list(devices) else []
+        if report is not None and Path(report).suffix.lower() not in _REPORTS:
+            raise InputError(f"--report {report}: give a name that ends in .html, .png, .svg or .json")
+        inputs = [*sources, *device_files(devices), *selected_files(self.request.backends)]
+        self.report = open_output(report, inputs)
 
     def run(
         self,
@@ -77,38 +106,6 @@ class Validator:
         )
         save_document(found, self.report, validation_view)
         return found
-
-
-def prepare_validation(
-    *,
-    backends: Sequence[str] = (),
-    threads: Sequence[ThreadCount] = (),
-    cpus: CpuChoice = None,
-    budget_seconds: float | None = None,
-    timeout_seconds: float = 30.0,
-    seed: int = 0,
-    devices: DeviceChoice | Sequence[DeviceChoice] = (),
-    report: PathLike | None = None,
-    sources: Iterable[object] = (),
-) -> Validator:
-    """Defaults to every runtime, on one thread and on all. `report` may not overwrite one of `sources`."""
-    request = Request(
-        backends=backends or runtimes(),
-        threads=threads or [1, "all"],
-        cpus=cpus,
-        timeout_seconds=timeout_seconds,
-        seed=seed,
-        **budget(budget_seconds, _BUDGET_SECONDS, _FEWEST_ROUNDS),
-    )
-    chosen_host(cpus, request.threads)
-    for spec in backends:
-        if spec.partition(":")[0] not in (*backend_names(), "all"):
-            raise InputError(f"--backend: unknown backend {spec!r}; choose from {', '.join(backend_names())}")
-    ranked = read_devices(devices, (), ())[0] if device_list(devices) else []
-    if report is not None and Path(report).suffix.lower() not in _REPORTS:
-        raise InputError(f"--report {report}: give a name that ends in .html, .png, .svg or .json")
-    inputs = [*sources, *device_files(devices), *selected_files(request.backends)]
-    return Validator(request, ranked, open_output(report, inputs))
 
 
 def trials(
