@@ -258,6 +258,7 @@ def test_an_unfinished_file_of_0_1_0_opens_but_is_not_resumed():
     data = json.loads(Path("r.json").read_text())
     course = {"stages": [], "finished": 0}
     data["checkpoint"] = {"machine": data["checkpoint"]["machine"], "course": course, "outcomes": {}}
+    data["host"]["cpu"] = "as 0.1.0 named it"
     Path("r.json").write_text(text := json.dumps(data))
     assert read_results("r.json").records == first.records
     with pytest.raises(InputError, match="from another version of tierbench"):

@@ -48,7 +48,7 @@ class ResultsWriter:
             raise InputError("--resume finishes a saved run; name its file with -o")
         self.finished: Results | None = None  # a saved run that needs no more measuring
         self.earlier: Results | None = None  # a saved run that was interrupted
-        self._resume, self._files = resume, Output()
+        self._resume, self._files, self._run_log = resume, Output(), Log()
         self._fields: dict[str, object] = {}
         self._notes: list[Message] = []
         self._saves = 0
@@ -70,6 +70,8 @@ class ResultsWriter:
             summary = _summary(command, request, precisions) if self.paths else {}
             self._fields["request"] = summary
             if self._resume and (found := self._read()):
+                if found.checkpoint:  # first, since another version may describe the same host differently
+                    self._run_log = Log.from_checkpoint(found.checkpoint)
                 _check_request(found, summary, request)
                 self._resume_from(found)
             yield
@@ -80,10 +82,9 @@ class ResultsWriter:
     def begin(self, cases: Cases) -> Log:
         """Opens the files, and returns the log to resume or a new one. Call it after all input checks."""
         self._open()
-        if self.earlier is None:
-            return Log()
-        _check_same(_backend_facts(self.earlier.backends), _backend_facts(cases.backends.entries()))
-        return Log.from_checkpoint(self.earlier.checkpoint)
+        if self.earlier:
+            _check_same(_backend_facts(self.earlier.backends), _backend_facts(cases.backends.entries()))
+        return self._run_log
 
     def save_unfinished(self, results: Callable[[], Results], log: Log) -> None:
         """Saves the results so far, with the log as their checkpoint."""
