@@ -77,7 +77,7 @@ def test_predictions_have_the_promised_keys_and_are_no_device(printed, capfd):
     ]
     assert all(each["precision"] == "fp32" and each["bound_seconds"] for each in found)
     assert main(["predict", "mlp", "--device", "p.json"]) == 2
-    assert "holds predictions" in capfd.readouterr().err
+    assert "holds no measurements" in capfd.readouterr().err
 
 
 def test_one_network_gets_its_layers_and_several_get_a_matrix_and_a_heatmap(printed):

@@ -1,7 +1,7 @@
 """Checks a command's output path (-o), and saves its document as JSON, a page or a plot, by the suffix."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -88,11 +88,3 @@ def save_document(document: _Document, output: Output | None, view: View[_Docume
         output.write(plot_file(next(each for each in flattened(sections) if isinstance(each, Plot)), kind))
     else:
         output.write(html_page(sections))
-
-
-def save(document: _Document, output: Output | None, draw: Callable[[_Document, str], str | bytes]) -> None:
-    """Writes the document as JSON, or what `draw` returns for the suffix "html", "png" or "svg"."""
-    if output:
-        kind = output.paths[0].suffix.lower()[1:]
-        is_drawn = kind in ("html", "htm", "png", "svg")
-        output.write(draw(without_paths(document), kind) if is_drawn else to_json(document))

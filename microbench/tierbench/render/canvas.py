@@ -62,10 +62,6 @@ _ROW_INCHES = 0.26
 _UPRIGHT_COLUMNS = 6
 
 
-def svg(inches: tuple[float, float], draw: Callable[[Axes], None]) -> str:
-    return inline(picture(inches, lambda canvas: draw(canvas.add_subplot()), "svg"))
-
-
 def plot_file(plot: Plot, kind: str) -> bytes:
     """Returns the contents of an "svg" or "png" file, which carries the plot's title and notes."""
 
@@ -76,15 +72,16 @@ def plot_file(plot: Plot, kind: str) -> bytes:
         canvas.text(0.008, 1, textwrap.fill(title, round(0.8 * letters)), va="bottom", size=10, weight="bold")
         canvas.text(0.008, 0, textwrap.fill(notes, letters), va="top", size=8.5, color=GREY)
 
-    return picture(plot.inches, draw, kind, bbox_inches="tight")
+    return _picture(plot.inches, draw, kind, bbox_inches="tight")
 
 
 def inline_svg(plot: Plot) -> str:
     """Returns the plot as an element of a page, without its title and notes."""
-    return inline(picture(plot.inches, plot.draw, "svg"))
+    svg = _picture(plot.inches, plot.draw, "svg").decode()
+    return svg[svg.index("<svg") :]
 
 
-def picture(inches: tuple[float, float], draw: Callable[[Figure], None], kind: str, **options: Any) -> bytes:
+def _picture(inches: tuple[float, float], draw: Callable[[Figure], None], kind: str, **options: Any) -> bytes:
     """Draws a figure and returns the contents of its file. `kind` is "svg" or "png"."""
     import matplotlib.figure
 
@@ -98,11 +95,6 @@ def picture(inches: tuple[float, float], draw: Callable[[Figure], None], kind: s
         no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
         canvas.savefig(out, format=kind, dpi=150, metadata=no_metadata, **options)
     return out.getvalue()
-
-
-def inline(svg_file: bytes) -> str:
-    document = svg_file.decode()
-    return document[document.index("<svg") :]
 
 
 def precision_colour(precision: str) -> str:

@@ -1,4 +1,4 @@
-"""Writes rows as CSV, Markdown or JSON, escaped so that no name is read as a formula or as markup."""
+"""Writes CSV, Markdown or JSON, escaped so that no name is read as a formula or as markup."""
 
 import csv
 import io
@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
-from tierbench.render import sections
-from tierbench.render.tables import Column, Table
+from tierbench.render.sections import Heading, Sections, Table, Text, Title, flattened
 from tierbench.render.text import printable
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are their wide forms
@@ -43,59 +42,47 @@ def json_text(table: str, rows: Sequence[Row]) -> str:
     return json.dumps({"table": table, "rows": rows}, allow_nan=False) + "\n" if rows else ""
 
 
-def markdown_text(text: str) -> str:
+def _escaped(text: str) -> str:
     lines = (printable(line).translate(_ENTITIES) for line in re.split(r"\r\n|\r|\n", text))
     return "<br>".join(_MARKUP.sub(r"\\\g<0>", line) for line in lines)
 
 
-def markdown(shown: sections.Sections) -> str:
+def markdown(shown: Sections) -> str:
     """Writes all but the plots."""
     parts: list[str] = []
-    for section in sections.flattened(shown):
-        if isinstance(section, sections.Title):
-            parts += [f"# {markdown_text(section.text)}", *map(markdown_text, section.facts)]
-        elif isinstance(section, sections.Heading):
-            parts += [f"## {markdown_text(section.text)}", markdown_text(section.introduction)]
-        elif isinstance(section, sections.Text):
+    for section in flattened(shown):
+        if isinstance(section, Title):
+            parts += [f"# {_escaped(section.text)}", *map(_escaped, section.facts)]
+        elif isinstance(section, Heading):
+            parts += [f"## {_escaped(section.text)}", _escaped(section.introduction)]
+        elif isinstance(section, Text):
             prefix = "Warning: " if section.style == "warning" else ""
-            parts += [prefix + markdown_text(line) for line in [*section.lines, *section.rest]]
-        elif isinstance(section, sections.Table):
-            parts += [f"## {markdown_text(section.title)}", _markdown_table(section)]
-            parts += map(markdown_text, section.notes)
+            parts += [prefix + _escaped(line) for line in [*section.lines, *section.rest]]
+        elif isinstance(section, Table):
+            parts += [f"## {_escaped(section.title)}", _markdown_table(section)]
+            parts += map(_escaped, section.notes)
     return "\n".join(f"{part}\n" for part in parts if part)
 
 
-def _markdown_table(table: sections.Table[Any]) -> str:
+def _markdown_table(table: Table[Any]) -> str:
     columns = [column for column in table.columns if column.kind != "bar"]
     rows: list[Sequence[str]] = [
-        [markdown_text(column.heading) for column in columns],
+        [_escaped(column.heading) for column in columns],
         ["--:" if column.is_number else "---" for column in columns],
-        *zip(*([markdown_text(cell.text) for cell in column.cells] for column in columns), strict=True),
+        *zip(*([_escaped(cell.text) for cell in column.cells] for column in columns), strict=True),
     ]
     if table.has_total:
-        rows.append([markdown_text(column.total) for column in columns])
+        rows.append([_escaped(column.total) for column in columns])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def markdown_table(table: Table) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    lines = [
-        line(markdown_text(column.title) for column in table.columns),
-        line("--:" if column.kind == "number" else "---" for column in table.columns),
-        *(line(map(markdown_text, row)) for row in [*table.rows, table.total] if row),
-    ]
-    parts = [f"## {markdown_text(table.title)}", "\n".join(lines), *map(markdown_text, table.notes)]
-    return "\n\n".join(parts) + "\n"
-
-
-def readable(title: str, rows: Sequence[Row], names: Sequence[str]) -> Table:
-    """Makes a table of the named columns (or all), dropping empty ones and rounding to about four digits."""
-    kept = [name for name in names or rows[0] if any(row.get(name) not in (None, "") for row in rows)]
-    textual = {name for name in kept if any(isinstance(row.get(name), str | bool) for row in rows)}
-    columns = [Column(name, "prose" if name in textual else "number") for name in kept]
-    return Table(title, columns, [[_shown(row.get(name)) for name in kept] for row in rows])
+def readable(title: str, rows: Sequence[Row], names: Sequence[str]) -> Table[Row]:
+    """Makes a table of the named columns, with numbers rounded to about four digits."""
+    table = Table(title, rows)
+    for name in names:
+        is_text = any(isinstance(row.get(name), str | bool) for row in rows)
+        table.add(name, [_shown(row.get(name)) for row in rows], "prose" if is_text else "number")
+    return table
 
 
 def _shown(value: Value) -> str:

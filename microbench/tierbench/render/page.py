@@ -1,46 +1,19 @@
-"""Renders the report as one HTML file that needs no network. Its only script sorts the tables."""
+"""Draws sections as one HTML page that needs no network. Its only script sorts the tables."""
 
+import html
 import itertools
-from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tierbench.render import text
 from tierbench.render.canvas import inline_svg
-from tierbench.render.sections import Column, Heading, Plot, Sections, Table, Title
-from tierbench.render.text import sentence
-
-MOST_CHARTS = 12  # of one kind: each takes a while to draw, and a sweep has many cases
-
+from tierbench.render.sections import Heading, Plot, Section, Sections, Table, Title
+from tierbench.render.text import printable
 
 _NARROW_INCHES, _NARROW_LETTERS = 6, 75  # plots and tables up to this wide stand side by side
+_FRAME_STYLE = "width: 100%; height: 600px; max-height: 1200px; border: 0; border-radius: 8px"
 
 
-def html_page(*documents: Sections) -> str:
+def html_page(*documents: Sections, in_notebook: bool = False) -> str:
     """Draws each document's sections as an article of one page."""
-    return page_of(list(map(article, documents)))
-
-
-def article(sections: Sections) -> dict[str, Any]:
-    every = list(filter(None, sections))
-    # A heading is left out if nothing stands under it.
-    pairs = itertools.pairwise([*every, Heading("")])
-    shown = [each for each, after in pairs if not (isinstance(each, Heading) and isinstance(after, Heading))]
-    title = next((each.text for each in shown if isinstance(each, Title)), "report")
-    return {"template": "sections.html", "title": title, "sections": shown}
-
-
-def _is_narrow(section: Plot | Table[Any]) -> bool:
-    if isinstance(section, Plot):
-        return section.inches[0] <= _NARROW_INCHES
-    widths = [max(len(text) for text in _texts(column)) + 3 for column in section.columns]
-    return sum(widths) <= _NARROW_LETTERS
-
-
-def _texts(column: Column) -> Iterable[str]:
-    return [*column.heading.split(), *(cell.text for cell in column.cells)]
-
-
-def page_of(views: Sequence[dict[str, Any]]) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined  # here, as few commands draw a page
 
     environment = Environment(
@@ -49,20 +22,29 @@ def page_of(views: Sequence[dict[str, Any]]) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: text.printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {
-        each.__name__: each
-        for each in (
-            text.duration,
-            text.percent,
-            text.size,
-            text.count,
-            text.rate,
-            text.signed,
-            sentence,
-        )
-    }
     environment.filters |= {"svg": inline_svg, "kind": lambda section: type(section).__name__}
     environment.tests["narrow"] = _is_narrow
-    return environment.get_template("report.html").render(articles=views)
+    articles = list(map(_without_empty, documents))
+    title = next((each.text for each in articles[0] if isinstance(each, Title)), "report")
+    return environment.get_template("page.html").render(title=title, articles=articles, framed=in_notebook)
+
+
+def notebook_cell(sections: Sections) -> str:
+    """Returns the page inside an iframe, which keeps its styles and ids out of the notebook."""
+    page = html.escape(html_page(sections, in_notebook=True))
+    return f'<iframe title="tierbench" style="{_FRAME_STYLE}" srcdoc="{page}"></iframe>'
+
+
+def _without_empty(sections: Sections) -> list[Section]:
+    """Drops the empty sections, and then each heading that has nothing under it."""
+    pairs = itertools.pairwise([*filter(None, sections), Heading("")])
+    return [each for each, after in pairs if not (isinstance(each, Heading) and isinstance(after, Heading))]
+
+
+def _is_narrow(section: Plot | Table[Any]) -> bool:
+    if isinstance(section, Plot):
+        return section.inches[0] <= _NARROW_INCHES
+    texts = [[*each.heading.split(), *(cell.text for cell in each.cells)] for each in section.columns]
+    return sum(3 + max(map(len, column)) for column in texts) <= _NARROW_LETTERS

@@ -23,15 +23,6 @@ from tierbench.results.schema import FORMAT, Results
 
 MAX_FILE_BYTES = 2**30
 _Document = TypeVar("_Document", bound=BaseModel)
-# Each other kind of document, by a key that a results file does not have.
-_OTHER_DOCUMENTS = {
-    "predictions": "predictions",
-    "diagnoses": "diagnoses",
-    "designs": "a sweep",
-    "trials": "a validation",
-    "scorecards": "a scorecard",
-    "conclusion": "a comparison",
-}
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCK_TRIES = 20
 _log = logging.getLogger("tierbench")
@@ -44,8 +35,8 @@ def to_json(document: BaseModel) -> str:
 
 def read_results(path: str | os.PathLike[str]) -> Results:
     data = read_saved(path)
-    if key := next((key for key in _OTHER_DOCUMENTS if key in data), None):
-        raise InputError(f"{path}: this file holds {_OTHER_DOCUMENTS[key]}; give a results file")
+    if "records" not in data and data.keys() - Results.model_fields.keys():
+        raise InputError(f"{path}: this file holds no measurements; give a results file")
     return validated(Results, data, path)
 
 

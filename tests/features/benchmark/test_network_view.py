@@ -7,10 +7,15 @@ from matplotlib.figure import Figure
 
 from fake_results import network_results, parts, record, results, scored, whole
 from tierbench.features.benchmark.view import run_view, summary_view
-from tierbench.features.benchmark.view.accuracy import draw_front, front_table, trade_offs
 from tierbench.features.benchmark.view.layers import layer_times, layers_table
-from tierbench.features.benchmark.view.networks import latency_table, speed_table
-from tierbench.features.report.page import render_page
+from tierbench.features.benchmark.view.networks import (
+    draw_front,
+    front_table,
+    latency_table,
+    speed_table,
+    trade_offs,
+)
+from tierbench.features.report.documents import render_page
 from tierbench.render.terminal import print_sections
 from tierbench.results.machine import BackendEntry, PowerSource
 from tierbench.results.schema import Fallback, Power

@@ -8,7 +8,7 @@ import tierbench
 from fake_results import profile
 from tierbench.errors import InputError
 from tierbench.features.predict.language import phase_subjects
-from tierbench.features.predict.language_view import memory_table, speed_table
+from tierbench.features.predict.view import memory_table, speed_table
 from tierbench.features.report.documents import read_document
 from tierbench.results.costs import KernelCapabilities
 from tierbench.roofline import language as estimates

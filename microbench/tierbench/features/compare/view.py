@@ -23,8 +23,7 @@ from tierbench.features.compare.document import (
     Ranking,
     Verdict,
 )
-from tierbench.features.predict import language_view
-from tierbench.features.predict.view import remarks
+from tierbench.features.predict.view import generation_remarks, remarks
 from tierbench.render.sections import Card, Cell, Heading, Sections, Table, Text, Title, grouped
 from tierbench.render.text import UNKNOWN, duration, energy, rate, score
 from tierbench.wording import plural
@@ -202,7 +201,7 @@ def _generations_table(title: str, predictions: Sequence[PredictedGeneration], m
     table.add("tokens/s per $", lambda each: _rate(each.tokens_per_second_per_dollar, each.is_bound))
     table.add("bound from", lambda each: each.generation.decode.bound_basis if each.is_bound else "", "word")
     timed = [each.generation for each in table.items if each.per_second]
-    table.notes += language_view.remarks(timed)[0][:_MAX_ROWS]
+    table.notes += generation_remarks(timed)[0][:_MAX_ROWS]
     table.notes.append("Tokens/s is for the whole batch. The prompt is as long as the context.")
     return table
 

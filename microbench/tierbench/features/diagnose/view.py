@@ -13,8 +13,15 @@ from tierbench.features.diagnose.document import (
     Diagnosis,
     Remedy,
 )
-from tierbench.features.predict.language_view import MOST_REMARKS, generation_label, generations_view, remarks
-from tierbench.features.predict.view import MOST_DETAILED, case_label, title_of
+from tierbench.features.predict.view import (
+    MOST_DETAILED,
+    MOST_REMARKS,
+    case_label,
+    generation_label,
+    generation_remarks,
+    generations_view,
+    title_of,
+)
 from tierbench.render import canvas
 from tierbench.render.canvas import Figure
 from tierbench.render.facts import run_facts
@@ -114,7 +121,7 @@ def _general_warnings(document: Diagnoses) -> list[str]:
 
 
 def warnings_of(document: Diagnoses) -> list[str]:
-    return _general_warnings(document) + remarks(document.generations)[0]
+    return _general_warnings(document) + generation_remarks(document.generations)[0]
 
 
 def conclusion(diagnosis: Diagnosis) -> str:

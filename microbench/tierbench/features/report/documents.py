@@ -1,6 +1,7 @@
 """The kinds of document: the view of each, and how a saved one is read back."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, TypeAlias, get_args
 
 from tierbench.features.compare.document import Comparison
@@ -18,10 +19,12 @@ from tierbench.features.scorecard.document import Scorecard
 from tierbench.features.scorecard.view import scorecard_view
 from tierbench.features.sweep.document import Sweep
 from tierbench.features.sweep.view import sweep_view
+from tierbench.render.page import html_page, notebook_cell
 from tierbench.render.sections import View
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.files import read_saved, validated
 from tierbench.results.machine import BackendList
+from tierbench.results.paths import without_paths
 from tierbench.results.predictions import Predictions
 from tierbench.results.schema import Inspection, Results
 
@@ -49,3 +52,12 @@ def read_document(path: str | os.PathLike[str]) -> Document:
     kind = max(get_args(Document), key=lambda each: len(data.keys() & each.model_fields.keys()))
     document: Document = validated(kind, data, path)
     return document
+
+
+def render_page(documents: Sequence[Document]) -> str:
+    return html_page(*(VIEWS[type(each)](without_paths(each), True) for each in documents))
+
+
+def cell_html(document: object) -> str:
+    """Returns what a notebook shows for a document."""
+    return notebook_cell(VIEWS[type(document)](without_paths(document), True))

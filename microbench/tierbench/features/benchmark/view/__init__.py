@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tierbench.features.benchmark.view import accuracy, kernels, layers, networks, roofs
+from tierbench.features.benchmark.view import kernels, layers, networks, roofs
 from tierbench.features.benchmark.view.records import power_table
 from tierbench.features.diagnose.measured import diagnose_results
 from tierbench.features.diagnose.view import diagnosis_cards
@@ -38,8 +38,8 @@ def run_view(results: Results, page: bool) -> Sections:
     yield networks.sustained_table(whole)
     yield from networks.loadgen_tables(whole)
     yield power_table(results, of_networks=True)
-    yield from accuracy.accuracy_tables(whole)
-    yield from (accuracy.front_table(each) for each in accuracy.trade_offs(whole) if each.accuracy_varies)
+    yield from networks.accuracy_tables(whole)
+    yield from (networks.front_table(each) for each in networks.trade_offs(whole) if each.accuracy_varies)
     yield _failures_table(results.records)
     yield Text(absences(results))
     yield Text(results.warnings, "warning")
@@ -56,9 +56,9 @@ def summary_view(results: Results, page: bool) -> Sections:
     yield _failures_table([r for r in results.records if r.tier == 3 or r.status != "unsupported"])
     for first in layers.layer_times(results)[:1]:
         yield layers.layers_table(first, next(iter(first.by_scope)), _SLOWEST_LAYERS)
-    for each in accuracy.trade_offs(whole):
-        if each.accuracy_varies and each.cost is accuracy.LATENCY:
-            yield accuracy.front_table(each)
+    for each in networks.trade_offs(whole):
+        if each.accuracy_varies and each.cost is networks.LATENCY:
+            yield networks.front_table(each)
     yield networks.latency_table(networks.main_networks(whole))
     yield Text(absences(results))
     yield Text(results.warnings, "warning")
@@ -85,9 +85,9 @@ def _page(results: Results) -> Sections:
     yield Heading("Speed by precision", "A MAC counts as two operations, however few its bits.")
     yield from kernels.precision_plots(results)
     yield Heading("Accuracy")
-    yield from map(accuracy.front_card, accuracy.trade_offs(whole))
+    yield from map(networks.front_card, networks.trade_offs(whole))
     yield networks.latency_table(shipped)
-    yield from accuracy.accuracy_tables(whole)
+    yield from networks.accuracy_tables(whole)
     yield networks.speed_table(shipped, "Latency and throughput of the shipped networks")
     yield Heading("Where the time goes", "The bound is the least time that the roofs allow.")
     yield from diagnosis_cards(list(diagnose_results(results).values()))
