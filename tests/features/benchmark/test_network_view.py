@@ -36,7 +36,7 @@ def printed(capsys, monkeypatch):
 
 @pytest.mark.parametrize("columns", [80, 120])
 def test_every_figure_of_a_network_fits(printed, columns):
-    output = "\n".join(printed(network_results(), columns))
+    output = " ".join(printed(network_results(), columns))
     for words in (
         "resnet50 native 40.0 ms 42.0 ms 44.0 ms 48.0 ms",
         "80.0 ms 22.5 100 70% 150 MB",
