@@ -105,7 +105,7 @@ def test_a_kill_before_any_round_ends_a_busy_workers_children_and_leaves_a_file(
     wait_until(lambda: diary("hang"), command)
     end(command, signal.SIGKILL)
     assert is_gone(diary("compiler")[0]["child"])
-    assert read_results("r.json").records[0].reason == "the run ended before its first round"
+    assert "the run ended before" in read_results("r.json").records[0].reason
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def compare(
         None, metavar="TOP1", parser=parsing.share, help="Choose among cases this accurate, such as 76%."
     ),
     prices: Texts = options.pairs_option(
-        "--price", "NAME=DOLLARS", "A device's or a FILE's price.", parsing.dollars
+        "--price", "NAME=2500", "A device's or a FILE's price, in dollars.", parsing.dollars
     ),
     fail_slower_percent: float | None = Option(
         None,
