@@ -15,7 +15,7 @@ import pytest
 import fake_backend
 from fake_backend import CURSED_M
 from tierbench.cli import main
-from tierbench.results import read_results
+from tierbench.results import Output, read_results
 
 ENDLESS = "--precision fp32 --threads 1 --budget 600 -o r.json"
 KERNELS = "kernels --gemm 8x8x8 --threads 1"
@@ -120,10 +120,12 @@ def test_a_worker_that_fails_takes_its_children_with_it(diary, capfd, fault, tim
     wait_until(lambda: is_gone(diary("compiler")[0]["child"]))
 
 
-def test_a_run_that_fills_the_disk_prints_its_results_and_can_be_resumed(start):
-    words = f"{KERNELS} --backend fake --precision fp32 --budget 0.01 --json -o"
+def test_a_run_that_fills_the_disk_prints_its_results_and_can_be_resumed(start, monkeypatch):
+    words = f"{KERNELS} --backend fake --precision fp32 --budget 2 --json -o"
+    saves, write = [], Output.write
+    monkeypatch.setattr(Output, "write", lambda self, text: (saves.append(text), write(self, text)))
     assert main([*words.split(), "roomy.json"]) == 0
-    room_bytes = Path("roomy.json").stat().st_size - 500  # enough for the save before the first round
+    room_bytes = len(saves[0]) + 100  # enough for the save before the first round
     command = start(f"{words} r.json", room_bytes)
     printed, said = command.communicate()
     assert command.returncode == 2 and "Traceback" not in said
