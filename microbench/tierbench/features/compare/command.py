@@ -250,8 +250,9 @@ def _compare_runs(loaded: _Loaded, limits: Requirements, slower_percent: float |
     baseline = list(runs[0].by_case().values())
     matches = [matching.match(baseline, run, index) for index, run in enumerate(runs) if index]
     cases, unmatched = matching.like_for_like(baseline, matches)
-    sources = matching.tally_sources(runs, cases)
-    # Between runs of one machine, ranking devices on a kernel would only repeat its like-for-like case.
+    # With its paths shortened now, the whole comparison need not be copied to shorten them later.
+    sources = without_paths(matching.tally_sources(runs, cases))
+    # Between runs of one machine, ranking devices on a kernel would only repeat its verdict as a case.
     one_machine = len({frozenset(each.devices) for each in sources}) == 1 == len(sources[0].devices)
     all_compared = not unmatched and all(each.speedup for each in sources[1:])
     is_redundant = matches and one_machine and all_compared and limits == Requirements(None, None, {})
