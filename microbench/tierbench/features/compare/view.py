@@ -29,7 +29,7 @@ from tierbench.render.text import UNKNOWN, duration, energy, rate, score
 from tierbench.wording import plural
 
 _MAX_PAGE_ROWS = 500
-_MAX_ROWS, _MAX_CASES, _MAX_MINOR_ROWS, _MAX_RANKINGS = 8, 12, 5, 3  # in a terminal, or a page's summary
+_MAX_ROWS, _MAX_CASES, _MAX_MINOR_ROWS, _MAX_RANKINGS = 8, 10, 5, 3  # in a terminal, or a page's summary
 _BOUND = "A bound (<= or >=) leaves out launches, transfers and other losses; it can only rule a device out."
 
 
