@@ -108,3 +108,16 @@ def test_files_and_make_targets_exist(page):
             assert (ROOT / path).exists(), text
         if made := re.match(r"make ([a-z\d-]+)(?: |$)", text):
             assert made[1] in targets, text
+
+
+def test_the_tour_of_the_code_names_what_exists():
+    roots = [ROOT, ROOT / "microbench" / "tierbench", ROOT / "csrc"]
+    named = spans(ROOT / "docs" / "develop" / "architecture.md")
+    paths = {text: [root / text for root in roots if (root / text).exists()] for text in named if "/" in text}
+    assert [text for text, found in paths.items() if not found] == []
+    folders = (ROOT / "microbench", ROOT / "kernels", ROOT / "csrc")
+    sources = [
+        path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".h", ".cpp")
+    ]
+    words = {word for path in sources for word in re.findall(r"\w+", path.read_text(encoding="utf-8"))}
+    assert {text for text in named if text.isidentifier()} - words == set()
