@@ -395,7 +395,7 @@ def _accuracy_table(data: Evaluation, records: Sequence[Record]) -> Table[Record
     table.add("backend", backend, "word")
     table.add("top-1 % (95% interval)", _top1)
     table.add("top-5 % (95% interval)", _top5)
-    table.add("% same as reference", agreement)
+    table.add("% same as ref. model", agreement)
     return table
 
 
