@@ -16,11 +16,18 @@ from tierbench_kernels.problem import Epilogue, Problem, Shape
 _Attributes = TypeVar("_Attributes", bound=Attributes)
 PRODUCT_KINDS: frozenset[Kind] = frozenset({"conv", "gemm", "attention", "recurrent"})
 
-# Quantization parameters, a scale and a zero point: a signed integer `code` means (code - zero) x scale.
-Grid: TypeAlias = tuple[float, int]
-UNIT_GRID: Grid = (1.0, 0)
 # What an input is fed: one number for all of it, or each of its numbers.
 Numbers: TypeAlias = int | float | tuple[int | float, ...]
+
+
+class QParams(NamedTuple):
+    """Quantization parameters: a signed integer `code` stands for (code - zero_point) x scale."""
+
+    scale: float
+    zero_point: int
+
+
+UNIT_QPARAMS = QParams(1.0, 0)
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Value:
     shape: Shape
     bits: int
     element: str = "fp32"  # the narrowest element type that holds it, or `index` for indices and masks
-    grid: Grid | None = field(default=None, compare=False)  # of a quantized tensor, if it has just one
+    qparams: QParams | None = field(default=None, compare=False)  # of a quantized tensor, if it has just one
     integer: bool = field(default=False, compare=False)  # the model gives it an integer type, not a float one
     scale_bits: float = 0  # each value's share of the scales and zero points of a block-scaled tensor
 
@@ -57,12 +64,12 @@ class Effect:
     """A layer as a kernel's epilogue could do it. For a convolution or GEMM, what it does to its own sums.
 
     `axis` is the output axis that its scale and bias run along; None if each is a single number. A
-    quantizer's `grid` is its scale and zero point, where those are single and known.
+    quantizer's `qparams` is its scale and zero point, where those are single and known.
     """
 
     epilogue: Epilogue
     axis: int | None = None
-    grid: Grid | None = None
+    qparams: QParams | None = None
 
 
 @dataclass(frozen=True)

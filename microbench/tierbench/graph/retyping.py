@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tierbench.errors import InputError, Message
-from tierbench.graph import PRODUCT_KINDS, UNIT_GRID, Effect, Graph, Layer, Value, Work
+from tierbench.graph import PRODUCT_KINDS, UNIT_QPARAMS, Effect, Graph, Layer, Value, Work
 from tierbench.graph.precisions import head_precision
 from tierbench_kernels.precision import (
     ELEMENTS,
@@ -121,7 +121,7 @@ def _quantizer(source: Value, codes: Value) -> Layer:
         weights=0,
         weight_bytes=0,
         activation_bytes=source.dense_bytes + codes.dense_bytes,
-        effect=Effect(Epilogue(scale=True, output=codes.element), grid=UNIT_GRID),  # type: ignore[arg-type]
+        effect=Effect(Epilogue(scale=True, output=codes.element), qparams=UNIT_QPARAMS),  # type: ignore[arg-type]
         operands=(source,),
     )
 
@@ -156,7 +156,7 @@ class _Retyper:
         effect = layer.effect and replace(
             layer.effect,
             epilogue=replace(layer.effect.epilogue, scale=self.quantized, output="fp32"),
-            grid=None,
+            qparams=None,
         )
         matrices = tuple(_with_element(value, self.target.weights) for value in layer.matrices)
         return replace(layer, effect=effect, matrices=matrices)
@@ -190,5 +190,7 @@ def _becomes_view(layer: Layer) -> bool:
 
 
 def _with_element(value: Value, element: Element) -> Value:
-    grid = UNIT_GRID if element.name in QUANTIZED else None
-    return replace(value, bits=element.bits, element=element.name, grid=grid, integer=False, scale_bits=0)
+    qparams = UNIT_QPARAMS if element.name in QUANTIZED else None
+    return replace(
+        value, bits=element.bits, element=element.name, qparams=qparams, integer=False, scale_bits=0
+    )

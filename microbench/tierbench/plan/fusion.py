@@ -71,7 +71,7 @@ def fuse(graph: Graph, rules: FusionRules[G]) -> list[G]:
             state.positions[group] = position
         # A view shares its source's memory. One that changes the scale or zero point ends the fusion too.
         owns_memory = layer.kind != "view" or (
-            layer.inputs[0].name in state.private and layer.inputs[0].grid == layer.outputs[0].grid
+            layer.inputs[0].name in state.private and layer.inputs[0].qparams == layer.outputs[0].qparams
         )
         for value in layer.outputs:
             state.writers[value.name] = group
@@ -151,9 +151,11 @@ def compose(first: Epilogue, effect: Effect) -> Epilogue | None:
     if first.output != "fp32" or (first.residual and (then.residual or then.scale)):
         return None
     if "clip" in first.features and (then.scale or then.bias or then.residual):
-        if effect.grid is None:
+        if effect.qparams is None:
             return None
-        scale, zero = effect.grid  # a quantizer's scale can move ahead of a clip, if it moves the bounds too
+        scale, zero = (
+            effect.qparams
+        )  # a quantizer's scale can move ahead of a clip, if it moves the bounds too
         low, high = (None if bound is None else bound / scale + zero for bound in (low, high))
     low = max((bound for bound in (low, then.low) if bound is not None), default=None)
     high = min((bound for bound in (high, then.high) if bound is not None), default=None)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from tierbench.graph import UNIT_GRID, Grid, Layer, Value
+from tierbench.graph import UNIT_QPARAMS, Layer, QParams, Value
 from tierbench.graph.operators import Kind
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import Array
@@ -95,7 +95,7 @@ class Stored:
     name: str
     element: str
     layout: Layout = field(default_factory=Layout)
-    grid: Grid = UNIT_GRID
+    qparams: QParams = UNIT_QPARAMS
     constant: bool = False  # the model's constant of this name, which is uploaded once
 
 
@@ -158,9 +158,11 @@ def conversion(shape: Shape, source: str, epilogue: Epilogue) -> ConversionProbl
     )
 
 
-def dequantizing(epilogue: Epilogue, grid: Grid) -> Epilogue:
+def dequantizing(epilogue: Epilogue, qparams: QParams) -> Epilogue:
     """The epilogue for quantized inputs, with the scale and bias that dequantize them first."""
-    return replace(epilogue, scale=epilogue.scale or grid[0] != 1, bias=epilogue.bias or grid[1] != 0)
+    return replace(
+        epilogue, scale=epilogue.scale or qparams.scale != 1, bias=epilogue.bias or qparams.zero_point != 0
+    )
 
 
 @cache
@@ -186,14 +188,14 @@ class Builder:
         problem: Problem,
         inputs: list[Stored],
         layout: Layout,
-        grid: Grid = UNIT_GRID,
+        qparams: QParams = UNIT_QPARAMS,
         layers: tuple[Layer, ...] = (),
         product: Launch | None = None,
     ) -> Stored:
         fallback = self.capabilities.lacks(problem)
         if fallback and (reason := _native().lacks(problem)):
             raise NotImplementedError(reason)
-        output = Stored(f"{name}#{len(self.launches)}", problem.output.element.name, layout, grid)
+        output = Stored(f"{name}#{len(self.launches)}", problem.output.element.name, layout, qparams)
         self.launches.append(
             Launch(
                 name, kind, self.step, problem, tuple(inputs), output, layers, fallback, product, self.loading
@@ -208,9 +210,9 @@ class Builder:
         stored = self.stored[value.name]
         if stored.element == "fp32":
             return stored
-        if value.grid is None:
+        if value.qparams is None:
             raise NotImplementedError(f"{value.name!r} has more than one scale or zero point")
-        return replace(stored, grid=value.grid)
+        return replace(stored, qparams=value.qparams)
 
     def order(self, value: Value) -> AxisOrder:
         """The order of its axes in which a value can be read with the least work."""
@@ -222,7 +224,7 @@ class Builder:
         if layout is not None and layout != stored.layout:
             stored = self._laid_out(value, stored, layout)
         if floats and stored.element != "fp32":
-            problem = conversion((value.size,), stored.element, dequantizing(Epilogue(), stored.grid))
+            problem = conversion((value.size,), stored.element, dequantizing(Epilogue(), stored.qparams))
             stored = self._copy(f"{value.name}:dequantize", problem, stored, stored.layout)
         return stored
 
@@ -233,11 +235,13 @@ class Builder:
             if shape and before is not None and after is not None:
                 moved = Layout.of(permuted(shape, before), tuple(map(before.index, after)))
                 problem = TransposeProblem(precision=stored.element, shape=moved.shape, order=moved.order)
-                return replace(self._copy(f"{value.name}:layout", problem, stored, layout), grid=stored.grid)
+                return replace(
+                    self._copy(f"{value.name}:layout", problem, stored, layout), qparams=stored.qparams
+                )
         return self._laid_out(value, self._laid_out(value, stored, Layout()), layout)
 
     def _copy(self, name: str, problem: Problem, source: Stored, layout: Layout) -> Stored:
-        key = (source.name, source.grid, problem)
+        key = (source.name, source.qparams, problem)
         if key not in self._copies:
             self._copies[key] = self.launch(name, "conversion", problem, [source], layout).name
         return Stored(self._copies[key], problem.output.element.name, layout)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tierbench.graph import UNIT_GRID, Effect, Graph, Grid, Layer, Value, operators
+from tierbench.graph import UNIT_QPARAMS, Effect, Graph, Layer, QParams, Value, operators
 from tierbench.plan.fusion import Group, compose, is_pointwise
 from tierbench.plan.launches import (
     AxisOrder,
@@ -123,7 +123,7 @@ def _stored_element(value: Value) -> str:
         raise NotImplementedError(
             f"tierbench's executor has no {element} tensors yet, and {value.name!r} is one"
         )
-    unsigned = value.integer and value.grid != UNIT_GRID  # stored minus 128, so it needs all 8 bits
+    unsigned = value.integer and value.qparams != UNIT_QPARAMS  # stored minus 128, so it needs all 8 bits
     return "int8" if value.element == "int4" or unsigned else value.element
 
 
@@ -152,28 +152,28 @@ def _unsupported_form(layer: Layer) -> NotImplementedError:
     return NotImplementedError(f"no kernel for this form of {layer.operator}")
 
 
-def _epilogue(group: Group) -> tuple[Epilogue, Grid]:
+def _epilogue(group: Group) -> tuple[Epilogue, QParams]:
     """All that follows the lead layer's own arithmetic, and the scale and zero point of the result."""
     lead, result = group.lead, group.outputs[0]
     own = lead.effect.epilogue if lead.effect else Epilogue()
     is_add = lead.kind == "elementwise" and own.residual  # the addition is its arithmetic, not its epilogue
     epilogue = group.epilogue or (Epilogue() if is_add else own)
     if epilogue.output != "fp32":
-        grids = [layer.effect.grid for layer in group.layers if layer.effect and layer.effect.grid]
-        return epilogue, grids[-1] if grids else UNIT_GRID
-    if result.element == "fp32" or result.grid is None:
-        return epilogue, UNIT_GRID
-    quantizer = dequantizing(Epilogue(output=_stored_element(result)), result.grid)  # type: ignore[arg-type]
-    if (quantized := compose(epilogue, Effect(quantizer, grid=result.grid))) is None:
+        found = [layer.effect.qparams for layer in group.layers if layer.effect and layer.effect.qparams]
+        return epilogue, found[-1] if found else UNIT_QPARAMS
+    if result.element == "fp32" or result.qparams is None:
+        return epilogue, UNIT_QPARAMS
+    quantizer = dequantizing(Epilogue(output=_stored_element(result)), result.qparams)  # type: ignore[arg-type]
+    if (quantized := compose(epilogue, Effect(quantizer, qparams=result.qparams))) is None:
         raise NotImplementedError(f"its kernel cannot quantize the result to {quantizer.output}")
-    return quantized, result.grid
+    return quantized, result.qparams
 
 
 def _launch(
-    builder: Builder, group: Group, problem: Problem, inputs: list[Stored], layout: Layout, grid: Grid
+    builder: Builder, group: Group, problem: Problem, inputs: list[Stored], layout: Layout, qparams: QParams
 ) -> Stored:
     return builder.launch(
-        group.lead.name, group.lead.kind, problem, inputs, layout, grid, tuple(group.layers)
+        group.lead.name, group.lead.kind, problem, inputs, layout, qparams, tuple(group.layers)
     )
 
 
@@ -207,9 +207,9 @@ def _product(builder: Builder, group: Group) -> Stored:
     if lead.attributes_of(operators.MatMul).transpose_a:
         operand = replace(operand, layout=Layout())
     if isinstance(problem, ConvProblem) and any(problem.padding):
-        problem = replace(problem, pad_value=operand.grid[1])
+        problem = replace(problem, pad_value=operand.qparams.zero_point)
 
-    epilogue, grid = _epilogue(group)
+    epilogue, qparams = _epilogue(group)
     inside = {value.name for layer in group.layers for value in layer.outputs}
     others = [value for layer in group.layers for value in layer.inputs if value.name not in inside][1:]
     residuals = [
@@ -217,7 +217,7 @@ def _product(builder: Builder, group: Group) -> Stored:
     ]
     fused = replace(problem, epilogue=epilogue if epilogue.features else None)
     if builder.capabilities.lacks(problem) or not builder.capabilities.lacks(fused):
-        return _launch(builder, group, fused, [operand, *residuals], layout, grid)
+        return _launch(builder, group, fused, [operand, *residuals], layout, qparams)
 
     sums = builder.launch(lead.name, lead.kind, problem, [operand], layout, layers=(lead,))
     finish = conversion(problem.output.shape, sums.element, epilogue)
@@ -227,7 +227,7 @@ def _product(builder: Builder, group: Group) -> Stored:
         finish,
         [sums, *residuals],
         layout,
-        grid,
+        qparams,
         tuple(group.layers),
         builder.launches[-1],
     )
@@ -239,14 +239,14 @@ def _pool(builder: Builder, group: Group) -> Stored:
     assert isinstance(problem, PoolProblem)
     wanted, layout = _image_layouts(problem)
     counts = _counts_padding(lead, problem)
-    operand = builder.read(value, wanted, floats=counts and builder.find(value).grid[1] != 0)
+    operand = builder.read(value, wanted, floats=counts and builder.find(value).qparams.zero_point != 0)
     problem = replace(problem, precision=operand.element, counts_padding=counts)
     unchanged = _stored_element(group.outputs[0]) == operand.element and group.outputs == lead.outputs
     if unchanged and (problem.operation == "max" or operand.element == "fp32"):
-        return _launch(builder, group, problem, [operand], layout, operand.grid)
-    epilogue, grid = _epilogue(group)
-    problem = replace(problem, epilogue=dequantizing(epilogue, operand.grid))
-    return _launch(builder, group, problem, [operand], layout, grid)
+        return _launch(builder, group, problem, [operand], layout, operand.qparams)
+    epilogue, qparams = _epilogue(group)
+    problem = replace(problem, epilogue=dequantizing(epilogue, operand.qparams))
+    return _launch(builder, group, problem, [operand], layout, qparams)
 
 
 def _counts_padding(lead: Layer, problem: PoolProblem) -> bool:
@@ -273,9 +273,9 @@ def _pointwise(builder: Builder, group: Group) -> Stored:
     else:
         order = _with_last(builder.order(value), group.axis)
         operand, shape = builder.read(value, Layout.of(value.shape, order)), permuted(value.shape, order)
-    epilogue, grid = _epilogue(group)
-    problem = conversion(shape, operand.element, dequantizing(epilogue, operand.grid))
-    return _launch(builder, group, problem, [operand], operand.layout, grid)
+    epilogue, qparams = _epilogue(group)
+    problem = conversion(shape, operand.element, dequantizing(epilogue, operand.qparams))
+    return _launch(builder, group, problem, [operand], operand.layout, qparams)
 
 
 def _elementwise(builder: Builder, group: Group) -> Stored:
@@ -294,7 +294,7 @@ def _elementwise(builder: Builder, group: Group) -> Stored:
         shapes.append(permuted(aligned, order))
     if len(inputs) != 2 and lead.operator in ("Sum", "Max", "Min"):
         raise NotImplementedError(f"no kernel for a {lead.operator} of {len(inputs)} tensors")
-    epilogue, grid = _epilogue(group)
+    epilogue, qparams = _epilogue(group)
     elements = tuple(stored.element for stored in inputs)
     problem = ElementwiseProblem(
         operation="add" if lead.operator == "Sum" else lead.operator.lower(),
@@ -303,7 +303,7 @@ def _elementwise(builder: Builder, group: Group) -> Stored:
         input_elements=() if set(elements) == {"fp32"} else elements,
         epilogue=epilogue if epilogue.features else None,
     )
-    return _launch(builder, group, problem, inputs, Layout.of(shape, order), grid)
+    return _launch(builder, group, problem, inputs, Layout.of(shape, order), qparams)
 
 
 def _norm(builder: Builder, group: Group) -> Stored:
@@ -311,7 +311,7 @@ def _norm(builder: Builder, group: Group) -> Stored:
     axes = (1,) if lead.operator == "LRN" else lead.attributes_of(operators.Softmax).axes
     layout = Layout.of(value.shape, _with_last(builder.order(value), *axes))
     width = math.prod(value.shape[axis] for axis in axes)
-    epilogue, grid = _epilogue(group)
+    epilogue, qparams = _epilogue(group)
     problem = NormProblem(
         operation="softmax",
         shape=(value.size // max(width, 1), width),
@@ -322,7 +322,7 @@ def _norm(builder: Builder, group: Group) -> Stored:
         problem = replace(
             problem, operation="lrn", size=lrn.size, alpha=lrn.alpha, beta=lrn.beta, offset=lrn.bias
         )
-    return _launch(builder, group, problem, [builder.read(value, layout, floats=True)], layout, grid)
+    return _launch(builder, group, problem, [builder.read(value, layout, floats=True)], layout, qparams)
 
 
 def _concat(builder: Builder, group: Group) -> Stored:
@@ -331,14 +331,14 @@ def _concat(builder: Builder, group: Group) -> Stored:
     parts: list[Value] = [activations.get(value.name, value) for value in filter(None, lead.operands)]
     found = list(map(builder.find, parts))
     element = widest(*(stored.element for stored in found))
-    if lead.outputs[0].element == "fp32" or len({stored.grid for stored in found}) > 1:
+    if lead.outputs[0].element == "fp32" or len({stored.qparams for stored in found}) > 1:
         element = "fp32"
     order = builder.order(parts[0])
     rows = math.prod(permuted(shape, order)[: order.index(lead.attributes_of(operators.Concat).axis)])
     inputs = [builder.read(part, Layout.of(part.shape, order), element == "fp32") for part in parts]
     widths = tuple(part.size // max(rows, 1) for part in parts)
     problem = ConcatProblem(precision=element, rows=rows, widths=widths)
-    return _launch(builder, group, problem, inputs, Layout.of(shape, order), inputs[0].grid)
+    return _launch(builder, group, problem, inputs, Layout.of(shape, order), inputs[0].qparams)
 
 
 def _transpose(builder: Builder, group: Group) -> Stored:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from tierbench.graph import UNIT_GRID, Graph, Layer, Value, Work, operators
+from tierbench.graph import UNIT_QPARAMS, Graph, Layer, Value, Work, operators
 from tierbench.graph.operators import Kind
 from tierbench_kernels.problem import ConvProblem
 
@@ -239,6 +239,8 @@ def _padded_work(conv: Layer, sides: tuple[int, ...]) -> Work | None:
             height=problem.height - sides[0] - sides[2],
             width=problem.width - sides[1] - sides[3],
             padding=(top, left, bottom, right),
-            pad_value=(conv.inputs[0].grid or UNIT_GRID)[1] if problem.types.activations.bits == 8 else 0,
+            pad_value=(conv.inputs[0].qparams or UNIT_QPARAMS).zero_point
+            if problem.types.activations.bits == 8
+            else 0,
         )
     )

@@ -162,7 +162,7 @@ def _window(node: Node, kernel: Shape) -> dict[str, Any]:
 def _zero_point(node: Node) -> int:
     if node.equivalent and node.equivalent.input_zero is not None:
         return signed_zero(node.input(node.equivalent.input_zero), node[0].dtype) or 0
-    return node[0].grid[1] if node[0].grid else 0
+    return node[0].qparams.zero_point if node[0].qparams else 0
 
 
 def channels_first(node: Node) -> Node:

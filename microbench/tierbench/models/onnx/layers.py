@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from tierbench.graph import Effect, Layer, Uncounted, Value, Work, operators
+from tierbench.graph import UNIT_QPARAMS, Effect, Layer, Uncounted, Value, Work, operators
 from tierbench.graph.operators import KINDS, Kind
 from tierbench.models.onnx import attention, convolution
 from tierbench.models.onnx.inference import Trace
@@ -172,7 +172,7 @@ def _kind(node: Node) -> Kind:
     elif node.op == "DequantizeLinear":
         unchanged = source.bits == result.bits
     elif node.op in ("QuantizeLinear", "Quant"):
-        unchanged = same_width and source.grid is not None and source.grid == result.grid
+        unchanged = same_width and source.qparams is not None and source.qparams == result.qparams
     else:
         unchanged = node.op in ("Cast", "CastLike") and source.dtype == result.dtype
     return "view" if unchanged else kind
@@ -211,7 +211,7 @@ def _product_effect(node: Node, products: Products) -> Effect | None:
         return None
     output = node.outputs[0]
     dequantizes = products.precision not in FLOATS and output.element != "int32"
-    has_zero_point = dequantizes and not node.equivalent and node[0].grid is not None and node[0].grid[1] != 0
+    has_zero_point = dequantizes and not node.equivalent and (node[0].qparams or UNIT_QPARAMS).zero_point != 0
     epilogue = Epilogue(scale=dequantizes or node.attributes.get("alpha", 1) != 1, bias=has_zero_point)
     if addend := node.optional(2):
         along_channels = node.op == "Conv" or set(_varying_axes(addend, output)) <= {products.channel_axis}
@@ -222,7 +222,7 @@ def _product_effect(node: Node, products: Products) -> Effect | None:
         else:
             return None
     if output.element in QUANTIZED:
-        shifts = output.grid is None or output.grid[1] != 0
+        shifts = output.qparams is None or output.qparams.zero_point != 0
         epilogue = replace(epilogue, bias=epilogue.bias or shifts, output="int8")
     return Effect(epilogue, products.channel_axis)
 
@@ -280,9 +280,9 @@ def _clip(node: Node) -> Effect | None:
 def _quantizer(node: Node) -> Effect | None:
     output = node.outputs[0]
     if output.element == "binary":
-        return Effect(Epilogue(output="binary"), grid=(1.0, 0))
+        return Effect(Epilogue(output="binary"), qparams=UNIT_QPARAMS)
     rounding = node.attributes.get("rounding_mode", b"ROUND").upper()
-    if output.element not in QUANTIZED or output.grid is None or rounding not in (b"ROUND", b"HALF_EVEN"):
+    if output.element not in QUANTIZED or output.qparams is None or rounding not in (b"ROUND", b"HALF_EVEN"):
         return None
     if node.op == "Quant":
         low, high = quant_range(node)
@@ -291,13 +291,13 @@ def _quantizer(node: Node) -> Effect | None:
         is_unsigned = output.bits < 8 and TensorProto.DataType.Name(output.dtype)[0] == "U"
         low = 0 if is_unsigned else -(2**output.bits) // 2
         high = low + 2**output.bits - 1
-    scale, zero = output.grid
+    scale, zero = output.qparams
     epilogue = Epilogue(
         scale=scale != 1, bias=zero != 0, output="ternary" if output.element == "ternary" else "int8"
     )
     if (low, high) not in ((-1, 1), (-128, 127)):
         epilogue = replace(epilogue, low=float(low), high=float(high))
-    return Effect(epilogue, grid=output.grid)
+    return Effect(epilogue, qparams=output.qparams)
 
 
 def _varying_axes(operand: Tensor, output: Tensor) -> list[int]:

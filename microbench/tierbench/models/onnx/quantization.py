@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
+from tierbench.graph import QParams
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.tensors import (
     ConflictError,
@@ -70,13 +71,15 @@ def _first_output(node: Node, output: Tensor, results: Collection[str]) -> Tenso
     if op in QONNX_QUANTIZERS:
         return _qonnx(node, output)
     if op == "QuantizeLinear":
-        return replace(output, grid=_parameters(node.optional(1), node.optional(2), output.dtype))
+        return replace(output, qparams=_parameters(node.optional(1), node.optional(2), output.dtype))
     if op == "DequantizeLinear" and output.name not in results:
         element = node[0].element if node[0].element in _NARROW else output.element
-        grid = _parameters(node.optional(1), node.optional(2), node[0].dtype)
-        return replace(output, element=element, bits=node[0].bits, grid=grid, scale_bits=_scale_bits(node))
+        qparams = _parameters(node.optional(1), node.optional(2), node[0].dtype)
+        return replace(
+            output, element=element, bits=node[0].bits, qparams=qparams, scale_bits=_scale_bits(node)
+        )
     if node.equivalent and (index := node.equivalent.output_scale) is not None:
-        return replace(output, grid=_parameters(node.input(index), node.input(index + 1), output.dtype))
+        return replace(output, qparams=_parameters(node.input(index), node.input(index + 1), output.dtype))
     if node.equivalent and output.dtype == TensorProto.INT32:
         return replace(output, element="int32")
     if op == "Clip" and output.element in QUANTIZED:  # how standard ONNX spells widths below 8 bits
@@ -91,12 +94,12 @@ def _first_output(node: Node, output: Tensor, results: Collection[str]) -> Tenso
         padded = _quantized_like(output, node[0])
         return _with_range(padded, -1, 1) if padded.element == "binary" else padded
     if op == "Concat" and all(tensor.element in _NARROW for tensor in node.present):
-        grids = {tensor.grid for tensor in node.present}
+        found = {tensor.qparams for tensor in node.present}
         return replace(
             output,
             element=widest(*(tensor.element for tensor in node.present)),
             bits=max(tensor.bits for tensor in node.present),
-            grid=grids.pop() if len(grids) == 1 else None,
+            qparams=found.pop() if len(found) == 1 else None,
         )
     return output
 
@@ -104,7 +107,7 @@ def _first_output(node: Node, output: Tensor, results: Collection[str]) -> Tenso
 def _qonnx(node: Node, output: Tensor) -> Tensor:
     binary = replace(output, element="binary", bits=1)
     if node.op == "BipolarQuant":
-        return replace(binary, grid=_parameters(node.optional(1), None, TensorProto.INT8))
+        return replace(binary, qparams=_parameters(node.optional(1), None, TensorProto.INT8))
     if node.op == "MultiThreshold":
         name = node.attributes.get("out_dtype", b"").decode()
         if match := re.fullmatch(r"(U?)INT(\d\d?)", name):
@@ -119,10 +122,10 @@ def _qonnx(node: Node, output: Tensor) -> Tensor:
     low, high = quant_range(node)
     if (low, high) == (-1, 1) and node.op == "Quant" and node[3].number == 1:
         return replace(
-            binary, grid=_parameters(node[1], None, TensorProto.INT8) if node[2].number == 0 else None
+            binary, qparams=_parameters(node[1], None, TensorProto.INT8) if node[2].number == 0 else None
         )
     shifted = TensorProto.UINT8 if high > 127 else TensorProto.INT8
-    return replace(_with_range(output, low, high), grid=_parameters(node[1], node[2], shifted))
+    return replace(_with_range(output, low, high), qparams=_parameters(node[1], node[2], shifted))
 
 
 def _with_range(tensor: Tensor, low: int, high: int) -> Tensor:
@@ -142,13 +145,13 @@ def _scale_bits(node: Node) -> float:
 
 def _quantized_like(tensor: Tensor, source: Tensor) -> Tensor:
     return replace(
-        tensor, element=source.element, bits=source.bits, grid=source.grid, scale_bits=source.scale_bits
+        tensor, element=source.element, bits=source.bits, qparams=source.qparams, scale_bits=source.scale_bits
     )
 
 
-def _parameters(scale: Tensor | None, zero: Tensor | None, dtype: int) -> tuple[float, int] | None:
-    step, point = scale.number if scale else None, signed_zero(zero, dtype)
-    return None if step is None or point is None or not 0 < step < math.inf else (step, point)
+def _parameters(scale: Tensor | None, zero: Tensor | None, dtype: int) -> QParams | None:
+    factor, point = scale.number if scale else None, signed_zero(zero, dtype)
+    return None if factor is None or point is None or not 0 < factor < math.inf else QParams(factor, point)
 
 
 def _is_zero_padding(node: Node) -> bool:

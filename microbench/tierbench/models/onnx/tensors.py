@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from tierbench.graph import Value
+from tierbench.graph import QParams, Value
 from tierbench.models.onnx.limits import MAX_ELEMENTS, MAX_RANK, LimitError
 from tierbench.models.onnx.operators import Equivalent
 from tierbench_kernels.precision import Array, precision_for
@@ -60,7 +60,7 @@ class Tensor:
     data: Array | None = None  # only for a small constant
     origin: str | None = None  # the stored weights that were rearranged or quantized to make it
     absent: str | None = None  # why a small constant has no `data`, as a phrase for a message
-    grid: tuple[float, int] | None = None  # its scale, and its zero point as for signed values
+    qparams: QParams | None = None  # with its zero point as for signed values
     scale_bits: float = 0  # each value's share of the scales and zero points of its block
 
     @classmethod
@@ -112,9 +112,9 @@ class Tensor:
     def value(self) -> Value:
         integer = self.dtype in _INTEGERS
         # uint8 is stored as int8, minus 128. An integer has a scale of 1 until it is dequantized.
-        grid = (1.0, -128 if self.dtype == TensorProto.UINT8 else 0) if integer else self.grid
+        qparams = QParams(1.0, -128 if self.dtype == TensorProto.UINT8 else 0) if integer else self.qparams
         name = self.origin or self.name
-        return Value(name, self.shape, self.bits, self.element, grid, integer, self.scale_bits)
+        return Value(name, self.shape, self.bits, self.element, qparams, integer, self.scale_bits)
 
 
 @dataclass(frozen=True)

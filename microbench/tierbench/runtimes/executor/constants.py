@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierbench.graph import PRODUCT_KINDS, Graph, Grid, Layer, Weights, operators, without_subnormals
+from tierbench.graph import PRODUCT_KINDS, Graph, Layer, QParams, Weights, operators, without_subnormals
 from tierbench.graph.retyping import widen_weights
 from tierbench.plan import Launch, Stored, make_plan
 from tierbench_kernels.backend import Capabilities, Constants
@@ -114,12 +114,12 @@ def _seeded(launch: Launch, rng: np.random.Generator) -> Constants:
     weights = random_values(problem.weights, rng) if problem.weights else None
     if weights is not None and problem.types.weights.name == "int4":
         weights[weights == -8] = 0  # else their mean is -1/2, and all sums after a ReLU are negative
-    grids: tuple[Grid, ...] = ()
+    qparams: tuple[QParams, ...] = ()
     if isinstance(problem, ElementwiseProblem):
-        step = len(launch.inputs) ** -0.5
-        grids = tuple((1.0 if stored.element == "fp32" else step, 0) for stored in launch.inputs)
+        scale = len(launch.inputs) ** -0.5
+        qparams = tuple(QParams(1.0 if stored.element == "fp32" else scale, 0) for stored in launch.inputs)
     if epilogue is None:
-        return Constants(weights, grids=grids)
+        return Constants(weights, grids=qparams)
 
     channels, gain = problem.output.shape[-1], 1.0
     product = (launch.product or launch).problem
@@ -137,7 +137,7 @@ def _seeded(launch: Launch, rng: np.random.Generator) -> Constants:
         weights,
         scale=np.full(channels, gain, np.float32) if epilogue.scale else None,
         bias=rng.uniform(-0.25, 0.25, channels).astype(np.float32) if epilogue.bias else None,
-        grids=grids,
+        grids=qparams,
     )
 
 
@@ -159,16 +159,16 @@ class _Affine(NamedTuple):
 def _fold(launch: Launch, values: Weights) -> Constants:
     problem, epilogue = launch.problem, launch.problem.epilogue
     weights = None
-    grids: tuple[Grid, ...] = ()
+    qparams: tuple[QParams, ...] = ()
     if launch.product or launch.kind in PRODUCT_KINDS:
         weights, affine = _product(launch.product or launch, values)
     elif isinstance(problem, ElementwiseProblem):
-        grids, affine = tuple(stored.grid for stored in launch.inputs), _affine(0, 1, 0)
+        qparams, affine = tuple(stored.qparams for stored in launch.inputs), _affine(0, 1, 0)
     else:
-        step, zero = launch.inputs[0].grid
-        affine = _affine(zero, step, 0)
+        scale, zero = launch.inputs[0].qparams
+        affine = _affine(zero, scale, 0)
     if epilogue is None:
-        return Constants(weights, grids=grids)
+        return Constants(weights, grids=qparams)
 
     layers = [layer for layer in launch.layers if layer.effect and layer.kind not in PRODUCT_KINDS]
     if epilogue.thresholds:
@@ -177,16 +177,20 @@ def _fold(launch: Launch, values: Weights) -> Constants:
 
     ends = (np.array([[0.0], [_FAR]]) - affine.zero) * affine.scale + affine.bias
     for layer in layers:
-        if layer.effect and layer.effect.grid is None and {"scale", "bias"} & layer.effect.epilogue.features:
+        if (
+            layer.effect
+            and layer.effect.qparams is None
+            and {"scale", "bias"} & layer.effect.epilogue.features
+        ):
             ends = _operation(layer, values)(ends)
-    step, zero = launch.output.grid
-    ends = np.broadcast_to(ends / step + zero, (2, problem.output.shape[-1]))
+    scale, zero = launch.output.qparams
+    ends = np.broadcast_to(ends / scale + zero, (2, problem.output.shape[-1]))
     exact = np.stack([(ends[1] - ends[0]) / _FAR, ends[0]])
     return Constants(
         None if launch.product else weights,
         scale=exact[0].astype(np.float32) if epilogue.scale else None,
         bias=exact[1].astype(np.float32) if epilogue.bias else None,
-        grids=grids,
+        grids=qparams,
         exact=exact if epilogue.output == "int8" else None,
     )
 
@@ -208,7 +212,7 @@ def _product(launch: Launch, values: Weights) -> tuple[Array, _Affine]:
             return array.transpose(*range(2, array.ndim), 1, 0)
         return array.T if product.transpose_b else array
 
-    step, zero = launch.inputs[0].grid
+    input_scale, zero = launch.inputs[0].qparams
     offset: Array | float = 0
     if operand.element.limits is None:
         weights, scale = arranged(without_subnormals(values[matrix.name])), np.ones(1)
@@ -231,7 +235,7 @@ def _product(launch: Launch, values: Weights) -> tuple[Array, _Affine]:
     return (
         # Always a copy, so that no backend is timed on the pages of a mapped file.
         np.array(weights, operand.element.dtype, order="C").reshape(operand.shape),
-        _affine(offset, step * scale * product.alpha, bias),
+        _affine(offset, input_scale * scale * product.alpha, bias),
     )
 
 
@@ -253,11 +257,12 @@ def _operation(layer: Layer, values: Weights) -> Callable[[Array], Array]:
     """
     assert layer.effect is not None
     epilogue, flowing = layer.effect.epilogue, {value.name for value in layer.inputs}
-    if grid := layer.effect.grid:
+    if qparams := layer.effect.qparams:
         if epilogue.output == "binary":
             return lambda x: np.where(x >= 0, 1, -1)
         low, high = (-1, 1) if epilogue.low is None else (epilogue.low, epilogue.high)
-        return lambda x: np.clip(np.rint(x / np.float32(grid[0]) + np.float32(grid[1])), low, high)
+        scale, zero = map(np.float32, qparams)
+        return lambda x: np.clip(np.rint(x / scale + zero), low, high)
     if not (epilogue.scale or epilogue.bias):
         bounds = (-math.inf if epilogue.low is None else epilogue.low), epilogue.high
         return lambda x: np.clip(x, *bounds)

@@ -222,4 +222,4 @@ def _downloaded(slot: Slot, operand: Operand) -> Array:
 
 
 def _is_unsigned(value: Value) -> bool:
-    return value.integer and value.grid == (1, -128)
+    return value.integer and value.qparams == (1, -128)
