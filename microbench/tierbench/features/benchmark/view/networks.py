@@ -167,8 +167,9 @@ def latency_table(records: Sequence[Record]) -> Table[Record] | None:
 def headline_tables(records: Sequence[Record]) -> Iterator[Section | None]:
     """Yields a bar chart of the backends for each of a few networks, or else one table of them all."""
     groups = _across_backends([record for record in records if record.seconds])
-    if len(groups) > _MOST_HEADLINES:
-        yield latency_table(records)
+    if len(groups) > _MOST_HEADLINES and (table := latency_table(records)):
+        table.folded = False
+        yield table
         return
     for group in groups:
         yield from map(_headline_table, grouped(group, lambda record: record.basis).values())
