@@ -16,7 +16,8 @@ from tierbench.errors import InputError
 from tierbench.features.benchmark.view import run_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
 from tierbench.features.predict.language import language_choices, phase_subjects
-from tierbench.features.settings import OnProgress, ResultsWriter, Settings, budget, checked, measure
+from tierbench.features.recording import ResultsWriter, measure
+from tierbench.features.settings import OnProgress, Settings, budget, checked
 from tierbench.measure.jobs import DataSpec
 from tierbench.measure.models import (
     Model,

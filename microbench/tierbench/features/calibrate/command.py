@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 from tierbench.errors import InputError
-from tierbench.features.settings import OnProgress, ResultsWriter, Settings, checked
+from tierbench.features.recording import ResultsWriter
+from tierbench.features.settings import OnProgress, Settings, checked
 from tierbench.measure.cases import open_cases
 from tierbench.measure.models import PathLike, check_sweep
 from tierbench.measure.request import Request

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tierbench.errors import Message, code_of
 from tierbench.features.calibrate import cases as generic
 from tierbench.features.calibrate.cases import CostModelTarget
-from tierbench.features.settings import ResultsWriter, sparingly
+from tierbench.features.recording import ResultsWriter, sparingly
 from tierbench.graph import Graph
 from tierbench.measure.cases import Cases
 from tierbench.measure.log import Group

@@ -19,8 +19,9 @@ from tierbench.features.diagnose.view import diagnoses_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
 from tierbench.features.predict.command import DeviceChoice, device_files, read_devices
 from tierbench.features.predict.language import ONE_CONTEXT, generations, language_choices, phase_models
+from tierbench.features.recording import ResultsWriter, measure
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
-from tierbench.features.settings import OnProgress, ResultsWriter, Settings, budget, checked, measure
+from tierbench.features.settings import OnProgress, Settings, budget, checked
 from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, Values, load_models, require_one
 from tierbench.measure.request import Request, Subject, has_kernel

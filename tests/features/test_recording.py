@@ -18,7 +18,7 @@ from fake_backend import CURSED_M
 from saved_specs import library_model
 from tierbench import InputError
 from tierbench.errors import code_of
-from tierbench.features import settings
+from tierbench.features import recording
 from tierbench.features.calibrate import cases as generic
 from tierbench.features.calibrate.cases import RemainingBudget
 from tierbench.measure import session
@@ -32,7 +32,7 @@ kernels = partial(tierbench.kernels, gemms=["100x100x100"], precisions=["fp32"],
 @pytest.fixture(autouse=True)
 def diary(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(settings, "_CHEAP_SECONDS", 1e9)  # every save is made, however slow the machine
+    monkeypatch.setattr(recording, "_CHEAP_SECONDS", 1e9)  # every save is made, however slow the machine
     return fake_backend.install(tmp_path, monkeypatch)
 
 
