@@ -10,9 +10,10 @@ from tierbench_kernels.backends.cython import _driver
 from tierbench_kernels.backends.cython.borders import plan_borders
 from tierbench_kernels.backends.cython.layout import Kernel, lay_out
 from tierbench_kernels.backends.cython.schedule import plan_schedule
-from tierbench_kernels.backends.cython.sets import choose_isa, kernels_for
+from tierbench_kernels.backends.cython.sets import kernels_for
 from tierbench_kernels.backends.cython.window import plan_window
 from tierbench_kernels.backends.host import HostBackend, aligned_empty, checked_weights, host_step
+from tierbench_kernels.backends.native.machine import choose_isa
 from tierbench_kernels.backends.windows import is_depthwise, pads_with_zeros
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem, GemmProblem, as_convolution
@@ -27,7 +28,7 @@ class CythonBackend(HostBackend):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.isa = choose_isa(options.selector)
+        self.isa = choose_isa(options.selector, self.name)
         self._kernels = kernels_for(self.isa)
         if options.threads > 1 and not _driver.THREADED:
             raise UnavailableError(

@@ -3,9 +3,8 @@
 import importlib
 from functools import cache
 
-from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.backends.cython.layout import Kernel
-from tierbench_kernels.backends.native import _native, machine
+from tierbench_kernels.backends.native import _native
 
 # By family, lowest level first. `native` lists the levels that run here in the same order.
 _MODULES = {
@@ -14,14 +13,6 @@ _MODULES = {
     "avx512": ("_avx512_base", "_avx512_vnni", "_avx512_popcount"),
     "neon": ("_neon_base", "_neon_dot"),
 }
-
-
-def choose_isa(selector: str | None) -> str:
-    """By the names and the rules of `native`."""
-    try:
-        return machine.choose_isa(selector)
-    except (ValueError, UnavailableError) as error:
-        raise type(error)(str(error).replace("native:", "cython:", 1)) from None
 
 
 @cache

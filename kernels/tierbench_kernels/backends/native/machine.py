@@ -13,11 +13,11 @@ _USUAL_L2_BYTES = 512 << 10
 _L2_BYTES_RANGE = (256 << 10, 2 << 20)  # a larger L2 is shared by a cluster, and slower
 
 
-def choose_isa(selector: str | None) -> str:
+def choose_isa(selector: str | None, backend: str = "native") -> str:
     """The selector's instruction set, or else TIERBENCH_ISA's, or else the best."""
     supported = _native.instruction_sets()
     name = (selector or os.environ.get("TIERBENCH_ISA", "")).strip().lower() or supported[-1]
-    source = f"native:{selector}" if selector else f"TIERBENCH_ISA={name}"
+    source = f"{backend}:{selector}" if selector else f"TIERBENCH_ISA={name}"
     if name not in _KNOWN_SETS:
         raise ValueError(f"{source} names no instruction set; this processor runs {', '.join(supported)}")
     if name not in supported:
