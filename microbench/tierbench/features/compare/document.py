@@ -1,7 +1,5 @@
 """The document that `compare` returns. A `source` is an index into `sources`, whose first is the baseline."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 import math
 from typing import Annotated, Literal, TypeAlias
 

@@ -1,7 +1,5 @@
 """The result of `diagnose`: where a network's time goes, the evidence, and what would help."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from typing import Literal, TypeAlias
 
 from tierbench.results.base import BaseDocument, Count, Model, Positive, Share

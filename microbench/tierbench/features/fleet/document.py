@@ -1,7 +1,5 @@
 """The summary of a fleet's run. The measurements are in a results file for each host."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from typing import Literal, TypeAlias
 
 from tierbench.results.base import BaseDocument, Count, Model, Positive

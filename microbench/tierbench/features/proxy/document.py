@@ -1,7 +1,5 @@
 """The documents that `synth` returns. Only the validation names the workload's models."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
 from tierbench.results.schema import FORMAT, Basis
 

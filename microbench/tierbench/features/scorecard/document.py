@@ -1,7 +1,5 @@
 """What a scorecard holds. A score runs from 1 to 5, and None is unknown."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from typing import Literal, TypeAlias
 
 from tierbench.results.base import BaseDocument, Model, Positive, Share

@@ -1,7 +1,5 @@
 """The document that `sweep` returns: designs of the FPGA overlay, each with its speed and resources."""
 
-# ruff: noqa: RUF012 - pydantic copies a default for each instance
-
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
