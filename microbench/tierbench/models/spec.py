@@ -16,7 +16,7 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph, Numbers, Weights
 from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES, builtin_network
-from tierbench.models.decoders import DIMS, Architecture, is_config, read_architecture
+from tierbench.models.decoders import DIMS, Architecture, config_path, is_config, read_architecture
 from tierbench.models.generic import family_of
 from tierbench.models.pytorch import NOTE, ExportedModule
 from tierbench.models.trained import FAMILY, FOLDER, TEST_DATA, TRAINED_NAMES
@@ -113,6 +113,10 @@ class ModelFormat(ABC):
     def weight_files(self) -> dict[str, Path]:
         """Other files that hold its weights, by their paths relative to the model's folder."""
         return {}
+
+    def portable_file(self) -> tuple[Path, str] | None:
+        """The file that another machine needs to read the model, and a name under which it means the same."""
+        return (path, path.name) if (path := self.user_file()) else None
 
     def input_names(self) -> tuple[set[str], set[str]]:
         """The names that --input takes, and those that --dim takes."""
@@ -253,6 +257,9 @@ class DecoderConfig(_OnnxBased):
 
     def architecture(self) -> Architecture:
         return read_architecture(self.spec.model)
+
+    def portable_file(self) -> tuple[Path, str]:
+        return config_path(self.spec.model), f"{self.architecture().name}.json"  # its folder may name it
 
     def input_names(self) -> tuple[set[str], set[str]]:
         return set(), set(DIMS)

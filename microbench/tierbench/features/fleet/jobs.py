@@ -19,9 +19,8 @@ from tierbench.measure.request import Request
 from tierbench.models.datasets.array_files import labels_beside
 from tierbench.models.datasets.labels import files_in
 from tierbench.models.datasets.model_configs import config_files
-from tierbench.models.decoders import config_path, read_architecture
 from tierbench.models.shapes import NamedProblem
-from tierbench.models.spec import DecoderConfig, ModelSpec
+from tierbench.models.spec import ModelSpec
 from tierbench.models.trained import TEST_DATA
 from tierbench.render.sections import grouped
 from tierbench.wording import listing
@@ -163,13 +162,13 @@ def shards(job: Job, hosts: int) -> list[Job]:
 
 def model_upload(model: str, retyped: str | None, folder: str) -> Upload:
     """Includes the model's external weights and preprocessing files. `folder` is for this upload alone."""
-    if isinstance(reader := ModelSpec(model).format, DecoderConfig):
-        remote = Path(folder, f"{read_architecture(model).name}.json")
-        return Upload(str(remote), {str(remote): config_path(model)}, retyped)
-    if (path := reader.user_file()) is None:
+    reader = ModelSpec(model).format
+    if not (portable := reader.portable_file()):
         return Upload(model, retyped=retyped)
-    remote = _remote_path(path, folder)
-    files = {str(remote.parent / each.name): each for each in reversed(config_files(path))}
+    path, name = portable
+    remote = _remote_path(path, folder) if name == path.name else Path(folder, name)
+    configs = config_files(path) if reader.user_file() else []
+    files = {str(remote.parent / each.name): each for each in reversed(configs)}
     files[str(remote)] = path
     for location, store in reader.weight_files().items():
         if not _is_inside_folder(Path(location)):
