@@ -1,10 +1,10 @@
 """Reads a device's TOML file, and finds a device by name in the catalogue: the files in devices/."""
 
-import difflib
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -123,18 +123,10 @@ def read_datasheet(path: Path) -> Datasheet:
         source = "; ".join(file.sources.get(name, name) for name in names)
         return Fact(value=figure.value, source=source, note=figure.note)
 
-    return Datasheet(
-        name=file.name.strip() or path.stem,
-        title=file.title,
-        aliases=file.aliases,
-        kind=file.kind,
-        dataflow=file.dataflow,
-        peaks={key: fact(file.peak[key]) for key in ARITHMETICS if key in file.peak},
-        bandwidth=fact(file.bandwidth) if file.bandwidth else None,
-        memory=fact(file.memory) if file.memory else None,
-        on_chip=fact(file.on_chip) if file.on_chip else None,
-        power=fact(file.power) if file.power else None,
-    )
+    fields = {key: fact(value) if isinstance(value, _Figure) else value for key, value in file}
+    fields["name"] = file.name.strip() or path.stem
+    fields["peaks"] = {key: fact(file.peak[key]) for key in ARITHMETICS if key in file.peak}
+    return Datasheet.model_validate(fields)
 
 
 @cache
@@ -159,12 +151,17 @@ def find_device(device: str | os.PathLike[str]) -> Datasheet:
     if sheet := listed_device(text):
         return sheet
     spellings = {spelling: sheet.name for sheet in catalogue() for spelling in _spellings(sheet)}
-    plain = plain_name(text)
-    close = [each for each in spellings if plain and plain in each]
-    names = dict.fromkeys(spellings[each] for each in close or difflib.get_close_matches(plain, spellings))
-    hint = f"did you mean {' or '.join(names)}?" if names else None
-    hint = hint or f"give a .toml file, or one of {', '.join(sheet.name for sheet in catalogue())}"
+    names = ", ".join(sheet.name for sheet in catalogue())
+    hint = did_you_mean(text, spellings) or f"give a .toml file, or one of {names}"
     raise DeviceError(f"{text[:60]!r} is not a file, and is not in the catalogue; {hint}")
+
+
+def did_you_mean(given: str, names: Iterable[str] | Mapping[str, str]) -> str | None:
+    """Suggests the names that contain `given` or are close to it. A mapping leads from spellings to names."""
+    meanings = {plain_name(each): names[each] if isinstance(names, Mapping) else each for each in names}
+    plain = plain_name(given)
+    close = [each for each in meanings if plain and plain in each] or get_close_matches(plain, meanings)
+    return f"did you mean {' or '.join(dict.fromkeys(meanings[each] for each in close))}?" if close else None
 
 
 def listed_device(name: str) -> Datasheet | None:

@@ -1,6 +1,5 @@
 """Scorecards: gathers the candidates, applies the user's criteria, and saves the result."""
 
-import difflib
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -18,7 +17,7 @@ from tierbench.measure.models import PathLike
 from tierbench.measure.records.gather import version
 from tierbench.render.exports import csv_text
 from tierbench.results import read_results
-from tierbench.results.catalogue import catalogue, find_device, listed_device, names_datasheet, plain_name
+from tierbench.results.catalogue import catalogue, did_you_mean, find_device, listed_device, names_datasheet
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import without_paths
 from tierbench.results.schema import FORMAT
@@ -98,7 +97,7 @@ def _gather(files: Sequence[PathLike]) -> tuple[list[Device], list[Candidate], l
         else:
             known = [sheet.name for sheet in catalogue()]
             known += [each.name for subject in CRITERIA for each in shipped(subject)]
-            hint = _did_you_mean(given, known) or "`tierbench devices` lists the catalogue"
+            hint = did_you_mean(given, known) or "`tierbench devices` lists the catalogue"
             raise InputError(f"{given[:60]!r} is not a file, device, hardware class or framework; {hint}")
     return (
         list(devices.values()) or list(map(Device, shipped("hardware"))),
@@ -176,15 +175,8 @@ def _index_of(name: str, candidates: Sequence[Candidate], section: str, warnings
     if listed_device(name) or called(name, [*shipped("hardware"), *shipped("frameworks")]):
         warnings.append(f"{name}, under [{section}], is not among these candidates, so it is ignored")
         return None
-    hint = _did_you_mean(name, names) or f"choose from {', '.join(names)}"
+    hint = did_you_mean(name, names) or f"choose from {', '.join(names)}"
     raise ValueError(f"unknown name {name[:60]!r} under [{section}]; {hint}")
-
-
-def _did_you_mean(given: str, names: Sequence[str]) -> str | None:
-    spellings, plain = {plain_name(name): name for name in names}, plain_name(given)
-    containing = [each for each in spellings if plain and plain in each]
-    close = containing or difflib.get_close_matches(plain, spellings, 1)
-    return f"did you mean {' or '.join(spellings[each] for each in close)}?" if close else None
 
 
 def _unknown_words(requirements: Sequence[Requirement], candidates: Sequence[Candidate]) -> list[str]:
@@ -196,6 +188,6 @@ def _unknown_words(requirements: Sequence[Requirement], candidates: Sequence[Can
         listed = {plain_word(word): word for cell in cells for word in cell.values}
         for word in each.values:
             if plain_word(word) not in listed:
-                hint = _did_you_mean(word, list(listed.values())) or f"they list {', '.join(listed.values())}"
+                hint = did_you_mean(word, listed.values()) or f"they list {', '.join(listed.values())}"
                 warnings.append(f"require.{each.criterion}: no framework lists {word[:40]!r}; {hint}")
     return warnings
