@@ -43,7 +43,7 @@ def test_the_images_are_the_first_of_the_test_set():
     if not original.exists():
         pytest.skip("outside: Debian's dataset-fashion-mnist is not installed")
     whole, first = load_dataset(original), feeds(ModelSpec("fashion-mlp-64-fp32", batch=2000))
-    np.testing.assert_array_equal(next(whole.batches(first)).inputs, next(DATA.batches(first)).inputs)
+    np.testing.assert_array_equal(next(whole.batches(first)), next(DATA.batches(first)))
     np.testing.assert_array_equal(whole.labels[:2000], DATA.labels)
 
 

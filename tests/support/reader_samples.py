@@ -77,7 +77,7 @@ def overlay(path):
 def data(path):
     dataset, feeds = load_dataset(path), [Feed("x", (1, 1, 4, 4), np.dtype(np.float32))]
     dataset.check(feeds, (1, 10))
-    return dataset.digest, [batch.inputs[0].tolist() for batch in dataset.batches(feeds)]
+    return dataset.digest, [batch[0].tolist() for batch in dataset.batches(feeds)]
 
 
 def written(save, *arguments, **keywords):

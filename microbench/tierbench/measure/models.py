@@ -180,8 +180,7 @@ def with_quantized(models: Sequence[Model], folder: Path, keep: PathLike | None,
         path.parent.mkdir()
         sample = replace(model.scoring.data, part="calibration").load()
         counts[name] = sample.count
-        batches = (batch.inputs for batch in sample.batches(feeds(model.spec)))
-        quantize(model.spec, batches, path, seed, reduce_range=saturates())
+        quantize(model.spec, sample.batches(feeds(model.spec)), path, seed, reduce_range=saturates())
 
     models, copies = list(models), []
     for index, model in enumerate(models):

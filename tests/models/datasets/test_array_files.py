@@ -25,7 +25,7 @@ def idx_bytes(values, code=0x08):
 
 
 def all_inputs(dataset, *feeds):
-    return np.concatenate([batch.inputs[0][: batch.count] for batch in dataset.batches(feeds)])
+    return np.concatenate([batch[0] for batch in dataset.batches(feeds)])[: dataset.count]
 
 
 @pytest.fixture
@@ -91,10 +91,7 @@ def test_scalings(images, preprocessing, dtype, expected):
 
 def test_the_last_batch_is_filled_and_its_filling_dropped(images):
     dataset, feeds, reused = load_dataset(images), [feed(3, 24)], np.empty((3, 24), np.float32)
-    assert [(batch.inputs[0].shape, batch.count) for batch in dataset.batches(feeds)] == [
-        ((3, 24), 3),
-        ((3, 24), 2),
-    ]
+    assert [batch[0].shape for batch in dataset.batches(feeds)] == [(3, 24), (3, 24)]
     outputs = dataset.outputs(feeds, lambda inputs: [np.negative(inputs[0], out=reused)])
     np.testing.assert_array_equal(outputs, -X.reshape(5, 24))
 
@@ -126,8 +123,8 @@ def test_several_inputs_go_by_name(npz):
     ids = np.arange(15).reshape(5, 3)
     feeds = [feed(5, 3, dtype=np.int32, name="ids"), feed(5, 3, dtype=np.int64, name="mask")]
     (batch,) = load_dataset(npz(mask=ids > 1, ids=ids)).batches(feeds)
-    np.testing.assert_array_equal(batch.inputs[0], ids.astype(np.int32), strict=True)
-    np.testing.assert_array_equal(batch.inputs[1], (ids > 1).astype(np.int64), strict=True)
+    np.testing.assert_array_equal(batch[0], ids.astype(np.int32), strict=True)
+    np.testing.assert_array_equal(batch[1], (ids > 1).astype(np.int64), strict=True)
     with pytest.raises(InputError, match="as 'ids' and 'mask'"):
         load_dataset(npz(x=ids)).check(feeds)
 

@@ -32,7 +32,7 @@ def labels_by_shade(folder, labels=None):
 
 def decoded(folder, *shape, preprocessing="raw"):
     (batch,) = load_dataset(folder, preprocessing=preprocessing).batches(feeds(*shape))
-    return batch.inputs[0][0]
+    return batch[0][0]
 
 
 def test_a_subfolder_for_each_class_among_stray_files(tmp_path):
@@ -151,7 +151,7 @@ def test_imagenet_resizes_crops_and_normalizes(tmp_path, size, resized, corner):
 def test_images_are_decoded_late_but_their_headers_are_checked_early(tmp_path):
     (fill(tmp_path, "a.png") / "b.jpg").write_text("<html>Not found</html>")
     dataset = load_dataset(tmp_path)
-    assert next(dataset.batches(feeds(4))).count == 1
+    assert len(next(dataset.batches(feeds(4)))[0]) == 1
     with pytest.raises(InputError, match=r"b\.jpg: not an image"):
         dataset.check(feeds(4))
 

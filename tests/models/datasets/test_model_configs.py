@@ -48,7 +48,7 @@ def scored(path, preprocessing=None):
 
 def fed(model):
     """As a worker loads it."""
-    return next(model.scoring.data.load().batches(feeds(model.spec))).inputs[0][0]
+    return next(model.scoring.data.load().batches(feeds(model.spec)))[0][0]
 
 
 @pytest.mark.parametrize(

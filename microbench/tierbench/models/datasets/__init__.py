@@ -10,7 +10,7 @@ import numpy as np
 from tierbench.errors import InputError
 from tierbench.models import trained
 from tierbench.models.datasets import array_files
-from tierbench.models.datasets.dataset import Batch, Dataset, ReadyArrays, Samples
+from tierbench.models.datasets.dataset import Dataset, ReadyArrays, Samples
 from tierbench.models.datasets.images import PREPROCESSINGS, ImageArray, ImageFiles
 from tierbench.models.datasets.labels import MAX_INPUTS, Labels, array_labels, read_folder, read_labels
 from tierbench.models.datasets.model_configs import published_preprocessing
@@ -18,7 +18,7 @@ from tierbench.reading import open_input
 from tierbench.results.paths import public_parts
 from tierbench_kernels.precision import Array
 
-__all__ = ["PREPROCESSINGS", "Batch", "Dataset", "Part", "load_dataset"]
+__all__ = ["PREPROCESSINGS", "Dataset", "Part", "load_dataset"]
 
 Part: TypeAlias = Literal["calibration", "held out"]
 

@@ -42,12 +42,6 @@ class Samples(Protocol):
         """Bytes that identify these inputs."""
 
 
-@dataclass(frozen=True)
-class Batch:
-    inputs: list[Array]  # always in the feeds' full shapes
-    count: int  # how many rows are real; the rest repeat them
-
-
 @dataclass(frozen=True, eq=False)
 class Dataset:
     name: str
@@ -99,20 +93,20 @@ class Dataset:
                 self._labels.check(_classes(self._labels.source, output_shape, batch))
         self._samples.verify(self._chosen)
 
-    def batches(self, feeds: Sequence[Feed]) -> Iterator[Batch]:
+    def batches(self, feeds: Sequence[Feed]) -> Iterator[list[Array]]:
+        """Yields the model's inputs in their full shapes. The last batch is filled by repeating its rows."""
         self.preprocessing(feeds)
         size = self._batch_size(feeds)
         for start in range(0, self.count, size):
-            indices = self._chosen[start : start + size]
-            taken = self._samples.take(np.resize(indices, size), _batch_first(feeds))
-            yield Batch(list(map(_as_fed, taken, feeds)), len(indices))
+            indices = np.resize(self._chosen[start : start + size], size)
+            yield list(map(_as_fed, self._samples.take(indices, _batch_first(feeds)), feeds))
 
     def outputs(self, feeds: Sequence[Feed], run: Callable[[list[Array]], Sequence[Array]]) -> Array:
         """The first output of `run` over all of the data, with a row for each input."""
         size = self._batch_size(feeds)
         # Copied, since a session may overwrite its outputs in the next run.
-        rows = [run(batch.inputs)[0].reshape(size, -1)[: batch.count].copy() for batch in self.batches(feeds)]
-        return np.concatenate(rows)
+        rows = [run(inputs)[0].reshape(size, -1).copy() for inputs in self.batches(feeds)]
+        return np.concatenate(rows)[: self.count]
 
     def _batch_size(self, feeds: Sequence[Feed]) -> int:
         sizes = {feed.shape[0] for feed in _batch_first(feeds)}

@@ -77,10 +77,6 @@ class Converter:
     steps: Preprocessing
 
     @property
-    def resizes(self) -> bool:
-        return self.steps.resized is not None
-
-    @property
     def _uncropped(self) -> Size:
         size = self.shape[0], self.shape[1]
         return self.steps.resized(size) if self.steps.resized else size
@@ -206,7 +202,7 @@ class ImageArray:
 
     def describe(self, feeds: Sequence[Feed]) -> str:
         _, how = self._fit(feeds)
-        return f"{how.reshaping_text()}; {how.scaling_text()}" if how.resizes else how.scaling_text()
+        return f"{how.reshaping_text()}; {how.scaling_text()}" if how.steps.resized else how.scaling_text()
 
     def verify(self, indices: Array) -> None:
         """Checks nothing, as the array has been read already."""
@@ -214,7 +210,7 @@ class ImageArray:
     def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]:
         images, how = self._fit(feeds)
         images = images[indices]
-        if how.resizes:
+        if how.steps.resized:
             from PIL.Image import fromarray
 
             planes = images[..., 0] if images.shape[3] == 1 else images
@@ -231,7 +227,7 @@ class ImageArray:
         how = _converter(self.source, feeds, self.preprocessing, shape)
         if how.shape[2] == 1 and stored == (how.shape[0] * how.shape[1],):  # a flattened grey image
             shape = how.shape
-        if shape != how.shape and (not how.resizes or layout == "flat"):
+        if shape != how.shape and (not how.steps.resized or layout == "flat"):
             raise InputError(
                 f"{self.source}: its images are {shape_text(stored)}, but the model's input "
                 f"{how.feed.name!r} takes {shape_text(how.feed.shape[1:])}; give data of the model's size"

@@ -6,7 +6,7 @@ as proportions, so a model that was exported at another resolution still gets it
 
 import math
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -16,7 +16,8 @@ from tierbench.reading import read_json
 
 _HUGGING_FACE, _TIMM = "preprocessor_config.json", "config.json"
 _MAX_BYTES = 2**26  # a config.json may list thousands of classes
-_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # as Pillow numbers them
+_Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+_FILTERS = get_args(_Filter)  # as Pillow numbers them
 _LEAST_CROP_SHARE = 0.1
 # The processors for which a plain number as `size` is the shortest edge, and not both edges.
 _BY_SHORTEST_EDGE = (
@@ -39,7 +40,7 @@ _Positive = Annotated[_Number, Field(gt=0)]
 class _Timm(BaseModel):
     mean: tuple[_Number, ...]
     std: tuple[_Positive, ...]
-    interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
+    interpolation: _Filter = "bicubic"
     crop_mode: Literal["center", "squash"] = "center"
     crop_pct: _Positive = 0.875
     input_size: tuple[int, ...] = ()
