@@ -1,7 +1,7 @@
 """Choosing among invented designs."""
 
 from tierbench.features.sweep.document import Resources, SweptDesign
-from tierbench.features.sweep.view import chosen, is_dominated, resource_front
+from tierbench.features.sweep.view import chosen, is_dominated
 
 BUDGET = Resources(luts=1000, brams=10, dsps=0)
 
@@ -24,8 +24,6 @@ def test_the_smallest_of_the_fastest_that_fit_is_chosen():
     assert chosen([over], BUDGET) is None
 
 
-def test_a_front_is_of_one_resource_and_domination_of_all():
-    designs = few_luts, few_brams, wasteful = design(10, 100, 8), design(10, 200, 2), design(9, 200, 8)
-    assert resource_front(designs, "luts") == [few_luts]
-    assert resource_front(designs, "brams") == [few_brams]
+def test_a_design_is_dominated_only_if_it_is_best_in_no_resource():
+    designs = _, _, wasteful = design(10, 100, 8), design(10, 200, 2), design(9, 200, 8)
     assert [each for each in designs if is_dominated(each, designs)] == [wasteful]

@@ -1,17 +1,16 @@
 """Picks the design to build in each precision, and shows it beside the others in a table and a plot."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tierbench.features.sweep.document import RESOURCES, TIE, Resource, Resources, Sweep, SweptDesign
 from tierbench.render.canvas import (
     ALARM,
     GREY,
     INK,
+    Axes,
+    Figure,
     Point,
     format_ticks,
     label,
@@ -23,10 +22,6 @@ from tierbench.render.sections import Card, Cell, Plot, Sections, Table, Text, T
 from tierbench.render.text import count, duration, percent, rate, size
 from tierbench.results.statistics import pareto_front
 from tierbench.wording import plural
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _NAMES: dict[Resource, str] = {"luts": "LUTs", "brams": "block RAMs", "dsps": "DSPs"}
 _NEARLY_FULL = 0.8  # a chosen design that uses more of a resource gets a warning
@@ -43,15 +38,6 @@ def chosen(designs: Iterable[SweptDesign], budget: Resources) -> SweptDesign | N
     fastest = max((design.inputs_per_second for design in fitting), default=0)
     tied = [design for design in fitting if design.inputs_per_second >= (1 - TIE) * fastest]
     return min(tied, key=lambda design: sum(design.resources.shares(budget).values()), default=None)
-
-
-def resource_front(designs: Iterable[SweptDesign], resource: Resource) -> list[SweptDesign]:
-    """The Pareto front of speed against one resource, smallest design first."""
-    return pareto_front(
-        designs,
-        accuracy=lambda design: design.inputs_per_second,
-        cost=lambda design: design.resources.of(resource),
-    )
 
 
 def is_dominated(design: SweptDesign, rivals: Sequence[SweptDesign]) -> bool:
@@ -207,9 +193,9 @@ def _point(design: SweptDesign, resource: Resource) -> Point:
 def _draw_designs(axes: Axes, sweep: Sweep, resource: Resource, winners: list[SweptDesign]) -> None:
     for precision, designs in _by_precision(sweep).items():
         colour = precision_colour(precision)
-        leading = resource_front([design for design in designs if not design.exceeds], resource)
-        if leading:
-            xs, ys = zip(*(_point(design, resource) for design in leading), strict=True)
+        fitting = [_point(design, resource) for design in designs if not design.exceeds]
+        if leading := pareto_front(fitting, cost=lambda point: point[0], accuracy=lambda point: point[1]):
+            xs, ys = zip(*leading, strict=True)
             axes.step(xs, ys, where="post", color=colour, linewidth=1.2, zorder=2)
         for design in designs:
             x, y = _point(design, resource)
@@ -218,7 +204,7 @@ def _draw_designs(axes: Axes, sweep: Sweep, resource: Resource, winners: list[Sw
             elif design in winners:
                 axes.scatter(x, y, 150, colour, marker="*", edgecolors=INK, linewidths=0.6, zorder=5)
             else:
-                area, alpha = (28, 1) if design in leading else (16, 0.45)
+                area, alpha = (28, 1) if (x, y) in leading else (16, 0.45)
                 axes.scatter(x, y, area, colour, alpha=alpha, linewidths=0, zorder=4)
 
 
