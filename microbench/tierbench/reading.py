@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pydantic_core import from_json
+from pydantic_core import ValidationError, from_json
 
 from tierbench.errors import InputError
 from tierbench_kernels.text import TOO_DEEP, check_depth, decode
@@ -69,6 +69,12 @@ def within_memory(path: Path) -> Iterator[None]:
         yield
     except MemoryError:
         raise InputError(f"{path}: there is too little free memory to read it") from None
+
+
+def first_fault(error: ValidationError) -> str:
+    """Says where the first fault is and what it is, as in "records.3.seconds: Field required"."""
+    first = error.errors()[0]
+    return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
 
 
 def read_text(path: Path, what: str, limit_bytes: int) -> str:

@@ -17,7 +17,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from tierbench.errors import InputError
-from tierbench.reading import read_json, within_memory
+from tierbench.reading import first_fault, read_json, within_memory
 from tierbench.results.paths import without_paths
 from tierbench.results.schema import FORMAT, Results
 
@@ -66,9 +66,7 @@ def validated(kind: type[_Document], data: Mapping[str, object], path: str | os.
         with within_memory(Path(path)):
             return kind.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise InputError(f"{path}: a damaged results file: {place}: {first['msg']}") from error
+        raise InputError(f"{path}: a damaged results file: {first_fault(error)}") from error
 
 
 class Output:
@@ -88,9 +86,8 @@ class Output:
         import psutil
 
         self._own[0] = _identity(self.paths[0])
-        for partial in self.paths[0].parent.glob(
-            ".tierbench-*.partial"
-        ):  # left by a process killed mid-write
+        # A process that was killed while writing leaves its partial file behind.
+        for partial in self.paths[0].parent.glob(".tierbench-*.partial"):
             writer = partial.stem.removeprefix(".tierbench-")
             if writer.isdecimal() and not psutil.pid_exists(int(writer)):
                 partial.unlink(missing_ok=True)

@@ -22,6 +22,7 @@ from tierbench.features.fleet.cluster import Cluster, HostError, Member
 from tierbench.features.fleet.jobs import Job
 from tierbench.features.fleet.output import Folder, from_host, host_file, merged
 from tierbench.measure.request import Progress
+from tierbench.reading import first_fault
 from tierbench.render.sections import grouped
 from tierbench.results import Results
 from tierbench.results.base import Model
@@ -226,6 +227,4 @@ def _validated(text: str) -> _Report:
     try:
         return _Report.model_validate_json(text)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise HostError("failed", f"it sent a damaged report: {place}: {first['msg']}") from error
+        raise HostError("failed", f"it sent a damaged report: {first_fault(error)}") from error
