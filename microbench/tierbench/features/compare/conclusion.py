@@ -43,6 +43,7 @@ def conclusion(found: Comparison) -> list[str]:
 
 
 def some(names: Iterable[str], separator: str = ", ", most: int = _MAX_NAMED) -> str:
+    """Lists the first few distinct names, and counts the rest."""
     return listing(dict.fromkeys(names), most, separator)
 
 

@@ -108,14 +108,13 @@ def _draw(rows: Sequence[_Row], columns: Sequence[str], canvas: Figure) -> None:
         for x, column in enumerate(columns):
             if cell := row.cells.get(column):
                 _draw_cell(axes, x, y, cell, roomy=len(columns) <= 4)
-    axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5), frame_on=False)
     axes.set_yticks(range(len(rows)), [_trimmed(row.name, 64) for row in rows])
     axes.set_xticks(range(len(columns)), [_trimmed(each, 28 if len(columns) > 2 else 48) for each in columns])
     axes.tick_params(length=0, labelcolor=INK, labeltop=True, labelbottom=False)
     if len(columns) > 4:
         for heading in axes.get_xticklabels():
             heading.set(rotation=25, ha="left", rotation_mode="anchor")
-    axes.spines[:].set_visible(False)
     seen = {_verdict(cell) for row in rows for cell in row.cells.values()}
     handles = [
         Patch(label=f"{_SIGNS.get(verdict, '')} {verdict}".strip(), linewidth=0, **style)

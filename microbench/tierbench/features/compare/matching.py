@@ -188,8 +188,7 @@ def like_for_like(baseline: Sequence[Entry], matches: Sequence[Match]) -> tuple[
         if any(cell.status != "unsupported" for cell in cells):
             held.append((entry, [cell.source for cell in cells]))
             if len(cells) > 1:
-                work = {"ops": entry.ops, "ops_per_byte": entry.ops_per_byte, **_case_fields(entry)}
-                cases.append(Case(key=entry.key, scope=entry.scope, cache=entry.cache, cells=cells, **work))
+                cases.append(Case(cells=cells, **_case_fields(entry)))
     extra: dict[tuple[str, Setup], tuple[Entry, list[int]]] = {}
     for each in matches:
         for entry in each.extra:
@@ -205,14 +204,10 @@ def like_for_like(baseline: Sequence[Entry], matches: Sequence[Match]) -> tuple[
 
 
 def _case_fields(entry: Entry) -> dict[str, Any]:
-    return {
-        "tier": entry.tier,
-        "name": entry.name,
-        "shape": entry.shape,
-        "precision": entry.setup.precision,
-        "batch": entry.batch,
-        "configuration": str(entry.setup),
-    }
+    """The fields of a `Case` that describe its work and setup. `Unmatched` takes those that it has."""
+    copied = ("key", "tier", "scope", "name", "shape", "batch", "cache", "ops", "ops_per_byte")
+    fields = {name: getattr(entry, name) for name in copied}
+    return fields | {"precision": entry.setup.precision, "configuration": str(entry.setup)}
 
 
 def tally_sources(runs: Sequence[Run], cases: Sequence[Case]) -> list[Source]:
