@@ -25,7 +25,7 @@ def changed(change):
     [
         (b"", "is empty"),
         (changed(lambda data: None)[:200], "not valid JSON"),
-        (b"\x80\x81binary", "not valid JSON"),
+        (b"\x80\x81binary", "not UTF-8"),
         (b"[" * 100_000, "levels of nesting"),
         (b"[1]", "no format number"),
         (changed(lambda data: data.pop("format")), "no format number"),
