@@ -75,7 +75,7 @@ def test_an_embedding_table_is_not_read_whole():
 
 
 def test_the_steps_add_up_on_every_device():
-    net = retype(graph("resnet18"), "ternary")
+    net = retype(graph("mobilenet-v1"), "ternary")  # which gains nothing from Winograd
     for sheet in catalogue():
         bound = predict(net, sheet)
         assert sum(step.bound_seconds for step in bound.layers) == pytest.approx(bound.bound_seconds)
@@ -143,11 +143,20 @@ def test_it_says_what_it_assumed_or_why_it_cannot_run():
     assert ["compute alone" in tight.warnings[0], "needs 40.1" in tight.warnings[1]] == [True, True]
 
 
-def test_the_bound_allows_for_winograd_in_fp32_only():
-    net, sheet = graph("resnet18"), device([("fp32", 1e12), ("int8", 1e12)], bandwidth=None)
-    direct_seconds = 2 * net.macs / 1e12
-    assert direct_seconds / 4 < predict(net, sheet).bound_seconds < direct_seconds / 2
-    assert predict(retype(net, "int8"), sheet).bound_seconds == pytest.approx(direct_seconds)
+@pytest.mark.parametrize(
+    ("precision", "peaks", "saves"),
+    [
+        ("fp32", {"fp32": 1e12}, True),
+        ("fp16", {"fp32": 5e11, "fp16": 1e12}, True),
+        ("int8", {"fp32": 1e12}, True),  # which runs as fp32
+        ("fp16", {"fp32": 1e11, "fp16": 1e12}, False),  # a matrix unit
+        ("int8", {"fp32": 1e12, "int8": 1e12}, False),
+    ],
+)
+def test_the_bound_allows_for_winograd_in_floats_on_vector_units(precision, peaks, saves):
+    net = retype(graph("resnet18"), precision)
+    share = predict(net, device(peaks.items(), bandwidth=None)).bound_seconds / (2 * net.macs / 1e12)
+    assert 1 / 4 < share < 1 / 2 if saves else share == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +222,7 @@ def test_an_estimate_warns_of_another_precision_and_never_beats_the_bound():
     rows = [(Totals(f"net{i}", 1e9 * i, 1e6, "fp32", 1), 1e-6) for i in range(1, 9)]
     net = retype(graph("resnet18"), "int8")
     estimate = predict(net, calibrated(rows))
-    assert estimate.estimate_seconds == estimate.bound_seconds
+    assert estimate.bound_seconds <= estimate.estimate_seconds == pytest.approx(2 * net.macs / 1e12, rel=0.5)
     assert "not in int8" in estimate.warnings[1] and estimate.interval_seconds is None
 
 

@@ -6,7 +6,7 @@ both enter as `Ceilings`.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -267,11 +267,13 @@ def wider_precisions(precision: str) -> tuple[str, ...]:
     return ("int8", "fp32") if "int8" in arithmetics_holding(precision) else ("fp32",)
 
 
-def fewest_ops(works: Iterable[Work], sides: Iterable[int] = WINOGRAD_SIDES) -> int:
-    """The operations of these problems, with Winograd's algorithm wherever it would save some in fp32."""
+def fewest_ops(
+    works: Iterable[Work], precisions: Collection[str], sides: Iterable[int] = WINOGRAD_SIDES
+) -> int:
+    """The operations of these problems, with Winograd's algorithm where it saves some in `precisions`."""
 
     def macs(problem: Problem) -> int:
-        if isinstance(problem, ConvProblem) and problem.precision == "fp32" and suits_winograd(problem):
+        if isinstance(problem, ConvProblem) and problem.precision in precisions and suits_winograd(problem):
             return min([problem.macs, *(winograd_macs(problem, side) for side in sides)])
         return problem.macs
 

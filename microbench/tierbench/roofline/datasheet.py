@@ -40,12 +40,13 @@ from tierbench.roofline.device import (
     prediction_of,
     qutibench_seconds,
 )
-from tierbench_kernels.precision import FORMATS, Array, arithmetics_holding
+from tierbench_kernels.precision import FLOATS, FORMATS, LAYER_PRECISIONS, Array, arithmetics_holding
 
 COVERAGE = 0.8  # the share of new networks that an interval is meant to hold
 _ENOUGH_CONFIGURATIONS = 8
 _MAX_FOLDS = 50
 _RANGE_MARGIN = 1.5  # how far past the measured range an estimate goes without a warning
+_MOST_VECTOR_GAIN = 2.1  # of 16-bit floats over fp32, with room for rounded peaks
 _BOUND_ONLY = "a datasheet gives a bound only; for an estimate, give `tierbench import` some measurements"
 
 
@@ -138,7 +139,7 @@ class DatasheetDevice:
         A datasheet's bandwidth is for reads and writes together, so both count. The chip may be full of a
         step's inputs as it starts and of its outputs as it ends, and may take a batch one input at a time.
         """
-        steps, works = ideal_steps(graph, may_use_winograd=True)
+        steps, works = ideal_steps(graph, list(filter(self._may_use_winograd, LAYER_PRECISIONS)))
         may_spill = self.sheet.on_chip and not self.sheet.dataflow
         room_bytes, never_stored = graph.batch * self.ceilings.on_chip_bytes, internal_tensors(graph)
         for index, (step, work) in enumerate(zip(steps, works, strict=True)):
@@ -155,6 +156,11 @@ class DatasheetDevice:
                 spilled_bytes=spilled_bytes if may_spill else 0,
             )
         return steps, works
+
+    def _may_use_winograd(self, precision: str) -> bool:
+        """Libraries use it in floats on vector units. A matrix unit is quicker by the direct method."""
+        peaks, arithmetic = self.ceilings.ops_per_second, self.arithmetic(precision) or ""
+        return arithmetic in FLOATS and peaks[arithmetic] <= _MOST_VECTOR_GAIN * peaks.get("fp32", 0)
 
     def _transfer_seconds(self, weight_bytes: int, spilled_bytes: int = 0) -> float:
         transfer = bound(Demand("", 0, weight_bytes, 0, spilled_bytes), self.ceilings)

@@ -1,6 +1,6 @@
 """What every device that can be predicted for has in common, and the parts of a prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 from tierbench.errors import Message
@@ -9,7 +9,7 @@ from tierbench.plan import IDEAL, PlanStep, make_plan
 from tierbench.results import Basis
 from tierbench.results.predictions import PredictedLayer, Prediction
 from tierbench.results.schema import UncountedNode
-from tierbench.roofline.bound import WINOGRAD_SIDES, Bound, Ceilings, StepWork, fewest_ops, step_works
+from tierbench.roofline.bound import Bound, Ceilings, StepWork, fewest_ops, step_works
 from tierbench.runtimes import StepFacts
 
 RUN_OVERHEAD = "(the run itself)"
@@ -96,14 +96,13 @@ def qutibench_seconds(graph: Graph, ops_per_second: float, bytes_per_second: flo
     return graph.batch / qutibench_rate(ops, sum(weights.values()), ops_per_second, bytes_per_second)
 
 
-def ideal_steps(graph: Graph, may_use_winograd: bool) -> tuple[list[PlanStep], list[StepWork]]:
+def ideal_steps(graph: Graph, winograd_precisions: Collection[str]) -> tuple[list[PlanStep], list[StepWork]]:
     """The steps of a backend whose fusions are unknown, with the work that no runtime can avoid."""
     steps = [step for step in make_plan(graph, IDEAL).steps if step.kind != "view"]
-    sides = WINOGRAD_SIDES if may_use_winograd else ()
     facts = []
     for step in steps:
         names = tuple(layer.name for layer in step.layers)
-        facts.append(StepFacts(step.name, step.kind, names, "", fewest_ops(step.work, sides)))
+        facts.append(StepFacts(step.name, step.kind, names, "", fewest_ops(step.work, winograd_precisions)))
     return steps, step_works(graph, facts, streams=1)
 
 

@@ -127,7 +127,7 @@ class ProfiledDevice:
         return found.model_copy(update={"interval_seconds": interval, "notes": notes})
 
     def _bound(self, graph: Graph, reason: str = ROOFS_ONLY) -> Prediction:
-        steps, works = ideal_steps(graph, may_use_winograd=not self.on_library)
+        steps, works = ideal_steps(graph, winograd_precisions=() if self.on_library else ("fp32",))
         bounds = step_bounds(works, self.ceilings, may_widen=self.on_library)
         layers = list(map(planned_layer, steps, bounds))
         fields = bound_fields(graph, total_bound(bounds), self.basis)

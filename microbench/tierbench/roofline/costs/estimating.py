@@ -169,7 +169,7 @@ def _bounds(
     def facts(kernel: Kernel) -> StepFacts:
         if model.capabilities is None:
             return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path)
-        ops = fewest_ops(kernel.work, sides if kernel.cost_class == WINOGRAD_CONVOLUTION else ())
+        ops = fewest_ops(kernel.work, ("fp32",), sides if kernel.cost_class == WINOGRAD_CONVOLUTION else ())
         weight_bytes = sum(work.problem.weight_bytes for work in kernel.work)
         moved = weight_bytes, kernel.read_bytes, kernel.written_bytes
         return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path, ops, *moved)
