@@ -48,13 +48,11 @@ class MatrixFile(ModelFormat):
             outputs=(y,),
             work=(Work(GemmProblem(m=batch, n=n, k=k)),),
             weights=w.size,
-            weight_bytes=0,
-            activation_bytes=0,
             matrices=(w,),
             operands=(x, w),
             effect=Effect(Epilogue(), axis=1),
             attributes=operators.MatMul(transpose_b=True),
-        ).recounted()
+        )
         return Graph(
             path.stem,
             f"{batch}x{n}x{k}",

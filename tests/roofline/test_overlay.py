@@ -38,7 +38,7 @@ def test_stages_get_lanes_in_proportion_to_their_work():
     found = dataflow(dense([1024, 512, 512, 512]), DESIGN, PLATFORM)
     assert [stage.array_bits for stage in found.stages] == [512, 256, 256]
     assert [stage.cycles for stage in found.stages] == [1024] * 3
-    assert found.interval_cycles == 1024
+    assert found.input_cycles == 1024
     assert 0 < found.start_cycles + sum(stage.fill_cycles for stage in found.stages) < 500
     assert found.weight_bits == 2**20
 

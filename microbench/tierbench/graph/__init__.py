@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -81,9 +81,7 @@ class Layer:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     work: tuple[Work, ...]  # empty where no kind of problem describes the layer; its bytes still count
-    weights: int  # elements of convolution, matrix and recurrent weights; no biases, scales or embeddings
-    weight_bytes: int  # constants that one run reads
-    activation_bytes: int  # inputs read and outputs written
+    weights: int = 0  # elements of its `matrices`, less those that an earlier layer shares
     matrices: tuple[Value, ...] = ()  # its weight tensors; one that layers share has the same name in each
     constants: tuple[Value, ...] = ()  # its other constants: biases, scales, tables
     selects: bool = False  # it picks values, as a lookup does, and so reads no more of them than it writes
@@ -95,6 +93,17 @@ class Layer:
     @cached_property
     def macs(self) -> int:
         return sum(work.problem.macs * work.calls for work in self.work)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The bytes of the constants that one run reads."""
+        return sum(map(self.read_bytes, (*self.matrices, *self.constants)))
+
+    @cached_property
+    def activation_bytes(self) -> int:
+        """The bytes of the inputs read and the outputs written."""
+        written_bytes = 0 if self.kind == "view" else sum(value.dense_bytes for value in self.outputs)
+        return sum(map(self.read_bytes, self.inputs)) + written_bytes
 
     @property
     def intensity(self) -> float | None:
@@ -115,15 +124,6 @@ class Layer:
         if self.selects and self.outputs[0].size < value.size:
             return replace(value, shape=self.outputs[0].shape).dense_bytes
         return value.dense_bytes
-
-    def recounted(self) -> "Layer":
-        """The layer with its bytes worked out from its tensors."""
-        written_bytes = 0 if self.kind == "view" else sum(value.dense_bytes for value in self.outputs)
-        return replace(
-            self,
-            weight_bytes=sum(map(self.read_bytes, (*self.matrices, *self.constants))),
-            activation_bytes=sum(map(self.read_bytes, self.inputs)) + written_bytes,
-        )
 
 
 @dataclass(frozen=True)
@@ -213,15 +213,6 @@ def without_subnormals(weights: Array) -> Array:
 def numbers_text(numbers: Numbers) -> str:
     """The numbers as --value takes them."""
     return ",".join(map(str, numbers if isinstance(numbers, tuple) else [numbers]))
-
-
-def repeated_shares(steps: Iterable[Sequence[Layer]]) -> Iterator[float]:
-    """For each step, given as its layers, the share of its weights' bytes that an earlier step has too."""
-    seen: set[str] = set()
-    for layers in steps:
-        sizes = {matrix.name: matrix.dense_bytes for layer in layers for matrix in layer.matrices}
-        yield sum(size for name, size in sizes.items() if name in seen) / max(sum(sizes.values()), 1)
-        seen.update(sizes)
 
 
 def shape_of(layers: Sequence[Layer]) -> str:

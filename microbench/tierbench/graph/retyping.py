@@ -53,15 +53,8 @@ def widen_weights(graph: Graph, elements: Mapping[str, str]) -> Graph:
     def widened(layer: Layer) -> Layer:
         element = ELEMENTS[elements[layer.name]]
         precision = precision_for(layer.inputs[0].element, element.name)
-        problem = layer.work[0].problem
-        if isinstance(problem, ConvProblem) and precision == "fp32":
-            problem = replace(problem, pad_value=0)
-        return replace(
-            layer,
-            precision=precision,
-            work=(Work(replace(problem, precision=precision)),),
-            matrices=tuple(_with_element(value, element) for value in layer.matrices),
-        ).recounted()
+        matrices = tuple(_with_element(value, element) for value in layer.matrices)
+        return replace(_computed_in(layer, precision), matrices=matrices)
 
     layers = tuple(widened(layer) if layer.name in elements else layer for layer in graph.layers)
     return replace(graph, layers=layers)
@@ -69,15 +62,22 @@ def widen_weights(graph: Graph, elements: Mapping[str, str]) -> Graph:
 
 def widen_small_floats(graph: Graph) -> Graph:
     """The same network as a processor runs it, with its fp8 and fp4 layers computed in fp32."""
-
-    def widened(layer: Layer) -> Layer:
-        work = tuple(Work(replace(each.problem, precision="fp32"), each.calls) for each in layer.work)
-        return replace(layer, precision="fp32", work=work)
-
     if not any(layer.precision in SMALL_FLOATS for layer in graph.layers):
         return graph
-    layers = tuple(widened(layer) if layer.precision in SMALL_FLOATS else layer for layer in graph.layers)
-    return replace(graph, layers=layers)
+    layers = (_computed_in(each, "fp32") if each.precision in SMALL_FLOATS else each for each in graph.layers)
+    return replace(graph, layers=tuple(layers))
+
+
+def _computed_in(layer: Layer, precision: str) -> Layer:
+    work = tuple(_work_in(each, precision) for each in layer.work)
+    return replace(layer, precision=precision, work=work)
+
+
+def _work_in(work: Work, precision: str) -> Work:
+    problem = work.problem
+    if isinstance(problem, ConvProblem) and FORMATS[precision].activations.name != "int8":
+        problem = replace(problem, pad_value=0)  # only int8 has a zero point to pad with
+    return Work(replace(problem, precision=precision), work.calls)
 
 
 def _with_quantized_weights(graph: Graph, precision: str) -> Iterator[Layer]:
@@ -93,17 +93,15 @@ def _with_quantized_weights(graph: Graph, precision: str) -> Iterator[Layer]:
                 quantized.add(codes.name)
                 yield _quantizer(source, codes)
             yield replace(
-                layer,
-                precision=target.name,
+                _computed_in(layer, target.name),
                 inputs=(codes,),
                 operands=(codes, *layer.operands[1:]),
-                work=tuple(Work(replace(w.problem, precision=target.name), w.calls) for w in layer.work),
                 matrices=tuple(_with_element(value, target.weights) for value in layer.matrices),
                 effect=layer.effect and replace(layer.effect, epilogue=Epilogue(scale=True)),
-            ).recounted()
+            )
         elif layer.selects and layer.constants and layer.inputs[0] == graph.inputs[0]:  # the embeddings
             tables = tuple(_with_element(value, head.weights) for value in layer.constants)
-            yield replace(layer, constants=tables).recounted()
+            yield replace(layer, constants=tables)
         else:
             yield layer
 
@@ -118,9 +116,6 @@ def _quantizer(source: Value, codes: Value) -> Layer:
         inputs=(source,),
         outputs=(codes,),
         work=(Work(problem),),
-        weights=0,
-        weight_bytes=0,
-        activation_bytes=source.dense_bytes + codes.dense_bytes,
         effect=Effect(Epilogue(scale=True, output=codes.element), qparams=UNIT_QPARAMS),  # type: ignore[arg-type]
         operands=(source,),
     )
@@ -150,7 +145,7 @@ class _Retyper:
         elif layer.effect and self.quantized:
             layer = replace(layer, effect=self._unclipped(layer.effect))
         precision = self.target.name if layer.matrices else self.weightless_precision
-        return replace(layer, precision=precision, work=tuple(map(self._work, layer.work))).recounted()
+        return replace(layer, precision=precision, work=tuple(map(self._work, layer.work)))
 
     def _product(self, layer: Layer) -> Layer:
         effect = layer.effect and replace(
@@ -175,12 +170,8 @@ class _Retyper:
 
     def _work(self, work: Work) -> Work:
         problem = work.problem
-        if isinstance(problem, ConvProblem):
-            pad_value = problem.pad_value if self.target.activations.name == "int8" else 0
-            return Work(replace(problem, precision=self.target.name, pad_value=pad_value), work.calls)
-        weighted = isinstance(problem, GemmProblem) and problem.constant
-        precision = self.target.name if weighted else self.weightless_precision
-        return Work(replace(problem, precision=precision), work.calls)
+        weighted = isinstance(problem, ConvProblem) or (isinstance(problem, GemmProblem) and problem.constant)
+        return _work_in(work, self.target.name if weighted else self.weightless_precision)
 
 
 def _becomes_view(layer: Layer) -> bool:

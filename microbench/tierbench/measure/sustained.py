@@ -141,8 +141,7 @@ class Sustained:
             return Scenario(name=name, reason="LoadGen drives one stream; leave out --streams")
         if name == "SingleStream" and batch > 1:
             return Scenario(name=name, reason="SingleStream takes a batch of 1; use --batch 1")
-        found = self._pool.scenario(run.task, name, max(seconds, _SHORTEST_SCENARIO_SECONDS), batch)
-        return Scenario(name=name, reason="; ".join(found.reasons) or None, **vars(found))
+        return self._pool.scenario(run.task, name, max(seconds, _SHORTEST_SCENARIO_SECONDS), batch)
 
     def _best_probes(self, probes: Sequence[Task]) -> list[Task]:
         """Picks the fastest probe of each roof. Compute roofs come first."""

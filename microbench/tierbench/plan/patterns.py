@@ -104,7 +104,7 @@ def _function(operator: str, kind: Kind, parts: tuple[Layer, ...], flow: Dataflo
     merged = replace(
         parts[-1], operator=operator, kind=kind, inputs=inputs, operands=inputs, work=(), effect=None
     )
-    return Pattern(" ".join(words), parts, merged.recounted(), internal)
+    return Pattern(" ".join(words), parts, merged, internal)
 
 
 def find_attention(graph: Graph) -> Iterator[Pattern]:
@@ -198,7 +198,7 @@ def _folded(pad: Layer, flow: Dataflow) -> dict[int, Layer]:
     def unpadded(values: tuple[Value, ...]) -> tuple[Value, ...]:
         return (replace(values[0], shape=pad.inputs[0].shape), *values[1:])
 
-    changed = {id(pad): replace(pad, kind="view", outputs=unpadded(pad.outputs), constants=()).recounted()}
+    changed = {id(pad): replace(pad, kind="view", outputs=unpadded(pad.outputs), constants=())}
     padded = [pad.outputs[0].name]
     while padded:
         for layer in flow.readers[padded.pop()]:
@@ -211,7 +211,7 @@ def _folded(pad: Layer, flow: Dataflow) -> dict[int, Layer]:
                 folded = replace(layer, work=(work,))
             else:
                 return {}
-            changed[id(layer)] = replace(folded, inputs=unpadded(layer.inputs)).recounted()
+            changed[id(layer)] = replace(folded, inputs=unpadded(layer.inputs))
     return changed
 
 

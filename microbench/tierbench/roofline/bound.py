@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tierbench.graph import Graph, Layer, Work, repeated_shares
+from tierbench.graph import Graph, Layer, Work
 from tierbench.graph.precisions import stored_weights
 from tierbench.plan.patterns import internal_tensors
 from tierbench.results import Record, Roof
@@ -170,12 +170,14 @@ def step_works(graph: Graph, steps: Sequence[StepFacts], streams: int) -> list[S
     def size(reported: int | None, least: int) -> int:
         return streams * (least if reported is None else reported)
 
-    works = []
-    for (step, layers), repeated in zip(pairs, repeated_shares(layers for _, layers in pairs), strict=True):
+    works, seen = [], set[str]()
+    for step, layers in pairs:
         products = [layer for layer in layers if layer.macs]
         ops = 2 * sum(layer.macs for layer in products)
         weights = {each.name: layer.read_bytes(each) for layer in products for each in stored_weights(layer)}
         weight_bytes = size(step.weight_bytes, sum(weights.values()))
+        repeated = sum(weights[name] for name in weights if name in seen) / max(sum(weights.values()), 1)
+        seen.update(weights)
         # A product may skip pixels, and a copy may be done in place, so only these must read a whole tensor.
         read = layers[0].inputs[:1] if layers and layers[0].kind in ("pool", "norm") else ()
         written = layers[-1].outputs[:1] if products else ()

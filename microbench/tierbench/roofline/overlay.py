@@ -219,7 +219,6 @@ class Stage:
 @dataclass(frozen=True)
 class Pipeline:
     stages: tuple[Stage, ...]
-    batch: int
     dram_cycles: float  # for one input to come from DRAM and its result to go there
     start_cycles: int  # to start the two transfers, with their latencies
 
@@ -231,11 +230,6 @@ class Pipeline:
     def input_cycles(self) -> float:
         """From one input to the next, once the pipeline is full."""
         return max(self.slowest.cycles, self.dram_cycles)
-
-    @property
-    def interval_cycles(self) -> float:
-        """From one batch to the next."""
-        return self.batch * self.input_cycles
 
     @property
     def weight_bits(self) -> int:
@@ -251,7 +245,6 @@ def dataflow(work: Workload, design: Design, platform: Platform) -> Pipeline | N
     timing = Timing.of(design, platform)
     return Pipeline(
         stages=stages,
-        batch=work.graph.batch,
         dram_cycles=(stages[0].sent_bytes + stages[-1].received_bytes) / timing.dram_bytes_per_cycle,
         start_cycles=2 * (TRANSFER_ACCESSES * timing.register_cycles + timing.latency_cycles),
     )
@@ -397,10 +390,10 @@ class OverlayDevice:
                 f"each at least {_PE_COUNTS[0]}x{_SIMD_BITS[0]} and with room for its weights; try more"
             )
         clock_hz, batch = self.platform.clock_hz, work.graph.batch
-        stages = [self._stage_layer(stage, found) for stage in found.stages]
+        stages = [self._stage_layer(stage, found, batch) for stage in found.stages]
         bound_seconds = sum(each.bound_seconds or 0 for each in stages)
         extras = [extra_layer(RUN_OVERHEAD, found.start_cycles / clock_hz, "overhead", work.graph)]
-        if rest := found.interval_cycles - found.slowest.cycles:
+        if rest := batch * found.input_cycles - found.slowest.cycles:
             name = "(the rest of the batch)" if batch > 1 else "(waiting for DRAM)"
             following = (
                 {"bound_seconds": (batch - 1) * bound_seconds, "limit": "compute"} if batch > 1 else {}
@@ -415,9 +408,9 @@ class OverlayDevice:
             "notes": [_BASIS, _UNBUILT],
         }
 
-    def _stage_layer(self, stage: Stage, pipeline: Pipeline) -> PredictedLayer:
+    def _stage_layer(self, stage: Stage, pipeline: Pipeline, batch: int) -> PredictedLayer:
         """A stage's figures for one input. Its bound assumes all the lanes, so it holds for any folding."""
-        product, clock_hz, batch = stage.product, self.platform.clock_hz, pipeline.batch
+        product, clock_hz = stage.product, self.platform.clock_hz
         least = product.least_cycles(stage.design) / batch
         terms = {
             "compute": least,

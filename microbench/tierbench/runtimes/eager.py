@@ -13,8 +13,7 @@ from tierbench.graph import Layer
 from tierbench.models.feeds import feeds, generated_inputs
 from tierbench.models.pytorch.calls import Call, module_of, tensors_in
 from tierbench.models.spec import ModelSpec
-from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
-from tierbench.runtimes.steps import StepFacts
+from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts, StepFacts
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 
@@ -47,7 +46,7 @@ class EagerSession(Session):
             layers[owner].append(layer)
         self._timed = [name for name in called if not name or layers[name] or _is_norm(self._modules[name])]
         steps = tuple(_step(name, self._modules[name], layers[name]) for name in self._timed)
-        self.facts = SessionFacts(variant="eager", device="cpu", steps=steps, notes=(_NOTE,))
+        self.facts = SessionFacts(variant="eager", steps=steps, notes=(_NOTE,))
 
     def load(self, inputs: Sequence[Array]) -> None:
         torch.set_num_threads(self._threads)

@@ -9,11 +9,11 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
+from tierbench.results.schema import Scenario
 from tierbench.runtimes.session import Session
 from tierbench_kernels.precision import Array
 
@@ -22,21 +22,6 @@ MAX_SAMPLES = 2_000_000  # LoadGen makes them all before it starts, at a few hun
 _MIN_QUERIES = 64  # the fewest from which its early stopping rule accepts a 90th percentile
 _MARGIN = 1.25  # on the expected speed, so that the work outlasts the time
 _RECORD_MARK = ":::MLLOG "
-
-
-@dataclass(frozen=True)
-class LoadgenRun:
-    scenario: str
-    version: str
-    valid: bool  # LoadGen's verdict, under our settings
-    reasons: tuple[str, ...]  # why it is not valid
-    seconds: float
-    inputs: int
-    inputs_per_second: float  # LoadGen's own overhead included
-    # None in Offline, where a sample's latency is just its place in the queue.
-    p50_seconds: float | None = None
-    p90_seconds: float | None = None
-    p99_seconds: float | None = None
 
 
 def require_loadgen() -> Any:
@@ -50,7 +35,7 @@ def require_loadgen() -> Any:
 
 def run_loadgen(
     session: Session, batches: Sequence[Sequence[Array]], scenario: str, seconds: float, *, batch: int = 1
-) -> LoadgenRun:
+) -> Scenario:
     """Run for at least `seconds`, on `batches` of `batch` inputs each, which LoadGen draws at random."""
     loadgen = require_loadgen()
 
@@ -62,10 +47,10 @@ def run_loadgen(
 
     # LoadGen fixes the amount of work beforehand, from the speed it is told to expect.
     log = attempt(_MARGIN * _expected_rate(loadgen, run, seconds / 10))
-    result = _result(log, scenario, batch)
-    if not log["result_min_duration_met"] and result.inputs < MAX_SAMPLES * batch:
-        result = _result(attempt(_MARGIN * result.inputs_per_second / batch), scenario, batch)
-    return result
+    samples, rate = _samples_and_rate(log, scenario)
+    if not log["result_min_duration_met"] and samples < MAX_SAMPLES:
+        log = attempt(_MARGIN * rate)
+    return _result(log, scenario, batch)
 
 
 def _expected_rate(loadgen: Any, run: Callable[[int], None], seconds: float) -> float:
@@ -127,15 +112,16 @@ def _test(loadgen: Any, run: Callable[[int], None], samples: int, settings: Any)
     return {record["key"]: record["value"] for record in records}
 
 
-def _result(log: Mapping[str, Any], scenario: str, batch: int) -> LoadgenRun:
-    offline = scenario == "Offline"
-    samples = log["generated_samples_per_query" if offline else "result_query_count"]
-    if offline:
-        rate = log["result_samples_per_second"]
-    else:  # its rate with overhead counts the gaps between queries, and a lone query has none
-        rate = log[
-            "result_qps_with_loadgen_overhead" if samples > 1 else "result_qps_without_loadgen_overhead"
-        ]
+def _samples_and_rate(log: Mapping[str, Any], scenario: str) -> tuple[int, float]:
+    if scenario == "Offline":
+        return log["generated_samples_per_query"], log["result_samples_per_second"]
+    samples = log["result_query_count"]
+    # The rate with overhead counts the gaps between queries, and a lone query has none.
+    return samples, log[f"result_qps_{'with' if samples > 1 else 'without'}_loadgen_overhead"]
+
+
+def _result(log: Mapping[str, Any], scenario: str, batch: int) -> Scenario:
+    samples, rate = _samples_and_rate(log, scenario)
     reasons = []
     if not log["result_min_duration_met"]:
         reasons.append("its queries ran out before the time was up")
@@ -146,14 +132,16 @@ def _result(log: Mapping[str, Any], scenario: str, batch: int) -> LoadgenRun:
     valid = log["result_validity"] == "VALID"
     if not valid and not reasons:
         reasons.append(log.get("result_invalid_reason", "LoadGen gave no reason").strip())
-    percentiles = () if offline else (50, 90, 99)
-    return LoadgenRun(
-        scenario,
-        log["loadgen_version"].split()[0],
-        valid,
-        tuple(reasons),
-        samples / rate,
-        samples * batch,
-        rate * batch,
-        *(log[f"result_{percent}.00_percentile_latency_ns"] / 1e9 for percent in percentiles),
+    latencies = {
+        f"p{percent}_seconds": log[f"result_{percent}.00_percentile_latency_ns"] / 1e9
+        for percent in (50, 90, 99)
+        if scenario != "Offline"  # where a sample's latency is just its place in the queue
+    }
+    return Scenario(
+        name=scenario,
+        reason="; ".join(reasons) or None,
+        valid=valid,
+        inputs=samples * batch,
+        inputs_per_second=rate * batch,
+        **latencies,
     )

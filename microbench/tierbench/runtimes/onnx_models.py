@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
 
 from tierbench.errors import InputError
 from tierbench.graph import Graph
@@ -147,17 +146,11 @@ def saturates() -> bool:
     On x86 without VNNI they add pairs of products in 16 bits, which overflow unless the weights are within 64
     of zero. Its uint8 x uint8 kernels are exact.
     """
-    depth = 64
-    graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["x", "w"], ["y"])],
-        "probe",
-        [helper.make_tensor_value_info("x", TensorProto.UINT8, (4, depth))],
-        [helper.make_tensor_value_info("y", TensorProto.INT32, (4, 16))],
-        [onnx.numpy_helper.from_array(np.full((depth, 16), 127, np.int8), "w")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
-    (sums,) = plain_session(model).run(None, {"x": np.full((4, depth), 255, np.uint8)})
-    return bool((sums != depth * 255 * 127).any())
+    model = onnx.parser.parse_model("""<ir_version: 7, opset_import: ["": 13]>
+        probe (uint8[4, 64] x) => (int32[4, 16] y) { y = MatMulInteger(x, w) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((64, 16), 127, np.int8), "w"))
+    (sums,) = plain_session(model).run(None, {"x": np.full((4, 64), 255, np.uint8)})
+    return bool((sums != 64 * 255 * 127).any())
 
 
 def make_weights_unsigned(model: LazyModel) -> bool:

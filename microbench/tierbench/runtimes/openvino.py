@@ -13,8 +13,7 @@ from tierbench.models.feeds import generated_inputs
 from tierbench.models.onnx.editing import refusing
 from tierbench.runtimes.attribution import attribute, precision_notes
 from tierbench.runtimes.onnx_models import has_wide_weights, saturates
-from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
-from tierbench.runtimes.steps import Executed
+from tierbench.runtimes.session import Executed, Model, Runtime, Session, SessionFacts
 from tierbench_kernels.backend import Options
 from tierbench_kernels.backends.openvino import create as create_backend
 from tierbench_kernels.precision import Array
@@ -42,7 +41,7 @@ class OpenVinoSession(Session):
         backend: Any = create_backend(options)  # which imports OpenVINO without its telemetry
         # By default it quantizes the inputs of fp32 products whose weights are stored as integers.
         self._settings = backend.settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-        self._model, self._graph, self._profiled_files = model, model.graph, ExitStack()
+        self._model, self._profiled_files = model, ExitStack()
         onnx_model = model.lazy_onnx()
         with onnx_model.serialized() as content:
             start = time.perf_counter()
@@ -55,18 +54,17 @@ class OpenVinoSession(Session):
         with refusing("openvino"):
             self.run(generated_inputs(model.spec, model.seed))
         nodes = _executed(compiled)
-        self._attribution = attribute(self._graph, nodes, floats="fp32")  # as its precision hint asks
+        self._attribution = attribute(model.graph, nodes, floats="fp32")  # as its precision hint asks
         self._counters: _Counters | None = None
         is_integer = any(node.precision == "int8" for node in nodes)
-        notes = precision_notes(self._graph, self._attribution.steps)
+        notes = precision_notes(model.graph, self._attribution.steps)
+        if is_integer and has_wide_weights(onnx_model) and saturates():
+            notes += (_SATURATION,)
         self.facts = SessionFacts(
             variant="latency u8s8" if is_integer else "latency",
-            device="cpu",
             steps=self._attribution.steps,
             compile_seconds=compile_seconds,
-            notes=(*notes, _SATURATION)
-            if is_integer and has_wide_weights(onnx_model) and saturates()
-            else notes,
+            notes=notes,
         )
 
     def load(self, inputs: Sequence[Array]) -> None:

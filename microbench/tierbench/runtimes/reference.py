@@ -103,10 +103,7 @@ class Reference:
         round_activations(model.proto, self._weight_only)
         with refusing("the reference"):
             rounded = plain_session(model).run(None, dict(zip(self._inputs, inputs, strict=True)))
-        return [
-            TIE_MARGIN * _largest(_errors(other, values)) if other.shape == values.shape else 0.0
-            for other, values in zip(rounded, outputs, strict=True)
-        ]
+        return list(map(_tolerance_for, rounded, outputs))
 
     def _allowed(self, values: Array, nudged: Sequence[Array], scale: float) -> Array:
         rounding = 0 if values.dtype.kind in "biu" else self._error * _largest(values)
@@ -160,9 +157,11 @@ def _perturbed(inputs: Sequence[Array], seed: int) -> list[Array]:
 
 def _is_chaotic(perturbed: Array, values: Array) -> bool:
     """Whether a tolerance that covers this perturbation would let an output of zeros pass."""
-    return perturbed.shape == values.shape and TIE_MARGIN * _largest(_errors(perturbed, values)) > _largest(
-        values
-    )
+    return _tolerance_for(perturbed, values) > _largest(values)
+
+
+def _tolerance_for(moved: Array, values: Array) -> float:
+    return TIE_MARGIN * _largest(_errors(moved, values)) if moved.shape == values.shape else 0.0
 
 
 def _largest(values: Array) -> float:

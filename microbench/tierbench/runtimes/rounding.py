@@ -55,7 +55,8 @@ class _Nudger:
         if self.flowing.isdisjoint(node.input) or node.op_type in ("Shape", "Size"):
             return
         self.flowing.update(filter(None, node.output))
-        x, twin = node.input[0], EQUIVALENTS.get((node.domain, node.op_type))
+        x, equivalent = node.input[0], EQUIVALENTS.get((node.domain, node.op_type))
+        index = equivalent.output_scale if equivalent else None
         is_fp32 = x not in self.tensors or self.tensors[x].dtype == TensorProto.FLOAT
         if node.op_type == "BatchNormalization" and node.output[0] in self.rounded:
             # Before the norm, since after it a channel with a tiny gain would drown in the others' errors.
@@ -71,7 +72,7 @@ class _Nudger:
             add = self.editor.node
             size = add("Mul", self._term_size(x), add("Sign", add("Sub", x, add("Floor", x))))
             node.input[0] = self._nudged(x, _QONNX_SHARE, size)
-        elif twin and (index := twin.output_scale) is not None and any(node.input[index : index + 1]):
+        elif index is not None and any(node.input[index : index + 1]):
             scale = node.input[index]  # of an operator that rounds within itself
             node.input[index] = self._nudged(scale, _INT8_SHARE, scale)
 
@@ -87,8 +88,8 @@ class _Nudger:
 
 
 def _is_product(node: onnx.NodeProto) -> bool:
-    twin = EQUIVALENTS.get((node.domain, node.op_type))
-    return KINDS.get(twin.op if twin else node.op_type) in PRODUCT_KINDS
+    equivalent = EQUIVALENTS.get((node.domain, node.op_type))
+    return KINDS.get(equivalent.op if equivalent else node.op_type) in PRODUCT_KINDS
 
 
 def keep_activations(model: onnx.ModelProto) -> None:

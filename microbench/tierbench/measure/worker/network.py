@@ -30,10 +30,11 @@ from tierbench.measure.worker import sampling
 from tierbench.measure.worker.sampling import CycleCounter, Sampler, SustainedRun
 from tierbench.models.feeds import feeds, generated_inputs, other_inputs
 from tierbench.models.spec import ModelSpec
+from tierbench.results.schema import Scenario
 from tierbench.results.statistics import MOST_LOST_SHARE
 from tierbench.runtimes import Session
 from tierbench.runtimes.executor.session import Executor
-from tierbench.runtimes.loadgen import LoadgenRun, run_loadgen
+from tierbench.runtimes.loadgen import run_loadgen
 from tierbench.runtimes.reference import Reference, mismatch
 from tierbench.runtimes.registry import open_backend, open_session
 from tierbench_kernels.backend import Backend, Call
@@ -206,7 +207,7 @@ class LoadedNetwork:
         sustained_run = sampling.sustained_run_of(loops, seconds, self._memory.peak_bytes())
         return dataclasses.replace(sustained_run, lost_share=max(lost_shares, default=0.0))
 
-    def scenario(self, name: str, seconds: float, batch: int) -> LoadgenRun:
+    def scenario(self, name: str, seconds: float, batch: int) -> Scenario:
         return run_loadgen(self._session, [self._vectors.inputs], name, seconds, batch=batch)
 
     def check(self) -> str | None:

@@ -20,7 +20,7 @@ from tierbench.measure import jobs
 from tierbench.measure.jobs import JobError, KernelJob, NetworkJob, ProbeJob, Target, Task
 from tierbench.measure.worker.sampling import SustainedRun
 from tierbench.models.spec import ModelSpec
-from tierbench.runtimes.loadgen import LoadgenRun
+from tierbench.results.schema import Scenario
 from tierbench.scratch import guard, scratch_folder
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Problem
@@ -216,10 +216,10 @@ class WorkerPool:
     def sustain(self, task: Task, seconds: float) -> SustainedRun:
         return cast(SustainedRun, self._ask(task, "sustain", seconds, extra_seconds=seconds))
 
-    def scenario(self, task: Task, name: str, seconds: float, batch: int) -> LoadgenRun:
+    def scenario(self, task: Task, name: str, seconds: float, batch: int) -> Scenario:
         extra_seconds = _START_SECONDS + _LOADGEN_RUNS * self._time_limit(task) + 4 * seconds
         run = self._ask(task, "scenario", name, seconds, batch, extra_seconds=extra_seconds)
-        return cast(LoadgenRun, run)
+        return cast(Scenario, run)
 
     def evaluate(self, target: Target | None, job: NetworkJob, data: jobs.DataSpec, runs: int) -> Array:
         """The first output for each input of the data, on a target or, with None, on the reference."""

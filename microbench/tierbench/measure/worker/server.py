@@ -25,7 +25,7 @@ from tierbench_kernels.reference import random_operands
 
 if TYPE_CHECKING:  # ONNX and its runtimes are imported only by a worker that runs a network
     from tierbench.measure.worker.network import LoadedNetwork
-    from tierbench.runtimes.loadgen import LoadgenRun
+    from tierbench.results.schema import Scenario
 
 _PROBE_SAMPLES = 2
 _LONGEST_REASON = 500
@@ -133,7 +133,7 @@ class Server:
         self._move_to_first_cpu()
         return self._networks[job].sustain(seconds)
 
-    def scenario(self, job: NetworkJob, name: str, seconds: float, batch: int) -> "LoadgenRun":
+    def scenario(self, job: NetworkJob, name: str, seconds: float, batch: int) -> "Scenario":
         return self._networks[job].scenario(name, seconds, batch)
 
     def check(self, job: KernelJob | NetworkJob) -> str | None:

@@ -78,14 +78,13 @@ def make_layers(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...],
             continue
         weights = sum(value.size for value in layer.matrices if value.name not in counted_weights)
         counted_weights.update(value.name for value in layer.matrices)
-        layers.append(replace(layer, weights=weights).recounted())
+        layers.append(replace(layer, weights=weights))
         too_wide += bool(layer.macs) and (node[0].bits > 32 or node[0].element == "index")
     note = f"{too_wide} of its products are on doubles or wide integers, and are taken as fp32"
     return tuple(layers), tuple(uncounted), (note,) if too_wide else ()
 
 
 def _layer(node: Node, used: set[str]) -> Layer:
-    """Leaves the counts of weights and bytes at 0."""
     read = [tensor for tensor in node.inputs[: 1 if node.op == "CastLike" else None] if tensor]
     written = [tensor for tensor in node.outputs if tensor.name and not tensor.constant]
     inputs = _values(tensor for tensor in read if not tensor.constant)
@@ -112,9 +111,6 @@ def _layer(node: Node, used: set[str]) -> Layer:
         inputs=inputs,
         outputs=outputs,
         work=work,
-        weights=0,
-        weight_bytes=0,
-        activation_bytes=0,
         matrices=matrices,
         constants=() if kind == "view" else tuple(each for each in stored if each.name not in weights),
         selects=node.op in SELECTING,

@@ -264,12 +264,8 @@ class _Pricer:
             similar = [cost for cost in self._costs.values() if cost.family == "product"]
 
         def distance(cost: ClassCost) -> tuple[bool, float, int, int]:
-            likeness = [
-                bool(key.path) and cost.path == key.path,
-                cost.name == key.name,
-                cost.name is None,
-                True,
-            ]
+            same_path = bool(key.path) and cost.path == key.path
+            likeness = [same_path, cost.name == key.name, cost.name is None, True]
             apart = _bits_apart(cost.precision, key.precision)
             return cost.precision != key.precision, apart, likeness.index(True), -cost.kernels
 

@@ -227,11 +227,9 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
     problem = launch.problem
     first, *others = problem.inputs
     reads_packed, writes_packed = (each.name in program.packed for each in (launch.inputs[0], launch.output))
-    reached = (
-        reached_pixels(problem) / (problem.height * problem.width)
-        if isinstance(problem, WindowProblem)
-        else 1
-    )
+    reached = 1.0
+    if isinstance(problem, WindowProblem):
+        reached = reached_pixels(problem) / (problem.height * problem.width)
     suits = isinstance(problem, ConvProblem) and suits_winograd(problem)
     winograd = rules.winograd.get(path, 0) if suits else 0
     parts = set(problem.epilogue.features if problem.epilogue else ()) - {"scale", "bias", "clip"}

@@ -130,20 +130,17 @@ def fit_kit(observations: Sequence[Observation], *, key: BackendKey, precision: 
     def errors(candidate: Candidate, caches: Caches) -> Vector:
         return np.minimum(solve(*samples_and_roofs(candidate, caches), _PRIOR_WEIGHTS[:2])[1], _MOST_ERROR)
 
-    def error(candidate: Candidate, caches: Caches) -> float:
-        return float(errors(candidate, caches).mean())
+    def error(candidate: Candidate) -> float:
+        return float(errors(candidate, _CACHES[0]).mean())
 
     # Only networks with few MACs for each weight reveal the sizes of the caches.
     streaming = [each.weights / max(each.macs, 1) * (each.weights > _FEW_WEIGHTS) for each in graphs]
     candidate, caches = Candidate(), _CACHES[0]
     if len(times) >= _LEAST_TO_CHOOSE:
         for field, values in _CHOICES.items():
-            best = min(
-                (candidate._replace(**{field: each}) for each in values), key=lambda g: error(g, caches)
-            )
-            candidate = (
-                best if error(best, caches) < (1 - _LEAST_GAIN) * error(candidate, caches) else candidate
-            )
+            best = min((candidate._replace(**{field: each}) for each in values), key=error)
+            if error(best) < (1 - _LEAST_GAIN) * error(candidate):
+                candidate = best
         caches = min(_CACHES, key=lambda each: float(errors(candidate, each) @ streaming))
     samples, ceilings = samples_and_roofs(candidate, caches)
     return cost_model(planned(candidate)[0], samples, ceilings, _PRIOR_WEIGHTS, key, precision)

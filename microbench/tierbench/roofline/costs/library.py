@@ -75,9 +75,8 @@ def _host(layer: Layer, state: FusionState[LibraryStep]) -> LibraryStep | None:
 
     def preference(value: Value) -> tuple[bool, bool]:
         step = writers[value.name]
-        return bool(
-            state.flow.sole_reader(value)
-        ) and step.lead.kind in PRODUCT_KINDS, not step.has_activation
+        is_private_product = bool(state.flow.sole_reader(value)) and step.lead.kind in PRODUCT_KINDS
+        return is_private_product, not step.has_activation
 
     return writers[max(inputs, key=preference).name] if inputs else None
 
