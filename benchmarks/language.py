@@ -15,8 +15,7 @@ import numpy as np
 from language_exports import Feeds, exported, feeds, open_session
 from tables import table
 from tierbench.errors import InputError
-from tierbench.features.calibrate.cases import cost_model_targets, time_generic
-from tierbench.features.calibrate.profiles import Profile
+from tierbench.features.calibrate.profiles import Profile, cost_model_targets, time_generic
 from tierbench.features.predict.command import predict
 from tierbench.measure.cases import open_cases
 from tierbench.measure.log import Log

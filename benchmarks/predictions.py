@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prediction_sets import judged
+from refitting import refit
 from tables import table
 from tierbench.errors import InputError
-from tierbench.features.calibrate.cases import cost_model_targets, time_given
 from tierbench.features.calibrate.command import calibrate
-from tierbench.features.calibrate.profiles import refit
+from tierbench.features.calibrate.profiles import add_group, cost_model_targets, plan_network, time_group
 from tierbench.graph import Graph
 from tierbench.measure.cases import open_cases
-from tierbench.measure.log import Log
+from tierbench.measure.log import Log, Outcome
 from tierbench.measure.loop import Loop
 from tierbench.measure.models import Model
 from tierbench.measure.records.gather import gather
@@ -122,9 +122,12 @@ def _kept(path: Path, make: Callable[[], Results]) -> Results:
 
 
 def _measure(request: Request, precision: str, models: Sequence[Model], show: Show) -> Results:
+    """Times the models as a calibration times its own. The whole budget goes on the rounds."""
     with open_cases(request, show) as cases:
-        loop = Loop(cases, Log())
-        time_given(loop, cost_model_targets(cases, [precision])[0], models)
+        target = cost_model_targets(cases, [precision])[0]
+        runs = [plan_network(cases, target, model) for model in models]
+        loop = Loop(cases, Log({run.task.name: Outcome(run.refusal) for run in runs}))
+        time_group(loop, target, add_group(loop, target, runs), request.budget_seconds)
         return gather(cases, loop.log, complete=True)
 
 

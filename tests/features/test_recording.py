@@ -19,8 +19,8 @@ from saved_specs import library_model
 from tierbench import InputError
 from tierbench.errors import code_of
 from tierbench.features import recording
-from tierbench.features.calibrate import cases as generic
-from tierbench.features.calibrate.cases import RemainingBudget
+from tierbench.features.calibrate import profiles
+from tierbench.features.calibrate.profiles import RemainingBudget
 from tierbench.measure import session
 from tierbench.models.spec import ModelSpec
 from tierbench.results import read_results
@@ -131,8 +131,8 @@ def test_a_network_that_has_run_alone_does_not_again():
 
 
 def test_a_calibration_keeps_its_cost_models_and_the_rounds_of_the_next(monkeypatch):
-    monkeypatch.setattr(generic, "generic_names", lambda *_: [f"generic-tiny-{n}" for n in range(3)])
-    monkeypatch.setattr(generic, "_LOADING_SHARE", 1e3)
+    monkeypatch.setattr(profiles, "generic_names", lambda *_: [f"generic-tiny-{n}" for n in range(3)])
+    monkeypatch.setattr(profiles, "_LOADING_SHARE", 1e3)
     monkeypatch.setattr(RemainingBudget, "is_spent", False)
     monkeypatch.setattr(RemainingBudget, "admits", lambda *_: True)
     measure = partial(tierbench.calibrate, backends=["native", "onnxruntime"], **QUICK)

@@ -11,9 +11,8 @@ import fake_sessions
 import tierbench
 from fake_sessions import LAYOUT_SECONDS, STEP_SECONDS
 from tierbench.cli import main
-from tierbench.features.calibrate import cases as generic
-from tierbench.features.calibrate.cases import RemainingBudget
-from tierbench.features.calibrate.profiles import refit
+from tierbench.features.calibrate import profiles
+from tierbench.features.calibrate.profiles import RemainingBudget
 from tierbench.measure import loop
 from tierbench.measure.jobs import NetworkJob, ProbeJob
 from tierbench.measure.worker import server
@@ -80,8 +79,8 @@ def machine(tmp_path, monkeypatch):
 
     monkeypatch.setattr(server.Server, "visit", visit)
     monkeypatch.setattr(server.Server, "sustain", sustain)
-    monkeypatch.setattr(generic, "generic_names", lambda *_: NAMES)
-    monkeypatch.setattr(generic, "_LOADING_SHARE", 1e6)
+    monkeypatch.setattr(profiles, "generic_names", lambda *_: NAMES)
+    monkeypatch.setattr(profiles, "_LOADING_SHARE", 1e6)
     monkeypatch.setattr(RemainingBudget, "is_spent", False)
     monkeypatch.setattr(RemainingBudget, "admits", lambda *_: True)
     return state
@@ -185,7 +184,6 @@ def test_a_slow_spell_that_never_ends_travels_with_each_estimate(machine):
     )
     assert slow.disturbance.slowdown == pytest.approx(2)
     assert "100%" in slow.warnings[0]
-    assert refit(profile, model).disturbance == model.disturbance
 
 
 def test_a_network_that_never_kept_the_cpu_is_not_fitted_and_widens_the_interval(machine):

@@ -1,4 +1,6 @@
+import importlib
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -6,9 +8,8 @@ import pytest
 import fake_sessions
 import tierbench
 from tierbench.errors import InputError
-from tierbench.features.calibrate import cases as generic
-from tierbench.features.calibrate.cases import RemainingBudget
-from tierbench.features.calibrate.profiles import refit
+from tierbench.features.calibrate import profiles
+from tierbench.features.calibrate.profiles import RemainingBudget
 from tierbench.measure.cases import open_cases
 from tierbench.measure.jobs import NetworkJob, Target, Task
 from tierbench.measure.log import Log
@@ -24,8 +25,8 @@ NAMES = [f"generic-{family}-{number}" for number in range(2) for family in ("tin
 
 @pytest.fixture
 def few(monkeypatch):
-    monkeypatch.setattr(generic, "generic_names", lambda *_: NAMES)
-    monkeypatch.setattr(generic, "_LOADING_SHARE", 1e3)
+    monkeypatch.setattr(profiles, "generic_names", lambda *_: NAMES)
+    monkeypatch.setattr(profiles, "_LOADING_SHARE", 1e3)
     monkeypatch.setattr(RemainingBudget, "is_spent", False)
     monkeypatch.setattr(RemainingBudget, "admits", lambda *_: True)
 
@@ -53,14 +54,16 @@ def test_large_networks_never_use_up_the_memory():
 
 def test_the_budget_is_wall_time_with_opening_included(tmp_path, monkeypatch):
     requests = fake_sessions.install(tmp_path, monkeypatch)
-    monkeypatch.setattr(generic, "generic_names", lambda *_: (f"generic-tiny-{n}" for n in itertools.count()))
+    monkeypatch.setattr(
+        profiles, "generic_names", lambda *_: (f"generic-tiny-{n}" for n in itertools.count())
+    )
 
     def clock():
         return 5.0 * requests.count("load_network") + 0.2 * requests.count("visit")
 
     with open_cases(Request(backends=["fake"], threads=[1], budget_seconds=100), None) as cases:
         loop = Loop(cases, Log(), clock=clock)
-        generic.time_generic(loop, generic.cost_model_targets(cases, ["fp32"])[0])
+        profiles.time_generic(loop, profiles.cost_model_targets(cases, ["fp32"])[0])
     results = gather(cases, loop.log, complete=True)
     assert len(results.records) == requests.count("load_network") == 7
     assert 85 < clock() < 100
@@ -72,7 +75,7 @@ def test_the_budget_is_wall_time_with_opening_included(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("few")
-def test_a_saved_profile_predicts_and_can_be_fitted_again(tmp_path):
+def test_a_saved_profile_predicts_and_can_be_fitted_again(tmp_path, monkeypatch):
     path = tmp_path / "profile.json"
     tierbench.calibrate(backends=["native", "onnxruntime"], threads=[1], budget_seconds=0.01, output=path)
     profile = read_results(path)
@@ -83,11 +86,14 @@ def test_a_saved_profile_predicts_and_can_be_fitted_again(tmp_path):
     assert any("Only 6 networks" in text for text in profile.warnings)
     assert str(tmp_path) not in path.read_text()
 
-    graph = load_model("generic-tiny-7")
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    refit, graph = importlib.import_module("refitting").refit, load_model("generic-tiny-7")
     for model in profile.cost_models:
-        assert estimate(graph, refit(profile, model)).estimate_seconds == pytest.approx(
+        again = refit(profile, model)
+        assert estimate(graph, again).estimate_seconds == pytest.approx(
             estimate(graph, model).estimate_seconds
         )
+        assert again.disturbance == model.disturbance
 
 
 @pytest.mark.usefixtures("few")

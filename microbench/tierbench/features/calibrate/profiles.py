@@ -1,37 +1,75 @@
-"""Makes a profile: times the networks of each cost model in turn, and fits it to them."""
+"""Makes a profile. For each cost model it times as many generic networks as fit the budget, and fits them.
 
+The budget is wall time, so each network is loaded and tried as it is chosen. The measuring loop then times
+them as one group, whole and step by step, along with the roofs.
+"""
+
+import shlex
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from tierbench.errors import Message, code_of
-from tierbench.features.calibrate import cases as generic
-from tierbench.features.calibrate.cases import CostModelTarget
+from tierbench.errors import InputError, Message, code_of
 from tierbench.features.recording import ResultsWriter, sparingly
 from tierbench.graph import Graph
-from tierbench.measure.cases import Cases
-from tierbench.measure.log import Group
+from tierbench.host.facts import free_bytes, read_host
+from tierbench.measure.backends import OpenBackend, cpu_set
+from tierbench.measure.cases import Cases, Run, plan_run
+from tierbench.measure.jobs import JobError, Target, Task
+from tierbench.measure.log import Group, Outcome
 from tierbench.measure.loop import Loop
+from tierbench.measure.memory import need
+from tierbench.measure.models import Model
 from tierbench.measure.records.gather import gather
 from tierbench.measure.records.kernels import DISTURBED
 from tierbench.measure.request import Progress
-from tierbench.models.generic import QUANTIZED_FAMILIES, family_of
+from tierbench.models.generic import QUANTIZED_FAMILIES, family_of, generic_names
 from tierbench.models.spec import ModelSpec
 from tierbench.results import Record, Results
-from tierbench.results.costs import CostModel
-from tierbench.roofline.bound import backend_key, ceilings_for
-from tierbench.roofline.costs import Observation, ceilings_of, fit
+from tierbench.results.costs import CostModel, Disturbance
+from tierbench.results.statistics import quiet_canary_seconds, slowdown
+from tierbench.roofline.bound import backend_key, ceilings_for, wider_precisions
+from tierbench.roofline.costs import Observation, fit
 from tierbench.roofline.costs.estimating import disturbances
 from tierbench.runtimes import StepFacts
-from tierbench_kernels.backend import Capabilities
+from tierbench.runtimes.registry import runtime_names
+from tierbench.wording import plural
 
+_LARGEST_SHARE = 0.25  # the most of the remaining budget for one network, so that large ones leave room
+_RUNS_PER_VISIT = 2.5  # in a round, a network has a warm-up run, a timed run, and sometimes a profiled run
+_LEAST_VISIT_SECONDS = 3e-3  # a short network is repeated, and a canary (a fixed workload) is timed around it
+_LOADED_BYTES_PER_SECOND = 2e7  # a slow device's rate to generate weights, run the reference, and pack
+# Shares of one cost model's wall time. The rest goes on the timing rounds.
+_LOADING_SHARE = 0.36  # for loading and checking the networks
+_CLOSING_SHARE = 0.07  # for checking each output again, and for the fit
+_ROUNDS = 20
+_MEMORY_SHARE = 0.5
+_MOST_MEMORY_BYTES = 8 * 2**30
+_MOST_LOAD_FAILURES = 20  # give up if this many networks fail to load before any has run
 _FEW_NETWORKS = 100
 _DIGITS = 4
 _SAVING_SHARE = 0.02  # the most of the timing budget that saving may take, since a fit needs every round
 _CODES = ("no-cost-model", "disturbed-calibration", "few-networks")  # of the warnings about a cost model
 
 
+class CostModelTarget(NamedTuple):
+    """The backend and precision of one cost model. Its networks are timed in the same rounds."""
+
+    backend: OpenBackend
+    precision: str
+
+    @property
+    def label(self) -> str:
+        if accelerator := self.backend.facts.accelerator:
+            return f"{self.backend.target.spec} {self.precision} on {accelerator.name}"
+        threads = plural(self.backend.target.threads, "thread")
+        return f"{self.backend.target.spec} {self.precision} on {threads}"
+
+
 def measure_profile(cases: Cases, precisions: Sequence[str], writer: ResultsWriter) -> Results:
-    targets, profile = generic.cost_model_targets(cases, precisions), Profile()
+    targets, profile = cost_model_targets(cases, precisions), Profile()
     log = writer.begin(cases)
 
     def save() -> None:
@@ -39,19 +77,213 @@ def measure_profile(cases: Cases, precisions: Sequence[str], writer: ResultsWrit
 
     loop = Loop(cases, log, sparingly(save, share=_SAVING_SHARE))
     if earlier := writer.earlier:
-        generic.restore_cases(loop, targets)
+        _restore_cases(loop, targets)
         profile = Profile(
             list(earlier.cost_models), [each for each in earlier.warnings if code_of(each) in _CODES]
         )
     for index in range(sum(group.finished for group in log.groups), len(targets)):
         save()
         if index < len(log.groups):  # it was interrupted in its rounds
-            generic.time_group(loop, targets[index], log.groups[index], log.groups[index].budget_seconds)
+            time_group(loop, targets[index], log.groups[index], log.groups[index].budget_seconds)
         else:
-            generic.time_generic(loop, targets[index])
+            time_generic(loop, targets[index])
         cases.progress(Progress(f"fitting, {targets[index].label}", 0))
         profile.add(loop, targets[index], log.groups[index])
     return profile.merged_with(gather(cases, log, complete=True))
+
+
+def cost_model_targets(cases: Cases, precisions: Sequence[str]) -> list[CostModelTarget]:
+    cpu_sets = [cpu_set(cases.backends.host, count) for count in cases.request.threads or ["all"]]
+    backends = cases.backends.enter(cases.request.backends, cpu_sets)
+    for spec in (backend.target.spec for backend in backends if backend.is_simulated):
+        command = shlex.join(["tierbench", "predict", "MODEL", "--device", spec])
+        raise InputError(f"--backend {spec}: a simulator is slow, and needs no profile; use `{command}`")
+    return [CostModelTarget(backend, precision) for backend in backends for precision in precisions]
+
+
+def time_generic(loop: Loop, target: CostModelTarget) -> Group:
+    """Times as many generic networks as fit the request's budget, which includes loading and checking."""
+    deadline = loop.clock() + (1 - _CLOSING_SHARE) * loop.cases.request.budget_seconds
+    runs, checking_seconds = _load_within_budget(loop, target)
+    group = add_group(loop, target, runs)
+    time_group(loop, target, group, max(deadline - loop.clock() - checking_seconds, 0))
+    return group
+
+
+def _restore_cases(loop: Loop, targets: Sequence[CostModelTarget]) -> None:
+    """Lists the cases of a resumed log's groups again."""
+    for target, group in zip(targets, loop.log.groups, strict=False):
+        runs = [plan_network(loop.cases, target, _generic_model(target, name)) for name in group.models]
+        _add_cases(loop.cases, target, runs)
+    loop.log.check_tasks(loop.cases.tasks)
+
+
+def time_group(loop: Loop, target: CostModelTarget, group: Group, seconds: float) -> None:
+    tasks, probes = loop.cases.named(group.cases), loop.cases.named(group.probes)
+
+    def slowed() -> list[Task]:
+        """Lists the networks to measure again, and the roof probes, which were slowed with them."""
+        networks = [task for task, factor in _slowdowns(loop, tasks).items() if factor > 1]
+        return [*networks, *probes] if networks else []
+
+    loop.measure(group, seconds, f", {target.label}", slowed=slowed)
+    pool = loop.cases.backends.pool
+    pool.forget_vectors()
+    for worker in loop.cases.backends:  # a process that ends gives back all of its memory
+        pool.dismiss(worker)
+
+
+def _disturbance(loop: Loop, group: Group) -> Disturbance | None:
+    """Returns how disturbed the networks still were after being measured again, or None if unknown."""
+    tasks = loop.log.live(loop.cases.named(group.cases))
+    if not (slowdowns := _slowdowns(loop, tasks)):
+        return None
+    samples = [loop.log[task].samples for task in tasks]
+    dropped = sum(each.dropped or 0 for each in samples)
+    return Disturbance(
+        slowdown=max(statistics.geometric_mean(slowdowns.values()), 1.0),
+        sample_share=dropped / (dropped + sum(len(each.seconds) for each in samples)),
+        network_share=1 - len(slowdowns) / len(tasks),
+    )
+
+
+def plan_network(cases: Cases, target: CostModelTarget, model: Model) -> Run:
+    run = plan_run(model, target.backend, cases.request, streams=1, profiled=True)
+    return replace(run, job=replace(run.job, brief=True))
+
+
+def _add_cases(cases: Cases, target: CostModelTarget, runs: Sequence[Run]) -> list[Task]:
+    """Adds the networks and their probes, and returns those. A binary network has int8 and fp32 layers."""
+    precisions = {target.precision, *wider_precisions(target.precision)}
+    precisions |= {"ternary-int8", "ternary"} if target.precision in ("ternary", "binary") else set()
+    prober = cases.backends.prober(target.backend)
+    probes = cases.backends.probe_tasks([prober] if prober else [], precisions)
+    cases.runs |= {run.task: run for run in runs}
+    cases.probes += [task for task in probes if task not in cases.probes]
+    return probes
+
+
+def add_group(loop: Loop, target: CostModelTarget, runs: Sequence[Run]) -> Group:
+    probes = _add_cases(loop.cases, target, runs)
+    models = [run.model.spec.model for run in runs]
+    group = Group([run.task.name for run in runs], [task.name for task in probes], models)
+    loop.log.add(probes)
+    loop.log.groups.append(group)
+    return group
+
+
+@dataclass
+class RemainingBudget:
+    """The loading time, time per round, and memory that remain for adding more networks."""
+
+    loading_seconds: float
+    round_seconds: float
+    memory_bytes: int
+    _ops: int = 0
+    _run_seconds: float = 0.0
+
+    @property
+    def is_spent(self) -> bool:
+        return self.loading_seconds <= 0 or self.round_seconds * _LARGEST_SHARE < _LEAST_VISIT_SECONDS
+
+    def admits(self, run: Run) -> bool:
+        """Says whether the network fits. Its time is estimated from the speed of the networks so far."""
+        likely_seconds = run.job.ops * self._run_seconds / self._ops if self._ops else 0.0
+        return (
+            _RUNS_PER_VISIT * likely_seconds <= _LARGEST_SHARE * self.round_seconds
+            and run.job.weight_bytes <= _LOADED_BYTES_PER_SECOND * self.loading_seconds
+            and _held_bytes(run) <= _LARGEST_SHARE * self.memory_bytes
+        )
+
+    def charge(self, run: Run, run_seconds: float) -> None:
+        self.round_seconds -= _RUNS_PER_VISIT * run_seconds + _LEAST_VISIT_SECONDS
+        self.memory_bytes -= _held_bytes(run)
+        self._ops += run.job.ops
+        self._run_seconds += run_seconds
+
+
+def _held_bytes(run: Run) -> int:
+    """Returns the memory that a loaded network keeps. Only a library needs a second session to profile."""
+    return need([Task(run.task.target, replace(run.job, profiled=run.on_library))]).held_bytes
+
+
+def _load_within_budget(loop: Loop, target: CostModelTarget) -> tuple[list[Run], float]:
+    """Loads and checks networks while the budget lasts. It leaves out unsupported ones, unless none runs.
+
+    Returns them, and the seconds spent on checks that must be repeated after the rounds.
+    """
+    request, pool = loop.cases.request, loop.cases.backends.pool
+    loading_seconds, spare_bytes = _LOADING_SHARE * request.budget_seconds, free_bytes(read_host())
+    if (accelerator := target.backend.facts.accelerator) and not accelerator.shares_host_memory:
+        spare_bytes = min(spare_bytes, accelerator.free_bytes)
+    remaining = RemainingBudget(
+        loading_seconds,
+        round_seconds=(1 - _LOADING_SHARE - _CLOSING_SHARE) * request.budget_seconds / _ROUNDS,
+        memory_bytes=min(int(_MEMORY_SHARE * spare_bytes), _MOST_MEMORY_BYTES),
+    )
+    deadline, checking_seconds = loop.clock() + loading_seconds, 0.0
+    runs: list[Run] = []
+    refused: list[tuple[Run, JobError]] = []
+    # A library runs no network below 8 bits as such, and must not seem to.
+    as_floats = target.backend.facts.name in runtime_names() and target.precision != "int8"
+    for name in generic_names(request.seed, "fp32" if as_floats else target.precision):
+        remaining.loading_seconds = deadline - loop.clock()
+        if remaining.is_spent if runs else len(refused) == _MOST_LOAD_FAILURES:
+            break
+        done = min(1 - remaining.loading_seconds / loading_seconds, 1)
+        loop.cases.progress(Progress(f"preparing, {target.label}", done))
+        run = plan_network(loop.cases, target, _generic_model(target, name))
+        if runs and not remaining.admits(run):
+            continue
+        try:
+            if refusal := run.refusal:
+                raise refusal
+            start, opened = loop.clock(), pool.load(run.task)
+            if not run.job.has_reference:  # each check then recomputes every step in NumPy
+                checking_seconds += max(loop.clock() - start - (opened.prepare_seconds or 0), 0)
+            visit = pool.visit(run.task)
+        except JobError as error:
+            refused.append((run, error))
+            continue
+        loop.log.outcomes[run.task.name] = Outcome(mismatch=opened.mismatch, trial_canaries=visit.canaries)
+        remaining.charge(run, min(visit.samples))
+        runs.append(run)
+    failed = [(run, error) for run, error in refused if error.status == "failed"]
+    for run, reason in failed or ([] if runs else refused[:1]):
+        loop.log.outcomes[run.task.name] = Outcome(reason)
+        runs.append(run)
+    return runs, checking_seconds
+
+
+def _slowdowns(loop: Loop, tasks: Sequence[Task]) -> dict[Task, float]:
+    """Returns the factor by which the machine was slowed, judged by the canary, for each timed network.
+
+    A slowdown may outlast the rounds, so the baseline is the canary's best time for any cost model, or
+    during loading. With several threads only the same worker's canaries count, since a spinning thread
+    pool slows the canary through the clock or a shared core, and a sleeping one does not.
+    """
+    samples = {task: loop.log[task].samples for task in tasks}
+    timed = {
+        task: each for task, each in samples.items() if each.dropped is not None and not each.is_disturbed
+    }
+    if not timed:
+        return {}
+    own = tasks[0].target
+    canaries: dict[tuple[Target, str], list[float]] = defaultdict(list)
+    for task in loop.cases.tasks:
+        worker, outcome = task.target, loop.log[task]
+        if worker == own or (worker.threads == own.threads == 1 and worker.cpus == own.cpus):
+            canaries[worker, "loading"] += outcome.trial_canaries
+            if outcome.samples.dropped is not None:
+                canaries[worker, "rounds"] += outcome.samples.canaries
+    quiet_seconds = min(quiet_canary_seconds(each) for each in canaries.values() if each)
+    return {task: slowdown(each.canaries, quiet_seconds) for task, each in timed.items()}
+
+
+def _generic_model(target: CostModelTarget, name: str) -> Model:
+    as_written = target.precision == "fp32" or family_of(name) in QUANTIZED_FAMILIES
+    spec = ModelSpec(name, retyped=None if as_written else target.precision)
+    return Model(spec.graph(), spec)
 
 
 @dataclass
@@ -73,14 +305,14 @@ class Profile:
         record, run = verified[0]
         key = backend_key(record)  # an execution provider may run on another device than its worker
         model = fit(
-            [_observation(record, run.model.graph) for record, run in verified],
+            [observation_of(record, run.model.graph) for record, run in verified],
             None if run.on_library else target.backend.facts.capabilities,
             ceilings_for(measured.roofs, key),
             key=key,
             precision=target.precision,
             provider=run.job.provider,
         )
-        disturbance = generic.disturbance(loop, group)
+        disturbance = _disturbance(loop, group)
         self.models.append(model.model_copy(update={"disturbance": disturbance}))
         if disturbance and (faults := " and ".join(disturbances(disturbance))):
             text = f"For {label}, {faults}, which widens the intervals. Calibrate on an idle machine."
@@ -117,40 +349,9 @@ def _compact(record: Record) -> Record:
     )
 
 
-def refit(profile: Results, model: CostModel) -> CostModel:
-    """Fits one of a profile's cost models again, with this version's code."""
-    capabilities = Capabilities(**model.capabilities.model_dump()) if model.capabilities else None
-    fitted = fit(
-        observations(profile, model),
-        capabilities,
-        ceilings_of(model),
-        key=backend_key(model),
-        precision=model.precision,
-        provider=model.provider,
-    )
-    return fitted.model_copy(update={"disturbance": model.disturbance})
-
-
-def observations(profile: Results, model: CostModel) -> list[Observation]:
-    """Returns a cost model's measurements, except of networks that this version generates differently."""
-    found = []
-    for record in profile.records:
-        if record.status == "ok" and _belongs(record, model):
-            graph = ModelSpec(record.name, retyped=record.retyped).graph()
-            if graph.digest == record.problem.get("digest"):
-                found.append(_observation(record, graph))
-    return found
-
-
-def _observation(record: Record, graph: Graph) -> Observation:
+def observation_of(record: Record, graph: Graph) -> Observation:
     steps = tuple(
         StepFacts(layers=tuple(step.layers), **step.model_dump(exclude={"layers", "seconds"}))
         for step in record.steps
     )
     return Observation(graph, record.seconds, steps, tuple(step.seconds for step in record.steps))
-
-
-def _belongs(record: Record, model: CostModel) -> bool:
-    family = family_of(record.name)
-    precision = family if family in QUANTIZED_FAMILIES else record.retyped or "fp32"
-    return family is not None and precision == model.precision and backend_key(record) == backend_key(model)
