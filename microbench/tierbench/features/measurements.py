@@ -82,10 +82,11 @@ _TEXT_COLUMNS = {
     "precision": "precision|datatype|dtype",
     "batch": "batch(size)?",
 }
-_PRECISIONS = {plain_name(name): name for name in ARITHMETICS} | {
-    **dict.fromkeys(("float32", "float", "f32"), "fp32"),
+_SPELLINGS = {plain_name(name): name for name in (*ARITHMETICS, "tf32")} | {
+    **dict.fromkeys(("float32", "float", "f32", "single"), "fp32"),
     **dict.fromkeys(("float16", "half", "f16"), "fp16"),
-    **{"bfloat16": "bf16", "uint8": "int8", "int1": "binary"},
+    **dict.fromkeys(("uint8", "i8", "u8"), "int8"),
+    **{"tensorfloat32": "tf32", "bfloat16": "bf16", "int1": "binary"},
 }
 
 _QUTIBENCH_INPUTS = "batch/thread/stream"
@@ -186,7 +187,7 @@ def _measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
                 line=row.line,
                 device=text["device"],
                 model=model,
-                precision=_precision(row, precision),
+                precision=precision_in(row, precision),
                 ops=ops,
                 weights=weights,
                 inputs=_inputs(row, columns["batch"], batch) if "batch" in columns else batch,
@@ -220,10 +221,11 @@ def _unit_name(unit: str) -> str:
     return plain_name(unit.replace("/", "per"))
 
 
-def _precision(row: Row, text: str) -> str:
-    if plain_name(text) not in _PRECISIONS:
-        raise row.error(f"the precision is {text[:40]!r}; choose from {', '.join(ARITHMETICS)}")
-    return _PRECISIONS[plain_name(text)]
+def precision_in(row: Row, text: str, choices: Sequence[str] = ARITHMETICS) -> str:
+    """Returns the choice that a cell of the row names, in any usual spelling."""
+    if (name := _SPELLINGS.get(plain_name(text), "")) not in choices:
+        raise row.error(f"the precision is {text[:40]!r}; choose from {', '.join(choices)}")
+    return name
 
 
 def _inputs(row: Row, column: str, default: int | None = None) -> int:
@@ -301,7 +303,7 @@ def _qutibench_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], lis
                 line=row.line,
                 device=device,
                 model=network if percent == 100 else f"{network} {percent:g}%",
-                precision=_precision(row, row.text("datatype") or row.text("precision")),
+                precision=precision_in(row, row.text("datatype") or row.text("precision")),
                 ops=round(gop * 1e9),
                 weights=millions and millions * 1e6,
                 inputs=inputs,

@@ -46,7 +46,6 @@ def test_weights_macs_and_cache_equal_the_real_models(name, tmp_path, torch, tra
     model = built(transformers, path)
     products = [m for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D")]
     architecture = read_architecture(path)
-    assert architecture.parameters == model.num_parameters()
     assert architecture.converted("fp32").weight_bytes == sum(each.nbytes for each in model.parameters())
 
     past, cache = 0, None
@@ -109,4 +108,5 @@ def _in_qwen3s_order(drawn):
 def test_seventy_billion_parameters(tmp_path, torch, transformers):
     path = saved(tmp_path, LLAMA_70B)
     with torch.device("meta"):
-        assert read_architecture(path).parameters == built(transformers, path).num_parameters()
+        parameters = built(transformers, path).num_parameters()
+    assert read_architecture(path).converted("fp32").weight_bytes == 4 * parameters

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from tierbench.errors import InputError
 from tierbench.features.calibrate.kit import ABOUT, FOLDERS, MANIFEST, TIMINGS, array_file, model_file
-from tierbench.features.measurements import TIMES, header_meaning, read_figures
+from tierbench.features.measurements import TIMES, header_meaning, precision_in, read_figures
 from tierbench.features.saving import JSON, open_output
 from tierbench.features.settings import OnProgress
 from tierbench.graph import Graph
@@ -46,14 +46,7 @@ _FEW_CASES = 100
 _NAMES_SHOWN = 10
 _MAX_MANIFEST_BYTES = 2**24
 _MAX_MODEL_BYTES = 2**31
-_SPELLINGS = {
-    "fp32": ("f32", "float32", "float", "single"),
-    "tf32": ("tensorfloat32",),
-    "fp16": ("f16", "float16", "half"),
-    "bf16": ("bfloat16",),
-    "int8": ("i8", "u8", "uint8"),
-}
-_PRECISIONS = {spelling: name for name, others in _SPELLINGS.items() for spelling in (name, *others)}
+_PRECISIONS = ("fp32", TF32, "fp16", "bf16", "int8")
 _ANSWERS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0"), False)
 _FIGURE = re.compile(r"(?!#)\W*\d")  # not words, such as `error 12`, or a spreadsheet's #DIV/0!
 _NOT_STATED = ("", "unknown", "na")
@@ -314,9 +307,10 @@ def read_timings(folder: Path) -> dict[str, Timing]:
         if time and time > _MAX_SECONDS:
             raise row.error(f"{column} is {row.text(column)!r}, which is over a day; check its unit")
         note = row.text("note") or ("" if time else row.text(column))
-        timing = Timing(row.line, time, _precision(row) if time else "fp32", note[:_MAX_CHARACTERS])
+        precision = precision_in(row, _stated(row, "precision") or "fp32", _PRECISIONS) if time else "fp32"
+        timing = Timing(row.line, time, precision, note[:_MAX_CHARACTERS])
         if case in timings and (earlier := timings[case]).seconds:
-            if time and (time, timing.precision) != (earlier.seconds, earlier.precision):
+            if time and (time, precision) != (earlier.seconds, earlier.precision):
                 raise row.error(f"{case} has another time on line {earlier.line}; keep one")
         elif case:
             timings[case] = timing
@@ -350,10 +344,3 @@ def _latency_columns(names: Collection[str]) -> list[tuple[str, str]]:
 
 def _stated(row: Row, column: str) -> str | None:
     return None if plain_name(row.text(column)) in _NOT_STATED else row.text(column)[:_MAX_CHARACTERS]
-
-
-def _precision(row: Row) -> str:
-    text = _stated(row, "precision") or "fp32"
-    if plain_name(text) not in _PRECISIONS:
-        raise row.error(f"the precision is {text[:40]!r}; choose from {', '.join(_SPELLINGS)}")
-    return _PRECISIONS[plain_name(text)]

@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx
 from onnx import helper
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from tierbench.errors import InputError
 from tierbench.models.builder import OPSET, NetworkBuilder, Tensor
@@ -78,12 +79,7 @@ class ProxyBuilder(NetworkBuilder):
         self.values = {name: values for name, values in self.values.items() if name in names}
 
     def finished(self) -> onnx.ModelProto:
-        """Returns the model, without the constants that no node reads."""
         self.values.clear()  # its keys refer to this builder, which would keep the weights in memory
-        read = {name for node in self._graph.node for name in node.input}
-        for index in reversed(range(len(self._graph.initializer))):
-            if self._graph.initializer[index].name not in read:
-                del self._graph.initializer[index]
         model = self.outline()
         model.graph.name = "proxy"
         model.opset_import[0].version = self.opset
@@ -154,9 +150,7 @@ class ProxyBuilder(NetworkBuilder):
             return self.constant(weights * np.float32(scale))
         integers = self.constant(weights, np.int8)
         integers = integers if element == "int8" else self.narrowed(integers, _LARGEST_INTEGER[element])
-        if (
-            precision.name == "ternary"
-        ):  # such networks leave scaling to their norms, and runtimes fold a Cast
+        if precision.name == "ternary":  # such networks scale in their norms, and runtimes fold a Cast
             return self.cast(integers)
         return self.node("DequantizeLinear", integers, self.constant(scale), self.constant(0, np.int8))
 
@@ -185,9 +179,7 @@ class ProxyBuilder(NetworkBuilder):
     # Conversions
 
     def cast(self, name: str) -> Tensor:
-        return self.node(
-            "Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(FLOAT_TYPES[self.element]))
-        )
+        return self.node("Cast", name, to=np_dtype_to_tensor_dtype(np.dtype(FLOAT_TYPES[self.element])))
 
     def converted(self, x: Activation, element: str) -> Activation:
         if x.element == element:
@@ -239,7 +231,7 @@ class ProxyBuilder(NetworkBuilder):
         return np.dtype(FLOAT_TYPES[self.element] if values.dtype == np.float32 else values.dtype)
 
     def _value_info(self, name: str) -> onnx.ValueInfoProto:
-        dtype = helper.np_dtype_to_tensor_dtype(self._stored_type(self.values[name]))
+        dtype = np_dtype_to_tensor_dtype(self._stored_type(self.values[name]))
         return helper.make_tensor_value_info(name, dtype, self.shape(name))
 
 
@@ -272,9 +264,7 @@ def _evaluate(
     graph = onnx.GraphProto(node=[helper.make_node(operator, inputs, outputs, **attributes)], name="node")
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     for name, values in feeds.items():
-        graph.input.append(
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(values.dtype), None)
-        )
+        graph.input.append(helper.make_tensor_value_info(name, np_dtype_to_tensor_dtype(values.dtype), None))
     opsets = [helper.make_opsetid("", _EVALUATION_OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     # Copies, since a result would keep its session's whole arena alive.

@@ -6,11 +6,11 @@ matches every count has the right time whatever the true costs are.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tierbench.features.proxy.layers import FusedLayer, LayerCount, Statistics, Window
+from tierbench.render.sections import grouped
 
 CALL = 100_000.0  # starting a kernel
 ACTIVATION_BYTE = 1.0  # from a cache
@@ -125,17 +125,12 @@ class Clusters:
 def clusters_of(statistics: Statistics) -> Clusters:
     """Groups the layers by family, precision and arithmetic intensity."""
     whole = total(statistics.counts)
-    families: dict[str, list[LayerCount]] = defaultdict(list)
-    for each in statistics.counts:
-        if each.layer.macs:
-            families[_label(each.layer)].append(each)
+    families = grouped((each for each in statistics.counts if each.layer.macs), lambda x: _label(x.layer))
     small = [label for label, counts in families.items() if total(counts) < _MIN_SHARE * whole]
     merged = small if len(small) > 1 else []
     cuts = {label: _cut(counts, whole) for label, counts in families.items() if label not in merged}
-    costs: dict[str, float] = defaultdict(float)
-    for each in statistics.counts:
-        costs[Clusters(cuts).name_of(each.layer)] += total([each])
-    return Clusters(cuts, tuple(sorted(costs, key=lambda name: -costs[name])))
+    members = grouped(statistics.counts, lambda each: Clusters(cuts).name_of(each.layer))
+    return Clusters(cuts, tuple(sorted(members, key=lambda name: -total(members[name]))))
 
 
 def _label(layer: FusedLayer) -> str:

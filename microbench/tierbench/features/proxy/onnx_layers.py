@@ -358,10 +358,10 @@ def _binary(net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activation]
 
 
 def _where(net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activation]) -> str:
-    names = [x.name for x in operands[-2:]] + [net.random()]
+    names = [x.name for x in operands[-2:]] if operands[1:] else [operands[0].name, net.random()]
     shape = layer.output if layer.output not in layer.inputs else layer.output[-2:]
     condition = np.arange(math.prod(shape)).reshape(shape) % 8 < 7  # a constant, as a causal mask is
-    return net.node("Where", net.constant(condition, np.bool_), *names[:2])
+    return net.node("Where", net.constant(condition, np.bool_), *names)
 
 
 def _constant_shape(net: ProxyBuilder, layer: FusedLayer, shape: Shape) -> Shape:

@@ -88,12 +88,6 @@ class Architecture:
         sizes = own | {"output": (queries, hidden), "up": (hidden, self.wide), "down": (self.wide, hidden)}
         return {name: Linear(k, n, name in self.biased) for name, (k, n) in sizes.items()}
 
-    @property
-    def parameters(self) -> int:
-        """The number of parameters, with a tied embedding table counted once."""
-        in_blocks = self.blocks * sum(each.features * each.width for each in self.linears.values())
-        return in_blocks + self.vocabulary * self.hidden * (1 if self.tied else 2) + self._other_parameters
-
     def converted(self, precision: str) -> "Architecture":
         """The model in another format. Its own format's name leaves it as stored, unless that has kernels."""
         if precision == self.precision and precision not in PRECISIONS:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tierbench.models.builder import NetworkBuilder
 
 QUANTIZED_FAMILIES = ("int8", "ternary", "binary")  # written in that precision; the rest are fp32
-# Each is a function of that name in `images`, `operators`, `sequences` or `quantized`.
+# Each is a function of that name in `images`, `operators` or `sequences`.
 FAMILIES = (
     *("stem", "spatial", "pointwise", "separable", "grouped", "residual", "branches", "pools", "tiny"),
     *("large", "deep", "signal", "tower", "medley", "pairs", "rarepairs", "elementwise", "movement"),
@@ -58,10 +58,10 @@ def family_of(name: str) -> str | None:
 
 @lru_cache(maxsize=1)
 def generic_network(name: str) -> "NetworkBuilder":
-    from tierbench.models.generic import images, operators, quantized, sampling, sequences  # they import onnx
+    from tierbench.models.generic import images, operators, sampling, sequences  # they import onnx
 
     _, family, number = name.split("-")
-    module = next(each for each in (images, operators, sequences, quantized) if hasattr(each, family))
+    module = next(each for each in (images, operators, sequences) if hasattr(each, family))
     net = sampling.RandomNetwork(name, int(number))
     output = getattr(module, family)(net)
     return net.output(output, *output.shape[1:])

@@ -163,6 +163,5 @@ class RandomNetwork(NetworkBuilder):
         return self.node("Softmax", y) if self.rng.chance(0.5) else y
 
 
-Block = Callable[
-    [RandomNetwork, Tensor], Tensor
-]  # adds a few layers after a tensor, and returns their output
+# Adds a few layers after a tensor, and returns their output.
+Block = Callable[[RandomNetwork, Tensor], Tensor]

@@ -8,16 +8,8 @@ from onnx import TensorProto
 from tierbench.models.builder import GATES, Tensor
 from tierbench.models.generic.sampling import RandomNetwork, multiple
 
-_WEIGHT_FACTORS = (
-    1,
-    8,
-    2,
-    4,
-    2,
-    16,
-    1,
-    4,
-)  # taken in turn, since there is time for only a few of the largest
+# Taken in turn, since there is time for only a few of the largest.
+_WEIGHT_FACTORS = (1, 8, 2, 4, 2, 16, 1, 4)
 
 
 def dense(net: RandomNetwork) -> Tensor:
