@@ -43,12 +43,12 @@ def check_format(output: PathLike, suffixes: Collection[str]) -> None:
         raise InputError(f"{output}: this command writes no {suffix}; give -o a name that ends in {choices}")
 
 
-def check_apart(output: PathLike, sources: Iterable[object] = ()) -> None:
+def check_apart(output: PathLike, sources: Iterable[object] = (), flag: str = "-o") -> None:
     """Refuses to overwrite a file that the command has read, or one of the `sources` that it will read."""
     named = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
     named += [os.fspath(config_path(path)) for path in named]
     if any(_is_same(output, path) for path in {*named, *noted_inputs()}) or _is_within(output, named):
-        raise InputError(f"{output}: is one of the files to be read; give -o another name")
+        raise InputError(f"{output}: is one of the files to be read; give {flag} another name")
 
 
 def selected_files(specs: Iterable[object]) -> list[str]:

@@ -109,6 +109,12 @@ def test_a_run_of_layers_without_weights_stays_finite(built, operator, precision
         assert np.isfinite(values).all(), name
 
 
+def test_a_reduction_over_an_axis_of_size_one_keeps_the_others(built):
+    layer = FusedLayer("ReduceSum", "pool", ((8, 6, 1),), (8, 6, 1))
+    _, spec = built(in_series(layer))
+    assert spec.graph().outputs[0].shape == layer.output
+
+
 def example_of(operator):
     image, half, double = (1, 8, 6, 6), (1, 8, 3, 3), (1, 8, 12, 12)
     if operator in ("MaxPool", "AveragePool"):

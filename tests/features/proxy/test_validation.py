@@ -110,7 +110,7 @@ def test_it_says_when_memory_keeps_the_networks_out_of_the_same_rounds(proxy, mo
         ({"budget_seconds": 0}, "--budget must be"),
         ({"devices": ["no-such-device"]}, "no-such-device"),
         ({"report": "proxy.onnx"}, "ends in .html"),
-        ({"report": "saved.json", "sources": ["saved.json"]}, "saved.json: is one of the files"),
+        ({"report": "saved.json", "sources": ["saved.json"]}, "saved.json: is one of the files.* --report"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_runs(settings, message):

@@ -300,7 +300,9 @@ def _reduction(net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activati
     shape = layer.inputs[0]
     keeps = len(layer.output) == len(shape)
     axes = layer.axes or [axis for axis, size in enumerate(shape) if not keeps or layer.output[axis] != size]
-    return net.node(layer.operator, operands[0].name, net.indices(*axes), keepdims=int(keeps))
+    # It has no axes if it reduces only those of size 1, and by default that would mean all of them.
+    attributes: dict[str, Any] = {"keepdims": int(keeps), "noop_with_empty_axes": None if axes else 1}
+    return net.node(layer.operator, operands[0].name, net.indices(*axes), **attributes)
 
 
 def _norm(net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activation]) -> str:

@@ -14,14 +14,14 @@ from tierbench.features.proxy import match
 from tierbench.features.proxy.document import CONFIDENCE, Member, Standing, Swap, Trial, Validation
 from tierbench.features.proxy.layers import Statistics
 from tierbench.features.proxy.view import validation_view
-from tierbench.features.saving import open_output, save_document, selected_files
+from tierbench.features.saving import check_apart, save_document, selected_files
 from tierbench.features.settings import OnProgress, budget
 from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, load_models
 from tierbench.measure.request import CpuChoice, Request, ThreadCount
 from tierbench.measure.session import BackendRecords, time_side_by_side
 from tierbench.render.facts import backend_and_placement, backend_label, run_facts
-from tierbench.results import Record, Results
+from tierbench.results import Output, Record, Results
 from tierbench.results.predictions import Prediction
 from tierbench.results.statistics import BUSY_SHARE, ESTIMATE_QUANTILE
 from tierbench.roofline.device import Device
@@ -69,10 +69,12 @@ class Validator:
                     f"--backend: unknown backend {spec!r}; choose from {', '.join(backend_names())}"
                 )
         self.devices = read_devices(devices, (), ())[0] if device_list(devices) else []
-        if report is not None and Path(report).suffix.lower() not in _REPORTS:
-            raise InputError(f"--report {report}: give a name that ends in .html, .png, .svg or .json")
-        inputs = [*sources, *device_files(devices), *selected_files(self.request.backends)]
-        self.report = open_output(report, inputs)
+        self.report: Output | None = None
+        if report is not None:
+            if Path(report).suffix.lower() not in _REPORTS:
+                raise InputError(f"--report {report}: give a name that ends in .html, .png, .svg or .json")
+            check_apart(report, [*sources, *device_files(devices), *selected_files(backends)], "--report")
+            self.report = Output(report, flag="--report")
 
     def run(
         self,
