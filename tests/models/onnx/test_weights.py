@@ -15,7 +15,7 @@ from tierbench.models.builtin import builtin_network
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.onnx import editing
 from tierbench.models.spec import ModelSpec
-from tierbench.runtimes.onnx_models import standard_model
+from tierbench.runtimes.onnx_models import quantize, standard_model
 from tierbench.runtimes.reference import Reference
 
 WEIGHTS = drawn(256, 128)
@@ -95,3 +95,10 @@ def test_a_large_model_reaches_a_library_in_a_folder_that_is_then_removed(tmp_pa
         np.testing.assert_allclose(run(onnx.load(path))[0][0], WEIGHTS.sum(axis=0), atol=1e-3)
     with pytest.raises(FileNotFoundError):
         onnx.load(path)
+
+
+def test_a_large_model_is_quantized(tmp_path, monkeypatch):
+    monkeypatch.setattr(editing, "MAX_EMBEDDED_BYTES", 0)
+    spec = written(stored_as("raw")[0], tmp_path, external=True)
+    quantize(spec, [generated_inputs(spec)], tmp_path / "int8.onnx")
+    assert ModelSpec(str(tmp_path / "int8.onnx")).graph().precision == "int8"

@@ -74,7 +74,7 @@ def rotary_elements(node: Node) -> dict[str, int]:
     """The tables of cosines and sines have a row for every position, and a token reads only its own row."""
     first, shape = (1 if node.op == "RotaryEmbedding" else 7), node[0].shape
     tables = filter(None, map(node.optional, (first, first + 1)))
-    return {table.value().name: shape[0] * shape[-2] * table.shape[-1] for table in tables}
+    return {table.value.name: shape[0] * shape[-2] * table.shape[-1] for table in tables}
 
 
 def _standard_heads(node: Node) -> _Heads:

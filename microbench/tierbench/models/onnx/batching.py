@@ -20,6 +20,7 @@ from tierbench.graph import PRODUCT_KINDS, Graph, Layer
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.inputs import Binding
+from tierbench.models.onnx.nodes import reachable
 from tierbench.models.onnx.products import labels
 from tierbench.models.onnx.source import Source
 from tierbench.models.onnx.tensors import Node, UncountableError, malformed_is_uncountable
@@ -52,8 +53,8 @@ def find_batch_axes(binding: Binding, traced: Trace) -> dict[str, int]:
         if isinstance(node, Node):
             with suppress(UncountableError), malformed_is_uncountable():
                 tracker.visit(node)
-    mixed, found = tracker.aligned_with(tracker.mixed), {}
-    second = tracker.aligned_with(tracker.multiplied) - mixed
+    mixed, found = reachable(tracker.mixed, tracker.aligned), {}
+    second = reachable(tracker.multiplied, tracker.aligned) - mixed
     for name, usual in binding.batch_axes.items():
         shape = binding.shapes[name]
         if (name, usual) not in mixed:
@@ -78,13 +79,6 @@ class _AxisTracker:
         self.mixed: set[InputAxis] = set()  # axes along which some layer combines values
         self.multiplied: set[InputAxis] = set()  # axes that passed through a product unmixed
 
-    def aligned_with(self, sources: set[InputAxis]) -> set[InputAxis]:
-        found, pending = set(), list(sources)
-        while pending:
-            found.add(source := pending.pop())
-            pending += self.aligned[source] - found
-        return found
-
     def visit(self, node: Node) -> None:
         activations = [tensor for tensor in node.present if not tensor.constant]
         entering = {span.source for tensor in activations for span in self.spans[tensor.name]}
@@ -105,7 +99,7 @@ class _AxisTracker:
                 self.aligned[first.source].add(span.source)
                 self.aligned[span.source].add(first.source)
             self.spans[output.name] = set(places.values())
-            kept = self.aligned_with({span.source for span in places.values()})
+            kept = reachable((span.source for span in places.values()), self.aligned)
             if is_product:
                 self.multiplied |= kept
             if node.op in ("Gather", "Slice", "Split"):

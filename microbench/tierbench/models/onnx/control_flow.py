@@ -16,15 +16,18 @@ import onnx.inliner
 from onnx import helper, numpy_helper
 
 from tierbench.models.onnx.nodes import (
+    claim_name,
     defined_names,
+    int_attribute,
     is_if,
     is_in_order,
     nested_graphs,
+    reachable,
     reads,
     rename,
     stored_names,
 )
-from tierbench.models.onnx.tensors import Tensor, int_attribute
+from tierbench.models.onnx.tensors import Tensor
 
 # Visits the nodes of a body, given its inputs, and gives back every tensor that is then in scope.
 Visit: TypeAlias = Callable[[Sequence[onnx.NodeProto], Mapping[str, Tensor]], Mapping[str, Tensor]]
@@ -103,15 +106,10 @@ def _branch(node: onnx.NodeProto, condition: bool | None) -> onnx.GraphProto | N
 
 def _with_unique_names(branch: onnx.GraphProto, taken: set[str]) -> onnx.GraphProto:
     """Renames a branch's tensors that clash with `taken`, as in merged decoders, and adds them to it."""
-    local, renamed = defined_names(branch), {}
+    local = defined_names(branch)
     clashes = sorted(local & taken)
     taken |= local
-    for name in clashes:
-        fresh = name
-        while fresh in taken:
-            fresh = f"{fresh}#{len(taken)}"
-        renamed[name] = fresh
-        taken.add(fresh)
+    renamed = {name: claim_name(name, taken) for name in clashes}
     if not renamed:
         return branch
     copy = deepcopy(branch)
@@ -258,10 +256,7 @@ def _condition_nodes(body: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[s
     """The nodes on which a Loop's condition depends, in this trip or a later one, and all that they read."""
     sources = {name: reads(node) for node in body.node for name in node.output}
     sources |= {value.name: [result.name] for value, result in zip(body.input[1:], body.output, strict=False)}
-    pending, needed = [body.output[0].name], set()
-    while pending:
-        needed.add(name := pending.pop())
-        pending += sources.pop(name, ())
+    needed = reachable([body.output[0].name], sources)
     return [node for node in body.node if not needed.isdisjoint(node.output)], needed
 
 

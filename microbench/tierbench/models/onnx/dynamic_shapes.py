@@ -146,7 +146,7 @@ def _is_parameter(tensor: Tensor, binding: Binding) -> bool:
 
 
 def _sets_work(tensor: Tensor, use: Use, uses: Uses) -> bool:
-    if not tensor.value().integer:
+    if not tensor.value.integer:
         return tensor.name in uses.deciding_sizes()
     is_position = POSITIONS.search(tensor.name)
     if use.steps is not None or (is_position and (use.rows is not None or tensor.size > 1)):
@@ -158,7 +158,7 @@ def _sets_work(tensor: Tensor, use: Use, uses: Uses) -> bool:
 
 def _default_value(tensor: Tensor, use: Use, outline: Outline) -> Array | float | None:
     """A value that leaves no data out. None if there is no natural one, as for an iteration count."""
-    if not tensor.value().integer and use.extent is None:
+    if not tensor.value.integer and use.extent is None:
         return 0.5 if _THRESHOLD.search(tensor.name) else 1.0  # a speed or a scale that changes nothing
     if use.extent is not None:
         return use.extent if use.rows is None else np.minimum(use.extent, use.rows - 1)

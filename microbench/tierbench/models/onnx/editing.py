@@ -1,11 +1,12 @@
 """An ONNX model that is to be run: editing it, and handing it to a library, whatever its size."""
 
 import copy
-import math
+import io
+import logging
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tierbench.errors import InputError
 from tierbench.models.onnx.limits import MAX_FILE_BYTES
-from tierbench.models.onnx.nodes import given_names, nested_nodes, reads, stored_tensors
+from tierbench.models.onnx.nodes import claim_name, given_names, nested_nodes, reads, stored_tensors
 from tierbench.models.onnx.source import TensorReader
-from tierbench.models.onnx.tensors import TYPES
+from tierbench.models.onnx.tensors import stored_bytes
 from tierbench.scratch import scratch_folder
 from tierbench_kernels.precision import Array
 
@@ -60,7 +61,7 @@ class LazyModel:
     def whole(self) -> onnx.ModelProto:
         """Loads all the weights into `proto`, and returns that."""
         tensors = list(stored_tensors(self.proto))
-        if sum(map(_size_bytes, tensors)) > MAX_FILE_BYTES:
+        if sum(map(stored_bytes, tensors)) > MAX_FILE_BYTES:
             raise InputError(
                 f"{self.label}: this needs the model as one ONNX file, which holds at most 2 GiB of weights; "
                 "use a smaller model, or run it unchanged on native, onnxruntime or openvino"
@@ -72,7 +73,7 @@ class LazyModel:
     @contextmanager
     def serialized(self) -> Iterator[bytes | str]:
         """The model's bytes; or for a large one, the path of a temporary copy with external data."""
-        size_bytes = sum(map(_size_bytes, stored_tensors(self.proto)))
+        size_bytes = sum(map(stored_bytes, stored_tensors(self.proto)))
         if size_bytes <= MAX_EMBEDDED_BYTES:
             yield LazyModel(copy.deepcopy(self.proto), self.read).whole().SerializeToString()
             return
@@ -92,7 +93,7 @@ class LazyModel:
         proto = copy.deepcopy(self.proto)
         with path.with_name("weights").open("wb") as file:
             for tensor in stored_tensors(proto):
-                if _size_bytes(tensor) >= _PAGE_BYTES:
+                if stored_bytes(tensor) >= _PAGE_BYTES:
                     values = onnx_ir.Tensor(self.values(tensor))
                     offset = file.seek(-(-file.tell() // _PAGE_BYTES) * _PAGE_BYTES)
                     values.tofile(file)
@@ -107,10 +108,6 @@ class LazyModel:
 
 def is_placeholder(tensor: TensorProto) -> bool:
     return bool(tensor.external_data) or tensor.data_location == TensorProto.EXTERNAL
-
-
-def _size_bytes(tensor: TensorProto) -> int:
-    return math.prod(tensor.dims) * TYPES.get(tensor.data_type, ("", 0))[1] // 8
 
 
 class Editor:
@@ -161,10 +158,7 @@ class Editor:
         return self._values(self._stored[name]) if name in self._stored else None
 
     def unused_name(self, name: str) -> str:
-        while name in self._names:
-            name = f"{name}#{len(self._names)}"
-        self._names.add(name)
-        return name
+        return claim_name(name, self._names)
 
     def _keep_needed(self) -> None:
         needed = {value.name for value in self.graph.output}
@@ -185,7 +179,8 @@ def plain_session(
 ) -> Any:
     """An ONNX Runtime session with no optimisations, on one thread, so that sums have one order.
 
-    With `folded_path`, it makes only those that keep to standard operators, and saves the result there.
+    A ModelProto must hold all of its values. It is passed as bytes, so a saved copy refers to no other file.
+    With `folded_path`, it makes only the optimisations that keep to standard operators, and saves the result.
     With `shapes_first`, each Shape node runs as soon as it can, and so keeps no tensor alive.
     """
     import onnxruntime
@@ -197,8 +192,24 @@ def plain_session(
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
-    with (model if isinstance(model, LazyModel) else LazyModel(model)).serialized() as content:
+    given = model.serialized() if isinstance(model, LazyModel) else nullcontext(model.SerializeToString())
+    with given as content:
         return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=0)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silences a library that prints, or that gives advice through the root logger."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    disabled = root.manager.disable
+    root.addHandler(handler)  # or else its first message would set one up for good
+    logging.disable(logging.ERROR)
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+        root.removeHandler(handler)
 
 
 @contextmanager

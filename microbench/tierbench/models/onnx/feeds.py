@@ -21,9 +21,9 @@ from tierbench.models.onnx import Outline
 from tierbench.models.onnx.attention import total_tokens
 from tierbench.models.onnx.control_flow import running
 from tierbench.models.onnx.inputs import Binding
-from tierbench.models.onnx.nodes import nested_nodes, reads, subgraphs
+from tierbench.models.onnx.nodes import int_attribute, nested_nodes, reads, subgraphs
 from tierbench.models.onnx.operators import SIZED_BY_DATA
-from tierbench.models.onnx.tensors import Node, Tensor, UncountableError, int_attribute
+from tierbench.models.onnx.tensors import Node, Tensor, UncountableError
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 

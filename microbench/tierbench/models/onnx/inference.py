@@ -10,6 +10,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,7 +21,7 @@ from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.control_flow import Expansions, Loop, Visit, definition, running
 from tierbench.models.onnx.inputs import Binding, declared_axes
 from tierbench.models.onnx.limits import MAX_UNROLLED_NODES, check_constant_bytes, within_limits
-from tierbench.models.onnx.nodes import attributes_of, nested_graphs, reads, subgraphs
+from tierbench.models.onnx.nodes import attributes_of, claim_name, nested_graphs, reads, subgraphs
 from tierbench.models.onnx.operators import FOLDED, LAYOUT_DOMAINS, RANDOM, SIZED_BY_DATA, equivalent_of
 from tierbench.models.onnx.outputs import infer_outputs
 from tierbench.models.onnx.quantization import quantized, unpacked
@@ -49,7 +50,7 @@ class Trace:
 
     def values(self, names: Iterable[str]) -> tuple[Value, ...]:
         tensors = (self.tensors.get(name) for name in names)
-        return tuple(tensor.value() for tensor in tensors if tensor and tensor.known and not tensor.constant)
+        return tuple(tensor.value for tensor in tensors if tensor and tensor.known and not tensor.constant)
 
 
 def trace(source: Source, binding: Binding, original: Trace | None = None) -> Trace:
@@ -139,7 +140,7 @@ class _Walk:
 
     def visit(self, proto: onnx.NodeProto) -> Node | Uncounted | None:
         """Records the node's outputs. Returns None if they are all constants."""
-        name = self._unique_name(proto)
+        name = claim_name(proto.name or next(filter(None, proto.output), proto.op_type), self.names)
         read = [self.tensors[tensor] for tensor in reads(proto)]
         constant = all(tensor.constant for tensor in read) and proto.op_type not in RANDOM
         constant = constant and self.states.isdisjoint(proto.output)
@@ -195,7 +196,7 @@ class _Walk:
         if node.op in ("Shape", "Size"):
             return (_shape_or_size(node, proto.output[0]),)
 
-        outputs = self._rebatched(node, proto) or infer_outputs(node, proto, read, self.opset)
+        outputs = self._rebatched(node, proto) or infer_outputs(node, proto, read)
         constant = constant or (node.op == "CastLike" and node[0].constant)
         absent = next((tensor.absent for tensor in read if tensor.absent), None) if constant else None
         outputs = [replace(tensor, constant=constant, absent=absent) for tensor in outputs]
@@ -262,13 +263,6 @@ class _Walk:
             return [Tensor.of(proto.output[0], (new, *after[1:]), node[0].dtype)]
         return None
 
-    def _unique_name(self, proto: onnx.NodeProto) -> str:
-        name = proto.name or next(filter(None, proto.output), proto.op_type)
-        while name in self.names:
-            name = f"{name}#{len(self.names)}"
-        self.names.add(name)
-        return name
-
     def _conflict_error(self, name: str, proto: onnx.NodeProto, error: ConflictError) -> InputError:
         shapes = ", ".join(
             f"{key}={shape_text(shape)}" for key, shape in list(self.binding.shapes.items())[:4]
@@ -313,7 +307,7 @@ def _constants_of(name: str, proto: onnx.NodeProto, read: Sequence[Tensor]) -> t
         for graph in graphs
         for tensor in graph.initializer
     ]
-    return tuple(dict.fromkeys(t.value() for t in (*read, *stored) if t.constant and t.known))
+    return tuple(dict.fromkeys(t.value for t in (*read, *stored) if t.constant and t.known))
 
 
 def _sparse(name: str, proto: onnx.SparseTensorProto) -> Tensor:
@@ -359,18 +353,24 @@ def _worth_evaluating(node: Node, outputs: list[Tensor], read: list[Tensor]) -> 
     return node.op in FOLDED and all(is_small(tuple(filter(None, t.shape)), t.dtype) for t in outputs)
 
 
-def _evaluated(proto: onnx.NodeProto, read: list[Tensor], opset: int) -> list[Tensor] | None:
+def evaluate(
+    node: onnx.NodeProto, feeds: Mapping[str, Any], opsets: Sequence[onnx.OperatorSetIdProto]
+) -> dict[str, Array]:
+    """The node's outputs by name, from onnx's evaluator, which raises whatever NumPy does."""
     from onnx.reference import ReferenceEvaluator  # slow to import, and most graphs don't need it
 
-    feeds = {tensor.name: tensor.data for tensor in read}
     # A function, because the evaluator takes a bare node to be of the newest opset.
-    function = onnx.helper.make_function(
-        "fold", "fold", list(feeds), proto.output, [proto], [onnx.helper.make_opsetid(proto.domain, opset)]
-    )
+    function = onnx.helper.make_function("fold", "fold", list(feeds), node.output, [node], opsets)
+    results = ReferenceEvaluator(function).run(None, dict(feeds), attributes={})
+    return {name: np.asarray(data) for name, data in zip(node.output, results, strict=True)}
+
+
+def _evaluated(proto: onnx.NodeProto, read: list[Tensor], opset: int) -> list[Tensor] | None:
+    feeds = {tensor.name: tensor.data for tensor in read}
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            results = ReferenceEvaluator(function).run(None, feeds, attributes={})
-        return [_constant(name, np.asarray(data)) for name, data in zip(proto.output, results, strict=True)]
-    except Exception:  # it raises whatever NumPy does; what needed the value is then listed as uncounted
+            results = evaluate(proto, feeds, [onnx.helper.make_opsetid(proto.domain, opset)])
+        return [_constant(name, results[name]) for name in proto.output]
+    except Exception:  # what needed the value is then listed as uncounted
         return None

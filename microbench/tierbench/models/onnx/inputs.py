@@ -9,7 +9,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -17,10 +17,10 @@ import onnx
 
 from tierbench.errors import InputError
 from tierbench.graph.operators import KINDS
-from tierbench.models.onnx.nodes import is_if, nested_nodes, reads, stored_names
+from tierbench.models.onnx.nodes import int_attribute, is_if, nested_nodes, reachable, reads, stored_names
 from tierbench.models.onnx.operators import EQUIVALENTS
 from tierbench.models.onnx.source import Source
-from tierbench.models.onnx.tensors import TYPES, int_attribute, shape_text
+from tierbench.models.onnx.tensors import TYPES, shape_text
 from tierbench.wording import listing
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
@@ -108,20 +108,11 @@ def bind_inputs(
         _check_names(declared, inputs, dims, switches)
         if batch is not None:
             _check_size(batch, 1, f"--batch {batch}")
-        sizes = {name: size for name, size in dims.items() if name not in switches}
-        binder = _Binder(declared, inputs, sizes, _time_major_names(source.model.graph))
+        binder = _Binder(declared, inputs, dims, switches, _time_major_names(source.model.graph))
         if batch_axes is not None:
             binder.batch_axes = dict(batch_axes)
         binder.sizes = _head_sizes(source.model.graph) | binder.sizes
-        binding = binder.finish(batch, source.default_dims)
-        values, notes = _set_switches(switches, dims, binding.shapes)
-        return replace(
-            binding,
-            shapes={name: shape for name, shape in binding.shapes.items() if name not in values},
-            batch_axes={name: axis for name, axis in binding.batch_axes.items() if name not in values},
-            notes=(*binding.notes, *notes),
-            switches=values,
-        )
+        return binder.finish(batch, source.default_dims)
     except InputError as error:
         raise InputError(f"{source.label}: {error}") from None
 
@@ -168,12 +159,13 @@ class _Binder:
         declared: Mapping[str, Axes | None],
         inputs: Mapping[str, Shape],
         dims: Mapping[str, int],
+        switches: Mapping[str, Array],
         time_major: Collection[str],
     ) -> None:
-        self.dims = dims
+        self.dims, self.switches = dims, switches
         self.notes: list[str] = []
         self.axes: dict[str, list[int | _AxisKey]] = {}
-        self.sizes: dict[_AxisKey, int] = {name: int(size) for name, size in dims.items()}
+        self.sizes: dict[_AxisKey, int] = {name: int(dims[name]) for name in dims if name not in switches}
         for name, axes in declared.items():
             if axes is None and name not in inputs:
                 raise InputError(
@@ -208,16 +200,18 @@ class _Binder:
             size = max(fixed.pop(), 1) if len(fixed) == 1 else 1
         dims = {key: value for key, value in self.sizes.items() if isinstance(key, str)}
         named = next(_named_batch_axes(batch_keys), None) is not None
+        switched, notes = _set_switches(self.switches, self.dims, shapes)
         return Binding(
-            shapes,
+            {name: shape for name, shape in shapes.items() if name not in switched},
             dims,
             size,
-            self.batch_axes,
+            {name: axis for name, axis in self.batch_axes.items() if name not in switched},
             open_batch=bool(batch_keys),
             chosen=bool(self.sizes),
             named_batch=named,
-            notes=tuple(self.notes),
+            notes=(*self.notes, *notes),
             assumed_batch=assumed,
+            switches=switched,
         )
 
     def _bind_shape(self, name: str, shape: Shape) -> None:
@@ -313,9 +307,8 @@ def _head_sizes(graph: onnx.GraphProto) -> dict[_AxisKey, int]:
     sizes: dict[_AxisKey, int] = {}
     for node in nested_nodes(graph.node):
         if node.op_type == "GroupQueryAttention" and len(node.input) > 3 and node.output:
-            parts = int_attribute(node, "num_heads") * (
-                2 if int_attribute(node, "kv_cache_bit_width") == 4 else 1
-            )
+            values_per_element = 2 if int_attribute(node, "kv_cache_bit_width") == 4 else 1
+            parts = int_attribute(node, "num_heads") * values_per_element
             axis, width = last.get(node.input[3]), last.get(node.output[0])
             if axis and axis.dim_param and width and width.dim_value > 0 and parts > 0:
                 sizes[axis.dim_param] = width.dim_value // parts
@@ -351,11 +344,7 @@ def find_switches(graph: onnx.GraphProto) -> dict[str, Array]:
     for node in nodes:
         if node.op_type in _LOGIC and node.output:
             sources[node.output[0]] += node.input
-    pending, deciding = [node.input[0] for node in nodes if is_if(node)], set()
-    while pending:
-        deciding.add(name := pending.pop())
-        pending += sources.pop(name, ())
-    deciding -= stored_names(graph)
+    deciding = reachable((node.input[0] for node in nodes if is_if(node)), sources) - stored_names(graph)
     return {
         value.name: np.ones([1] * len(type_.shape.dim), onnx.helper.tensor_dtype_to_np_dtype(type_.elem_type))
         for value in graph.input

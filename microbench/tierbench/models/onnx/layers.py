@@ -115,7 +115,7 @@ def _layer(node: Node, used: set[str]) -> Layer:
         constants=() if kind == "view" else tuple(each for each in stored if each.name not in weights),
         selects=node.op in SELECTING,
         effect=_product_effect(node, products) if products else None if kind == "view" else _effect(node),
-        operands=tuple(replace(each.value(), name=each.name) if each else None for each in node.inputs),
+        operands=tuple(_operand(each) if each else None for each in node.inputs),
         attributes=_attributes(node),
         picked=_PICKED[node.op](node) if node.op in _PICKED else {},
     )
@@ -192,7 +192,12 @@ def _work(node: Node, kind: Kind, precision: str) -> tuple[Work, ...]:
 
 
 def _values(tensors: Iterable[Tensor]) -> tuple[Value, ...]:
-    return tuple(dict.fromkeys(tensor.value() for tensor in tensors))
+    return tuple(dict.fromkeys(tensor.value for tensor in tensors))
+
+
+def _operand(tensor: Tensor) -> Value:
+    """Under its own name, and not that of the weights that it was made from."""
+    return replace(tensor.value, name=tensor.name) if tensor.origin else tensor.value
 
 
 def _input_names(node: Node) -> tuple[str, ...]:

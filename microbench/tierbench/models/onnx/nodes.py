@@ -1,10 +1,12 @@
 """Walks over ONNX nodes, their subgraphs, the names that they read and the tensors that they store."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 from google.protobuf.message import Message
+
+_Key = TypeVar("_Key")
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -13,6 +15,10 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+
+
+def int_attribute(node: onnx.NodeProto, name: str, default: int = 0) -> int:
+    return next((entry.i for entry in node.attribute if entry.name == name), default)
 
 
 def is_if(node: onnx.NodeProto) -> bool:
@@ -56,6 +62,16 @@ def dependents(
     return found
 
 
+def reachable(starts: Iterable[_Key], links: Mapping[_Key, Iterable[_Key]]) -> set[_Key]:
+    """`starts`, and all that any chain of `links` leads to from them."""
+    found, pending = set[_Key](), list(starts)
+    while pending:
+        if (key := pending.pop()) not in found:
+            found.add(key)
+            pending += links.get(key, ())
+    return found
+
+
 def stored_tensors(message: Message) -> Iterator[onnx.TensorProto]:
     """Every tensor in a model. It follows ONNX's own schema, so that no path in one can go unchecked."""
     for field, value in message.ListFields():
@@ -84,6 +100,14 @@ def is_in_order(graph: onnx.GraphProto) -> bool:
             return False
         to_come.difference_update(node.output)
     return True
+
+
+def claim_name(name: str, taken: set[str]) -> str:
+    """The name, with a number after it if it is taken. Adds the result to `taken`."""
+    while name in taken:
+        name = f"{name}#{len(taken)}"
+    taken.add(name)
+    return name
 
 
 def rename(graph: onnx.GraphProto, renamed: Mapping[str, str]) -> None:

@@ -25,7 +25,7 @@ from tierbench_kernels.problem import Shape
 _EQUIVALENT_OPSET = 17  # the last in which reductions take their axes as an attribute, as vendor operators do
 
 
-def infer_outputs(node: Node, proto: onnx.NodeProto, read: Sequence[Tensor], opset: int) -> list[Tensor]:
+def infer_outputs(node: Node, proto: onnx.NodeProto, read: Sequence[Tensor]) -> list[Tensor]:
     """One tensor for each of the node's outputs, which may be unknown."""
     with malformed_is_uncountable():
         is_channels_last = node.op not in _RULES and node.equivalent and node.attributes.get("channels_last")
@@ -40,7 +40,7 @@ def infer_outputs(node: Node, proto: onnx.NodeProto, read: Sequence[Tensor], ops
         elif node.equivalent:
             outputs = _infer_equivalent(node, proto)
         else:
-            outputs = _infer_with_onnx(proto, read, opset)
+            outputs = _infer_with_onnx(proto, read, node.opset)
             if not outputs[0].known and KINDS.get(node.op) in ("elementwise", "norm"):
                 outputs[:1] = _named(proto, _elementwise(node), node[0].dtype)[:1]  # onnx has no rule
         if node.equivalent:

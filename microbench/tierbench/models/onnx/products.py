@@ -217,7 +217,7 @@ def expert_elements(node: Node) -> dict[str, int]:
     matrices = list(_expert_weights(node))
     count, names = matrices[0].shape[0], {weights.name for weights in matrices}
     others = [t for t in node.present[2:] if t.constant and t.shape[:1] == (count,) and t.name not in names]
-    return {each.value().name: each.size // count * _chosen_experts(node) for each in (*matrices, *others)}
+    return {each.value.name: each.size // count * _chosen_experts(node) for each in (*matrices, *others)}
 
 
 def _projection_weights(node: Node) -> tuple[Tensor, ...]:

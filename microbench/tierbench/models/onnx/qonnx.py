@@ -10,6 +10,7 @@ from tierbench.models.onnx.editing import Editor, LazyModel
 from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.nodes import attributes_of
 from tierbench.models.onnx.operators import EQUIVALENTS, QONNX_DOMAINS
+from tierbench.models.onnx.quantization import quant_limits
 from tierbench.models.onnx.tensors import Tensor
 from tierbench_kernels.precision import Array
 
@@ -94,11 +95,7 @@ class _Quantizer:
         return self.add("Where", self.add("Less", x, zero), minus_one, one)
 
     def _clamp(self, x: str, bits: Array) -> str:
-        narrow = self.attributes.get("narrow", 0)
-        if self.attributes.get("signed", 1):
-            low, high = narrow - 2.0 ** (bits - 1), 2.0 ** (bits - 1) - 1
-        else:
-            low, high = 0 * bits, 2.0**bits - 1 - narrow
+        low, high = quant_limits(bits, self.attributes)
         if bits.size == 1:
             return self.add("Clip", x, self.editor.constant(low.item()), self.editor.constant(high.item()))
         return self.add("Max", self.add("Min", x, self.editor.constant(high)), self.editor.constant(low))

@@ -7,8 +7,9 @@ pack several weights into each byte, and are counted as the matrices that those 
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from onnx import TensorProto
 
@@ -55,15 +56,21 @@ def signed_zero(zero: Tensor | None, dtype: int) -> int | None:
     return None if number is None else int(number) - (128 if dtype == TensorProto.UINT8 else 0)
 
 
+def quant_limits(bits: Any, attributes: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The bounds at which a QONNX quantizer clamps. `bits` is a number or an array, and so are they."""
+    narrow = attributes.get("narrow", 0)
+    if attributes.get("signed", 1):
+        return narrow - 2 ** (bits - 1), 2 ** (bits - 1) - 1
+    return 0 * bits, 2**bits - 1 - narrow
+
+
 def quant_range(node: Node) -> tuple[int, int]:
     """The lowest and highest integer of a QONNX Quant or Trunc."""
     width = node[3 if node.op == "Quant" else len(node.operands) - 1].data
     if width is None or not 1 <= width.max() <= 64:
         raise UncountableError("its bit width is not a constant from 1 to 64")
-    bits, narrow = math.ceil(width.max()), node.attributes.get("narrow", 0)
-    if not node.attributes.get("signed", 1):
-        return 0, 2**bits - 1 - narrow
-    return (-1, 1) if bits == 1 else (-(2 ** (bits - 1)) + narrow, 2 ** (bits - 1) - 1)
+    bits = math.ceil(width.max())
+    return (-1, 1) if bits == 1 and node.attributes.get("signed", 1) else quant_limits(bits, node.attributes)
 
 
 def _first_output(node: Node, output: Tensor, results: Collection[str]) -> Tensor:
@@ -203,7 +210,7 @@ def gathered_elements(node: Node) -> dict[str, int]:
     """The same share of the scales and zero points is read as of the table."""
     share = node.outputs[0].size / node[0].size
     tables = (node[0], *node.present[2:])
-    return {table.value().name: math.ceil(table.size * share) for table in tables}
+    return {table.value.name: math.ceil(table.size * share) for table in tables}
 
 
 def packed_matrix(packed: Tensor, shape: Shape, bits: int) -> Tensor:

@@ -1,9 +1,6 @@
 """Changes an ONNX model's precision: from floats to QDQ int8 with ONNX Runtime's quantizer, and back."""
 
-import io
-import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tierbench.errors import InputError
 from tierbench.graph import PRODUCT_KINDS
 from tierbench.graph.operators import KINDS
-from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, refusing
+from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, quietly, refusing
 from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.nodes import attributes_of, dependents, reads
 from tierbench.models.onnx.qonnx import is_qonnx
@@ -48,7 +45,7 @@ def quantized_model(
 
     names = [value.name for value in model.proto.graph.input]
     feeds = (dict(zip(names, _finite(batch), strict=True)) for batch in batches)
-    with scratch_tempdir() as folder, _quietly():
+    with scratch_tempdir() as folder, quietly(), refusing("onnxruntime", "quantize"):
         path = folder / "model.onnx"
         model.require_opset_13()
         folded = _folded(model.whole(), path)
@@ -72,21 +69,6 @@ def _finite(batch: Sequence[Array]) -> Sequence[Array]:
     if not all(np.isfinite(values).all() for values in batch):
         raise InputError("--quantize: the calibration data holds NaN or infinity; remove those inputs")
     return batch
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The quantizer prints, gives advice through the root logger, and raises whatever it meets."""
-    root, handler = logging.getLogger(), logging.NullHandler()
-    disabled = root.manager.disable
-    root.addHandler(handler)  # or else its first message would set one up for good
-    logging.disable(logging.ERROR)
-    try:
-        with redirect_stdout(io.StringIO()), refusing("onnxruntime", "quantize"):
-            yield
-    finally:
-        logging.disable(disabled)
-        root.removeHandler(handler)
 
 
 def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:

@@ -30,7 +30,7 @@ from tierbench.models.onnx.limits import (
     within_limits,
 )
 from tierbench.models.onnx.nodes import given_names, nested_nodes, reads, stored_tensors
-from tierbench.models.onnx.tensors import is_small
+from tierbench.models.onnx.tensors import is_small, stored_bytes
 from tierbench.reading import note_input, open_input
 from tierbench_kernels.precision import Array
 
@@ -154,19 +154,29 @@ class _ModelFiles:
         )
 
     def load_if_small(self, tensor: TensorProto) -> None:
-        location = _entries(tensor).get("location", "")
+        """Not through `read`: a model may have many thousands, and mapping each takes four times as long."""
+        entries = _entries(tensor)
+        location = entries.get("location", "")
         if location not in self._found:
             self._found[location] = self.find(location)
             if found := self._found[location]:
                 note_input(found)
-        if self._found[location] and is_small(tuple(tensor.dims), tensor.data_type):
+        if (path := self._found[location]) and is_small(tuple(tensor.dims), tensor.data_type):
+            size_bytes = stored_bytes(tensor)
+            self._loaded_bytes += size_bytes
+            check_constant_bytes(self._loaded_bytes)
             try:
-                tensor.CopyFrom(numpy_helper.from_array(values := self.read(tensor), tensor.name))
-            except InputError:
+                with path.open("rb") as file:
+                    file.seek(int(entries.get("offset", 0)))
+                    content = file.read(size_bytes)
+            except (OSError, ValueError, OverflowError):
+                content = b""
+            if len(content) < size_bytes:
                 self._found[location] = None
             else:
-                self._loaded_bytes += values.nbytes
-                check_constant_bytes(self._loaded_bytes)
+                tensor.raw_data = content
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
 
     def notes(self) -> tuple[str, ...]:
         absent = [location for location, path in self._found.items() if path is None]

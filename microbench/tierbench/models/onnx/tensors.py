@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,7 @@ class Tensor:
     def numpy_dtype(self) -> np.dtype[Any]:
         return onnx.helper.tensor_dtype_to_np_dtype(self.dtype)
 
+    @cached_property  # so that the layers that write and read a tensor share one
     def value(self) -> Value:
         integer = self.dtype in _INTEGERS
         # uint8 is stored as int8, minus 128. An integer has a scale of 1 until it is dequantized.
@@ -169,6 +171,11 @@ def is_small(shape: Shape, dtype: int) -> bool:
     return math.prod(shape) <= (_MAX_INDICES if TYPES[dtype][0] == "index" else _MAX_NUMBERS)
 
 
+def stored_bytes(tensor: TensorProto) -> int:
+    """0 for strings and unknown types."""
+    return -(-math.prod(tensor.dims) * TYPES.get(tensor.data_type, ("", 0))[1] // 8)
+
+
 def shape_text(shape: Iterable[object]) -> str:
     """A shape as users type it."""
     return "x".join(map(str, shape)) or "a scalar"
@@ -186,7 +193,3 @@ def malformed_is_uncountable() -> Iterator[None]:
 def one_line(error: Exception) -> str:
     text = " ".join(str(error).split()).replace("[ShapeInferenceError] ", "")
     return text[:200].rstrip(". ")
-
-
-def int_attribute(node: onnx.NodeProto, name: str, default: int = 0) -> int:
-    return next((entry.i for entry in node.attribute if entry.name == name), default)

@@ -14,8 +14,9 @@ from tierbench.models.onnx import Outline
 from tierbench.models.onnx.control_flow import inline_branches
 from tierbench.models.onnx.convolution import PADDING
 from tierbench.models.onnx.editing import Editor, LazyModel
-from tierbench.models.onnx.inference import Trace
-from tierbench.models.onnx.nodes import attributes_of, nested_nodes, reads
+from tierbench.models.onnx.inference import Trace, evaluate
+from tierbench.models.onnx.nodes import attributes_of, claim_name, nested_nodes, reads
+from tierbench.models.onnx.quantization import quant_limits
 from tierbench.models.onnx.tensors import Node
 from tierbench_kernels.precision import Array
 
@@ -49,11 +50,7 @@ def _name_nodes(graph: onnx.GraphProto, traced: Trace) -> None:
     taken = set(layers.values())
     for node in graph.node:
         first = next(filter(None, node.output), node.op_type)
-        name = layers.get(first, node.name or first)
-        while first not in layers and name in taken:
-            name = f"{name}#{len(taken)}"
-        node.name = name
-        taken.add(name)
+        node.name = layers.get(first) or claim_name(node.name or first, taken)
 
 
 def _fix_shapes(model: onnx.ModelProto, outlined: Outline) -> None:
@@ -147,16 +144,10 @@ class OnnxWeights(Weights):
             if zero.dtype.kind in "iu":
                 limits = np.iinfo(zero.dtype)
                 return np.asarray(np.clip(np.rint(values / scale) + zero, limits.min, limits.max), zero.dtype)
-        from onnx.reference import ReferenceEvaluator
-
-        function = helper.make_function(
-            "fold", "fold", list(feeds), [output], [node], self._model.proto.opset_import
-        )
         try:
-            (result,) = ReferenceEvaluator(function).run(None, dict(feeds), attributes={})
+            return evaluate(node, feeds, self._model.proto.opset_import)[output]
         except Exception as error:  # it raises whatever NumPy does
             raise NotImplementedError(f"its constant {node.op_type} {node.name!r} has no value") from error
-        return np.asarray(result)
 
 
 def _signs(values: Array) -> Array:
@@ -164,11 +155,10 @@ def _signs(values: Array) -> Array:
 
 
 def _quant(values: Array, bits: Array, attributes: Mapping[str, Any]) -> Array:
-    signed, narrow = attributes.get("signed", 1), attributes.get("narrow", 0)
-    if signed and (bits == 1).all():
+    if attributes.get("signed", 1) and (bits == 1).all():
         return _signs(values)
     mode = attributes.get("rounding_mode", b"ROUND").decode().upper()
     if mode not in _ROUNDINGS:
         raise NotImplementedError(f"its weights are rounded by {mode}")
-    low, high = (narrow - 2.0 ** (bits - 1), 2.0 ** (bits - 1) - 1) if signed else (0, 2.0**bits - 1 - narrow)
+    low, high = quant_limits(1.0 * bits, attributes)
     return np.asarray(_ROUNDINGS[mode](np.clip(values, low, high)))

@@ -2,11 +2,10 @@
 
 import ast
 import io
-import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +13,7 @@ import numpy as np
 import onnx
 import torch
 
+from tierbench.models.onnx.editing import quietly
 from tierbench.models.onnx.nodes import reads, rename
 from tierbench.models.pytorch.calls import Call, module_of, tensors_in
 from tierbench_kernels.precision import Array
@@ -70,7 +70,7 @@ def traced(call: Call, batch_axes: Mapping[str, int]) -> onnx.ModelProto:
 def captured(call: Call) -> onnx.ModelProto:
     """Exports with torch.export, which knows newer operators."""
     flat = Flat(call)
-    with _quiet():
+    with quietly():
         program = torch.onnx.export(
             flat, flat.examples(), input_names=[*call.tensors], dynamo=True, verbose=False
         )
@@ -92,17 +92,6 @@ def _finished(model: onnx.ModelProto, flat: Flat) -> onnx.ModelProto:
     _share_weights(model.graph, flat.root)
     onnx.shape_inference.infer_shapes(model, strict_mode=True)
     return model
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _name_nodes(graph: onnx.GraphProto, modules: Sequence[str]) -> None:
