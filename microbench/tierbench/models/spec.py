@@ -138,8 +138,7 @@ class _OnnxBased(ModelFormat):
 
         spec, examples = self.spec, self.spec.module.examples() if self.spec.module else {}
         inputs, dims, values = dict(spec.inputs), dict(spec.dims), dict(spec.values)
-        path = self.path() if isinstance(self, OnnxFile) else None
-        return read_outline(self.source(), inputs, dims, spec.batch, values, examples, path)
+        return read_outline(self.source(), inputs, dims, spec.batch, values, examples)
 
     def _weights(self, seed: int) -> Weights:
         """Reads the model again, so that a graph that is only counted does not keep its outline."""
@@ -175,9 +174,7 @@ class OnnxFile(_OnnxBased):
         return read_source(self.path())
 
     def weight_files(self) -> dict[str, Path]:
-        from tierbench.models.onnx.source import external_files
-
-        return external_files(self.path())
+        return self.source().weight_files or {}
 
 
 class PyTorchExport(OnnxFile):

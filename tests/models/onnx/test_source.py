@@ -109,3 +109,12 @@ def test_a_name_that_is_not_text_is_refused_in_a_branch_too(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString().replace(b"Relu", b"R\xbalu"))
     with pytest.raises(InputError, match="a name in node 0 is not text"):
         load_model(path)
+
+
+def test_a_weights_file_that_is_cut_short_is_noted_and_still_listed(tmp_path):
+    """The list keeps outputs from overwriting it."""
+    path = save_external(tmp_path)
+    (tmp_path / "data").write_bytes(b"1")
+    source = read_source(path)
+    assert "'data' is absent or unreadable" in source.notes[0]
+    assert source.weight_files == {"data": (tmp_path / "data").resolve()}

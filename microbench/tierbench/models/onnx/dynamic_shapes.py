@@ -13,7 +13,6 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -29,7 +28,7 @@ from tierbench.models.onnx.inference import trace
 from tierbench.models.onnx.inputs import Binding, declared_axes, find_switches
 from tierbench.models.onnx.nodes import nested_nodes
 from tierbench.models.onnx.operators import is_random
-from tierbench.models.onnx.source import Source, external_files, flatten
+from tierbench.models.onnx.source import Source, flatten
 from tierbench.models.onnx.tensors import Tensor
 from tierbench.models.onnx.weights import runnable_model
 from tierbench.wording import listing
@@ -59,9 +58,8 @@ def read_outline(
     batch: int | None,
     values: Mapping[str, Numbers],
     examples: Mapping[str, Array],
-    path: Path | None,
 ) -> Outline:
-    """`examples` are the inputs that came with a PyTorch module. Only a file, at `path`, is ever run."""
+    """`examples` are the inputs that came with a PyTorch module. Only a model from a file is ever run."""
     switches = _switch_values(source, values) if values else {}
     outline = read_trace(source, inputs, {**dims, **switches}, batch)
     given = {name: numbers for name, numbers in values.items() if name not in switches}
@@ -72,7 +70,8 @@ def read_outline(
     if binding.unset or all(tensor.known for tensor in outline.trace.tensors.values()):
         return outline
     uses = Uses(outline)
-    return _with_run_shapes(outline, uses, path) if path and uses.is_sized_by_data() else outline
+    is_file = source.weight_files is not None
+    return _with_run_shapes(outline, uses) if is_file and uses.is_sized_by_data() else outline
 
 
 def _is_data(name: str, example: Array) -> bool:
@@ -192,12 +191,12 @@ def _switch_values(source: Source, values: Mapping[str, Numbers]) -> dict[str, i
     return switches
 
 
-def _with_run_shapes(outline: Outline, uses: Uses, path: Path) -> Outline:
+def _with_run_shapes(outline: Outline, uses: Uses) -> Outline:
     binding = replace(outline.binding, noise=_fixed_noise(outline, uses))
     try:
-        shapes = _run(outline._replace(binding=binding), path)
+        shapes = _run(outline._replace(binding=binding))
     except InputError as error:
-        shapes = str(error).removeprefix(f"{path}: ")
+        shapes = str(error).removeprefix(f"{outline.source.label}: ")
     if isinstance(shapes, str):
         note = f"some shapes are known only in a run, which failed: {shapes}"
         return outline._replace(binding=replace(outline.binding, notes=(*binding.notes, note)))
@@ -206,10 +205,10 @@ def _with_run_shapes(outline: Outline, uses: Uses, path: Path) -> Outline:
     return _retraced(outline, replace(binding, run_shapes=shapes, notes=(*binding.notes, note)))
 
 
-def _run(outline: Outline, path: Path) -> _RunShapes | str:
+def _run(outline: Outline) -> _RunShapes | str:
     inputs = dict(zip(outline.binding.shapes, valid_inputs(outline, 0), strict=True))
     unknown = [name for name, tensor in outline.trace.tensors.items() if not tensor.known]
-    weights = [(store, store.stat().st_mtime_ns) for store in external_files(path).values()]
+    weights = [(store, store.stat().st_mtime_ns) for store in (outline.source.weight_files or {}).values()]
     request = outline.source.digest, weights, outline.binding.switches, inputs, unknown
     key = hashlib.sha256(pickle.dumps(request)).digest()
     if key not in _runs:

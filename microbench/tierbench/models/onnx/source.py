@@ -30,7 +30,7 @@ from tierbench.models.onnx.limits import (
     within_limits,
 )
 from tierbench.models.onnx.nodes import given_names, nested_nodes, reads, stored_tensors
-from tierbench.models.onnx.tensors import is_small, stored_bytes
+from tierbench.models.onnx.tensors import is_small, one_line, stored_bytes
 from tierbench.reading import note_input, open_input
 from tierbench_kernels.precision import Array
 
@@ -49,6 +49,8 @@ class Source:
     tensor_reader: Callable[[int], TensorReader]  # takes the seed, which a file ignores
     notes: tuple[str, ...] = ()
     default_dims: Mapping[str, int] = field(default_factory=dict)
+    # The files of external data that exist, by the names that the model gives. None for a generated model.
+    weight_files: dict[str, Path] | None = None
 
     @classmethod
     def of(
@@ -87,15 +89,9 @@ def read_source(path: Path) -> Source:
     if not any(entry.domain in ("", "ai.onnx") for entry in model.opset_import):
         model.opset_import.add(version=_ASSUMED_OPSET)
         notes += (f"the model names no opset of ONNX, so {_ASSUMED_OPSET} is assumed",)
-    # A copy, since protobuf frees a cleared field only together with its whole message.
-    return Source(path.stem, str(path), copy.deepcopy(model), digest, lambda _: _ModelFiles(path).read, notes)
-
-
-def external_files(path: Path) -> dict[str, Path]:
-    """The files that hold a model's weights, by the names that it gives them. Absent ones are left out."""
-    files, tensors = _ModelFiles(path), stored_tensors(_parse(path)[0])
-    named = {each.value for tensor in tensors for each in tensor.external_data if each.key == "location"}
-    return {location: store for location in sorted(named) if (store := files.find(location))}
+    model = copy.deepcopy(model)  # protobuf frees a cleared field only together with its whole message
+    present = {location: store for location in sorted(files.found) if (store := files.found[location])}
+    return Source(path.stem, str(path), model, digest, lambda _: _ModelFiles(path).read, notes, {}, present)
 
 
 def _parse(path: Path) -> tuple[onnx.ModelProto, str, list[range]]:
@@ -136,7 +132,8 @@ class _ModelFiles:
         for folder in self._folder.parents:
             if folder.name == "snapshots" and "--" in folder.parent.name:
                 self._stores += [folder.parent / "blobs", folder.parent.parent / "blobs"]
-        self._found: dict[str, Path | None] = {}
+        self.found: dict[str, Path | None] = {}  # by location
+        self._unreadable: set[str] = set()
         self._loaded_bytes = 0
 
     def find(self, location: str) -> Path | None:
@@ -157,11 +154,11 @@ class _ModelFiles:
         """Not through `read`: a model may have many thousands, and mapping each takes four times as long."""
         entries = _entries(tensor)
         location = entries.get("location", "")
-        if location not in self._found:
-            self._found[location] = self.find(location)
-            if found := self._found[location]:
+        if location not in self.found:
+            self.found[location] = self.find(location)
+            if found := self.found[location]:
                 note_input(found)
-        if (path := self._found[location]) and is_small(tuple(tensor.dims), tensor.data_type):
+        if (path := self.found[location]) and is_small(tuple(tensor.dims), tensor.data_type):
             size_bytes = stored_bytes(tensor)
             self._loaded_bytes += size_bytes
             check_constant_bytes(self._loaded_bytes)
@@ -172,14 +169,14 @@ class _ModelFiles:
             except (OSError, ValueError, OverflowError):
                 content = b""
             if len(content) < size_bytes:
-                self._found[location] = None
+                self._unreadable.add(location)
             else:
                 tensor.raw_data = content
                 tensor.ClearField("data_location")
                 tensor.ClearField("external_data")
 
     def notes(self) -> tuple[str, ...]:
-        absent = [location for location, path in self._found.items() if path is None]
+        absent = [name for name, path in self.found.items() if path is None or name in self._unreadable]
         if not absent:
             return ()
         more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
@@ -239,8 +236,7 @@ def flatten(source: Source) -> Source:
         try:
             model = onnx.inliner.inline_local_functions(model)
         except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            cause = " ".join(str(error).split())
-            raise InputError(f"{source.label}: its functions cannot be inlined: {cause}") from None
+            raise InputError(f"{source.label}: its functions cannot be inlined: {one_line(error)}") from None
     try:
         _sort(model.graph)
     except ValueError as error:

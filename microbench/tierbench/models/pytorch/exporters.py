@@ -156,15 +156,12 @@ def _owner(values: Array, reader: str, modules: Mapping[str, Any]) -> frozenset[
     convolution's with a batch norm folded in, come from the reader's parameters together.
     """
     path = reader.split(".") if reader in modules else []
-    scopes = [_parameters(modules[".".join(path[:depth])]) for depth in range(len(path), -1, -1)]
+    around = (modules[".".join(path[:depth])] for depth in range(len(path), -1, -1))
+    scopes = [[*module.parameters(), *module.buffers()] for module in around]
     for held in scopes:
         if equal := {each.data_ptr() for each in held if _same(values, each.detach().numpy())}:
             return frozenset(equal if len(equal) == 1 else ())
     return frozenset(each.data_ptr() for each in scopes[0])
-
-
-def _parameters(module: Any) -> Sequence[Any]:
-    return [*module.parameters(), *module.buffers()]
 
 
 def _same(values: Array, other: Array) -> bool:
