@@ -3,10 +3,11 @@
 import subprocess
 import sys
 
+from tierbench.measure.request import Progress
 from tierbench.render.exports import markdown
 from tierbench.render.page import html_page
 from tierbench.render.sections import Card, Cell, Heading, Plot, Table, Text, Title
-from tierbench.render.terminal import print_sections
+from tierbench.render.terminal import print_sections, progress_display
 
 NAME = "<img src=x>[red]|\x1b"
 
@@ -29,6 +30,14 @@ def test_names_stay_text_in_every_section(capsys):
     assert "[red]" in printed and "\x1b" not in printed + written and "<img" not in written
 
 
+def test_a_models_name_stays_text_in_the_progress_bar(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with progress_display() as show:
+        show(Progress("running [/net]\x1b]0; alone", 0.5))
+    assert "[/net]\\x1b]0;" in capsys.readouterr().err
+
+
 def test_only_a_page_draws_a_plot_and_it_drops_a_heading_with_nothing_under_it():
     drawn = []
     sections = [Heading("bare"), Text([]), Heading("full"), Plot("", (2, 2), drawn.append)]
@@ -39,5 +48,5 @@ def test_only_a_page_draws_a_plot_and_it_drops_a_heading_with_nothing_under_it()
 
 
 def test_no_view_imports_matplotlib():
-    code = "import sys, tierbench.features.report.documents; sys.exit('matplotlib' in sys.modules)"
+    code = "import sys, tierbench.features.report.command; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -164,7 +164,8 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
     It yields a callback that draws between samples, since a refresh thread would disturb the timing.
     """
     console = Console(stderr=True)
-    columns = (bars.TextColumn("{task.description:<18}"), bars.BarColumn(), bars.TaskProgressColumn())
+    phase = bars.TextColumn("{task.description:<18}", markup=False)  # it may hold a model's name
+    columns = (phase, bars.BarColumn(), bars.TaskProgressColumn())
     bar = bars.Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
     task = bar.add_task("", total=1)
     shown_at = time.monotonic() - _REDRAW_SECONDS
@@ -175,9 +176,9 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
             return
         shown_at = time.monotonic()
         if console.is_interactive:
-            bar.update(task, description=progress.phase, completed=progress.done, refresh=True)
+            bar.update(task, description=printable(progress.phase), completed=progress.done, refresh=True)
         else:
-            console.out(f"{progress.phase}: {progress.done:.0%}", highlight=False)
+            console.out(f"{printable(progress.phase)}: {progress.done:.0%}", highlight=False)
 
     with bar if console.is_interactive else contextlib.nullcontext():
         yield show
