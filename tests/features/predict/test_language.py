@@ -7,9 +7,10 @@ import pytest
 import tierbench
 from fake_results import profile
 from tierbench.errors import InputError
-from tierbench.features.predict.language import phase_subjects
+from tierbench.features.predict import language
+from tierbench.features.predict.language import phase_models, phase_subjects
 from tierbench.features.predict.view import memory_table, speed_table
-from tierbench.features.report.documents import read_document
+from tierbench.features.report.command import read_document
 from tierbench.results.costs import KernelCapabilities
 from tierbench.roofline import language as estimates
 from views import print_document
@@ -141,11 +142,11 @@ def test_a_context_needs_a_config_with_free_axes(config):
             tierbench.predict(model, device="l4", **{"contexts": [8]} | keywords)
 
 
-def test_a_model_too_large_to_run_is_refused_before_measuring(config):
-    with pytest.raises(InputError, match="give --device"):
-        tierbench.diagnose(config(vocab_size=2**21))
-    with pytest.raises(InputError, match="give --device"):  # as Qwen2.5-0.5B is, by its table's second copy
-        tierbench.diagnose(config(vocab_size=2**20, tie_word_embeddings=True))
+def test_only_this_machines_memory_limits_the_size_of_a_measured_model(config, monkeypatch):
+    monkeypatch.setattr(language, "free_bytes", lambda host: 8 * 10**9)
+    assert len(list(phase_models(config(vocab_size=2**21), [], [], []))) == 2  # 4.3 GB
+    with pytest.raises(InputError, match="give --device"):  # a tied table is stored twice, in 8.6 GB
+        tierbench.diagnose(config(vocab_size=2**22, tie_word_embeddings=True))
 
 
 def test_kernels_get_one_blocks_shapes_in_both_phases(config):
@@ -219,9 +220,9 @@ def test_a_predicted_gain_of_a_precision_is_over_the_fastest_backend(config):
     def gains(*more):
         device = profile_of(("onnxruntime", "fp32", 40), ("onnxruntime", "int8", 10), *more)
         keywords = {"device": device, "backends": ["onnxruntime"], "precisions": ["fp32"]}
-        (language,) = tierbench.diagnose(config(num_hidden_layers=1), contexts=[64], **keywords).generations
+        (decoder,) = tierbench.diagnose(config(num_hidden_layers=1), contexts=[64], **keywords).generations
         (network,) = tierbench.diagnose("mlp", **keywords).diagnoses
-        return [each.speedup for each in (*language.decode_remedies, *network.remedies) if each.to == "int8"]
+        return [each.speedup for each in (*decoder.decode_remedies, *network.remedies) if each.to == "int8"]
 
     alone = gains()
     assert len(alone) == 2

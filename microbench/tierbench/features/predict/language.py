@@ -8,6 +8,7 @@ from functools import cache
 
 from tierbench.errors import InputError
 from tierbench.graph import Graph
+from tierbench.host.facts import free_bytes, read_host
 from tierbench.measure.models import Model, ModelChoice, PathLike, check_sweep, load_models
 from tierbench.measure.request import Subject, has_kernel
 from tierbench.models.decoders.architecture import half_type
@@ -20,7 +21,6 @@ from tierbench_kernels.precision import FORMATS, PRECISIONS
 CONTEXTS = (128, 1024, 8192)
 ONE_CONTEXT = (1024,)
 MEASURED_CONTEXT = (128,)
-_MOST_RUN_BYTES = 2**31
 _LONGEST_CONTEXT = 2**24
 
 
@@ -77,12 +77,11 @@ def phase_models(
 ) -> Iterator[tuple[str, Model]]:
     """Each phase's name, and a network to measure that is named after it."""
     whole = ModelSpec.of(path).format.architecture()
-    weight_bytes = whole.network_bytes
-    if not blocks and weight_bytes >= _MOST_RUN_BYTES:
+    # This only saves a pointless wait. The run itself skips each case whose whole need does not fit.
+    if not blocks and whole.network_bytes > free_bytes(read_host()):
         raise InputError(
-            f"{path}: its weights take {weight_bytes / 1e9:,.1f} GB as an fp32 network, and only 2 GB can be "
-            "run here; give --device with a profile or a catalogue name, "
-            "or time its shapes with `tierbench kernels`"
+            f"{path}: its weights take {whole.network_bytes / 1e9:,.1f} GB in fp32, more than the free memory; "
+            "give --device with a profile or a catalogue name, or time its shapes with `tierbench kernels`"
         )
     for context in _contexts(contexts, MEASURED_CONTEXT, whole.longest_context):
         for phase, new in ((f"decode at {context}", 1), (f"prefill of {context}", context)):
