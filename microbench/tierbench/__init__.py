@@ -63,7 +63,7 @@ _FEATURES = {
 
 
 def _cell_html(document: Any) -> str:
-    from tierbench.features.report.documents import cell_html
+    from tierbench.features.report.command import cell_html
 
     return cell_html(document)
 

@@ -12,7 +12,7 @@ import tierbench
 from fake_results import profile
 from tierbench.features.diagnose.predicted import diagnose_prediction
 from tierbench.features.predict.command import read_devices
-from tierbench.features.report.documents import render_page
+from tierbench.features.report.command import render_page
 from tierbench.graph.retyping import retype
 from tierbench.models.spec import load_model
 from tierbench.plan import make_plan

@@ -13,7 +13,7 @@ import pytest
 import tierbench
 from fpga_support import needs_verilator
 from tierbench.cli import main
-from tierbench.features.report.documents import read_document
+from tierbench.features.report.command import read_document
 from tierbench.features.sweep import command as sweeping
 from tierbench.measure.models import load_models
 from tierbench.roofline.overlay import shared_engine, workload

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import tierbench
-from tierbench.features.report.json_schemas import DOCUMENTS
+from json_schemas import DOCUMENTS
 from tierbench.results import read_results, to_json
 
 FOLDER = Path(__file__).with_name("format1")

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
+from json_schemas import DOCUMENTS, json_schema
 from tierbench.cli import main
-from tierbench.features.report.json_schemas import DOCUMENTS, json_schema
 
 FOLDER = Path(__file__).parents[2] / "docs" / "schema"
 FORMAT_1 = Path(__file__).with_name("format1")
-CURE = "run `python -m tierbench.features.report.json_schemas docs/schema`"
+CURE = "run `python tests/support/json_schemas.py docs/schema`"
 
 
 def published(name):

@@ -11,11 +11,11 @@ from typer.main import get_command
 
 import tierbench
 import tierbench_kernels
+from json_schemas import DOCUMENTS, json_schema
 from tierbench.cli import main
 from tierbench.cli.app import app
 from tierbench.features.fleet.jobs import keywords_of
 from tierbench.features.public import LISTS
-from tierbench.features.report.json_schemas import DOCUMENTS, json_schema
 from tierbench.features.settings import Settings
 from tierbench.measure.request import Progress
 from tierbench.runtimes import Model

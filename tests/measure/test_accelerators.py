@@ -13,7 +13,7 @@ from fake_accelerator import CLOCK_SECONDS, LAUNCH_SECONDS, LIBRARY_RATES, ROOFS
 from fake_backend import CURSED_M
 from fake_nvml import WATTS, FakeNvml
 from tierbench.features.benchmark import command
-from tierbench.features.report.documents import render_page
+from tierbench.features.report.command import render_page
 from tierbench.host.sensors import meter
 from tierbench.measure import roof_cases
 from tierbench.results import read_results

@@ -11,7 +11,7 @@ from tierbench.cli import parsing
 from tierbench.errors import InputError
 from tierbench.features.benchmark.view.networks import latency_table
 from tierbench.features.diagnose.measured import diagnose_results
-from tierbench.features.report.documents import render_page
+from tierbench.features.report.command import render_page
 from tierbench.host.facts import read_host
 from tierbench.host.sensors.meter import Meter
 from tierbench.measure.backends import OpenBackends, cpu_set

@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree
 
-from tierbench.features.report.documents import VIEWS
+from tierbench.features.report.command import VIEWS
 from tierbench.render.canvas import inline_svg
 from tierbench.render.terminal import print_sections
 

@@ -223,11 +223,7 @@ def compare(
 
 def scorecard(
     ctx: Context,
-    files: Texts = Argument(
-        None,
-        metavar="FILE",
-        help="Results, devices, hardware classes or frameworks.",
-    ),
+    files: Texts = Argument(None, metavar="FILE", help="Results, devices, hardware classes or frameworks."),
     criteria: Path | None = Option(None, metavar="TOML", help="Your weights, requirements and prices."),
     template: bool = Option(False, "--template", help="Print a commented criteria file to edit."),
     only: str | None = Option(None, metavar="TABLE", help="Score only hardware, or only frameworks."),

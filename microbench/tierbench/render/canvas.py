@@ -142,7 +142,7 @@ def write_beside(axes: Axes, point: Point, text: str, **style: Any) -> None:
 
 def format_ticks(axis: Axis, show: Callable[[float], str]) -> None:
     """Labels the ticks with a function of `text`, such as `duration` or `count`."""
-    axis.set_major_formatter(lambda value, _: plain_tick(show(value)) if value else "0")
+    axis.set_major_formatter(lambda value, _: _plain_tick(show(value)) if value else "0")
     axis.set_minor_formatter("")
 
 
@@ -166,7 +166,7 @@ def legend_above(axes: Axes, columns: int, **options: Any) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0, **options)
 
 
-def plain_tick(shown: str) -> str:
+def _plain_tick(shown: str) -> str:
     """Drops the trailing zeros of a tick label, so that "2.00 ms" becomes "2 ms"."""
     number, space, unit = shown.partition(" ")
     return (number.rstrip("0").rstrip(".") if "." in number else number) + space + unit

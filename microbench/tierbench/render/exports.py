@@ -1,8 +1,7 @@
-"""Writes CSV, Markdown or JSON, escaped so that no name is read as a formula or as markup."""
+"""Writes CSV or Markdown, escaped so that no name is read as a formula or as markup."""
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -36,10 +35,6 @@ def _csv_cell(value: Value) -> Value:
     if not value.isprintable():
         value = "".join(each if each in "\t\r\n" else printable(each) for each in value)
     return f"'{value}" if _FORMULA.match(value) else value
-
-
-def json_text(table: str, rows: Sequence[Row]) -> str:
-    return json.dumps({"table": table, "rows": rows}, allow_nan=False) + "\n" if rows else ""
 
 
 def _escaped(text: str) -> str:

@@ -1,14 +1,13 @@
-"""Describes a run in words: its hardware, its backends, how long it measured, and what was unavailable."""
+"""Describes results in words: the hardware, the backends, and how long they were measured."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from tierbench.host.topology import cpu_list_text
-from tierbench.render.sections import grouped
 from tierbench.render.text import capacity, duration
 from tierbench.results import Host, Network, Record, Results, Roof
-from tierbench.results.machine import AcceleratorEntry, PowerSource
+from tierbench.results.machine import AcceleratorEntry
 from tierbench.wording import listing, plural
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import PRECISIONS
@@ -17,26 +16,8 @@ _Entry: TypeAlias = Record | Roof | Network
 _Case = TypeVar("_Case")
 
 
-def of_tier(results: Results, tier: int) -> list[Record]:
-    return [record for record in results.records if record.tier == tier]
-
-
 def bases(entries: Iterable[_Entry]) -> str:
     return " and ".join(dict.fromkeys(entry.basis for entry in entries))
-
-
-def backend_label(entry: _Entry, peers: Iterable[_Entry]) -> str:
-    """Names the backend, adding its instruction set, device or "simulated" only to tell it from `peers`."""
-    peers = list(peers)
-    variants = {(peer.isa, peer.device) for peer in peers if peer.backend == entry.backend}
-    if isinstance(entry, Record) and entry.provider:
-        name = f"{entry.backend} {entry.provider.removesuffix('ExecutionProvider')}"
-    elif len({device for _, device in variants}) > 1:
-        name = entry.device if _device_names_backend(entry) else f"{entry.backend} on {entry.device}"
-    else:
-        name = f"{entry.backend}:{entry.isa}" if len(variants) > 1 and entry.isa else entry.backend
-    beside_measured = entry.basis == "simulated" and any(peer.basis != "simulated" for peer in peers)
-    return f"{name} (simulated)" if beside_measured else name
 
 
 def _device_names_backend(entry: _Entry) -> bool:
@@ -45,12 +26,22 @@ def _device_names_backend(entry: _Entry) -> bool:
 
 
 def backend_labels(entries: Iterable[_Entry], with_algorithm: bool = False) -> Callable[[_Entry], str]:
-    """Returns a `backend_label` function for these entries. Its cost does not grow with their number."""
+    """Returns a function that names an entry's backend, with only what tells it from the other entries'."""
     peers = {(entry.backend, entry.isa, entry.device): entry for entry in entries}.values()
 
     def label(entry: _Entry) -> str:
-        algorithm = entry.algorithm if with_algorithm and isinstance(entry, Record) else None
-        return " ".join(filter(None, (backend_label(entry, peers), algorithm)))
+        variants = {(peer.isa, peer.device) for peer in peers if peer.backend == entry.backend}
+        if isinstance(entry, Record) and entry.provider:
+            name = f"{entry.backend} {entry.provider.removesuffix('ExecutionProvider')}"
+        elif len({device for _, device in variants}) > 1:
+            name = entry.device if _device_names_backend(entry) else f"{entry.backend} on {entry.device}"
+        else:
+            name = f"{entry.backend}:{entry.isa}" if len(variants) > 1 and entry.isa else entry.backend
+        if entry.basis == "simulated" and any(peer.basis != "simulated" for peer in peers):
+            name += " (simulated)"
+        if with_algorithm and isinstance(entry, Record) and entry.algorithm:
+            name += f" {entry.algorithm}"
+        return name
 
     return label
 
@@ -62,11 +53,11 @@ def placement_text(entry: _Entry) -> str:
     return ", ".join(filter(None, (plural(entry.threads, "thread"), entry.placement)))
 
 
-def backend_and_placement(label: str, entry: _Entry) -> str:
+def backend_and_placement(entry: _Entry, peers: Iterable[_Entry]) -> str:
     """Joins a backend's label to where it ran. The label is dropped if the device's name includes it."""
     if entry.accelerator and _device_names_backend(entry):
         return placement_text(entry)
-    return f"{entry.backend if entry.accelerator else label}, {placement_text(entry)}"
+    return f"{entry.backend if entry.accelerator else backend_labels(peers)(entry)}, {placement_text(entry)}"
 
 
 def precision_order(name: str) -> int:
@@ -76,25 +67,6 @@ def precision_order(name: str) -> int:
 def arithmetic_order(name: str) -> float:
     """Sorts like `precision_order`, with TF32 just after fp32."""
     return 0.5 if name == TF32 else precision_order(name)
-
-
-def simulation_notes(entries: Sequence[Record | Roof]) -> list[str]:
-    stated = dict.fromkeys(entry.assumptions for entry in entries if entry.basis == "simulated")
-    left_out = "The host's work, such as packing, is not in these figures."
-    return [f"Simulated{f' for {each}' if each else ''}. {left_out}" for each in stated]
-
-
-def remarks(
-    cases: Sequence[_Case],
-    remarks_of: Callable[[_Case], Iterable[str | None]],
-    names: Sequence[Callable[[_Case], str]],
-) -> list[str]:
-    """Returns each distinct remark once, after the names of the cases that it is about."""
-    pairs = [(text, case) for case in cases for text in dict.fromkeys(remarks_of(case)) if text]
-    return [
-        (remark_prefix([case for _, case in own], cases, names) or "Note: ") + text
-        for text, own in grouped(pairs, lambda pair: pair[0]).items()
-    ]
 
 
 def remark_prefix(
@@ -110,13 +82,6 @@ def remark_prefix(
     return f"{listing(map(names[-1], some), most=1)}: "
 
 
-def power_sources(results: Results) -> dict[str, PowerSource]:
-    """Returns the sensors, each by the words that follow "power" to say whose it is."""
-    sources = {" of the CPU" if results.accelerators else "": results.power_source}
-    sources |= {f" of {each.device}": each.power_source for each in results.accelerators}
-    return {whose: source for whose, source in sources.items() if source}
-
-
 def _processor_facts(host: Host) -> str:
     """Describes the machine's topology, the CPUs that the run used, and any matrix units without a probe."""
     counts = [(host.sockets, "socket"), *((cores, name) for name, cores in (host.core_types or {}).items())]
@@ -127,18 +92,6 @@ def _processor_facts(host: Host) -> str:
     if host.matrix_units:
         facts.append(f"no probe for {', '.join(unit.name for unit in host.matrix_units)}")
     return "; ".join(facts)
-
-
-def absences(results: Results) -> list[str]:
-    """Returns a sentence for each kind of backend or power sensor that was unavailable in the run."""
-    reasons = {each.spec: each.reason for each in results.backends if not each.available}
-    # `tierbench backends` opens each backend with no selector, so it cannot say what is wrong with one.
-    selected = {spec: reason for spec, reason in reasons.items() if reason and ":" in spec}
-    lines = [f"Not available here: {spec} ({reason.removesuffix('.')})" for spec, reason in selected.items()]
-    if missing := ", ".join(spec for spec in reasons if spec not in selected):
-        lines.append(f"Not available here: {missing}. `tierbench backends` gives the reason and the fix")
-    lines += [f"No power figures{of}: {s.reason}" for of, s in power_sources(results).items() if s.reason]
-    return [f"{line.removesuffix('.')}." for line in lines]
 
 
 def _accelerator_facts(entry: AcceleratorEntry) -> str:

@@ -15,7 +15,7 @@ from tierbench.features.benchmark.view.networks import (
     speed_table,
     trade_offs,
 )
-from tierbench.features.report.documents import render_page
+from tierbench.features.report.command import render_page
 from tierbench.render.terminal import print_sections
 from tierbench.results.machine import BackendEntry, PowerSource
 from tierbench.results.schema import Fallback, Power

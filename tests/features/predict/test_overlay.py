@@ -8,7 +8,7 @@ from fpga_support import needs_verilator
 from tierbench.errors import InputError
 from tierbench.features.diagnose.view import conclusion, evidence
 from tierbench.features.predict.view import layers_table
-from tierbench.features.report.documents import render_page
+from tierbench.features.report.command import render_page
 from tierbench.measure.models import load_models
 from tierbench.render.sections import Table
 from tierbench.runtimes.executor.session import Executor

@@ -9,7 +9,7 @@ from tierbench.features.proxy.document import Standing
 from tierbench.features.proxy.validation import Validator, standing_of, swaps_among, trial_of
 from tierbench.features.proxy.view import validation_view
 from tierbench.features.proxy.workload import statistics_of
-from tierbench.features.report.documents import read_document, render_page
+from tierbench.features.report.command import read_document, render_page
 from tierbench.measure import session
 from tierbench.measure.models import load_models
 from tierbench.models.trained import FOLDER, TRAINED_NAMES

@@ -13,7 +13,7 @@ from fake_results import record, results, scored
 from fake_runs import run
 from tierbench.cli import main
 from tierbench.features.compare.plots import plot_files
-from tierbench.features.report.documents import render_page
+from tierbench.features.report.command import render_page
 from tierbench.results import to_json
 
 DEVICE = "=<b id=x>$^{$[red]"

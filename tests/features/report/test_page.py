@@ -7,7 +7,7 @@ from pytest import approx, raises
 import tierbench
 from fake_results import hybrid_results, network, parts, record, results, whole
 from tierbench.features.benchmark.view.kernels import precision_plots, share_plots
-from tierbench.features.report.documents import render_page
+from tierbench.features.report.command import render_page
 from views import plot_texts
 
 

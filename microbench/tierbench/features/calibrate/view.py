@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tierbench.features.benchmark.view import run_view
+from tierbench.features.benchmark.view.records import absences
 from tierbench.features.benchmark.view.roofs import roof_tables
-from tierbench.render.facts import absences, run_facts
+from tierbench.render.facts import run_facts
 from tierbench.render.sections import Sections, Table, Text, Title
 from tierbench.render.text import duration, percent, rate
 from tierbench.results import Results

@@ -62,6 +62,7 @@ class _Run:
         self.case = case_of(whole, results)
         self.ceilings = ceilings_for(results.roofs, backend_key(whole))
         self.peers = [r for r in results.records if r.tier != 2 and backend_key(r) == backend_key(whole)]
+        self._kernels = {record.key: record for record in self.peers if record.tier == 1}
         self.planned: dict[str | None, list[NetworkStep]] = defaultdict(list)
         for network in results.networks:
             for step in network.steps if network.record_key == whole.key else ():
@@ -89,10 +90,6 @@ class _Run:
         # In a library, a kernel's call includes the overhead of a whole session.
         calls = [record.overhead_seconds for record in self.peers if record.overhead_seconds]
         return min(*calls, *filter(None, self.seconds.values())) if calls else 0.0
-
-    @cached_property
-    def _kernels(self) -> dict[str, Record]:
-        return {record.key: record for record in self.peers if record.tier == 1}
 
     @cached_property
     def _fastest(self) -> dict[Problem, float]:

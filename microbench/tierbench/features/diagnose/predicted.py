@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -200,10 +201,8 @@ def _upgrades(design: Design, weight_words: int) -> Iterator[tuple[str, Design]]
     if weight_words > design.weight_words:
         sizes["weight_words"] = 1 << (weight_words - 1).bit_length()
     for name, size in sizes.items():
-        try:
+        with suppress(ValueError):
             yield f"{name} = {size}", replace(design, **{name: size})
-        except ValueError:
-            continue
 
 
 def diagnose_generation(

@@ -8,26 +8,24 @@ from tierbench.render.canvas import Speed, heatmap
 from tierbench.render.sections import Sections, Table, Text, Title, grouped
 from tierbench.render.text import capacity, count, duration, figure, percent, rate, score
 from tierbench.results import Record, Results
-from tierbench.results.datasheets import Datasheet, DeviceList, Fact
+from tierbench.results.datasheets import Arithmetic, Datasheet, DeviceList, Fact
 from tierbench.roofline.datasheet import COVERAGE
 from tierbench.wording import plural
 
-_COMMON = ("fp32", "bf16", "fp16", "int8")
+_COMMON: tuple[Arithmetic, ...] = ("fp32", "bf16", "fp16", "int8")
 
 
 def catalogue_view(listed: DeviceList, page: bool) -> Sections:
-    def peak(sheet: Datasheet, name: str) -> str:
-        return _scaled({str(key): fact for key, fact in sheet.peaks.items()}.get(name), 1e12)
-
     def other_peaks(sheet: Datasheet) -> str:
-        return ", ".join(f"{name} {peak(sheet, name)}" for name in sheet.peaks if name not in _COMMON)
+        others = [(name, peak) for name, peak in sheet.peaks.items() if name not in _COMMON]
+        return ", ".join(f"{name} {_scaled(peak, 1e12)}" for name, peak in others)
 
     note = "Peaks are without sparsity. `tierbench devices NAME` gives every figure with its source."
     table = Table("Devices (datasheet)", listed.devices, [note])
     table.add("device", lambda sheet: sheet.name, "word")
     table.add("kind", lambda sheet: sheet.kind, "word", wide=True)
     for name in _COMMON:
-        table.add(f"{name} TOP/s", [peak(sheet, name) for sheet in listed.devices])
+        table.add(f"{name} TOP/s", [_scaled(sheet.peaks.get(name), 1e12) for sheet in listed.devices])
     table.add("other precisions, TOP/s", other_peaks, "prose", wide=True)
     table.add("memory GB/s", lambda sheet: _scaled(sheet.bandwidth, 1e9))
     table.add("on-chip memory", lambda sheet: capacity(round(sheet.on_chip.value)) if sheet.on_chip else None)
@@ -48,16 +46,13 @@ def datasheet_view(sheet: Datasheet, page: bool) -> Sections:
     facts: list[tuple[str, Fact | None, str]] = [(name, peak, "OP/s") for name, peak in sheet.peaks.items()]
     facts += [("bandwidth", sheet.bandwidth, "B/s"), ("memory", sheet.memory, "B")]
     facts += [("on-chip memory", sheet.on_chip, "B"), ("power", sheet.power, "W")]
-    sources = list(dict.fromkeys(fact.source for _, fact, _ in facts if fact))
+    sources = dict.fromkeys(fact.source for _, fact, _ in facts if fact)
+    marks = {source: f"[{number}]" for number, source in enumerate(sources, 1)}
     title = f"{sheet.title or sheet.name}{', a dataflow device' if sheet.dataflow else ''} (datasheet)"
-    table = Table(
-        title, facts, [f"[{number}] {text}" for number, text in enumerate(sources, 1)], folded=False
-    )
+    table = Table(title, facts, [f"{mark} {text}" for text, mark in marks.items()], folded=False)
     table.add("figure", [name for name, _, _ in facts], "word")
     table.add("value", [_quantity(fact.value, unit) if fact else None for _, fact, unit in facts])
-    table.add(
-        "source", [f"[{sources.index(fact.source) + 1}]" if fact else "" for _, fact, _ in facts], "word"
-    )
+    table.add("source", [marks[fact.source] if fact else "" for _, fact, _ in facts], "word")
     table.add("note", [fact.note or "" if fact else "not known" for _, fact, _ in facts], "prose")
     yield table
 

@@ -4,17 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tierbench.errors import Message, code_of, summary_of
-from tierbench.render.canvas import (
-    Figure,
-    Speed,
-    heatmap,
-    label,
-    legend_entry,
-    log_ticks,
-    panel_title,
-    series_colour,
-    series_marker,
-)
+from tierbench.render import canvas
+from tierbench.render.canvas import Figure, Speed
 from tierbench.render.facts import remark_prefix
 from tierbench.render.sections import Heading, Plot, Sections, Table, Text, Title, grouped
 from tierbench.render.text import count, duration, duration_range, percent, rate, sentence, size
@@ -31,12 +22,7 @@ from tierbench.wording import listing, plural
 MOST_DETAILED = 4  # the terminal gives details for up to this many cases
 _MEANINGS = "A bound is the least time that the device's peak rates allow; an estimate, the time to expect."
 _MOST_NAMED = 5
-_NAMING_CODES = (
-    "overlay",
-    "datasheet",
-    "no-roofs",
-    "too-large",
-)  # of the messages that already name their subject
+_NAMING_CODES = ("overlay", "datasheet", "no-roofs", "too-large")  # messages that name their subject
 MOST_REMARKS = 8
 MOST_LAYER_TABLES = 24
 _MOST_SERIES, _MOST_TICKS = 8, 6
@@ -68,14 +54,14 @@ def predictions_view(document: Predictions, page: bool) -> Sections:
     detailed = [each for each in predictions if each.layers]
     if page:
         yield _heatmap(predictions) if len(predictions) > 1 else None
-        yield totals_table(predictions)
+        yield _totals_table(predictions)
     elif several and len(set(map(_network_label, predictions))) > 1:
         yield from _matrices(predictions)
     else:
         if len(predictions) <= MOST_DETAILED and len({each.device for each in predictions}) == 1:
             yield from map(layers_table, detailed)
-        yield totals_table(predictions)
-    warnings, notes = remarks(predictions)
+        yield _totals_table(predictions)
+    warnings, notes = _remarks(predictions)
     yield Text(notes, "note", MOST_REMARKS)
     yield Text(warnings, "warning", MOST_REMARKS)
     if page and len(detailed) > MOST_LAYER_TABLES:
@@ -93,7 +79,7 @@ def title_of(cases: Sequence[Case | Generation]) -> str:
     return f"{named(models, 'network')} on {named(devices, 'device')}"
 
 
-def totals_table(predictions: Sequence[Prediction]) -> Table[Prediction]:
+def _totals_table(predictions: Sequence[Prediction]) -> Table[Prediction]:
     """Returns a row for each prediction. Settings that they all share go in the title."""
     settings: dict[str, Callable[[Prediction], str | None]] = {
         "network": _network_label,
@@ -151,9 +137,8 @@ def _matrix(title: str, predictions: Sequence[Prediction], cell: Callable[[Predi
     table = Table(title, dict.fromkeys(map(_device_label, predictions)))
     table.add("device", table.items, "name")
     for network, members in grouped(predictions, _network_label).items():
-        table.add(
-            network, map({_device_label(each): cell(each) for each in members}.get, table.items), keep=True
-        )
+        cells = {_device_label(each): cell(each) for each in members}
+        table.add(network, map(cells.get, table.items), keep=True)
     return table
 
 
@@ -168,7 +153,7 @@ def _heatmap(predictions: Sequence[Prediction]) -> Plot:
         device = ", ".join(filter(None, (each.device, each.backend, threads, each.arrangement)))
         basis = "estimated" if each.estimate_seconds else f"{each.bound_basis} bound"
         speeds.append(Speed(network, device, each.precision, each.throughput(), basis))
-    return heatmap(speeds)
+    return canvas.heatmap(speeds)
 
 
 def layers_table(prediction: Prediction, folded: bool | None = None) -> Table[PredictedLayer]:
@@ -203,10 +188,10 @@ def layers_table(prediction: Prediction, folded: bool | None = None) -> Table[Pr
 
 
 def warnings_of(document: Predictions) -> list[str]:
-    return remarks(document.predictions)[0] + generation_remarks(document.generations)[0]
+    return _remarks(document.predictions)[0] + generation_remarks(document.generations)[0]
 
 
-def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
+def _remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
     """Returns the warnings and the notes, each once, after the names of the predictions that it concerns."""
     brief = len(predictions) > _MOST_NAMED
 
@@ -436,36 +421,30 @@ def _plotted(case: Generation) -> list[tuple[float | None, float | None]]:
     ]
 
 
-def _draw_contexts(series: dict[str, list[Generation]], canvas: Figure) -> None:
+def _draw_contexts(series: dict[str, list[Generation]], plot: Figure) -> None:
     contexts = sorted({each.context for own in series.values() for each in own})
     ticks = contexts[:: -(-len(contexts) // _MOST_TICKS)]
     for panel, (title, show) in enumerate(_PANELS.items()):
-        axes = canvas.add_subplot(
-            1, len(_PANELS), panel + 1, xscale="log", yscale="log", xlabel="context, tokens"
-        )
+        axes = plot.add_subplot(1, len(_PANELS), panel + 1, xscale="log", yscale="log")
+        axes.set_xlabel("context, tokens")
         for index, own in enumerate(series.values()):
-            colour, marker = series_colour(index), series_marker(index)
+            colour, marker = canvas.series_colour(index), canvas.series_marker(index)
             for line, (style, fill) in enumerate((("-", colour), ("--", "white"))):
-                points = sorted(
-                    (each.context, value) for each in own if (value := _plotted(each)[panel][line])
-                )
-                axes.plot(
-                    *zip(*points, strict=True), linestyle=style, color=colour, marker=marker, mfc=fill, ms=5
-                )
-        panel_title(axes, title)
+                points = [(each.context, value) for each in own if (value := _plotted(each)[panel][line])]
+                xs_and_ys = zip(*sorted(points), strict=True)
+                axes.plot(*xs_and_ys, linestyle=style, color=colour, marker=marker, mfc=fill, ms=5)
+        canvas.panel_title(axes, title)
         axes.set_xticks(ticks, [f"{each:,}" for each in ticks])
         axes.set_xticks([], minor=True)
         low, high = axes.get_ylim()
         axes.set_ylim(low / 1.5, high * 1.5)
-        log_ticks(axes.yaxis, show)
+        canvas.log_ticks(axes.yaxis, show)
         axes.grid()
-    entries = [
-        legend_entry(label(name, 44), series_colour(index), marker=series_marker(index), linestyle="-")
-        for index, name in enumerate(series)
-        if name
-    ]
-    entries += [
-        legend_entry("estimate; memory needed"),
-        legend_entry("bound; the device's memory", linestyle="--"),
-    ]
-    canvas.legend(handles=entries, loc="outside upper center", ncols=3)
+    entries = []
+    for index, name in enumerate(series):
+        colour, marker = canvas.series_colour(index), canvas.series_marker(index)
+        if name:
+            entries.append(canvas.legend_entry(canvas.label(name, 44), colour, marker=marker, linestyle="-"))
+    entries.append(canvas.legend_entry("estimate; memory needed"))
+    entries.append(canvas.legend_entry("bound; the device's memory", linestyle="--"))
+    plot.legend(handles=entries, loc="outside upper center", ncols=3)

@@ -20,7 +20,7 @@ from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, load_models
 from tierbench.measure.request import CpuChoice, Request, ThreadCount
 from tierbench.measure.session import BackendRecords, time_side_by_side
-from tierbench.render.facts import backend_and_placement, backend_label, run_facts
+from tierbench.render.facts import backend_and_placement, run_facts
 from tierbench.results import Output, Record, Results
 from tierbench.results.predictions import Prediction
 from tierbench.results.statistics import BUSY_SHARE, ESTIMATE_QUANTILE
@@ -116,7 +116,7 @@ def trials(
     found = []
     for backend in backends:
         own, records = backend.record(proxy), [(backend.record(model), weight) for model, weight in members]
-        label = backend_and_placement(backend_label(own, results.records), own)
+        label = backend_and_placement(own, results.records)
         found.append(trial_of(label, records, own, scale))
     return found
 

@@ -8,28 +8,57 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, TypeAlias, get_args, get_origin
 
 from pydantic import BaseModel
 
 from tierbench.errors import InputError
 from tierbench.features.benchmark.view.kernels import precision_plots
 from tierbench.features.compare.document import Comparison
+from tierbench.features.compare.view import comparison_view
 from tierbench.features.diagnose.document import Diagnoses
-from tierbench.features.proxy.document import Validation
-from tierbench.features.report.documents import Document, read_document, render_page
+from tierbench.features.diagnose.view import diagnoses_view
+from tierbench.features.fleet.document import Fleet
+from tierbench.features.fleet.view import fleet_view
+from tierbench.features.importing.view import datasheet_view, results_view
+from tierbench.features.listing.view import backends_view, inspection_view
+from tierbench.features.predict.view import predictions_view
+from tierbench.features.proxy.document import Proxy, Validation
+from tierbench.features.proxy.view import proxy_view, validation_view
 from tierbench.features.saving import open_output
 from tierbench.features.scorecard.document import Scorecard
-from tierbench.features.scorecard.view import tidy_rows
+from tierbench.features.scorecard.view import scorecard_view, tidy_rows
 from tierbench.features.sweep.document import Sweep
+from tierbench.features.sweep.view import sweep_view
 from tierbench.measure.models import PathLike
 from tierbench.render.canvas import plot_file
-from tierbench.render.exports import Row, Value, csv_text, json_text, markdown, readable
-from tierbench.render.sections import Text
+from tierbench.render.exports import Row, Value, csv_text, markdown, readable
+from tierbench.render.page import html_page, notebook_cell
+from tierbench.render.sections import Text, View
 from tierbench.results import Record, Results, Roof
+from tierbench.results.datasheets import Datasheet
+from tierbench.results.files import read_saved, validated
+from tierbench.results.machine import BackendList
 from tierbench.results.paths import shown_paths, without_paths
 from tierbench.results.predictions import Predictions
+from tierbench.results.schema import Inspection
 
+Document: TypeAlias = Results | Predictions | Diagnoses | Sweep | Validation | Scorecard | Comparison
+# The view of each kind of document, for `report` and notebooks.
+VIEWS: dict[type, View[Any]] = {
+    Results: results_view,
+    Predictions: predictions_view,
+    Diagnoses: diagnoses_view,
+    Inspection: inspection_view,
+    BackendList: backends_view,
+    Datasheet: datasheet_view,
+    Proxy: proxy_view,
+    Validation: validation_view,
+    Comparison: comparison_view,
+    Scorecard: scorecard_view,
+    Sweep: sweep_view,
+    Fleet: fleet_view,
+}
 _FORMATS = {"csv": "csv", "md": "md", "markdown": "md", "json": "json"}
 _ROOF_UNITS = {"compute": "operations", "bandwidth": "bytes", "transfer": "bytes", "launch": "launches"}
 _RENAMED = {"top1": "top1_share", "top5": "top5_share"}
@@ -57,6 +86,23 @@ def report(*files: Document | PathLike, output: PathLike = "report.html") -> Pat
     kind = page.paths[0].suffix.lower().lstrip(".")
     page.write(_picture(loaded, kind, output) if kind in ("png", "svg") else render_page(loaded))
     return page.paths[0]
+
+
+def read_document(path: PathLike) -> Document:
+    data = read_saved(path)
+    # A file does not name its kind, so take the kind that has the most of its keys.
+    kind = max(get_args(Document), key=lambda each: len(data.keys() & each.model_fields.keys()))
+    document: Document = validated(kind, data, path)
+    return document
+
+
+def render_page(documents: Sequence[Document]) -> str:
+    return html_page(*(VIEWS[type(each)](without_paths(each), True) for each in documents))
+
+
+def cell_html(document: object) -> str:
+    """Returns what a notebook shows for a document."""
+    return notebook_cell(VIEWS[type(document)](without_paths(document), True))
 
 
 def _picture(documents: Sequence[Document], kind: str, output: PathLike) -> bytes:
@@ -104,7 +150,8 @@ def export(
     if chosen == "csv":
         text = csv_text(rows())
     elif chosen == "json":
-        text = json_text(name, list(rows()))
+        every = list(rows())
+        text = json.dumps({"table": name, "rows": every}, allow_nan=False) + "\n" if every else ""
     else:
         every = list(rows())
         names = tidy.brief.split() or [key for row in every[:1] for key in row if key != "file"]
@@ -149,10 +196,10 @@ def _table(document: Document, given: str | None) -> tuple[str, Tidy]:
     return given.lower(), tables[given.lower()]
 
 
-def _flat(model: BaseModel, prefix: str = "") -> Row:
+def _flat(model: BaseModel) -> Row:
     """Flattens a model into one row. The columns depend only on its class, so every file has the same."""
     kind: type = type(model)
-    return {prefix + column: _value(model, path) for column, path in _columns(kind)}
+    return {column: _value(model, path) for column, path in _columns(kind)}
 
 
 @cache

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from tierbench.features.benchmark.view import kernels, layers, networks, roofs
-from tierbench.features.benchmark.view.records import power_table
+from tierbench.features.benchmark.view.records import absences, of_tier, power_sources, power_table
 from tierbench.features.diagnose.measured import diagnose_results
 from tierbench.features.diagnose.view import diagnosis_cards
-from tierbench.render.facts import absences, backend_labels, of_tier, power_sources, run_facts
+from tierbench.render.facts import backend_labels, run_facts
 from tierbench.render.sections import Card, Heading, Sections, Table, Text, Title, grouped
 from tierbench.render.text import size
 from tierbench.results import Record, Results

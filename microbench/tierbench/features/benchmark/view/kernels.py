@@ -4,16 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from tierbench.features.benchmark.view.records import add_engine_columns, flag_words, record_notes
+from tierbench.features.benchmark.view.records import add_engine_columns, flag_words, of_tier, record_notes
 from tierbench.render import canvas
 from tierbench.render.canvas import GREY, INK, Figure, format_ticks, name_rows, write_beside
-from tierbench.render.facts import (
-    arithmetic_order,
-    backend_labels,
-    bases,
-    of_tier,
-    placement_text,
-)
+from tierbench.render.facts import arithmetic_order, backend_labels, bases, placement_text
 from tierbench.render.sections import Cell, Plot, Table, grouped
 from tierbench.render.text import UNKNOWN, count, duration, figure, percent
 from tierbench.results import Record, Results

@@ -6,18 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tierbench.features.benchmark.view.records import add_engine_columns, network_name, record_notes
-from tierbench.render.canvas import (
-    BLUE,
-    ORANGE,
-    PALE_BLUE,
-    PALE_GREY,
-    Figure,
-    format_ticks,
-    label,
-    legend_above,
-)
-from tierbench.render.facts import backend_and_placement, backend_label, backend_labels, bases, of_tier
+from tierbench.features.benchmark.view.records import add_engine_columns, network_name, of_tier, record_notes
+from tierbench.render import canvas
+from tierbench.render.canvas import BLUE, ORANGE, PALE_BLUE, PALE_GREY, Figure
+from tierbench.render.facts import backend_and_placement, bases
 from tierbench.render.sections import MOST_PLOTS, Card, Plot, Section, Table, Text, grouped
 from tierbench.render.text import UNKNOWN, count, duration, energy, percent, signed, size
 from tierbench.results import Network, Record, Results
@@ -58,12 +50,12 @@ def _sum(seconds: Iterable[float | None]) -> float | None:
 
 def layer_times(results: Results) -> list[LayerTimes]:
     wholes = {record.key: record for record in of_tier(results, 3)}
-    timed = [record for record in of_tier(results, 2) if record.seconds]
-    backend, found = backend_labels(timed), []
-    for key, members in grouped(timed, lambda record: record.network_key).items():
+    timed = grouped((each for each in of_tier(results, 2) if each.seconds), lambda each: each.network_key)
+    firsts, found = [members[0] for members in timed.values()], []
+    for key, members in timed.items():
         first = members[0]
         batch = f", batch {first.batch}" if first.batch > 1 else ""
-        where = backend_and_placement(backend(first), first)
+        where = backend_and_placement(first, firsts)
         title = f"{network_name(first)}{batch} on {where} ({bases(members)})"
         found.append(LayerTimes(title, wholes.get(key or ""), grouped(members, lambda r: str(r.scope))))
     return found
@@ -176,7 +168,7 @@ def _steps_table(network: Network, results: Results, slowest: int | None = None)
     ordered = sorted(steps, key=lambda step: -(step.kernel_seconds or 0)) if slowest else steps
     retyped = f" as {network.retyped}" if network.retyped else ""
     batch = f", batch {network.batch}" if network.batch > 1 else ""
-    where = backend_and_placement(backend_label(network, results.networks), network)
+    where = backend_and_placement(network, results.networks)
     title = f"{network.name}{retyped}{batch} on {where}, weights {network.cache} ({network.basis})"
     table = Table(title, ordered, _step_notes(network), most=slowest, rest="the report")
     table.add("step", lambda step: step.name, "name", total=f"sum of {len(timed)} timed")
@@ -217,19 +209,19 @@ def _steps_plot(network: Network) -> Plot:
     return Plot("", (10, 3.8), partial(_draw_bars, [name for name, _, _ in bars], series))
 
 
-def _draw_bars(names: Sequence[str], series: Sequence[_Bars], canvas: Figure) -> None:
-    axes = canvas.add_subplot()
+def _draw_bars(names: Sequence[str], series: Sequence[_Bars], plot: Figure) -> None:
+    axes = plot.add_subplot()
     for name, colour, width, seconds in series:
         if bars := [(place, value) for place, value in enumerate(seconds) if value]:
             places, heights = zip(*bars, strict=True)
             axes.bar(places, heights, width, color=colour, label=name)
     axes.set_xlim(-1, max(len(names), _FEWEST_PLACES))
-    format_ticks(axes.yaxis, duration)
+    canvas.format_ticks(axes.yaxis, duration)
     axes.grid(axis="y")
-    legend_above(axes, len(series))
+    canvas.legend_above(axes, len(series))
     if len(names) > _MOST_NAMED_BARS:
         axes.set_xlabel("step, in running order")
         return
-    angle, texts = 90 if len(names) > 30 else 35, [label(name, 22) for name in names]
+    angle, texts = 90 if len(names) > 30 else 35, [canvas.label(name, 22) for name in names]
     axes.set_xticks(range(len(names)), texts, fontsize=7, rotation=angle, ha="right", rotation_mode="anchor")
     axes.tick_params(axis="x", length=0)

@@ -4,34 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from tierbench.features.benchmark.view.records import add_engine_columns, network_name, record_notes
-from tierbench.features.benchmark.view.roofs import throttling
-from tierbench.models.trained import TRAINED_NAMES
-from tierbench.render.canvas import (
-    ALARM,
-    BLUE,
-    GREY,
-    INK,
-    Axes,
-    Figure,
-    Point,
-    label,
-    legend_above,
-    legend_entry,
-    log_limits,
-    log_ticks,
-    name_points,
-    precision_colour,
-    series_marker,
-)
-from tierbench.render.facts import (
-    backend_labels,
-    bases,
-    placement_text,
-    precision_order,
+from tierbench.features.benchmark.view.records import (
+    add_engine_columns,
+    network_name,
+    record_notes,
     remarks,
     simulation_notes,
 )
+from tierbench.features.benchmark.view.roofs import throttling
+from tierbench.models.trained import TRAINED_NAMES
+from tierbench.render import canvas
+from tierbench.render.canvas import ALARM, BLUE, GREY, INK, Axes, Figure, Point
+from tierbench.render.facts import backend_labels, bases, placement_text, precision_order
 from tierbench.render.sections import MOST_PLOTS, Card, Cell, Plot, Section, Table, grouped
 from tierbench.render.text import duration, energy, figure, percent, rate, score, size
 from tierbench.results import Record
@@ -277,8 +261,8 @@ def sustained_plots(records: Sequence[Record]) -> Card | None:
     return Card(title, plots[:MOST_PLOTS], folded=len(plots) > _MOST_HEADLINES) if plots else None
 
 
-def _draw_sustained(run: Sustained, canvas: Figure) -> None:
-    axes = canvas.add_subplot()
+def _draw_sustained(run: Sustained, plot: Figure) -> None:
+    axes = plot.add_subplot()
     times, speeds = zip(*((each.at_seconds, each.inputs_per_second) for each in run.series), strict=True)
     lines = [
         *axes.plot(times, speeds, color=BLUE, linewidth=1.4, label="speed"),
@@ -293,7 +277,7 @@ def _draw_sustained(run: Sustained, canvas: Figure) -> None:
         right = axes.twinx()
         lines += right.plot(*zip(*readings, strict=True), color=ALARM, linewidth=1, label="temperature")
         right.set_ylabel("°C", color=ALARM)
-    legend_above(axes, len(lines), handles=lines, columnspacing=1)
+    canvas.legend_above(axes, len(lines), handles=lines, columnspacing=1)
 
 
 def loadgen_tables(records: Sequence[Record]) -> list[Table[Record]]:
@@ -354,18 +338,18 @@ def trade_offs(records: Sequence[Record]) -> Iterator[TradeOff]:
     for data, members in _by_dataset(records):
         for cost in (LATENCY, _THROUGHPUT, _ENERGY):
             verified = [r for r in members if r.status == "ok" and r.top1 is not None and cost.of(r)]
-            for ranked in grouped(verified, _sensor if cost is _ENERGY else _is_simulated).values():
+            for ranked in grouped(verified, partial(_instrument, cost)).values():
                 if len(ranked) > 1:
                     yield TradeOff(data, cost, ranked)
 
 
-def _is_simulated(record: Record) -> object:
-    """A simulated time leaves out the host's work, so it never shares a Pareto front with a measured one."""
-    return record.basis == "simulated"
+def _instrument(cost: Cost, record: Record) -> str | None:
+    """Costs share a Pareto front only if one instrument gave them.
 
-
-def _sensor(record: Record) -> str | None:
-    """Only energies from one sensor are comparable. An accelerator has its own, unless a meter covers all."""
+    A simulated time leaves out the host's work. An accelerator has its own sensor, unless a meter covers all.
+    """
+    if cost is not _ENERGY:
+        return "simulator" if record.basis == "simulated" else None
     metered = record.power and record.power.basis == "imported"
     return record.device if record.accelerator and not metered else None
 
@@ -439,12 +423,13 @@ def front_card(found: TradeOff) -> Card:
 
 def draw_front(found: TradeOff, figure: Figure) -> None:
     axes, labels, records = figure.add_subplot(), Labels(found.records), found.records
-    backends = list(dict.fromkeys(map(labels.backend, records)))
+    backends = dict.fromkeys(map(labels.backend, records))
+    markers = {name: canvas.series_marker(index) for index, name in enumerate(backends)}
     on_front = {record.key for record in found.front}
     series = grouped(records, lambda each: (labels.backend(each), each.precision, each.key in on_front))
     for (backend, precision, leads), members in series.items():
         xs, ys = zip(*map(found.place, members), strict=True)
-        marker, colour = series_marker(backends.index(backend)), precision_colour(precision)
+        marker, colour = markers[backend], canvas.precision_colour(precision)
         size, alpha = (48, 1) if leads else (24, 0.5)
         axes.scatter(xs, ys, size, colour, marker=marker, alpha=alpha, linewidths=0, zorder=3 + leads)
     xs, ys = zip(*map(found.place, found.front), strict=True)
@@ -454,22 +439,22 @@ def draw_front(found: TradeOff, figure: Figure) -> None:
             axes.vlines(found.place(record)[0], *interval, color=_INTERVAL_COLOUR, linewidth=9, zorder=0.4)
     _set_up_axes(axes, found)
     precisions = sorted({record.precision for record in records}, key=precision_order)
-    entries = [legend_entry(name, precision_colour(name), linewidth=6) for name in precisions]
-    entries += [legend_entry(name, marker=series_marker(index)) for index, name in enumerate(backends)]
+    entries = [canvas.legend_entry(name, canvas.precision_colour(name), linewidth=6) for name in precisions]
+    entries += [canvas.legend_entry(name, marker=marker) for name, marker in markers.items()]
     figure.legend(handles=entries, loc="outside upper left", ncols=10, handlelength=1, columnspacing=1.4)
     one_model = len({record.model for record in records}) == 1
-    names = [(found.place(r), label(labels.label(r, with_backend=one_model))) for r in found.front]
-    name_points(axes, names, list(map(found.place, records)), mirrored=found.cost.maximize)
+    names = [(found.place(r), canvas.label(labels.label(r, with_backend=one_model))) for r in found.front]
+    canvas.name_points(axes, names, list(map(found.place, records)), mirrored=found.cost.maximize)
 
 
 def _set_up_axes(axes: Axes, found: TradeOff) -> None:
     """Leaves room for labels on the empty side of the Pareto front."""
     costs = [found.place(record)[0] for record in found.records]
-    tight, roomy = log_limits(costs, 0.05), log_limits(costs, 0.3)
+    tight, roomy = canvas.log_limits(costs, 0.05), canvas.log_limits(costs, 0.3)
     axes.set(xscale="log", xlim=(tight[0], roomy[1]) if found.cost.maximize else (roomy[0], tight[1]))
     low, high = axes.get_ylim()
     axes.set(ylim=(low, high + 0.12 * (high - low)), ylabel="top-1 accuracy")
     axes.set_xlabel(f"{found.cost.name} ({bases(found.records)})")
-    log_ticks(axes.xaxis, found.cost.show)
+    canvas.log_ticks(axes.xaxis, found.cost.show)
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%" if 0 <= share <= 1 else "")
     axes.grid()

@@ -1,19 +1,13 @@
 """The columns and notes that tables of kernels, layers and networks share, and the table of power."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from tierbench.render.facts import (
-    backend_labels,
-    of_tier,
-    placement_text,
-    power_sources,
-    remarks,
-    simulation_notes,
-)
-from tierbench.render.sections import Section, Table, Text
+from tierbench.render.facts import backend_labels, placement_text, remark_prefix
+from tierbench.render.sections import Section, Table, Text, grouped
 from tierbench.render.text import energy, figure, percent
 from tierbench.results import Record, Results, Roof
+from tierbench.results.machine import PowerSource
 from tierbench.results.schema import Power
 from tierbench.wording import plural
 
@@ -29,6 +23,47 @@ _FLAGS = {
     "not-checkable": ("not checked", "not checked, as the outputs are random or a loop magnifies rounding"),
 }
 _MOST_REASONS = 3
+Names = Sequence[Callable[[Record], str]]  # ways to name a record in a note, the shortest first
+
+
+def of_tier(results: Results, tier: int) -> list[Record]:
+    return [record for record in results.records if record.tier == tier]
+
+
+def simulation_notes(entries: Sequence[Record | Roof]) -> list[str]:
+    stated = dict.fromkeys(entry.assumptions for entry in entries if entry.basis == "simulated")
+    left_out = "The host's work, such as packing, is not in these figures."
+    return [f"Simulated{f' for {each}' if each else ''}. {left_out}" for each in stated]
+
+
+def remarks(
+    cases: Sequence[Record], remarks_of: Callable[[Record], Iterable[str | None]], names: Names
+) -> list[str]:
+    """Returns each distinct remark once, after the names of the cases that it is about."""
+    pairs = [(text, case) for case in cases for text in dict.fromkeys(remarks_of(case)) if text]
+    return [
+        (remark_prefix([case for _, case in own], cases, names) or "Note: ") + text
+        for text, own in grouped(pairs, lambda pair: pair[0]).items()
+    ]
+
+
+def power_sources(results: Results) -> dict[str, PowerSource]:
+    """Returns the sensors, each by the words that follow "power" to say whose it is."""
+    sources = {" of the CPU" if results.accelerators else "": results.power_source}
+    sources |= {f" of {each.device}": each.power_source for each in results.accelerators}
+    return {whose: source for whose, source in sources.items() if source}
+
+
+def absences(results: Results) -> list[str]:
+    """Returns a sentence for each kind of backend or power sensor that was unavailable in the run."""
+    reasons = {each.spec: each.reason for each in results.backends if not each.available}
+    # `tierbench backends` opens each backend with no selector, so it cannot say what is wrong with one.
+    selected = {spec: reason for spec, reason in reasons.items() if reason and ":" in spec}
+    lines = [f"Not available here: {spec} ({reason.removesuffix('.')})" for spec, reason in selected.items()]
+    if missing := ", ".join(spec for spec in reasons if spec not in selected):
+        lines.append(f"Not available here: {missing}. `tierbench backends` gives the reason and the fix")
+    lines += [f"No power figures{of}: {s.reason}" for of, s in power_sources(results).items() if s.reason]
+    return [f"{line.removesuffix('.')}." for line in lines]
 
 
 def network_name(record: Record) -> str:
@@ -39,10 +74,8 @@ def flag_words(record: Record) -> str:
     return ", ".join(_FLAGS[flag][0] for flag in record.flags if flag in _FLAGS)
 
 
-def record_notes(
-    records: Sequence[Record], names: Sequence[Callable[[Record], str]], flags: Collection[str] = _FLAGS
-) -> list[str]:
-    """Spells out the records' flags and what a simulation assumes. `names` are ways to name a record."""
+def record_notes(records: Sequence[Record], names: Names, flags: Collection[str] = _FLAGS) -> list[str]:
+    """Spells out the records' flags and what a simulation assumes."""
     flagged = remarks(records, lambda each: [_FLAGS[flag][1] for flag in each.flags if flag in flags], names)
     return [*flagged, *simulation_notes(records)]
 
@@ -59,11 +92,11 @@ def power_table(results: Results, of_networks: bool) -> Section:
     entries: list[Record | Roof] = (
         [*of_tier(results, 3)] if of_networks else [*results.roofs, *of_tier(results, 1)]
     )
-    every = [entry.power for entry in entries if entry.power]
+    notes = _power_notes([entry.power for entry in entries if entry.power], results)
     rows = [entry for entry in entries if entry.power and entry.power.loaded_watts]
-    powers = [power for power in every if power.loaded_watts]
+    powers = [entry.power for entry in rows if entry.power]
     if not rows:
-        return Text(_power_notes(every, results), "note")
+        return Text(notes, "note")
 
     def case(entry: Record | Roof) -> str:
         if isinstance(entry, Roof):
@@ -77,9 +110,7 @@ def power_table(results: Results, of_networks: bool) -> Section:
         return f"{placement_text(entry)}{streams}, {f'batch {entry.batch}' if of_networks else entry.cache}"
 
     basis = " and ".join(dict.fromkeys(power.basis for power in powers if power.basis))
-    table = Table(
-        f"Power of {'networks' if of_networks else 'roofs and kernels'}", rows, _power_notes(every, results)
-    )
+    table = Table(f"Power of {'networks' if of_networks else 'roofs and kernels'}", rows, notes)
     table.add("case", case, "name")
     table.add("backend", backend_labels(entries, with_algorithm=True), "word")
     if len(set(map(setting, rows))) > 1:
@@ -93,9 +124,7 @@ def power_table(results: Results, of_networks: bool) -> Section:
     if of_networks:
         table.add("energy per input", [energy(power.joules_per_input) for power in powers])
     else:
-        joules = [
-            p.joules_per_call if isinstance(r, Record) else None for r, p in zip(rows, powers, strict=True)
-        ]
+        joules = [r.power.joules_per_call if r.power and isinstance(r, Record) else None for r in rows]
         table.add("energy per call", map(energy, joules))
     return table
 

@@ -4,20 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+from tierbench.features.benchmark.view.records import simulation_notes
 from tierbench.render import canvas
-from tierbench.render.canvas import (
-    ALARM,
-    GREY,
-    INK,
-    Axes,
-    Figure,
-    Line2D,
-    Point,
-    label,
-    legend_entry,
-    precision_colour,
-)
-from tierbench.render.facts import backend_labels, bases, placement_text, precision_order, simulation_notes
+from tierbench.render.canvas import ALARM, GREY, INK, Axes, Figure, Line2D, Point
+from tierbench.render.facts import backend_labels, bases, placement_text, precision_order
 from tierbench.render.sections import Plot, Section, Table, grouped
 from tierbench.render.text import UNKNOWN, duration, figure, percent
 from tierbench.results import Record, Results, Roof
@@ -122,9 +112,9 @@ def _draw_scaling(points: Sequence[ScalingPoint], plot: Figure) -> None:
     axes, counts = plot.add_subplot(), sorted({point.threads for point in points})
     axes.plot(counts, counts, ":", color=GREY, linewidth=1.1, label="perfect scaling")
     for name, curve in grouped(points, lambda point: point.name).items():
-        colour, marker = (precision_colour(name), "o") if curve[0].kind == "compute" else (INK, "s")
+        colour, marker = (canvas.precision_colour(name), "o") if curve[0].kind == "compute" else (INK, "s")
         threads, speedups = [point.threads for point in curve], [p.speedup or math.nan for p in curve]
-        axes.plot(threads, speedups, color=colour, marker=marker, markersize=4, label=label(name))
+        axes.plot(threads, speedups, color=colour, marker=marker, markersize=4, label=canvas.label(name))
     axes.set(xscale="log", yscale="log", xlabel="threads", ylabel="speed-up over one thread")
     # The powers of two that leave room for the label of the last count.
     ticks = [*(2**n for n in range(counts[-1].bit_length()) if 1.3 * 2**n < counts[-1]), counts[-1]]
@@ -218,8 +208,9 @@ def _draw_roofline(ceilings: Ceilings, records: Sequence[Record], plot: Figure) 
     canvas.format_ticks(axes.yaxis, figure)
     axes.grid()
     for index, (name, slope) in enumerate(slopes.items()):
-        dashes, text = _DASHES[min(len(slopes) - index, len(_DASHES)) - 1], f"{name}, {figure(slope)} GB/s"
-        axes.plot([left, highest / slope], [left * slope, highest], dashes, color=GREY, label=label(text))
+        dashes = _DASHES[min(len(slopes) - index, len(_DASHES)) - 1]
+        text = canvas.label(f"{name}, {figure(slope)} GB/s")
+        axes.plot([left, highest / slope], [left * slope, highest], dashes, color=GREY, label=text)
     axes.legend(loc="upper left")
     _draw_peaks(axes, peaks, max(slopes.values()), ceilings.libraries)
     if entries := list(_draw_kernels(axes, points)):
@@ -241,7 +232,7 @@ def _draw_peaks(
     for names in shared:
         lowest_label = peaks[names[0]] / line_height ** ((len(names) - 1) / 2)
         for name in sorted(names, key=precision_order, reverse=True):
-            peak, colour = peaks[name], precision_colour(name)
+            peak, colour = peaks[name], canvas.precision_colour(name)
             dashes, source = ("--", f", best library ({libraries[name]})") if name in libraries else ("-", "")
             axes.plot([peak / steepest, right], [peak, peak], dashes, color=colour, linewidth=1.4)
             label_at = max(lowest_label, label_at * line_height)
@@ -253,14 +244,14 @@ def _draw_kernels(axes: Axes, points: Sequence[tuple[Record, Point]]) -> Iterato
     backend = backend_labels(record for record, _ in points)
     for index, (name, members) in enumerate(grouped(points, lambda point: backend(point[0])).items()):
         marker = canvas.series_marker(index)
-        colours = [precision_colour(record.arithmetic) for record, _ in members]
-        fills = [precision_colour(r.arithmetic) if r.cache == "warm" else "white" for r, _ in members]
+        colours = [canvas.precision_colour(record.arithmetic) for record, _ in members]
+        fills = [canvas.precision_colour(r.arithmetic) if r.cache == "warm" else "white" for r, _ in members]
         xs, ys = zip(*(place for _, place in members), strict=True)
         axes.scatter(xs, ys, 30, fills, marker=marker, edgecolors=colours, lw=1.1, alpha=0.85, zorder=3)
-        yield legend_entry(name, INK, marker=marker)
+        yield canvas.legend_entry(name, INK, marker=marker)
     if any(record.cache == "cold" for record, _ in points):
-        yield legend_entry("cold weights", INK, marker="o", mfc="white")
+        yield canvas.legend_entry("cold weights", INK, marker="o", mfc="white")
     if above := [place for record, place in points if "above-roof" in record.flags]:
         xs, ys = zip(*above, strict=True)
         axes.scatter(xs, ys, s=150, facecolors="none", edgecolors=ALARM, zorder=4)
-        yield legend_entry("above its roof", ALARM, marker="o", mfc="none")
+        yield canvas.legend_entry("above its roof", ALARM, marker="o", mfc="none")

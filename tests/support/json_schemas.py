@@ -1,4 +1,4 @@
-"""The JSON Schema of each document. Run as a module, it writes them to the folder that is named."""
+"""The JSON Schema of each document. Run as a script, it writes them to the folder that is named."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from tierbench.features.report.documents import VIEWS
+from tierbench.features.report.command import VIEWS
 from tierbench.results.costs import Kit
 from tierbench.results.datasheets import Datasheet, DeviceList
 
