@@ -80,7 +80,7 @@ def phase_models(
     # This only saves a pointless wait. The run itself skips each case whose whole need does not fit.
     if not blocks and whole.network_bytes > free_bytes(read_host()):
         raise InputError(
-            f"{path}: its weights take {whole.network_bytes / 1e9:,.1f} GB in fp32, more than the free memory; "
+            f"{path}: its weights take {whole.network_bytes / 1e9:,.1f} GB in fp32, more than is free here; "
             "give --device with a profile or a catalogue name, or time its shapes with `tierbench kernels`"
         )
     for context in _contexts(contexts, MEASURED_CONTEXT, whole.longest_context):

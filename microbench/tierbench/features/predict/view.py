@@ -61,7 +61,7 @@ def predictions_view(document: Predictions, page: bool) -> Sections:
         if len(predictions) <= MOST_DETAILED and len({each.device for each in predictions}) == 1:
             yield from map(layers_table, detailed)
         yield _totals_table(predictions)
-    warnings, notes = _remarks(predictions)
+    warnings, notes = remarks(predictions)
     yield Text(notes, "note", MOST_REMARKS)
     yield Text(warnings, "warning", MOST_REMARKS)
     if page and len(detailed) > MOST_LAYER_TABLES:
@@ -188,10 +188,10 @@ def layers_table(prediction: Prediction, folded: bool | None = None) -> Table[Pr
 
 
 def warnings_of(document: Predictions) -> list[str]:
-    return _remarks(document.predictions)[0] + generation_remarks(document.generations)[0]
+    return remarks(document.predictions)[0] + generation_remarks(document.generations)[0]
 
 
-def _remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
+def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
     """Returns the warnings and the notes, each once, after the names of the predictions that it concerns."""
     brief = len(predictions) > _MOST_NAMED
 
