@@ -135,3 +135,7 @@ def test_the_results_still_give_bounds():
     assert predictions and all(
         each.bound_seconds > 0 and each.bound_basis == "measured" for each in predictions
     )
+
+
+def test_a_comparison_does_not_open_with_a_calibration_network():
+    assert "generic-" not in tierbench.compare(RESULTS, PROFILE, max_latency_seconds=1).conclusion[0]

@@ -21,7 +21,7 @@ from tierbench.roofline.datasheet import Totals
 from tierbench.table import Row, read_decimals, read_table, rename_columns, with_units
 from tierbench_kernels.precision import ARITHMETICS
 
-_MAX_MODELS = 100  # that must be loaded, because the file gives no counts for them
+_MAX_MODELS = 100  # the most that are loaded to count their MACs, where the file gives no counts
 _SMALLEST_COUNT = 500  # a smaller count was meant in millions or billions
 
 

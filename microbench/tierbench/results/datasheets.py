@@ -15,6 +15,8 @@ else:
 
 
 class Fact(Model):
+    """A figure, and where it comes from."""
+
     value: Positive
     source: str
     note: str | None = None  # the part of the chip that is meant, or how the value was worked out
@@ -23,7 +25,7 @@ class Fact(Model):
 class DatasheetFit(Model):
     """The time of a batch as a weighted sum of terms, which roofline/datasheet.py defines."""
 
-    weights: dict[str, Annotated[float, Field(ge=0)]]  # by term
+    weights: dict[str, Annotated[float, Field(ge=0)]]  # the coefficient of each term
     measurements: Count
     configurations: Count  # the number of pairs of a network and a precision
     # In leave-one-out tests, 80% of the estimates were within this factor. None if there are too few.

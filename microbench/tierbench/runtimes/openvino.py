@@ -72,7 +72,7 @@ class OpenVinoSession(Session):
             np.copyto(held, values)
 
     def compute(self) -> None:
-        self._infer({}, True, False)
+        self._infer({}, True, False)  # no new inputs, shared outputs, and no decoding of strings
 
     def fetch(self) -> list[Array]:
         return [tensor.data for tensor in self._request.output_tensors]
@@ -101,17 +101,17 @@ class _Counters:
         self._request = compiled.create_infer_request()
         self._names = [node.name for node in _executed(compiled)]
         self._runs = 0
-        self._totals = self._after(1, inputs)  # a cold run
+        self._totals = self._total_seconds_after(1, inputs)  # a cold run
         self._window = math.ceil(_WINDOW_SECONDS / max(self._request.latency / 1000, 1e-5))
         self.is_imprecise = False
 
     def measure(self, inputs: Sequence[Array]) -> list[float]:
-        before, self._totals = self._totals, self._after(self._window, inputs)
+        before, self._totals = self._totals, self._total_seconds_after(self._window, inputs)
         seconds = np.maximum(self._totals - before, 0) / self._window
         self.is_imprecise = self._runs / self._window * _COUNTER_SECONDS > _COUNTER_ERROR * seconds.mean()
         return list(map(float, seconds))
 
-    def _after(self, runs: int, inputs: Sequence[Array]) -> Array:
+    def _total_seconds_after(self, runs: int, inputs: Sequence[Array]) -> Array:
         for tensor, values in zip(self._request.input_tensors, inputs, strict=True):
             np.copyto(tensor.data, values)
         for _ in range(runs):
@@ -131,14 +131,14 @@ def _compiled(content: bytes | str, settings: dict[str, Any]) -> Any:
 
 def _executed(compiled: Any) -> list[Executed]:
     """The nodes that depend on the inputs, in running order. The others run once, when it compiles."""
-    flowing: set[str] = set()
+    input_dependent: set[str] = set()
     nodes = {}
     for node in compiled.get_runtime_model().get_ordered_ops():
         facts = {key: value.astype(str) for key, value in node.get_rt_info().items()}
         name, operator = node.get_friendly_name(), facts["layerType"]
         sources = {value.get_node().get_name() for value in node.input_values()}
-        if operator == "Input" or not sources.isdisjoint(flowing):
-            flowing.add(node.get_name())
+        if operator == "Input" or not sources.isdisjoint(input_dependent):
+            input_dependent.add(node.get_name())
             if operator not in ("Input", "Output"):
                 origin = "" if operator == "Reorder" else facts["originalLayersNames"]
                 variant = f"{operator} {facts['primitiveType']}"

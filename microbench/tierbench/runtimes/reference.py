@@ -7,8 +7,8 @@ A value that lies within rounding error of a quantizer's boundary may rightly fa
 deep network one such flip spreads to many. No fixed tolerance suits that. So the reference is run again with
 those values pushed up and down, and a session may stray a few times as far as that moves the output.
 
-An output that depends on random numbers has no right values, nor has one in which a loop magnifies rounding
-errors to its own size. It only has to have the right rank and be finite.
+An output is checked only for its rank and for finite values if it depends on random numbers, or if a loop
+magnifies its rounding errors without limit.
 """
 
 from collections.abc import Sequence
@@ -35,10 +35,10 @@ _NUDGES = (1, -1, 0.5, -0.5, 0.25, -0.25)
 # Many trips of a loop can magnify a rounding error without limit. Perturbing the inputs shows how far.
 _PERTURBED_RUNS, _PERTURBATION = 4, 1e-5
 # Of an output's largest value. The reference's own tolerance is that of fp32.
-_ERRORS = {"fp32": 0.0, "tf32": HALF_ERROR, "fp16": HALF_ERROR, "bf16": 0.08, "int8": 0.3}
+_KIT_TOLERANCES = {"fp32": 0.0, "tf32": HALF_ERROR, "fp16": HALF_ERROR, "bf16": 0.08, "int8": 0.3}
 # A wide tolerance could pass an output that only has the right range. Of the reference's standard deviation,
 # a constant's RMS error is 1 or more, and that of unrelated values 1.4.
-_MOST_NOISE = 0.6
+_MOST_RELATIVE_RMS_ERROR = 0.6
 
 
 @dataclass(frozen=True)
@@ -207,7 +207,7 @@ def _output_scales(editor: Editor) -> dict[str, float]:
     return scales
 
 
-def fault_of(outputs: Sequence[Array], expected: Sequence[Expected], precision: str) -> str | None:
+def kit_mismatch(outputs: Sequence[Array], expected: Sequence[Expected], precision: str) -> str | None:
     """Like `mismatch`, for a kit's outputs, which a vendor's SDK computed in `precision`."""
     fault = _fault(outputs, expected, precision)
     if fault is None:
@@ -224,10 +224,14 @@ def _fault(outputs: Sequence[Array], expected: Sequence[Expected], precision: st
         varies = right.size > 1 and right.std() > FP32_ERROR * largest
         if varies and given.min() == given.max():
             return f"output {wanted.name!r} is constant"
-        allowed = np.maximum(wanted.allowed, _ERRORS[precision] * largest)
+        allowed = np.maximum(wanted.allowed, _KIT_TOLERANCES[precision] * largest)
         if fault := mismatch([values], [replace(wanted, allowed=allowed)]):
             return f"in {precision}, {fault}"
         is_widened = (allowed > wanted.allowed).any()
-        if varies and is_widened and np.sqrt(np.mean((given - right) ** 2)) > _MOST_NOISE * right.std():
+        if (
+            varies
+            and is_widened
+            and np.sqrt(np.mean((given - right) ** 2)) > _MOST_RELATIVE_RMS_ERROR * right.std()
+        ):
             return f"output {wanted.name!r} does not follow the reference"
     return None

@@ -21,7 +21,7 @@ from tierbench.features.calibrate import kit as kits
 from tierbench.features.calibrate.kit_import import About, read_about
 from tierbench.models.trained import FOLDER
 from tierbench.results import read_results
-from tierbench.runtimes.reference import Expected, fault_of
+from tierbench.runtimes.reference import Expected, kit_mismatch
 from views import print_document
 
 NAMES = [f"generic-tiny-{number}" for number in range(5)] + ["generic-stem-0", "generic-dense-0"]
@@ -213,9 +213,9 @@ def test_no_tolerance_passes_what_only_has_the_right_range(precision):
     generator = np.random.default_rng(0)
     values = 10 + generator.standard_normal(500) / 100
     expected = [Expected("y", values, np.array(0.003))]
-    assert fault_of([values.astype(np.float32)], expected, precision) is None
+    assert kit_mismatch([values.astype(np.float32)], expected, precision) is None
     for guess in (generator.permutation(values), np.full(500, 10.0), np.full(500, np.nan)):
-        assert fault_of([guess], expected, precision)
+        assert kit_mismatch([guess], expected, precision)
 
 
 def test_missing_rows_lower_the_coverage_in_a_sheet_as_a_spreadsheet_saves_it(kit):

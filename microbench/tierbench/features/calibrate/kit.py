@@ -56,7 +56,7 @@ minutes; compiling comes on top. `--help` has the options. Keep the machine othe
    with yes or no whether the times include copying inputs to the device and outputs back.
 
 Leave the time empty for a case that your SDK cannot run, and say why under `note`. The rest still count.
-The cases are in an order of which any start is a fair sample.
+If you are short of time, run the first cases only: they cover the kinds of network evenly.
 
 ## What to send back
 

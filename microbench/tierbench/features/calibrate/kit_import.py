@@ -33,7 +33,7 @@ from tierbench.results.paths import public_parts
 from tierbench.results.schema import Status, imported_key
 from tierbench.roofline.bound import backend_key
 from tierbench.roofline.costs import Observation, fit_kit
-from tierbench.runtimes.reference import Reference, fault_of
+from tierbench.runtimes.reference import Reference, kit_mismatch
 from tierbench.table import Row, read_table
 from tierbench.wording import listing
 from tierbench_kernels.backend import TF32
@@ -172,7 +172,7 @@ class _ReturnedKit:
             read_output(self.folder, case.name, number, each.values.shape)
             for number, each in enumerate(expected)
         ]
-        return fault_of(outputs, expected, precision)
+        return kit_mismatch(outputs, expected, precision)
 
 
 def fitted(checked: Sequence[tuple[Record, Graph | None]], about: About) -> list[CostModel]:

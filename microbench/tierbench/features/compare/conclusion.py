@@ -15,6 +15,7 @@ from tierbench.features.compare.document import (
     Unmatched,
     Verdict,
 )
+from tierbench.models.generic import family_of
 from tierbench.models.trained import TEST_DATA, TRAINED_NAMES
 from tierbench.render.sections import grouped
 from tierbench.render.text import UNKNOWN, duration, figure, rate
@@ -144,7 +145,11 @@ def most_compared_first(rankings: Iterable[Ranking]) -> list[Ranking]:
 
 
 def _featured(networks: Sequence[Ranking]) -> Sequence[Ranking]:
-    """Drops the built-in trained networks in favour of others, unless only they ran on several devices."""
+    """Drops a calibration's random networks in favour of others.
+
+    The built-in trained networks are dropped too, unless only they ran on several devices.
+    """
+    networks = [each for each in networks if family_of(each.name) is None] or networks
 
     def most_devices(rankings: Sequence[Ranking]) -> int:
         return min(2, max((len(each.standings) for each in rankings), default=0))
@@ -169,7 +174,7 @@ def _outcome(ranking: Ranking) -> str:
 
     def figures(point: Point) -> str:
         speed = f"{rate(point.per_second)} {ranking.unit}"
-        return f"{speed} at a latency of {duration(point.seconds)} ({point.setting})"
+        return f"{speed}, and an undisturbed latency of {duration(point.seconds)} ({point.setting})"
 
     bests = [each.best for each in ranking.standings if each.best]
     measured = [each for each in bests if each.basis == "measured"]

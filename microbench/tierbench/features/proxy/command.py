@@ -31,7 +31,7 @@ from tierbench_kernels.problem import Shape
 class _Workload:
     counted: list[workload.ModelStatistics] = field(default_factory=list)
     members: list[tuple[Model, float]] = field(default_factory=list)  # the distinct models, with weights
-    absent: list[str] = field(default_factory=list)  # statistics files, given in place of models
+    statistics_files: list[str] = field(default_factory=list)  # given in place of models
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -63,7 +63,7 @@ def _read_workload(
     for model, weight in given:
         if _is_statistics(model):
             counted = workload.read_statistics(Path(model), weight)
-            read.absent.append(os.fspath(model))
+            read.statistics_files.append(os.fspath(model))
         else:
             shapes, sizes, fed = next(bindings)
             loaded = load_models([model], shapes, sizes, (), [] if batch is None else [batch], fed)
@@ -100,8 +100,9 @@ def _bindings(
     if len(models) == 1 or not (inputs or dims or values):
         return [(inputs, dims, values)] * len(models)
     names = [_input_names(model) for model in models]
-    for side, flag, bound in ((0, "--input", inputs), (1, "--dim", dims), (0, "--value", values)):
-        known = sorted({name for each in names for name in each[side]})
+    input_names, axis_names = (sorted(set().union(*each)) for each in zip(*names, strict=True))
+    checks = (("--input", inputs, input_names), ("--dim", dims, axis_names), ("--value", values, input_names))
+    for flag, bound, known in checks:
         if unknown := sorted(bound.keys() - known):
             choices = f"choose from {', '.join(known)}" if known else "leave it out"
             raise InputError(f"{flag} names {unknown[0]!r}, which none of the models has; {choices}")
@@ -186,11 +187,11 @@ def synth(
     warnings += match.precision_warnings(each.layer for each in target.counts)
     made = workload.statistics_of([(load_model(path), 1.0)])
     missing = match.missing(target, made, set(design.omitted))
-    target = match.as_written(target)
+    target = match.with_proxy_precisions(target)
     overall, clusters = match.matches(target, made, scale)
     validation = None
     if validator:
-        validation = validator.run(read.members, path, scale, (target, made), read.absent, progress)
+        validation = validator.run(read.members, path, scale, (target, made), read.statistics_files, progress)
     return Proxy(
         path=os.fspath(output),
         file_bytes=path.stat().st_size,

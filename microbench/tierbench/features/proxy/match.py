@@ -24,7 +24,7 @@ def macs(layer: FusedLayer) -> float:
     return layer.macs
 
 
-def layers(_: FusedLayer) -> float:
+def layer_count(_: FusedLayer) -> float:
     return 1
 
 
@@ -32,12 +32,14 @@ def _share(part: Iterable[LayerCount], whole: Iterable[LayerCount], measure: _Me
     return total(part, measure) / amount if (amount := total(whole, measure)) else None
 
 
-def as_written(workload: Statistics) -> Statistics:
+def with_proxy_precisions(workload: Statistics) -> Statistics:
     """Replaces the precisions that standard ONNX lacks with the proxy's. The bytes are unchanged."""
-    return replace(workload, counts=tuple(replace(s, layer=_written(s.layer)) for s in workload.counts))
+    return replace(
+        workload, counts=tuple(replace(s, layer=_with_proxy_precision(s.layer)) for s in workload.counts)
+    )
 
 
-def _written(layer: FusedLayer) -> FusedLayer:
+def _with_proxy_precision(layer: FusedLayer) -> FusedLayer:
     return replace(layer, precision=WRITTEN_AS.get(layer.precision, layer.precision))
 
 
@@ -76,7 +78,7 @@ def matches(workload: Statistics, proxy: Statistics, scale: float) -> tuple[Matc
             work_share=_share(wanted, workload.counts, cost) or 0,
             macs=amount(macs),
             bytes=amount(moved_bytes),
-            layers=amount(layers),
+            layers=amount(layer_count),
         )
 
     wanted, made = (grouped(x.counts, lambda each: clusters.name_of(each.layer)) for x in (workload, proxy))
@@ -104,7 +106,7 @@ def memory(workload: Statistics, proxy: Statistics) -> list[Shares]:
 
 def structure(workload: Statistics, proxy: Statistics) -> list[Shares]:
     """The share of the layers that add a residual, open a branch, or have an operator fused into them."""
-    return _shares(workload, proxy, lambda each: structures(each.layer, each.forks), layers)
+    return _shares(workload, proxy, lambda each: structures(each.layer, each.forks), layer_count)
 
 
 def bars_by_kind(workload: Statistics, proxy: Statistics) -> list[Bar]:
@@ -149,7 +151,7 @@ def missing(workload: Statistics, proxy: Statistics, omitted: Collection[FusedLa
     absent: dict[tuple[str, str, bool], list[LayerCount]] = defaultdict(list)
     for each in workload.counts:
         layer = each.layer
-        if layer in omitted or (layer.operator, _written(layer).precision) not in present:
+        if layer in omitted or (layer.operator, _with_proxy_precision(layer).precision) not in present:
             absent[layer.operator, layer.precision, layer not in omitted].append(each)
     found = [
         Missing(
@@ -167,7 +169,7 @@ def missing(workload: Statistics, proxy: Statistics, omitted: Collection[FusedLa
 
 
 def unknown_nodes(workload: Statistics) -> list[UnknownNodes]:
-    whole = total(workload.counts, layers) + sum(runs for _, runs in workload.uncounted)
+    whole = total(workload.counts, layer_count) + sum(runs for _, runs in workload.uncounted)
     return [
         UnknownNodes(operator=name, runs=runs, layer_share=runs / whole) for name, runs in workload.uncounted
     ]
