@@ -9,7 +9,7 @@ import pytest
 
 from support import shared_file
 from tierbench.errors import InputError
-from tierbench.measure.scores import accuracy, agreement
+from tierbench.measure.scores import accuracy, agreement, top_hits
 from tierbench.models import trained
 from tierbench.models.datasets import load_dataset
 from tierbench.models.feeds import feeds
@@ -70,9 +70,7 @@ def test_the_docs_give_what_the_reference_scores(name):
     network, precision = name.rsplit("-", 1)
     row = re.search(rf"^\| `{network}` \|(.*)\|$", PAGE.read_text(), re.MULTILINE)[1].split("|")
     cell = row[2 + ["fp32", "int8", "ternary", "binary"].index(precision)]
-    assert 100 * accuracy(reference_scores(name), DATA.labels).top1.value == pytest.approx(
-        float(cell), abs=0.11
-    )
+    assert 100 * accuracy(reference_scores(name), DATA.labels, 1)[0] == pytest.approx(float(cell), abs=0.11)
     assert int(row[0].replace(",", "")) == load_model(name).macs
 
 
@@ -81,7 +79,7 @@ def test_native_scores_what_the_reference_scores(name):
     spec = ModelSpec(name, batch=48)  # leaves a partial batch
     scores = DATA.outputs(feeds(spec), open_session(open_backend("native"), spec).run)
     # A value within rounding of a quantizer's step may fall on either side of it.
-    assert agreement(scores, reference_scores(name)).hits >= DATA.count - 2
+    assert agreement(scores, reference_scores(name)) >= (DATA.count - 2) / DATA.count
 
 
 @pytest.mark.parametrize(("name", "hits"), [("TFC_1W1A", 9296), ("TFC_1W2A", 9474), ("TFC_2W2A", 9660)])
@@ -89,4 +87,4 @@ def test_mnist_gives_the_known_accuracy_of_outside_models(name, hits):
     spec = ModelSpec(str(shared_file(f"models/qonnx_zoo/{name}.onnx")), batch=500)
     mnist = load_dataset(shared_file("mnist"))
     scores = mnist.outputs(feeds(spec), Reference(spec, 0).outputs)
-    assert accuracy(scores, mnist.labels).top1.hits == pytest.approx(hits, abs=5)
+    assert top_hits(scores, mnist.labels) == pytest.approx(hits, abs=5)

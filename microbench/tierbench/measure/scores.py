@@ -1,12 +1,11 @@
 """A network's accuracy on its data and its agreement with the reference, each with its interval.
 
 Of equal scores the lowest class comes first, as with argmax, whatever the label: a tie is never settled in
-the model's favour. Low-bit networks tie often, so the ties that decided an answer are counted.
+the model's favour. That matters, as low-bit networks tie often.
 """
 
 import dataclasses
 import math
-from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -24,60 +23,44 @@ from tierbench_kernels.precision import Array
 _Z = NormalDist().inv_cdf(0.975)
 
 
-@dataclass(frozen=True)
-class Share:
-    hits: int
-    count: int
-
-    @property
-    def value(self) -> float:
-        return self.hits / self.count
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Wilson's 95% score interval, which stays sound for few inputs and near 0 and 1."""
-        centre = self.hits + _Z**2 / 2
-        spread = _Z * math.sqrt(self.hits * (1 - self.value) + _Z**2 / 4)
-        low, high = ((centre + side * spread) / (self.count + _Z**2) for side in (-1, 1))
-        return 0.0 if self.hits == 0 else low, 1.0 if self.hits == self.count else high
+def wilson_interval(hits: int, count: int) -> tuple[float, float]:
+    """Wilson's 95% score interval of a share, which stays sound for few inputs and near 0 and 1."""
+    centre = hits + _Z**2 / 2
+    spread = _Z * math.sqrt(hits * (1 - hits / count) + _Z**2 / 4)
+    low, high = ((centre + side * spread) / (count + _Z**2) for side in (-1, 1))
+    return 0.0 if hits == 0 else low, 1.0 if hits == count else high
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    top1: Share
-    top5: Share | None  # None with five classes or fewer, where it would say nothing
-    invalid: int  # inputs with a NaN among their scores, which count as wrong
-
-
-def accuracy(outputs: Array, labels: Array) -> Accuracy:
-    """`outputs` has a row of scores for each label."""
+def top_hits(outputs: Array, labels: Array, top: int = 1) -> int:
+    """How many rows of scores have their label among the `top` highest. A row with a NaN never has."""
     count, classes = outputs.shape
     if labels.shape != (count,) or not count or labels.min() < 0 or labels.max() >= classes:
         raise ValueError(f"{count} rows of {classes} scores need as many labels, each below {classes}")
-    valid = _valid(outputs)
     own = outputs[np.arange(count), labels, np.newaxis]
     above, level = (outputs > own).sum(1), outputs == own
     rank = above + (level & (np.arange(classes) < labels[:, np.newaxis])).sum(1)
-    return Accuracy(
-        top1=_share(valid & (rank == 0)),
-        top5=_share(valid & (rank < 5)) if classes > 5 else None,
-        invalid=int((~valid).sum()),
-    )
+    return int((_valid(outputs) & (rank < top)).sum())
 
 
-def agreement(outputs: Array, reference: Array) -> Share:
+def agreement(outputs: Array, reference: Array) -> float:
     """The share of rows whose top class is the reference's. A row with a NaN never agrees."""
     if outputs.shape != reference.shape or not outputs.size:
         raise ValueError(f"outputs of shape {outputs.shape} cannot be compared with {reference.shape}")
-    return _share(_valid(outputs) & _valid(reference) & (outputs.argmax(1) == reference.argmax(1)))
+    return float((_valid(outputs) & _valid(reference) & (outputs.argmax(1) == reference.argmax(1))).mean())
+
+
+def accuracy(
+    outputs: Array, labels: Array | None, top: int
+) -> tuple[float, tuple[float, float]] | tuple[None, None]:
+    """The top-1 or top-5 accuracy, and its interval. With five classes or fewer, top-5 is unknown."""
+    if labels is None or (top > 1 and outputs.shape[1] <= top):
+        return None, None
+    hits = top_hits(outputs, labels, top)
+    return hits / len(labels), wilson_interval(hits, len(labels))
 
 
 def _valid(outputs: Array) -> Array:
     return np.asarray(~np.isnan(outputs).any(1))
-
-
-def _share(hits: Array) -> Share:
-    return Share(int(hits.sum()), len(hits))
 
 
 class Score(NamedTuple):
@@ -110,27 +93,27 @@ class Scorer:
         assert source.scoring
         if self._reference is None or self._reference[0] != source.scoring.spec:
             self._reference = source.scoring.spec, self._outputs(None, run, source)
-        found = None if dataset.labels is None else accuracy(outputs, dataset.labels)
-        top1, top5 = (found.top1, found.top5) if found else (None, None)
+        top1, top1_interval = accuracy(outputs, dataset.labels, 1)
+        top5, top5_interval = accuracy(outputs, dataset.labels, 5)
         notes = []
-        if not found:
+        if top1 is None:
             notes.append("The data has no labels, so there is no accuracy; give --labels.")
         if source.spec.format.random_weights:
             notes.append("Its weights are random, so its accuracy is that of chance.")
         if source is not run.model:
             notes.append(f"It was calibrated on {run.model.calibration_inputs} other inputs of the data.")
-        if found and found.invalid:
-            notes.append(f"{found.invalid} inputs gave outputs that are not numbers; check --preprocess.")
+        if top1 is not None and (invalid := int((~_valid(outputs)).sum())):
+            notes.append(f"{invalid} inputs gave outputs that are not numbers; check --preprocess.")
         evaluation = Evaluation(
             dataset=dataset.name,
             digest=dataset.digest,
             preprocessing=scoring.preprocessing,
             inputs=dataset.count,
-            top1_interval=top1.interval if top1 else None,
-            top5_interval=top5.interval if top5 else None,
-            agreement=agreement(outputs, self._reference[1]).value,
+            top1_interval=top1_interval,
+            top5_interval=top5_interval,
+            agreement=agreement(outputs, self._reference[1]),
         )
-        return Score(top1.value if top1 else None, top5.value if top5 else None, evaluation, notes)
+        return Score(top1, top5, evaluation, notes)
 
     def _outputs(self, target: Target | None, run: Run, model: Model) -> Array:
         """Runs the data at the scoring batch size, or at the timed one if the runtime refuses that."""
