@@ -44,4 +44,4 @@ class FakeClock(Clock):
 def energy_over(meter, seconds=None):
     with meter.window() as window:
         meter.clock.sleep(meter.window_seconds if seconds is None else seconds)
-    return meter.energy(window)
+    return meter.read(window)

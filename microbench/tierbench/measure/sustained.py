@@ -76,15 +76,15 @@ class Sustained:
 
     def read_power(self) -> None:
         """Logs the watts of each window. This comes last, since an external meter's log is read only then."""
+        idle_watts = {meter: meter.read(window).watts for meter, window in self._idle.items()}
         for task in self._cases.tasks:
-            if window := self._log[task].power_window:
-                meter = self._meter(task)
-                energy = meter.energy(window)
-                idle_watts = meter.energy(self._idle[meter]).watts if meter in self._idle else None
-                basis = "imported" if meter.basis == "imported" else "measured"
-                read = {"basis": basis, "window_seconds": energy.seconds, "loaded_watts": energy.watts}
-                figures: dict[str, Any] = read if energy.watts else {"reason": energy.reason}
-                self._log[task].power = Power(idle_watts=idle_watts, **figures)
+            outcome, meter = self._log[task], self._meter(task)
+            if outcome.power_window:
+                window = meter.read(outcome.power_window)
+                figures: dict[str, Any] = {"reason": window.reason}
+                if window.watts:
+                    figures = {"basis": meter.basis, "window_seconds": window.seconds}
+                outcome.power = Power(idle_watts=idle_watts.get(meter), loaded_watts=window.watts, **figures)
 
     def _meter(self, task: Task) -> Meter:
         return self._cases.backends[task.target].meter

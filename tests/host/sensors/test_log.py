@@ -113,8 +113,9 @@ def test_a_log_that_is_written_late_and_by_halves(tmp_path):
 
     meter = open_meter(path, clock=FakeClock(tick))
     idle = meter.idle()
-    assert energy_over(meter).joules == pytest.approx(250)
-    assert meter.energy(idle).watts == 4
+    window = energy_over(meter)
+    assert window.watts * window.seconds == pytest.approx(250)
+    assert meter.read(idle).watts == 4
 
 
 def test_a_fast_logger_that_stamps_whole_seconds(tmp_path):
@@ -134,7 +135,7 @@ def test_a_fast_logger_that_stamps_whole_seconds(tmp_path):
 )
 def test_a_window_without_good_readings_has_a_reason(tmp_path, header, row, seconds, reason):
     energy = energy_over(log_meter(tmp_path, header, row, seconds))
-    assert energy.joules is None and reason in energy.reason
+    assert energy.watts is None and reason in energy.reason
 
 
 def test_a_log_that_goes_bad_does_not_lose_the_run(tmp_path):

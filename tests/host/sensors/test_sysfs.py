@@ -48,8 +48,8 @@ def test_rapl_adds_packages_and_dram_and_nothing_twice(tmp_path, packages, dram,
     meter = rapl_meter(tmp_path, rapl(packages, dram), watts=10)
     energy = energy_over(meter, 2)
     assert (meter.name, meter.covers, meter.basis, meter.reason) == ("RAPL", covers, "measured", None)
-    assert (energy.joules, energy.watts) == pytest.approx((20 * zones, 10 * zones))
-    assert meter.energy(meter.idle()).watts == pytest.approx(10 * zones)
+    assert (energy.seconds, energy.watts) == pytest.approx((2, 10 * zones))
+    assert meter.read(meter.idle()).watts == pytest.approx(10 * zones)
 
 
 def test_a_counter_wraps(tmp_path):
@@ -59,12 +59,12 @@ def test_a_counter_wraps(tmp_path):
     with meter.window() as window:
         meter.clock.sleep(0.05)
         tree(tmp_path, {counter: 100})
-    assert meter.energy(window).joules == pytest.approx(200e-6)
+    assert meter.read(window).watts * window.seconds == pytest.approx(200e-6)
 
 
 def test_a_counter_wraps_many_times_in_a_long_window(tmp_path):
     meter = rapl_meter(tmp_path, rapl(dram=False, range_uj=70_000_000), watts=100, range_uj=70_000_000)
-    assert energy_over(meter, 5).joules == pytest.approx(500)
+    assert energy_over(meter, 5).watts == pytest.approx(100)
 
 
 def test_permission_denied_is_a_reason_that_names_the_fix(tmp_path, monkeypatch):
@@ -77,7 +77,7 @@ def test_permission_denied_is_a_reason_that_names_the_fix(tmp_path, monkeypatch)
 
     monkeypatch.setattr(Path, "read_text", guarded)
     energy = energy_over(open_meter(root=tree(tmp_path, rapl()), clock=FakeClock()))
-    assert (energy.joules, energy.watts, energy.seconds) == (None, None, 1)
+    assert (energy.watts, energy.seconds) == (None, 1)
     assert f"sudo chown $(id -u) {tmp_path}/sys/class/powercap/*/energy_uj" in energy.reason
     assert "chmod" not in energy.reason  # which would open the counters to other users
     assert hwmon_meter(tmp_path, ina226("ina226", 12000, 9)).name == "hwmon ina226"
@@ -85,7 +85,7 @@ def test_permission_denied_is_a_reason_that_names_the_fix(tmp_path, monkeypatch)
 
 def test_no_sensor_is_a_reason_and_costs_no_time(tmp_path):
     meter = open_meter(root=tmp_path, clock=FakeClock())
-    assert "--meter" in meter.energy(meter.idle()).reason
+    assert "--meter" in meter.read(meter.idle()).reason
     assert meter.clock.monotonic() == 0
 
 
@@ -94,7 +94,7 @@ def test_a_sensor_slower_than_the_kernel_gets_a_longer_window_and_never_gives_ze
     counter = Counter(lambda: 7 * 0.1 * ((clock.monotonic() + 0.03) // 0.1))
     meter = SensorMeter(Sensor("slow", "all", 0.1, (counter,)), clock)
     brief = energy_over(meter, 1e-3)
-    assert brief.joules is None and "too few fresh readings" in brief.reason
+    assert brief.watts is None and "too few fresh readings" in brief.reason
     assert meter.window_seconds >= 1
     assert energy_over(meter).watts == pytest.approx(7)
 
@@ -104,7 +104,7 @@ def test_a_sensor_that_proves_slower_than_it_said_lengthens_the_window():
     meter = SensorMeter(
         Sensor("slow", "all", 1e-3, (Counter(lambda: 7 * 0.8 * (clock.monotonic() // 0.8)),)), clock
     )
-    assert meter.energy(meter.idle()).joules is None
+    assert meter.read(meter.idle()).watts is None
     assert meter.window_seconds >= 8
     assert energy_over(meter).watts == pytest.approx(7, rel=0.02)
 
@@ -119,7 +119,7 @@ def test_a_sensor_that_proves_slower_than_it_said_lengthens_the_window():
 )
 def test_readings_that_cannot_be_right(channels, reason):
     energy = energy_over(SensorMeter(Sensor("odd", "all", 0.1, **channels), FakeClock()))
-    assert energy.joules is None and reason in energy.reason
+    assert energy.watts is None and reason in energy.reason
 
 
 def test_a_sensor_that_goes_away_does_not_stop_the_work(tmp_path):
@@ -127,7 +127,7 @@ def test_a_sensor_that_goes_away_does_not_stop_the_work(tmp_path):
     with meter.window() as window:
         (tmp_path / "sys/class/hwmon/hwmon0/power1_input").write_text("")
         meter.clock.sleep(1)
-    assert "power1_input: it holds no number" in meter.energy(window).reason
+    assert "power1_input: it holds no number" in meter.read(window).reason
 
 
 def test_a_gauge_is_not_believed_until_it_has_refreshed():
@@ -144,7 +144,7 @@ def test_a_real_thread_polls_while_the_caller_waits():
     before = threading.active_count()
     with meter.window() as window:
         assert all(polled.acquire(timeout=30) for _ in range(2))
-    assert meter.energy(window).watts == pytest.approx(30)
+    assert meter.read(window).watts == pytest.approx(30)
     assert threading.active_count() == before
 
 

@@ -20,7 +20,6 @@ import dateutil.parser
 from tierbench.errors import InputError
 from tierbench.host.sensors.meter import (
     Clock,
-    Energy,
     Meter,
     Series,
     Window,
@@ -88,12 +87,15 @@ class LogMeter(Meter):
                 f"{_LONGEST_STEP_SECONDS} s; log watts, and more often"
             )
 
-    def energy(self, window: Window) -> Energy:
-        start, end = window.start, window.start + window.seconds
+    def read(self, window: Window) -> Window:
         try:
-            self._catch_up(end)
+            self._set_watts(window, self._watts(window.start, window.start + window.seconds))
         except InputError as error:  # the run's timings must survive a log that goes bad
-            return Energy(window.seconds, None, str(error))
+            window.reason = str(error)
+        return window
+
+    def _watts(self, start: float, end: float) -> float | None:
+        self._catch_up(end)
         log = self._log
         inside = [(seconds, reading) for seconds, reading in log.readings if start <= seconds <= end]
         edges = [start, *(seconds for seconds, _ in inside), end]
@@ -105,12 +107,12 @@ class LogMeter(Meter):
             gap = f"{after - before:.3g} s from {_format_time(before)}"
             fault = f"there is no reading for {gap}; {_CHECK_THE_LOGGER}"
         elif not log.cumulative:
-            return self._energy(window, gauge_watts(inside, start, self.step_seconds))
+            return gauge_watts(inside, start, self.step_seconds)
         elif any(b[1] < a[1] for a, b in itertools.pairwise(inside)):
             fault = f"the energy falls after {_format_time(start)}; it must be a running total"
         else:
-            return self._energy(window, counter_watts(inside))
-        return Energy(window.seconds, None, f"{self._path}: {fault}")
+            return counter_watts(inside)
+        raise InputError(f"{self._path}: {fault}")
 
     def _catch_up(self, end: float) -> None:
         deadline = end + _LAG_SECONDS + 2 * self.step_seconds

@@ -1,4 +1,4 @@
-"""Power meters. The caller marks a time window around its work, and then asks for that window's energy.
+"""Power meters. The caller marks a time window around its work, and then reads that window's power.
 
 A sensor is just a set of functions that return readings, so sysfs, NVML and a board's rails all fit.
 """
@@ -9,7 +9,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from tierbench.results.schema import Basis
@@ -50,24 +50,14 @@ class Clock:
             thread.join()
 
 
-@dataclass(frozen=True)
-class Energy:
-    seconds: float
-    joules: float | None
-    reason: str | None = None  # why there are no joules
-
-    @property
-    def watts(self) -> float | None:
-        return None if self.joules is None else self.joules / self.seconds
-
-
 @dataclass
 class Window:
-    """A period of steady work or of idling. Its length and energy are filled in when it ends."""
+    """A period of steady work or of idling. Its length is filled in when it ends, and its power by `read`."""
 
     start: float  # seconds since the Unix epoch
     seconds: float = 0.0
-    energy: Energy | None = field(default=None, repr=False)  # use `Meter.energy`, as a log is read later
+    watts: float | None = None
+    reason: str | None = None  # why there are no watts
 
 
 class Meter:
@@ -89,7 +79,7 @@ class Meter:
 
     @contextlib.contextmanager
     def window(self) -> Iterator[Window]:
-        window, start = Window(self.clock.wall()), self.clock.monotonic()
+        window, start = Window(self.clock.wall(), reason=self.reason), self.clock.monotonic()
         try:
             yield window
         finally:
@@ -101,17 +91,17 @@ class Meter:
                 self.clock.sleep(self.window_seconds)
         return window
 
-    def energy(self, window: Window) -> Energy:
-        return window.energy or Energy(window.seconds, None, self.reason)
+    def read(self, window: Window) -> Window:
+        """Returns the window with its power. A sensor's has that already, but a meter's log may lag."""
+        return window
 
-    def _energy(self, window: Window, watts: float | None) -> Energy:
+    def _set_watts(self, window: Window, watts: float | None) -> None:
         if watts is None:
-            reason = f"{self.name} gave too few fresh readings in {window.seconds:.3g} s"
+            window.reason = f"{self.name} gave too few fresh readings in {window.seconds:.3g} s"
         elif watts <= 0:
-            reason = f"{self.name} read {watts:.3g} W, which cannot be right"
+            window.reason = f"{self.name} read {watts:.3g} W, which cannot be right"
         else:
-            return Energy(window.seconds, watts * window.seconds)
-        return Energy(window.seconds, None, reason)
+            window.watts = watts
 
 
 def gauge_watts(watts: Series, start: float, step_seconds: float) -> float | None:
@@ -180,22 +170,22 @@ class SensorMeter(Meter):
     @contextlib.contextmanager
     def window(self) -> Iterator[Window]:
         polls: list[tuple[float, list[float]]] = []
-        faults: list[str] = []
 
         def poll() -> None:
             try:
                 polls.append((self.clock.monotonic(), self._sensor.read()))
             except OSError as error:
-                faults.append(_fault(self._sensor.name, error))
+                window.reason = window.reason or _fault(self._sensor.name, error)
 
         with super().window() as window:
             poll()
             with self.clock.repeating(poll, _POLL_SECONDS):
                 yield window
             poll()
-        window.energy = Energy(window.seconds, None, faults[0]) if faults else self._sum(window, polls)
+        if not window.reason:
+            self._sum(window, polls)
 
-    def _sum(self, window: Window, polls: list[tuple[float, list[float]]]) -> Energy:
+    def _sum(self, window: Window, polls: list[tuple[float, list[float]]]) -> None:
         times, readings = zip(*polls, strict=True)
         channels = [list(zip(times, channel, strict=True)) for channel in zip(*readings, strict=True)]
         counters = self._sensor.counters
@@ -203,13 +193,14 @@ class SensorMeter(Meter):
         if counters:
             joules = _total(counters, channels)
             if joules is None:
-                return Energy(window.seconds, None, f"{self.name}'s counter was reset while it was read")
+                window.reason = f"{self.name}'s counter was reset while it was read"
+                return
             steps = len(counter_steps(joules))
             if 0 < steps < len(polls) - 2:  # the last poll may come just after the one before
                 self.step_seconds = max(self.step_seconds, window.seconds / steps)
             parts.append(counter_watts(joules))
         known = [part for part in parts if part is not None]
-        return self._energy(window, sum(known) if len(known) == len(parts) else None)
+        self._set_watts(window, sum(known) if len(known) == len(parts) else None)
 
 
 def _total(counters: tuple[Counter, ...], channels: list[list[tuple[float, float]]]) -> Series | None:
