@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import signal
 
@@ -5,9 +6,11 @@ import psutil
 import pytest
 
 import fake_backend
+import fake_sessions
 from tierbench.host.facts import read_host
 from tierbench.measure.jobs import KernelJob, Target, Task
 from tierbench.measure.worker.pool import WorkerPool
+from tierbench.measure.worker.server import Server
 from tierbench_kernels.problem import GemmProblem
 
 JOB = KernelJob(GemmProblem(m=8, n=8, k=8))
@@ -77,6 +80,17 @@ def test_a_worker_killed_in_its_sleep_is_replaced_and_no_case_is_blamed(diary):
             pass
         assert pool.visit(Task(Target("fake"), JOB)).samples == first.samples
     assert len(diary("open")) == 2
+
+
+def test_an_output_that_is_wrong_only_as_a_replacement_loads_it_is_reported(tmp_path, monkeypatch):
+    fake_sessions.install(tmp_path, monkeypatch)
+    task, load = Task(Target("fake"), JOB), Server.load
+    with WorkerPool() as pool:
+        assert pool.check(task) is None
+        pool.dismiss(task.target)
+        monkeypatch.setattr(Server, "load", lambda *given: dataclasses.replace(load(*given), mismatch="bad"))
+        pool.visit(task)
+        assert pool.check(task) == "bad"
 
 
 def test_cold_copies_have_weights_of_their_own_and_are_few(diary):

@@ -227,7 +227,8 @@ class WorkerPool:
         return cast(Array, self._ask_to_open(target or _REFERENCE_WORKER, job, runs, method, data))
 
     def check(self, task: Task) -> str | None:
-        return cast(str | None, self._ask(task, "check"))
+        """What is wrong with the output now, or was when this worker loaded it: it may be a replacement."""
+        return self.load(task).mismatch or cast(str | None, self._ask(task, "check"))
 
     def unload(self) -> None:
         """Free the memory of every kernel and network."""
