@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import psutil
 import pytest
 
 from fake_machines import tree
+from tierbench.host import limits
 from tierbench.host.facts import read_host
 from tierbench.host.limits import memory_headroom_bytes
 
@@ -73,3 +76,16 @@ def test_facts_are_unknown_without_proc_and_sys(tmp_path, monkeypatch):
 def test_garbled_limits_are_ignored(tmp_path):
     files = {"sys/fs/cgroup/cpu.max": "2 0", "sys/fs/cgroup/memory.max": "-", "proc/self/cgroup": "?"}
     assert read_host(tree(tmp_path, files | {"proc/self/mountinfo": "a - b"}), range(4)).threads == 4
+
+
+@pytest.mark.parametrize(
+    ("busy", "wall_seconds", "share"), [(17, 10, 0.25), (None, 10, None), (17, 0.1, None)]
+)
+def test_load_of_other_programs(monkeypatch, busy, wall_seconds, share):
+    readings, meter = iter([0, busy]), limits.LoadMeter()
+    clocks = SimpleNamespace(monotonic=iter([0, wall_seconds]).__next__, process_time=iter([0, 1]).__next__)
+    monkeypatch.setattr(limits, "time", clocks)
+    monkeypatch.setattr(limits, "busy_seconds", lambda cpus: next(readings))
+    with meter.measuring([0, 1]):
+        meter.credit(11)
+    assert meter.foreign_share == share

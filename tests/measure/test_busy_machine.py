@@ -146,7 +146,9 @@ def test_no_undisturbed_time_exceeds_the_sustained_median(machine, monkeypatch):
     true_sustain = server.Server.sustain
 
     def sustain(*arguments):
-        return dataclasses.replace(true_sustain(*arguments), percentile_seconds=(RUN_SECONDS,) * 3)
+        run = true_sustain(*arguments)
+        steady = dict.fromkeys(("p50_seconds", "p90_seconds", "p99_seconds"), RUN_SECONDS)
+        return dataclasses.replace(run, latency=run.latency.model_copy(update=steady))
 
     monkeypatch.setattr(server.Server, "sustain", sustain)
     machine.slow = lambda job, visit: True

@@ -3,7 +3,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tierbench.host.limits import LoadMeter
 from tierbench.measure.backends import OpenBackend, OpenBackends
 from tierbench.measure.cases import Cases, overhead_task
 from tierbench.measure.jobs import JobError, KernelJob, ProbeJob, Target, Task, Visit
@@ -88,17 +87,6 @@ def test_a_failed_task_is_not_visited_again():
     log = run(pool, 80)
     assert pool.visited.count(TASKS[0]) == 1
     assert log.live(TASKS) == TASKS[1:]
-
-
-@pytest.mark.parametrize(
-    ("busy", "wall_seconds", "share"), [(17, 10, 0.25), (None, 10, None), (17, 0.1, None)]
-)
-def test_load_of_other_programs(busy, wall_seconds, share):
-    readings = iter([0, busy])
-    meter, clocks = LoadMeter(), (iter([0, wall_seconds]).__next__, iter([0, 1]).__next__)
-    with meter.measuring([0, 1], lambda cpus: next(readings), *clocks):
-        meter.credit(11)
-    assert meter.foreign_share == share
 
 
 @pytest.mark.parametrize(("others_seconds", "visits"), [(0.01, 7), (1.0, 20)])

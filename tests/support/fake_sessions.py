@@ -42,7 +42,8 @@ def install(folder, monkeypatch):
         wake = sleep = lambda self: None
 
     monkeypatch.setattr(pool, "Worker", InProcess)
-    monkeypatch.setattr(network, "open_session", FakeSession)
+    for module in (network, server):
+        monkeypatch.setattr(module, "open_session", FakeSession)
     return requests
 
 

@@ -156,7 +156,8 @@ def read_host(root: Path = Path("/"), allowed: Sequence[int] | None = None) -> H
     cpus = working_order(allowed_cpus() if allowed is None else allowed, topology)
     core_types = Counter({cpu.core: cpu.core_type for cpu in topology}.values())
     quota = limits.cpu_quota(root)
-    threads = limits.usable_threads(len(cpus), quota)
+    # The quota is rounded down, since one thread too many gets all of them throttled.
+    threads = len(cpus) if quota is None else max(1, min(len(cpus), int(quota)))
     total_bytes, unused_bytes = _memory_bytes()
     ceilings = [unused_bytes, limits.memory_headroom_bytes(root)]
     if (address_space_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:

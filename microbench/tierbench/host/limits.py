@@ -5,9 +5,8 @@ tightest one wins.
 """
 
 import contextlib
-import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -28,11 +27,6 @@ def cpu_quota(root: Path) -> float | None:
         if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas, default=None)
-
-
-def usable_threads(cpus: int, quota: float | None) -> int:
-    """Rounds the quota down, since one thread too many gets all of them throttled."""
-    return cpus if quota is None else max(1, min(cpus, math.floor(quota)))
 
 
 def memory_headroom_bytes(root: Path) -> int | None:
@@ -104,19 +98,13 @@ class LoadMeter:
     foreign_seconds: float = 0.0  # and the part of it that other programs used
 
     @contextlib.contextmanager
-    def measuring(
-        self,
-        cpus: Collection[int],
-        busy: Callable[[Collection[int]], float | None] = busy_seconds,
-        clock: Callable[[], float] = time.monotonic,
-        own_clock: Callable[[], float] = time.process_time,
-    ) -> Iterator[None]:
-        before, start, own_start = busy(cpus), clock(), own_clock()
+    def measuring(self, cpus: Collection[int]) -> Iterator[None]:
+        before, start, own_start = busy_seconds(cpus), time.monotonic(), time.process_time()
         yield
-        after = busy(cpus)
+        after = busy_seconds(cpus)
         if before is not None and after is not None:
-            self.offered_seconds += len(cpus) * (clock() - start)
-            self.foreign_seconds += after - before - (own_clock() - own_start)
+            self.offered_seconds += len(cpus) * (time.monotonic() - start)
+            self.foreign_seconds += after - before - (time.process_time() - own_start)
 
     def credit(self, cpu_seconds: float) -> None:
         """Counts this CPU time as the benchmark's own, because one of its workers used it."""

@@ -57,13 +57,13 @@ class Loop:
         """
         tasks, probes = self.cases.named(group.cases), self.cases.named(group.probes)
         self._tune(tasks)
-        self.load(tasks, label)
+        self._load(tasks, label)
         live = self.log.live(tasks)
         kernels = [task for task in live if isinstance(task.job, KernelJob)]
         wanted = live + self.log.live(probes) if self.cases.request.roofs_only else live
         if wanted:
             overheads = [task for task in dict.fromkeys(map(overhead_task, kernels)) if task not in live]
-            self.load(overheads, label)
+            self._load(overheads, label)
             if not group.rounds:
                 group.budget_seconds = budget_seconds
             for _ in self._rounds(group, live + overheads + probes, label, slowed):
@@ -74,14 +74,9 @@ class Loop:
         self._check(live, label)
         group.finished = True
 
-    def load(self, tasks: Sequence[Task], label: str = "") -> None:
-        """Prepares each kernel or network, and checks its output."""
-        for task in self.cases.reporting(f"preparing{label}", self.log.live(tasks)):
-            self._load(task)
-
     def once(self, task: Task) -> None:
         """Loads a simulator's task, takes its one sample and frees it."""
-        self._load(task)
+        self._load_one(task)
         if (outcome := self.log[task]).error is None:
             self._visit(task)
             outcome.checked_after_timing = outcome.error is None and outcome.prepared is not None
@@ -101,7 +96,12 @@ class Loop:
             with self.log.attempting(task) as outcome:
                 outcome.tuned = tuned[warm] = tuned.get(warm) or self._pool.tune(task, trials)
 
-    def _load(self, task: Task) -> None:
+    def _load(self, tasks: Sequence[Task], label: str) -> None:
+        for task in self.cases.reporting(f"preparing{label}", self.log.live(tasks)):
+            self._load_one(task)
+
+    def _load_one(self, task: Task) -> None:
+        """Prepares a kernel or a network, and checks its output."""
         if not isinstance(task.job, ProbeJob):
             with self.log.attempting(task) as outcome:
                 outcome.prepared = self._pool.load(task)

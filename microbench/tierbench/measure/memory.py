@@ -39,7 +39,9 @@ class Need(NamedTuple):
 def need(tasks: Sequence[Task]) -> Need:
     kernels = [(target, job) for target, job in tasks if isinstance(job, KernelJob)]
     problems = [problem for _, problem in {(target, job.problem) for target, job in kernels}]
-    held_bytes = sum(map(_operand_bytes, problems)) + sum(_step_bytes(job) for _, job in kernels)
+    # The seeded operands, and the lower and upper limits of a right answer.
+    held_bytes = sum(_host_bytes(*each.inputs, each.weights, each.output, each.output) for each in problems)
+    held_bytes += sum(_step_bytes(job) for _, job in kernels)
     needed = Need(held_bytes, max(map(_scratch_bytes, problems), default=0))
     for target, job in tasks:
         if isinstance(job, NetworkJob):
@@ -133,11 +135,6 @@ def _network_need(target: Target, job: NetworkJob) -> Need:
 
 def _host_bytes(*operands: Operand | None) -> int:
     return sum(operand.size * operand.element.dtype.itemsize for operand in operands if operand)
-
-
-def _operand_bytes(problem: Problem) -> int:
-    """The size of the seeded operands, and of the lower and upper limits of a right answer."""
-    return _host_bytes(*problem.inputs, problem.weights, problem.output, problem.output)
 
 
 def _step_bytes(job: KernelJob) -> int:

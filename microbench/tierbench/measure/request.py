@@ -87,9 +87,16 @@ class Request:
             if not 1 <= count <= MAX_THREADS // most_threads:
                 raise InputError(f"--streams must be from 1 to {MAX_THREADS // most_threads}, not {count}")
         if self.provider is not None:
-            _check_provider(self.provider, self.backends)
+            from tierbench.runtimes.onnxruntime import choose_provider
+
+            if not {"onnxruntime", "all"} & set(self.backends):
+                raise InputError("--provider is ONNX Runtime's; add onnxruntime to --backend")
+            choose_provider(self.provider)
+        for name in self.scenarios:
+            if name not in SCENARIOS:
+                raise InputError(f"--loadgen: unknown scenario {name!r}; choose from {', '.join(SCENARIOS)}")
         if self.scenarios:
-            _check_scenarios(self.scenarios)
+            require_loadgen()
         for flag, number in (("--seed", self.seed), ("--tune", self.tune_trials)):
             if number < 0:
                 raise InputError(f"{flag} must be 0 or more, not {number}")
@@ -102,21 +109,6 @@ class Request:
     def roofs_only(self) -> bool:
         """Whether this is the `roofs` command, which measures roofs without any cases."""
         return bool(self.roof_precisions)
-
-
-def _check_provider(provider: str, backends: Sequence[str]) -> None:
-    from tierbench.runtimes.onnxruntime import choose_provider
-
-    if not {"onnxruntime", "all"} & set(backends):
-        raise InputError("--provider is ONNX Runtime's; add onnxruntime to --backend")
-    choose_provider(provider)
-
-
-def _check_scenarios(names: Sequence[str]) -> None:
-    for name in names:
-        if name not in SCENARIOS:
-            raise InputError(f"--loadgen: unknown scenario {name!r}; choose from {', '.join(SCENARIOS)}")
-    require_loadgen()
 
 
 def has_kernel(problem: Problem) -> bool:

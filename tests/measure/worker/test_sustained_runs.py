@@ -22,20 +22,23 @@ def loop(call_seconds, seconds):
 
 
 def test_the_tail_shows_in_the_percentiles_and_the_throughput():
-    stint = sustained_run_of([loop(lambda _, call: 0.021 if call % 20 == 19 else 0.001, 40)], 40)
-    assert stint.percentile_seconds == pytest.approx((0.001, 0.001, 0.021))
-    assert stint.calls_per_second == pytest.approx(500, rel=0.01)
+    run = sustained_run_of([loop(lambda _, call: 0.021 if call % 20 == 19 else 0.001, 40)], 40)
+    latency = run.latency
+    assert (latency.p50_seconds, latency.p90_seconds, latency.p99_seconds) == pytest.approx(
+        (0.001, 0.001, 0.021)
+    )
+    assert run.calls_per_second == pytest.approx(500, rel=0.01)
 
 
 def test_streams_add_up():
-    stint = sustained_run_of([loop(lambda *_: 0.01, 4), loop(lambda *_: 0.02, 4)], 4)
-    assert stint.calls_per_second == pytest.approx(150)
-    assert [rate for _, rate in stint.series] == pytest.approx([150] * SLICES)
+    run = sustained_run_of([loop(lambda *_: 0.01, 4), loop(lambda *_: 0.02, 4)], 4)
+    assert run.calls_per_second == pytest.approx(150)
+    assert [rate for _, rate in run.series] == pytest.approx([150] * SLICES)
 
 
-def test_a_call_longer_than_the_stint_still_runs_a_few_times():
-    stint = sustained_run_of([loop(lambda *_: 2, 1)], 1)
-    assert (stint.calls, stint.seconds, stint.series) == (3, 6, [(1, 0.5)])
+def test_a_call_longer_than_the_run_still_runs_a_few_times():
+    run = sustained_run_of([loop(lambda *_: 2, 1)], 1)
+    assert (run.latency.runs, run.seconds, run.series) == (3, 6, [(1, 0.5)])
 
 
 def test_kept_latencies_are_bounded_and_span_the_whole_run(monkeypatch):
@@ -46,9 +49,9 @@ def test_kept_latencies_are_bounded_and_span_the_whole_run(monkeypatch):
 
 
 def test_throttling_shows_as_a_steady_state_below_the_burst():
-    stint = sustained_run_of([loop(lambda now, _: 0.01 if now < 20 else 0.02, 100)], 100)
+    run = sustained_run_of([loop(lambda now, _: 0.01 if now < 20 else 0.02, 100)], 100)
     readings = [(at, Conditions("ondemand", None, 2e9, 40 + min(at, 30))) for at in range(0, 100, 5)]
-    found = sustained(stint, 4, readings)
+    found = sustained(run, 4, readings)
     assert (found.burst_inputs_per_second, found.steady_inputs_per_second) == pytest.approx((400, 200))
     assert (found.governor, found.power_mode, found.start_celsius, found.peak_celsius) == (
         "ondemand",

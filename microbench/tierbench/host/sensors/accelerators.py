@@ -8,6 +8,7 @@ import re
 import uuid
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from tierbench.host.sensors.log import LogMeter
@@ -51,23 +52,21 @@ def find_rails() -> Sensor | None:
         covers, used = f"the whole board ({supply})", [rails[supply]]
     else:
         covers, used = f"{len(rails)} of the board's rails: {', '.join(sorted(rails))}", list(rails.values())
-    return Sensor("PYNQ's rails", covers, _STEP_SECONDS, gauges=(_total_watts(used),))
 
-
-def _total_watts(sensors: list[Any]) -> Callable[[], float]:
-    def read() -> float:
-        watts = sum(float(sensor.value) for sensor in sensors)
+    def total_watts() -> float:
+        watts = sum(float(rail.value) for rail in used)
         if not watts > 0:  # PYNQ ignores a failed read, and gives the 0 that it began with
             raise OSError("they read no power")
         return watts
 
-    return read
+    return Sensor("PYNQ's rails", covers, _STEP_SECONDS, gauges=(total_watts,))
 
 
 def instruments_of(accelerator: Accelerator, host_meter: Meter) -> Instruments:
     """Uses the host's meter only if it is external, or the accelerator is on the CPU's chip (a Jetson)."""
+    chip = partial(read_conditions, cpus=[])  # its temperature and power mode, but no CPU's clock speed
     if accelerator.on_rails:
-        return Instruments(_board_meter(host_meter), _chip_conditions)
+        return Instruments(_board_meter(host_meter), chip)
     on_chip = accelerator.shares_host_memory
     try:
         card = NvmlCard(accelerator)
@@ -75,7 +74,7 @@ def instruments_of(accelerator: Accelerator, host_meter: Meter) -> Instruments:
         reason = (
             f"NVML cannot read the {accelerator.name} ({error}); give an external meter's log with --meter"
         )
-        own = Instruments(Meter(host_meter.clock, reason), _chip_conditions if on_chip else Conditions)
+        own = Instruments(Meter(host_meter.clock, reason), chip if on_chip else Conditions)
     else:
         own = Instruments(card.meter(host_meter.clock), card.conditions)
     if isinstance(host_meter, LogMeter) or (on_chip and not host_meter.reason):
@@ -94,11 +93,6 @@ def _board_meter(host_meter: Meter) -> Meter:
     if not host_meter.reason:
         return host_meter
     return Meter(host_meter.clock, f"{fault}; give an external meter's log with --meter")
-
-
-def _chip_conditions() -> Conditions:
-    """Reads the chip's temperature and power mode, but no CPU's clock speed."""
-    return read_conditions(cpus=[])
 
 
 class NvmlCard:

@@ -150,17 +150,6 @@ class Sensor:
         return None
 
 
-def file_reader(path: Path, scale: float) -> Callable[[], float]:
-    def read() -> float:
-        text = path.read_text(errors="replace")
-        try:
-            return int(text) * scale
-        except ValueError:
-            raise OSError(0, "it holds no number", str(path)) from None
-
-    return read
-
-
 class SensorMeter(Meter):
     def __init__(self, sensor: Sensor, clock: Clock | None = None) -> None:
         super().__init__(clock)

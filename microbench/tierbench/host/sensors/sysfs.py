@@ -12,10 +12,11 @@ import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tierbench.host.limits import read
-from tierbench.host.sensors.meter import Counter, Sensor, file_reader
+from tierbench.host.sensors.meter import Counter, Sensor
 
 _RAPL_STEP_SECONDS = 1e-3
 _DEFAULT_STEP_SECONDS = 0.1
@@ -52,7 +53,16 @@ def find_rapl(root: Path) -> Iterator[Sensor]:
 
 def _counter(zone: Path) -> Counter:
     limit = read(zone / "max_energy_range_uj")
-    return Counter(file_reader(zone / "energy_uj", 1e-6), int(limit) * 1e-6 if limit.isdecimal() else None)
+    wrap_joules = int(limit) * 1e-6 if limit.isdecimal() else None
+    return Counter(partial(_reading, zone / "energy_uj", 1e-6), wrap_joules)
+
+
+def _reading(path: Path, scale: float) -> float:
+    """A sensor's value in SI units. Raises OSError if it cannot be read."""
+    try:
+        return int(path.read_text(errors="replace")) * scale
+    except ValueError:
+        raise OSError(0, "it holds no number", str(path)) from None
 
 
 @dataclass(frozen=True)
@@ -132,7 +142,7 @@ def _plain_channels(driver: str, folder: Path) -> Iterator[_Channel]:
     for name, path in sorted(paths.items()):
         label = _first_text(folder, [f"{name}_label", f"{name}_oem_info", "label"])
         step_seconds = _step_seconds(folder, [f"{name}_average_interval", "update_interval"])
-        yield _Channel(driver, label, path, step_seconds, file_reader(path, 1e-6))
+        yield _Channel(driver, label, path, step_seconds, partial(_reading, path, 1e-6))
 
 
 def _ina3221_rails(folder: Path) -> Iterator[_Channel]:
@@ -140,12 +150,12 @@ def _ina3221_rails(folder: Path) -> Iterator[_Channel]:
     for number in (1, 2, 3):
         label, current = read(folder / f"in{number}_label"), folder / f"curr{number}_input"
         if current.exists() and label not in _INNER_RAILS and read(folder / f"in{number}_enable") != "0":
-            watts = _product(file_reader(folder / f"in{number}_input", 1e-3), file_reader(current, 1e-3))
+            watts = partial(_rail_watts, folder / f"in{number}_input", current)
             yield _Channel("ina3221", label, current, _step_seconds(folder, ["update_interval"]), watts)
 
 
-def _product(volts: Callable[[], float], amperes: Callable[[], float]) -> Callable[[], float]:
-    return lambda: volts() * amperes()
+def _rail_watts(millivolts: Path, milliamperes: Path) -> float:
+    return _reading(millivolts, 1e-3) * _reading(milliamperes, 1e-3)
 
 
 def _step_seconds(folder: Path, names: Iterable[str]) -> float:

@@ -175,12 +175,8 @@ def _accelerators(cases: Cases, log: Log) -> list[AcceleratorEntry]:
     return list(entries.values())
 
 
-def warnings_for(results: Results) -> list[Message]:
-    return [Message(text, code) for code, text in _doubts(results)]
-
-
-def _doubts(results: Results) -> Iterator[tuple[str, str]]:
-    """Yields the code and the text of each reason to doubt the figures."""
+def warnings_for(results: Results) -> Iterator[Message]:
+    """Yields each reason to doubt the figures."""
     counts = {
         "case": sum(record.status == "disturbed" for record in results.records),
         "roof": sum(roof.status == "disturbed" for roof in results.roofs),
@@ -191,7 +187,7 @@ def _doubts(results: Results) -> Iterator[tuple[str, str]]:
             f"There is no trustworthy figure for {lacking}: other programs, a CPU quota or a hypervisor "
             "interrupted nearly every sample. Stop other programs, or choose idle CPUs with --cpus."
         )
-        yield "disturbed", text
+        yield Message(text, "disturbed")
     timed = [record for record in results.records if record.seconds is not None and record.tier != 2]
     quiet = [
         canary <= QUIET_SLOWDOWN * (record.quiet_canary_seconds or 0)
@@ -200,35 +196,33 @@ def _doubts(results: Results) -> Iterator[tuple[str, str]]:
     ]
     if quiet and (share := sum(quiet) / len(quiet)) < _RARELY_QUIET_SHARE:
         cause = f"The CPU ran at full speed during only {share:.0%} of the samples"
-        yield "rarely-quiet", f"{cause}, so times may be too long. {_QUIETER}"
+        yield Message(f"{cause}, so times may be too long. {_QUIETER}", "rarely-quiet")
     measured: list[Record | Roof] = [*timed, *results.roofs]
     on_cpu = not results.accelerators or any(not each.accelerator for each in measured)
     if on_cpu and (results.foreign_share or 0) > BUSY_SHARE:
-        yield (
-            "busy",
-            f"Other programs took {results.foreign_share:.0%} of the measured CPUs' time. {_QUIETER}",
-        )
+        cause = f"Other programs took {results.foreign_share:.0%} of the measured CPUs' time"
+        yield Message(f"{cause}. {_QUIETER}", "busy")
     if results.complete and 0 < results.rounds < _FEW_ROUNDS:
         cause = f"Only {results.rounds} rounds fitted the budget"
-        yield "few-rounds", f"{cause}, so a brief slowdown could affect them all. Raise --budget."
+        yield Message(f"{cause}, so a brief slowdown could affect them all. Raise --budget.", "few-rounds")
     for entry in results.accelerators:
         if causes := _throttling(entry, results.records):
             effect = "Its figures hold for this cooling and power limit, and may vary more than usual."
-            yield "throttled", f"{entry.device} was throttled: {causes}. {effect}"
+            yield Message(f"{entry.device} was throttled: {causes}. {effect}", "throttled")
     most_threads = max((each.threads for each in measured), default=0)
     if results.host and most_threads > results.host.threads:
         cause = f"{most_threads} threads took turns, as this process may use only {results.host.threads} CPUs"
-        yield "too-many-threads", f"{cause}. Lower --threads."
+        yield Message(f"{cause}. Lower --threads.", "too-many-threads")
     # A wrong answer may be cheaper to compute, as with saturating int8, so it says nothing of the roofs.
     if above := [record for record in timed if record.status == "ok" and "above-roof" in record.flags]:
         text = (
             f"{len(above)} of {len(timed)} cases beat their bound by over 3%. Either the machine was slow "
             "when the roofs were measured (raise --budget), or the backend uses a unit that no roof covers."
         )
-        yield "above-roof", text
+        yield Message(text, "above-roof")
     if unbounded := ", ".join(sorted({record.backend for record in timed if record.bound_seconds is None})):
         cause = f"Some cases on {unbounded} have no bound, as their roofs could not be measured"
-        yield "no-bound", f"{cause}. `tierbench roofs` says why."
+        yield Message(f"{cause}. `tierbench roofs` says why.", "no-bound")
 
 
 def _throttling(entry: AcceleratorEntry, records: Iterable[Record]) -> str:

@@ -106,13 +106,8 @@ def _status(backend: OpenBackend, outcome: Outcome) -> tuple[Status, str | None]
 
 
 def time_fields(samples: Sequence[float], canaries: Sequence[float], quiet_seconds: float) -> dict[str, Any]:
-    summary = summarize(samples, canaries, quiet_seconds)
-    return {
-        "seconds": summary.seconds,
-        "interval_seconds": summary.interval_seconds,
-        "median_seconds": summary.median_seconds,
-        "p90_seconds": summary.p90_seconds,
-    }
+    summary = summarize(samples, canaries, quiet_seconds)._asdict()
+    return {name: summary[name] for name in ("seconds", "interval_seconds", "median_seconds", "p90_seconds")}
 
 
 def share_fields(shares: Shares | None) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tierbench.measure.log import Outcome
 from tierbench.measure.records.kernels import device_state, outcome_fields, power_of
 from tierbench.measure.worker.sampling import SustainedRun
 from tierbench.results import Record
-from tierbench.results.schema import Fallback, Latency, Moment, StepTime, Sustained
+from tierbench.results.schema import Fallback, Moment, StepTime, Sustained
 from tierbench.results.statistics import summarize
 from tierbench.roofline.bound import (
     Bound,
@@ -230,8 +230,7 @@ def _sustained_fields(run: Run, outcome: Outcome) -> dict[str, Any]:
     if timed and not (run.is_extra or on_accelerator):  # a process's size leaves out a device's memory
         fields["peak_memory_bytes"] = timed.peak_memory_bytes
     if timed and not timed.is_disturbed:
-        p50, p90, p99 = timed.percentile_seconds
-        fields["latency"] = Latency(runs=timed.calls, p50_seconds=p50, p90_seconds=p90, p99_seconds=p99)
+        fields["latency"] = timed.latency
         fields["inputs_per_second"] = batch * timed.calls_per_second
         if readings := outcome.sustained_conditions:
             state = device_state([each for _, each in readings]) if on_accelerator else None

@@ -18,7 +18,6 @@ from tierbench.host.limits import read
 from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import (
     NO_CANARY,
-    DataSpec,
     NetworkJob,
     Opened,
     Profile,
@@ -28,17 +27,14 @@ from tierbench.measure.jobs import (
 )
 from tierbench.measure.worker import sampling
 from tierbench.measure.worker.sampling import CycleCounter, Sampler, SustainedRun
-from tierbench.models.feeds import feeds, generated_inputs, other_inputs
-from tierbench.models.spec import ModelSpec
 from tierbench.results.schema import Scenario
 from tierbench.results.statistics import MOST_LOST_SHARE
 from tierbench.runtimes import Session
 from tierbench.runtimes.executor.session import Executor
 from tierbench.runtimes.loadgen import run_loadgen
-from tierbench.runtimes.reference import Reference, mismatch
+from tierbench.runtimes.reference import mismatch
 from tierbench.runtimes.registry import open_backend, open_session
 from tierbench_kernels.backend import Backend, Call
-from tierbench_kernels.precision import Array
 
 _BRIEF_PROFILE_STRIDE = 3  # from the second visit on, since the first only tries the network out
 _LOOSE_CHECK = "Tiny rounding differences change its outputs a lot, so the check of its outputs is loose."
@@ -125,17 +121,6 @@ def _release_freed_memory() -> None:
     gc.collect()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def make_vectors(job: NetworkJob, seed: int) -> TestVectors:
-    inputs = generated_inputs(job.spec, seed)
-    expected = Reference(job.spec, seed).expected(inputs) if job.has_reference else None
-    return TestVectors(inputs, expected, other_inputs(job.spec, inputs))
-
-
-def outputs_over(data: DataSpec, spec: ModelSpec, run: Callable[[Sequence[Array]], Sequence[Array]]) -> Array:
-    """The model's first output for each input of the data."""
-    return data.load().outputs(feeds(spec), run)
 
 
 def _time_runs(stream: Stream, count: int) -> float:

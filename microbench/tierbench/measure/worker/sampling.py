@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import NO_CANARY, Shares, Visit
+from tierbench.results.schema import Latency
 from tierbench.results.statistics import BUSY_SHARE, quantile
 from tierbench_kernels.backend import Backend, Call
 
@@ -47,9 +48,8 @@ class SustainedRun:
     """The combined result of all the streams in a sustained run."""
 
     seconds: float
-    calls: int
     calls_per_second: float
-    percentile_seconds: tuple[float, float, float]  # the 50th, 90th and 99th
+    latency: Latency
     series: list[tuple[float, float]]  # the end of each slice, and its calls per second
     peak_memory_bytes: int | None = None
     lost_share: float = 0.0  # of its time, spent waiting for a CPU
@@ -84,12 +84,12 @@ def sustained_run_of(
 ) -> SustainedRun:
     """Combines loops that ran side by side, each for `seconds`."""
     ordered = sorted(latency for each in loops for latency in each.latencies)
+    percentiles = {f"p{percent}_seconds": quantile(ordered, percent / 100) for percent in (50, 90, 99)}
     by_slice = zip(*(each.rates for each in loops), strict=True)
     return SustainedRun(
         seconds=max(each.seconds for each in loops),
-        calls=sum(each.calls for each in loops),
         calls_per_second=sum(each.calls / each.seconds for each in loops),
-        percentile_seconds=(quantile(ordered, 0.5), quantile(ordered, 0.9), quantile(ordered, 0.99)),
+        latency=Latency(runs=sum(each.calls for each in loops), **percentiles),
         series=[
             (seconds * number / SLICES, sum(filter(None, rates)))
             for number, rates in enumerate(by_slice, 1)

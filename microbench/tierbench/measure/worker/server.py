@@ -16,7 +16,7 @@ from tierbench.measure import jobs
 from tierbench.measure.jobs import Job, JobError, KernelJob, NetworkJob, ProbeJob, Target
 from tierbench.measure.worker.kernel import Kernel, Operands, simulate_kernel
 from tierbench.measure.worker.sampling import Sampler, SustainedRun, time_canary
-from tierbench.runtimes.registry import open_backend
+from tierbench.runtimes.registry import open_backend, open_session
 from tierbench_kernels import registry as kernels
 from tierbench_kernels.backend import Backend, Call, UnavailableError
 from tierbench_kernels.precision import Array
@@ -140,21 +140,25 @@ class Server:
         return (self._kernels[job] if isinstance(job, KernelJob) else self._networks[job]).check()
 
     def evaluate(self, job: NetworkJob, seed: int, data: jobs.DataSpec) -> Array:
-        from tierbench.measure.worker.network import Streams, outputs_over
+        """The model's first output for each input of the data."""
+        from tierbench.models.feeds import feeds
 
-        (stream,) = Streams(self._backend, self._target, dataclasses.replace(job, streams=1), seed).members
-        return outputs_over(data, job.spec, stream.session.run)
+        session = open_session(self._backend, job.spec, seed, job.provider)
+        return data.load().outputs(feeds(job.spec), session.run)
 
     def evaluate_reference(self, job: NetworkJob, seed: int, data: jobs.DataSpec) -> Array:
-        from tierbench.measure.worker.network import outputs_over
+        from tierbench.models.feeds import feeds
         from tierbench.runtimes.reference import Reference
 
-        return outputs_over(data, job.spec, Reference(job.spec, seed).outputs)
+        return data.load().outputs(feeds(job.spec), Reference(job.spec, seed).outputs)
 
     def make_vectors(self, job: NetworkJob, seed: int) -> jobs.TestVectors:
-        from tierbench.measure.worker.network import make_vectors
+        from tierbench.models.feeds import generated_inputs, other_inputs
+        from tierbench.runtimes.reference import Reference
 
-        return make_vectors(job, seed)
+        inputs = generated_inputs(job.spec, seed)
+        expected = Reference(job.spec, seed).expected(inputs) if job.has_reference else None
+        return jobs.TestVectors(inputs, expected, other_inputs(job.spec, inputs))
 
     def unload(self) -> None:
         self._simulated.clear()
