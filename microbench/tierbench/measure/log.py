@@ -20,7 +20,7 @@ from tierbench.host.sensors.sysfs import Conditions
 from tierbench.measure.jobs import JobError, Opened, Prepared, Profile, Shares, Task, Tuned, Visit
 from tierbench.measure.scores import Score
 from tierbench.measure.worker.sampling import SustainedRun
-from tierbench.results.schema import Power, Scenario, short_digest
+from tierbench.results.schema import Latency, Power, Scenario, short_digest
 from tierbench.results.statistics import MOST_LOST_SHARE
 
 # If samples were dropped, a figure needs the first number of good ones, and overtime aims at the second.
@@ -164,6 +164,9 @@ class Log:
             self[task].error = error
 
     def to_checkpoint(self) -> dict[str, Any]:
+        # Only workers make these, and pydantic 2.7 cannot dump a model that this process has not built.
+        Latency.model_rebuild()
+        Scenario.model_rebuild()
         # A backend may count in NumPy's numbers.
         return dict(to_jsonable_python(self, fallback=lambda number: number.item()))
 
