@@ -8,15 +8,32 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from tierbench.features.report.command import VIEWS
+from tierbench.features.compare.document import Comparison
+from tierbench.features.diagnose.document import Diagnoses
+from tierbench.features.fleet.document import Fleet
+from tierbench.features.proxy.document import Proxy, Validation
+from tierbench.features.scorecard.document import Scorecard
+from tierbench.features.sweep.document import Sweep
 from tierbench.results.costs import Kit
-from tierbench.results.datasheets import Datasheet, DeviceList
+from tierbench.results.datasheets import DeviceList
+from tierbench.results.machine import BackendList
+from tierbench.results.predictions import Predictions
+from tierbench.results.schema import Inspection, Results
 
-# A schema is named after its class, as backends is after BackendList. A datasheet is saved in a list.
 DOCUMENTS: dict[str, type[BaseModel]] = {
-    kind.__name__.replace("List", "s").lower(): kind
-    for kind in (*VIEWS, DeviceList, Kit)
-    if kind is not Datasheet
+    "results": Results,
+    "backends": BackendList,
+    "inspection": Inspection,
+    "devices": DeviceList,
+    "predictions": Predictions,
+    "diagnoses": Diagnoses,
+    "sweep": Sweep,
+    "validation": Validation,
+    "proxy": Proxy,
+    "kit": Kit,
+    "comparison": Comparison,
+    "scorecard": Scorecard,
+    "fleet": Fleet,
 }
 
 

@@ -90,7 +90,7 @@ def _processor_facts(host: Host) -> str:
         parts.append(f"{host.threads_per_core}-way SMT" if host.threads_per_core > 1 else "no SMT")
     facts = [", ".join(parts) or "layout unknown", f"CPUs {cpu_list_text(host.cpus)}"]
     if host.matrix_units:
-        facts.append(f"no probe for {', '.join(unit.name for unit in host.matrix_units)}")
+        facts.append(f"peak not measured for {', '.join(unit.name for unit in host.matrix_units)}")
     return "; ".join(facts)
 
 

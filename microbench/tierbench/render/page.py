@@ -5,10 +5,11 @@ import itertools
 from typing import Any
 
 from tierbench.render.canvas import inline_svg
-from tierbench.render.sections import Heading, Plot, Section, Sections, Table, Title
+from tierbench.render.sections import Column, Heading, Plot, Section, Sections, Table, Title
 from tierbench.render.text import printable
 
 _NARROW_INCHES, _NARROW_LETTERS = 6, 75  # plots and tables up to this wide stand side by side
+_NAME_LETTERS = 26  # the least width that page.css gives a column of names
 _FRAME_STYLE = "width: 100%; height: 600px; max-height: 1200px; border: 0; border-radius: 8px"
 
 
@@ -46,5 +47,10 @@ def _without_empty(sections: Sections) -> list[Section]:
 def _is_narrow(section: Plot | Table[Any]) -> bool:
     if isinstance(section, Plot):
         return section.inches[0] <= _NARROW_INCHES
-    texts = [[*each.heading.split(), *(cell.text for cell in each.cells)] for each in section.columns]
-    return sum(3 + max(map(len, column)) for column in texts) <= _NARROW_LETTERS
+    return sum(map(_letters, section.columns)) <= _NARROW_LETTERS
+
+
+def _letters(column: Column) -> int:
+    """A column's width, with its padding."""
+    texts = [*column.heading.split(), *(cell.text for cell in column.cells)]
+    return 3 + max(_NAME_LETTERS if column.kind == "name" else 0, *map(len, texts))

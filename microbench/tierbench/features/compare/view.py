@@ -157,7 +157,7 @@ def _predictions_table(title: str, predictions: Sequence[Predicted], most: int) 
     table.add("device", lambda each: each.device, "prose")
     table.add("configuration", _configuration, "prose")
     if any(each.excluded for each in table.items):
-        table.add("qualifies", lambda each: "no" if each.excluded else "yes", "word")
+        table.add("ruled out", lambda each: "yes" if each.excluded else "no", "word")
     table.notes += _reasons([(each.device, each.excluded) for each in table.items])
     if any(each.is_bound and each.per_second for each in table.items):
         table.notes.append(_BOUND)

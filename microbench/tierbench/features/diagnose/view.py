@@ -317,7 +317,7 @@ def remedies_table(diagnosis: Diagnosis) -> Table[Remedy]:
     figure = "bound" if diagnosis.bound_only else "time"
     cautions = {
         "batch": f"Each {figure} is for {plural(diagnosis.batch, 'input')}; a larger batch adds latency.",
-        "shapes": "Shapes that fill their tiles are taken to have the same MACs.",
+        "shapes": "This assumes the same MACs, in shapes that leave no part of a kernel's tile empty.",
         "precision": "Another precision is for timing only; check its accuracy. Its speed-up is between the "
         "fastest backend at each precision.",
         "design": "A larger engine takes more of the chip; `tierbench sweep` says how much.",

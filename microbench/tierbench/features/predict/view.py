@@ -97,7 +97,7 @@ def _totals_table(predictions: Sequence[Prediction]) -> Table[Prediction]:
         else:
             table.add(name, settings[name], "word" if name == "arrangement" else "name")
     table.add("bound", _bound)
-    table.add("peak rates", lambda each: each.bound_basis, "word")
+    table.add("bound from", lambda each: each.bound_basis, "word")
     table.add("limited by", lambda each: each.limit, "word", wide=True)
     table.add("estimate", lambda each: duration(each.estimate_seconds))
     table.add("likely range", lambda each: duration_range(each.interval_seconds))
