@@ -77,7 +77,7 @@ def test_layers_blocks_and_the_stage_stand_beside_their_kernels(model):
     assert parts["body"].bound_seconds == pytest.approx(4 * parts["body.0/first"].bound_seconds)
     assert (parts["reorder"].kernel_seconds, parts["reorder"].not_timed) == (
         None,
-        "tier 1 has no conversion kernel",
+        "no conversion is timed alone",
     )
     assert {part.network_key for part in parts.values()} == {whole.key}
     assert len({record.key for record in results.records}) == len(results.records)

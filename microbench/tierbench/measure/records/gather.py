@@ -195,7 +195,7 @@ def warnings_for(results: Results) -> Iterator[Message]:
         for canary in record.canary_samples
     ]
     if quiet and (share := sum(quiet) / len(quiet)) < _RARELY_QUIET_SHARE:
-        cause = f"The CPU ran at full speed during only {share:.0%} of the samples"
+        cause = f"The CPU ran at full speed during {share:.0%} of the samples"
         yield Message(f"{cause}, so times may be too long. {_QUIETER}", "rarely-quiet")
     measured: list[Record | Roof] = [*timed, *results.roofs]
     on_cpu = not results.accelerators or any(not each.accelerator for each in measured)

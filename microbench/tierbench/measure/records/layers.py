@@ -195,7 +195,7 @@ def kernel_fields(steps: Sequence[NetworkStep], kind: object) -> dict[str, Any]:
     """The sum of the steps' tier-1 times, or the reason that one of them is unknown."""
     with_kernels = [step for step in steps if step.kernels]
     if not with_kernels:
-        return {"not_timed": f"tier 1 has no {kind} kernel"}
+        return {"not_timed": f"no {kind} is timed alone"}
     if fault := next((step.not_timed for step in with_kernels if step.not_timed), None):
         return {"not_timed": fault}
     return {"kernel_seconds": sum(step.kernel_seconds or 0 for step in with_kernels)}

@@ -18,7 +18,8 @@ from tierbench.wording import plural
 
 EXTRA_TIME = (
     "A layer's extra time, beyond its kernels alone, goes on moving data and on its fused bias and "
-    "activation. It is negative where fusing, a kept layout or a warm cache saves time."
+    "activation. It is negative where fusing, a kept layout or a warm cache saves time. A block's or "
+    "a stage's also includes its layers that have no kernel time, such as pools."
 )
 _KERNEL_SUM = "Each GEMM or convolution was timed alone, so their sum is not the network's latency."
 _CLOCK_SHARE = 0.2  # if the layers' sum exceeds a whole run by under this share of the sum, it may be noise
@@ -123,6 +124,10 @@ def layer_cards(results: Results) -> Iterator[Card]:
         summary = Table(f"The sum of {plural(len(records), records[0].scope)}", [times])
         for heading, cell in _time_cells(records).items():
             summary.add(heading, [cell], "headline")
+        if (untimed := _sum(r.seconds for r in records if r.kernel_seconds is None)) is not None:
+            summary.notes.append(
+                f"Layers with no kernel time take {duration(untimed)}, which is not extra time."
+            )
         extras = [(record, record.movement_seconds or 0) for record in records]
         series: list[_Bars] = [
             ("time saved", _PALE_GREEN, 0.8, [r.kernel_seconds if extra < 0 else 0 for r, extra in extras]),
