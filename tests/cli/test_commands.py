@@ -95,7 +95,7 @@ def document(capfd):
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_before_any_measuring(line, named, tmp_path, capfd, monkeypatch):
-    monkeypatch.delattr(Loop, "load")
+    monkeypatch.delattr(Loop, "measure")
     (tmp_path / "junk.onnx").write_text("not a model")
     assert main(shlex.split(line)) == 2
     out, err = capfd.readouterr()

@@ -92,7 +92,7 @@ def test_limits_take_units_and_the_saved_file_is_the_printed_one(compared):
         ("old new --max-latency nan", "above 0"),
         ("old new --min-accuracy 120", "--min-accuracy"),
         ("old new --fail-slower -1", "--fail-slower"),
-        ("old new --price 5", "NAME=DOLLARS"),
+        ("old new --price 5", "NAME=2500"),
         ("old new --price l4=0", "above 0"),
         ("old new --batch 4", "--model"),
         ("old new --context 4", "--model"),

@@ -60,7 +60,7 @@ def records(capfd):
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_before_any_measuring(line, named, tmp_path, capfd, monkeypatch):
-    monkeypatch.delattr(Loop, "load")
+    monkeypatch.delattr(Loop, "measure")
     (tmp_path / "taken.onnx").write_text("a user's file")
     assert main(shlex.split(line)) == 2
     out, err = capfd.readouterr()
@@ -174,7 +174,7 @@ def test_loadgen_drives_the_same_session(records):
     )
     offline, single = record["scenarios"]
     assert (offline["name"], offline["inputs_per_second"] > 0) == ("Offline", True)
-    assert (single["p90_seconds"], single["reason"]) == (None, "SingleStream takes a batch of 1")
+    assert single["p90_seconds"] is None and "--batch 1" in single["reason"]
 
 
 def test_an_external_meters_log_gives_energy(records, tmp_path):

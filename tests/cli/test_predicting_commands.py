@@ -56,7 +56,7 @@ def printed(capfd):
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_before_any_measuring(line, named, capfd, monkeypatch):
-    monkeypatch.delattr(Loop, "load")
+    monkeypatch.delattr(Loop, "measure")
     assert main(shlex.split(line)) == 2
     out, err = capfd.readouterr()
     assert (out, len(err.splitlines())) == ("", 1)

@@ -18,7 +18,7 @@ UNPICKLERS = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "marshal", "
 # What tierbench does unpickle, it wrote itself.
 OWN_FILES = {
     "runtimes/eager.py": "the module that the caller passed, from this run's private folder",
-    "models/shape_run.py": "a request and its answer, through the pipes of its own child process",
+    "models/onnx/dynamic_shapes.py": "a request and its answer, through the pipes of its own child process",
     "backends/numba/compiler.py": "compiled kernels, from the user's own cache",
 }
 
