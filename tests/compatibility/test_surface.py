@@ -19,7 +19,7 @@ from tierbench.features.public import LISTS
 from tierbench.features.settings import Settings
 from tierbench.measure.request import Progress
 from tierbench.runtimes import Model
-from tierbench.runtimes.session import Attribution
+from tierbench.runtimes.steps import Attribution
 
 PIN = Path(__file__).with_name("surface.txt")
 COMMANDS = get_command(app).commands

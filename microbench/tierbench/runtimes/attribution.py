@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.editing import TAG
-from tierbench.runtimes.session import Attribution, Executed, StepFacts
+from tierbench.runtimes.steps import Attribution, Executed, StepFacts
 from tierbench_kernels.precision import FLOATS, QUANTIZED, precision_for
 
 

@@ -13,7 +13,8 @@ from tierbench.graph import Layer
 from tierbench.models.feeds import feeds, generated_inputs
 from tierbench.models.pytorch.calls import Call, module_of, tensors_in
 from tierbench.models.spec import ModelSpec
-from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts, StepFacts
+from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
+from tierbench.runtimes.steps import StepFacts
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 

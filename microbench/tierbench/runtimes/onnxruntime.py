@@ -24,7 +24,8 @@ from tierbench.models.feeds import generated_inputs
 from tierbench.models.onnx.editing import TAG, LazyModel, is_placeholder, refusing
 from tierbench.runtimes.attribution import attribute, precision_notes
 from tierbench.runtimes.onnx_models import make_weights_unsigned, saturates
-from tierbench.runtimes.session import Executed, Model, Runtime, Session, SessionFacts
+from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
+from tierbench.runtimes.steps import Executed
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tierbench.runtimes.steps import Attribution, Executed, StepFacts
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 
@@ -15,53 +16,6 @@ if TYPE_CHECKING:  # every worker imports this module, and only those that run a
     from tierbench.graph import Graph
     from tierbench.models.onnx.editing import LazyModel
     from tierbench.models.spec import ModelSpec
-
-
-@dataclass(frozen=True)
-class StepFacts:
-    """One step of a session's run, such as a fused layer or a change of layout."""
-
-    name: str
-    kind: str  # a layer kind; `conversion` for a change of layout, `transfer` for a copy between devices
-    layers: tuple[str, ...]  # the graph's layers that it does; none for a step that the runtime added
-    variant: str
-    # As really executed and stored; None where a library does not say.
-    executed_ops: int | None = None
-    weight_bytes: int | None = None
-    read_bytes: int | None = None
-    written_bytes: int | None = None
-    fallback: str | None = None  # why it runs on the CPU, and not where it was asked to
-    layout: str | None = None  # a library's name for the layout that it works in, if not the model's own
-    unsimulated: bool = False  # in a simulated run it ran on the host, and so has no time
-    precision: str | None = None  # what a library really computes it in, if known
-
-
-@dataclass(frozen=True)
-class Executed:
-    """A node of a library's own graph."""
-
-    name: str
-    operator: str
-    variant: str
-    origin: str  # text that holds the names of the ONNX nodes that it computes, with their tags
-    fallback: str | None = None
-    opaque: bool = False  # a part of the graph that a provider compiled, and that names none of its layers
-    layout: str | None = None
-    precision: str | None = None  # of a product: a float type, or int8 for any integers
-
-
-@dataclass(frozen=True)
-class Attribution:
-    """A library's nodes, grouped into steps."""
-
-    steps: tuple[StepFacts, ...]
-    step_of_node: tuple[int, ...]
-
-    def step_seconds(self, node_seconds: Sequence[float]) -> list[float]:
-        seconds = [0.0] * len(self.steps)
-        for step, spent in zip(self.step_of_node, node_seconds, strict=True):
-            seconds[step] += spent
-        return seconds
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from tierbench.graph import Graph, Value
 from tierbench.plan import Launch, Stored
 from tierbench.runtimes.executor.constants import PlanConstants
 from tierbench.runtimes.executor.wiring import Action, Phase, Slot, Wiring
-from tierbench.runtimes.session import Session, SessionFacts, StepFacts
+from tierbench.runtimes.session import Session, SessionFacts
+from tierbench.runtimes.steps import StepFacts
 from tierbench_kernels import reference
 from tierbench_kernels.backend import PACKED, Backend, Call, Constants, Format, Step
 from tierbench_kernels.backends.host import HostBackend
