@@ -71,7 +71,7 @@ def _markdown_table(table: Table[Any]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def readable(title: str, rows: Sequence[Row], names: Sequence[str]) -> Table[Row]:
+def rounded_table(title: str, rows: Sequence[Row], names: Sequence[str]) -> Table[Row]:
     """Makes a table of the named columns, with numbers rounded to about four digits."""
     table = Table(title, rows)
     for name in names:

@@ -1,4 +1,4 @@
-"""What a session says of its steps, and a library of the nodes that it executes."""
+"""Describes the steps of a session, and the nodes that a library executes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ from decoder_configs import LLAMA, saved
 from fake_results import network, network_results, profile, record, results
 from fake_runs import run
 from tierbench.cli import main
-from tierbench.features.report.command import TABLES
+from tierbench.features.report.tidy import TABLES
 from tierbench.results import to_json
 
 

@@ -22,7 +22,7 @@ from tierbench.wording import listing, plural
 MOST_DETAILED = 4  # the terminal gives details for up to this many cases
 _MEANINGS = "A bound is the least time that the device's peak rates allow; an estimate, the time to expect."
 _MOST_NAMED = 5
-_NAMING_CODES = ("overlay", "datasheet", "no-roofs", "too-large")  # messages that name their subject
+_CODES_WITHOUT_PREFIX = ("overlay", "datasheet", "no-roofs", "too-large")  # they name their own subject
 MOST_REMARKS = 8
 MOST_LAYER_TABLES = 24
 _MOST_SERIES, _MOST_TICKS = 8, 6
@@ -200,7 +200,7 @@ def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
         pairs.sort(key=lambda pair: code_of(pair[0]) != "overlay")  # a terminal shows only the first
         for text, members in grouped(pairs, lambda pair: pair[0]).items():
             some = [each for _, each in members]
-            is_named = code_of(text) in _NAMING_CODES
+            is_named = code_of(text) in _CODES_WITHOUT_PREFIX
             yield sentence(text if is_named else remark_prefix(some, predictions, _NAMES, _MOST_NAMED) + text)
 
     general = [sentence(each.reason) for each in predictions if each.reason and each.bound_seconds]
