@@ -1,4 +1,4 @@
-"""Tier 2: a run's steps, blocks and stages, timed within the network, beside the sum of their bare kernels."""
+"""Tier 2: a run's steps, blocks and stages, timed within the network, beside their kernels alone."""
 
 import dataclasses
 import itertools
