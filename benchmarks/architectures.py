@@ -122,7 +122,7 @@ def encoder(rng: random.Random) -> NetworkBuilder:
     def add_and_norm(y: str, x: str) -> str:
         return net.layer_norm(net.node("Add", y, x), hidden)
 
-    x = net.input("x", length, hidden)
+    x: str = net.input("x", length, hidden)
     for layer in range(rng.randint(2, 6)):
         net.scope = f"layer{layer}"
         scores = net.node("MatMul", split(x, 0, 2, 1, 3), split(x, 0, 2, 3, 1))

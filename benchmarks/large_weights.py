@@ -11,6 +11,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -43,11 +44,11 @@ def save(folder: Path, layers: int, width: int) -> Path:
     return folder / "large.onnx"
 
 
-def run(model: Path, backend: str) -> tuple[dict, int]:
+def run(model: Path, backend: str) -> tuple[dict[str, Any], int]:
     """The network's record, and the peak in bytes."""
     output = model.with_name(f"{backend}.json")
     words = ["network", model, "--backend", backend, "--threads", "1", "--budget", "2", "-o", output]
-    process = psutil.Popen([sys.executable, "-m", "tierbench", *words], stdout=subprocess.DEVNULL)
+    process = psutil.Popen([sys.executable, "-m", "tierbench", *map(str, words)], stdout=subprocess.DEVNULL)
     peak_bytes = 0
     while process.poll() is None:
         with suppress(psutil.Error):  # a worker ended meanwhile
