@@ -65,6 +65,13 @@ def run(program, *arguments):
     return "".join(html.unescape(page.read_text("utf-8")) for page in set(Path().rglob("*.html")) - earlier)
 
 
+def is_shown(quotation, text):
+    """A table's heading may be wrapped over up to three lines, among those of the other columns."""
+    lines = text.splitlines()
+    headings = (" ".join(lines[max(at - 3, 0) : at]).split() for at, line in enumerate(lines) if "──" in line)
+    return quotation in text or any(set(quotation.split()) <= set(words) for words in headings)
+
+
 @pytest.mark.parametrize(
     "guide", [pytest.param(each, id=each.stem, marks=[needs_verilator] * simulates(each)) for each in GUIDES]
 )
@@ -74,4 +81,4 @@ def test_a_guide_runs_and_shows_what_it_quotes(guide, tmp_path, monkeypatch, cap
     assert commands(guide.read_text())
     for section in guide.read_text().split("\n## "):
         shown = "".join(run(*words) for words in commands(section)) + capfd.readouterr().out
-        assert not [each for each in re.findall(r"\*\*(.+?)\*\*", section) if each not in shown]
+        assert not [each for each in re.findall(r"\*\*(.+?)\*\*", section) if not is_shown(each, shown)]

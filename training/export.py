@@ -17,7 +17,7 @@ from onnxruntime import quantization  # after tierbench, which turns its telemet
 def export(blocks: list[Block], *, folded: bool = False) -> onnx.ModelProto:
     """`folded` puts each batch norm into the weights before it, as they must be for quantizing to int8."""
     net, precision = NetworkBuilder(), blocks[0].precision
-    x = net.input("x", 1, 28, 28) if blocks[0].kernel else net.input("x", 28 * 28)
+    x: str = net.input("x", 1, 28, 28) if blocks[0].kernel else net.input("x", 28 * 28)
     if precision != "fp32":
         x = net.qonnx_quant(x, scale=1 / 255, bits=8, signed=False)
     for index, block in enumerate(blocks):
@@ -58,7 +58,7 @@ class _OneBatch:
 
 def _layer(net: NetworkBuilder, x: str, block: Block) -> str:
     if block.precision == "fp32":
-        weights = net.constant(block.weights().detach().numpy())
+        weights: str = net.constant(block.weights().detach().numpy())
     else:  # QONNX quantizes floats, which would take four times the space
         stored = net.constant(block.weights().detach().numpy(), np.int8)
         weights = _low_bit(net, net.node("Cast", stored, to=onnx.TensorProto.FLOAT), block.precision)

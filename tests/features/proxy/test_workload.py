@@ -37,7 +37,7 @@ def test_no_mac_is_lost(name):
 
 def test_resnet18_has_eight_residuals_and_three_projected_shortcuts():
     statistics = statistics_of([(graph_of("resnet18"), 1)])
-    assert total(statistics.counts, match.layers) == 20 + 2 + 1
+    assert total(statistics.counts, match.layer_count) == 20 + 2 + 1
     residual, branch, fusable = match.structure(statistics, statistics)
     assert (residual.workload, branch.workload) == (8 / 23, 3 / 23)
     assert fusable.workload >= 17 / 23

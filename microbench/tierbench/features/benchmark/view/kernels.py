@@ -194,7 +194,7 @@ def kernel_tables(records: Sequence[Record], folded: bool | None = None) -> Iter
         table.add("variant", lambda record: record.variant, "prose", wide=True)
         table.add("time", lambda record: duration(record.seconds))
         if measured:
-            table.add("uncertainty", uncertainty)
+            table.add("spread", uncertainty)
         if measured and members[0].accelerator:
             table.add("transfer time", lambda record: duration(record.transfer_seconds), wide=True)
             table.notes.append("Times are by the device's clock, and leave out the transfers.")
