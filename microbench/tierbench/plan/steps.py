@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value, Work
 from tierbench.graph.operators import Kind
-from tierbench.plan.fusion import EpilogueRules, Group, fuse
+from tierbench.plan.fusion import IDEAL, EpilogueRules, Group, fuse
 from tierbench.plan.launches import Launch, Program
 from tierbench.plan.lowering import lower
 from tierbench.plan.memory import peak_activation_bytes
@@ -47,16 +47,8 @@ class Plan:
 
 def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     folded = fold_padding(graph)
-    groups = fuse(folded, EpilogueRules(capabilities))
-    for group in groups:
-        group.epilogue = _epilogue(group, capabilities)
-    steps = tuple(_step(group, capabilities) for group in groups)
-    stored = {value.name: value.dense_bytes for step in steps for value in step.constants}
-    stored |= {value.name: value.dense_bytes for node in graph.uncounted for value in node.constants}
-    peak_bytes = peak_activation_bytes(
-        folded, [(step.inputs, step.outputs) for step in steps if step.kind != "view"]
-    )
-    footprint_bytes = sum(stored.values()) + peak_bytes
+    groups, steps = _fused_steps(folded, capabilities)
+    footprint_bytes = _footprint_bytes(folded, steps)
     try:
         program = lower(folded, groups, capabilities)
     except NotImplementedError as error:
@@ -66,6 +58,29 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
         launches.setdefault(launch.step, []).append(launch)
     steps = tuple(_with_launches(step, tuple(launches.get(step.name, ()))) for step in steps)
     return Plan(graph, steps, footprint_bytes, program, None)
+
+
+def ideal_footprint_bytes(graph: Graph) -> int:
+    """The footprint of the plan with every fusion. It needs no kernel calls, so nothing is lowered."""
+    folded = fold_padding(graph)
+    _, steps = _fused_steps(folded, IDEAL)
+    return _footprint_bytes(folded, steps)
+
+
+def _fused_steps(graph: Graph, capabilities: Capabilities) -> tuple[list[Group], tuple[PlanStep, ...]]:
+    groups = fuse(graph, EpilogueRules(capabilities))
+    for group in groups:
+        group.epilogue = _epilogue(group, capabilities)
+    return groups, tuple(_step(group, capabilities) for group in groups)
+
+
+def _footprint_bytes(graph: Graph, steps: tuple[PlanStep, ...]) -> int:
+    stored = {value.name: value.dense_bytes for step in steps for value in step.constants}
+    stored |= {value.name: value.dense_bytes for node in graph.uncounted for value in node.constants}
+    peak_bytes = peak_activation_bytes(
+        graph, [(step.inputs, step.outputs) for step in steps if step.kind != "view"]
+    )
+    return sum(stored.values()) + peak_bytes
 
 
 def _with_launches(step: PlanStep, launches: tuple[Launch, ...]) -> PlanStep:

@@ -106,10 +106,6 @@ def ideal_steps(graph: Graph, winograd_precisions: Collection[str]) -> tuple[lis
     return steps, step_works(graph, facts, streams=1)
 
 
-def footprint_bytes(graph: Graph) -> int:
-    return make_plan(graph, IDEAL).footprint_bytes
-
-
 def with_fit(prediction: Prediction, needed_bytes: int, device: Device) -> Prediction:
     """Adds whether a network of this footprint fits in the device's memory, and a warning if it does not."""
     memory_bytes, warnings = device.memory_bytes, list(prediction.warnings)

@@ -7,11 +7,12 @@ from tierbench.features.compare.document import PredictedGeneration, PredictedNe
 from tierbench.features.compare.ranking import Requirements
 from tierbench.features.compare.runs import hardware_of
 from tierbench.graph import Graph
+from tierbench.plan.steps import ideal_footprint_bytes
 from tierbench.results import Results
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.predictions import Arrangement, Generation, Prediction
 from tierbench.roofline.datasheet import DatasheetDevice
-from tierbench.roofline.device import Device, footprint_bytes, with_fit
+from tierbench.roofline.device import Device, with_fit
 from tierbench.roofline.overlay import OverlayDevice
 from tierbench.roofline.profile import devices_of
 from tierbench.wording import listing
@@ -44,7 +45,7 @@ def devices_in(label: str, loaded: Results | Datasheet | Overlay) -> Iterator[tu
 def predicted_network(
     source: int, name: str, device: Device, graph: Graph, requirements: Requirements
 ) -> PredictedNetwork:
-    whole = with_fit(device.predict(graph), footprint_bytes(graph), device)
+    whole = with_fit(device.predict(graph), ideal_footprint_bytes(graph), device)
     seconds, per_second = whole.estimate_seconds or whole.bound_seconds, whole.throughput()
     missed = whole.reason
     if seconds:

@@ -25,9 +25,10 @@ from tierbench.features.settings import OnProgress, Settings, budget, checked
 from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, Values, load_models, require_one
 from tierbench.measure.request import Request, Subject, has_kernel
+from tierbench.plan.steps import ideal_footprint_bytes
 from tierbench.results import Record, Results
 from tierbench.results.predictions import Case, Generation
-from tierbench.roofline.device import Device, footprint_bytes, with_fit
+from tierbench.roofline.device import Device, with_fit
 from tierbench.roofline.profile import ProfiledDevice
 from tierbench.scratch import scratch_folder
 from tierbench_kernels.precision import LAYER_PRECISIONS, PRECISIONS
@@ -175,7 +176,7 @@ def _by_predicting(models: list[Model], devices: list[Device], everything: list[
     for model in models:
         offered = [name for device in devices for name in device.precisions]
         variants = _variants(model, list(dict.fromkeys(offered)))
-        needed_bytes = footprint_bytes(model.graph)
+        needed_bytes = ideal_footprint_bytes(model.graph)
         for device in sorted(devices, key=lambda each: model.precision not in each.precisions):
             prediction = with_fit(device.predict(model.graph), needed_bytes, device)
             if not prediction.bound_seconds:

@@ -12,13 +12,14 @@ from tierbench.features.predict.view import predictions_view
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.measure.models import ModelChoice, PathLike, Values, load_models, require_some
 from tierbench.measure.request import ThreadCount
+from tierbench.plan.steps import ideal_footprint_bytes
 from tierbench.results import Results, read_results
 from tierbench.results.catalogue import catalogue, find_device, names_datasheet
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import shown_paths
 from tierbench.results.predictions import Arrangement, Predictions
 from tierbench.roofline.datasheet import DatasheetDevice
-from tierbench.roofline.device import Device, footprint_bytes, with_fit
+from tierbench.roofline.device import Device, with_fit
 from tierbench.roofline.overlay import OverlayDevice
 from tierbench.roofline.profile import devices_of
 from tierbench_kernels.backends.fpga.selector import Overlay, parse_selector
@@ -61,7 +62,7 @@ def predict(
         load_models(networks, inputs, dims, precisions, batches, values, LAYER_PRECISIONS) if networks else []
     )
     files = open_output(output, [*models, *device_files(device)], JSON_OR_PAGE)
-    sized = [(model.graph, footprint_bytes(model.graph)) for model in loaded]
+    sized = [(model.graph, ideal_footprint_bytes(model.graph)) for model in loaded]
     found = Predictions(
         predictions=[with_fit(each.predict(graph), size, each) for graph, size in sized for each in devices],
         generations=[each for *_, each in generations(language, devices, precisions, batches, contexts)],
