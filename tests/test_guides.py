@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+import textwrap
 from itertools import pairwise
 from pathlib import Path
 
@@ -66,10 +67,20 @@ def run(program, *arguments):
 
 
 def is_shown(quotation, text):
-    """A table's heading may be wrapped over up to three lines, among those of the other columns."""
+    """On one line, or wrapped as the heading of a column of numbers, whose lines end at the same place."""
     lines = text.splitlines()
-    headings = (" ".join(lines[max(at - 3, 0) : at]).split() for at, line in enumerate(lines) if "──" in line)
-    return quotation in text or any(set(quotation.split()) <= set(words) for words in headings)
+
+    def ends(part, line):
+        return {match.end() for match in re.finditer(re.escape(part), line)}
+
+    wrappings = (
+        textwrap.wrap(quotation, width, break_long_words=False) for width in range(1, len(quotation))
+    )
+    return quotation in text or any(
+        set.intersection(*map(ends, parts, lines[at:]))
+        for parts in wrappings
+        for at in range(len(lines) - len(parts) + 1)
+    )
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,10 @@ def test_loadgen_drives_the_same_session(records):
     )
     offline, single = record["scenarios"]
     assert (offline["name"], offline["inputs_per_second"] > 0) == ("Offline", True)
-    assert single["p90_seconds"] is None and "--batch 1" in single["reason"]
+    assert (single["p90_seconds"], single["reason"]) == (
+        None,
+        "SingleStream takes a batch of 1; use --batch 1",
+    )
 
 
 def test_an_external_meters_log_gives_energy(records, tmp_path):

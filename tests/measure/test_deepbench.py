@@ -38,7 +38,8 @@ def test_the_device_sets_run_and_a_shape_too_large_for_memory_is_skipped(tmp_pat
     status, records = kernels(paths, tmp_path)
     (skipped,) = (record for record in records if record.status != "ok")
     assert (status, skipped.status, skipped.seconds) == (0, "skipped", None)
-    assert skipped.name.startswith("huge") and skipped.reason.startswith("too large for memory")
+    assert skipped.name.startswith("huge")
+    assert skipped.reason.startswith("too large for memory: it needs about")
     assert "too large for memory" in " ".join(capsys.readouterr().out.split())
     timed = [record for record in records if record.seconds]
     assert names(timed) == {shape.name for listed in shapes for shape in listed}
@@ -52,4 +53,5 @@ def test_with_little_memory_every_shape_is_timed_or_skipped(tmp_path, monkeypatc
     status, records = kernels([path], tmp_path)
     assert (status, len(shapes), names(records)) == (0, count, {shape.name for shape in shapes})
     assert {record.status for record in records} == {"ok", "skipped"}
-    assert all(record.seconds or "20 MB can be spared" in record.reason for record in records)
+    ending = "and 20 MB can be spared; free some, or try a smaller --batch"
+    assert all(record.seconds or record.reason.endswith(ending) for record in records)
