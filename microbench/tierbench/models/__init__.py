@@ -1,1 +1,1 @@
-"""What there is to run: networks, built in or read from files, lists of shapes, and labelled data."""
+"""Reads or builds the workloads: networks, lists of GEMM and convolution shapes, and labelled data sets."""

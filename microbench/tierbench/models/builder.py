@@ -23,8 +23,9 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 OPSET = 20
 _IR_VERSION = 9
 _QONNX = "qonnx.custom_op.general"
-# Shape inference is skipped for these: the commonest to save time, and QONNX's because onnx lacks them.
-_KEEP_SHAPE = {"Relu", "Clip", "BatchNormalization", "Quant", "BipolarQuant"}
+# These keep their input's shape, so inference is skipped. That saves time on the commonest operators, and
+# onnx has no rule for QONNX's.
+_SHAPE_PRESERVING_OPS = {"Relu", "Clip", "BatchNormalization", "Quant", "BipolarQuant"}
 _tensor_type = lru_cache(maxsize=4096)(helper.make_tensor_type_proto)
 
 
@@ -43,7 +44,7 @@ class Tensor(str):
 
     @property
     def side(self) -> int:
-        """The shortest spatial axis."""
+        """The length of the shortest spatial axis."""
         return min(self.shape[2:])
 
     @property
@@ -52,24 +53,26 @@ class Tensor(str):
 
 
 class NetworkBuilder:
-    """A node is named after `scope` and its operator, and its output after the node.
+    """Builds an ONNX graph node by node.
+
+    A node is named after `scope` and its operator, and its output after the node.
 
     Random weights get their values only in `model`, so a network that is just counted is quick to make.
     """
 
     def __init__(self, **default_dims: int) -> None:
-        self.default_dims = {"batch": 1, **default_dims}  # the sizes of the named axes
+        self.default_dims = {"batch": 1, **default_dims}  # the default size of each named axis
         self.batch: int | str = "batch"  # the first axis of every input and output
         self.scope = ""
         self._graph = onnx.GraphProto(name="network")
-        self._draws: dict[str, Callable[[np.random.Generator], Array]] = {}
-        self._names: Counter[str] = Counter()
+        self._weight_generators: dict[str, Callable[[np.random.Generator], Array]] = {}
+        self._name_counts: Counter[str] = Counter()
         self._types = {"": onnx.TypeProto()}  # an omitted input has the empty name
         self._constants: dict[str, TensorProto] = {}
         self._inferred_nodes = 0
 
     def input(self, name: str, *axes: int | str, dtype: int = TensorProto.FLOAT) -> Tensor:
-        """`axes` are those after the batch axis."""
+        """Adds a graph input of shape (batch, *axes)."""
         sizes = [self.default_dims[size] if isinstance(size, str) else size for size in (self.batch, *axes)]
         self._graph.input.append(helper.make_tensor_value_info(name, dtype, [self.batch, *axes]))
         self._types[name] = helper.make_tensor_type_proto(dtype, sizes)
@@ -91,11 +94,11 @@ class NetworkBuilder:
         return [self._tensor(each) for each in names]
 
     def shape(self, name: str) -> Shape:
-        """A tensor's shape by ONNX's shape inference, with each named axis at its default size."""
+        """Infers a tensor's shape, with each named axis at its default size."""
         while name not in self._types:
             node = self._graph.node[self._inferred_nodes]
             self._inferred_nodes += 1
-            if node.op_type in _KEEP_SHAPE:
+            if node.op_type in _SHAPE_PRESERVING_OPS:
                 self._types[node.output[0]] = self._types[node.input[0]]
             else:
                 types = {each: self._types[each] for each in node.input}
@@ -104,7 +107,7 @@ class NetworkBuilder:
         return tuple(axis.dim_value for axis in self._types[name].tensor_type.shape.dim)
 
     def outline(self) -> onnx.ModelProto:
-        """The model with the shapes of its random weights, but not their values."""
+        """Returns the model with the shapes of its random weights, but not their values."""
         domains = sorted({node.domain for node in self._graph.node} - {""})
         opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(domain, 1) for domain in domains)]
         return helper.make_model(
@@ -114,21 +117,23 @@ class NetworkBuilder:
     def model(self, seed: int) -> onnx.ModelProto:
         model, generator = self.outline(), np.random.default_rng(seed)
         for tensor in model.graph.initializer:
-            if tensor.name in self._draws:
-                tensor.raw_data = numpy_helper.from_array(self._draws[tensor.name](generator)).raw_data
+            if tensor.name in self._weight_generators:
+                tensor.raw_data = numpy_helper.from_array(
+                    self._weight_generators[tensor.name](generator)
+                ).raw_data
         return model
 
     def tensor_reader(self, seed: int) -> Callable[[TensorProto], Array]:
-        """Draws the same weights as `model`, one tensor at a time and in any order."""
-        generator, draws = np.random.default_rng(seed), list(self._draws.values())
-        places = {name: place for place, name in enumerate(self._draws)}
-        states = [generator.bit_generator.state]  # before each draw
+        """Returns a function that draws the same weights as `model`, one tensor at a time, in any order."""
+        generator, draws = np.random.default_rng(seed), list(self._weight_generators.values())
+        positions = {name: position for position, name in enumerate(self._weight_generators)}
+        states = [generator.bit_generator.state]  # the generator's state before each tensor is drawn
 
         def read(tensor: TensorProto) -> Array:
-            for place in range(min(places[tensor.name], len(states) - 1), places[tensor.name] + 1):
-                generator.bit_generator.state = states[place]
-                values = draws[place](generator)
-                states[place + 1 : place + 2] = [generator.bit_generator.state]
+            for position in range(min(positions[tensor.name], len(states) - 1), positions[tensor.name] + 1):
+                generator.bit_generator.state = states[position]
+                values = draws[position](generator)
+                states[position + 1 : position + 2] = [generator.bit_generator.state]
             return values
 
         return read
@@ -146,7 +151,7 @@ class NetworkBuilder:
         return self.constant(values, np.int64)
 
     def random(self, *shape: int, mean: float = 0.0, deviation: float = 0.05) -> Tensor:
-        """Uniform random floats, which are several times quicker to draw than normal ones."""
+        """Adds uniform random floats, which are several times quicker to draw than normal ones."""
 
         def draw(generator: np.random.Generator) -> Array:
             values = generator.random(shape, np.float32)
@@ -154,22 +159,22 @@ class NetworkBuilder:
             values += mean - deviation * math.sqrt(3)
             return values
 
-        return self._drawn(shape, TensorProto.FLOAT, draw)
+        return self._random_initializer(shape, TensorProto.FLOAT, draw)
 
     def weights(self, *shape: int, fan_in: int, gain: float = 1.0) -> Tensor:
-        """Weights that multiply the mean square of their input by `gain`; 2 makes up for a ReLU."""
+        """Adds random weights that multiply their input's mean square by `gain`; 2 makes up for a ReLU."""
         return self.random(*shape, deviation=math.sqrt(gain / fan_in))
 
     def integers(self, *shape: int, largest: int) -> Tensor:
-        """Random int8 weights from -largest to largest."""
-        return self._drawn(
+        """Adds random int8 weights from -largest to largest."""
+        return self._random_initializer(
             shape, TensorProto.INT8, lambda rng: rng.integers(-largest, largest + 1, shape, np.int8)
         )
 
     # Data movement
 
     def reshape(self, x: str, *shape: int) -> Tensor:
-        """0 keeps an axis as it is."""
+        """Adds a Reshape. A 0 in `shape` keeps the input's size on that axis."""
         return self.node("Reshape", x, self.indices(*shape))
 
     def transpose(self, x: str, *order: int) -> Tensor:
@@ -208,12 +213,12 @@ class NetworkBuilder:
         return self.node(operator, x, kernel_shape=kernels, strides=strides, pads=pads, ceil_mode=int(ceil))
 
     def linear(self, x: str, features: int, width: int, name: str | None = None, bias: bool = True) -> Tensor:
-        """A MatMul from `features` to `width` on the last axis, and an Add of the bias."""
+        """Adds a MatMul from `features` to `width` on the last axis, and an Add of the bias."""
         y = self.node("MatMul", x, self.weights(features, width, fan_in=features), name=name)
         return self.node("Add", y, self.random(width), name=name and f"{name}_bias") if bias else y
 
     def recurrent(self, operator: str, x: str, *weights: str, hidden: int, directions: int) -> Tensor:
-        """An LSTM, GRU or RNN. A GRU applies its reset gate as PyTorch and Keras do."""
+        """Adds an LSTM, GRU or RNN. A GRU applies its reset gate as PyTorch and Keras do."""
         direction = "bidirectional" if directions == 2 else "forward"
         reset = 1 if operator == "GRU" else None
         return self.node(
@@ -221,20 +226,20 @@ class NetworkBuilder:
         )
 
     def batch_norm(self, x: Tensor, variance: float = 1.0) -> Tensor:
-        """`variance` is that of the input, which this brings to about 1."""
+        """Adds a batch norm that brings an input of the given `variance` to a variance of about 1."""
         count = x.channels
         statistics = self.random(count), self.random(count, mean=variance, deviation=0.05 * variance)
         return self.node("BatchNormalization", x, *self.gain_and_bias(count), *statistics)
 
     def layer_norm(self, x: str, *shape: int, **attributes: Any) -> Tensor:
-        """`shape` is that of the normalised axes."""
+        """Adds a layer norm over trailing axes of the given `shape`."""
         return self.node("LayerNormalization", x, *self.gain_and_bias(*shape), **attributes)
 
     def gain_and_bias(self, *shape: int) -> tuple[Tensor, Tensor]:
         return self.random(*shape, mean=1), self.random(*shape)
 
     def root_mean_square(self, x: str, epsilon: float) -> Tensor:
-        """Along the last axis, in the operators that exporters write and that runtimes fuse into a norm."""
+        """Adds the RMS of the last axis, in the operators that exporters write and runtimes fuse."""
         mean_square = self.node("ReduceMean", self.node("Pow", x, self.constant(2)), self.indices(-1))
         return self.node("Sqrt", self.node("Add", mean_square, self.constant(epsilon)))
 
@@ -245,14 +250,17 @@ class NetworkBuilder:
         return self.node("Mul", x, self.node("Sigmoid", x), name=name)
 
     def gelu_gate(self, x: str) -> Tensor:
-        """1 + erf(x / sqrt(2)). GELU is this times x / 2, which exporters multiply in different orders."""
+        """Adds 1 + erf(x / sqrt(2)).
+
+        GELU is this times x / 2, which exporters multiply in different orders.
+        """
         erf = self.node("Erf", self.node("Div", x, self.constant(math.sqrt(2))))
         return self.node("Add", erf, self.constant(1))
 
     # Attention
 
     def softmax(self, scores: str, scale: float | None, mask: str | None = None, **attributes: Any) -> Tensor:
-        """The softmax of scores x scale + mask."""
+        """Adds softmax(scores * scale + mask)."""
         scores = self.node("Mul", scores, self.constant(scale)) if scale else scores
         return self.node("Softmax", self.node("Add", scores, mask) if mask else scores, **attributes)
 
@@ -261,14 +269,14 @@ class NetworkBuilder:
         return self.reshape(self.transpose(x, 0, 2, 1, 3), *shape)
 
     def rotary(self, x: str, halves: list[Tensor], cosine: str, sine: str, name: str | None = None) -> Tensor:
-        """Rotary position embedding. `halves` are the two halves of x along its last axis."""
+        """Adds a rotary position embedding. `halves` are the two halves of x along its last axis."""
         rotated = self.concat(self.node("Neg", halves[1]), halves[0], axis=-1)
         return self.node("Add", self.node("Mul", x, cosine), self.node("Mul", rotated, sine), name=name)
 
     # Quantizers
 
     def qonnx_quant(self, x: str, scale: float, bits: int, signed: bool = True) -> Tensor:
-        """Under 8 bits the range is symmetric, so that two bits hold -1, 0 and 1."""
+        """Adds a QONNX Quant. Under 8 bits its range is symmetric, so that two bits hold -1, 0 and 1."""
         parameters = self.constant(scale), self.constant(0), self.constant(bits)
         attributes: dict[str, Any] = {"signed": int(signed), "narrow": int(bits < 8)}
         return self.node("Quant", x, *parameters, domain=_QONNX, rounding_mode="ROUND", **attributes)
@@ -280,9 +288,11 @@ class NetworkBuilder:
         """Clips int8 values, which is how standard ONNX declares a range of under 8 bits."""
         return self.node("Clip", integers, self.constant(-largest, np.int8), self.constant(largest, np.int8))
 
-    def _drawn(self, shape: Shape, dtype: int, draw: Callable[[np.random.Generator], Array]) -> Tensor:
+    def _random_initializer(
+        self, shape: Shape, dtype: int, draw: Callable[[np.random.Generator], Array]
+    ) -> Tensor:
         name = self._unique("weights")
-        self._draws[name] = draw
+        self._weight_generators[name] = draw
         return self._initializer(TensorProto(name=name, dims=shape, data_type=dtype))
 
     def _initializer(self, stored: TensorProto) -> Tensor:
@@ -297,5 +307,5 @@ class NetworkBuilder:
 
     def _unique(self, stem: str) -> str:
         name = f"{self.scope}/{stem}" if self.scope else stem
-        self._names[name] += 1
-        return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+        self._name_counts[name] += 1
+        return name if self._name_counts[name] == 1 else f"{name}_{self._name_counts[name]}"

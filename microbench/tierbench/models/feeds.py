@@ -1,4 +1,4 @@
-"""A model's inputs, and seeded values that are valid for them."""
+"""Describes a model's inputs, and generates seeded values that are valid for them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from tierbench_kernels.problem import Shape
 
 @dataclass(frozen=True)
 class Feed:
+    """Describes one input of a model."""
+
     name: str
     shape: Shape
     dtype: np.dtype[Any]
@@ -20,7 +22,7 @@ class Feed:
 
 
 def feeds(spec: ModelSpec) -> tuple[Feed, ...]:
-    """The model's inputs, in its own order and types whatever `spec.retyped` is."""
+    """Returns the model's inputs, in its own order and with its own types. `spec.retyped` is ignored."""
     if not spec.format.has_onnx:
         types = {"index": np.int64, "int8": np.int8}
         inputs = spec.format.graph().inputs
@@ -37,9 +39,12 @@ def feeds(spec: ModelSpec) -> tuple[Feed, ...]:
 
 
 def generated_inputs(spec: ModelSpec, seed: int = 0) -> list[Array]:
-    """Dense values, since zeros can run faster. Indices lie within their tables, and masks hide nothing."""
+    """Generates valid inputs: indices lie within their tables, and masks hide nothing.
+
+    Floats are random and dense, since zeros can run faster.
+    """
     if not spec.format.has_onnx:
-        generator = np.random.default_rng([seed, 1])  # not the stream that draws the weights
+        generator = np.random.default_rng([seed, 1])  # a different random stream from the weights'
         return [
             np.zeros(feed.shape, feed.dtype)
             if feed.dtype == np.int64
@@ -52,7 +57,7 @@ def generated_inputs(spec: ModelSpec, seed: int = 0) -> list[Array]:
 
 
 def other_inputs(spec: ModelSpec, inputs: Sequence[Array]) -> list[Array]:
-    """Inputs that give other outputs than these do, and that are still valid and need the same work."""
+    """Reorders `inputs` to give different outputs, while they stay valid and need the same work."""
     if not spec.format.has_onnx:
         return [np.roll(values, 1) for values in inputs]
     from tierbench.models.onnx.feeds import shuffled_inputs

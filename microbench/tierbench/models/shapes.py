@@ -1,4 +1,4 @@
-"""Single GEMMs and convolutions to time: from a CSV file, from MxNxK, or the built-in sweep."""
+"""Lists single GEMMs and convolutions to time: from a CSV file, from MxNxK, or the built-in sweep."""
 
 import logging
 import re
@@ -51,15 +51,15 @@ def read_shapes(path: str | Path) -> list[NamedProblem]:
     )
     rows, shapes = rename_columns(read_table(Path(path), _is_header, expected), _standard_name), []
     for row in rows:
-        problem = _gemm(row) if "m" in row.columns else _conv(row)
+        problem = _read_gemm(row) if "m" in row.columns else _read_conv(row)
         shapes.append(NamedProblem(row.text("name") or f"{row.text('set')} {problem}".strip(), problem))
-    if unread := _unread(rows[0].columns):  # the user may have meant one as a size or a precision
+    if unread := _ignored_columns(rows[0].columns):  # the user may have meant one as a size or a precision
         _log.warning("%s: these columns were not read: %s", path, listing(unread))
     return shapes
 
 
 def default_sweep() -> list[NamedProblem]:
-    """A few shapes of each family, from those that fit in L1 to those that only stream weights."""
+    """Returns a few GEMMs and convolutions, from ones that fit in L1 to ones that only stream weights."""
 
     def conv(
         size: int, channels: int, filters: int, kernel: int, stride: int = 1, groups: int = 1
@@ -99,7 +99,7 @@ def _standard_name(column: str) -> str:
     return _STANDARD_NAMES.get(column.replace("_", ""), column)
 
 
-def _unread(columns: frozenset[str]) -> list[str]:
+def _ignored_columns(columns: frozenset[str]) -> list[str]:
     if "m" in columns:
         read = {*_GEMM_COLUMNS, *(_DEEPBENCH_COLUMNS if columns.issuperset(_DEEPBENCH_COLUMNS) else ())}
     else:
@@ -107,22 +107,23 @@ def _unread(columns: frozenset[str]) -> list[str]:
     return sorted(columns - read - {"", *_SHARED_COLUMNS})
 
 
-def _size(row: Row, column: str, default: int | None = None, least: int = 1) -> int:
+def _read_size(row: Row, column: str, default: int | None = None, least: int = 1) -> int:
     size = row.integer(column, default)
     if not least <= size <= MAX_SIZE:
         raise row.error(f"{column} is {size}; it must be from {least} to {MAX_SIZE:,}")
     return size
 
 
-def _gemm(row: Row) -> Problem:
-    m, n, k = (_size(row, column) for column in _GEMM_COLUMNS)
-    if row.columns.issuperset(_DEEPBENCH_COLUMNS):  # DeepBench: its weights are m x k, its batch n
+def _read_gemm(row: Row) -> Problem:
+    m, n, k = (_read_size(row, column) for column in _GEMM_COLUMNS)
+    if row.columns.issuperset(_DEEPBENCH_COLUMNS):  # DeepBench's weights are m x k, and its batch is n
         m, n = n, m
-    return GemmProblem(m=m, n=n, k=k, batch=_size(row, "batch", 1))
+    return GemmProblem(m=m, n=n, k=k, batch=_read_size(row, "batch", 1))
 
 
-def _conv(row: Row) -> Problem:
-    if stray := _UNSUPPORTED_COLUMNS.intersection(row.columns):  # ignoring it would time another problem
+def _read_conv(row: Row) -> Problem:
+    # Ignoring such a column would time a different problem.
+    if stray := _UNSUPPORTED_COLUMNS.intersection(row.columns):
         raise InputError(
             f"{row.path}: unknown column {min(stray)!r}; the optional ones are {', '.join(_CONV_OPTIONS)}"
         )
@@ -130,10 +131,10 @@ def _conv(row: Row) -> Problem:
         raise InputError(f"{row.path}: n and batch both give the batch; keep one")
 
     def pair(stem: str, default: int | None = None, least: int = 1) -> tuple[int, int]:
-        return _size(row, f"{stem}_h", default, least), _size(row, f"{stem}_w", default, least)
+        return _read_size(row, f"{stem}_h", default, least), _read_size(row, f"{stem}_w", default, least)
 
-    height, width, channels, filters = (_size(row, column) for column in "hwck")
-    batch, groups = _size(row, "n" if "n" in row.columns else "batch", 1), _size(row, "groups", 1)
+    height, width, channels, filters = (_read_size(row, column) for column in "hwck")
+    batch, groups = _read_size(row, "n" if "n" in row.columns else "batch", 1), _read_size(row, "groups", 1)
     kernel, stride, dilation, pad = pair("filter"), pair("stride", 1), pair("dilation", 1), pair("pad", 0, 0)
     try:
         return ConvProblem(

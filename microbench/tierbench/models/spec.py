@@ -1,4 +1,4 @@
-"""A model as the user asked for it, and the registry of the formats that read one into a graph.
+"""Defines `ModelSpec`, a model as the user asked for it, and the formats that read one into a graph.
 
 To add a format, put its reader in a folder of `models`, and list a subclass of `ModelFormat` in `FORMATS`.
 The subclass imports its reader inside its methods, so that only the models that need it pay for it.
@@ -30,15 +30,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Small and hashable, so that a worker can load the model for itself."""
+    """Names a model and its input sizes. It is small and hashable, so a worker can load the model itself."""
 
     model: str  # a built-in name, or the path of a file
-    inputs: tuple[tuple[str, Shape], ...] = ()  # whole shapes
-    dims: tuple[tuple[str, int], ...] = ()  # sizes of named axes
-    batch: int | None = None  # it can also change a batch size that the model fixes
+    inputs: tuple[tuple[str, Shape], ...] = ()  # --input: the shape of each named input
+    dims: tuple[tuple[str, int], ...] = ()  # --dim: the size of each named axis
+    batch: int | None = None  # --batch, which can also change a batch size that the model fixes
     retyped: str | None = None  # a precision to give its layers, for timing only
-    module: ExportedModule | None = None  # the PyTorch module that `model` is the export of
-    values: tuple[tuple[str, Numbers], ...] = ()  # fed to inputs
+    module: ExportedModule | None = None  # set if `model` is the ONNX export of a PyTorch module
+    values: tuple[tuple[str, Numbers], ...] = ()  # --value: the numbers to feed to each named input
 
     @classmethod
     def of(
@@ -49,7 +49,7 @@ class ModelSpec:
         batch: int | None = None,
         values: Mapping[str, Numbers] = {},
     ) -> "ModelSpec":
-        """A path object always means a file, even if it is spelled like a built-in name."""
+        """Makes a spec. A path object always means a file, even if it is spelled like a built-in name."""
         text, module = os.fspath(model), model if isinstance(model, ExportedModule) else None
         if not isinstance(model, str) and cls(text).format.built_in:
             text = f".{os.sep}{text}"
@@ -61,7 +61,7 @@ class ModelSpec:
         return next(each for entry in FORMATS if (each := entry(self)).recognizes())
 
     def graph(self) -> Graph:
-        """Raises InputError for a bad model, or for sizes that do not fit it."""
+        """Reads the model. Raises InputError if it is invalid, or if the sizes do not fit it."""
         graph = self.format.graph()
         return graph if self.retyped is None else retype(graph, self.retyped)
 
@@ -78,14 +78,14 @@ def load_model(
 
 
 class ModelFormat(ABC):
-    """A way to give a model. An instance reads one model, and needs only `recognizes` and `graph`."""
+    """Reads one model of one format. A subclass needs to define only `recognizes` and `graph`."""
 
-    description = ""  # for the message that lists what a model can be
-    built_in = False  # it comes with tierbench, so its name is enough on any machine
+    description = ""  # shown in the error message that lists the accepted formats
+    built_in = False  # the model ships with tierbench, so its name is enough on any machine
     random_weights = False
-    generates_tokens = False  # `predict` shows a language model's prefill and decode
+    generates_tokens = False  # true for a language model, for which `predict` shows prefill and decode
     has_onnx = False
-    test_data: str | None = None  # the data set that it is scored on by default
+    test_data: str | None = None  # the data set that the model is scored on by default
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -96,30 +96,30 @@ class ModelFormat(ABC):
 
     @abstractmethod
     def graph(self) -> Graph:
-        """At the sizes of `spec`, and in the model's own precision."""
+        """Reads the model at the sizes in `spec`, and in the model's own precision."""
 
     def outline(self) -> "Outline":
-        """The model as ONNX, which libraries such as ONNX Runtime run."""
+        """Returns the model in ONNX form, for libraries such as ONNX Runtime."""
         raise NotImplementedError(f"{self.description} has no ONNX form; run it with --backend native")
 
     def architecture(self) -> Architecture:
-        """The sizes of a model that `generates_tokens`, whose graph must take the axes in `DIMS`."""
+        """Returns the sizes of a model that `generates_tokens`. Its graph must take the axes in `DIMS`."""
         raise NotImplementedError(f"{self.description} is not a language model")
 
     def user_file(self) -> Path | None:
-        """The user's file with the model, beside which its preprocessing may be described."""
+        """Returns the user's model file, if any. Files beside it may describe its preprocessing."""
         return None if self.built_in or self.random_weights else Path(self.spec.model)
 
     def weight_files(self) -> dict[str, Path]:
-        """Other files that hold its weights, by their paths relative to the model's folder."""
+        """Returns the files of external weights, keyed by their paths relative to the model's folder."""
         return {}
 
     def portable_file(self) -> tuple[Path, str] | None:
-        """The file that another machine needs to read the model, and a name under which it means the same."""
+        """Returns the file to copy to another machine to read the model there, and the name to give it."""
         return (path, path.name) if (path := self.user_file()) else None
 
     def input_names(self) -> tuple[set[str], set[str]]:
-        """The names that --input takes, and those that --dim takes."""
+        """Returns the names that --input accepts, and the names that --dim accepts."""
         return {value.name for value in self.graph().inputs}, set()
 
 
@@ -128,7 +128,7 @@ class _OnnxBased(ModelFormat):
 
     @abstractmethod
     def source(self) -> "Source":
-        """The ONNX model, with placeholders for its weights."""
+        """Returns the ONNX model, with placeholders for its weights."""
 
     def graph(self) -> Graph:
         return replace(self.outline().graph(), open_weights=self._weights)
@@ -141,7 +141,7 @@ class _OnnxBased(ModelFormat):
         return read_outline(self.source(), inputs, dims, spec.batch, values, examples)
 
     def _weights(self, seed: int) -> Weights:
-        """Reads the model again, so that a graph that is only counted does not keep its outline."""
+        """Reads the model again to open its weights, so that a graph need not keep its outline in memory."""
         from tierbench.models.onnx.weights import OnnxWeights
 
         return OnnxWeights(self.outline(), seed)
@@ -153,7 +153,7 @@ class _OnnxBased(ModelFormat):
 
 
 class OnnxFile(_OnnxBased):
-    """The last entry, which takes whatever no other one recognizes."""
+    """The fallback format: it is last in `FORMATS`, and recognizes every model."""
 
     description = "an ONNX file"
 
@@ -162,7 +162,7 @@ class OnnxFile(_OnnxBased):
 
     def path(self) -> Path:
         model, path = self.spec.model, Path(self.spec.model)
-        # os.path, which unlike pathlib does not raise on a name that is too long
+        # This uses os.path because pathlib raises on a name that is too long.
         if not model or (path.name == model and not path.suffix and not os.path.exists(path)):  # noqa: PTH110
             choices = "; ".join(entry.description for entry in reversed(FORMATS) if entry.description)
             raise InputError(f"{model!r} is neither a file nor a built-in network; give {choices}")
@@ -178,7 +178,7 @@ class OnnxFile(_OnnxBased):
 
 
 class PyTorchExport(OnnxFile):
-    description = ""  # only Python functions take one
+    description = ""  # not listed, as only the Python API accepts a module
 
     def recognizes(self) -> bool:
         return self.spec.module is not None
@@ -226,7 +226,8 @@ class BuiltInNetwork(_OnnxBased):
         return _built_in_outline(replace(self.spec, retyped=None))
 
 
-@lru_cache(maxsize=1)  # opening a network asks several times, and calibration opens hundreds
+# Opening one network reads its outline several times; calibration opens hundreds, so keep just one.
+@lru_cache(maxsize=1)
 def _built_in_outline(spec: ModelSpec) -> "Outline":
     return _OnnxBased.outline(BuiltInNetwork(spec))
 
@@ -256,7 +257,8 @@ class DecoderConfig(_OnnxBased):
         return read_architecture(self.spec.model)
 
     def portable_file(self) -> tuple[Path, str]:
-        return config_path(self.spec.model), f"{self.architecture().name}.json"  # its folder may name it
+        # The model may be named after its folder.
+        return config_path(self.spec.model), f"{self.architecture().name}.json"
 
     def input_names(self) -> tuple[set[str], set[str]]:
         return set(), set(DIMS)

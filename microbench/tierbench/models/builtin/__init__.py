@@ -7,7 +7,7 @@ from tierbench.models.generic import family_of, generic_network
 if TYPE_CHECKING:
     from tierbench.models.builder import NetworkBuilder
 
-# Each is a function of `networks`, with underscores for the dashes.
+# Each name, with underscores for its dashes, is a function in networks.py.
 BUILTIN_NAMES = (
     *("resnet18", "resnet50", "mobilenet-v1", "mobilenet-v2", "googlenet", "vgg16", "alexnet", "cnv", "mlp"),
     *("bert-base", "lstm", "bitnet-decode"),
@@ -15,7 +15,7 @@ BUILTIN_NAMES = (
 
 
 def builtin_network(name: str) -> "NetworkBuilder":
-    """The network of a built-in or generic name. Its random weights keep activations near unit size."""
+    """Builds the network with a built-in or generic name. Random weights keep its activations near 1."""
     from tierbench.models.builtin import networks  # imports onnx, which is slow
 
     if family_of(name):

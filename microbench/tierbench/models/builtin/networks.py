@@ -1,4 +1,4 @@
-"""The definitions of the built-in networks: image classifiers, which give logits, and language models."""
+"""Defines the built-in networks: image classifiers, which output logits, and language models."""
 
 import math
 from typing import Literal
@@ -21,7 +21,7 @@ def conv_block(
     activation: Literal["relu", "relu6"] | None = "relu",
     gain: float = 1.0,
 ) -> Tensor:
-    """A convolution, then batch norm or else a bias, then the activation."""
+    """Adds a convolution, then a batch norm (or a bias, without `norm`), then the activation."""
     net, pads = x.builder, [kernel // 2 if pad is None else pad] * 4
     gain *= 2 if activation else 1
     y = net.convolution(
@@ -56,12 +56,12 @@ def _imagenet_head(net: NetworkBuilder, x: Tensor) -> NetworkBuilder:
 
 
 def resnet18() -> NetworkBuilder:
-    """He et al. 2015."""
+    """Builds ResNet-18 (He et al. 2015)."""
     return _resnet((2, 2, 2, 2), bottleneck=False)
 
 
 def resnet50() -> NetworkBuilder:
-    """With the stride on the 3x3 convolution, as in torchvision and MLPerf (v1.5)."""
+    """Builds ResNet-50 v1.5, which has its stride on the 3x3 convolution, as in torchvision and MLPerf."""
     return _resnet((3, 4, 6, 3), bottleneck=True)
 
 
@@ -86,7 +86,7 @@ def _resnet(depths: tuple[int, ...], bottleneck: bool) -> NetworkBuilder:
 
 
 def mobilenet_v1() -> NetworkBuilder:
-    """Howard et al. 2017, at width 1."""
+    """Builds MobileNet v1 (Howard et al. 2017), with a width multiplier of 1."""
     net, x = _image_input()
     x = conv_block(x, 32, 3, 2, activation="relu6")
     for index, filters in enumerate((64, 128, 128, 256, 256, *[512] * 6, 1024, 1024), 1):
@@ -98,7 +98,7 @@ def mobilenet_v1() -> NetworkBuilder:
 
 
 def mobilenet_v2() -> NetworkBuilder:
-    """Sandler et al. 2018, at width 1."""
+    """Builds MobileNet v2 (Sandler et al. 2018), with a width multiplier of 1."""
     net, x = _image_input()
     x = conv_block(x, 32, 3, 2, activation="relu6")
     stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
@@ -113,7 +113,7 @@ def mobilenet_v2() -> NetworkBuilder:
     return _imagenet_head(net, conv_block(x, 1280, 1, activation="relu6"))
 
 
-# Filters of the 1x1 branch, of the 3x3 and the 5x5 branch each after its reduction, and of the pool's.
+# Each module's filter counts: 1x1, 3x3 reduction, 3x3, 5x5 reduction, 5x5, and pool projection.
 _INCEPTION = {
     "3a": (64, 96, 128, 16, 32, 32),
     "3b": (128, 128, 192, 32, 96, 64),
@@ -128,10 +128,11 @@ _INCEPTION = {
 
 
 def googlenet() -> NetworkBuilder:
-    """Szegedy et al. 2014, with its 5x5 branches and LRN, and without the heads that only training uses."""
+    """Builds GoogLeNet (Szegedy et al. 2014), with its 5x5 branches and LRN, but no auxiliary heads."""
 
     def conv(x: Tensor, filters: int, kernel: int, stride: int = 1) -> Tensor:
-        return conv_block(x, filters, kernel, stride, norm=False, gain=0.85)  # max pooling adds the rest
+        # The gain is under 1 because max pooling also enlarges the activations.
+        return conv_block(x, filters, kernel, stride, norm=False, gain=0.85)
 
     net, x = _image_input()
     x = net.node("LRN", net.pool("MaxPool", conv(x, 64, 7, 2), 3, ceil=True), size=5)
@@ -149,7 +150,7 @@ def googlenet() -> NetworkBuilder:
 
 
 def vgg16() -> NetworkBuilder:
-    """Simonyan and Zisserman 2014, configuration D."""
+    """Builds VGG-16 (Simonyan and Zisserman 2014, configuration D)."""
     net, x = _image_input()
     for stage, (filters, depth) in enumerate([(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)], 1):
         net.scope = f"stage{stage}"
@@ -160,7 +161,7 @@ def vgg16() -> NetworkBuilder:
 
 
 def alexnet() -> NetworkBuilder:
-    """Krizhevsky et al. 2012, with its two groups and LRN."""
+    """Builds AlexNet (Krizhevsky et al. 2012), with its two groups and LRN."""
     net, x = _image_input("stage1", 227)
     x = net.pool("MaxPool", net.node("LRN", conv_block(x, 96, 11, 4, pad=0, norm=False), size=5), 3)
     net.scope = "stage2"
@@ -172,7 +173,7 @@ def alexnet() -> NetworkBuilder:
 
 
 def cnv() -> NetworkBuilder:
-    """FINN's binary CIFAR-10 network (Umuroglu et al. 2017), in QONNX. Its image has 8 bits."""
+    """Builds FINN's binary CIFAR-10 network (Umuroglu et al. 2017) in QONNX, with an 8-bit input image."""
     net, x = _image_input("", 32)
     one = net.constant(1)
 
@@ -194,12 +195,12 @@ def cnv() -> NetworkBuilder:
 
 
 def mlp() -> NetworkBuilder:
-    """An MNIST classifier with three hidden layers of 2,048."""
+    """Builds an MNIST classifier with three hidden layers of 2,048 units."""
     return dense_layers(NetworkBuilder().input("x", 784), 2048, 2048, 2048, 10)
 
 
 def bert_base() -> NetworkBuilder:
-    """Devlin et al. 2018: twelve encoder layers and the pooler."""
+    """Builds BERT-base (Devlin et al. 2018): twelve encoder layers and the pooler."""
     net = NetworkBuilder(sequence=128)
     hidden, heads, vocabulary, positions = 768, 12, 30522, 512
     head_size = hidden // heads
@@ -238,7 +239,7 @@ def bert_base() -> NetworkBuilder:
 
 
 def lstm() -> NetworkBuilder:
-    """The medium Penn Treebank language model of Zaremba et al. 2014: two layers of 650."""
+    """Builds the medium Penn Treebank language model (Zaremba et al. 2014): two LSTM layers of 650 units."""
     net = NetworkBuilder(sequence=35)
     hidden, vocabulary = 650, 10000
     tokens = net.input("tokens", "sequence", dtype=TensorProto.INT64)
@@ -255,22 +256,23 @@ def lstm() -> NetworkBuilder:
 
 
 def bitnet_decode() -> NetworkBuilder:
-    """One of the 30 blocks of BitNet b1.58 2B4T (Ma et al. 2025), on one new token after `past` cached ones.
+    """Builds one of the 30 blocks of BitNet b1.58 2B4T (Ma et al. 2025), decoding one token.
 
-    It outputs the new key and value for the caller to store. Joining them to the cache here would copy all of
-    it at every token, which no decoder does.
+    The KV cache holds `past` tokens. The block outputs the new key and value for the caller to store.
+    Appending them here would copy the whole cache at every token, which no real decoder does.
     """
     net = NetworkBuilder(past=1024)
-    hidden, wide, kv_heads, group, head_size = 2560, 6912, 5, 4, 128
+    hidden, mlp_width, kv_heads, queries_per_kv_head, head_size = 2560, 6912, 5, 4, 128
     x = net.input("x", hidden)
-    cosine, sine = (net.input(name, 1, 1, head_size) for name in ("cos", "sin"))  # of the token's position
+    # The rotary embedding of the new token's position.
+    cosine, sine = (net.input(name, 1, 1, head_size) for name in ("cos", "sin"))
     past_key, past_value = (
         net.input(name, kv_heads, "past", head_size) for name in ("past_key", "past_value")
     )
     zero = net.constant(0, np.int8)
 
     def normalize_and_quantize(x: str, width: int) -> Tensor:
-        """RMS norm, written as an L2 norm times sqrt(width), and then absmax quantization to int8."""
+        """Adds an RMS norm, written as an L2 norm times sqrt(width), and then absmax int8 quantization."""
         gain = net.random(width, mean=math.sqrt(width), deviation=0.05 * math.sqrt(width))
         x = net.node("Mul", net.node("LpNormalization", x, name="norm"), gain)
         scale = net.node("Div", net.node("ReduceMax", net.node("Abs", x), keepdims=0), net.constant(127))
@@ -292,7 +294,11 @@ def bitnet_decode() -> NetworkBuilder:
 
     net.scope = "attention"
     y = normalize_and_quantize(x, hidden)
-    query, key, value = rotate(heads(y, group, "query")), rotate(heads(y, 1, "key")), heads(y, 1, "value")
+    query, key, value = (
+        rotate(heads(y, queries_per_kv_head, "query")),
+        rotate(heads(y, 1, "key")),
+        heads(y, 1, "value"),
+    )
     scores = [
         net.node("Einsum", query, keys, name=name, equation="bhgd,bhtd->bhgt")
         for name, keys in (("own_score", key), ("scores", past_key))
@@ -305,7 +311,7 @@ def bitnet_decode() -> NetworkBuilder:
 
     net.scope = "mlp"
     y = normalize_and_quantize(x, hidden)
-    gate = net.node("Relu", linear(y, hidden, wide, "gate"))
-    y = net.node("Mul", net.node("Mul", gate, gate), linear(y, hidden, wide, "up"))
-    x = net.node("Add", linear(normalize_and_quantize(y, wide), wide, hidden, "down"), x)
+    gate = net.node("Relu", linear(y, hidden, mlp_width, "gate"))
+    y = net.node("Mul", net.node("Mul", gate, gate), linear(y, hidden, mlp_width, "up"))
+    x = net.node("Add", linear(normalize_and_quantize(y, mlp_width), mlp_width, hidden, "down"), x)
     return net.output(x, hidden).output(key, kv_heads, 1, head_size).output(value, kv_heads, 1, head_size)

@@ -23,7 +23,7 @@ __all__ = ["PREPROCESSINGS", "Dataset", "Part", "load_dataset"]
 Part: TypeAlias = Literal["calibration", "held out"]
 
 _MOST_CALIBRATION_INPUTS = 256
-_WHAT = f"an IDX file, a .npz or a folder of images, or the name {trained.TEST_DATA}"
+_EXPECTED_DATA = f"an IDX file, a .npz or a folder of images, or the name {trained.TEST_DATA}"
 
 
 def load_dataset(
@@ -38,8 +38,8 @@ def load_dataset(
     """Opens a data set, or raises InputError. No image is decoded until its batch is needed.
 
     `labels` is a file that replaces the labels found with the data. `limit` takes a fixed random sample.
-    Without `preprocessing`, images get the one in the config files beside `model`, if any. The two values of
-    `part` share no input.
+    Without `preprocessing`, images get the one in the config files beside `model`, if any. `part` selects one
+    side of a fixed split into calibration inputs and held-out inputs.
     """
     if preprocessing is not None and preprocessing not in PREPROCESSINGS:
         raise InputError(f"{preprocessing!r} is not a preprocessing; choose from {', '.join(PREPROCESSINGS)}")
@@ -47,7 +47,9 @@ def load_dataset(
         raise InputError(f"--limit must be 1 or more, not {limit}")
     path = trained.TEST_IMAGES if data == trained.TEST_DATA else Path(data)
     try:
-        samples, found = _read(path, str(data), None if labels is None else Path(labels), preprocessing)
+        samples, found = _read_samples_and_labels(
+            path, str(data), None if labels is None else Path(labels), preprocessing
+        )
         if model is not None and preprocessing is None and isinstance(samples, ImageArray | ImageFiles):
             samples = replace(samples, preprocessing=published_preprocessing(Path(model)))
     except OSError as error:
@@ -64,32 +66,36 @@ def load_dataset(
             f"{data}: --quantize needs 2 inputs or more, to calibrate on some and score the rest"
         )
     name = trained.TEST_DATA if data == trained.TEST_DATA else public_parts(path.absolute())[-1]
-    return Dataset(name, samples, found, _chosen(samples.count, limit, part))
+    return Dataset(name, samples, found, _select_indices(samples.count, limit, part))
 
 
-def _chosen(count: int, limit: int | None, part: Part | None) -> Array:
-    # Not the first ones, as data is often sorted by class. RandomState's stream is frozen for good.
+def _select_indices(count: int, limit: int | None, part: Part | None) -> Array:
+    # Shuffle, because data is often sorted by class. NumPy guarantees that RandomState's stream never
+    # changes.
     order = np.random.RandomState(0).permutation(count)
     if part is None:
         return np.sort(order[:limit])
-    # Calibration takes from the far end, so that a limited sample stays the same where the data allows.
+    # Calibration inputs come from the end, so that `limit` picks the same inputs with or without the split,
+    # if there are enough.
     calibration = min(_MOST_CALIBRATION_INPUTS, math.ceil(count / 4))
     return np.sort(order[-calibration:] if part == "calibration" else order[:-calibration][:limit])
 
 
-def _read(path: Path, source: str, labels: Path | None, choice: str | None) -> tuple[Samples, Labels | None]:
-    preprocessing = None if choice is None else PREPROCESSINGS[choice]
+def _read_samples_and_labels(
+    path: Path, source: str, labels: Path | None, preprocessing_name: str | None
+) -> tuple[Samples, Labels | None]:
+    preprocessing = None if preprocessing_name is None else PREPROCESSINGS[preprocessing_name]
     if path.is_dir():
         if (images := array_files.images_in(path)) is None:
             files, found, notes = read_folder(path, labels)
             return ImageFiles(source, files, preprocessing, notes), found
         path, source = images, str(images)
-    with open_input(path, _WHAT, array_files.MAX_NUMPY_BYTES) as file:
+    with open_input(path, _EXPECTED_DATA, array_files.MAX_NUMPY_BYTES) as file:
         head = file.read(8)
     if array_files.is_numpy(head):
         inputs = array_files.read_arrays(path)
-        own = array_files.pop_labels(inputs)
-        found = None if own is None or labels else array_labels(source, own)
+        embedded_labels = array_files.pop_labels(inputs)
+        found = None if embedded_labels is None or labels else array_labels(source, embedded_labels)
     elif array_files.is_idx(head):
         inputs, found = {"x": array_files.read_idx(path)}, None
         if inputs["x"].ndim == 1:
@@ -98,7 +104,7 @@ def _read(path: Path, source: str, labels: Path | None, choice: str | None) -> t
         if inputs["x"].dtype == np.uint8:
             return ImageArray(source, inputs["x"], preprocessing), read_labels(labels) if labels else None
     else:
-        raise InputError(f"{source}: not a known data format; give the path of {_WHAT}")
+        raise InputError(f"{source}: not a known data format; give the path of {_EXPECTED_DATA}")
     found = read_labels(labels) if labels else found
     ready = ReadyArrays(source, inputs)
     if preprocessing is None:

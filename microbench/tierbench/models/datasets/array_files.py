@@ -24,29 +24,37 @@ from tierbench_kernels.precision import Array
 
 MAX_NUMPY_BYTES = 2**31  # once decompressed
 MAX_ARRAYS = 1000
-_ZIP, _NPY = b"PK", b"\x93NUMPY"
+_ZIP_MAGIC, _NPY_MAGIC = b"PK", b"\x93NUMPY"
 _LABEL_NAMES = ("y", "labels", "label")
-_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # zipfile unpacks others with no size limit
-# What a damaged file raises. zipfile raises RuntimeError if it needs a password.
-_DAMAGE = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # zipfile unpacks others with no size limit
+# RuntimeError is listed because zipfile raises it for a file that needs a password.
+_DAMAGED_FILE_ERRORS = (
+    ValueError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 MAX_IDX_BYTES = 2**30  # once decompressed
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_GZIP = b"\x1f\x8b"
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def is_numpy(head: bytes) -> bool:
-    return head.startswith((_ZIP, _NPY))
+    return head.startswith((_ZIP_MAGIC, _NPY_MAGIC))
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
     """Reads a NumPy file's arrays, by name. The single array of a .npy file is called x."""
     with open_input(path, "a NumPy file", MAX_NUMPY_BYTES) as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of odd headers
+        warnings.simplefilter("ignore")  # NumPy warns about unusual headers
         try:
-            return _arrays(path, file)
+            return _read_npy_or_npz(path, file)
         except InputError:
             raise
-        except _DAMAGE:
+        except _DAMAGED_FILE_ERRORS:
             raise InputError(f"{path}: damaged or cut short; save it again with numpy.savez") from None
 
 
@@ -55,11 +63,11 @@ def pop_labels(arrays: dict[str, Array]) -> Array | None:
     return None if name is None else arrays.pop(name)
 
 
-def _arrays(path: Path, file: BinaryIO) -> dict[str, Array]:
-    single = file.read(len(_NPY)) == _NPY
+def _read_npy_or_npz(path: Path, file: BinaryIO) -> dict[str, Array]:
+    single = file.read(len(_NPY_MAGIC)) == _NPY_MAGIC
     file.seek(0)
     if single:
-        return {"x": _array(path, file, path.stat().st_size)}
+        return {"x": _read_npy(path, file, path.stat().st_size)}
     arrays = {}
     with zipfile.ZipFile(file) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
@@ -67,7 +75,7 @@ def _arrays(path: Path, file: BinaryIO) -> dict[str, Array]:
             raise InputError(f"{path}: this archive holds no NumPy arrays; unpack it and give the folder")
         if len(members) > MAX_ARRAYS:
             raise InputError(f"{path}: the limit is {MAX_ARRAYS:,} arrays; stack the inputs in one, called x")
-        if any(member.compress_type not in _METHODS for member in members):
+        if any(member.compress_type not in _ZIP_METHODS for member in members):
             raise InputError(f"{path}: NumPy did not compress it; save it again with numpy.savez")
         if (size_bytes := sum(member.file_size for member in members)) > MAX_NUMPY_BYTES:
             raise InputError(
@@ -75,11 +83,11 @@ def _arrays(path: Path, file: BinaryIO) -> dict[str, Array]:
             )
         for member in members:
             with archive.open(member) as content:
-                arrays[member.filename[:-4]] = _array(path, content, member.file_size)
+                arrays[member.filename[:-4]] = _read_npy(path, content, member.file_size)
     return arrays
 
 
-def _array(path: Path, file: IO[bytes], size_bytes: int) -> Array:
+def _read_npy(path: Path, file: IO[bytes], size_bytes: int) -> Array:
     """Reads one .npy array. Its header is checked first, as NumPy allocates whatever size that states."""
     is_version_1 = npy.read_magic(file) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0)(file)
@@ -94,13 +102,13 @@ def _array(path: Path, file: IO[bytes], size_bytes: int) -> Array:
 
 
 def is_idx(head: bytes) -> bool:
-    """Goes by content, because browsers unpack a download and leave its name as it was."""
-    return head.startswith(_GZIP) or _is_idx_magic(head)
+    """Whether a file's first bytes are IDX or gzip. Names can mislead, as browsers unpack but keep `.gz`."""
+    return head.startswith(_GZIP_MAGIC) or _is_idx_magic(head)
 
 
 def read_idx(path: Path) -> Array:
     with open_input(path, "an IDX file", MAX_IDX_BYTES) as file:
-        zipped = file.read(2) == _GZIP
+        zipped = file.read(2) == _GZIP_MAGIC
         file.seek(0)
         assert isinstance(file, io.BufferedIOBase)
         try:
@@ -111,19 +119,19 @@ def read_idx(path: Path) -> Array:
 
 def labels_beside(images: Path) -> Path | None:
     """Finds an IDX file's labels, as t10k-labels-idx1-ubyte for t10k-images-idx3-ubyte, gzipped or not."""
-    wanted = re.sub(r"idx\d", "idx1", _plain_name(images).replace("images", "labels"))
-    if "labels" not in wanted or wanted == _plain_name(images):
+    wanted = re.sub(r"idx\d", "idx1", _normalized_name(images).replace("images", "labels"))
+    if "labels" not in wanted or wanted == _normalized_name(images):
         return None
     beside = sorted(images.parent.iterdir())
-    return next((path for path in beside if _plain_name(path) == wanted and path.is_file()), None)
+    return next((path for path in beside if _normalized_name(path) == wanted and path.is_file()), None)
 
 
 def images_in(folder: Path) -> Path | None:
     """Finds a folder's IDX file of images, if any. If there are several, it chooses the test set."""
     found = {
-        _plain_name(path): path
+        _normalized_name(path): path
         for path in sorted(folder.iterdir())
-        if re.fullmatch(r"(?!-).*images-idx\d-ubyte", _plain_name(path)) and path.is_file()
+        if re.fullmatch(r"(?!-).*images-idx\d-ubyte", _normalized_name(path)) and path.is_file()
     }
     names = [name for name in found if re.search("t10k|test", name)] or list(found)
     if len(names) > 1:
@@ -131,7 +139,7 @@ def images_in(folder: Path) -> Path | None:
     return found[names[0]] if names else None
 
 
-def _plain_name(path: Path) -> str:
+def _normalized_name(path: Path) -> str:
     return path.name.lower().removesuffix(".gz").replace(".", "-")
 
 

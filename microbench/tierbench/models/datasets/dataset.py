@@ -1,4 +1,4 @@
-"""A data set, which gives its inputs in a model's batches, and inputs that need no preprocessing."""
+"""Defines `Dataset`, which batches stored inputs for a model, and `ReadyArrays`, its simplest source."""
 
 import hashlib
 import math
@@ -21,25 +21,25 @@ class Samples(Protocol):
 
     @property
     def source(self) -> str:
-        """Their name in error messages."""
+        """The name of the data in error messages."""
 
     @property
     def count(self) -> int: ...
 
     @property
     def needs_preprocessing(self) -> bool:
-        """Whether they are images whose scaling is unknown."""
+        """Whether the inputs are images whose scaling is unknown."""
 
     def describe(self, feeds: Sequence[Feed]) -> str:
-        """Says how `take` converts them for the model. Raises InputError if it cannot."""
+        """Describes how `take` converts the inputs for the model. Raises InputError if they do not fit it."""
 
     def verify(self, indices: Array) -> None:
-        """Raise InputError for damage that is quick to find."""
+        """Raises InputError if a quick check finds damage in these inputs."""
 
     def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]: ...
 
     def content(self, indices: Array) -> Iterator[bytes]:
-        """Bytes that identify these inputs."""
+        """Yields bytes that identify these inputs, for hashing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +47,15 @@ class Dataset:
     name: str
     _samples: Samples
     _labels: Labels | None
-    _chosen: Array  # indices into both
+    _indices: Array  # the selected rows of `_samples` and `_labels`
 
     @property
     def count(self) -> int:
-        return len(self._chosen)
+        return len(self._indices)
 
     @property
     def labels(self) -> Array | None:
-        return None if self._labels is None else self._labels.values[self._chosen]
+        return None if self._labels is None else self._labels.values[self._indices]
 
     def needs_preprocessing(self, feeds: Sequence[Feed]) -> bool:
         """Whether scaling the pixels would be a guess. A uint8 input takes them as they are."""
@@ -63,9 +63,12 @@ class Dataset:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the chosen inputs and their labels, but not of their file names. It reads them all."""
+        """A hash of the selected inputs and their labels, but not of file names.
+
+        It reads all those inputs.
+        """
         digest = hashlib.sha256()
-        for content in self._samples.content(self._chosen):
+        for content in self._samples.content(self._indices):
             digest.update(content)
         if self.labels is not None:
             digest.update(self.labels.astype("<i8").tobytes())
@@ -80,7 +83,7 @@ class Dataset:
         return "; ".join(steps)
 
     def check(self, feeds: Sequence[Feed], output_shape: Shape | None = None) -> None:
-        """Raise InputError unless the data fits a model with these inputs, and this first output if given."""
+        """Raises InputError unless the data fits the model's inputs, and its first output if given."""
         self.preprocessing(feeds)
         if output_shape is not None:
             batch = self._batch_size(feeds)
@@ -90,19 +93,19 @@ class Dataset:
                     f"has no row for each of its {batch} inputs; use a batch of 1"
                 )
             if self._labels is not None:
-                self._labels.check(_classes(self._labels.source, output_shape, batch))
-        self._samples.verify(self._chosen)
+                self._labels.check(_class_count(self._labels.source, output_shape, batch))
+        self._samples.verify(self._indices)
 
     def batches(self, feeds: Sequence[Feed]) -> Iterator[list[Array]]:
         """Yields the model's inputs in their full shapes. The last batch is filled by repeating its rows."""
         self.preprocessing(feeds)
         size = self._batch_size(feeds)
         for start in range(0, self.count, size):
-            indices = np.resize(self._chosen[start : start + size], size)
-            yield list(map(_as_fed, self._samples.take(indices, _batch_first(feeds)), feeds))
+            indices = np.resize(self._indices[start : start + size], size)
+            yield list(map(_to_feed_layout, self._samples.take(indices, _batch_first(feeds)), feeds))
 
     def outputs(self, feeds: Sequence[Feed], run: Callable[[list[Array]], Sequence[Array]]) -> Array:
-        """The first output of `run` over all of the data, with a row for each input."""
+        """Calls `run` on every batch, and returns its first output, with one row for each input."""
         size = self._batch_size(feeds)
         # Copied, since a session may overwrite its outputs in the next run.
         rows = [run(inputs)[0].reshape(size, -1).copy() for inputs in self.batches(feeds)]
@@ -128,7 +131,7 @@ def _batch_first(feeds: Sequence[Feed]) -> list[Feed]:
     return [Feed(feed.name, moved(feed.shape, feed.batch_axis), feed.dtype) for feed in feeds]
 
 
-def _as_fed(rows: Array, feed: Feed) -> Array:
+def _to_feed_layout(rows: Array, feed: Feed) -> Array:
     return np.ascontiguousarray(np.moveaxis(rows, 0, feed.batch_axis or 0)).reshape(feed.shape)
 
 
@@ -136,7 +139,7 @@ def shape_text(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "a scalar"
 
 
-def _classes(source: str, output_shape: Shape, batch: int) -> int:
+def _class_count(source: str, output_shape: Shape, batch: int) -> int:
     classes = math.prod(output_shape) // batch
     if classes < 2 or classes not in output_shape:
         raise InputError(
@@ -148,7 +151,7 @@ def _classes(source: str, output_shape: Shape, batch: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class ReadyArrays:
-    """Inputs that are ready for the model. Their values are never changed."""
+    """Arrays that need no preprocessing. They may be cast and reshaped, but are never scaled."""
 
     source: str
     arrays: Mapping[str, Array]
@@ -157,9 +160,11 @@ class ReadyArrays:
     def __post_init__(self) -> None:
         counts = {len(array) if array.ndim else 0 for array in self.arrays.values()}
         if len(counts) != 1 or 0 in counts:
-            held = ", ".join(f"{name!r} is {shape_text(array.shape)}" for name, array in self.arrays.items())
+            shapes = ", ".join(
+                f"{name!r} is {shape_text(array.shape)}" for name, array in self.arrays.items()
+            )
             raise InputError(
-                f"{self.source}: {held or 'there are no inputs'}; "
+                f"{self.source}: {shapes or 'there are no inputs'}; "
                 "save the inputs as x and the labels as y, each with one row for each input"
             )
 
@@ -168,8 +173,8 @@ class ReadyArrays:
         return len(next(iter(self.arrays.values())))
 
     def describe(self, feeds: Sequence[Feed]) -> str:
-        for name, feed in zip(self._names(feeds), feeds, strict=True):
-            if cause := _mismatch(self.arrays[name], feed):
+        for name, feed in zip(self._array_names(feeds), feeds, strict=True):
+            if cause := _mismatch_reason(self.arrays[name], feed):
                 raise InputError(f"{self.source}: {name!r} {cause}")
         return "none: model-ready inputs"
 
@@ -181,15 +186,15 @@ class ReadyArrays:
     def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]:
         return [
             np.ascontiguousarray(self.arrays[name][indices], feed.dtype).reshape(feed.shape)
-            for name, feed in zip(self._names(feeds), feeds, strict=True)
+            for name, feed in zip(self._array_names(feeds), feeds, strict=True)
         ]
 
     def content(self, indices: Array) -> Iterator[bytes]:
         for _, array in sorted(self.arrays.items()):
             yield from array_content(array, indices)
 
-    def _names(self, feeds: Sequence[Feed]) -> list[str]:
-        """The name of the array for each of the model's inputs."""
+    def _array_names(self, feeds: Sequence[Feed]) -> list[str]:
+        """Returns the name of the array that feeds each of the model's inputs."""
         if all(feed.name in self.arrays for feed in feeds):
             return [feed.name for feed in feeds]
         if len(feeds) == 1:
@@ -211,27 +216,27 @@ def array_content(array: Array, indices: Array) -> Iterator[bytes]:
         yield array[index].tobytes()
 
 
-def _mismatch(array: Array, feed: Feed) -> str | None:
+def _mismatch_reason(array: Array, feed: Feed) -> str | None:
     takes = f"the model's input {feed.name!r} takes"
-    if not _same_order(array.shape[1:], feed.shape[1:]):
+    if not _is_safe_reshape(array.shape[1:], feed.shape[1:]):
         return (
             f"holds inputs of {shape_text(array.shape[1:])}, but {takes} {shape_text(feed.shape[1:])}; "
             "save them in that shape, one to a row"
         )
-    whole, wants_whole = array.dtype.kind in "biu", feed.dtype.kind in "biu"
-    if array.dtype.kind not in "biuf" or whole != wants_whole:
+    is_int, wants_int = array.dtype.kind in "biu", feed.dtype.kind in "biu"
+    if array.dtype.kind not in "biuf" or is_int != wants_int:
         fix = ", or choose a preprocessing if they are pixels" if array.dtype == np.uint8 else ""
         return f"holds {array.dtype}, but {takes} {feed.dtype}; save it as that{fix}"
     if array.size:
         ends = np.array([array.min(), array.max()])
         with np.errstate(over="ignore"):
-            held = ends.astype(feed.dtype)
-        if held.tolist() != ends.tolist() if whole else (np.isinf(held) & np.isfinite(ends)).any():
+            cast = ends.astype(feed.dtype)
+        if cast.tolist() != ends.tolist() if is_int else (np.isinf(cast) & np.isfinite(ends)).any():
             return f"ranges from {ends[0]} to {ends[1]}, but {takes} {feed.dtype}; save values that it holds"
     return None
 
 
-def _same_order(stored: Shape, wanted: Shape) -> bool:
-    """Whether a reshape is safe: it only adds or drops axes of size 1, or flattens a 2-D image."""
+def _is_safe_reshape(stored: Shape, wanted: Shape) -> bool:
+    """Whether the reshape only adds or drops axes of size 1, or flattens a 2-D image."""
     have, want = ([size for size in shape if size != 1] for shape in (stored, wanted))
     return have == want or (len(have) == 2 and want == [math.prod(have)])

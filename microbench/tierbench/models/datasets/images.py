@@ -23,29 +23,30 @@ if TYPE_CHECKING:
 
 MAX_FILE_BYTES = 2**28
 MAX_PIXELS = 2**26
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # some of Pillow's others start programs
+# Pillow opens some other formats by starting external programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 Size: TypeAlias = tuple[int, int]  # height and width
 _CHANNELS = (1, 3)
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What a model wants done to an image: a resize, a crop, and (pixel / divisor - mean) / deviation."""
+    """The steps that prepare an image: a resize, a crop, and (pixel / divisor - mean) / deviation."""
 
-    name: str  # a choice of --preprocess, or the file that gave it
+    name: str  # a choice of --preprocess, or the name of the config file that it was read from
     divisor: float = 255
-    mean: tuple[float, ...] = (0.0,)  # for each channel, or one for all
+    mean: tuple[float, ...] = (0.0,)  # one value per channel, or a single value for all
     deviation: tuple[float, ...] = (1.0,)
     # Maps the model's size to the size before the centre crop. With None, only image files are resized.
     resized: Callable[[Size], Size] | None = None
-    keeps_aspect: bool = False  # the image is resized to cover that size, and not stretched to it
+    keeps_aspect: bool = False  # resize to cover that size, instead of stretching to it
     round_margin: Callable[[float], int] = round  # libraries differ where the crop cannot be centred
     resample: str = "bilinear"
     bgr: bool = False
 
 
 def _imagenet_size(size: Size) -> Size:
-    """ImageNet's 224 pixels are the middle of 256."""
+    """Returns the size before the crop, in ImageNet's ratio: resize to 256, then crop the central 224."""
     return round(size[0] * 256 / 224), round(size[1] * 256 / 224)
 
 
@@ -77,12 +78,12 @@ class Converter:
     steps: Preprocessing
 
     @property
-    def _uncropped(self) -> Size:
+    def _size_before_crop(self) -> Size:
         size = self.shape[0], self.shape[1]
         return self.steps.resized(size) if self.steps.resized else size
 
     def reshaping_text(self) -> str:
-        size, uncropped, steps = shape_text(self.shape[:2]), shape_text(self._uncropped), self.steps
+        size, uncropped, steps = shape_text(self.shape[:2]), shape_text(self._size_before_crop), self.steps
         colour = "grey" if self.shape[2] == 1 else "BGR" if steps.bgr else "RGB"
         if steps.keeps_aspect:
             return f"{colour}, resized ({steps.resample}) to cover {uncropped}, centre {size} cropped"
@@ -106,22 +107,27 @@ class Converter:
 
         height, width, channels = self.shape
         image = image.convert("L" if channels == 1 else "RGB")
-        high, wide = self._uncropped
-        size = wide, high
+        resized_height, resized_width = self._size_before_crop
+        size = resized_width, resized_height
         if self.steps.keeps_aspect:
             size = (
-                max(wide, high * image.width // image.height),
-                max(high, wide * image.height // image.width),
+                max(resized_width, resized_height * image.width // image.height),
+                max(resized_height, resized_width * image.height // image.width),
             )
         left, top = map(self.steps.round_margin, ((size[0] - width) / 2, (size[1] - height) / 2))
         # Only the part that is kept is resized, since all of a very narrow image could fill the memory.
-        x, y = image.width / size[0], image.height / size[1]
-        box = left * x, top * y, min((left + width) * x, image.width), min((top + height) * y, image.height)
+        x_scale, y_scale = image.width / size[0], image.height / size[1]
+        box = (
+            left * x_scale,
+            top * y_scale,
+            min((left + width) * x_scale, image.width),
+            min((top + height) * y_scale, image.height),
+        )
         resample = Resampling[self.steps.resample.upper()]
         return np.asarray(image.resize((width, height), resample, box)).reshape(self.shape)
 
     def scale(self, pixels: Array) -> Array:
-        """Turns a batch of pixels of `shape` into the model's input."""
+        """Normalizes a batch of NHWC pixels, and converts it to the layout and type of the model's input."""
         steps, channels = self.steps, self.shape[2]
         mean, deviation = (np.array(each[:channels], np.float32) for each in (steps.mean, steps.deviation))
         values: Array = (pixels.astype(np.float32) / np.float32(steps.divisor) - mean) / deviation
@@ -137,18 +143,22 @@ def _channels_text(values: Sequence[float]) -> str:
     return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts)})"
 
 
-def _converter(
+def _make_converter(
     source: str, feeds: Sequence[Feed], preprocessing: Preprocessing | None, stored: Shape = ()
 ) -> Converter:
-    """`stored` is the images' height, width and channels if they share them; a flat input needs it."""
+    """Makes the converter for a model's single input. Raises InputError if images cannot feed it.
+
+    `stored` is the images' height, width and channels, if all share them. It gives the image shape for a
+    model whose input is flat.
+    """
     feed, *others = feeds
-    ready = "save model-ready inputs in a .npz"
+    advice = "save model-ready inputs in a .npz"
     if others:
-        raise InputError(f"{source}: images fill one input, and the model has {len(feeds)}; {ready}")
+        raise InputError(f"{source}: images fill one input, and the model has {len(feeds)}; {advice}")
     takes = f"the model's input {feed.name!r} takes {shape_text(feed.shape[1:])} {feed.dtype}"
     found = _image_shape(feed.shape[1:], stored)
     if found is None or (feed.dtype.kind in "biu" and feed.dtype != np.uint8):
-        raise InputError(f"{source}: this holds images, but {takes}; {ready}")
+        raise InputError(f"{source}: this holds images, but {takes}; {advice}")
     shape, layout = found
     steps = preprocessing or PREPROCESSINGS["unit" if feed.dtype != np.uint8 else "raw"]
     for values in (steps.mean, steps.deviation):
@@ -168,7 +178,7 @@ def _converter(
 
 
 def channels_last(shape: Shape) -> tuple[Shape, str] | None:
-    """The height, width and channels of an image of two or three axes, and its layout."""
+    """Returns a 2-D or 3-D image shape as (height, width, channels), with its layout; or else None."""
     if len(shape) == 2:
         return (*shape, 1), "NHWC"
     if len(shape) == 3 and shape[0] in _CHANNELS:
@@ -189,7 +199,7 @@ def _image_shape(wanted: Shape, stored: Shape) -> tuple[Shape, str] | None:
 
 @dataclass(frozen=True, eq=False)
 class ImageArray:
-    """uint8 pixels. They are resized only if the preprocessing asks for it."""
+    """Images held in one uint8 array. They are resized only if the preprocessing asks for it."""
 
     source: str
     pixels: Array
@@ -201,39 +211,45 @@ class ImageArray:
         return len(self.pixels)
 
     def describe(self, feeds: Sequence[Feed]) -> str:
-        _, how = self._fit(feeds)
-        return f"{how.reshaping_text()}; {how.scaling_text()}" if how.steps.resized else how.scaling_text()
+        _, converter = self._nhwc_and_converter(feeds)
+        return (
+            f"{converter.reshaping_text()}; {converter.scaling_text()}"
+            if converter.steps.resized
+            else converter.scaling_text()
+        )
 
     def verify(self, indices: Array) -> None:
         """Checks nothing, as the array has been read already."""
 
     def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]:
-        images, how = self._fit(feeds)
+        images, converter = self._nhwc_and_converter(feeds)
         images = images[indices]
-        if how.steps.resized:
+        if converter.steps.resized:
             from PIL.Image import fromarray
 
             planes = images[..., 0] if images.shape[3] == 1 else images
-            images = np.stack([how.reshape(fromarray(plane)) for plane in planes])
-        return [how.scale(images)]
+            images = np.stack([converter.reshape(fromarray(plane)) for plane in planes])
+        return [converter.scale(images)]
 
     def content(self, indices: Array) -> Iterator[bytes]:
         return array_content(self.pixels, indices)
 
-    def _fit(self, feeds: Sequence[Feed]) -> tuple[Array, Converter]:
-        """The pixels as NHWC, and what to do with them."""
+    def _nhwc_and_converter(self, feeds: Sequence[Feed]) -> tuple[Array, Converter]:
+        """Returns the pixels as NHWC, and their converter. Raises InputError if they do not fit the model."""
         stored = self.pixels.shape[1:]
         shape, layout = channels_last(stored) or ((1, *stored, 1), "flat")
-        how = _converter(self.source, feeds, self.preprocessing, shape)
-        if how.shape[2] == 1 and stored == (how.shape[0] * how.shape[1],):  # a flattened grey image
-            shape = how.shape
-        if shape != how.shape and (not how.steps.resized or layout == "flat"):
+        converter = _make_converter(self.source, feeds, self.preprocessing, shape)
+        height, width, channels = converter.shape
+        if channels == 1 and stored == (height * width,):  # a flattened grey image
+            shape = converter.shape
+        if shape != converter.shape and (not converter.steps.resized or layout == "flat"):
             raise InputError(
                 f"{self.source}: its images are {shape_text(stored)}, but the model's input "
-                f"{how.feed.name!r} takes {shape_text(how.feed.shape[1:])}; give data of the model's size"
+                f"{converter.feed.name!r} takes {shape_text(converter.feed.shape[1:])}; "
+                "give data of the model's size"
             )
         images = self.pixels.transpose(0, 2, 3, 1) if layout == "NCHW" else self.pixels
-        return images.reshape(-1, *shape), how
+        return images.reshape(-1, *shape), converter
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,21 +268,21 @@ class ImageFiles:
         return self.preprocessing is None
 
     def describe(self, feeds: Sequence[Feed]) -> str:
-        how = _converter(self.source, feeds, self.preprocessing)
-        return "; ".join([how.reshaping_text(), how.scaling_text(), *self.notes])
+        converter = _make_converter(self.source, feeds, self.preprocessing)
+        return "; ".join([converter.reshaping_text(), converter.scaling_text(), *self.notes])
 
     def verify(self, indices: Array) -> None:
         for index in indices:
-            with _opened(self.paths[index]):  # reads the header alone
+            with _open_image(self.paths[index]):  # reads the header alone
                 pass
 
     def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]:
-        how = _converter(self.source, feeds, self.preprocessing)
+        converter = _make_converter(self.source, feeds, self.preprocessing)
         decoded = {}
         for index in dict.fromkeys(indices):
-            with _opened(self.paths[index]) as image:
-                decoded[index] = how.reshape(_as_displayed(image))
-        return [how.scale(np.stack([decoded[index] for index in indices]))]
+            with _open_image(self.paths[index]) as image:
+                decoded[index] = converter.reshape(_as_displayed(image))
+        return [converter.scale(np.stack([decoded[index] for index in indices]))]
 
     def content(self, indices: Array) -> Iterator[bytes]:
         for index in indices:
@@ -275,12 +291,13 @@ class ImageFiles:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator["Image"]:
+def _open_image(path: Path) -> Iterator["Image"]:
     import PIL.Image
 
     too_large = f"{path}: the limit for an image is {MAX_PIXELS:,} pixels; shrink it"
     with open_input(path, "an image", MAX_FILE_BYTES) as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of sizes, which are checked here, and of odd metadata
+        # Pillow warns about large sizes, which are checked below, and about unusual metadata.
+        warnings.simplefilter("ignore")
         try:
             with PIL.Image.open(file, formats=_FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:

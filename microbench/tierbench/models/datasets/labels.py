@@ -38,7 +38,7 @@ class Labels:
     files: tuple[str, ...] | None = None  # each label's image, if the labels name their files
 
     def check(self, outputs: int) -> None:
-        """Raise InputError unless a model with this many scores can give these labels."""
+        """Raises InputError unless these labels fit a model with `outputs` classes."""
         if self.classes is not None and len(self.classes) != outputs:
             shown = ", ".join(map(repr, self.classes[:3])) + (", ..." if len(self.classes) > 3 else "")
             raise InputError(
@@ -95,7 +95,7 @@ def named_labels(source: str, names: Sequence[str], known: Collection[str]) -> L
 
 
 def _read_list(path: Path) -> Labels | None:
-    """Reads lines of `LABEL` or `FILE LABEL` with no header, like ImageNet's. Otherwise returns None."""
+    """Reads headerless lines of `LABEL` or `FILE LABEL`, like ImageNet's. Returns None for other text."""
     text = read_text(path, "a CSV file or a list", MAX_FILE_BYTES)
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{path}: the limit is {MAX_LINES:,} lines; give a part of the data")
@@ -118,18 +118,19 @@ def _read_table(path: Path) -> Labels:
         lambda names: any(name in names for name in _LABEL_COLUMNS),
         "the columns `file` and `label`, unless every line is `FILE NUMBER` or just `NUMBER`",
     )
-    label = _column(rows[0], _LABEL_COLUMNS)
+    label = _first_present_column(rows[0], _LABEL_COLUMNS)
     with_suffix = [
         name for name, text in rows[0].cells.items() if name != label and _FILE_NAME.fullmatch(text)
     ]
-    file = _column(rows[0], [*with_suffix, *_FILE_COLUMNS])
+    file = _first_present_column(rows[0], [*with_suffix, *_FILE_COLUMNS])
     assert label is not None
     for row in rows:
         for column in (label, file):
             if column and not row.text(column):
                 raise row.error(f"{column} is empty; fill it in, or remove the row")
     names = [row.text(label) for row in rows]
-    if 2 * sum(bool(_NUMBER.fullmatch(name)) for name in names) > len(names):  # the rest are then mistakes
+    # Mostly numbers, so treat any other label as a typo.
+    if 2 * sum(bool(_NUMBER.fullmatch(name)) for name in names) > len(names):
         labels = array_labels(str(path), np.array([row.integer(label) for row in rows], np.float64))
     else:
         _check_spellings(rows, label)
@@ -139,10 +140,10 @@ def _read_table(path: Path) -> Labels:
 
 def _check_spellings(rows: Sequence[Row], column: str) -> None:
     """Refuses class names that differ only in case or a final dot. Single letters may differ in case."""
-    firsts: dict[str, Row] = {}
+    first_rows: dict[str, Row] = {}
     for row in rows:
         name = row.text(column)
-        first = firsts.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), row)
+        first = first_rows.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), row)
         if len(name) > 1 and name != first.text(column):
             raise row.error(
                 f"{name[:40]!r} and line {first.line}'s {first.text(column)[:40]!r} may be one class or two; "
@@ -150,7 +151,7 @@ def _check_spellings(rows: Sequence[Row], column: str) -> None:
             )
 
 
-def _column(row: Row, names: Sequence[str]) -> str | None:
+def _first_present_column(row: Row, names: Sequence[str]) -> str | None:
     return next((name for name in names if name in row.columns), None)
 
 
@@ -162,31 +163,39 @@ def read_folder(folder: Path, labels: Path | None) -> tuple[list[Path], Labels |
         raise InputError(
             f"{folder}: found no IDX file, and no image that ends in {', '.join(IMAGE_SUFFIXES)}"
         )
-    inside = [image for image in images if len(image.parts) > 1]
-    by_class = labels is None and len({image.parts[0] for image in inside}) > 1
+    in_subfolders = [image for image in images if len(image.parts) > 1]
+    by_class = labels is None and len({image.parts[0] for image in in_subfolders}) > 1
     if labels is None and not by_class:
         labels = next((folder / file for file in files if str(file).lower() in _LABEL_FILES), None)
 
-    found, notes = None, []
+    loaded_labels, notes = None, []
     if by_class:
         # An empty subfolder is a class too: leaving it out would shift the numbers of those after it.
         classes = [path.name for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name)]
-        images, found = inside, named_labels(str(folder), [image.parts[0] for image in inside], classes)
+        images, loaded_labels = (
+            in_subfolders,
+            named_labels(str(folder), [image.parts[0] for image in in_subfolders], classes),
+        )
     elif labels is not None:
-        found = read_labels(labels)
-        if found.files is not None:
-            found = replace(found, values=found.values[_rows(found.source, found.files, images)])
+        loaded_labels = read_labels(labels)
+        if loaded_labels.files is not None:
+            loaded_labels = replace(
+                loaded_labels,
+                values=loaded_labels.values[
+                    _match_rows_to_images(loaded_labels.source, loaded_labels.files, images)
+                ],
+            )
         else:
             notes.append("labels taken in the order of the files' names")
-    if found is not None and found.classes is not None:
+    if loaded_labels is not None and loaded_labels.classes is not None:
         notes.append("classes numbered in the sorted order of their names")
     if others := len(set(files) - set(images) - {file for file in files if folder / file == labels}):
         notes.append(f"other files left out: {others:,}")
-    return [folder / image for image in images], found, notes
+    return [folder / image for image in images], loaded_labels, notes
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Every file at any depth, relative to the folder, with 2.png before 10.png."""
+    """Lists every non-hidden file at any depth, relative to the folder, with 2.png before 10.png."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -212,22 +221,24 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
-def _rows(source: str, names: Sequence[str], images: Sequence[Path]) -> list[int]:
-    """For each image, the row that names it: by its path, or failing that by its name or its stem."""
-    meanings: dict[str, list[Path]] = {}
+def _match_rows_to_images(source: str, names: Sequence[str], images: Sequence[Path]) -> list[int]:
+    """Returns the row that names each image: by its path, or failing that by its file name or stem."""
+    images_by_spelling: dict[str, list[Path]] = {}
     for image in images:
         for spelling in {image.as_posix(), image.name, image.stem}:
-            meanings.setdefault(_plain(spelling), []).append(image)
+            images_by_spelling.setdefault(_normalized_path(spelling), []).append(image)
     rows: dict[Path, int] = {}
     for row, name in enumerate(names):
-        path = PurePosixPath(_plain(name))
+        path = PurePosixPath(_normalized_path(name))
         tails = ("/".join(path.parts[start:]) for start in range(len(path.parts)))
-        meant = next((meanings[tail] for tail in tails if tail in meanings), [])
-        meant = [image for image in meant if image.as_posix() == name] or meant
-        if len(meant) != 1:
-            cause = "could be any of several images; give its path" if meant else "is not among the images"
+        candidates = next((images_by_spelling[tail] for tail in tails if tail in images_by_spelling), [])
+        candidates = [image for image in candidates if image.as_posix() == name] or candidates
+        if len(candidates) != 1:
+            cause = (
+                "could be any of several images; give its path" if candidates else "is not among the images"
+            )
             raise InputError(f"{source}: {name!r} {cause}")
-        if rows.setdefault(meant[0], row) != row:
+        if rows.setdefault(candidates[0], row) != row:
             raise InputError(f"{source}: {name!r} is listed twice; keep one")
     if missing := [image for image in images if image not in rows]:
         raise InputError(
@@ -237,6 +248,6 @@ def _rows(source: str, names: Sequence[str], images: Sequence[Path]) -> list[int
     return [rows[image] for image in images]
 
 
-def _plain(name: str) -> str:
-    """Windows ignores case and writes backslashes, and macOS stores accents apart from their letters."""
+def _normalized_path(name: str) -> str:
+    """Normalizes case, slashes, accents and spaces, so that paths from Windows and macOS compare equal."""
     return " ".join(unicodedata.normalize("NFC", name).replace("\\", "/").casefold().split())

@@ -14,13 +14,13 @@ from tierbench.errors import InputError
 from tierbench.models.datasets.images import CHOOSE, Preprocessing, Size
 from tierbench.reading import read_json
 
-_HUGGING_FACE, _TIMM = "preprocessor_config.json", "config.json"
+_HUGGING_FACE_FILE, _TIMM_FILE = "preprocessor_config.json", "config.json"
 _MAX_BYTES = 2**26  # a config.json may list thousands of classes
 _Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
-_FILTERS = get_args(_Filter)  # as Pillow numbers them
+_FILTERS = get_args(_Filter)  # in the order of Pillow's filter numbers
 _LEAST_CROP_SHARE = 0.1
 # The processors for which a plain number as `size` is the shortest edge, and not both edges.
-_BY_SHORTEST_EDGE = (
+_SHORTEST_EDGE_PROCESSORS = (
     "Bit",
     "CLIP",
     "ChineseCLIP",
@@ -30,8 +30,9 @@ _BY_SHORTEST_EDGE = (
     "MobileViT",
     "PoolFormer",
 )
-_CONVNEXT_STRETCHES_FROM = 384
-_WITHOUT_EFFECT = ("do_convert_rgb", "do_reduce_labels")  # the first is always done; the other is for masks
+_CONVNEXT_MIN_UNCROPPED_SIZE = 384
+# Images are always converted to RGB, and label reduction applies only to segmentation masks.
+_IGNORED_STEPS = ("do_convert_rgb", "do_reduce_labels")
 
 _Number = Annotated[float, Field(allow_inf_nan=False)]
 _Positive = Annotated[_Number, Field(gt=0)]
@@ -80,7 +81,7 @@ def config_files(model: Path) -> list[Path]:
     """Lists the files that may hold a model's preprocessing, best first, without resolving links."""
     folder = model.parent
     folders = [folder, folder.absolute().parent] if folder.absolute().name == "onnx" else [folder]
-    paths = (each / name for each in folders for name in (_HUGGING_FACE, _TIMM))
+    paths = (each / name for each in folders for name in (_HUGGING_FACE_FILE, _TIMM_FILE))
     return [path for path in paths if path.is_file()]
 
 
@@ -89,7 +90,7 @@ def published_preprocessing(model: Path) -> Preprocessing | None:
     for path in config_files(model):
         try:
             config = read_json(path, "a model's configuration", _MAX_BYTES)
-            if path.name == _HUGGING_FACE:
+            if path.name == _HUGGING_FACE_FILE:
                 return _from_image_processor(_ImageProcessor.model_validate(_without_nulls(config)))
             config = _without_nulls(config)
             if "pretrained_cfg" in config or {"mean", "std", "input_size"} <= config.keys():
@@ -121,7 +122,7 @@ def _from_timm(config: _Timm) -> Preprocessing:
         return math.floor(size[0] / share), math.floor(size[1] / share)
 
     return Preprocessing(
-        _TIMM,
+        _TIMM_FILE,
         mean=config.mean,
         deviation=config.std,
         resized=resized,
@@ -132,20 +133,20 @@ def _from_timm(config: _Timm) -> Preprocessing:
 
 def _from_image_processor(config: _ImageProcessor) -> Preprocessing:
     for name, value in (config.model_extra or {}).items():
-        if name.startswith("do_") and value and name not in _WITHOUT_EFFECT:
+        if name.startswith("do_") and value and name not in _IGNORED_STEPS:
             raise ValueError(f"its step {name} is not supported")
     mean, deviation = _per_channel(config.image_mean), _per_channel(config.image_std)
-    if config.do_normalize is False or config.kind.startswith("MobileViT"):  # which never normalizes
+    if config.do_normalize is False or config.kind.startswith("MobileViT"):  # MobileViT never normalizes
         mean, deviation = (0.0,), (1.0,)
     elif not (mean and deviation):
         raise ValueError("it gives no image_mean and image_std")
     # EfficientNet's own steps: it may subtract 1 after rescaling, and divide by the deviation twice.
     mean = tuple(each + (config.do_rescale and config.rescale_offset) for each in mean)
     deviation = tuple(each**2 if config.include_top else each for each in deviation)
-    resized, cropped, keeps_aspect = _sizes(config)
+    resized, cropped, keeps_aspect = _resize_and_crop_sizes(config)
     _check_crop(cropped[0] / resized[0], cropped[1] / resized[1])
     return Preprocessing(
-        _HUGGING_FACE,
+        _HUGGING_FACE_FILE,
         divisor=1 / config.rescale_factor if config.do_rescale else 1,
         mean=mean,
         deviation=deviation,
@@ -157,8 +158,8 @@ def _from_image_processor(config: _ImageProcessor) -> Preprocessing:
     )
 
 
-def _sizes(config: _ImageProcessor) -> tuple[Size, Size, bool]:
-    """The size that an image is resized to, the size that is kept of it, and whether it keeps its aspect."""
+def _resize_and_crop_sizes(config: _ImageProcessor) -> tuple[Size, Size, bool]:
+    """Returns the size after resizing, the size after cropping, and whether the aspect ratio is kept."""
     crops = config.crop_size is not None if config.do_center_crop is None else config.do_center_crop
     if not crops and not (config.do_resize and config.size):
         return (1, 1), (1, 1), False
@@ -168,8 +169,8 @@ def _sizes(config: _ImageProcessor) -> tuple[Size, Size, bool]:
     if isinstance(config.size, _Edges):
         keeps_aspect = config.size.shortest_edge is not None
     else:
-        keeps_aspect = config.kind.startswith(_BY_SHORTEST_EDGE) or config.crop_pct is not None
-    if config.crop_pct and not crops and size[0] >= _CONVNEXT_STRETCHES_FROM:
+        keeps_aspect = config.kind.startswith(_SHORTEST_EDGE_PROCESSORS) or config.crop_pct is not None
+    if config.crop_pct and not crops and size[0] >= _CONVNEXT_MIN_UNCROPPED_SIZE:
         return size, size, False
     share = 224 / 256 if config.kind.startswith("Levit") and keeps_aspect else config.crop_pct
     if keeps_aspect and not (crops or share):

@@ -1,6 +1,6 @@
 """Language models given by their Hugging Face config.json alone.
 
-`config` reads the file into an `Architecture`. `forward_pass` makes a network of that, and imports onnx.
+`config` reads the file into an `Architecture`. `forward_pass` builds its network, and imports onnx.
 """
 
 from tierbench.models.decoders.architecture import Architecture

@@ -1,4 +1,4 @@
-"""The sizes of a decoder-only transformer, and the memory that follows from them."""
+"""Describes a decoder-only transformer by its sizes, and computes the memory that it needs."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,8 @@ from tierbench_kernels.precision import FLOATS, FORMATS, NETWORK_PRECISIONS, Pre
 
 
 class Linear(NamedTuple):
+    """A fully connected layer with `features` inputs and `width` outputs."""
+
     features: int
     width: int
     bias: bool
@@ -19,21 +21,24 @@ class Linear(NamedTuple):
 class Storage:
     """The number format of each of a model's tensors."""
 
-    main: Precision  # of the blocks' matrices, apart from the exceptions
+    main: Precision  # the format of the blocks' matrices, other than `exceptions`
     head: Precision
     embeddings: Precision
     floats: str  # the type of the biases and norms
     kv_cache: str | None = None  # the KV cache's type, if the checkpoint gives one narrower than `floats`
-    exceptions: Mapping[tuple[int, str], Precision] = field(default_factory=dict)  # by block and matrix
-    unknown: str | None = None  # set if the checkpoint's format is unknown, so that these are not its own
+    # Keyed by (block, matrix name).
+    exceptions: Mapping[tuple[int, str], Precision] = field(default_factory=dict)
+    # If the checkpoint's format is unknown, the message that says so; the other fields then ignore its
+    # quantization.
+    unknown: str | None = None
 
     @classmethod
     def of(cls, name: str, dtype: str | None) -> "Storage":
-        """The storage of a model that is converted to a format.
+        """Returns the usual storage of a model that is converted to the format `name`.
 
-        For a format in which networks run it follows `retype`. One of GGUF's holds the embeddings and the
-        output head too, though never below four bits. Any other follows published checkpoints, which
-        keep the embeddings and the output head in 16-bit floats.
+        A format in which tierbench runs networks is stored as `retype` stores it. A GGUF format also
+        quantizes the embeddings and the output head, though never below four bits. Any other format follows
+        published checkpoints, which keep those two in 16-bit floats.
         """
         main = FORMATS[name]
         if main.runs_networks:
@@ -47,14 +52,14 @@ class Storage:
         return cls(main, FORMATS[floats], FORMATS[floats], floats)
 
 
-def _fitting(stored: Precision, depth: int) -> Precision:
-    """The format for rows of this length. It falls back to blocks of 32, and then to floats."""
+def _format_for_depth(stored: Precision, depth: int) -> Precision:
+    """Returns the first of `stored`, q4_0 and fp16 whose blocks divide a row of `depth` weights."""
     choices = (stored, FORMATS["q4_0"], FORMATS["fp16"])
     return next(each for each in choices if depth % each.depth_multiple == 0)
 
 
 def half_type(dtype: str | None) -> str:
-    """The 16-bit type in which a model multiplies weights that it has dequantized."""
+    """Returns the 16-bit float type in which a model multiplies its dequantized weights."""
     return "bf16" if dtype == "bf16" else "fp16"
 
 
@@ -69,17 +74,18 @@ class Architecture:
     head_size: int
     vocabulary: int
     longest_context: int
-    windows: tuple[int | None, ...]  # by block: how many tokens a token sees, itself included; None for all
+    # Each block's attention window in tokens, including the current one; None means no limit.
+    windows: tuple[int | None, ...]
     activation: str
-    tied: bool  # the output head is the embedding table
+    tied: bool  # the output head shares the embedding table's weights
     storage: Storage
-    biased: frozenset[str] = frozenset()  # those of `linears` that add a bias
-    dtype: str | None = None  # of the checkpoint's unquantized tensors; None where the config doesn't say
+    biased: frozenset[str] = frozenset()  # the names of the `linears` that add a bias
+    dtype: str | None = None  # the type of the checkpoint's unquantized tensors, if the config gives it
     notes: tuple[str, ...] = ()
 
     @property
     def precision(self) -> str:
-        """The name of the format of its blocks' weights."""
+        """The name of the format in which the blocks' weights are stored."""
         return self.storage.main.name
 
     @property
@@ -99,37 +105,46 @@ class Architecture:
         return {name: Linear(k, n, name in self.biased) for name, (k, n) in sizes.items()}
 
     def converted(self, precision: str) -> "Architecture":
-        """The model in another format. Naming its own leaves it as stored, unless networks run in it."""
+        """Returns the model in the format `precision`.
+
+        If that is already its format, the checkpoint's own storage is kept, unless it is one of
+        `NETWORK_PRECISIONS`.
+        """
         if precision == self.precision and precision not in NETWORK_PRECISIONS:
             return self
         return self.stored_as(precision)
 
     def stored_as(self, precision: str) -> "Architecture":
-        """The model in a format's usual storage. A matrix whose rows are no whole blocks takes another."""
+        """Returns the model in the usual storage of the format `precision`.
+
+        A matrix whose rows are not a whole number of quantization blocks gets a fallback format, and a note.
+        """
         storage = Storage.of(precision, self.dtype)
-        head = _fitting(storage.head, self.hidden)
-        formats = {name: _fitting(storage.main, each.features) for name, each in self.linears.items()}
-        others = {name: stored for name, stored in formats.items() if stored != storage.main}
-        exceptions = {(block, name): others[name] for name in others for block in range(self.blocks)}
-        others |= {} if head == storage.head else {"logits": head}
+        head = _format_for_depth(storage.head, self.hidden)
+        formats = {
+            name: _format_for_depth(storage.main, each.features) for name, each in self.linears.items()
+        }
+        fallbacks = {name: stored for name, stored in formats.items() if stored != storage.main}
+        exceptions = {(block, name): fallbacks[name] for name in fallbacks for block in range(self.blocks)}
+        fallbacks |= {} if head == storage.head else {"logits": head}
         notes = [
             f"{precision}'s blocks do not divide the rows of "
-            f"{', '.join(name for name in others if others[name] == stored)}, which are {stored.name}"
-            for stored in dict.fromkeys(others.values())
+            f"{', '.join(name for name in fallbacks if fallbacks[name] == stored)}, which are {stored.name}"
+            for stored in dict.fromkeys(fallbacks.values())
         ]
         storage = replace(storage, head=head, embeddings=head, exceptions=exceptions)
         return replace(self, storage=storage, notes=(*self.notes, *notes))
 
     def block_matrices(self) -> Iterator[tuple[Precision, Linear, int]]:
-        """Each format and shape among the blocks' matrices, and how many have it."""
+        """Yields (format, layer, count) for each distinct kind of matrix in the transformer blocks."""
         for name, linear in self.linears.items():
-            others = Counter(
+            counts = Counter(
                 stored
                 for (block, product), stored in self.storage.exceptions.items()
                 if product == name and block < self.blocks
             )
-            others[self.storage.main] += self.blocks - others.total()
-            yield from ((stored, linear, count) for stored, count in others.items() if count)
+            counts[self.storage.main] += self.blocks - counts.total()
+            yield from ((stored, linear, count) for stored, count in counts.items() if count)
 
     @property
     def block_bytes(self) -> int:
@@ -145,7 +160,7 @@ class Architecture:
 
     @property
     def weight_bytes(self) -> int:
-        """The whole model in memory."""
+        """The size of all the model's parameters in memory."""
         table_bytes = 0 if self.tied else self.storage.embeddings.matrix_bytes(self.hidden, self.vocabulary)
         other_bytes = FORMATS[self.storage.floats].weights.dense_bytes(self._other_parameters)
         return self.block_bytes + self.head_bytes + table_bytes + other_bytes
@@ -156,13 +171,13 @@ class Architecture:
         return replace(self, tied=False).converted("fp32").weight_bytes
 
     def kv_bytes(self, tokens: int, precision: str) -> int:
-        """The KV cache of one sequence. A block with a sliding window caches only that many tokens."""
-        held = sum(min(tokens, window or tokens) for window in self.windows)
-        return FORMATS[precision].weights.dense_bytes(held * 2 * self.kv_heads * self.head_size)
+        """Returns the size of one sequence's KV cache. A block caches no more than its sliding window."""
+        cached_tokens = sum(min(tokens, window or tokens) for window in self.windows)
+        return FORMATS[precision].weights.dense_bytes(cached_tokens * 2 * self.kv_heads * self.head_size)
 
     @property
     def _other_parameters(self) -> int:
-        """Biases, norms and learnt positions."""
+        """The number of parameters in biases, norms and learnt position embeddings."""
         biases = self.blocks * sum(each.width for each in self.linears.values() if each.bias)
         norms = (2 * self.blocks + 1) * self.hidden
         if self.family == "gpt2":

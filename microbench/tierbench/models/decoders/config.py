@@ -19,7 +19,7 @@ _FILE_NAME = "config.json"
 _SIDECARS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _MAX_FILE_BYTES = 2**22
 _LARGEST_SIZE = 2**24
-_FIX = "use the config.json that comes with the model"
+_USE_ORIGINAL_ADVICE = "use the config.json that comes with the model"
 
 
 class _Family(NamedTuple):
@@ -42,7 +42,7 @@ _ACTIVATIONS = {
     "swish": "silu",
 }
 _DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_EXPORT = "export the model to ONNX and give that file"
+_EXPORT_ADVICE = "export the model to ONNX and give that file"
 
 
 class _Fields(dict[str, Any]):
@@ -73,13 +73,13 @@ class _Fields(dict[str, Any]):
             raise self.invalid(key, "true or false")
         return default if self.get(key) is None else bool(self.get(key))
 
-    def word(self, *spellings: str) -> str | None:
+    def string(self, *spellings: str) -> str | None:
         key = next((key for key in spellings if self.get(key) is not None), None)
         if key and not isinstance(self.get(key), str):
             raise self.invalid(key, "text")
         return self.get(key) if key else None
 
-    def words(self, key: str) -> list[str]:
+    def strings(self, key: str) -> list[str]:
         found = self.get(key) or []
         if not isinstance(found, list) or not all(isinstance(each, str) for each in found):
             raise self.invalid(key, "a list of names")
@@ -88,15 +88,15 @@ class _Fields(dict[str, Any]):
     def invalid(self, key: str, wanted: str) -> InputError:
         return self.error(f"{key!r} must be {wanted}, not {json.dumps(self.get(key)):.60}")
 
-    def error(self, cause: str, fix: str = _FIX) -> InputError:
+    def error(self, cause: str, fix: str = _USE_ORIGINAL_ADVICE) -> InputError:
         return InputError(f"{self.path}: {cause}; {fix}")
 
 
 def is_config(model: str | Path) -> bool:
     """Whether a path stands for a config: a JSON file, or a folder that holds a config.json."""
-    # os.path, which unlike pathlib doesn't raise on a name that is too long
+    # This uses os.path because pathlib raises on a name that is too long.
     in_folder = bool(os.fspath(model)) and os.path.isfile(Path(model, _FILE_NAME))  # noqa: PTH113
-    return in_folder or (Path(model).suffix.lower() == ".json" and not _holds_onnx(Path(model)))
+    return in_folder or (Path(model).suffix.lower() == ".json" and not _is_onnx_file(Path(model)))
 
 
 def config_path(model: str | Path) -> Path:
@@ -111,13 +111,13 @@ def read_architecture(model: str | Path) -> Architecture:
     heads, kv_heads, head_size = _heads(fields, family, hidden)
     context_keys = ("max_position_embeddings", "n_positions")
     longest_context = fields.size(*context_keys, default=_FAMILIES[family].longest_context, most=2**30)
-    dtype = _DTYPES.get((fields.word("dtype", "torch_dtype") or "").removeprefix("torch."))
+    dtype = _DTYPES.get((fields.string("dtype", "torch_dtype") or "").removeprefix("torch."))
     notes: tuple[str, ...] = ()
     if not any(map(fields.get, context_keys)):
         notes += (f"the config gives no longest context, so {family}'s usual {longest_context:,} is assumed",)
     is_gpt2 = family == "gpt2"
     unquantized = Architecture(
-        name=_name(fields.path),
+        name=_model_name(fields.path),
         family=family,
         hidden=hidden,
         wide=fields.size("n_inner", default=4 * hidden) if is_gpt2 else fields.size("intermediate_size"),
@@ -129,15 +129,15 @@ def read_architecture(model: str | Path) -> Architecture:
         windows=_windows(fields, family),
         activation=_activation(fields, family),
         tied=fields.flag("tie_word_embeddings", default=is_gpt2),
-        biased=frozenset(_biased(fields, family)),
+        biased=frozenset(_linears_with_bias(fields, family)),
         dtype=dtype,
         storage=Storage.of(dtype or "fp32", dtype),
         notes=notes,
     )
-    return with_quantization(unquantized, _quantization(fields, family), fields.path)
+    return with_quantization(unquantized, _quantization_settings(fields, family), fields.path)
 
 
-def _holds_onnx(path: Path) -> bool:
+def _is_onnx_file(path: Path) -> bool:
     try:
         with open_input(path, "a model", 2**63) as file:
             return file.read(1) == b"\x08"  # the protobuf tag of ir_version, which cannot start JSON
@@ -146,8 +146,8 @@ def _holds_onnx(path: Path) -> bool:
 
 
 def _family(fields: _Fields) -> str:
-    """Goes by the model's class if it is given, because early BitNet models give their type as llama."""
-    kind, classes = fields.word("model_type"), fields.words("architectures")
+    """Returns the model's family. Its class overrides `model_type`, which early BitNets give as llama."""
+    kind, classes = fields.string("model_type"), fields.strings("architectures")
     if not kind and not classes:
         raise fields.error("it has no 'model_type', so it is not a Hugging Face model's config")
     by_class = {each.model_class.lower(): family for family, each in _FAMILIES.items()}
@@ -156,21 +156,22 @@ def _family(fields: _Fields) -> str:
         named = " of type ".join(repr(each[:80]) for each in (*classes[:1], kind) if each)
         known = ", ".join(each.model_class for each in _FAMILIES.values())
         raise fields.error(
-            f"the architecture {named} is not known; a config can describe only {known}", _EXPORT
+            f"the architecture {named} is not known; a config can describe only {known}", _EXPORT_ADVICE
         )
     if fields.flag("add_cross_attention"):
-        raise fields.error("'add_cross_attention' makes it half of an encoder-decoder model", _EXPORT)
+        raise fields.error("'add_cross_attention' makes it half of an encoder-decoder model", _EXPORT_ADVICE)
     return family
 
 
 def _heads(fields: _Fields, family: str, hidden: int) -> tuple[int, int, int]:
+    """Returns the number of query heads, the number of KV heads, and the head size."""
     heads = fields.size("num_attention_heads", "n_head")
     stated_size = family != "gpt2" and (fields.get("head_dim") is not None or family == "qwen3")
     if hidden % heads and not stated_size:
         raise fields.error(f"a hidden size of {hidden} does not divide among {heads} attention heads")
     if family == "gpt2":
         return heads, heads, hidden // heads
-    # For the other families, transformers' default is the count of one particular model, so it is required.
+    # Except for llama, transformers' default is just one model's count, so the field is required.
     optional = family == "llama" or "num_key_value_heads" in fields
     kv_heads = fields.size("num_key_value_heads", default=heads if optional else None)
     if heads % kv_heads:
@@ -189,7 +190,7 @@ def _windows(fields: _Fields, family: str) -> tuple[int | None, ...]:
     if not slides or fields.get("sliding_window", 4096) is None:
         return (None,) * blocks
     window = fields.size("sliding_window", default=4096, most=2**30)
-    if kinds := fields.words("layer_types"):
+    if kinds := fields.strings("layer_types"):
         if len(kinds) != blocks or not set(kinds) <= {"full_attention", "sliding_attention"}:
             raise fields.invalid("layer_types", f"{blocks} of full_attention or sliding_attention")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
@@ -199,13 +200,13 @@ def _windows(fields: _Fields, family: str) -> tuple[int | None, ...]:
 
 def _activation(fields: _Fields, family: str) -> str:
     key = "activation_function" if family == "gpt2" else "hidden_act"
-    name = fields.word(key)
+    name = fields.string(key)
     if name is not None and name not in _ACTIVATIONS:
-        raise fields.error(f"its {key} {name[:80]!r} is none of {', '.join(_ACTIVATIONS)}", _EXPORT)
+        raise fields.error(f"its {key} {name[:80]!r} is none of {', '.join(_ACTIVATIONS)}", _EXPORT_ADVICE)
     return _FAMILIES[family].activation if name is None else _ACTIVATIONS[name]
 
 
-def _biased(fields: _Fields, family: str) -> list[str]:
+def _linears_with_bias(fields: _Fields, family: str) -> list[str]:
     if family == "gpt2":
         return ["qkv", "output", "up", "down"]
     if family == "qwen2":
@@ -215,8 +216,8 @@ def _biased(fields: _Fields, family: str) -> list[str]:
     return ["query", "key", "value", "output"] * attention + ["gate", "up", "down"] * mlp
 
 
-def _quantization(fields: _Fields, family: str) -> Mapping[str, Any]:
-    """The checkpoint's quantization settings, from the config or from a file beside it."""
+def _quantization_settings(fields: _Fields, family: str) -> Mapping[str, Any]:
+    """Returns the checkpoint's quantization settings, from the config or from a file beside it."""
     if family == "bitnet":
         return {"quant_method": "bitnet"}
     for key in ("quantization", "quantization_config", "compression_config"):
@@ -235,7 +236,7 @@ def _quantization(fields: _Fields, family: str) -> Mapping[str, Any]:
     return {}
 
 
-def _name(path: Path) -> str:
+def _model_name(path: Path) -> str:
     """Names a model after its folder, or after its repository if it is in the Hugging Face cache."""
     if path.name.lower() != _FILE_NAME:
         return path.stem

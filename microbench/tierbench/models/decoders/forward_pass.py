@@ -1,4 +1,4 @@
-"""One forward pass of a decoder as a network, in the operators that an ONNX export of it has."""
+"""Builds one forward pass of a decoder as a network, in the operators that its ONNX export would have."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -21,22 +21,22 @@ from tierbench_kernels.problem import Shape
 
 _DEFAULT_SEQUENCE = 128
 _MAX_TOKENS = 2**24
-_END = 2**62  # a Slice's end that is past any axis
+_SLICE_END = 2**62  # a Slice end that lies beyond any axis
 _MASKED_SCORE = -1e30
-_ROPE_BASE, _RMS_EPSILON = 10000, 1e-6  # a config's own values would change no cost
+_ROPE_BASE, _RMS_EPSILON = 10000, 1e-6  # fixed, since a config's own values would not change the cost
 _Named = TypeVar("_Named", Layer, Value)
 
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """It takes the new tokens, the positions of all tokens, and any KV cache, which it extends."""
+    """One decoder pass, whose inputs are the new tokens, all positions, and a KV cache that it extends."""
 
-    label: str  # what an error calls it
+    label: str  # the model's name in error messages
     model: Architecture
-    sequence: int  # new tokens
-    past: int  # tokens before them
+    sequence: int  # the number of new tokens
+    past: int  # the number of earlier, cached tokens
     logits: int  # how many of the last tokens get logits
-    dims: Mapping[str, int]  # those that are left for the ONNX reader to bind
+    dims: Mapping[str, int]  # the --dim sizes that the ONNX reader still has to bind
     notes: tuple[str, ...]
 
     def source(self) -> Source:
@@ -45,21 +45,21 @@ class ForwardPass:
         return replace(source, label=self.label, notes=self.notes)
 
     def graph(self, batch: int | None) -> Graph:
-        """Reads one block of each kind and copies it, which is far quicker than reading them all."""
+        """Builds the graph by tracing one block per window size and copying it, which is far quicker."""
         windows = self.model.windows
-        kinds = tuple(dict.fromkeys(windows))
-        source = replace(self, model=replace(self.model, windows=kinds)).source()
-        short = read_trace(source, {}, self.dims, batch).graph()
+        distinct_windows = tuple(dict.fromkeys(windows))
+        source = replace(self, model=replace(self.model, windows=distinct_windows)).source()
+        template = read_trace(source, {}, self.dims, batch).graph()
         return replace(
-            _repeated(short, [kinds.index(window) for window in windows]),
-            digest=_digest(short.digest, windows),
-            family=_digest(short.family, windows),
+            _repeat_blocks(template, [distinct_windows.index(window) for window in windows]),
+            digest=_digest(template.digest, windows),
+            family=_digest(template.family, windows),
             weights_only=True,
         )
 
 
 def read_pass(config: str | Path, inputs: Mapping[str, Shape], dims: Mapping[str, int]) -> ForwardPass:
-    """The forward pass of a config that --dim asks for."""
+    """Reads a config, and returns its forward pass at the sizes that --dim gives."""
     model = read_architecture(config)
 
     def size(name: str, default: int, least: int, most: int) -> int:
@@ -92,9 +92,9 @@ def read_pass(config: str | Path, inputs: Mapping[str, Shape], dims: Mapping[str
         notes.append(f"{past + sequence:,} tokens exceed its longest context, {model.longest_context:,}")
         if model.family == "gpt2":  # its table of positions ends there
             raise InputError(f"{config}: {notes[-1]}; choose a shorter one")
-    left = {name: dims[name] for name in dims.keys() & {"batch"}}
+    unbound_dims = {name: dims[name] for name in dims.keys() & {"batch"}}
     model = replace(model, windows=model.windows[:blocks])
-    return ForwardPass(str(config), model, sequence, past, logits, left, tuple(notes))
+    return ForwardPass(str(config), model, sequence, past, logits, unbound_dims, tuple(notes))
 
 
 class _Decoder(NetworkBuilder):
@@ -110,7 +110,7 @@ class _Decoder(NetworkBuilder):
         positions = self.input("position_ids", sizes.past + sizes.sequence, dtype=onnx.TensorProto.INT64)
 
         self.scope = "positions"
-        new = self.slice(positions, 1, -sizes.sequence, _END) if sizes.past else positions
+        new = self.slice(positions, 1, -sizes.sequence, _SLICE_END) if sizes.past else positions
         masks = {window: self._mask(positions, new, window) for window in dict.fromkeys(config.windows)}
         rotation = None if self.is_gpt2 else self._rotation(new)
 
@@ -130,7 +130,7 @@ class _Decoder(NetworkBuilder):
 
         self.scope = "head"
         x = self._norm(x, hidden)
-        x = self.slice(x, 1, -sizes.logits, _END) if sizes.logits < sizes.sequence else x
+        x = self.slice(x, 1, -sizes.logits, _SLICE_END) if sizes.logits < sizes.sequence else x
         head = table if config.tied else self.weights(config.vocabulary, hidden, fan_in=hidden)
         logits = self.node("MatMul", x, self.node("Transpose", head), name="logits")
         self.output(logits, sizes.logits, config.vocabulary)
@@ -142,10 +142,10 @@ class _Decoder(NetworkBuilder):
         return self.sizes.past if window is None else min(self.sizes.past, window - 1)
 
     def _mask(self, positions: str, new: str, window: int | None) -> Tensor:
-        """The additive mask, which hides later tokens and those that have left the sliding window."""
+        """Adds the additive mask, which hides later tokens and those that have left the sliding window."""
         cached = self._cached_tokens(window)
         length = cached + self.sizes.sequence
-        keys = self.slice(positions, 1, -length, _END) if cached < self.sizes.past else positions
+        keys = self.slice(positions, 1, -length, _SLICE_END) if cached < self.sizes.past else positions
         keys, queries = self.reshape(keys, 0, 1, 1, -1), self.reshape(new, 0, 1, -1, 1)
         visible = self.node("LessOrEqual", keys, queries)
         if window and window < length:
@@ -154,7 +154,7 @@ class _Decoder(NetworkBuilder):
         return self.node("Where", visible, self.constant(0), self.constant(_MASKED_SCORE), name="penalty")
 
     def _rotation(self, positions: str) -> tuple[str, str]:
-        """The cosines and sines of the rotary embedding."""
+        """Adds the cosines and sines of the rotary embedding."""
         size = self.config.head_size
         frequencies = np.tile(_ROPE_BASE ** (-np.arange(0, size, 2) / size), 2)
         column = self.reshape(self.node("Cast", positions, to=onnx.TensorProto.FLOAT), 0, 1, -1, 1)
@@ -182,11 +182,11 @@ class _Decoder(NetworkBuilder):
     def _rotated(self, x: str, cosine: str, sine: str) -> Tensor:
         half = self.config.head_size // 2
         return self.rotary(
-            x, [self.slice(x, 3, 0, half), self.slice(x, 3, half, _END)], cosine, sine, "rotated"
+            x, [self.slice(x, 3, 0, half), self.slice(x, 3, half, _SLICE_END)], cosine, sine, "rotated"
         )
 
     def _with_cache(self, new: Tensor, name: str, cached: int) -> Tensor:
-        """The keys or values of all visible tokens, repeated for the query heads that share them."""
+        """Appends new keys or values to the cache, and repeats each head for the query heads sharing it."""
         config, length = self.config, cached + self.sizes.sequence
         if cached:
             past = self.input(f"{self.scope}/past_{name}", config.kv_heads, cached, config.head_size)
@@ -225,32 +225,32 @@ class _Decoder(NetworkBuilder):
         return self.node("Mul", normalized, gain, name="norm")
 
 
-def _repeated(short: Graph, originals: list[int]) -> Graph:
-    """`originals` says which block of the short graph each block of the long one is a copy of."""
-    inputs = [value for value in short.inputs if not value.name.startswith("block")]
-    outputs = [value for value in short.outputs if not value.name.startswith("block")]
-    layers = _within(short.layers, "positions/", "embedding/")
+def _repeat_blocks(template: Graph, originals: list[int]) -> Graph:
+    """Builds the full graph, whose block i is a copy of block `originals[i]` of the template."""
+    inputs = [value for value in template.inputs if not value.name.startswith("block")]
+    outputs = [value for value in template.outputs if not value.name.startswith("block")]
+    layers = _in_scopes(template.layers, "positions/", "embedding/")
     for index, original in enumerate(originals):
         scope, (name, value) = f"block{original}/", _renamers(original, index)
-        inputs += map(value, _within(short.inputs, scope))
-        outputs += map(value, _within(short.outputs, scope))
-        layers += (_renamed(layer, name, value) for layer in _within(short.layers, scope))
+        inputs += map(value, _in_scopes(template.inputs, scope))
+        outputs += map(value, _in_scopes(template.outputs, scope))
+        layers += (_renamed(layer, name, value) for layer in _in_scopes(template.layers, scope))
     renamers = _renamers(max(originals) + 1, len(originals))
-    layers += (_renamed(layer, *renamers) for layer in _within(short.layers, "head/"))
-    return replace(short, inputs=tuple(inputs), outputs=tuple(outputs), layers=tuple(layers))
+    layers += (_renamed(layer, *renamers) for layer in _in_scopes(template.layers, "head/"))
+    return replace(template, inputs=tuple(inputs), outputs=tuple(outputs), layers=tuple(layers))
 
 
-def _within(items: tuple[_Named, ...], *scopes: str) -> list[_Named]:
+def _in_scopes(items: tuple[_Named, ...], *scopes: str) -> list[_Named]:
     return [each for each in items if each.name.startswith(scopes)]
 
 
 def _block_input(block: int) -> str:
-    """The tensor that enters a block; or the head, after the last."""
+    """Returns the name of a block's input. One past the last block, it is the output head's input."""
     return f"block{block - 1}/mlp/residual" if block else "embedding/embedded"
 
 
 def _renamers(original: int, copy: int) -> tuple[Callable[[str], str], Callable[[Value], Value]]:
-    """Functions that move a name, and a value, from one block to another."""
+    """Returns two functions that rename a name and a Value from block `original` to block `copy`."""
     old_scope, new_scope, old_input = f"block{original}/", f"block{copy}/", _block_input(original)
 
     def name(old: str) -> str:
@@ -275,5 +275,5 @@ def _renamed(layer: Layer, name: Callable[[str], str], value: Callable[[Value], 
     )
 
 
-def _digest(short: str | None, windows: tuple[int | None, ...]) -> str:
-    return hashlib.sha256(f"{short} {windows}".encode()).hexdigest()[:16]
+def _digest(template_digest: str | None, windows: tuple[int | None, ...]) -> str:
+    return hashlib.sha256(f"{template_digest} {windows}".encode()).hexdigest()[:16]

@@ -1,7 +1,8 @@
 """Reads how a quantized checkpoint stores each of its matrices, from the settings that its tool wrote.
 
-Each method's reader gives rules. A rule names some modules and their format, and the first that names a
-module decides it. What no rule names stays in floats, as the embeddings and the output head usually do.
+The settings are turned into a list of rules, each of which gives a format to some modules. The first rule
+that matches a module wins. A module that matches none stays in floats, as the embeddings and the output head
+usually do.
 """
 
 import fnmatch
@@ -37,7 +38,9 @@ _SKIP_LISTS = (
     "exclude_modules",
     "llm_int8_skip_modules",
 )
-_MAX_REPEATS = 5  # in one regular expression; with more, or with a repeated group, matching may never end
+# The limit on `*`, `+` and `{` in one regular expression; with more, or with a repeated group, matching may
+# never end.
+_MAX_REPEATS = 5
 _ROW_SCALES = Scales(ELEMENTS["fp32"], block=None)
 _BLOCK_FLOATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4-fp4", "mxfp8": "mxfp8"}
 
@@ -52,7 +55,7 @@ class _Rule(NamedTuple):
 
 
 def with_quantization(model: Architecture, settings: Settings, path: Path) -> Architecture:
-    """The model with the storage that the settings describe. Raises InputError if they are malformed."""
+    """Returns the model with the storage that `settings` describe. Raises InputError if they are invalid."""
     if not settings:
         return model
     try:
@@ -93,7 +96,7 @@ def _storage(model: Architecture, settings: Settings) -> Storage:
         head=embeddings if model.tied else format_of(_HEAD),
         embeddings=embeddings,
         floats=floats.name,
-        kv_cache=_kv_cache(settings),
+        kv_cache=_kv_cache_type(settings),
         exceptions={place: stored for place, stored in formats.items() if stored != main},
     )
 
@@ -121,13 +124,15 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
 def _rules(settings: Settings) -> list[_Rule]:
     method = str(settings.get("quant_method") or "").lower()
     if layers := settings.get("quantized_layers"):
-        return _grouped({name: _modelopt(own["quant_algo"], own) for name, own in layers.items()})
+        return _rules_by_format(
+            {name: _modelopt_format(own["quant_algo"], own) for name, own in layers.items()}
+        )
     if settings.get("config_groups"):
-        return _compressed_tensors(settings)
+        return _compressed_tensors_rules(settings)
     if method == "compressed-tensors" and not settings.get("sparsity_config"):
         return []  # only the KV cache is quantized
     if method == "mlx" or (not method and {"bits", "group_size"} <= settings.keys()):
-        return _mlx(settings)
+        return _mlx_rules(settings)
     modules = (*_BLOCKS, _HEAD) if settings.get("lm_head") else _BLOCKS
     return [*_gptq_overrides(method, settings), _Rule(modules, _single_format(method, settings))]
 
@@ -148,8 +153,8 @@ def _gptq_overrides(method: str, settings: Settings) -> list[_Rule]:
 
 
 def _single_format(method: str, settings: Settings) -> Precision | None:
-    if "quant_algo" in settings:  # which is null where only the KV cache is quantized
-        return _modelopt(settings["quant_algo"], settings) if settings["quant_algo"] else None
+    if "quant_algo" in settings:  # null if only the KV cache is quantized
+        return _modelopt_format(settings["quant_algo"], settings) if settings["quant_algo"] else None
     if method == "bitnet":
         return FORMATS["ternary-int8"]
     if method == "mxfp4":
@@ -167,14 +172,14 @@ def _single_format(method: str, settings: Settings) -> Precision | None:
     if settings.get("load_in_4bit"):
         return FORMATS["nf4"]
     if method in ("awq", "gptq", "auto-round"):
-        bits = _bits(settings.get("bits", settings.get("w_bit", 4)))
-        block = _block(settings.get("group_size", settings.get("q_group_size", 128)))
+        bits = _checked_bits(settings.get("bits", settings.get("w_bit", 4)))
+        block = _checked_group_size(settings.get("group_size", settings.get("q_group_size", 128)))
         zero_bits = bits if settings.get("zero_point", True) else 0
-        return _integers(FORMATS["awq" if method == "awq" else "gptq"], bits, block, zero_bits)
+        return _integer_format(FORMATS["awq" if method == "awq" else "gptq"], bits, block, zero_bits)
     raise _UnknownFormatError(method or "unnamed")
 
 
-def _mlx(settings: Settings) -> list[_Rule]:
+def _mlx_rules(settings: Settings) -> list[_Rule]:
     """Returns the rules for MLX, which also quantizes the embeddings and the output head.
 
     A module that is stored differently has its own entry in the settings, keyed by the module's name.
@@ -186,15 +191,20 @@ def _mlx(settings: Settings) -> list[_Rule]:
             return _weight_only(FORMATS[_BLOCK_FLOATS[mode]])
         if mode != "affine":
             raise _UnknownFormatError(mode)
-        return _integers(FORMATS["mlx"], _bits(own["bits"]), _block(own.get("group_size", 64)), zero_bits=16)
+        return _integer_format(
+            FORMATS["mlx"],
+            _checked_bits(own["bits"]),
+            _checked_group_size(own.get("group_size", 64)),
+            zero_bits=16,
+        )
 
     listed = {name: own for name, own in settings.items() if own is False or isinstance(own, dict)}
-    rules = _grouped({name: stored(own) if own else None for name, own in listed.items()})
+    rules = _rules_by_format({name: stored(own) if own else None for name, own in listed.items()})
     return [*rules, _Rule((*_BLOCKS, _HEAD, _EMBEDDINGS), stored(settings))]
 
 
-def _compressed_tensors(settings: Settings) -> list[_Rule]:
-    """A group that names its modules goes before one that takes every module of a class."""
+def _compressed_tensors_rules(settings: Settings) -> list[_Rule]:
+    """Returns the rules for compressed-tensors. Targets that name modules take priority over classes."""
     named, by_class = [], []
     classes = {"Linear": (*_BLOCKS, _HEAD), "Embedding": (_EMBEDDINGS,)}
     for group in settings["config_groups"].values():
@@ -207,10 +217,10 @@ def _compressed_tensors(settings: Settings) -> list[_Rule]:
 
 def _group_format(group: Settings) -> Precision:
     weights, inputs = group["weights"], group.get("input_activations")
-    bits, block = _bits(weights["num_bits"]), _block(weights.get("group_size"))
+    bits, block = _checked_bits(weights["num_bits"]), _checked_group_size(weights.get("group_size"))
     if weights.get("type", "int") == "int":
         zero_bits = 0 if weights.get("symmetric", True) else bits
-        stored = _integers(FORMATS["gptq"], bits, block, zero_bits)
+        stored = _integer_format(FORMATS["gptq"], bits, block, zero_bits)
     elif name := {(4, 16): "nvfp4", (4, 32): "mxfp4-fp4", (8, 32): "mxfp8"}.get((bits, block or 0)):
         stored = FORMATS[name]
     elif bits == 8:
@@ -224,11 +234,13 @@ def _group_format(group: Settings) -> Precision:
     element = f"{'int' if inputs.get('type', 'int') == 'int' else 'fp'}{inputs['num_bits']}"
     if element not in FORMATS:
         raise _UnknownFormatError(f"{element} activations")
-    return stored if element == stored.activations.name else _named_by_operands(stored, element)
+    return stored if element == stored.activations.name else _with_activation_type(stored, element)
 
 
-def _modelopt(algorithm: str, settings: Settings) -> Precision:
-    integers = _integers(FORMATS["awq"], 4, _block(settings.get("group_size", 128)), zero_bits=0)
+def _modelopt_format(algorithm: str, settings: Settings) -> Precision:
+    integers = _integer_format(
+        FORMATS["awq"], 4, _checked_group_size(settings.get("group_size", 128)), zero_bits=0
+    )
     known = {
         **{name: FORMATS[row] for name, row in _BLOCK_FLOATS.items()},
         "nvfp4_awq": FORMATS["nvfp4"],
@@ -237,30 +249,30 @@ def _modelopt(algorithm: str, settings: Settings) -> Precision:
         "fp8_per_channel_per_token": replace(FORMATS["fp8"], scales=_ROW_SCALES),
         "w8a8_sq_per_channel": replace(FORMATS["int8"], scales=_ROW_SCALES),
         "w4a16_awq": integers,
-        "w4a8_awq": _named_by_operands(integers, "fp8"),
+        "w4a8_awq": _with_activation_type(integers, "fp8"),
     }
     if algorithm.lower() not in known:
         raise _UnknownFormatError(algorithm)
     return known[algorithm.lower()]
 
 
-def _kv_cache(settings: Settings) -> str | None:
+def _kv_cache_type(settings: Settings) -> str | None:
     stated = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
     if isinstance(stated, dict):
         stated = f"{'fp' if stated.get('type') == 'float' else 'int'}{stated.get('num_bits')}"
     return {"fp8": "fp8", "int8": "int8"}.get(str(stated).lower())
 
 
-def _grouped(formats: Mapping[str, Precision | None]) -> list[_Rule]:
-    """One rule for each format, however many modules are listed."""
+def _rules_by_format(formats: Mapping[str, Precision | None]) -> list[_Rule]:
+    """Merges the modules that share a format into one rule."""
     modules: dict[Precision | None, list[str]] = {}
     for name, stored in formats.items():
         modules.setdefault(stored, []).append(name)
     return [_Rule(names, stored) for stored, names in modules.items()]
 
 
-def _integers(usual: Precision, bits: int, block: int | None, zero_bits: int) -> Precision:
-    """A weight-only format with a checkpoint's own width and blocks."""
+def _integer_format(usual: Precision, bits: int, block: int | None, zero_bits: int) -> Precision:
+    """Returns the weight-only format `usual`, with the checkpoint's own bit width and group size."""
     return replace(
         usual,
         name=usual.name if bits == usual.weight_bits else f"{usual.name}-{bits}bit",
@@ -275,23 +287,23 @@ def _weight_only(stored: Precision) -> Precision:
     return replace(stored.with_activations("fp16"), name=f"{kind}{stored.weight_bits:g}-weight-only")
 
 
-def _named_by_operands(stored: Precision, activations: str) -> Precision:
+def _with_activation_type(stored: Precision, activations: str) -> Precision:
     name = "-".join(dict.fromkeys((stored.weights.name, activations)))
     return replace(stored.with_activations(activations), name=name)
 
 
 def _tile_scales(shape: list[int]) -> Scales:
-    outputs, block = map(_block, shape)
+    outputs, block = map(_checked_group_size, shape)
     return Scales(ELEMENTS["fp32"], block, outputs=outputs or 1)
 
 
-def _bits(given: object) -> int:
+def _checked_bits(given: object) -> int:
     if not isinstance(given, int) or not 1 <= given <= 8:
         raise ValueError(f"a weight must have from 1 to 8 bits, not {given!r}")
     return given
 
 
-def _block(given: object) -> int | None:
+def _checked_group_size(given: object) -> int | None:
     """Validates a group size. Returns None for one group per row, which tools write as -1, 0 or null."""
     if given is not None and (not isinstance(given, int) or not -1 <= given <= 2**24):
         raise ValueError(f"a group size must be a whole number of weights, not {given!r}")

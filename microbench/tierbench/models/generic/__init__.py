@@ -1,4 +1,4 @@
-"""The small random networks that calibration times. Each follows from its name, such as `generic-stem-12`.
+"""Generates the small random networks that calibration times, from names such as `generic-stem-12`.
 
 Their sizes are drawn from general ranges, not from any published network. Profiles store these names and are
 fitted again from them, so neither a family's name nor the networks that it gives may change.
@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tierbench.models.builder import NetworkBuilder
 
-QUANTIZED_FAMILIES = ("int8", "ternary", "binary")  # written in that precision; the rest are fp32
-# Each is a function of that name in `images`, `operators` or `sequences`.
+# These are built in their own precision; the rest are fp32.
+QUANTIZED_FAMILIES = ("int8", "ternary", "binary")
+# Each family is built by the function of the same name in `images`, `operators` or `sequences`.
 FAMILIES = (
     *("stem", "spatial", "pointwise", "separable", "grouped", "residual", "branches", "pools", "tiny"),
     *("large", "deep", "signal", "tower", "medley", "pairs", "rarepairs", "elementwise", "movement"),
@@ -28,22 +29,24 @@ _CYCLE = """
     recurrent elementwise movement signal rarepairs deep spatial separable transformer stem branches
     residual tiny dense wide large cached medley medley medley medley phrases
 """.split()  # noqa: SIM905
-# A kit's cycle. A kit has no profiler to show fusions, and each of its networks is a file to be sent.
+# Kits use this cycle instead, since a kit has no profiler to show fusions, and each of its networks is a file
+# to be sent.
 _KIT_CYCLE = """
     tower stem spatial tower pointwise separable tower dense transformer residual tower grouped branches
     tower pools tiny tower elementwise movement tower recurrent signal transformer tower dense medley
 """.split()  # noqa: SIM905
 _KIT_CYCLES = 13
-_KIT_RARE = ("wide", "deep", "wide", "large")  # one in each cycle
-_KIT_MEGABYTES = {"tower": 12, "transformer": 12, "large": 12, "deep": 40, "wide": 140}  # for one network
-_USUAL_KIT_MEGABYTES = 5
+_KIT_RARE_FAMILIES = ("wide", "deep", "wide", "large")  # each cycle ends with the next of these
+# The size limit for one network.
+_KIT_MAX_MEGABYTES = {"tower": 12, "transformer": 12, "large": 12, "deep": 40, "wide": 140}
+_DEFAULT_KIT_MAX_MEGABYTES = 5
 _QUANTIZED_PER_CYCLE = 4
 _NUMBERS_PER_SEED = 10_000
 _NAME = re.compile(r"generic-([a-z0-9]+)-([0-9]{1,24})")
 
 
 def generic_names(seed: int = 0, precision: str = "fp32") -> Iterator[str]:
-    """Names to calibrate on. Any prefix covers the families evenly, so that a slow device can stop early."""
+    """Yields the names to calibrate on. Families are interleaved, so that a slow device can stop early."""
     cycle = [*_CYCLE, *[precision] * _QUANTIZED_PER_CYCLE] if precision in QUANTIZED_FAMILIES else _CYCLE
     numbers = {family: itertools.count(seed * _NUMBERS_PER_SEED) for family in cycle}
     for family in itertools.islice(itertools.cycle(cycle), _NUMBERS_PER_SEED):
@@ -51,7 +54,7 @@ def generic_names(seed: int = 0, precision: str = "fp32") -> Iterator[str]:
 
 
 def family_of(name: str) -> str | None:
-    """The family of a generic network's name, or None for any other name."""
+    """Returns the family in a generic network's name, or None for any other name."""
     match = _NAME.fullmatch(name)
     return match[1] if match and match[1] in FAMILIES else None
 
@@ -68,20 +71,20 @@ def generic_network(name: str) -> "NetworkBuilder":
 
 
 def kit_names(seed: int = 0) -> list[str]:
-    """Names to calibrate on where only whole runs can be timed. Any prefix covers the families evenly."""
+    """Returns the names of a kit's networks, interleaved so that any prefix covers the families evenly."""
     numbers = {family: itertools.count(seed * _NUMBERS_PER_SEED) for family in FAMILIES}
 
     def next_name(family: str) -> str:
-        max_bytes = 1e6 * _KIT_MEGABYTES.get(family, _USUAL_KIT_MEGABYTES)
+        max_bytes = 1e6 * _KIT_MAX_MEGABYTES.get(family, _DEFAULT_KIT_MAX_MEGABYTES)
         names = (f"generic-{family}-{number}" for number in numbers[family])
         return next(name for name in names if _disk_bytes(name) <= max_bytes)
 
-    rare = itertools.islice(itertools.cycle(_KIT_RARE), _KIT_CYCLES)
+    rare = itertools.islice(itertools.cycle(_KIT_RARE_FAMILIES), _KIT_CYCLES)
     return [next_name(family) for last in rare for family in (*_KIT_CYCLE, last)]
 
 
 def _disk_bytes(name: str) -> int:
-    """The size of a network's weights and inputs, at four bytes a value."""
+    """Returns the size of a network's weights and inputs, at four bytes a value."""
     graph = generic_network(name).outline().graph
     shapes = [[side.dim_value for side in value.type.tensor_type.shape.dim] for value in graph.input]
     return 4 * sum(map(math.prod, [*shapes, *(tensor.dims for tensor in graph.initializer)]))

@@ -1,4 +1,4 @@
-"""Families of convolutional networks, in the operators that nearly every backend has."""
+"""Builds the generic families of convolutional networks, in operators that nearly every backend has."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tierbench.models.builder import Tensor
-from tierbench.models.generic.sampling import Block, RandomNetwork, multiple
+from tierbench.models.generic.sampling import Block, RandomNetwork, round_to_multiple
 from tierbench_kernels.problem import Shape
 
 _Quantizer = Callable[[Tensor], Tensor]
-_MAX_ELEMENTS = 3e6  # of one tensor
+_MAX_TENSOR_ELEMENTS = 3e6
 _POOLS = ("MaxPool", "MaxPool", "AveragePool")
 
 
-def _stride(net: RandomNetwork, x: Tensor) -> int:
+def _random_stride(net: RandomNetwork, x: Tensor) -> int:
     return 2 if x.side >= 10 and net.rng.chance(0.25) else 1
 
 
@@ -23,16 +23,16 @@ def _spatial(net: RandomNetwork, x: Tensor) -> Tensor:
     kernel = rng.pick([(3, 3)] * 14 + [(5, 5)] * 3 + [(7, 7), (2, 2), (1, 7), (3, 1)])
     dilation, padded = rng.pick([1] * 14 + [2, 3]), rng.chance(0.85)
     filters = net.filters(x, kernel[0] * kernel[1], 2)
-    return net.conv_block(x, filters, kernel, _stride(net, x), dilation=dilation, padded=padded)
+    return net.conv_block(x, filters, kernel, _random_stride(net, x), dilation=dilation, padded=padded)
 
 
 def _pointwise(net: RandomNetwork, x: Tensor) -> Tensor:
-    stride = _stride(net, x) if net.rng.chance(0.5) else 1
+    stride = _random_stride(net, x) if net.rng.chance(0.5) else 1
     return net.conv_block(x, net.filters(x, spread=6), 1, stride, linear=net.rng.chance(0.25))
 
 
 def _depthwise(net: RandomNetwork, x: Tensor) -> Tensor:
-    kernel, stride = net.rng.pick((3, 3, 3, 3, 3, 5, 5, 7)), _stride(net, x)
+    kernel, stride = net.rng.pick((3, 3, 3, 3, 3, 5, 5, 7)), _random_stride(net, x)
     return net.conv_block(x, x.channels, kernel, stride, groups=x.channels, linear=net.rng.chance(0.2))
 
 
@@ -41,8 +41,8 @@ def _separable(net: RandomNetwork, x: Tensor) -> Tensor:
     return net.conv_block(y, net.filters(y, spread=3), linear=net.rng.chance(0.3))
 
 
-def _inverted(net: RandomNetwork, x: Tensor) -> Tensor:
-    ratio = max(1, min(net.rng.between(2, 6), int(_MAX_ELEMENTS / 2 / x.size), 1536 // x.channels))
+def _inverted_residual(net: RandomNetwork, x: Tensor) -> Tensor:
+    ratio = max(1, min(net.rng.between(2, 6), int(_MAX_TENSOR_ELEMENTS / 2 / x.size), 1536 // x.channels))
     y = net.conv_block(_depthwise(net, net.conv_block(x, ratio * x.channels)), x.channels, linear=True)
     return net.node("Add", y, x) if y.shape == x.shape else y
 
@@ -51,8 +51,10 @@ def _grouped(net: RandomNetwork, x: Tensor) -> Tensor:
     rng = net.rng
     counts = [count for count in (2, 2, 2, 3, 4, 4, 5, 6, 8, 16, 32) if x.channels % count == 0]
     groups, kernel = rng.pick(counts or [1]), rng.pick((1, 1, 1, 3, 3, 5))
-    filters = multiple(net.filters(x, max(kernel**2 // groups, 1), 2), groups * rng.pick((1, 2, 8, 16)))
-    y = net.conv_block(x, filters, kernel, _stride(net, x) if kernel > 1 else 1, groups=groups)
+    filters = round_to_multiple(
+        net.filters(x, max(kernel**2 // groups, 1), 2), groups * rng.pick((1, 2, 8, 16))
+    )
+    y = net.conv_block(x, filters, kernel, _random_stride(net, x) if kernel > 1 else 1, groups=groups)
     if rng.chance(0.4):  # a channel shuffle
         split = net.reshape(y, 0, groups, filters // groups, *y.shape[2:])
         y = net.reshape(net.transpose(split, 0, 2, 1, 3, 4), 0, *y.shape[1:])
@@ -70,7 +72,7 @@ def _add_shortcut(net: RandomNetwork, y: Tensor, x: Tensor) -> Tensor:
 
 
 def _residual(net: RandomNetwork, x: Tensor) -> Tensor:
-    rng, stride = net.rng, _stride(net, x)
+    rng, stride = net.rng, _random_stride(net, x)
     filters = net.filters(x, spread=2) if stride > 1 or rng.chance(0.15) else x.channels
     if x.channels >= 48 and rng.chance(0.6):
         inner = rng.width(filters / 6, filters / 2, unaligned=0.05)
@@ -82,7 +84,7 @@ def _residual(net: RandomNetwork, x: Tensor) -> Tensor:
 
 
 def _inception(net: RandomNetwork, x: Tensor) -> Tensor:
-    """Parallel branches, concatenated by channel."""
+    """Adds parallel branches, concatenated by channel."""
     rng, parts = net.rng, []
     for _ in range(rng.between(2, 4)):
         kernel = rng.pick((0, 1, 1, 3, 3, 5))
@@ -93,7 +95,7 @@ def _inception(net: RandomNetwork, x: Tensor) -> Tensor:
 
 
 def _densenet(net: RandomNetwork, x: Tensor) -> Tensor:
-    """A norm, an activation and convolutions, whose output is concatenated with the input."""
+    """Adds a norm, an activation and convolutions, and concatenates their output with the input."""
     y = net.conv_block(net.node("Relu", net.random_norm(x)), net.rng.width(24, 192, unaligned=0.03))
     if net.rng.chance(0.7):
         y = net.conv(y, net.rng.width(12, 64, unaligned=0.03), 3, bias=False)
@@ -120,12 +122,14 @@ def _random_blocks(net: RandomNetwork, x: Tensor, blocks: Sequence[Block], max_b
     return x
 
 
-def _feature_map(net: RandomNetwork, fewest: int = 12, most: int = 768, largest: float = 9e5) -> Tensor:
-    return net.image(net.rng.width(fewest, most), net.rng.size(1.2e4, largest))
+def _feature_map(
+    net: RandomNetwork, min_channels: int = 12, max_channels: int = 768, max_elements: float = 9e5
+) -> Tensor:
+    return net.image(net.rng.width(min_channels, max_channels), net.rng.size(1.2e4, max_elements))
 
 
 def _first_conv(net: RandomNetwork, side: int) -> Tensor:
-    """An input image, and the convolution that reads it."""
+    """Adds an input image, and the convolution that reads it."""
     rng, batch = net.rng, net.random_batch() if side < 128 else 1
     channels = rng.pick((3, 3, 3, 3, 3, 1, 1, 4))
     if rng.chance(0.15):
@@ -149,10 +153,10 @@ def spatial(net: RandomNetwork) -> Tensor:
 
 
 def large(net: RandomNetwork) -> Tensor:
-    """Images too large for the inner caches, or for any cache."""
+    """Builds a network whose images are too large for the inner caches, or for any cache."""
     rng = net.rng
     channels = rng.width(24, 48 if net.number % 3 == 2 else 160, unaligned=0)
-    if net.number % 3 == 2:  # a batch that no cache holds, through layers that do little with it
+    if net.number % 3 == 2:  # a batch too large for any cache, through memory-bound layers
         side = rng.size(48, 160)
         x = net.start(max(rng.size(6e6, 1.4e7) // (channels * side**2), 1), channels, side, side)
         return net.conv_block(_pool(net, _depthwise(net, net.conv_block(x, channels))), channels)
@@ -168,12 +172,12 @@ def pointwise(net: RandomNetwork) -> Tensor:
 
 def separable(net: RandomNetwork) -> Tensor:
     if net.rng.chance(0.5):
-        return net.head(_random_blocks(net, _feature_map(net, 8, 256, 3e5), [_inverted], 3))
+        return net.head(_random_blocks(net, _feature_map(net, 8, 256, 3e5), [_inverted_residual], 3))
     return net.head(_random_blocks(net, _feature_map(net, 16, 1280), [_separable], 4))
 
 
 def grouped(net: RandomNetwork) -> Tensor:
-    channels = multiple(net.rng.size(32, 768), net.rng.pick((4, 8, 12, 24, 32, 64)))
+    channels = round_to_multiple(net.rng.size(32, 768), net.rng.pick((4, 8, 12, 24, 32, 64)))
     return _random_blocks(net, net.image(channels, net.rng.size(1.2e4, 4e5)), [_grouped], 4)
 
 
@@ -198,18 +202,18 @@ def pools(net: RandomNetwork) -> Tensor:
 
 
 def tiny(net: RandomNetwork) -> Tensor:
-    """So small that calls and loops cost as much as arithmetic."""
+    """Builds a network so small that call and loop overheads cost as much as its arithmetic."""
     rng = net.rng
     if rng.chance(0.4):
         x = _first_conv(net, rng.size(8, 48))
     else:
         x = net.image(rng.width(4, 64), rng.size(200, 2e4))
-    blocks = (_spatial, _spatial, _pointwise, _separable, _inverted, _residual, _pool, _inception)
+    blocks = (_spatial, _spatial, _pointwise, _separable, _inverted_residual, _residual, _pool, _inception)
     return net.head(_random_blocks(net, x, blocks, rng.between(1, 6)), 0.6)
 
 
 def deep(net: RandomNetwork) -> Tensor:
-    """So many weights that a run evicts them from the cache, as a large network does."""
+    """Builds a network with so many weights that each run evicts them from the cache, as in a large one."""
     rng = net.rng
     x = net.image(rng.width(48, 192, unaligned=0), rng.size(5e4, 2e5))
     while x.side > 8:
@@ -219,11 +223,11 @@ def deep(net: RandomNetwork) -> Tensor:
     for kernel in (3, 1, 1, 3, 1):
         x = net.conv_block(x, rng.width(256, 2048 // kernel, unaligned=0), kernel)
     x = net.flatten(net.pooled(x, "MaxPool", 2, 2))
-    return net.dense(x, multiple(rng.size(1.5e6, 1.6e7) / x.shape[1], 8))
+    return net.dense(x, round_to_multiple(rng.size(1.5e6, 1.6e7) / x.shape[1], 8))
 
 
 def signal(net: RandomNetwork) -> Tensor:
-    """Convolutions in one dimension."""
+    """Builds a chain of 1-D convolutions."""
     rng = net.rng
     channels = rng.between(1, 4) if rng.chance(0.5) else rng.width(8, 256)
     x = net.start(net.random_batch(), channels, rng.size(64, min(8192, 2e5 / channels)))
@@ -239,12 +243,12 @@ def signal(net: RandomNetwork) -> Tensor:
 
 
 def tower(net: RandomNetwork) -> Tensor:
-    """A whole classifier, mostly of one kind of block, for calibrating without a profiler.
+    """Builds a whole classifier, mostly of one kind of block, for calibrating without a profiler.
 
     A short network spends much of its run on its input and output, and a total time cannot separate that
     from its layers. Here the input has few channels, the output is small, and the blocks repeat.
     """
-    kinds = (_spatial, _residual, _inception, _densenet, _grouped, _separable, _inverted, _pointwise)
+    kinds = (_spatial, _residual, _inception, _densenet, _grouped, _separable, _inverted_residual, _pointwise)
     rng = net.rng
     blocks = [kinds[net.number % len(kinds)]] * 5 + [rng.pick(kinds)]
     enough_macs, has_lrn = rng.size(8e7, 1.2e9), rng.chance(0.2)
@@ -266,7 +270,7 @@ def tower(net: RandomNetwork) -> Tensor:
 
 
 def medley(net: RandomNetwork) -> Tensor:
-    """A long chain of tiny layers. It is quick, and shows many of a backend's fusions and layouts."""
+    """Builds a long chain of tiny layers, which runs quickly and shows a backend's fusions and layouts."""
     rng, widths, max_channels = net.rng, (16, 16, 32, 32, 32, 48, 8, 24, 24, 12, 20, 18, 13), 96
 
     def conv(x: Tensor, filters: int) -> Tensor:
@@ -294,7 +298,7 @@ def medley(net: RandomNetwork) -> Tensor:
 
 
 def _epilogue(net: RandomNetwork, x: Tensor) -> Tensor:
-    """Adds any of a norm, a scale, a shift and an activation."""
+    """Adds a random subset of a norm, a scale, a shift and an activation."""
     rng = net.rng
     x = net.batch_norm(x) if rng.chance(0.4) else x
     if rng.chance(0.25):
@@ -312,7 +316,9 @@ def _quantized_classifier(
     activate: Callable[[Tensor, int], Tensor],
     separable: bool = False,
 ) -> Tensor:
-    """Quantized as real networks are, with a first layer on 8 bits, which retyping another family would lack.
+    """Builds a classifier that is quantized as real ones are, with an 8-bit input to its first layer.
+
+    A retyped network from another family would lack that first layer.
 
     The second argument of `weights` and of `activate` is the layer's fan-in.
     """
@@ -343,7 +349,7 @@ def _quantized_classifier(
     return x
 
 
-def _low_bit(net: RandomNetwork, quantize: _Quantizer) -> Tensor:
+def _qonnx_classifier(net: RandomNetwork, quantize: _Quantizer) -> Tensor:
     return _quantized_classifier(
         net,
         lambda x: net.qonnx_quant(x, 1 / 64, 8),
@@ -353,11 +359,11 @@ def _low_bit(net: RandomNetwork, quantize: _Quantizer) -> Tensor:
 
 
 def binary(net: RandomNetwork) -> Tensor:
-    return _low_bit(net, lambda x: net.qonnx_sign(x, net.constant(1)))
+    return _qonnx_classifier(net, lambda x: net.qonnx_sign(x, net.constant(1)))
 
 
 def ternary(net: RandomNetwork) -> Tensor:
-    return _low_bit(net, lambda x: net.qonnx_quant(x, 1, 2))
+    return _qonnx_classifier(net, lambda x: net.qonnx_quant(x, 1, 2))
 
 
 def int8(net: RandomNetwork) -> Tensor:

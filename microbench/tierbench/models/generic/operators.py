@@ -1,4 +1,4 @@
-"""Families for the layers without weights, and for learning which of them a backend fuses into another."""
+"""Builds the generic families that time weightless layers, and that show which ones a backend fuses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +32,7 @@ def _softmax(net: RandomNetwork, x: Tensor) -> Tensor:
     return net.node(net.rng.pick(("Softmax", "Softmax", "LogSoftmax")), x, axis=net.rng.pick((1, -1, -1)))
 
 
-_COMMON: Sequence[Block] = (
+_COMMON_BLOCKS: Sequence[Block] = (
     *map(_unary, ("Relu", "Sigmoid", "Tanh")),
     RandomNetwork.relu6,
     RandomNetwork.batch_norm,
@@ -40,13 +40,13 @@ _COMMON: Sequence[Block] = (
     *map(_with_scalar, ("Mul", "Add", "Sub", "Div")),
     _gated("Sigmoid"),
 )
-_RARE: Sequence[Block] = (
+_RARE_BLOCKS: Sequence[Block] = (
     *map(_unary, ("LeakyRelu", "HardSigmoid", "HardSwish", "Gelu", "Elu", "Erf", "Softplus")),
     _gated("HardSigmoid"),
     _per_channel("PRelu"),
 )
-# Left out of the `pairs` families.
-_UNPAIRED: Sequence[Block] = (
+# The `pairs` and `rarepairs` families leave these out.
+_UNPAIRED_BLOCKS: Sequence[Block] = (
     lambda net, x: net.node("Sqrt", net.node("Abs", x)),
     lambda net, x: net.node("Exp", net.node("Neg", net.node("Pow", net.node("Tanh", x), net.constant(2)))),
     lambda net, x: net.node("InstanceNormalization", x, *net.gain_and_bias(x.channels)),
@@ -57,7 +57,7 @@ def _pad(net: RandomNetwork, x: Tensor, mode: str | None = None) -> Tensor:
     return net.node("Pad", x, net.indices(0, 0, 1, 1, 0, 0, 1, 1), mode=mode)
 
 
-# Layers into which a backend may fuse the next one. The last two work on rows of features.
+# A backend may fuse the next layer into one of these. The last two take a matrix, not an image.
 _PRODUCERS: Sequence[Block] = (
     lambda net, x: net.conv(x, x.channels, 3),
     lambda net, x: net.conv(x, x.channels, bias=False),
@@ -85,20 +85,20 @@ def _every_pair(net: RandomNetwork, consumers: Sequence[Block]) -> Tensor:
 
 
 def pairs(net: RandomNetwork) -> Tensor:
-    return _every_pair(net, _COMMON)
+    return _every_pair(net, _COMMON_BLOCKS)
 
 
 def rarepairs(net: RandomNetwork) -> Tensor:
-    """Separate from `pairs`, so that a backend that lacks one of these operators still runs those."""
-    return _every_pair(net, _RARE)
+    """Builds `pairs` for the rare operators, apart so that a backend that lacks one still runs the rest."""
+    return _every_pair(net, _RARE_BLOCKS)
 
 
 def elementwise(net: RandomNetwork) -> Tensor:
-    """The even-numbered networks use only the common operators."""
+    """Builds a chain of elementwise layers. Even-numbered networks use only the common operators."""
     rng = net.rng
     x = net.image(rng.width(8, 256), rng.size(1e3, 1e6))
-    blocks = [*_COMMON, _squeeze_excite, _squeeze_excite]
-    blocks += [*_RARE, *_UNPAIRED, _softmax, _softmax] if net.number % 2 else []
+    blocks = [*_COMMON_BLOCKS, _squeeze_excite, _squeeze_excite]
+    blocks += [*_RARE_BLOCKS, *_UNPAIRED_BLOCKS, _softmax, _softmax] if net.number % 2 else []
     conv_at = rng.pick((0, 6))  # a backend may keep what follows a convolution in another layout
     for index in range(7):
         x = net.conv(x, x.channels, 3, groups=x.channels) if index == conv_at else x
@@ -107,7 +107,7 @@ def elementwise(net: RandomNetwork) -> Tensor:
     return x
 
 
-def _transposed(net: RandomNetwork, x: Tensor) -> Tensor:
+def _dense_between_transposes(net: RandomNetwork, x: Tensor) -> Tensor:
     there, back = net.rng.pick((((0, 2, 3, 1), (0, 3, 1, 2)), ((0, 2, 1, 3),) * 2, ((0, 1, 3, 2),) * 2))
     y = net.transpose(x, *there)
     return net.transpose(net.dense(y, y.shape[-1], bias=False), *back)
@@ -144,16 +144,16 @@ def _upsample(net: RandomNetwork, x: Tensor) -> Tensor:
     return net.pooled(y, "MaxPool", 2, 2)
 
 
-def _reduced(net: RandomNetwork, x: Tensor) -> Tensor:
+def _subtract_reduction(net: RandomNetwork, x: Tensor) -> Tensor:
     operator, axis = net.rng.pick(("ReduceMean", "ReduceMax", "ReduceSum")), net.rng.pick((1, 3))
     return net.node("Sub", x, net.node("Tanh", net.node(operator, x, net.indices(axis))))
 
 
 _MOVEMENTS: Sequence[Block] = (
-    *(_transposed, _swap_halves, _split),
+    *(_dense_between_transposes, _swap_halves, _split),
     lambda net, x: _pad(net, x, net.rng.pick(("constant", "reflect", "edge"))),
     lambda net, x: net.conv(_pad(net, x), x.channels, 3, padded=False),
-    *(_upsample, _upsample, _reduced),
+    *(_upsample, _upsample, _subtract_reduction),
     lambda net, x: net.node("Sub", x, net.node("GlobalMaxPool", x)),
 )
 

@@ -16,7 +16,7 @@ _Choice = TypeVar("_Choice")
 
 
 class Sampler:
-    """Uses only `random()`, the one stream that Python keeps the same from version to version."""
+    """Draws random numbers using only `random()`, whose stream Python keeps the same across versions."""
 
     def __init__(self, seed: str) -> None:
         self._next = random.Random(seed).random
@@ -25,41 +25,43 @@ class Sampler:
         return self._next() < probability
 
     def between(self, low: int, high: int) -> int:
-        """Uniform, with both ends included."""
+        """Draws a uniform integer, with both ends included."""
         return low + int(self._next() * (high - low + 1))
 
     def pick(self, choices: Sequence[_Choice]) -> _Choice:
         return choices[self.between(0, len(choices) - 1)]
 
     def size(self, low: float, high: float) -> int:
-        """Log-uniform."""
+        """Draws a log-uniform integer of at least 1."""
         return max(1, round(low * math.pow(high / low, self._next())))
 
     def width(self, low: float, high: float, unaligned: float = 0.12) -> int:
-        """A number of channels or features. It is a multiple of 8, except with probability `unaligned`."""
+        """Draws a count of channels or features: a multiple of 8, except with probability `unaligned`."""
         size = self.size(low, high)
         if self.chance(unaligned):
-            return multiple(size, self.pick((1, 1, 2, 4)))
+            return round_to_multiple(size, self.pick((1, 1, 2, 4)))
         if self.chance(0.3):
-            return multiple(size, self.pick((8, 16)) if size > 24 else 8)
-        return multiple(size, max(8, (1 << size.bit_length()) // self.pick((2, 4, 8))))
+            return round_to_multiple(size, self.pick((8, 16)) if size > 24 else 8)
+        return round_to_multiple(size, max(8, (1 << size.bit_length()) // self.pick((2, 4, 8))))
 
 
-def multiple(size: float, step: int) -> int:
-    """The positive multiple of `step` that is nearest to `size`."""
+def round_to_multiple(size: float, step: int) -> int:
+    """Returns the positive multiple of `step` that is nearest to `size`."""
     return step * max(1, round(size / step))
 
 
 class RandomNetwork(NetworkBuilder):
-    """Adds layers in forms drawn from those that exporters write. Its batch size is fixed."""
+    """Builds a network of fixed batch size, writing each layer in a random one of its exported forms."""
 
     def __init__(self, name: str, number: int) -> None:
         super().__init__()
         self.rng = Sampler(name)
-        self.number = number  # the end of its name, by which a family can cycle through its variants
+        # The number that ends its name, which some families use to cycle through their variants.
+        self.number = number
         self.conv_macs = 0
 
     def start(self, batch: int, *axes: int) -> Tensor:
+        """Fixes the batch size, and adds the input `x`."""
         self.batch = batch
         return self.input("x", *axes)
 
@@ -67,7 +69,7 @@ class RandomNetwork(NetworkBuilder):
         return self.rng.size(2, 8) if self.rng.chance(0.1) else 1
 
     def image(self, channels: int, elements: int) -> Tensor:
-        """An input of about so many elements, which is usually square."""
+        """Adds an input image, usually square, with about `elements` values."""
         batch = self.random_batch()
         side = min(max(round(math.sqrt(elements / channels / batch)), 4), 240)
         other = self.rng.size(max(side / 3, 2), side) if self.rng.chance(0.1) else side
@@ -86,7 +88,7 @@ class RandomNetwork(NetworkBuilder):
         bias: bool = True,
         weights: str | None = None,
     ) -> Tensor:
-        """A convolution. It is always padded if its window covers more than half of the input."""
+        """Adds a convolution. It is always padded if its window covers more than half of the input."""
         sides = x.shape[2:]
         kernels = (kernel,) * len(sides) if isinstance(kernel, int) else kernel
         spans = [dilation * (size - 1) + 1 for size in kernels]
@@ -102,7 +104,7 @@ class RandomNetwork(NetworkBuilder):
         return y
 
     def conv_block(self, x: Tensor, *sizes: Any, linear: bool = False, **options: Any) -> Tensor:
-        """`conv` with a bias or a norm, and then an activation unless it is `linear`."""
+        """Adds a `conv` with a bias or a norm, and then an activation unless `linear` is set."""
         normed = self.rng.chance(0.3)
         y = self.conv(x, *sizes, bias=not normed, **options)
         y = self.random_norm(y) if normed else y
@@ -111,7 +113,7 @@ class RandomNetwork(NetworkBuilder):
         return self.relu6(y) if self.rng.chance(0.2) else self.node("Relu", y)
 
     def filters(self, x: Tensor, taps: int = 1, spread: float = 2.5) -> int:
-        """A filter count within a factor of `spread` of x's channels, or fewer if that would run too long."""
+        """Draws a filter count within a factor of `spread` of x's channels, or fewer to limit run time."""
         most = min(_MAX_CONV_MACS / (x.size * taps), 3e6 * x.channels / x.size, 2560)
         high = max(min(x.channels * spread, most), 8)
         return self.rng.width(max(min(x.channels / spread, high / 2), 6), high)
@@ -124,7 +126,7 @@ class RandomNetwork(NetworkBuilder):
         return self.pool(operator, x, kernel, stride, pad=pad, ceil=ceil)
 
     def dense(self, x: Tensor, width: int, bias: bool = True) -> Tensor:
-        """A fully connected layer on the last axis, as a Gemm or a MatMul."""
+        """Adds a fully connected layer on the last axis, as a Gemm or a MatMul."""
         features = x.shape[-1]
         if len(x.shape) == 2 and bias and self.rng.chance(0.75):
             transposed = self.rng.chance(0.6)
@@ -138,7 +140,7 @@ class RandomNetwork(NetworkBuilder):
         return self.node(operator, x, self.random(x.channels, *ones, mean=float(operator == "Mul")))
 
     def random_norm(self, x: Tensor) -> Tensor:
-        """Batch norm, sometimes with its scale and shift as operators of their own."""
+        """Adds a batch norm, sometimes with its scale and shift as separate operators."""
         if self.rng.chance(0.7):
             return self.batch_norm(x)
         x = self.batch_norm(x) if self.rng.chance(0.6) else x
@@ -163,5 +165,5 @@ class RandomNetwork(NetworkBuilder):
         return self.node("Softmax", y) if self.rng.chance(0.5) else y
 
 
-# Adds a few layers after a tensor, and returns their output.
+# A Block adds a few layers after a tensor, and returns their output.
 Block = Callable[[RandomNetwork, Tensor], Tensor]

@@ -1,4 +1,4 @@
-"""Families of dense, attention and recurrent networks, written as exporters write them."""
+"""Builds the generic families of dense, attention and recurrent networks, as exporters write them."""
 
 import math
 
@@ -6,14 +6,15 @@ import numpy as np
 from onnx import TensorProto
 
 from tierbench.models.builder import GATES, Tensor
-from tierbench.models.generic.sampling import RandomNetwork, multiple
+from tierbench.models.generic.sampling import RandomNetwork, round_to_multiple
 
-# Taken in turn, since there is time for only a few of the largest.
+# Successive `wide` networks scale their weights by these in turn, since there is time for only a few of the
+# largest.
 _WEIGHT_FACTORS = (1, 8, 2, 4, 2, 16, 1, 4)
 
 
 def dense(net: RandomNetwork) -> Tensor:
-    """Matrix products whose weights fit a cache, on one row or many."""
+    """Builds fully connected layers whose weights fit in a cache, on one row or many."""
     rng = net.rng
     rows, typical = 1 if rng.chance(0.55) else rng.size(2, 512), rng.size(24, 1400)
     typical = min(typical, int(math.sqrt(4e7 / rows)))
@@ -27,14 +28,16 @@ def dense(net: RandomNetwork) -> Tensor:
 
 
 def wide(net: RandomNetwork) -> Tensor:
-    """Matrix products on few rows, with weights from the size of the last-level cache to far beyond it."""
+    """Builds fully connected layers on few rows, with weights from last-level cache size to far beyond."""
     rng = net.rng
     factor = _WEIGHT_FACTORS[net.number % len(_WEIGHT_FACTORS)]
     weights, count = rng.size(2e6 * factor, 4e6 * factor), rng.between(1, 3)
     side = math.sqrt(weights / count)
     x = net.start(1 if rng.chance(0.8) else rng.size(2, 16), rng.width(side / 1.5, side * 3, unaligned=0))
     for _ in range(count):
-        x = net.node("Relu", net.dense(x, multiple(weights / count / x.shape[1], rng.pick((8, 64, 512)))))
+        x = net.node(
+            "Relu", net.dense(x, round_to_multiple(weights / count / x.shape[1], rng.pick((8, 64, 512))))
+        )
     return x
 
 
@@ -106,31 +109,31 @@ def transformer(net: RandomNetwork) -> Tensor:
         x = net.start(batch, length, hidden)
         x = _layer_norm(net, net.dense(x, hidden), decomposed) if rng.chance(0.3) else x
 
-    def before(x: Tensor) -> Tensor:
+    def pre_norm(x: Tensor) -> Tensor:
         return _layer_norm(net, x, decomposed) if norm_first else x
 
-    def after(y: Tensor, x: Tensor) -> Tensor:
+    def add_and_post_norm(y: Tensor, x: Tensor) -> Tensor:
         total = net.node("Add", y, x)
         return total if norm_first else _layer_norm(net, total, decomposed)
 
-    x = after(_attention(net, before(x), heads, mask), x)
-    expanded = _activation(net, net.dense(before(x), rng.pick((2, 3, 4, 4)) * hidden))
-    return after(net.dense(expanded, hidden), x)
+    x = add_and_post_norm(_attention(net, pre_norm(x), heads, mask), x)
+    expanded = _activation(net, net.dense(pre_norm(x), rng.pick((2, 3, 4, 4)) * hidden))
+    return add_and_post_norm(net.dense(expanded, hidden), x)
 
 
 def _with_cache(net: RandomNetwork, new: Tensor, past: int, repeats: int) -> Tensor:
     """Appends new keys or values to cached ones, and repeats each head for the query heads that share it."""
     _, heads, length, size = new.shape
-    every = net.concat(net.input(f"{new}_cache", heads, past, size), new, axis=2)
+    extended = net.concat(net.input(f"{new}_cache", heads, past, size), new, axis=2)
     if repeats == 1:
-        return every
-    spread = net.node("Unsqueeze", every, net.indices(2))
+        return extended
+    spread = net.node("Unsqueeze", extended, net.indices(2))
     repeated = net.node("Expand", spread, net.indices(1, 1, repeats, 1, 1))
     return net.reshape(repeated, 0, heads * repeats, past + length, size)
 
 
 def cached(net: RandomNetwork) -> Tensor:
-    """Attention as a decoder runs it: from one new token, or a few, to a long cache."""
+    """Builds attention as a decoder runs it: one new token, or a few, attend to a long KV cache."""
     rng = net.rng
     size, kv_heads, repeats = rng.pick((32, 64, 64, 80, 128)), rng.between(1, 4), rng.pick((1, 2, 4, 4, 7))
     length, hidden = 1 if rng.chance(0.75) else rng.size(2, 48), rng.width(32, 128, unaligned=0)
@@ -174,7 +177,7 @@ def recurrent(net: RandomNetwork) -> Tensor:
 
 
 def _gelu(net: RandomNetwork, x: Tensor) -> Tensor:
-    """GELU, with its factor of a half in any of the places where exporters put it."""
+    """Adds a GELU, with its factor of a half in one of the places where exporters put it."""
     half, place = net.constant(0.5), net.rng.pick(("output", "gate", "input"))
     halved = net.node("Mul", x, half) if place == "input" else x
     gate = net.gelu_gate(x)
@@ -183,7 +186,7 @@ def _gelu(net: RandomNetwork, x: Tensor) -> Tensor:
 
 
 def phrases(net: RandomNetwork) -> Tensor:
-    """A long chain of tiny dense layers, to show a backend's fusions. Some have the batch axis second."""
+    """Builds a long chain of tiny dense layers, to show a backend's fusions. Some have the batch second."""
     rng = net.rng
     x = net.start(1, rng.size(2, 32), rng.pick((16, 32, 48, 64)))
     for _ in range(8):

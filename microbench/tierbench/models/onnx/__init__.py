@@ -1,4 +1,4 @@
-"""The ONNX reader.
+"""Reads an ONNX model into a `Graph`.
 
 `source` opens a file, `inputs` gives its inputs their sizes, `inference` finds every tensor's shape and type,
 `batching` finds the batch axis, and `layers` turns the nodes into layers. `dynamic_shapes` adds the models
@@ -20,7 +20,7 @@ from tierbench.models.onnx.source import Source, flatten
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
-_TRIAL_BATCH = 128  # large enough for usual windows, in case the axis is really an image's height
+_TRIAL_BATCH = 128  # large enough for common kernel sizes, in case the axis is really an image's height
 
 
 class Outline(NamedTuple):
@@ -56,26 +56,26 @@ def read_trace(
 ) -> Outline:
     """Flattens the model, binds its inputs, and finds every tensor's shape and type."""
     source = flatten(source)
-    own = _bound_and_traced(source, inputs, dims, batch)
-    if batch is None or batch == own.binding.batch:
-        return own
-    graph, binding = own.graph(), rebatched_binding(source, own.binding, batch)
-    rebatched = Outline(source, binding, trace(source, binding, original=own.trace))
+    as_exported = _bind_and_trace(source, inputs, dims, batch)
+    if batch is None or batch == as_exported.binding.batch:
+        return as_exported
+    graph, binding = as_exported.graph(), rebatched_binding(source, as_exported.binding, batch)
+    rebatched = Outline(source, binding, trace(source, binding, original=as_exported.trace))
     check_rebatched(source, graph, rebatched.graph())
     return rebatched
 
 
-def _bound_and_traced(
+def _bind_and_trace(
     source: Source, inputs: Mapping[str, Shape], dims: Mapping[str, int], batch: int | None
 ) -> Outline:
-    """Puts the batch on the usual axes, unless the graph shows that it is on others or on none."""
+    """Binds the inputs and traces the model, with the batch on the usual axes unless the graph disagrees."""
     binding = bind_inputs(source, inputs, dims, batch)
-    # `batch` must not overwrite a length that was given, before it is known where the batch is.
+    # Until the batch axis is known, `batch` must not overwrite a length that the user gave.
     given = binding if batch is None else bind_inputs(source, inputs, dims, None)
     trial = next(filter(is_ambiguous, (given, binding)), None)
     if trial is None:
         if binding.assumed_batch and not binding.named_batch:
-            binding = bind_inputs(source, inputs, dims, batch, _open_batch_axes(source, inputs, dims))
+            binding = bind_inputs(source, inputs, dims, batch, _probe_batch_axes(source, inputs, dims))
         return Outline(source, binding, trace(source, binding))
     traced = trace(source, trial)
     binding = bind_inputs(source, inputs, dims, batch, find_batch_axes(trial, traced))
@@ -84,12 +84,12 @@ def _bound_and_traced(
     return Outline(source, binding, trace(source, binding))
 
 
-def _open_batch_axes(
+def _probe_batch_axes(
     source: Source, inputs: Mapping[str, Shape], dims: Mapping[str, int]
 ) -> dict[str, int] | None:
-    """Traces with a large batch, since at a size of 1 an open axis of tokens looks like a batch too.
+    """Returns each input's batch axis, or None if the model cannot take a large batch.
 
-    None if the model cannot take that size.
+    It traces with a large batch, since at a size of 1 a dynamic axis of tokens looks like a batch too.
     """
     try:
         trial = bind_inputs(source, inputs, dims, _TRIAL_BATCH)
@@ -99,7 +99,7 @@ def _open_batch_axes(
 
 
 def numbers_of(values: Array) -> Numbers:
-    """The shortest form that --value takes: one number, one row, or every number."""
+    """Returns `values` in the shortest form that --value takes: one number, one row, or every number."""
     if (values == values.flat[0]).all():
         values = values.ravel()[:1]
     elif (values == (row := values.reshape(-1, values.shape[-1])[0])).all():
@@ -120,6 +120,6 @@ def _unbatched_shapes(binding: Binding) -> dict[str, list[int]]:
     for name, shape in sorted(binding.shapes.items()):
         axes = [binding.batch_axes.get(name, 0), *range(len(shape))]
         batch_axis = next((axis for axis in axes if shape[axis : axis + 1] == (binding.batch,)), None)
-        # At a batch of 1, any axis of 1 could be the batch's, so none of them counts.
+        # At a batch of 1, any axis of size 1 could be the batch axis, so all of them are dropped.
         shapes[name] = [size for axis, size in enumerate(shape) if axis != batch_axis and size != 1]
     return shapes

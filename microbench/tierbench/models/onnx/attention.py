@@ -10,40 +10,40 @@ from tierbench_kernels.problem import Shape
 
 
 @dataclass(frozen=True)
-class _Heads:
+class _AttentionSizes:
     batch: int
     heads: int
     kv_heads: int
     queries: int
-    keys: int  # cached ones included
+    keys: int  # including the cached keys
     key_size: int
     value_size: int
 
     def work(self, precision: str) -> tuple[Work, ...]:
-        """Scores, then their weighted sum of values. Query heads that share a key head share a GEMM."""
+        """Returns the score GEMM and the value GEMM. Query heads that share a key head share a GEMM."""
         batch, m = self.batch * self.kv_heads, self.queries * self.heads // self.kv_heads
         scores = gemm(precision, batch=batch, m=m, n=self.keys, k=self.key_size, constant=False)
         return scores + gemm(precision, batch=batch, m=m, n=self.value_size, k=self.keys, constant=False)
 
 
 def attention(node: Node) -> Products:
-    """Keys before every query's local window are left out."""
-    heads, window = _HEADS[node.op](node), node.attributes.get("local_window_size", -1)
+    """Counts a fused attention node. Keys that lie before every query's local window are not counted."""
+    sizes, window = _SIZE_READERS[node.op](node), node.attributes.get("local_window_size", -1)
     if node.op == "GroupQueryAttention" and window > 0:
-        heads = replace(heads, keys=min(heads.keys, window + heads.queries - 1))
+        sizes = replace(sizes, keys=min(sizes.keys, window + sizes.queries - 1))
     if node.op != "ProjectedAttention":
         precision = node.precision(node[0], node[1 if node.op == "Attention" else 0])
-        return Products(precision, heads.work(precision), ())
+        return Products(precision, sizes.work(precision), ())
     # com.microsoft's Attention makes its own queries, keys and values, with one GEMM.
     (batch, tokens, width), weights = node[0].shape, node[1]
     precision, element = node.precision(node[0], weights), node.outputs[0].element
     projection = gemm(precision, m=batch * tokens, n=weights.shape[1], k=width, constant=weights.constant)
-    return Products(precision, projection + heads.work(precision_for(element, element)), (weights,))
+    return Products(precision, projection + sizes.work(precision_for(element, element)), (weights,))
 
 
 def attention_shapes(node: Node) -> list[Shape]:
-    """Of the result, the updated caches and the scores."""
-    heads = _HEADS[node.op](node)
+    """Returns the shapes of the result, the updated caches and the scores."""
+    heads = _SIZE_READERS[node.op](node)
     result = (heads.batch, heads.queries, heads.heads * heads.value_size)
     keys, values = (
         (heads.batch, heads.kv_heads, heads.keys, size) for size in (heads.key_size, heads.value_size)
@@ -59,25 +59,28 @@ def attention_shapes(node: Node) -> list[Shape]:
 
 
 def total_tokens(node: Node) -> int:
-    """GroupQueryAttention's past plus new tokens: as the graph computes them, or else with a full cache."""
+    """Returns a GroupQueryAttention's past plus new tokens.
+
+    It is the total that the graph computes, if that is known. Otherwise the cache is taken to be full.
+    """
     past, stated = node.optional(3), node[6].number
     new = (node.optional(1) or node[0]).shape[1]
-    held = new + (past.shape[2] if past else 0)
+    capacity = new + (past.shape[2] if past else 0)
     if stated is None:
-        return held
-    if stated < new or (stated > held and not node.attributes.get("sliding_window_cache")):
-        raise ConflictError(f"{held - new} past and {new} new tokens do not make a total of {stated:.0f}")
+        return capacity
+    if stated < new or (stated > capacity and not node.attributes.get("sliding_window_cache")):
+        raise ConflictError(f"{capacity - new} past and {new} new tokens do not make a total of {stated:.0f}")
     return int(stated)
 
 
 def rotary_elements(node: Node) -> dict[str, int]:
-    """The tables of cosines and sines have a row for every position, and a token reads only its own row."""
+    """Returns how many elements a run reads of the cosine and sine tables: one row for each token."""
     first, shape = (1 if node.op == "RotaryEmbedding" else 7), node[0].shape
     tables = filter(None, map(node.optional, (first, first + 1)))
     return {table.value.name: shape[0] * shape[-2] * table.shape[-1] for table in tables}
 
 
-def _standard_heads(node: Node) -> _Heads:
+def _standard_sizes(node: Node) -> _AttentionSizes:
     def split(index: int, attribute: str) -> Shape:
         shape = node[index].shape
         if len(shape) == 4:
@@ -88,10 +91,10 @@ def _standard_heads(node: Node) -> _Heads:
     batch, count, queries, key_size = split(0, "q_num_heads")
     _, kv_count, keys, value_size = split(2, "kv_num_heads")
     cached = past.shape[2] if (past := node.optional(4)) else 0
-    return _Heads(batch, count, kv_count, queries, cached + keys, key_size, value_size)
+    return _AttentionSizes(batch, count, kv_count, queries, cached + keys, key_size, value_size)
 
 
-def _grouped_heads(node: Node) -> _Heads:
+def _group_query_sizes(node: Node) -> _AttentionSizes:
     (batch, tokens, width), key = node[0].shape, node.optional(1)
     count, kv_count = node.attributes["num_heads"], node.attributes["kv_num_heads"]
     size, rest = divmod(width, count if key else count + 2 * kv_count)  # without keys, all three are packed
@@ -103,24 +106,25 @@ def _grouped_heads(node: Node) -> _Heads:
             raise ConflictError(f"its past is {past.shape_text}, and not {shape_text(wanted)}")
     if node[5].size != batch:
         raise ConflictError(f"it has {node[5].size} sequence lengths for a batch of {batch}")
-    return _Heads(batch, count, kv_count, tokens, total_tokens(node), size, size)
+    return _AttentionSizes(batch, count, kv_count, tokens, total_tokens(node), size, size)
 
 
-def _projected_heads(node: Node) -> _Heads:
+def _projected_sizes(node: Node) -> _AttentionSizes:
     (batch, tokens, _), (depth, columns) = node[0].shape, node[1].shape
     check_depth(node[0], depth)
     count, past = node.attributes["num_heads"], node.optional(2)
     _, key_width, value_width = node.attributes.get("qkv_hidden_sizes") or [columns // 3] * 3
-    is_buffer = past and node.operator == "DecoderMaskedSelfAttention"  # taken as full, with the new token in
+    # Its cache is a fixed buffer, taken as full once the new token is in.
+    is_buffer = past and node.operator == "DecoderMaskedSelfAttention"
     keys = (0 if is_buffer else tokens) + (past.shape[3] if past else 0)
-    return _Heads(batch, count, count, tokens, keys, key_width // count, value_width // count)
+    return _AttentionSizes(batch, count, count, tokens, keys, key_width // count, value_width // count)
 
 
-def _multi_heads(node: Node) -> _Heads:
+def _multi_head_sizes(node: Node) -> _AttentionSizes:
     count, query, past = node.attributes["num_heads"], node[0].shape, node.optional(3)
     if len(query) == 5:  # (batch, tokens, heads, 3, size) holds queries, keys and values
         keys, key_size, value_size = query[1], query[4], query[4]
-    elif not node.optional(1):  # the same three, side by side in the last axis
+    elif not node.optional(1):  # queries, keys and values are side by side in the last axis
         keys, key_size, value_size = query[1], query[2] // count // 3, query[2] // count // 3
     elif len(key := node[1].shape) == 5:  # (batch, tokens, heads, 2, size) holds keys and values
         keys, key_size, value_size = key[1], key[4], key[4]
@@ -128,18 +132,21 @@ def _multi_heads(node: Node) -> _Heads:
         keys, key_size, value_size = key[2], key[3], node[2].shape[3]
     else:
         keys, key_size, value_size = key[1], key[2] // count, node[2].shape[2] // count
-    if past:  # with a past_sequence_length it is a buffer, taken as full once the new tokens are in
+    # With a past_sequence_length input, the cache is a fixed buffer, taken as full once the new tokens are
+    # in.
+    if past:
         length = node.input(8 if node.operator == "MultiHeadAttention" else 7)
         keys = past.shape[2] + (0 if length else keys)
-    return _Heads(query[0], count, count, query[1], keys, key_size, value_size)
+    return _AttentionSizes(query[0], count, count, query[1], keys, key_size, value_size)
 
 
 def linear_attention(node: Node) -> Products:
-    """For each token, a head adds an outer product to its state, and multiplies its query by that state.
+    """Counts a linear attention node.
 
-    The delta rule first multiplies the key by the state too.
+    For each token, a head adds an outer product to its state, and multiplies its query by that state. The
+    delta rule first multiplies the key by the state too.
     """
-    batch, tokens, heads, states, key_size, value_size = _linear_heads(node)
+    batch, tokens, heads, states, key_size, value_size = _linear_attention_sizes(node)
     precision = precision_for(node[0].element, node[0].element)
     is_delta = b"delta" in node.attributes.get("update_rule", b"gated_delta")
 
@@ -152,21 +159,21 @@ def linear_attention(node: Node) -> Products:
 
 
 def linear_attention_shapes(node: Node) -> list[Shape]:
-    batch, tokens, heads, states, key_size, value_size = _linear_heads(node)
+    batch, tokens, heads, states, key_size, value_size = _linear_attention_sizes(node)
     state, window = (states, key_size, value_size), node.attributes.get("state_window", 0)
     present = (window, batch, *state) if window else (batch, *state)
     return [(batch, tokens, heads * value_size), present, (batch, tokens, *state)]
 
 
-def _linear_heads(node: Node) -> tuple[int, ...]:
+def _linear_attention_sizes(node: Node) -> tuple[int, ...]:
     (batch, tokens, width), queries = node[0].shape, node.attributes["q_num_heads"]
     states = node.attributes.get("v_num_heads") or node.attributes["kv_num_heads"]
     return batch, tokens, max(queries, states), states, width // queries, node[2].shape[2] // states
 
 
-_HEADS = {
-    "Attention": _standard_heads,
-    "ProjectedAttention": _projected_heads,
-    "MultiHeadAttention": _multi_heads,
-    "GroupQueryAttention": _grouped_heads,
+_SIZE_READERS = {
+    "Attention": _standard_sizes,
+    "ProjectedAttention": _projected_sizes,
+    "MultiHeadAttention": _multi_head_sizes,
+    "GroupQueryAttention": _group_query_sizes,
 }

@@ -27,11 +27,11 @@ from tierbench.models.onnx.tensors import Node, UncountableError, malformed_is_u
 from tierbench_kernels.problem import Shape
 
 InputAxis: TypeAlias = tuple[str, int]
-_SEVERAL = ""  # marks a tensor that depends on more than one slice
+_SEVERAL_SLICES = ""  # marks a tensor that depends on more than one slice
 
 
 class _Span(NamedTuple):
-    """Where an input's axis, or a factor of it, is in a tensor: `size` indices, `stride` apart on `axis`."""
+    """Locates an input's axis, or a factor of it, in a tensor: `size` indices, `stride` apart on `axis`."""
 
     source: InputAxis
     axis: int
@@ -47,7 +47,10 @@ def is_ambiguous(binding: Binding) -> bool:
 
 
 def find_batch_axes(binding: Binding, traced: Trace) -> dict[str, int]:
-    """Each input's batch axis, if any: the usual one, or else the second, as in (tokens, batch, features)."""
+    """Returns the batch axis of each input that has one.
+
+    It is the usual axis, or else the second, as in (tokens, batch, features).
+    """
     tracker = _AxisTracker({name: binding.shapes[name] for name in binding.batch_axes})
     for node in traced.nodes:
         if isinstance(node, Node):
@@ -73,24 +76,28 @@ class _AxisTracker:
             self.spans[name] = {
                 _Span((name, axis), axis, 1, shape[axis]) for axis in (0, 1) if shape[axis] > 1
             }
-        # For a tensor that lost an input axis to slicing or a reduction, the slice that it came from.
+        # For each tensor that lost an input axis to slicing or a reduction, this names the slice that it came
+        # from.
         self.slices: dict[str, dict[InputAxis, str]] = defaultdict(dict)
         self.aligned: dict[InputAxis, set[InputAxis]] = defaultdict(set)  # axes that share a position
         self.mixed: set[InputAxis] = set()  # axes along which some layer combines values
         self.multiplied: set[InputAxis] = set()  # axes that passed through a product unmixed
 
     def visit(self, node: Node) -> None:
-        activations = [tensor for tensor in node.present if not tensor.constant]
+        activations = [tensor for tensor in node.present_operands if not tensor.constant]
         entering = {span.source for tensor in activations for span in self.spans[tensor.name]}
         slices: dict[InputAxis, str] = {}
         for tensor in activations:
             for source, name in self.slices[tensor.name].items():
-                slices[source] = name if slices.get(source, name) == name else _SEVERAL
-        if node.op == "Concat":  # it may stack the results for each input of the batch
-            slices = {source: name for source, name in slices.items() if name != _SEVERAL}
+                slices[source] = name if slices.get(source, name) == name else _SEVERAL_SLICES
+        if node.op == "Concat":  # a Concat may just stack the results for each item of the batch
+            slices = {source: name for source, name in slices.items() if name != _SEVERAL_SLICES}
         is_product = KINDS[node.op] in PRODUCT_KINDS
-        if is_product:  # as in a recurrent cell, which takes a step's slice and all that came before
-            self.mixed.update(source for source in slices.keys() - entering if slices[source] == _SEVERAL)
+        # A product of several slices mixes them, as a recurrent cell mixes one step with the earlier ones.
+        if is_product:
+            self.mixed.update(
+                source for source in slices.keys() - entering if slices[source] == _SEVERAL_SLICES
+            )
 
         for index, output in enumerate(node.outputs):
             places: dict[tuple[int, ...], _Span] = {}
@@ -105,14 +112,14 @@ class _AxisTracker:
             if node.op in ("Gather", "Slice", "Split"):
                 lost = dict.fromkeys((span.source for span in self.spans[node[0].name]), output.name)
             else:
-                lost = dict.fromkeys(entering if KINDS[node.op] == "pool" else (), _SEVERAL)
+                lost = dict.fromkeys(entering if KINDS[node.op] == "pool" else (), _SEVERAL_SLICES)
             self.slices[output.name] = {key: name for key, name in (slices | lost).items() if key not in kept}
 
     def _output_spans(self, node: Node, index: int) -> Iterator[_Span]:
         shape = node.outputs[index].shape
         if KINDS[node.op] == "view" and node[0].size:
             for span in self.spans[node[0].name] if index == 0 else ():
-                yield from _reshaped(span, node[0].shape, shape)
+                yield from _spans_after_reshape(span, node[0].shape, shape)
             return
         for position, operand in enumerate(node.operands):
             for span in self.spans[operand.name] if operand else ():
@@ -125,7 +132,7 @@ class _AxisTracker:
 
 
 def _mixes(node: Node, position: int) -> bool:
-    """Whether a product mixes values along those axes of an operand that its output lacks."""
+    """Whether the node combines values along the axes of this operand that its output lacks."""
     kind = KINDS[node.op]
     if node.op in ("MatMul", "Gemm", "Einsum"):
         return position < len(labels(node)[0])
@@ -134,7 +141,7 @@ def _mixes(node: Node, position: int) -> bool:
 
 
 def _output_axis(node: Node, position: int, axis: int, index: int) -> int | None:
-    """What an axis of the operand at `position` becomes in the output at `index`."""
+    """Returns where `axis` of operand `position` ends up in output `index`, or None if it is gone."""
     kind, rank, output_rank = KINDS[node.op], len(node[position].shape), len(node.outputs[index].shape)
     if node.op in ("MatMul", "Gemm", "Einsum"):
         terms, result = labels(node)
@@ -148,7 +155,7 @@ def _output_axis(node: Node, position: int, axis: int, index: int) -> int | None
     if kind in ("conv", "attention") or "Pool" in node.op:
         return 0 if axis == 0 and position == 0 else None
     if kind == "pool":
-        return _after_reduction(node, axis) if position == 0 else None
+        return _axis_after_reduction(node, axis) if position == 0 else None
     if node.op == "Transpose":
         return node.permutation.index(axis)
     if node.op in ("Gather", "GatherBlockQuantized"):
@@ -163,8 +170,8 @@ def _output_axis(node: Node, position: int, axis: int, index: int) -> int | None
     return axis + output_rank - rank  # as broadcasting aligns them
 
 
-def _after_reduction(node: Node, axis: int) -> int | None:
-    """The new position of an axis, or None if it is reduced away."""
+def _axis_after_reduction(node: Node, axis: int) -> int | None:
+    """Returns the new position of an axis, or None if it is reduced away."""
     before, after = node[0].shape, node.outputs[0].shape
     if len(before) == len(after):
         return axis
@@ -176,8 +183,8 @@ def _after_reduction(node: Node, axis: int) -> int | None:
     return None if axis in axes else axis - sum(each < axis for each in axes)
 
 
-def _reshaped(span: _Span, before: Shape, after: Shape) -> Iterator[_Span]:
-    """A span may be split over several axes, as features are over heads."""
+def _spans_after_reshape(span: _Span, before: Shape, after: Shape) -> Iterator[_Span]:
+    """Yields where a span lies after a reshape. It may split over several axes, as features do over heads."""
     low = span.stride * math.prod(before[span.axis + 1 :])  # in elements of the flattened tensor
     high = low * span.size
     for axis, size in enumerate(after):
@@ -197,12 +204,14 @@ def rebatched_binding(source: Source, binding: Binding, batch: int) -> Binding:
         binding,
         shapes=shapes,
         batch=batch,
-        chosen=False,
+        sizes_chosen=False,
         notes=(*binding.notes, f"the model's fixed batch of {binding.batch} is changed to {batch}"),
     )
 
 
 def check_rebatched(source: Source, before: Graph, after: Graph) -> None:
+    """Raises FixedBatchError unless every layer's work and output grew in proportion to the batch."""
+
     def scales(old: Layer, new: Layer | None) -> bool:
         return (
             new is not None

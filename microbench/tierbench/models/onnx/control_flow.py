@@ -20,7 +20,7 @@ from tierbench.models.onnx.nodes import (
     defined_names,
     int_attribute,
     is_if,
-    is_in_order,
+    is_topologically_sorted,
     nested_graphs,
     reachable,
     reads,
@@ -29,14 +29,14 @@ from tierbench.models.onnx.nodes import (
 )
 from tierbench.models.onnx.tensors import Tensor
 
-# Visits the nodes of a body, given its inputs, and gives back every tensor that is then in scope.
-Visit: TypeAlias = Callable[[Sequence[onnx.NodeProto], Mapping[str, Tensor]], Mapping[str, Tensor]]
-_LOCAL = "tierbench"  # the domain in which a definition is inlined
+# Traces the nodes of a loop body with the given inputs, and returns every tensor that is then in scope.
+BodyTracer: TypeAlias = Callable[[Sequence[onnx.NodeProto], Mapping[str, Tensor]], Mapping[str, Tensor]]
+_INLINING_DOMAIN = "tierbench"  # a private domain for the functions that `standard_definition` inlines
 
 
 @dataclass(frozen=True)
 class Expansions:
-    """The loops that a trace unrolled and the functions that it inlined, each by its node's outputs."""
+    """Records the loops that a trace unrolled and the functions that it inlined, keyed by node outputs."""
 
     opset: int
     trips: dict[tuple[str, ...], int] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Expansions:
         return self.definitions.get(key)
 
 
-def running(
+def executed_nodes(
     graph: onnx.GraphProto,
     decide: Callable[[onnx.NodeProto], bool | None],
     expand: Callable[[onnx.NodeProto], onnx.GraphProto | None],
@@ -63,7 +63,7 @@ def running(
 
     def walk(scope: onnx.GraphProto, taken: set[str]) -> Iterator[onnx.NodeProto]:
         for node in scope.node:
-            if is_if(node) and (branch := _branch(node, decide(node))):
+            if is_if(node) and (branch := _selected_branch(node, decide(node))):
                 inner, names = _with_unique_names(branch, taken), taken
             elif expanded := expand(node):  # all of its names start with that of the node's output
                 inner, names = expanded, defined_names(expanded)
@@ -82,7 +82,10 @@ def running(
 def inline_branches(
     graph: onnx.GraphProto, conditions: Mapping[str, bool], expansions: Expansions | None = None
 ) -> None:
-    """In place. `conditions` are a trace's, by the name of the tensor that each If reads."""
+    """Replaces each decided If by its branch, in place, and applies any `expansions`.
+
+    `conditions` holds the values that a trace found, keyed by the name of the tensor that each If reads.
+    """
     if not conditions and not (expansions and (expansions.trips or expansions.definitions)):
         return
 
@@ -91,17 +94,17 @@ def inline_branches(
         graph.sparse_initializer.extend(branch.sparse_initializer)
 
     expand = expansions.graph if expansions else lambda node: None
-    nodes = list(running(graph, lambda node: conditions.get(node.input[0]), expand, enter))
+    nodes = list(executed_nodes(graph, lambda node: conditions.get(node.input[0]), expand, enter))
     graph.ClearField("node")
     graph.node.extend(nodes)
 
 
-def _branch(node: onnx.NodeProto, condition: bool | None) -> onnx.GraphProto | None:
-    """None if the condition is unknown, or the branch is malformed or out of order."""
+def _selected_branch(node: onnx.NodeProto, condition: bool | None) -> onnx.GraphProto | None:
+    """Returns the branch that runs, or None if the condition is unknown or the branch is invalid."""
     branch = _subgraph(node, "then_branch" if condition else "else_branch")
     if condition is None or branch is None or branch.input or len(branch.output) != len(node.output):
         return None
-    return branch if is_in_order(branch) else None
+    return branch if is_topologically_sorted(branch) else None
 
 
 def _with_unique_names(branch: onnx.GraphProto, taken: set[str]) -> onnx.GraphProto:
@@ -127,11 +130,14 @@ class Loop:
 
     @classmethod
     def of(cls, node: onnx.NodeProto) -> "Loop | None":
-        """None for any other operator, for a malformed loop, and for the batched Scan of opset 8."""
+        """Wraps a node.
+
+        Returns None for other operators, malformed loops, and the batched Scan of opset 8.
+        """
         if node.op_type not in ("Loop", "Scan") or node.domain not in ("", "ai.onnx"):
             return None
         body, count = _subgraph(node, "body"), len(node.input)
-        if not body or len(body.input) != count or not any(node.output) or not is_in_order(body):
+        if not body or len(body.input) != count or not any(node.output) or not is_topologically_sorted(body):
             return None
         if node.op_type == "Loop":
             fits = 0 <= count - 2 <= len(node.output) == len(body.output) - 1 and all(node.input[2:])
@@ -140,8 +146,8 @@ class Loop:
         fits = 0 <= states < count and states <= len(node.output) == len(body.output) and all(node.input)
         return cls(node, body, range(states)) if fits else None
 
-    def trip_count(self, tensors: Mapping[str, Tensor], visit: Visit, most: int) -> float | None:
-        """None if it depends on data. A count of over `most` is not always exact."""
+    def trip_count(self, tensors: Mapping[str, Tensor], visit: BodyTracer, most: int) -> float | None:
+        """Returns the trip count, or None if it depends on data. A count above `most` may not be exact."""
         node, body = self.node, self.body
         if node.op_type == "Scan":
             shape, axis = tensors[node.input[len(self.carried)]].shape, self._scan_option("input_axes", 0)
@@ -170,7 +176,7 @@ class Loop:
         return most + 1
 
     def initial_states(self) -> dict[int, str]:
-        """The name that `unrolled` gives each carried value before the first trip, by input position.
+        """Returns the name that `unrolled` gives each carried value before the first trip, by input position.
 
         Values that the body hands on unchanged are left out. Some exporters pass weights that way.
         """
@@ -183,9 +189,9 @@ class Loop:
         }
 
     def unrolled(self, trips: int, opset: int) -> onnx.GraphProto | None:
-        """A graph without inputs that gives the node's outputs. It stores the body's weights once.
+        """Returns a graph without inputs that computes the node's outputs, and stores each weight once.
 
-        None for a loop of no trips that stacks its results, since their shape is then unknown.
+        Returns None for a loop of zero trips that stacks its results, since their shape is then unknown.
         """
         node, states = self.node, len(self.carried)
         stacks: list[list[str]] = [[] for _ in node.output[states:]]
@@ -232,7 +238,7 @@ class Loop:
         return graph
 
     def _results(self, body: onnx.GraphProto) -> list[str]:
-        """A body's outputs, without a Loop's condition."""
+        """Returns the names of a body's outputs, without a Loop's condition."""
         return [value.name for value in body.output[self.node.op_type == "Loop" :]]
 
     def _scan_option(self, name: str, place: int) -> int:
@@ -253,7 +259,7 @@ def _add_stack(graph: onnx.GraphProto, names: Sequence[str], axis: int, result: 
 
 
 def _condition_nodes(body: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:
-    """The nodes on which a Loop's condition depends, in this trip or a later one, and all that they read."""
+    """Returns the nodes that a Loop's condition depends on, in any trip, and the tensors that they need."""
     sources = {name: reads(node) for node in body.node for name in node.output}
     sources |= {value.name: [result.name] for value, result in zip(body.input[1:], body.output, strict=False)}
     needed = reachable([body.output[0].name], sources)
@@ -266,7 +272,7 @@ def _is_unchanged(before: Tensor, after: Tensor) -> bool:
 
 
 def _lift_weights(body: onnx.GraphProto, outer: onnx.GraphProto, prefix: str) -> None:
-    """Moves what the body stores, at any depth, into `outer`, so that all trips share it."""
+    """Moves the body's constants, at any depth, into `outer`, so that all trips share them."""
     for depth, graph in enumerate(nested_graphs(body)):
         for place, node in reversed(list(enumerate(graph.node))):
             holds_tensor = node.attribute and node.attribute[0].HasField("t")
@@ -282,7 +288,7 @@ def _lift_weights(body: onnx.GraphProto, outer: onnx.GraphProto, prefix: str) ->
 
 
 def _scalar(name: str, value: Any, like: onnx.ValueInfoProto | None) -> onnx.TensorProto:
-    """A body may take its counter and its condition as scalars, or as vectors of one."""
+    """Makes a loop counter or condition: a scalar, or a one-element vector if `like` is declared as one."""
     is_vector = like is not None and len(like.type.tensor_type.shape.dim) == 1
     return numpy_helper.from_array(np.array([value] if is_vector else value), name)
 
@@ -291,20 +297,25 @@ def _subgraph(node: onnx.NodeProto, name: str) -> onnx.GraphProto | None:
     return next((entry.g for entry in node.attribute if entry.name == name and entry.HasField("g")), None)
 
 
-def definition(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) -> onnx.GraphProto | None:
-    """A graph without inputs that gives the node's outputs. None if the standard has no function for it."""
+def standard_definition(
+    node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int
+) -> onnx.GraphProto | None:
+    """Expands a node by the function that the ONNX standard defines it as, or returns None if it has none.
+
+    The result is a graph without inputs that computes the node's outputs.
+    """
     if not any(node.output) or not all(tensors[name].known for name in node.input if name):
         return None
     try:
         schema = onnx.defs.get_schema(node.op_type, opset, "" if node.domain == "ai.onnx" else node.domain)
-        function = _function(node, schema, tensors, opset)
+        function = _schema_function(node, schema, tensors, opset)
         if not function.node:
             return None
-        call = helper.make_node(function.name, node.input, node.output, domain=_LOCAL)
+        call = helper.make_node(function.name, node.input, node.output, domain=_INLINING_DOMAIN)
         defaults = (each.default_value for each in schema.attributes.values() if each.default_value.name)
         call.attribute.extend({each.name: each for each in (*defaults, *node.attribute)}.values())
-        function.domain = _LOCAL
-        imports = [*function.opset_import, helper.make_opsetid(_LOCAL, 1)]
+        function.domain = _INLINING_DOMAIN
+        imports = [*function.opset_import, helper.make_opsetid(_INLINING_DOMAIN, 1)]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
         inputs = [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(node.input) if name]
         caller = helper.make_graph([call], "call", inputs, outputs)
@@ -318,10 +329,10 @@ def definition(node: onnx.NodeProto, tensors: Mapping[str, Tensor], opset: int) 
     return graph
 
 
-def _function(
+def _schema_function(
     node: onnx.NodeProto, schema: Any, tensors: Mapping[str, Tensor], opset: int
 ) -> onnx.FunctionProto:
-    """`schema` is an OpSchema, whose type stubs leave out its functions."""
+    """Returns the operator's function body. `schema` is an OpSchema, whose type stubs omit these methods."""
     if schema.has_context_dependent_function:
         inputs = (tensors[name] if name else None for name in node.input)
         types = [helper.make_tensor_type_proto(t.dtype, t.shape) if t else onnx.TypeProto() for t in inputs]

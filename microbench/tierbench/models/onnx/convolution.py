@@ -18,20 +18,21 @@ from tierbench.graph import Work, operators
 from tierbench.models.onnx.nodes import nested_graphs
 from tierbench.models.onnx.operators import NCHWC_DOMAIN
 from tierbench.models.onnx.products import Products, gemm
-from tierbench.models.onnx.quantization import signed_zero
+from tierbench.models.onnx.quantization import signed_zero_point
 from tierbench.models.onnx.tensors import Node, Tensor
 from tierbench_kernels.precision import FORMATS, Array
 from tierbench_kernels.problem import ConvProblem, PoolProblem, Shape
 
-_SLIDING = ("Conv", "DeformConv", "MaxPool", "AveragePool")
-_BLOCKS = (4, 8, 16)  # the file does not say which processor it was made for
-PADDING = "padded_channels"  # our attribute: how many output and input channels are padding
+_SLIDING_WINDOW_OPS = ("Conv", "DeformConv", "MaxPool", "AveragePool")
+_NCHWC_BLOCK_SIZES = (4, 8, 16)  # all are tried, as the file does not say which processor it was made for
+# Tierbench adds this attribute, which counts the output and input channels that are padding.
+PADDING_ATTRIBUTE = "padded_channels"
 
 
 def convolution(node: Node) -> Products:
-    """One or two dimensions give a ConvProblem; more give the GEMM that im2col would."""
+    """Counts a convolution: as a ConvProblem in one or two dimensions, and as its im2col GEMM in more."""
     channel_axis = len(node[0].shape) - 1 if node.attributes.get("channels_last") else 1
-    node = _unpadded(channels_first(node))
+    node = _without_channel_padding(channels_first(node))
     image, weights, output = node[0], node[1], node.outputs[0]
     precision = node.precision(image, weights)
     groups = node.attributes.get("group", 1)
@@ -40,7 +41,7 @@ def convolution(node: Node) -> Products:
         filters, depth = weights.shape[0] // groups, math.prod(weights.shape[1:])
         work = gemm(precision, batch=groups, m=positions, n=filters, k=depth, constant=weights.constant)
         return Products(precision, work, (weights,), direct=groups == 1, channel_axis=channel_axis)
-    window = _window(node, weights.shape[2:])
+    window = _window_fields(node, weights.shape[2:])
     padded_int8 = any(window["padding"]) and FORMATS[precision].activations.name == "int8"
     problem = ConvProblem(
         precision=precision,
@@ -53,7 +54,7 @@ def convolution(node: Node) -> Products:
 
 
 def transposed_convolution(node: Node) -> Products:
-    """The GEMM that gives each input position's patch of the output. The patches are then added up."""
+    """Counts a ConvTranspose as the GEMM that computes each input position's patch of the output."""
     image, weights = channels_first(node)[0], node[1]
     precision = node.precision(image, weights)
     groups = node.attributes.get("group", 1)
@@ -69,7 +70,7 @@ def transposed_convolution(node: Node) -> Products:
 
 
 def causal_convolution(node: Node) -> Products:
-    """Depthwise, with as many outputs as inputs."""
+    """Counts a causal convolution, which is depthwise and has as many outputs as inputs."""
     weights = node[1]
     precision, channels = node.precision(node[0], weights), weights.shape[0]
     positions = node.outputs[0].size // channels
@@ -80,7 +81,7 @@ def causal_convolution(node: Node) -> Products:
 
 
 def pooling(node: Node, precision: str) -> tuple[Work, ...]:
-    """Empty for a reduction that no PoolProblem describes."""
+    """Returns a pooling node's work, which is empty for a reduction that no PoolProblem describes."""
     node = channels_first(node)
     shape = node[0].shape
     if len(shape) not in (3, 4) or not node[0].size:
@@ -92,11 +93,11 @@ def pooling(node: Node, precision: str) -> tuple[Work, ...]:
     else:
         return ()
     operation: Literal["max", "average"] = "max" if "Max" in node.op else "average"
-    return (Work(PoolProblem(precision=precision, operation=operation, **_window(node, kernel))),)
+    return (Work(PoolProblem(precision=precision, operation=operation, **_window_fields(node, kernel))),)
 
 
 def _reduces_the_image(node: Node) -> bool:
-    """PyTorch exports global pooling as a reduction."""
+    """Whether the node is a mean or maximum over height and width, as PyTorch exports global pooling."""
     given = node.optional(1)
     axes = given.data.ravel() if given and given.data is not None else node.attributes.get("axes", ())
     is_image = len(node[0].shape) == 4 and sorted(axis % 4 for axis in axes) == [2, 3]
@@ -104,7 +105,7 @@ def _reduces_the_image(node: Node) -> bool:
 
 
 def window_attributes(node: Node) -> operators.Window:
-    """With `auto_pad` transposed into explicit pads."""
+    """Returns the attributes of a convolution or a pool, with `auto_pad` converted to explicit pads."""
     get, rank = node.attributes.get, len(node[0].shape) - 2
     pads = get("pads")
     if node.operator == "ConvTransposeWithDynamicPads" and (given := node.input(2)):
@@ -117,7 +118,7 @@ def window_attributes(node: Node) -> operators.Window:
         channels_last=bool(get("channels_last")),
         counts_padding=bool(get("count_include_pad")),
     )
-    if get("auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER") or node.op not in _SLIDING:
+    if get("auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER") or node.op not in _SLIDING_WINDOW_OPS:
         return window
     totals = [max(total, 0) for total in _needed_padding(channels_first(node), window)]
     before = [(total + (get("auto_pad") == b"SAME_LOWER")) // 2 for total in totals]
@@ -125,7 +126,7 @@ def window_attributes(node: Node) -> operators.Window:
 
 
 def _needed_padding(node: Node, window: operators.Window) -> list[int]:
-    """For each axis, the padding on both sides together at which the last window just fits."""
+    """Returns each axis's total padding, over both sides, at which the last window just fits."""
     kernel = node[1].shape[2:] if "Conv" in node.op else node.attributes["kernel_shape"]
     return [
         (size - 1) * window.strides[axis]
@@ -136,12 +137,12 @@ def _needed_padding(node: Node, window: operators.Window) -> list[int]:
     ]
 
 
-def _window(node: Node, kernel: Shape) -> dict[str, Any]:
-    """The fields of a WindowProblem. A signal of one dimension is an image of height 1."""
+def _window_fields(node: Node, kernel: Shape) -> dict[str, Any]:
+    """Returns the fields of a WindowProblem. A 1-D signal becomes an image of height 1."""
     batch, channels, *image = node[0].shape
     window, rank = window_attributes(node), len(image)
     strides, dilations, pads = window.strides, window.dilations, list(window.pads)
-    for axis, needed in enumerate(_needed_padding(node, window) if node.op in _SLIDING else ()):
+    for axis, needed in enumerate(_needed_padding(node, window) if node.op in _SLIDING_WINDOW_OPS else ()):
         # The far side gains what ceil_mode needs, and loses what no window reaches.
         least = needed - pads[axis]
         pads[axis + rank] = max(min(max(pads[axis + rank], least), least + strides[axis] - 1), 0)
@@ -161,7 +162,7 @@ def _window(node: Node, kernel: Shape) -> dict[str, Any]:
 
 def _zero_point(node: Node) -> int:
     if node.equivalent and node.equivalent.input_zero is not None:
-        return signed_zero(node.input(node.equivalent.input_zero), node[0].dtype) or 0
+        return signed_zero_point(node.input(node.equivalent.input_zero), node[0].dtype) or 0
     return node[0].qparams.zero_point if node[0].qparams else 0
 
 
@@ -187,7 +188,10 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 
 def reordered_shapes(node: Node) -> list[Shape]:
-    """Of ReorderInput or ReorderOutput. The file does not state ReorderInput's padding, so it is left out."""
+    """Returns the output shape of a ReorderInput or a ReorderOutput.
+
+    The file does not state ReorderInput's channel padding, so that is left out.
+    """
     if node.op == "ReorderInput":
         return [channels_first(node)[0].shape]
     batch, _, *image = node[0].shape
@@ -195,7 +199,7 @@ def reordered_shapes(node: Node) -> list[Shape]:
     return [(channels_last(output) if node.attributes.get("channels_last") else output).shape]
 
 
-def note_padding(graph: onnx.GraphProto) -> None:
+def annotate_channel_padding(graph: onnx.GraphProto) -> None:
     """Adds an attribute with its padding to each NCHWc convolution whose weights are in the file."""
     graphs = list(nested_graphs(graph))
     stored = {tensor.name: tensor for each in graphs for tensor in each.initializer}
@@ -203,25 +207,25 @@ def note_padding(graph: onnx.GraphProto) -> None:
     for node in (node for node in nodes if node.op_type == "Conv"):
         with suppress(LookupError, ValueError, TypeError):
             if (weights := stored[node.input[1]]).data_location != onnx.TensorProto.EXTERNAL:
-                padding = _padding(onnx.numpy_helper.to_array(weights))
-                node.attribute.append(onnx.helper.make_attribute(PADDING, padding))
+                padding = _padded_channel_counts(onnx.numpy_helper.to_array(weights))
+                node.attribute.append(onnx.helper.make_attribute(PADDING_ATTRIBUTE, padding))
 
 
 def padded(node: Node) -> Node:
     """Pads the input channels of an NCHWc convolution to the number that its weights take."""
     batch, channels, *image = node[0].shape
     taken = node[1].shape[1] * node.attributes.get("group", 1)
-    shape = batch, taken if 0 < taken - channels < max(_BLOCKS) else channels, *image
+    shape = batch, taken if 0 < taken - channels < max(_NCHWC_BLOCK_SIZES) else channels, *image
     return replace(node, operands=(replace(node[0], shape=shape), *node.operands[1:]))
 
 
-def _unpadded(node: Node) -> Node:
+def _without_channel_padding(node: Node) -> Node:
     """Removes an NCHWc convolution's padded channels. Other nodes are unchanged."""
     if node.operator != "nchwc.Conv":
         return node
     node = padded(node)
     image, weights, groups = node[0], node[1], node.attributes.get("group", 1)
-    filters, depth = map(int.__sub__, weights.shape[:2], node.attributes.get(PADDING, (0, 0)))
+    filters, depth = map(int.__sub__, weights.shape[:2], node.attributes.get(PADDING_ATTRIBUTE, (0, 0)))
     if groups == weights.shape[0]:  # depthwise
         groups = filters
     elif groups > 1:  # grouped convolutions are never padded
@@ -233,22 +237,24 @@ def _unpadded(node: Node) -> Node:
     )
 
 
-def _padding(weights: Array) -> list[int]:
-    """Weights are ordered (filter blocks, channel blocks, taps, channel, filter), or with too few channels
-    for a block, (filter blocks, channels, taps, filter). A wrong block size shows no padding.
+def _padded_channel_counts(weights: Array) -> list[int]:
+    """Returns how many output and input channels of NCHWc weights are zero padding.
+
+    Weights are ordered (filter blocks, channel blocks, taps, channel, filter), or with too few channels for a
+    block, (filter blocks, channels, taps, filter). A wrong block size shows no padding.
     """
     filters, depth = weights.shape[:2]
     used = weights != 0
-    blocks = [block for block in _BLOCKS if filters % block == 0]
+    blocks = [block for block in _NCHWC_BLOCK_SIZES if filters % block == 0]
     outputs = (used.reshape(filters // block, -1, block)[-1].any(axis=0) for block in blocks)
     inputs = (
         used.reshape(filters // block, depth // block, -1, block, block)[:, -1].any(axis=(0, 1, 3))
         for block in blocks
         if depth % block == 0
     )
-    return [_most_unused(outputs), _most_unused(inputs)]
+    return [_most_trailing_zeros(outputs), _most_trailing_zeros(inputs)]
 
 
-def _most_unused(blocks: Iterable[Array]) -> int:
-    """The most trailing zeros in any of these blocks. A block of only zeros counts as unpadded."""
+def _most_trailing_zeros(blocks: Iterable[Array]) -> int:
+    """Returns the most trailing zeros in any of these blocks. A block of only zeros counts as unpadded."""
     return max((int(np.argmax(used[::-1])) for used in blocks), default=0)

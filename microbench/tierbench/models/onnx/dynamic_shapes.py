@@ -23,7 +23,14 @@ from tierbench.errors import InputError
 from tierbench.graph import Numbers, numbers_text
 from tierbench.models.onnx import Outline, numbers_of, read_trace
 from tierbench.models.onnx.editing import Editor, plain_session, refusing
-from tierbench.models.onnx.feeds import MASK, POSITIONS, Use, Uses, repeated, valid_inputs
+from tierbench.models.onnx.feeds import (
+    MASK_NAME,
+    POSITION_NAME,
+    InputAnalysis,
+    InputConstraints,
+    tile_to_shape,
+    valid_inputs,
+)
 from tierbench.models.onnx.inference import trace
 from tierbench.models.onnx.inputs import Binding, declared_axes, find_switches
 from tierbench.models.onnx.nodes import nested_nodes
@@ -35,20 +42,22 @@ from tierbench.wording import listing
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
-# A larger input is data, not a parameter, unless it holds one integer for each item of the batch.
-_MOST_INTEGERS = 8
-_MOST_FLOATS = 4
-_LENGTH = re.compile(r"len(gth)?s?(_|$|\b)", re.IGNORECASE)
-_THRESHOLD = re.compile("thresh", re.IGNORECASE)
-_NOISE = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-_MOST_FIXED_NUMBERS = 2**24
+# Only an input this small, or one with an integer for each item of the batch, can be a parameter such as a
+# length. A larger one is data.
+_MAX_PARAMETER_INTEGERS = 8
+_MAX_PARAMETER_FLOATS = 4
+_LENGTH_NAME = re.compile(r"len(gth)?s?(_|$|\b)", re.IGNORECASE)
+_THRESHOLD_NAME = re.compile("thresh", re.IGNORECASE)
+_NOISE_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_MAX_NOISE_ELEMENTS = 2**24
 _RunShapes: TypeAlias = dict[str, tuple[Shape, int]]  # each tensor's shape and ONNX type
 
-_MAX_SECONDS = 120  # of CPU time, so that a busy machine counts what a quiet one does
-_LONGEST_WAIT_SECONDS = 10 * _MAX_SECONDS
+_MAX_CPU_SECONDS = 120  # CPU time, so that the limit is the same on a busy machine and a quiet one
+_LONGEST_WAIT_SECONDS = 10 * _MAX_CPU_SECONDS
 _MAX_BYTES = 2**33
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-_runs: dict[bytes, _RunShapes | str] = {}  # by a digest of the request; a command reads a model many times
+_CHILD_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+# Keyed by a digest of the request, since a command reads a model many times.
+_run_cache: dict[bytes, _RunShapes | str] = {}
 
 
 def read_outline(
@@ -59,29 +68,32 @@ def read_outline(
     values: Mapping[str, Numbers],
     examples: Mapping[str, Array],
 ) -> Outline:
-    """`examples` are the inputs that came with a PyTorch module. Only a model from a file is ever run."""
+    """Traces a model, binds the inputs whose values set its work, and finds data-dependent shapes.
+
+    `examples` are the inputs that came with a PyTorch module. Only a model from a file is ever run.
+    """
     switches = _switch_values(source, values) if values else {}
     outline = read_trace(source, inputs, {**dims, **switches}, batch)
     given = {name: numbers for name, numbers in values.items() if name not in switches}
-    examples = {name: example for name, example in examples.items() if _is_data(name, example)}
+    examples = {name: example for name, example in examples.items() if _has_real_values(name, example)}
     binding = _bind_values(outline, given, examples)
     sets_work = binding.values or binding.unset
     outline = _retraced(outline, binding) if sets_work else outline._replace(binding=binding)
     if binding.unset or all(tensor.known for tensor in outline.trace.tensors.values()):
         return outline
-    uses = Uses(outline)
+    uses = InputAnalysis(outline)
     is_file = source.weight_files is not None
     return _with_run_shapes(outline, uses) if is_file and uses.is_sized_by_data() else outline
 
 
-def _is_data(name: str, example: Array) -> bool:
-    """False for floats that only give a shape, as torch.zeros does."""
+def _has_real_values(name: str, example: Array) -> bool:
+    """Whether an example's values matter. Constant floats, as from torch.zeros, matter only in a mask."""
     is_constant = example.dtype.kind == "f" and example.size > 1 and not example.min() < example.max()
-    return not is_constant or bool(MASK.search(name))
+    return not is_constant or bool(MASK_NAME.search(name))
 
 
 def _bind_values(outline: Outline, given: Mapping[str, Numbers], examples: Mapping[str, Array]) -> Binding:
-    """Each input that sets the work gets the given value, a module's example, or else a default."""
+    """Gives each input that sets the work its --value, or else a module's example, or else a default."""
     binding, tensors = outline.binding, outline.trace.tensors
     try:
         values = {name: _given_value(name, numbers, outline) for name, numbers in given.items()}
@@ -89,12 +101,12 @@ def _bind_values(outline: Outline, given: Mapping[str, Numbers], examples: Mappi
         raise InputError(f"{outline.source.label}: {error}") from None
     others, unset = (tensors[name] for name in binding.shapes if name not in given), []
     if parameters := [tensor for tensor in others if _is_parameter(tensor, binding)]:
-        uses = Uses(outline)
+        uses = InputAnalysis(outline)
         for tensor in parameters:
-            if not _sets_work(tensor, use := uses.of(tensor.name), uses):
+            if not _sets_work(tensor, use := uses.constraints(tensor.name), uses):
                 continue
             if tensor.name in examples:
-                values[tensor.name] = repeated(examples[tensor.name], tensor.shape)
+                values[tensor.name] = tile_to_shape(examples[tensor.name], tensor.shape)
             elif (default := _default_value(tensor, use, outline)) is not None:
                 values[tensor.name] = np.full(tensor.shape, default, tensor.numpy_dtype)
             else:
@@ -105,12 +117,14 @@ def _bind_values(outline: Outline, given: Mapping[str, Numbers], examples: Mappi
         for name, value in values.items()
     ]
     notes += [f"input {name!r} sets the work; give it with --value {shlex.quote(name)}=N" for name in unset]
-    binding = replace(binding, chosen=binding.chosen or bool(given), notes=(*binding.notes, *notes))
+    binding = replace(
+        binding, sizes_chosen=binding.sizes_chosen or bool(given), notes=(*binding.notes, *notes)
+    )
     return replace(binding, values=values, unset=tuple(unset), examples=examples)
 
 
 def _given_value(name: str, numbers: Numbers, outline: Outline) -> Array:
-    """One number fills the input. Several fill it, or each of its rows."""
+    """Checks a --value and expands it to the input's shape, from one number, one row or every number."""
     if name not in outline.binding.shapes:
         known = listing(map(repr, outline.binding.shapes), 8)
         raise InputError(f"--value names {name!r}, but the model's inputs are {known}")
@@ -136,36 +150,39 @@ def _given_value(name: str, numbers: Numbers, outline: Outline) -> Array:
 
 
 def _is_parameter(tensor: Tensor, binding: Binding) -> bool:
-    if not tensor.known or MASK.search(tensor.name):
+    if not tensor.known or MASK_NAME.search(tensor.name):
         return False
     kind = tensor.numpy_dtype.kind
     if kind in "iu":
-        return 0 < tensor.size <= _MOST_INTEGERS or tensor.size == binding.batch
-    return kind == "f" and (tensor.size == 1 or (len(tensor.shape) == 1 and 0 < tensor.size <= _MOST_FLOATS))
+        return 0 < tensor.size <= _MAX_PARAMETER_INTEGERS or tensor.size == binding.batch
+    return kind == "f" and (
+        tensor.size == 1 or (len(tensor.shape) == 1 and 0 < tensor.size <= _MAX_PARAMETER_FLOATS)
+    )
 
 
-def _sets_work(tensor: Tensor, use: Use, uses: Uses) -> bool:
+def _sets_work(tensor: Tensor, use: InputConstraints, uses: InputAnalysis) -> bool:
+    """Whether the input's value changes how much work a run does."""
     if not tensor.value.integer:
-        return tensor.name in uses.deciding_sizes()
-    is_position = POSITIONS.search(tensor.name)
+        return tensor.name in uses.tensors_affecting_shapes()
+    is_position = POSITION_NAME.search(tensor.name)
     if use.steps is not None or (is_position and (use.rows is not None or tensor.size > 1)):
         return False  # its values follow from the shapes
     if use.extent is not None:
         return True
-    return use.rows is None and (use.is_size or (use.is_compared and bool(_LENGTH.search(tensor.name))))
+    return use.rows is None and (use.is_size or (use.is_compared and bool(_LENGTH_NAME.search(tensor.name))))
 
 
-def _default_value(tensor: Tensor, use: Use, outline: Outline) -> Array | float | None:
-    """A value that leaves no data out. None if there is no natural one, as for an iteration count."""
+def _default_value(tensor: Tensor, use: InputConstraints, outline: Outline) -> Array | float | None:
+    """Returns a value at which the model uses all of its data, or None, as for an iteration count."""
     if not tensor.value.integer and use.extent is None:
-        return 0.5 if _THRESHOLD.search(tensor.name) else 1.0  # a speed or a scale that changes nothing
+        return 0.5 if _THRESHOLD_NAME.search(tensor.name) else 1.0  # a speed or a scale that changes nothing
     if use.extent is not None:
         return use.extent if use.rows is None else np.minimum(use.extent, use.rows - 1)
-    return _sequence_length(outline) if _LENGTH.search(tensor.name) else None
+    return _sequence_length(outline) if _LENGTH_NAME.search(tensor.name) else None
 
 
 def _sequence_length(outline: Outline) -> int | None:
-    """The longest input axis other than the batch. Axes that the model leaves open are preferred."""
+    """Returns the size of the longest input axis other than the batch, preferring dynamic axes."""
     binding, axes = outline.binding, []
     for value in outline.source.model.graph.input:
         shape = binding.shapes.get(value.name, ())
@@ -179,7 +196,7 @@ def _sequence_length(outline: Outline) -> int | None:
 
 
 def _switch_values(source: Source, values: Mapping[str, Numbers]) -> dict[str, int]:
-    """The values of those inputs that choose a branch, which the reader binds as it does axes."""
+    """Returns the --value of each input that selects a branch. The reader binds these as it does --dim."""
     switches = {}
     for name in values.keys() & find_switches(flatten(source).model.graph).keys():
         if not isinstance(value := values[name], int) or value < 0:
@@ -191,10 +208,10 @@ def _switch_values(source: Source, values: Mapping[str, Numbers]) -> dict[str, i
     return switches
 
 
-def _with_run_shapes(outline: Outline, uses: Uses) -> Outline:
+def _with_run_shapes(outline: Outline, uses: InputAnalysis) -> Outline:
     binding = replace(outline.binding, noise=_fixed_noise(outline, uses))
     try:
-        shapes = _run(outline._replace(binding=binding))
+        shapes = _shapes_from_run(outline._replace(binding=binding))
     except InputError as error:
         shapes = str(error).removeprefix(f"{outline.source.label}: ")
     if isinstance(shapes, str):
@@ -205,31 +222,31 @@ def _with_run_shapes(outline: Outline, uses: Uses) -> Outline:
     return _retraced(outline, replace(binding, run_shapes=shapes, notes=(*binding.notes, note)))
 
 
-def _run(outline: Outline) -> _RunShapes | str:
+def _shapes_from_run(outline: Outline) -> _RunShapes | str:
     inputs = dict(zip(outline.binding.shapes, valid_inputs(outline, 0), strict=True))
     unknown = [name for name, tensor in outline.trace.tensors.items() if not tensor.known]
     weights = [(store, store.stat().st_mtime_ns) for store in (outline.source.weight_files or {}).values()]
     request = outline.source.digest, weights, outline.binding.switches, inputs, unknown
     key = hashlib.sha256(pickle.dumps(request)).digest()
-    if key not in _runs:
+    if key not in _run_cache:
         model = runnable_model(outline).whole()
         _seed_random_nodes(model)
-        _runs[key] = _run_in_a_process(pickle.dumps((model.SerializeToString(), inputs, unknown)))
-    return _runs[key]
+        _run_cache[key] = _run_in_a_process(pickle.dumps((model.SerializeToString(), inputs, unknown)))
+    return _run_cache[key]
 
 
 def _retraced(outline: Outline, binding: Binding) -> Outline:
     return Outline(outline.source, binding, trace(outline.source, binding, outline.trace.original))
 
 
-def _fixed_noise(outline: Outline, uses: Uses) -> dict[str, Array]:
-    """Random numbers that affect a shape are drawn once, so that every run does the counted work."""
-    deciding, generator, noise = uses.deciding_sizes(), np.random.default_rng(0), {}
+def _fixed_noise(outline: Outline, uses: InputAnalysis) -> dict[str, Array]:
+    """Draws the random tensors that affect a shape once, so that every run does the counted work."""
+    deciding, generator, noise = uses.tensors_affecting_shapes(), np.random.default_rng(0), {}
     for node in uses.nodes:
-        if node.op_type not in _NOISE or deciding.isdisjoint(node.output[:1]):
+        if node.op_type not in _NOISE_OPS or deciding.isdisjoint(node.output[:1]):
             continue
         tensor, given = outline.trace.tensors[node.output[0]], {each.name: each.f for each in node.attribute}
-        if not tensor.known or tensor.size > _MOST_FIXED_NUMBERS:
+        if not tensor.known or tensor.size > _MAX_NOISE_ELEMENTS:
             continue
         if "Normal" in node.op_type:
             drawn = given.get("mean", 0) + given.get("scale", 1) * generator.standard_normal(tensor.shape)
@@ -241,7 +258,7 @@ def _fixed_noise(outline: Outline, uses: Uses) -> dict[str, Array]:
 
 
 def _seed_random_nodes(model: onnx.ModelProto) -> None:
-    """Each worker reads the model for itself, and all of them must find the same shapes."""
+    """Seeds the model's random nodes, since each worker reads it separately and must find the same shapes."""
     for number, node in enumerate(filter(is_random, nested_nodes(model.graph.node))):
         if all(entry.name != "seed" for entry in node.attribute):
             seed = number if "Dropout" in node.op_type else float(number)
@@ -250,7 +267,7 @@ def _seed_random_nodes(model: onnx.ModelProto) -> None:
 
 def _run_in_a_process(request: bytes) -> _RunShapes | str:
     """Returns the shapes, or why the model did not run."""
-    command = [sys.executable, "-c", _START, *sys.path]
+    command = [sys.executable, "-c", _CHILD_PROGRAM, *sys.path]
     try:
         done = subprocess.run(
             command, input=request, capture_output=True, timeout=_LONGEST_WAIT_SECONDS, check=False
@@ -258,19 +275,19 @@ def _run_in_a_process(request: bytes) -> _RunShapes | str:
     except subprocess.TimeoutExpired:
         return f"it took over {_LONGEST_WAIT_SECONDS} s; choose smaller inputs"
     if done.returncode:
-        return f"it crashed, or needed over {_MAX_SECONDS} s of CPU time or {_MAX_BYTES // 2**30} GiB"
+        return f"it crashed, or needed over {_MAX_CPU_SECONDS} s of CPU time or {_MAX_BYTES // 2**30} GiB"
     answer: _RunShapes | str = pickle.loads(done.stdout)  # written by `serve`
     return answer
 
 
 def serve() -> None:
-    """The child process: it takes a request on standard input, and answers on standard output."""
+    """Runs in the child process. It reads a request from stdin, and writes the answer to stdout."""
     if sys.platform == "linux":
         import resource
 
         limits = {
             resource.RLIMIT_DATA: _MAX_BYTES,
-            resource.RLIMIT_CPU: _MAX_SECONDS,
+            resource.RLIMIT_CPU: _MAX_CPU_SECONDS,
             resource.RLIMIT_CORE: 0,
         }
         for kind, most in limits.items():
@@ -280,14 +297,17 @@ def serve() -> None:
     answer: _RunShapes | str
     try:
         with refusing("ONNX Runtime"):
-            answer = _shapes(onnx.load_model_from_string(content), inputs, names)
+            answer = _record_shapes(onnx.load_model_from_string(content), inputs, names)
     except NotImplementedError as error:
         answer = str(error)
     pickle.dump(answer, sys.stdout.buffer)
 
 
-def _shapes(model: onnx.ModelProto, inputs: Mapping[str, Array], names: Sequence[str]) -> _RunShapes:
-    """A first session gives the types. A second outputs only shapes, so tensors are freed as usual."""
+def _record_shapes(model: onnx.ModelProto, inputs: Mapping[str, Array], names: Sequence[str]) -> _RunShapes:
+    """Runs the model, and returns the shape and type of each tensor in `names`.
+
+    A first session gives the types. A second outputs only shapes, so that tensors are freed as usual.
+    """
     graph = model.graph
     made = {name for node in graph.node for name in node.output}
     graph.ClearField("output")

@@ -1,4 +1,4 @@
-"""An ONNX model that is to be run: editing it, and handing it to a library, whatever its size."""
+"""Edits an ONNX model and hands it to a library to run, even if it is too large for one file."""
 
 import copy
 import io
@@ -19,28 +19,35 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tierbench.errors import InputError
 from tierbench.models.onnx.limits import MAX_FILE_BYTES
-from tierbench.models.onnx.nodes import claim_name, given_names, nested_nodes, reads, stored_tensors
+from tierbench.models.onnx.nodes import (
+    claim_name,
+    input_and_stored_names,
+    nested_nodes,
+    reads,
+    stored_tensors,
+)
 from tierbench.models.onnx.source import TensorReader
 from tierbench.models.onnx.tensors import stored_bytes
 from tierbench.scratch import scratch_folder
 from tierbench_kernels.precision import Array
 
-TAG = re.compile(r"@(\d+)@")  # a layer's number, within the name of a node or a tensor
-MAX_EMBEDDED_BYTES = 2**30  # more weights than this reach a library in a file, which spares several copies
+TAG = re.compile(r"@(\d+)@")  # matches a layer's number, embedded in the name of a node or a tensor
+# Larger weights are passed to a library in a file, which avoids several copies in memory.
+MAX_EMBEDDED_BYTES = 2**30
 _PAGE_BYTES = 2**16  # a multiple of every system's page size, so that a library can map each tensor
-_MAX_CHARACTERS = 300
-_NOISE = re.compile(
+_MAX_CAUSE_CHARACTERS = 300
+_ERROR_BOILERPLATE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |(Exception from |Check '.*?' failed at )?\S+\.(cc|cpp|h|hpp):\d+:?"
 )
 
 
 @dataclass
 class LazyModel:
-    """A model whose large tensors may be placeholders, which `read` gives the values of."""
+    """A model whose large tensors may be placeholders. `read` loads a placeholder's values."""
 
     proto: onnx.ModelProto
     read: TensorReader = numpy_helper.to_array
-    label: str = "the model"  # what an error calls it
+    label: str = "the model"  # the model's name in error messages
 
     def values(self, tensor: TensorProto) -> Array:
         return self.read(tensor) if is_placeholder(tensor) else numpy_helper.to_array(tensor)
@@ -72,7 +79,7 @@ class LazyModel:
 
     @contextmanager
     def serialized(self) -> Iterator[bytes | str]:
-        """The model's bytes; or for a large one, the path of a temporary copy with external data."""
+        """Yields the model's bytes, or for a large model the path of a temporary copy with external data."""
         size_bytes = sum(map(stored_bytes, stored_tensors(self.proto)))
         if size_bytes <= MAX_EMBEDDED_BYTES:
             yield LazyModel(copy.deepcopy(self.proto), self.read).whole().SerializeToString()
@@ -111,11 +118,11 @@ def is_placeholder(tensor: TensorProto) -> bool:
 
 
 class Editor:
-    """Rewrites a graph in place. What it adds is named after the current node, to be traceable to it."""
+    """Rewrites a graph in place. New nodes and constants are named after the node being visited."""
 
     def __init__(self, model: onnx.ModelProto, values: TensorReader = numpy_helper.to_array) -> None:
         self.graph, self._values = model.graph, values
-        self._names = given_names(self.graph)
+        self._names = input_and_stored_names(self.graph)
         self._stored = {tensor.name: tensor for tensor in self.graph.initializer}
         for node in nested_nodes(self.graph.node):
             self._names.update((node.name, *node.output))
@@ -123,16 +130,17 @@ class Editor:
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
                 self._stored[node.output[0]] = node.attribute[0].t
         self._nodes: list[onnx.NodeProto] = []
-        self._stem = ""
+        self._name_prefix = ""
 
     def rewrite(self, visit: Callable[[onnx.NodeProto], str | None]) -> None:
-        """`visit` may add nodes before the one that it is given, and may change that one.
+        """Calls `visit` on each node, and then removes whatever the outputs no longer need.
 
-        If it returns the name of a tensor, that takes the place of the node's output, and the node goes.
+        `visit` may add nodes before the one that it is given, and may change that one. If it returns a
+        tensor's name, the node is removed and that tensor replaces its output.
         """
         self._nodes = []
         for node in self.graph.node:
-            self._stem, count = node.name, len(self._nodes)
+            self._name_prefix, count = node.name, len(self._nodes)
             result = visit(node)
             if result is None:
                 self._nodes.append(node)
@@ -140,27 +148,27 @@ class Editor:
             if len(self._nodes) == count or self._nodes[-1].output[0] != result:
                 self.node("Identity", result)
             self._nodes[-1].name, self._nodes[-1].output[0] = node.name, node.output[0]
-        self._keep_needed()
+        self._remove_dead_code()
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        name = self.unused_name(f"{self._stem}/{operator}")
+        name = self.unused_name(f"{self._name_prefix}/{operator}")
         self._nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
     def constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike = np.float32) -> str:
-        name = self.unused_name(f"{self._stem}/constant")
+        name = self.unused_name(f"{self._name_prefix}/constant")
         self.graph.initializer.append(numpy_helper.from_array(np.asarray(values, dtype), name))
         self._stored[name] = self.graph.initializer[-1]
         return name
 
     def stored(self, name: str) -> Array | None:
-        """The values of an initializer or a Constant."""
+        """Returns the values of an initializer or a Constant, or None for any other tensor."""
         return self._values(self._stored[name]) if name in self._stored else None
 
     def unused_name(self, name: str) -> str:
         return claim_name(name, self._names)
 
-    def _keep_needed(self) -> None:
+    def _remove_dead_code(self) -> None:
         needed = {value.name for value in self.graph.output}
         kept = []
         for node in reversed(self._nodes):
@@ -177,7 +185,7 @@ class Editor:
 def plain_session(
     model: LazyModel | onnx.ModelProto, folded_path: Path | None = None, shapes_first: bool = False
 ) -> Any:
-    """An ONNX Runtime session with no optimisations, on one thread, so that sums have one order.
+    """Opens an unoptimised ONNX Runtime session on one thread, so that sums always have the same order.
 
     A ModelProto must hold all of its values. It is passed as bytes, so a saved copy refers to no other file.
     With `folded_path`, it makes only the optimisations that keep to standard operators, and saves the result.
@@ -202,7 +210,7 @@ def quietly() -> Iterator[None]:
     """Silences a library that prints, or that gives advice through the root logger."""
     root, handler = logging.getLogger(), logging.NullHandler()
     disabled = root.manager.disable
-    root.addHandler(handler)  # or else its first message would set one up for good
+    root.addHandler(handler)  # without a handler, the library's first message would install a permanent one
     logging.disable(logging.ERROR)
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
@@ -213,12 +221,12 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def refusing(who: str, verb: str = "run") -> Iterator[None]:
-    """Turns a library's error into a NotImplementedError of one line, without its source files' names."""
+def refusing(library: str, verb: str = "run") -> Iterator[None]:
+    """Turns a library's error into a one-line NotImplementedError, without the library's source paths."""
     try:
         yield
     except (InputError, MemoryError, NotImplementedError):
         raise
     except Exception as error:  # ONNX Runtime's errors have no other base class
-        cause = " ".join(_NOISE.sub("", TAG.sub("", str(error))).split())[:_MAX_CHARACTERS]
-        raise NotImplementedError(f"{who} cannot {verb} the model: {cause}") from error
+        cause = " ".join(_ERROR_BOILERPLATE.sub("", TAG.sub("", str(error))).split())[:_MAX_CAUSE_CHARACTERS]
+        raise NotImplementedError(f"{library} cannot {verb} the model: {cause}") from error

@@ -19,7 +19,7 @@ from tierbench.errors import InputError
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx import Outline
 from tierbench.models.onnx.attention import total_tokens
-from tierbench.models.onnx.control_flow import running
+from tierbench.models.onnx.control_flow import executed_nodes
 from tierbench.models.onnx.inputs import Binding
 from tierbench.models.onnx.nodes import int_attribute, nested_nodes, reads, subgraphs
 from tierbench.models.onnx.operators import SIZED_BY_DATA
@@ -28,11 +28,11 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
 _INDEXED_AXES = {"NegativeLogLikelihoodLoss": 1, "SoftmaxCrossEntropyLoss": 1, "ArrayFeatureExtractor": -1}
-_WRITING = ("Scatter", "ScatterElements", "ScatterND", "MaxUnpool")
+_SCATTER_OPS = ("Scatter", "ScatterElements", "ScatterND", "MaxUnpool")
 # For each operator that takes indices: {position of the indices: position of the table that they index}.
-_TABLES = {
+_INDEX_TO_TABLE = {
     **{op: {1: 0} for op in ("Gather", "GatherElements", "GatherND", "GatherBlockQuantized")},
-    **{op: {1: 0} for op in (*_INDEXED_AXES, *_WRITING)},
+    **{op: {1: 0} for op in (*_INDEXED_AXES, *_SCATTER_OPS)},
     **{op: {0: 2, 1: 4, 8: 3} for op in ("EmbedLayerNormalization", "QEmbedLayerNormalization")},
     **{op: {2: 0} for op in ("RoiAlign", "CropAndResize", "TensorScatter")},
     "GroupQueryAttention": {9: 7},
@@ -40,8 +40,8 @@ _TABLES = {
     "RotaryEmbedding": {3: 1},
     "com.microsoft.RotaryEmbedding": {1: 2},
 }
-# The inputs whose values set the size of an operator's result, or how often its body runs.
-_SIZES = {
+# For each operator, the positions of the inputs whose values set its result's size or its trip count.
+_SIZE_INPUTS = {
     **dict.fromkeys(("ConstantOfShape", "Loop", "BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
     **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Pad", "Split", "OneHot", "Upsample"), (1,)),
     **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT"), (1,)),
@@ -51,22 +51,22 @@ _SIZES = {
     "Slice": (1, 2, 4),
     "STFT": (1, 3),
 }
-_SAME_ORDER = frozenset("Cast CastLike Identity Flatten Reshape Squeeze Unsqueeze Expand".split())  # noqa: SIM905
-_PICKING = frozenset("Gather Slice Split Tile Transpose ReduceMax ReduceMin".split())  # noqa: SIM905
-_COMPARING = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-MASK = re.compile("mask", re.IGNORECASE)
-POSITIONS = re.compile(r"position|(^|_)pos(_|$)", re.IGNORECASE)
+_ORDER_PRESERVING_OPS = frozenset("Cast CastLike Identity Flatten Reshape Squeeze Unsqueeze Expand".split())  # noqa: SIM905
+_SELECTING_OPS = frozenset("Gather Slice Split Tile Transpose ReduceMax ReduceMin".split())  # noqa: SIM905
+_COMPARISON_OPS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+MASK_NAME = re.compile("mask", re.IGNORECASE)
+POSITION_NAME = re.compile(r"position|(^|_)pos(_|$)", re.IGNORECASE)
 
 
 @dataclass
-class Use:
-    """The constraints on one input. An array holds one number, or one for each column of the input."""
+class InputConstraints:
+    """The constraints on one input. Each array holds one number, or one for each column of the input."""
 
-    rows: Array | None = None  # as indices, its values must be below these
-    distinct: bool = False  # they are places to write to, so a repeat would leave the result undefined
-    steps: int | None = None  # it must equal the length of a recurrence or of an attention's cache
-    extent: Array | None = None  # the value at which it cuts off or masks nothing
-    image_size: Array | None = None  # it holds boxes to pool, within this width and height
+    rows: Array | None = None  # the input holds indices, which must be below these
+    distinct: bool = False  # the indices are written to, so a repeated one would leave the result undefined
+    steps: int | None = None  # the input must equal this length of a recurrence or of a KV cache
+    extent: Array | None = None  # the value at which the input cuts off or masks no data
+    image_size: Array | None = None  # the input holds boxes to pool, within this width and height
     is_compared: bool = False
     is_size: bool = False
 
@@ -79,21 +79,23 @@ class _Derived:
     exact: bool = True
     scale: float = 1
     offset: float = 0
-    in_order: bool = True  # its last axis is still the input's
-    columns: slice = field(default_factory=lambda: slice(None))  # where the values are on its last axis
+    in_order: bool = True  # the tensor's last axis is still the input's last axis
+    columns: slice = field(default_factory=lambda: slice(None))  # where the input's values lie on that axis
 
 
-class Uses:
+class InputAnalysis:
     """Follows an input through the graph, to the operators that take its values as indices or as sizes.
 
-    It ignores shapes that were found by running the model, so it answers alike before and after that run.
+    It ignores shapes that were found by running the model, so that run does not change its answers.
     """
 
     def __init__(self, outline: Outline) -> None:
         traced, seen = outline.trace, outline.binding.run_shapes
         graph, expand = outline.source.model.graph, traced.expansions.graph
-        self.nodes = list(running(graph, lambda n: traced.conditions.get(n.input[0]), expand, lambda _: None))
-        self._counted = {n.outputs[0].name: n for n in traced.nodes if isinstance(n, Node) and n.outputs}
+        self.nodes = list(
+            executed_nodes(graph, lambda n: traced.conditions.get(n.input[0]), expand, lambda _: None)
+        )
+        self._traced_nodes = {n.outputs[0].name: n for n in traced.nodes if isinstance(n, Node) and n.outputs}
         self._tensors = {name: t for name, t in traced.tensors.items() if t.known and name not in seen}
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in nested_nodes(self.nodes):
@@ -102,16 +104,16 @@ class Uses:
             for inner in subgraphs(node):
                 self._tensors |= {each.name: Tensor.stored(each.name, each) for each in inner.initializer}
 
-    def of(self, name: str, arithmetic: bool = True) -> Use:
-        """Without `arithmetic`, values are followed only while they are unchanged."""
-        use, pending, seen = Use(), [_Derived(name)], {(name, True)}
+    def constraints(self, name: str, arithmetic: bool = True) -> InputConstraints:
+        """Returns an input's constraints. Without `arithmetic`, values are followed only while unchanged."""
+        use, pending, seen = InputConstraints(), [_Derived(name)], {(name, True)}
         while pending:
             derived = pending.pop()
             for node, index in self._readers[derived.name]:
                 # An invalid node sets no constraint. The runtime will refuse it by name.
                 with suppress(ArithmeticError, LookupError, TypeError, ValueError, UncountableError):
-                    self._record(use, self._tensors[name].shape, derived, node, index)
-                    for result in self._results(derived, node, index, arithmetic):
+                    self._add_constraints(use, self._tensors[name].shape, derived, node, index)
+                    for result in self._derived_outputs(derived, node, index, arithmetic):
                         if (result.name, result.exact) not in seen:
                             seen.add((result.name, result.exact))
                             pending.append(result)
@@ -129,24 +131,27 @@ class Uses:
                 return True
         return False
 
-    def deciding_sizes(self) -> set[str]:
-        """The tensors whose values affect some shape."""
+    def tensors_affecting_shapes(self) -> set[str]:
         deciding: set[str] = set()
         for node in reversed(self.nodes):
             passes_on = node.op_type not in ("Shape", "Size") and not deciding.isdisjoint(node.output)
             deciding.update(reads(node) if passes_on or node.op_type in SIZED_BY_DATA else _size_inputs(node))
         return deciding
 
-    def _record(self, use: Use, shape: Shape, derived: _Derived, node: onnx.NodeProto, index: int) -> None:
+    def _add_constraints(
+        self, use: InputConstraints, shape: Shape, derived: _Derived, node: onnx.NodeProto, index: int
+    ) -> None:
         op = node.op_type
-        use.is_size |= index in _SIZES.get(op, ())
-        use.is_compared |= op in _COMPARING
+        use.is_size |= index in _SIZE_INPUTS.get(op, ())
+        use.is_compared |= op in _COMPARISON_OPS
         if not derived.exact:
             return
-        if (table := _TABLES.get(f"{node.domain}.{op}", _TABLES.get(op, {})).get(index)) is not None:
-            rows = np.ceil(_input_limits(self._rows(node, index, table), derived, shape))
+        if (
+            table := _INDEX_TO_TABLE.get(f"{node.domain}.{op}", _INDEX_TO_TABLE.get(op, {})).get(index)
+        ) is not None:
+            rows = np.ceil(_input_limits(self._table_sizes(node, index, table), derived, shape))
             use.rows = _minimum(use.rows, np.maximum(rows, 1))
-            use.distinct |= op in _WRITING
+            use.distinct |= op in _SCATTER_OPS
         elif op in ("RoiAlign", "MaxRoiPool") and index == 1:
             scale = next((each.f for each in node.attribute if each.name == "spatial_scale"), 1.0)
             height, width = self._input(node, 0).shape[2:]
@@ -155,12 +160,15 @@ class Uses:
             use.steps = self._input(node, 0).shape[int_attribute(node, "layout")]
         elif op == "GroupQueryAttention" and index in (5, 6):
             # seqlens_k is the position of the last token.
-            use.steps = total_tokens(self._counted[node.output[0]]) - (index == 5)
+            use.steps = total_tokens(self._traced_nodes[node.output[0]]) - (index == 5)
         elif extent := self._extent(node, index):
             use.extent = _minimum(use.extent, np.maximum(np.floor(_input_limits(extent, derived, shape)), 0))
 
-    def _rows(self, node: onnx.NodeProto, index: int, place: int) -> Shape:
-        """The size of each axis that the indices run along. For an unknown table, only row 0 is safe."""
+    def _table_sizes(self, node: onnx.NodeProto, index: int, place: int) -> Shape:
+        """Returns the size of each table axis that the indices address.
+
+        An unknown table allows only row 0.
+        """
         op, table = node.op_type, self._tensors.get(node.input[place])
         if table is None:
             return (1,)
@@ -178,7 +186,7 @@ class Uses:
         return (table.shape[axis],)
 
     def _extent(self, node: onnx.NodeProto, index: int) -> Shape:
-        """The value of an operand at which the node uses all of its data. Empty if there is none."""
+        """Returns the value of an operand at which the node uses all of its data, or () if there is none."""
         op = node.op_type
         if op == "Slice" and index in (1, 2, 4):
             axes: Any = range(self._input(node, index).size)
@@ -191,34 +199,34 @@ class Uses:
             return (self._input(node, 0).shape[int_attribute(node, "time_axis")],)
         if op == "NonMaxSuppression" and index == 2:
             return (self._input(node, 0).shape[1],)
-        if op in _COMPARING and (other := self._tensors.get(node.input[1 - index])) and other.constant:
+        if op in _COMPARISON_OPS and (other := self._tensors.get(node.input[1 - index])) and other.constant:
             # A mask is made by comparing a length with 0, 1, 2, ...
             count = max(other.shape, default=1)
             if count > 1 and (other.data is None or np.array_equal(np.unique(other.data), np.arange(count))):
                 return (count,)
         return ()
 
-    def _results(
+    def _derived_outputs(
         self, derived: _Derived, node: onnx.NodeProto, index: int, arithmetic: bool
     ) -> Iterator[_Derived]:
         op = node.op_type
-        mixed = replace(derived, in_order=False, columns=slice(None))
+        reordered = replace(derived, in_order=False, columns=slice(None))
         before, after = (self._tensors.get(name) for name in (derived.name, node.output[0]))
-        same = derived if before and after and before.shape[-1:] == after.shape[-1:] else mixed
-        if op in _SAME_ORDER | _PICKING and index == 0:
-            result = same if op in _SAME_ORDER else mixed
+        same = derived if before and after and before.shape[-1:] == after.shape[-1:] else reordered
+        if op in _ORDER_PRESERVING_OPS | _SELECTING_OPS and index == 0:
+            result = same if op in _ORDER_PRESERVING_OPS else reordered
         elif op == "Concat":
-            result = self._concatenated(derived, node, index) if same is mixed else same
-        elif not arithmetic or op in _COMPARING or KINDS.get(op) not in ("elementwise", "pool"):
+            result = self._after_concat(derived, node, index) if same is reordered else same
+        elif not arithmetic or op in _COMPARISON_OPS or KINDS.get(op) not in ("elementwise", "pool"):
             return
         elif op == "Where" and index:
             result = same
         else:
-            result = self._computed(same, node, index)
+            result = self._after_arithmetic(same, node, index)
         yield from (replace(result, name=name) for name in node.output if name)
 
-    def _concatenated(self, derived: _Derived, node: onnx.NodeProto, index: int) -> _Derived:
-        """After a Concat along the last axis."""
+    def _after_concat(self, derived: _Derived, node: onnx.NodeProto, index: int) -> _Derived:
+        """Tracks which columns hold the input's values after a Concat along the last axis."""
         parts = [self._tensors.get(name) for name in node.input[: index + 1]]
         widths = [part.shape[-1] for part in parts if part]
         if len(widths) < len(parts):
@@ -226,7 +234,7 @@ class Uses:
         start, stop, _ = derived.columns.indices(widths[-1])
         return replace(derived, columns=slice(sum(widths[:-1]) + start, sum(widths[:-1]) + stop))
 
-    def _computed(self, derived: _Derived, node: onnx.NodeProto, index: int) -> _Derived:
+    def _after_arithmetic(self, derived: _Derived, node: onnx.NodeProto, index: int) -> _Derived:
         other = self._tensors.get(node.input[1 - index]) if len(node.input) == 2 else None
         if other and other.constant and other.data is not None and other.size:
             op, least, most = node.op_type, float(other.data.min()), float(other.data.max())
@@ -242,7 +250,9 @@ class Uses:
 
 
 def _size_inputs(node: onnx.NodeProto) -> list[str]:
-    return [name for index, name in enumerate(node.input) if name and index in _SIZES.get(node.op_type, ())]
+    return [
+        name for index, name in enumerate(node.input) if name and index in _SIZE_INPUTS.get(node.op_type, ())
+    ]
 
 
 def _input_limits(limits: Iterable[int], derived: _Derived, shape: Shape) -> Array:
@@ -272,28 +282,37 @@ def input_tensors(outline: Outline) -> list[Tensor]:
 
 
 def valid_inputs(outline: Outline, seed: int) -> list[Array]:
-    """A model whose shapes depend on data gets the inputs that it was counted on, whatever the seed."""
+    """Generates a valid value for each input.
+
+    A model whose shapes depend on data gets the inputs that it was counted on, whatever the seed.
+    """
     binding = outline.binding
     for name in binding.unset:
         raise InputError(
             f"{outline.source.label}: the value of input {name!r} sets how much work a run does; "
             f"give it with --value {shlex.quote(name)}=N"
         )
-    generator = np.random.default_rng([0 if binding.run_shapes else seed, 1])  # not the weights' stream
-    uses, inputs = Uses(outline), []
+    # The 1 selects a different random stream from the one that draws the weights.
+    generator = np.random.default_rng([0 if binding.run_shapes else seed, 1])
+    uses, inputs = InputAnalysis(outline), []
     for tensor in input_tensors(outline):
-        name, dtype, is_mask = tensor.name, tensor.numpy_dtype, bool(MASK.search(tensor.name))
+        name, dtype, is_mask = tensor.name, tensor.numpy_dtype, bool(MASK_NAME.search(tensor.name))
         if name in binding.values:
             values = binding.values[name].copy()
         elif name in binding.examples:
-            values = repeated(binding.examples[name], tensor.shape)
-        elif dtype.kind == "b":  # false would leave nothing to compute, if it selects data
-            values = np.full(tensor.shape, is_mask or name in uses.deciding_sizes())
+            values = tile_to_shape(binding.examples[name], tensor.shape)
+        elif dtype.kind == "b":  # if the input selects data, false would leave nothing to compute
+            values = np.full(tensor.shape, is_mask or name in uses.tensors_affecting_shapes())
         else:
-            use = uses.of(name, arithmetic=dtype.kind in "iu" and not is_mask)
-            values = _drawn(tensor, use, generator)
-            if use.rows is None and _is_embedding(tensor, binding) and name in uses.deciding_sizes():
-                # At unit variance, a speaker's embedding makes a sentence up to twenty times too long.
+            use = uses.constraints(name, arithmetic=dtype.kind in "iu" and not is_mask)
+            values = _random_values(tensor, use, generator)
+            if (
+                use.rows is None
+                and _is_embedding(tensor, binding)
+                and name in uses.tensors_affecting_shapes()
+            ):
+                # At unit variance, a text-to-speech model's speaker embedding makes its output up to twenty
+                # times too long.
                 values = values / math.sqrt(tensor.shape[-1])
             values = np.asarray(values, dtype)
         inputs.append(values)
@@ -301,13 +320,13 @@ def valid_inputs(outline: Outline, seed: int) -> list[Array]:
 
 
 def shuffled_inputs(outline: Outline, inputs: Sequence[Array]) -> list[Array]:
-    """The same values in another order, wherever that keeps them valid and the work the same."""
+    """Returns the same values in another order, wherever that keeps them valid and the work the same."""
     if outline.binding.run_shapes:
         return list(inputs)
-    uses, others = Uses(outline), []
+    uses, others = InputAnalysis(outline), []
     for name, values in zip(outline.binding.shapes, inputs, strict=True):
         other = values if name in outline.binding.values else np.roll(values, 1)
-        use = uses.of(name, arithmetic=values.dtype.kind in "iu")
+        use = uses.constraints(name, arithmetic=values.dtype.kind in "iu")
         if use.image_size is not None:  # a box's columns are not interchangeable
             other = values
         elif values.dtype.kind in "iu" and use.rows is not None:
@@ -316,32 +335,32 @@ def shuffled_inputs(outline: Outline, inputs: Sequence[Array]) -> list[Array]:
     return others
 
 
-def repeated(values: Array, shape: Shape) -> Array:
+def tile_to_shape(values: Array, shape: Shape) -> Array:
     for axis, size in enumerate(shape):
         values = values.take(np.arange(size), axis, mode="wrap")
     return values
 
 
 def _is_embedding(tensor: Tensor, binding: Binding) -> bool:
-    """One vector of floats for each item of the batch, beside other inputs."""
+    """Whether the input is one vector of floats for each item of the batch, in a model with other inputs."""
     shape, is_float = tensor.shape, tensor.numpy_dtype.kind == "f"
     is_vector = len(shape) > 0 and shape[-1] > 1 and math.prod(shape[:-1]) in (1, binding.batch)
-    return is_vector and is_float and len(binding.shapes) > 1 and not MASK.search(tensor.name)
+    return is_vector and is_float and len(binding.shapes) > 1 and not MASK_NAME.search(tensor.name)
 
 
-def _drawn(tensor: Tensor, use: Use, generator: np.random.Generator) -> Array:
+def _random_values(tensor: Tensor, use: InputConstraints, generator: np.random.Generator) -> Array:
     rows, dtype = use.rows, tensor.numpy_dtype
     if use.image_size is not None and tensor.shape[-1:] in ((4,), (5,)):
-        return _boxes(tensor.shape, use.image_size, rows, generator)
-    if rows is None and MASK.search(tensor.name):
+        return _random_boxes(tensor.shape, use.image_size, rows, generator)
+    if rows is None and MASK_NAME.search(tensor.name):
         return np.ones(tensor.shape)
     if rows is None and dtype.kind not in "iu":
         return generator.standard_normal(tensor.shape, np.float32)
     if rows is not None and dtype.kind in "iu" and dtype.itemsize < 8:
         rows = np.minimum(rows, np.iinfo(dtype).max + 1)
     if rows is not None and use.distinct:
-        return _distinct(tensor.shape, rows, generator)
-    if POSITIONS.search(tensor.name) and tensor.shape:
+        return _distinct_indices(tensor.shape, rows, generator)
+    if POSITION_NAME.search(tensor.name) and tensor.shape:
         positions = np.arange(tensor.shape[-1])
         return np.broadcast_to(positions if rows is None else positions % rows, tensor.shape).copy()
     if rows is not None:
@@ -352,15 +371,17 @@ def _drawn(tensor: Tensor, use: Use, generator: np.random.Generator) -> Array:
     return np.full(tensor.shape, 1 if use.steps is None else use.steps)  # 1 will do for a flag or a divisor
 
 
-def _boxes(shape: Shape, image_size: Array, rows: Array | None, generator: np.random.Generator) -> Array:
-    """Each row is x1, y1, x2, y2, after the number of its image if there are five columns."""
+def _random_boxes(
+    shape: Shape, image_size: Array, rows: Array | None, generator: np.random.Generator
+) -> Array:
+    """Draws boxes as rows of x1, y1, x2, y2. With five columns, the index of the image comes first."""
     corners = np.sort(generator.random((*shape[:-1], 2, 2)), axis=-2) * image_size
     images = generator.integers(0, 1 if rows is None else rows.min(), (*shape[:-1], shape[-1] - 4))
     return np.concatenate([images, corners.reshape(*shape[:-1], 4)], axis=-1)
 
 
-def _distinct(shape: Shape, rows: Array, generator: np.random.Generator) -> Array:
-    """Indices that repeat along no axis, as far as the table has room."""
+def _distinct_indices(shape: Shape, rows: Array, generator: np.random.Generator) -> Array:
+    """Draws indices that do not repeat along any axis, as far as the table has room."""
     if rows.ndim:  # each row of the input is one place in the table
         count, places = math.prod(shape[:-1]), math.prod(rows.tolist())
         chosen = np.resize(generator.choice(places, min(count, places), replace=False), count)

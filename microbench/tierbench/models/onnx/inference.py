@@ -18,13 +18,25 @@ import onnx
 from tierbench.errors import InputError
 from tierbench.graph import Uncounted, Value
 from tierbench.graph.operators import KINDS
-from tierbench.models.onnx.control_flow import Expansions, Loop, Visit, definition, running
+from tierbench.models.onnx.control_flow import (
+    BodyTracer,
+    Expansions,
+    Loop,
+    executed_nodes,
+    standard_definition,
+)
 from tierbench.models.onnx.inputs import Binding, declared_axes
 from tierbench.models.onnx.limits import MAX_UNROLLED_NODES, check_constant_bytes, within_limits
 from tierbench.models.onnx.nodes import attributes_of, claim_name, nested_graphs, reads, subgraphs
-from tierbench.models.onnx.operators import FOLDED, LAYOUT_DOMAINS, RANDOM, SIZED_BY_DATA, equivalent_of
+from tierbench.models.onnx.operators import (
+    FOLDABLE_OPS,
+    LAYOUT_DOMAINS,
+    RANDOM_OPS,
+    SIZED_BY_DATA,
+    equivalent_of,
+)
 from tierbench.models.onnx.outputs import infer_outputs
-from tierbench.models.onnx.quantization import quantized, unpacked
+from tierbench.models.onnx.quantization import with_quantized_widths, with_unpacked_weights
 from tierbench.models.onnx.source import Source
 from tierbench.models.onnx.tensors import (
     ConflictError,
@@ -40,13 +52,15 @@ from tierbench_kernels.precision import Array
 
 @dataclass(frozen=True)
 class Trace:
-    nodes: tuple[Node | Uncounted, ...]  # those that depend on the inputs' values, in running order
+    """The result of shape inference: every tensor's shape and type, and the nodes that run."""
+
+    nodes: tuple[Node | Uncounted, ...]  # the nodes that depend on the inputs' values, in execution order
     tensors: Mapping[str, Tensor]
     outputs: tuple[str, ...]
     batch: int
-    conditions: Mapping[str, bool]  # of each If that was replaced by a branch, by tensor name
+    conditions: Mapping[str, bool]  # the condition of each If that was replaced by a branch, by tensor name
     expansions: Expansions
-    original: "Trace | None" = None  # at the batch size that the model fixes, if that was changed
+    original: "Trace | None" = None  # the trace at the model's fixed batch size, if that was changed
 
     def values(self, names: Iterable[str]) -> tuple[Value, ...]:
         tensors = (self.tensors.get(name) for name in names)
@@ -54,15 +68,20 @@ class Trace:
 
 
 def trace(source: Source, binding: Binding, original: Trace | None = None) -> Trace:
-    """`original` is the same model at its own fixed batch size, when `binding` changes that."""
+    """Infers every tensor.
+
+    If `binding` changes a fixed batch size, `original` is the trace at the old one.
+    """
     with within_limits(source.label):
-        walk = _Walk(source, binding, original)
-        protos = running(source.model.graph, walk.decide, walk.expand, walk.enter)
-        nodes = tuple(filter(None, map(walk.visit, protos)))
-    return Trace(nodes, walk.tensors, walk.outputs, binding.batch, walk.conditions, walk.expansions, original)
+        tracer = _Tracer(source, binding, original)
+        protos = executed_nodes(source.model.graph, tracer.decide, tracer.expand, tracer.enter)
+        nodes = tuple(filter(None, map(tracer.visit, protos)))
+    return Trace(
+        nodes, tracer.tensors, tracer.outputs, binding.batch, tracer.conditions, tracer.expansions, original
+    )
 
 
-class _Walk:
+class _Tracer:
     def __init__(self, source: Source, binding: Binding, original: Trace | None) -> None:
         graph = source.model.graph
         self.label = source.label
@@ -70,17 +89,20 @@ class _Walk:
         self.original = original
         self.outputs = tuple(value.name for value in graph.output)
         self.declared: dict[str, onnx.TypeProto] = {}
-        self.names: set[str] = set()
+        self.node_names: set[str] = set()
         self.conditions: dict[str, bool] = {}
         self.folded_bytes = 0
         versions = [entry.version for entry in source.model.opset_import if entry.domain in ("", "ai.onnx")]
         self.opset = min(max(1, *versions), onnx.defs.onnx_opset_version())
         self.expansions = Expansions(self.opset)
         self.nodes_left = MAX_UNROLLED_NODES
-        self.too_long: set[tuple[str, ...]] = set()  # loops that would pass the limit if unrolled
-        self.states: set[str] = set()  # loops' initial states, never folded, so the first trip counts too
-        self.firsts: dict[object, str] = {}  # the first large constant computed by each operation
-        self.copies: dict[str, str] = {}  # for each such constant, the first that equals it
+        self.too_long_to_unroll: set[tuple[str, ...]] = set()  # each loop is identified by its outputs
+        # Loops' initial states are never folded, so that the first trip is counted too.
+        self.loop_states: set[str] = set()
+        # Maps an operation and its operands to the first large constant that it computed.
+        self.first_by_recipe: dict[object, str] = {}
+        # Maps each large computed constant to the first one that equals it.
+        self.first_equal: dict[str, str] = {}
         types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
         self.tensors = {name: Tensor.of(name, binding.shapes.get(name), types[name]) for name in types}
         self.tensors |= {name: _constant(name, value) for name, value in binding.switches.items()}
@@ -91,46 +113,46 @@ class _Walk:
     def enter(self, graph: onnx.GraphProto) -> None:
         """Records the constants and declared types of the graph, or of a branch or loop body."""
         self.tensors |= {proto.name: Tensor.stored(proto.name, proto) for proto in graph.initializer}
-        self.tensors |= {s.values.name: _sparse(s.values.name, s) for s in graph.sparse_initializer}
+        self.tensors |= {s.values.name: _sparse_tensor(s.values.name, s) for s in graph.sparse_initializer}
         self.declared |= {value.name: value.type for value in (*graph.value_info, *graph.output)}
 
     def decide(self, proto: onnx.NodeProto) -> bool | None:
-        """An If's condition, where it follows from constants, shapes and switches."""
+        """Returns an If's condition if it follows from constants, shapes and switches, or else None."""
         condition = self.tensors.get(proto.input[0])
         if condition is None or condition.number is None:
             return None
         return self.conditions.setdefault(condition.name, bool(condition.number))
 
     def expand(self, proto: onnx.NodeProto) -> onnx.GraphProto | None:
-        """A loop unrolled, or the standard's definition of an operator that has no counting rule."""
+        """Returns a loop unrolled, or the standard's definition of an operator that has no counting rule."""
         key = tuple(proto.output)
         if loop := Loop.of(proto):
             size = len(proto.input) + len(key) + sum(len(graph.node) for graph in nested_graphs(loop.body))
             trips = loop.trip_count(self.tensors, self._body_tracer(loop.body), self.nodes_left // size)
             if trips is not None and trips * size > self.nodes_left:
-                self.too_long.add(key)
+                self.too_long_to_unroll.add(key)
             elif trips is not None:
                 self.nodes_left -= int(trips) * size
                 self.expansions.trips[key] = int(trips)
                 for place, name in loop.initial_states().items():
                     if (start := self.tensors[proto.input[place]]).element != "index" and start.size > 1:
-                        self.states.add(name)
+                        self.loop_states.add(name)
         elif not _has_rule(proto):
-            graph = definition(proto, self.tensors, self.opset)
+            graph = standard_definition(proto, self.tensors, self.opset)
             if graph and len(graph.node) <= self.nodes_left:
                 self.nodes_left -= len(graph.node)
                 self.expansions.definitions[key] = graph
         return self.expansions.graph(proto)
 
-    def _body_tracer(self, body: onnx.GraphProto) -> Visit:
-        """Returns a function that traces nodes of a loop's body without changing this walk."""
+    def _body_tracer(self, body: onnx.GraphProto) -> BodyTracer:
+        """Returns a function that traces nodes of a loop's body without changing this tracer's state."""
         trial = copy.copy(self)
         trial.tensors = ChainMap({}, self.tensors)  # type: ignore[assignment]
-        trial.declared, trial.firsts, trial.copies, trial.original = {}, {}, {}, None
+        trial.declared, trial.first_by_recipe, trial.first_equal, trial.original = {}, {}, {}, None
         trial.enter(body)
 
         def visit(nodes: Sequence[onnx.NodeProto], given: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-            trial.names = set()
+            trial.node_names = set()
             trial.tensors |= {name: replace(tensor, name=name) for name, tensor in given.items()}
             for node in nodes:
                 trial.visit(node)
@@ -140,10 +162,10 @@ class _Walk:
 
     def visit(self, proto: onnx.NodeProto) -> Node | Uncounted | None:
         """Records the node's outputs. Returns None if they are all constants."""
-        name = claim_name(proto.name or next(filter(None, proto.output), proto.op_type), self.names)
+        name = claim_name(proto.name or next(filter(None, proto.output), proto.op_type), self.node_names)
         read = [self.tensors[tensor] for tensor in reads(proto)]
-        constant = all(tensor.constant for tensor in read) and proto.op_type not in RANDOM
-        constant = constant and self.states.isdisjoint(proto.output)
+        constant = all(tensor.constant for tensor in read) and proto.op_type not in RANDOM_OPS
+        constant = constant and self.loop_states.isdisjoint(proto.output)
         try:
             node = self._node(name, proto)
             node = replace(node, outputs=self._outputs(node, proto, read, constant))
@@ -154,10 +176,10 @@ class _Walk:
                 return node
             reason = self._why_uncounted(proto, read)
         except UncountableError as error:
-            if isinstance(error, ConflictError) and self.binding.chosen:
+            if isinstance(error, ConflictError) and self.binding.sizes_chosen:
                 raise self._conflict_error(name, proto, error) from None
             reason = str(error)
-            outputs = [self._declared(output, constant) for output in proto.output if output]
+            outputs = [self._fallback_tensor(output, constant) for output in proto.output if output]
             self.tensors |= {tensor.name: tensor for tensor in outputs}
             if constant and all(tensor.known for tensor in outputs):
                 return None
@@ -168,7 +190,7 @@ class _Walk:
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         equivalent = equivalent_of(domain, proto)
         if equivalent is None and (domain or not onnx.defs.has(proto.op_type)):
-            raise UncountableError(_no_rule(proto))
+            raise UncountableError(_no_rule_reason(proto))
         operands = inputs = tuple(self.tensors[tensor] if tensor else None for tensor in proto.input)
         if equivalent and isinstance(equivalent.operands, slice):
             operands = inputs[equivalent.operands]
@@ -178,10 +200,12 @@ class _Walk:
             attributes = attributes_of(proto)
         except ValueError:
             raise UncountableError("an attribute has no value") from None
-        op, operator = equivalent.op if equivalent else proto.op_type, _operator(proto)
+        op, operator = equivalent.op if equivalent else proto.op_type, _operator_name(proto)
         attributes |= equivalent.attributes if equivalent else {}
         with malformed_is_uncountable():
-            return unpacked(Node(name, operator, op, attributes, inputs, operands, equivalent, self.opset))
+            return with_unpacked_weights(
+                Node(name, operator, op, attributes, inputs, operands, equivalent, self.opset)
+            )
 
     def _outputs(
         self, node: Node, proto: onnx.NodeProto, read: list[Tensor], constant: bool
@@ -196,63 +220,66 @@ class _Walk:
         if node.op in ("Shape", "Size"):
             return (_shape_or_size(node, proto.output[0]),)
 
-        outputs = self._rebatched(node, proto) or infer_outputs(node, proto, read)
+        outputs = self._rebatched_reshape(node, proto) or infer_outputs(node, proto, read)
         constant = constant or (node.op == "CastLike" and node[0].constant)
-        absent = next((tensor.absent for tensor in read if tensor.absent), None) if constant else None
-        outputs = [replace(tensor, constant=constant, absent=absent) for tensor in outputs]
+        missing = next((t.missing_reason for t in read if t.missing_reason), None) if constant else None
+        outputs = [replace(tensor, constant=constant, missing_reason=missing) for tensor in outputs]
         if constant and _worth_evaluating(node, outputs, read):
-            outputs = _evaluated(proto, read, self.opset) or outputs
+            outputs = _try_evaluate(proto, read, self.opset) or outputs
             self.folded_bytes += sum(tensor.data.nbytes for tensor in outputs if tensor.data is not None)
             check_constant_bytes(self.folded_bytes)
-        outputs = [t if t.known or not t.name else self._declared(t.name, constant) for t in outputs]
+        outputs = [t if t.known or not t.name else self._fallback_tensor(t.name, constant) for t in outputs]
         if not all(tensor.known for tensor in outputs if tensor.name):
             sized = node.op in KINDS or node.op in SIZED_BY_DATA or constant
-            raise UncountableError(_why_unsized(node) if sized else self._why_uncounted(proto, read))
-        results = quantized(node, outputs, self.outputs)
-        return self._shared(proto, results) if constant else results
+            raise UncountableError(_unknown_shape_reason(node) if sized else self._why_uncounted(proto, read))
+        results = with_quantized_widths(node, outputs, self.outputs)
+        return self._share_duplicate_weights(proto, results) if constant else results
 
-    def _shared(self, proto: onnx.NodeProto, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _share_duplicate_weights(
+        self, proto: onnx.NodeProto, outputs: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
         """Gives one origin to weights that are computed twice in the same way, as in each trip of a loop."""
         if all(self.tensors[name].data is not None for name in reads(proto)):
-            return outputs  # ConstantOfShape, for one, is a placeholder for different weights each time
+            # Equal small operands prove nothing: each ConstantOfShape, say, stands for different weights.
+            return outputs
         operands = tuple(
-            self.copies.get(name, name)
+            self.first_equal.get(name, name)
             if not name or (data := self.tensors[name].data) is None
             else (data.shape, data.dtype, data.tobytes())
             for name in reads(proto)
         )
         recipe = proto.op_type, operands, *(entry.SerializeToString() for entry in proto.attribute)
         for index, tensor in enumerate(outputs):
-            self.copies[tensor.name] = self.firsts.setdefault((index, recipe), tensor.name)
-        return tuple(replace(t, origin=t.origin or self.copies[t.name]) for t in outputs)
+            self.first_equal[tensor.name] = self.first_by_recipe.setdefault((index, recipe), tensor.name)
+        return tuple(replace(t, origin=t.origin or self.first_equal[t.name]) for t in outputs)
 
     def _why_uncounted(self, proto: onnx.NodeProto, read: Sequence[Tensor]) -> str:
-        if tuple(proto.output) in self.too_long:
+        if tuple(proto.output) in self.too_long_to_unroll:
             return f"control flow: unrolled, it is over the limit of {MAX_UNROLLED_NODES:,} nodes"
         if not subgraphs(proto):
-            return _no_rule(proto)
+            return _no_rule_reason(proto)
         deciding = proto.input[: 2 if proto.op_type == "Loop" else 1]
-        if absent := next((t.absent for t in read if t.name in deciding and t.absent), None):
+        if absent := next((t.missing_reason for t in read if t.name in deciding and t.missing_reason), None):
             return f"control flow: what runs depends on {absent}"
         if flags := " ".join(f"--value {shlex.quote(name)}=N" for name in self.binding.unset):
             return f"control flow: an input that sets the work has no value; give {flags}"
         return "control flow: its branches or its body are not counted"
 
-    def _declared(self, name: str, constant: bool) -> Tensor:
-        """A tensor whose shape cannot be inferred, as a run showed it or else as the file declares it."""
+    def _fallback_tensor(self, name: str, constant: bool) -> Tensor:
+        """Returns a tensor that cannot be inferred, as a run showed it or else as the file declares it."""
         if name in self.binding.run_shapes:
             return Tensor.of(name, *self.binding.run_shapes[name], constant=constant)
         type_ = self.declared.get(name, onnx.TypeProto())
         axes = None if self.original else declared_axes(type_)
         sizes = [self.binding.dims.get(axis) if isinstance(axis, str) else axis for axis in axes or ()]
-        # A model whose batch axis was opened after its export keeps the shapes of its old batch.
+        # A model whose batch axis was made dynamic after export still declares shapes for its old batch.
         stale = self.binding.open_batch and self.binding.batch not in (1, *sizes) and not constant
         stale = stale and not any(isinstance(axis, str) for axis in axes or ())
         shape = None if axes is None or stale else [-1 if size is None else size for size in sizes]
         return Tensor.of(name, shape, type_.tensor_type.elem_type, constant=constant)
 
-    def _rebatched(self, node: Node, proto: onnx.NodeProto) -> list[Tensor] | None:
-        """The output of a Reshape that keeps the batch axis first, ignoring the old size in its target."""
+    def _rebatched_reshape(self, node: Node, proto: onnx.NodeProto) -> list[Tensor] | None:
+        """Returns the output of a Reshape that keeps the batch first, ignoring its target's old batch."""
         if self.original is None or node.op != "Reshape" or node[0].constant:
             return None
         if proto.output[0] not in self.original.tensors:  # in a branch that the old batch did not take
@@ -273,34 +300,36 @@ class _Walk:
         )
 
 
-def _operator(proto: onnx.NodeProto) -> str:
-    """Prefixed with its layout, as in nchwc.Conv, if only its domain tells it from the standard one."""
+def _operator_name(proto: onnx.NodeProto) -> str:
+    """Returns the operator's name. One from a layout's domain gets that as a prefix, as in nchwc.Conv."""
     layout = proto.domain.rpartition(".")[2]
     return f"{layout}.{proto.op_type}" if proto.domain in LAYOUT_DOMAINS else proto.op_type
 
 
 def _has_rule(proto: onnx.NodeProto) -> bool:
-    return proto.op_type in KINDS or proto.op_type in FOLDED or equivalent_of("", proto) is not None
+    return proto.op_type in KINDS or proto.op_type in FOLDABLE_OPS or equivalent_of("", proto) is not None
 
 
-def _no_rule(proto: onnx.NodeProto) -> str:
+def _no_rule_reason(proto: onnx.NodeProto) -> str:
     return f"no counting rule for {proto.domain}{'.' if proto.domain else ''}{proto.op_type}"
 
 
-def _why_unsized(node: Node) -> str:
-    """Why the shape of a node's output is unknown, though those of its inputs are known."""
-    by_first = node.op in (*SIZED_BY_DATA, "Range", "ConstantOfShape")
-    missing = [tensor for tensor in node.inputs[0 if by_first else 1 :] if tensor and tensor.data is None]
+def _unknown_shape_reason(node: Node) -> str:
+    """Says why the shape of a node's output is unknown, though the shapes of its inputs are known."""
+    sized_by_first_input = node.op in (*SIZED_BY_DATA, "Range", "ConstantOfShape")
+    missing = [
+        tensor for tensor in node.inputs[0 if sized_by_first_input else 1 :] if tensor and tensor.data is None
+    ]
     if not missing:
         return "its output's shape cannot be worked out from its operands"
     if not all(tensor.constant for tensor in missing):
         return "its output's shape depends on data"
-    cause = next((tensor.absent for tensor in missing if tensor.absent), None)
+    cause = next((tensor.missing_reason for tensor in missing if tensor.missing_reason), None)
     return f"its output's shape depends on {cause or f'{missing[0].name!r}, which cannot be worked out'}"
 
 
 def _constants_of(name: str, proto: onnx.NodeProto, read: Sequence[Tensor]) -> tuple[Value, ...]:
-    """The constants that a node reads, or that its branches or its body store."""
+    """Returns the constants that a node reads, or that its branches or its body store."""
     graphs = [graph for inner in subgraphs(proto) for graph in nested_graphs(inner)]
     stored = [
         Tensor.of(f"{name}/{tensor.name}", tensor.dims, tensor.data_type, constant=True)
@@ -310,7 +339,7 @@ def _constants_of(name: str, proto: onnx.NodeProto, read: Sequence[Tensor]) -> t
     return tuple(dict.fromkeys(t.value for t in (*read, *stored) if t.constant and t.known))
 
 
-def _sparse(name: str, proto: onnx.SparseTensorProto) -> Tensor:
+def _sparse_tensor(name: str, proto: onnx.SparseTensorProto) -> Tensor:
     return Tensor.of(name, proto.dims, proto.values.data_type, constant=True)
 
 
@@ -318,7 +347,7 @@ def _stored_constant(node: Node, name: str) -> Tensor | None:
     if isinstance(dense := node.attributes.get("value"), onnx.TensorProto):
         return Tensor.stored(name, dense)
     if isinstance(sparse := node.attributes.get("sparse_value"), onnx.SparseTensorProto):
-        return _sparse(name, sparse)
+        return _sparse_tensor(name, sparse)
     return None
 
 
@@ -340,23 +369,26 @@ def _constant(name: str, data: Array) -> Tensor:
 
 
 def _worth_evaluating(node: Node, outputs: list[Tensor], read: list[Tensor]) -> bool:
-    """True only if evaluation is sure to be quick, since the operands and the results are small."""
+    """Whether evaluation is sure to be quick, because the operands and the results are small."""
     if node.equivalent or any(tensor.data is None for tensor in read):
         return False
     if node.op in SIZED_BY_DATA:
         return True
     if node.op == "Pad" and (pads := node.optional(1)) and pads.data is not None and (pads.data < 0).any():
-        return False  # it pads before it crops
+        return False  # the evaluator pads before it crops, so the intermediate result could be huge
     if not all(tensor.known and is_small(tensor.shape, tensor.dtype) for tensor in outputs):
         return False
     # An empty tensor can have huge other axes, along which NumPy may still allocate.
-    return node.op in FOLDED and all(is_small(tuple(filter(None, t.shape)), t.dtype) for t in outputs)
+    return node.op in FOLDABLE_OPS and all(is_small(tuple(filter(None, t.shape)), t.dtype) for t in outputs)
 
 
 def evaluate(
     node: onnx.NodeProto, feeds: Mapping[str, Any], opsets: Sequence[onnx.OperatorSetIdProto]
 ) -> dict[str, Array]:
-    """The node's outputs by name, from onnx's evaluator, which raises whatever NumPy does."""
+    """Runs one node with onnx's reference evaluator, and returns its outputs by name.
+
+    It may raise any error that NumPy does.
+    """
     from onnx.reference import ReferenceEvaluator  # slow to import, and most graphs don't need it
 
     # A function, because the evaluator takes a bare node to be of the newest opset.
@@ -365,12 +397,12 @@ def evaluate(
     return {name: np.asarray(data) for name, data in zip(node.output, results, strict=True)}
 
 
-def _evaluated(proto: onnx.NodeProto, read: list[Tensor], opset: int) -> list[Tensor] | None:
+def _try_evaluate(proto: onnx.NodeProto, read: list[Tensor], opset: int) -> list[Tensor] | None:
     feeds = {tensor.name: tensor.data for tensor in read}
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             results = evaluate(proto, feeds, [onnx.helper.make_opsetid(proto.domain, opset)])
         return [_constant(name, results[name]) for name in proto.output]
-    except Exception:  # what needed the value is then listed as uncounted
+    except Exception:  # any node that needed the value is then listed as uncounted
         return None

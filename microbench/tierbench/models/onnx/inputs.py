@@ -26,22 +26,24 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
 MAX_AXIS = 2**31 - 1
-Axes: TypeAlias = tuple[int | str | None, ...]  # each fixed, named or anonymous
-_AxisKey: TypeAlias = str | tuple[str, int]  # its name, or if it has none its input and position
+# Each axis is a fixed size, a name, or None if dynamic and unnamed.
+Axes: TypeAlias = tuple[int | str | None, ...]
+_AxisKey: TypeAlias = str | tuple[str, int]  # an axis's name, or (input, position) if it has none
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _LENGTH_NAME = re.compile(r"seq|len|time|step|token|frame|height|width|^t$", re.IGNORECASE)
-# What exporters call the length of the mask. Optimum writes "+ 1" whatever the number of new tokens.
-_TOTAL_NAMES = (
+# Exporters give the attention mask's length these names. Optimum writes "+ 1" whatever the number of new
+# tokens.
+_TOTAL_LENGTH_NAMES = (
     "attention_mask_sequence_length",
     "total_sequence_length",
     "past_sequence_length + 1",
     "past_sequence_length + sequence_length",
 )
-_TOTAL_TERMS = ("past_sequence_length", "sequence_length")
+_TOTAL_LENGTH_TERMS = ("past_sequence_length", "sequence_length")
 _SEQUENCE_AND_STATES = (0, 5, 6)  # positions among a recurrent node's inputs
-_CACHE = re.compile("cache|past", re.IGNORECASE)
-_LOGIC = frozenset(
+_CACHE_NAME = re.compile("cache|past", re.IGNORECASE)
+_CONDITION_OPS = frozenset(
     """And Or Xor Not Equal Greater GreaterOrEqual Less LessOrEqual Cast Identity Gather Reshape Squeeze
     Unsqueeze""".split()  # noqa: SIM905
 )
@@ -55,27 +57,32 @@ class Binding:
     dims: Mapping[str, int]  # by axis name
     batch: int
     batch_axes: Mapping[str, int]  # the position of the batch axis, for each input that can have one
-    open_batch: bool  # the model does not fix its batch size
-    chosen: bool  # some size came from the user or a default, so a shape conflict is an input error
+    open_batch: bool  # the model's batch size is dynamic
+    sizes_chosen: bool  # some size came from the user or a default, so a shape conflict is an input error
     named_batch: bool  # the model names one of its axes as the batch
     notes: tuple[str, ...] = ()
     assumed_batch: bool = False  # neither the model nor a given shape sets the batch size
     switches: Mapping[str, Array] = field(default_factory=dict)
-    values: Mapping[str, Array] = field(default_factory=dict)  # inputs that are fed one value in every run
-    unset: tuple[str, ...] = ()  # inputs whose value sets the work, and that have none
+    # Inputs that are fed the same value in every run.
+    values: Mapping[str, Array] = field(default_factory=dict)
+    unset: tuple[str, ...] = ()  # inputs whose value sets the work, but that were given none
     examples: Mapping[str, Array] = field(default_factory=dict)  # the inputs that came with a PyTorch module
-    run_shapes: Mapping[str, tuple[Shape, int]] = field(default_factory=dict)  # and types, as seen in a run
+    # The shape and type of each data-dependent tensor, as seen in a run.
+    run_shapes: Mapping[str, tuple[Shape, int]] = field(default_factory=dict)
     noise: Mapping[str, Array] = field(default_factory=dict)  # random tensors that are the same in every run
 
     def batch_axis(self, name: str) -> int | None:
-        """None if the input is not divided between the items of the batch."""
+        """Returns an input's batch axis, or None if it is not divided between the items of the batch."""
         shape = self.shapes[name]
         axis = 0 if len(shape) == 1 else self.batch_axes.get(name)
         return axis if axis is not None and shape[axis] == self.batch else None
 
 
 def declared_axes(type_: onnx.TypeProto) -> Axes | None:
-    """None if the rank is unknown. Some exporters write an open axis as -1 or as `?`."""
+    """Returns a type's axes, or None if its rank is unknown.
+
+    Exporters may write a dynamic axis as -1 or ?.
+    """
     if not type_.tensor_type.HasField("shape"):
         return None
     return tuple(
@@ -87,7 +94,7 @@ def declared_axes(type_: onnx.TypeProto) -> Axes | None:
 
 
 def input_names(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
-    """The names of the inputs, and of their open axes."""
+    """Returns the names of the inputs, and the names of their dynamic axes."""
     stored = stored_names(graph)
     inputs = [value for value in graph.input if value.name not in stored]
     axes = {axis.dim_param for value in inputs for axis in value.type.tensor_type.shape.dim}
@@ -101,7 +108,7 @@ def bind_inputs(
     batch: int | None,
     batch_axes: Mapping[str, int] | None = None,
 ) -> Binding:
-    """`batch` sets only an open batch axis. `batch_axes` override the default positions of that axis."""
+    """Sizes every input. `batch` sets only a dynamic batch axis, and `batch_axes` overrides its position."""
     try:
         declared = _declared_inputs(source.model.graph, inputs)
         switches = find_switches(source.model.graph)
@@ -118,7 +125,10 @@ def bind_inputs(
 
 
 def _declared_inputs(graph: onnx.GraphProto, given: Mapping[str, Shape]) -> dict[str, Axes | None]:
-    """Older files list their weights as inputs too. An input that nothing reads needs no size."""
+    """Returns the axes of the inputs that need a size.
+
+    It leaves out weights, which older files list as inputs too, and inputs that nothing reads.
+    """
     wanted = {name for node in graph.node for name in reads(node)} | set(given)
     wanted -= stored_names(graph)
     return {
@@ -154,6 +164,8 @@ def _check_names(
 
 
 class _Binder:
+    """Collects the axis sizes that the flags give, checks them against each other, and makes the Binding."""
+
     def __init__(
         self,
         declared: Mapping[str, Axes | None],
@@ -169,7 +181,7 @@ class _Binder:
         for name, axes in declared.items():
             if axes is None and name not in inputs:
                 raise InputError(
-                    f"input {name!r} has no shape; give it one, as in {_flag(name, '1x3x224x224')}"
+                    f"input {name!r} has no shape; give it one, as in {_input_flag(name, '1x3x224x224')}"
                 )
             axes = (None,) * len(inputs[name]) if axes is None else axes
             self.axes[name] = [(name, index) if axis is None else axis for index, axis in enumerate(axes)]
@@ -189,9 +201,9 @@ class _Binder:
             if name not in self.sizes:
                 self.sizes[name] = default
                 self.notes.append(f"axis {name!r} is taken as {default}; set it with --dim {name}=N")
-        if all(term in self.sizes for term in _TOTAL_TERMS):
-            total = sum(self.sizes[term] for term in _TOTAL_TERMS)
-            self.sizes = dict.fromkeys(_TOTAL_NAMES, total) | self.sizes
+        if all(term in self.sizes for term in _TOTAL_LENGTH_TERMS):
+            total = sum(self.sizes[term] for term in _TOTAL_LENGTH_TERMS)
+            self.sizes = dict.fromkeys(_TOTAL_LENGTH_NAMES, total) | self.sizes
         shapes = {name: self._shape(name) for name in self.axes}
         if self.sizes and all(0 in shape for shape in shapes.values()):
             raise InputError("every input is empty; give --input or --dim sizes of 1 or more")
@@ -207,7 +219,7 @@ class _Binder:
             size,
             {name: axis for name, axis in self.batch_axes.items() if name not in switched},
             open_batch=bool(batch_keys),
-            chosen=bool(self.sizes),
+            sizes_chosen=bool(self.sizes),
             named_batch=named,
             notes=(*self.notes, *notes),
             assumed_batch=assumed,
@@ -215,10 +227,10 @@ class _Binder:
         )
 
     def _bind_shape(self, name: str, shape: Shape) -> None:
-        flag, axes = _flag(name, shape_text(shape)), self.axes[name]
+        flag, axes = _input_flag(name, shape_text(shape)), self.axes[name]
         if len(shape) != len(axes):
             raise InputError(
-                f"{flag} has {len(shape)} axes, but {name!r} has {len(axes)}: {self._show(name)}"
+                f"{flag} has {len(shape)} axes, but {name!r} has {len(axes)}: {self._axes_text(name)}"
             )
         for index, (axis, size) in enumerate(zip(axes, shape, strict=True)):
             _check_size(size, 0, flag)
@@ -226,7 +238,9 @@ class _Binder:
                 if axis != size:
                     is_batch = index == self.batch_axes.get(name, 0)
                     hint = "; --batch changes a fixed batch size" if is_batch else ""
-                    raise InputError(f"{flag} conflicts with {name!r}, which is {self._show(name)}{hint}")
+                    raise InputError(
+                        f"{flag} conflicts with {name!r}, which is {self._axes_text(name)}{hint}"
+                    )
             elif self.sizes.setdefault(axis, int(size)) != size:
                 raise InputError(
                     f"{flag} makes axis {axis!r} {size}, "
@@ -234,7 +248,7 @@ class _Binder:
                 )
 
     def _batch_key(self, name: str) -> _AxisKey | None:
-        """The axis named as a batch, or else an open one in the batch's position that is not a length."""
+        """Returns the axis named as a batch, or else a dynamic one in that position that is not a length."""
         axes = self.axes[name]
         for index in _named_batch_axes(axes):
             return str(axes[index])
@@ -269,20 +283,25 @@ class _Binder:
         shape = tuple(axis if isinstance(axis, int) else self.sizes.get(axis, 128) for axis in axes)
         if not unbound:
             return shape
-        fix = _flag(name, shape_text(shape))
+        fix = _input_flag(name, shape_text(shape))
         if all(isinstance(axis, str) for axis in unbound):
-            flags = (f"--dim {shlex.quote(f'{axis}=128')}" for axis in dict.fromkeys(self._terms(unbound)))
+            flags = (
+                f"--dim {shlex.quote(f'{axis}=128')}"
+                for axis in dict.fromkeys(self._axes_to_ask_for(unbound))
+            )
             fix = f"{' '.join(flags)} or {fix}"
-        raise InputError(f"input {name!r} is {self._show(name)}, with an unbound axis; bind it, as in {fix}")
+        raise InputError(
+            f"input {name!r} is {self._axes_text(name)}, with an unbound axis; bind it, as in {fix}"
+        )
 
-    def _terms(self, unbound: Collection[object]) -> list[object]:
-        """The axes to ask the user for. A total length is replaced by the lengths that it sums."""
+    def _axes_to_ask_for(self, unbound: Collection[object]) -> list[object]:
+        """Returns the unbound axes, with a total length replaced by the lengths that it is the sum of."""
         named = {axis for axes in self.axes.values() for axis in axes}
-        missing = [term for term in _TOTAL_TERMS if term not in self.sizes]
-        derived = _TOTAL_NAMES if named.issuperset(_TOTAL_TERMS) else ()
+        missing = [term for term in _TOTAL_LENGTH_TERMS if term not in self.sizes]
+        derived = _TOTAL_LENGTH_NAMES if named.issuperset(_TOTAL_LENGTH_TERMS) else ()
         return [term for axis in unbound for term in (missing if axis in derived else [axis])]
 
-    def _show(self, name: str) -> str:
+    def _axes_text(self, name: str) -> str:
         axes = ("?" if isinstance(axis, tuple) else str(axis) for axis in self.axes[name])
         return f"({', '.join(axes)})"
 
@@ -296,12 +315,15 @@ def _check_size(size: object, least: int, flag: str) -> None:
         raise InputError(f"{flag}: a size must be a whole number from {least} to {MAX_AXIS:,}")
 
 
-def _flag(name: str, shape: str) -> str:
+def _input_flag(name: str, shape: str) -> str:
     return f"--input {shlex.quote(f'{name}={shape}')}"
 
 
 def _head_sizes(graph: onnx.GraphProto) -> dict[_AxisKey, int]:
-    """By axis name. ONNX Runtime GenAI leaves a cache's head size open, but attention's output gives it."""
+    """Returns the head size of each KV cache that leaves it dynamic, keyed by the axis's name.
+
+    ONNX Runtime GenAI exports caches that way, but the attention's output gives the size.
+    """
     values = (*graph.input, *graph.value_info, *graph.output)
     last = {value.name: dims[-1] for value in values if (dims := value.type.tensor_type.shape.dim)}
     sizes: dict[_AxisKey, int] = {}
@@ -316,9 +338,9 @@ def _head_sizes(graph: onnx.GraphProto) -> dict[_AxisKey, int]:
 
 
 def _time_major_names(graph: onnx.GraphProto) -> set[str]:
-    """The tensors that have their batch axis second, because they reach a recurrent layer untransposed.
+    """Returns the tensors whose batch axis is second, because they reach a recurrent layer untransposed.
 
-    Its sequence is (time, batch, features), and its states are (directions, batch, features).
+    That layer's sequence is (time, batch, features), and its states are (directions, batch, features).
     """
     names: set[str] = set()
     for node in reversed(graph.node):
@@ -342,7 +364,7 @@ def find_switches(graph: onnx.GraphProto) -> dict[str, Array]:
     nodes = list(nested_nodes(graph.node))
     sources: dict[str, list[str]] = defaultdict(list)
     for node in nodes:
-        if node.op_type in _LOGIC and node.output:
+        if node.op_type in _CONDITION_OPS and node.output:
             sources[node.output[0]] += node.input
     deciding = reachable((node.input[0] for node in nodes if is_if(node)), sources) - stored_names(graph)
     return {
@@ -355,8 +377,11 @@ def find_switches(graph: onnx.GraphProto) -> dict[str, Array]:
 def _set_switches(
     switches: Mapping[str, Array], dims: Mapping[str, int], shapes: Mapping[str, Shape]
 ) -> tuple[dict[str, Array], list[str]]:
-    """Returns their values, and notes. A Boolean is true by default, unless it enables an empty cache."""
-    empty = any(0 in shape for name, shape in shapes.items() if _CACHE.search(name))
+    """Returns the switches' values, and notes.
+
+    A Boolean defaults to true unless it enables an empty cache.
+    """
+    empty = any(0 in shape for name, shape in shapes.items() if _CACHE_NAME.search(name))
     values, notes = {}, []
     for name, ones in switches.items():
         flag = f"--dim {shlex.quote(name)}"
@@ -367,7 +392,7 @@ def _set_switches(
             values[name] = np.full_like(ones, dims[name])
             notes.append(f"input {name!r} is set to {dims[name]}, and only the branch that then runs counts")
         elif ones.dtype.kind == "b":
-            on = not (empty and _CACHE.search(name))
+            on = not (empty and _CACHE_NAME.search(name))
             values[name] = np.full_like(ones, on)
             taken = "true" if on else "false, as the past is empty"
             notes.append(f"input {name!r} is taken as {taken}; count the other branch with {flag}={1 - on}")

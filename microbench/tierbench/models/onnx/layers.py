@@ -14,7 +14,7 @@ from tierbench.graph import UNIT_QPARAMS, Effect, Layer, Uncounted, Value, Work,
 from tierbench.graph.operators import KINDS, Kind
 from tierbench.models.onnx import attention, convolution
 from tierbench.models.onnx.inference import Trace
-from tierbench.models.onnx.operators import SELECTING
+from tierbench.models.onnx.operators import SELECTING_OPS
 from tierbench.models.onnx.products import (
     Products,
     contraction,
@@ -42,23 +42,24 @@ _PRODUCTS: dict[str, Callable[[Node], Products | None]] = {
     **dict.fromkeys(("Attention", "ProjectedAttention"), attention.attention),
     **dict.fromkeys(("MultiHeadAttention", "GroupQueryAttention"), attention.attention),
 }
-# How many elements of each table a run reads, for operators that read only a part.
-_PICKED: dict[str, Callable[[Node], dict[str, int]]] = {
+# For operators that read only part of a table, these give how many elements of each table a run reads.
+_ELEMENTS_READ: dict[str, Callable[[Node], dict[str, int]]] = {
     "Experts": expert_elements,
     "GatherBlockQuantized": gathered_elements,
     **dict.fromkeys(("RotaryEmbedding", "GroupQueryAttention"), attention.rotary_elements),
 }
-_COEFFICIENTS = {"LeakyRelu": (0.01, 0.0), "Elu": (1.0, 0.0), "HardSigmoid": (0.2, 0.5)}  # their defaults
+_DEFAULT_ALPHA_BETA = {"LeakyRelu": (0.01, 0.0), "Elu": (1.0, 0.0), "HardSigmoid": (0.2, 0.5)}
 _FLOAT_MAX = 3.4e38  # what older opsets write for a Clip with no bound
-# Other products scale each block of a sum, or do more to their sums than an epilogue can.
-_PLAIN_PRODUCTS = frozenset(
+# Only these can take an epilogue. Other products scale each block of a sum, or do more to their sums than an
+# epilogue can.
+_FUSIBLE_PRODUCTS = frozenset(
     """Conv Gemm MatMul Einsum ConvInteger MatMulInteger QLinearConv QLinearMatMul QGemm DynamicQuantizeMatMul
     MatMulIntegerToFloat FusedConv FusedGemm FusedMatMul TransposeMatMul""".split()  # noqa: SIM905
 )
 
 
 def make_layers(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...], tuple[str, ...]]:
-    """The layers, the nodes that could not be counted, and notes."""
+    """Returns the layers, the nodes that could not be counted, and notes for the user."""
     used = set(trace.outputs)
     for node in trace.nodes:
         used.update(node.inputs if isinstance(node, Uncounted) else _input_names(node))
@@ -114,16 +115,20 @@ def _layer(node: Node, used: set[str]) -> Layer:
         work=work,
         matrices=matrices,
         constants=() if kind == "view" else tuple(each for each in stored if each.name not in weights),
-        selects=node.op in SELECTING,
-        effect=_product_effect(node, products) if products else None if kind == "view" else _effect(node),
+        selects=node.op in SELECTING_OPS,
+        effect=_product_effect(node, products)
+        if products
+        else None
+        if kind == "view"
+        else _weightless_effect(node),
         operands=tuple(_operand(each) if each else None for each in node.inputs),
         attributes=_attributes(node),
-        picked=_PICKED[node.op](node) if node.op in _PICKED else {},
+        picked=_ELEMENTS_READ[node.op](node) if node.op in _ELEMENTS_READ else {},
     )
 
 
 def _attributes(node: Node) -> operators.Attributes | None:
-    """With ONNX's defaults filled in, wherever the opset keeps them: in attributes or in operands."""
+    """Returns the node's attributes with ONNX's defaults. Some opsets keep them in operands instead."""
     op, kind, get = node.op, KINDS[node.op], node.attributes.get
     if kind == "conv" or op.endswith("Pool"):
         return convolution.window_attributes(node)
@@ -149,8 +154,8 @@ def _attributes(node: Node) -> operators.Attributes | None:
         direction = get("direction", b"forward").decode(errors="replace")
         states = tuple(tensor.name for tensor in node.outputs[1:])
         return operators.Recurrence(direction, plain, bool(get("linear_before_reset")), states)
-    if op in _COEFFICIENTS:
-        alpha, beta = _COEFFICIENTS[op]
+    if op in _DEFAULT_ALPHA_BETA:
+        alpha, beta = _DEFAULT_ALPHA_BETA[op]
         return operators.Activation(get("alpha", alpha), get("beta", beta))
     if op in ("Gather", "GatherElements", "Split"):
         return operators.Axes((get("axis", 0) % max(len(node[0].shape), 1),))
@@ -197,11 +202,11 @@ def _resize(node: Node) -> operators.Resize:
 
 
 def _kind(node: Node) -> Kind:
-    """An operator's usual kind, unless this node leaves the stored values as they are."""
+    """Returns the operator's usual kind, or "view" if this node leaves the stored values as they are."""
     if node.op == "Einsum":
-        return "movement" if len(node.present) == 1 else "elementwise"
+        return "movement" if len(node.present_operands) == 1 else "elementwise"
     kind = KINDS[node.op]
-    if not node.present or node[0].constant:
+    if not node.present_operands or node[0].constant:
         return "movement" if kind == "view" else kind
     source, result = node[0], node.outputs[0]
     same_width = (source.element, source.bits) == (result.element, result.bits)
@@ -222,7 +227,7 @@ def _work(node: Node, kind: Kind, precision: str) -> tuple[Work, ...]:
     if kind == "pool":
         return convolution.pooling(node, precision)
     if kind == "elementwise":
-        operands = node.present[: 1 if node.op in _PICKED else None]
+        operands = node.present_operands[: 1 if node.op in _ELEMENTS_READ else None]
         shapes = tuple(tensor.shape for tensor in operands if not tensor.constant or tensor.size > 1)
         problem = ElementwiseProblem(
             precision=precision, operation=node.op.lower(), shape=result.shape, input_shapes=shapes
@@ -239,7 +244,7 @@ def _values(tensors: Iterable[Tensor]) -> tuple[Value, ...]:
 
 
 def _operand(tensor: Tensor) -> Value:
-    """Under its own name, and not that of the weights that it was made from."""
+    """Returns the tensor's Value under its own name, and not that of the weights that it was made from."""
     return replace(tensor.value, name=tensor.name) if tensor.origin else tensor.value
 
 
@@ -248,10 +253,10 @@ def _input_names(node: Node) -> tuple[str, ...]:
 
 
 def _product_effect(node: Node, products: Products) -> Effect | None:
-    """What a convolution or a GEMM does to its sums itself."""
+    """Returns the epilogue that a convolution or a GEMM already applies, or None if it cannot take one."""
     if not products.direct or len(products.work) != 1 or "activation" in node.attributes:
         return None
-    if node.operator not in _PLAIN_PRODUCTS:
+    if node.operator not in _FUSIBLE_PRODUCTS:
         return None
     output = node.outputs[0]
     dequantizes = products.precision not in FLOATS and output.element != "int32"
@@ -271,30 +276,30 @@ def _product_effect(node: Node, products: Products) -> Effect | None:
     return Effect(epilogue, products.channel_axis)
 
 
-def _effect(node: Node) -> Effect | None:
-    """What a node without MACs would add to the epilogue of the layer before it."""
+def _weightless_effect(node: Node) -> Effect | None:
+    """Returns what a node without MACs would add to the previous layer's epilogue, if it can be fused."""
     if len(node.outputs) > 1 and any(tensor.name for tensor in node.outputs[1:]):
         return None
     if node.op in ("Add", "Sum", "Sub", "Mul", "Div"):
-        return None if node.equivalent or len(node.present) != 2 else _arithmetic(node)
-    if not node.present or not all(tensor.constant for tensor in node.present[1:]):
+        return None if node.equivalent or len(node.present_operands) != 2 else _arithmetic_effect(node)
+    if not node.present_operands or not all(tensor.constant for tensor in node.present_operands[1:]):
         return None
     if node.op == "BatchNormalization" and len(node[1].shape) == 1:
         return Effect(Epilogue(scale=True, bias=True), axis=1 if node[1].size > 1 else None)
     if node.op == "Relu":
         return Effect(Epilogue(low=0.0))
     if node.op == "Clip":
-        return _clip(node)
+        return _clip_effect(node)
     if node.op == "Cast" and node[0].element in ("int32", "int8") and node.outputs[0].element in FLOATS:
         return Effect(Epilogue())
     if node.op == "DequantizeLinear" and node[1].size == 1:
         return Effect(Epilogue(scale=True, bias=True))
     if node.op in ("QuantizeLinear", "Quant", "BipolarQuant"):
-        return _quantizer(node)
+        return _quantizer_effect(node)
     return None
 
 
-def _arithmetic(node: Node) -> Effect | None:
+def _arithmetic_effect(node: Node) -> Effect | None:
     first, second, output = node[0], node[1], node.outputs[0]
     adds = node.op in ("Add", "Sum")
     if not first.constant and not second.constant:
@@ -310,7 +315,7 @@ def _arithmetic(node: Node) -> Effect | None:
     return Effect(Epilogue(scale=scales, bias=adds or node.op == "Sub"), axes[0] if axes else None)
 
 
-def _clip(node: Node) -> Effect | None:
+def _clip_effect(node: Node) -> Effect | None:
     bounds = []
     for index, attribute in ((1, "min"), (2, "max")):
         given = node.optional(index)
@@ -321,7 +326,7 @@ def _clip(node: Node) -> Effect | None:
     return Effect(Epilogue(low=bounds[0], high=bounds[1]))
 
 
-def _quantizer(node: Node) -> Effect | None:
+def _quantizer_effect(node: Node) -> Effect | None:
     output = node.outputs[0]
     if output.element == "binary":
         return Effect(Epilogue(output="binary"), qparams=UNIT_QPARAMS)

@@ -26,7 +26,7 @@ def is_if(node: onnx.NodeProto) -> bool:
 
 
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """These nodes, and those in their branches and loop bodies."""
+    """Yields these nodes, and the nodes in their branches and loop bodies."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -34,7 +34,7 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph, and then its branches and loop bodies at any depth."""
+    """Yields the graph, and then its branches and loop bodies at any depth."""
     yield graph
     for node in graph.node:
         for inner in subgraphs(node):
@@ -42,10 +42,10 @@ def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """A node's inputs, and the outer tensors that its branches or its body use."""
+    """Returns the names of a node's inputs, and of the outer tensors that its branches or its body use."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        local = given_names(graph) | {name for inner in graph.node for name in inner.output}
+        local = input_and_stored_names(graph) | {name for inner in graph.node for name in inner.output}
         used = [name for inner in graph.node for name in reads(inner)] + [out.name for out in graph.output]
         names += [name for name in used if name not in local]
     return names
@@ -54,7 +54,7 @@ def reads(node: onnx.NodeProto) -> list[str]:
 def dependents(
     graph: onnx.GraphProto, names: Iterable[str], starts: Callable[[onnx.NodeProto], bool] = lambda _: False
 ) -> set[str]:
-    """These tensors, the outputs of the nodes that `starts` accepts, and all that is computed from either."""
+    """Returns `names`, the outputs of the nodes that `starts` accepts, and all tensors computed from them."""
     found = set(names)
     for node in graph.node:
         if not found.isdisjoint(reads(node)) or starts(node):
@@ -63,7 +63,7 @@ def dependents(
 
 
 def reachable(starts: Iterable[_Key], links: Mapping[_Key, Iterable[_Key]]) -> set[_Key]:
-    """`starts`, and all that any chain of `links` leads to from them."""
+    """Returns `starts`, and every key that a chain of `links` leads to from them."""
     found, pending = set[_Key](), list(starts)
     while pending:
         if (key := pending.pop()) not in found:
@@ -73,7 +73,7 @@ def reachable(starts: Iterable[_Key], links: Mapping[_Key, Iterable[_Key]]) -> s
 
 
 def stored_tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Every tensor in a model. It follows ONNX's own schema, so that no path in one can go unchecked."""
+    """Yields every tensor in a model. It walks ONNX's own schema, so no external data path goes unchecked."""
     for field, value in message.ListFields():
         if field.message_type and field.message_type.name != "ValueInfoProto":
             for inner in [value] if isinstance(value, Message) else value:
@@ -84,16 +84,15 @@ def stored_names(graph: onnx.GraphProto) -> set[str]:
     return {tensor.name for tensor in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
 
 
-def given_names(graph: onnx.GraphProto) -> set[str]:
+def input_and_stored_names(graph: onnx.GraphProto) -> set[str]:
     return stored_names(graph) | {value.name for value in graph.input}
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:
-    return given_names(graph) | {name for node in graph.node for name in node.output if name}
+    return input_and_stored_names(graph) | {name for node in graph.node for name in node.output if name}
 
 
-def is_in_order(graph: onnx.GraphProto) -> bool:
-    """Whether no node reads what it, or a later one, makes."""
+def is_topologically_sorted(graph: onnx.GraphProto) -> bool:
     to_come = {name for node in graph.node for name in node.output}
     for node in graph.node:
         if not to_come.isdisjoint(reads(node)):
@@ -103,7 +102,7 @@ def is_in_order(graph: onnx.GraphProto) -> bool:
 
 
 def claim_name(name: str, taken: set[str]) -> str:
-    """The name, with a number after it if it is taken. Adds the result to `taken`."""
+    """Returns the name, with a number after it if it is taken, and adds the result to `taken`."""
     while name in taken:
         name = f"{name}#{len(taken)}"
     taken.add(name)
@@ -111,7 +110,7 @@ def claim_name(name: str, taken: set[str]) -> str:
 
 
 def rename(graph: onnx.GraphProto, renamed: Mapping[str, str]) -> None:
-    """In place, and in its branches and loop bodies too."""
+    """Renames tensors in place, in the graph and in its branches and loop bodies."""
     for scope in nested_graphs(graph):
         for value in (*scope.input, *scope.output, *scope.value_info):
             value.name = renamed.get(value.name, value.name)

@@ -12,14 +12,14 @@ QONNX_DOMAINS = ("onnx.brevitas", "finn.custom_op.general", "qonnx.custom_op.gen
 NCHWC_DOMAIN, _NHWC_DOMAIN = LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 # These pick values from a table, and read no more of it than they write.
-SELECTING = frozenset(
+SELECTING_OPS = frozenset(
     {"Gather", "GatherElements", "GatherND", "GatherBlockQuantized", "Slice", "EmbedLayerNormalization"}
 )
-RANDOM = frozenset(
+RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 # Constant folding is limited to these, whose cost is bounded by the sizes of their operands and results.
-FOLDED = frozenset(
+FOLDABLE_OPS = frozenset(
     {op for op, kind in KINDS.items() if kind in ("elementwise", "conversion", "view") or "Reduce" in op}
     | {"ArgMax", "ArgMin", "TopK", "Constant", "ConstantOfShape", "EyeLike", "Range", "ReverseSequence"}
     | {"Concat", "Expand", "OneHot", "Pad", "Slice", "Split", "Tile", "Transpose"}
@@ -29,9 +29,9 @@ SIZED_BY_DATA = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"}
 
 
 def is_random(node: NodeProto) -> bool:
-    """Dropout counts as random if it has the input that can put it in training mode."""
+    """Whether the node is random. Dropout is, if it has the input that can put it in training mode."""
     training = {"Dropout": 2, "BitmaskDropout": 2, "BiasDropout": 4}.get(node.op_type)
-    return node.op_type in RANDOM if training is None else any(node.input[training : training + 1])
+    return node.op_type in RANDOM_OPS if training is None else any(node.input[training : training + 1])
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Equivalent:
 
     op: str
     operands: tuple[int, ...] | slice = field(default_factory=lambda: slice(None))
-    dtype: int | None = None  # of an output with no zero point; None means the first operand's
+    dtype: int | None = None  # the type of an output with no zero point; None means the first operand's type
     input_zero: int | None = None  # the position of the first operand's zero point
     output_scale: int | None = None  # the position of the output's scale; its zero point is next
     attributes: Mapping[str, int] = field(default_factory=dict)  # implied by the operator's name
@@ -55,9 +55,8 @@ _STANDARD = {
     "QLinearMatMul": Equivalent("MatMul", (0, 3), output_scale=6),
     "GroupedMatMul": Equivalent("Experts"),
     **{op: Equivalent(op) for op in ("CausalConvWithState", "LinearAttention")},
-    "SimplifiedLayerNormalization": Equivalent(
-        "LayerNormalization"
-    ),  # ONNX Runtime's, in the standard domain
+    # This operator is ONNX Runtime's, though it uses the standard domain.
+    "SimplifiedLayerNormalization": Equivalent("LayerNormalization"),
 }
 _MICROSOFT = {
     "Attention": Equivalent("ProjectedAttention", (0, 1, 4)),
@@ -141,7 +140,11 @@ EQUIVALENTS = {
 
 
 def equivalent_of(domain: str, node: NodeProto) -> Equivalent | None:
-    """ONNX Runtime turns a batch norm or a scale between NCHWc layers into a convolution, named after it."""
+    """Returns the node's standard equivalent, if it has one.
+
+    ONNX Runtime turns a batch norm or a scale between NCHWc layers into a convolution, which only its name
+    reveals.
+    """
     if domain == NCHWC_DOMAIN and re.search(r"_(bn|mul)_nchwc(_token_\d+)?$", node.name):
         return Equivalent("BlockedScale", (0, 1, 2))
     return EQUIVALENTS.get((domain, node.op_type))

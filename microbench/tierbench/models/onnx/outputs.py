@@ -1,4 +1,4 @@
-"""The shapes and types of one node's outputs: from onnx's inference, or from our own rules."""
+"""Infers the shapes and types of one node's outputs, with onnx's inference or with our own rules."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -22,33 +22,37 @@ from tierbench.models.onnx.tensors import (
 )
 from tierbench_kernels.problem import Shape
 
-_EQUIVALENT_OPSET = 17  # the last in which reductions take their axes as an attribute, as vendor operators do
+# The last opset in which reductions take their axes as an attribute, as vendor operators do.
+_EQUIVALENT_OPSET = 17
 
 
 def infer_outputs(node: Node, proto: onnx.NodeProto, read: Sequence[Tensor]) -> list[Tensor]:
-    """One tensor for each of the node's outputs, which may be unknown."""
+    """Returns a tensor for each of the node's outputs. Its shape and type may be unknown."""
     with malformed_is_uncountable():
-        is_channels_last = node.op not in _RULES and node.equivalent and node.attributes.get("channels_last")
+        is_channels_last = (
+            node.op not in _SHAPE_RULES and node.equivalent and node.attributes.get("channels_last")
+        )
         node = convolution.channels_first(node) if is_channels_last else node
         node = convolution.padded(node) if node.operator == "nchwc.Conv" and node.op == "Conv" else node
-        if node.op in _RULES and (node.equivalent or node.op in ("Einsum", "GroupNormalization")):
-            outputs = _named(proto, _RULES[node.op](node), node[0].dtype)
+        if node.op in _SHAPE_RULES and (node.equivalent or node.op in ("Einsum", "GroupNormalization")):
+            outputs = _output_tensors(proto, _SHAPE_RULES[node.op](node), node[0].dtype)
         elif node.equivalent and node.op == "MatMul":
             shape = products.product_shape(node)
             labelled = node.operator == "LinearClassifier"  # its labels come before its scores
-            outputs = _named(proto, [shape[:1], shape] if labelled else [shape], node[0].dtype)
+            outputs = _output_tensors(proto, [shape[:1], shape] if labelled else [shape], node[0].dtype)
         elif node.equivalent:
             outputs = _infer_equivalent(node, proto)
         else:
             outputs = _infer_with_onnx(proto, read, node.opset)
             if not outputs[0].known and KINDS.get(node.op) in ("elementwise", "norm"):
-                outputs[:1] = _named(proto, _elementwise(node), node[0].dtype)[:1]  # onnx has no rule
+                # onnx has no rule for this operator.
+                outputs[:1] = _output_tensors(proto, _elementwise_shapes(node), node[0].dtype)[:1]
         if node.equivalent:
             outputs = [
                 Tensor.of(t.name, t.shape, _equivalent_dtype(node, index)) if t.known else t
                 for index, t in enumerate(outputs)
             ]
-        _check(node, outputs)
+        _check_shapes(node, outputs)
         if is_channels_last:
             outputs[0] = convolution.channels_last(outputs[0])
     # Older opsets give no shape for Dropout's mask, which inference does not compute.
@@ -98,7 +102,7 @@ def _tensor(name: str, type_: onnx.TypeProto) -> Tensor:
 def _infer_equivalent(node: Node, proto: onnx.NodeProto) -> list[Tensor]:
     operands = [
         Tensor.of(f"operand{index}", t.shape, t.dtype if t.dtype == TensorProto.BOOL else TensorProto.FLOAT)
-        for index, t in enumerate(node.present)
+        for index, t in enumerate(node.present_operands)
     ]
     equivalent = helper.make_node(node.op, [tensor.name for tensor in operands], proto.output)
     equivalent.attribute.extend(proto.attribute)
@@ -114,7 +118,7 @@ def _equivalent_dtype(node: Node, index: int) -> int:
     if node.equivalent.output_scale is not None and (zero := node.input(node.equivalent.output_scale + 1)):
         return zero.dtype
     if node.op == "GroupQueryAttention" and index in (1, 2) and (past := node.optional(3)):
-        return past.dtype  # which may be quantized
+        return past.dtype  # the cache may be quantized
     if node.operator == "LinearClassifier" and index == 0:
         return TensorProto.INT64
     if node.operator == "GemmFloat8":
@@ -123,8 +127,8 @@ def _equivalent_dtype(node: Node, index: int) -> int:
     return node.equivalent.dtype or node[2 if looks_up else 0].dtype
 
 
-def _check(node: Node, outputs: list[Tensor]) -> None:
-    """Finds shape conflicts that some versions of onnx accept."""
+def _check_shapes(node: Node, outputs: list[Tensor]) -> None:
+    """Raises for shape conflicts that some versions of onnx accept."""
     if node.op == "Reshape" and outputs[0].known and outputs[0].size != node[0].size:
         raise ConflictError(f"{node[0].shape_text} cannot be reshaped to {outputs[0].shape_text}")
     if node.op in ("Conv", "ConvTranspose"):
@@ -146,20 +150,20 @@ def _check(node: Node, outputs: list[Tensor]) -> None:
         products.product_shape(node)
 
 
-def _named(proto: onnx.NodeProto, shapes: Sequence[Shape], dtype: int) -> list[Tensor]:
+def _output_tensors(proto: onnx.NodeProto, shapes: Sequence[Shape], dtype: int) -> list[Tensor]:
     return [
         Tensor.of(name, shapes[index] if index < len(shapes) else None, dtype)
         for index, name in enumerate(proto.output)
     ]
 
 
-def _elementwise(node: Node) -> list[Shape]:
+def _elementwise_shapes(node: Node) -> list[Shape]:
     if KINDS[node.op] == "elementwise" and node.op not in ("RotaryEmbedding", "CumSum", "Trilu"):
-        return [functools.reduce(np.broadcast_shapes, (tensor.shape for tensor in node.present))]
+        return [functools.reduce(np.broadcast_shapes, (tensor.shape for tensor in node.present_operands))]
     return [node[0].shape]
 
 
-def _causal(node: Node) -> list[Shape]:
+def _causal_conv_shapes(node: Node) -> list[Shape]:
     if any(node.attributes.get(name) for name in ("input_channels", "state_window", "state_length")):
         raise UncountableError("its extended forms are not counted")
     image, past = convolution.channels_first(node)[0], node.optional(3)
@@ -167,22 +171,22 @@ def _causal(node: Node) -> list[Shape]:
     return [node[0].shape, past.shape if past else (*image.shape[:-1], history)]
 
 
-def _upsampled(node: Node) -> list[Shape]:
+def _upsample_shapes(node: Node) -> list[Shape]:
     return [tuple(size * scale for size, scale in zip(node[0].shape, node.attributes["scales"], strict=True))]
 
 
-def _skip_norm(node: Node) -> list[Shape]:
+def _skip_norm_shapes(node: Node) -> list[Shape]:
     shape = node[0].shape
     return [shape, (*shape[:-1], 1), (*shape[:-1], 1), shape]
 
 
-def _embed_norm(node: Node) -> list[Shape]:
+def _embed_norm_shapes(node: Node) -> list[Shape]:
     shape = (*node[0].shape, node[2].shape[1])
     return [shape, shape[:1], shape]
 
 
 # The output shapes of the operators for which onnx has no rule.
-_RULES: dict[str, Callable[[Node], list[Shape]]] = {
+_SHAPE_RULES: dict[str, Callable[[Node], list[Shape]]] = {
     "Einsum": lambda node: [products.product_shape(node)],
     **dict.fromkeys(("ProjectedAttention", "MultiHeadAttention"), attention.attention_shapes),
     "GroupQueryAttention": attention.attention_shapes,
@@ -190,12 +194,12 @@ _RULES: dict[str, Callable[[Node], list[Shape]]] = {
     "Projections": products.projection_shapes,
     "Experts": products.expert_shapes,
     "LinearAttention": attention.linear_attention_shapes,
-    "CausalConvWithState": _causal,
-    "BlockedUpsample": _upsampled,
+    "CausalConvWithState": _causal_conv_shapes,
+    "BlockedUpsample": _upsample_shapes,
     **dict.fromkeys(("ReorderInput", "ReorderOutput"), convolution.reordered_shapes),
-    "SkipLayerNormalization": _skip_norm,
-    "EmbedLayerNormalization": _embed_norm,
-    **dict.fromkeys(("Gelu", "Quant", "BipolarQuant", "Trunc", "MultiThreshold"), _elementwise),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding"), _elementwise),
-    **dict.fromkeys(("BlockedScale", "GroupNormalization"), _elementwise),
+    "SkipLayerNormalization": _skip_norm_shapes,
+    "EmbedLayerNormalization": _embed_norm_shapes,
+    **dict.fromkeys(("Gelu", "Quant", "BipolarQuant", "Trunc", "MultiThreshold"), _elementwise_shapes),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding"), _elementwise_shapes),
+    **dict.fromkeys(("BlockedScale", "GroupNormalization"), _elementwise_shapes),
 }

@@ -26,15 +26,15 @@ class Products:
 
     precision: str
     work: tuple[Work, ...]
-    matrices: tuple[Tensor, ...]  # its weights, constant or not
-    direct: bool = False  # one problem's result is the node's output, so that an epilogue can act on it
+    matrices: tuple[Tensor, ...]  # the operands that are weights if they are constant
+    direct: bool = False  # the node's output is one problem's result, so an epilogue can act on it
     channel_axis: int | None = None  # the output axis that matches the last axis of that result
 
 
 def gemm(
     precision: str, *, m: int, n: int, k: int, batch: int = 1, constant: bool = True, calls: int = 1
 ) -> tuple[Work, ...]:
-    """Empty if a size is 0, as the length of a language model's cache is at the first token."""
+    """Returns a GEMM's work, which is empty if a size is 0, as a KV cache's length is at the first token."""
     if min(m, n, k, batch, calls) < 0:
         raise UncountableError("its attributes give it a negative size")
     if 0 in (m, n, k, batch, calls):
@@ -51,22 +51,22 @@ def product_shape(node: Node) -> Shape:
     terms, result = labels(node)
     if node.op != "Einsum" and node[0].shape[terms[0].index("k")] != node[1].shape[terms[1].index("k")]:
         raise ConflictError(f"{node[0].shape_text} cannot be multiplied by {node[1].shape_text}")
-    sizes = _sizes(node.present[: len(terms)], terms)
+    sizes = _sizes(node.present_operands[: len(terms)], terms)
     return tuple(sizes[label] for label in result)
 
 
 def labels(node: Node) -> tuple[list[Labels], Labels]:
-    """The labels of each operand's axes, and of the result's."""
+    """Returns the einsum labels of each operand's axes, and of the result's axes."""
     return _einsum_labels(node) if node.op == "Einsum" else _matmul_labels(node)
 
 
 def contraction(node: Node) -> Products | None:
-    """None for an Einsum that only transposes, reduces or multiplies elementwise."""
+    """Counts a MatMul, Gemm or Einsum. Returns None for an Einsum that sums no products."""
     terms, result = labels(node)
     shared = Counter(label for term in terms for label in set(term))
     if all(count == 1 or label in result for label, count in shared.items()):
         return None
-    return _contract(node, node.present[: len(terms)], terms, result)
+    return _contract(node, node.present_operands[: len(terms)], terms, result)
 
 
 def _matmul_labels(node: Node) -> tuple[list[Labels], Labels]:
@@ -76,7 +76,7 @@ def _matmul_labels(node: Node) -> tuple[list[Labels], Labels]:
         rows, columns = matrix[::-1] if node.attributes.get(f"trans{side}") else matrix
         if rank == 1:
             terms.append(["k"])
-        elif node.attributes.get(f"transBatch{side}"):  # FusedMatMul's, whose rows come before its batch axes
+        elif node.attributes.get(f"transBatch{side}"):  # FusedMatMul can put the rows before the batch axes
             terms.append([rows, *_broadcast_labels(rank - 2), columns])
         else:
             terms.append([*_broadcast_labels(rank - 2), rows, columns])
@@ -88,22 +88,22 @@ def _einsum_labels(node: Node) -> tuple[list[Labels], Labels]:
     equation = node.attributes["equation"].decode().replace(" ", "")
     left, arrow, right = equation.partition("->")
 
-    def expand(text: str, hidden: int) -> Labels:
+    def expand(text: str, ellipsis_rank: int) -> Labels:
         before, dots, after = text.partition("...")
-        return [*before, *(_broadcast_labels(hidden) if dots else ()), *after]
+        return [*before, *(_broadcast_labels(ellipsis_rank) if dots else ()), *after]
 
     texts = left.split(",")
-    ranks = [len(operand.shape) for operand in node.present]
-    hidden = [rank - len(text.replace("...", "")) for rank, text in zip(ranks, texts, strict=True)]
-    terms = [expand(text, count) for text, count in zip(texts, hidden, strict=True)]
+    ranks = [len(operand.shape) for operand in node.present_operands]
+    ellipsis_rank = [rank - len(text.replace("...", "")) for rank, text in zip(ranks, texts, strict=True)]
+    terms = [expand(text, count) for text, count in zip(texts, ellipsis_rank, strict=True)]
     if not arrow:
         once = sorted(letter for letter, count in Counter(left).items() if count == 1 and letter.isalpha())
         right = "..." + "".join(once)
-    return terms, expand(right, max(hidden))
+    return terms, expand(right, max(ellipsis_rank))
 
 
 def _broadcast_labels(count: int) -> Labels:
-    """Numbered from the right, as broadcasting aligns them."""
+    """Returns labels for broadcast axes, numbered from the right, as broadcasting aligns them."""
     return [f"axis{index}" for index in range(count, 0, -1)]
 
 
@@ -153,7 +153,10 @@ def _contract(node: Node, operands: Sequence[Tensor], terms: Sequence[Labels], r
 
 
 def check_recurrent_weights(node: Node) -> None:
-    """onnx checks none of this, and PyTorch exports an LSTM with a projection in a form that breaks it."""
+    """Raises if an RNN, GRU or LSTM's weights have the wrong shapes.
+
+    onnx does not check them, and PyTorch exports an LSTM with a projection with shapes that are invalid.
+    """
     directions, _, depth = node[1].shape
     check_depth(node[0], depth)
     hidden = node.attributes.get("hidden_size", node[2].shape[2])
@@ -167,7 +170,7 @@ def check_recurrent_weights(node: Node) -> None:
 
 
 def recurrence(node: Node) -> Products:
-    """In each direction, one GEMM over all inputs, and then one on the state at every time step."""
+    """Counts a recurrent layer: per direction, one GEMM over all inputs, and one on the state per step."""
     sequence, weights, recurrent = node[0], node[1], node[2]
     steps, batch, features = sequence.shape
     if node.attributes.get("layout"):
@@ -180,7 +183,7 @@ def recurrence(node: Node) -> Products:
 
 
 def projections(node: Node) -> Products:
-    """ONNX Runtime's fusions of several MatMulNBits."""
+    """Counts a node into which ONNX Runtime has fused several MatMulNBits."""
     matrices, rows = _projection_weights(node), math.prod(node[0].shape[:-1])
     check_depth(node[0], node.attributes["K"])
     precision = node.precision(node[0], matrices[0])
@@ -189,15 +192,15 @@ def projections(node: Node) -> Products:
 
 
 def projection_shapes(node: Node) -> list[Shape]:
-    """The last output is the sum of the input and the skip connection."""
+    """Returns the output shapes of fused projections. The last is the input plus its skip connection."""
     widths = [weights.shape[1] for weights in _projection_weights(node)]
     given = widths if node.operator == "MatMulNBitsQkv" else widths[:1]
     return [*((*node[0].shape[:-1], width) for width in given), node[0].shape]
 
 
 def experts(node: Node) -> Products:
-    """Each token is multiplied by the matrices of as many experts as it chooses."""
-    matrices, chosen = tuple(_expert_weights(node)), _chosen_experts(node)
+    """Counts a mixture of experts, in which each token is multiplied by the matrices of its top k experts."""
+    matrices, chosen = tuple(_expert_weights(node)), _experts_per_token(node)
     precision, tokens = node.precision(node[0], matrices[0]), math.prod(node[0].shape[:-1])
     work: tuple[Work, ...] = ()
     for weights in matrices:
@@ -213,15 +216,17 @@ def expert_shapes(node: Node) -> list[Shape]:
 
 
 def expert_elements(node: Node) -> dict[str, int]:
-    """The fewest elements that a run reads of each tensor: all tokens choose the same experts."""
+    """Returns the fewest elements that a run reads of each tensor: all tokens choose the same experts."""
     matrices = list(_expert_weights(node))
     count, names = matrices[0].shape[0], {weights.name for weights in matrices}
-    others = [t for t in node.present[2:] if t.constant and t.shape[:1] == (count,) and t.name not in names]
-    return {each.value.name: each.size // count * _chosen_experts(node) for each in (*matrices, *others)}
+    others = [
+        t for t in node.present_operands[2:] if t.constant and t.shape[:1] == (count,) and t.name not in names
+    ]
+    return {each.value.name: each.size // count * _experts_per_token(node) for each in (*matrices, *others)}
 
 
 def _projection_weights(node: Node) -> tuple[Tensor, ...]:
-    """The matrices, each with the shape (inputs, outputs)."""
+    """Returns the matrices of fused projections, each with the shape (inputs, outputs)."""
     attributes = node.attributes
     depth, bits = attributes["K"], attributes.get("bits", 4)
     if node.operator == "MatMulNBitsQLoRA":
@@ -234,7 +239,7 @@ def _projection_weights(node: Node) -> tuple[Tensor, ...]:
     return tuple(packed_matrix(node[index], (rows, columns), width) for index, rows, columns, width in parts)
 
 
-def _chosen_experts(node: Node) -> int:
+def _experts_per_token(node: Node) -> int:
     chosen: int = node[2].shape[1] if node.operator == "GroupedMatMul" else node.attributes.get("k", 1)
     if node.operator != "GroupedMatMul" and not 0 < chosen <= node[2].shape[0]:
         raise UncountableError(f"a token cannot choose {chosen} of {node[2].shape[0]} experts")
@@ -242,7 +247,7 @@ def _chosen_experts(node: Node) -> int:
 
 
 def _expert_weights(node: Node) -> Iterator[Tensor]:
-    """Each with the shape (experts, outputs, inputs), whichever order ONNX Runtime's version stores."""
+    """Yields the experts' weights as (experts, outputs, inputs), whichever order the file stores them in."""
     hidden = node[0].shape[-1]
     if node.operator == "GroupedMatMul":
         stacks = [node[1]]

@@ -1,6 +1,6 @@
-"""QONNX's quantizers in standard operators, which any runtime can run in floating point.
+"""Rewrites QONNX's quantizers as standard operators, which any runtime can run in floating point.
 
-The arithmetic and its order are those of the qonnx package's executor, so that ties fall the same way.
+The arithmetic and its order are those of the qonnx package's executor, so that ties round the same way.
 """
 
 import numpy as np
@@ -20,59 +20,67 @@ def is_qonnx(node: onnx.NodeProto) -> bool:
 
 
 def rewrite_qonnx(model: LazyModel, traced: Trace) -> None:
-    """Edits the model in place. Its opset must be 13 or later."""
+    """Replaces the model's QONNX nodes, in place. Its opset must be 13 or later."""
     editor, opsets = model.editor(), model.proto.opset_import
-    editor.rewrite(lambda node: _Quantizer(editor, traced, node).result() if is_qonnx(node) else None)
+    editor.rewrite(
+        lambda node: _QuantizerRewriter(editor, traced, node).rewrite_node() if is_qonnx(node) else None
+    )
     unused = set(QONNX_DOMAINS) - {"", "ai.onnx", *(node.domain for node in editor.graph.node)}
     for entry in [entry for entry in opsets if entry.domain in unused]:
         opsets.remove(entry)
 
 
-class _Quantizer:
+class _QuantizerRewriter:
     def __init__(self, editor: Editor, traced: Trace, node: onnx.NodeProto) -> None:
         self.editor, self.node, self.add = editor, node, editor.node
         self.tensors: list[Tensor | None] = [traced.tensors.get(name) for name in node.input]
         self.attributes = attributes_of(node)
 
-    def result(self) -> str:
+    def rewrite_node(self) -> str:
         forms = {
             "Quant": self._quant,
             "BipolarQuant": self._bipolar,
             "Trunc": self._trunc,
-            "MultiThreshold": self._thresholds,
+            "MultiThreshold": self._multi_threshold,
         }
         return forms[EQUIVALENTS[self.node.domain, self.node.op_type].op]()
 
     def _bipolar(self) -> str:
         x, scale = self.node.input
-        return self._apply("Mul", self._sign(x), scale)
+        return self._add_unless_identity("Mul", self._sign(x), scale)
 
     def _quant(self) -> str:
         _, scale, zero, _ = self.node.input
-        bits = self._known(3)
+        bits = self._constant_input(3)
         if self.attributes.get("signed", 1) and (bits == 1).all():
-            codes = self._sign(self._codes())
+            codes = self._sign(self._unrounded_codes())
         else:
-            codes = self._round(self._clamp(self._codes(), bits), b"ROUND")
-        return self._apply("Mul", self._apply("Sub", codes, zero), scale)
+            codes = self._round(self._clamp(self._unrounded_codes(), bits), b"ROUND")
+        return self._add_unless_identity("Mul", self._add_unless_identity("Sub", codes, zero), scale)
 
     def _trunc(self) -> str:
-        """Its second version has an output scale, and clamps."""
+        """Rewrites a Trunc. Version 1 has five inputs; version 2 also has an output scale, and clamps."""
         scale, zero = self.node.input[1:3]
-        codes = self.add("Round", self._codes())
+        codes = self.add("Round", self._unrounded_codes())
         if len(self.node.input) == 5:
-            codes = self.add("Div", codes, self.editor.constant(2.0 ** (self._known(3) - self._known(4))))
+            codes = self.add(
+                "Div", codes, self.editor.constant(2.0 ** (self._constant_input(3) - self._constant_input(4)))
+            )
         else:
-            shift = self.editor.constant(2.0 ** np.round(np.log2(self._known(4) / self._known(1))))
-            codes = self._clamp(self.add("Div", codes, shift), self._known(5))
+            shift = self.editor.constant(
+                2.0 ** np.round(np.log2(self._constant_input(4) / self._constant_input(1)))
+            )
+            codes = self._clamp(self.add("Div", codes, shift), self._constant_input(5))
             scale, zero = self.node.input[4], self.add("Div", zero, shift)
-        return self._apply("Mul", self._apply("Sub", self._round(codes, b"FLOOR"), zero), scale)
+        return self._add_unless_identity(
+            "Mul", self._add_unless_identity("Sub", self._round(codes, b"FLOOR"), zero), scale
+        )
 
-    def _thresholds(self) -> str:
-        """Compares along a new last axis, and counts."""
+    def _multi_threshold(self) -> str:
+        """Rewrites a MultiThreshold: it compares along a new last axis, and counts thresholds reached."""
         x, thresholds = self.node.input
         if self.tensors[0] is None or not self.tensors[0].known:
-            raise self._refusal("the shape of its input is unknown")
+            raise self._unsupported("the shape of its input is unknown")
         rank = len(self.tensors[0].shape)
         layout = self.attributes.get("data_layout", b"").decode() or ("NWC" if rank == 3 else "NC")
         after_channels = rank - 1 - (layout.index("C") if "C" in layout else 1)
@@ -82,15 +90,19 @@ class _Quantizer:
             thresholds = self.add("Unsqueeze", thresholds, axes)
         reached = self.add("GreaterOrEqual", self.add("Unsqueeze", x, last), thresholds)
         counts = self.add("ReduceSum", self.add("Cast", reached, to=onnx.TensorProto.FLOAT), last, keepdims=0)
-        scaled = self._apply("Mul", counts, self.editor.constant(self.attributes.get("out_scale", 1)))
-        return self._apply("Add", scaled, self.editor.constant(self.attributes.get("out_bias", 0)))
+        scaled = self._add_unless_identity(
+            "Mul", counts, self.editor.constant(self.attributes.get("out_scale", 1))
+        )
+        return self._add_unless_identity(
+            "Add", scaled, self.editor.constant(self.attributes.get("out_bias", 0))
+        )
 
-    def _codes(self) -> str:
+    def _unrounded_codes(self) -> str:
         x, scale, zero = self.node.input[:3]
-        return self._apply("Add", self._apply("Div", x, scale), zero)
+        return self._add_unless_identity("Add", self._add_unless_identity("Div", x, scale), zero)
 
     def _sign(self, x: str) -> str:
-        """Unlike Sign, it makes 0 a 1."""
+        """Adds a sign function that maps 0 to 1, unlike ONNX's Sign."""
         zero, one, minus_one = map(self.editor.constant, (0, 1, -1))
         return self.add("Where", self.add("Less", x, zero), minus_one, one)
 
@@ -104,31 +116,33 @@ class _Quantizer:
         mode = self.attributes.get("rounding_mode", default).decode().upper()
         if operator := {"ROUND": "Round", "HALF_EVEN": "Round", "CEIL": "Ceil", "FLOOR": "Floor"}.get(mode):
             return self.add(operator, x)
-        away = {
+        magnitude_roundings = {
             "UP": ("Ceil", 0),
             "DOWN": ("Floor", 0),
             "HALF_UP": ("Floor", 0.5),
             "HALF_DOWN": ("Ceil", -0.5),
         }
-        if mode not in away:
-            raise self._refusal(f"its rounding mode {mode!r} is unknown")
-        operator, offset = away[mode]
-        size = self.add(operator, self._apply("Add", self.add("Abs", x), self.editor.constant(offset)))
-        return self.add("Mul", self.add("Sign", x), size)
+        if mode not in magnitude_roundings:
+            raise self._unsupported(f"its rounding mode {mode!r} is unknown")
+        operator, offset = magnitude_roundings[mode]
+        magnitude = self.add(
+            operator, self._add_unless_identity("Add", self.add("Abs", x), self.editor.constant(offset))
+        )
+        return self.add("Mul", self.add("Sign", x), magnitude)
 
-    def _apply(self, operator: str, x: str, operand: str) -> str:
-        """Leaves out what changes nothing, which a runtime would be timed for."""
+    def _add_unless_identity(self, operator: str, x: str, operand: str) -> str:
+        """Adds a binary operator, unless it is a no-op like x + 0, which would only add to the timing."""
         values = self.editor.stored(operand)
         if values is not None and values.size == 1 and values.item() == (operator in ("Mul", "Div")):
             return x
         return self.add(operator, x, operand)
 
-    def _known(self, index: int) -> Array:
+    def _constant_input(self, index: int) -> Array:
         tensor, values = self.tensors[index], self.editor.stored(self.node.input[index])
         values = tensor.data if values is None and tensor else values
         if values is None:
-            raise self._refusal(f"its input {self.node.input[index]!r} is not a constant")
+            raise self._unsupported(f"its input {self.node.input[index]!r} is not a constant")
         return values.astype(np.float64)
 
-    def _refusal(self, cause: str) -> NotImplementedError:
+    def _unsupported(self, cause: str) -> NotImplementedError:
         return NotImplementedError(f"{self.node.op_type} {self.node.name!r} cannot run: {cause}")

@@ -27,19 +27,21 @@ from tierbench_kernels.precision import QUANTIZED, SMALL_FLOATS, widest
 from tierbench_kernels.problem import Shape
 
 QONNX_QUANTIZERS = ("Quant", "BipolarQuant", "Trunc", "MultiThreshold")
-_NARROW = (*QUANTIZED, *SMALL_FLOATS)
+_NARROW_ELEMENTS = (*QUANTIZED, *SMALL_FLOATS)
 _KEEP_QUANTIZATION = frozenset(
     """MaxPool GlobalMaxPool ReduceMax ReduceMin Transpose Gather GatherElements GatherND Slice Split Expand
     Tile DepthToSpace SpaceToDepth""".split()  # noqa: SIM905
 )
 
 
-def quantized(node: Node, outputs: list[Tensor], results: Collection[str]) -> tuple[Tensor, ...]:
-    """The node's outputs with their true widths. `results` are the graph's outputs."""
-    if not node.present:
+def with_quantized_widths(
+    node: Node, outputs: list[Tensor], graph_outputs: Collection[str]
+) -> tuple[Tensor, ...]:
+    """Returns the node's outputs with their true element types and bit widths."""
+    if not node.present_operands:
         return tuple(outputs)
     with malformed_is_uncountable():
-        first = _first_output(node, outputs[0], results)
+        first = _first_output(node, outputs[0], graph_outputs)
         if first.constant and _is_same_weights(node, first):
             first = replace(first, origin=node[0].origin or node[0].name)
         rest = outputs[1:]
@@ -50,14 +52,17 @@ def quantized(node: Node, outputs: list[Tensor], results: Collection[str]) -> tu
     return (first, *rest)
 
 
-def signed_zero(zero: Tensor | None, dtype: int) -> int | None:
-    """A single zero point, shifted as uint8 values are when they are held as int8."""
+def signed_zero_point(zero: Tensor | None, dtype: int) -> int | None:
+    """Returns a scalar zero point, less 128 for uint8, which is held as int8.
+
+    Returns None if it is unknown.
+    """
     number = 0 if zero is None else zero.number
     return None if number is None else int(number) - (128 if dtype == TensorProto.UINT8 else 0)
 
 
 def quant_limits(bits: Any, attributes: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The bounds at which a QONNX quantizer clamps. `bits` is a number or an array, and so are they."""
+    """Returns the bounds at which a QONNX quantizer clamps, as numbers or as arrays, like `bits`."""
     narrow = attributes.get("narrow", 0)
     if attributes.get("signed", 1):
         return narrow - 2 ** (bits - 1), 2 ** (bits - 1) - 1
@@ -65,7 +70,7 @@ def quant_limits(bits: Any, attributes: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def quant_range(node: Node) -> tuple[int, int]:
-    """The lowest and highest integer of a QONNX Quant or Trunc."""
+    """Returns the lowest and highest integer of a QONNX Quant or Trunc."""
     width = node[3 if node.op == "Quant" else len(node.operands) - 1].data
     if width is None or not 1 <= width.max() <= 64:
         raise UncountableError("its bit width is not a constant from 1 to 64")
@@ -73,48 +78,49 @@ def quant_range(node: Node) -> tuple[int, int]:
     return (-1, 1) if bits == 1 and node.attributes.get("signed", 1) else quant_limits(bits, node.attributes)
 
 
-def _first_output(node: Node, output: Tensor, results: Collection[str]) -> Tensor:
+def _first_output(node: Node, output: Tensor, graph_outputs: Collection[str]) -> Tensor:
     op = node.op
     if op in QONNX_QUANTIZERS:
-        return _qonnx(node, output)
+        return _qonnx_output(node, output)
     if op == "QuantizeLinear":
-        return replace(output, qparams=_parameters(node.optional(1), node.optional(2), output.dtype))
-    if op == "DequantizeLinear" and output.name not in results:
-        element = node[0].element if node[0].element in _NARROW else output.element
-        qparams = _parameters(node.optional(1), node.optional(2), node[0].dtype)
+        return replace(output, qparams=_qparams(node.optional(1), node.optional(2), output.dtype))
+    if op == "DequantizeLinear" and output.name not in graph_outputs:
+        element = node[0].element if node[0].element in _NARROW_ELEMENTS else output.element
+        qparams = _qparams(node.optional(1), node.optional(2), node[0].dtype)
         return replace(
             output, element=element, bits=node[0].bits, qparams=qparams, scale_bits=_scale_bits(node)
         )
     if node.equivalent and (index := node.equivalent.output_scale) is not None:
-        return replace(output, qparams=_parameters(node.input(index), node.input(index + 1), output.dtype))
+        return replace(output, qparams=_qparams(node.input(index), node.input(index + 1), output.dtype))
     if node.equivalent and output.dtype == TensorProto.INT32:
         return replace(output, element="int32")
-    if op == "Clip" and output.element in QUANTIZED:  # how standard ONNX spells widths below 8 bits
+    # Standard ONNX declares a width below 8 bits with a Clip.
+    if op == "Clip" and output.element in QUANTIZED:
         low, high = (bound.number if bound else None for bound in (node.optional(1), node.optional(2)))
         if low is not None and high is not None and low < high:
             return _with_range(output, int(low), int(high))
-    if op == "Cast" and output.constant and node[0].element in _NARROW and output.element != "index":
+    if op == "Cast" and output.constant and node[0].element in _NARROW_ELEMENTS and output.element != "index":
         return _quantized_like(output, node[0])
     if KINDS.get(op) == "view" or op in _KEEP_QUANTIZATION:
         return _quantized_like(output, node[0])
     if _is_zero_padding(node):
         padded = _quantized_like(output, node[0])
         return _with_range(padded, -1, 1) if padded.element == "binary" else padded
-    if op == "Concat" and all(tensor.element in _NARROW for tensor in node.present):
-        found = {tensor.qparams for tensor in node.present}
+    if op == "Concat" and all(tensor.element in _NARROW_ELEMENTS for tensor in node.present_operands):
+        found = {tensor.qparams for tensor in node.present_operands}
         return replace(
             output,
-            element=widest(*(tensor.element for tensor in node.present)),
-            bits=max(tensor.bits for tensor in node.present),
+            element=widest(*(tensor.element for tensor in node.present_operands)),
+            bits=max(tensor.bits for tensor in node.present_operands),
             qparams=found.pop() if len(found) == 1 else None,
         )
     return output
 
 
-def _qonnx(node: Node, output: Tensor) -> Tensor:
+def _qonnx_output(node: Node, output: Tensor) -> Tensor:
     binary = replace(output, element="binary", bits=1)
     if node.op == "BipolarQuant":
-        return replace(binary, qparams=_parameters(node.optional(1), None, TensorProto.INT8))
+        return replace(binary, qparams=_qparams(node.optional(1), None, TensorProto.INT8))
     if node.op == "MultiThreshold":
         name = node.attributes.get("out_dtype", b"").decode()
         if match := re.fullmatch(r"(U?)INT(\d\d?)", name):
@@ -129,10 +135,10 @@ def _qonnx(node: Node, output: Tensor) -> Tensor:
     low, high = quant_range(node)
     if (low, high) == (-1, 1) and node.op == "Quant" and node[3].number == 1:
         return replace(
-            binary, qparams=_parameters(node[1], None, TensorProto.INT8) if node[2].number == 0 else None
+            binary, qparams=_qparams(node[1], None, TensorProto.INT8) if node[2].number == 0 else None
         )
     shifted = TensorProto.UINT8 if high > 127 else TensorProto.INT8
-    return replace(_with_range(output, low, high), qparams=_parameters(node[1], node[2], shifted))
+    return replace(_with_range(output, low, high), qparams=_qparams(node[1], node[2], shifted))
 
 
 def _with_range(tensor: Tensor, low: int, high: int) -> Tensor:
@@ -144,10 +150,10 @@ def _with_range(tensor: Tensor, low: int, high: int) -> Tensor:
 
 
 def _scale_bits(node: Node) -> float:
-    """Bits per weight for block scales. Per-channel scales are counted with the epilogue instead."""
+    """Returns the bits per weight of block scales. Per-channel scales are counted with the epilogue."""
     if not (node.attributes.get("block_size") and node[0].constant and node[0].size):
         return 0
-    return sum(tensor.size * tensor.bits for tensor in node.present[1:]) / node[0].size
+    return sum(tensor.size * tensor.bits for tensor in node.present_operands[1:]) / node[0].size
 
 
 def _quantized_like(tensor: Tensor, source: Tensor) -> Tensor:
@@ -156,8 +162,8 @@ def _quantized_like(tensor: Tensor, source: Tensor) -> Tensor:
     )
 
 
-def _parameters(scale: Tensor | None, zero: Tensor | None, dtype: int) -> QParams | None:
-    factor, point = scale.number if scale else None, signed_zero(zero, dtype)
+def _qparams(scale: Tensor | None, zero: Tensor | None, dtype: int) -> QParams | None:
+    factor, point = scale.number if scale else None, signed_zero_point(zero, dtype)
     return None if factor is None or point is None or not 0 < factor < math.inf else QParams(factor, point)
 
 
@@ -171,10 +177,10 @@ def _is_same_weights(node: Node, output: Tensor) -> bool:
     return keeps and output.size == node[0].size
 
 
-def unpacked(node: Node) -> Node:
+def with_unpacked_weights(node: Node) -> Node:
     """Replaces a node's packed weights by the tensor that they encode. Other nodes are unchanged."""
     if node.operator == "MatMulNBits":
-        packed, bits = node[1], _bits(node)
+        packed, bits = node[1], _weight_bits(node)
         depth, columns, block = (node.attributes[name] for name in ("K", "N", "block_size"))
         if packed.known and packed.size * 8 != columns * math.ceil(depth / block) * block * bits:
             raise UncountableError(
@@ -193,7 +199,7 @@ def unpacked(node: Node) -> Node:
     if node.op == "GatherBlockQuantized":
         node = replace(node, attributes={**node.attributes, "axis": node.attributes.get("gather_axis", 0)})
         if (packed := node[0]).dtype == TensorProto.UINT8:
-            bits = _bits(node)
+            bits = _weight_bits(node)
             return _with_weights(node, packed, (*packed.shape[:-1], packed.shape[-1] * 8 // bits), bits)
     return node
 
@@ -207,14 +213,17 @@ def gathered_shapes(node: Node) -> list[Shape]:
 
 
 def gathered_elements(node: Node) -> dict[str, int]:
-    """The same share of the scales and zero points is read as of the table."""
+    """Returns how many elements a GatherBlockQuantized reads of its table, scales and zero points."""
     share = node.outputs[0].size / node[0].size
-    tables = (node[0], *node.present[2:])
+    tables = (node[0], *node.present_operands[2:])
     return {table.value.name: math.ceil(table.size * share) for table in tables}
 
 
 def packed_matrix(packed: Tensor, shape: Shape, bits: int) -> Tensor:
-    """2-bit weights are counted as int4 elements, since their four levels do not fit ternary."""
+    """Returns the matrix that packed bytes encode.
+
+    2-bit weights are counted as int4 elements, since their four levels do not fit ternary.
+    """
     if packed.known and not (min(shape) >= 0 and 0 <= math.prod(shape) * bits <= packed.size * packed.bits):
         raise UncountableError(
             f"{packed.shape_text} bytes cannot hold {shape_text(shape)} weights of {bits} bits"
@@ -223,7 +232,7 @@ def packed_matrix(packed: Tensor, shape: Shape, bits: int) -> Tensor:
 
 
 def _packed_shape(node: Node) -> tuple[Shape, int]:
-    """The shape of the matrix that packed weights encode, as (inputs, outputs), and the bits of each."""
+    """Returns the (inputs, outputs) shape of the matrix that packed weights encode, and its bit width."""
     packed, attributes = node[1], node.attributes
     if node.operator == "MatMulBlockQuantizedFp4Weight":
         return (2 * packed.shape[1], packed.shape[0]), 4
@@ -237,7 +246,7 @@ def _packed_shape(node: Node) -> tuple[Shape, int]:
     return shape if attributes.get("transB", 1) else shape[::-1], 4
 
 
-def _bits(node: Node) -> int:
+def _weight_bits(node: Node) -> int:
     bits: int = node.attributes.get("bits", 4)
     if not 2 <= bits <= 8:
         raise UncountableError(f"its weights have {bits} bits, and not 2 to 8")

@@ -20,8 +20,9 @@ from tierbench.scratch import scratch_tempdir
 from tierbench_kernels.precision import Array
 
 QUANTIZED_PRODUCTS = ("Conv", "Gemm", "MatMul")
-# Without convolutions there may be attention, whose masks and residual sums don't survive 8 bits.
-_AROUND_CONVOLUTIONS = (
+# These are quantized only in models with convolutions. Other models may have attention, whose masks and
+# residual sums don't survive 8 bits.
+_QUANTIZED_IN_CONVNETS = (
     *("Add", "Concat", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool"),
     *("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"),
 )
@@ -30,8 +31,16 @@ _TENSORRT_OPTIONS = {
     "QuantizeBias": False,
     "OpTypesToExcludeOutputQuantization": QUANTIZED_PRODUCTS,
 }
-_MOVES = ("Transpose", "MaxPool", "Concat", "Slice", "Split")  # on codes as well as on floats
-_PACKED = ("MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "MatMulPacked", "MatMulBlockQuantized", "QMoE")
+# These work on integer codes and on floats alike.
+_DATA_MOVEMENT_OPS = ("Transpose", "MaxPool", "Concat", "Slice", "Split")
+_PACKED_WEIGHT_OPS = (
+    "MatMulNBits",
+    "MatMulBnb4",
+    "MatMulFpQ4",
+    "MatMulPacked",
+    "MatMulBlockQuantized",
+    "QMoE",
+)
 
 
 def quantized_model(
@@ -42,10 +51,10 @@ def quantized_model(
     reduce_range: bool = True,
     for_tensorrt: bool = False,
 ) -> onnx.ModelProto:
-    """A QDQ copy. Activations are uint8, over the range that `batches` give them, and weights are symmetric.
+    """Returns a QDQ copy, with symmetric int8 weights and uint8 activations calibrated on `batches`.
 
     `spared` names nodes to leave in floats. With `reduce_range` the weights stay within 64 of zero, which
-    costs a bit, so that no library's products saturate on x86 without VNNI.
+    costs one bit, so that no library's products saturate on x86 without VNNI.
 
     TensorRT takes no zero points and no quantized biases, and fuses best where only the products' inputs are
     quantized. So `for_tensorrt`, activations are symmetric int8, and all else stays in floats.
@@ -53,13 +62,13 @@ def quantized_model(
     from onnxruntime import quantization
 
     names = [value.name for value in model.proto.graph.input]
-    feeds = (dict(zip(names, _finite(batch), strict=True)) for batch in batches)
+    feeds = (dict(zip(names, _checked_finite(batch), strict=True)) for batch in batches)
     with scratch_tempdir() as folder, quietly(), refusing("onnxruntime", "quantize"):
         path = folder / "model.onnx"
         model.require_opset_13()
-        folded = _folded(model.whole(), path)
+        folded = _fold_constants_and_norms(model.whole(), path)
         has_convolutions = any(node.op_type == "Conv" for node in folded.graph.node)
-        others = ["Relu", *(_AROUND_CONVOLUTIONS if has_convolutions else ())]
+        others = ["Relu", *(_QUANTIZED_IN_CONVNETS if has_convolutions else ())]
         quantization.quantize_static(
             folded,
             path,
@@ -83,24 +92,24 @@ def has_zero_points(model: LazyModel) -> bool:
     return any(zeros is not None and zeros.any() for zeros in map(editor.stored, names))
 
 
-def _finite(batch: Sequence[Array]) -> Sequence[Array]:
+def _checked_finite(batch: Sequence[Array]) -> Sequence[Array]:
     if not all(np.isfinite(values).all() for values in batch):
         raise InputError("--quantize: the calibration data holds NaN or infinity; remove those inputs")
     return batch
 
 
-def _folded(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
-    """The model with its constants worked out, and its batch norms folded into the weights before them."""
+def _fold_constants_and_norms(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
+    """Returns the model with its constants folded, and its batch norms folded into the preceding weights."""
     plain_session(model, folded_path=scratch)
     folded = onnx.load(scratch)
-    folded.ClearField("opset_import")  # it has added every domain that it knows
+    folded.ClearField("opset_import")  # ONNX Runtime has added every domain that it knows
     folded.opset_import.extend(model.opset_import)
     _fold_norms_into_gemms(folded)
     return folded
 
 
 def _fold_norms_into_gemms(model: onnx.ModelProto) -> None:
-    """ONNX Runtime folds them into Conv and MatMul only."""
+    """Folds each batch norm into the Gemm before it, which ONNX Runtime does only for Conv and MatMul."""
     editor = Editor(model)
     gemms = {node.output[0]: node for node in model.graph.node if node.op_type == "Gemm"}
     read = [name for node in model.graph.node for name in reads(node)] + [v.name for v in model.graph.output]
@@ -127,12 +136,12 @@ def _fold_norms_into_gemms(model: onnx.ModelProto) -> None:
 
 
 def remove_quantizers(model: LazyModel, traced: Trace) -> None:
-    """Edits the model in place. A quantizer that served as an activation becomes a ReLU.
+    """Removes the quantizers of activations, in place. One that served as a nonlinearity becomes a ReLU.
 
     Inputs and outputs keep their types. The quantizers of weights stay, for `fold_constants`.
     """
     for node in traced.nodes:
-        if node.operator.startswith(_PACKED):
+        if node.operator.startswith(_PACKED_WEIGHT_OPS):
             cause = "keeps its weights packed"
         elif (
             isinstance(node, Node) and KINDS[node.op] in PRODUCT_KINDS and node[0].dtype != TensorProto.FLOAT
@@ -144,12 +153,12 @@ def remove_quantizers(model: LazyModel, traced: Trace) -> None:
             f"{node.operator} {node.name!r} {cause}, so the model cannot be converted to floats; "
             "give its fp32 original"
         )
-    remover = _Remover(model.editor(), traced)
+    remover = _QuantizerRemover(model.editor(), traced)
     remover.editor.rewrite(remover.visit)
 
 
 def fold_constants(model: LazyModel) -> None:
-    """Edits the model in place. A library would keep quantized weights as integers, and multiply those."""
+    """Folds constants in place, or else a library would keep quantized weights as integers and use those."""
     graph = model.proto.graph
     activations = dependents(graph, (value.name for value in graph.input))
     fixed = [node for node in graph.node if activations.isdisjoint(node.output)]
@@ -169,51 +178,54 @@ def fold_constants(model: LazyModel) -> None:
     graph.ClearField("node")
     graph.node.extend(kept)
     graph.initializer.extend(map(numpy_helper.from_array, values, names))
-    model.editor().rewrite(lambda node: None)  # which drops what nothing reads now
+    model.editor().rewrite(lambda node: None)  # this removes the constants that nothing reads now
 
 
-class _Remover:
+class _QuantizerRemover:
     def __init__(self, editor: Editor, traced: Trace) -> None:
         self.editor, self.tensors = editor, traced.tensors
-        self.results = {value.name for value in editor.graph.output}
+        self.graph_outputs = {value.name for value in editor.graph.output}
         self.producers = {name: node.op_type for node in editor.graph.node for name in node.output}
-        self.floated: set[str] = set()  # codes that are now floats
-        self.codes = set(self.results)  # tensors that must keep their types
+        self.now_float: set[str] = set()  # tensors that held integer codes, and now hold floats
+        self.fixed_type = set(self.graph_outputs)  # tensors that must keep their types
         for node in reversed(editor.graph.node):
             if node.op_type != "DequantizeLinear" and not (
-                _moves(node) and self.codes.isdisjoint(node.output)
+                _only_moves_data(node) and self.fixed_type.isdisjoint(node.output)
             ):
-                self.codes.update(node.input)
-        # The tensors that a product has had a part in.
-        self.sums = dependents(editor.graph, (), lambda node: KINDS.get(node.op_type) in PRODUCT_KINDS)
+                self.fixed_type.update(node.input)
+        # These are the tensors that are computed from a convolution or a GEMM.
+        self.after_products = dependents(
+            editor.graph, (), lambda node: KINDS.get(node.op_type) in PRODUCT_KINDS
+        )
 
     def visit(self, node: onnx.NodeProto) -> str | None:
         if not node.input or node.input[0] not in self.tensors or self.tensors[node.input[0]].constant:
             return None
         x = node.input[0]
         if node.op_type == "DequantizeLinear":
-            return x if x in self.floated else None
-        if _moves(node) and x in self.floated:
-            self.floated.update(node.output)
-        elif node.op_type == "QuantizeLinear" and node.output[0] not in self.codes:
-            self.floated.add(node.output[0])
+            return x if x in self.now_float else None
+        if _only_moves_data(node) and x in self.now_float:
+            self.now_float.update(node.output)
+        elif node.op_type == "QuantizeLinear" and node.output[0] not in self.fixed_type:
+            self.now_float.add(node.output[0])
             zero = self.editor.stored(node.input[2]) if len(node.input) > 2 else np.zeros((), np.uint8)
             clips = zero is not None and zero.dtype.kind in "iu" and (zero == np.iinfo(zero.dtype).min).all()
-            return self._activated(node) if clips else x
+            return self._replace_with_activation(node) if clips else x
         elif is_qonnx(node):
-            return self._activated(node)
+            return self._replace_with_activation(node)
         return None
 
-    def _activated(self, node: onnx.NodeProto) -> str:
+    def _replace_with_activation(self, node: onnx.NodeProto) -> str:
         x = node.input[0]
         producer = self.producers.get(x, "")
         is_linear = KINDS.get(producer) in PRODUCT_KINDS or producer in ("BatchNormalization", "Add", "Mul")
-        if not is_linear or x not in self.sums or node.output[0] in self.results:
+        if not is_linear or x not in self.after_products or node.output[0] in self.graph_outputs:
             return x
-        if node.op_type == "MultiThreshold":  # it has absorbed the norm that kept the sums from growing
+        # A MultiThreshold has absorbed the norm that kept the sums from growing.
+        if node.op_type == "MultiThreshold":
             return self.editor.node("Clip", x, self.editor.constant(0), self.editor.constant(6))
         return self.editor.node("Relu", x)
 
 
-def _moves(node: onnx.NodeProto) -> bool:
-    return node.op_type in _MOVES or KINDS.get(node.op_type) == "view"
+def _only_moves_data(node: onnx.NodeProto) -> bool:
+    return node.op_type in _DATA_MOVEMENT_OPS or KINDS.get(node.op_type) == "view"

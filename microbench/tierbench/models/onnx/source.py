@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from tierbench.errors import InputError
-from tierbench.models.onnx.convolution import note_padding
+from tierbench.models.onnx.convolution import annotate_channel_padding
 from tierbench.models.onnx.limits import (
     MAX_FILE_BYTES,
     check_constant_bytes,
@@ -29,12 +29,12 @@ from tierbench.models.onnx.limits import (
     scan_file,
     within_limits,
 )
-from tierbench.models.onnx.nodes import given_names, nested_nodes, reads, stored_tensors
+from tierbench.models.onnx.nodes import input_and_stored_names, nested_nodes, reads, stored_tensors
 from tierbench.models.onnx.tensors import is_small, one_line, stored_bytes
 from tierbench.reading import note_input, open_input
 from tierbench_kernels.precision import Array
 
-TensorReader: TypeAlias = Callable[[TensorProto], Array]  # gives a placeholder's values
+TensorReader: TypeAlias = Callable[[TensorProto], Array]  # loads a placeholder's values
 
 _ASSUMED_OPSET = 13
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -42,14 +42,17 @@ _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_da
 
 @dataclass(frozen=True)
 class Source:
+    """An ONNX model as it was read or generated, before its inputs have sizes."""
+
     name: str
-    label: str  # what an error calls it
+    label: str  # the model's name in error messages
     model: onnx.ModelProto
     digest: str
-    tensor_reader: Callable[[int], TensorReader]  # takes the seed, which a file ignores
+    tensor_reader: Callable[[int], TensorReader]  # takes a seed, which only generated models use
     notes: tuple[str, ...] = ()
     default_dims: Mapping[str, int] = field(default_factory=dict)
-    # The files of external data that exist, by the names that the model gives. None for a generated model.
+    # The external data files that exist, keyed by the model's names for them. It is None for a generated
+    # model.
     weight_files: dict[str, Path] | None = None
 
     @classmethod
@@ -60,7 +63,7 @@ class Source:
         default_dims: Mapping[str, int],
         tensor_reader: Callable[[int], TensorReader] = lambda seed: numpy_helper.to_array,
     ) -> "Source":
-        """A generated model. Its initializers without values become placeholders."""
+        """Wraps a generated model. Its initializers without values become placeholders."""
         digest = hashlib.sha256(model.SerializeToString()).hexdigest()
         for tensor in model.graph.initializer:
             if not tensor.HasField("raw_data"):
@@ -71,7 +74,7 @@ class Source:
 def read_source(path: Path) -> Source:
     model, digest, spans = _parse(path)
     files = _ModelFiles(path)
-    note_padding(model.graph)
+    annotate_channel_padding(model.graph)
     with within_limits(path):
         for index, tensor in enumerate(stored_tensors(model)):
             if tensor.data_location == TensorProto.EXTERNAL:
@@ -95,7 +98,7 @@ def read_source(path: Path) -> Source:
 
 
 def _parse(path: Path) -> tuple[onnx.ModelProto, str, list[range]]:
-    """The model as it is stored, the file's digest, and where in the file each initializer's values are."""
+    """Returns the model as stored, the file's digest, and the byte range of each initializer's values."""
     model = onnx.ModelProto()
     with (
         open_input(path, "an ONNX file", MAX_FILE_BYTES) as file,
@@ -119,29 +122,32 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, str, list[range]]:
 
 
 class _ModelFiles:
-    """An ONNX file and its external data.
+    """Reads tensors from an ONNX file and its external data.
 
-    The check on paths is ours, since those of onnx and onnx-ir refuse the links of Hugging Face's cache.
+    It checks the paths itself, since onnx and onnx-ir refuse the symbolic links of Hugging Face's cache.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self._folder = path, path.parent.resolve()
-        # Where links may lead: beside the file that the model itself links to, or into that cache's stores,
-        # of which there is one for each repository and one that all share.
-        self._stores = [path.resolve().parent]
+        # Links may lead into these folders: the one that the model's own link points into, and the Hugging
+        # Face cache's blob folders, both the repository's and the shared one.
+        self._link_folders = [path.resolve().parent]
         for folder in self._folder.parents:
             if folder.name == "snapshots" and "--" in folder.parent.name:
-                self._stores += [folder.parent / "blobs", folder.parent.parent / "blobs"]
-        self.found: dict[str, Path | None] = {}  # by location
+                self._link_folders += [folder.parent / "blobs", folder.parent.parent / "blobs"]
+        self.found: dict[str, Path | None] = {}  # keyed by the `location` that the model gives
         self._unreadable: set[str] = set()
         self._loaded_bytes = 0
 
     def find(self, location: str) -> Path | None:
-        """None if the file is absent. A path that leaves the model's folder raises InputError."""
+        """Returns the path of a data file, or None if it is absent.
+
+        Raises InputError if it leaves the folder.
+        """
         try:
             path = (self._folder / location).resolve()
             below = not Path(location).is_absolute() and ".." not in Path(location).parts
-            if any(map(path.is_relative_to, [self._folder, *(self._stores if below else ())])):
+            if any(map(path.is_relative_to, [self._folder, *(self._link_folders if below else ())])):
                 return path if path.is_file() else None
         except (OSError, ValueError, TypeError, RuntimeError):  # not a path, or a loop of links
             return None
@@ -151,8 +157,11 @@ class _ModelFiles:
         )
 
     def load_if_small(self, tensor: TensorProto) -> None:
-        """Not through `read`: a model may have many thousands, and mapping each takes four times as long."""
-        entries = _entries(tensor)
+        """Loads a small external tensor into the model.
+
+        It avoids `read`, since a model may have many thousands, and mapping each takes four times as long.
+        """
+        entries = _external_data_entries(tensor)
         location = entries.get("location", "")
         if location not in self.found:
             self.found[location] = self.find(location)
@@ -183,16 +192,16 @@ class _ModelFiles:
         return (f"external data {absent[0]!r}{more} is absent or unreadable; weights are counted by shape",)
 
     def read(self, tensor: TensorProto) -> Array:
-        """A placeholder's values, memory-mapped if the file stores them as NumPy does."""
-        entries = _entries(tensor)
+        """Returns a placeholder's values, memory-mapped if the file stores them as NumPy does."""
+        entries = _external_data_entries(tensor)
         is_external = tensor.data_location == TensorProto.EXTERNAL
         place = repr(entries.get("location", "")) if is_external else "the file itself"
         about = f"{self._path}: its weights {tensor.name!r} are in {place}"
         try:
             if not is_external:
-                return self._embedded(tensor, entries)
+                return self._read_embedded(tensor, entries)
             if store := self.find(entries.get("location", "")):
-                return _external(tensor, store, int(entries.get("offset", 0)))
+                return _read_external(tensor, store, int(entries.get("offset", 0)))
         except OSError as error:
             raise InputError(f"{about}, which cannot be read: {error.strerror}") from None
         except InputError:
@@ -201,7 +210,7 @@ class _ModelFiles:
             raise InputError(f"{about}, which is cut short or damaged; download it again") from None
         raise InputError(f"{about}, which is absent; put that file beside the model")
 
-    def _embedded(self, tensor: TensorProto, entries: Mapping[str, str]) -> Array:
+    def _read_embedded(self, tensor: TensorProto, entries: Mapping[str, str]) -> Array:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
         offset, size_bytes = map(int, entries.get("span", "0 0").split())
         if size_bytes == math.prod(tensor.dims) * dtype.itemsize:
@@ -213,11 +222,11 @@ class _ModelFiles:
         return list(stored_tensors(_parse(self._path)[0]))
 
 
-def _entries(tensor: TensorProto) -> dict[str, str]:
+def _external_data_entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _external(tensor: TensorProto, path: Path, offset: int) -> Array:
+def _read_external(tensor: TensorProto, path: Path, offset: int) -> Array:
     import onnx_ir  # slow to import, and most models don't need it
 
     dtype, shape = onnx_ir.DataType(tensor.data_type), onnx_ir.Shape(tensor.dims)
@@ -225,28 +234,31 @@ def _external(tensor: TensorProto, path: Path, offset: int) -> Array:
 
 
 def flatten(source: Source) -> Source:
-    """The source with its local functions inlined and its nodes in running order."""
+    """Returns the source with its local functions inlined and its nodes in topological order."""
     model = source.model
     if not model.graph.node:
         raise InputError(f"{source.label}: the graph is empty; export the model again")
     with within_limits(source.label):
         check_inlining(model)
     if model.functions:
-        # Not onnx-ir's inliner, which takes quadratic time and loses sparse tensors.
+        # This avoids onnx-ir's inliner, which takes quadratic time and loses sparse tensors.
         try:
             model = onnx.inliner.inline_local_functions(model)
         except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
             raise InputError(f"{source.label}: its functions cannot be inlined: {one_line(error)}") from None
     try:
-        _sort(model.graph)
+        _sort_nodes(model.graph)
     except ValueError as error:
         raise InputError(f"{source.label}: the graph is damaged: {error}") from None
     return replace(source, model=model)
 
 
-def _sort(graph: onnx.GraphProto) -> None:
-    """ONNX demands running order, but runtimes don't, and so edited files often lack it."""
-    defined, read_early = given_names(graph), dict[str, str]()
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """Sorts the nodes topologically, in place. Raises ValueError if the graph is damaged.
+
+    ONNX demands that order, but runtimes don't, and so edited files often lack it.
+    """
+    defined, read_early = input_and_stored_names(graph), dict[str, str]()
     for index, node in enumerate(graph.node):
         names = (
             name
@@ -270,7 +282,7 @@ def _sort(graph: onnx.GraphProto) -> None:
     # onnx-ir sees only what each node reads and writes, since it refuses some attributes.
     nodes = list(graph.node)
     links = [onnx.NodeProto(name=str(at), input=reads(n), output=n.output) for at, n in enumerate(nodes)]
-    inputs = [onnx.ValueInfoProto(name=name) for name in given_names(graph)]
+    inputs = [onnx.ValueInfoProto(name=name) for name in input_and_stored_names(graph)]
     ordered = onnx_ir.serde.deserialize_graph(onnx.GraphProto(node=links, input=inputs))
     ordered.sort()  # a cycle raises ValueError
     graph.ClearField("node")

@@ -1,4 +1,4 @@
-"""The reader's view of a tensor and of a node, and the errors that leave a node uncounted."""
+"""Defines the ONNX reader's `Tensor` and `Node`, and the errors that leave a node uncounted."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,9 +18,9 @@ from tierbench_kernels.precision import Array, precision_for
 from tierbench_kernels.problem import Shape
 
 # Only constants this small keep their values, since only they can be shapes, indices or clip bounds.
-_MAX_INDICES = 4096
-_MAX_NUMBERS = 64
-_INT8_ACCURACY = 4  # the level at which MatMulNBits rounds its activations to int8
+_MAX_SMALL_INDICES = 4096
+_MAX_SMALL_NUMBERS = 64
+_INT8_ACCURACY_LEVEL = 4  # the level at which MatMulNBits rounds its activations to int8
 
 _TYPES_BY_NAME = {
     "FLOAT": ("fp32", 32),
@@ -37,7 +37,8 @@ _TYPES_BY_NAME = {
     **{f"{sign}INT{bits}": ("index", bits) for sign in ("", "U") for bits in (16, 32, 64)},
     **{f"{sign}INT{bits}": (f"int{max(bits, 4)}", bits) for sign in ("", "U") for bits in (2, 4, 8)},
 }
-# An ONNX type's element and bits. Strings have neither, and older onnx packages lack the newer types.
+# Maps an ONNX type to its element name and bits. Strings are left out, and older onnx packages lack the newer
+# types.
 TYPES = {code: _TYPES_BY_NAME[name] for name, code in TensorProto.DataType.items() if name in _TYPES_BY_NAME}
 _INTEGERS = frozenset(code for name, code in TensorProto.DataType.items() if "INT" in name)
 
@@ -57,11 +58,11 @@ class Tensor:
     dtype: int = TensorProto.UNDEFINED  # UNDEFINED if its type or its shape is unknown
     element: str = "fp32"  # after a quantizer, this and `bits` are narrower than `dtype`
     bits: int = 32
-    constant: bool = False  # it does not depend on the values of the graph's inputs
-    data: Array | None = None  # only for a small constant
-    origin: str | None = None  # the stored weights that were rearranged or quantized to make it
-    absent: str | None = None  # why a small constant has no `data`, as a phrase for a message
-    qparams: QParams | None = None  # with its zero point as for signed values
+    constant: bool = False  # the tensor does not depend on the values of the graph's inputs
+    data: Array | None = None  # the values, kept only for a small constant
+    origin: str | None = None  # the name of the stored weights that were rearranged or quantized to make it
+    missing_reason: str | None = None  # why a small constant has no `data`, as a phrase for a message
+    qparams: QParams | None = None  # the zero point is shifted to the signed range
     scale_bits: float = 0  # each value's share of the scales and zero points of its block
 
     @classmethod
@@ -87,7 +88,7 @@ class Tensor:
                 data = onnx.numpy_helper.to_array(proto)
             except (ValueError, TypeError):  # the shape is usually all that counts
                 absent = f"{name!r}, whose values are missing or cut short"
-        return cls.of(name, proto.dims, proto.data_type, constant=True, data=data, absent=absent)
+        return cls.of(name, proto.dims, proto.data_type, constant=True, data=data, missing_reason=absent)
 
     @property
     def known(self) -> bool:
@@ -103,14 +104,14 @@ class Tensor:
 
     @property
     def number(self) -> float | None:
-        """Its value, if it has just one and that is known."""
+        """The tensor's value, if it has just one element and that is known."""
         return float(self.data.item()) if self.data is not None and self.data.size == 1 else None
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
         return onnx.helper.tensor_dtype_to_np_dtype(self.dtype)
 
-    @cached_property  # so that the layers that write and read a tensor share one
+    @cached_property  # so that a tensor's producer and consumers share one Value
     def value(self) -> Value:
         integer = self.dtype in _INTEGERS
         # uint8 is stored as int8, minus 128. An integer has a scale of 1 until it is dequantized.
@@ -121,7 +122,11 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Node:
-    """`operator` and `inputs` are as in the file; `op` and `operands` are its standard equivalent's."""
+    """A node with its tensors.
+
+    `operator` and `inputs` are as in the file. `op` and `operands` are those of the equivalent standard
+    operator, and `node[i]` is operand i.
+    """
 
     name: str
     operator: str
@@ -146,38 +151,38 @@ class Node:
         return self.inputs[index] if index is not None and index < len(self.inputs) else None
 
     @property
-    def present(self) -> list[Tensor]:
+    def present_operands(self) -> list[Tensor]:
         return [operand for operand in self.operands if operand is not None]
 
     @property
     def permutation(self) -> tuple[int, ...]:
-        """Of a Transpose."""
+        """A Transpose's order of axes, which by default reverses them."""
         return tuple(self.attributes.get("perm") or range(len(self[0].shape))[::-1])
 
     @property
     def quantizes_input(self) -> bool:
         if self.operator.startswith("MatMulNBits"):
-            return self.attributes.get("accuracy_level") == _INT8_ACCURACY
+            return self.attributes.get("accuracy_level") == _INT8_ACCURACY_LEVEL
         return self.operator.startswith("DynamicQuantize")
 
     def precision(self, activations: Tensor, weights: Tensor) -> str:
-        """The precision in which it multiplies these two operands."""
+        """Returns the precision in which the node multiplies these two operands."""
         return precision_for("int8" if self.quantizes_input else activations.element, weights.element)
 
 
 def is_small(shape: Shape, dtype: int) -> bool:
     if dtype not in TYPES or len(shape) > MAX_RANK or min(shape, default=0) < 0:
         return False
-    return math.prod(shape) <= (_MAX_INDICES if TYPES[dtype][0] == "index" else _MAX_NUMBERS)
+    return math.prod(shape) <= (_MAX_SMALL_INDICES if TYPES[dtype][0] == "index" else _MAX_SMALL_NUMBERS)
 
 
 def stored_bytes(tensor: TensorProto) -> int:
-    """0 for strings and unknown types."""
+    """Returns a tensor's size in bytes, or 0 for strings and unknown types."""
     return -(-math.prod(tensor.dims) * TYPES.get(tensor.data_type, ("", 0))[1] // 8)
 
 
 def shape_text(shape: Iterable[object]) -> str:
-    """A shape as users type it."""
+    """Formats a shape as users type it, such as 1x3x224x224."""
     return "x".join(map(str, shape)) or "a scalar"
 
 

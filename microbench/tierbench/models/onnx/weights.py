@@ -1,4 +1,4 @@
-"""Puts an outline together with its weights: as a model for a library, or by name for a graph."""
+"""Joins an outline with its weights: as a model for a library to run, or as arrays looked up by name."""
 
 import copy
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from tierbench.graph import Quantized, Weights
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx import Outline
 from tierbench.models.onnx.control_flow import inline_branches
-from tierbench.models.onnx.convolution import PADDING
+from tierbench.models.onnx.convolution import PADDING_ATTRIBUTE
 from tierbench.models.onnx.editing import Editor, LazyModel
 from tierbench.models.onnx.inference import Trace, evaluate
 from tierbench.models.onnx.nodes import attributes_of, claim_name, nested_nodes, reads
@@ -24,10 +24,10 @@ _ROUNDINGS = {"ROUND": np.rint, "HALF_EVEN": np.rint, "FLOOR": np.floor, "CEIL":
 
 
 def runnable_model(outlined: Outline, seed: int = 0, expanded: bool = True) -> LazyModel:
-    """The model as it was counted: flat, with fixed input shapes, and with its nodes named as its layers.
+    """Returns the model as it was counted: flat, with fixed input shapes, and nodes named as its layers.
 
-    `seed` draws a generated network's weights. Unless it is `expanded`, its loops and the standard's
-    functions stay as they are, for a library to run.
+    `seed` draws a generated network's weights. Without `expanded`, loops and the standard's functions stay as
+    they are, for a library to run.
     """
     model = copy.deepcopy(outlined.source.model)
     model.ir_version = max(model.ir_version, 4)  # before that, weights had to be listed as inputs
@@ -38,7 +38,8 @@ def runnable_model(outlined: Outline, seed: int = 0, expanded: bool = True) -> L
         if node.output and (noise := outlined.binding.noise.get(node.output[0])) is not None:
             node.CopyFrom(helper.make_node("Constant", [], node.output, value=numpy_helper.from_array(noise)))
     for node in nested_nodes(model.graph.node):
-        if node.attribute and node.attribute[-1].name == PADDING:  # the reader's own note
+        # The reader added this attribute, and libraries don't know it.
+        if node.attribute and node.attribute[-1].name == PADDING_ATTRIBUTE:
             del node.attribute[-1]
     _name_nodes(model.graph, outlined.trace)
     _fix_shapes(model, outlined)
@@ -60,7 +61,7 @@ def _fix_shapes(model: onnx.ModelProto, outlined: Outline) -> None:
     graph.ClearField("input")
     for name, shape in outlined.binding.shapes.items():
         graph.input.append(helper.make_tensor_value_info(name, inputs[name].tensor_type.elem_type, shape))
-    # Whether other data gives the same shapes.
+    # Output shapes are fixed only if no input's values can change them.
     is_static = not (outlined.binding.values or outlined.binding.run_shapes)
     for value in graph.output:
         if is_static and value.name in tensors and tensors[value.name].known:
@@ -78,50 +79,52 @@ def _fix_shapes(model: onnx.ModelProto, outlined: Outline) -> None:
 
 
 class OnnxWeights(Weights):
-    """The constants that a model stores, and those that its nodes compute from them."""
+    """Loads the constants that a model stores, and evaluates those that its nodes compute from them."""
 
     def __init__(self, outlined: Outline, seed: int) -> None:
         self._model = model = runnable_model(outlined, seed)
         self._stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
-        self._makers = {name: node for node in model.proto.graph.node for name in node.output}
+        self._producers = {name: node for node in model.proto.graph.node for name in node.output}
         self._traced = outlined.trace.tensors
 
     def __getitem__(self, name: str) -> Array:
         if name in self._stored:
             return self._model.values(self._stored[name])
-        if name not in self._makers:
+        if name not in self._producers:
             raise NotImplementedError(f"the value of {name!r} is not stored in the model")
-        node, traced = self._makers[name], self._traced.get(name)
+        node, traced = self._producers[name], self._traced.get(name)
         if node.op_type in ("Shape", "Size") and traced and traced.data is not None:
             return traced.data
-        if quantized := self._decoded(node):
+        if quantized := self._codes_and_scale(node):
             return np.asarray(quantized.codes.astype(np.float32) * quantized.scale)
-        return self._run(node, name, {read: self[read] for read in reads(node)})
+        return self._evaluate_node(node, name, {read: self[read] for read in reads(node)})
 
     def quantized(self, name: str) -> Quantized:
-        node = self._makers.get(name)
+        node = self._producers.get(name)
         if node and (node.op_type == "Transpose" or KINDS.get(node.op_type) == "view"):
             codes, scale = self.quantized(node.input[0])
             others = {read: self[read] for read in node.input[1:] if read}
             if scale.size > 1:
-                scale = self._run(node, name, {**others, node.input[0]: np.broadcast_to(scale, codes.shape)})
-            codes = self._run(node, name, {**others, node.input[0]: codes})
+                scale = self._evaluate_node(
+                    node, name, {**others, node.input[0]: np.broadcast_to(scale, codes.shape)}
+                )
+            codes = self._evaluate_node(node, name, {**others, node.input[0]: codes})
             return Quantized(codes, scale if scale.size > 1 else scale.reshape(()))
-        return (node and self._decoded(node)) or super().quantized(name)
+        return (node and self._codes_and_scale(node)) or super().quantized(name)
 
-    def _decoded(self, node: onnx.NodeProto) -> Quantized | None:
+    def _codes_and_scale(self, node: onnx.NodeProto) -> Quantized | None:
         if node.op_type == "BipolarQuant":
             return Quantized(_signs(self[node.input[0]]), self[node.input[1]])
         if node.op_type in ("Quant", "IntQuant"):
             values, scale, zero, bits = (self[name] for name in node.input)
-            return Quantized(_quant(values / scale + zero, bits, attributes_of(node)) - zero, scale)
+            return Quantized(_qonnx_codes(values / scale + zero, bits, attributes_of(node)) - zero, scale)
         if node.op_type == "DequantizeLinear":
             codes, scale, zero = self._linear_operands(node)
             return Quantized(codes.astype(np.int32) - zero.astype(np.int32) if zero.any() else codes, scale)
         return None
 
     def _linear_operands(self, node: onnx.NodeProto) -> tuple[Array, Array, Array]:
-        """The operands of a QuantizeLinear or DequantizeLinear, with scale and zero point broadcastable."""
+        """Returns the operands of a Q or DQ node, with its scale and zero point made broadcastable."""
         values, scale, *rest = (self[name] for name in node.input if name)
         attributes = attributes_of(node)
         axis, block = attributes.get("axis", 1) % max(values.ndim, 1), attributes.get("block_size")
@@ -133,9 +136,9 @@ class OnnxWeights(Weights):
 
         return values, spread(scale), spread(rest[0]) if rest else np.zeros((), np.uint8)
 
-    def _run(self, node: onnx.NodeProto, output: str, feeds: Mapping[str, Array]) -> Array:
+    def _evaluate_node(self, node: onnx.NodeProto, output: str, feeds: Mapping[str, Array]) -> Array:
         attributes = attributes_of(node)
-        # The usual ones are done here, because onnx's evaluator takes most of a second to import.
+        # Common operators are evaluated here, because onnx's evaluator takes most of a second to import.
         if node.op_type == "Transpose":
             return feeds[node.input[0]].transpose(attributes.get("perm"))
         if node.op_type == "Cast":
@@ -149,7 +152,7 @@ class OnnxWeights(Weights):
                 return np.asarray(np.clip(np.rint(values / scale) + zero, limits.min, limits.max), zero.dtype)
         try:
             return evaluate(node, feeds, self._model.proto.opset_import)[output]
-        except Exception as error:  # it raises whatever NumPy does
+        except Exception as error:  # the evaluator may raise any error that NumPy does
             raise NotImplementedError(f"its constant {node.op_type} {node.name!r} has no value") from error
 
 
@@ -157,7 +160,7 @@ def _signs(values: Array) -> Array:
     return np.asarray(2 * (values >= 0).astype(np.int8) - 1)
 
 
-def _quant(values: Array, bits: Array, attributes: Mapping[str, Any]) -> Array:
+def _qonnx_codes(values: Array, bits: Array, attributes: Mapping[str, Any]) -> Array:
     if attributes.get("signed", 1) and (bits == 1).all():
         return _signs(values)
     mode = attributes.get("rounding_mode", b"ROUND").decode().upper()

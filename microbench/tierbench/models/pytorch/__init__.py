@@ -1,4 +1,4 @@
-"""A PyTorch module as a model: an ONNX export for counting and for other runtimes, and a copy for PyTorch.
+"""Turns a PyTorch module into a model: an ONNX export to count and run, and a pickled copy for PyTorch.
 
 The other modules of this package import torch, so they are loaded only once a module is given.
 """
@@ -18,10 +18,10 @@ NOTE = "it is counted from its ONNX export, made in eval mode, which is also wha
 
 @dataclass(frozen=True)
 class ExportedModule:
-    """A module's temporary files, which last for one call. As a path, it is the ONNX file."""
+    """A module's temporary files, which last for one API call. Used as a path, it is the ONNX file."""
 
     onnx_path: Path
-    unpicklable: str | None = None  # why it could not be pickled for a worker
+    unpicklable: str | None = None  # why the module could not be pickled for a worker
 
     @property
     def name(self) -> str:
@@ -47,6 +47,6 @@ class ExportedModule:
 
 
 def is_module(value: object) -> bool:
-    """Does not import torch, since a caller who has a module has already done so."""
+    """Whether `value` is a torch.nn.Module. Avoids importing torch, which a module's owner has done."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)

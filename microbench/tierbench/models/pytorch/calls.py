@@ -1,4 +1,4 @@
-"""A module with its arguments, as a function from a list of tensors to a list of tensors."""
+"""Presents a module and its example arguments as a function from a list of tensors to a list of tensors."""
 
 import dataclasses
 import inspect
@@ -16,12 +16,12 @@ from tierbench.errors import InputError
 @dataclass(frozen=True)
 class Call:
     module: Any
-    leaves: dict[str, Any]  # the arguments' contents, by name: tensors, and constants such as flags
+    leaves: dict[str, Any]  # the flattened arguments, by name: tensors, and constants such as flags
     skeleton: tuple[tuple[Any, ...], dict[str, Any]]  # the arguments, with each leaf's name in its place
 
     @classmethod
     def of(cls, module: Any, examples: object) -> "Call":
-        """A tuple or list gives positional arguments, and a mapping keywords."""
+        """Makes a call. A tuple or list of `examples` gives positional arguments, and a mapping keywords."""
         args = tuple(examples) if isinstance(examples, tuple | list) else (examples,)
         args, keywords = ((), dict(examples)) if isinstance(examples, Mapping) else (args, {})
         parameters = _parameter_names(module)
@@ -47,13 +47,13 @@ class Call:
         return {name: leaf for name, leaf in self.leaves.items() if torch.is_tensor(leaf)}
 
     def arguments(self, tensors: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The arguments, with these tensors in place of the examples that have their names."""
+        """Returns the arguments, with these tensors in place of the examples that have their names."""
         args, keywords = pytree.tree_map({**self.leaves, **tensors}.__getitem__, self.skeleton)
         return args, keywords
 
 
 def tensors_in(result: Any) -> Iterator[Any]:
-    """The tensors in a module's result, in the order of the export's outputs."""
+    """Yields the tensors in a module's result, in the order of the export's outputs."""
     if torch.is_tensor(result):
         yield result
     elif isinstance(result, Mapping):
@@ -66,7 +66,7 @@ def tensors_in(result: Any) -> Iterator[Any]:
 
 
 def module_of(layer: str) -> str:
-    """The submodule that made an exported layer. For the outermost module, gives an operator's name."""
+    """Returns the submodule that made an exported layer, or the operator's name if the root module did."""
     return re.split(r"/[^/]*$|#\d+$", layer)[0]
 
 

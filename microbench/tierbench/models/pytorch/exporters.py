@@ -1,4 +1,4 @@
-"""Runs PyTorch's two ONNX exporters, and gives the result its modules' names and shared weights."""
+"""Runs PyTorch's two ONNX exporters, names the nodes after their modules, and merges shared weights."""
 
 import ast
 import io
@@ -19,13 +19,14 @@ from tierbench.models.pytorch.calls import Call, module_of, tensors_in
 from tierbench_kernels.precision import Array
 
 _OPSET = 17
-_SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around a node, outermost first, and then its own name
+# This metadata lists the modules around a node, outermost first, and then the node's own name.
+_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 # The tracer cuts real names short, so during the export the modules are called scope0, scope1 and so on.
-_SCOPE = re.compile(r"(.*/scope(\d+)(?:_\d+)?)/[^/]*")  # a suffix marks a module's later calls
+_SCOPED_NODE_NAME = re.compile(r"(.*/scope(\d+)(?:_\d+)?)/[^/]*")  # a suffix marks a module's later calls
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
 
 
-class Flat(torch.nn.Module):  # type: ignore[misc]
+class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """Wraps a call to take and return plain tensors. With `scoped`, each submodule gets a scope name."""
 
     def __init__(self, call: Call, scoped: bool = False) -> None:
@@ -46,10 +47,11 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         return tuple(map(torch.clone, self.call.tensors.values()))
 
 
-def traced(call: Call, batch_axes: Mapping[str, int]) -> onnx.ModelProto:
-    """Exports with the tracer, which is by far the quicker. The `batch_axes`, by input, are left dynamic."""
-    flat, content = Flat(call, scoped=True), io.BytesIO()
-    with patch.object(torch._C, "_jit_onnx_log", create=True):  # or a failure prints the whole graph
+def export_with_tracer(call: Call, batch_axes: Mapping[str, int]) -> onnx.ModelProto:
+    """Exports with the tracer, by far the quicker exporter. Each input's `batch_axes` entry stays dynamic."""
+    flat, content = FlatModule(call, scoped=True), io.BytesIO()
+    # Without this, a failure prints the whole graph.
+    with patch.object(torch._C, "_jit_onnx_log", create=True):
         torch.onnx.export(
             flat,
             flat.examples(),
@@ -58,18 +60,19 @@ def traced(call: Call, batch_axes: Mapping[str, int]) -> onnx.ModelProto:
             dynamic_axes={name: {axis: "batch"} for name, axis in batch_axes.items()},
             opset_version=_OPSET,
             dynamo=False,
-            keep_initializers_as_inputs=True,  # or it merges equal weights, such as a new encoder's layers
+            # Or else it merges equal weights, such as an untrained encoder's layers.
+            keep_initializers_as_inputs=True,
         )
     model = onnx.load_model_from_string(content.getvalue())
     fed = [value for value in model.graph.input if value.name in call.tensors]
     model.graph.ClearField("input")
     model.graph.input.extend(fed)
-    return _finished(model, flat)
+    return _postprocess(model, flat)
 
 
-def captured(call: Call) -> onnx.ModelProto:
+def export_with_dynamo(call: Call) -> onnx.ModelProto:
     """Exports with torch.export, which knows newer operators."""
-    flat = Flat(call)
+    flat = FlatModule(call)
     with quietly():
         program = torch.onnx.export(
             flat, flat.examples(), input_names=[*call.tensors], dynamo=True, verbose=False
@@ -78,16 +81,16 @@ def captured(call: Call) -> onnx.ModelProto:
     indices = {f"root.{name}": index for index, name in enumerate(flat.names)}
     for node in model.graph.node:
         scopes: list[str] = next(
-            (ast.literal_eval(each.value) for each in node.metadata_props if each.key == _SCOPES), []
+            (ast.literal_eval(each.value) for each in node.metadata_props if each.key == _SCOPES_KEY), []
         )
         known = [indices[scope] for scope in scopes if scope in indices]
         node.name = f"/scope{known[-1]}/{node.op_type}" if known else node.op_type
         node.ClearField("metadata_props")  # its stack traces would make the digest differ between scripts
-    return _finished(model, flat)
+    return _postprocess(model, flat)
 
 
-def _finished(model: onnx.ModelProto, flat: Flat) -> onnx.ModelProto:
-    """Raises if the export's shapes contradict each other, which neither exporter checks."""
+def _postprocess(model: onnx.ModelProto, flat: FlatModule) -> onnx.ModelProto:
+    """Names the nodes and merges shared weights. Raises on conflicting shapes, which no exporter checks."""
     _name_nodes(model.graph, flat.names)
     _share_weights(model.graph, flat.root)
     onnx.shape_inference.infer_shapes(model, strict_mode=True)
@@ -95,11 +98,11 @@ def _finished(model: onnx.ModelProto, flat: Flat) -> onnx.ModelProto:
 
 
 def _name_nodes(graph: onnx.GraphProto, modules: Sequence[str]) -> None:
-    """The main node of a leaf module takes the module's name. Other nodes get names like `layer1.0/Add`."""
+    """Names a leaf module's main node after the module, and other nodes like `layer1.0/Add`."""
     parents = {name.rpartition(".")[0] for name in modules}
     calls: dict[tuple[str, str], list[onnx.NodeProto]] = defaultdict(list)
     for node in graph.node:
-        found = _SCOPE.fullmatch(node.name)
+        found = _SCOPED_NODE_NAME.fullmatch(node.name)
         calls[(found[1], modules[int(found[2])]) if found else ("", "")].append(node)
     counts: Counter[str] = Counter()
     for (_, module), nodes in calls.items():
@@ -115,8 +118,8 @@ def _share_weights(graph: onnx.GraphProto, root: Any) -> None:
     """Stores each of a module's weights once. The nodes must have their modules' names already.
 
     The exporters fold constants, such as a Linear's transposed weights, and store the result for each use.
-    Equal values do not prove that two are the same weights, since a new encoder's layers are equal too. So
-    each is traced to the parameters of the module that reads it.
+    Equal values do not prove that two are the same weights, since an untrained encoder's layers are equal
+    too. So each is traced to the parameters of the module that reads it.
     """
     modules = dict(root.named_modules())
     readers = {name: module_of(node.name) for node in reversed(graph.node) for name in reads(node)}
@@ -131,9 +134,11 @@ def _share_weights(graph: onnx.GraphProto, root: Any) -> None:
         firsts: dict[Hashable, list[tuple[str, Array]]] = defaultdict(list)
         for tensor in tensors:
             values = onnx.numpy_helper.to_array(tensor)
-            if not (owner := _owner(values, readers[tensor.name], modules)):
+            if not (owner := _source_parameters(values, readers[tensor.name], modules)):
                 continue
-            name, first = next((each for each in firsts[owner] if _same(values, each[1])), ("", values))
+            name, first = next(
+                (each for each in firsts[owner] if _equal_or_transposed(values, each[1])), ("", values)
+            )
             if not name:
                 firsts[owner].append((tensor.name, values))
             elif np.array_equal(values, first):
@@ -149,23 +154,25 @@ def _share_weights(graph: onnx.GraphProto, root: Any) -> None:
         graph.node.insert(0, onnx.helper.make_node("Transpose", [source], [name], f"{name}/Transpose"))
 
 
-def _owner(values: Array, reader: str, modules: Mapping[str, Any]) -> frozenset[int]:
-    """The addresses of the parameters that these values come from. Empty where that is in doubt.
+def _source_parameters(values: Array, reader: str, modules: Mapping[str, Any]) -> frozenset[int]:
+    """Returns the addresses of the parameters that these values come from, or none if that is in doubt.
 
-    It is the one equal parameter that is nearest to the reader. Values that equal none, such as a
-    convolution's with a batch norm folded in, come from the reader's parameters together.
+    The source is the one equal parameter that is nearest to the `reader` module. Values that equal no
+    parameter, such as a convolution's with a batch norm folded in, come from all of the reader's parameters
+    together.
     """
     path = reader.split(".") if reader in modules else []
-    around = (modules[".".join(path[:depth])] for depth in range(len(path), -1, -1))
-    scopes = [[*module.parameters(), *module.buffers()] for module in around]
-    for held in scopes:
-        if equal := {each.data_ptr() for each in held if _same(values, each.detach().numpy())}:
+    enclosing = (modules[".".join(path[:depth])] for depth in range(len(path), -1, -1))
+    scopes = [[*module.parameters(), *module.buffers()] for module in enclosing]
+    for tensors in scopes:
+        if equal := {
+            each.data_ptr() for each in tensors if _equal_or_transposed(values, each.detach().numpy())
+        }:
             return frozenset(equal if len(equal) == 1 else ())
     return frozenset(each.data_ptr() for each in scopes[0])
 
 
-def _same(values: Array, other: Array) -> bool:
-    """Whether they are equal, or are matrices that are each other's transpose."""
+def _equal_or_transposed(values: Array, other: Array) -> bool:
     if values.size != other.size or not values.size or values.flat[0] != other.flat[0]:
         return False
     return np.array_equal(values, other) or (values.ndim == 2 and np.array_equal(values, other.T))
@@ -175,14 +182,15 @@ class _UnrollProjectedLstms(torch.overrides.TorchFunctionMode):  # type: ignore[
     """ONNX's LSTM has no projection, so an nn.LSTM with `proj_size` is exported step by step."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.lstm and isinstance(args[1], tuple | list):  # or else its sequences are packed
+        # The other overload takes packed sequences.
+        if function is torch.lstm and isinstance(args[1], tuple | list):
             hidden, cell = args[1]
             if hidden.shape[-1] != cell.shape[-1]:
-                return _lstm(*args)
+                return _unrolled_lstm(*args)
         return function(*args, **kwargs or {})
 
 
-def _lstm(
+def _unrolled_lstm(
     sequence: Any,
     state: Sequence[Any],
     weights: Sequence[Any],
@@ -193,7 +201,7 @@ def _lstm(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Any, Any, Any]:
-    """torch.lstm, in eval mode."""
+    """Computes torch.lstm with a projection, step by step, in eval mode."""
     sequence = sequence.transpose(0, 1) if batch_first else sequence
     directions, count, ends = 1 + bidirectional, 5 if has_bias else 3, []
     for layer in range(layers):
@@ -201,7 +209,7 @@ def _lstm(
         for direction in range(directions):
             index = layer * directions + direction
             own = weights[index * count : (index + 1) * count]
-            output, *end = _direction(sequence, state[0][index], state[1][index], own, direction == 1)
+            output, *end = _lstm_direction(sequence, state[0][index], state[1][index], own, direction == 1)
             outputs.append(output)
             ends.append(end)
         sequence = torch.cat(outputs, -1) if bidirectional else outputs[0]
@@ -209,7 +217,7 @@ def _lstm(
     return sequence.transpose(0, 1) if batch_first else sequence, hidden, cell
 
 
-def _direction(
+def _lstm_direction(
     sequence: Any, hidden: Any, cell: Any, weights: Sequence[Any], backwards: bool
 ) -> tuple[Any, ...]:
     on_input, on_hidden, *biases, projection = (each.t() for each in weights)

@@ -19,43 +19,53 @@ from tierbench.models.onnx.limits import MAX_FILE_BYTES
 from tierbench.models.onnx.source import read_source
 from tierbench.models.pytorch import ExportedModule
 from tierbench.models.pytorch.calls import Call
-from tierbench.models.pytorch.exporters import Flat, captured, traced
+from tierbench.models.pytorch.exporters import FlatModule, export_with_dynamo, export_with_tracer
 
 _MAX_CAUSE_CHARACTERS = 300
-_BY_HAND = "export it to ONNX yourself, and give that file"
+_EXPORT_ADVICE = "export it to ONNX yourself, and give that file"
 
 
 def export_module(
     module: Any, examples: object, path: Path, *, timed: bool, rebatched: bool = False
 ) -> ExportedModule:
-    """`path` is the ONNX file. A module that may be `timed` in PyTorch is also pickled for a worker."""
+    """Exports a module to the ONNX file `path`. With `timed`, it is also pickled for a worker to run.
+
+    With `rebatched`, the export's batch axes are dynamic.
+    """
     name = path.stem
     if isinstance(module, torch.jit.ScriptModule):
-        raise InputError(f"{name}: is TorchScript; give the module that it was made from, or {_BY_HAND}")
+        raise InputError(
+            f"{name}: is TorchScript; give the module that it was made from, or {_EXPORT_ADVICE}"
+        )
     if any(each.is_meta for each in module.parameters()):
         raise InputError(f"{name}: is on the meta device, which holds no weights; build it on the CPU")
-    with _as_input_error(f"{name}: cannot be copied to the CPU", _BY_HAND):
+    with _as_input_error(f"{name}: cannot be copied to the CPU", _EXPORT_ADVICE):
         if (size_bytes := sum(each.nbytes for each in module.parameters())) > MAX_FILE_BYTES:
-            raise InputError(f"{name}: has {size_bytes:,} bytes of weights, over the 2 GB limit; {_BY_HAND}")
-        call = Call.of(_copied(module), examples)
+            raise InputError(
+                f"{name}: has {size_bytes:,} bytes of weights, over the 2 GB limit; {_EXPORT_ADVICE}"
+            )
+        call = Call.of(_cpu_eval_copy(module), examples)
     if any(each.dtype == torch.bfloat16 for each in (*call.module.parameters(), *call.tensors.values())):
         raise InputError(f"{name}: is in bfloat16; give it and its inputs after .float() or .half()")
     with _export_mode():
         with _as_input_error(f"{name}: fails on example_inputs", "give what its forward takes"):
-            outputs = (flat := Flat(call))(*flat.examples())
+            outputs = (flat := FlatModule(call))(*flat.examples())
         if not outputs:
             raise InputError(f"{name}: its forward returns no tensor; wrap it in a module that does")
-        files = _with_copy(path, call) if timed else ExportedModule(path)  # lazy weights exist by now
-        with _as_input_error(f"{name}: cannot be exported to ONNX", f"replace that operation, or {_BY_HAND}"):
+        # The call above has created any lazy weights.
+        files = _save_pickled_call(path, call) if timed else ExportedModule(path)
+        with _as_input_error(
+            f"{name}: cannot be exported to ONNX", f"replace that operation, or {_EXPORT_ADVICE}"
+        ):
             np.savez(files.examples_path, **{f"_{key}": each.numpy() for key, each in call.tensors.items()})
-            path.write_bytes(_exported(call, {}).SerializeToString())
+            path.write_bytes(_export(call, {}).SerializeToString())
             if rebatched and (batch_axes := _batch_axes(call, path)):
-                path.write_bytes(_exported(call, batch_axes).SerializeToString())
+                path.write_bytes(_export(call, batch_axes).SerializeToString())
     return files
 
 
 def _batch_axes(call: Call, path: Path) -> dict[str, int]:
-    """Each input's batch axis, from the export at the examples' sizes. A vector's only axis may be one."""
+    """Returns each input's batch axis, as the export at `path` shows it. A vector's only axis may be one."""
     _, binding, _ = read_trace(read_source(path))
     sizes = {name: binding.shapes[name][axis] for name, axis in binding.batch_axes.items()}
     sizes |= {name: len(tensor) for name, tensor in call.tensors.items() if tensor.dim() == 1}
@@ -63,30 +73,33 @@ def _batch_axes(call: Call, path: Path) -> dict[str, int]:
     return {name: binding.batch_axes.get(name, 0) for name, size in sizes.items() if size == batch}
 
 
-def _exported(call: Call, batch_axes: Mapping[str, int]) -> onnx.ModelProto:
+def _export(call: Call, batch_axes: Mapping[str, int]) -> onnx.ModelProto:
     try:
-        return traced(call, batch_axes)
+        return export_with_tracer(call, batch_axes)
     except Exception as error:
-        with suppress(Exception):  # the tracer's error is the one that names the operator in a line
-            return captured(call)
+        # If this fails too, report the tracer's error, which names the operator in one line.
+        with suppress(Exception):
+            return export_with_dynamo(call)
         raise error
 
 
-def _with_copy(path: Path, call: Call) -> ExportedModule:
+def _save_pickled_call(path: Path, call: Call) -> ExportedModule:
     files = ExportedModule(path)
     try:
         files.call_path.write_bytes(_pickled(call))
     except Exception as error:  # the other runtimes need no copy
-        return ExportedModule(path, _cause(error))
+        return ExportedModule(path, _error_summary(error))
     return files
 
 
-def _copied(module: Any) -> Any:
-    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
-    # A tensor that autograd made, as weight_norm's weight is, refuses to be copied.
-    held = (value for each in module.modules() for value in vars(each).values())
-    made = {id(each): each.detach().clone() for each in held if torch.is_tensor(each) and not each.is_leaf}
-    copied = copy.deepcopy(module, made).cpu()
+def _cpu_eval_copy(module: Any) -> Any:
+    module = getattr(module, "_orig_mod", module)  # unwraps a module from torch.compile
+    # deepcopy refuses a tensor that autograd made, such as weight_norm's weight, so those are cloned first.
+    attributes = (value for each in module.modules() for value in vars(each).values())
+    clones = {
+        id(each): each.detach().clone() for each in attributes if torch.is_tensor(each) and not each.is_leaf
+    }
+    copied = copy.deepcopy(module, clones).cpu()
     copied.eval()
     return copied
 
@@ -110,7 +123,7 @@ def _pickled(call: Call) -> bytes:
 
 def _is_importable(name: str) -> bool:
     package = name.partition(".")[0]
-    finders = (PathFinder, *sys.meta_path)  # not importlib.util, which answers from sys.modules
+    finders = (PathFinder, *sys.meta_path)  # importlib.util.find_spec would answer from sys.modules
     return any(finder.find_spec(package, None) for finder in finders if hasattr(finder, "find_spec"))
 
 
@@ -134,9 +147,9 @@ def _as_input_error(fault: str, fix: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # the module's own code may raise anything
-        raise InputError(f"{fault} ({_cause(error)}); {fix}") from error
+        raise InputError(f"{fault} ({_error_summary(error)}); {fix}") from error
 
 
-def _cause(error: Exception) -> str:
+def _error_summary(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:_MAX_CAUSE_CHARACTERS]}"

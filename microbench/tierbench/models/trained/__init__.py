@@ -1,8 +1,8 @@
-"""Small classifiers trained on Fashion-MNIST, and some of its test images. training/train.py writes them."""
+"""Names the shipped Fashion-MNIST classifiers and test images, which training/train.py writes."""
 
 from pathlib import Path
 
-FAMILY = "fashion"  # a name for all of the models
+FAMILY = "fashion"  # this name stands for all of the models
 TRAINED_NAMES = tuple(
     f"{FAMILY}-{network}-{precision}"
     for network in ("mlp-64", "mlp-256", "cnn-32", "cnn-64")
@@ -16,5 +16,5 @@ TEST_LABELS = FOLDER / "fashion-mnist-labels-idx1-ubyte.gz"
 
 
 def expand_family(model: str) -> tuple[str, ...]:
-    """All the trained models for their family's name, and otherwise just the model."""
+    """Returns all the trained models' names if `model` is `FAMILY`, and otherwise just `model`."""
     return TRAINED_NAMES if model == FAMILY else (model,)
