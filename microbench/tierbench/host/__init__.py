@@ -1,1 +1,1 @@
-"""What this machine is and what state it is in: its processor, topology, limits, load and sensors."""
+"""Reads this machine's processor, topology, resource limits, load and sensors."""

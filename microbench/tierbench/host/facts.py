@@ -28,29 +28,29 @@ _INT8_PRECISIONS = ("int8", "int4-int8", "ternary-int8")  # narrower weights can
 _ASSUMED_FREE_BYTES = 2**31  # used if the free memory cannot be read
 
 
-class _UnitFlag(NamedTuple):
+class _MatrixUnitFlag(NamedTuple):
     name: str
     flag: str  # as in /proc/cpuinfo
     precisions: tuple[str, ...]
-    unless: str | None = None  # omit it if the CPU has this flag, whose unit is probed and at least as fast
+    superseded_by: str | None = None  # the flag of a unit that has a probe and is at least as fast
 
 
 _X86_UNITS = (
-    _UnitFlag("AMX-INT8", "amx_int8", _INT8_PRECISIONS),
-    _UnitFlag("AMX-BF16", "amx_bf16", ("bf16",)),
-    _UnitFlag("AMX-FP16", "amx_fp16", ("fp16",)),
-    _UnitFlag("AVX-512 BF16", "avx512_bf16", ("bf16",)),
-    _UnitFlag("AVX-512 FP16", "avx512_fp16", ("fp16",)),
-    _UnitFlag("AVX-VNNI", "avx_vnni", _INT8_PRECISIONS, unless="avx512_vnni"),
+    _MatrixUnitFlag("AMX-INT8", "amx_int8", _INT8_PRECISIONS),
+    _MatrixUnitFlag("AMX-BF16", "amx_bf16", ("bf16",)),
+    _MatrixUnitFlag("AMX-FP16", "amx_fp16", ("fp16",)),
+    _MatrixUnitFlag("AVX-512 BF16", "avx512_bf16", ("bf16",)),
+    _MatrixUnitFlag("AVX-512 FP16", "avx512_fp16", ("fp16",)),
+    _MatrixUnitFlag("AVX-VNNI", "avx_vnni", _INT8_PRECISIONS, superseded_by="avx512_vnni"),
 )
 # These are kept apart from x86's flags, among which "sme" is AMD's memory encryption.
 _ARM_UNITS = (
-    _UnitFlag("SME", "sme", ("fp32", "fp16", "bf16", *_INT8_PRECISIONS)),
-    _UnitFlag("i8mm", "i8mm", _INT8_PRECISIONS),
-    _UnitFlag("Arm BF16", "bf16", ("bf16",)),
+    _MatrixUnitFlag("SME", "sme", ("fp32", "fp16", "bf16", *_INT8_PRECISIONS)),
+    _MatrixUnitFlag("i8mm", "i8mm", _INT8_PRECISIONS),
+    _MatrixUnitFlag("Arm BF16", "bf16", ("bf16",)),
 )
 # AMD's microarchitectures by CPUID family, each with its ranges of model numbers (inclusive).
-_AMD = {
+_AMD_MICROARCHITECTURES = {
     0x17: {"Zen": [(0x00, 0x2F), (0x50, 0x5F)], "Zen 2": [(0x30, 0x4F), (0x60, 0xAF)]},
     0x19: {"Zen 3": [(0x00, 0x0F), (0x20, 0x5F)], "Zen 4": [(0x10, 0x1F), (0x60, 0xAF)]},
     0x1A: {
@@ -59,7 +59,7 @@ _AMD = {
     },
 }
 # Intel's microarchitectures, each with its model numbers in CPUID family 6.
-_INTEL = {
+_INTEL_MICROARCHITECTURES = {
     "Sandy Bridge": (0x2A, 0x2D),
     "Ivy Bridge": (0x3A, 0x3E),
     "Haswell": (0x3C, 0x3F, 0x45, 0x46),
@@ -86,7 +86,7 @@ _INTEL = {
 }
 # Two later Xeons kept Skylake's model number, and each is known by the instructions that it added.
 _SKYLAKE_XEON = 0x55
-_AFTER_SKYLAKE = {"avx512_bf16": "Cooper Lake", "avx512_vnni": "Cascade Lake"}
+_SKYLAKE_SUCCESSORS = {"avx512_bf16": "Cooper Lake", "avx512_vnni": "Cascade Lake"}
 # A hypervisor may show an older model number so that its VMs can migrate, but it cannot add instructions.
 # For each vendor: a feature flag, and the microarchitectures that have it, oldest first.
 _GENERATION_FLAGS = {
@@ -94,7 +94,7 @@ _GENERATION_FLAGS = {
     "AuthenticAMD": ("avx512f", ("Zen 4", "Zen 5", "Zen 6")),
 }
 # For each implementer code in Arm's ID register (MIDR): the vendor's name, and its cores by part number.
-_ARM = {
+_ARM_IMPLEMENTERS = {
     0x41: ("Arm", {
         0xC07: "Cortex-A7", 0xC09: "Cortex-A9", 0xD03: "Cortex-A53", 0xD04: "Cortex-A35", 0xD05: "Cortex-A55",
         0xD07: "Cortex-A57", 0xD08: "Cortex-A72", 0xD09: "Cortex-A73", 0xD0A: "Cortex-A75",
@@ -119,8 +119,8 @@ _ARM = {
     0x6D: ("Microsoft", {0xD49: "Cobalt 100"}),
     0xC0: ("Ampere", {0xAC3: "Ampere-1", 0xAC4: "Ampere-1a"}),
 }  # fmt: skip
-# By sysctl's hw.cpufamily. From the M3 on, Apple names a family after the chip and not after its cores.
-_APPLE = {
+# Keyed by sysctl's hw.cpufamily. From the M3 on, Apple names a family after the chip, not its cores.
+_APPLE_FAMILIES = {
     0x1B588BB3: "Firestorm + Icestorm",
     0xDA33D83D: "Avalanche + Blizzard",
     0xFA33415E: "Ibiza",
@@ -215,7 +215,7 @@ def matrix_units(cpuinfo: Mapping[str, str]) -> list[MatrixUnit] | None:
     return [
         MatrixUnit(name=unit.name, precisions=list(unit.precisions))
         for unit in known
-        if unit.flag in flags and unit.unless not in flags
+        if unit.flag in flags and unit.superseded_by not in flags
     ]
 
 
@@ -232,53 +232,53 @@ def identify_processor(cpuinfo: str, sysfs: Path) -> Processor:
         listed = _sysctl(*_SYSCTL_AS_CPUINFO)
         fields = {field: listed[name] for name, field in _SYSCTL_AS_CPUINFO.items() if name in listed}
     brand = fields.get("model name") or fields.get("Model") or fields.get("Hardware")
-    if midrs := _midrs(cpuinfo):
-        return _arm(midrs, brand, limits.read(sysfs / "class/dmi/id/sys_vendor"))
+    if midrs := _arm_id_registers(cpuinfo):
+        return _arm_processor(midrs, brand, limits.read(sysfs / "class/dmi/id/sys_vendor"))
     name = brand or f"unnamed {platform.machine()} processor"
-    family, model = _number(fields.get("cpu family")), _number(fields.get("model"))
+    family, model = _parse_int(fields.get("cpu family")), _parse_int(fields.get("model"))
     if family is not None and model is not None:
         vendor, numbers = fields.get("vendor_id", "x86"), f"family {family} model {model}"
-        design = _x86_design(vendor, family, model, fields.get("flags", "").split())
+        design = _x86_microarchitecture(vendor, family, model, fields.get("flags", "").split())
         details = [design] if design and _PRODUCT_NUMBER.search(name) else filter(None, [design, numbers])
         return Processor(f"{name} ({', '.join(details)})", f"{vendor} {numbers}", design)
-    if (family := _number(fields.get("hw.cpufamily"))) is not None:
-        family &= 0xFFFFFFFF  # sysctl prints it with a sign
-        identifier, design = f"hw.cpufamily {family:#010x}", _APPLE.get(family)
+    if (family := _parse_int(fields.get("hw.cpufamily"))) is not None:
+        family &= 0xFFFFFFFF  # sysctl prints it as a signed number
+        identifier, design = f"hw.cpufamily {family:#010x}", _APPLE_FAMILIES.get(family)
         return Processor(f"{name} ({design or identifier})", identifier, design)
     return Processor(name)
 
 
-def _x86_design(vendor: str, family: int, model: int, flags: Sequence[str]) -> str | None:
+def _x86_microarchitecture(vendor: str, family: int, model: int, flags: Sequence[str]) -> str | None:
     design = None
     if vendor == "AuthenticAMD":
-        designs = _AMD.get(family, {})
+        designs = _AMD_MICROARCHITECTURES.get(family, {})
         design = next((name for name in designs if any(a <= model <= b for a, b in designs[name])), None)
     elif vendor == "GenuineIntel" and family == 6:
-        design = next((name for name, models in _INTEL.items() if model in models), None)
+        design = next((name for name, models in _INTEL_MICROARCHITECTURES.items() if model in models), None)
         if model == _SKYLAKE_XEON:
-            design = next((name for flag, name in _AFTER_SKYLAKE.items() if flag in flags), design)
+            design = next((name for flag, name in _SKYLAKE_SUCCESSORS.items() if flag in flags), design)
     if design is None:
         return None
     flag, with_flag = _GENERATION_FLAGS[vendor]
     return f"{with_flag[0]} or later" if flag in flags and design not in with_flag else design
 
 
-def _midrs(cpuinfo: str) -> list[int]:
+def _arm_id_registers(cpuinfo: str) -> list[int]:
     """Returns the ID register of each type of Arm core, in an order independent of the CPUs' numbering."""
     midrs = set()
     for fields in map(cpuinfo_fields, cpuinfo.split("\n\n")):
-        if _number(fields.get("CPU implementer")) is not None:
-            parts = ((_number(fields.get(name)) or 0) << shift for name, shift in _MIDR_SHIFTS.items())
+        if _parse_int(fields.get("CPU implementer")) is not None:
+            parts = ((_parse_int(fields.get(name)) or 0) << shift for name, shift in _MIDR_SHIFTS.items())
             midrs.add(sum(parts) | _MIDR_ARCHITECTURE)
     return sorted(midrs, key=lambda midr: (midr >> 4 & 0xFFF, midr), reverse=True)
 
 
-def _arm(midrs: Sequence[int], brand: str | None, system_vendor: str) -> Processor:
-    """Names an Arm processor. Many vendors license one core, so its revision and system vendor are added."""
+def _arm_processor(midrs: Sequence[int], brand: str | None, system_vendor: str) -> Processor:
+    """Names an Arm processor, with its revision and system vendor, since many vendors license one core."""
     designs, cores = [], []
     for midr in midrs:
         implementer, part = midr >> 24, midr >> 4 & 0xFFF
-        maker, parts = _ARM.get(implementer, (f"implementer {implementer:#x}", {}))
+        maker, parts = _ARM_IMPLEMENTERS.get(implementer, (f"implementer {implementer:#x}", {}))
         designs.append(parts.get(part))
         cores.append(f"{maker} {parts.get(part, f'part {part:#05x}')} r{midr >> 20 & 0xF}p{midr & 0xF}")
     name = " + ".join(cores)
@@ -291,7 +291,7 @@ def _arm(midrs: Sequence[int], brand: str | None, system_vendor: str) -> Process
 
 
 def _sysctl(*names: str) -> dict[str, str]:
-    """Reads macOS's system values. sysctl prints those that it knows, even if it fails on others."""
+    """Reads macOS system values. The exit status is ignored, as one unknown name makes sysctl fail."""
     try:
         done = subprocess.run(["/usr/sbin/sysctl", *names], capture_output=True, text=True, check=False)
     except OSError:
@@ -299,7 +299,7 @@ def _sysctl(*names: str) -> dict[str, str]:
     return cpuinfo_fields(done.stdout)
 
 
-def _number(text: str | None) -> int | None:
+def _parse_int(text: str | None) -> int | None:
     try:
         return int(text or "", 0)
     except ValueError:

@@ -1,7 +1,7 @@
-"""What keeps CPU time and memory from this process: the limits of its cgroup, and other programs' load.
+"""Reads this process's cgroup limits on CPU time and memory, and measures other programs' CPU load.
 
-Cgroups may be of version 1 or 2. A limit may sit on any ancestor of the process's own group, and the
-tightest one wins.
+Cgroups may be of version 1 or 2. A limit may be set on any ancestor of the process's own group, and the
+tightest one applies.
 """
 
 import contextlib
@@ -12,14 +12,14 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-_SHORTEST_SECONDS = 2.0  # CPU time is counted in ticks, which are too coarse for a shorter span
-_NO_LIMIT_BYTES = 2**60  # version 1 spells "none" as a number near 2^63
+_MIN_MEASURED_CPU_SECONDS = 2.0  # CPU time is counted in ticks, which are too coarse for a shorter span
+_NO_LIMIT_BYTES = 2**60  # cgroup v1 writes "no limit" as a number near 2^63
 
 
 def cpu_quota(root: Path) -> float | None:
     """Returns how many CPUs' worth of time the process may use, or None if there is no quota."""
     quotas = []
-    for group in _groups(root, "cpu"):
+    for group in _cgroup_folders(root, "cpu"):
         words = read(group / "cpu.max").split() or [
             read(group / "cpu.cfs_quota_us"),
             read(group / "cpu.cfs_period_us"),
@@ -30,9 +30,9 @@ def cpu_quota(root: Path) -> float | None:
 
 
 def memory_headroom_bytes(root: Path) -> int | None:
-    """Returns what the process can still allocate. Page cache counts as free, as the kernel reclaims it."""
+    """Returns the bytes that the process can still allocate. Reclaimable page cache counts as free."""
     headrooms = []
-    for group in _groups(root, "memory"):
+    for group in _cgroup_folders(root, "memory"):
         limits = (read(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
         limit = min((int(text) for text in limits if text.isdecimal()), default=_NO_LIMIT_BYTES)
         if limit >= _NO_LIMIT_BYTES:
@@ -40,8 +40,10 @@ def memory_headroom_bytes(root: Path) -> int | None:
         used = read(group / "memory.current") or read(group / "memory.usage_in_bytes")
         rows = (line.split() for line in read(group / "memory.stat").splitlines())
         stat = {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}
-        files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
-        headrooms.append(max(0, limit - max(0, int(used) - files if used.isdecimal() else 0)))
+        page_cache = sum(
+            stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file")
+        )
+        headrooms.append(max(0, limit - max(0, int(used) - page_cache if used.isdecimal() else 0)))
     return min(headrooms, default=None)
 
 
@@ -53,13 +55,13 @@ def read(path: Path) -> str:
         return ""
 
 
-def _groups(root: Path, controller: str) -> Iterator[Path]:
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """Yields the folders of the process's cgroup and its ancestors, in each hierarchy with the controller."""
     paths = {}
     for line in read(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         paths.update(dict.fromkeys(controllers.split(","), path))
-    for hierarchy, mounted, mount_point in _mounts(root, controller):
+    for hierarchy, mounted, mount_point in _cgroup_mounts(root, controller):
         own = PurePosixPath(paths.get(hierarchy) or "/")
         # A container often has its own group mounted as the top of the hierarchy.
         below = own.relative_to(mounted) if own.is_relative_to(mounted) else PurePosixPath()
@@ -67,7 +69,7 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
             yield root / mount_point.lstrip("/") / ancestor
 
 
-def _mounts(root: Path, controller: str) -> list[tuple[str, str, str]]:
+def _cgroup_mounts(root: Path, controller: str) -> list[tuple[str, str, str]]:
     """Lists cgroup mounts as (name in /proc/self/cgroup or "" for version 2, mounted group, mount point)."""
     mounts = []
     for line in read(root / "proc/self/mountinfo").splitlines():
@@ -92,10 +94,10 @@ def busy_seconds(cpus: Collection[int]) -> float | None:
 
 @dataclass
 class LoadMeter:
-    """Measures the share of the CPUs that other programs use. The canary is too short to show that."""
+    """Measures the share of CPU time that other programs use, which a canary is too short to reveal."""
 
     offered_seconds: float = 0.0  # the CPU time that was available
-    foreign_seconds: float = 0.0  # and the part of it that other programs used
+    foreign_seconds: float = 0.0  # the part of that time that other programs used
 
     @contextlib.contextmanager
     def measuring(self, cpus: Collection[int]) -> Iterator[None]:
@@ -107,11 +109,11 @@ class LoadMeter:
             self.foreign_seconds += after - before - (time.process_time() - own_start)
 
     def credit(self, cpu_seconds: float) -> None:
-        """Counts this CPU time as the benchmark's own, because one of its workers used it."""
+        """Subtracts CPU time that one of tierbench's workers used from other programs' total."""
         self.foreign_seconds -= cpu_seconds
 
     @property
     def foreign_share(self) -> float | None:
-        if self.offered_seconds < _SHORTEST_SECONDS:
+        if self.offered_seconds < _MIN_MEASURED_CPU_SECONDS:
             return None
         return max(0.0, self.foreign_seconds / self.offered_seconds)

@@ -1,4 +1,4 @@
-"""Tells how much of each sample a worker's threads spent waiting for a CPU that something else had.
+"""Measures how much of each sample a worker's threads spent preempted, that is, waiting for a CPU.
 
 A thread's CPU clock says how long it was off its CPU, but not why. It may have slept, as an idle thread
 pool does, and that is part of the work. So the scheduler's counters are read around each visit (one case's
@@ -25,11 +25,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 # Set this variable to keep every sample. It is for tests, which share their CPUs and assert no speed.
-_KEEP_DISTURBED = "TIERBENCH_KEEP_DISTURBED"
-_TASKS = Path("/proc/self/task")
-_STATUS = re.compile(rb"\nState:\s*(\w).*\nvoluntary_ctxt_switches:\s*(\d+)", re.DOTALL)
-_WAKING_SECONDS = 1e-4  # an idle CPU may take this long to wake; another program's time slice is longer
-_THREADS_PER_SEARCH = 100  # a library may keep a pool for each of hundreds of sessions
+_KEEP_DISTURBED_VARIABLE = "TIERBENCH_KEEP_DISTURBED"
+_THREADS_FOLDER = Path("/proc/self/task")
+_STATE_AND_SLEEPS = re.compile(rb"\nState:\s*(\w).*\nvoluntary_ctxt_switches:\s*(\d+)", re.DOTALL)
+_CPU_WAKEUP_SECONDS = 1e-4  # an idle CPU may take this long to wake; another program's time slice is longer
+# Limits the cost of `finding_threads`, as a library may keep hundreds of thread pools.
+_THREADS_PER_SEARCH = 100
 
 
 class Counters(NamedTuple):
@@ -47,7 +48,7 @@ class Span(NamedTuple):
 
     seconds: float
     spare_seconds: float  # the time on all the worker's CPUs that none of its threads used
-    cpu_before: dict[int, float]  # by thread
+    cpu_before: dict[int, float]  # CPU seconds, by thread ID
     cpu_after: dict[int, float]
 
 
@@ -60,7 +61,7 @@ def lost_share(span: Span, before: dict[int, Counters], after: dict[int, Counter
         stayed_awake = span.cpu_before[thread] > first.cpu_seconds and last.sleeps == first.sleeps
         still_waits = last.cpu_seconds == span.cpu_after[thread]
         if not (last.runnable and (stayed_awake or still_waits)):
-            waking_seconds = _WAKING_SECONDS * (last.time_slices - first.time_slices)
+            waking_seconds = _CPU_WAKEUP_SECONDS * (last.time_slices - first.time_slices)
             off_seconds = min(off_seconds, last.waited_seconds - first.waited_seconds - waking_seconds)
         lost_seconds = max(lost_seconds, off_seconds)
     # Where the worker kept all of its CPUs busy, its threads were only waiting for each other.
@@ -68,16 +69,19 @@ def lost_share(span: Span, before: dict[int, Counters], after: dict[int, Counter
 
 
 class PreemptionDetector:
-    """The base class detects nothing, which suits a case that is timed on another device."""
+    """Finds samples that were preempted. This base class finds none, as suits an accelerator's cases."""
 
     @contextlib.contextmanager
     def visit(self) -> Iterator[list[float]]:
-        """Yields a list that, on exit, holds each sample's lost share. It stays empty if that is unknown."""
+        """Yields a list that is filled on exit with each sample's preempted share, if that is known."""
         yield []
 
     @contextlib.contextmanager
     def finding_threads(self) -> Iterator[None]:
-        """Starts to track the threads that run in this block. Those that work in a sample stay tracked."""
+        """Starts to track the threads that run in this block.
+
+        A thread that runs in a sample stays tracked.
+        """
         yield
 
     @contextlib.contextmanager
@@ -87,7 +91,7 @@ class PreemptionDetector:
 
 def preemption_detector(cpus: int) -> PreemptionDetector:
     """Returns the best detector that this system supports, for one case on a worker with `cpus` CPUs."""
-    if os.environ.get(_KEEP_DISTURBED):
+    if os.environ.get(_KEEP_DISTURBED_VARIABLE):
         return PreemptionDetector()
     if _has_counters():
         return _ThreadDetector(cpus)
@@ -106,9 +110,9 @@ class _ThreadDetector(PreemptionDetector):
     @contextlib.contextmanager
     def visit(self) -> Iterator[list[float]]:
         shares: list[float] = []
-        self._before, self._spans = _counters(self._threads), []
+        self._before, self._spans = _read_counters(self._threads), []
         yield shares
-        after = _counters(self._threads)
+        after = _read_counters(self._threads)
         for span in self._spans:
             shares.append(lost_share(span, self._before, after))
             self._seen_working.update(t for t, cpu in span.cpu_after.items() if cpu != span.cpu_before.get(t))
@@ -124,9 +128,9 @@ class _ThreadDetector(PreemptionDetector):
         before = _cpu_seconds(_all_threads())
         yield
         after = _cpu_seconds(set(_all_threads()).difference(self._threads))
-        found = _counters(thread for thread, seconds in after.items() if seconds != before.get(thread))
-        if len(self._threads) + len(found) < self._cpus:  # a pool thread may have been queued all along
-            others = _counters(sorted(after.keys() - found.keys())[-_THREADS_PER_SEARCH:])
+        found = _read_counters(thread for thread, seconds in after.items() if seconds != before.get(thread))
+        if len(self._threads) + len(found) < self._cpus:  # a pool thread may never have got a CPU
+            others = _read_counters(sorted(after.keys() - found.keys())[-_THREADS_PER_SEARCH:])
             found |= {thread: counters for thread, counters in others.items() if counters.runnable}
         self._threads += found
         self._before |= found
@@ -134,21 +138,24 @@ class _ThreadDetector(PreemptionDetector):
 
     @contextlib.contextmanager
     def sample(self) -> Iterator[None]:
-        # Reading its own clock may end this thread's time slice, so it is read first and last.
+        # Reading this thread's own CPU clock may end its time slice, so that is read first and last.
         opened = time.perf_counter()
         cpu_before = _cpu_seconds(self._threads)
         start = time.perf_counter()
         yield
         seconds = time.perf_counter() - start
         cpu_after = _cpu_seconds(reversed(self._threads))
-        # The process's clock will not do for this, as it lags by up to a tick for threads on other CPUs.
+        # The process's CPU clock cannot be used, as it lags by up to a tick for threads on other CPUs.
         used_seconds = sum(cpu - cpu_before.get(thread, cpu) for thread, cpu in cpu_after.items())
         spare_seconds = self._cpus * (time.perf_counter() - opened) - used_seconds
         self._spans.append(Span(seconds, spare_seconds, cpu_before, cpu_after))
 
 
 class _ProcessDetector(PreemptionDetector):
-    """A fallback without per-thread counters, as on macOS. It can judge only one thread that never slept."""
+    """A fallback for systems without per-thread counters, such as macOS.
+
+    It detects preemption only of a single thread that never slept.
+    """
 
     def __init__(self) -> None:
         self._shares: list[float] = []
@@ -172,12 +179,12 @@ class _ProcessDetector(PreemptionDetector):
 @cache
 def _has_counters() -> bool:
     """Whether the kernel keeps scheduler statistics. If not, `schedstat` is missing or holds zeros."""
-    own = _counters([threading.get_native_id()]) if _TASKS.is_dir() else {}
+    own = _read_counters([threading.get_native_id()]) if _THREADS_FOLDER.is_dir() else {}
     return any(each.time_slices for each in own.values())
 
 
 def _all_threads() -> Iterator[int]:
-    return map(int, os.listdir(_TASKS))  # noqa: PTH208 - a Path for each costs more than its clock
+    return map(int, os.listdir(_THREADS_FOLDER))  # noqa: PTH208 - a Path for each costs more than its clock
 
 
 def _cpu_seconds(threads: Iterable[int]) -> dict[int, float]:
@@ -192,13 +199,13 @@ def _cpu_seconds(threads: Iterable[int]) -> dict[int, float]:
     return found
 
 
-def _counters(threads: Iterable[int]) -> dict[int, Counters]:
+def _read_counters(threads: Iterable[int]) -> dict[int, Counters]:
     found = {}
     # `schedstat` is read last, so that it counts a wait that ends between the readings.
     for thread, cpu_seconds in _cpu_seconds(threads).items():
         with contextlib.suppress(OSError, ValueError):  # the thread has ended
-            if status := _STATUS.search(_read(f"{_TASKS}/{thread}/status")):
-                _, waited, slices = map(int, _read(f"{_TASKS}/{thread}/schedstat").split())
+            if status := _STATE_AND_SLEEPS.search(_read(f"{_THREADS_FOLDER}/{thread}/status")):
+                _, waited, slices = map(int, _read(f"{_THREADS_FOLDER}/{thread}/schedstat").split())
                 found[thread] = Counters(cpu_seconds, waited / 1e9, slices, int(status[2]), status[1] == b"R")
     return found
 

@@ -10,19 +10,19 @@ from tierbench.host.limits import read
 from tierbench.results.machine import Cpu
 
 # Five digits are more than any kernel allows, and keep a mistyped range from filling memory.
-_ENTRY = re.compile(r"\s*([0-9]{1,5})(?:-([0-9]{1,5}))?\s*")
-# An Intel hybrid has a performance counter unit for each type, which lists its CPUs. Fastest first.
+_CPU_RANGE = re.compile(r"\s*([0-9]{1,5})(?:-([0-9]{1,5}))?\s*")
+# An Intel hybrid has a PMU for each core type, whose sysfs folder lists its CPUs. The fastest comes first.
 _INTEL_TYPES = {"cpu_core": "P-core", "cpu_atom": "E-core", "cpu_lowpower": "LP E-core"}
-_MIDR_DESIGN = 0xFF00FFF0  # the implementer and the part, without the variant and the revision
-# A favoured core boosts up to about 15% above others of its type. Below this share, a core is another type.
-_LIKE_CAPACITY_SHARE = 0.8
+_MIDR_DESIGN_MASK = 0xFF00FFF0  # the implementer and the part, without the variant and the revision
+# Cores of one type differ in boost by up to 15%. Below this share of the fastest, a core is another type.
+_SAME_TYPE_CAPACITY_SHARE = 0.8
 
 
 def parse_cpu_list(text: str) -> list[int]:
     """Parses a list such as "0-3,8" into sorted CPU numbers. Raises ValueError, naming the bad entry."""
     cpus: set[int] = set()
     for entry in text.split(",") if text.strip() else ():
-        match = _ENTRY.fullmatch(entry)
+        match = _CPU_RANGE.fullmatch(entry)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
         if not span:
             raise ValueError(f"{entry!r} is neither a CPU nor a rising range")
@@ -40,21 +40,23 @@ def read_topology(sysfs: Path) -> list[Cpu]:
     """Lists the online CPUs, fastest core type first and then by number. Empty if sysfs has no topology."""
     folder = sysfs / "devices/system/cpu"
     cores = {}
-    for cpu in _listed(folder / "online"):
+    for cpu in _read_cpu_list(folder / "online"):
         names = ("core_cpus_list", "thread_siblings_list")  # the second is its name in older kernels
-        if siblings := [each for name in names for each in _listed(folder / f"cpu{cpu}/topology" / name)]:
+        if siblings := [
+            each for name in names for each in _read_cpu_list(folder / f"cpu{cpu}/topology" / name)
+        ]:
             cores[cpu] = min(siblings)
     nodes = {
         cpu: int(node.name.removeprefix("node"))
         for node in (sysfs / "devices/system/node").glob("node[0-9]*")
-        for cpu in _listed(node / "cpulist")
+        for cpu in _read_cpu_list(node / "cpulist")
     }
     types = _intel_types(sysfs, list(cores)) or _types_by_design(folder, list(cores))
     return [
         Cpu(
             number=cpu,
             core=cores[cpu],
-            socket=_number(folder / f"cpu{cpu}/topology/physical_package_id"),
+            socket=_read_int(folder / f"cpu{cpu}/topology/physical_package_id"),
             node=nodes.get(cpu),
             core_type=name,
         )
@@ -71,41 +73,46 @@ def working_order(cpus: Iterable[int], topology: Sequence[Cpu]) -> list[int]:
     """
     wanted = set(cpus)
     types = list(dict.fromkeys(cpu.core_type for cpu in topology))
-    taken: Counter[int] = Counter()
+    threads_on_core: Counter[int] = Counter()
     rank = {}
     for cpu in topology:
         if cpu.number in wanted:
-            rank[cpu.number] = taken[cpu.core], types.index(cpu.core_type), cpu.node or 0, cpu.number
-            taken[cpu.core] += 1
+            rank[cpu.number] = (
+                threads_on_core[cpu.core],
+                types.index(cpu.core_type),
+                cpu.node or 0,
+                cpu.number,
+            )
+            threads_on_core[cpu.core] += 1
     return [*sorted(rank, key=rank.__getitem__), *sorted(wanted - rank.keys())]
 
 
 def _intel_types(sysfs: Path, cpus: Sequence[int]) -> dict[str, list[int]]:
     """Groups an Intel hybrid's CPUs by core type. Empty unless sysfs gives the type of every CPU."""
     types = {
-        name: [cpu for cpu in _listed(sysfs / "devices" / unit / "cpus") if cpu in cpus]
+        name: [cpu for cpu in _read_cpu_list(sysfs / "devices" / unit / "cpus") if cpu in cpus]
         for unit, name in _INTEL_TYPES.items()
     }
     return types if sum(map(len, types.values())) == len(cpus) > 0 else {}
 
 
 def _types_by_design(folder: Path, cpus: Sequence[int]) -> dict[str, list[int]]:
-    """Groups CPUs into core types: those with the same Arm ID register, if any, and a similar capacity."""
+    """Groups CPUs into core types. CPUs of a type have the same Arm ID, if any, and a similar capacity."""
     design = {
-        cpu: (_number(folder / f"cpu{cpu}/regs/identification/midr_el1", 16) or 0) & _MIDR_DESIGN
+        cpu: (_read_int(folder / f"cpu{cpu}/regs/identification/midr_el1", 16) or 0) & _MIDR_DESIGN_MASK
         for cpu in cpus
     }
-    capacity = {cpu: _number(folder / f"cpu{cpu}/cpu_capacity") or 0 for cpu in cpus}
+    capacity = {cpu: _read_int(folder / f"cpu{cpu}/cpu_capacity") or 0 for cpu in cpus}
     # The clock speed only breaks ties in capacity. It varies too much to tell core types apart.
     speed = {
-        cpu: (capacity[cpu], _number(folder / f"cpu{cpu}/cpufreq/cpuinfo_max_freq") or 0) for cpu in cpus
+        cpu: (capacity[cpu], _read_int(folder / f"cpu{cpu}/cpufreq/cpuinfo_max_freq") or 0) for cpu in cpus
     }
-    types: dict[int, list[int]] = {}  # by their fastest CPU
+    types: dict[int, list[int]] = {}  # each type's CPUs, keyed by the fastest of them
     for cpu in sorted(cpus, key=speed.__getitem__, reverse=True):
         alike = (
             leader
             for leader in types
-            if design[leader] == design[cpu] and capacity[cpu] >= _LIKE_CAPACITY_SHARE * capacity[leader]
+            if design[leader] == design[cpu] and capacity[cpu] >= _SAME_TYPE_CAPACITY_SHARE * capacity[leader]
         )
         types.setdefault(next(alike, cpu), []).append(cpu)
     if len(types) <= 1:
@@ -118,14 +125,14 @@ def _types_by_design(folder: Path, cpus: Sequence[int]) -> dict[str, list[int]]:
     return dict(zip(names, types.values(), strict=True))
 
 
-def _listed(path: Path) -> list[int]:
+def _read_cpu_list(path: Path) -> list[int]:
     try:
         return parse_cpu_list(read(path))
     except ValueError:
         return []
 
 
-def _number(path: Path, base: int = 10) -> int | None:
+def _read_int(path: Path, base: int = 10) -> int | None:
     """Reads an integer, or gives None if the file is unreadable or holds -1, the kernel's "unknown"."""
     try:
         number = int(read(path), base)

@@ -1,4 +1,4 @@
-"""An accelerator's power meter and sensors: NVML for an NVIDIA card, and PYNQ's rails for an FPGA board.
+"""Reads an accelerator's power, clocks and temperature: NVML for NVIDIA cards, and PYNQ for FPGA boards.
 
 Nothing here changes a setting. The PYNQ rail readings are untested on hardware.
 """
@@ -18,14 +18,14 @@ from tierbench.host.sensors.meter import Clock, Counter, Meter, Sensor, SensorMe
 from tierbench.host.sensors.sysfs import Conditions, read_conditions, read_jetson_conditions
 from tierbench_kernels.backend import Accelerator
 
-_STEP_SECONDS = 0.1
-_SUPPLIES = ("12V", "VIN")  # input rails, which feed the regulators of all other rails
+_RAIL_UPDATE_SECONDS = 0.1
+_SUPPLY_RAILS = ("12V", "VIN")  # input rails, which feed the regulators of all other rails
 # A driver's default labels are skipped: PYNQ keeps one rail per name, so several chips' rails would collide.
-_UNNAMED = re.compile(r"(power|pin|pout)\d*")
-_COUNTER_STEP_SECONDS = 0.1
-_AVERAGING_SECONDS = 1.0  # of the power reading, on Ampere (but for the A100) and later
+_DEFAULT_RAIL_LABEL = re.compile(r"(power|pin|pout)\d*")
+_NVML_COUNTER_UPDATE_SECONDS = 0.1
+_AVERAGING_SECONDS = 1.0  # NVML averages power over this long, from Ampere on (except the A100)
 # NVML also reports idling and clocks set by the user, which do not count as throttling.
-_THROTTLES = {
+_THROTTLE_CAUSES = {
     "SwPowerCap": "power limit",
     "HwPowerBrakeSlowdown": "power brake",
     "SwThermalSlowdown": "heat",
@@ -46,10 +46,14 @@ def find_rails() -> Sensor | None:
             found = importlib.import_module("pynq").get_rails()
     except (ImportError, AttributeError, OSError):
         return None
-    rails = {name: rail.power for name, rail in found.items() if rail.power and not _UNNAMED.fullmatch(name)}
+    rails = {
+        name: rail.power
+        for name, rail in found.items()
+        if rail.power and not _DEFAULT_RAIL_LABEL.fullmatch(name)
+    }
     if not rails:
         return None
-    supply = next((name for name in _SUPPLIES if name in rails), None)
+    supply = next((name for name in _SUPPLY_RAILS if name in rails), None)
     if supply:
         covers, used = f"the whole board ({supply})", [rails[supply]]
     else:
@@ -57,17 +61,20 @@ def find_rails() -> Sensor | None:
 
     def total_watts() -> float:
         watts = sum(float(rail.value) for rail in used)
-        if not watts > 0:  # PYNQ ignores a failed read, and gives the 0 that it began with
+        if not watts > 0:  # PYNQ ignores a failed read, and returns its initial value of 0
             raise OSError("they read no power")
         return watts
 
-    return Sensor("PYNQ's rails", covers, _STEP_SECONDS, gauges=(total_watts,))
+    return Sensor("PYNQ's rails", covers, _RAIL_UPDATE_SECONDS, gauges=(total_watts,))
 
 
 def instruments_of(accelerator: Accelerator, host_meter: Meter, root: Path = Path("/")) -> Instruments:
-    """Uses the host's meter only if it is external, or the accelerator is on the CPU's chip (a Jetson)."""
+    """Returns an accelerator's power meter, and a function that reads its clocks and temperature.
+
+    The host's meter is used only if it is external, or the accelerator shares the CPU's chip or board.
+    """
     if accelerator.on_rails:
-        # The chip's temperature and power mode, but no CPU's clock speed.
+        # With no CPUs listed, this reads the chip's temperature and power mode, but no clock speed.
         return Instruments(_board_meter(host_meter), partial(read_conditions, [], root))
     try:
         card = NvmlCard(accelerator)
@@ -75,25 +82,27 @@ def instruments_of(accelerator: Accelerator, host_meter: Meter, root: Path = Pat
         reason = (
             f"NVML cannot read the {accelerator.name} ({error}); give an external meter's log with --meter"
         )
-        own = Instruments(Meter(host_meter.clock, reason), Conditions)
+        instruments = Instruments(Meter(host_meter.clock, reason), Conditions)
     else:
-        own = Instruments(card.meter(host_meter.clock), card.conditions)
+        instruments = Instruments(card.meter(host_meter.clock), card.conditions)
     on_chip = accelerator.shares_host_memory
     if on_chip:
-        own = own._replace(conditions=partial(_with_chip, own.conditions, root))
+        instruments = instruments._replace(
+            conditions=partial(_jetson_conditions, instruments.conditions, root)
+        )
     if isinstance(host_meter, LogMeter) or (on_chip and not host_meter.reason):
-        return own._replace(meter=host_meter)
-    return own
+        return instruments._replace(meter=host_meter)
+    return instruments
 
 
-def _with_chip(nvml: Callable[[], Conditions], root: Path) -> Conditions:
-    """On an Orin, NVML opens and then answers almost nothing. So sysfs gives whatever it leaves out."""
+def _jetson_conditions(nvml: Callable[[], Conditions], root: Path) -> Conditions:
+    """Returns NVML's readings with the gaps filled from sysfs, since NVML reports little on an Orin."""
     known = {name: value for name, value in vars(nvml()).items() if value is not None}
     return replace(read_jetson_conditions(root), **known)
 
 
 def _board_meter(host_meter: Meter) -> Meter:
-    """Prefers an external log, then PYNQ's named rails, then hwmon's monitors (as on a Kria)."""
+    """Picks an FPGA board's meter: an external log, else PYNQ's rails, else hwmon (as on a Kria)."""
     if isinstance(host_meter, LogMeter):
         return host_meter
     rails = find_rails()
@@ -118,27 +127,29 @@ class NvmlCard:
         except ImportError:
             raise OSError("its Python binding is missing, which `pip install nvidia-ml-py` adds") from None
         self._call("nvmlInit")
-        self._handle = self._find(accelerator)
+        self._handle = self._find_handle(accelerator)
 
     def meter(self, clock: Clock | None) -> Meter:
-        """Uses the energy counter (Volta and later), or else the power reading."""
+        """Returns a meter that reads the energy counter (Volta and later), or else the power reading."""
         covers = f"the {self._name} and its memory"
-        joules = Counter(self._milli("nvmlDeviceGetTotalEnergyConsumption"))
-        counted = Sensor("NVML's energy counter", covers, _COUNTER_STEP_SECONDS, counters=(joules,))
-        if counted.fault() is None:
-            return SensorMeter(counted, clock)
-        watts = self._milli("nvmlDeviceGetPowerUsage")
-        gauged = Sensor("NVML's power reading", covers, _AVERAGING_SECONDS, gauges=(watts,))
-        fault = gauged.fault()
-        return Meter(clock, reason=fault) if fault else _AveragedMeter(gauged, clock)
+        joules = Counter(self._milliunit_reader("nvmlDeviceGetTotalEnergyConsumption"))
+        energy_sensor = Sensor(
+            "NVML's energy counter", covers, _NVML_COUNTER_UPDATE_SECONDS, counters=(joules,)
+        )
+        if energy_sensor.fault() is None:
+            return SensorMeter(energy_sensor, clock)
+        watts = self._milliunit_reader("nvmlDeviceGetPowerUsage")
+        power_sensor = Sensor("NVML's power reading", covers, _AVERAGING_SECONDS, gauges=(watts,))
+        fault = power_sensor.fault()
+        return Meter(clock, reason=fault) if fault else _AveragedMeter(power_sensor, clock)
 
     def conditions(self) -> Conditions:
         nvml = self._nvml
         core_megahertz = self._read("nvmlDeviceGetClockInfo", nvml.NVML_CLOCK_SM)
         memory_megahertz = self._read("nvmlDeviceGetClockInfo", nvml.NVML_CLOCK_MEM)
         # Each pair is a deprecated name and its successor. A driver may have only one of them.
-        celsius = self._either("Temperature", "TemperatureV", nvml.NVML_TEMPERATURE_GPU)
-        bits = self._either("CurrentClocksThrottleReasons", "CurrentClocksEventReasons")
+        celsius = self._read_old_or_new("Temperature", "TemperatureV", nvml.NVML_TEMPERATURE_GPU)
+        bits = self._read_old_or_new("CurrentClocksThrottleReasons", "CurrentClocksEventReasons")
         return Conditions(
             clock_hertz=1e6 * core_megahertz if core_megahertz else None,
             memory_clock_hertz=1e6 * memory_megahertz if memory_megahertz else None,
@@ -149,11 +160,11 @@ class NvmlCard:
     def _throttles(self, bits: int) -> frozenset[str]:
         return frozenset(
             cause
-            for name, cause in _THROTTLES.items()
+            for name, cause in _THROTTLE_CAUSES.items()
             if bits & getattr(self._nvml, f"nvmlClocksThrottleReason{name}")
         )
 
-    def _find(self, accelerator: Accelerator) -> Any:
+    def _find_handle(self, accelerator: Accelerator) -> Any:
         """Finds the card by UUID, or else by PCI address, which also works for a MIG slice."""
         error = OSError("the backend gives neither a UUID nor a PCI address")
         ways = {"UUID": _nvml_uuid(accelerator.uuid or ""), "PciBusId": accelerator.pci_address}
@@ -165,10 +176,10 @@ class NvmlCard:
                 error = refusal
         raise error
 
-    def _milli(self, function: str) -> Callable[[], float]:
+    def _milliunit_reader(self, function: str) -> Callable[[], float]:
         return lambda: float(self._call(function, self._handle)) / 1e3
 
-    def _either(self, older: str, newer: str, *arguments: int) -> int | None:
+    def _read_old_or_new(self, older: str, newer: str, *arguments: int) -> int | None:
         value = self._read(f"nvmlDeviceGet{older}", *arguments)
         return self._read(f"nvmlDeviceGet{newer}", *arguments) if value is None else value
 

@@ -30,13 +30,13 @@ from tierbench.host.sensors.meter import (
 from tierbench.table import Row, read_decimals, read_table, with_units
 
 _STALE_SECONDS = 600  # a logger that buffers its output can be minutes behind
-_LONGEST_STEP_SECONDS = 10
-_GAP_STEPS = 3.5
+_MAX_INTERVAL_SECONDS = 10
+_MAX_GAP_INTERVALS = 3.5
 _LAG_SECONDS = 3.0  # how long to wait for new rows, on top of two sampling intervals
 _RETRY_SECONDS = 0.5
 _CHECK_THE_LOGGER = "keep the logger running and flushing each row, on this machine's clock and time zone"
 
-_EXPECTED = "a time column, and watts, volts and amps, or energy, such as `time,power (W)`"
+_EXPECTED_COLUMNS = "a time column, and watts, volts and amps, or energy, such as `time,power (W)`"
 _PREFIXES = {"": 1.0, "m": 1e-3, "milli": 1e-3, "u": 1e-6, "μ": 1e-6, "micro": 1e-6, "k": 1e3, "kilo": 1e3}
 # For each quantity: the words that name it, and its units as multiples of the SI one.
 _QUANTITIES = {
@@ -45,21 +45,22 @@ _QUANTITIES = {
     "current": ({"current", "i"}, {"a": 1, "amp": 1, "amps": 1, "ampere": 1, "amperes": 1}),
     "energy": ({"energy"}, {"j": 1, "joule": 1, "joules": 1, "ws": 1, "wh": 3600}),
 }
-_OTHER_QUANTITIES = {"apparent", "reactive", "factor", "va", "var", "max", "min", "peak", "limit", "shunt"}
-_MISSING = ("", "-", "--", "nan", "n/a", "na", "null", "none")  # such a reading is a gap
+# A column whose name has one of these words is ignored.
+_IGNORED_WORDS = {"apparent", "reactive", "factor", "va", "var", "max", "min", "peak", "limit", "shunt"}
+_MISSING_READINGS = ("", "-", "--", "nan", "n/a", "na", "null", "none")  # rows with these are skipped
 _DEVICE_COLUMNS = ("index", "gpu", "uuid", "pci.bus_id", "device", "channel", "sensor", "rail")
 _MAINS_VOLTS = 90
 
 _TIME_HEADERS = ("timestamp", "datetime", "epoch", "unix", "unixtime", "time", "ts", "t", "utc", "date")
-_EPOCH_SECONDS = (1e9, 1e10)  # 2001 to 2286, so the size of a number gives its unit
-_SECONDS = re.compile(r"(?<=\d:\d\d):(\d\d(?:[.,]\d+)?)")
-_TIME_FORMATS = "give Unix times, or dates with times such as 2026-03-01T14:05:09Z"
+_EPOCH_SECONDS = (1e9, 1e10)  # the years 2001 to 2286, so a timestamp's magnitude reveals its unit
+_SECONDS_FIELD = re.compile(r"(?<=\d:\d\d):(\d\d(?:[.,]\d+)?)")
+_TIME_FORMAT_ADVICE = "give Unix times, or dates with times such as 2026-03-01T14:05:09Z"
 
 
 @dataclass(frozen=True)
 class Log:
     readings: Series  # (Unix time, value), in order of time
-    cumulative: bool  # joules so far, rather than watts
+    cumulative: bool  # true if the readings are a running total of joules, and not watts
 
 
 class LogMeter(Meter):
@@ -81,10 +82,10 @@ class LogMeter(Meter):
                 f"{path}: the energy has hardly moved; log watts, or let the logger run for longer"
             )
         self.step_seconds = statistics.median(b[0] - a[0] for a, b in itertools.pairwise(fresh))
-        if self.step_seconds > _LONGEST_STEP_SECONDS:
+        if self.step_seconds > _MAX_INTERVAL_SECONDS:
             raise InputError(
                 f"{path}: fresh readings are {self.step_seconds:.0f} s apart, and the limit is "
-                f"{_LONGEST_STEP_SECONDS} s; log watts, and more often"
+                f"{_MAX_INTERVAL_SECONDS} s; log watts, and more often"
             )
 
     def read(self, window: Window) -> Window:
@@ -95,7 +96,7 @@ class LogMeter(Meter):
         return window
 
     def _watts(self, start: float, end: float) -> float | None:
-        self._catch_up(end)
+        self._wait_for_rows_until(end)
         log = self._log
         inside = [(seconds, reading) for seconds, reading in log.readings if start <= seconds <= end]
         edges = [start, *(seconds for seconds, _ in inside), end]
@@ -103,7 +104,7 @@ class LogMeter(Meter):
         if log.readings[0][0] > start + self.step_seconds or log.readings[-1][0] < end - self.step_seconds:
             missed = f"{_format_time(start)} to {_format_time(end)}"
             fault = f"{_describe_span(log)}, which does not cover {missed}; {_CHECK_THE_LOGGER}"
-        elif after - before > _GAP_STEPS * self.step_seconds:
+        elif after - before > _MAX_GAP_INTERVALS * self.step_seconds:
             gap = f"{after - before:.3g} s from {_format_time(before)}"
             fault = f"there is no reading for {gap}; {_CHECK_THE_LOGGER}"
         elif not log.cumulative:
@@ -114,7 +115,7 @@ class LogMeter(Meter):
             return counter_watts(inside)
         raise InputError(f"{self._path}: {fault}")
 
-    def _catch_up(self, end: float) -> None:
+    def _wait_for_rows_until(self, end: float) -> None:
         deadline = end + _LAG_SECONDS + 2 * self.step_seconds
         while self._log.readings[-1][0] < end:
             self._log = read_log(self._path, end)
@@ -132,7 +133,7 @@ def _format_time(seconds: float) -> str:
 
 
 def read_log(path: Path, now: float) -> Log:
-    rows = with_units(read_table(path, _is_header, _EXPECTED, newest=True))
+    rows = with_units(read_table(path, _is_header, _EXPECTED_COLUMNS, newest=True))
     rows = rows[:-1]  # the last may be half written
     if len(rows) < 2:
         raise InputError(f"{path}: there are too few rows to tell their rate; let the logger run for longer")
@@ -156,8 +157,8 @@ def read_log(path: Path, now: float) -> Log:
 
 
 def _is_missing(cell: str) -> bool:
-    """nvidia-smi writes `[N/A]`, and a spreadsheet `#N/A`."""
-    return cell.lower().strip("[]#") in _MISSING
+    """Whether a cell holds no reading. nvidia-smi writes `[N/A]`, and a spreadsheet writes `#N/A`."""
+    return cell.lower().strip("[]#") in _MISSING_READINGS
 
 
 def _check_one_source(rows: Sequence[Row]) -> None:
@@ -174,29 +175,29 @@ def _check_one_source(rows: Sequence[Row]) -> None:
 def _is_header(names: Collection[str]) -> bool:
     return bool(
         _logged_quantities(names)
-        and set(_time_columns(names)) - set(_columns(names, _logged_quantities(names)[0]))
+        and set(_time_columns(names)) - set(_quantity_columns(names, _logged_quantities(names)[0]))
     )
 
 
 def _logged_quantities(names: Collection[str]) -> tuple[str, ...]:
     choices = (("power",), ("voltage", "current"), ("energy",))
-    return next((choice for choice in choices if all(_columns(names, part) for part in choice)), ())
+    return next((choice for choice in choices if all(_quantity_columns(names, part) for part in choice)), ())
 
 
-def _columns(names: Collection[str], quantity: str) -> list[str]:
-    """Returns a quantity's columns. The unit takes precedence, so `current_power_w` is a power."""
+def _quantity_columns(names: Collection[str], quantity: str) -> list[str]:
+    """Returns the columns that hold a quantity. Units outrank words, so `current_power_w` is a power."""
     found = []
     for name in sorted(names):
         words = _words(name)
         by_unit = [other for other in _QUANTITIES if _header_scale(name, other)]
         by_word = [other for other, (titles, _) in _QUANTITIES.items() if titles & set(words)]
-        if (by_unit or by_word)[:1] == [quantity] and not _OTHER_QUANTITIES & set(words):
+        if (by_unit or by_word)[:1] == [quantity] and not _IGNORED_WORDS & set(words):
             found.append(name)
     return found
 
 
 def _only_column(row: Row, quantity: str) -> str:
-    first, *others = _columns(row.columns, quantity)
+    first, *others = _quantity_columns(row.columns, quantity)
     if others:
         raise InputError(f"{row.path}: both {first!r} and {others[0]!r} give {quantity}; keep one")
     return first
@@ -205,7 +206,7 @@ def _only_column(row: Row, quantity: str) -> str:
 def _values(rows: Sequence[Row], column: str, quantity: str) -> list[float]:
     values, header_scale = [], _header_scale(column, quantity)
     for row, (number, unit) in zip(rows, read_decimals(rows, column), strict=True):
-        scale = _scale("".join(_words(unit)), quantity) if unit else header_scale
+        scale = _unit_scale("".join(_words(unit)), quantity) if unit else header_scale
         if scale is None and unit:
             raise row.error(f"{column} is in {unit[:40]!r}, which is not a unit of {quantity}")
         if scale is None:
@@ -219,10 +220,10 @@ def _header_scale(name: str, quantity: str) -> float | None:
     """Returns the scale of a header's unit. `read_table` has split `mW` into `m_w`, and `kWh` into `k_wh`."""
     words = _words(name)
     units = ["".join(words[-2:]), *words[-1:], *(word for word in words if len(word) > 2)]
-    return next(filter(None, (_scale(unit, quantity) for unit in units)), None)
+    return next(filter(None, (_unit_scale(unit, quantity) for unit in units)), None)
 
 
-def _scale(unit: str, quantity: str) -> float | None:
+def _unit_scale(unit: str, quantity: str) -> float | None:
     for name, size in _QUANTITIES[quantity][1].items():
         if unit.endswith(name) and (prefix := _PREFIXES.get(unit.removesuffix(name))):
             return prefix * size
@@ -240,7 +241,7 @@ def _time_columns(names: Collection[str]) -> list[str]:
 
 
 def _read_times(rows: Sequence[Row], now: float) -> list[float]:
-    """Returns Unix times from the first column that has them. Another may hold the elapsed time."""
+    """Returns Unix times from the first column with wall-clock times, skipping any of elapsed time."""
     columns, errors = _time_columns(rows[0].columns), []
     for column in columns:
         try:
@@ -268,7 +269,7 @@ def _column_times(rows: Sequence[Row], column: str, now: float) -> list[float]:
     for row, text in zip(rows, texts, strict=True):
         seconds = _parse_time(text, day_first, utc)
         if seconds is None:
-            raise row.error(f"{text[:40]!r} is not a date with a time to the second; {_TIME_FORMATS}")
+            raise row.error(f"{text[:40]!r} is not a date with a time to the second; {_TIME_FORMAT_ADVICE}")
         times.append(seconds)
     return times
 
@@ -277,12 +278,17 @@ def _unix_seconds(row: Row, column: str, number: float) -> float:
     for ticks in (1, 1e3, 1e6, 1e9):
         if _EPOCH_SECONDS[0] <= number / ticks < _EPOCH_SECONDS[1]:
             return number / ticks
-    raise row.error(f"{column} is {row.text(column)[:40]!r}, which is not a wall-clock time; {_TIME_FORMATS}")
+    raise row.error(
+        f"{column} is {row.text(column)[:40]!r}, which is not a wall-clock time; {_TIME_FORMAT_ADVICE}"
+    )
 
 
 def _parse_time(text: str, day_first: bool, utc: bool) -> float | None:
-    """Returns Unix time, or None if the text lacks a date or seconds. With no zone it is local, or `utc`."""
-    match = _SECONDS.search(text) if len(text) <= 80 else None
+    """Returns Unix time, or None if the text lacks a date or seconds.
+
+    A time without a zone is taken as local time, or as UTC if `utc` is set.
+    """
+    match = _SECONDS_FIELD.search(text) if len(text) <= 80 else None
     if match is None:
         return None
     minute = _parse_minute(text[: match.start()] + text[match.end() :], day_first, utc)
@@ -296,7 +302,7 @@ def _parse_minute(text: str, day_first: bool, utc: bool) -> float | None:
             raise ValueError(f"unknown time zone {name}")
         return 0 if utc and offset_seconds is None and not name else offset_seconds
 
-    # Left to itself, dateutil takes UTC+2 as two hours west, and applies `dayfirst` to 2026-03-01 too.
+    # By default, dateutil takes UTC+2 as two hours west, and applies `dayfirst` to 2026-03-01 too.
     text = re.sub(r"(UTC|GMT) ?(?=[+-])|[_年月日]", " ", text.upper())
     day_first = day_first and not re.match(r"\D*\d{4}", text)
     try:

@@ -16,7 +16,7 @@ from tierbench.results.schema import Basis
 
 _SHORTEST_WINDOW_SECONDS = 1.0
 _STEPS_IN_A_WINDOW = 10
-# This adds little load, and is far shorter than the minutes that a RAPL counter takes to wrap.
+# Polling at this interval adds little load, and a RAPL counter takes minutes to wrap.
 _POLL_SECONDS = 0.1
 Series = Sequence[tuple[float, float]]  # (seconds, reading) pairs
 
@@ -64,9 +64,9 @@ class Meter:
     """The base class of meters. Used directly, it stands for a missing sensor, and `reason` says why."""
 
     name: str | None = None
-    covers: str | None = None
+    covers: str | None = None  # the hardware whose power it measures, in words
     basis: Basis = "measured"
-    step_seconds = 0.0  # between two fresh readings
+    step_seconds = 0.0  # the time between updates of the reading
 
     def __init__(self, clock: Clock | None = None, reason: str | None = None) -> None:
         self.clock = clock or Clock()
@@ -92,7 +92,7 @@ class Meter:
         return window
 
     def read(self, window: Window) -> Window:
-        """Returns the window with its power. A sensor's has that already, but a meter's log may lag."""
+        """Returns the window with its watts set. A sensor has set them already; a log is read only now."""
         return window
 
     def _set_watts(self, window: Window, watts: float | None) -> None:
@@ -111,7 +111,11 @@ def gauge_watts(watts: Series, start: float, step_seconds: float) -> float | Non
 
 
 def counter_watts(joules: Series) -> float | None:
-    """Returns an energy counter's slope. If it rises in steps, only its first to its last step is used."""
+    """Returns an energy counter's mean slope.
+
+    If the counter updates less often than it was read, only the time from its first update to its last is
+    used.
+    """
     steps = counter_steps(joules)
     span = joules if len(steps) == len(joules) - 1 else steps
     if len(span) < 2 or span[-1][0] <= span[0][0]:
@@ -120,6 +124,7 @@ def counter_watts(joules: Series) -> float | None:
 
 
 def counter_steps(joules: Series) -> Series:
+    """Returns the readings at which an energy counter's value changed."""
     return [after for before, after in itertools.pairwise(joules) if after[1] != before[1]]
 
 
@@ -131,11 +136,14 @@ class Counter:
 
 @dataclass(frozen=True)
 class Sensor:
-    """Energy counters and power gauges that are summed, so none may include another. Reads raise OSError."""
+    """A set of energy counters and power gauges.
+
+    They are summed, so none may include another. Reading one may raise OSError.
+    """
 
     name: str
     covers: str
-    step_seconds: float  # between two fresh readings
+    step_seconds: float  # the time between updates of the reading
     counters: tuple[Counter, ...] = ()
     gauges: tuple[Callable[[], float], ...] = ()  # in watts
 
@@ -143,10 +151,11 @@ class Sensor:
         return [counter.joules() for counter in self.counters] + [watts() for watts in self.gauges]
 
     def fault(self) -> str | None:
+        """Returns why the sensor cannot be read, or None if it can."""
         try:
             self.read()
         except OSError as error:
-            return _fault(self.name, error)
+            return _describe_read_error(self.name, error)
         return None
 
 
@@ -164,7 +173,7 @@ class SensorMeter(Meter):
             try:
                 polls.append((self.clock.monotonic(), self._sensor.read()))
             except OSError as error:
-                window.reason = window.reason or _fault(self._sensor.name, error)
+                window.reason = window.reason or _describe_read_error(self._sensor.name, error)
 
         with super().window() as window:
             poll()
@@ -172,15 +181,15 @@ class SensorMeter(Meter):
                 yield window
             poll()
         if not window.reason:
-            self._sum(window, polls)
+            self._set_watts_from_polls(window, polls)
 
-    def _sum(self, window: Window, polls: list[tuple[float, list[float]]]) -> None:
+    def _set_watts_from_polls(self, window: Window, polls: list[tuple[float, list[float]]]) -> None:
         times, readings = zip(*polls, strict=True)
         channels = [list(zip(times, channel, strict=True)) for channel in zip(*readings, strict=True)]
         counters = self._sensor.counters
         parts = [gauge_watts(gauge, times[0], self.step_seconds) for gauge in channels[len(counters) :]]
         if counters:
-            joules = _total(counters, channels)
+            joules = _cumulative_joules(counters, channels)
             if joules is None:
                 window.reason = f"{self.name}'s counter was reset while it was read"
                 return
@@ -192,8 +201,10 @@ class SensorMeter(Meter):
         self._set_watts(window, sum(known) if len(known) == len(parts) else None)
 
 
-def _total(counters: tuple[Counter, ...], channels: list[list[tuple[float, float]]]) -> Series | None:
-    """The joules since the first poll, or None if a counter that does not wrap fell."""
+def _cumulative_joules(
+    counters: tuple[Counter, ...], channels: list[list[tuple[float, float]]]
+) -> Series | None:
+    """Returns the total joules used up to each poll, or None if a counter that cannot wrap went down."""
     gains = [0.0] * len(channels[0])
     for counter, channel in zip(counters, channels, strict=False):
         for index, ((_, before), (_, after)) in enumerate(itertools.pairwise(channel), 1):
@@ -205,11 +216,11 @@ def _total(counters: tuple[Counter, ...], channels: list[list[tuple[float, float
     return list(zip((seconds for seconds, _ in channels[0]), itertools.accumulate(gains), strict=True))
 
 
-def _fault(name: str, error: OSError) -> str:
+def _describe_read_error(name: str, error: OSError) -> str:
     if isinstance(error, PermissionError) and error.filename:
         path = Path(error.filename)  # the same file of every other zone is unreadable too
         files = path.parent.parent / "*" / path.name
-        # Fine power readings can leak secrets, so the advice opens them to this user and to no other.
+        # Precise power readings can leak secrets, so the advice gives access to this user only.
         return f"{name} may not be read by this user; allow it with `sudo chown $(id -u) {files}`"
     cause = ": ".join(map(str, filter(None, (error.filename, error.strerror or error))))
     return f"{name} cannot be read ({cause}); check its driver"
