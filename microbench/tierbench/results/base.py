@@ -10,12 +10,11 @@ from tierbench.errors import Message, code_of
 Positive: TypeAlias = Annotated[float, Field(gt=0)]
 Count: TypeAlias = Annotated[int, Field(ge=0)]
 Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
-_SCHEMA = {"type": "array", "items": {"type": "object", "additionalProperties": {"type": "string"}}}
-# A string that stays a `Message` if it is one. Otherwise pydantic would copy only its text.
+_MESSAGES_SCHEMA = {"type": "array", "items": {"type": "object", "additionalProperties": {"type": "string"}}}
+# A str field that keeps a `Message` intact. Otherwise pydantic would copy only its text, and lose its code.
 Text: TypeAlias = Annotated[str, WrapValidator(lambda text, check: text if code_of(text) else check(text))]
 
-# The lists whose lengths a document's repr gives.
-_COUNTED = (
+_LISTS_COUNTED_IN_REPR = (
     *("records", "roofs", "cost_models", "predictions", "diagnoses", "undiagnosed", "layers", "designs"),
     *("trials", "scorecards", "sources", "cases", "clusters", "generations", "backends", "warnings"),
 )
@@ -25,14 +24,16 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-# What a public function returns. It prints as one line, and a notebook shows it as HTML.
+# The base of all that public functions return. It prints as one line, and a notebook shows it as HTML.
 class BaseDocument(Model):
     def __repr__(self) -> str:
         """Gives a summary in one line, since the fields may hold a million samples."""
         fields = vars(self)
         parts = [repr(fields[key]) for key in ("name", "model", "path", "suite") if fields.get(key)]
         parts += [
-            f"{key}: {len(held)}" for key in _COUNTED if isinstance(held := fields.get(key), list) and held
+            f"{key}: {len(items)}"
+            for key in _LISTS_COUNTED_IN_REPR
+            if isinstance(items := fields.get(key), list) and items
         ]
         return f"<{type(self).__name__} {', '.join(parts) or 'empty'}>"
 
@@ -43,9 +44,11 @@ class BaseDocument(Model):
 
 
 class WithMessages(Model):
-    """Saves the codes of its `Text` fields, or lists of them, under `messages`, and reads them back."""
+    """Saves the codes of `warnings`, `notes` and `reason` in `messages`, and restores them on load."""
 
-    model_config = ConfigDict(json_schema_extra=lambda schema: schema["properties"].update(messages=_SCHEMA))
+    model_config = ConfigDict(
+        json_schema_extra=lambda schema: schema["properties"].update(messages=_MESSAGES_SCHEMA)
+    )
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -57,7 +60,7 @@ class WithMessages(Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_codes(cls, data: Any) -> Any:
+    def _restore_message_codes(cls, data: Any) -> Any:
         if not isinstance(data, dict) or not data.get("messages"):
             return data
         try:

@@ -16,14 +16,14 @@ from tierbench.results.datasheets import Datasheet, DeviceKind, Fact
 from tierbench.results.toml_tables import Table, Text, read_toml, standard_keys
 from tierbench_kernels.precision import ARITHMETICS
 
-_FOLDER = Path(__file__).with_name("devices")
+_CATALOGUE_FOLDER = Path(__file__).with_name("devices")
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
-_BYTES = {f"{prefix}b": size for prefix, size in _PREFIXES.items()} | {
+_BYTE_UNITS = {f"{prefix}b": size for prefix, size in _PREFIXES.items()} | {
     f"{prefix}ib": 1024.0**power for power, prefix in enumerate("kmgt", 1)
 }
-_SIZES = _BYTES | {f"{unit}it": size / 8 for unit, size in _BYTES.items()}
-_RATES = {unit + per: size for unit, size in _SIZES.items() for per in ("/s", "/sec", "ps")}
-_PEAKS = {
+_SIZE_UNITS = _BYTE_UNITS | {f"{unit}it": size / 8 for unit, size in _BYTE_UNITS.items()}
+_BANDWIDTH_UNITS = {unit + per: size for unit, size in _SIZE_UNITS.items() for per in ("/s", "/sec", "ps")}
+_COMPUTE_UNITS = {
     prefix + work + per: size * operations
     for prefix, size in _PREFIXES.items()
     for work, operations in (("op", 1), ("flop", 1), ("mac", 2))
@@ -44,9 +44,9 @@ class _Figure(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _expand(cls, given: object) -> dict[str, Any]:
+    def _as_table(cls, given: object) -> dict[str, Any]:
         table = given if isinstance(given, dict) else {"value": given}
-        return standard_keys(table, cls.model_fields, misplaced=_TOP_LEVEL_KEYS)
+        return standard_keys(table, cls.model_fields, misplaced=_TOP_LEVEL_KEY_ADVICE)
 
     @field_validator("value", mode="before")
     @classmethod
@@ -67,15 +67,15 @@ class _Figure(Table):
 
 
 class _Peak(_Figure):
-    units, example = _PEAKS, "4 TOP/s"
+    units, example = _COMPUTE_UNITS, "4 TOP/s"
 
 
 class _Bandwidth(_Figure):
-    units, example = _RATES, "25.6 GB/s"
+    units, example = _BANDWIDTH_UNITS, "25.6 GB/s"
 
 
 class _Size(_Figure):
-    units, example = _SIZES, "8 GiB"
+    units, example = _SIZE_UNITS, "8 GiB"
 
 
 class _Power(_Figure):
@@ -88,8 +88,8 @@ class _DeviceFile(Table):
     aliases: list[Text] = []
     kind: Annotated[DeviceKind | None, BeforeValidator(lambda given: str(given).lower() or None)] = None
     dataflow: bool = False
-    source: str | None = None  # of every figure that names none
-    sources: dict[str, Text] = {}  # by a short name, which a figure may give as its source
+    source: str | None = None  # the default for figures that give no source
+    sources: dict[str, Text] = {}  # full citations, by the short name that a figure gives as its source
     peak: dict[str, _Peak]
     bandwidth: _Bandwidth | None = None
     memory: _Size | None = None
@@ -98,7 +98,7 @@ class _DeviceFile(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, given: object) -> dict[str, Any]:
+    def _normalize_keys(cls, given: object) -> dict[str, Any]:
         misplaced: dict[str, str] = dict.fromkeys(ARITHMETICS, "move it under a line [peak]")
         table = standard_keys(given, cls.model_fields, misplaced=misplaced)
         if not table.get("peak"):
@@ -107,11 +107,11 @@ class _DeviceFile(Table):
 
     @field_validator("peak", mode="before")
     @classmethod
-    def _respell_peaks(cls, given: object) -> dict[str, Any]:
-        return standard_keys(given, ARITHMETICS, misplaced=_TOP_LEVEL_KEYS)
+    def _normalize_peak_keys(cls, given: object) -> dict[str, Any]:
+        return standard_keys(given, ARITHMETICS, misplaced=_TOP_LEVEL_KEY_ADVICE)
 
 
-_TOP_LEVEL_KEYS = dict.fromkeys(_DeviceFile.model_fields, "move it above the first [heading]")
+_TOP_LEVEL_KEY_ADVICE = dict.fromkeys(_DeviceFile.model_fields, "move it above the first [heading]")
 
 
 def read_datasheet(path: Path) -> Datasheet:
@@ -131,11 +131,11 @@ def read_datasheet(path: Path) -> Datasheet:
 
 @cache
 def catalogue() -> tuple[Datasheet, ...]:
-    return tuple(map(read_datasheet, sorted(_FOLDER.glob("*.toml"))))
+    return tuple(map(read_datasheet, sorted(_CATALOGUE_FOLDER.glob("*.toml"))))
 
 
 def names_datasheet(device: str | os.PathLike[str]) -> bool:
-    """Whether it is a catalogue name or a TOML file, and so not a results file."""
+    """Whether `device` is a catalogue name or a TOML file, as opposed to a results file."""
     text = os.fspath(device)
     if text.lower().endswith(".toml"):
         return True
@@ -157,7 +157,7 @@ def find_device(device: str | os.PathLike[str]) -> Datasheet:
 
 
 def did_you_mean(given: str, names: Iterable[str] | Mapping[str, str]) -> str | None:
-    """Suggests the names that contain `given` or are close to it. A mapping leads from spellings to names."""
+    """Suggests the names that contain `given` or are close to it. `names` may map aliases to names."""
     meanings = {plain_name(each): names[each] if isinstance(names, Mapping) else each for each in names}
     plain = plain_name(given)
     close = [each for each in meanings if plain and plain in each] or get_close_matches(plain, meanings)

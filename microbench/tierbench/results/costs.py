@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, field_validator
 from tierbench.results.base import Count, Model, Positive, Share
 from tierbench_kernels.precision import precision_named
 
-_VERSION = 1  # of the classes and features, which give the coefficients their meaning
+_MODEL_VERSION = 1  # versions the kernel classes and features, which define the coefficients
 MAX_CASES = 5000  # in a calibration kit
 
 NonNegative: TypeAlias = Annotated[float, Field(ge=0)]
@@ -16,9 +16,12 @@ Spread: TypeAlias = Annotated[float, Field(ge=1)]  # 90% of the errors are withi
 
 
 class Decision(Model):
-    """A node of a decision tree. It tests whether a layer's property equals a word, or reaches a number."""
+    """A decision tree's node.
 
-    outcome: str  # the most common one under this node, and the answer at a leaf
+    It tests whether a layer's property equals a string, or is at least a number.
+    """
+
+    outcome: str  # the most common outcome under this node; at a leaf, the answer
     fact: str | None = None  # the property that is tested; None at a leaf
     value: int | str = ""
     yes: "Decision | None" = None
@@ -26,13 +29,17 @@ class Decision(Model):
 
 
 class Rules(Model):
-    """How a backend was seen to fuse and lay out layers. A path is its name for the code that runs a step."""
+    """How a backend was seen to fuse layers and lay out tensors.
 
-    paths: dict[str, Decision] = {}  # by operator; the outcome `absorbed` means that it gets no step
+    A "path" is the backend's own name for the implementation that runs a step.
+    """
+
+    # A tree that picks the path, by operator; `absorbed` means that it gets no step.
+    paths: dict[str, Decision] = {}
     idioms: list[str] = []  # the subgraphs for LayerNorm, GELU and the like that it runs as one layer
-    layouts: dict[str, str] = {}  # by path, where it is not the model's own
-    indifferent: list[str] = []  # the layers that take any layout
-    winograd: dict[str, Literal[2, 4, 6]] = {}  # by path, the side of an output patch
+    layouts: dict[str, str] = {}  # each path's tensor layout, if it differs from the model's
+    indifferent: list[str] = []  # the categories of layer that accept any layout
+    winograd: dict[str, Literal[2, 4, 6]] = {}  # the side of each Winograd path's output tile
     transfers: bool = False  # tensors are copied to and from the steps that fall back to the CPU
 
 
@@ -52,16 +59,19 @@ class MemoryLevel(Model):
 
 
 class ClassCost(Model):
-    """The fitted costs of one class of kernels on one path. With no name, they are for the whole family."""
+    """The fitted costs of one class of kernels on one path.
+
+    If `name` is None, they cover the whole family.
+    """
 
     family: str
     name: str | None = None
     precision: PrecisionName
     path: str = ""
-    seconds_per: dict[str, NonNegative]  # by feature; those that cost nothing are left out
-    kernels: Count  # the number that the fit used
+    seconds_per: dict[str, NonNegative]  # each feature's coefficient; zeros are left out
+    kernels: Count  # the number of kernels that the fit used
     largest: dict[str, NonNegative] = {}  # the largest value of each size that the fit saw, on any path
-    spread: Spread  # of single steps
+    spread: Spread  # of the errors on single steps
 
 
 class Disturbance(Model):
@@ -91,14 +101,17 @@ class Kit(Model):
 
 
 class Reported(Model):
-    """How a vendor says that they timed a kit. Their outputs are checked, but their times cannot be."""
+    """A vendor's own account of how they timed a kit.
+
+    Their outputs are checked, but their times cannot be.
+    """
 
     self_reported: Literal[True] = True
     sdk: str | None
     threads: int | None
     transfers_timed: bool | None
-    precisions: list[str]  # really used, by the cases that were fitted
-    cases: Count  # the kit's calibration cases
+    precisions: list[str]  # the precisions that the fitted cases actually ran in
+    cases: Count  # the number of calibration cases in the kit
     fitted: Count
 
     @property
@@ -112,7 +125,7 @@ class Reported(Model):
 
 
 class CostModel(Model):
-    version: int = _VERSION
+    version: int = _MODEL_VERSION
     device: str
     backend: str
     isa: str | None = None
@@ -122,24 +135,24 @@ class CostModel(Model):
     cpus: list[int] | None = None
 
     ops_per_second: dict[str, Positive]  # the compute roofs, by precision
-    levels: list[MemoryLevel]  # nearest first
+    levels: list[MemoryLevel]  # from the smallest cache to main memory
     capabilities: KernelCapabilities | None = None  # None for a library that brings its own runtime
     rules: Rules
     classes: list[ClassCost]
     run_seconds: NonNegative  # what a run costs beyond its steps
     profiler_seconds: NonNegative  # the profiler's overhead per step, which estimates leave out
 
-    observations: Count  # timed networks
+    observations: Count  # the number of networks that were timed
     median_error: NonNegative | None = None  # relative, on networks that were held out of the fit
-    spread: Spread  # on those same networks
+    spread: Spread  # of the errors on the held-out networks
     disturbance: Disturbance | None = None  # None if unknown
     reported: Reported | None = None  # set if a vendor timed the cases, from a kit
 
     @field_validator("version")
     @classmethod
     def _check_version(cls, version: int) -> int:
-        if version != _VERSION:
+        if version != _MODEL_VERSION:
             raise ValueError(
-                f"this tierbench reads cost models of version {_VERSION}; upgrade, or calibrate again"
+                f"this tierbench reads cost models of version {_MODEL_VERSION}; upgrade, or calibrate again"
             )
         return version

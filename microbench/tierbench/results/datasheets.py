@@ -1,4 +1,4 @@
-"""A device as its maker describes it, and a cost model fitted to measurements of whole networks."""
+"""The schemas of a device's datasheet, and of a cost model fitted to its measured network times."""
 
 from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
@@ -39,7 +39,7 @@ class Datasheet(BaseDocument):
     title: str | None = None
     aliases: list[str] = []
     kind: DeviceKind | None = None
-    dataflow: bool = False  # all layers are on the chip at once, and stream into each other
+    dataflow: bool = False  # whether all layers are on the chip at once, streaming into each other
     peaks: Annotated[dict[Arithmetic, Fact], Field(min_length=1)]  # dense operations a second; a MAC is two
     bandwidth: Fact | None = None  # bytes a second, of main memory
     memory: Fact | None = None  # bytes

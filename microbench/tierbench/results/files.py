@@ -23,10 +23,12 @@ from tierbench.results.schema import FORMAT, Results
 
 MAX_FILE_BYTES = 2**30
 _Document = TypeVar("_Document", bound=BaseModel)
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_SPACE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOCK_TRIES = 20
 _log = logging.getLogger("tierbench")
-_written: dict[str, object] = {}  # by requested path, the identity of the file that this process last wrote
+_last_written: dict[
+    str, object
+] = {}  # by requested path, the identity of the file that this process last wrote
 
 
 def to_json(document: BaseModel) -> str:
@@ -41,7 +43,10 @@ def read_results(path: str | os.PathLike[str]) -> Results:
 
 
 def read_saved(path: str | os.PathLike[str]) -> Mapping[str, object]:
-    """Reads the JSON of a saved document. Refuses a newer format, and a kind that no command reads."""
+    """Reads a saved document's JSON.
+
+    Raises InputError for a newer format, or a kind that no command reads.
+    """
     data = read_json(Path(path), "a file that -o saved", MAX_FILE_BYTES)
     version = data.get("format") if isinstance(data, dict) else None
     if not isinstance(version, int) or version < 1:
@@ -77,15 +82,15 @@ class Output:
     """
 
     def __init__(self, *paths: str | os.PathLike[str], flag: str = "-o") -> None:
-        self.paths = [_writable(Path(path), flag) for path in paths]
-        self._asked = list(self.paths)
-        self._own: dict[int, object] = {}  # by index, the identity of each file that this object wrote
+        self.paths = [_checked_output_path(Path(path), flag) for path in paths]
+        self._requested_paths = list(self.paths)
+        self._own_files: dict[int, object] = {}  # by index, the identity of each file that this object wrote
 
     def adopt(self) -> None:
         """Treats the first file as written by this run, so that --resume may replace it."""
         import psutil
 
-        self._own[0] = _identity(self.paths[0])
+        self._own_files[0] = _file_identity(self.paths[0])
         # A process that was killed while writing leaves its partial file behind.
         for partial in self.paths[0].parent.glob(".tierbench-*.partial"):
             writer = partial.stem.removeprefix(".tierbench-")
@@ -102,38 +107,39 @@ class Output:
                     file.flush()
                     os.fsync(file.fileno())  # some file systems report a full disk only now
                 with _locked(path.parent):
-                    self._make_way(index)
-                    self._own[index] = _identity(partial.replace(self.paths[index]))
-                _written[os.path.realpath(self._asked[index])] = self._own[index]
+                    self._free_the_name(index)
+                    self._own_files[index] = _file_identity(partial.replace(self.paths[index]))
+                _last_written[os.path.realpath(self._requested_paths[index])] = self._own_files[index]
             finally:
                 partial.unlink(missing_ok=True)
         except OSError as error:
-            fix = "; free some space" * (error.errno in _NO_ROOM)
+            fix = "; free some space" * (error.errno in _NO_SPACE_ERRNOS)
             raise InputError(f"{path}: cannot be written: {error.strerror}{fix}") from error
 
-    def _make_way(self, index: int) -> None:
-        for each in self._own:
-            self._follow(each)
-        if index not in self._own:
-            _keep_earlier([self.paths[index]] if self._own else self.paths)
+    def _free_the_name(self, index: int) -> None:
+        for each in self._own_files:
+            self._follow_rename(each)
+        if index not in self._own_files:
+            _back_up_existing([self.paths[index]] if self._own_files else self.paths)
 
-    def _follow(self, index: int) -> None:
+    def _follow_rename(self, index: int) -> None:
         """If another command has renamed our file and taken its name, switches to the renamed file."""
-        path, asked = self.paths[index], self._asked[index]
-        if _identity(path) in (self._own[index], None):
+        path, requested = self.paths[index], self._requested_paths[index]
+        if _file_identity(path) in (self._own_files[index], None):
             return
-        number = _number_of(asked, self._own[index]) or _free_number(self._asked)
-        for each in {index, *(range(len(self.paths)) - self._own.keys())}:  # a page goes with its results
-            self.paths[each] = _numbered(self._asked[each], number)
+        number = _backup_number_of(requested, self._own_files[index]) or _unused_number(self._requested_paths)
+        # Files not yet written get the same number.
+        for each in {index, *(range(len(self.paths)) - self._own_files.keys())}:
+            self.paths[each] = _numbered_path(self._requested_paths[each], number)
         _log.warning("something else has written %s, so this goes to %s", path, self.paths[index])
 
 
 def current_path(path: str | os.PathLike[str]) -> Path:
-    """Where the file that this process wrote to `path` is now. Another command may have renamed it."""
+    """Returns the current path of the file that this process wrote to `path`, in case it was renamed."""
     real = Path(os.path.realpath(path))
-    identity = _written.get(str(real))
-    number = identity is not None and _identity(real) != identity and _number_of(real, identity)
-    return _numbered(real if Path(path).is_symlink() else Path(path), number) if number else Path(path)
+    identity = _last_written.get(str(real))
+    number = identity is not None and _file_identity(real) != identity and _backup_number_of(real, identity)
+    return _numbered_path(real if Path(path).is_symlink() else Path(path), number) if number else Path(path)
 
 
 @contextlib.contextmanager
@@ -143,7 +149,7 @@ def _locked(folder: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            for _ in range(_LOCK_TRIES):  # whoever holds it for longer is not a tierbench
+            for _ in range(_LOCK_TRIES):  # tierbench never holds the lock longer, so then go on without it
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
@@ -151,8 +157,8 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _identity(path: Path) -> object:
-    """Identifies a file even after it is renamed. None if it does not exist."""
+def _file_identity(path: Path) -> object:
+    """Returns a value that identifies a file even after it is renamed, or None if it does not exist."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -160,30 +166,32 @@ def _identity(path: Path) -> object:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _numbered(path: Path, number: int) -> Path:
+def _numbered_path(path: Path, number: int) -> Path:
     return path.with_name(f"{path.stem}.{number}{path.suffix}")
 
 
-def _number_of(path: Path, identity: object) -> int | None:
-    """The N for which the file with this identity is now called NAME.N.SUFFIX, if any."""
+def _backup_number_of(path: Path, identity: object) -> int | None:
+    """Returns N if the file with this identity has been renamed to NAME.N.SUFFIX, and otherwise None."""
     name = re.compile(rf"{re.escape(path.stem)}\.([1-9][0-9]*){re.escape(path.suffix)}")
     found = (match for each in path.parent.glob("*") if (match := name.fullmatch(each.name)))
-    return next((int(match[1]) for match in found if _identity(path.with_name(match[0])) == identity), None)
+    return next(
+        (int(match[1]) for match in found if _file_identity(path.with_name(match[0])) == identity), None
+    )
 
 
-def _free_number(paths: Sequence[Path]) -> int:
-    return next(n for n in itertools.count(1) if not any(_numbered(path, n).exists() for path in paths))
+def _unused_number(paths: Sequence[Path]) -> int:
+    return next(n for n in itertools.count(1) if not any(_numbered_path(path, n).exists() for path in paths))
 
 
-def _keep_earlier(paths: Sequence[Path]) -> None:
-    free = _free_number(paths)
+def _back_up_existing(paths: Sequence[Path]) -> None:
+    free = _unused_number(paths)
     for path in paths:
         if path.exists() and path.stat().st_size:
-            path.rename(_numbered(path, free))
-            _log.warning("kept the earlier %s as %s", path.name, _numbered(path, free))
+            path.rename(_numbered_path(path, free))
+            _log.warning("kept the earlier %s as %s", path.name, _numbered_path(path, free))
 
 
-def _writable(given: Path, flag: str) -> Path:
+def _checked_output_path(given: Path, flag: str) -> Path:
     if str(given) == "-":
         raise InputError(f"{flag} -: give the name of a file; --json prints to standard output")
     try:

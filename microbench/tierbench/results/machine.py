@@ -10,7 +10,7 @@ class PowerSource(Model):
 
     name: str | None = None
     covers: str | None = None  # such as "2 CPU packages and DRAM"
-    reason: str | None = None  # why there is none
+    reason: str | None = None  # why there is no power sensor
 
 
 class DeviceState(Model):
@@ -44,7 +44,7 @@ class MatrixUnit(Model):
     """A matrix unit of the processor, such as AMX, whose peak rate tierbench's own kernels cannot measure."""
 
     name: str
-    precisions: list[str]  # that it computes in
+    precisions: list[str]
 
 
 class Host(Model):
@@ -53,7 +53,7 @@ class Host(Model):
     system: str
     python: str
     logical_cpus: int | None
-    cpus: list[int]  # those that this run may use, in the order that workers take them
+    cpus: list[int]  # the CPUs that this run may use, in the order that workers take them
     cpu_quota: float | None  # a cgroup's limit, in CPUs
     threads: int  # what "all threads" means here
     memory_bytes: Count | None
@@ -63,7 +63,7 @@ class Host(Model):
     sockets: int | None = None
     cores: int | None = None
     threads_per_core: int | None = None  # the most that any core has online; above 1 with SMT
-    numa_nodes: int | None = None  # that have CPUs
+    numa_nodes: int | None = None  # counts only nodes that have CPUs
     core_types: dict[str, int] | None = None  # the number of cores of each type, fastest first
     topology: list[Cpu] = []  # every online CPU; empty if unknown
     matrix_units: list[MatrixUnit] | None = None
@@ -72,7 +72,7 @@ class Host(Model):
 
 
 class AcceleratorEntry(Model):
-    device: str  # as roofs and records name it
+    device: str  # matches the `device` of its roofs and records
     name: str
     memory_bytes: Count
     cache_bytes: Count

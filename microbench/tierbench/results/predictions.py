@@ -21,7 +21,7 @@ class Case(Model):
     retyped: str | None = None  # the precision that its layers were given, for timing only
     device: str  # a catalogue name, or the file that describes it
     backend: str | None = None  # a datasheet has none
-    precision: str  # that of most of its MACs
+    precision: str  # the precision of most of its MACs
     batch: int
     threads: int | None = None
     arrangement: Arrangement | None = None  # of an FPGA overlay's lanes
@@ -34,7 +34,7 @@ class PredictedLayer(Model):
     kind: str
     precision: str
     shape: str = ""
-    layers: list[str]  # none for a step that the runtime adds
+    layers: list[str]  # empty for a step that the runtime adds
     ops: Count
     weight_bytes: Count
     activation_bytes: Count
@@ -46,11 +46,11 @@ class PredictedLayer(Model):
     interval_seconds: tuple[float, float] | None = None
     cost_class: str | None = None
     terms: dict[str, float] = {}  # the seconds that add up to its estimate
-    # On an FPGA overlay. The figures of a pipeline's stage are for one input.
-    on_host: bool = False  # the engine lacks it, so it has no figures
-    cycles: Count | None = None  # of a stage, from one input to the next
+    # The remaining fields are for an FPGA overlay. A pipeline stage's figures are for one input.
+    on_host: bool = False  # the overlay cannot run this step, so it has no figures
+    cycles: Count | None = None  # a pipeline stage's cycles from one input to the next
     lane_share: Share | None = None  # the share of its multipliers' time spent on its MACs
-    folding: tuple[int, int] | None = None  # a stage's PE and SIMD
+    folding: tuple[int, int] | None = None  # a stage's processing elements (PE), and SIMD lanes in each
 
 
 class Prediction(Case, WithMessages):
@@ -58,16 +58,16 @@ class Prediction(Case, WithMessages):
     reason: Text | None = None  # why it has no estimate or no bound, and how to get one
     ops: Count
     bound_seconds: float | None = None
-    bound_basis: Basis | None = None  # that of the roofs behind it
+    bound_basis: Basis | None = None  # the basis of the roofs that give the bound
     limit: str | None = None
-    bound_inputs_per_second: float | None = None  # above batch / bound where layers form a pipeline
+    bound_inputs_per_second: float | None = None  # exceeds batch / bound_seconds if layers are pipelined
     estimate_seconds: float | None = None
     interval_seconds: tuple[float, float] | None = None
     estimate_basis: Basis | None = None
     disturbance: Disturbance | None = None  # of the calibration; the interval allows for it
-    estimate_inputs_per_second: float | None = None  # of an overlay; a pipeline's is above batch / estimate
+    estimate_inputs_per_second: float | None = None  # overlays only; pipelining raises it above batch / time
     slowest_stage: str | None = None  # what sets a pipeline's throughput: a layer, or DRAM
-    weights_resident: bool | None = None  # an overlay keeps them all on chip
+    weights_resident: bool | None = None  # whether an overlay keeps all the weights on chip
     qutibench_seconds: float | None = None  # by QuTiBench's own formula, from the same roofs
     footprint_bytes: Count | None = None  # its weights, and the activations that are live at once
     memory_bytes: Count | None = None  # the device's capacity
@@ -80,7 +80,7 @@ class Prediction(Case, WithMessages):
     layers: list[PredictedLayer] = []
 
     def throughput(self) -> float | None:
-        """Inputs per second by the estimate, or if there is none, the most that the bound allows."""
+        """Returns the estimated inputs per second or, with no estimate, the most that the bound allows."""
         if self.estimate_seconds:
             return self.estimate_inputs_per_second or self.batch / self.estimate_seconds
         return self.bound_inputs_per_second or (
@@ -134,7 +134,8 @@ class MemoryFit(Model):
     kv_precision: str
     device_bytes: Count | None = None
     fits: bool | None = None
-    longest_context: Count | None = None  # that fits at this batch, up to the model's own; 0 if none does
+    # The most tokens that fit at this batch, up to the model's limit; may be 0.
+    longest_context: Count | None = None
 
 
 class Generation(WithMessages):
@@ -147,7 +148,7 @@ class Generation(WithMessages):
     precision: str  # of the weights
     batch: int
     context: int  # tokens of each sequence
-    longest_context: int  # that the model was made for
+    longest_context: int  # the most tokens that the model supports
     status: Literal["ok", "unsupported"] = "ok"
     reason: str | None = None  # why a figure is missing, and how to get it
     prefill: Phase = Phase()  # its time is the time to first token

@@ -35,7 +35,7 @@ class Power(Model):
     joules_per_call: Positive | None = None
     joules_per_input: Positive | None = None  # joules per call / batch size; None for a roof
     gops_per_watt: Positive | None = None
-    clock_hertz: Positive | None = None  # that an accelerator's cores settled at in the window
+    clock_hertz: Positive | None = None  # an accelerator's core clock in the second half of the window
 
 
 class Latency(Model):
@@ -50,14 +50,14 @@ class Latency(Model):
 class Moment(Model):
     """One time slice of a sustained run."""
 
-    at_seconds: float  # its end, since the start of the run
+    at_seconds: float  # when the slice ended, from the start of the run
     inputs_per_second: Positive
     celsius: float | None = None
     clock_hertz: float | None = None
 
 
 class Sustained(Model):
-    """A long run's speed once the device has settled, beside its speed at first."""
+    """A long run's steady-state throughput, and its burst throughput at the start."""
 
     seconds: Positive
     burst_inputs_per_second: Positive
@@ -118,7 +118,7 @@ class Roof(Model):
 
     kind: ProbeKind
     name: str  # a precision, a memory level, or a kind of transfer or launch
-    source: Literal["probe", "library"] = "probe"  # a library's rate bounds only libraries
+    source: Literal["probe", "library"] = "probe"  # a "library" roof is used only for libraries' bounds
     device: str
     backend: str
     isa: str | None = None
@@ -126,7 +126,7 @@ class Roof(Model):
     threads: int
     cpus: list[int] | None = None
     placement: str | None = None
-    accelerator: str | None = None  # its name; if set, `threads` is always 1
+    accelerator: str | None = None  # the accelerator's name; if set, `threads` is always 1
     capacity_bytes: Count | None = None
     status: Status
     reason: str | None = None
@@ -148,7 +148,7 @@ class Roof(Model):
 class ScalingPoint(Roof):
     """A roof on a thread-scaling curve."""
 
-    speedup: Positive | None = None  # over one thread
+    speedup: Positive | None = None  # relative to one thread
     efficiency: Positive | None = None  # the speed-up per thread
 
 
@@ -177,13 +177,13 @@ class Record(Model):
     cache: Cache
     command: str
     host_name: str | None = None  # in a fleet, where it ran
-    # Of tiers 2 and 3, whose `problem` holds the model's digest and, at tier 2, the layers.
+    # Tiers 2 and 3 only. Their `problem` holds the model's digest and, at tier 2, the layers.
     model: str | None = None
     retyped: str | None = None  # the precision that its layers were given, for timing only
-    model_precision: str | None = None  # tier 3: the model's own, where a library computed in another
-    provider: str | None = None  # ONNX Runtime's, where one was asked for
+    model_precision: str | None = None  # tier 3: the model's precision, if a library computed in another
+    provider: str | None = None  # ONNX Runtime's execution provider, if one was requested
     family: str | None = None  # tier 3: a hash shared by all batch sizes and int8 copies of a model
-    streams: int = 1  # sessions side by side, each on `threads` threads
+    streams: int = 1  # the number of concurrent sessions, each on `threads` threads
     network_key: str | None = None  # the tier-3 record in whose runs a tier-2 record was timed
 
     # Its outcome.
@@ -215,12 +215,12 @@ class Record(Model):
     disturbed_samples: Count | None = None  # the number that were preempted, and left out of `samples`
     canary_samples: list[Positive] = []  # the time of a small fixed kernel, run next to each sample
     quiet_canary_seconds: Positive | None = None
-    power: Power | None = None  # None where the case did not run
+    power: Power | None = None  # None if the case did not run
     state: DeviceState | None = None  # of an accelerator, read after this case's turn in each round
 
     # Tier 2, and tier 3 where its layers were timed.
     kernel_seconds: Positive | None = None  # the sum of its tier-1 kernels, timed in the same rounds
-    not_timed: str | None = None  # why there is no such sum
+    not_timed: str | None = None  # why `kernel_seconds` is None
 
     # Tier 3. `seconds` is the compute latency.
     system_seconds: Positive | None = None  # with the conversion and transfer of inputs and outputs
@@ -235,7 +235,7 @@ class Record(Model):
     evaluation: Evaluation | None = None
     scenarios: list[Scenario] = []
     fallbacks: list[Fallback] = []
-    host_steps: list[str] = []  # steps run on the host, which a simulated time and `ops` leave out
+    host_steps: list[str] = []  # steps that a simulator left to the host; `seconds` and `ops` omit them
     steps: list[StepTime] = []  # a profile stores these instead of tier-2 records, to save space
     notes: list[str] = []
 
@@ -247,7 +247,7 @@ class Record(Model):
 
     @property
     def arithmetic(self) -> str:
-        """The precision that it multiplies in. Records are ranked only against those with the same one."""
+        """The precision that it multiplies in. Only records with the same arithmetic are ranked together."""
         return TF32 if self.algorithm == TF32 else self.precision
 
     @property
@@ -257,7 +257,7 @@ class Record(Model):
 
     @property
     def sustained_median_seconds(self) -> float | None:
-        """The lowest median latency of its sustained runs, which is an upper limit for `seconds`."""
+        """The lowest median latency of its sustained and LoadGen runs. `seconds` is capped at this."""
         medians = [each.p50_seconds for each in self.scenarios]
         medians += [self.latency.p50_seconds] if self.latency else []
         return min(filter(None, medians), default=None)
@@ -277,7 +277,7 @@ class Record(Model):
         return self.seconds - self.kernel_seconds
 
     def throughput(self, audited_seconds: float | None = None) -> float | None:
-        """A network's inputs per second, from host arrays to host arrays. Every view shows this figure.
+        """Returns a network's inputs per second, including input and output copies. All views show this.
 
         Without a sustained run, it is the inputs of a call divided by the system latency, or else the compute
         latency. `audited_seconds` is a compute latency that was recomputed from the samples.
@@ -289,7 +289,7 @@ class Record(Model):
 
 
 def case_key(tier: int, problem: object, runner: Sequence[object], state: object) -> str:
-    """A record's key, which is a hash of its case and not of its name.
+    """Returns a record's key: a hash of what was run and where, but not of the case's name.
 
     `runner` lists the device, backend, instruction set, method and threads, then any non-default placement.
     """
@@ -301,7 +301,7 @@ def imported_key(device: str, model: str, precision: str, counted_as: str, input
 
 
 def non_default_fields(problem: Problem) -> dict[str, Any]:
-    """The fields that differ from their defaults, so that a field added later changes no earlier key."""
+    """Returns the fields that differ from their defaults, so that adding a field changes no saved key."""
     defaults = {spec.name: spec.default for spec in dataclasses.fields(problem)}
     return {name: value for name, value in problem.to_dict().items() if value != defaults.get(name)}
 
@@ -311,7 +311,7 @@ def short_digest(text: str) -> str:
 
 
 class StepKernel(Model):
-    key: str  # of a record
+    key: str  # the key of the kernel's tier-1 record
     calls: int
 
 
@@ -362,16 +362,16 @@ class Network(Model):
     footprint_bytes: Count
     bound_seconds: float | None = None  # of all steps
     timed_bound_seconds: float | None = None  # of the steps that have a kernel time
-    kernel_seconds: Positive | None = None  # of those same steps
-    seconds: Positive | None = None  # of whole runs
-    record_key: str | None = None  # the tier-3 record of those runs
+    kernel_seconds: Positive | None = None  # the sum of those steps' kernel times
+    seconds: Positive | None = None  # the measured time of the whole network
+    record_key: str | None = None  # the tier-3 record that `seconds` comes from
     steps: list[NetworkStep]
     uncounted: list[UncountedNode] = []
     notes: list[str] = []
 
 
 class Decode(Model):
-    """A language model's products with its weights, for one token of each sequence, each timed alone."""
+    """A language model's decode step, as the sum of its weight GEMMs, each of which was timed alone."""
 
     model: str
     precision: str
@@ -417,7 +417,7 @@ class Results(BaseDocument, WithMessages):
     records: list[Record]
     networks: list[Network] = []
     decodes: list[Decode] = []
-    cost_models: list[CostModel] = []  # with them, the file is a device profile
+    cost_models: list[CostModel] = []  # a file that has any is a device profile
     datasheets: list[Datasheet] = []  # of an imported file's devices, each with its fit
     request: dict[str, str] = {}  # what was asked for, in words, for --resume to compare
     resumed: list[str] = []  # the date and time of each --resume
@@ -442,7 +442,7 @@ class Inspection(BaseDocument):
     name: str
     digest: str
     inputs: dict[str, list[int]]
-    values: dict[str, int | float | tuple[int | float, ...]] = {}  # the values fed to those inputs
+    values: dict[str, int | float | tuple[int | float, ...]] = {}  # the values given to inputs by --value
     macs: int
     weights: int
     weight_bytes: int

@@ -1,4 +1,4 @@
-"""The statistics of timing samples, used both to measure and to check a file, and Pareto fronts.
+"""Summarizes timing samples, both for a run and for the audit of a saved file. Also finds Pareto fronts.
 
 Other work on a machine only ever adds time, so a case's time is a low quantile of its samples. A canary is
 a small fixed kernel that is timed beside each sample, and shows whether the machine was quiet just then.
@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-QUIET_SLOWDOWN = 1.05  # a canary within this of its best ran undisturbed
-BUSY_SHARE = 0.1  # of the CPUs' time; if other programs take more, the machine was busy
-MOST_LOST_SHARE = 0.05  # a sample that waited for a CPU for more than this share of its time is left out
+QUIET_SLOWDOWN = 1.05  # a canary within this factor of its best time counts as undisturbed
+BUSY_SHARE = 0.1  # the machine is busy if other programs take more than this share of the CPU time
+MAX_PREEMPTED_SHARE = 0.05  # a sample that spent more of its time waiting for a CPU is dropped
 ESTIMATE_QUANTILE = 0.10
 _FAST_QUANTILE = 0.02  # not the minimum, which one moment of boost clock would set
-_FEWEST_QUIET_SAMPLES = 5
+_MIN_QUIET_SAMPLES = 5
 _PERIODS = 5
 _Item = TypeVar("_Item")
 
@@ -43,23 +43,23 @@ def quantile_of_sorted(ordered: Sequence[float], share: float) -> float:
 
 
 def quiet_canary_seconds(canaries: Sequence[float]) -> float:
-    """The canary's time on an undisturbed machine."""
+    """Estimates the canary's time on an undisturbed machine."""
     return quantile(canaries, _FAST_QUANTILE)
 
 
 def slowdown(canaries: Sequence[float], quiet_seconds: float) -> float:
-    """How much slower the machine was during the samples that `summarize` uses; 1 if it was quiet."""
+    """Returns how many times slower the machine was in the samples that `summarize` uses; 1 if quiet."""
     limit = QUIET_SLOWDOWN * quiet_seconds
     typical = quantile(canaries, ESTIMATE_QUANTILE)
-    if typical <= limit or sum(canary <= limit for canary in canaries) >= _FEWEST_QUIET_SAMPLES:
+    if typical <= limit or sum(canary <= limit for canary in canaries) >= _MIN_QUIET_SAMPLES:
         return 1.0
     return typical / quiet_seconds
 
 
 def summarize(samples: Sequence[float], canaries: Sequence[float], quiet_seconds: float | None) -> Summary:
-    """`samples` are in the order taken, each with the canary that ran beside it.
+    """Estimates a case's time from its samples, which are in the order taken, with one canary time each.
 
-    Without `quiet_seconds`, the canaries are ignored and every sample counts as quiet.
+    `quiet_seconds` is the canary's undisturbed time. If it is None, every sample counts as quiet.
     """
     ordered = sorted(samples)
     seconds = quantile_of_sorted(ordered, ESTIMATE_QUANTILE)
@@ -68,7 +68,7 @@ def summarize(samples: Sequence[float], canaries: Sequence[float], quiet_seconds
         limit, ordered_canaries = QUIET_SLOWDOWN * quiet_seconds, sorted(canaries)
         quiet_samples = bisect_right(ordered_canaries, limit)
         canary_seconds = quantile_of_sorted(ordered_canaries, ESTIMATE_QUANTILE)
-        if _FEWEST_QUIET_SAMPLES <= quiet_samples < ESTIMATE_QUANTILE * len(samples):
+        if _MIN_QUIET_SAMPLES <= quiet_samples < ESTIMATE_QUANTILE * len(samples):
             # Where under a tenth of the run was quiet, only the canary can tell which samples to believe.
             quiet = [sample for sample, canary in zip(samples, canaries, strict=True) if canary <= limit]
             seconds = min(seconds, quantile(quiet, 0.5))
@@ -84,15 +84,15 @@ def summarize(samples: Sequence[float], canaries: Sequence[float], quiet_seconds
 
 
 def roof_seconds(samples: Sequence[float]) -> float:
-    """A roof takes its best sample, so that a kernel's one lucky sample cannot beat it."""
+    """Returns the fastest sample. A roof uses this so that a kernel's one lucky sample cannot beat it."""
     return min(samples)
 
 
 def _slow_period_seconds(samples: Sequence[float]) -> float:
-    """What an unlucky repeat would report: the estimate of the second slowest fifth of the run.
+    """Returns what an unlucky repeat would report: the estimate from the second slowest fifth of the run.
 
-    Disturbances last for seconds, so neighbouring samples are not independent, and an interval that
-    treated them so would shrink to nothing while repeats still disagreed.
+    Disturbances last for seconds, so neighbouring samples are not independent. A confidence interval that
+    assumed independence would shrink to nothing while repeats still disagreed.
     """
     if len(samples) <= _PERIODS:
         return max(samples)
@@ -108,7 +108,7 @@ def pareto_front(
     cost: Callable[[_Item], float | None],
     maximize: bool = False,
 ) -> list[_Item]:
-    """The items that no other item dominates on accuracy and cost, cheapest first.
+    """Returns the items that no other item dominates on accuracy and cost, cheapest first.
 
     `cost` is seconds or joules, or with `maximize` a throughput. An item that lacks a figure is left out.
     """
@@ -117,10 +117,10 @@ def pareto_front(
         quality, price = accuracy(item), cost(item)
         if quality is not None and price is not None and math.isfinite(quality) and math.isfinite(price):
             points.append((-price if maximize else price, quality, item))
-    kept: list[_Item] = []
+    front: list[_Item] = []
     best_price, best_quality = -math.inf, -math.inf
     for price, quality, item in sorted(points, key=lambda point: (point[0], -point[1])):
         if quality > best_quality or (price, quality) == (best_price, best_quality):
-            kept.append(item)
+            front.append(item)
             best_price, best_quality = price, quality
-    return kept
+    return front

@@ -15,7 +15,7 @@ from tierbench_kernels.text import parse_toml
 
 MAX_FILE_BYTES = 2**18
 # These replace pydantic's messages, which name Python's types.
-_FIXES = {
+_ADVICE_BY_ERROR_TYPE = {
     "bool_type": "write true or false, without quotes",
     "dict_type": "it must be a table, under a [heading]",
     "float_type": "write a number, without quotes",
@@ -35,21 +35,23 @@ _Table = TypeVar("_Table", bound=Table)
 
 
 def read_toml(path: Path, what: str, model: type[_Table]) -> _Table:
-    """`what` describes the file for errors, as in "a device's TOML file"."""
+    """Reads and validates a TOML file. `what` describes it in errors, as in "a device's TOML file"."""
     text = read_text(path, what, MAX_FILE_BYTES)
     try:
         return model.model_validate(parse_toml(text))
     except ValidationError as error:
-        raise InputError(_one_line(error, path, text)) from None
+        raise InputError(_error_message(error, path, text)) from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _one_line(error: ValidationError, path: Path, text: str) -> str:
+def _error_message(error: ValidationError, path: Path, text: str) -> str:
     """Names the file, the key and the cause of the first error."""
     first = error.errors()[0]
     key, value, context = ".".join(map(str, first["loc"])), first["input"], first.get("ctx", {})
-    cause = _FIXES.get(first["type"]) or str(context.get("error", first["msg"])).replace("Input", "it", 1)
+    cause = _ADVICE_BY_ERROR_TYPE.get(first["type"]) or str(context.get("error", first["msg"])).replace(
+        "Input", "it", 1
+    )
     if isinstance(value, dict):
         message = f"{key}: {cause}" if key else cause
         spelling = context.get("key", key)
@@ -68,15 +70,15 @@ def standard_keys(
     synonyms: Mapping[str, str] | None = None,
     misplaced: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Respells a table's keys as in `keys`, and refuses an unknown or repeated one.
+    """Returns the table with its keys spelled as in `keys`. Raises ValueError if one is unknown or repeated.
 
     `misplaced` has the advice for each key that belongs in another table.
     """
     if not isinstance(table, dict):
-        raise ValueError(_FIXES["dict_type"])
+        raise ValueError(_ADVICE_BY_ERROR_TYPE["dict_type"])
     meanings = {**(synonyms or {}), **{key: key for key in keys}}
     spellings = {re.sub("[ _-]", "", word): key for word, key in meanings.items() if key in keys}
-    respelt = {}
+    normalized = {}
     for given, value in table.items():
         plain = re.sub("[ _-]", "", given.lower())
         key = spellings.get(plain) or spellings.get(plain.removesuffix("s"))
@@ -85,10 +87,10 @@ def standard_keys(
             advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(keys)}"
             advice = (misplaced or {}).get(given.lower(), advice)
             raise _key_error(given, f"unknown key {given[:40]!r}; {advice}")
-        if key in respelt:
+        if key in normalized:
             raise _key_error(given, f"{key} is given twice; keep one")
-        respelt[key] = value
-    return respelt
+        normalized[key] = value
+    return normalized
 
 
 def _key_error(key: str, cause: str) -> PydanticCustomError:
