@@ -26,7 +26,7 @@ Line2D: TypeAlias = "matplotlib.lines.Line2D"
 
 BLUE, PALE_BLUE, ORANGE, PALE_GREY = "#1d4fa3", "#9ec1f2", "#f08a4b", "#c5cad3"
 INK, GREY, _GRID_COLOUR, ALARM = "#1c2430", "#667085", "#e4e7ec", "#d92d20"
-# They follow Okabe and Ito's palette, which suits colour-blind readers.
+# These colours follow Okabe and Ito's palette, which suits colour-blind readers.
 _PRECISION_COLOURS = {
     "fp32": "#0072b2",
     "fp16": "#56b4e9",
@@ -59,17 +59,17 @@ _STYLE: dict[Any, Any] = {
 }
 # Lengths are in typographic points.
 _MARKER_RADIUS = 4.5
-_DISTANCES = (9, 16, 26, 38, 52, 68, 86, 106, 130)
+_LABEL_DISTANCES = (9, 16, 26, 38, 52, 68, 86, 106, 130)
 # Directions to try for a label, in degrees. The empty side of a rising Pareto front comes first.
-_ANGLES = ((180, 140, 160, 115, 100), (70, 35, 0, -20, -45, -65, -80, -110, -135, -160))
-# The ticks of each decade, for an axis whose ends differ by more than each factor.
+_LABEL_ANGLES = ((180, 140, 160, 115, 100), (70, 35, 0, -20, -45, -65, -80, -110, -135, -160))
+# Each pair is a ratio of an axis's limits, and the ticks in each decade for an axis that exceeds that ratio.
 _LOG_STEPS = ((300, (1,)), (30, (1, 3)), (5, (1, 2, 5)), (0, (1, 1.5, 2, 3, 5, 7)))
 _LETTERS_PER_INCH = 15
-_BROWSER_SLACK = 1.04  # the browser's font may be wider than the one that is measured here
+_FONT_WIDTH_MARGIN = 1.04  # the browser's font may be wider than the one that is measured here
 Point = tuple[float, float]
 MOST_ROWS, MOST_COLUMNS = 80, 20  # of a heatmap
 _ROW_INCHES = 0.26
-_UPRIGHT_COLUMNS = 6
+_MAX_UNROTATED_HEADINGS = 6
 
 
 def plot_file(plot: Plot, kind: str) -> bytes:
@@ -82,16 +82,18 @@ def plot_file(plot: Plot, kind: str) -> bytes:
         canvas.text(0.008, 1, textwrap.fill(title, round(0.8 * letters)), va="bottom", size=10, weight="bold")
         canvas.text(0.008, 0, textwrap.fill(notes, letters), va="top", size=8.5, color=GREY)
 
-    return _picture(plot.inches, draw, kind, bbox_inches="tight")
+    return _render_figure(plot.inches, draw, kind, bbox_inches="tight")
 
 
 def inline_svg(plot: Plot) -> str:
     """Returns the plot as an element of a page, without its title and notes."""
-    svg = _picture(plot.inches, plot.draw, "svg").decode()
+    svg = _render_figure(plot.inches, plot.draw, "svg").decode()
     return svg[svg.index("<svg") :]
 
 
-def _picture(inches: tuple[float, float], draw: Callable[[Figure], None], kind: str, **options: Any) -> bytes:
+def _render_figure(
+    inches: tuple[float, float], draw: Callable[[Figure], None], kind: str, **options: Any
+) -> bytes:
     """Draws a figure and returns the contents of its file. `kind` is "svg" or "png"."""
     import matplotlib.figure
 
@@ -120,7 +122,7 @@ def series_marker(index: int) -> str:
 
 
 def label(name: str, width: int = 60) -> str:
-    """Makes a user's name safe to draw, and cuts it from the left to `width` letters."""
+    """Escapes a name from the user for drawing, and cuts it from the left to `width` characters."""
     return shorten(printable(name), width)
 
 
@@ -137,7 +139,7 @@ def panel_title(axes: Axes, title: str) -> None:
 
 
 def name_rows(axes: Axes, names: Sequence[str]) -> None:
-    """Sets up the y axis for a row of each name, with the first at the top."""
+    """Labels the y axis with one row for each name, with the first at the top."""
     axes.set_yticks(range(len(names)), list(map(label, names)), color=INK)
     axes.tick_params(axis="y", length=0)
     axes.set_ylim(len(names) - 0.4, -0.6)
@@ -150,8 +152,8 @@ def write_beside(axes: Axes, point: Point, text: str, **style: Any) -> None:
 
 
 def format_ticks(axis: Axis, show: Callable[[float], str]) -> None:
-    """Labels the ticks with a function of `text`, such as `duration` or `count`."""
-    axis.set_major_formatter(lambda value, _: _plain_tick(show(value)) if value else "0")
+    """Labels the ticks with a formatter from `render.text`, such as `duration` or `count`."""
+    axis.set_major_formatter(lambda value, _: _without_trailing_zeros(show(value)) if value else "0")
     axis.set_minor_formatter("")
 
 
@@ -175,8 +177,8 @@ def legend_above(axes: Axes, columns: int, **options: Any) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0, **options)
 
 
-def _plain_tick(shown: str) -> str:
-    """Drops the trailing zeros of a tick label, so that "2.00 ms" becomes "2 ms"."""
+def _without_trailing_zeros(shown: str) -> str:
+    """Turns a tick label such as "2.00 ms" into "2 ms"."""
     number, space, unit = shown.partition(" ")
     return (number.rstrip("0").rstrip(".") if "." in number else number) + space + unit
 
@@ -184,12 +186,16 @@ def _plain_tick(shown: str) -> str:
 def name_points(
     axes: Axes, names: Sequence[tuple[Point, str]], points: Sequence[Point], mirrored: bool
 ) -> None:
-    """Labels points, skipping any label that fits nowhere. Call this last, as it freezes the layout."""
+    """Draws a label for each of `names`, skipping any that has no room. Call it last: it freezes the layout.
+
+    Labels keep clear of all the `points`. They go to the upper left if possible, or with `mirrored` the upper
+    right.
+    """
     from matplotlib.path import Path
     from matplotlib.transforms import Bbox
 
     canvas = axes.figure.figure
-    if canvas.get_constrained_layout():  # not yet fixed for another panel
+    if canvas.get_constrained_layout():  # an earlier panel may have frozen the layout already
         canvas.draw_without_rendering()
         canvas.set_layout_engine("none")
     pixels, frame = canvas.dpi / 72, axes.get_window_extent()
@@ -198,9 +204,9 @@ def name_points(
     leaders = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
     for point, name in names:
         text = axes.annotate(name, point, (0, 0), textcoords="offset points", fontsize=8, va="center")
-        width, height = (length * _BROWSER_SLACK for length in text.get_window_extent().size)
+        width, height = (length * _FONT_WIDTH_MARGIN for length in text.get_window_extent().size)
         x, y = axes.transData.transform(point)
-        for across, up in _offsets(mirrored):
+        for across, up in _label_offsets(mirrored):
             end = x + across * pixels, y + up * pixels
             box = Bbox.from_bounds(end[0] - width * (across < 0), end[1] - height / 2, width, height)
             leader = Path([(x, y), end])
@@ -220,9 +226,9 @@ def name_points(
             text.remove()
 
 
-def _offsets(mirrored: bool) -> Iterator[Point]:
-    for side in _ANGLES:
-        for distance in _DISTANCES:
+def _label_offsets(mirrored: bool) -> Iterator[Point]:
+    for side in _LABEL_ANGLES:
+        for distance in _LABEL_DISTANCES:
             for angle in side:
                 turn = math.radians(180 - angle if mirrored else angle)
                 yield distance * math.cos(turn), distance * math.sin(turn)
@@ -241,7 +247,10 @@ class Speed(NamedTuple):
 
 
 def heatmap(speeds: Sequence[Speed], note: str = "") -> Plot:
-    """Where several speeds share a place, the fastest is shown. Rows with no figure at all are left out."""
+    """Plots throughput with a column for each network, and a row for each device and precision.
+
+    If several speeds share a cell, the fastest is shown. Rows without any figure are left out.
+    """
     by_device = grouped((each for each in speeds if each.inputs_per_second), lambda each: each.device)
     known = list(itertools.chain(*by_device.values()))
     rows = list(grouped(known, lambda each: (each.device, each.precision)).values())
@@ -251,7 +260,7 @@ def heatmap(speeds: Sequence[Speed], note: str = "") -> Plot:
     if len(rows) > MOST_ROWS or len(columns) > MOST_COLUMNS:
         notes.append(f"Only the first {MOST_ROWS} rows and {MOST_COLUMNS} networks are drawn.")
     rows, columns = rows[:MOST_ROWS], columns[:MOST_COLUMNS]
-    height = 0.7 + (len(columns) > _UPRIGHT_COLUMNS) + _ROW_INCHES * len(rows)
+    height = 0.7 + (len(columns) > _MAX_UNROTATED_HEADINGS) + _ROW_INCHES * len(rows)
     inches = max(10, 3 + 0.6 * len(columns)), height
     return Plot("Networks by device and precision", inches, partial(_draw_heatmap, rows, columns), notes)
 
@@ -276,5 +285,5 @@ def _draw_heatmap(rows: Sequence[Sequence[Speed]], columns: Sequence[str], canva
     name_rows(axes, [f"{label(row[0].device, 46)}  {label(row[0].precision, 12)}" for row in rows])
     axes.tick_params(length=0, labelcolor=INK, labeltop=True, labelbottom=False)
     axes.set_xticks(range(len(columns)), [label(name, 24) for name in columns])
-    for name in axes.get_xticklabels() if len(columns) > _UPRIGHT_COLUMNS else ():
+    for name in axes.get_xticklabels() if len(columns) > _MAX_UNROTATED_HEADINGS else ():
         name.set(rotation=40, ha="left", rotation_mode="anchor")

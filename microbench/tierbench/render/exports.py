@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tierbench.render.sections import Heading, Sections, Table, Text, Title, flattened
 from tierbench.render.text import printable
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are their wide forms
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the escapes are full-width = + - @
 # An underscore inside a word is not markup, and GitHub reads $ as mathematics.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -42,10 +42,10 @@ def _escaped(text: str) -> str:
     return "<br>".join(_MARKUP.sub(r"\\\g<0>", line) for line in lines)
 
 
-def markdown(shown: Sections) -> str:
-    """Writes all but the plots."""
+def markdown(sections: Sections) -> str:
+    """Returns the sections as Markdown, leaving out plots."""
     parts: list[str] = []
-    for section in flattened(shown):
+    for section in flattened(sections):
         if isinstance(section, Title):
             parts += [f"# {_escaped(section.text)}", *map(_escaped, section.facts)]
         elif isinstance(section, Heading):
@@ -76,11 +76,11 @@ def rounded_table(title: str, rows: Sequence[Row], names: Sequence[str]) -> Tabl
     table = Table(title, rows)
     for name in names:
         is_text = any(isinstance(row.get(name), str | bool) for row in rows)
-        table.add(name, [_shown(row.get(name)) for row in rows], "prose" if is_text else "number")
+        table.add(name, [_rounded_text(row.get(name)) for row in rows], "prose" if is_text else "number")
     return table
 
 
-def _shown(value: Value) -> str:
+def _rounded_text(value: Value) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}"
     return "" if value is None else str(value)

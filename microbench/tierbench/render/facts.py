@@ -27,7 +27,7 @@ def _device_names_backend(entry: _Entry) -> bool:
 
 
 def backend_labels(entries: Iterable[_Entry], with_algorithm: bool = False) -> Callable[[_Entry], str]:
-    """Returns a function that names an entry's backend, with only what tells it from the other entries'."""
+    """Returns a function that labels an entry's backend, in just enough detail to tell entries apart."""
     peers = {(entry.backend, entry.isa, entry.device): entry for entry in entries}.values()
 
     def label(entry: _Entry) -> str:
@@ -48,13 +48,13 @@ def backend_labels(entries: Iterable[_Entry], with_algorithm: bool = False) -> C
 
 
 def stack_name(record: Record) -> str:
-    """Names what ran a network on a card, and the precision in which that really computed."""
+    """Names the runtime and provider that ran a network on a GPU, and the precision that they computed in."""
     provider = (record.provider or "").partition(":")[0].removesuffix("ExecutionProvider")
     return f"{record.backend} {provider}".rstrip() + f" in {record.precision}"
 
 
 def placement_text(entry: _Entry) -> str:
-    """Says where it ran, such as "8 threads, 4 P-cores", or an accelerator's device and name."""
+    """Says where an entry ran, such as "8 threads, 4 P-cores", or an accelerator's device and name."""
     if entry.accelerator:
         return f"{entry.device}, {entry.accelerator}"
     return ", ".join(filter(None, (plural(entry.threads, "thread"), entry.placement)))
@@ -79,7 +79,11 @@ def arithmetic_order(name: str) -> float:
 def remark_prefix(
     some: Sequence[_Case], cases: Sequence[_Case], names: Sequence[Callable[[_Case], str]], most: int = 3
 ) -> str:
-    """Names `some` of the cases, by the first of `names` that picks out just those. All need no name."""
+    """Returns a prefix such as "int8: " for a remark that applies to `some` of the cases, or "" if to all.
+
+    `names` are ways to name a case, such as by its precision. The first is used that picks out exactly these
+    cases with at most `most` names.
+    """
     if len(some) == len(cases):
         return ""
     for name in names:

@@ -8,14 +8,14 @@ from tierbench.render.canvas import inline_svg
 from tierbench.render.sections import Column, Heading, Plot, Section, Sections, Table, Title
 from tierbench.render.text import printable
 
-_NARROW_INCHES, _NARROW_LETTERS = 6, 75  # plots and tables up to this wide stand side by side
-_NAME_LETTERS = 26  # the least width that page.css gives a column of names
+_NARROW_INCHES, _NARROW_CHARACTERS = 6, 75  # plots and tables up to this wide stand side by side
+_NAME_CHARACTERS = 26  # the least width that page.css gives a column of names
 _FRAME_STYLE = "width: 100%; height: 600px; max-height: 1200px; border: 0; border-radius: 8px"
 
 
 def html_page(*documents: Sections, in_notebook: bool = False) -> str:
     """Draws each document's sections as an article of one page."""
-    from jinja2 import Environment, PackageLoader, StrictUndefined  # here, as few commands draw a page
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # imported late, as few commands need it
 
     environment = Environment(
         loader=PackageLoader("tierbench.render"),
@@ -47,10 +47,10 @@ def _without_empty(sections: Sections) -> list[Section]:
 def _is_narrow(section: Plot | Table[Any]) -> bool:
     if isinstance(section, Plot):
         return section.inches[0] <= _NARROW_INCHES
-    return sum(map(_letters, section.columns)) <= _NARROW_LETTERS
+    return sum(map(_width_in_characters, section.columns)) <= _NARROW_CHARACTERS
 
 
-def _letters(column: Column) -> int:
-    """A column's width, with its padding."""
+def _width_in_characters(column: Column) -> int:
+    """Returns a column's width, including its padding."""
     texts = [*column.heading.split(), *(cell.text for cell in column.cells)]
-    return 3 + max(_NAME_LETTERS if column.kind == "name" else 0, *map(len, texts))
+    return 3 + max(_NAME_CHARACTERS if column.kind == "name" else 0, *map(len, texts))

@@ -42,17 +42,17 @@ from tierbench.wording import plural
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_PLOTS = 12  # of one kind on a page: each takes a while to draw
+MOST_PLOTS = 12  # the limit on plots of one kind in a page, since each is slow to draw
 # The number in "block3/mlp", or in an exported transformer's "/encoder/layer.3/attention".
-_BLOCK = re.compile(r"(?<=^block)\d+(?=/)|(?<=[a-z]\.)\d+(?=/)")
-_FEWEST_BLOCKS_TO_MERGE = 3
+_BLOCK_NUMBER = re.compile(r"(?<=^block)\d+(?=/)|(?<=[a-z]\.)\d+(?=/)")
+_MIN_BLOCKS_TO_MERGE = 3
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
 
-# Numbers are aligned right, and a page prints a headline number large. In a narrow terminal a name is cut
-# from the left, prose is wrapped, and a word stays whole.
+# A column's kind. Numbers are aligned right, and a page prints a headline number large. In a narrow
+# terminal a name is cut from the left, prose is wrapped, and a word stays whole.
 Kind: TypeAlias = Literal["number", "headline", "name", "word", "prose", "bar"]
-# Code is never wrapped, so that it can be copied.
+# A paragraph's style. Code is never wrapped, so that it can be copied.
 Style: TypeAlias = Literal["plain", "conclusion", "note", "warning", "failure", "code"]
 
 
@@ -71,7 +71,10 @@ class Heading:
 
 
 class Text:
-    """One paragraph or several. Past the first `most`, a terminal counts them and a page folds them away."""
+    """One or more paragraphs.
+
+    After the first `most`, a terminal only counts them and a page collapses them.
+    """
 
     def __init__(self, lines: str | Iterable[str], style: Style = "plain", most: int | None = None) -> None:
         every = list(filter(None, [lines] if isinstance(lines, str) else lines))
@@ -87,7 +90,7 @@ class Cell(NamedTuple):
     """A cell that has more than text. The terminal shows only its text, `best` and `bar`."""
 
     text: str = ""
-    best: bool = False  # the winner of its row or column
+    best: bool = False  # highlights it as the best of its row or column
     bar: float | None = None  # in a "bar" column, its length from 0 to 1
     dark: float = 0.0  # the length of the bar's dark part, on the same scale
     shade: float | None = None  # tints the cell, from 0 (bad) to 1 (good)
@@ -112,9 +115,10 @@ class Column:
 
 
 class Table(Generic[_Item]):
-    """A row for each item, or for the first `most`, with a note that the others are in `rest`.
+    """A table with a row for each item.
 
-    A page folds a long table away, unless `folded` says otherwise.
+    With `most`, only that many rows are kept, and a note sends the reader to `rest` for the others. A page
+    collapses a long table, unless `folded` says otherwise.
     """
 
     def __init__(
@@ -145,10 +149,11 @@ class Table(Generic[_Item]):
         wide: bool = False,
         keep: bool = False,
     ) -> None:
-        """Adds a column, from a function of an item or from all of its cells. None shows as unknown.
+        """Adds a column. `cell` is a function of an item, or the list of cells. None is shown as unknown.
 
-        A column that is empty or unknown in every row is dropped, unless `keep` is set. A `wide` one is
-        dropped from a terminal that is too narrow. `total` is its cell in a last row. Long headings wrap.
+        A column that is empty or unknown in every row is dropped, unless `keep` is set. A `wide` column is
+        dropped if the terminal is too narrow. `total` is the column's cell in the totals row. Long headings
+        wrap.
         """
         cells = list(map(_as_cell, map(cell, self.items) if callable(cell) else cell))
         if keep or any(each.text not in ("", UNKNOWN) or each.bar is not None for each in cells):
@@ -172,9 +177,9 @@ class Table(Generic[_Item]):
     def merge_repeated_blocks(self) -> None:
         """Merges rows that differ only in the block number of their first cell, as a transformer's do."""
         rows = self.rows
-        groups = grouped(range(len(rows)), lambda at: (_BLOCK.sub("*", rows[at][0], 1), *rows[at][1:]))
-        repeated = sum(len(group) for group in groups.values() if len(group) >= _FEWEST_BLOCKS_TO_MERGE)
-        if not repeated or 2 * repeated < len(rows) or not any(_BLOCK.search(row[0]) for row in rows):
+        groups = grouped(range(len(rows)), lambda at: (_BLOCK_NUMBER.sub("*", rows[at][0], 1), *rows[at][1:]))
+        repeated = sum(len(group) for group in groups.values() if len(group) >= _MIN_BLOCKS_TO_MERGE)
+        if not repeated or 2 * repeated < len(rows) or not any(_BLOCK_NUMBER.search(row[0]) for row in rows):
             return
         firsts = [group[0] for group in groups.values()]
         names = [
@@ -195,7 +200,7 @@ class Plot:
     inches: tuple[float, float]  # on a page, plots of up to 6 inches stand side by side
     draw: Callable[[Figure], None]
     notes: Sequence[str] = ()
-    name: str = ""  # of its file, where a command saves all of its plots
+    name: str = ""  # its file name, when a command saves all of its plots
     folded: bool = False
 
 

@@ -18,14 +18,14 @@ from tierbench.render.sections import Cell, Column, Heading, Sections, Table, Te
 from tierbench.render.text import printable, shorten
 
 _STYLES = {"conclusion": "bold", "note": "dim", "warning": "yellow", "failure": "red"}
-_NARROWEST_NAME, _READABLE_NAME = 10, 26
+_MIN_NAME_WIDTH, _READABLE_NAME_WIDTH = 10, 26
 _HEADING_WIDTHS = (24, 12, 7)  # headings are wrapped to the first of these with which the table fits
-_LONGEST_BAR = 30
+_MAX_BAR_WIDTH = 30
 _REDRAW_SECONDS = 0.2
 _LOG_SECONDS = 10.0
 
 
-class _Fitted(NamedTuple):
+class _FittedColumn(NamedTuple):
     column: Column
     heading: str  # with line breaks
     width: int
@@ -72,18 +72,18 @@ def _print_table(console: Console, table: Table[Any]) -> None:
     for number, part in enumerate(_split_to_fit(table.columns, console.width)):
         if number:
             console.print()
-        least = sum(
-            1 + (min(each.width, _NARROWEST_NAME) if each.column.kind == "prose" else each.width)
+        min_width = sum(
+            1 + (min(each.width, _MIN_NAME_WIDTH) if each.column.kind == "prose" else each.width)
             for each in part
         )
         # A line that is too long is better than a figure with digits cut off.
-        roomy = console if least - 1 <= console.width else Console(width=least)
-        roomy.print(_laid_out(part, table.has_total, console.width))
+        table_console = console if min_width - 1 <= console.width else Console(width=min_width)
+        table_console.print(_rich_table(part, table.has_total, console.width))
     for note in table.notes:
         _print_line(console, note, "dim")
 
 
-def _split_to_fit(columns: Sequence[Column], width: int) -> list[list[_Fitted]]:
+def _split_to_fit(columns: Sequence[Column], width: int) -> list[list[_FittedColumn]]:
     """Splits a table of numbers that is too wide into several, each of which repeats the row labels."""
     first = max(1, next((at for at, column in enumerate(columns) if column.is_number), len(columns)))
     labels, figures = columns[:first], columns[first:]
@@ -91,18 +91,18 @@ def _split_to_fit(columns: Sequence[Column], width: int) -> list[list[_Fitted]]:
         return [_fit(columns, width)]
     parts = [[*labels, *figures[:1]]]
     for column in figures[1:]:
-        if column.wide or _total_width(_fit([*parts[-1], column], width, _READABLE_NAME)) <= width:
+        if column.wide or _total_width(_fit([*parts[-1], column], width, _READABLE_NAME_WIDTH)) <= width:
             parts[-1].append(column)
         else:
             parts.append([*labels, column])
     return [_fit(part, width) for part in parts]
 
 
-def _fit(columns: Sequence[Column], width: int, narrowest_name: int = _NARROWEST_NAME) -> list[_Fitted]:
-    """To fit, it wraps the headings, then drops `wide` columns from the right, and then cuts names."""
-    contents = [max(map(cell_len, [each.total, *map(_text, each.cells)])) for each in columns]
+def _fit(columns: Sequence[Column], width: int, narrowest_name: int = _MIN_NAME_WIDTH) -> list[_FittedColumn]:
+    """Fits columns to `width`. It wraps headings, then drops `wide` columns, and then shortens names."""
+    contents = [max(map(cell_len, [each.total, *map(_cell_text, each.cells)])) for each in columns]
     for heading_width in _HEADING_WIDTHS:
-        fitted = [_wrap(*each, heading_width) for each in zip(columns, contents, strict=True)]
+        fitted = [_wrap_heading(*each, heading_width) for each in zip(columns, contents, strict=True)]
         if _total_width(fitted, gap=2) <= width:
             return fitted
     for at in reversed(range(len(columns))):
@@ -114,24 +114,24 @@ def _fit(columns: Sequence[Column], width: int, narrowest_name: int = _NARROWEST
     return fitted
 
 
-def _wrap(column: Column, content_width: int, heading_width: int) -> _Fitted:
-    """A heading that is too long is broken after its commas first."""
+def _wrap_heading(column: Column, content_width: int, heading_width: int) -> _FittedColumn:
+    """Wraps a column's heading, breaking at commas first, and works out the column's width."""
     heading = printable(column.heading)
     room = max(content_width, heading_width, *map(len, heading.split()))
     phrases = heading.split(", ") if len(heading) > room else [heading]
     lines = [line for phrase in phrases for line in textwrap.wrap(phrase, room, break_on_hyphens=False)]
-    return _Fitted(column, "\n".join(lines), max([content_width, *map(cell_len, lines)]))
+    return _FittedColumn(column, "\n".join(lines), max([content_width, *map(cell_len, lines)]))
 
 
-def _total_width(fitted: Sequence[_Fitted], gap: int = 1) -> int:
+def _total_width(fitted: Sequence[_FittedColumn], gap: int = 1) -> int:
     return sum(each.width + gap for each in fitted) - gap
 
 
-def _text(cell: Cell) -> str:
-    return printable(cell.text) if cell.bar is None else "#" * round(_LONGEST_BAR * min(cell.bar, 1))
+def _cell_text(cell: Cell) -> str:
+    return printable(cell.text) if cell.bar is None else "#" * round(_MAX_BAR_WIDTH * min(cell.bar, 1))
 
 
-def _laid_out(fitted: Sequence[_Fitted], has_total: bool, width: int) -> rich.table.Table:
+def _rich_table(fitted: Sequence[_FittedColumn], has_total: bool, width: int) -> rich.table.Table:
     drawn = rich.table.Table(
         box=box.SIMPLE if has_total else box.SIMPLE_HEAD,
         show_edge=False,
@@ -140,8 +140,8 @@ def _laid_out(fitted: Sequence[_Fitted], has_total: bool, width: int) -> rich.ta
         show_footer=has_total,
     )
 
-    def drawn_cell(cell: Cell, each: _Fitted) -> rich.text.Text:
-        text = shorten(_text(cell), each.width) if each.column.kind == "name" else _text(cell)
+    def drawn_cell(cell: Cell, each: _FittedColumn) -> rich.text.Text:
+        text = shorten(_cell_text(cell), each.width) if each.column.kind == "name" else _cell_text(cell)
         return rich.text.Text(text, "bold green" if cell.best else "")
 
     for each in fitted:
@@ -159,7 +159,7 @@ def _laid_out(fitted: Sequence[_Fitted], has_total: bool, width: int) -> rich.ta
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[[Progress], None]]:
-    """Shows a bar on standard error, or an occasional line if that is a log.
+    """Shows a bar on standard error, or an occasional line if that is not a terminal.
 
     It yields a callback that draws between samples, since a refresh thread would disturb the timing.
     """

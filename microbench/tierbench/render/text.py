@@ -3,7 +3,7 @@
 import unicodedata
 
 UNKNOWN = "-"
-_ROUNDS_UP = 0.9995  # from this share of a unit, show 1.00 of it and not 1,000 of the unit below
+_ROUND_UP_SHARE = 0.9995  # a value this close to a larger unit uses it: "1.00 s", not "1,000 ms"
 _CAPITALIZED_WORDS = ("a", "all", "it", "its", "no", "retyped", "roofs", "the", "weights")
 
 
@@ -20,7 +20,7 @@ def one_line(text: str) -> str:
 
 def shorten(text: str, width: int) -> str:
     """Cuts text from the left to fit `width`, since the names of a network's layers differ at the end."""
-    from rich.cells import cell_len  # here, so that --help need not wait for it
+    from rich.cells import cell_len  # imported late, to keep --help fast
 
     if cell_len(text) <= width:
         return text
@@ -60,13 +60,13 @@ def energy(joules: float | None) -> str:
 
 def _with_prefix(value: float, unit: str) -> str:
     prefixes = (("", 1.0), ("m", 1e-3), ("u", 1e-6))
-    prefix, size = next((each for each in prefixes if value >= _ROUNDS_UP * each[1]), ("n", 1e-9))
+    prefix, size = next((each for each in prefixes if value >= _ROUND_UP_SHARE * each[1]), ("n", 1e-9))
     return f"{figure(value / size)} {prefix}{unit}"
 
 
 def count(value: float) -> str:
     for prefix, size in (("T", 10**12), ("G", 10**9), ("M", 10**6), ("k", 10**3)):
-        if value >= _ROUNDS_UP * size:
+        if value >= _ROUND_UP_SHARE * size:
             return f"{figure(value / size)} {prefix}"
     return str(value) if isinstance(value, int) else figure(value)
 
