@@ -5,7 +5,7 @@ import pytest
 from fake_machines import alder_lake, big_little, host, single_cores, two_sockets
 from tierbench import InputError
 from tierbench.measure import backends
-from tierbench.measure.backends import chosen_host, cpu_set, is_usual, placement
+from tierbench.measure.backends import chosen_host, cpu_set, is_default_placement, placement
 from tierbench.measure.roof_cases import cpu_sets_to_measure, split_by_memory
 
 
@@ -32,7 +32,7 @@ def stops(facts, threads=()):
 )
 def test_a_placement_says_what_the_thread_count_does_not(tmp_path, files, cpus, label, usual):
     topology = host(tmp_path, files).topology
-    assert (placement(cpus, topology), is_usual(cpus, topology)) == (label, usual)
+    assert (placement(cpus, topology), is_default_placement(cpus, topology)) == (label, usual)
 
 
 def test_naming_a_sets_cpus_gives_the_same_threads_the_same_cpus(tmp_path):

@@ -1,1 +1,1 @@
-"""Times kernels, networks and roof probes in worker processes, robustly against other load."""
+"""Times kernels, networks and roof probes in worker processes, in a way that tolerates other load."""

@@ -26,7 +26,7 @@ from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.caches import allowed_cpus, cache_bytes
 
 NATIVE = "native"
-_FORCEABLE = (NATIVE, "cython")  # the backends that read TIERBENCH_ISA
+_ISA_OVERRIDE_BACKENDS = (NATIVE, "cython")  # the backends that read TIERBENCH_ISA
 
 
 class CpuSet(NamedTuple):
@@ -39,7 +39,7 @@ def can_pin() -> bool:
 
 
 def chosen_host(choice: CpuChoice, threads: Sequence[ThreadCount]) -> Host:
-    """This machine, narrowed to the CPUs that `--cpus` names."""
+    """Describes this machine, restricted to the CPUs that `--cpus` names."""
     if choice is None:
         return read_host()
     if not can_pin():
@@ -65,7 +65,7 @@ def chosen_host(choice: CpuChoice, threads: Sequence[ThreadCount]) -> Host:
 
 
 def cpu_set(host: Host, count: ThreadCount, among: Sequence[int] | None = None) -> CpuSet:
-    """The first `count` CPUs of the host, or of `among`. "all" stays within any cgroup quota."""
+    """Returns the first `count` CPUs of the host, or of `among`. "all" stays within any cgroup quota."""
     cpus = host.cpus if among is None else working_order(among, host.topology)
     threads = min(host.threads, len(cpus)) if count == "all" else count
     return CpuSet(threads, tuple(cpus[:threads]) if threads <= len(cpus) else None)
@@ -88,8 +88,8 @@ def placement(cpus: Sequence[int] | None, topology: Sequence[Cpu]) -> str | None
     return ", ".join(parts) or None
 
 
-def is_usual(cpus: Sequence[int] | None, topology: Sequence[Cpu]) -> bool:
-    """Whether these CPUs are of the kinds that this many threads get by default on the whole machine."""
+def is_default_placement(cpus: Sequence[int] | None, topology: Sequence[Cpu]) -> bool:
+    """Whether these CPUs have the core types and nodes that this many threads get by default."""
     first = working_order((cpu.number for cpu in topology), topology)[: len(cpus or ())]
     return placement(cpus, topology) == placement(first, topology)
 
@@ -102,10 +102,10 @@ class OpenBackend:
     facts: BackendFacts
     error: JobError | None = None
     placement: str | None = None
-    usual: bool = True  # its CPUs are the default ones for this thread count
+    has_default_cpus: bool = True  # see `is_default_placement`
     cache_bytes: int = 0
-    meter: Meter = field(default_factory=Meter)  # of its power
-    sensor: Callable[[], Conditions] | None = None  # of an accelerator's clocks and temperature
+    meter: Meter = field(default_factory=Meter)  # measures its power
+    sensor: Callable[[], Conditions] | None = None  # reads an accelerator's clocks and temperature
 
     @property
     def key(self) -> BackendKey:
@@ -113,7 +113,7 @@ class OpenBackend:
 
     @property
     def cpu_set(self) -> CpuSet:
-        """The threads and CPUs that its records state. An accelerator's do not depend on its worker's."""
+        """The threads and CPUs that its records show. An accelerator always shows one thread and no CPUs."""
         return CpuSet(1, None) if self.facts.accelerator else CpuSet(self.target.threads, self.target.cpus)
 
     @property
@@ -134,8 +134,8 @@ class OpenBackend:
     def is_simulated(self) -> bool:
         return self.facts.basis == "simulated"
 
-    def keeps(self, weight_bytes: int, ceilings: Ceilings) -> bool:
-        """Whether the weights fit an accelerator's cache that has no roof. The bound then omits them."""
+    def keeps_weights_on_chip(self, weight_bytes: int, ceilings: Ceilings) -> bool:
+        """Whether the weights fit an accelerator's cache that has no roof, so that bounds omit them."""
         accelerator = self.facts.accelerator
         unprobed = not any(level.capacity_bytes for level in ceilings.levels)
         return accelerator is not None and unprobed and weight_bytes <= accelerator.cache_bytes
@@ -156,7 +156,7 @@ class OpenBackend:
 def with_forced_isa(spec: str) -> str:
     """Adds TIERBENCH_ISA to the spec, so that a record's command works without that variable."""
     forced = os.environ.get("TIERBENCH_ISA")
-    return f"{spec}:{forced}" if spec in _FORCEABLE and forced else spec
+    return f"{spec}:{forced}" if spec in _ISA_OVERRIDE_BACKENDS and forced else spec
 
 
 def open_in_worker(pool: WorkerPool, host: Host, spec: str, cpu_set: CpuSet) -> OpenBackend:
@@ -170,22 +170,25 @@ def open_in_worker(pool: WorkerPool, host: Host, spec: str, cpu_set: CpuSet) -> 
         error = JobError(caught.status, caught.reason.removeprefix(f"{spec}: "))
     if facts.accelerator:
         return OpenBackend(target, facts, cache_bytes=facts.accelerator.cache_bytes)
-    where, usual = placement(target.cpus, host.topology), is_usual(target.cpus, host.topology)
-    return OpenBackend(target, facts, error, where, usual, cache_bytes(target.cpus or host.cpus))
+    where, is_default = (
+        placement(target.cpus, host.topology),
+        is_default_placement(target.cpus, host.topology),
+    )
+    return OpenBackend(target, facts, error, where, is_default, cache_bytes(target.cpus or host.cpus))
 
 
 class OpenBackends(dict[Target, OpenBackend]):
-    """The distinct backends of a run. `native` and `native:avx2` are one where AVX2 is the widest set."""
+    """The distinct backends of a run. `native` and `native:avx2` count as one if AVX2 is the widest ISA."""
 
     def __init__(self, pool: WorkerPool, host: Host, meter: Meter, provider: str | None = None) -> None:
         self.pool, self.host, self.meter = pool, host, meter
         # With a card's provider, `onnxruntime` means the backend on that card.
-        self._redirected = {providers.BACKEND: providers.choose_provider(provider).spec}
+        self._spec_overrides = {providers.BACKEND: providers.choose_provider(provider).spec}
         self.warnings: list[Message] = []
-        self.probed_precisions: set[str] = set()  # all that `probe_tasks` was asked for
-        self._probes_of: dict[Target, list[ProbeJob]] = {}
+        self.probed_precisions: set[str] = set()  # every precision that was passed to `probe_tasks`
+        self._probes_by_target: dict[Target, list[ProbeJob]] = {}
         self._by_spec: dict[tuple[str, CpuSet], OpenBackend] = {}
-        self._named: set[Target] = set()
+        self._explicitly_named: set[Target] = set()
 
     def entries(self) -> list[BackendEntry]:
         return list({target.spec: backend.entry() for target, backend in self.items()}.values())
@@ -193,16 +196,19 @@ class OpenBackends(dict[Target, OpenBackend]):
     def enter(
         self, specs: Sequence[str], cpu_sets: Sequence[CpuSet], named: bool = True
     ) -> list[OpenBackend]:
-        """Opens each spec on each set of CPUs. `all` means every backend but the slow simulators."""
+        """Opens each spec on each set of CPUs, and returns the backends. `all` means every backend.
+
+        Simulators are slow, so one is kept only if some call listed it by name with `named` set.
+        """
         names = [name for spec in specs for name in (backend_names() if spec == "all" else [spec])]
         entered = {}
         for cpu_set, name in itertools.product(cpu_sets, names):
-            backend = self.open(with_forced_isa(self._redirected.get(name, name)), cpu_set)
+            backend = self.open(with_forced_isa(self._spec_overrides.get(name, name)), cpu_set)
             if named and name in specs:
-                self._named.add(backend.target)
+                self._explicitly_named.add(backend.target)
             entered[backend.target] = backend
         for target, backend in list(entered.items()):
-            if backend.is_simulated and target not in self._named:
+            if backend.is_simulated and target not in self._explicitly_named:
                 del entered[target]
                 self.pop(target, None)
                 self.pool.dismiss(target)
@@ -216,7 +222,7 @@ class OpenBackends(dict[Target, OpenBackend]):
                 return backend
         backend = open_in_worker(self.pool, self.host, spec, cpu_set)
         if backend.error and backend.error.status == "invalid":
-            forced = os.environ.get("TIERBENCH_ISA") and spec in map(with_forced_isa, _FORCEABLE)
+            forced = os.environ.get("TIERBENCH_ISA") and spec in map(with_forced_isa, _ISA_OVERRIDE_BACKENDS)
             raise InputError(f"{'TIERBENCH_ISA' if forced else f'--backend {spec}'}: {backend.error.reason}")
         self.warnings += backend.facts.warnings
         if same := next((other for other in self.values() if other.key == backend.key), None):
@@ -226,7 +232,7 @@ class OpenBackends(dict[Target, OpenBackend]):
         return backend
 
     def prober(self, backend: OpenBackend) -> OpenBackend | None:
-        """The backend whose probes give its roofs: itself, else `native` or its accelerator's backend."""
+        """Returns the backend whose probes give this one's roofs: itself, `native`, or its accelerator's."""
         if self._probes(backend):
             return backend
         device, cpu_set = backend.facts.device, CpuSet(backend.target.threads, backend.target.cpus)
@@ -243,7 +249,7 @@ class OpenBackends(dict[Target, OpenBackend]):
         return prober if self._probes(prober) else None
 
     def probe_tasks(self, probers: Sequence[OpenBackend], precisions: Collection[str]) -> list[Task]:
-        """The compute probes for these precisions, and all the probes of other kinds."""
+        """Returns tasks for the compute probes of these precisions, and for all probes of other kinds."""
         self.probed_precisions.update(precisions)
         tasks = [
             Task(prober.target, probe)
@@ -255,14 +261,14 @@ class OpenBackends(dict[Target, OpenBackend]):
 
     def _probes(self, backend: OpenBackend) -> list[ProbeJob]:
         target = backend.target
-        if target not in self._probes_of:
+        if target not in self._probes_by_target:
             try:
-                self._probes_of[target] = [] if backend.error else self.pool.probes(target)
+                self._probes_by_target[target] = [] if backend.error else self.pool.probes(target)
             except JobError as error:
-                self._probes_of[target] = []
+                self._probes_by_target[target] = []
                 text = f"{target.spec} has no roofs, as its probes did not load: {error.reason}."
                 self.warnings.append(Message(text, "no-roofs"))
-        return self._probes_of[target]
+        return self._probes_by_target[target]
 
     def _with_sensors(self, backend: OpenBackend) -> OpenBackend:
         if backend.is_simulated:

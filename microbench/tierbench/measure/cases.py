@@ -33,8 +33,8 @@ from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import FLOATS
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
 
-_TUNING_SECONDS = 900.0  # that cuDNN's search or TensorRT's builder may take for one network
-_TENSORS_ALIVE = 6  # copies of the largest tensor: enough for a residual block and its conversions
+_TUNING_SECONDS = 900.0  # the time allowed for cuDNN's search or TensorRT's build, per network
+_LIVE_TENSORS = 6  # copies of the largest tensor: enough for a residual block and its conversions
 _Item = TypeVar("_Item")
 
 
@@ -69,10 +69,12 @@ class KernelCase:
 
     @property
     def key(self) -> str:
-        return _key(self.backend, 1, non_default_fields(self.job.problem), self.job.algorithm, self.job.cache)
+        return _record_key(
+            self.backend, 1, non_default_fields(self.job.problem), self.job.algorithm, self.job.cache
+        )
 
     def command(self) -> str:
-        """The command that times just this case, without the model or list that it came from."""
+        """Returns the command that times just this case, without the model or list that it came from."""
         problem = self.job.problem
         fields = non_default_fields(problem)
         fields.pop("precision", None)
@@ -93,7 +95,7 @@ class Run:
     backend: OpenBackend  # its CPUs are those of all the streams together
     job: NetworkJob
     threads: int  # of each stream
-    plan: Plan  # our executor's; a library makes its own
+    plan: Plan  # our executor's plan; a library makes its own
     cache: Cache  # follows from the model's footprint; no flag changes it
     request: Request
 
@@ -107,17 +109,21 @@ class Run:
 
     @property
     def is_eager(self) -> bool:
-        """If any model is a PyTorch module, `torch` on the CPU means PyTorch itself and not our executor."""
+        """Whether PyTorch itself runs it.
+
+        If any model is a PyTorch module, `torch` on the CPU means PyTorch's eager mode, and not our executor.
+        """
         on_cpu = self.backend.facts.name == BACKEND and not self.backend.is_vendor_stack
         return on_cpu and any(each.spec.module for each in self.request.runs)
 
     @property
     def may_sum_in_fp16(self) -> bool:
-        """TensorRT does, where that is faster. The other stacks, like our probes, sum in fp32."""
+        """Whether it may accumulate in fp16. TensorRT does; other runtimes and our probes use fp32."""
         return self.backend.is_vendor_stack and self.backend.facts.isa == "tensorrt"
 
     @property
     def is_extra(self) -> bool:
+        """Whether the model is in `Request.extras`, so that its peak memory is not measured."""
         return any(self.model is each for each in self.request.extras)
 
     @property
@@ -141,16 +147,16 @@ class Run:
 
     def key(self, tier: int, problem: object) -> str:
         job = self.job
-        return _key(self.backend, tier, problem, job.provider, [job.spec.retyped, job.streams])
+        return _record_key(self.backend, tier, problem, job.provider, [job.spec.retyped, job.streams])
 
     def model_words(self) -> list[str]:
-        """The words that name the model in a command. An int8 copy from --quantize goes by its original."""
+        """Returns the model's command-line arguments. A copy from --quantize uses its original's."""
         spec = (self.model.quantized_from or self.model).spec
         words = [str(spec.module or spec.model), *binding_flags(spec)]
         return words + _flag_words({"batch": spec.batch, "precision": spec.retyped})
 
     def command(self, name: str) -> str:
-        """The command that repeats this case. For a copy from --quantize, it measures the original too."""
+        """Returns the command that repeats this case. For a --quantize copy, it times the original too."""
         source = self.model.quantized_from or self.model
         if source.spec.module:
             return self._python_call(name, source)
@@ -174,7 +180,7 @@ class Run:
         return shlex.join(["tierbench", name, *words])
 
     def _python_call(self, name: str, source: Model) -> str:
-        """The Python call that repeats this case, since no shell command can name a module."""
+        """Returns the Python call that repeats this case, since no shell command can name a module."""
         spec, job = source.spec, self.job
         keywords = {
             "backends": [self.backend.target.spec],
@@ -196,20 +202,20 @@ def _flag_words(flags: dict[str, object]) -> list[str]:
     return [word for flag, value in flags.items() if value for word in (f"--{flag}", str(value))]
 
 
-def _key(backend: OpenBackend, tier: int, problem: object, method: str | None, state: object) -> str:
-    """A record's key. It omits CPU numbers and a default placement, so that machines can be compared."""
+def _record_key(backend: OpenBackend, tier: int, problem: object, method: str | None, state: object) -> str:
+    """Returns a record's key. It omits CPU numbers and a default placement, so machines can be compared."""
     facts = backend.facts
     setup = [facts.device, facts.name, facts.isa, method, backend.cpu_set.threads]
-    if not backend.usual:
+    if not backend.has_default_cpus:
         setup.append(backend.placement)
     return case_key(tier, problem, setup, state)
 
 
 def _placement_words(backend: OpenBackend, threads: int, request: Request) -> list[str]:
-    """The flags that end every record's command."""
+    """Returns the backend, thread, seed, meter and CPU flags that end every record's command."""
     target = backend.target
-    counted = [] if backend.facts.accelerator else ["--threads", str(threads)]
-    words = ["--backend", target.spec, *counted, "--seed", str(request.seed)]
+    thread_flags = [] if backend.facts.accelerator else ["--threads", str(threads)]
+    words = ["--backend", target.spec, *thread_flags, "--seed", str(request.seed)]
     if request.meter is not None:
         words += ["--meter", str(request.meter)]
     cpus = backend.cpu_set.cpus
@@ -217,7 +223,7 @@ def _placement_words(backend: OpenBackend, threads: int, request: Request) -> li
 
 
 def overhead_task(task: Task) -> Task:
-    """The smallest problem of the same kind, whose time is the overhead of the call."""
+    """Returns a task for the smallest problem of the same kind, whose time is the call's overhead."""
     assert isinstance(task.job, KernelJob)
     problem = task.job.problem
     smallest: Problem = GemmProblem(m=1, n=1, k=problem.types.depth_multiple, precision=problem.precision)
@@ -228,7 +234,7 @@ def overhead_task(task: Task) -> Task:
     return Task(task.target, KernelJob(smallest))
 
 
-class Term(NamedTuple):
+class KernelTerm(NamedTuple):
     """Part of a step's time: `calls` calls of the fastest of these tasks, which differ in algorithm."""
 
     algorithms: list[Task]
@@ -243,7 +249,7 @@ class PlannedNetwork:
     backend: OpenBackend
     cache: Cache
     plan: Plan
-    terms: list[list[Term]]  # by step
+    terms: list[list[KernelTerm]]  # by step
 
 
 def now() -> str:
@@ -262,7 +268,8 @@ class Cases:
     networks: list[PlannedNetwork] = field(default_factory=list)
     runs: dict[Task, Run] = field(default_factory=dict)
     probes: list[Task] = field(default_factory=list)
-    worker_sets: Sequence[set[Target]] = ()  # that take turns, if they do not all fit in memory at once
+    # Sets of workers that take turns, if not all fit in memory at once.
+    worker_sets: Sequence[set[Target]] = ()
     reserved_bytes: int = 0  # for workers that are not open yet
     scaling_only: set[Target] = field(default_factory=set)  # workers that run only the scaling curve's probes
 
@@ -297,21 +304,21 @@ class Cases:
 
     def add_network(self, model: Model, backend: OpenBackend, with_kernels: bool = True) -> None:
         """Plans the model for each cache state, and adds the kernels of its steps."""
-        graph = as_computed(model.graph, _stack_floats(model, backend, self.request))
+        graph = as_computed(model.graph, _vendor_float_type(model, backend, self.request))
         plan = make_plan(widen_small_floats(graph), backend.facts.capabilities)
 
-        def terms(step: PlanStep, cache: Cache) -> Iterator[Term]:
+        def terms(step: PlanStep, cache: Cache) -> Iterator[KernelTerm]:
             # Only a recurrent layer's first time step finds its weights cold.
             reused = step.kind == "recurrent" and cache == "cold" and not self.request.caches
             for work in step.work:
                 if with_kernels and has_kernel(work.problem):
                     bare = dataclasses.replace(work.problem, epilogue=None)
                     subject = Subject(step.name, bare, model.graph.batch)
-                    yield Term(self.add_kernel(subject, backend, cache), 1 if reused else work.calls)
+                    yield KernelTerm(self.add_kernel(subject, backend, cache), 1 if reused else work.calls)
                     if reused and work.calls > 1:
-                        yield Term(self.add_kernel(subject, backend, "warm"), work.calls - 1)
+                        yield KernelTerm(self.add_kernel(subject, backend, "warm"), work.calls - 1)
 
-        for cache in self.request.caches or [_natural_cache(plan, backend.cache_bytes)]:
+        for cache in self.request.caches or [_cache_for_footprint(plan, backend.cache_bytes)]:
             by_step = [list(terms(step, cache)) for step in plan.steps]
             self.networks.append(PlannedNetwork(model, backend, cache, plan, by_step))
 
@@ -320,7 +327,7 @@ class Cases:
 def open_cases(
     request: Request, progress: Callable[[Progress], None] | None, meter: Meter | None = None
 ) -> Iterator[Cases]:
-    """Gives an empty list of cases, whose workers end with the block. `meter` replaces the request's."""
+    """Yields an empty `Cases`, whose workers end with the block. `meter` overrides the request's meter."""
     meter = meter or open_meter(None if request.meter is None else Path(request.meter))
     with WorkerPool(request.seed, request.timeout_seconds) as pool:
         backends = OpenBackends(pool, chosen_host(request.cpus, request.threads), meter, request.provider)
@@ -336,11 +343,13 @@ def list_cases(cases: Cases) -> None:
     if request.gemm_only:  # the main backends are listed first
         backends.enter(request.backends, cpu_sets)
     gemm_only = [each for each in backends.enter(request.gemm_only, cpu_sets, named=False) if not each.error]
-    # An accelerator's own backend is not GEMM-only, and nor is its vendor's stack. They run the networks too.
+    # An accelerator's own backend and its vendor's runtimes run the networks too, though listed as GEMM-only.
     on_accelerators = [each for each in gemm_only if each.facts.accelerator]
-    promoted = [each for each in on_accelerators if each.is_vendor_stack or backends.prober(each) is each]
+    also_run_networks = [
+        each for each in on_accelerators if each.is_vendor_stack or backends.prober(each) is each
+    ]
     gemm_only = [each for each in gemm_only if not (each.is_vendor_stack and each.is_runtime_only)]
-    specs = [*request.backends, *(each.target.spec for each in promoted)]
+    specs = [*request.backends, *(each.target.spec for each in also_run_networks)]
     main = backends.enter(specs, cpu_sets) if request.models or request.subjects else []
     _add_runs(cases, specs)
     if request.tune_trials and not any(each.error or each.facts.capabilities.tunable for each in main):
@@ -384,11 +393,15 @@ def _add_probes(cases: Cases, used: Sequence[OpenBackend]) -> None:
     probers.sort(key=lambda prober: prober.target.threads)
     precisions = {case.arithmetic for case in cases.kernels.values()}
     for run in cases.runs.values():
-        own = {layer.precision for layer in run.model.graph.layers if layer.macs}
-        precisions |= own.union(*map(wider_precisions, own)) if run.on_library else own
+        layer_precisions = {layer.precision for layer in run.model.graph.layers if layer.macs}
+        precisions |= (
+            layer_precisions.union(*map(wider_precisions, layer_precisions))
+            if run.on_library
+            else layer_precisions
+        )
         if run.may_sum_in_fp16 or (run.on_library and any(map(is_weight_only, run.model.graph.layers))):
             precisions.add("int8")
-        precisions.update(filter(None, [_stack_floats(run.model, run.backend, run.request)]))
+        precisions.update(filter(None, [_vendor_float_type(run.model, run.backend, run.request)]))
     cases.probes = cases.backends.probe_tasks(probers, precisions)
 
 
@@ -420,7 +433,7 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
         spec=model.spec,
         ops=2 * graph.macs,
         weight_bytes=4 * sum(constants.values()),
-        activation_bytes=4 * _TENSORS_ALIVE * largest,
+        activation_bytes=4 * _LIVE_TENSORS * largest,
         provider=_provider(model, backend, request),
         streams=streams,
         profiled=profiled and streams == 1,
@@ -431,7 +444,13 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
     plan = make_plan(graph, backend.facts.capabilities)
     threads = 1 if backend.facts.accelerator else backend.target.threads // streams
     return Run(
-        model, backend, job, threads, plan, _natural_cache(plan, backend.cache_bytes // streams), request
+        model,
+        backend,
+        job,
+        threads,
+        plan,
+        _cache_for_footprint(plan, backend.cache_bytes // streams),
+        request,
     )
 
 
@@ -444,8 +463,8 @@ def _provider(model: Model, backend: OpenBackend, request: Request) -> str | Non
     return providers.card_provider(backend.target.spec.partition(":")[2], request.provider, in_fp16)
 
 
-def _stack_floats(model: Model, backend: OpenBackend, request: Request) -> str | None:
-    """The type in which a vendor's stack is asked to compute the model's floats, if not in their own."""
+def _vendor_float_type(model: Model, backend: OpenBackend, request: Request) -> str | None:
+    """Returns the float type that a vendor's GPU runtime is asked to use, or None for the model's own."""
     if not backend.is_vendor_stack:
         return None
     if provider := _provider(model, backend, request):
@@ -454,9 +473,9 @@ def _stack_floats(model: Model, backend: OpenBackend, request: Request) -> str |
 
 
 def as_computed(graph: Graph, floats: str | None) -> Graph:
-    """The graph with the bytes and kernels that it has once a library has converted its floats."""
+    """Returns the graph retyped to `floats`, the type to which a library converts its float tensors."""
     return retype(graph, floats) if floats and floats in FLOATS and floats != graph.precision else graph
 
 
-def _natural_cache(plan: Plan, cache_bytes: int) -> Cache:
+def _cache_for_footprint(plan: Plan, cache_bytes: int) -> Cache:
     return "cold" if plan.footprint_bytes > cache_bytes else "warm"

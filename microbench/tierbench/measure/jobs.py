@@ -38,7 +38,7 @@ class KernelJob:
 
 @dataclass(frozen=True)
 class ProbeJob:
-    """A backend's `Probe` without its call."""
+    """The fields of a backend's `Probe`, without the callable, so that it can be sent between processes."""
 
     kind: ProbeKind
     name: str
@@ -46,7 +46,8 @@ class ProbeJob:
     variant: str
     capacity_bytes: int | None = None
     unreached: tuple[str, ...] = ()  # the device's units that it does not use, such as tensor cores
-    narrower: tuple[str, ...] = field(default=(), repr=False)  # left out of its name in the log
+    # Narrower precisions that share this roof; not in the repr, which `Task.name` hashes.
+    narrower: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def is_link(self) -> bool:
@@ -54,7 +55,7 @@ class ProbeJob:
         return self.kind in ("transfer", "launch")
 
     def roofs(self, precisions: Collection[str]) -> list[str]:
-        """The names of the roofs that it probes, where these precisions are wanted."""
+        """Returns the names of the roofs that it measures. Compute roofs are limited to `precisions`."""
         return [name for name in (self.name, *self.narrower) if self.kind != "compute" or name in precisions]
 
 
@@ -66,12 +67,12 @@ class NetworkJob:
     activation_bytes: int
     provider: str | None = None
     streams: int = 1
-    profiled: bool = False  # its steps are timed too
-    has_reference: bool = True  # a retyped model on our executor has none, and is checked step by step
-    brief: bool = False  # no system latency or sustained run, and steps are timed on some visits only
+    profiled: bool = False  # whether its steps are timed too
+    has_reference: bool = True  # false for a retyped model on our executor, which is checked step by step
+    brief: bool = False  # skips the system latency and sustained run, and profiles only some visits
     settle_seconds: float = 0.0  # the time limit for extra warm-up runs at the start of each visit
     compile_seconds: float = 0.0  # added to the time limits, for a library that tunes or builds an engine
-    identity: str = ""  # the same in every process, unlike `spec`, which may hold a temporary path
+    identity: str = ""  # a key that is stable across runs, unlike `spec`, which may hold a temporary path
 
 
 Job: TypeAlias = KernelJob | NetworkJob | ProbeJob
@@ -85,7 +86,7 @@ class DataSpec:
     labels: str | None = None
     preprocessing: str | None = None
     limit: int | None = None
-    model: str | None = None  # the file beside which a preprocessing may be found
+    model: str | None = None  # the model's file, whose folder may hold a preprocessing config
     part: "Part | None" = None
 
     def load(self) -> "Dataset":
@@ -103,6 +104,8 @@ class TestVectors(NamedTuple):
 
 
 class Task(NamedTuple):
+    """A job, and the worker that runs it."""
+
     target: Target
     job: Job
 
@@ -139,23 +142,23 @@ class Tuned(NamedTuple):
 
 @dataclass(frozen=True)
 class Prepared:
-    """What a worker reports after preparing a kernel."""
+    """A worker's report on a kernel that it has prepared and checked."""
 
     variant: str
     executed_ops: int
     weight_bytes: int
     input_bytes: int
     output_bytes: int
-    mismatch: str | None
+    mismatch: str | None  # what is wrong with the output, if anything
     # These are timed by the host's clock, so they are None on a simulator.
-    compile_seconds: float | None = None  # or loading compiled code
-    prepare_seconds: float | None = None  # packing the weights, and whatever else is not compiling
+    compile_seconds: float | None = None  # compiling, or loading compiled code
+    prepare_seconds: float | None = None  # packing the weights, and other setup apart from compiling
     transfer_seconds: float | None = None  # uploading the inputs and downloading the output
 
 
 @dataclass(frozen=True)
 class Opened:
-    """What a worker reports after opening a network."""
+    """A worker's report on a network that it has opened and checked."""
 
     facts: SessionFacts
     prepare_seconds: float | None  # reading the model and packing its weights
@@ -164,7 +167,7 @@ class Opened:
 
 
 class Shares(NamedTuple):
-    """The busy and stalled shares of a time, from an engine's cycle counters."""
+    """The fractions of a call's time that an FPGA engine was busy and stalled, from its cycle counters."""
 
     busy: float
     stalled: float
@@ -181,7 +184,7 @@ class Profile(NamedTuple):
 
 @dataclass(frozen=True)
 class Visit:
-    """The samples that one job gives in one round."""
+    """The samples from one visit, which is one job's turn in one round."""
 
     samples: list[float]  # seconds per call
     canaries: list[float]  # seconds, one beside each sample

@@ -21,10 +21,10 @@ from tierbench.measure.jobs import JobError, Opened, Prepared, Profile, Shares, 
 from tierbench.measure.scores import Score
 from tierbench.measure.worker.sampling import SustainedRun
 from tierbench.results.schema import Latency, Power, Scenario, short_digest
-from tierbench.results.statistics import MOST_LOST_SHARE
+from tierbench.results.statistics import MAX_PREEMPTED_SHARE
 
-# If samples were dropped, a figure needs the first number of good ones, and overtime aims at the second.
-_FEWEST_SAMPLES, _WANTED_SAMPLES = 3, 10
+# Once samples have been dropped, a figure needs the minimum, and extra rounds aim for the wanted number.
+_MIN_SAMPLES, _WANTED_SAMPLES = 3, 10
 
 
 class ResumeError(Exception):
@@ -37,14 +37,14 @@ class Samples:
 
     seconds: list[float] = field(default_factory=list)
     canaries: list[float] = field(default_factory=list)
-    dropped: int | None = None  # because they lost the CPU; None if that cannot be detected
+    dropped: int | None = None  # the number of preempted samples; None if preemption cannot be detected
 
     @property
     def is_disturbed(self) -> bool:
         return _too_few(len(self.seconds), self.dropped)
 
     def add(self, visit: Visit) -> None:
-        lost = {index for index, share in enumerate(visit.lost_shares) if share > MOST_LOST_SHARE}
+        lost = {index for index, share in enumerate(visit.lost_shares) if share > MAX_PREEMPTED_SHARE}
         self.seconds += [sample for index, sample in enumerate(visit.samples) if index not in lost]
         self.canaries += [canary for index, canary in enumerate(visit.canaries) if index not in lost]
         if visit.lost_shares:
@@ -52,8 +52,8 @@ class Samples:
 
 
 def _too_few(kept: int, dropped: int | None) -> bool:
-    """Whether so many samples lost the CPU that the rest give no trustworthy figure."""
-    return bool(dropped) and kept < _FEWEST_SAMPLES
+    """Whether so many samples were preempted that the rest give no trustworthy figure."""
+    return bool(dropped) and kept < _MIN_SAMPLES
 
 
 @dataclass
@@ -67,27 +67,28 @@ class Outcome:
     checked_after_timing: bool = False
     trial_canaries: list[float] = field(default_factory=list)  # from a calibration's visit before the rounds
 
-    # From the rounds.
+    # These are filled in during the rounds.
     rounds: int = 0
-    visit_seconds: float = 0.0  # what its last visit cost
+    visit_seconds: float = 0.0  # the wall time of its last visit
     samples: Samples = field(default_factory=Samples)
     system_samples: Samples = field(default_factory=Samples)  # with input loading and output fetching
     profiles: list[Profile] = field(default_factory=list)
     dropped_profiles: int = 0
-    shares: Shares | None = None  # of the visit in which an engine was busiest
-    conditions: list[Conditions] = field(default_factory=list)  # an accelerator's, after each visit
+    shares: Shares | None = None  # from the visit in which an FPGA engine was busiest
+    conditions: list[Conditions] = field(default_factory=list)  # an accelerator's state after each visit
 
-    # From running alone, after the rounds.
+    # These are filled in after the rounds, when the task runs alone.
     ran_alone: bool = False
     sustained: SustainedRun | None = None
-    sustained_conditions: list[tuple[float, Conditions]] = field(default_factory=list)  # by seconds into it
+    # Each reading is paired with the seconds since the sustained run began.
+    sustained_conditions: list[tuple[float, Conditions]] = field(default_factory=list)
     scenarios: list[Scenario] = field(default_factory=list)
     score: Score | None = None
     notes: list[str] = field(default_factory=list)
     power_window: Window | None = None
     window_call_seconds: float = 0.0  # the mean time of a call in that window
-    window_clocks_hertz: list[float] = field(default_factory=list)  # an accelerator's, through that window
-    power: Power | None = None  # the watts in that window, read when the run ends; or why it has no window
+    window_clocks_hertz: list[float] = field(default_factory=list)  # an accelerator's clock in that window
+    power: Power | None = None  # the watts in that window, filled in when the run ends, or why there are none
 
     @property
     def profiles_are_disturbed(self) -> bool:
@@ -100,18 +101,19 @@ class Outcome:
             self.system_samples.add(visit.system)
         if visit.shares:
             self.shares = max(visit.shares, self.shares or visit.shares)
-        if visit.profile and visit.profile.lost_share > MOST_LOST_SHARE:
+        if visit.profile and visit.profile.lost_share > MAX_PREEMPTED_SHARE:
             self.dropped_profiles += 1
         elif visit.profile:
             self.profiles.append(visit.profile)
 
     def add_check(self, mismatch: str | None, after: str) -> None:
+        """Records the mismatch from a repeated output check, unless an earlier check failed."""
         if mismatch and not self.mismatch:
             self.mismatch = f"right at first, but after {after} {mismatch}"
 
     def lacks_samples(self, rounds: int) -> bool:
-        """Whether dropped samples have left fewer of any kind than this many quiet rounds would give."""
-        wanted = max(_FEWEST_SAMPLES, min(_WANTED_SAMPLES, rounds))
+        """Whether preemption has left too few samples or profiles, so that the task needs extra rounds."""
+        wanted = max(_MIN_SAMPLES, min(_WANTED_SAMPLES, rounds))
         kinds = self.samples, self.system_samples
         return self.profiles_are_disturbed or any(
             each.dropped and len(each.seconds) < wanted for each in kinds
@@ -120,15 +122,19 @@ class Outcome:
 
 @dataclass
 class Group:
-    """Cases that are in memory together and share their rounds with some roof probes, by task name."""
+    """Cases that are in memory together, and are timed in the same rounds as some roof probes.
+
+    Both are listed by task name.
+    """
 
     cases: list[str]
     probes: list[str]
-    models: list[str] = field(default_factory=list)  # a calibration's networks, to build them again from
+    # A calibration's network names, so a resume can rebuild them.
+    models: list[str] = field(default_factory=list)
     budget_seconds: float = 0.0
     rounds: int = 0
     spent_seconds: float = 0.0
-    overtime_seconds: float = 0.0  # on top of `spent_seconds`
+    overtime_seconds: float = 0.0  # spent on extra rounds, on top of `spent_seconds`
     finished: bool = False  # it has been timed and checked
 
 
@@ -154,21 +160,22 @@ class Log:
             self.outcomes.setdefault(task.name, Outcome())
 
     def live(self, tasks: Iterable[Task]) -> list[Task]:
+        """Returns the tasks that have not failed or been skipped."""
         return [task for task in tasks if self[task].error is None]
 
     @contextlib.contextmanager
     def attempting(self, task: Task) -> Iterator[Outcome]:
-        """Gives the task's outcome. If a worker fails, that is logged and the run goes on."""
+        """Yields the task's outcome. A JobError in the block is stored in it, and the run goes on."""
         try:
             yield self[task]
         except JobError as error:
             self[task].error = error
 
     def to_checkpoint(self) -> dict[str, Any]:
-        # Only workers make these, and pydantic 2.7 cannot dump a model that this process has not built.
+        # Only workers create these, and pydantic 2.7 cannot dump a model whose schema is not yet built.
         Latency.model_rebuild()
         Scenario.model_rebuild()
-        # A backend may count in NumPy's numbers.
+        # The fallback converts NumPy scalars, which a backend may return.
         return dict(to_jsonable_python(self, fallback=lambda number: number.item()))
 
     @staticmethod
@@ -182,7 +189,7 @@ class Log:
         return log
 
     def check_tasks(self, tasks: Iterable[Task]) -> None:
-        """Raises ResumeError unless a resumed log is about exactly these tasks."""
+        """Raises ResumeError unless a resumed log has exactly these tasks."""
         names = {task.name for task in tasks}
         grouped = {name for group in self.groups for name in (*group.cases, *group.probes)}
         if self.outcomes.keys() != names or not grouped <= names:

@@ -1,7 +1,7 @@
 """The measuring loop, which every command uses: it prepares, times and checks a group of cases.
 
 Each task is visited once a round, in random order, until the budget ends. Slowdowns last for seconds, so this
-gives each task the same chances at a quiet machine. A sample that lost the CPU is dropped, and a task that is
+gives each task the same chances at a quiet machine. A sample is dropped if preempted, and a task that is
 left with too few gets extra rounds (overtime).
 """
 
@@ -14,16 +14,16 @@ from tierbench.measure.cases import Cases, overhead_task
 from tierbench.measure.jobs import KernelJob, ProbeJob, Task, Tuned
 from tierbench.measure.log import Group, Log
 from tierbench.measure.request import Progress
-from tierbench.measure.worker.sampling import LONG_SECONDS
+from tierbench.measure.worker.sampling import LONG_CALL_SECONDS
 from tierbench.results.statistics import quantile
 
 # Quick rounds are spaced out so that at most this many fit the budget, which limits the file's size.
 MOST_ROUNDS = 400
 # A kernel whose visits take this many times the median skips some rounds after its first few.
 _OUTLIER_RATIO = 10
-_FEWEST_VISITS = 3
-_LONGEST_STRIDE = 8
-_LEAST_OVERTIME_SECONDS = 2.0  # otherwise it may last as long as the rounds did
+_VISITS_BEFORE_SKIPPING = 3
+_MAX_ROUND_STRIDE = 8
+_LEAST_OVERTIME_SECONDS = 2.0  # overtime may last as long as the rounds did, or this long if that is more
 
 
 class Loop:
@@ -50,10 +50,11 @@ class Loop:
         slowed: Callable[[], Collection[Task]] = tuple,
         after_rounds: Callable[[list[Task], list[Task]], None] = lambda kernels, probes: None,
     ) -> None:
-        """Prepares and checks the cases, times them for this long, checks them again and frees them.
+        """Prepares and checks a group's cases, times them for `budget_seconds`, checks again and frees them.
 
-        `slowed` names further tasks that need overtime. `after_rounds` gets the kernels and probes that still
-        work, while they are loaded. A resumed group keeps its own budget, and gets at least one more round.
+        `slowed` returns further tasks that need overtime. `after_rounds` is called with the kernels and
+        probes that have not failed, while they are still loaded. A resumed group keeps its saved budget, and
+        gets at least one more round.
         """
         tasks, probes = self.cases.named(group.cases), self.cases.named(group.probes)
         self._tune(tasks)
@@ -112,34 +113,38 @@ class Loop:
     ) -> Iterator[None]:
         """Runs rounds until the budget is spent, and then any overtime. Yields after each round."""
         budget_seconds, start = group.budget_seconds, self.clock() - group.spent_seconds
-        fewest = max(self.cases.request.fewest_rounds, group.rounds + 1)
+        min_rounds = max(self.cases.request.fewest_rounds, group.rounds + 1)
 
         def done(share: float) -> float:
             spent = (self.clock() - start) / budget_seconds if budget_seconds else 1.0
-            return min(spent, (group.rounds + share) / fewest)
+            return min(spent, (group.rounds + share) / min_rounds)
 
         # It stops when one more round would end further from the budget than stopping does.
-        while group.rounds < fewest or (self.clock() - start) * (1 + 0.5 / group.rounds) < budget_seconds:
+        while group.rounds < min_rounds or (self.clock() - start) * (1 + 0.5 / group.rounds) < budget_seconds:
             self._sleep_until(start + group.rounds * budget_seconds / MOST_ROUNDS)
-            self._round(self._due(tasks, group.rounds), f"round {group.rounds + 1}{label}", done)
+            self._round(self._tasks_due(tasks, group.rounds), f"round {group.rounds + 1}{label}", done)
             group.rounds += 1
             group.spent_seconds = self.clock() - start
             yield
 
         ended, earlier_seconds = self.clock(), group.overtime_seconds
-        most_seconds = max(ended - start, _LEAST_OVERTIME_SECONDS)
+        limit_seconds = max(ended - start, _LEAST_OVERTIME_SECONDS)
         for extra in range(MOST_ROUNDS):
-            again = set(slowed())
-            due = [t for t in self.log.live(tasks) if t in again or self.log[t].lacks_samples(group.rounds)]
-            if not due or self.clock() >= ended + most_seconds:
+            slowed_tasks = set(slowed())
+            due = [
+                t
+                for t in self.log.live(tasks)
+                if t in slowed_tasks or self.log[t].lacks_samples(group.rounds)
+            ]
+            if not due or self.clock() >= ended + limit_seconds:
                 break
-            self._sleep_until(ended + extra * most_seconds / MOST_ROUNDS)
-            self._round(due, f"measuring again{label}", lambda _: (self.clock() - ended) / most_seconds)
+            self._sleep_until(ended + extra * limit_seconds / MOST_ROUNDS)
+            self._round(due, f"measuring again{label}", lambda _: (self.clock() - ended) / limit_seconds)
             group.overtime_seconds = earlier_seconds + self.clock() - ended
             yield
 
     def _round(self, tasks: list[Task], phase: str, done: Callable[[float], float]) -> None:
-        """Visits each task in random order. `done` turns the share of this round into that of the phase."""
+        """Visits each task in random order. `done` maps this round's progress to the whole phase's."""
         # A worker's tasks stay together, since waking a worker costs more than changing task.
         targets = list(dict.fromkeys(task.target for task in tasks))
         self._shuffler.shuffle(targets)
@@ -149,21 +154,25 @@ class Loop:
             for index, task in enumerate(tasks):
                 self.cases.progress(Progress(phase, min(done(index / len(tasks)), 1.0)))
                 self._visit(task)
-            self._pool.rest()
+            self._pool.pause()
 
-    def _due(self, tasks: list[Task], rounds: int) -> list[Task]:
-        """The tasks to visit in this round. A very slow kernel is visited only every few rounds."""
+    def _tasks_due(self, tasks: list[Task], rounds: int) -> list[Task]:
+        """Returns the tasks to visit in this round. A very slow kernel is visited only every few rounds."""
         tasks = self.log.live(tasks)
         costs = {task: self.log[task].visit_seconds for task in tasks if isinstance(task.job, KernelJob)}
-        if rounds < _FEWEST_VISITS or not costs:
+        if rounds < _VISITS_BEFORE_SKIPPING or not costs:
             return tasks
-        slow_seconds = max(LONG_SECONDS, _OUTLIER_RATIO * quantile(list(costs.values()), 0.5))
+        slow_seconds = max(LONG_CALL_SECONDS, _OUTLIER_RATIO * quantile(list(costs.values()), 0.5))
 
         def stride(task: Task) -> int:
             seconds = costs.get(task, 0.0)
-            return min(math.ceil(seconds / LONG_SECONDS), _LONGEST_STRIDE) if seconds > slow_seconds else 1
+            return (
+                min(math.ceil(seconds / LONG_CALL_SECONDS), _MAX_ROUND_STRIDE)
+                if seconds > slow_seconds
+                else 1
+            )
 
-        return [task for task in tasks if (rounds + 1 - _FEWEST_VISITS) % stride(task) == 0]
+        return [task for task in tasks if (rounds + 1 - _VISITS_BEFORE_SKIPPING) % stride(task) == 0]
 
     def _visit(self, task: Task) -> None:
         with self.log.attempting(task) as outcome:

@@ -8,76 +8,78 @@ from tierbench.measure.jobs import Job, KernelJob, NetworkJob, Target, Task
 from tierbench.runtimes.registry import runtime_names
 from tierbench_kernels.problem import ConvProblem, Operand, Problem
 
-_MOST_COLD_COPIES = 8
+_MAX_COLD_COPIES = 8
 _COLD_COPIES_BYTES = 2**20  # reading this much from DRAM takes long enough to time
-# A card reads that faster than its clock resolves, so it gets more copies, within a share of its memory.
-_MOST_DEVICE_COLD_COPIES = 32
+# A GPU reads that too fast to time, so it gets more copies, up to a share of its memory.
+_MAX_DEVICE_COLD_COPIES = 32
 _DEVICE_COLD_COPIES_BYTES, _DEVICE_COLD_COPIES_SHARE = 2**27, 1 / 64
-_EMBEDDED_COPIES = 6  # while a library loads a model that is one protobuf message, or that we retype for it
-_MAPPED_COPIES = 1.25  # while a library loads a model with external data
+_EMBEDDED_MODEL_COPIES = 6  # copies of the weights while a library loads a single-file or retyped model
+_EXTERNAL_DATA_COPIES = 1.25  # the same for a model with external data
 _PACKING_BYTES = 2**29  # the most that packing is taken to add to a network's weights
 _DEVICE_SHARE = 0.8
 _DEVICE_RESERVE_BYTES = 2**31
 
 
-def most_cold_copies(problem: Problem, device_bytes: int = 0) -> int:
-    """How many copies of the weights one cold sample may time, not counting the warm-up copy.
+def max_cold_copies(problem: Problem, device_bytes: int = 0) -> int:
+    """Returns how many copies of the weights one cold sample may time, not counting the warm-up copy.
 
     `device_bytes` is the free memory of an accelerator that has its own.
     """
-    copies = min(_MOST_COLD_COPIES, _COLD_COPIES_BYTES // max(problem.weight_bytes, 1))
+    copies = min(_MAX_COLD_COPIES, _COLD_COPIES_BYTES // max(problem.weight_bytes, 1))
     room_bytes = min(_DEVICE_COLD_COPIES_BYTES, int(_DEVICE_COLD_COPIES_SHARE * device_bytes))
-    return max(1, copies, min(_MOST_DEVICE_COLD_COPIES, room_bytes // max(_host_bytes(problem.weights), 1)))
+    return max(1, copies, min(_MAX_DEVICE_COLD_COPIES, room_bytes // max(_host_bytes(problem.weights), 1)))
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     """The memory that tasks need. Only one runs at a time, so they share their scratch space."""
 
-    held_bytes: int
+    held_bytes: int  # allocated for as long as the tasks are loaded
     scratch_bytes: int
 
     @property
     def peak_bytes(self) -> int:
         return self.held_bytes + self.scratch_bytes
 
-    def beside(self, other: "Need") -> "Need":
-        return Need(self.held_bytes + other.held_bytes, max(self.scratch_bytes, other.scratch_bytes))
+    def combined_with(self, other: "MemoryNeed") -> "MemoryNeed":
+        return MemoryNeed(self.held_bytes + other.held_bytes, max(self.scratch_bytes, other.scratch_bytes))
 
 
-def need(tasks: Sequence[Task]) -> Need:
+def need(tasks: Sequence[Task]) -> MemoryNeed:
     kernels = [(target, job) for target, job in tasks if isinstance(job, KernelJob)]
     problems = [problem for _, problem in {(target, job.problem) for target, job in kernels}]
     # The seeded operands, and the lower and upper limits of a right answer.
     held_bytes = sum(_host_bytes(*each.inputs, each.weights, each.output, each.output) for each in problems)
     held_bytes += sum(_step_bytes(job) for _, job in kernels)
-    needed = Need(held_bytes, max(map(_scratch_bytes, problems), default=0))
+    needed = MemoryNeed(held_bytes, max(map(_scratch_bytes, problems), default=0))
     for target, job in tasks:
         if isinstance(job, NetworkJob):
-            needed = needed.beside(_network_need(target, job))
+            needed = needed.combined_with(_network_need(target, job))
     return needed
 
 
-def device_need(free_bytes: Mapping[Target, int], tasks: Sequence[Task]) -> Need:
-    """The accelerator memory that the tasks of these workers need. The reference stays on the host."""
-    needed = Need(0, 0)
+def device_need(free_bytes: Mapping[Target, int], tasks: Sequence[Task]) -> MemoryNeed:
+    """Returns the accelerator memory needed by the tasks whose workers are in `free_bytes`."""
+    needed = MemoryNeed(0, 0)
     for target, job in tasks:
         if target in free_bytes and isinstance(job, KernelJob):
             # A check takes a second output, and a kernel may repack its inputs.
             problem = job.problem
             held_bytes = _step_bytes(job, free_bytes[target]) + _host_bytes(*problem.inputs)
-            needed = needed.beside(Need(held_bytes, _host_bytes(problem.output)))
+            needed = needed.combined_with(MemoryNeed(held_bytes, _host_bytes(problem.output)))
         elif target in free_bytes and isinstance(job, NetworkJob):
-            needed = needed.beside(Need(job.weight_bytes + job.activation_bytes, job.weight_bytes))
+            needed = needed.combined_with(
+                MemoryNeed(job.weight_bytes + job.activation_bytes, job.weight_bytes)
+            )
     return needed
 
 
 def device_budget_bytes(free_bytes: int) -> int:
-    """The free memory, less that of the probes, the cache evictor and the libraries' workspaces."""
+    """Returns the free memory, less a reserve for probes, the cache evictor and library workspaces."""
     return int(_DEVICE_SHARE * (free_bytes - min(_DEVICE_RESERVE_BYTES, free_bytes // 2)))
 
 
 def split(
-    tasks: Sequence[Task], budget_bytes: int, need: Callable[[Sequence[Task]], Need] = need
+    tasks: Sequence[Task], budget_bytes: int, need: Callable[[Sequence[Task]], MemoryNeed] = need
 ) -> tuple[list[list[Task]], dict[Task, int]]:
     """Returns groups that each fit the budget, and the bytes needed by each task that fits in none.
 
@@ -85,40 +87,40 @@ def split(
     group is too large, it is split by precision and batch, and never by backend.
     """
     units: list[list[Task]] = []
-    for of_shape in _by(tasks, _shape):
-        fits = need(of_shape).peak_bytes <= budget_bytes
-        units += [of_shape] if fits else _by(of_shape, _subject)
+    for same_shape in _group_by(tasks, _shape_key):
+        fits = need(same_shape).peak_bytes <= budget_bytes
+        units += [same_shape] if fits else _group_by(same_shape, _problem_or_model)
 
     groups: list[list[Task]] = []
     too_large: dict[Task, int] = {}
-    filled = Need(0, 0)
+    group_need = MemoryNeed(0, 0)
     for unit in units:
         needed = need(unit)
         if needed.peak_bytes > budget_bytes:
             too_large |= dict.fromkeys(unit, needed.peak_bytes)
-        elif groups and filled.beside(needed).peak_bytes <= budget_bytes:
+        elif groups and group_need.combined_with(needed).peak_bytes <= budget_bytes:
             groups[-1] += unit
-            filled = filled.beside(needed)
+            group_need = group_need.combined_with(needed)
         else:
             groups.append(unit)
-            filled = needed
+            group_need = needed
     return groups, too_large
 
 
-def _by(tasks: Sequence[Task], key: Callable[[Job], Hashable]) -> list[list[Task]]:
+def _group_by(tasks: Sequence[Task], key: Callable[[Job], Hashable]) -> list[list[Task]]:
     sets: dict[Hashable, list[Task]] = {}
     for task in tasks:
         sets.setdefault(key(task.job), []).append(task)
     return list(sets.values())
 
 
-def _subject(job: Job) -> Hashable:
+def _problem_or_model(job: Job) -> Hashable:
     if isinstance(job, NetworkJob):
         return job.spec
     return job.problem if isinstance(job, KernelJob) else None
 
 
-def _shape(job: Job) -> Hashable:
+def _shape_key(job: Job) -> Hashable:
     if not isinstance(job, KernelJob):
         return job.spec.model if isinstance(job, NetworkJob) else None
     problem = job.problem
@@ -126,7 +128,7 @@ def _shape(job: Job) -> Hashable:
     return problem.kind, *(getattr(problem, field.name) for field in fields if field.name != "precision")
 
 
-def _network_need(target: Target, job: NetworkJob) -> Need:
+def _network_need(target: Target, job: NetworkJob) -> MemoryNeed:
     from tierbench.models.onnx.editing import MAX_EMBEDDED_BYTES  # a kernel's worker must not import ONNX
 
     # A library may keep the model's own weights beside the packed ones. Our executor keeps only the packed
@@ -136,8 +138,8 @@ def _network_need(target: Target, job: NetworkJob) -> Need:
     session_bytes = weight_bytes + (weight_bytes if is_library else min(weight_bytes, _PACKING_BYTES))
     sessions = job.streams + (job.profiled and is_library)  # a library profiles with a session of its own
     is_embedded = weight_bytes <= MAX_EMBEDDED_BYTES or (job.spec.retyped and job.has_reference)
-    loading_bytes = int(weight_bytes * (_EMBEDDED_COPIES if is_embedded else _MAPPED_COPIES))
-    return Need(sessions * (session_bytes + job.activation_bytes), loading_bytes + job.activation_bytes)
+    loading_bytes = int(weight_bytes * (_EMBEDDED_MODEL_COPIES if is_embedded else _EXTERNAL_DATA_COPIES))
+    return MemoryNeed(sessions * (session_bytes + job.activation_bytes), loading_bytes + job.activation_bytes)
 
 
 def _host_bytes(*operands: Operand | None) -> int:
@@ -145,14 +147,14 @@ def _host_bytes(*operands: Operand | None) -> int:
 
 
 def _step_bytes(job: KernelJob, device_bytes: int = 0) -> int:
-    """Packed weights, with room for padding and widening, and the backend's own input and output."""
+    """Estimates a kernel's packed weights, allowing for padding and widening, plus its inputs and output."""
     problem = job.problem
-    copies = 1 + most_cold_copies(problem, device_bytes) if job.cache == "cold" else 1
+    copies = 1 + max_cold_copies(problem, device_bytes) if job.cache == "cold" else 1
     return 2 * copies * _host_bytes(problem.weights) + _host_bytes(*problem.inputs, problem.output)
 
 
 def _scratch_bytes(problem: Problem) -> int:
-    """The temporaries of the float64 reference or of packing, or a library's unrolled convolution."""
+    """Estimates temporary memory: that of the float64 reference, of packing, or of a library's im2col."""
     inputs = sum(operand.size for operand in problem.inputs)
     weights = problem.weights.size if problem.weights else 0
     unrolled = 0

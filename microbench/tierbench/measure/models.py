@@ -26,9 +26,10 @@ if TYPE_CHECKING:
 
 PathLike: TypeAlias = str | os.PathLike[str]
 ModelChoice: TypeAlias = PathLike | tuple[PathLike, str | None]  # the pair names a precision to retype it to
-Values: TypeAlias = Mapping[str, float | Sequence[float]]  # by input: one number for all of it, or several
+# By input name: its elements, or one number to fill it.
+Values: TypeAlias = Mapping[str, float | Sequence[float]]
 
-_LARGEST_SCORING_BATCH = 50
+_MAX_SCORING_BATCH = 50
 _SCORING_BATCH_MACS = 2 * 10**9  # past this, a larger batch costs memory and saves no time
 
 
@@ -98,23 +99,25 @@ def load_models(
 ) -> list[Model]:
     """Loads each model at each batch size and precision. An empty list keeps the model's own."""
     check_sweep(precisions, batches, known)
-    fed = {name: _numbers(name, value) for name, value in (values or {}).items()}
+    input_values = {name: _plain_numbers(name, value) for name, value in (values or {}).items()}
     sizes: list[int | None] = [*dict.fromkeys(batches)] or [None]
     models: dict[ModelSpec, Model] = {}
     for choice in choices:
-        given, paired = choice if isinstance(choice, tuple) else (choice, None)
-        retypings: list[str | None] = [*precisions] if precisions and not paired else [paired]
-        asked = ModelSpec.of(given, inputs or {}, dims or {}, values=fed)
-        for name in expand_family(asked.model):
+        given, paired_precision = choice if isinstance(choice, tuple) else (choice, None)
+        retypings: list[str | None] = (
+            [*precisions] if precisions and not paired_precision else [paired_precision]
+        )
+        requested = ModelSpec.of(given, inputs or {}, dims or {}, values=input_values)
+        for name in expand_family(requested.model):
             for batch in sizes:
-                graph = (own := replace(asked, model=name, batch=batch)).graph()
+                graph = (batch_spec := replace(requested, model=name, batch=batch)).graph()
                 for precision in retypings:
-                    spec = replace(own, retyped=precision)
+                    spec = replace(batch_spec, retyped=precision)
                     models[spec] = Model(graph if precision is None else retype(graph, precision), spec)
     return _with_unique_names(list(models.values()))
 
 
-def _numbers(name: str, value: object) -> Numbers:
+def _plain_numbers(name: str, value: object) -> Numbers:
     """Converts Python, NumPy or PyTorch numbers to plain ones."""
     value = value.tolist() if hasattr(value, "tolist") else value
     listed: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
@@ -137,7 +140,7 @@ def _with_unique_names(models: list[Model]) -> list[Model]:
 
 
 def binding_flags(spec: ModelSpec) -> list[str]:
-    """The flags that give a model's inputs these shapes and values."""
+    """Returns the command-line flags that give a model's inputs these shapes and values."""
     return [
         *(f"--input={name}={'x'.join(map(str, shape))}" for name, shape in spec.inputs),
         *(f"--dim={axis}={size}" for axis, size in spec.dims),
@@ -146,7 +149,10 @@ def binding_flags(spec: ModelSpec) -> list[str]:
 
 
 def with_data(models: Sequence[Model], data: DataSpec | None) -> list[Model]:
-    """Attaches data for scoring; by default, the shipped models' test images. Retyped models get none."""
+    """Attaches scoring data to each model that is not retyped.
+
+    The shipped models default to their test set.
+    """
     if data and all(model.retyped for model in models):
         raise InputError("--data: a model that --precision retypes is for timing only; leave one of them out")
     datasets: dict[DataSpec, Dataset] = {}
@@ -192,16 +198,19 @@ def with_quantized(models: Sequence[Model], folder: Path, keep: PathLike | None,
         if model.scoring:
             held_out = replace(model.scoring.data, part="held out")
             models[index] = _scored_on(model, held_out)
-            spec = _copy_spec(model, paths[model.spec.model])
+            spec = _quantized_spec(model, paths[model.spec.model])
             quantized = Model(spec.graph(), spec, None, models[index], counts[model.spec.model])
             copies.append(_scored_on(quantized, held_out))
     if keep:
-        _keep(Path(copies[0].spec.model), Path(keep))
+        _save_quantized(Path(copies[0].spec.model), Path(keep))
     return [*models, *copies]
 
 
-def _copy_spec(original: Model, path: Path) -> ModelSpec:
-    """Binds the int8 copy's open axes as the original's. It lacks inputs that only chose a branch."""
+def _quantized_spec(original: Model, path: Path) -> ModelSpec:
+    """Returns the int8 copy's spec, with the original's input shapes.
+
+    The copy lacks any input that only selected a branch.
+    """
     spec, switches = original.spec, original.spec.format.outline().binding.switches
     inputs = tuple((name, shape) for name, shape in spec.inputs if name not in switches)
     dims = tuple((name, size) for name, size in spec.dims if name not in switches)
@@ -212,7 +221,7 @@ def _scored_on(model: Model, data: DataSpec) -> Model:
     return replace(model, scoring=_scoring(model, data, data.load()))
 
 
-def _keep(quantized: Path, path: Path) -> None:
+def _save_quantized(quantized: Path, path: Path) -> None:
     try:
         if not path.exists():
             Output(path, flag="--save-quantized").write(quantized.read_bytes())
@@ -236,7 +245,7 @@ def _scoring(model: Model, data: DataSpec, dataset: "Dataset") -> Scoring:
             f"preprocessor_config.json or timm's config.json beside it, or {CHOOSE}"
         )
     macs = max(model.graph.macs // model.graph.batch, 1)
-    batch = max(1, min(_LARGEST_SCORING_BATCH, _SCORING_BATCH_MACS // macs, dataset.count))
+    batch = max(1, min(_MAX_SCORING_BATCH, _SCORING_BATCH_MACS // macs, dataset.count))
     try:
         spec = replace(model.spec, batch=batch)
         graph = spec.graph()

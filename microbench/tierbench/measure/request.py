@@ -1,4 +1,4 @@
-"""What a measuring command asks for, checked before anything runs."""
+"""Defines the request that a measuring command makes, and checks it before anything runs."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,7 @@ from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, problem
 from tierbench_kernels.registry import MAX_THREADS
 
 _TIMED_KINDS = {"gemm": GemmProblem, "conv": ConvProblem}
-_LONGEST_SUSTAIN_SECONDS = 86_400
+_MAX_SUSTAIN_SECONDS = 86_400
 
 ThreadCount: TypeAlias = int | Literal["all"]
 CpuChoice: TypeAlias = str | Sequence[int] | None  # text is written as 0-3,8; None is every CPU allowed
@@ -32,7 +32,7 @@ class Progress(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """A problem to time."""
+    """A kernel problem to time, with the name and batch size that its record shows."""
 
     name: str
     problem: Problem
@@ -40,7 +40,7 @@ class Subject(NamedTuple):
 
 
 class DecodePass(NamedTuple):
-    """The products with weights that a language model makes for one token of each sequence."""
+    """The weight GEMMs that a language model runs to decode one token of each sequence."""
 
     model: str
     precision: str
@@ -58,17 +58,17 @@ class Request:
     cpus: CpuChoice = None
     subjects: Sequence[Subject] = ()
     decodes: Sequence[DecodePass] = ()  # totalled from the times of `subjects`
-    models: Sequence[Model] = ()  # whose kernels are timed
-    runs: Sequence[Model] = ()  # run whole; one that is also in `models` has its layers timed
-    extras: Sequence[Model] = ()  # also run whole, but their peak memory is not measured
+    models: Sequence[Model] = ()  # models whose kernels are timed alone
+    runs: Sequence[Model] = ()  # models that run whole; one that is also in `models` has its layers timed
+    extras: Sequence[Model] = ()  # further models that run whole, without measuring peak memory
     streams: Sequence[int] = ()
     provider: str | None = None
-    scenarios: Sequence[str] = ()  # LoadGen's
+    scenarios: Sequence[str] = ()  # LoadGen's scenarios
     sustained_share: float = 0.0  # the share of the budget for sustained runs, one network at a time
     sustain_seconds: float | None = None  # or the length of each sustained run, on top of the budget
     meter: PathLike | None = None  # an external power meter's log
     caches: Sequence[Cache] = ()  # empty means warm, or for a model whatever its footprint implies
-    algorithms: Sequence[str] = ()  # empty means every one
+    algorithms: Sequence[str] = ()  # empty means all that the backend offers
     roof_threads: Sequence[int] = ()  # thread counts that get roofs though they have no cases
     roof_precisions: Sequence[str] = ()  # the compute roofs that the `roofs` command measures
     budget_seconds: float
@@ -90,9 +90,9 @@ class Request:
         for flag, seconds in (("--budget", self.budget_seconds), ("--timeout", self.timeout_seconds)):
             if not 0 < seconds < math.inf:
                 raise InputError(f"{flag} must be a number of seconds above 0, not {seconds}")
-        if self.sustain_seconds is not None and not 0 < self.sustain_seconds <= _LONGEST_SUSTAIN_SECONDS:
+        if self.sustain_seconds is not None and not 0 < self.sustain_seconds <= _MAX_SUSTAIN_SECONDS:
             raise InputError(
-                f"--sustain must be above 0 and at most {_LONGEST_SUSTAIN_SECONDS} seconds, "
+                f"--sustain must be above 0 and at most {_MAX_SUSTAIN_SECONDS} seconds, "
                 f"not {self.sustain_seconds}"
             )
         most_threads = max([1, *(count for count in self.threads if count != "all")])
@@ -145,14 +145,14 @@ def subjects(
         own_batch = problem.batch if isinstance(problem, ConvProblem) else 1
         for batch, precision in itertools.product(batches or [1], precisions or [problem.precision]):
             try:
-                changed = dataclasses.replace(_times(problem, batch), precision=precision)
+                changed = dataclasses.replace(_with_batch_multiplied(problem, batch), precision=precision)
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from error
             found.append(Subject(name, changed, own_batch * batch))
     return found
 
 
-def _times(problem: Problem, batch: int) -> Problem:
+def _with_batch_multiplied(problem: Problem, batch: int) -> Problem:
     """Multiplies the batch: more rows for a dense layer, more images for a convolution."""
     if isinstance(problem, GemmProblem) and problem.constant and problem.batch == 1:
         return dataclasses.replace(problem, m=problem.m * batch)

@@ -18,12 +18,15 @@ from tierbench.results.paths import without_paths
 from tierbench.results.schema import short_digest
 from tierbench.wording import listing
 
-_MOST_NAMED = 3
-_MEMORY_TOLERANCE = 0.02  # what the kernel keeps for itself varies from boot to boot
+_MAX_LISTED_CHANGES = 3
+_MEMORY_TOLERANCE = 0.02  # the memory that the OS reserves varies from boot to boot
 
 
 def request_summary(command: str, request: Request, precisions: Sequence[str] = ()) -> dict[str, str]:
-    """The settings that a resumed run must repeat. --timeout may change, and the host records --cpus."""
+    """Returns the settings that a resumed run must repeat.
+
+    --timeout may change, and --cpus is checked with the host.
+    """
     models = [*request.models, *request.runs]
     specs, scorings = [each.spec for each in models], [each.scoring for each in models if each.scoring]
     shapes = [ascii((each.name, each.problem)) for each in request.subjects]
@@ -79,7 +82,7 @@ def check_backends(earlier: Results, backends: Sequence[BackendEntry]) -> None:
 
 
 def _external_digests(models: Iterable[str]) -> Iterator[str]:
-    """Digests of external weight files, which a graph's own digest does not cover."""
+    """Yields a digest of each external weight file, which a graph's own digest does not cover."""
     for model in models:
         for store in ModelSpec(model).format.weight_files().values():
             digest = hashlib.sha256()
@@ -112,7 +115,7 @@ def _backend_facts(backends: Sequence[BackendEntry]) -> dict[str, str]:
 
 
 def _without_folders(spec: str) -> str:
-    """A selector may name a file, whose folders a results file does not keep."""
+    """Removes folders from a backend spec, such as fpga:dir/design.toml, since results files omit them."""
     return re.sub(r":.*/", ":", spec)
 
 
@@ -123,4 +126,4 @@ def _check_same(then: Mapping[str, str], now: Mapping[str, str]) -> None:
         if then.get(name) != now.get(name)
     ]
     if changes:
-        raise ResumeError(listing(changes, _MOST_NAMED, "; "))
+        raise ResumeError(listing(changes, _MAX_LISTED_CHANGES, "; "))

@@ -1,4 +1,4 @@
-"""The cases of `roofs`: the probes on each set of CPUs, and a large GEMM for units that have no probe."""
+"""Lists the cases of `roofs`: probes on each set of CPUs, and a large GEMM for matrix units with no probe."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -25,10 +25,10 @@ from tierbench_kernels.problem import GemmProblem
 #   node     a further node: only the CPU's roofs, as the libraries would repeat themselves
 #   scaling  a point of the scaling curve: one compute roof, and main memory
 Purpose: TypeAlias = Literal["asked", "part", "node", "scaling"]
-_DEPTH = 1024  # of the large GEMM: shallow enough that a library which sums int8 in fp32 stays exact
+_GEMM_DEPTH = 1024  # small enough that a library which sums int8 in fp32 stays exact
 _LARGEST_SIDE = 4096
-_WORKERS_SHARE = 0.5  # of the free memory, for the workers that are open together
-_PROBER_BYTES = 2**26  # a worker before its buffers
+_WORKER_MEMORY_SHARE = 0.5  # of the free memory, for the workers that are open together
+_PROBER_BYTES = 2**26  # a worker that runs probes, not counting its buffers
 _LIBRARY_BYTES = 2**28  # a worker that has imported a large library
 
 
@@ -52,9 +52,9 @@ def cpu_sets_to_measure(host: Host, threads: Sequence[ThreadCount]) -> dict[CpuS
         return sorted(each for count in counts if (each := cpu_set(host, count, part)).cpus)
 
     add("asked", (cpu_set(host, count) for count in counts))
-    for part in _parts(cpus, lambda cpu: cpu.core_type):
+    for part in _group_cpus(cpus, lambda cpu: cpu.core_type):
         add("part", within(part))
-    for index, part in enumerate(_parts(cpus, lambda cpu: cpu.node)):
+    for index, part in enumerate(_group_cpus(cpus, lambda cpu: cpu.node)):
         add("node" if index else "part", within(part)[-1:])
     if not threads:
         add("scaling", (cpu_set(host, count) for count in _scaling_counts(cpus, host.threads)))
@@ -62,16 +62,16 @@ def cpu_sets_to_measure(host: Host, threads: Sequence[ThreadCount]) -> dict[CpuS
 
 
 def split_by_memory(needed_bytes: Mapping[CpuSet, int], budget_bytes: float) -> list[list[CpuSet]]:
-    """Splits the sets into turns, whose workers fit in memory together. An oversized set goes alone."""
-    turns: list[list[CpuSet]] = []
+    """Splits the CPU sets into groups whose workers fit in memory together. An oversized set goes alone."""
+    groups: list[list[CpuSet]] = []
     for each, size_bytes in needed_bytes.items():
-        if not turns or sum(needed_bytes[other] for other in turns[-1]) + size_bytes > budget_bytes:
-            turns.append([])
-        turns[-1].append(each)
-    return turns
+        if not groups or sum(needed_bytes[other] for other in groups[-1]) + size_bytes > budget_bytes:
+            groups.append([])
+        groups[-1].append(each)
+    return groups
 
 
-def _parts(cpus: Sequence[Cpu], key: Callable[[Cpu], Hashable]) -> list[list[int]]:
+def _group_cpus(cpus: Sequence[Cpu], key: Callable[[Cpu], Hashable]) -> list[list[int]]:
     """Groups the CPUs by `key`. The result is empty unless there are several groups."""
     parts: dict[Hashable, list[int]] = {}
     for cpu in cpus:
@@ -94,11 +94,11 @@ def list_roof_cases(cases: Cases) -> None:
     request, backends, host = cases.request, cases.backends, cases.backends.host
     purposes = cpu_sets_to_measure(host, request.threads)
     precisions = list(dict.fromkeys(FORMATS[name].arithmetic for name in request.roof_precisions))
-    unprobed = [name for name in precisions if roofs.units_serving(name, host.matrix_units)]
+    unprobed = [name for name in precisions if roofs.units_for_precision(name, host.matrix_units)]
     # Each backend is opened on the first set of CPUs, to learn what it is.
     opened = backends.enter(request.backends, list(purposes)[:1])
     if any(backend.facts.device == "cpu" for backend in opened):
-        specs = [*request.backends, *filter(roofs.installed, roofs.offering(unprobed))]
+        specs = [*request.backends, *filter(roofs.installed, roofs.libraries_for_precisions(unprobed))]
         opened = backends.enter(specs, list(purposes)[:1])
     probers = {prober.target.spec: prober for prober in map(backends.prober, opened) if prober}
     cpu_probers = [spec for spec, prober in probers.items() if prober.facts.device == "cpu"]
@@ -108,16 +108,16 @@ def list_roof_cases(cases: Cases) -> None:
 
     wanted = {cpus: libraries_on[cpus] for cpus, why in purposes.items() if why == "asked" or cpu_probers}
     needed_bytes = _needed_bytes(cases, len(cpu_probers), wanted)
-    turns = split_by_memory(needed_bytes, _WORKERS_SHARE * free_bytes(host))
-    asked = [*precisions, *[TF32] * ("fp32" in precisions)]
+    turns = split_by_memory(needed_bytes, _WORKER_MEMORY_SHARE * free_bytes(host))
+    probe_precisions = [*precisions, *[TF32] * ("fp32" in precisions)]
     probes: list[Task] = []
     for turn in turns:
         for cpus in turn:
             on_curve = purposes[cpus] == "scaling"
-            own = [
+            probing = [
                 backends.open(spec, cpus) for spec in (probers if purposes[cpus] == "asked" else cpu_probers)
             ]
-            tasks = backends.probe_tasks(own, asked[:1] if on_curve else asked)
+            tasks = backends.probe_tasks(probing, probe_precisions[:1] if on_curve else probe_precisions)
             probes += filter(_belongs_on_curve, tasks) if on_curve else tasks
             for spec in libraries_on[cpus]:
                 gemms = [large_gemm(name, cpus.threads) for name in unprobed]
@@ -145,9 +145,9 @@ def list_roof_cases(cases: Cases) -> None:
 
 
 def large_gemm(precision: str, threads: int) -> GemmProblem:
-    """A GEMM of about 1024 cubed per thread, capped so that its reference stays cheap."""
+    """Returns a GEMM of about 1024^3 MACs per thread, capped so that its reference stays cheap."""
     side = min(256 * math.isqrt(16 * threads), _LARGEST_SIDE)
-    return GemmProblem(m=side, n=side, k=_DEPTH, precision=precision)
+    return GemmProblem(m=side, n=side, k=_GEMM_DEPTH, precision=precision)
 
 
 def _add_gemms(cases: Cases, target: Target, problems: Iterable[GemmProblem]) -> None:
@@ -194,5 +194,5 @@ def _needed_bytes(cases: Cases, probers: int, libraries_on: Mapping[CpuSet, list
 
 
 def _belongs_on_curve(task: Task) -> bool:
-    """Whether the probe belongs on a scaling curve. That of a cache level does not."""
+    """Whether the probe belongs on a scaling curve. A cache level's probe does not."""
     return isinstance(task.job, ProbeJob) and task.job.capacity_bytes is None

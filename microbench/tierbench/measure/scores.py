@@ -1,7 +1,7 @@
-"""A network's accuracy on its data and its agreement with the reference, each with its interval.
+"""Computes a network's accuracy, with confidence intervals, and its agreement with the reference.
 
-Of equal scores the lowest class comes first, as with argmax, whatever the label: a tie is never settled in
-the model's favour. That matters, as low-bit networks tie often.
+Tied scores go to the lowest class index, as with argmax, so a tie is never settled in the model's favour.
+That matters, as low-bit networks tie often.
 """
 
 import dataclasses
@@ -20,46 +20,52 @@ from tierbench.models.spec import ModelSpec
 from tierbench.results.schema import Evaluation
 from tierbench_kernels.precision import Array
 
-_Z = NormalDist().inv_cdf(0.975)
+_Z_95 = NormalDist().inv_cdf(0.975)
 
 
 def wilson_interval(hits: int, count: int) -> tuple[float, float]:
-    """Wilson's 95% score interval of a share, which stays sound for few inputs and near 0 and 1."""
-    centre = hits + _Z**2 / 2
-    spread = _Z * math.sqrt(hits * (1 - hits / count) + _Z**2 / 4)
-    low, high = ((centre + side * spread) / (count + _Z**2) for side in (-1, 1))
+    """Returns the 95% Wilson score interval of a proportion. It holds for few inputs and near 0 and 1."""
+    centre = hits + _Z_95**2 / 2
+    spread = _Z_95 * math.sqrt(hits * (1 - hits / count) + _Z_95**2 / 4)
+    low, high = ((centre + side * spread) / (count + _Z_95**2) for side in (-1, 1))
     return 0.0 if hits == 0 else low, 1.0 if hits == count else high
 
 
 def top_hits(outputs: Array, labels: Array, top: int = 1) -> int:
-    """How many rows of scores have their label among the `top` highest. A row with a NaN never has."""
+    """Counts the rows of scores whose label is among the `top` highest. A row with a NaN is a miss."""
     count, classes = outputs.shape
     if labels.shape != (count,) or not count or labels.min() < 0 or labels.max() >= classes:
         raise ValueError(f"{count} rows of {classes} scores need as many labels, each below {classes}")
-    own = outputs[np.arange(count), labels, np.newaxis]
-    above, level = (outputs > own).sum(1), outputs == own
-    rank = above + (level & (np.arange(classes) < labels[:, np.newaxis])).sum(1)
-    return int((_valid(outputs) & (rank < top)).sum())
+    label_scores = outputs[np.arange(count), labels, np.newaxis]
+    above, tied = (outputs > label_scores).sum(1), outputs == label_scores
+    rank = above + (tied & (np.arange(classes) < labels[:, np.newaxis])).sum(1)
+    return int((_rows_without_nan(outputs) & (rank < top)).sum())
 
 
 def agreement(outputs: Array, reference: Array) -> float:
-    """The share of rows whose top class is the reference's. A row with a NaN never agrees."""
+    """Returns the share of rows whose top class is the reference's. A row with a NaN never agrees."""
     if outputs.shape != reference.shape or not outputs.size:
         raise ValueError(f"outputs of shape {outputs.shape} cannot be compared with {reference.shape}")
-    return float((_valid(outputs) & _valid(reference) & (outputs.argmax(1) == reference.argmax(1))).mean())
+    return float(
+        (
+            _rows_without_nan(outputs)
+            & _rows_without_nan(reference)
+            & (outputs.argmax(1) == reference.argmax(1))
+        ).mean()
+    )
 
 
 def accuracy(
     outputs: Array, labels: Array | None, top: int
 ) -> tuple[float, tuple[float, float]] | tuple[None, None]:
-    """The top-1 or top-5 accuracy, and its interval. With five classes or fewer, top-5 is unknown."""
+    """Returns the top-1 or top-5 accuracy and its interval. With five classes or fewer, top-5 is None."""
     if labels is None or (top > 1 and outputs.shape[1] <= top):
         return None, None
     hits = top_hits(outputs, labels, top)
     return hits / len(labels), wilson_interval(hits, len(labels))
 
 
-def _valid(outputs: Array) -> Array:
+def _rows_without_nan(outputs: Array) -> Array:
     return np.asarray(~np.isnan(outputs).any(1))
 
 
@@ -102,7 +108,7 @@ class Scorer:
             notes.append("Its weights are random, so its accuracy is that of chance.")
         if source is not run.model:
             notes.append(f"It was calibrated on {run.model.calibration_inputs} other inputs of the data.")
-        if top1 is not None and (invalid := int((~_valid(outputs)).sum())):
+        if top1 is not None and (invalid := int((~_rows_without_nan(outputs)).sum())):
             notes.append(f"{invalid} inputs gave outputs that are not numbers; check --preprocess.")
         evaluation = Evaluation(
             dataset=dataset.name,
@@ -120,15 +126,15 @@ class Scorer:
         scoring = model.scoring
         assert scoring
 
-        def at(spec: ModelSpec, graph: Graph) -> Array:
-            job = dataclasses.replace(run.job, spec=spec, ops=2 * graph.macs)
+        def evaluate(spec: ModelSpec, graph: Graph) -> Array:
+            scoring_job = dataclasses.replace(run.job, spec=spec, ops=2 * graph.macs)
             return self._pool.evaluate(
-                target, job, scoring.data, math.ceil(scoring.dataset.count / graph.batch)
+                target, scoring_job, scoring.data, math.ceil(scoring.dataset.count / graph.batch)
             )
 
         try:
-            return at(scoring.spec, scoring.graph)
+            return evaluate(scoring.spec, scoring.graph)
         except JobError as error:
             if error.status != "unsupported":
                 raise
-            return at(model.spec, model.graph)
+            return evaluate(model.spec, model.graph)

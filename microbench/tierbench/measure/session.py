@@ -21,8 +21,8 @@ from tierbench.measure.models import Model
 from tierbench.measure.records.gather import gather
 from tierbench.measure.request import Progress, Request
 from tierbench.measure.sustained import Sustained
-from tierbench.measure.worker.kernel import calls_needed
-from tierbench.measure.worker.network import runs_needed
+from tierbench.measure.worker.kernel import simulated_call_count
+from tierbench.measure.worker.network import simulated_run_count
 from tierbench.plan import Plan, make_plan
 from tierbench.results import Record, Results
 from tierbench_kernels.caches import dram_buffer_bytes
@@ -31,8 +31,8 @@ from tierbench_kernels.problem import Problem
 _MEMORY_SHARE = 0.8
 # After another network has filled the cache, this one needs several runs to reach its steady speed.
 _SETTLE_SECONDS = 0.1
-_NOT_SUSTAINED = "A simulator has no sustained run, so --sustain and --loadgen do not apply."
-_SEPARATE_ROUNDS = Message(
+_NO_SUSTAINED_RUN_NOTE = "A simulator has no sustained run, so --sustain and --loadgen do not apply."
+_SEPARATE_ROUNDS_WARNING = Message(
     "The networks do not all fit in memory at once, so they did not share their rounds, and a change in the "
     "machine's speed may look like an error. Free some memory.",
     "separate-rounds",
@@ -40,7 +40,7 @@ _SEPARATE_ROUNDS = Message(
 
 
 def run_cases(cases: Cases, log: Log, save: Callable[[], object] = lambda: None) -> Results:
-    """Measures what `log` still lacks. It calls `save` before the first round, and after each."""
+    """Measures whatever `log` does not yet hold. It calls `save` before the first round, and after each."""
     if log.groups:
         _check_resumable(cases, log)
     else:
@@ -56,8 +56,8 @@ def run_cases(cases: Cases, log: Log, save: Callable[[], object] = lambda: None)
             spent_seconds = sum(each.spent_seconds for each in log.groups)
             left_seconds = max(request.budget_seconds - request.seconds_after_rounds - spent_seconds, 0)
             label = f", group {index + 1} of {count}" if count > 1 else ""
-            meter_kernels = partial(sustained.meter_kernels, request.budget_seconds / count)
-            loop.measure(group, left_seconds / (count - index), label, after_rounds=meter_kernels)
+            measure_kernel_power = partial(sustained.measure_kernel_power, request.budget_seconds / count)
+            loop.measure(group, left_seconds / (count - index), label, after_rounds=measure_kernel_power)
             save()
         runs = [cases.runs[task] for task in log.live(cases.named(group.cases)) if task in cases.runs]
         share = len(runs) / max(len(cases.runs), 1)
@@ -80,7 +80,7 @@ def _dismiss_workers(cases: Cases, previous: Group, group: Group) -> None:
 
 
 def _check_resumable(cases: Cases, log: Log) -> None:
-    """The saved groups are kept whatever memory is free now, so the unfinished ones must still fit."""
+    """Raises ResumeError if the tasks changed, or an unfinished saved group no longer fits in memory."""
     log.check_tasks(cases.tasks)
     needs = [memory.need(cases.named(group.cases)).peak_bytes for group in log.groups if not group.finished]
     if max(needs, default=0) > (spare_bytes := memory_budget_bytes(cases) / _MEMORY_SHARE):
@@ -92,8 +92,8 @@ def _check_resumable(cases: Cases, log: Log) -> None:
 
 def _make_groups(cases: Cases, log: Log) -> list[Group]:
     """Returns the groups to time, and logs an error for each case that cannot run."""
-    everything: dict[Task, Run | KernelCase] = {**cases.runs, **cases.kernels}
-    for task, case in everything.items():
+    all_cases: dict[Task, Run | KernelCase] = {**cases.runs, **cases.kernels}
+    for task, case in all_cases.items():
         log[task].error = case.refusal
 
     def skip(too_large: dict[Task, int], where: str, budget_bytes: int) -> None:
@@ -108,14 +108,14 @@ def _make_groups(cases: Cases, log: Log) -> list[Group]:
     for device, free in _free_device_bytes(cases).items():
         spare_bytes = memory.device_budget_bytes(min(free.values()))
         split = partial(memory.split, budget_bytes=spare_bytes, need=partial(memory.device_need, free))
-        own = [task for task in log.live(everything) if task.target in free]
-        skip(split(own)[1], f"the memory of {device}", spare_bytes)
+        device_tasks = [task for task in log.live(all_cases) if task.target in free]
+        skip(split(device_tasks)[1], f"the memory of {device}", spare_bytes)
         device_splits.append(split)
 
     groups, budget_bytes = [], memory_budget_bytes(cases)
     simulated = {target for target, backend in cases.backends.items() if backend.is_simulated}
     for workers in cases.worker_sets or [set(cases.backends)]:
-        tasks = [task for task in log.live(everything) if task.target in workers]
+        tasks = [task for task in log.live(all_cases) if task.target in workers]
         fitting, too_large = memory.split([t for t in tasks if t.target not in simulated], budget_bytes)
         too_large |= memory.split([t for t in tasks if t.target in simulated], budget_bytes)[1]
         skip(too_large, "memory", budget_bytes)
@@ -127,7 +127,7 @@ def _make_groups(cases: Cases, log: Log) -> list[Group]:
 
 
 def _free_device_bytes(cases: Cases) -> dict[str, dict[Target, int]]:
-    """The free memory of each accelerator that has its own, as each of its workers sees it."""
+    """Returns the free memory of each accelerator that has its own, as each of its workers sees it."""
     free: dict[str, dict[Target, int]] = {}
     for target, backend in cases.backends.items():
         if (accelerator := backend.facts.accelerator) and not accelerator.shares_host_memory:
@@ -136,10 +136,10 @@ def _free_device_bytes(cases: Cases) -> dict[str, dict[Target, int]]:
 
 
 def memory_budget_bytes(cases: Cases) -> int:
-    # The free memory is read again, now that the open workers hold theirs.
+    # The free memory is read again, since the workers that are now open have taken some.
     spare_bytes = free_bytes(read_host()) - cases.reserved_bytes
     evicting = {task.target for task, case in cases.kernels.items() if case.job.cache == "cold"}
-    evicting -= {task.target for task in cases.probes}  # their DRAM probe's buffer serves for both
+    evicting -= {task.target for task in cases.probes}  # these reuse the DRAM probe's buffer to evict
     evicting -= {target for target, backend in cases.backends.items() if backend.facts.accelerator}
     spare_bytes -= sum(dram_buffer_bytes(target.cpus or cases.backends.host.cpus) for target in evicting)
     return max(0, int(_MEMORY_SHARE * spare_bytes))
@@ -149,12 +149,12 @@ def _simulate(loop: Loop, sustained: Sustained) -> None:
     """Runs the simulators' cases, their overheads and their probes, and saves after each."""
     cases, log = loop.cases, loop.log
     simulated = {target for target, backend in cases.backends.items() if backend.is_simulated}
-    own = [task for task in (*cases.runs, *cases.kernels) if task.target in simulated]
-    for task in log.live(own):
+    simulated_cases = [task for task in (*cases.runs, *cases.kernels) if task.target in simulated]
+    for task in log.live(simulated_cases):
         if not log[task].rounds:
             with log.attempting(task):
                 _check_simulable(cases, task)
-    live = log.live(own)
+    live = log.live(simulated_cases)
     targets = simulated if cases.request.roofs_only else {task.target for task in live}
     probes = [task for task in cases.probes if task.target in targets]
     overheads = [overhead_task(task) for task in live if task in cases.kernels]
@@ -172,10 +172,10 @@ def _simulate(loop: Loop, sustained: Sustained) -> None:
 def _check_simulable(cases: Cases, task: Task) -> None:
     """Raises JobError if the simulator runs none of the task, or would take too long."""
     if isinstance(task.job, KernelJob):
-        problems, repeats, model = [task.job.problem], calls_needed(task.job), ["MODEL"]
+        problems, repeats, model = [task.job.problem], simulated_call_count(task.job), ["MODEL"]
     else:
         run = cases.runs[task]
-        problems, repeats, model = _on_device(run.plan), runs_needed(run.job), run.model_words()
+        problems, repeats, model = _device_problems(run.plan), simulated_run_count(run.job), run.model_words()
         if not problems:
             offered = {name for names in run.backend.facts.capabilities.precisions.values() for name in names}
             raise JobError(
@@ -183,7 +183,7 @@ def _check_simulable(cases: Cases, task: Task) -> None:
                 f"none of its steps runs on {task.target.spec}, which takes "
                 f"{', '.join(sorted(offered))}; choose one of those with --precision",
             )
-    if cause := _too_long(cases, task.target, problems, repeats):
+    if cause := _timeout_reason(cases, task.target, problems, repeats):
         command = shlex.join(["tierbench", "predict", *model, "--device", task.target.spec])
         raise JobError("skipped", f"{cause}; raise that, or estimate it with `{command}`")
 
@@ -191,12 +191,12 @@ def _check_simulable(cases: Cases, task: Task) -> None:
 def _score_simulated(cases: Cases, run: Run, log: Log, sustained: Sustained) -> None:
     with log.attempting(run.task) as outcome:
         if run.request.sustain_seconds or run.request.scenarios:
-            outcome.notes.append(_NOT_SUSTAINED)
+            outcome.notes.append(_NO_SUSTAINED_RUN_NOTE)
         if (scoring := run.model.scoring) is None:
             return
-        problems = _on_device(make_plan(scoring.graph, run.backend.facts.capabilities))
+        problems = _device_problems(make_plan(scoring.graph, run.backend.facts.capabilities))
         batches = math.ceil(scoring.dataset.count / scoring.graph.batch)
-        if cause := _too_long(cases, run.task.target, problems, batches):
+        if cause := _timeout_reason(cases, run.task.target, problems, batches):
             outcome.notes.append(
                 f"It has no accuracy: for {scoring.dataset.count:,} inputs, {cause}. "
                 "Raise that, or score fewer with --limit."
@@ -205,8 +205,8 @@ def _score_simulated(cases: Cases, run: Run, log: Log, sustained: Sustained) -> 
             outcome.score = sustained.scorer.score(run)
 
 
-def _too_long(cases: Cases, target: Target, problems: Sequence[Problem], repeats: int) -> str | None:
-    """Says how long simulating would take, if that is over --timeout."""
+def _timeout_reason(cases: Cases, target: Target, problems: Sequence[Problem], repeats: int) -> str | None:
+    """Returns a message if simulating would take longer than --timeout, and otherwise None."""
     seconds = repeats * cases.backends.pool.simulating_seconds(target, problems)
     if seconds <= cases.request.timeout_seconds:
         return None
@@ -214,7 +214,7 @@ def _too_long(cases: Cases, target: Target, problems: Sequence[Problem], repeats
     return f"simulating would take about {shown} s, and --timeout is {cases.request.timeout_seconds:g}"
 
 
-def _on_device(plan: Plan) -> list[Problem]:
+def _device_problems(plan: Plan) -> list[Problem]:
     launches = plan.program.launches if plan.program else ()
     return [launch.problem for launch in launches if not launch.fallback]
 
@@ -257,5 +257,5 @@ def _fit_in_memory(cases: Cases) -> None:
         targets = dict.fromkeys(task.target for task in tasks)
         cases.worker_sets = [{target} for target in targets]
         by_target = ([task for task in tasks if task.target == target] for target in targets)
-        if any(len(memory.split(own, budget_bytes)[0]) > 1 for own in by_target):
-            cases.backends.warnings.append(_SEPARATE_ROUNDS)
+        if any(len(memory.split(target_tasks, budget_bytes)[0]) > 1 for target_tasks in by_target):
+            cases.backends.warnings.append(_SEPARATE_ROUNDS_WARNING)

@@ -1,4 +1,4 @@
-"""What follows the rounds: one case at a time runs alone, for its throughput, power and accuracy."""
+"""Runs each case alone after the rounds, to measure its throughput, power and accuracy."""
 
 import contextlib
 import math
@@ -17,15 +17,15 @@ from tierbench.measure.scores import Scorer
 from tierbench.measure.worker.sampling import SLICES
 from tierbench.results.schema import Power, Scenario
 
-_FEWEST_WINDOWS = 2  # power windows that are always taken: one case's and one roof's
-_SHORTEST_SCENARIO_SECONDS = 1.0
-_SHORTEST_READING_SECONDS = 0.1
-_MOST_TRIES = 2  # attempts at an undisturbed sustained run, unless the user has set its length
-_DISTURBED = "other programs interrupted its sustained run; stop them and measure again"
+_MIN_POWER_WINDOWS = 2  # taken even without budget: one for a case and one for a roof
+_MIN_SCENARIO_SECONDS = 1.0
+_MIN_POLL_SECONDS = 0.1
+_MAX_ATTEMPTS = 2  # attempts at an undisturbed sustained run, unless the user has set its length
+_DISTURBED_REASON = "other programs interrupted its sustained run; stop them and measure again"
 
 
 class Sustained:
-    """Reads the idle power when it is made, so make it before anything has heated the device."""
+    """Runs cases alone. The constructor reads idle power, so create it before anything heats the device."""
 
     def __init__(self, cases: Cases, log: Log) -> None:
         self._cases, self._log, self._pool = cases, log, cases.backends.pool
@@ -34,33 +34,36 @@ class Sustained:
         for meter in dict.fromkeys(backend.meter for backend in cases.backends.values()):
             if not meter.reason:
                 cases.progress(Progress("reading idle power", 0))
-                self._pool.rest()
+                self._pool.pause()
                 self._idle[meter] = meter.idle()
 
-    def meter_kernels(self, allowed_seconds: float, kernels: list[Task], probes: list[Task]) -> None:
-        """Measures power for one window each, alternating cases and roofs, within the allowed time."""
+    def measure_kernel_power(self, allowed_seconds: float, kernels: list[Task], probes: list[Task]) -> None:
+        """Measures each task's power for one window, alternating kernels and probes, while time allows."""
         kernels, probes = (
             [task for task in tasks if not self._meter(task).reason] for tasks in (kernels, probes)
         )
-        turns = filter(None, chain.from_iterable(zip_longest(kernels, self._best_probes(probes))))
+        alternating = filter(None, chain.from_iterable(zip_longest(kernels, self._best_probes(probes))))
         spent_seconds = 0.0
-        for index, task in enumerate(each for each in turns if not self._log[each].power_window):
+        for index, task in enumerate(each for each in alternating if not self._log[each].power_window):
             meter = self._meter(task)
             seconds = meter.window_seconds
-            if index >= _FEWEST_WINDOWS and spent_seconds + seconds > allowed_seconds:
+            if index >= _MIN_POWER_WINDOWS and spent_seconds + seconds > allowed_seconds:
                 reason = f"the budget had no room for a power reading of {seconds:.3g} s; raise --budget"
                 self._log[task].power = Power(reason=reason)
                 continue
             self._cases.progress(Progress("reading power", min(spent_seconds / allowed_seconds, 1)))
             with self._log.attempting(task) as outcome:
                 self._pool.visit(task)  # so that waking or replacing the worker is outside the window
-                with self._reading_clock(task), meter.window() as window:
+                with self._polling_clock_speed(task), meter.window() as window:
                     outcome.window_call_seconds = self._pool.repeat(task, seconds)
                 outcome.power_window = window
                 spent_seconds += window.seconds
 
     def run_networks(self, runs: Sequence[Run], shared_seconds: float) -> Iterator[None]:
-        """Runs each network alone, and yields. Time is shared by the square root of their latencies."""
+        """Runs each network alone, and yields after each.
+
+        They share `shared_seconds` in proportion to the square roots of their latencies.
+        """
         runs = [run for run in runs if not (run.job.brief or self._log[run.task].samples.is_disturbed)]
         weights = [math.sqrt(min(self._log[run.task].samples.seconds, default=1)) for run in runs]
         for index, (run, weight) in enumerate(zip(runs, weights, strict=True)):
@@ -103,21 +106,21 @@ class Sustained:
             seconds = max(seconds, meter.window_seconds)
         if run.backend.facts.accelerator:
             self._pool.visit(task)  # so that its clocks are up
-        for _ in range(1 if run.request.sustain_seconds else _MOST_TRIES):
-            with self._reading_conditions(run), self._reading_clock(task), meter.window() as window:
+        for _ in range(1 if run.request.sustain_seconds else _MAX_ATTEMPTS):
+            with self._polling_conditions(run), self._polling_clock_speed(task), meter.window() as window:
                 timed = outcome.sustained = self._pool.sustain(task, seconds)
             if not timed.is_disturbed:
                 break
         if timed.is_disturbed:
-            outcome.notes.append(f"A case has no latency percentiles, as {_DISTURBED}.")
-            outcome.power = Power(reason=_DISTURBED)
+            outcome.notes.append(f"A case has no latency percentiles, as {_DISTURBED_REASON}.")
+            outcome.power = Power(reason=_DISTURBED_REASON)
         elif opened.facts.device == run.backend.facts.device or meter.basis == "imported":
             outcome.power_window = window
             outcome.window_call_seconds = run.job.streams / timed.calls_per_second
         else:
             outcome.power = Power(reason=f"no sensor is known to cover {opened.facts.device}; give --meter")
         outcome.scenarios = [
-            Scenario(name=name, reason=_DISTURBED)
+            Scenario(name=name, reason=_DISTURBED_REASON)
             if timed.is_disturbed
             else self._scenario(run, name, seconds)
             for name in run.request.scenarios
@@ -125,8 +128,11 @@ class Sustained:
         outcome.add_check(self._pool.check(task), "a sustained run")
         self._pool.unload()
 
-    def _reading_clock(self, task: Task) -> contextlib.AbstractContextManager[None]:
-        """Logs an accelerator's clock through a power window. A sample ends before a power limit can act."""
+    def _polling_clock_speed(self, task: Task) -> contextlib.AbstractContextManager[None]:
+        """Logs an accelerator's clock during a power window.
+
+        A sample is too short for a power limit to act.
+        """
         backend, clocks = self._cases.backends[task.target], self._log[task].window_clocks_hertz
         if not (sensor := backend.sensor):
             return contextlib.nullcontext()
@@ -136,9 +142,9 @@ class Sustained:
                 clocks.append(hertz)
 
         clocks.clear()
-        return backend.meter.clock.repeating(read, _SHORTEST_READING_SECONDS)
+        return backend.meter.clock.repeating(read, _MIN_POLL_SECONDS)
 
-    def _reading_conditions(self, run: Run) -> contextlib.AbstractContextManager[None]:
+    def _polling_conditions(self, run: Run) -> contextlib.AbstractContextManager[None]:
         """With --sustain, logs the clock speed and the temperature now, and then at intervals."""
         if not run.request.sustain_seconds:
             return contextlib.nullcontext()
@@ -149,7 +155,7 @@ class Sustained:
             self._log[run.task].sustained_conditions.append((clock.monotonic() - start, sensor()))
 
         read()
-        return clock.repeating(read, max(run.request.sustain_seconds / SLICES, _SHORTEST_READING_SECONDS))
+        return clock.repeating(read, max(run.request.sustain_seconds / SLICES, _MIN_POLL_SECONDS))
 
     def _scenario(self, run: Run, name: str, seconds: float) -> Scenario:
         batch = run.model.graph.batch
@@ -157,7 +163,7 @@ class Sustained:
             return Scenario(name=name, reason="LoadGen drives one stream; leave out --streams")
         if name == "SingleStream" and batch > 1:
             return Scenario(name=name, reason="SingleStream takes a batch of 1; use --batch 1")
-        return self._pool.scenario(run.task, name, max(seconds, _SHORTEST_SCENARIO_SECONDS), batch)
+        return self._pool.scenario(run.task, name, max(seconds, _MIN_SCENARIO_SECONDS), batch)
 
     def _best_probes(self, probes: Sequence[Task]) -> list[Task]:
         """Picks the fastest probe of each roof. Compute roofs come first."""

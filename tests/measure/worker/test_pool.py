@@ -73,7 +73,7 @@ sys.meta_path.insert(0, Watch())
 def test_a_worker_killed_in_its_sleep_is_replaced_and_no_case_is_blamed(diary):
     with WorkerPool() as pool:
         first = pool.visit(Task(Target("fake"), JOB))
-        pool.rest()
+        pool.pause()
         pid = diary("open")[0]["pid"]
         os.kill(pid, signal.SIGKILL)
         while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE or psutil.Process(pid).num_threads() > 1:

@@ -42,7 +42,7 @@ def test_a_call_longer_than_the_run_still_runs_a_few_times():
 
 
 def test_kept_latencies_are_bounded_and_span_the_whole_run(monkeypatch):
-    monkeypatch.setattr(sampling, "_MOST_LATENCIES", 64)
+    monkeypatch.setattr(sampling, "_MAX_LATENCIES", 64)
     done = loop(lambda _, call: 1 + (call >= 500), 1500)
     assert (done.calls, len(done.latencies) < 64) == (1000, True)
     assert np.mean(done.latencies) == pytest.approx(1.5, abs=0.05)
@@ -67,6 +67,6 @@ def test_peak_memory_counts_what_is_held_and_what_passes_but_not_loading():
     residency = ResidentMemory()
     held = np.ones(40_000_000, np.uint8)
     np.ones(200_000_000, np.uint8)
-    residency.forget_peak()
+    residency.reset_peak()
     np.ones(60_000_000, np.uint8)
     assert residency.peak_bytes() == pytest.approx(held.size + 60e6, rel=0.15)

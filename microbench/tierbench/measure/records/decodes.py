@@ -1,4 +1,4 @@
-"""A language model's decode rate, as the sum of its tier-1 products with weights."""
+"""Computes a language model's decode rate from the tier-1 times of its weight GEMMs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,20 +15,20 @@ from tierbench_kernels.problem import Problem
 
 
 def decodes_of(cases: Cases, records: Mapping[Task, Record]) -> Iterator[Decode]:
-    """Yields a total for each backend that ran all of a pass rightly, with cold weights.
+    """Yields a total for each backend that ran every GEMM of a decode step correctly, with cold weights.
 
-    A token reads every block's weights in turn, so warm times say nothing of it.
+    Each token reads all the blocks' weights in turn, so times with warm caches do not apply.
     """
     fastest: dict[Target, dict[Problem, Record]] = defaultdict(dict)
     for task, case in cases.kernels.items():
-        record, own = records[task], fastest[task.target]
+        record, by_problem = records[task], fastest[task.target]
         if record.status == "ok" and record.cache == "cold" and record.arithmetic != TF32:
-            rivals = record, own.get(case.job.problem, record)
-            own[case.job.problem] = min(rivals, key=lambda each: each.seconds or 0)
+            candidates = record, by_problem.get(case.job.problem, record)
+            by_problem[case.job.problem] = min(candidates, key=lambda each: each.seconds or 0)
     for work in cases.request.decodes:
-        for target, own in fastest.items():
-            if own.keys() >= work.calls.keys():
-                terms = [(own[problem], calls) for problem, calls in work.calls.items()]
+        for target, by_problem in fastest.items():
+            if by_problem.keys() >= work.calls.keys():
+                terms = [(by_problem[problem], calls) for problem, calls in work.calls.items()]
                 yield _decode(work, terms, cases.backends[target], cases.backends.host.memory_bytes)
 
 

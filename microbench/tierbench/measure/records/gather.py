@@ -26,9 +26,9 @@ from tierbench_kernels.reference import DISTRIBUTION
 
 _FEW_ROUNDS = 10
 _RARELY_QUIET_SHARE = 0.15
-_HELD_CLOCK_SHARE = 0.95  # of its clock in the samples
+_MIN_SUSTAINED_CLOCK_SHARE = 0.95  # warn if constant load takes the clock below this share of its peak
 _THROTTLED_SHARE = 0.05
-_QUIETER = "Stop other programs, or raise --budget so that some rounds fall in a quiet period."
+_QUIET_MACHINE_ADVICE = "Stop other programs, or raise --budget so that some rounds fall in a quiet period."
 
 
 def gather(cases: Cases, log: Log, complete: bool) -> Results:
@@ -37,14 +37,14 @@ def gather(cases: Cases, log: Log, complete: bool) -> Results:
     links = [roof for roof in roofs if roof.kind in ("transfer", "launch")]
     roofs = [roof for roof in roofs if roof not in links]
     records = _kernel_records(cases, log, roofs, quiet_seconds)
-    of_libraries = library_roofs(roofs, records.values(), host.matrix_units)
-    roofs = [*with_caveats(roofs, of_libraries, host, cases.request.roofs_only), *of_libraries]
-    if of_libraries:
+    from_libraries = library_roofs(roofs, records.values(), host.matrix_units)
+    roofs = [*with_caveats(roofs, from_libraries, host, cases.request.roofs_only), *from_libraries]
+    if from_libraries:
         records = _kernel_records(cases, log, roofs, quiet_seconds)
     networks = [
         layers.network_of(each, records, ceilings_for(roofs, each.backend.key)) for each in cases.networks
     ]
-    of_runs = _run_records(cases, log, roofs, quiet_seconds, networks)
+    run_records = _run_records(cases, log, roofs, quiet_seconds, networks)
     results = Results(
         format=FORMAT,
         version=version(),
@@ -63,20 +63,20 @@ def gather(cases: Cases, log: Log, complete: bool) -> Results:
         roofs=roofs,
         links=links,
         scaling=scaling_points((roof for _, roof in probed), host.cpus),
-        records=list(map(_without_constant_canary, [*records.values(), *of_runs])),
+        records=list(map(_without_constant_canary, [*records.values(), *run_records])),
         networks=networks,
         decodes=list(decodes_of(cases, records)),
     )
     tuned = (each.tuned for each in log.outcomes.values() if each.tuned)
-    of_tuning = (Message(text, "backend") for each in tuned for text in each.warnings)
-    warnings = dict.fromkeys([*cases.backends.warnings, *of_tuning, *warnings_for(results)])
+    tuning_warnings = (Message(text, "backend") for each in tuned for text in each.warnings)
+    warnings = dict.fromkeys([*cases.backends.warnings, *tuning_warnings, *warnings_for(results)])
     return results.model_copy(update={"warnings": list(warnings)})
 
 
 def imported_results(
     records: Iterable[Record], warnings: Iterable[str], seed: int = 0, **more: Any
 ) -> Results:
-    """Results for figures that were measured elsewhere. `more` gives their datasheets or cost models."""
+    """Wraps figures that were measured elsewhere in `Results`. `more` gives datasheets or cost models."""
     return Results(
         format=FORMAT,
         version=version(),
@@ -97,7 +97,7 @@ def imported_results(
 
 
 def _quiet_seconds(cases: Cases, log: Log) -> dict[Target, float]:
-    """The canary's undisturbed time by worker, since it depends on the core and on how many are busy."""
+    """Returns the canary's undisturbed time for each worker. It depends on the core and the thread count."""
     canaries: dict[Target, list[float]] = defaultdict(list)
     for task in cases.tasks:
         canaries[task.target] += log[task].samples.canaries
@@ -130,8 +130,8 @@ def _kernel_records(
 def _run_records(
     cases: Cases, log: Log, roofs: list[Roof], quiet_seconds: dict[Target, float], networks: list[Network]
 ) -> list[Record]:
-    """The records of tier 2, then those of tier 3. It also adds the times of tier 2 to `networks`."""
-    of_layers, of_networks = [], []
+    """Returns the tier-2 records and then the tier-3 ones. It also adds the tier-2 times to `networks`."""
+    layer_records, network_records = [], []
     for task, run in cases.runs.items():
         ceilings = ceilings_for(roofs, run.backend.key)
         whole = network_record(run, log[task], ceilings, quiet_seconds.get(task.target))
@@ -142,12 +142,12 @@ def _run_records(
         }
         if run.job.profiled and planned:
             index = planned.get(run.cache, min(planned.values()))
-            own = layers.layer_records(run, log[task], whole, networks[index], ceilings)
-            networks[index] = layers.with_layer_times(networks[index], whole, own)
+            parts = layers.layer_records(run, log[task], whole, networks[index], ceilings)
+            networks[index] = layers.with_layer_times(networks[index], whole, parts)
             whole = whole.model_copy(update=layers.kernel_fields(networks[index].steps, "such"))
-            of_layers += own
-        of_networks.append(whole)
-    return of_layers + of_networks
+            layer_records += parts
+        network_records.append(whole)
+    return layer_records + network_records
 
 
 def _without_constant_canary(record: Record) -> Record:
@@ -166,14 +166,14 @@ def _accelerators(cases: Cases, log: Log) -> list[AcceleratorEntry]:
     for backend in cases.backends.values():
         device, accelerator = backend.facts.device, backend.facts.accelerator
         if accelerator and device not in entries:
-            own = [task for task in cases.tasks if cases.backends[task.target].facts.device == device]
+            tasks = [task for task in cases.tasks if cases.backends[task.target].facts.device == device]
             entries[device] = AcceleratorEntry(
                 device=device,
                 **vars(accelerator),
                 basis=backend.facts.basis,
                 assumptions=backend.facts.assumptions,
                 power_source=_power_source(backend.meter),
-                state=device_state([reading for task in own for reading in log[task].conditions]),
+                state=device_state([reading for task in tasks for reading in log[task].conditions]),
             )
     return list(entries.values())
 
@@ -184,10 +184,10 @@ def warnings_for(results: Results) -> Iterator[Message]:
         "case": sum(record.status == "disturbed" for record in results.records),
         "roof": sum(roof.status == "disturbed" for roof in results.roofs),
     }
-    lacking = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
-    if results.complete and lacking:
+    disturbed = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+    if results.complete and disturbed:
         text = (
-            f"There is no trustworthy figure for {lacking}: other programs, a CPU quota or a hypervisor "
+            f"There is no trustworthy figure for {disturbed}: other programs, a CPU quota or a hypervisor "
             "interrupted nearly every sample. Stop other programs, or choose idle CPUs with --cpus."
         )
         yield Message(text, "disturbed")
@@ -199,21 +199,21 @@ def warnings_for(results: Results) -> Iterator[Message]:
     ]
     if quiet and (share := sum(quiet) / len(quiet)) < _RARELY_QUIET_SHARE:
         cause = f"The CPU ran at full speed during {share:.0%} of the samples"
-        yield Message(f"{cause}, so times may be too long. {_QUIETER}", "rarely-quiet")
+        yield Message(f"{cause}, so times may be too long. {_QUIET_MACHINE_ADVICE}", "rarely-quiet")
     measured: list[Record | Roof] = [*timed, *results.roofs]
     on_cpu = not results.accelerators or any(not each.accelerator for each in measured)
     if on_cpu and (results.foreign_share or 0) > BUSY_SHARE:
         cause = f"Other programs took {results.foreign_share:.0%} of the measured CPUs' time"
-        yield Message(f"{cause}. {_QUIETER}", "busy")
+        yield Message(f"{cause}. {_QUIET_MACHINE_ADVICE}", "busy")
     if results.complete and 0 < results.rounds < _FEW_ROUNDS:
         cause = f"Only {results.rounds} rounds fitted the budget"
         yield Message(f"{cause}, so a brief slowdown could affect them all. Raise --budget.", "few-rounds")
     for entry in results.accelerators:
-        if causes := _throttling(entry, results.records):
+        if causes := _describe_throttling(entry, results.records):
             effect = "Its figures hold for this cooling and power limit, and may vary more than usual."
             yield Message(f"{entry.device} was throttled: {causes}. {effect}", "throttled")
-        if fall := _burst_clock(entry, timed):
-            yield Message(fall, "burst-clock")
+        if warning := _burst_clock_warning(entry, timed):
+            yield Message(warning, "burst-clock")
     most_threads = max((each.threads for each in measured), default=0)
     if results.host and most_threads > results.host.threads:
         cause = f"{most_threads} threads took turns, as this process may use only {results.host.threads} CPUs"
@@ -230,25 +230,27 @@ def warnings_for(results: Results) -> Iterator[Message]:
         yield Message(f"{cause}. `tierbench roofs` says why.", "no-bound")
 
 
-def _burst_clock(entry: AcceleratorEntry, records: Iterable[Record]) -> str | None:
-    """Describes the cases whose samples had a clock that the device cannot hold for them."""
+def _burst_clock_warning(entry: AcceleratorEntry, records: Iterable[Record]) -> str | None:
+    """Returns a warning if the device's clock was lower under constant load than in the short samples."""
     clocks = [
         (record.power.clock_hertz, record.state.clock_range_hertz[1])
         for record in records
         if record.device == entry.device and record.state and record.state.clock_range_hertz
         if record.power and record.power.clock_hertz and record.power.basis != "estimated"
     ]
-    if not (fallen := [(held, burst) for held, burst in clocks if held < _HELD_CLOCK_SHARE * burst]):
+    if not (
+        drops := [(steady, burst) for steady, burst in clocks if steady < _MIN_SUSTAINED_CLOCK_SHARE * burst]
+    ):
         return None
-    held, burst = min(fallen, key=lambda pair: pair[0] / pair[1])
+    steady, burst = min(drops, key=lambda pair: pair[0] / pair[1])
     return (
-        f"{entry.device} lowered its clock for {len(fallen)} of the {len(clocks)} cases that ran nonstop, at "
-        f"worst from {burst / 1e6:,.0f} to {held / 1e6:,.0f} MHz. Their times hold for short bursts, and may "
-        f"be {burst / held - 1:.0%} longer under constant load."
+        f"{entry.device} lowered its clock for {len(drops)} of the {len(clocks)} cases that ran nonstop, at "
+        f"worst from {burst / 1e6:,.0f} to {steady / 1e6:,.0f} MHz. Their times hold for short bursts, and "
+        f"may be {burst / steady - 1:.0%} longer under constant load."
     )
 
 
-def _throttling(entry: AcceleratorEntry, records: Iterable[Record]) -> str:
+def _describe_throttling(entry: AcceleratorEntry, records: Iterable[Record]) -> str:
     """Describes each notable cause of throttling, in the period where it was most frequent."""
     runs = (record.sustained for record in records if record.device == entry.device)
     periods = [("the rounds", entry.state), *(("a sustained run", each.state) for each in runs if each)]

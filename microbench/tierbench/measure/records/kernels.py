@@ -1,4 +1,4 @@
-"""Tier 1: turns the outcome of a kernel into its record. Roofs and other tiers share most of its fields."""
+"""Builds a kernel's tier-1 record from its outcome, with helpers for the fields that all records share."""
 
 import statistics
 from collections import Counter
@@ -34,17 +34,19 @@ def kernel_record(
         fields |= vars(prepared)  # its variant, sizes and times have the names of a record's fields
         fields["activation_bytes"] = prepared.input_bytes + prepared.output_bytes
         fields["tune_seconds"] = outcome.tuned.seconds if outcome.tuned else None
-        least = bound(_demand(case, prepared, ceilings), ceilings)
-        if least and least.seconds:
-            fields |= {"bound_seconds": least.seconds, "limit": least.limit}
+        roofline = bound(_demand(case, prepared, ceilings), ceilings)
+        if roofline and roofline.seconds:
+            fields |= {"bound_seconds": roofline.seconds, "limit": roofline.limit}
         if seconds := fields.get("seconds"):
             flags = {
-                "above-roof": least and above_roof(seconds, least.seconds),
+                "above-roof": roofline and above_roof(seconds, roofline.seconds),
                 "overhead-bound": (overhead_seconds or 0) >= _OVERHEAD_BOUND_SHARE * seconds,
                 "direct-ops": prepared.executed_ops < problem.ops,
-                "library-roof": least and least.limit == "compute" and case.arithmetic in ceilings.libraries,
+                "library-roof": roofline
+                and roofline.limit == "compute"
+                and case.arithmetic in ceilings.libraries,
             }
-            # A loop cannot keep weights cold, so a cold case is taken to draw what its warm loop does.
+            # Power is read with warm weights, so a cold case is assumed to draw the same watts.
             cold_seconds = seconds if case.job.cache == "cold" else None
             fields["power"] = power_of(case.backend, outcome, problem.ops, case.batch, cold_seconds)
             fields["overhead_seconds"] = overhead_seconds
@@ -69,12 +71,17 @@ def kernel_record(
 def _demand(case: KernelCase, prepared: Prepared, ceilings: Ceilings) -> Demand:
     cold_bytes = prepared.weight_bytes if case.job.cache == "cold" else 0
     warm_bytes = prepared.weight_bytes - cold_bytes
-    read_bytes = prepared.input_bytes + (0 if case.backend.keeps(warm_bytes, ceilings) else warm_bytes)
+    read_bytes = prepared.input_bytes + (
+        0 if case.backend.keeps_weights_on_chip(warm_bytes, ceilings) else warm_bytes
+    )
     return Demand(case.arithmetic, prepared.executed_ops, read_bytes, prepared.output_bytes, cold_bytes)
 
 
 def outcome_fields(backend: OpenBackend, outcome: Outcome, quiet_seconds: float | None) -> dict[str, Any]:
-    """Where a task ran, how it ended and its samples. Given the canary's quiet time, its figures too."""
+    """Returns the record fields for a task's placement, status and samples.
+
+    The summary times are included only if `quiet_seconds`, the canary's undisturbed time, is given.
+    """
     (status, reason), samples = _status(backend, outcome), outcome.samples
     fields = placement_fields(backend) | {
         "status": status,
@@ -132,9 +139,10 @@ def placement_fields(backend: OpenBackend) -> dict[str, Any]:
 def power_of(
     backend: OpenBackend, outcome: Outcome, ops: int, inputs: int | None, call_seconds: float | None = None
 ) -> Power:
-    """The power figures of one call with this many operations and inputs.
+    """Returns the power and energy of one call that has this many operations and inputs.
 
-    Given `call_seconds`, they are an estimate for another call that draws the same power as this task.
+    With `call_seconds`, the result is an estimate for a call of that length that draws the same watts as this
+    task.
     """
     if backend.meter.reason or not outcome.power:
         return Power(reason=backend.meter.reason or "the run ended before its power was read")
@@ -153,9 +161,9 @@ def power_of(
 def device_state(readings: Sequence[Conditions]) -> DeviceState | None:
     clocks = [each.clock_hertz for each in readings if each.clock_hertz]
     memory_clocks = [each.memory_clock_hertz for each in readings if each.memory_clock_hertz]
-    heats = [each.celsius for each in readings if each.celsius is not None]
+    temperatures = [each.celsius for each in readings if each.celsius is not None]
     throttles = [each.throttles for each in readings if each.throttles is not None]
-    if not (clocks or memory_clocks or heats or throttles):
+    if not (clocks or memory_clocks or temperatures or throttles):
         return None
     counts = Counter(cause for causes in throttles for cause in sorted(causes))
     return DeviceState(
@@ -163,6 +171,6 @@ def device_state(readings: Sequence[Conditions]) -> DeviceState | None:
         clock_hertz=statistics.median(clocks) if clocks else None,
         clock_range_hertz=(min(clocks), max(clocks)) if clocks else None,
         memory_clock_hertz=statistics.median(memory_clocks) if memory_clocks else None,
-        peak_celsius=max(heats, default=None),
+        peak_celsius=max(temperatures, default=None),
         throttled={cause: count / len(throttles) for cause, count in counts.items()} if throttles else None,
     )

@@ -1,4 +1,4 @@
-"""Tier 3: turns the outcome of a network into its record."""
+"""Builds a network's tier-3 record from its outcome."""
 
 import statistics
 from collections import Counter
@@ -29,14 +29,15 @@ from tierbench.roofline.bound import (
 from tierbench.runtimes import StepFacts
 from tierbench.wording import listing, plural
 
-_BURST_SHARE = 0.1  # of a sustained run, at its start
-_MOST_NAMED = 3
+_BURST_SHARE = 0.1  # the first part of a sustained run, in which its burst speed is taken
+_MAX_LISTED_STEPS = 3
 _NO_SYSTEM_LATENCY = "It has no system latency, as other programs interrupted those samples. Measure again."
 
 
 def works_and_bounds(
     run: Run, opened: Opened, ceilings: Ceilings
 ) -> tuple[list[StepWork], list[Bound | None]]:
+    """Returns each step's operations and bytes, and each step's roofline bound."""
     works = step_works(as_computed(run.model.graph, opened.facts.floats), opened.facts.steps, run.job.streams)
     if opened.facts.device != run.backend.facts.device:  # a provider's device, whose roofs are unknown
         return works, [None] * len(works)
@@ -45,13 +46,17 @@ def works_and_bounds(
             works[index] = StepWork(works[index].layers, works[index].precision, 0, 0, 0, 0, 0)
     if run.may_sum_in_fp16:
         ceilings = _with_fp16_sums(ceilings)
-    kept = run.backend.keeps(stored_bytes(works), ceilings)
-    moving = [replace(work, weight_bytes=0) for work in works] if kept else works
-    return works, step_bounds(moving, ceilings, may_widen=run.on_library)
+    weights_on_chip = run.backend.keeps_weights_on_chip(stored_bytes(works), ceilings)
+    bounded_works = [replace(work, weight_bytes=0) for work in works] if weights_on_chip else works
+    return works, step_bounds(bounded_works, ceilings, may_widen=run.on_library)
 
 
 def _with_fp16_sums(ceilings: Ceilings) -> Ceilings:
-    """Tensor cores sum in fp16 at half of their int8 rate. A GeForce card sums in fp32 at half of that."""
+    """Raises the fp16 roof for a runtime that accumulates in fp16.
+
+    Tensor cores do that at half their int8 rate. On a GeForce card that is twice the rate with fp32
+    accumulation.
+    """
     rates = dict(ceilings.ops_per_second)
     if "fp16" in rates:
         rates["fp16"] = max(rates["fp16"], rates.get("int8", 0) / 2)
@@ -61,17 +66,17 @@ def _with_fp16_sums(ceilings: Ceilings) -> Ceilings:
 def work_fields(
     works: Sequence[StepWork], bounds: Sequence[Bound | None], seconds: float | None
 ) -> dict[str, Any]:
-    least, executed_ops = total_bound(bounds), sum(work.executed_ops for work in works)
+    roofline, executed_ops = total_bound(bounds), sum(work.executed_ops for work in works)
     flags = {
-        "above-roof": least and seconds and above_roof(seconds, least.seconds),
+        "above-roof": roofline and seconds and above_roof(seconds, roofline.seconds),
         "direct-ops": executed_ops < sum(work.ops for work in works),
     }
     return {
         "executed_ops": executed_ops,
         "weight_bytes": sum(work.weight_bytes for work in works),
         "activation_bytes": sum(work.read_bytes + work.written_bytes for work in works),
-        "bound_seconds": least and least.seconds,
-        "limit": least and least.limit,
+        "bound_seconds": roofline and roofline.seconds,
+        "limit": roofline and roofline.limit,
         "flags": [flag for flag, raised in flags.items() if raised],
     }
 
@@ -157,7 +162,10 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
 
 
 def _capped_at_median(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Caps the latencies at the sustained run's median. Disturbance only adds time, so less is truer."""
+    """Caps the latencies at the sustained run's median.
+
+    Noise only adds time, so the lower is more accurate.
+    """
     median_seconds = Record.model_construct(**fields).sustained_median_seconds
     lowered: dict[str, Any] = {}
     for prefix in ("", "system_"):
@@ -169,7 +177,7 @@ def _capped_at_median(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _main_precision(works: Sequence[StepWork]) -> str | None:
-    """The precision of most of the operations, if the library was seen to use it."""
+    """Returns the precision of most of the operations, or None if the library was not seen to use it."""
     ops = Counter[str]()
     for work in works:
         ops[work.precision] += work.ops
@@ -185,14 +193,19 @@ def _host_notes(steps: Sequence[StepFacts], host_ops: int, ops: int) -> list[str
     ]
     if not names:
         return []
-    held = f", with {100 * host_ops / ops:.3g}% of its operations" if host_ops else ""
+    ops_share_text = f", with {100 * host_ops / ops:.3g}% of its operations" if host_ops else ""
     return [
-        f"Its simulated time and speed leave out what runs on the host{held}: {listing(names, _MOST_NAMED)}."
+        f"Its simulated time and speed leave out what runs on the host{ops_share_text}: "
+        f"{listing(names, _MAX_LISTED_STEPS)}."
     ]
 
 
 def sustained(timed: SustainedRun, batch: int, readings: Sequence[tuple[float, Conditions]]) -> Sustained:
-    """The burst is the best slice of the first tenth, and the steady state the median of the second half."""
+    """Summarizes a sustained run.
+
+    The burst rate is that of the best time slice in its first tenth, and the steady rate is the median of the
+    slices in its second half.
+    """
     points = timed.series or [(timed.seconds, timed.calls_per_second)]
     rates = [batch * rate for _, rate in points]
 
@@ -219,9 +232,10 @@ def sustained(timed: SustainedRun, batch: int, readings: Sequence[tuple[float, C
 
 
 def _step_times(outcome: Outcome) -> list[StepTime]:
-    """The mean of each step's quicker half, since a profiler may count in whole microseconds.
+    """Returns each step's time as the mean of its faster half of the samples.
 
-    Where every profile lost the CPU, the steps have no time, but still show what the backend fused.
+    A mean is used because a profiler may count in whole microseconds. If every profile was preempted, the
+    times are zero, but the steps still show what the backend fused.
     """
     runs = [each.step_seconds for each in outcome.profiles]
     if not (runs or outcome.dropped_profiles) or not isinstance(outcome.prepared, Opened):

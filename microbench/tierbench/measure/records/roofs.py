@@ -1,4 +1,4 @@
-"""Tier 0: the roofs, and their scaling with threads.
+"""Builds the tier-0 results: the roofs, and how they scale with threads.
 
 A roof is the rate of its best probe. Where a device has a unit that no probe reaches, such as AMX, the best
 verified rate of a library is a roof too.
@@ -26,8 +26,8 @@ LIBRARIES = {
     "openvino": ("fp32", "int8"),
     "torch": ("fp32", "int8"),
 }
-_EXTRAS = ("openvino", "torch")  # each installs the package and backend of its name
-_COPIED = {
+_OPTIONAL_LIBRARIES = ("openvino", "torch")  # each is also the name of the pip extra that installs it
+_FIELDS_FROM_RECORD = {
     "device",
     "backend",
     "isa",
@@ -42,7 +42,7 @@ _COPIED = {
 
 
 def probed_roofs(cases: Cases, log: Log) -> list[tuple[Target, Roof]]:
-    """Keeps the highest probe of each roof. If any of its probes was disturbed, the roof is unknown."""
+    """Returns each roof from its fastest probe. If any of its probes was disturbed, the roof is unknown."""
     candidates = defaultdict(list)
     for task in cases.probes:
         probe, backend, outcome = task.job, cases.backends[task.target], log[task]
@@ -69,26 +69,26 @@ def _rates(work: int, samples: Sequence[float]) -> dict[str, Any]:
     }
 
 
-def units_serving(precision: str, units: Iterable[MatrixUnit] | None) -> list[str]:
+def units_for_precision(precision: str, units: Iterable[MatrixUnit] | None) -> list[str]:
     return [unit.name for unit in units or () if precision in unit.precisions]
 
 
 def library_roofs(
     probed: Sequence[Roof], records: Iterable[Record], units: Sequence[MatrixUnit] | None
 ) -> list[Roof]:
-    """A roof for each device and precision that has an unprobed unit, if a library beat the probes."""
-    probers = {(roof.backend, roof.isa) for roof in probed}
-    missed = {(roof.device, roof.name): roof.unprobed_units for roof in probed}
+    """Returns a roof for each device and precision with an unprobed unit, if a library beat the probes."""
+    probe_backends = {(roof.backend, roof.isa) for roof in probed}
+    unprobed_by_roof = {(roof.device, roof.name): roof.unprobed_units for roof in probed}
     best: dict[tuple[BackendKey, str], Roof] = {}
     for record in records:
         precision = record.arithmetic
-        serving = (
-            units_serving(precision, units)
+        unprobed_units = (
+            units_for_precision(precision, units)
             if record.device == "cpu"
-            else missed.get((record.device, precision))
+            else unprobed_by_roof.get((record.device, precision))
         )
-        from_library = (record.backend, record.isa) not in probers
-        if not (serving and from_library and record.status == "ok" and record.executed_ops):
+        from_library = (record.backend, record.isa) not in probe_backends
+        if not (unprobed_units and from_library and record.status == "ok" and record.executed_ops):
             continue
         owner, rate = backend_key(record), record.executed_ops / roof_seconds(record.samples)
         key = owner._replace(backend="", isa=None), precision
@@ -99,11 +99,12 @@ def library_roofs(
                 kind="compute",
                 name=precision,
                 source="library",
-                unprobed_units=serving,
+                unprobed_units=unprobed_units,
                 record_key=record.key,
                 variant=f"{record.variant} on {record.shape}",
                 work=record.executed_ops,
-                **record.model_dump(include=_COPIED) | _rates(record.executed_ops, record.samples),
+                **record.model_dump(include=_FIELDS_FROM_RECORD)
+                | _rates(record.executed_ops, record.samples),
             )
     return list(best.values())
 
@@ -112,33 +113,37 @@ def installed(library: str) -> bool:
     return importlib.util.find_spec(library) is not None
 
 
-def offering(precisions: Collection[str]) -> list[str]:
+def libraries_for_precisions(precisions: Collection[str]) -> list[str]:
     return [name for name, offered in LIBRARIES.items() if set(offered) & set(precisions)]
 
 
 def with_caveats(
-    probed: Sequence[Roof], shown: Sequence[Roof], host: Host, tried_libraries: bool
+    probed: Sequence[Roof], from_libraries: Sequence[Roof], host: Host, tried_libraries: bool
 ) -> list[Roof]:
-    """Marks each probed roof with the units that it misses, and a caveat unless a library covers them.
+    """Adds to each probed roof the matrix units that it does not use, and a caveat if no library roof does.
 
-    `tried_libraries` says that the installed libraries were given the large GEMM.
+    `tried_libraries` says whether the installed libraries were timed on the large GEMM.
     """
     marked = []
     for roof in probed:
-        units = units_serving(roof.name, host.matrix_units) if roof.device == "cpu" else roof.unprobed_units
-        hidden = units and all((other.device, other.name) != (roof.device, roof.name) for other in shown)
-        caveat = _caveat(roof, units, tried_libraries) if hidden else None
+        units = (
+            units_for_precision(roof.name, host.matrix_units) if roof.device == "cpu" else roof.unprobed_units
+        )
+        may_understate = units and all(
+            (other.device, other.name) != (roof.device, roof.name) for other in from_libraries
+        )
+        caveat = _caveat(roof, units, tried_libraries) if may_understate else None
         marked.append(roof.model_copy(update={"unprobed_units": units, "caveat": caveat}))
     return marked
 
 
 def _caveat(roof: Roof, units: Sequence[str], tried_libraries: bool) -> str:
-    libraries = offering([roof.name])
+    libraries = libraries_for_precisions([roof.name])
     if roof.device != "cpu":
         advice = "No library beat the probe; `tierbench roofs` tries those that --backend names."
     elif not libraries:
         advice = "None of the library backends runs this precision, so installing one would not help."
-    elif missing := [name for name in libraries if name in _EXTRAS and not installed(name)]:
+    elif missing := [name for name in libraries if name in _OPTIONAL_LIBRARIES and not installed(name)]:
         advice = f"Install the {' or '.join(missing)} extra, and run `tierbench roofs`."
     elif not tried_libraries:
         advice = "`tierbench roofs` times a large GEMM on the installed libraries."
@@ -148,10 +153,10 @@ def _caveat(roof: Roof, units: Sequence[str], tried_libraries: bool) -> str:
 
 
 def scaling_points(roofs: Iterable[Roof], cpus: Sequence[int]) -> list[ScalingPoint]:
-    """For each backend that probes the CPU, a curve of compute and one of main memory.
+    """Returns thread-scaling curves of compute and of main memory, for each backend that probes the CPU.
 
-    A curve follows the order `cpus`, so the roofs of a slower core type or of another node are not on it.
-    It needs one thread to start from. Its precision is the first of those probed at the most thread counts.
+    A curve takes CPUs in the order of `cpus`, so the separate roofs of a slower core type or another node are
+    not on it. It must have a one-thread point. The compute curve uses the precision that has the most points.
     """
     curves: dict[tuple[str, str | None, str], dict[str, list[Roof]]] = defaultdict(lambda: defaultdict(list))
     for roof in roofs:

@@ -1,4 +1,4 @@
-"""A worker's first lines, run as a script: what must happen before any library starts its threads.
+"""A worker's entry script. It sets up the process before any library starts its threads.
 
 Its one argument is JSON: the parent's id and import path, the socket to serve, the backend, and the CPUs to
 stay on.
@@ -20,8 +20,8 @@ def main() -> None:
     from pathlib import Path
 
     settings = json.loads(sys.argv[1])
-    # A group of its own keeps Ctrl-C away, and lets the parent stop or kill whatever a backend spawns.
-    # Should the parent die, POSIX hangs up on an orphaned group that is stopped.
+    # Its own process group keeps Ctrl-C away, and lets the parent stop or kill whatever a backend spawns.
+    # If the parent dies while the group is stopped, POSIX sends the group SIGHUP, which must end it.
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if sys.platform == "linux":
@@ -33,7 +33,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.path[:] = settings["path"]
     if settings["backend"] == "onnxruntime":
-        # If it is imported on a single CPU, it leaves AMX unused. If this fails, opening it says why.
+        # ONNX Runtime leaves AMX unused if it is imported while pinned to one CPU, so import it first. An
+        # import error is reported later, when the backend opens.
         with contextlib.suppress(Exception):
             importlib.import_module("tierbench_kernels.backends.onnxruntime.backend")
     if sys.platform == "linux" and settings["cpus"]:

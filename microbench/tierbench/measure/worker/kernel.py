@@ -1,4 +1,4 @@
-"""One kernel inside a worker, on hardware or a simulator, and the check of its output."""
+"""Prepares, checks and times one kernel inside a worker, on hardware or a simulator."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from tierbench.host.preemption import PreemptionDetector
 from tierbench.measure.jobs import NO_CANARY, KernelJob, Prepared, Visit
-from tierbench.measure.memory import most_cold_copies
+from tierbench.measure.memory import max_cold_copies
 from tierbench.measure.worker.sampling import CycleCounter, Sampler, cold_copies_needed
 from tierbench_kernels import reference
 from tierbench_kernels.backend import TF32, Backend, Call, Step
@@ -20,7 +20,7 @@ from tierbench_kernels.problem import Problem
 
 
 class Operands:
-    """A problem's seeded values and their answer, shared by its algorithms and cache states."""
+    """A problem's seeded inputs and expected output, shared by its algorithms and cache states."""
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self.inputs, self.constants = reference.random_operands(problem, seed)
@@ -35,8 +35,8 @@ class Operands:
     def _tf32_answer(self) -> reference.Answer:
         return reference.answer(self._problem, self.inputs, self.constants, TF32)
 
-    def make_wrong(self, output: Array) -> None:
-        """Make every value wrong, so that a kernel cannot pass by leaving its output alone."""
+    def poison_output(self, output: Array) -> None:
+        """Fills the output with wrong values, so that a kernel that writes nothing fails the check."""
         if output.dtype.kind == "f":
             output.fill(np.nan)
         else:
@@ -48,10 +48,10 @@ def describe(step: Step, problem: Problem, mismatch: str | None) -> Prepared:
     """Describes a prepared step, without the times that need the host's clock."""
     result = problem.output
     plain_bytes = math.prod(result.shape) * result.element.dtype.itemsize
-    stored = plain_bytes if step.output.layout == "plain" else result.dense_bytes
-    if step.output.element in ("fp16", "bf16"):  # a library may round its sums
-        stored = ELEMENTS[step.output.element].dense_bytes(result.size)
-    output_bytes = min(stored, step.activation_bytes)
+    stored_bytes = plain_bytes if step.output.layout == "plain" else result.dense_bytes
+    if step.output.element in ("fp16", "bf16"):  # a library may store its sums in 16 bits
+        stored_bytes = ELEMENTS[step.output.element].dense_bytes(result.size)
+    output_bytes = min(stored_bytes, step.activation_bytes)
     return Prepared(
         variant=step.variant,
         executed_ops=step.executed_ops,
@@ -74,7 +74,7 @@ class Kernel:
         self._backend, self._job, self._operands = backend, job, operands
         result = job.problem.output
         self._host_output = aligned_empty(result.shape, result.element.dtype)
-        operands.make_wrong(self._host_output)
+        operands.poison_output(self._host_output)
 
         start = time.perf_counter()
         self._step = step = self._prepare()
@@ -93,8 +93,8 @@ class Kernel:
             self.sampler.warm()
             device = backend.accelerator
             device_bytes = device.free_bytes if device and not device.shares_host_memory else 0
-            most = most_cold_copies(job.problem, device_bytes)
-            copies = min(cold_copies_needed(self.sampler.best_seconds), most)
+            max_copies = max_cold_copies(job.problem, device_bytes)
+            copies = min(cold_copies_needed(self.sampler.best_seconds), max_copies)
             self._calls += [self._prepare().bind(self._inputs, self._output) for _ in range(copies)]
 
         self.prepared = dataclasses.replace(
@@ -109,19 +109,19 @@ class Kernel:
             visit = self.sampler.visit_cold(evictor(), self._calls[1:], bool(self._backend.accelerator))
         else:
             visit = self.sampler.visit()
-        return dataclasses.replace(visit, shares=self._counter.take())
+        return dataclasses.replace(visit, shares=self._counter.take_shares())
 
     def check(self) -> str | None:
         """Checks the output of the calls that are timed. Returns what is wrong, or None."""
         runs = [(call, self._output) for call in self._calls]
         if self._output is not self._host_output:
-            # A tensor in the backend's own memory cannot be overwritten, so a wrong one is uploaded.
+            # The host cannot overwrite a tensor in the backend's own memory, so upload a poisoned one.
             wrong = np.empty_like(self._host_output)
-            self._operands.make_wrong(wrong)
+            self._operands.poison_output(wrong)
             tensor = self._backend.upload(wrong, self._step.output)
             runs.append((self._step.bind(self._inputs, tensor), tensor))
         for call, output in runs:
-            self._operands.make_wrong(self._host_output)
+            self._operands.poison_output(self._host_output)
             call()
             self._backend.wait()
             start = time.perf_counter()
@@ -137,8 +137,8 @@ class Kernel:
         return self._backend.prepare(self._job.problem, constants, algorithm=self._job.algorithm)
 
 
-def calls_needed(job: KernelJob) -> int:
-    """The first call loads the weights, and the second finds those that the device has kept."""
+def simulated_call_count(job: KernelJob) -> int:
+    """Returns how many calls a simulator makes. A warm case needs two, as the first loads the weights."""
     return 1 if job.cache == "cold" else 2
 
 
@@ -147,11 +147,11 @@ def simulate_kernel(backend: Backend, job: KernelJob, operands: Operands) -> tup
     step = backend.prepare(job.problem, dataclasses.replace(operands.constants), algorithm=job.algorithm)
     inputs = [backend.upload(*pair) for pair in zip(operands.inputs, step.inputs, strict=True)]
     counter, mismatch = CycleCounter(backend), None
-    for _ in range(calls_needed(job)):
+    for _ in range(simulated_call_count(job)):
         values = np.empty(job.problem.output.shape, job.problem.output.element.dtype)
-        operands.make_wrong(values)
+        operands.poison_output(values)
         output = backend.upload(values, step.output)
-        visit = Visit([counter.time([step.bind(inputs, output)])], [NO_CANARY], shares=counter.take())
+        visit = Visit([counter.time([step.bind(inputs, output)])], [NO_CANARY], shares=counter.take_shares())
         backend.download(output, values)
         mismatch = mismatch or operands.mismatch(values, job.algorithm, step)
     return describe(step, job.problem, mismatch), visit

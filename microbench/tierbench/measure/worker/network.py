@@ -1,4 +1,4 @@
-"""One network inside a worker, on hardware or a simulator, and the check of its outputs."""
+"""Loads, checks and times one network inside a worker, on hardware or a simulator."""
 
 import contextlib
 import ctypes
@@ -28,7 +28,7 @@ from tierbench.measure.jobs import (
 from tierbench.measure.worker import sampling
 from tierbench.measure.worker.sampling import CycleCounter, Sampler, SustainedRun
 from tierbench.results.schema import Scenario
-from tierbench.results.statistics import MOST_LOST_SHARE
+from tierbench.results.statistics import MAX_PREEMPTED_SHARE
 from tierbench.runtimes import Session
 from tierbench.runtimes.executor.session import Executor
 from tierbench.runtimes.loadgen import run_loadgen
@@ -36,8 +36,10 @@ from tierbench.runtimes.reference import mismatch
 from tierbench.runtimes.registry import open_backend, open_session
 from tierbench_kernels.backend import Backend, Call
 
-_BRIEF_PROFILE_STRIDE = 3  # from the second visit on, since the first only tries the network out
-_LOOSE_CHECK = "Tiny rounding differences change its outputs a lot, so the check of its outputs is loose."
+_BRIEF_PROFILE_STRIDE = 3  # a brief job is profiled on visits 2, 5, 8 and so on; the first is a trial
+_LOOSE_CHECK_NOTE = (
+    "Tiny rounding differences change its outputs a lot, so the check of its outputs is loose."
+)
 _Result = TypeVar("_Result")
 
 
@@ -61,29 +63,29 @@ class Streams:
                 os.sched_setaffinity(0, cpus)  # pins this thread and those that it starts
             return start(open_backend(target.spec, len(cpus), cpus))
 
-        self._drivers: list[ThreadPoolExecutor] = []
+        self._threads: list[ThreadPoolExecutor] = []
         if job.streams == 1:
             self.members = [start(backend)]
             return
         assert target.cpus
-        share = target.threads // job.streams
-        self._drivers = [ThreadPoolExecutor(1) for _ in range(job.streams)]
+        cpus_each = target.threads // job.streams
+        self._threads = [ThreadPoolExecutor(1) for _ in range(job.streams)]
         self.members = [
-            driver.submit(start_on, target.cpus[index * share : (index + 1) * share]).result()
-            for index, driver in enumerate(self._drivers)
+            thread.submit(start_on, target.cpus[index * cpus_each : (index + 1) * cpus_each]).result()
+            for index, thread in enumerate(self._threads)
         ]
 
-    def together(self, work: Callable[[Stream], _Result]) -> list[_Result]:
-        if not self._drivers:
+    def run_on_each(self, work: Callable[[Stream], _Result]) -> list[_Result]:
+        if not self._threads:
             return [work(self.members[0])]
-        pairs = zip(self._drivers, self.members, strict=True)
-        return [future.result() for future in [driver.submit(work, stream) for driver, stream in pairs]]
+        pairs = zip(self._threads, self.members, strict=True)
+        return [future.result() for future in [thread.submit(work, stream) for thread, stream in pairs]]
 
     def time(self, work: Callable[[Stream], float]) -> float:
-        """The seconds that `work` returns; or for several streams, from the first start to the last end."""
-        if not self._drivers:
+        """Returns the seconds that `work` reports or, with several streams, the wall time of them all."""
+        if not self._threads:
             return work(self.members[0])
-        spans = self.together(lambda stream: (time.perf_counter(), work(stream), time.perf_counter()))
+        spans = self.run_on_each(lambda stream: (time.perf_counter(), work(stream), time.perf_counter()))
         return max(end for _, _, end in spans) - min(start for start, _, _ in spans)
 
 
@@ -92,11 +94,11 @@ class ResidentMemory:
 
     def __init__(self) -> None:
         _release_freed_memory()
-        self._first_bytes = _resident_bytes()
+        self._baseline_bytes = _resident_bytes()
         self._has_peak = False
 
-    def forget_peak(self) -> None:
-        """Resets the peak, since loading copies a model several times and a deployed one need not."""
+    def reset_peak(self) -> None:
+        """Resets the peak, so that it leaves out the temporary copies made while the model loads."""
         _release_freed_memory()
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
@@ -107,7 +109,7 @@ class ResidentMemory:
         for line in read(Path("/proc/self/status")).splitlines() if self._has_peak else ():
             if line.startswith("VmHWM:"):
                 peak_bytes = max(peak_bytes, 1024 * int(line.split()[1]))
-        return peak_bytes - self._first_bytes if peak_bytes > self._first_bytes else None
+        return peak_bytes - self._baseline_bytes if peak_bytes > self._baseline_bytes else None
 
 
 def _resident_bytes() -> int:
@@ -149,43 +151,43 @@ class LoadedNetwork:
         self._streams = Streams(backend, target, job, seed)
         open_seconds = (time.perf_counter() - start) / job.streams
         self._session = self._streams.members[0].session
-        # A library may run it on another device, and then waiting for a CPU is no disturbance.
+        # If the library runs it on another device, CPU preemption does not affect its time.
         self._detector = detector = (
             detector if self._session.facts.device == backend.device else PreemptionDetector()
         )
-        self._compute = Sampler(self._time_compute, self._session.compute, canary, detector)
-        self._system = Sampler(
+        self._compute_sampler = Sampler(self._time_compute, self._session.compute, canary, detector)
+        self._system_sampler = Sampler(
             self._time_system, partial(self._session.run, vectors.inputs), canary, detector
         )
         self._profiles: list[Profile] = []
         with detector.finding_threads():
-            wrong = self.check()
+            output_error = self.check()
         facts = self._session.facts
         if any(each.loose for each in vectors.expected or ()):
-            facts = dataclasses.replace(facts, notes=(*facts.notes, _LOOSE_CHECK))
+            facts = dataclasses.replace(facts, notes=(*facts.notes, _LOOSE_CHECK_NOTE))
         random = tuple(each.name for each in vectors.expected or () if each.random)
-        self.prepared = Opened(facts, max(open_seconds - facts.compile_seconds, 0.0), wrong, random)
+        self.prepared = Opened(facts, max(open_seconds - facts.compile_seconds, 0.0), output_error, random)
 
     def visit(self) -> Visit:
-        self._compute.settle(self._job.settle_seconds)
-        visit, brief = self._compute.visit(), self._job.brief
-        visit = dataclasses.replace(visit, shares=self._counter.take())
+        self._compute_sampler.settle(self._job.settle_seconds)
+        visit, brief = self._compute_sampler.visit(), self._job.brief
+        visit = dataclasses.replace(visit, shares=self._counter.take_shares())
         self._visits += 1
         if not brief:
-            visit = dataclasses.replace(visit, system=self._system.visit(warm=False))
+            visit = dataclasses.replace(visit, system=self._system_sampler.visit(warm=False))
         profiled = self._job.profiled and self._session.facts.steps and self._session.facts.times_steps
         if not profiled or (brief and self._visits % _BRIEF_PROFILE_STRIDE != 2):
             return visit
         if not self._profiles:
-            self._profiles = self._profiled()
+            self._profiles = self._take_profiles()
         return dataclasses.replace(visit, profile=self._profiles.pop(0))
 
     def sustain(self, seconds: float) -> SustainedRun:
         assert self._memory, "a brief job has no sustained run"
-        self._memory.forget_peak()
+        self._memory.reset_peak()
         inputs = self._vectors.inputs
         with self._detector.visit() as lost_shares, self._detector.sample():
-            loops = self._streams.together(
+            loops = self._streams.run_on_each(
                 lambda each: sampling.loop(partial(each.session.run, inputs), seconds)
             )
         sustained_run = sampling.sustained_run_of(loops, seconds, self._memory.peak_bytes())
@@ -196,7 +198,7 @@ class LoadedNetwork:
 
     def check(self) -> str | None:
         """Checks every stream's outputs while all of them run. Returns what is wrong, or None."""
-        return next(filter(None, self._streams.together(self._check)), None)
+        return next(filter(None, self._streams.run_on_each(self._check)), None)
 
     def _check(self, stream: Stream) -> str | None:
         session, (inputs, expected, others) = stream.session, self._vectors
@@ -208,8 +210,8 @@ class LoadedNetwork:
         assert isinstance(session, Executor)
         return session.check_steps()
 
-    def _profiled(self) -> list[Profile]:
-        """Profiles several runs, for this visit and later ones. If they lost the CPU, one is kept."""
+    def _take_profiles(self) -> list[Profile]:
+        """Profiles several runs, for this visit and later ones. If preempted, it returns only one."""
         with self._detector.visit() as lost_shares:
             before = self._canary()
             with self._detector.finding_threads(), self._detector.sample():
@@ -218,7 +220,7 @@ class LoadedNetwork:
         if len(runs[0]) != len(self.prepared.facts.steps):
             raise ValueError(f"{len(self.prepared.facts.steps)} steps gave {len(runs[0])} times")
         lost_share = max(lost_shares, default=0.0)
-        kept = runs[:1] if lost_share > MOST_LOST_SHARE else runs
+        kept = runs[:1] if lost_share > MAX_PREEMPTED_SHARE else runs
         return [Profile(step_seconds, canary, lost_share=lost_share) for step_seconds in kept]
 
     def _time_compute(self, calls: Sequence[Call]) -> float:
@@ -236,8 +238,11 @@ class LoadedNetwork:
         return self._streams.time(work)
 
 
-def runs_needed(job: NetworkJob) -> int:
-    """How many runs a simulator makes. Without a reference, one more is checked step by step."""
+def simulated_run_count(job: NetworkJob) -> int:
+    """Returns how many times a simulator runs the network.
+
+    With no reference, an extra run checks each step.
+    """
     return 2 if job.has_reference else 3
 
 
@@ -246,15 +251,17 @@ def simulate_network(
 ) -> tuple[Opened, Visit]:
     """Times a network on a simulator. A step with no simulated time ran on the host, and is marked so."""
     session, counter = Executor(backend, job.spec.graph(), seed), CycleCounter(backend)
-    # What earlier cases left on the chip could fill it halfway through the first run. The timed run
-    # would then load weights that a device with only this network keeps.
+    # Evict earlier cases' weights, or the on-chip memory could fill up during the first run. The timed run
+    # would then reload weights that a device with only this network would keep.
     if evict := backend.evictor():
         evict()
-    # On other inputs, so that the timed run cannot pass with the outputs of this one.
+    # The first run uses other inputs, so that stale outputs cannot pass the timed run's check.
     session.run(vectors.others)
     session.load(vectors.inputs)
-    steps = [(seconds, counter.take()) for seconds in session.device_seconds(counter.time)]
-    wrong = session.check_steps() if vectors.expected is None else mismatch(session.fetch(), vectors.expected)
+    steps = [(seconds, counter.take_shares()) for seconds in session.device_seconds(counter.time)]
+    output_error = (
+        session.check_steps() if vectors.expected is None else mismatch(session.fetch(), vectors.expected)
+    )
     seconds, shares = [each for each, _ in steps], [each for _, each in steps]
     if not any(seconds):
         raise NotImplementedError(f"{backend.name} runs none of its steps")
@@ -264,4 +271,4 @@ def simulate_network(
     )
     profile = Profile(seconds, NO_CANARY, shares) if job.profiled else None
     visit = Visit([sum(seconds)], [NO_CANARY], profile=profile, shares=sampling.mean_shares(steps))
-    return Opened(dataclasses.replace(session.facts, steps=marked), None, wrong), visit
+    return Opened(dataclasses.replace(session.facts, steps=marked), None, output_error), visit

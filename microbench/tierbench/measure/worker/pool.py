@@ -1,4 +1,4 @@
-"""The worker processes of a run: started, woken one at a time, and replaced when they die.
+"""Starts a run's worker processes, lets one run at a time, and replaces any that die.
 
 An idle thread pool spins, and would slow the next backend's case. So every worker but one is stopped.
 """
@@ -37,14 +37,14 @@ _THREAD_VARIABLES = (
 # The reference runs in its own worker, so that its crashes and memory are not charged to a backend.
 _REFERENCE_WORKER = Target("numpy")
 _START_SECONDS = 120.0  # importing a large library from a cold disk
-_LONGEST_WAIT_SECONDS = 1e6  # poll() overflows at about 2e6
+_MAX_WAIT_SECONDS = 1e6  # poll() overflows at about 2e6
 # A request's time limit grows with its size, at rates that allow for a slow core running the reference.
 _SLOWEST_OPS_PER_SECOND = 2e8
 _SLOWEST_BYTES_PER_SECOND = 2e7
-_READING_SECONDS = 1.0  # to decode one batch of a data set
-_SEARCH_SECONDS = 120.0  # to compile and try several tiles for one kernel, on a core as slow as a Jetson's
-_BUILD_SECONDS = 900.0  # of a simulator, on a slow core
-_SIMULATOR_SLACK = 4  # its cases are admitted by an estimate, which a busy machine overruns
+_BATCH_DECODE_SECONDS = 1.0  # allowed for each batch of a data set
+_TILE_SEARCH_SECONDS = 120.0  # to try several tiles for one kernel, on a core as slow as a Jetson's
+_SIMULATOR_BUILD_SECONDS = 900.0  # allows for a slow core
+_SIMULATOR_TIMEOUT_FACTOR = 4  # simulations are admitted on an estimate, which a busy machine overruns
 _REFERENCE_RUNS = 8  # a quantized network's reference runs several times
 _LOADGEN_RUNS = 10  # LoadGen may insist on dozens of queries, each far quicker than its time limit
 
@@ -54,7 +54,7 @@ class Worker:
 
     def __init__(self, target: Target) -> None:
         self.loaded: dict[jobs.Job, jobs.Prepared | jobs.Opened] = {}
-        self.built = False
+        self.simulator_built = False
         self._log = _open_log()
         self._cleanup, environment = contextlib.ExitStack(), _environment(target)
         # A worker ends by SIGKILL, so its temporary files, such as a library's copy of a model, go in a
@@ -79,7 +79,7 @@ class Worker:
                 env=environment,
             )
             self._connection = Connection(ours.detach())
-        # A worker can have itself killed with its parent, but not the compilers that it has started.
+        # A worker dies with its parent, but compilers that it started do not, so a guard kills the group.
         self._cleanup.enter_context(guard('kill -s KILL -- "-$1"', str(self._process.pid)))
 
     @property
@@ -87,7 +87,7 @@ class Worker:
         return not self._connection.closed
 
     def ask(self, timeout_seconds: float, method: str, *arguments: object) -> Any:
-        timeout_seconds = min(timeout_seconds, _LONGEST_WAIT_SECONDS)
+        timeout_seconds = min(timeout_seconds, _MAX_WAIT_SECONDS)
         try:
             self._connection.send((method, arguments))
             if not self._connection.poll(timeout_seconds):
@@ -109,7 +109,7 @@ class Worker:
         self._signal(signal.SIGCONT)
 
     def sleep(self) -> None:
-        """Returns once every thread has stopped."""
+        """Stops the process with SIGSTOP, and returns once every thread has stopped."""
         if not self.alive:
             return
         self._signal(signal.SIGSTOP)
@@ -166,9 +166,9 @@ class WorkerPool:
         self._timeout_seconds = timeout_seconds
         self._workers: dict[Target, Worker] = {}
         self._facts: dict[Target, jobs.BackendFacts] = {}
-        self._unbuilt: dict[Target, JobError] = {}
+        self._build_errors: dict[Target, JobError] = {}
         self._awake: Worker | None = None
-        self._references: dict[tuple[ModelSpec, bool], jobs.TestVectors | JobError] = {}
+        self._test_vectors: dict[tuple[ModelSpec, bool], jobs.TestVectors | JobError] = {}
 
     def __enter__(self) -> "WorkerPool":
         return self
@@ -182,14 +182,15 @@ class WorkerPool:
         return self._facts[target]
 
     def dismiss(self, target: Target) -> None:
+        """Kills the target's worker. A later request starts a new one."""
         if target in self._workers:
             self._workers.pop(target).kill()
 
     def probes(self, target: Target) -> list[ProbeJob]:
-        return list(self._built(target).ask(_START_SECONDS, "probes"))
+        return list(self._built_worker(target).ask(_START_SECONDS, "probes"))
 
     def simulating_seconds(self, target: Target, problems: Sequence[Problem]) -> float:
-        """About how long one call of each takes to simulate. Nothing is built for it."""
+        """Estimates the time to simulate one call of each problem, without building the simulator."""
         return float(self._worker(target).ask(_START_SECONDS, "simulating_seconds", problems))
 
     def tune(self, task: Task, trials: int) -> jobs.Tuned:
@@ -201,101 +202,113 @@ class WorkerPool:
         target, job = task
         if job not in self._worker(target).loaded:
             if isinstance(job, NetworkJob):
-                reply = self._ask_to_open(target, job, 1, "load_network", self._vectors(job))
+                reply = self._ask_with_session(target, job, 1, "load_network", self._vectors(job))
             else:
-                search_seconds = _SEARCH_SECONDS if self._facts[target].accelerator else 0.0
+                search_seconds = _TILE_SEARCH_SECONDS if self._facts[target].accelerator else 0.0
                 limit = self._time_limit(task) + search_seconds
-                reply = self._built(target).ask(limit, "load", job, self._seed)
+                reply = self._built_worker(target).ask(limit, "load", job, self._seed)
             self._workers[target].loaded[job] = reply
         return self._workers[target].loaded[job]
 
     def visit(self, task: Task) -> jobs.Visit:
-        return cast(jobs.Visit, self._ask(task, "visit"))
+        return cast(jobs.Visit, self._ask_about_task(task, "visit"))
 
     def repeat(self, task: Task, seconds: float) -> float:
-        """The mean seconds of a kernel's or a probe's call that is repeated for so long."""
-        return float(self._ask(task, "repeat", seconds, extra_seconds=seconds))
+        """Repeats a kernel or a probe for `seconds`, and returns the mean seconds per call."""
+        return float(self._ask_about_task(task, "repeat", seconds, extra_seconds=seconds))
 
     def sustain(self, task: Task, seconds: float) -> SustainedRun:
-        return cast(SustainedRun, self._ask(task, "sustain", seconds, extra_seconds=seconds))
+        return cast(SustainedRun, self._ask_about_task(task, "sustain", seconds, extra_seconds=seconds))
 
     def scenario(self, task: Task, name: str, seconds: float, batch: int) -> Scenario:
         extra_seconds = _START_SECONDS + _LOADGEN_RUNS * self._time_limit(task) + 4 * seconds
-        run = self._ask(task, "scenario", name, seconds, batch, extra_seconds=extra_seconds)
+        run = self._ask_about_task(task, "scenario", name, seconds, batch, extra_seconds=extra_seconds)
         return cast(Scenario, run)
 
     def evaluate(self, target: Target | None, job: NetworkJob, data: jobs.DataSpec, runs: int) -> Array:
-        """The first output for each input of the data, on a target or, with None, on the reference."""
+        """Returns the model's first output for each input. If `target` is None, the reference runs it."""
         method = "evaluate" if target else "evaluate_reference"
-        return cast(Array, self._ask_to_open(target or _REFERENCE_WORKER, job, runs, method, data))
+        return cast(Array, self._ask_with_session(target or _REFERENCE_WORKER, job, runs, method, data))
 
     def check(self, task: Task) -> str | None:
-        """What is wrong with the output now, or was when this worker loaded it: it may be a replacement."""
-        return self.load(task).mismatch or cast(str | None, self._ask(task, "check"))
+        """Returns what is wrong with the task's output, or None.
+
+        A mismatch at load time counts too, since a replacement worker may have loaded the task again.
+        """
+        return self.load(task).mismatch or cast(str | None, self._ask_about_task(task, "check"))
 
     def unload(self) -> None:
-        """Free the memory of every kernel and network."""
+        """Frees the memory of every kernel and network."""
         for target, worker in self._workers.items():
             if worker.alive and worker.loaded:
                 worker.loaded.clear()
-                with contextlib.suppress(JobError):  # a worker that died of it has freed its memory too
+                with contextlib.suppress(JobError):  # if the worker died, its memory is free anyway
                     self._worker(target).ask(_START_SECONDS, "unload")
 
     def forget_vectors(self) -> None:
-        """Free the inputs and right answers of every network so far."""
-        self._references.clear()
+        """Frees the cached inputs and expected outputs of every network."""
+        self._test_vectors.clear()
 
-    def rest(self) -> None:
-        """Stop the one worker that is awake."""
+    def pause(self) -> None:
+        """Stops the one worker that is running."""
         if self._awake is not None:
             self._awake.sleep()
             self._awake = None
 
     def _vectors(self, job: NetworkJob) -> jobs.TestVectors:
-        """The test vectors, computed once for all backends, thread counts and numbers of streams."""
+        """Returns the test vectors, computed once for all backends, thread counts and streams."""
         key = job.spec, job.has_reference
-        if key not in self._references:
+        if key not in self._test_vectors:
             try:
-                self._references[key] = self._ask_to_open(
+                self._test_vectors[key] = self._ask_with_session(
                     _REFERENCE_WORKER, job, _REFERENCE_RUNS, "make_vectors"
                 )
             except JobError as error:
-                self._references[key] = error
-        vectors = self._references[key]
+                self._test_vectors[key] = error
+        vectors = self._test_vectors[key]
         if isinstance(vectors, JobError):
             raise vectors
         return vectors
 
-    def _ask_to_open(self, target: Target, job: NetworkJob, runs: int, method: str, *more: object) -> Any:
+    def _ask_with_session(
+        self, target: Target, job: NetworkJob, runs: int, method: str, *more: object
+    ) -> Any:
         """Sends a request that opens a session and runs it `runs` times, with a time limit to match."""
-        time_limit = _START_SECONDS + self._timeout(target) + runs * (_size_seconds(job) + _READING_SECONDS)
-        return self._built(target).ask(time_limit + job.compile_seconds, method, job, self._seed, *more)
+        time_limit = (
+            _START_SECONDS
+            + self._timeout(target)
+            + runs * (_size_allowance_seconds(job) + _BATCH_DECODE_SECONDS)
+        )
+        return self._built_worker(target).ask(
+            time_limit + job.compile_seconds, method, job, self._seed, *more
+        )
 
-    def _ask(self, task: Task, method: str, *arguments: object, extra_seconds: float = 0.0) -> Any:
+    def _ask_about_task(self, task: Task, method: str, *arguments: object, extra_seconds: float = 0.0) -> Any:
         """Sends a request about a task. If its worker is a replacement, the task is loaded again first."""
         if not isinstance(task.job, ProbeJob):
             self.load(task)
-        worker = self._built(task.target)
+        worker = self._built_worker(task.target)
         return worker.ask(self._time_limit(task) + extra_seconds, method, task.job, *arguments)
 
-    def _built(self, target: Target) -> Worker:
-        """The target's worker, with its simulator ready. A build that has failed is not tried again."""
+    def _built_worker(self, target: Target) -> Worker:
+        """Returns the target's worker, building its simulator if need be. A failed build is not retried."""
         worker = self._worker(target)
-        if self._is_simulated(target) and not worker.built:
-            if target in self._unbuilt:
-                raise self._unbuilt[target]
+        if self._is_simulated(target) and not worker.simulator_built:
+            if target in self._build_errors:
+                raise self._build_errors[target]
             try:
-                worker.ask(max(_BUILD_SECONDS, self._timeout(target)), "build")
+                worker.ask(max(_SIMULATOR_BUILD_SECONDS, self._timeout(target)), "build")
             except JobError as error:
-                self._unbuilt[target] = error
+                self._build_errors[target] = error
                 raise
-            worker.built = True
+            worker.simulator_built = True
         return worker
 
     def _worker(self, target: Target) -> Worker:
+        """Returns the target's worker, started or woken, after stopping any other."""
         worker = self._workers.get(target)
         if worker is not self._awake:
-            self.rest()
+            self.pause()
             if worker is not None:
                 worker.wake()
         if worker is None or not worker.alive:
@@ -310,16 +323,16 @@ class WorkerPool:
 
     def _time_limit(self, task: Task) -> float:
         compile_seconds = task.job.compile_seconds if isinstance(task.job, NetworkJob) else 0.0
-        return self._timeout(task.target) + _size_seconds(task.job) + compile_seconds
+        return self._timeout(task.target) + _size_allowance_seconds(task.job) + compile_seconds
 
     def _timeout(self, target: Target) -> float:
-        return self._timeout_seconds * (_SIMULATOR_SLACK if self._is_simulated(target) else 1)
+        return self._timeout_seconds * (_SIMULATOR_TIMEOUT_FACTOR if self._is_simulated(target) else 1)
 
     def _is_simulated(self, target: Target) -> bool:
         return target in self._facts and self._facts[target].basis == "simulated"
 
 
-def _size_seconds(job: jobs.Job) -> float:
+def _size_allowance_seconds(job: jobs.Job) -> float:
     if isinstance(job, ProbeJob):
         return 0.0
     size = job.problem if isinstance(job, KernelJob) else job

@@ -17,25 +17,25 @@ from tierbench.results.statistics import BUSY_SHARE, quantile
 from tierbench_kernels.backend import Backend, Call
 
 SLICES = 40  # a sustained run reports its rate in this many equal intervals of time
-_FEWEST_CALLS = 3
-_MOST_LATENCIES = 2**16  # beyond this, an evenly spaced selection is kept
+_MIN_SUSTAINED_CALLS = 3
+_MAX_LATENCIES = 2**16  # beyond this, an evenly spaced selection is kept
 Timer = Callable[[Sequence[Call]], float]
-# Long enough to dwarf the clock's own cost, and short enough to fall between two interruptions.
+# A sample is long enough to dwarf the timer's overhead, and short enough to fit between two interruptions.
 _SAMPLE_SECONDS = 5e-4
-_MOST_CALLS = 20_000
+_MAX_CALLS_PER_SAMPLE = 20_000
 # Each cold call needs weights of its own, so a cold sample is kept shorter.
 _COLD_SAMPLE_SECONDS = 1e-4
 # At most this share of a cold sample is subtracted as timer overhead.
-_MOST_CLOCK_SHARE = 0.75
+_MAX_TIMER_OVERHEAD_SHARE = 0.75
 # Caches, clocks and thread pools all take a few passes to settle.
-_WARM_SECONDS = 1e-3
-_MOST_WARM_BATCHES = 3
-_MOST_SETTLING_CALLS = 3
+_WARMUP_SECONDS = 1e-3
+_MAX_WARMUP_BATCHES = 3
+_MAX_SETTLING_CALLS = 3
 # A call this long needs no warm-up, since its cold start is a negligible part of it.
-LONG_SECONDS = 0.25
-# The samples of one visit are correlated, so short visits and many rounds tell more.
+LONG_CALL_SECONDS = 0.25
+# The samples of one visit are correlated, so many short visits give more information than a few long ones.
 _VISIT_SECONDS = 2e-3
-_MOST_SAMPLES = 2
+_MAX_SAMPLES_PER_VISIT = 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class SustainedRun:
     latency: Latency
     series: list[tuple[float, float]]  # the end of each slice, and its calls per second
     peak_memory_bytes: int | None = None
-    lost_share: float = 0.0  # of its time, spent waiting for a CPU
+    lost_share: float = 0.0  # the share of its time spent waiting for a CPU
 
     @property
     def is_disturbed(self) -> bool:
@@ -66,10 +66,11 @@ class SustainedRun:
 
 
 def loop(call: Call, seconds: float, clock: Callable[[], float] = time.perf_counter) -> StreamRun:
+    """Repeats `call` for `seconds`, and returns its latencies and its rate in each slice of that time."""
     latencies, stride, calls = array("d"), 1, 0
     counts, busy_seconds = [0] * SLICES, [0.0] * SLICES
     start = last = clock()
-    while calls < _FEWEST_CALLS or last - start < seconds:
+    while calls < _MIN_SUSTAINED_CALLS or last - start < seconds:
         call()
         now = clock()
         index = min(int(SLICES * (now - start) / seconds), SLICES - 1)
@@ -77,7 +78,7 @@ def loop(call: Call, seconds: float, clock: Callable[[], float] = time.perf_coun
         busy_seconds[index] += now - last
         if calls % stride == 0:
             latencies.append(now - last)
-            if len(latencies) == _MOST_LATENCIES:
+            if len(latencies) == _MAX_LATENCIES:
                 latencies, stride = latencies[::2], 2 * stride
         calls, last = calls + 1, now
     rates = [count / busy if busy else None for count, busy in zip(counts, busy_seconds, strict=True)]
@@ -124,70 +125,72 @@ class Sampler:
     def warm(self) -> None:
         spent_seconds = 0.0
         with self._detector.finding_threads():
-            for _ in range(_MOST_WARM_BATCHES):
-                calls = self._batch_calls()
-                spent_seconds += calls * self._batch(calls)
-                if spent_seconds >= _WARM_SECONDS:
+            for _ in range(_MAX_WARMUP_BATCHES):
+                calls = self._calls_per_batch()
+                spent_seconds += calls * self._time_batch(calls)
+                if spent_seconds >= _WARMUP_SECONDS:
                     break
 
     def settle(self, most_seconds: float) -> None:
-        """Makes a few more warm-up calls, as far as they fit the time."""
-        if calls := min(_MOST_SETTLING_CALLS, int(most_seconds / self.best_seconds)):
-            self._batch(calls)
+        """Makes a few more warm-up calls, as many as fit in `most_seconds`."""
+        if calls := min(_MAX_SETTLING_CALLS, int(most_seconds / self.best_seconds)):
+            self._time_batch(calls)
 
     def visit(self, fewest_samples: int = 1, warm: bool = True) -> Visit:
         with self._detector.visit() as lost_shares:
-            if warm and not LONG_SECONDS < self.best_seconds < math.inf:
+            if warm and not LONG_CALL_SECONDS < self.best_seconds < math.inf:
                 self.warm()
-            calls = self._batch_calls()
-            count = min(_MOST_SAMPLES, max(fewest_samples, int(_VISIT_SECONDS / (calls * self.best_seconds))))
-            samples, beside = [], [self._canary()]
+            calls = self._calls_per_batch()
+            count = min(
+                _MAX_SAMPLES_PER_VISIT, max(fewest_samples, int(_VISIT_SECONDS / (calls * self.best_seconds)))
+            )
+            samples, canaries = [], [self._canary()]
             for _ in range(count):
                 with self._detector.sample():
-                    samples.append(self._batch(calls))
-                beside.append(self._canary())
-        return Visit(samples, list(map(max, beside, beside[1:])), lost_shares)
+                    samples.append(self._time_batch(calls))
+                canaries.append(self._canary())
+        return Visit(samples, list(map(max, canaries, canaries[1:])), lost_shares)
 
     def once(self) -> Visit:
-        """For a deterministic clock: makes one warm-up call, and takes one sample."""
-        self._batch(1)
-        return Visit([self._batch(1)], [NO_CANARY])
+        """Makes one warm-up call and takes one sample, which is enough for a deterministic simulator."""
+        self._time_batch(1)
+        return Visit([self._time_batch(1)], [NO_CANARY])
 
-    def visit_cold(self, evict: Call, copies: Sequence[Call], costly_clock: bool = False) -> Visit:
+    def visit_cold(self, evict: Call, copies: Sequence[Call], subtract_overhead: bool = False) -> Visit:
         """Takes one sample with the weights out of cache.
 
         It evicts the caches, and makes the sampler's own call once to warm everything but the weights. It
-        then times one pass over `copies`, each of which has its own weights. With `costly_clock`, the timer's
-        overhead is subtracted from a short sample.
+        then times one pass over `copies`, each of which has its own weights. With `subtract_overhead`, the
+        timer's overhead is subtracted from a short sample.
         """
         evict()
         with self._detector.visit() as lost_shares:
             before = self._canary()
-            self._batch(1)
+            self._time_batch(1)
             with self._detector.sample():
-                seconds = _checked(self._timer(copies))
+                seconds = _checked_seconds(self._timer(copies))
             after = self._canary()
-        if costly_clock and seconds < _SAMPLE_SECONDS:
-            seconds -= min(self._clock_seconds(), _MOST_CLOCK_SHARE * seconds)
+        if subtract_overhead and seconds < _SAMPLE_SECONDS:
+            seconds -= min(self._timer_overhead_seconds(), _MAX_TIMER_OVERHEAD_SHARE * seconds)
         return Visit([seconds / len(copies)], [max(before, after)], lost_shares)
 
     def sustain(self, seconds: float) -> float:
         """Repeats the call for `seconds`, and returns the mean seconds per call."""
-        calls = self._batch_calls()
-        batches = loop(lambda: self._batch(calls), seconds)
+        calls = self._calls_per_batch()
+        batches = loop(lambda: self._time_batch(calls), seconds)
         return batches.seconds / batches.calls / calls
 
-    def _clock_seconds(self) -> float:
-        """The cost of starting and stopping a device's clock, which matters in a short sample."""
+    def _timer_overhead_seconds(self) -> float:
+        """Estimates the cost of starting and stopping a device's timer, from timing one call and two."""
         self._once_seconds = min(self._once_seconds, self._timer([self._call]))
         self._twice_seconds = min(self._twice_seconds, self._timer([self._call] * 2))
         return max(2 * self._once_seconds - self._twice_seconds, 0.0)
 
-    def _batch_calls(self) -> int:
-        return max(1, min(_MOST_CALLS, math.ceil(_SAMPLE_SECONDS / self.best_seconds)))
+    def _calls_per_batch(self) -> int:
+        return max(1, min(_MAX_CALLS_PER_SAMPLE, math.ceil(_SAMPLE_SECONDS / self.best_seconds)))
 
-    def _batch(self, calls: int) -> float:
-        seconds = _checked(self._timer([self._call] * calls)) / calls
+    def _time_batch(self, calls: int) -> float:
+        seconds = _checked_seconds(self._timer([self._call] * calls)) / calls
         self.best_seconds = min(self.best_seconds, seconds)
         return seconds
 
@@ -201,14 +204,14 @@ def time_canary(canary: Call, clock: Callable[[], float] = time.perf_counter) ->
     return min(middle - start, clock() - middle)
 
 
-def _checked(seconds: float) -> float:
+def _checked_seconds(seconds: float) -> float:
     if not 0 < seconds < math.inf:
         raise ValueError(f"the backend's clock gave {seconds} seconds")
     return seconds
 
 
 class CycleCounter:
-    """Times calls, and finds their busy and stalled shares on an engine that counts its cycles."""
+    """Times calls, and tracks their busy and stalled shares if the backend has cycle counters (an FPGA)."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -226,7 +229,7 @@ class CycleCounter:
             self._stalled_seconds += (after.stalled_cycles - before.stalled_cycles) / after.clock_hertz
         return seconds
 
-    def take(self) -> Shares | None:
+    def take_shares(self) -> Shares | None:
         """Returns the shares of all that was timed since the last call, and resets them."""
         seconds, spent = self._seconds, (self._busy_seconds, self._stalled_seconds)
         self._seconds = self._busy_seconds = self._stalled_seconds = 0.0
@@ -234,7 +237,7 @@ class CycleCounter:
 
 
 def mean_shares(parts: Sequence[tuple[float, Shares | None]]) -> Shares | None:
-    """The mean of these shares, weighted by their seconds."""
+    """Returns the mean of these shares, weighted by their seconds."""
     known = [(seconds, shares) for seconds, shares in parts if shares]
     if not (total := sum(seconds for seconds, _ in known)):
         return None

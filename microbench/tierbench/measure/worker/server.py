@@ -1,4 +1,4 @@
-"""The inside of a worker process. Each public method of `Server` is a request that it answers."""
+"""Serves requests inside a worker process. Each public method of `Server` is one kind of request."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # ONNX and its runtimes are imported only by a worker that ru
     from tierbench.results.schema import Scenario
 
 _PROBE_SAMPLES = 2
-_LONGEST_REASON = 500
+_MAX_REASON_LENGTH = 500
 # An accelerator lowers its clocks while other workers run, and takes a moment to raise them.
 _IDLE_SECONDS = 0.25
 _WAKING_SECONDS = 0.05
@@ -44,7 +44,7 @@ class Server:
         self._operands: dict[Problem, Operands] = {}
         self._kernels: dict[KernelJob, Kernel] = {}
         self._networks: dict[NetworkJob, LoadedNetwork] = {}
-        self._simulated: dict[Job, jobs.Visit] = {}  # a simulator's one visit is made as it loads
+        self._simulated: dict[Job, jobs.Visit] = {}  # a simulator times each job once, as it loads
         self._visited_at = -math.inf
 
     def open(self, target: Target) -> jobs.BackendFacts:
@@ -68,7 +68,7 @@ class Server:
             backend.versions(),
             backend.accelerator,
             backend.assumptions,
-            [Message(text, "backend") for text in _own_warnings(backend, caught)],
+            [Message(text, "backend") for text in _backend_warnings(backend, caught)],
         )
 
     def build(self) -> None:
@@ -82,13 +82,13 @@ class Server:
         return list(self._probes)
 
     def tune(self, job: KernelJob, seed: int, trials: int) -> jobs.Tuned:
-        """Search for a schedule, which the backend stores for `load` to find."""
+        """Searches for a schedule, which the backend stores for `load` to find."""
         tuner = kernels.open_backend(self._target.spec, self._target.threads, self._target.cpus, trials)
         constants = random_operands(job.problem, seed)[1]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             step = tuner.prepare(job.problem, constants, algorithm=job.algorithm)
-        return jobs.Tuned(step.tune_seconds, _own_warnings(tuner, caught))
+        return jobs.Tuned(step.tune_seconds, _backend_warnings(tuner, caught))
 
     def load(self, job: KernelJob, seed: int) -> jobs.Prepared:
         self._move_to_first_cpu()
@@ -142,7 +142,7 @@ class Server:
         return (self._kernels[job] if isinstance(job, KernelJob) else self._networks[job]).check()
 
     def evaluate(self, job: NetworkJob, seed: int, data: jobs.DataSpec) -> Array:
-        """The model's first output for each input of the data."""
+        """Returns the model's first output for each input of the data."""
         from tierbench.models.feeds import feeds
 
         session = open_session(self._backend, job.spec, seed, job.provider)
@@ -173,7 +173,7 @@ class Server:
         self.release()
 
     def release(self) -> None:
-        """Frees what is left of dropped cases. Other workers share the device, and cannot ask for it."""
+        """Returns unused accelerator memory to the driver, since other workers share the device."""
         if hasattr(self, "_backend") and self._backend.accelerator:
             gc.collect()
             self._backend.release()
@@ -196,10 +196,10 @@ class Server:
         return self._kernels[job].visit(lambda: self._evictor)
 
     def _move_to_first_cpu(self) -> None:
-        """Move this thread to the first CPU, which a pinned pool leaves for its caller.
+        """Moves this thread to the first CPU, which a pinned thread pool leaves free for its caller.
 
         Memory comes from the node that first touches it, so this precedes allocating as well as timing. The
-        thread does not stay pinned, or any that a library started from it would be confined there too.
+        thread does not stay pinned, because threads that a library starts would inherit that affinity.
         """
         cpus = self._target.cpus or ()
         if len(cpus) > 1 and hasattr(os, "sched_setaffinity"):
@@ -207,7 +207,10 @@ class Server:
             os.sched_setaffinity(0, cpus)
 
     def _detector(self) -> PreemptionDetector:
-        """Waiting for a CPU is no disturbance off the CPU, or where the threads outnumber the CPUs."""
+        """Returns a preemption detector.
+
+        It does nothing for an accelerator, a simulator or unpinned threads.
+        """
         if self._backend.accelerator or self._backend.basis == "simulated" or not self._target.cpus:
             return PreemptionDetector()
         return preemption_detector(len(self._target.cpus))
@@ -240,14 +243,14 @@ class Server:
     @cached_property
     def _evictor(self) -> Call:
         if own := self._backend.evictor():
-            return partial(self._backend.time_on_host, [own])  # timing it waits for it to end
+            return partial(self._backend.time_on_host, [own])  # timing it also waits for the device to finish
         from tierbench_kernels.backends.native import evictor
 
         return evictor(self._target.threads, self._target.cpus)
 
 
 def serve(descriptor: int) -> None:
-    """Answer requests until the other end closes."""
+    """Answers requests until the other end closes."""
     connection, server = Connection(descriptor), Server()
     while True:
         try:
@@ -259,22 +262,22 @@ def serve(descriptor: int) -> None:
         except Exception as error:
             reply = _job_error(error)
             reply.fatal = server.device_is_unusable()
-        if isinstance(reply, JobError) and not reply.fatal:  # a case that ran out of memory is never unloaded
+        if isinstance(reply, JobError) and not reply.fatal:  # nothing else frees a failed case's memory
             with contextlib.suppress(Exception):
                 server.release()
         connection.send(reply)
 
 
-def _own_warnings(backend: Backend, caught: Sequence[warnings.WarningMessage]) -> list[str]:
-    """The warnings for users, which by the backend protocol start with its name. A worker prints nothing."""
+def _backend_warnings(backend: Backend, caught: Sequence[warnings.WarningMessage]) -> list[str]:
+    """Returns the warnings meant for users, which start with the backend's name. The parent shows them."""
     texts = (" ".join(str(each.message).split()) for each in caught)
     return [text for text in texts if text.startswith(f"{backend.name}: ")]
 
 
 def _job_error(error: Exception) -> JobError:
     message = " ".join(str(error).split())
-    if len(message) > _LONGEST_REASON:  # a binding's error may print whole tensors
-        message = f"{message[:_LONGEST_REASON]}..."
+    if len(message) > _MAX_REASON_LENGTH:  # a binding's error may print whole tensors
+        message = f"{message[:_MAX_REASON_LENGTH]}..."
     if isinstance(error, JobError):
         return error
     if isinstance(error, NotImplementedError):
