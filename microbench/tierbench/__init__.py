@@ -1,6 +1,6 @@
-"""What a device really does at each precision down to one bit, and why a network is slow on it.
+"""Measures a device at each precision down to one bit, and explains why a network is slow on it.
 
-Each command is a function here. They load on first use, so that importing the package costs nothing.
+Each command is a function here. The functions load on first use, so importing the package is fast.
 """
 
 import os
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from tierbench.features.scorecard.command import scorecard
     from tierbench.features.sweep.command import sweep
 
-# Official builds of ONNX Runtime report their use, unless this is set before they are imported. Here it
-# precedes every module of the package, in every process, and so whatever imports the runtime for us.
+# ONNX Runtime's official builds send telemetry unless this is set before they are imported. Setting it here
+# covers every process and every indirect import, since this file runs before the rest of the package.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
@@ -53,7 +53,7 @@ __all__ = [
 ]
 
 # Each function is in features/NAME/command.py. NAME is the function's own name, except for these.
-_FEATURES = {
+_FEATURE_FOLDERS = {
     **dict.fromkeys(("kernels", "layers", "network", "roofs", "run"), "benchmark"),
     **dict.fromkeys(("devices", "import_"), "importing"),
     **dict.fromkeys(("backends", "inspect"), "listing"),
@@ -76,7 +76,9 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'tierbench' has no attribute {name!r}")
     from tierbench.features.public import public
 
-    return public(getattr(import_module(f"tierbench.features.{_FEATURES.get(name, name)}.command"), name))
+    return public(
+        getattr(import_module(f"tierbench.features.{_FEATURE_FOLDERS.get(name, name)}.command"), name)
+    )
 
 
 def __dir__() -> list[str]:

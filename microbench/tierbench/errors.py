@@ -4,10 +4,10 @@ from typing import Any
 
 
 class Message(str):
-    """A warning or a note. Code that must tell one from another calls `code_of`, and never reads the text."""
+    """A warning or a note. To tell messages apart, call `code_of`; never match on the text."""
 
     code: str
-    summary: str  # the text without details that differ from case to case, so that such messages can merge
+    summary: str  # the text without case-specific details, so that similar messages can be merged
 
     def __new__(cls, text: str, code: str = "", summary: str | None = None) -> "Message":
         message = super().__new__(cls, text)
@@ -16,7 +16,7 @@ class Message(str):
 
 
 def code_of(text: object) -> str:
-    """A message's code. It is empty for a plain string, such as a warning that version 0.1.0 saved."""
+    """Returns a message's code, or "" for a plain string such as a warning saved by version 0.1.0."""
     return text.code if isinstance(text, Message) else ""
 
 
@@ -29,21 +29,21 @@ class InputError(ValueError):
 
 
 class DeviceError(InputError):
-    """A bad device. Its argument is the message without the flag, for commands that have no --device."""
+    """An invalid --device. `args[0]` is the message without the flag, for commands that have no --device."""
 
     def __str__(self) -> str:
         return f"--device {self.args[0]}"
 
 
 class FixedBatchError(InputError):
-    """A model cannot run at the batch size asked for. Its argument is the message without the fix."""
+    """A model cannot run at the requested batch size. `args[0]` is the message without the suggested fix."""
 
     def __str__(self) -> str:
         return f"{self.args[0]}; export the model with a dynamic batch axis, or drop --batch"
 
 
 class UnsavedError(InputError):
-    """A run finished, but a file of it could not be written. `results` holds all that it measured."""
+    """A run finished, but an output file could not be written. `results` holds the measurements."""
 
     def __init__(self, message: str, results: Any = None) -> None:
         super().__init__(message)

@@ -1,4 +1,7 @@
-"""Where a document finds what draws it in a notebook. The package sets that, as it lies above them both."""
+"""Holds the hook that renders a result as HTML in a notebook.
+
+Result classes may not import the renderer, which is in a higher layer, so `tierbench/__init__.py` sets it.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -16,7 +16,7 @@ from tierbench_kernels.text import TOO_DEEP, check_depth, decode
 
 MAX_JSON_VALUES = 50_000_000
 _MAX_FAST_VALUES = 6_000_000  # pydantic's parser aborts the process when memory runs out
-_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip, as .xlsx is; .xls; gzip
+_ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip (including .xlsx), .xls, gzip
 
 _inputs: ContextVar[set[str]] = ContextVar("inputs")
 
@@ -65,6 +65,7 @@ def open_input(path: Path, what: str, limit_bytes: int) -> Iterator[BinaryIO]:
 
 @contextmanager
 def within_memory(path: Path) -> Iterator[None]:
+    """Turns a MemoryError in the block into an InputError that names the file."""
     try:
         yield
     except MemoryError:
@@ -72,7 +73,7 @@ def within_memory(path: Path) -> Iterator[None]:
 
 
 def first_fault(error: ValidationError) -> str:
-    """Says where the first fault is and what it is, as in "records.3.seconds: Field required"."""
+    """Describes the first validation error, as in "records.3.seconds: Field required"."""
     first = error.errors()[0]
     return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
 
@@ -80,7 +81,7 @@ def first_fault(error: ValidationError) -> str:
 def read_text(path: Path, what: str, limit_bytes: int) -> str:
     with open_input(path, what, limit_bytes) as file:
         content = file.read()
-        if content.startswith(_ARCHIVES):
+        if content.startswith(_ARCHIVE_SIGNATURES):
             raise InputError(f"{path}: this is a workbook or an archive; save or unpack it as {what}")
         try:
             text = decode(content)
@@ -92,13 +93,17 @@ def read_text(path: Path, what: str, limit_bytes: int) -> str:
 
 
 def read_json(path: Path, what: str, limit_bytes: int) -> Any:
-    """pydantic's parser is several times as fast, but it refuses other encodings and lone surrogates."""
+    """Parses a JSON file, and raises InputError if it is invalid or too large.
+
+    pydantic's parser is tried first, because it is several times as fast. The standard parser handles what
+    that one refuses: encodings other than UTF-8, and lone surrogates.
+    """
     with open_input(path, what, limit_bytes) as file:
         content = file.read()
-        values = sum(map(content.count, b",[{"))
-        if values > MAX_JSON_VALUES:
+        value_count = sum(map(content.count, b",[{"))
+        if value_count > MAX_JSON_VALUES:
             raise InputError(f"{path}: the limit for {what} is {MAX_JSON_VALUES:,} values")
-        if values <= _MAX_FAST_VALUES:
+        if value_count <= _MAX_FAST_VALUES:
             with suppress(ValueError):
                 return from_json(content)
     del content

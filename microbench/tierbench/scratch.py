@@ -32,23 +32,23 @@ def scratch_tempdir() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def guard(script: str, *arguments: str) -> Iterator[None]:
-    """Runs a shell script unless the block ends normally: after an exception, and even after SIGKILL.
+    """Runs a cleanup shell script if the block raises or this process is killed, even by SIGKILL.
 
-    The shell waits for a line or for its input to close. It has a session of its own and ignores the
-    signals that it can, so that what ends this process leaves it running.
+    A background shell runs the script unless it reads "done" from its input. It has its own session and
+    ignores SIGHUP, SIGINT and SIGTERM, so it outlives this process.
     """
-    waiting = f"trap '' HUP INT TERM; read -r line; [ \"$line\" = done ] || {script}"
+    shell_code = f"trap '' HUP INT TERM; read -r line; [ \"$line\" = done ] || {script}"
     try:
         shell = subprocess.Popen(
-            ["/bin/sh", "-c", waiting, "guard", *arguments],
+            ["/bin/sh", "-c", shell_code, "guard", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-    except FileNotFoundError:  # an image without a shell
+    except FileNotFoundError:  # a container image without a shell
         shell = None
-    line = b"\n"  # closing is not enough where a forked child holds the pipe too
+    line = b"\n"  # closing the pipe is not enough if a forked child also has it open
     try:
         yield
         line = b"done\n"

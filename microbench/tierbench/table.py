@@ -1,7 +1,7 @@
-"""Reads tables as people and spreadsheets save them. Every CSV reader in tierbench goes through here.
+"""Reads hand-written and spreadsheet-exported CSV files. Every CSV reader in tierbench uses this.
 
-Titles, comments, empty rows and a last row of totals are skipped, and headers may be in any letter case.
-A number that could mean two things is an error that names its line.
+Titles, comments, empty rows and a last row of totals are skipped, and headers may be in any letter case. An
+ambiguous number, such as 1.000, is an error that names its line.
 """
 
 import csv
@@ -23,7 +23,7 @@ MAX_FILE_BYTES = 16 * 2**20
 MAX_LOG_BYTES = 256 * 2**20
 MAX_ROWS = 100_000
 MAX_LINES = 2**20  # empty ones included: a spreadsheet may save all of its rows
-_HEAD_CHARACTERS = 2**16  # the header must be within these
+_HEAD_CHARACTERS = 2**16  # the header must lie within this many characters of the start
 _SEPARATORS = ",;\t| "
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _DIGIT = re.compile(r"\d")
@@ -61,15 +61,15 @@ class Row:
             return default
         # 1.024 can only be 1024, but 1.000 may be 1000 or 1.
         numbers = (_parse_number(text, point) for point in _GROUP_MARKS)
-        readings = sorted({int(n) for n in numbers if n is not None and n == int(n)}, key=abs, reverse=True)
-        if len(readings) == 1:
-            return readings[0]
-        if not readings:
+        values = sorted({int(n) for n in numbers if n is not None and n == int(n)}, key=abs, reverse=True)
+        if len(values) == 1:
+            return values[0]
+        if not values:
             raise self.error(f"{column} is {text[:40]!r}, which is not a whole number")
         if self.separator == "," and "," in text:  # such a file has no decimal commas
-            return readings[0]
+            return values[0]
         raise self.error(
-            f"{column} is {text!r}, which may be {readings[0]} or {readings[1]}; write it with digits alone"
+            f"{column} is {text!r}, which may be {values[0]} or {values[1]}; write it with digits alone"
         )
 
 
@@ -80,9 +80,10 @@ def read_table(
     optional: bool = False,
     newest: bool = False,
 ) -> list[Row]:
-    """Returns the rows below the first row that `is_header` accepts. Errors describe it as `expected`.
+    """Returns the rows below the first row that `is_header` accepts.
 
-    With `optional`, there may be no rows. With `newest`, a log past the limits gives its last rows.
+    `expected` describes that header in error messages. With `optional`, a table may have no rows. With
+    `newest`, the file is a log, and only its last rows are read if it exceeds the size limits.
     """
     text = read_text(path, "a CSV file", MAX_LOG_BYTES if newest else MAX_FILE_BYTES)
     start = _start_of_newest(text) if newest else 0
@@ -118,7 +119,7 @@ def read_table(
 
 
 def with_units(rows: Sequence[Row]) -> Sequence[Row]:
-    """Takes a first row that has no digits as the units of the rows below it."""
+    """Removes a first row that has no digits, and attaches its cells to the other rows as their units."""
     if len(rows) < 2 or re.search(r"\d", "".join(rows[0].cells.values())):
         return rows
     words = {
@@ -129,7 +130,10 @@ def with_units(rows: Sequence[Row]) -> Sequence[Row]:
 
 
 def read_decimals(rows: Sequence[Row], column: str) -> list[tuple[float, str]]:
-    """Returns each row's number and unit. The unit is the cell's own, that of the row of units, or empty."""
+    """Returns each row's number and unit.
+
+    The unit comes from the cell, else from the row of units, else is "".
+    """
     cells = []
     for row in rows:
         text = unicodedata.normalize("NFKC", row.text(column)).replace("\u2212", "-")
@@ -147,7 +151,7 @@ def read_decimals(rows: Sequence[Row], column: str) -> list[tuple[float, str]]:
 
 
 def rename_columns(rows: Sequence[Row], standard_name: Callable[[str], str]) -> list[Row]:
-    """Puts each column under its standard name. Two columns with the same one are an error."""
+    """Renames each column to its standard name. Raises InputError if two columns get the same name."""
     headers: dict[str, str] = {}
     for header in sorted(rows[0].columns):
         name = standard_name(header)
@@ -161,7 +165,7 @@ def rename_columns(rows: Sequence[Row], standard_name: Callable[[str], str]) -> 
 
 
 def _start_of_newest(text: str) -> int:
-    """Where the last rows of a log start: as many as the limits allow, and only whole ones."""
+    """Returns the offset in `text` of the last whole rows that fit within the size limits."""
     if len(text) <= MAX_FILE_BYTES and text.count("\n") < MAX_ROWS:
         return 0
     _, *newest = text[-MAX_FILE_BYTES:].rsplit("\n", MAX_ROWS)
@@ -227,13 +231,13 @@ def _decimal_point(rows: Sequence[Row], column: str, numbers: Sequence[str]) -> 
             groups_thousands = marks.count(marks[-1]) > 1
             return {".": ",", ",": "."}[marks[-1]] if groups_thousands else str(marks[-1])
     usual = "," if rows[0].separator == ";" else "."
-    marked = [
+    ambiguous = [
         (row, digits) for row, digits in zip(rows, numbers, strict=True) if _AMBIGUOUS.fullmatch(digits)
     ]
-    if marked and rows[0].separator == "," and all("." in digits for _, digits in marked):
+    if ambiguous and rows[0].separator == "," and all("." in digits for _, digits in ambiguous):
         return "."
-    for row, digits in marked:
-        if usual not in digits or len(marked) < len(rows):
+    for row, digits in ambiguous:
+        if usual not in digits or len(ambiguous) < len(rows):
             raise row.error(
                 f"{column} is {digits!r}, which may be {digits.replace(',', '.')} or "
                 f"{re.sub('[.,]', '', digits)}; write it with no grouping, or with two or four decimals"

@@ -1,4 +1,4 @@
-"""Counts and lists of names as messages word them."""
+"""Formats counts and lists of names for messages."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def listing(names: Iterable[str], most: int = 6, separator: str = ", ") -> str:
-    """The first few, and how many more there are."""
+    """Joins the first `most` names, and adds "and N more" for the rest."""
     listed = list(names)
     more = len(listed) - most
     return separator.join(listed[:most]) + f" and {more:,} more" * (more > 0)
