@@ -16,7 +16,7 @@ from tierbench_kernels.problem import Epilogue, Problem, Shape
 _Attributes = TypeVar("_Attributes", bound=Attributes)
 PRODUCT_KINDS: frozenset[Kind] = frozenset({"conv", "gemm", "attention", "recurrent"})
 
-# What an input is fed: one number for all of it, or each of its numbers.
+# The contents of a model input: one number that fills the tensor, or all of its elements.
 Numbers: TypeAlias = int | float | tuple[int | float, ...]
 
 
@@ -38,7 +38,7 @@ class Value:
     shape: Shape
     bits: int
     element: str = "fp32"  # the narrowest element type that holds it, or `index` for indices and masks
-    qparams: QParams | None = field(default=None, compare=False)  # of a quantized tensor, if it has just one
+    qparams: QParams | None = field(default=None, compare=False)  # set if the tensor is quantized per tensor
     integer: bool = field(default=False, compare=False)  # the model gives it an integer type, not a float one
     scale_bits: float = 0  # each value's share of the scales and zero points of a block-scaled tensor
 
@@ -53,7 +53,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Work:
-    """`calls` runs of one problem. A recurrent layer, for one, repeats a small GEMM at every time step."""
+    """`calls` runs of one problem. For example, a recurrent layer repeats a small GEMM at every time step."""
 
     problem: Problem
     calls: int = 1
@@ -61,10 +61,11 @@ class Work:
 
 @dataclass(frozen=True)
 class Effect:
-    """A layer as a kernel's epilogue could do it. For a convolution or GEMM, what it does to its own sums.
+    """A layer's computation, expressed as a kernel epilogue so that it can be fused.
 
-    `axis` is the output axis that its scale and bias run along; None if each is a single number. A
-    quantizer's `qparams` is its scale and zero point, where those are single and known.
+    For a convolution or GEMM, it is what the layer applies to its own accumulators, such as its bias. `axis`
+    is the output axis that the scale and bias run along, or None if both are scalars. For a quantizer,
+    `qparams` holds its scale and zero point, if they are constant scalars.
     """
 
     epilogue: Epilogue
@@ -81,14 +82,15 @@ class Layer:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     work: tuple[Work, ...]  # empty where no kind of problem describes the layer; its bytes still count
-    weights: int = 0  # elements of its `matrices`, less those that an earlier layer shares
+    weights: int = 0  # the elements in `matrices`, excluding any shared with an earlier layer
     matrices: tuple[Value, ...] = ()  # its weight tensors; one that layers share has the same name in each
     constants: tuple[Value, ...] = ()  # its other constants: biases, scales, tables
-    selects: bool = False  # it picks values, as a lookup does, and so reads no more of them than it writes
+    selects: bool = False  # it is a lookup or the like, which reads no more values than it writes
     effect: Effect | None = None  # None where no epilogue can express it
-    operands: tuple[Value | None, ...] = ()  # all that the node reads, constant or not, by the file's names
+    operands: tuple[Value | None, ...] = ()  # all inputs, constant or not, named as in the model file
     attributes: Attributes | None = field(default=None, compare=False)
-    picked: Mapping[str, int] = field(default_factory=dict, compare=False)  # elements read, by table's name
+    # By a lookup table's name, how many of its elements a run reads.
+    picked: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     @cached_property
     def macs(self) -> int:
@@ -107,16 +109,16 @@ class Layer:
 
     @property
     def intensity(self) -> float | None:
-        """Operations per byte; None for a layer that moves nothing."""
+        """Operations per byte, or None for a layer that moves no bytes."""
         moved_bytes = self.weight_bytes + self.activation_bytes
         return 2 * self.macs / moved_bytes if moved_bytes else None
 
     def attributes_of(self, kind: type[_Attributes]) -> _Attributes:
-        """Its attributes if they are of that class, and otherwise the defaults of that class."""
+        """Returns the layer's attributes if they are of class `kind`, and otherwise that class's defaults."""
         return self.attributes if isinstance(self.attributes, kind) else kind()
 
     def read_bytes(self, value: Value) -> int:
-        """How much of one of its inputs or constants a run reads."""
+        """Returns how many bytes of `value`, one of the layer's inputs or constants, a run reads."""
         if self.kind == "view":
             return 0
         if value.name in self.picked:
@@ -134,11 +136,14 @@ class Uncounted:
     operator: str
     reason: str
     inputs: tuple[str, ...] = ()  # the tensors that it reads, which a plan must not fuse away
-    constants: tuple[Value, ...] = ()  # its weights, which take memory whatever it does with them
+    constants: tuple[Value, ...] = ()  # its weights, which still count towards the memory footprint
 
 
 class Quantized(NamedTuple):
-    """Numbers as codes x scale. The scale broadcasts to the codes, from which any zero point is taken off."""
+    """A quantized tensor, equal to codes x scale.
+
+    The scale broadcasts to the codes. Any zero point has already been subtracted from the codes.
+    """
 
     codes: Array
     scale: Array
@@ -152,7 +157,7 @@ class Weights(ABC):
 
     @abstractmethod
     def __getitem__(self, name: str) -> Array:
-        """The values, dequantized. Raises NotImplementedError if they cannot be worked out."""
+        """Returns the dequantized values. Raises NotImplementedError if they cannot be computed."""
 
     def quantized(self, name: str) -> Quantized:
         return Quantized(self[name], np.ones((), np.float32))
@@ -169,10 +174,10 @@ class Graph:
     notes: tuple[str, ...] = ()  # assumptions that the user should hear of, such as a batch axis taken as 1
     batch: int = 1  # the size of its batch axis; 1 if it has none
     retyped: str | None = None  # the precision that its layers were given, for timing only
-    family: str | None = None  # as `digest`, but the same at every batch size
-    weights_only: bool = False  # quantizing it leaves all but its weight products in floats
-    values: tuple[tuple[str, Numbers], ...] = ()  # of the inputs that were given one, or that set the work
-    # Takes the seed of a generated network. None for a graph that can only be counted.
+    family: str | None = None  # like `digest`, but independent of the batch size
+    weights_only: bool = False  # retyping it to integers quantizes only the products that have weights
+    values: tuple[tuple[str, Numbers], ...] = ()  # by name, inputs that were given a value or affect the work
+    # Its argument is the seed for generated weights. It is None if the graph has no weights to run with.
     open_weights: Callable[[int], Weights] | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -181,7 +186,7 @@ class Graph:
 
     @property
     def weights(self) -> int:
-        """Weights that layers share count once, in the first of them."""
+        """The number of weights. A tensor that several layers share counts once."""
         return sum(layer.weights for layer in self.layers)
 
     @property
@@ -202,7 +207,10 @@ class Graph:
 
 
 def without_subnormals(weights: Array) -> Array:
-    """The same array if it has none. Weight decay leaves them behind, and they can slow a product tenfold."""
+    """Flushes subnormal fp32 weights to zero. Returns the same array if there are none.
+
+    Weight decay leaves subnormals behind, and they can slow a product tenfold.
+    """
     if weights.dtype != np.float32:
         return weights
     tiny = np.finfo(np.float32).tiny
@@ -211,12 +219,12 @@ def without_subnormals(weights: Array) -> Array:
 
 
 def numbers_text(numbers: Numbers) -> str:
-    """The numbers as --value takes them."""
+    """Formats the numbers in the syntax of --value."""
     return ",".join(map(str, numbers if isinstance(numbers, tuple) else [numbers]))
 
 
 def shape_of(layers: Sequence[Layer]) -> str:
-    """The products of layers that run as one step; or, if they have none, the last one's outputs."""
+    """Describes a step's shape as text: its layers' products, or its last layer's outputs if it has none."""
     products = [str(each.problem) for layer in layers if layer.macs for each in layer.work]
     outputs = ["x".join(map(str, value.shape)) for layer in layers[-1:] for value in layer.outputs]
     return "; ".join(products or outputs)

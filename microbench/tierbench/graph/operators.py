@@ -45,7 +45,7 @@ class Attributes:
 
 @dataclass(frozen=True)
 class MatMul(Attributes):
-    """Of a matrix product, which computes alpha x A x B + beta x C."""
+    """Attributes of a matrix product, which computes alpha x A x B + beta x C."""
 
     transpose_a: bool = False
     transpose_b: bool = False
@@ -56,14 +56,14 @@ class MatMul(Attributes):
 
 @dataclass(frozen=True)
 class Window(Attributes):
-    """Of a convolution or a pooling, with one stride and one dilation for each axis of the image."""
+    """Attributes of a convolution or a pooling, with one stride and one dilation for each spatial axis."""
 
     strides: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
     pads: tuple[int, ...] = ()  # before each axis, and then after each
     groups: int = 1
     channels_last: bool = False
-    counts_padding: bool = False  # an average includes `pads`, but nothing that a window reaches beyond them
+    counts_padding: bool = False  # an average counts `pads`, but not a window's overhang beyond them
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Softmax(Attributes):
 class Normalization(Attributes):
     epsilon: float = 1e-5
     groups: int = 1
-    axis: int = -1  # the first that a layer norm spans, or the only one of an Lp norm
-    power: int = 2  # of an Lp norm
+    axis: int = -1  # the first axis that a layer norm spans, or the only axis of an Lp norm
+    power: int = 2  # the p of an Lp norm
 
 
 @dataclass(frozen=True)
@@ -110,16 +110,16 @@ class Transpose(Attributes):
 
 @dataclass(frozen=True)
 class Pad(Attributes):
-    pads: tuple[int, ...] = ()  # before each axis, and then after each; empty if only a run tells them
+    pads: tuple[int, ...] = ()  # before each axis, then after each; empty if computed at run time
     mode: str = "constant"
-    value: float | None = 0  # None if only a run tells it
+    value: float | None = 0  # None if it is computed at run time
 
 
 @dataclass(frozen=True)
 class Axes(Attributes):
-    """Those that a reduction removes, or the one along which Gather picks or Split cuts."""
+    """The axes that a reduction removes, or the one axis that Gather or Split works along."""
 
-    axes: tuple[int, ...] | None = None  # None if only a run tells them
+    axes: tuple[int, ...] | None = None  # None if they are computed at run time
 
 
 @dataclass(frozen=True)
@@ -138,15 +138,15 @@ class Einsum(MatMul):
 @dataclass(frozen=True)
 class Recurrence(Attributes):
     direction: str = "forward"
-    # Its time axis comes first, its activations are the usual ones, and nothing is clipped or coupled.
+    # True if the time axis is first, the activations are the defaults, and there is no clip or coupled gate.
     plain: bool = True
-    linear_before_reset: bool = False  # of a GRU
-    states: tuple[str, ...] = ()  # the names of its last hidden state and last cell state, read or not
+    linear_before_reset: bool = False  # GRU only
+    states: tuple[str, ...] = ()  # names of the final hidden and cell state outputs, even if unused
 
 
 @dataclass(frozen=True)
 class Resize(Attributes):
-    """In ONNX's words: how values are interpolated, and how an output's position maps to the input."""
+    """The interpolation mode and the coordinate mapping of a Resize, with ONNX's attribute values."""
 
     mode: str = "nearest"
     coordinates: str = "half_pixel"

@@ -10,17 +10,17 @@ _BLOCK_PRODUCTS = ("MatMulNBits", "MatMulBnb4", "MatMulBlockQuantized")
 
 
 def head_precision(precision: str) -> str:
-    """The precision of a language model's embeddings and output head, which never go below four bits."""
+    """Returns the precision of a language model's embeddings and output head, which is never under 4 bits."""
     return precision if FORMATS[precision].weights.bits >= 4 else "int8"
 
 
 def stored_weights(layer: Layer) -> tuple[Value, ...]:
-    """A product's matrices, with the scales of their blocks where those are tensors of their own."""
+    """Returns a product's weight matrices, and their block scales if those are separate tensors."""
     return layer.matrices + (layer.constants if layer.operator.startswith(_BLOCK_PRODUCTS) else ())
 
 
 def is_weight_only(layer: Layer) -> bool:
-    """Whether it multiplies float activations by quantized weights."""
+    """Whether the layer multiplies float activations by quantized weights."""
     if layer.operator not in ("MatMul", "Gemm", "MatMulNBits") or not (layer.inputs and layer.matrices):
         return False
     x, first = layer.inputs[0], layer.operands[0]
@@ -29,12 +29,15 @@ def is_weight_only(layer: Layer) -> bool:
 
 
 def unpacks_to_int8(layer: Layer) -> bool:
-    """Whether a library's kernel unpacks the layer's 4-bit weights as it goes, and multiplies in int8."""
+    """Whether a library's kernel unpacks the layer's 4-bit weights on the fly, and multiplies in int8."""
     return layer.operator == "MatMulNBits" and layer.precision == "int4-int8"
 
 
 def layer_precision(layer: Layer) -> str:
-    """The narrowest arithmetic for a layer. Our kernels widen 2 to 4 bits to int8, but a device need not."""
+    """Returns the narrowest arithmetic that a layer could run in.
+
+    Our kernels widen 2 to 4 bits to int8, but another device may have int2 or int4 arithmetic.
+    """
     bits = max((value.bits for value in (*layer.inputs[:2], *layer.matrices)), default=32)
     if layer.macs and layer.precision.endswith("int8") and bits <= 4:
         return "int2" if bits <= 2 else "int4"
@@ -42,15 +45,15 @@ def layer_precision(layer: Layer) -> str:
 
 
 def deployed_floats(graph: Graph, retyped: str | None) -> str | None:
-    """The type that a vendor's stack on a card gives all of a model's floats, or None if they keep theirs.
+    """Returns the float type in which a model is deployed on a GPU, or None to keep its own types.
 
-    Unless another is asked for, an fp32 model runs in fp16, as it does wherever a card is bought for speed.
+    Unless `retyped` asks for another type, an fp32 model runs in fp16, as is usual for GPU inference.
     """
     return retyped or ("fp16" if graph.precision == "fp32" else None)
 
 
 def main_precision(graph: Graph) -> str:
-    """The `layer_precision` of most of the MACs."""
+    """Returns the `layer_precision` that accounts for the most MACs."""
     macs: Counter[str] = Counter()
     for layer in graph.layers:
         macs[layer_precision(layer)] += layer.macs

@@ -1,4 +1,4 @@
-"""What a network would cost in another precision. No values are converted, so this is for timing only."""
+"""Changes the precision of a graph's layers. No values are converted, so the result is for timing only."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -21,10 +21,11 @@ from tierbench_kernels.problem import ConversionProblem, ConvProblem, Epilogue, 
 
 
 def retype(graph: Graph, precision: str) -> Graph:
-    """The graph with its weights, and the tensors between its layers, in the types of `precision`.
+    """Returns the graph with its weights and activations in the types of `precision`.
 
-    Indices and masks keep their types, and an integer network's outputs are fp32. Conversions have nothing
-    left to do, and become views. Integers reach only the weight products of a graph that is `weights_only`.
+    Indices and masks keep their types, and an integer network's outputs are fp32. Conversions are no longer
+    needed, and become views. In a `weights_only` graph, an integer precision applies only to the products
+    that have weights.
     """
     if precision not in LAYER_PRECISIONS:
         known = ", ".join(LAYER_PRECISIONS)
@@ -48,32 +49,34 @@ def retype(graph: Graph, precision: str) -> Graph:
 
 
 def widen_weights(graph: Graph, elements: Mapping[str, str]) -> Graph:
-    """The same network, with the weights of the layers named in `elements` held in those wider types."""
+    """Returns the graph with wider weight types. `elements` maps a layer's name to its new element type."""
 
     def widened(layer: Layer) -> Layer:
         element = ELEMENTS[elements[layer.name]]
         precision = precision_for(layer.inputs[0].element, element.name)
         matrices = tuple(_with_element(value, element) for value in layer.matrices)
-        return replace(_computed_in(layer, precision), matrices=matrices)
+        return replace(_layer_in_precision(layer, precision), matrices=matrices)
 
     layers = tuple(widened(layer) if layer.name in elements else layer for layer in graph.layers)
     return replace(graph, layers=layers)
 
 
 def widen_small_floats(graph: Graph) -> Graph:
-    """The same network as a processor runs it, with its fp8 and fp4 layers computed in fp32."""
+    """Returns the graph with its fp8 and fp4 layers computed in fp32, as a CPU runs them."""
     if not any(layer.precision in SMALL_FLOATS for layer in graph.layers):
         return graph
-    layers = (_computed_in(each, "fp32") if each.precision in SMALL_FLOATS else each for each in graph.layers)
+    layers = (
+        _layer_in_precision(each, "fp32") if each.precision in SMALL_FLOATS else each for each in graph.layers
+    )
     return replace(graph, layers=tuple(layers))
 
 
-def _computed_in(layer: Layer, precision: str) -> Layer:
-    work = tuple(_work_in(each, precision) for each in layer.work)
+def _layer_in_precision(layer: Layer, precision: str) -> Layer:
+    work = tuple(_work_in_precision(each, precision) for each in layer.work)
     return replace(layer, precision=precision, work=work)
 
 
-def _work_in(work: Work, precision: str) -> Work:
+def _work_in_precision(work: Work, precision: str) -> Work:
     problem = work.problem
     if isinstance(problem, ConvProblem) and FORMATS[precision].activations.name != "int8":
         problem = replace(problem, pad_value=0)  # only int8 has a zero point to pad with
@@ -81,7 +84,10 @@ def _work_in(work: Work, precision: str) -> Work:
 
 
 def _with_quantized_weights(graph: Graph, precision: str) -> Iterator[Layer]:
-    """Each weight product reads a quantized copy of its input, and scales its sums back to floats."""
+    """Yields the layers, with only the embeddings and the products that have weights quantized.
+
+    Each such product reads a quantized copy of its input, and scales its accumulators back to floats.
+    """
     head = precision_named(head_precision(precision))
     quantized: set[str] = set()
     for layer in graph.layers:
@@ -93,7 +99,7 @@ def _with_quantized_weights(graph: Graph, precision: str) -> Iterator[Layer]:
                 quantized.add(codes.name)
                 yield _quantizer(source, codes)
             yield replace(
-                _computed_in(layer, target.name),
+                _layer_in_precision(layer, target.name),
                 inputs=(codes,),
                 operands=(codes, *layer.operands[1:]),
                 matrices=tuple(_with_element(value, target.weights) for value in layer.matrices),
@@ -143,7 +149,7 @@ class _Retyper:
         elif layer.selects:  # an embedding table gets the type of the activations
             layer = replace(layer, constants=self.values(layer.constants))
         elif layer.effect and self.quantized:
-            layer = replace(layer, effect=self._unclipped(layer.effect))
+            layer = replace(layer, effect=self._without_redundant_clip(layer.effect))
         precision = self.target.name if layer.matrices else self.weightless_precision
         return replace(layer, precision=precision, work=tuple(map(self._work, layer.work)))
 
@@ -156,8 +162,8 @@ class _Retyper:
         matrices = tuple(_with_element(value, self.target.weights) for value in layer.matrices)
         return replace(layer, effect=effect, matrices=matrices)
 
-    def _unclipped(self, effect: Effect) -> Effect:
-        """Drops the clip that saturation does anyway. Below 8 bits, the quantizer replaces the ReLU too."""
+    def _without_redundant_clip(self, effect: Effect) -> Effect:
+        """Drops a clip, since quantizing saturates anyway. A ReLU is kept only for int8 activations."""
         low = 0.0 if effect.epilogue.low == 0 and self.target.activations.name == "int8" else None
         return replace(effect, epilogue=replace(effect.epilogue, low=low, high=None))
 
@@ -171,7 +177,7 @@ class _Retyper:
     def _work(self, work: Work) -> Work:
         problem = work.problem
         weighted = isinstance(problem, ConvProblem) or (isinstance(problem, GemmProblem) and problem.constant)
-        return _work_in(work, self.target.name if weighted else self.weightless_precision)
+        return _work_in_precision(work, self.target.name if weighted else self.weightless_precision)
 
 
 def _becomes_view(layer: Layer) -> bool:
