@@ -1,7 +1,8 @@
-"""The fusion pass, which gathers layers into the groups that one kernel call can do.
+"""Groups a graph's layers so that each group runs as one kernel call.
 
-Its rules are an input. `EpilogueRules` are those of a kernel backend, or with `IDEAL` those of a device of
-which nothing more is known. A library's are learnt in a calibration; see roofline/costs/library.py.
+The caller supplies the fusion rules. `EpilogueRules` follows a kernel backend's capabilities, or `IDEAL`
+(every fusion) for a device whose capabilities are unknown. A library's rules are learnt in a calibration; see
+roofline/costs/library.py.
 """
 
 from collections.abc import Collection
@@ -19,13 +20,13 @@ IDEAL = Capabilities({}, fusions=("scale", "bias", "residual", "clip", "quantize
 
 @dataclass(eq=False)
 class Group:
-    """A lead layer, the layers fused into it, and the views of their result."""
+    """A first layer (the lead), the layers fused into it, and the views of their result."""
 
     layers: list[Layer]
     epilogue: Epilogue | None = None  # what has been fused so far; None if nothing can be
-    names: list[str] = field(default_factory=list)  # of the graph's layers, with every part of a pattern
-    outputs: tuple[Value, ...] = field(init=False)  # that it stores
-    axis: int | None = field(init=False)  # of the lead's output, along which the scale and the bias run
+    names: list[str] = field(default_factory=list)  # original layer names, with each part of a pattern
+    outputs: tuple[Value, ...] = field(init=False)  # the tensors that the group writes to memory
+    axis: int | None = field(init=False)  # the lead's output axis that the scale and the bias run along
 
     def __post_init__(self) -> None:
         self.outputs = self.lead.outputs
@@ -41,11 +42,11 @@ G = TypeVar("G", bound=Group)
 
 @dataclass
 class FusionState(Generic[G]):
-    """What the rules may consult about the layers so far."""
+    """The results of fusing the earlier layers, which the rules may consult."""
 
     flow: Dataflow
-    writers: dict[str, G] = field(default_factory=dict)  # by tensor
-    positions: dict[G, int] = field(default_factory=dict)  # of the layer that writes each group's outputs
+    writers: dict[str, G] = field(default_factory=dict)  # the group that writes each tensor
+    positions: dict[G, int] = field(default_factory=dict)  # index of the layer that writes a group's outputs
     private: set[str] = field(default_factory=set)  # tensors whose memory has one reader, even through views
 
 
@@ -53,11 +54,11 @@ class FusionRules(Protocol[G]):
     patterns: Collection[str]  # the spellings of the norms and activations that become one layer
 
     def place(self, layer: Layer, state: FusionState[G]) -> G:
-        """The group that absorbs the layer, or a new group that holds only this layer."""
+        """Returns the group that absorbs the layer, or a new group that holds only this layer."""
 
 
 def fuse(graph: Graph, rules: FusionRules[G]) -> list[G]:
-    """Every layer in exactly one group, and the groups in running order."""
+    """Returns the fused groups in running order. Every layer is in exactly one group."""
     patterns = list(find_functions(graph, rules.patterns)) if rules.patterns else []
     parts = {pattern.merged.name: pattern.parts for pattern in patterns}
     graph = merge(graph, patterns)
@@ -67,7 +68,7 @@ def fuse(graph: Graph, rules: FusionRules[G]) -> list[G]:
         if group.lead is not layer:
             group.layers.append(layer)
         group.names += [part.name for part in parts.get(layer.name, [layer])]
-        if group.outputs is layer.outputs:  # only now has all that the group reads been written
+        if group.outputs is layer.outputs:  # the group runs here, once all its inputs have been written
             state.positions[group] = position
         # A view shares its source's memory. One that changes the scale or zero point ends the fusion too.
         owns_memory = layer.kind != "view" or (
@@ -91,11 +92,11 @@ class EpilogueRules:
         if layer.kind == "view":
             group = state.writers.get(layer.inputs[0].name) if len(layer.inputs) == 1 else None
         else:
-            group = self._extended(layer, state)
+            group = self._fuse_into_writer(layer, state)
         return group or Group([layer], self._first_epilogue(layer))
 
     def _first_epilogue(self, lead: Layer) -> Epilogue | None:
-        """None if nothing can be fused into the layer, as when the backend cannot fuse its bias."""
+        """Returns a new group's epilogue, or None if nothing can be fused, as when even its bias cannot."""
         if not self._fusions or lead.kind in ("view", "movement") or len(lead.outputs) != 1:
             return None
         if lead.kind not in PRODUCT_KINDS and not is_pointwise(lead):
@@ -104,13 +105,16 @@ class EpilogueRules:
             lead.effect.epilogue if lead.effect and lead.effect.epilogue.features <= self._fusions else None
         )
 
-    def _extended(self, layer: Layer, state: FusionState[Group]) -> Group | None:
-        """Adds the layer to the epilogue of a group that writes one of its inputs; of two, the later."""
+    def _fuse_into_writer(self, layer: Layer, state: FusionState[Group]) -> Group | None:
+        """Adds the layer to the epilogue of a group that writes one of its inputs, trying the latest first.
+
+        Returns that group, or None if none can take the layer.
+        """
         if layer.effect is None or layer.kind in PRODUCT_KINDS:
             return None
         candidates = [(state.writers[each.name], each) for each in layer.inputs if each.name in state.private]
         for group, value in sorted(candidates, key=lambda candidate: -state.positions[candidate[0]]):
-            if group.epilogue is None or not _lines_up(group, layer, layer.effect, value):
+            if group.epilogue is None or not _shapes_allow_fusion(group, layer, layer.effect, value):
                 continue
             epilogue = compose(group.epilogue, layer.effect)
             if epilogue and epilogue.features <= self._fusions:
@@ -121,12 +125,12 @@ class EpilogueRules:
 
 
 def is_pointwise(layer: Layer) -> bool:
-    """Whether an epilogue over its one input does all that the layer does."""
+    """Whether the layer has one input, and an epilogue can express all that it does."""
     return layer.kind not in PRODUCT_KINDS and layer.effect is not None and not layer.effect.epilogue.residual
 
 
-def _lines_up(group: Group, layer: Layer, effect: Effect, value: Value) -> bool:
-    """Whether `layer`, which reads the result of `group` as `value`, matches it in shape and axis."""
+def _shapes_allow_fusion(group: Group, layer: Layer, effect: Effect, value: Value) -> bool:
+    """Whether `layer`, which reads the result of `group` as `value`, matches the group's shape and axis."""
     lead, added = group.lead, effect.epilogue
     if added.output != "fp32" or not (added.scale or added.bias or added.residual):
         return True  # clips and quantizers treat all values alike
@@ -145,7 +149,10 @@ def _lines_up(group: Group, layer: Layer, effect: Effect, value: Value) -> bool:
 
 
 def compose(first: Epilogue, effect: Effect) -> Epilogue | None:
-    """One epilogue that does `first` and then `effect`, if its fixed order allows that."""
+    """Returns one epilogue that does `first` and then `effect`.
+
+    Returns None if the fixed order of an epilogue's operations cannot express that.
+    """
     then = effect.epilogue
     low, high = first.low, first.high
     if first.output != "fp32" or (first.residual and (then.residual or then.scale)):
@@ -153,9 +160,8 @@ def compose(first: Epilogue, effect: Effect) -> Epilogue | None:
     if "clip" in first.features and (then.scale or then.bias or then.residual):
         if effect.qparams is None:
             return None
-        scale, zero = (
-            effect.qparams
-        )  # a quantizer's scale can move ahead of a clip, if it moves the bounds too
+        # A quantizer's scale can move ahead of a clip, if the clip's bounds are rescaled too.
+        scale, zero = effect.qparams
         low, high = (None if bound is None else bound / scale + zero for bound in (low, high))
     low = max((bound for bound in (low, then.low) if bound is not None), default=None)
     high = min((bound for bound in (high, then.high) if bound is not None), default=None)

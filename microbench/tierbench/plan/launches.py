@@ -27,10 +27,10 @@ AxisOrder = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Layout:
-    """Memory holds `values.reshape(shape).transpose(order)`, so a reshape of the values keeps their layout.
+    """The order of a tensor's values in memory, which holds `values.reshape(shape).transpose(order)`.
 
-    Axes of 1 are dropped and those that stay neighbours are merged, so that equal layouts compare equal.
-    The default is the model's own order.
+    Reshaping a tensor does not change its layout. Axes of size 1 are dropped, and axes that stay adjacent are
+    merged, so that equal layouts compare equal. The default is the model's own order.
     """
 
     shape: Shape = ()
@@ -38,10 +38,10 @@ class Layout:
 
     @classmethod
     def of(cls, shape: Shape, order: AxisOrder) -> "Layout":
-        kept = [axis for axis, size in enumerate(shape) if size != 1]
+        nonunit_axes = [axis for axis, size in enumerate(shape) if size != 1]
         runs: list[list[int]] = []
-        for axis in (axis for axis in order if axis in kept):
-            if runs and kept.index(axis) == kept.index(runs[-1][-1]) + 1:
+        for axis in (axis for axis in order if axis in nonunit_axes):
+            if runs and nonunit_axes.index(axis) == nonunit_axes.index(runs[-1][-1]) + 1:
                 runs[-1].append(axis)
             else:
                 runs.append([axis])
@@ -52,7 +52,10 @@ class Layout:
         return cls(sizes, tuple(map(merged.index, runs)))
 
     def axis_order(self, shape: Shape) -> AxisOrder | None:
-        """The order of the shape's axes that gives this layout, if any. Channels last is tried first."""
+        """Returns the permutation of `shape` that gives this layout, or None.
+
+        Channels last is tried first.
+        """
         for order in (channels_last(len(shape)), tuple(range(len(shape)))):
             if Layout.of(shape, order) == self:
                 return order
@@ -66,7 +69,7 @@ class Layout:
         return order if Layout.of(shape, order) == self else None
 
     def of_rows(self, rows: int) -> "Layout | None":
-        """The layout within each row of a matrix, if the rows are whole and in order."""
+        """Returns the layout within one row of a matrix, or None unless rows are contiguous and in order."""
         if rows == 1 or not self.shape:
             return self
         if self.order[0] or self.shape[0] % rows:
@@ -74,7 +77,7 @@ class Layout:
         return Layout.of((self.shape[0] // rows, *self.shape[1:]), self.order)
 
     def arranged(self, values: Array, trailing: int = 1) -> Array:
-        """Values in the model's order, as this layout stores them. Each is a run of `trailing` numbers."""
+        """Reorders values from the model's order into this layout, in blocks of `trailing` numbers."""
         if not self.shape:
             return values
         return values.reshape(*self.shape, trailing).transpose(*self.order, len(self.order))
@@ -96,7 +99,7 @@ class Stored:
     element: str
     layout: Layout = field(default_factory=Layout)
     qparams: QParams = UNIT_QPARAMS
-    constant: bool = False  # the model's constant of this name, which is uploaded once
+    constant: bool = False  # it is a constant of the model, and is uploaded once
 
 
 @dataclass(frozen=True)
@@ -107,18 +110,18 @@ class Launch:
     kind: Kind
     step: str | None  # the plan's step that it serves; None if it only prepares an input or an output
     problem: Problem
-    inputs: tuple[Stored, ...]  # one for each of the problem's
+    inputs: tuple[Stored, ...]  # one for each of the problem's inputs
     output: Stored  # with the scale and zero point that the epilogue quantizes to
-    layers: tuple[Layer, ...]  # that it does; none if it only lays out or converts a tensor
-    fallback: str | None  # why it runs on `native`
-    product: "Launch | None" = None  # the launch whose epilogue this is, on a backend that cannot fuse it
+    layers: tuple[Layer, ...]  # the layers that it computes; empty for an added layout or type conversion
+    fallback: str | None  # why it falls back to `native`; None if it does not
+    product: "Launch | None" = None  # if this is an unfused epilogue, the launch of its product
     loading: bool = False  # it prepares an input, and so runs once for each input rather than in each run
 
 
 @dataclass(frozen=True)
 class Program:
     launches: tuple[Launch, ...]
-    inputs: tuple[Stored, ...]  # the graph's, as the model lays them out
+    inputs: tuple[Stored, ...]  # the graph's inputs, in the model's own layout
     outputs: tuple[Stored, ...]
     packed: frozenset[str]  # the tensors that are stored at one or two bits a value
 
@@ -126,9 +129,9 @@ class Program:
 def packed_tensors(
     launches: Sequence[Launch], outputs: Sequence[Stored], capabilities: Capabilities
 ) -> frozenset[str]:
-    """The tensors whose writer and readers can all handle them packed."""
-    own = (launch for launch in launches if launch.fallback is None)
-    packed = {launch.output.name for launch in own if capabilities.writes_packed(launch.problem)}
+    """Returns the names of the tensors that their writer and all their readers can handle bit-packed."""
+    on_backend = (launch for launch in launches if launch.fallback is None)
+    packed = {launch.output.name for launch in on_backend if capabilities.writes_packed(launch.problem)}
     packed -= {output.name for output in outputs}
     for launch in launches:
         first, *others = launch.inputs
@@ -137,7 +140,7 @@ def packed_tensors(
         if launch.fallback or widens or not capabilities.reads_packed(launch.problem):
             packed.discard(first.name)
 
-    # A pool is packed at both ends or at neither.
+    # A pool's input and output must both be packed, or both unpacked.
     other_ends: dict[str, list[str]] = defaultdict(list)
     for launch in launches:
         if isinstance(launch.problem, PoolProblem):
@@ -159,14 +162,14 @@ def conversion(shape: Shape, source: str, epilogue: Epilogue) -> ConversionProbl
 
 
 def dequantizing(epilogue: Epilogue, qparams: QParams) -> Epilogue:
-    """The epilogue for quantized inputs, with the scale and bias that dequantize them first."""
+    """Returns the epilogue with the scale and bias that are needed to dequantize its input first."""
     return replace(
         epilogue, scale=epilogue.scale or qparams.scale != 1, bias=epilogue.bias or qparams.zero_point != 0
     )
 
 
 @cache
-def _native() -> Capabilities:
+def _native_capabilities() -> Capabilities:
     from tierbench_kernels.backends.native.backend import NativeBackend
 
     return NativeBackend.capabilities
@@ -177,8 +180,8 @@ class Builder:
         self.capabilities = capabilities
         self.launches: list[Launch] = []
         self.stored: dict[str, Stored] = {}  # by the name of the graph's value
-        self.step: str | None = None  # that new launches belong to
-        self.loading = False  # new launches prepare an input
+        self.step: str | None = None  # the step that new launches belong to
+        self.loading = False  # whether new launches prepare an input
         self._copies: dict[tuple[object, ...], str] = {}  # the name of each conversion's output
 
     def launch(
@@ -192,8 +195,9 @@ class Builder:
         layers: tuple[Layer, ...] = (),
         product: Launch | None = None,
     ) -> Stored:
+        """Adds a kernel call and returns its output. Raises NotImplementedError if even `native` lacks it."""
         fallback = self.capabilities.lacks(problem)
-        if fallback and (reason := _native().lacks(problem)):
+        if fallback and (reason := _native_capabilities().lacks(problem)):
             raise NotImplementedError(reason)
         output = Stored(f"{name}#{len(self.launches)}", problem.output.element.name, layout, qparams)
         self.launches.append(
@@ -204,7 +208,7 @@ class Builder:
         return output
 
     def find(self, value: Value) -> Stored:
-        """The value as it is stored now."""
+        """Returns the tensor that holds the value, without converting it."""
         if value.name not in self.stored:
             raise NotImplementedError(f"its input {value.name!r} is a constant, which its kernel cannot take")
         stored = self.stored[value.name]
@@ -215,30 +219,30 @@ class Builder:
         return replace(stored, qparams=value.qparams)
 
     def order(self, value: Value) -> AxisOrder:
-        """The order of its axes in which a value can be read with the least work."""
+        """Returns the axis order in which a value is stored, or the model's order if none describes it."""
         return self.find(value).layout.axis_order(value.shape) or tuple(range(len(value.shape)))
 
     def read(self, value: Value, layout: Layout | None = None, floats: bool = False) -> Stored:
-        """The value in this layout, and dequantized if `floats`. Readers share each converted copy."""
+        """Returns the value in `layout`, dequantized if `floats`. Readers share each converted copy."""
         stored = self.find(value)
         if layout is not None and layout != stored.layout:
-            stored = self._laid_out(value, stored, layout)
+            stored = self._change_layout(value, stored, layout)
         if floats and stored.element != "fp32":
             problem = conversion((value.size,), stored.element, dequantizing(Epilogue(), stored.qparams))
             stored = self._copy(f"{value.name}:dequantize", problem, stored, stored.layout)
         return stored
 
-    def _laid_out(self, value: Value, stored: Stored, layout: Layout) -> Stored:
-        have = stored.layout
-        for shape in (value.shape, layout.shape, have.shape):
-            before, after = have.axis_order(shape), layout.axis_order(shape)
+    def _change_layout(self, value: Value, stored: Stored, layout: Layout) -> Stored:
+        current = stored.layout
+        for shape in (value.shape, layout.shape, current.shape):
+            before, after = current.axis_order(shape), layout.axis_order(shape)
             if shape and before is not None and after is not None:
                 moved = Layout.of(permuted(shape, before), tuple(map(before.index, after)))
                 problem = TransposeProblem(precision=stored.element, shape=moved.shape, order=moved.order)
                 return replace(
                     self._copy(f"{value.name}:layout", problem, stored, layout), qparams=stored.qparams
                 )
-        return self._laid_out(value, self._laid_out(value, stored, Layout()), layout)
+        return self._change_layout(value, self._change_layout(value, stored, Layout()), layout)
 
     def _copy(self, name: str, problem: Problem, source: Stored, layout: Layout) -> Stored:
         key = (source.name, source.qparams, problem)

@@ -1,4 +1,4 @@
-"""Turns fused groups into kernel calls. What cannot run raises NotImplementedError, which names the node.
+"""Turns fused groups into kernel calls. An unsupported node raises NotImplementedError with its name.
 
 To support an operator, write a function like `_concat` and list it in `_RULES`.
 """
@@ -46,7 +46,7 @@ def lower(graph: Graph, groups: Sequence[Group], capabilities: Capabilities) -> 
     builder = Builder(capabilities)
     builder.loading = True
     images = _input_images(graph)
-    inputs = tuple(_load(builder, graph, value, images.get(value.name)) for value in graph.inputs)
+    inputs = tuple(_load_input(builder, graph, value, images.get(value.name)) for value in graph.inputs)
     builder.loading = False
 
     for group in groups:
@@ -55,7 +55,7 @@ def lower(graph: Graph, groups: Sequence[Group], capabilities: Capabilities) -> 
             if group.lead.kind != "view":
                 builder.stored[group.outputs[0].name] = _lower_group(builder, group)
             for view in (layer for layer in group.layers if layer.kind == "view"):
-                _alias(builder, view)
+                _alias_view(builder, view)
 
     builder.step = None
     outputs = []
@@ -75,18 +75,18 @@ def _errors_about(subject: str) -> Iterator[None]:
         raise NotImplementedError(f"cannot run {subject}: {error}") from None
 
 
-def _alias(builder: Builder, view: Layer) -> None:
+def _alias_view(builder: Builder, view: Layer) -> None:
     if len(view.outputs) > 1 or len(view.inputs) > 1:
         raise _unsupported_form(view)
     if view.inputs[0].name in builder.stored:  # else it was fused away
         builder.stored[view.outputs[0].name] = builder.stored[view.inputs[0].name]
 
 
-def _load(builder: Builder, graph: Graph, value: Value, image: Value | None) -> Stored:
-    """Returns the input as it arrives, and adds launches that convert it for its readers."""
+def _load_input(builder: Builder, graph: Graph, value: Value, image: Value | None) -> Stored:
+    """Returns the input as the caller supplies it, and adds launches that convert it for its readers."""
     given = Stored(value.name, "int8" if value.integer else "fp32")
     if value.element not in ("fp32", "int8", "ternary", "binary"):
-        # Its first reader is refused, which tells the user more than the input's name would.
+        # Let its first reader raise the error, since an operator's name tells the user more than an input's.
         builder.stored[value.name] = Stored(value.name, value.element)
         return given
     stored = builder.stored[value.name] = given
@@ -103,7 +103,10 @@ def _load(builder: Builder, graph: Graph, value: Value, image: Value | None) -> 
 
 
 def _input_images(graph: Graph) -> dict[str, Value]:
-    """By input: the image that a convolution or pool reads of it, if the layers between accept any layout."""
+    """Maps each graph input to the image tensor that a convolution or pool reads from it.
+
+    Only views and pointwise layers may lie between the two, since those accept any layout.
+    """
     origins = {value.name: value.name for value in graph.inputs}
     images: dict[str, Value] = {}
     for layer in graph.layers:
@@ -116,7 +119,10 @@ def _input_images(graph: Graph) -> dict[str, Value]:
 
 
 def _stored_element(value: Value) -> str:
-    """The type in which kernels store a tensor. Activations of 2 to 4 bits take a byte each."""
+    """Returns the element type in which kernels store a tensor.
+
+    Activations of 2 to 4 bits take a byte each.
+    """
     if value.element not in ("fp32", *QUANTIZED) or value.bits > 32:
         names = {"index": "index or mask", "fp32": "fp64"}
         element = names.get(value.element, value.element)
@@ -153,7 +159,7 @@ def _unsupported_form(layer: Layer) -> NotImplementedError:
 
 
 def _epilogue(group: Group) -> tuple[Epilogue, QParams]:
-    """All that follows the lead layer's own arithmetic, and the scale and zero point of the result."""
+    """Returns the epilogue of the group's kernel, and the scale and zero point of its result."""
     lead, result = group.lead, group.outputs[0]
     own = lead.effect.epilogue if lead.effect else Epilogue()
     is_add = lead.kind == "elementwise" and own.residual  # the addition is its arithmetic, not its epilogue
@@ -178,6 +184,7 @@ def _launch(
 
 
 def _image_layouts(window: WindowProblem) -> tuple[Layout, Layout]:
+    """Returns the channels-last layouts of a convolution's or pool's input and output."""
     batch, *size, channels = replace(window, epilogue=None).output.shape
     source = (window.batch, window.channels, window.height, window.width)
     return Layout.of(source, _NHWC), Layout.of((batch, channels, *size), _NHWC)
@@ -191,19 +198,21 @@ def _product(builder: Builder, group: Group) -> Stored:
     problem = lead.work[0].problem if lead.effect else None
     source = lead.inputs[0] if source and source.name == lead.inputs[0].name else None
     if source and isinstance(problem, ConvProblem):
-        wanted, layout = _image_layouts(problem)
+        input_layout, layout = _image_layouts(problem)
     elif source and isinstance(problem, GemmProblem) and len(weights.shape) == 2:
-        wanted, layout = builder.find(source).layout, Layout()
+        input_layout, layout = builder.find(source).layout, Layout()
         if lead.attributes_of(operators.MatMul).transpose_a:
-            wanted = Layout.of(source.shape, (1, 0))
-        elif wanted.of_rows(problem.m) is None:  # otherwise the weights' rows are permuted to match the input
-            wanted = Layout()
+            input_layout = Layout.of(source.shape, (1, 0))
+        elif (
+            input_layout.of_rows(problem.m) is None
+        ):  # otherwise the weights' rows are permuted to match the input
+            input_layout = Layout()
     else:
         raise _unsupported_form(lead)
 
-    operand = builder.read(source, wanted, floats=problem.precision == "fp32")
-    if widest(operand.element, taken := problem.types.activations.name) != taken:
-        raise NotImplementedError(f"its input is {operand.element}, but its kernel takes {taken}")
+    operand = builder.read(source, input_layout, floats=problem.precision == "fp32")
+    if widest(operand.element, kernel_element := problem.types.activations.name) != kernel_element:
+        raise NotImplementedError(f"its input is {operand.element}, but its kernel takes {kernel_element}")
     if lead.attributes_of(operators.MatMul).transpose_a:
         operand = replace(operand, layout=Layout())
     if isinstance(problem, ConvProblem) and any(problem.padding):
@@ -237,9 +246,9 @@ def _pool(builder: Builder, group: Group) -> Stored:
     lead, value = group.lead, group.lead.inputs[0]
     problem = lead.work[0].problem
     assert isinstance(problem, PoolProblem)
-    wanted, layout = _image_layouts(problem)
+    input_layout, layout = _image_layouts(problem)
     counts = _counts_padding(lead, problem)
-    operand = builder.read(value, wanted, floats=counts and builder.find(value).qparams.zero_point != 0)
+    operand = builder.read(value, input_layout, floats=counts and builder.find(value).qparams.zero_point != 0)
     problem = replace(problem, precision=operand.element, counts_padding=counts)
     unchanged = _stored_element(group.outputs[0]) == operand.element and group.outputs == lead.outputs
     if unchanged and (problem.operation == "max" or operand.element == "fp32"):
@@ -250,18 +259,21 @@ def _pool(builder: Builder, group: Group) -> Stored:
 
 
 def _counts_padding(lead: Layer, problem: PoolProblem) -> bool:
-    """An average never counts the padding that is added to round its output size up."""
+    """Whether an average pool includes padding in its divisor.
+
+    Padding that is added only to round the output size up never counts.
+    """
     window = lead.attributes_of(operators.Window)
     if not window.counts_padding or not any(problem.padding):
         return False
     pads = window.pads
-    far = pads[2:] if len(pads) == 4 else (0, pads[1])
-    if any(pads) and any(used > given for used, given in zip(problem.padding[2:], far, strict=True)):
+    end_pads = pads[2:] if len(pads) == 4 else (0, pads[1])
+    if any(pads) and any(used > given for used, given in zip(problem.padding[2:], end_pads, strict=True)):
         raise NotImplementedError("no kernel for an average that counts only a part of its padding")
     return any(pads)
 
 
-def _with_last(order: AxisOrder, *axes: int) -> AxisOrder:
+def _move_axes_last(order: AxisOrder, *axes: int) -> AxisOrder:
     return (*(axis for axis in order if axis not in axes), *axes)
 
 
@@ -271,7 +283,7 @@ def _pointwise(builder: Builder, group: Group) -> Stored:
         operand, shape = builder.read(value), value.shape
         shape = permuted(shape, operand.layout.axis_order(shape) or tuple(range(len(shape))))
     else:
-        order = _with_last(builder.order(value), group.axis)
+        order = _move_axes_last(builder.order(value), group.axis)
         operand, shape = builder.read(value, Layout.of(value.shape, order)), permuted(value.shape, order)
     epilogue, qparams = _epilogue(group)
     problem = conversion(shape, operand.element, dequantizing(epilogue, operand.qparams))
@@ -281,8 +293,8 @@ def _pointwise(builder: Builder, group: Group) -> Stored:
 def _elementwise(builder: Builder, group: Group) -> Stored:
     lead, shape = group.lead, group.lead.outputs[0].shape or (1,)
     activations = {value.name: value for value in lead.inputs}
-    whole = next((value for value in lead.inputs if value.shape == shape), None)
-    order = builder.order(whole) if whole else tuple(range(len(shape)))
+    full_size_input = next((value for value in lead.inputs if value.shape == shape), None)
+    order = builder.order(full_size_input) if full_size_input else tuple(range(len(shape)))
     inputs, shapes = [], []
     for operand in filter(None, lead.operands):
         aligned = (1,) * (len(shape) - len(operand.shape)) + operand.shape
@@ -309,7 +321,7 @@ def _elementwise(builder: Builder, group: Group) -> Stored:
 def _norm(builder: Builder, group: Group) -> Stored:
     lead, value = group.lead, group.lead.inputs[0]
     axes = (1,) if lead.operator == "LRN" else lead.attributes_of(operators.Softmax).axes
-    layout = Layout.of(value.shape, _with_last(builder.order(value), *axes))
+    layout = Layout.of(value.shape, _move_axes_last(builder.order(value), *axes))
     width = math.prod(value.shape[axis] for axis in axes)
     epilogue, qparams = _epilogue(group)
     problem = NormProblem(
@@ -342,7 +354,7 @@ def _concat(builder: Builder, group: Group) -> Stored:
 
 
 def _transpose(builder: Builder, group: Group) -> Stored:
-    """Launches nothing if it can: the values stay where they are, and get another layout."""
+    """Gives the tensor a new layout in place of moving its values, so it usually needs no kernel call."""
     value = group.lead.inputs[0]
     order = builder.order(value)
     axes = group.lead.attributes_of(operators.Transpose).order

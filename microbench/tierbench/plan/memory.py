@@ -1,4 +1,4 @@
-"""How much memory a run's activations need, and which of them can share a buffer."""
+"""Computes the peak memory of a run's activations, and decides which of them share a buffer."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
@@ -8,21 +8,21 @@ from tierbench.graph import Graph, Value
 
 
 def peak_activation_bytes(graph: Graph, steps: Sequence[tuple[Sequence[Value], Sequence[Value]]]) -> int:
-    """The most bytes live at once, given each step's inputs and outputs. Views take no memory."""
+    """Returns the most bytes live at once, given each step's inputs and outputs. Views take no memory."""
     sources: dict[str, Value] = {}
     for layer in graph.layers:
         if layer.kind == "view":
             sources[layer.outputs[0].name] = sources.get(layer.inputs[0].name, layer.inputs[0])
 
     uses = [graph.inputs, *((*inputs, *outputs) for inputs, outputs in steps), graph.outputs]
-    spans: dict[Value, tuple[int, int]] = {}
+    lifetimes: dict[Value, tuple[int, int]] = {}
     for step, values in enumerate(uses):
         for value in values:
             buffer = sources.get(value.name, value)
-            spans[buffer] = (spans[buffer][0] if buffer in spans else step, step)
+            lifetimes[buffer] = (lifetimes[buffer][0] if buffer in lifetimes else step, step)
 
     changes = [0] * (len(uses) + 1)
-    for buffer, (first, last) in spans.items():
+    for buffer, (first, last) in lifetimes.items():
         changes[first] += buffer.dense_bytes
         changes[last + 1] -= buffer.dense_bytes
     return max(accumulate(changes))
@@ -39,7 +39,7 @@ def share_buffers(spans: Sequence[tuple[int, int, int]]) -> tuple[list[int], lis
     buffers: list[tuple[int, int, int]] = []  # each one's last step, bytes and number; kept sorted
     for first, last, size in spans:
         if free := bisect_left(buffers, (first,)):
-            _, _, number = buffers.pop(_closest(buffers, buffers[free - 1][0], size))
+            _, _, number = buffers.pop(_closest_in_size(buffers, buffers[free - 1][0], size))
         else:
             number = len(sizes)
             sizes.append(0)
@@ -49,8 +49,8 @@ def share_buffers(spans: Sequence[tuple[int, int, int]]) -> tuple[list[int], lis
     return chosen, sizes
 
 
-def _closest(buffers: Sequence[tuple[int, int, int]], end: int, size: int) -> int:
-    """Of the buffers that were freed at `end`, the index of the one that is nearest in size."""
+def _closest_in_size(buffers: Sequence[tuple[int, int, int]], end: int, size: int) -> int:
+    """Returns the index of the buffer nearest to `size`, among those last used at step `end`."""
     larger = bisect_left(buffers, (end, size))
     places = [
         place for place in (larger, larger - 1) if 0 <= place < len(buffers) and buffers[place][0] == end

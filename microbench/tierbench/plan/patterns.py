@@ -1,4 +1,4 @@
-"""Finds what exporters write as several layers and runtimes run as one: norms, GELU, attention, padding."""
+"""Finds operators that exporters split into several layers: norms, GELU, attention and padding."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -9,7 +9,7 @@ from tierbench.graph.operators import Kind
 from tierbench_kernels.problem import ConvProblem
 
 _LAYER_NORM = "ReduceMean Sub Pow ReduceMean Add Sqrt Div"
-_FUNCTIONS: tuple[tuple[str, Kind, str], ...] = (  # the longest first
+_OPERATOR_SEQUENCES: tuple[tuple[str, Kind, str], ...] = (  # longest first
     ("LayerNormalization", "norm", f"{_LAYER_NORM} Mul Add"),
     ("LayerNormalization", "norm", _LAYER_NORM),
     ("RMSNormalization", "norm", "Pow ReduceMean Add Sqrt Div Mul"),
@@ -41,7 +41,7 @@ class Dataflow:
         return readers[0] if len(readers) == 1 else None
 
     def private_writer(self, value: Value) -> Layer | None:
-        """The layer that writes a tensor, if exactly one layer reads it."""
+        """Returns the layer that writes a tensor, or None unless exactly one layer reads the tensor."""
         return self._writers.get(value.name) if self.sole_reader(value) else None
 
     def back(self, value: Value, passes: Callable[[Layer], bool]) -> tuple[list[Layer], Value]:
@@ -58,7 +58,10 @@ class Dataflow:
         return passed, value
 
     def forward(self, value: Value, passes: Callable[[Layer], bool]) -> tuple[list[Layer], Value]:
-        """The layers that follow a tensor while `passes` holds, and what the last of them writes."""
+        """Walks forward from a tensor through layers that satisfy `passes` and are the only reader.
+
+        Returns those layers in order, and the tensor at which the walk stopped.
+        """
         passed = []
         while (layer := self.sole_reader(value)) and passes(layer):
             passed.append(layer)
@@ -75,27 +78,30 @@ class Pattern:
     spelling: str
     parts: tuple[Layer, ...]  # the last one writes the result
     merged: Layer
-    internal: tuple[Layer, ...]  # the parts whose outputs a kernel for the whole never stores
+    internal: tuple[Layer, ...]  # the parts whose outputs a fused kernel never stores
 
 
 def find_functions(graph: Graph, spellings: Collection[str] | None = None) -> Iterator[Pattern]:
-    """The norms and activations that are written as consecutive layers: all, or the given spellings."""
+    """Yields the norms and activations that are written as consecutive layers.
+
+    If `spellings` is given, only patterns with those spellings are yielded.
+    """
     names, flow = [layer.operator for layer in graph.layers], Dataflow(graph)
     by_first = defaultdict(list)
-    for operator, kind, text in _FUNCTIONS:
+    for operator, kind, text in _OPERATOR_SEQUENCES:
         by_first[text.split()[0]].append((operator, kind, text.split()))
     end = 0
     for start, first in enumerate(names):
-        for operator, kind, written in by_first.get(first, ()):
-            stop = start + len(written)
-            matches = start >= end and names[start:stop] == written
-            if matches and (pattern := _function(operator, kind, graph.layers[start:stop], flow)):
+        for operator, kind, sequence in by_first.get(first, ()):
+            stop = start + len(sequence)
+            matches = start >= end and names[start:stop] == sequence
+            if matches and (pattern := _match_function(operator, kind, graph.layers[start:stop], flow)):
                 end = stop
                 if spellings is None or pattern.spelling in spellings:
                     yield pattern
 
 
-def _function(operator: str, kind: Kind, parts: tuple[Layer, ...], flow: Dataflow) -> Pattern | None:
+def _match_function(operator: str, kind: Kind, parts: tuple[Layer, ...], flow: Dataflow) -> Pattern | None:
     """Returns the pattern that merges `parts` into one operator.
 
     Returns None if they depend on more than one tensor, or if another layer reads an intermediate result.
@@ -117,21 +123,23 @@ def _function(operator: str, kind: Kind, parts: tuple[Layer, ...], flow: Dataflo
 
 
 def find_attention(graph: Graph) -> Iterator[Pattern]:
-    """Each softmax between two products of activations, with its scaling, mask and transposes."""
+    """Yields each softmax between two products of activations, with its scaling, mask and transposes."""
     flow, taken = Dataflow(graph), set[int]()
     for layer in graph.layers:
-        pattern = _attention(layer, flow) if layer.operator == "Softmax" and len(layer.inputs) == 1 else None
+        pattern = (
+            _match_attention(layer, flow) if layer.operator == "Softmax" and len(layer.inputs) == 1 else None
+        )
         if pattern and taken.isdisjoint(map(id, pattern.parts)):
             taken.update(map(id, pattern.parts))
             yield pattern
 
 
-def _attention(softmax: Layer, flow: Dataflow) -> Pattern | None:
-    before, raw = flow.back(
+def _match_attention(softmax: Layer, flow: Dataflow) -> Pattern | None:
+    before, raw_scores = flow.back(
         softmax.inputs[0], lambda x: _is_view_or_conversion(x) or x.operator in _SCALES | _MASKS
     )
     after, probabilities = flow.forward(softmax.outputs[0], _is_view_or_conversion)
-    scores, context = flow.private_writer(raw), flow.sole_reader(probabilities)
+    scores, context = flow.private_writer(raw_scores), flow.sole_reader(probabilities)
     if not (scores and context and _is_activation_gemm(scores) and _is_activation_gemm(context)):
         return None
     first, second = (layer.work[0].problem.to_dict() for layer in (scores, context))
@@ -140,8 +148,8 @@ def _attention(softmax: Layer, flow: Dataflow) -> Pattern | None:
     operands = (*scores.inputs, *(value for value in context.inputs if value != probabilities))
     splits = [flow.back(value, lambda x: _is_layout(x) or _is_scaling(x)) for value in operands]
     merging, output = flow.forward(context.outputs[0], _is_layout)
-    early = [*(layer for passed, _ in splits for layer in passed), *before]
-    found = {layer.operator for layer in early}
+    before_softmax = [*(layer for passed, _ in splits for layer in passed), *before]
+    operator_names = {layer.operator for layer in before_softmax}
     merged = replace(
         context,
         operator="Attention",
@@ -151,9 +159,11 @@ def _attention(softmax: Layer, flow: Dataflow) -> Pattern | None:
         outputs=(output,),
         work=scores.work + context.work,
         effect=None,
-        attributes=operators.Attention(scaled=bool(found & _SCALES), masked=bool(found & _MASKS)),
+        attributes=operators.Attention(
+            scaled=bool(operator_names & _SCALES), masked=bool(operator_names & _MASKS)
+        ),
     )
-    parts = (*early, scores, softmax, *after, context, *merging)
+    parts = (*before_softmax, scores, softmax, *after, context, *merging)
     return Pattern("Attention", parts, merged, internal=(scores, *before, softmax, *after))
 
 
@@ -174,7 +184,7 @@ def _is_scaling(layer: Layer) -> bool:
 
 
 def merge(graph: Graph, patterns: Iterable[Pattern]) -> Graph:
-    """The graph with each pattern as one layer."""
+    """Returns the graph with each pattern replaced by its merged layer."""
     changes: dict[int, Layer | None] = {}
     for pattern in patterns:
         changes |= dict.fromkeys(map(id, pattern.parts)) | {id(pattern.parts[-1]): pattern.merged}
@@ -184,25 +194,25 @@ def merge(graph: Graph, patterns: Iterable[Pattern]) -> Graph:
 
 
 def internal_tensors(graph: Graph) -> set[str]:
-    """The tensors that a runtime with a kernel for every pattern never stores, such as attention's scores."""
+    """Returns the tensors that are never stored if every pattern is fused, such as attention's scores."""
     patterns = (*find_functions(graph), *find_attention(graph))
     return {value.name for pattern in patterns for layer in pattern.internal for value in layer.outputs}
 
 
 def fold_padding(graph: Graph) -> Graph:
-    """Moves each Pad into the convolutions that read it. TensorFlow's exporters write uneven padding so."""
+    """Folds each Pad into the convolutions that read it. TensorFlow exports uneven padding as a Pad."""
     pads = [layer for layer in graph.layers if layer.operator == "Pad"]
     if not pads:
         return graph
     flow, changes = Dataflow(graph), dict[int, Layer]()
     for pad in pads:
-        changes |= _folded(pad, flow)
+        changes |= _fold_pad(pad, flow)
     return replace(graph, layers=tuple(changes.get(id(layer), layer) for layer in graph.layers))
 
 
-def _folded(pad: Layer, flow: Dataflow) -> dict[int, Layer]:
-    """The layers that change, by their ids. There are none if anything needs the padded tensor."""
-    sides = _sides(pad)
+def _fold_pad(pad: Layer, flow: Dataflow) -> dict[int, Layer]:
+    """Returns replacement layers, keyed by `id` of the originals. It is empty if the Pad cannot be folded."""
+    sides = _zero_padding_sides(pad)
     if sides is None:
         return {}
 
@@ -226,8 +236,8 @@ def _folded(pad: Layer, flow: Dataflow) -> dict[int, Layer]:
     return changed
 
 
-def _sides(pad: Layer) -> tuple[int, ...] | None:
-    """A Pad's top, left, bottom and right, if it only puts zeros around an image."""
+def _zero_padding_sides(pad: Layer) -> tuple[int, ...] | None:
+    """Returns a Pad's top, left, bottom and right, or None unless it only puts zeros around an image."""
     padding = pad.attributes_of(operators.Pad)
     zeros = padding.mode == "constant" and padding.value == 0
     if not zeros or len(pad.inputs) != 1 or pad.inputs[0].integer:
@@ -239,7 +249,7 @@ def _sides(pad: Layer) -> tuple[int, ...] | None:
 
 
 def _padded_work(conv: Layer, sides: tuple[int, ...]) -> Work | None:
-    """A convolution's work if it pads its input itself; None for any other layer."""
+    """Returns a convolution's work with `sides` added to its own padding, or None for any other layer."""
     problem = conv.work[0].problem if conv.operator == "Conv" and len(conv.work) == 1 else None
     if not isinstance(problem, ConvProblem) or conv.operands[0] != conv.inputs[0]:
         return None

@@ -1,4 +1,4 @@
-"""Fused steps: their work, the bytes that cross their boundaries, and whether a backend can run them."""
+"""Builds a plan: each fused step with its work, its memory traffic, and whether the backend can run it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -61,7 +61,7 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
 
 
 def ideal_footprint_bytes(graph: Graph) -> int:
-    """The footprint of the plan with every fusion. It needs no kernel calls, so nothing is lowered."""
+    """Returns the memory footprint with every fusion applied, without lowering to kernel calls."""
     folded = fold_padding(graph)
     _, steps = _fused_steps(folded, IDEAL)
     return _footprint_bytes(folded, steps)
@@ -133,22 +133,25 @@ def _step(group: Group, capabilities: Capabilities) -> PlanStep:
         constants=constants,
         weight_bytes=weight_bytes,
         activation_bytes=sum(read_bytes.values()) + written_bytes,
-        fallback=_fallback(lead, work, capabilities),
+        fallback=_fallback_reason(lead, work, capabilities),
     )
 
 
 def reached_pixels(window: WindowProblem) -> int:
-    """The pixels read of one image. A window smaller than its stride skips some, as ResNet's shortcuts do."""
+    """Returns how many pixels of one input image are read.
+
+    A window smaller than its stride skips some pixels, as in ResNet's shortcuts.
+    """
     sides = zip((window.height, window.width), window.out_size, window.kernel, strict=True)
     return math.prod(min(side, outputs * taps) for side, outputs, taps in sides)
 
 
 def _epilogue(group: Group, capabilities: Capabilities) -> Epilogue | None:
-    """The epilogue that the group's kernel runs; None if it needs none."""
+    """Returns the epilogue that the group's kernel runs, or None if it needs none."""
     epilogue = group.epilogue
     if epilogue is None:
         return None
-    # A retyped graph has narrow tensors but no quantizers, so its products must store them themselves.
+    # A retyped graph has narrow tensors but no quantizers, so each product must quantize its own output.
     if group.lead.kind in PRODUCT_KINDS and "quantize" in capabilities.fusions:
         for element in ("int8", "ternary", "binary"):
             if element == group.outputs[0].element:
@@ -166,8 +169,8 @@ def _suits_thresholds(lead: Layer, epilogue: Epilogue) -> bool:
     return problem.weights is not None and problem.types.result.limits is not None
 
 
-def _fallback(lead: Layer, work: tuple[Work, ...], capabilities: Capabilities) -> str | None:
+def _fallback_reason(lead: Layer, work: tuple[Work, ...], capabilities: Capabilities) -> str | None:
     if not work:
-        idle = lead.kind == "view" or lead.kind in PRODUCT_KINDS
-        return None if idle else f"no {lead.operator} kernel"
+        has_no_work = lead.kind == "view" or lead.kind in PRODUCT_KINDS
+        return None if has_no_work else f"no {lead.operator} kernel"
     return next(filter(None, (capabilities.lacks(item.problem) for item in work)), None)
