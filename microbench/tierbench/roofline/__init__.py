@@ -1,1 +1,1 @@
-"""Bounds and estimates, by arithmetic alone. Nothing here runs a network."""
+"""Computes bounds and estimates of a network's time. Nothing here runs a network."""

@@ -1,7 +1,7 @@
 """The bound: a time that no implementation can beat, given the work and the device's roofs.
 
-`bound` gives it for one call, and `step_bounds` for each step of a network. Measured roofs and datasheets
-both enter as `Ceilings`.
+`bound` computes it for one call, and `step_bounds` for each step of a network. Measured roofs and datasheets
+are both passed in as `Ceilings`.
 """
 
 import math
@@ -20,11 +20,13 @@ from tierbench_kernels.precision import arithmetics_holding, narrower_arithmetic
 from tierbench_kernels.problem import ConvProblem, Problem
 
 ROOF_TOLERANCE = 1.03
-WINOGRAD_SIDES = (2, 4)  # of the output patches that kernels commonly use
+WINOGRAD_SIDES = (2, 4)  # the sides of the output patches that Winograd kernels commonly use
 _NUMBERED_CACHES = ("L1", "L2", "L3", "L4")
 
 
 class Level(NamedTuple):
+    """One level of the memory hierarchy."""
+
     name: str
     bytes_per_second: float
     capacity_bytes: int | None  # None for main memory
@@ -32,19 +34,22 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Ceilings:
-    """A device as the bound sees it: its peak rates and its memory levels."""
+    """A device's roofs: its peak compute rates and its memory levels."""
 
     ops_per_second: Mapping[str, float]  # by precision
     levels: tuple[Level, ...]  # nearest first
-    libraries: Mapping[str, str] = field(default_factory=dict)  # by precision, any whose rate is the roof
-    on_chip_bytes: int = 0  # memory before the first level. Its bandwidth is unknown, so it limits nothing
+    libraries: Mapping[str, str] = field(default_factory=dict)  # by precision, the library that set the roof
+    on_chip_bytes: int = 0  # memory nearer than the first level, taken to have infinite bandwidth
 
     @property
     def cache_bytes(self) -> int:
         return self.on_chip_bytes + sum(level.capacity_bytes or 0 for level in self.levels)
 
     def scaled(self, factor: float) -> "Ceilings":
-        """The most that `factor` times the threads could give. Fewer threads may still saturate DRAM."""
+        """Returns the highest roofs that `factor` times as many threads could reach.
+
+        DRAM's bandwidth is never scaled down, because fewer threads may still saturate it.
+        """
         growth = max(factor, 1)
         levels = tuple(
             Level(name, rate * (factor if capacity else growth), capacity and int(capacity * growth))
@@ -73,7 +78,7 @@ def backend_key(entry: Roof | Record | CostModel) -> BackendKey:
 
 
 def ceilings_for(roofs: Iterable[Roof], key: BackendKey) -> Ceilings:
-    """A backend's own roofs if it probes any, and otherwise the highest measured on the same hardware."""
+    """Returns the backend's own probed roofs, or if it has none, the highest on the same hardware."""
     shared = [roof for roof in roofs if backend_key(roof).shares_hardware(key)]
     chosen = [roof for roof in shared if roof.source == "probe" and backend_key(roof) == key] or shared
     libraries = {roof.name: roof.backend for roof in chosen if roof.source == "library"}
@@ -84,7 +89,7 @@ def ceilings_for(roofs: Iterable[Roof], key: BackendKey) -> Ceilings:
             continue
         if roof.kind == "compute":
             compute[roof.name] = roof.work_per_second
-            if roof.source == "library" and roof.accelerator:  # its unit multiplies narrower values as fast
+            if roof.source == "library" and roof.accelerator:  # narrower types run at least as fast
                 for name in compute.keys() & narrower_arithmetics(roof.name):
                     compute[name], libraries[name] = roof.work_per_second, roof.backend
         else:
@@ -96,7 +101,7 @@ def ceilings_for(roofs: Iterable[Roof], key: BackendKey) -> Ceilings:
 
 
 def _nearest_first(levels: Iterable[Level]) -> tuple[Level, ...]:
-    """A smaller level is nearer, except that all the cores' L2 caches may together exceed the L3."""
+    """Sorts levels by capacity, but keeps L1 to L4 in order, since all the L2s may exceed the L3."""
     by_size = sorted(levels, key=lambda level: level.capacity_bytes or math.inf)
     by_number = iter(sorted(level for level in by_size if level.name in _NUMBERED_CACHES))
     return tuple(next(by_number) if level.name in _NUMBERED_CACHES else level for level in by_size)
@@ -107,9 +112,9 @@ class Demand(NamedTuple):
 
     precision: str
     executed_ops: float
-    read_bytes: float  # that the previous call may have left in a cache
+    read_bytes: float  # bytes that the previous call may have left in a cache
     written_bytes: float
-    cold_bytes: float = 0  # that must cross the bus to main memory
+    cold_bytes: float = 0  # bytes that must travel to or from main memory
 
 
 class Bound(NamedTuple):
@@ -118,7 +123,7 @@ class Bound(NamedTuple):
 
 
 def bound(demand: Demand, ceilings: Ceilings) -> Bound | None:
-    """The longest of the compute time and each level's transfer time; None where a roof is unknown.
+    """Returns the longest of the compute time and each level's transfer time, or None if a roof is unknown.
 
     A level is charged only the bytes that the nearer levels cannot hold, so a working set just over a cache's
     size still runs mostly at that cache's speed. The probes only read, and a core stores while it loads, so
@@ -147,23 +152,23 @@ def above_roof(seconds: float, bound_seconds: float) -> bool:
 class StepWork:
     """The operations and bytes of one step of a network, summed over its concurrent streams."""
 
-    layers: tuple[Layer, ...]  # without those that an earlier step lists too
+    layers: tuple[Layer, ...]  # excluding layers that an earlier step already lists
     precision: str
     ops: int
     executed_ops: int
     weight_bytes: int
     read_bytes: int
     written_bytes: int
-    repeated_bytes: int = 0  # of its weights, those that an earlier step reads too
-    observed: bool = False  # `precision` is what a library was seen to compute in
+    repeated_bytes: int = 0  # the part of `weight_bytes` that an earlier step reads too
+    observed: bool = False  # whether a library was seen to compute in `precision`
     spilled_bytes: int = 0  # activations that are known to go to or from main memory
 
 
 def step_works(graph: Graph, steps: Sequence[StepFacts], streams: int) -> list[StepWork]:
-    """The work of each step, and then of each product that no step lists.
+    """Returns the work of each step, followed by that of each product that no step lists.
 
-    Our executor reports what each step executes and stores. Where a step does not, the runtime may fuse or
-    lay out as it likes, so it is charged only what no runtime can avoid.
+    Our executor reports each step's operations and bytes. A library does not, and may fuse layers or change
+    layouts freely, so its steps are charged only what no runtime can avoid.
     """
     unlisted = {layer.name: layer for layer in graph.layers}
     pairs = [(step, tuple(unlisted.pop(name) for name in step.layers if name in unlisted)) for step in steps]
@@ -205,18 +210,18 @@ def step_works(graph: Graph, steps: Sequence[StepFacts], streams: int) -> list[S
 
 
 def stored_bytes(works: Iterable[StepWork]) -> int:
-    """The bytes of the steps' weights, with shared ones counted once."""
+    """Returns the bytes of the steps' weights, counting shared weights once."""
     return sum(max(work.weight_bytes - work.repeated_bytes, 0) for work in works)
 
 
 def step_bounds(works: Sequence[StepWork], ceilings: Ceilings, may_widen: bool = False) -> list[Bound | None]:
-    """Each step's part of the network's bound.
+    """Returns each step's part of the network's bound.
 
     Any one step may find its weights in the caches, but not every step can. The time that the network must
     wait for main memory is shared among the steps that would wait if their own weights came from there.
 
-    A library `may_widen` its operands. It then gets the highest roof that it might use, unless it was seen
-    to compute in one precision.
+    `may_widen` is for a library, which may compute in a wider precision than the layer's. A step then gets
+    the highest roof that it might use, unless its real precision was observed.
     """
 
     def bound_of(work: StepWork, cold_bytes: int) -> Bound | None:
@@ -244,20 +249,23 @@ def step_bounds(works: Sequence[StepWork], ceilings: Ceilings, may_widen: bool =
 
 
 def _stall_seconds(works: Sequence[StepWork], bounds: Sequence[Bound | None], ceilings: Ceilings) -> float:
-    """The least time spent waiting for weights, if the caches start full and always prefetch."""
+    """Returns the least time spent waiting for weights, if the caches start full and prefetch perfectly."""
     bytes_per_second = ceilings.levels[-1].bytes_per_second
-    most_ahead = ceilings.cache_bytes / bytes_per_second
-    ahead, stalled = most_ahead, 0.0  # in seconds of main memory's time
+    cache_seconds = ceilings.cache_bytes / bytes_per_second
+    prefetched_seconds, stalled = cache_seconds, 0.0  # cached bytes count as their DRAM transfer time
     for work, own in zip(works, bounds, strict=True):
-        ahead += own.seconds if own else math.inf
-        ahead -= (stored_bytes([work]) + work.spilled_bytes) / bytes_per_second
-        stalled += max(-ahead, 0)
-        ahead = min(max(ahead, 0), most_ahead)
+        prefetched_seconds += own.seconds if own else math.inf
+        prefetched_seconds -= (stored_bytes([work]) + work.spilled_bytes) / bytes_per_second
+        stalled += max(-prefetched_seconds, 0)
+        prefetched_seconds = min(max(prefetched_seconds, 0), cache_seconds)
     return stalled
 
 
 def total_bound(bounds: Iterable[Bound | None]) -> Bound | None:
-    """Their sum, with the limit behind most of it. None if any is unknown, or if there is nothing to do."""
+    """Returns the sum of the bounds, with the limit that accounts for most of it.
+
+    Returns None if any bound is unknown, or if the sum is zero.
+    """
     by_limit: dict[str, float] = defaultdict(float)
     for term in bounds:
         if term is None:
@@ -268,14 +276,14 @@ def total_bound(bounds: Iterable[Bound | None]) -> Bound | None:
 
 
 def wider_precisions(precision: str) -> tuple[str, ...]:
-    """The precisions in which a library might run a layer instead of its own."""
+    """Returns the precisions in which a library might run a layer instead of its own."""
     return ("int8", "fp32") if "int8" in arithmetics_holding(precision) else ("fp32",)
 
 
 def fewest_ops(
     works: Iterable[Work], precisions: Collection[str], sides: Iterable[int] = WINOGRAD_SIDES
 ) -> int:
-    """The operations of these problems, with Winograd's algorithm where it saves some in `precisions`."""
+    """Returns the total operations, using Winograd's algorithm for `precisions` wherever it needs fewer."""
 
     def macs(problem: Problem) -> int:
         if isinstance(problem, ConvProblem) and problem.precision in precisions and suits_winograd(problem):

@@ -1,6 +1,6 @@
 """A device that a datasheet describes: its bound, and an estimate fitted to whole-network measurements.
 
-The bound grants the device every saving. Weights are read once for a whole batch, the on-chip memory always
+The bound assumes the best case throughout. Weights are read once for a whole batch, the on-chip memory always
 holds what is needed next, and activations that fit there never leave it.
 
 The estimate is a sum of terms with coefficients of 0 or more. The terms need only a network's operations and
@@ -42,22 +42,22 @@ from tierbench.roofline.device import (
 )
 from tierbench_kernels.precision import FLOATS, FORMATS, LAYER_PRECISIONS, Array, arithmetics_holding
 
-COVERAGE = 0.8  # the share of new networks that an interval is meant to hold
+COVERAGE = 0.8  # the share of unseen networks whose time should fall within the interval
 _ENOUGH_CONFIGURATIONS = 8
 _MAX_FOLDS = 50
 _RANGE_MARGIN = 1.5  # how far past the measured range an estimate goes without a warning
-_MOST_VECTOR_GAIN = 2.1  # of 16-bit floats over fp32, with room for rounded peaks
+_MAX_VECTOR_SPEEDUP = 2.1  # of 16-bit floats over fp32 on a vector unit, allowing for rounded peaks
 _BOUND_ONLY = "a datasheet gives a bound only; for an estimate, give `tierbench import` some measurements"
 
 
 class Totals(NamedTuple):
-    """A network whose layers are unknown, as a published measurement describes it."""
+    """A network described only by its total operations and weights, as in a published measurement."""
 
     model: str
-    ops: float  # of one input
+    ops: float  # per input
     weights: float
     precision: str
-    inputs: int
+    inputs: int  # the batch size
 
     @property
     def weight_bytes(self) -> float:
@@ -83,14 +83,14 @@ class DatasheetDevice:
 
     @cached_property
     def ceilings(self) -> Ceilings:
-        """An unknown bandwidth is taken as infinite, so that the bound counts compute alone."""
+        """The datasheet's roofs. An unknown bandwidth is taken as infinite, so only compute counts."""
         bandwidth, on_chip = self.sheet.bandwidth, self.sheet.on_chip
         peaks = {name: fact.value for name, fact in self.sheet.peaks.items()}
         dram = Level("DRAM", bandwidth.value if bandwidth else math.inf, None)
         return Ceilings(peaks, (dram,), on_chip_bytes=int(on_chip.value) if on_chip else 0)
 
     def arithmetic(self, precision: str) -> Arithmetic | None:
-        """The device's fastest arithmetic that holds the precision's values; of equals, the narrowest."""
+        """Returns the fastest arithmetic that can represent the precision. A tie goes to the narrowest."""
         holding = [each for each in arithmetics_holding(precision) if each in self.sheet.peaks]
         return max(holding, key=self.ceilings.ops_per_second.__getitem__, default=None)
 
@@ -98,7 +98,7 @@ class DatasheetDevice:
         return self.ceilings.ops_per_second.get(self.arithmetic(precision) or "")
 
     def refusal(self, precision: str) -> str | None:
-        """Why the device cannot run a network in this precision; None if it can."""
+        """Returns why the device cannot run a network in this precision, or None if it can."""
         if self.peak(precision):
             return None
         known = ", ".join(self.precisions)
@@ -106,7 +106,7 @@ class DatasheetDevice:
         return Message(text, "datasheet")
 
     def totals_bound(self, totals: Totals) -> Bound | None:
-        """The bound of a batch, from the network's totals alone. None if the device cannot run it."""
+        """Returns the bound of one batch from the network's totals, or None if the device cannot run it."""
         arithmetic = self.arithmetic(totals.precision) or ""
         return bound(Demand(arithmetic, totals.inputs * totals.ops, totals.weight_bytes, 0), self.ceilings)
 
@@ -130,11 +130,11 @@ class DatasheetDevice:
             fields["qutibench_seconds"] = qutibench_seconds(graph, peak, sheet.bandwidth.value)
         used = sorted({layer_precision(layer) for layer in graph.layers if layer.macs})
         fields |= self._estimate_fields(graph, precision, total.seconds)
-        fields["warnings"][:0] = self._assumptions(used, arithmetic, stored_bytes(works))
+        fields["warnings"][:0] = self._assumption_warnings(used, arithmetic, stored_bytes(works))
         return prediction_of(graph, self.name, layers=layers, **fields)
 
     def _steps(self, graph: Graph, main_arithmetic: str) -> tuple[list[PlanStep], list[StepWork]]:
-        """The steps, and their work in the device's arithmetic with the activations that leave the chip.
+        """Returns the steps, and their work in the device's arithmetic, including activations that spill.
 
         A datasheet's bandwidth is for reads and writes together, so both count. The chip may be full of a
         step's inputs as it starts and of its outputs as it ends, and may take a batch one input at a time.
@@ -158,27 +158,32 @@ class DatasheetDevice:
         return steps, works
 
     def _may_use_winograd(self, precision: str) -> bool:
-        """Libraries use it in floats on vector units. A matrix unit is quicker by the direct method."""
+        """Whether this precision runs as floats on a vector unit, where libraries use Winograd's algorithm.
+
+        On a matrix unit, direct convolution is faster.
+        """
         peaks, arithmetic = self.ceilings.ops_per_second, self.arithmetic(precision) or ""
-        return arithmetic in FLOATS and peaks[arithmetic] <= _MOST_VECTOR_GAIN * peaks.get("fp32", 0)
+        return arithmetic in FLOATS and peaks[arithmetic] <= _MAX_VECTOR_SPEEDUP * peaks.get("fp32", 0)
 
     def _transfer_seconds(self, weight_bytes: int, spilled_bytes: int = 0) -> float:
         transfer = bound(Demand("", 0, weight_bytes, 0, spilled_bytes), self.ceilings)
         return transfer.seconds if transfer else 0
 
-    def _layer(self, step: PlanStep, work: StepWork, least: Bound | None) -> PredictedLayer:
-        assert least
-        memory_seconds = least.seconds
-        if least.limit == "compute":
+    def _layer(self, step: PlanStep, work: StepWork, step_bound: Bound | None) -> PredictedLayer:
+        assert step_bound
+        memory_seconds = step_bound.seconds
+        if step_bound.limit == "compute":
             memory_seconds = self._transfer_seconds(work.weight_bytes, work.spilled_bytes)
         return planned_layer(
             step,
-            least if least.seconds else Bound(0, "on chip"),
+            step_bound if step_bound.seconds else Bound(0, "on chip"),
             compute_seconds=work.executed_ops / self.ceilings.ops_per_second[work.precision],
             memory_seconds=memory_seconds,
         )
 
-    def _assumptions(self, precisions: Sequence[str], main_arithmetic: str, weight_bytes: int) -> list[str]:
+    def _assumption_warnings(
+        self, precisions: Sequence[str], main_arithmetic: str, weight_bytes: int
+    ) -> list[str]:
         sheet, found = self.sheet, []
         for name in precisions:
             if (arithmetic := self.arithmetic(name)) is None:
@@ -203,29 +208,30 @@ class DatasheetDevice:
             return {"reason": _BOUND_ONLY, "warnings": []}
         totals = Totals(graph.name, 2 * graph.macs / graph.batch, graph.weights, precision, graph.batch)
         seconds = max(self.fitted_seconds(totals, fit), bound_seconds)
-        outside = [
+        range_warnings = [
             f"{self.sheet.name} {text}: this extrapolates, so it has no interval"
             for text in _extrapolations(totals, fit)
         ]
-        factor = None if outside or graph.uncounted else fit.error_factor
+        factor = None if range_warnings or graph.uncounted else fit.error_factor
         return {
             "estimate_seconds": seconds,
             "interval_seconds": factor and (max(seconds / factor, bound_seconds), seconds * factor),
             "estimate_basis": "estimated",
-            "warnings": [*few_measurements_warning(self.sheet.name, fit), *outside],
+            "warnings": [*few_measurements_warning(self.sheet.name, fit), *range_warnings],
             "notes": ["a calibrated datasheet estimates whole networks, not their layers"],
         }
 
     def fit(self, measurements: Sequence[tuple[Totals, float]]) -> DatasheetFit:
-        """Fits the terms to networks that the device can run, each with the seconds of its batch.
+        """Fits the terms to measurements, each a network that the device can run and its seconds per batch.
 
-        The error comes from leaving out each configuration, which is a model in one precision, in turn.
+        The error is found by cross-validation, leaving out each configuration (a model in one precision) in
+        turn.
         """
         networks = [totals for totals, _ in measurements]
         terms = list(map(self._terms, networks))
         table = np.array([list(row.values()) for row in terms])
         seconds = np.array([seconds for _, seconds in measurements])
-        bounds = np.array(list(map(self._least_seconds, networks)))
+        bounds = np.array(list(map(self._bound_seconds, networks)))
         numbers: dict[tuple[str, str], int] = {}
         configurations = np.array(
             [numbers.setdefault((n.model, n.precision), len(numbers)) for n in networks]
@@ -233,10 +239,15 @@ class DatasheetDevice:
 
         errors: list[float] = []
         for fold in range(min(len(numbers), _MAX_FOLDS) if len(numbers) > 1 else 0):
-            out = configurations % _MAX_FOLDS == fold
-            weights = _solve(table[~out], seconds[~out], configurations[~out])
-            misses = np.abs(np.log(np.maximum(table[out] @ weights, bounds[out]) / seconds[out]))
-            errors += [misses[configurations[out] == each].max() for each in np.unique(configurations[out])]
+            held_out = configurations % _MAX_FOLDS == fold
+            weights = _solve(table[~held_out], seconds[~held_out], configurations[~held_out])
+            log_errors = np.abs(
+                np.log(np.maximum(table[held_out] @ weights, bounds[held_out]) / seconds[held_out])
+            )
+            errors += [
+                log_errors[configurations[held_out] == each].max()
+                for each in np.unique(configurations[held_out])
+            ]
         # A new network's error is equally likely to have any rank among these, as in conformal prediction.
         rank = math.ceil(round(COVERAGE * (len(errors) + 1), 9))
         sizes = list(map(_sizes, networks))
@@ -251,14 +262,14 @@ class DatasheetDevice:
 
     def fitted_seconds(self, totals: Totals, fit: DatasheetFit) -> float:
         seconds = sum(fit.weights.get(name, 0) * term for name, term in self._terms(totals).items())
-        return max(seconds, self._least_seconds(totals))
+        return max(seconds, self._bound_seconds(totals))
 
-    def _least_seconds(self, totals: Totals) -> float:
+    def _bound_seconds(self, totals: Totals) -> float:
         least = self.totals_bound(totals)
         return least.seconds if least else 0
 
     def _terms(self, totals: Totals) -> dict[str, float]:
-        """The most informative come first, since a fit to few measurements uses only the first few."""
+        """Returns the regression's terms, most informative first, as a small fit uses only the first few."""
         arithmetic = self.arithmetic(totals.precision)
         assert arithmetic
         compute_seconds = totals.inputs * totals.ops / self.sheet.peaks[arithmetic].value
@@ -285,7 +296,10 @@ def few_measurements_warning(name: str, fit: DatasheetFit) -> list[str]:
 
 
 def _solve(table: Array, seconds: Array, configurations: Array) -> Array:
-    """Least squares of the relative errors. One network's batch sizes can determine two terms at most."""
+    """Returns the non-negative coefficients that minimise the squared relative error.
+
+    Only the first few terms are fitted, since one configuration's batch sizes can determine two at most.
+    """
     from scipy.optimize import nnls
 
     count = max(1, min(len(np.unique(table, axis=0)) - 1, 2 * len(np.unique(configurations))))
@@ -307,6 +321,7 @@ def _sizes(totals: Totals) -> dict[str, float]:
 
 
 def _extrapolations(totals: Totals, fit: DatasheetFit) -> Iterator[str]:
+    """Yields a phrase for each way in which the network lies outside the measurements of the fit."""
     if totals.precision not in fit.precisions:
         yield f"was measured in {', '.join(fit.precisions)}, and not in {totals.precision}"
     for name, value in _sizes(totals).items():

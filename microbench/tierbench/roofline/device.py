@@ -1,4 +1,4 @@
-"""What every device that can be predicted for has in common, and the parts of a prediction."""
+"""The `Device` protocol, and helpers that build a device's `Prediction`."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
@@ -33,7 +33,7 @@ class Device(Protocol):
     def ceilings(self) -> Ceilings: ...
 
     def predict(self, graph: Graph) -> Prediction:
-        """The network's bound, and its estimate if the device can give one. Nothing is run."""
+        """Returns the network's bound, and an estimate if the device can give one. Nothing is run."""
 
 
 def prediction_of(graph: Graph, device: str, notes: Sequence[str] = (), **fields: Any) -> Prediction:
@@ -52,7 +52,7 @@ def prediction_of(graph: Graph, device: str, notes: Sequence[str] = (), **fields
 
 
 def bound_fields(graph: Graph, bound: Bound | None, basis: Basis) -> dict[str, Any]:
-    """The fields of a prediction that state its bound."""
+    """Returns the fields of a `Prediction` that state its bound."""
     return {
         "bound_seconds": bound and bound.seconds,
         "bound_basis": bound and basis,
@@ -78,7 +78,7 @@ def planned_layer(step: PlanStep, bound: Bound | None, **fields: Any) -> Predict
 
 
 def extra_layer(name: str, seconds: float, term: str, graph: Graph, **fields: Any) -> PredictedLayer:
-    """A row for time that belongs to no step, so that the layers add up to the total."""
+    """Returns a row for time that belongs to no step, so that the layers add up to the total."""
     fields |= {"layers": [], "ops": 0, "weight_bytes": 0, "activation_bytes": 0, "terms": {term: seconds}}
     return PredictedLayer(
         name=name, kind="call", precision=graph.precision, estimate_seconds=seconds, **fields
@@ -86,7 +86,10 @@ def extra_layer(name: str, seconds: float, term: str, graph: Graph, **fields: An
 
 
 def qutibench_rate(ops: float, weight_bytes: float, ops_per_second: float, bytes_per_second: float) -> float:
-    """Inputs a second by QuTiBench's formula. It reads all weights for every input, so it is not a bound."""
+    """Returns inputs per second by the QuTiBench paper's roofline formula.
+
+    The formula reads all weights for every input, so a device can beat it.
+    """
     return 1 / max(ops / ops_per_second, weight_bytes / bytes_per_second)
 
 
@@ -97,7 +100,7 @@ def qutibench_seconds(graph: Graph, ops_per_second: float, bytes_per_second: flo
 
 
 def ideal_steps(graph: Graph, winograd_precisions: Collection[str]) -> tuple[list[PlanStep], list[StepWork]]:
-    """The steps of a backend whose fusions are unknown, with the work that no runtime can avoid."""
+    """Returns the steps with every fusion applied, and for each the work that no runtime can avoid."""
     steps = [step for step in make_plan(graph, IDEAL).steps if step.kind != "view"]
     facts = []
     for step in steps:

@@ -1,8 +1,8 @@
-"""A language model on a device: its time to the first token, its decode rate, and its memory.
+"""Predicts a language model's time to the first token, its decode rate and its memory on a device.
 
 The model's graph has attention as an exporter writes it, with copies of the KV cache and products over masked
-positions. A good runtime avoids both, so the bound is counted from the architecture instead: each weight and
-cached value once, and no masked position.
+positions. A good runtime avoids both, so the bound is counted from the architecture instead. It reads each
+weight and cached value once, and skips masked positions.
 """
 
 import math
@@ -37,16 +37,16 @@ from tierbench_kernels.precision import FLOATS, FORMATS, NETWORK_PRECISIONS, SMA
 
 RoofDevice: TypeAlias = ProfiledDevice | DatasheetDevice
 _BLOCK = re.compile(r"block\d+/")
-_CACHE_MULTIPLE = 64  # weights this many times the size of the caches gain next to nothing from them
+_CACHE_MULTIPLE = 64  # caches hardly help once the weights are this many times their size
 _FEWEST_BLOCKS = 2
-_ON_OVERLAY = (
+_OVERLAY_REFUSAL = (
     "the overlay leaves attention and the KV cache to its host; "
     "for its share of one pass, give --dim sequence=1 --dim past=N"
 )
 
 
 class Pass(NamedTuple):
-    """One forward pass: `new` tokens of each sequence, which are the last of its `context`."""
+    """One forward pass, which processes the last `new` tokens of each sequence's `context` tokens."""
 
     new: int
     context: int
@@ -64,13 +64,13 @@ class Pass(NamedTuple):
 class LanguageModel:
     name: str
     architecture: Architecture
-    graph_of: Callable[[Pass, int], Graph]  # the graph of a pass, cut to this many blocks
+    graph_of: Callable[[Pass, int], Graph]  # builds a pass's graph with only this many blocks
 
 
 def generation_of(
     model: LanguageModel, device: Device, precision: str | None, batch: int, context: int
 ) -> Generation:
-    """Predicts prefill and decode. Without a precision the weights are as stored, if the device has that."""
+    """Predicts prefill and decode. If `precision` is None, the stored one is used where the device has it."""
     architecture, notes = model.architecture, list(model.architecture.notes)
     profile = device if isinstance(device, ProfiledDevice) else None
     known = profile.precisions if profile else []
@@ -93,7 +93,7 @@ def generation_of(
         refusal = _refusal(model, device, context)
         outcome = {"status": "unsupported", "reason": refusal} if refusal else _phases(model, device, decode)
     else:
-        outcome = {"status": "unsupported", "reason": _ON_OVERLAY}
+        outcome = {"status": "unsupported", "reason": _OVERLAY_REFUSAL}
     return Generation(
         model=model.name,
         device=device.name,
@@ -109,7 +109,7 @@ def generation_of(
 
 
 def _phases(model: LanguageModel, device: RoofDevice, decode: Pass) -> dict[str, Any]:
-    """The fields of a `Generation` that hold its two phases, and its status."""
+    """Returns the fields of a `Generation` for prefill, decode and the status."""
     architecture, phases, reason = model.architecture, {}, None
     basis = device.basis if isinstance(device, ProfiledDevice) else "datasheet"
     warnings = list(_warnings(model, device, decode.context))
@@ -160,7 +160,7 @@ def _warnings(model: LanguageModel, device: RoofDevice, context: int) -> Iterato
 
 
 def _bounded_parts(model: Architecture, work: Pass, device: RoofDevice) -> list[Part]:
-    """The bounds of the weight products and of attention. Empty if a roof is missing."""
+    """Returns the bounds of the weight products and of attention, or [] if a roof is missing."""
     main_peak = device.peak(_arithmetic(model.storage.main, model, device))
     if main_peak is None or not device.ceilings.levels:
         return []
@@ -183,7 +183,9 @@ def _bounded_parts(model: Architecture, work: Pass, device: RoofDevice) -> list[
     products = _part("weight products", "weights", product_ops, product_seconds, weight_bytes, weight_seconds)
 
     past = work.context - work.new
-    pairs = sum(_pairs(work.context, window) - _pairs(past, window) for window in model.windows)
+    pairs = sum(
+        _attention_pairs(work.context, window) - _attention_pairs(past, window) for window in model.windows
+    )
     attention_ops = 4 * work.batch * pairs * model.heads * model.head_size
     attention_seconds = compute_seconds(attention_ops, FORMATS[work.kv_precision])
     kv_bytes = work.batch * model.kv_bytes(work.context, work.kv_precision)
@@ -194,7 +196,7 @@ def _bounded_parts(model: Architecture, work: Pass, device: RoofDevice) -> list[
 
 
 def _arithmetic(stored: Precision, model: Architecture, device: RoofDevice) -> str:
-    """The arithmetic in which the device multiplies a stored format.
+    """Returns the arithmetic in which the device multiplies a stored format.
 
     A runtime that must dequantize weights chooses the fastest float type, for the rest of the model too.
     On a processor, or a device without floats, it may instead round the activations to int8.
@@ -219,15 +221,15 @@ def _arithmetic(stored: Precision, model: Architecture, device: RoofDevice) -> s
     return max(choices, key=lambda name: device.peak(name) or 0)
 
 
-def _pairs(tokens: int, window: int | None) -> int:
-    """The pairs of a query and a key that causal attention over this many tokens computes."""
+def _attention_pairs(tokens: int, window: int | None) -> int:
+    """Returns how many query-key pairs causal attention computes, with a sliding `window` if given."""
     growing = min(tokens, window or tokens)
     return growing * (growing + 1) // 2 + (tokens - growing) * growing
 
 
 def _part(
     name: PartName,
-    moved: Limit,
+    memory_limit: Limit,
     ops: int,
     compute_seconds: float,
     moved_bytes: int,
@@ -240,7 +242,7 @@ def _part(
         compute_seconds=compute_seconds,
         memory_seconds=memory_seconds,
         bound_seconds=max(compute_seconds, memory_seconds or 0),
-        limit=moved if (memory_seconds or 0) > compute_seconds else "compute",
+        limit=memory_limit if (memory_seconds or 0) > compute_seconds else "compute",
     )
 
 
@@ -261,20 +263,20 @@ def _estimate_pass(model: LanguageModel, work: Pass, device: RoofDevice) -> Pass
         nearest = "int4-int8" if architecture.storage.main.weight_bits <= 4 else "int8"
         cause = f"no calibration covers {work.precision}"
         return PassEstimate(reason=f"no estimate, as {cause}; the nearest is --precision {nearest}")
-    blocks = _blocks_to_price(architecture, device)
+    blocks = _blocks_to_estimate(architecture, device)
     graph = model.graph_of(work, blocks)
-    found = device.predict(graph)
-    if not found.estimate_seconds:
-        return PassEstimate(reason=found.reason)
-    parts = _parts(graph)
-    if missed := [node for node in found.uncovered if parts.get(node.name) == "weight products"]:
+    prediction = device.predict(graph)
+    if not prediction.estimate_seconds:
+        return PassEstimate(reason=prediction.reason)
+    parts = _part_by_layer(graph)
+    if missed := [node for node in prediction.uncovered if parts.get(node.name) == "weight products"]:
         return PassEstimate(reason=f"no estimate, as {missed[0].reason}")
-    alike: dict[str, list[PredictedLayer]] = defaultdict(list)
-    for layer in found.layers:
+    steps_by_name: dict[str, list[PredictedLayer]] = defaultdict(list)
+    for layer in prediction.layers:
         if layer.estimate_seconds:
-            alike[_BLOCK.sub("block*/", layer.name)].append(layer)
+            steps_by_name[_BLOCK.sub("block*/", layer.name)].append(layer)
     layers = []
-    for name, steps in alike.items():
+    for name, steps in steps_by_name.items():
         scale = architecture.blocks / blocks if "block*/" in name else 1
         layers.append(
             FoldedLayer(
@@ -285,30 +287,38 @@ def _estimate_pass(model: LanguageModel, work: Pass, device: RoofDevice) -> Pass
                 estimate_seconds=scale * sum(step.estimate_seconds or 0 for step in steps),
             )
         )
-    seconds = sum(layer.estimate_seconds for layer in layers) or found.estimate_seconds
-    scale, ends = seconds / found.estimate_seconds, found.interval_seconds
-    # Without their details, the warnings of several contexts become one.
-    warnings = list(map(summary_of, found.warnings))
-    if lacking := ", ".join(sorted({node.operator for node in found.uncovered})):
+    seconds = sum(layer.estimate_seconds for layer in layers) or prediction.estimate_seconds
+    scale, interval = seconds / prediction.estimate_seconds, prediction.interval_seconds
+    # Use the summaries, so that the warnings of several context lengths merge into one.
+    warnings = list(map(summary_of, prediction.warnings))
+    if lacking := ", ".join(sorted({node.operator for node in prediction.uncovered})):
         warnings.append(f"the estimate leaves out {lacking}, as the calibration had nothing like them")
-    return PassEstimate(seconds, ends and (scale * ends[0], scale * ends[1]), tuple(layers), tuple(warnings))
+    return PassEstimate(
+        seconds, interval and (scale * interval[0], scale * interval[1]), tuple(layers), tuple(warnings)
+    )
 
 
-def _parts(graph: Graph) -> dict[str, PartName]:
-    """Each layer's part. Attention runs from the rotated projections to the weighted sum of values."""
+def _part_by_layer(graph: Graph) -> dict[str, PartName]:
+    """Assigns layers to "attention" or "weight products", and omits the rest.
+
+    Attention spans from after the rotary embedding to the weighted sum of values.
+    """
     parts: dict[str, PartName] = {}
-    attending = False
+    in_attention = False
     for layer in reversed(graph.layers):
         if layer.matrices or "/rotated" in layer.name or layer.name.endswith("_bias"):
-            attending = False
-        attending = attending or layer.name.endswith("/attention/context")
-        if layer.matrices or attending:
-            parts[layer.name] = "attention" if attending else "weight products"
+            in_attention = False
+        in_attention = in_attention or layer.name.endswith("/attention/context")
+        if layer.matrices or in_attention:
+            parts[layer.name] = "attention" if in_attention else "weight products"
     return parts
 
 
-def _blocks_to_price(model: Architecture, device: RoofDevice) -> int:
-    """A few blocks can stand for all, if all are alike and those few far exceed the caches."""
+def _blocks_to_estimate(model: Architecture, device: RoofDevice) -> int:
+    """Returns how many blocks to estimate.
+
+    A few suffice if all are alike and those few far exceed the caches.
+    """
     if isinstance(device, DatasheetDevice) or len(set(model.windows)) > 1:
         return model.blocks
     cache_bytes, block_bytes = device.ceilings.cache_bytes, model.block_bytes / model.blocks
@@ -328,14 +338,14 @@ def _phase(work: Pass, parts: list[Part], basis: Basis, estimate: PassEstimate) 
         spent = [sum(each.estimate_seconds for each in estimate.layers if each.part == p.name) for p in parts]
         parts = [p.model_copy(update={"estimate_seconds": s}) for p, s in zip(parts, spent, strict=True)]
     least = bound_seconds or 0
-    seconds, ends = estimate.seconds and max(estimate.seconds, least), estimate.interval_seconds
+    seconds, interval = estimate.seconds and max(estimate.seconds, least), estimate.interval_seconds
     return Phase(
         bound_seconds=bound_seconds,
         bound_basis=basis if bound_seconds else None,
         bound_tokens_per_second=bound_seconds and tokens / bound_seconds,
         limit=max(by_limit, key=by_limit.__getitem__, default=None),
         estimate_seconds=seconds,
-        interval_seconds=ends and (max(ends[0], least), max(ends[1], least)),
+        interval_seconds=interval and (max(interval[0], least), max(interval[1], least)),
         estimate_basis="estimated" if seconds else None,
         estimate_tokens_per_second=seconds and tokens / seconds,
         parts=parts,

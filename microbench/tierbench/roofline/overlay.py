@@ -1,7 +1,10 @@
-"""A network on the FPGA overlay, by arithmetic alone: on one shared engine, or as a dataflow pipeline.
+"""Predicts a network's time on the FPGA overlay, on one shared engine or as a dataflow pipeline.
 
 In a pipeline, each stage keeps its weights, and takes its rows from the stage before over a stream of the
 design's width. The logic that forms windows, pools and rescales between stages is assumed to keep up.
+
+The engine is an array of processing elements (PEs), each SIMD bits wide. A PE is divided into lanes, each of
+which does one MAC per cycle.
 """
 
 import itertools
@@ -28,13 +31,13 @@ _SUM_BITS = 32
 _PE_COUNTS = tuple(2**power for power in range(8))
 _SIMD_BITS = tuple(2**power for power in range(5, 11))
 _LEAST_WORDS, _MOST_ROW_WORDS, _MOST_WEIGHT_WORDS = 4, 1 << 15, 1 << 20
-_HOSTED = "it is the host's work, which is not timed"
-_BASIS = Message(
+_HOST_WORK_REASON = "it is the host's work, which is not timed"
+_BASIS_NOTE = Message(
     "the overlay's roofs are its design's peak and its stated bandwidths. Its estimate is the cycle model's, "
     "without the host's packing, windows and rescaling; nothing was simulated or run on a board",
     "overlay",
 )
-_UNBUILT = Message(
+_PIPELINE_NOTE = Message(
     "the dataflow pipeline is a model. Each stage is the real engine, but the whole has not been built or "
     "simulated, and what lies between stages is assumed to keep up",
     "overlay",
@@ -58,7 +61,7 @@ class Product:
         return self.problem.macs * self.calls
 
     def least_cycles(self, design: Design) -> float:
-        """Its cycles if every lane of the array were always busy."""
+        """Returns the cycles that it would take if every lane of the array were always busy."""
         return self.macs * self.lane_bits / (design.pe * design.simd)
 
 
@@ -78,16 +81,19 @@ class Workload:
 
 
 def workload(graph: Graph, design: Design) -> Workload:
-    """The result depends on the design's precisions and thresholds, but not on its sizes."""
-    offered = capabilities(design)
-    plan = make_plan(graph, offered)
+    """Splits the graph between the engine and the host.
+
+    The result depends on the design's precisions and thresholds, but not on its sizes.
+    """
+    supported = capabilities(design)
+    plan = make_plan(graph, supported)
     steps = tuple(step for step in plan.steps if step.kind != "view")
     products = tuple(
         _product(step, work, design)
         for step in steps
         # A plan that cannot be run has no launches, but its products can still be counted.
         for work in [Work(launch.problem) for launch in step.launches] or step.work
-        if work.problem.macs and not offered.lacks(work.problem)
+        if work.problem.macs and not supported.lacks(work.problem)
     )
     return Workload(graph, steps, products, _refusal(graph, steps, products, design), plan.refusal)
 
@@ -143,7 +149,7 @@ class Call:
     sent_bytes: int
     received_bytes: int
     reloaded_bytes: int  # the weights among those sent
-    thresholded: bool  # by the engine, which it cannot do if it splits the depth into parts
+    thresholded: bool  # whether the engine applies thresholds; it cannot if it splits the depth into parts
     terms: dict[str, float]  # `cycles`, split by what they are spent on
 
 
@@ -152,7 +158,7 @@ class SharedEngine:
     """A network on one engine, which runs its products in turn."""
 
     calls: tuple[Call, ...]
-    weight_words: int  # that each PE needs to keep all of the weights
+    weight_words: int  # the memory words that each PE needs to keep all of the weights
     clock_hz: float
 
     @property
@@ -170,7 +176,7 @@ class SharedEngine:
 
 
 def shared_engine(work: Workload, design: Design, platform: Platform) -> SharedEngine:
-    """Weights stay on chip if those of the whole network fit."""
+    """Estimates the network on one engine. Weights stay on chip if those of the whole network fit."""
     found = estimate_network([each.problem for each in work.products], design, platform)
     calls = (_call(*pair, design) for pair in zip(work.products, found, strict=True))
     return SharedEngine(tuple(calls), sum(each.weight_words for each in found), platform.clock_hz)
@@ -205,9 +211,9 @@ class Stage:
     product: Product
     design: Design
     busy_cycles: float
-    cycles: float  # between one input and the next: the longest of its array and its two streams
+    cycles: float  # the interval between inputs: the slowest of its array and its two streams
     fill_cycles: float  # the extra latency to get the first row in and the last result out
-    weight_bits: int  # in whole words and folds
+    weight_bits: int  # padded to whole words and to a multiple of the PEs
     sent_bytes: float
     received_bytes: float
 
@@ -228,7 +234,7 @@ class Pipeline:
 
     @property
     def input_cycles(self) -> float:
-        """From one input to the next, once the pipeline is full."""
+        """The cycles between one input and the next, once the pipeline is full."""
         return max(self.slowest.cycles, self.dram_cycles)
 
     @property
@@ -237,9 +243,9 @@ class Pipeline:
 
 
 def dataflow(work: Workload, design: Design, platform: Platform) -> Pipeline | None:
-    """The folding with the highest throughput. None if the lanes are too few for a stage per product."""
+    """Returns the pipeline with the highest throughput, or None if the lanes are too few for its stages."""
     choices = [foldings(each, design, work.graph.batch) for each in work.products]
-    stages = _balanced(choices, design.pe * design.simd)
+    stages = _balance_stages(choices, design.pe * design.simd)
     if not stages:
         return None
     timing = Timing.of(design, platform)
@@ -251,7 +257,7 @@ def dataflow(work: Workload, design: Design, platform: Platform) -> Pipeline | N
 
 
 def foldings(product: Product, design: Design, batch: int) -> list[Stage]:
-    """The useful engine sizes (PE x SIMD) for a product. Each is larger and faster than the one before."""
+    """Returns a product's stage at each useful size (PE x SIMD), each larger and faster than the last."""
     sizes = itertools.product(_PE_COUNTS, _SIMD_BITS)
     legal = filter(None, (_stage(product, design, batch, *size) for size in sizes))
     worthwhile: list[Stage] = []
@@ -261,9 +267,9 @@ def foldings(product: Product, design: Design, batch: int) -> list[Stage]:
     return worthwhile
 
 
-def _stage(product: Product, whole: Design, batch: int, pe: int, simd: int) -> Stage | None:
-    """The product on an engine with just the memories and arithmetic that it needs; None if it cannot fit."""
-    largest = replace(whole, pe=pe, simd=simd, weight_words=_MOST_WEIGHT_WORDS, row_words=_MOST_ROW_WORDS)
+def _stage(product: Product, overlay: Design, batch: int, pe: int, simd: int) -> Stage | None:
+    """Returns a stage with only the memories and arithmetic that the product needs; None if it cannot fit."""
+    largest = replace(overlay, pe=pe, simd=simd, weight_words=_MOST_WEIGHT_WORDS, row_words=_MOST_ROW_WORDS)
     tiling = tile(product.problem, largest)
     if len(tiling.tiles) > 1 or not fits(largest, tiling.weight_words, tiling.threshold_words):
         return None
@@ -277,7 +283,7 @@ def _stage(product: Product, whole: Design, batch: int, pe: int, simd: int) -> S
     )
     rows, beat_bytes = product.calls * tiling.matrices * tiling.rows / batch, design.stream_bits // 8
     row_busy, row_beats = part.words * part.folds, part.row_bytes // beat_bytes
-    # A right operand that is no constant, as in attention, is loaded anew for each input.
+    # A right operand that is not constant, as in attention, is reloaded for each input.
     loaded_bytes = 0 if product.problem.weights else product.calls * tiling.load_bytes / batch
     return Stage(
         product=product,
@@ -291,8 +297,11 @@ def _stage(product: Product, whole: Design, batch: int, pe: int, simd: int) -> S
     )
 
 
-def _balanced(choices: Sequence[list[Stage]], array_bits: int) -> tuple[Stage, ...]:
-    """Starts each stage at its smallest, and keeps widening the slowest that the spare lanes allow."""
+def _balance_stages(choices: Sequence[list[Stage]], array_bits: int) -> tuple[Stage, ...]:
+    """Starts each stage at its smallest size, and keeps widening the slowest that the spare lanes allow.
+
+    Returns () if even the smallest sizes do not fit in `array_bits`.
+    """
     if not all(choices):
         return ()
     options = [list(reversed(each)) for each in choices]  # a stage's present size is the last in its list
@@ -324,7 +333,7 @@ class OverlayDevice:
 
     @property
     def ceilings(self) -> Ceilings:
-        """Its one peak counts the cycles of the whole array, since every precision shares the lanes."""
+        """The roofs. The only peak is in cycles of the whole array, since all precisions share the lanes."""
         stream = Level("stream", self.design.stream_bits / 8 * self.platform.clock_hz, None)
         dram = Level("DRAM", self.platform.dram_bytes_per_second, None)
         return Ceilings({"cycles": self.platform.clock_hz}, (stream, dram))
@@ -334,21 +343,27 @@ class OverlayDevice:
         if work.refusal:
             fields = _unsupported(work.refusal)
         else:
-            fields = self._shared(work) if self.arrangement == "shared engine" else self._dataflow(work)
+            fields = (
+                self._shared_engine_fields(work)
+                if self.arrangement == "shared engine"
+                else self._dataflow_fields(work)
+            )
         if graph.uncounted and fields.get("weights_resident"):  # the uncounted nodes may have weights too
             fields["weights_resident"] = None
         return prediction_of(graph, self.name, arrangement=self.arrangement, **fields)
 
-    def _shared(self, work: Workload) -> dict[str, Any]:
-        found, held = shared_engine(work, self.design, self.platform), self.design.weight_words
-        residency = "all weights stay on chip" if found.resident else "weights are loaded anew for each batch"
-        note = f"{residency} (they need {found.weight_words:,} words a PE, of {held:,})"
-        code = "weights-resident" if found.resident else "weights-reloaded"
-        thresholded = {call.product.step.name: call.thresholded for call in found.calls}
-        return _total_fields(work, list(map(self._call_layer, found.calls)), thresholded) | {
-            "estimate_inputs_per_second": work.graph.batch / found.seconds,
-            "weights_resident": found.resident,
-            "notes": [_BASIS, Message(note, code, residency)],
+    def _shared_engine_fields(self, work: Workload) -> dict[str, Any]:
+        engine, available_words = shared_engine(work, self.design, self.platform), self.design.weight_words
+        residency = (
+            "all weights stay on chip" if engine.resident else "weights are loaded anew for each batch"
+        )
+        note = f"{residency} (they need {engine.weight_words:,} words a PE, of {available_words:,})"
+        code = "weights-resident" if engine.resident else "weights-reloaded"
+        thresholded = {call.product.step.name: call.thresholded for call in engine.calls}
+        return _total_fields(work, list(map(self._call_layer, engine.calls)), thresholded) | {
+            "estimate_inputs_per_second": work.graph.batch / engine.seconds,
+            "weights_resident": engine.resident,
+            "notes": [_BASIS_NOTE, Message(note, code, residency)],
         }
 
     def _call_layer(self, call: Call) -> PredictedLayer:
@@ -374,42 +389,45 @@ class OverlayDevice:
             lane_share=least_cycles / call.cycles,
         )
 
-    def _dataflow(self, work: Workload) -> dict[str, Any]:
-        found, design = dataflow(work, self.design, self.platform), self.design
+    def _dataflow_fields(self, work: Workload) -> dict[str, Any]:
+        pipeline, design = dataflow(work, self.design, self.platform), self.design
         least_bits = sum(8 * each.weight_bytes for each in work.products)
-        needed_bits = found.weight_bits if found else least_bits
-        if needed_bits > (held_bits := design.pe * design.simd * design.weight_words):
+        needed_bits = pipeline.weight_bits if pipeline else least_bits
+        if needed_bits > (available_bits := design.pe * design.simd * design.weight_words):
             return _unsupported(
                 "the weights do not fit on chip, where a pipeline keeps them; try a larger array, more "
                 "weight_words or fewer bits "
-                f"(they need {needed_bits / 1e6:,.2f} Mbit, of {held_bits / 1e6:,.2f})"
+                f"(they need {needed_bits / 1e6:,.2f} Mbit, of {available_bits / 1e6:,.2f})"
             )
-        if found is None:
+        if pipeline is None:
             return _unsupported(
                 f"the lanes of {design.pe}x{design.simd} are too few for {len(work.products)} stages, "
                 f"each at least {_PE_COUNTS[0]}x{_SIMD_BITS[0]} and with room for its weights; try more"
             )
         clock_hz, batch = self.platform.clock_hz, work.graph.batch
-        stages = [self._stage_layer(stage, found, batch) for stage in found.stages]
+        stages = [self._stage_layer(stage, pipeline, batch) for stage in pipeline.stages]
         bound_seconds = sum(each.bound_seconds or 0 for each in stages)
-        extras = [extra_layer(RUN_OVERHEAD, found.start_cycles / clock_hz, "overhead", work.graph)]
-        if rest := batch * found.input_cycles - found.slowest.cycles:
+        extras = [extra_layer(RUN_OVERHEAD, pipeline.start_cycles / clock_hz, "overhead", work.graph)]
+        if rest_cycles := batch * pipeline.input_cycles - pipeline.slowest.cycles:
             name = "(the rest of the batch)" if batch > 1 else "(waiting for DRAM)"
-            following = (
+            rest_bound = (
                 {"bound_seconds": (batch - 1) * bound_seconds, "limit": "compute"} if batch > 1 else {}
             )
-            extras.append(extra_layer(name, rest / clock_hz, "pipeline", work.graph, **following))
-        slowest = found.slowest
-        thresholded = {stage.product.step.name: stage.design.thresholds for stage in found.stages}
+            extras.append(extra_layer(name, rest_cycles / clock_hz, "pipeline", work.graph, **rest_bound))
+        slowest = pipeline.slowest
+        thresholded = {stage.product.step.name: stage.design.thresholds for stage in pipeline.stages}
         return _total_fields(work, stages, thresholded, extras) | {
-            "estimate_inputs_per_second": clock_hz / found.input_cycles,
+            "estimate_inputs_per_second": clock_hz / pipeline.input_cycles,
             "weights_resident": True,
-            "slowest_stage": slowest.product.step.name if slowest.cycles >= found.dram_cycles else "DRAM",
-            "notes": [_BASIS, _UNBUILT],
+            "slowest_stage": slowest.product.step.name if slowest.cycles >= pipeline.dram_cycles else "DRAM",
+            "notes": [_BASIS_NOTE, _PIPELINE_NOTE],
         }
 
     def _stage_layer(self, stage: Stage, pipeline: Pipeline, batch: int) -> PredictedLayer:
-        """A stage's figures for one input. Its bound assumes all the lanes, so it holds for any folding."""
+        """Returns a stage's row, for one input.
+
+        Its bound assumes all of the overlay's lanes, so it holds however they are divided among the stages.
+        """
         product, clock_hz = stage.product, self.platform.clock_hz
         least = product.least_cycles(stage.design) / batch
         terms = {
@@ -430,7 +448,10 @@ class OverlayDevice:
 
 
 def _timed_layer(product: Product, least: Bound, **fields: Any) -> PredictedLayer:
-    """The row of a product. A step of several products, such as a recurrent one, gets a row for each."""
+    """Returns a product's row.
+
+    A step with several products, such as a recurrent layer, has a row for each.
+    """
     layer, problem = planned_layer(product.step, least, **fields), product.problem
     if product.macs == product.step.macs:
         return layer
@@ -448,7 +469,7 @@ def _total_fields(
     thresholded: Mapping[str, bool],
     extras: Sequence[PredictedLayer] = (),
 ) -> dict[str, Any]:
-    """The fields that both arrangements share. The host's steps are listed too, with no figures."""
+    """Returns the `Prediction` fields that both arrangements share. Host steps are listed without times."""
     by_step = defaultdict(list)
     for layer in timed:
         by_step[layer.name].append(layer)
@@ -476,9 +497,9 @@ def _total_fields(
 
 
 def _uncovered(work: Workload, thresholded: Mapping[str, bool]) -> Iterator[UncountedNode]:
-    """The layers left to the host. Of a product's epilogue, the engine does only thresholds."""
+    """Yields the layers that are left to the host. The engine runs an epilogue only if it is thresholds."""
     for step in work.steps:
-        done = {None: 0, False: 1, True: len(step.layers)}[thresholded.get(step.name)]
-        for layer in step.layers[done:]:
+        engine_layer_count = {None: 0, False: 1, True: len(step.layers)}[thresholded.get(step.name)]
+        for layer in step.layers[engine_layer_count:]:
             if layer.kind != "view":
-                yield UncountedNode(name=layer.name, operator=layer.operator, reason=_HOSTED)
+                yield UncountedNode(name=layer.name, operator=layer.operator, reason=_HOST_WORK_REASON)

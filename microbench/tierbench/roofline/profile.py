@@ -48,9 +48,9 @@ class ProfiledDevice:
     backend: str
     threads: int
     ceilings: Ceilings
-    basis: Basis  # of the roofs
+    basis: Basis  # where the roofs come from
     cost_models: Sequence[CostModel] = ()
-    on_accelerator: bool = False  # then the thread count does not matter
+    on_accelerator: bool = False  # if true, the thread count does not matter
     memory_bytes: int | None = None  # of the host, or of the card
 
     @property
@@ -76,18 +76,18 @@ class ProfiledDevice:
         return any(model.reported for model in self.cost_models)
 
     def peak(self, precision: str) -> float | None:
-        """The highest compute roof that the backend might use for a precision."""
+        """Returns the highest compute roof that the backend might use for a precision."""
         peaks = self.ceilings.ops_per_second
         wider = wider_precisions(precision) if self.on_library else ()
         return max(peaks.get(name, 0) for name in (precision, *wider)) if precision in peaks else None
 
     def kit_notes(self, precision: str) -> list[str]:
-        """Notes on who reported a kit's times. There are none where tierbench measured the device itself."""
+        """Returns notes on who reported a kit's times, or [] if tierbench measured the device itself."""
         reported = self._is_kit and nearest_model(self.cost_models, precision, self.threads).reported
         return [f"it is based on {reported.summary}", _KIT_ROOFS] if reported else []
 
     def missing_roof(self, precisions: str) -> str:
-        """Why there is no roof for these comma-separated precisions, and how to get one."""
+        """Returns a message on why these comma-separated precisions have no roof, and how to get one."""
         if self._is_kit:
             return f"its kit was not timed in {precisions}"
         command = "calibrate" if self.cost_models else "roofs"
@@ -111,7 +111,7 @@ class ProfiledDevice:
         threads = None if self.on_accelerator else self.threads
         changes: dict[str, Any] = {"device": self.name, "backend": self.backend, "threads": threads}
         if found.status == "ok":
-            changes |= self._checked_bound(graph, found)
+            changes |= self._final_bound_fields(graph, found)
         return found.model_copy(update=changes)
 
     def _refusal(self, graph: Graph) -> str | None:
@@ -140,8 +140,8 @@ class ProfiledDevice:
         fields = bound_fields(graph, total_bound(bounds), self.basis)
         return prediction_of(graph, self.name, reason=reason, layers=layers, **fields)
 
-    def _checked_bound(self, graph: Graph, found: Prediction) -> dict[str, Any]:
-        """The fields that complete a prediction's bound, or that remove it and say why."""
+    def _final_bound_fields(self, graph: Graph, found: Prediction) -> dict[str, Any]:
+        """Returns the fields that complete a prediction's bound, or that clear it if a roof is missing."""
         peaks, levels = self.ceilings.ops_per_second, self.ceilings.levels
         needed = {
             # A library multiplies MatMulNBits' narrow weights as int8.
@@ -200,7 +200,7 @@ def devices_of(
 
     The default backends are the calibrated ones. A thread count of `all` means the largest in the file.
     """
-    calibrated, probed = _calibrated(name, results), _probed(name, results)
+    calibrated, probed = _calibrated_devices(name, results), _probed_devices(name, results)
     if not (calibrated or probed):
         raise DeviceError(f"{name}: has no roofs; give a file of `tierbench calibrate` or `roofs`")
     known = probed | calibrated
@@ -214,12 +214,13 @@ def devices_of(
         if threads and not own[counts[0]].on_accelerator:
             counts = [max(own) if count == "all" else count for count in threads]
         for count in dict.fromkeys(counts):
-            device = _on_threads(probed.get(backend, {}) | own, count)
+            device = _device_for_threads(probed.get(backend, {}) | own, count)
             devices.append(replace(device, cost_models=own[min(own)].cost_models))
     return devices
 
 
 def _matching(wanted: str, known: Iterable[str], results: Results, name: str) -> list[str]:
+    """Returns the names in `known` that the --backend value `wanted` selects. Raises InputError if none."""
     plain, _, isa = wanted.partition(":")
     keys = (*map(backend_key, results.roofs), *map(backend_key, results.cost_models))
     own = [key for key in keys if key.backend == plain]
@@ -232,8 +233,11 @@ def _matching(wanted: str, known: Iterable[str], results: Results, name: str) ->
     return found
 
 
-def _on_threads(by_threads: dict[int, ProfiledDevice], threads: int) -> ProfiledDevice:
-    """For a thread count that the file lacks, scales the roofs, if possible up from fewer threads."""
+def _device_for_threads(by_threads: dict[int, ProfiledDevice], threads: int) -> ProfiledDevice:
+    """Returns the device for a thread count.
+
+    If the file lacks that count, the roofs are scaled from the next lower count, or else from the lowest.
+    """
     nearest = by_threads[max((count for count in by_threads if count <= threads), default=min(by_threads))]
     if nearest.threads == threads:
         return nearest
@@ -242,7 +246,7 @@ def _on_threads(by_threads: dict[int, ProfiledDevice], threads: int) -> Profiled
 
 
 def _device(name: str, label: str, key: BackendKey, basis: Basis, results: Results) -> ProfiledDevice:
-    """A device with the file's roofs and memory size, and no cost model."""
+    """Returns a device with the file's roofs and memory size, and no cost model."""
     card = next((each for each in results.accelerators if each.device == key.device), None)
     owner = card or (results.host if key.device == "cpu" else None)
     memory_bytes = (owner and owner.memory_bytes) or None
@@ -251,13 +255,13 @@ def _device(name: str, label: str, key: BackendKey, basis: Basis, results: Resul
 
 
 def _variant(key: BackendKey, results: Results) -> str | None:
-    """What follows the colon in --backend: a card's number, or an instruction set."""
+    """Returns the text after the colon in --backend: a card's number, or an instruction set."""
     on_accelerator = any(each.device == key.device for each in results.accelerators)
     return key.device.removeprefix(f"{key.backend}:") if on_accelerator else key.isa
 
 
 def _label(backend: str, variant: str | None, peers: Iterable[tuple[str, str | None]]) -> str:
-    """The backend's name, with its variant if the file has several."""
+    """Returns the backend's name, with its variant appended if the file has several."""
     variants = {other for name, other in peers if name == backend}
     return f"{backend}:{variant}" if len(variants) > 1 and variant else backend
 
@@ -273,8 +277,8 @@ def _with_disturbance(model: CostModel, results: Results) -> CostModel:
     return model.model_copy(update={"disturbance": Disturbance(slowdown=1 / (1 - share))})
 
 
-def _calibrated(name: str, results: Results) -> dict[str, dict[int, ProfiledDevice]]:
-    """The devices that have cost models, by backend and thread count."""
+def _calibrated_devices(name: str, results: Results) -> dict[str, dict[int, ProfiledDevice]]:
+    """Returns the devices that have cost models, by backend and thread count."""
     peers = [
         (each.backend, each.provider or _variant(backend_key(each), results)) for each in results.cost_models
     ]
@@ -299,8 +303,8 @@ def _calibrated(name: str, results: Results) -> dict[str, dict[int, ProfiledDevi
     return {label: {m.threads: device(label, m.threads) for m in models} for label, models in groups.items()}
 
 
-def _probed(name: str, results: Results) -> dict[str, dict[int, ProfiledDevice]]:
-    """The devices that have roofs, by backend and thread count. A library gets the CPU's roofs."""
+def _probed_devices(name: str, results: Results) -> dict[str, dict[int, ProfiledDevice]]:
+    """Returns the devices that have roofs, by backend and thread count. A library gets the CPU's roofs."""
     probes = [roof for roof in results.roofs if roof.source == "probe" and roof.work_per_second]
     bases = {backend_key(roof): roof.basis for roof in probes}
     peers = [(key.backend, _variant(key, results)) for key in bases]
@@ -309,6 +313,6 @@ def _probed(name: str, results: Results) -> dict[str, dict[int, ProfiledDevice]]
         keys = {_label(*peer, peers): key}
         if key.device == "cpu":
             keys |= {library: key._replace(backend=library, isa=None) for library in runtime_names()}
-        for label, each in keys.items():  # a thread count's first set of CPUs is its usual one
+        for label, each in keys.items():  # the first CPU set of a thread count is its default
             devices[label].setdefault(key.threads, _device(name, label, each, basis, results))
     return dict(devices)

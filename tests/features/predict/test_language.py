@@ -97,7 +97,7 @@ def test_a_profiles_memory_counts_for_any_network():
 def test_a_few_blocks_stand_for_all(config, monkeypatch):
     path, device = config(hidden_size=2048, intermediate_size=8192), profile()
     (whole,) = tierbench.predict(path, device=device, dims={"sequence": 1, "past": 63}).predictions
-    monkeypatch.setattr(estimates, "_blocks_to_price", lambda *_: 2)
+    monkeypatch.setattr(estimates, "_blocks_to_estimate", lambda *_: 2)
     found = generated(path, device, 64)
     assert found.precision == "fp32" and "has no fp16" in found.notes[-1]
     assert found.decode.estimate_seconds == pytest.approx(whole.estimate_seconds, rel=0.02)

@@ -1,7 +1,7 @@
 import invented_devices as devices
 from tierbench.models.spec import load_model
 from tierbench.roofline.bound import Level
-from tierbench.roofline.costs.features import _shares, unknown_features, with_features
+from tierbench.roofline.costs.features import _level_shares, unknown_features, with_features
 from tierbench.roofline.costs.library import library_kernels
 
 FAMILIES = ("stem", "separable", "grouped", "pools", "signal", "transformer", "recurrent", "movement", "wide")
@@ -21,5 +21,5 @@ def test_every_feature_that_is_counted_may_be_stored():
 
 def test_an_l3_that_is_smaller_than_all_the_l2s_serves_what_they_evict():
     levels = [Level("L2", 100, 1000), Level("L3", 10, 500), Level("DRAM", 1, None)]
-    shares = {level.name: share for level, _, share in _shares(750, levels)}
+    shares = {level.name: share for level, _, share in _level_shares(750, levels)}
     assert shares["DRAM"] == 0 < shares["L3"] and shares["L2"] + shares["L3"] == 1

@@ -11,18 +11,18 @@ Facts = Mapping[str, int | str]
 Example = tuple[Facts, str]
 
 _MAX_DEPTH = 8
-_MANY_VALUES_PENALTY = 0.5  # among many values of a fact, one is likelier to fit by chance
+_MANY_VALUES_PENALTY = 0.5  # a fact with many values is likelier to fit by chance
 _LEAST_GAIN = 0.9  # in nats; more than a split on one odd example among a few would gain
 
 
 def decide(tree: Decision, facts: Facts) -> str:
     while tree.fact and tree.yes and tree.no:
-        tree = tree.yes if _holds(facts.get(tree.fact), tree.value) else tree.no
+        tree = tree.yes if _passes_split(facts.get(tree.fact), tree.value) else tree.no
     return tree.outcome
 
 
 def learn(examples: Sequence[Example], depth: int = _MAX_DEPTH) -> Decision:
-    """Grows a tree by least entropy. Of equally good splits, it takes the fact that comes first."""
+    """Grows a tree by choosing the split with the least entropy. A tie goes to the earlier fact."""
     outcomes = Counter(outcome for _, outcome in examples)
     leaf = Decision(outcome=outcomes.most_common(1)[0][0])
     if len(outcomes) == 1 or not depth:
@@ -39,19 +39,19 @@ def learn(examples: Sequence[Example], depth: int = _MAX_DEPTH) -> Decision:
         return leaf
     fact, value = best
     yes, no = (
-        learn([each for each in examples if _holds(each[0].get(fact), value) == side], depth - 1)
+        learn([each for each in examples if _passes_split(each[0].get(fact), value) == side], depth - 1)
         for side in (True, False)
     )
     return leaf if yes == no else Decision(outcome=leaf.outcome, fact=fact, value=value, yes=yes, no=no)
 
 
 def alignment(*sizes: int) -> int:
-    """The largest vector width, up to 64, that divides all the sizes."""
+    """Returns the largest power of two, up to 64, that divides all the sizes."""
     return math.gcd(64, *sizes)
 
 
 def shape_facts(problem: Problem) -> dict[str, int | str]:
-    """The facts about a problem's shape by which a backend may choose its code."""
+    """Returns the facts about a problem's shape by which a backend may choose its code."""
     if isinstance(problem, GemmProblem):
         return {"rows": problem.m}
     if not isinstance(problem, WindowProblem):
@@ -69,7 +69,7 @@ def shape_facts(problem: Problem) -> dict[str, int | str]:
     return facts
 
 
-def _holds(known: int | str | None, value: int | str) -> bool:
+def _passes_split(known: int | str | None, value: int | str) -> bool:
     return known >= value if isinstance(known, int) and isinstance(value, int) else known == value
 
 
@@ -79,14 +79,14 @@ def _entropy(outcomes: Counter[str]) -> float:
 
 
 def _splits(examples: Sequence[Example]) -> Iterator[tuple[str, int | str, Counter[str]]]:
-    """Each possible split, as a fact, a value and the outcomes of the examples that it holds for."""
+    """Yields each possible split: a fact, a value, and the outcomes of the examples that pass it."""
     tallies: dict[str, dict[int | str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for facts, outcome in examples:
         for fact, value in facts.items():
             tallies[fact][value][outcome] += 1
     for fact, tally in tallies.items():
         yield from ((fact, value, outcomes) for value, outcomes in tally.items() if isinstance(value, str))
-        reaching: Counter[str] = Counter()
+        at_or_above: Counter[str] = Counter()
         for number in sorted((value for value in tally if isinstance(value, int)), reverse=True):
-            reaching = reaching + tally[number]
-            yield fact, number, reaching
+            at_or_above = at_or_above + tally[number]
+            yield fact, number, at_or_above

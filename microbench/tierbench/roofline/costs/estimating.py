@@ -1,4 +1,4 @@
-"""A network's time from a cost model. Nothing runs, and neither weights nor the backend are needed."""
+"""Estimates a network's time from a cost model. It needs neither the weights nor the backend."""
 
 import math
 from collections import defaultdict
@@ -36,9 +36,9 @@ _OTHER_CLASS_WIDENING = 1.5
 _OTHER_PRECISION_WIDENING = 2.0
 _OTHER_SIZE_WIDENING = 1.15  # for each factor of ten in size, or for another path
 _OTHER_THREADS_WIDENING = 1.4  # for each doubling or halving
-_CROWDED_SAMPLE_WEIGHT = 0.1  # other programs also empty the caches of the samples that they do not interrupt
+_DISTURBED_SAMPLE_WEIGHT = 0.1  # other programs evict cached data even from samples that they don't interrupt
 _SIZE_MARGIN = 2  # a size may pass the largest seen by this factor before it counts as extrapolated
-_NOTABLE_SHARE = 0.01  # of the time; less is not worth a warning
+_NOTABLE_SHARE = 0.01  # a smaller share of the time is not worth a warning
 
 
 class Price(NamedTuple):
@@ -49,8 +49,8 @@ class Price(NamedTuple):
     """
 
     terms: dict[str, float]
-    spread: float  # of its class in the calibration
-    widening: float
+    spread: float  # the error factor of its class in the calibration
+    widening: float  # an extra factor on the interval, if the calibration had no such kernel
     warning: str | None
 
 
@@ -62,8 +62,8 @@ def estimate(
     With `ceilings` other than the model's own, each term is scaled by the ratio of its roofs. `threads` other
     than the model's widen the interval, and scale the roofs if no `ceilings` are given.
     """
-    own, factor = ceilings_of(model), (threads or model.threads) / model.threads
-    ceilings = ceilings or own.scaled(factor)
+    calibrated, thread_ratio = ceilings_of(model), (threads or model.threads) / model.threads
+    ceilings = ceilings or calibrated.scaled(thread_ratio)
     if model.capabilities is None:
         kernels = list(library_kernels(graph, model.rules))
     elif (plan := make_plan(graph, Capabilities(**dict(model.capabilities)))).program:
@@ -71,20 +71,24 @@ def estimate(
     else:
         return prediction_of(graph, model.device, status="unsupported", reason=plan.refusal)
 
-    prices = list(starmap(_Pricer(model, ceilings).price, with_features(kernels, own)))
+    prices = list(starmap(_Pricer(model, ceilings).price, with_features(kernels, calibrated)))
     bounds = _bounds(graph, kernels, model, ceilings)
-    thread_widening = _OTHER_THREADS_WIDENING ** abs(math.log2(factor))
+    thread_widening = _OTHER_THREADS_WIDENING ** abs(math.log2(thread_ratio))
     disturbance = model.disturbance or Disturbance()
     by_name = {layer.name: layer for layer in graph.layers}
 
-    def layer(kernel: Kernel, price: Price | None, least: Bound | None) -> PredictedLayer:
+    def layer(kernel: Kernel, price: Price | None, kernel_bound: Bound | None) -> PredictedLayer:
         terms, seconds, interval = {}, None, None
         if price:
             terms, seconds = dict(price.terms), sum(price.terms.values())
-            if least and least.seconds > seconds:
-                terms[least.limit] = terms.get(least.limit, 0.0) + least.seconds - seconds
-                seconds = least.seconds
-            interval = _interval(seconds, price.spread * price.widening * thread_widening, disturbance, least)
+            if kernel_bound and kernel_bound.seconds > seconds:
+                terms[kernel_bound.limit] = (
+                    terms.get(kernel_bound.limit, 0.0) + kernel_bound.seconds - seconds
+                )
+                seconds = kernel_bound.seconds
+            interval = _interval(
+                seconds, price.spread * price.widening * thread_widening, disturbance, kernel_bound
+            )
         return PredictedLayer(
             name=kernel.name,
             kind=kernel.kind,
@@ -94,8 +98,8 @@ def estimate(
             ops=2 * kernel.macs,
             weight_bytes=kernel.weight_bytes,
             activation_bytes=kernel.read_bytes + kernel.written_bytes,
-            bound_seconds=least and least.seconds,
-            limit=least and least.limit,
+            bound_seconds=kernel_bound and kernel_bound.seconds,
+            limit=kernel_bound and kernel_bound.limit,
             estimate_seconds=seconds,
             interval_seconds=interval,
             cost_class=kernel.cost_class,
@@ -105,14 +109,14 @@ def estimate(
     layers = list(map(layer, kernels, prices, bounds))
     seconds = model.run_seconds + sum(each.estimate_seconds or 0 for each in layers)
     widening, warnings = _widening_and_warnings(layers, prices, seconds)
-    if factor != 1:
+    if thread_ratio != 1:
         warnings.append(
             f"the time is scaled from a calibration on other threads: {model.threads}, not {threads}"
         )
     if faults := " and ".join(disturbances(disturbance)):
         warnings.insert(0, f"{faults}, so the interval is wider; calibrate again on an idle machine")
     total, uncovered = total_bound(bounds), list(_uncovered(graph, layers))
-    active = sum(each.kind != "view" for each in graph.layers) + len(graph.uncounted)
+    layer_count = sum(each.kind != "view" for each in graph.layers) + len(graph.uncounted)
     if model.run_seconds:
         layers.append(extra_layer(RUN_OVERHEAD, model.run_seconds, "overhead", graph))
     return prediction_of(
@@ -122,7 +126,7 @@ def estimate(
         interval_seconds=_interval(seconds, model.spread * thread_widening * widening, disturbance, total),
         estimate_basis="estimated",
         disturbance=model.disturbance,
-        coverage=1 - len(uncovered) / max(active, 1),
+        coverage=1 - len(uncovered) / max(layer_count, 1),
         uncovered=uncovered,
         warnings=warnings,
         layers=layers,
@@ -133,24 +137,24 @@ def estimate(
 def _widening_and_warnings(
     layers: Sequence[PredictedLayer], prices: Sequence[Price | None], seconds: float
 ) -> tuple[float, list[str]]:
-    """The layers' widenings averaged over the time, and the warnings that concern a notable share of it."""
+    """Returns the layers' time-weighted mean widening, and the warnings about a notable share of time."""
     widening = 1.0
-    concerned: dict[str, list[PredictedLayer]] = defaultdict(list)
+    layers_by_warning: dict[str, list[PredictedLayer]] = defaultdict(list)
     for layer, price in zip(layers, prices, strict=True):
         if price and layer.estimate_seconds:
             widening += (price.widening - 1) * layer.estimate_seconds / seconds
             if price.warning:
-                concerned[price.warning].append(layer)
+                layers_by_warning[price.warning].append(layer)
     warnings: list[str] = []
-    for warning, some in concerned.items():
-        if (share := sum(layer.estimate_seconds or 0 for layer in some) / seconds) >= _NOTABLE_SHARE:
-            text = f"{warning} ({share:.0%} of the time, as in {some[0].name})"
+    for warning, affected in layers_by_warning.items():
+        if (share := sum(layer.estimate_seconds or 0 for layer in affected) / seconds) >= _NOTABLE_SHARE:
+            text = f"{warning} ({share:.0%} of the time, as in {affected[0].name})"
             warnings.append(Message(text, code_of(warning) or "borrowed-price", summary_of(warning)))
     return widening, warnings
 
 
 def disturbances(disturbance: Disturbance) -> Iterator[str]:
-    """Phrases for the ways in which a busy machine noticeably disturbed a calibration."""
+    """Yields a phrase for each way in which a busy machine noticeably disturbed a calibration."""
     if disturbance.slowdown > QUIET_SLOWDOWN:
         yield f"the machine ran {disturbance.slowdown - 1:.0%} slower than it can in the calibration"
     if disturbance.network_share >= _NOTABLE_SHARE:
@@ -162,9 +166,9 @@ def disturbances(disturbance: Disturbance) -> Iterator[str]:
 def _bounds(
     graph: Graph, kernels: Sequence[Kernel], model: CostModel, ceilings: Ceilings
 ) -> list[Bound | None]:
-    """As for a measured run. The algorithm is only predicted here, so each kernel gets the cheapest."""
-    tried = any((cost.name, cost.precision) == (WINOGRAD_CONVOLUTION, "fp32") for cost in model.classes)
-    sides = set(model.rules.winograd.values()) if tried and model.rules.paths else WINOGRAD_SIDES
+    """Returns each kernel's bound. Its algorithm is only predicted, so the bound assumes the cheapest one."""
+    saw_3x3 = any((cost.name, cost.precision) == (WINOGRAD_CONVOLUTION, "fp32") for cost in model.classes)
+    sides = set(model.rules.winograd.values()) if saw_3x3 and model.rules.paths else WINOGRAD_SIDES
 
     def facts(kernel: Kernel) -> StepFacts:
         if model.capabilities is None:
@@ -181,8 +185,12 @@ def _bounds(
 def _interval(
     seconds: float, spread: float, disturbance: Disturbance, bound: Bound | None
 ) -> tuple[float, float]:
-    """A slowed calibration extends only the low end. Networks that it left out extend both."""
-    spread *= 1 + disturbance.network_share + _CROWDED_SAMPLE_WEIGHT * disturbance.sample_share
+    """Returns the low and high ends of an estimate.
+
+    A machine that ran slowly during calibration lowers only the low end. Networks and samples that lost the
+    CPU widen both ends.
+    """
+    spread *= 1 + disturbance.network_share + _DISTURBED_SAMPLE_WEIGHT * disturbance.sample_share
     low = max(seconds / spread / disturbance.slowdown, bound.seconds if bound else 0.0)
     return min(seconds, low), seconds * spread
 
@@ -200,7 +208,7 @@ def _uncovered(graph: Graph, steps: Sequence[PredictedLayer]) -> Iterator[Uncoun
 
 
 def ceilings_of(model: CostModel) -> Ceilings:
-    """The roofs under which the model was calibrated."""
+    """Returns the roofs under which the model was calibrated."""
     levels = tuple(Level(each.name, each.bytes_per_second, each.capacity_bytes) for each in model.levels)
     return Ceilings(dict(model.ops_per_second), levels)
 
@@ -234,22 +242,27 @@ class _Pricer:
         }
 
     def price(self, kernel: Kernel, features: Features) -> Price | None:
-        """None if the calibration had no similar kernel, or had one only in a precision with no roof."""
-        cost = self._costs.get(kernel.key) or self._nearest(kernel.key)
+        """Returns the kernel's estimate, or None if the calibration had no similar kernel.
+
+        It is also None for a product calibrated only in another precision, if a roof to scale by is missing.
+        """
+        cost = self._costs.get(kernel.key) or self._nearest_class(kernel.key)
         if cost is None:
             return None
         has_roofs = cost.precision in self._calibrated_peaks and kernel.precision in self._peaks
         if kernel.macs and cost.precision != kernel.precision and not has_roofs:
             return None
-        core = self._slowdown(cost.precision, cost.precision)
+        core_slowdown = self._slowdown(cost.precision, cost.precision)
         scales = self._memory_slowdowns | dict.fromkeys(("overhead", "transfer"), 1.0)
         scales |= dict.fromkeys(("compute", "padding"), self._slowdown(cost.precision, kernel.precision))
         terms: dict[str, float] = defaultdict(float)
         for feature, count in features.items():
             if seconds := cost.seconds_per.get(feature):
                 term = term_of(feature)
-                moves = kernel.cost_class in ("layout", "transfer") and term != "overhead"
-                terms[kernel.cost_class if moves else term] += count * seconds * scales.get(term, core)
+                is_copy = kernel.cost_class in ("layout", "transfer") and term != "overhead"
+                terms[kernel.cost_class if is_copy else term] += (
+                    count * seconds * scales.get(term, core_slowdown)
+                )
         return Price(dict(terms), cost.spread, *_widening(kernel, cost))
 
     def _slowdown(self, calibrated: str, wanted: str) -> float:
@@ -257,8 +270,11 @@ class _Pricer:
         after = self._peaks.get(wanted) or self._peaks.get(calibrated)
         return before / after if before and after else 1.0
 
-    def _nearest(self, key: ClassKey) -> ClassCost | None:
-        """Prefers the same precision; then the same path, the same class, or the family as a whole."""
+    def _nearest_class(self, key: ClassKey) -> ClassCost | None:
+        """Returns the most similar calibrated class in the same family.
+
+        It prefers the same precision, and then the same path, the same class, or the family as a whole.
+        """
         similar = [cost for cost in self._costs.values() if cost.family == key.family]
         if not similar and key.family in ("depthwise", "GEMV"):
             similar = [cost for cost in self._costs.values() if cost.family == "product"]
@@ -273,7 +289,7 @@ class _Pricer:
 
 
 def _widening(kernel: Kernel, cost: ClassCost) -> tuple[float, str | None]:
-    """How much wider the interval is for a kernel that these prices were not fitted to, and a warning."""
+    """Returns how much to widen the interval if the prices were fitted to other kernels, and any warning."""
     name = kernel.cost_class
     if cost.precision != kernel.precision:
         return _OTHER_PRECISION_WIDENING, f"{kernel.precision} is scaled by the roofs from {cost.precision}"

@@ -1,4 +1,4 @@
-"""What a kernel spends time on, as counts. A feature is named `term: what is counted`.
+"""Counts what a kernel spends time on: the regression's features, each named `term: what is counted`.
 
 Profiles store these names. A release that drops a feature, or changes what one counts, raises
 `CostModel.version`. A new feature needs no new version: an earlier model has no price for it.
@@ -17,23 +17,23 @@ Features = dict[str, float]
 Counts = Iterator[tuple[str, float]]
 
 MACS = "compute: MACs"
-ALL_WEIGHTS = "all weights"  # which a kernel may load while it computes
+ALL_WEIGHTS = "all weights"  # including those that a kernel loads while it computes
 _UNHIDDEN_WEIGHTS = "weights that no arithmetic hides"
-_CROWDED = ", crowded"
-# The fit finds the backend's tile among these, by giving the others no weight.
+_CROWDED = ", crowded"  # marks bytes that the last cache serves only while no other program uses it
+# Candidate tile sizes. The fit finds the backend's own by giving the others a price of zero.
 _COLUMN_TILES = (8, 16, 32, 64)
 _CHANNEL_TILES = (4, 8, 32, 64)
 _ROW_TILES = (4, 6, 16)
-LIKE_MACS = frozenset(  # features that count MACs too, so their prices are of that size
+LIKE_MACS = frozenset(  # features that count MACs too, so their prices are near a MAC's
     {"staging: edge taps", "staging: strided taps", "staging: aliased rows"}
     | {f"padding: columns to {tile}" for tile in _COLUMN_TILES}
     | {f"padding: channels to {tile}" for tile in _CHANNEL_TILES}
     | {f"padding: rows to {tile}" for tile in _ROW_TILES}
 )
-_VECTOR = 16
-_CROWDING = 2  # other programs may take all but one part in this many of the last cache
-# Rows a multiple of 4 KiB apart share sets of the first cache, so more than it has ways evict each other.
-_ALIASING_DEPTH, _MOST_WAYS = 1024, 12
+_VECTOR_LANES = 16
+_CACHE_SHARING_FACTOR = 2  # other programs may shrink the usable last cache by this factor
+# Rows a multiple of 4 KiB apart map to the same L1 sets, and evict each other if they outnumber its ways.
+_ALIASING_DEPTH, _MAX_L1_WAYS = 1024, 12
 _OTHER_FEATURES = {  # by term
     "overhead": ("calls", "inner calls", "added views", "matrices"),
     "compute": ("values", "taps"),
@@ -57,7 +57,10 @@ def term_of(feature: str) -> str:
 
 
 def memory_features(levels: Sequence[str]) -> list[list[str]]:
-    """For each kind of bytes, its feature at each level, nearest first. Prices can only rise along a list."""
+    """Returns three lists of memory features: for all weights, unhidden weights and activations.
+
+    Each list runs from the nearest level to the farthest, and the fit lets prices only rise along it.
+    """
     states = [(level, "") for level in levels]
     states[-1:-1] = [(name, _CROWDED) for name, _ in states[-2:-1]]
     weights = [
@@ -67,7 +70,10 @@ def memory_features(levels: Sequence[str]) -> list[list[str]]:
 
 
 def unknown_features(model: CostModel) -> list[str]:
-    """The features that a model prices and this version cannot count. An epilogue's may have any name."""
+    """Returns the features that a model prices and this version cannot count.
+
+    Epilogue features are exempt.
+    """
     known = {f"{term}: {what}" for term, counted in _OTHER_FEATURES.items() for what in counted}
     known = known.union([MACS], LIKE_MACS, *memory_features([level.name for level in model.levels]))
     priced = {name for cost in model.classes for name in cost.seconds_per if term_of(name) != "epilogue"}
@@ -75,17 +81,17 @@ def unknown_features(model: CostModel) -> list[str]:
 
 
 def with_features(kernels: Iterable[Kernel], ceilings: Ceilings) -> list[tuple[Kernel, Features]]:
-    """Each of a network's kernels with its features."""
+    """Pairs each of a network's kernels with its features."""
     kernels = list(kernels)
     # The footprint is what passes through the caches between two uses of a weight.
-    busiest = max((kernel.read_bytes + kernel.written_bytes for kernel in kernels), default=0)
+    peak_activation_bytes = max((kernel.read_bytes + kernel.written_bytes for kernel in kernels), default=0)
     stored = {kernel.matrices or index: kernel.weight_bytes for index, kernel in enumerate(kernels)}
-    footprint = sum(stored.values()) + busiest
-    return [(kernel, _features(kernel, footprint, ceilings)) for kernel in kernels]
+    footprint_bytes = sum(stored.values()) + peak_activation_bytes
+    return [(kernel, _features(kernel, footprint_bytes, ceilings)) for kernel in kernels]
 
 
 def sizes(kernel: Kernel) -> dict[str, float]:
-    """The sizes that show whether a kernel is larger than any that the calibration saw."""
+    """Returns the sizes that show whether a kernel is larger than any that the calibration saw."""
     return {
         "MACs": kernel.macs,
         "weight bytes": kernel.weight_bytes if kernel.macs else 0,
@@ -93,19 +99,19 @@ def sizes(kernel: Kernel) -> dict[str, float]:
     }
 
 
-def _features(kernel: Kernel, footprint: int, ceilings: Ceilings) -> Features:
+def _features(kernel: Kernel, footprint_bytes: int, ceilings: Ceilings) -> Features:
     counts: Features = defaultdict(float, {"overhead: calls": 1})
     if kernel.cost_class == "view":
         return counts
     for work in kernel.work if kernel.macs else ():
         if isinstance(work.problem, ConvProblem | GemmProblem):
-            for name, count in _product(work.problem, kernel.winograd):
+            for name, count in _product_counts(work.problem, kernel.winograd):
                 counts[name] += count * work.calls
             counts["overhead: inner calls"] += work.calls - 1
     counts["overhead: added views"] = kernel.views
-    counts.update(_inputs_and_outputs(kernel) if kernel.macs else _without_macs(kernel))
+    counts.update(_input_output_counts(kernel) if kernel.macs else _non_product_counts(kernel))
     counts.update({f"epilogue: {part}": kernel.outputs for part in kernel.epilogue})
-    counts.update(_memory(kernel, footprint, ceilings, counts[MACS]))
+    counts.update(_memory_counts(kernel, footprint_bytes, ceilings, counts[MACS]))
     return {name: count for name, count in counts.items() if count > 0}
 
 
@@ -113,11 +119,11 @@ def _padding(size: int, tile: int) -> int:
     return -size % tile
 
 
-def _product(problem: ConvProblem | GemmProblem, winograd: int) -> Counts:
-    """Treats any product as `matrices` GEMMs of rows x (taps x channels) x columns."""
+def _product_counts(problem: ConvProblem | GemmProblem, winograd: int) -> Counts:
+    """Yields a product's features, treating it as `matrices` GEMMs of rows x (taps x channels) x columns."""
     if isinstance(problem, GemmProblem):
         matrices, rows, taps, channels, columns = problem.batch, problem.m, 1, problem.k, problem.n
-        if rows > _MOST_WAYS and channels % _ALIASING_DEPTH == 0:
+        if rows > _MAX_L1_WAYS and channels % _ALIASING_DEPTH == 0:
             yield "staging: aliased rows", matrices * rows * channels * columns
     else:
         matrices, taps = problem.groups, math.prod(problem.kernel)
@@ -128,28 +134,34 @@ def _product(problem: ConvProblem | GemmProblem, winograd: int) -> Counts:
         if winograd:
             matrices, rows, taps = (winograd + 2) ** 2, winograd_patches(problem, winograd), 1
         else:
-            yield from _window(problem, channels * columns * matrices)
+            yield from _window_counts(problem, channels * columns * matrices)
     depth = taps * channels
     yield MACS, matrices * rows * depth * columns
     for tile in _COLUMN_TILES:
         yield f"padding: columns to {tile}", matrices * rows * depth * _padding(columns, tile)
-    wide = columns + _padding(columns, 8)
+    padded_columns = columns + _padding(columns, 8)
     for tile in _CHANNEL_TILES:
-        yield f"padding: channels to {tile}", matrices * rows * taps * _padding(channels, tile) * wide
+        yield (
+            f"padding: channels to {tile}",
+            matrices * rows * taps * _padding(channels, tile) * padded_columns,
+        )
     for tile in _ROW_TILES if rows > 1 else ():  # a lone row has a kernel of its own
-        yield f"padding: rows to {tile}", matrices * _padding(rows, tile) * depth * wide
+        yield f"padding: rows to {tile}", matrices * _padding(rows, tile) * depth * padded_columns
     yield "padding: ragged rows", matrices * rows * bool(columns % 8)
     yield "padding: ragged taps", matrices * rows * taps * bool(channels % 8)
     yield "overhead: matrices", matrices
     yield "staging: rows", matrices * rows
     yield "staging: gathered values", matrices * rows * depth
     yield "staging: right operand", matrices * depth * columns * (problem.weights is None)
-    yield "staging: taps", matrices * rows * taps * -(-columns // _VECTOR)
-    yield "epilogue: sums", matrices * rows * wide
+    yield "staging: taps", matrices * rows * taps * -(-columns // _VECTOR_LANES)
+    yield "epilogue: sums", matrices * rows * padded_columns
 
 
-def _window(problem: WindowProblem, lanes: int) -> Counts:
-    """Each output line starts a loop, and pixels whose window overlaps the padding take slower code."""
+def _window_counts(problem: WindowProblem, lanes: int) -> Counts:
+    """Yields the features of a sliding window. A tap is one position of the window.
+
+    Each output line starts a loop, and pixels whose window overlaps the padding take slower code.
+    """
     height, width = problem.out_size
     lines, taps = problem.batch * height, math.prod(problem.kernel)
     edge = min(width, sum(-(-side // problem.stride[1]) for side in problem.padding[1::2]))
@@ -160,7 +172,7 @@ def _window(problem: WindowProblem, lanes: int) -> Counts:
         yield "staging: strided taps", lines * width * lanes * taps
 
 
-def _inputs_and_outputs(kernel: Kernel) -> Counts:
+def _input_output_counts(kernel: Kernel) -> Counts:
     problem = kernel.work[0].problem
     yield "staging: inputs", kernel.inputs
     if isinstance(problem, ConvProblem):
@@ -175,7 +187,7 @@ def _inputs_and_outputs(kernel: Kernel) -> Counts:
     yield "epilogue: outputs", kernel.outputs
 
 
-def _without_macs(kernel: Kernel) -> Counts:
+def _non_product_counts(kernel: Kernel) -> Counts:
     term = kernel.cost_class if kernel.cost_class in ("layout", "transfer") else "compute"
     values = max(kernel.inputs, kernel.outputs) if kernel.kind == "pool" else kernel.outputs
     yield f"{term}: values", values
@@ -193,28 +205,32 @@ def _without_macs(kernel: Kernel) -> Counts:
         for tile in _COLUMN_TILES:
             yield f"padding: taps left over by {tile}", pixel_taps * (problem.channels % tile)
         yield "epilogue: outputs", kernel.outputs
-        yield from _window(problem, problem.channels)
+        yield from _window_counts(problem, problem.channels)
 
 
-def _memory(kernel: Kernel, footprint: int, ceilings: Ceilings, macs: float) -> Counts:
-    """Weights come from the level that fits the whole network, activations from one that fits this kernel."""
+def _memory_counts(kernel: Kernel, footprint_bytes: int, ceilings: Ceilings, macs: float) -> Counts:
+    """Yields the bytes that each memory level serves.
+
+    Weights come from the level that holds the whole network, and activations from one that holds this kernel.
+    """
     own_bytes = kernel.read_bytes + kernel.written_bytes + kernel.weight_bytes
-    for level, _, share in _shares(own_bytes, ceilings.levels):
+    for level, _, share in _level_shares(own_bytes, ceilings.levels):
         yield f"{level.name}: activations", share * (own_bytes - kernel.weight_bytes * bool(macs))
     if not macs:
         return
     busy_seconds = 2 * macs / ceilings.ops_per_second.get(kernel.precision, math.inf)
-    for level, crowded, share in _shares(footprint, ceilings.levels):
+    for level, crowded, share in _level_shares(footprint_bytes, ceilings.levels):
         exposed_bytes = kernel.weight_bytes - busy_seconds * level.bytes_per_second
         for state, part in (("", share - crowded), (_CROWDED, crowded)):
             yield f"{level.name}: {ALL_WEIGHTS}{state}", part * kernel.weight_bytes
             yield f"{level.name}: {_UNHIDDEN_WEIGHTS}{state}", part * exposed_bytes
 
 
-def _shares(size_bytes: int, levels: Sequence[Level]) -> Iterator[tuple[Level, float, float]]:
-    """Each level, the share of the data that it serves only if it is not shared, and all that it serves.
+def _level_shares(size_bytes: int, levels: Sequence[Level]) -> Iterator[tuple[Level, float, float]]:
+    """Yields (level, crowded share, total share) for a working set of `size_bytes`.
 
-    Other cores and tenants use the last cache too, so a network may lose it long before filling it.
+    The total share is the fraction of the data that the level serves. The crowded share is the part of it
+    that is lost if other cores or tenants use the level too. Only the last cache has one.
     """
     left, nearer_bytes = 1.0, 0
     for index, level in enumerate(levels):
@@ -222,15 +238,19 @@ def _shares(size_bytes: int, levels: Sequence[Level]) -> Iterator[tuple[Level, f
         if capacity and capacity <= nearer_bytes:  # a victim cache, which holds what the nearer one evicts
             capacity += nearer_bytes
         nearer_bytes = capacity or 0
-        missed = min(left, _missed(size_bytes, capacity))
+        missed = min(left, _miss_rate(size_bytes, capacity))
         is_last_cache = capacity and index == len(levels) - 2
-        crowded = min(left, _missed(size_bytes * _CROWDING, capacity)) - missed if is_last_cache else 0.0
+        crowded = (
+            min(left, _miss_rate(size_bytes * _CACHE_SHARING_FACTOR, capacity)) - missed
+            if is_last_cache
+            else 0.0
+        )
         yield level, crowded, left - missed
         left = missed
 
 
-def _missed(size_bytes: int, capacity_bytes: int | None) -> float:
-    """The miss rate of data that is read in a cycle: 0 at half of a cache's capacity, and 1 at all of it."""
+def _miss_rate(size_bytes: int, capacity_bytes: int | None) -> float:
+    """Returns the miss rate of cyclic reads, which rises from 0 at half the capacity to 1 at all of it."""
     if not size_bytes or not capacity_bytes:
         return 0.0
     return min(1.0, max(0.0, 1 + math.log2(size_bytes / capacity_bytes)))

@@ -26,21 +26,21 @@ Column = tuple[ClassKey | None, str]  # one coefficient: its class and its featu
 Increments = Mapping[str, Sequence[str]]
 _REWEIGHTINGS = 2
 _OUTLIER_ERROR = 0.15  # a sample that is off by this much counts half
-_RUN: Column = (None, "run")
-_PROFILER: Column = (None, "profiler")
-_WHOLE_IMPORTANCE = 2.0  # of a whole run, against one step's 1
+_RUN_OVERHEAD: Column = (None, "run")
+_PROFILER_OVERHEAD: Column = (None, "profiler")
+_WHOLE_RUN_WEIGHT = 2.0  # a single step's sample has a weight of 1
 _LENGTH_POWER = 0.15  # a longer network is more like a real one, and counts for more
 _STEP_FLOOR_SECONDS = 3e-6  # profilers count in microseconds, so a shorter step's error means little
 _PRIOR_WEIGHTS = (0.2, 0.7, 1.0)  # in each stage; 1 weighs as much as a sample
-_MOST_BYTE_PRICE = 15  # that is plausible, as a multiple of the price at the roof
-_MOST_VALUE_PRICE = 2000  # likewise, as a multiple of the price of a MAC
+_MAX_BYTE_PRICE = 15  # the highest plausible price of a byte, as a multiple of its price at the roof
+_MAX_VALUE_PRICE = 2000  # the highest plausible price of a value, as a multiple of a MAC's
 _FOLDS = 4
-_LEAST_SPREAD = 1.05  # a machine differs by as much from one hour to the next
+_LEAST_SPREAD = 1.05  # a machine's speed varies this much from one hour to the next
 _DEFAULT_SPREAD = 2.0  # where there are too few samples to measure it
-_LEAST_ERRORS = 8
+_MIN_SAMPLES_FOR_SPREAD = 8
 
 
-class _System:
+class _LinearSystem:
     """A stage's equations: each sample's counts, times the coefficients, should give its seconds."""
 
     def __init__(self, samples: Sequence[Sample], stage: int, increments: Increments) -> None:
@@ -49,7 +49,7 @@ class _System:
         rows = []
         for sample in samples:
             row: dict[Column, float] = defaultdict(float)
-            row[_PROFILER if sample.profiled else _RUN] = sample.profiled or 1
+            row[_PROFILER_OVERHEAD if sample.profiled else _RUN_OVERHEAD] = sample.profiled or 1
             for kernel, features in sample.kernels:
                 key = kernel.key.hierarchy[stage]
                 for feature, count in features.items():
@@ -64,8 +64,8 @@ class _System:
         self.counts = csr_array((counts, places, starts), (len(rows), len(numbers)), dtype=float)
         self.seconds = np.array([sample.seconds for sample in samples])
 
-    def typical(self, scales: Vector) -> Vector:
-        """Each column's usual count per second, in the rows that have it."""
+    def typical_rates(self, scales: Vector) -> Vector:
+        """Returns each column's root mean square count per second, over the rows that have it."""
         relative = self.counts.multiply(1 / scales[:, None]).tocsc()
         squares: Vector = relative.power(2).sum(axis=0) / np.maximum(np.diff(relative.indptr), 1)
         return np.sqrt(np.ravel(squares))
@@ -86,7 +86,10 @@ class _System:
     def solve_robustly(
         self, importance: Vector, floors: Vector, prior: Vector, ridge: Vector, start: Vector | None = None
     ) -> tuple[Vector, Vector]:
-        """The coefficients, and the weights that gave them. Errors are relative to the seconds and floor."""
+        """Returns the coefficients and the sample weights, by iteratively reweighted least squares.
+
+        Each error is relative to the sample's seconds plus its floor.
+        """
 
         def reweighted(coefficients: Vector) -> Vector:
             fitted, measured = self.counts @ coefficients + floors, self.seconds + floors
@@ -111,7 +114,10 @@ def fit(
     precision: str,
     provider: str | None = None,
 ) -> CostModel:
-    """`capabilities` are those of a kernel backend; None for a library that brings its own runtime."""
+    """Fits a cost model.
+
+    `capabilities` are a kernel backend's, or None for a library with its own runtime.
+    """
     rules, samples = rules_and_samples(observations, capabilities, ceilings)
     require_times(samples, key, precision)
     model = cost_model(rules, samples, ceilings, _PRIOR_WEIGHTS, key, precision)
@@ -127,36 +133,37 @@ def require_times(times: Sequence[object], key: BackendKey, precision: str) -> N
 def solve(
     samples: Sequence[Sample], ceilings: Ceilings, prior_weights: Sequence[float]
 ) -> tuple[dict[Column, float], Vector]:
-    """The coefficients of one stage for each prior weight, and each sample's error when held out."""
-    whole = np.array([not sample.profiled for sample in samples])
+    """Fits one stage per prior weight. Returns the coefficients, and each sample's held-out log error."""
+    is_whole_run = np.array([not sample.profiled for sample in samples])
     runs = {sample.network: sample.seconds for sample in samples if not sample.profiled}
     lengths = np.array([runs[sample.network] for sample in samples])
     importance = (
-        np.where(whole, _WHOLE_IMPORTANCE, 1.0) * (lengths / np.median(lengths[whole])) ** _LENGTH_POWER
+        np.where(is_whole_run, _WHOLE_RUN_WEIGHT, 1.0)
+        * (lengths / np.median(lengths[is_whole_run])) ** _LENGTH_POWER
     )
     floors = np.array([_STEP_FLOOR_SECONDS * sample.profiled + 1e-9 for sample in samples])
 
     increments = _increments(ceilings)
     coefficients: dict[Column, float] = {}
     for stage, prior_weight in enumerate(prior_weights):
-        system = _System(samples, stage, increments)
+        system = _LinearSystem(samples, stage, increments)
         columns = system.columns
-        typical = dict(zip(columns, system.typical(system.seconds + floors), strict=True))
+        typical_rates = dict(zip(columns, system.typical_rates(system.seconds + floors), strict=True))
         if stage:
             parents = [(key and key.hierarchy[stage - 1], feature) for key, feature in columns]
             prior = np.array([coefficients[parent] for parent in parents])
         else:
-            prior = np.array([_from_roofs(column, ceilings, increments) for column in columns])
-        ridge = prior_weight * np.array([_ridge_scale(column, typical, ceilings) for column in columns])
+            prior = np.array([_price_at_roofs(column, ceilings, increments) for column in columns])
+        ridge = prior_weight * np.array([_ridge_scale(column, typical_rates, ceilings) for column in columns])
         solution, weights = system.solve_robustly(importance, floors, prior, ridge, prior if stage else None)
         coefficients |= zip(columns, solution, strict=True)
 
     folds = np.array([sample.network % _FOLDS for sample in samples])
-    unseen = np.empty(len(samples))
+    predicted = np.empty(len(samples))
     for fold in range(_FOLDS):
-        held = folds == fold
-        unseen[held] = (system.counts @ system.solve(weights * ~held, prior, ridge))[held]
-    return coefficients, np.abs(np.log((unseen + floors) / (system.seconds + floors)))
+        held_out = folds == fold
+        predicted[held_out] = (system.counts @ system.solve(weights * ~held_out, prior, ridge))[held_out]
+    return coefficients, np.abs(np.log((predicted + floors) / (system.seconds + floors)))
 
 
 def cost_model(
@@ -168,7 +175,7 @@ def cost_model(
     precision: str,
 ) -> CostModel:
     coefficients, errors = solve(samples, ceilings, prior_weights)
-    whole = np.array([not sample.profiled for sample in samples])
+    is_whole_run = np.array([not sample.profiled for sample in samples])
     return CostModel(
         **key._asdict(),
         precision=precision,
@@ -176,34 +183,36 @@ def cost_model(
         levels=[MemoryLevel(**level._asdict()) for level in ceilings.levels],
         rules=rules,
         classes=_class_costs(samples, coefficients, errors, ceilings),
-        run_seconds=coefficients[_RUN],
-        profiler_seconds=coefficients.get(_PROFILER, 0.0),
-        observations=int(whole.sum()),
-        median_error=math.expm1(np.median(errors[whole])) if whole.sum() >= _LEAST_ERRORS else None,
-        spread=_spread(errors[whole]),
+        run_seconds=coefficients[_RUN_OVERHEAD],
+        profiler_seconds=coefficients.get(_PROFILER_OVERHEAD, 0.0),
+        observations=int(is_whole_run.sum()),
+        median_error=math.expm1(np.median(errors[is_whole_run]))
+        if is_whole_run.sum() >= _MIN_SAMPLES_FOR_SPREAD
+        else None,
+        spread=_spread(errors[is_whole_run]),
     )
 
 
 def _increments(ceilings: Ceilings) -> Increments:
-    """For each memory feature, the coefficients that add up to its price: one for each level up to its own.
+    """Maps each memory feature to the coefficients that sum to its price: one per level up to its own.
 
-    A coefficient is what a byte costs more than at the level before, so prices can only rise with distance.
+    A coefficient is a byte's extra cost over the level before, so prices can only rise with distance.
     """
     lists = memory_features([level.name for level in ceilings.levels])
     return {name: names[: index + 1] for names in lists for index, name in enumerate(names)}
 
 
-def _ridge_scale(column: Column, typical: Mapping[Column, float], ceilings: Ceilings) -> float:
-    """A column's usual count per second, raised so that a rare feature cannot take an implausible price."""
+def _ridge_scale(column: Column, typical_rates: Mapping[Column, float], ceilings: Ceilings) -> float:
+    """Returns a column's typical count per second, with a floor to keep rare features' prices plausible."""
     key, feature = column
-    term, mac_rate = term_of(feature), typical.get((key, MACS), 0.0)
-    rates = {level.name: level.bytes_per_second / _MOST_BYTE_PRICE for level in ceilings.levels}
-    least = mac_rate if feature in LIKE_MACS else 0.0 if term == "overhead" else mac_rate / _MOST_VALUE_PRICE
-    return max(typical[column], rates.get(term, least))
+    term, mac_rate = term_of(feature), typical_rates.get((key, MACS), 0.0)
+    rates = {level.name: level.bytes_per_second / _MAX_BYTE_PRICE for level in ceilings.levels}
+    least = mac_rate if feature in LIKE_MACS else 0.0 if term == "overhead" else mac_rate / _MAX_VALUE_PRICE
+    return max(typical_rates[column], rates.get(term, least))
 
 
-def _from_roofs(column: Column, ceilings: Ceilings, increments: Increments) -> float:
-    """What a feature would cost on a device that always reached its roofs."""
+def _price_at_roofs(column: Column, ceilings: Ceilings, increments: Increments) -> float:
+    """Returns what a feature would cost on a device that always reached its roofs."""
     key, feature = column
     if key and feature == MACS:
         return 2 / ceilings.ops_per_second.get(key.precision, math.inf)
@@ -215,7 +224,8 @@ def _from_roofs(column: Column, ceilings: Ceilings, increments: Increments) -> f
 
 
 def _spread(errors: Vector) -> float:
-    if len(errors) < _LEAST_ERRORS:
+    """Returns the factor that covers 90% of these log errors."""
+    if len(errors) < _MIN_SAMPLES_FOR_SPREAD:
         return _DEFAULT_SPREAD
     return max(_LEAST_SPREAD, math.exp(np.quantile(errors, 0.9, method="higher")))
 
@@ -241,7 +251,8 @@ def _class_costs(
         # A feature that the class never showed, such as weights in main memory, costs what its family paid.
         seconds_per = {name: each for parent in key.hierarchy for name, each in by_key[parent].items()}
         extra = {
-            name: seconds_per.get(name, _from_roofs((key, name), ceilings, increments)) for name in increments
+            name: seconds_per.get(name, _price_at_roofs((key, name), ceilings, increments))
+            for name in increments
         }
         for name, nearer in increments.items():
             if not seconds_per.keys().isdisjoint(nearer):

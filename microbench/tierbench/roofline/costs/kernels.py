@@ -1,4 +1,4 @@
-"""A kernel call as the cost model sees it, the classes of such calls, and the calls of our executor.
+"""Describes and classifies kernel calls for the cost model, and lists the calls of our executor.
 
 The kernels of a class share their prices, such as the seconds for a MAC. A family is a group of similar
 classes. A path is a backend's name for the code that runs a kernel, such as `winograd`.
@@ -32,8 +32,8 @@ from tierbench_kernels.problem import (
 
 FIRST_CONVOLUTION = "first convolution"
 WINOGRAD_CONVOLUTION = "3x3 convolution"
-_IMAGE_CHANNELS = 7  # at most; a network's first convolution has too few to fill a vector
-_OPERATORS = {
+_MAX_IMAGE_CHANNELS = 7  # a network's first convolution has too few channels to fill a vector
+_OPERATORS_BY_CLASS = {
     "arithmetic": "Add Sub Mul Div Sum Mean Max Min PRelu Where And Or Xor Equal Greater Less "
     "GreaterOrEqual LessOrEqual RotaryEmbedding",
     "activation": "Relu Clip LeakyRelu HardSigmoid HardSwish ThresholdedRelu Abs Neg Not Sign Floor Ceil "
@@ -51,7 +51,9 @@ _OPERATORS = {
     "copy": "Gather GatherBlockQuantized Slice Split Pad Expand Tile",
     "resize": "Resize Upsample",
 }
-_CLASSES = {operator.lower(): name for name, listed in _OPERATORS.items() for operator in listed.split()}
+_CLASS_OF = {
+    operator.lower(): name for name, listed in _OPERATORS_BY_CLASS.items() for operator in listed.split()
+}
 _FAMILIES = {
     "product": (
         *(FIRST_CONVOLUTION, WINOGRAD_CONVOLUTION, "1x1 convolution", "convolution", "grouped convolution"),
@@ -77,17 +79,17 @@ def layer_class(layer: Layer) -> str:
     by_shape = (
         layer.work and not layer.operator.startswith("Reduce") and _class_by_shape(layer.work[0].problem)
     )
-    return by_shape or _CLASSES.get(layer.operator.lower(), layer.operator)
+    return by_shape or _CLASS_OF.get(layer.operator.lower(), layer.operator)
 
 
 def _problem_class(problem: Problem) -> str:
     if isinstance(problem, ElementwiseProblem | NormProblem):
-        return _CLASSES.get(problem.operation, problem.operation)
+        return _CLASS_OF.get(problem.operation, problem.operation)
     return _class_by_shape(problem) or problem.kind
 
 
 def _class_by_shape(problem: Problem) -> str | None:
-    """The class of a product or a pool; None for any other problem."""
+    """Returns the class of a product or a pool, or None for any other problem."""
     if isinstance(problem, GemmProblem):
         name = "GEMV" if problem.m == 1 else "GEMM"
         return name if problem.constant else f"batched {name}"
@@ -97,7 +99,7 @@ def _class_by_shape(problem: Problem) -> str | None:
         return None
     if problem.groups > 1:
         return "depthwise convolution" if problem.groups == problem.channels else "grouped convolution"
-    if problem.channels <= _IMAGE_CHANNELS:
+    if problem.channels <= _MAX_IMAGE_CHANNELS:
         return FIRST_CONVOLUTION
     if problem.kernel == (1, 1):
         return "1x1 convolution"
@@ -112,7 +114,7 @@ class ClassKey(NamedTuple):
 
     @property
     def hierarchy(self) -> tuple["ClassKey", "ClassKey", "ClassKey"]:
-        """The keys of its whole family, of that family on its path, and of itself."""
+        """Three keys, from general to specific: its family, its family on its path, and itself."""
         return self._replace(name=None, path=""), self._replace(name=""), self
 
 
@@ -125,7 +127,7 @@ class Kernel:
     path: str = ""
     layers: tuple[str, ...] = ()
     work: tuple[Work, ...] = ()
-    inputs: int  # values, not bytes
+    inputs: int  # counts of elements, not bytes
     outputs: int
     read_bytes: int
     written_bytes: int
@@ -133,8 +135,8 @@ class Kernel:
     matrices: tuple[str, ...] = ()  # the names of its weights, which other kernels may share
     span: int = 0  # the length of the contiguous runs of values that it handles; 0 if there is one run
     epilogue: frozenset[str] = frozenset()  # such as residual, function or quantize
-    winograd: int = 0  # the side of an output patch
-    views: int = 0  # the reshapes that a library may add around it
+    winograd: int = 0  # the side of a Winograd output patch; 0 for direct convolution
+    views: int = 0  # how many reshapes a library may add around it
 
     @property
     def key(self) -> ClassKey:
@@ -147,7 +149,7 @@ class Kernel:
 
 
 def copy_kernel(name: str, values: int, size_bytes: int, transfer: bool, path: str = "") -> Kernel:
-    """A copy that a runtime adds: to another layout, or as a `transfer` between the device and the host."""
+    """Returns a copy that a runtime adds: a change of layout, or a `transfer` between device and host."""
     return Kernel(
         name=name,
         kind="transfer" if transfer else "conversion",
@@ -162,7 +164,7 @@ def copy_kernel(name: str, values: int, size_bytes: int, transfer: bool, path: s
 
 
 def transposed_span(shape: Shape, order: Sequence[int]) -> int:
-    """How many values stay contiguous in a transpose: those of the last axes that keep their places."""
+    """Returns how many values stay contiguous in a transpose: the size of the unmoved trailing axes."""
     moved = [axis for axis in order if shape[axis] > 1]
     span = 1
     for axis, kept in zip(reversed(moved), sorted(moved, reverse=True), strict=True):
@@ -173,7 +175,7 @@ def transposed_span(shape: Shape, order: Sequence[int]) -> int:
 
 
 def broadcast_span(shape: Shape, operands: Sequence[Shape]) -> int:
-    """How many values of the last axes one inner loop covers, each operand being contiguous or constant."""
+    """Returns the length of a broadcast's inner loop, over which each operand is contiguous or constant."""
     aligned = [(1,) * (len(shape) - len(operand)) + operand for operand in operands]
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     span = 1
@@ -189,7 +191,7 @@ def timed_launches(program: Program) -> list[Launch]:
 
 
 def path_facts(problem: Problem) -> tuple[str, Facts]:
-    """The name of the decision tree that chooses a product's path, and the facts for it."""
+    """Returns the name of the decision tree that chooses a product's path, and the facts that it needs."""
     facts = shape_facts(problem)
     if isinstance(problem, ConvProblem) and suits_winograd(problem):
         facts["patches"] = winograd_patches(problem, 4)
@@ -197,23 +199,26 @@ def path_facts(problem: Problem) -> tuple[str, Facts]:
 
 
 def executor_kernels(program: Program, rules: Rules, seen_paths: Mapping[str, str]) -> Iterator[Kernel]:
-    """The kernels of a plan's launches. The rules predict the path of any product not in `seen_paths`."""
-    on_host: dict[str, set[bool]] = {}  # by tensor: where there is a copy of it
+    """Yields the kernels of a plan's launches.
+
+    The rules predict the path of any product not in `seen_paths`.
+    """
+    on_host: dict[str, set[bool]] = {}  # by tensor, where it has a copy: True is the host, False the device
     for launch in timed_launches(program):
-        here = launch.fallback is not None
+        runs_on_host = launch.fallback is not None
         for stored, operand in zip(launch.inputs, launch.problem.inputs, strict=True):
-            places = on_host.setdefault(stored.name, {here})
-            if rules.transfers and here not in places:
-                places.add(here)
+            places = on_host.setdefault(stored.name, {runs_on_host})
+            if rules.transfers and runs_on_host not in places:
+                places.add(runs_on_host)
                 yield copy_kernel(
                     f"{stored.name}:transfer", operand.size, _stored_bytes(operand), transfer=True
                 )
-        on_host[launch.output.name] = {here}
+        on_host[launch.output.name] = {runs_on_host}
         yield _kernel(launch, program, rules, _path(launch.problem, rules, seen_paths.get(launch.name)))
 
 
 def _path(problem: Problem, rules: Rules, seen_path: str | None) -> str:
-    if not problem.depth:  # a kernel that is no product has separate code for each operation and type
+    if not problem.depth:  # other kernels than products have code for each operation and type
         operation = problem.operation if isinstance(problem, ElementwiseProblem) else ""
         return f"{operation} {problem.inputs[0].element.name} to {problem.output.element.name}".strip()
     name, facts = path_facts(problem)
@@ -228,11 +233,11 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
     problem = launch.problem
     first, *others = problem.inputs
     reads_packed, writes_packed = (each.name in program.packed for each in (launch.inputs[0], launch.output))
-    reached = 1.0
+    read_share = 1.0
     if isinstance(problem, WindowProblem):
-        reached = reached_pixels(problem) / (problem.height * problem.width)
-    suits = isinstance(problem, ConvProblem) and suits_winograd(problem)
-    winograd = rules.winograd.get(path, 0) if suits else 0
+        read_share = reached_pixels(problem) / (problem.height * problem.width)
+    can_use_winograd = isinstance(problem, ConvProblem) and suits_winograd(problem)
+    winograd = rules.winograd.get(path, 0) if can_use_winograd else 0
     parts = set(problem.epilogue.features if problem.epilogue else ()) - {"scale", "bias", "clip"}
     marks = ["packed"] * reads_packed + ["fallback"] * bool(launch.fallback)
     changes_layout = isinstance(problem, TransposeProblem) and not launch.layers
@@ -244,9 +249,9 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
         path=", ".join([path, *marks]),
         layers=tuple(layer.name for layer in launch.layers),
         work=(Work(problem),),
-        inputs=int(first.size * reached),
+        inputs=int(first.size * read_share),
         outputs=problem.output.size,
-        read_bytes=int(_stored_bytes(first, reads_packed) * reached) + sum(map(_stored_bytes, others)),
+        read_bytes=int(_stored_bytes(first, reads_packed) * read_share) + sum(map(_stored_bytes, others)),
         written_bytes=_stored_bytes(problem.output, writes_packed),
         weight_bytes=problem.weight_bytes * (winograd + 2) ** 2 // 9 if winograd else problem.weight_bytes,
         matrices=tuple(each.name for layer in launch.layers[:1] for each in layer.matrices if problem.macs),

@@ -1,4 +1,4 @@
-"""The kernels that a library's runtime makes of a graph, by the rules that a calibration learnt.
+"""Predicts the kernels that a library runs for a graph, from the rules that a calibration learnt.
 
 The names and values of the facts below are stored in profiles, so they must not change.
 """
@@ -22,15 +22,15 @@ from tierbench.roofline.costs.kernels import (
 )
 
 ABSORBED = "absorbed"  # the path of a layer that gets no step of its own
-HOST = "host"  # counts as the layout of a step that falls back to the CPU, since that too costs a copy
+HOST = "host"  # the "layout" of a step that falls back to the CPU, since that also costs a copy
 Reorder = tuple[Value, str, str]  # a tensor, the layout that it has, and the layout that it is copied to
 
 
 @dataclass(eq=False)
 class LibraryStep(Group):
     path: str = ""
-    layout: str = ""  # empty for the model's own
-    has_activation: bool = False  # after which nothing linear can be fused
+    layout: str = ""  # empty for the model's own layout
+    has_activation: bool = False  # once it has one, nothing linear can be fused
     has_residual: bool = False
 
 
@@ -43,33 +43,36 @@ class LibraryRules:
         self.seen_paths = seen_paths or {}
 
     def place(self, layer: Layer, state: FusionState[LibraryStep]) -> LibraryStep:
-        host = _host(layer, state)
-        path = self.path(layer, host, state)
+        target = _absorbing_step(layer, state)
+        path = self.path(layer, target, state)
         if path != ABSORBED:
             layout, _ = _layout(layer, path, _input_layouts(layer, state), self.rules)
             return LibraryStep([layer], path=path, layout=layout)
-        if host is None:
+        if target is None:
             return LibraryStep([layer], path=ABSORBED)
-        host.has_activation |= layer_class(layer) in ("activation", "transcendental")
-        host.has_residual |= len(layer.inputs) > 1
-        return host
+        target.has_activation |= layer_class(layer) in ("activation", "transcendental")
+        target.has_residual |= len(layer.inputs) > 1
+        return target
 
-    def path(self, layer: Layer, host: LibraryStep | None, state: FusionState[LibraryStep]) -> str:
-        """An operator that the calibration never met is assumed to fuse as in nearly any runtime."""
+    def path(self, layer: Layer, target: LibraryStep | None, state: FusionState[LibraryStep]) -> str:
+        """Returns the layer's path.
+
+        An operator that was never calibrated fuses as it does in most runtimes.
+        """
         if seen := self.seen_paths.get(layer.name):
             return seen
         if tree := self.rules.paths.get(layer.operator):
-            return decide(tree, layer_facts(layer, host, state))
+            return decide(tree, layer_facts(layer, target, state))
         if layer.kind == "view" or (
             layer.operator in ("QuantizeLinear", "DequantizeLinear") and layer.inputs
         ):
             return ABSORBED
         may_fuse = layer.effect and layer.kind not in PRODUCT_KINDS
-        return ABSORBED if may_fuse and layer_facts(layer, host, state).get("could be an epilogue") else ""
+        return ABSORBED if may_fuse and layer_facts(layer, target, state).get("could be an epilogue") else ""
 
 
-def _host(layer: Layer, state: FusionState[LibraryStep]) -> LibraryStep | None:
-    """The step that would absorb a layer: if possible, a product whose result nothing else reads."""
+def _absorbing_step(layer: Layer, state: FusionState[LibraryStep]) -> LibraryStep | None:
+    """Returns the step that a layer would be fused into, preferring a product that nothing else reads."""
     writers = state.writers
     inputs = [each for each in layer.inputs if each.name in writers and writers[each.name].path != ABSORBED]
 
@@ -85,8 +88,11 @@ def _input_layouts(layer: Layer, state: FusionState[LibraryStep]) -> set[str]:
     return {state.writers[each.name].layout if each.name in state.writers else "" for each in layer.inputs}
 
 
-def layer_facts(layer: Layer, host: LibraryStep | None, state: FusionState[LibraryStep]) -> Facts:
-    """What a decision tree may ask about a layer. The facts that most often matter come first."""
+def layer_facts(layer: Layer, target: LibraryStep | None, state: FusionState[LibraryStep]) -> Facts:
+    """Returns the facts that a decision tree may test, with those that most often matter first.
+
+    `target` is the step that the layer would be fused into.
+    """
     shape, readers = layer.inputs[0].shape if layer.inputs else (), state.flow.readers
     facts: dict[str, int | str] = {"rank": len(shape), "class": layer_class(layer)}
     facts["element"] = layer.inputs[0].element if layer.inputs else ""
@@ -99,15 +105,15 @@ def layer_facts(layer: Layer, host: LibraryStep | None, state: FusionState[Libra
         facts["moves values"] = int(transposed_span(shape, order) < math.prod(shape))
         facts["order"] = " ".join(map(str, order))
     if layer.kind not in ("conv", "gemm", "pool"):
-        last = host.layers[-1] if host else None
-        sole_host = host if last and all(len(readers[each.name]) == 1 for each in last.outputs) else None
-        open_host = sole_host if sole_host and not sole_host.has_activation else None
+        last = target.layers[-1] if target else None
+        sole_target = target if last and all(len(readers[each.name]) == 1 for each in last.outputs) else None
+        fusable_target = sole_target if sole_target and not sole_target.has_activation else None
         facts |= {
-            "sole reader of": sole_host.lead.operator if sole_host else "",
-            "could be an epilogue": int(bool(open_host and open_host.lead.macs)),
-            "could be an epilogue of": open_host.path if open_host else "",
-            "operands": _operands(layer),
-            "after a residual": int(bool(host and host.has_residual)),
+            "sole reader of": sole_target.lead.operator if sole_target else "",
+            "could be an epilogue": int(bool(fusable_target and fusable_target.lead.macs)),
+            "could be an epilogue of": fusable_target.path if fusable_target else "",
+            "operands": _describe_operands(layer),
+            "after a residual": int(bool(target and target.has_residual)),
             "follows": last.operator if last else "",
             "follows two tensors": int(bool(last and len(last.inputs) > 1)),
         }
@@ -117,7 +123,7 @@ def layer_facts(layer: Layer, host: LibraryStep | None, state: FusionState[Libra
     return facts
 
 
-def _operands(layer: Layer) -> str:
+def _describe_operands(layer: Layer) -> str:
     if len(layer.inputs) > 1:
         return "equal tensors" if len({value.shape for value in layer.inputs}) == 1 else "unequal tensors"
     constants = [value for value in layer.operands if value and value not in layer.inputs]
@@ -128,17 +134,20 @@ def _operands(layer: Layer) -> str:
 
 
 def layout_category(layer: Layer) -> str | None:
-    """Its name in `Rules.indifferent`, the layers that accept any layout; None if it is never one."""
+    """Returns the layer's key in `Rules.indifferent`, which lists the layers that accept any layout.
+
+    Returns None for a layer that always needs a particular layout.
+    """
     if layer.operator == "Concat":
         widths = [value.shape[1] for value in layer.inputs if len(value.shape) > 1]
         return f"Concat of multiples of {min(alignment(*widths), 16)}"
     if layer.kind in PRODUCT_KINDS:
         return FIRST_CONVOLUTION if layer_class(layer) == FIRST_CONVOLUTION else None
-    return f"{layer.operator} of {_operands(layer)}"
+    return f"{layer.operator} of {_describe_operands(layer)}"
 
 
 def _layout(layer: Layer, path: str, input_layouts: Collection[str], rules: Rules) -> tuple[str, bool]:
-    """The layout that a step works in, and whether its inputs must be copied to that layout."""
+    """Returns the layout that a step works in, and whether its inputs must be copied to that layout."""
     layout = rules.layouts.get(path, "")
     if len(input_layouts) == 1 and rules.indifferent and layout_category(layer) in rules.indifferent:
         return layout or next(iter(input_layouts)), False
@@ -148,7 +157,7 @@ def _layout(layer: Layer, path: str, input_layouts: Collection[str], rules: Rule
 def with_reorders(
     graph: Graph, steps: Sequence[LibraryStep], rules: Rules
 ) -> Iterator[LibraryStep | Reorder]:
-    """The steps, with the changes of layout that they and the graph's outputs need."""
+    """Yields the steps, with the changes of layout that they and the graph's outputs need."""
     layouts: dict[str, str] = {}  # by tensor
     copies: set[tuple[str, str]] = set()
 
@@ -185,7 +194,7 @@ def library_kernels(
 
 
 def _stored_bytes(value: Value) -> int:
-    """No library packs values of under a byte: it computes with them as floats."""
+    """Returns a tensor's bytes in a library, which stores values of under 8 bits as fp32."""
     return value.dense_bytes if value.bits >= 8 else 4 * value.size
 
 
@@ -227,7 +236,7 @@ def _epilogue_part(layer: Layer) -> str | None:
 
 
 def _span(layer: Layer) -> int:
-    """The length of the contiguous runs of values that the layer handles; 0 if there is one run."""
+    """Returns the length of the contiguous runs of values that the layer handles, or 0 for one run."""
     if not layer.inputs or layer.macs:
         return 0
     source, result, name = layer.inputs[0].shape, layer.outputs[0].shape, layer_class(layer)

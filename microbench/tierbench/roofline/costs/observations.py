@@ -31,8 +31,8 @@ from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.problem import ConvProblem
 
 _COPY_KINDS = ("conversion", "transfer")
-_COPIES = -1  # the step number that stands for all the copies that a runtime added to a network
-_MOST_NETWORKS = 40  # that are consulted on whether a kind of layer accepts any layout
+_ADDED_COPIES_STEP = -1  # the step number that stands for all copies that a runtime added
+_MAX_NETWORKS_PER_CATEGORY = 40  # when testing whether a category of layers accepts any layout
 
 
 @dataclass(frozen=True)
@@ -40,32 +40,35 @@ class Observation:
     """One network's undisturbed time, and what the runtime reported of its steps."""
 
     graph: Graph
-    seconds: float | None  # of a whole run with no profiler; None if it was only opened, to see its steps
-    steps: tuple[StepFacts, ...] = ()  # none where the runtime hides them, as in a kit
-    step_seconds: tuple[float, ...] = ()  # one for each step, as a profiler read them; or none
+    seconds: float | None  # a whole unprofiled run; None if it was only opened to list its steps
+    steps: tuple[StepFacts, ...] = ()  # empty if the runtime hides them, as in a kit
+    step_seconds: tuple[float, ...] = ()  # each step's profiled time; empty if it was not profiled
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A time, and the kernels that ran in it."""
+    """One data point of the regression: a measured time, and the kernels that ran during it."""
 
-    network: int  # the number of its observation
+    network: int  # the index of its observation
     kernels: Sequence[tuple[Kernel, Features]]
     seconds: float
     profiled: int  # how many steps a profiler timed for it; 0 for a whole run
 
 
 class Assignment(NamedTuple):
-    """What a library did with each layer of one network, by the layer's name."""
+    """The step and the code path that a library gave each layer of one network, by the layer's name."""
 
     step_numbers: dict[str, int]
-    paths: dict[str, str]  # without the layers whose step is in doubt
+    paths: dict[str, str]  # omits layers whose step is uncertain
 
 
 def rules_and_samples(
     observations: Sequence[Observation], capabilities: Capabilities | None, ceilings: Ceilings
 ) -> tuple[Rules, list[Sample]]:
-    """The samples use the paths that were observed, so that a wrong rule spoils no coefficient."""
+    """Returns the backend's learnt rules, and the samples for the regression.
+
+    Samples use the observed paths, not the predicted ones, so that a wrong rule cannot spoil a coefficient.
+    """
     observations = _scale_step_times(observations)
     samples: list[Sample] = []
     if capabilities is None:
@@ -88,7 +91,7 @@ def rules_and_samples(
 def _scale_step_times(observations: Sequence[Observation]) -> list[Observation]:
     """Scales the step times to add up to the whole time, as the machine may have slowed in a profiled run.
 
-    The profiler's overhead on each step shows in the networks with the shortest steps, and is left in.
+    The profiler's overhead per step is estimated from the networks with the shortest steps, and is kept.
     """
     timed = [
         (each.seconds, each.step_seconds) for each in observations if each.seconds and any(each.step_seconds)
@@ -113,33 +116,36 @@ def _samples(
     step_numbers: Mapping[str, int],
     ceilings: Ceilings,
 ) -> list[Sample]:
-    """One sample for the whole run, and one for each step that a profiler timed."""
+    """Returns one sample for the whole run, and one for each step that a profiler timed."""
     if not observation.seconds:
         return []
-    described = with_features(kernels, ceilings)
-    samples = [Sample(number, described, observation.seconds, 0)]
+    with_counts = with_features(kernels, ceilings)
+    samples = [Sample(number, with_counts, observation.seconds, 0)]
     if not observation.step_seconds:
         return samples
 
-    covered: dict[int, list[tuple[Kernel, Features]]] = defaultdict(list)
-    for kernel, features in described:
-        covered[step_numbers.get(kernel.name, _COPIES)].append((kernel, features))
+    kernels_by_step: dict[int, list[tuple[Kernel, Features]]] = defaultdict(list)
+    for kernel, features in with_counts:
+        kernels_by_step[step_numbers.get(kernel.name, _ADDED_COPIES_STEP)].append((kernel, features))
     times: dict[int, list[float]] = defaultdict(list)
     for index, (step, seconds) in enumerate(zip(observation.steps, observation.step_seconds, strict=True)):
-        if index in covered:
+        if index in kernels_by_step:
             times[index].append(seconds)
         elif step.kind in _COPY_KINDS and not step.layers:
-            times[_COPIES].append(seconds)
+            times[_ADDED_COPIES_STEP].append(seconds)
         elif step.kind == "view" and not step.layers:  # a reshape that the library put beside a GEMM
             beside = (
-                near for near in (index - 1, index + 1) if any(k.views for k, _ in covered.get(near, ()))
+                near
+                for near in (index - 1, index + 1)
+                if any(k.views for k, _ in kernels_by_step.get(near, ()))
             )
             for near in islice(beside, 1):
                 times[near].append(seconds)
-    if len(times[_COPIES]) != len(covered[_COPIES]):  # then it is not known which tensors they moved
-        times[_COPIES].clear()
+    # The copies cannot be matched.
+    if len(times[_ADDED_COPIES_STEP]) != len(kernels_by_step[_ADDED_COPIES_STEP]):
+        times[_ADDED_COPIES_STEP].clear()
     return samples + [
-        Sample(number, covered[i], sum(spent), len(spent)) for i, spent in times.items() if spent
+        Sample(number, kernels_by_step[i], sum(spent), len(spent)) for i, spent in times.items() if spent
     ]
 
 
@@ -153,12 +159,12 @@ def _executor_rules(observations: Sequence[Observation], programs: Sequence[Prog
                 name, facts = path_facts(problem)
                 examples[name].append((facts, step.variant))
                 if isinstance(problem, ConvProblem) and suits_winograd(problem):
-                    fitting = {
+                    matching_sides = {
                         side for side in (2, 4, 6) if step.executed_ops == 2 * winograd_macs(problem, side)
                     }
                     if step.executed_ops != problem.ops:
-                        sides[step.variant] = sides.get(step.variant, fitting) & fitting
-    winograd = {path: min(fitting) for path, fitting in sides.items() if fitting}
+                        sides[step.variant] = sides.get(step.variant, matching_sides) & matching_sides
+    winograd = {path: min(matching_sides) for path, matching_sides in sides.items() if matching_sides}
     transfers = any(step.kind == "transfer" for each in observations for step in each.steps)
     return Rules.model_validate({"paths": _trees(examples), "winograd": winograd, "transfers": transfers})
 
@@ -170,20 +176,20 @@ class _ExampleRecorder(LibraryRules):
         super().__init__(rules)
         self.examples: dict[str, list[Example]] = defaultdict(list)
 
-    def path(self, layer: Layer, host: LibraryStep | None, state: FusionState[LibraryStep]) -> str:
+    def path(self, layer: Layer, target: LibraryStep | None, state: FusionState[LibraryStep]) -> str:
         if path := self.seen_paths.get(layer.name, ""):
-            self.examples[layer.operator].append((layer_facts(layer, host, state), path))
+            self.examples[layer.operator].append((layer_facts(layer, target, state), path))
         return path
 
 
 def library_rules(observations: Sequence[Observation]) -> tuple[Rules, list[Assignment]]:
-    """Learns which patterns a library merges, then its layouts, and last the trees that choose its paths."""
+    """Learns a library's rules: the patterns that it merges, its layouts, and the trees that choose paths."""
     steps = (step for each in observations for step in each.steps if step.layers)
     layouts = {_path(step): layout for step in steps if (layout := HOST if step.fallback else step.layout)}
     rules = Rules(idioms=_merged_patterns(observations), layouts=layouts)
     assignments = [_assignment(each, rules.idioms) for each in observations]
     seen = [pair for pair in zip(observations, assignments, strict=True) if pair[0].steps]
-    recorder = _ExampleRecorder(_with_indifferent_layers(rules, seen))
+    recorder = _ExampleRecorder(_learn_layout_agnostic_layers(rules, seen))
     for observation, assignment in seen:
         recorder.seen_paths = assignment.paths
         fuse(observation.graph, recorder)
@@ -195,14 +201,20 @@ def _trees(examples: Mapping[str, Sequence[Example]]) -> dict[str, Decision]:
 
 
 def _path(step: StepFacts) -> str:
-    """The variant of a step's main node. Whether an epilogue is fused is a feature, and no part of a path."""
+    """Returns a step's path: the variant of its main node, with its layout and whether it fell back.
+
+    A "Fused" prefix is dropped, because the epilogue is a feature of the regression and not part of the path.
+    """
     path = re.sub(r"^Fused", "", step.variant.rpartition(" + ")[2]) or "unnamed"
     marks = [mark for mark in (step.layout, step.fallback and HOST) if mark and mark not in path]
     return " ".join([path, *marks])
 
 
 def _merged_patterns(observations: Iterable[Observation]) -> list[str]:
-    """The spellings that the library merges. It may list the first part under an earlier step."""
+    """Returns the spellings of the patterns that the library usually merges into one operator.
+
+    A pattern may span two steps, since its first part may be listed under an earlier step.
+    """
     votes: Counter[str] = Counter()
     for observation in observations:
         numbers = {name: number for number, step in enumerate(observation.steps) for name in step.layers}
@@ -232,12 +244,18 @@ def _assignment(observation: Observation, spellings: Sequence[str]) -> Assignmen
 
 
 def _needs_own_step(layer: Layer) -> bool:
-    """Two such layers in one step mean that a name was lost, and not that they were fused."""
+    """Whether the layer is never fused into another.
+
+    Two such layers in one step mean that a layer's name was lost, not that they were fused.
+    """
     return bool(layer.macs) or layer.operator.endswith(("Pool", "LRN", "Concat"))
 
 
 def _move_layer_to(members: dict[int, list[Layer]], number: int, kind: str) -> None:
-    """Gives a step that the library renamed its layer, which was wrongly listed under an earlier step."""
+    """Moves the nearest earlier layer of `kind` into step `number`.
+
+    The library renamed that step, so its layer was wrongly listed under an earlier one.
+    """
     for earlier in sorted((each for each in members if each < number), reverse=True):
         if lost := [layer for layer in members[earlier][1:] if layer.kind == kind]:
             members[earlier].remove(lost[-1])
@@ -245,8 +263,11 @@ def _move_layer_to(members: dict[int, list[Layer]], number: int, kind: str) -> N
             return
 
 
-def _with_indifferent_layers(rules: Rules, seen: Sequence[tuple[Observation, Assignment]]) -> Rules:
-    """Finds the layers that accept any layout. These best explain how many copies the runtime made."""
+def _learn_layout_agnostic_layers(rules: Rules, seen: Sequence[tuple[Observation, Assignment]]) -> Rules:
+    """Returns the rules with `indifferent` set: the categories of layers that accept any layout.
+
+    They are chosen so that the predicted number of layout copies best matches the observed number.
+    """
     networks: dict[str, list[tuple[Graph, list[LibraryStep], int]]] = defaultdict(list)  # by layout category
     for observation, (_, paths) in seen:
         if not rules.layouts.keys().isdisjoint(paths.values()):
@@ -259,10 +280,10 @@ def _with_indifferent_layers(rules: Rules, seen: Sequence[tuple[Observation, Ass
     def mistakes(category: str, tried: Rules) -> int:
         return sum(
             abs(len(steps) + copies - len(list(with_reorders(graph, steps, tried))))
-            for graph, steps, copies in networks[category][:_MOST_NETWORKS]
+            for graph, steps, copies in networks[category][:_MAX_NETWORKS_PER_CATEGORY]
         )
 
-    for _ in range(2):  # that a layer accepts any layout may show only once its neighbour is known to
+    for _ in range(2):  # twice, as one category's result may depend on a neighbouring layer's
         for category in sorted(networks, key=lambda name: (-len(networks[name]), name)):
             toggled = rules.model_copy(update={"indifferent": sorted({*rules.indifferent} ^ {category})})
             if mistakes(category, toggled) < mistakes(category, rules):
