@@ -185,7 +185,7 @@ def test_a_provider_that_does_not_load_gives_no_cpu_figure(with_cuda, monkeypatc
 @pytest.mark.parametrize("taken", [("Conv",), ()])
 def test_nodes_that_fell_back_are_recorded(with_cuda, monkeypatch, tmp_path, taken):
     """The CPU stands in for a provider, and its profile is relabelled as that provider's would be."""
-    real, read = onnxruntime.InferenceSession, runtime._runs
+    real, read = onnxruntime.InferenceSession, runtime._profiled_runs
 
     def pretend(content, options, *_, **__):
         session = real(content, options, [CPU.name])
@@ -200,7 +200,7 @@ def test_nodes_that_fell_back_are_recorded(with_cuda, monkeypatch, tmp_path, tak
         return runs
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", pretend)
-    monkeypatch.setattr(runtime, "_runs", relabelled)
+    monkeypatch.setattr(runtime, "_profiled_runs", relabelled)
     arguments = Options(), Model(saved(residual_network(), tmp_path), 0, "coreml")
     if not taken:
         with pytest.raises(NotImplementedError, match="takes none of the model's nodes"):

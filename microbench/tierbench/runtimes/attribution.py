@@ -1,7 +1,7 @@
 """Matches the nodes that a library executes to the layers of the graph.
 
 A library names a fused node after some of its parts, or none. So before it sees the model, every layer's
-node and tensors get a tag that survives renaming. Layers whose tags are lost go with their neighbours.
+node and tensors get a tag that survives renaming. A layer whose tag is lost joins a neighbour.
 """
 
 import re
@@ -21,20 +21,21 @@ def attribute(graph: Graph, nodes: Sequence[Executed], floats: str | None = None
     `floats` is the type in which the library computes all floats, if it has just one.
     """
     layers = graph.layers
+    # For each node, the indices of the layers that it computes.
     claims = [[int(tag) for tag in TAG.findall(node.origin) if int(tag) < len(layers)] for node in nodes]
     _claim_by_operator(layers, nodes, claims)
     if any(node.opaque for node in nodes):
-        _claim_parts(layers, nodes, claims)
+        _claim_for_opaque_nodes(layers, nodes, claims)
 
     # A step is placed at its last node, since a weight may be prepared long before its use.
-    owners: dict[int, int] = {}
-    leaders = list(range(len(nodes)))
+    owners: dict[int, int] = {}  # by layer index, the position of its step's last node
+    leaders = list(range(len(nodes)))  # the same for each node
     for position in reversed(leaders):
         if claims[position] and all(index in owners for index in claims[position]):
             leaders[position] = owners[claims[position][0]]
         for index in claims[position]:
             owners.setdefault(index, leaders[position])
-    _absorb(layers, owners, default=leaders[-1] if leaders else None)
+    _assign_unclaimed(layers, owners, default=leaders[-1] if leaders else None)
 
     order = sorted(set(leaders))
     members: dict[int, tuple[list[Executed], list[Layer]]] = {leader: ([], []) for leader in order}
@@ -50,7 +51,7 @@ def attribute(graph: Graph, nodes: Sequence[Executed], floats: str | None = None
 
 
 def precision_notes(graph: Graph, steps: Sequence[StepFacts]) -> tuple[str, ...]:
-    """Notes on the products that ran in a precision other than the model's."""
+    """Returns notes on the products that ran in a precision other than the model's."""
     ran = {name: step.precision for step in steps for name in step.layers}
     changes: dict[tuple[str, str], list[int]] = {}
     for layer in graph.layers:
@@ -77,17 +78,17 @@ def _claim_by_operator(
         for value in layer.inputs:
             first_reads[value.name] = min(deadlines[index], first_reads.get(value.name, len(nodes)))
     # OpenVINO runs each direction of a recurrent layer as a node.
-    room = {
+    claims_left = {
         index: layer.matrices[0].shape[0] if layer.kind == "recurrent" and layer.matrices else 1
         for index, layer in enumerate(layers)
         if index not in ends
     }
     for position, (node, indices) in enumerate(zip(nodes, claims, strict=True)):
         if not indices and not node.opaque:
-            free = (index for index, left in room.items() if left and deadlines[index] >= position)
+            free = (index for index, left in claims_left.items() if left and deadlines[index] >= position)
             if (found := next((index for index in free if _could_be(node, layers[index])), None)) is not None:
                 indices.append(found)
-                room[found] -= 1
+                claims_left[found] -= 1
 
 
 def _could_be(node: Executed, layer: Layer) -> bool:
@@ -100,8 +101,10 @@ def _could_be(node: Executed, layer: Layer) -> bool:
     return {"Erf": "Gelu"}.get(layer.operator, layer.operator) in node.operator
 
 
-def _claim_parts(layers: Sequence[Layer], nodes: Sequence[Executed], claims: Sequence[list[int]]) -> None:
-    """An unclaimed layer goes to the first opaque node that runs once its inputs are ready."""
+def _claim_for_opaque_nodes(
+    layers: Sequence[Layer], nodes: Sequence[Executed], claims: Sequence[list[int]]
+) -> None:
+    """Gives each unclaimed layer to the first opaque node that runs once the layer's inputs are ready."""
     parts = [position for position, node in enumerate(nodes) if node.opaque]
     owners = {index: position for position, indices in enumerate(claims) for index in indices}
     ready: dict[str, int] = {}
@@ -113,7 +116,7 @@ def _claim_parts(layers: Sequence[Layer], nodes: Sequence[Executed], claims: Seq
         ready |= {value.name: owners[index] for value in layer.outputs}
 
 
-def _absorb(layers: Sequence[Layer], owners: dict[int, int], default: int | None) -> None:
+def _assign_unclaimed(layers: Sequence[Layer], owners: dict[int, int], default: int | None) -> None:
     """Assigns the unclaimed layers: a product joins its consumer's step, and any other its producer's."""
     producers = {value.name: index for index, layer in enumerate(layers) for value in layer.outputs}
     sources = [

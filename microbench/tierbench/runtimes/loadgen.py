@@ -1,6 +1,8 @@
-"""Runs a session under MLCommons LoadGen. The figures are not MLPerf results, which need its review.
+"""Runs a session under MLCommons LoadGen.
 
-One of LoadGen's samples is one whole batch, taken through `Session.run`, so its latency is system latency.
+The figures are not MLPerf results, as MLCommons has not reviewed them.
+
+One LoadGen sample is one whole batch, passed to `Session.run`, so its latency is the system latency.
 """
 
 import importlib
@@ -18,9 +20,9 @@ from tierbench.runtimes.session import Session
 from tierbench_kernels.precision import Array
 
 SCENARIOS = ("SingleStream", "Offline")
-MAX_SAMPLES = 2_000_000  # LoadGen makes them all before it starts, at a few hundred bytes each
+MAX_SAMPLES = 2_000_000  # LoadGen allocates every sample before it starts, at a few hundred bytes each
 _MIN_QUERIES = 64  # the fewest from which its early stopping rule accepts a 90th percentile
-_MARGIN = 1.25  # on the expected speed, so that the work outlasts the time
+_RATE_MARGIN = 1.25  # overstates the expected rate, so that the queries last the whole duration
 _RECORD_MARK = ":::MLLOG "
 
 
@@ -36,31 +38,36 @@ def require_loadgen() -> Any:
 def run_loadgen(
     session: Session, batches: Sequence[Sequence[Array]], scenario: str, seconds: float, *, batch: int = 1
 ) -> Scenario:
-    """Run for at least `seconds`, on `batches` of `batch` inputs each, which LoadGen draws at random."""
+    """Runs for at least `seconds`, on `batches` of `batch` inputs each, which LoadGen draws at random."""
     loadgen = require_loadgen()
 
     def run(index: int) -> None:
         session.run(batches[index])
 
     def attempt(samples_per_second: float) -> Mapping[str, Any]:
-        return _test(loadgen, run, len(batches), _settings(loadgen, scenario, seconds, samples_per_second))
+        return _run_test(
+            loadgen, run, len(batches), _settings(loadgen, scenario, seconds, samples_per_second)
+        )
 
     # LoadGen fixes the amount of work beforehand, from the speed it is told to expect.
-    log = attempt(_MARGIN * _expected_rate(loadgen, run, seconds / 10))
+    log = attempt(_RATE_MARGIN * _expected_rate(loadgen, run, seconds / 10))
     samples, rate = _samples_and_rate(log, scenario)
     if not log["result_min_duration_met"] and samples < MAX_SAMPLES:
-        log = attempt(_MARGIN * rate)
+        log = attempt(_RATE_MARGIN * rate)
     return _result(log, scenario, batch)
 
 
 def _expected_rate(loadgen: Any, run: Callable[[int], None], seconds: float) -> float:
-    """Samples a second in a short trial under LoadGen, whose overhead can exceed a small model's time."""
+    """Returns the samples per second of a short trial.
+
+    The trial runs under LoadGen, whose overhead can exceed a small model's time.
+    """
     runs, start = 0, time.perf_counter()
     while not runs or time.perf_counter() - start < seconds:  # warms up, and sizes the trial
         run(0)
         runs += 1
     settings = _settings(loadgen, "Offline", seconds, runs / (time.perf_counter() - start))
-    return float(_test(loadgen, run, 1, settings)["result_samples_per_second"])
+    return float(_run_test(loadgen, run, 1, settings)["result_samples_per_second"])
 
 
 def _settings(loadgen: Any, scenario: str, seconds: float, samples_per_second: float) -> Any:
@@ -79,12 +86,12 @@ def _settings(loadgen: Any, scenario: str, seconds: float, samples_per_second: f
     return settings
 
 
-def _test(loadgen: Any, run: Callable[[int], None], samples: int, settings: Any) -> dict[str, Any]:
+def _run_test(loadgen: Any, run: Callable[[int], None], samples: int, settings: Any) -> dict[str, Any]:
     """Runs one test, and returns the values in its detailed log by key."""
     failures: list[BaseException] = []
 
     def issue(query: Sequence[Any]) -> None:
-        # LoadGen waits for every sample, and cannot unwind an exception: that is kept until it has finished.
+        # LoadGen waits for every sample and cannot unwind an exception, so any is raised after the test.
         for sample in query:
             try:
                 if not failures:

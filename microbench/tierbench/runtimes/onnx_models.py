@@ -1,4 +1,4 @@
-"""The ONNX model that a library is given: in standard operators, retyped or quantized if that was asked."""
+"""Prepares the ONNX model for a library: in standard operators, and retyped or quantized on request."""
 
 import functools
 import itertools
@@ -28,8 +28,8 @@ from tierbench.models.spec import ModelSpec
 from tierbench_kernels.precision import FLOATS, Array
 
 _LARGEST_SAFE_WEIGHT = 64
-# Where an operator's weights and their zero point are among its inputs.
-_WEIGHTS = {
+# By operator, the input indices of each weight tensor and its zero point.
+_WEIGHT_INPUTS = {
     "DequantizeLinear": ((0, 2),),
     "ConvInteger": ((1, 3),),
     "MatMulInteger": ((1, 3),),
@@ -44,7 +44,10 @@ _WEIGHTS = {
 
 
 def standard_model(spec: ModelSpec, seed: int = 0, for_tensorrt: bool = False) -> LazyModel:
-    """A retyped model is calibrated on generated inputs, if at all, and so is for timing only."""
+    """Returns the model in standard ONNX operators, retyped as `spec` asks.
+
+    A model retyped to int8 is calibrated on generated inputs, so it is for timing only.
+    """
     if spec.retyped not in (None, "fp32", "int8"):
         raise NotImplementedError(f"a library's network can be retyped to fp32 or int8, not {spec.retyped}")
     outlined = spec.format.outline()
@@ -64,17 +67,19 @@ def standard_model(spec: ModelSpec, seed: int = 0, for_tensorrt: bool = False) -
         fold_constants(model)
     if spec.retyped != "int8":
         return model
-    # The quantizer visits each channel in Python, and a config's vocabulary has many, all seeded alike.
+    # Per-channel quantization is slow over a config's large vocabulary, and gains nothing on seeded weights.
     is_config = spec.format.generates_tokens
-    spared = [layer.name for layer in layers if is_config and not layer.matrices]
+    unquantized_layers = [layer.name for layer in layers if is_config and not layer.matrices]
     batches = [generated_inputs(spec, seed)]
     return LazyModel(
-        quantized_model(model, batches, spared, per_channel=not is_config, for_tensorrt=for_tensorrt)
+        quantized_model(
+            model, batches, unquantized_layers, per_channel=not is_config, for_tensorrt=for_tensorrt
+        )
     )
 
 
 def float_original(spec: ModelSpec) -> ModelSpec:
-    """The model that a card's library converts to 16 bits, if those are asked for; otherwise the same."""
+    """Returns the spec that a GPU library converts to fp16 or bf16, or `spec` if neither is requested."""
     if spec.retyped not in ("fp16", "bf16"):
         return spec
     own = replace(spec, retyped=None)
@@ -82,16 +87,19 @@ def float_original(spec: ModelSpec) -> ModelSpec:
 
 
 def tag_layers(model: onnx.ModelProto, graph: Graph) -> None:
-    """Tags the model in place. A layer's tag also goes on the nodes that compose it or make its weights."""
+    """Appends `@N@` to the names of layer N's nodes and tensors, in place.
+
+    The nodes that compute the layer's weights get its tag too.
+    """
     by_name = {layer.name: index for index, layer in enumerate(graph.layers)}
     by_output = {value.name: index for index, layer in enumerate(graph.layers) for value in layer.outputs}
-    flowing = dependents(model.graph, (value.name for value in model.graph.input))
+    input_dependent = dependents(model.graph, (value.name for value in model.graph.input))
     readers: dict[str, int] = {}
     renamed: dict[str, str] = {}
     for node in reversed(model.graph.node):
         output = next(filter(None, node.output), "")
         index = by_name.get(node.name, by_name.get(node.name.rpartition("/")[0]))
-        if output not in flowing:
+        if output not in input_dependent:
             index = readers.get(output)
         elif index is None and node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
             index = by_output.get(output)
@@ -101,7 +109,7 @@ def tag_layers(model: onnx.ModelProto, graph: Graph) -> None:
             renamed |= {name: f"{name}@{index}@" for name in node.output if name}
             readers |= dict.fromkeys(node.input, index)
     if any(map(subgraphs, model.graph.node)):
-        return  # they may use the outer tensors' names
+        return  # subgraphs may refer to outer tensors by name, so those cannot be renamed
     for value in model.graph.output:
         renamed.pop(value.name, None)
     model.graph.ClearField("value_info")
@@ -113,7 +121,7 @@ def tag_layers(model: onnx.ModelProto, graph: Graph) -> None:
 def quantize(
     spec: ModelSpec, batches: Iterable[Sequence[Array]], path: Path, seed: int = 0, reduce_range: bool = True
 ) -> None:
-    """Saves an int8 copy, with the same open axes. Each batch holds the model's inputs in order."""
+    """Saves an int8 copy, with the same dynamic axes. Each batch holds the model's inputs in order."""
     outlined = spec.format.outline()
     label = outlined.source.label
     products = [layer for layer in outlined.graph().layers if layer.matrices]
@@ -129,7 +137,7 @@ def quantize(
     if first is None:
         raise InputError(f"{label}: --quantize has no calibration data; give some with --data")
     model = runnable_model(outlined, seed)
-    _reopen_axes(model.proto, spec, outlined)
+    _restore_dynamic_axes(model.proto, spec, outlined)
     try:
         quantized = quantized_model(model, itertools.chain([first], remaining), reduce_range=reduce_range)
         path.write_bytes(quantized.SerializeToString())
@@ -139,8 +147,8 @@ def quantize(
         raise InputError(f"{path}: cannot be written: {error.strerror}; choose another place") from None
 
 
-def _reopen_axes(model: onnx.ModelProto, spec: ModelSpec, outlined: Outline) -> None:
-    """Makes open axes symbolic again, except those that only a built-in network's defaults bind."""
+def _restore_dynamic_axes(model: onnx.ModelProto, spec: ModelSpec, outlined: Outline) -> None:
+    """Makes dynamic axes symbolic again, except those that only a built-in network's defaults set."""
     source = outlined.source
     fixed = source.default_dims.keys() - {"batch", *dict(spec.dims)} if not spec.inputs else set()
     declared = {value.name: value.type for value in (*source.model.graph.input, *source.model.graph.output)}
@@ -166,7 +174,7 @@ def saturates() -> bool:
 
 
 def make_weights_unsigned(model: LazyModel) -> bool:
-    """Add 128 to the int8 weights that could saturate, and to their zero points. True if there were any.
+    """Adds 128 to int8 weights that could saturate, and to their zero points. Returns whether any changed.
 
     ONNX Runtime's `session.x64quantprecision` does the same, but only among its optimisations, and many files
     converted from TFLite then fail to load.
@@ -182,7 +190,7 @@ def make_weights_unsigned(model: LazyModel) -> bool:
     def visit(node: onnx.NodeProto) -> None:
         if not _could_saturate(editor, node):
             return
-        for weights, zero in _WEIGHTS[node.op_type]:
+        for weights, zero in _WEIGHT_INPUTS[node.op_type]:
             node.input.extend([""] * (zero + 1 - len(node.input)))
             if node.input[zero] and not _is_int8(editor, node, zero):
                 continue
@@ -196,17 +204,17 @@ def make_weights_unsigned(model: LazyModel) -> bool:
 
 
 def has_wide_weights(model: LazyModel) -> bool:
-    """Whether any of its int8 weights are large enough to saturate."""
+    """Whether any of the model's int8 weights are large enough to saturate."""
     editor = model.editor()
     return any(_could_saturate(editor, node) for node in editor.graph.node)
 
 
 def _could_saturate(editor: Editor, node: onnx.NodeProto) -> bool:
-    if node.op_type not in _WEIGHTS:
+    if node.op_type not in _WEIGHT_INPUTS:
         return False
     if node.op_type != "DequantizeLinear" and _is_int8(editor, node, 2):
         return False  # its input's zero point is signed, and int8 x int8 is exact
-    return any(_is_wide(editor, node, weights) for weights, _ in _WEIGHTS[node.op_type])
+    return any(_has_large_int8_weights(editor, node, weights) for weights, _ in _WEIGHT_INPUTS[node.op_type])
 
 
 def _is_int8(editor: Editor, node: onnx.NodeProto, index: int) -> bool:
@@ -214,7 +222,7 @@ def _is_int8(editor: Editor, node: onnx.NodeProto, index: int) -> bool:
     return values is not None and values.dtype == np.int8
 
 
-def _is_wide(editor: Editor, node: onnx.NodeProto, index: int) -> bool:
+def _has_large_int8_weights(editor: Editor, node: onnx.NodeProto, index: int) -> bool:
     values = editor.stored(node.input[index])
     if values is None or values.dtype != np.int8 or values.ndim < 2:
         return False

@@ -1,4 +1,4 @@
-"""A whole network in OpenVINO's CPU plugin, compiled for latency."""
+"""Runs a whole network in OpenVINO's CPU plugin, compiled for latency."""
 
 import math
 import time
@@ -19,12 +19,12 @@ from tierbench_kernels.backend import Options
 from tierbench_kernels.backends.openvino import create as create_backend
 from tierbench_kernels.precision import Array
 
-_WINDOW_SECONDS = 0.005  # a quicker network is profiled over as many runs as fill this
+_WINDOW_SECONDS = 0.005  # a faster network is profiled over enough runs to fill this time
 _COUNTER_SECONDS = 1e-6
 _COUNTER_ERROR = 0.03  # the error, relative to a mean node's time, at which the counters are reset
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "RNNCell", "RNNSeq")
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
-_SATURATION = "its u8s8 products can saturate on this processor with these weights; it has no exact path"
+_SATURATION_NOTE = "its u8s8 products can saturate on this processor with these weights; it has no exact path"
 
 
 class OpenVino(Runtime):
@@ -54,13 +54,13 @@ class OpenVinoSession(Session):
         self._infer = super(type(self._request), self._request).infer  # type: ignore[misc]
         with refusing("openvino"):
             self.run(generated_inputs(model.spec, model.seed))
-        nodes = _executed(compiled)
+        nodes = _executed_nodes(compiled)
         self._attribution = attribute(model.graph, nodes, floats="fp32")  # as its precision hint asks
-        self._counters: _Counters | None = None
+        self._counters: _NodeTimer | None = None
         is_integer = any(node.precision == "int8" for node in nodes)
         notes = precision_notes(model.graph, self._attribution.steps)
         if is_integer and has_wide_weights(onnx_model) and saturates():
-            notes += (_SATURATION,)
+            notes += (_SATURATION_NOTE,)
         self.facts = SessionFacts(
             variant="latency u8s8" if is_integer else "latency",
             steps=self._attribution.steps,
@@ -69,8 +69,8 @@ class OpenVinoSession(Session):
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
-        for held, values in zip(self._inputs, inputs, strict=True):
-            np.copyto(held, values)
+        for buffer, values in zip(self._inputs, inputs, strict=True):
+            np.copyto(buffer, values)
 
     def compute(self) -> None:
         self._infer({}, True, False)  # no new inputs, shared outputs, and no decoding of strings
@@ -81,26 +81,27 @@ class OpenVinoSession(Session):
     def profile(self) -> list[float]:
         if self._counters is None or self._counters.is_imprecise:
             self._counters = None  # frees its weights first
-            self._counters = _Counters(
-                _compiled(self._content, self._settings | {"PERF_COUNT": True}), self._inputs
+            self._counters = _NodeTimer(
+                _compiled(self._serialized_model, self._settings | {"PERF_COUNT": True}), self._inputs
             )
         return self._attribution.step_seconds(self._counters.measure(self._inputs))
 
     @cached_property
-    def _content(self) -> bytes | str:
+    def _serialized_model(self) -> bytes | str:
         """The serialized model, built on first use so that only profiling pays for the memory."""
         return self._profiled_files.enter_context(self._model.lazy_onnx().serialized())
 
 
-class _Counters:
-    """Each node's counter gives only its mean since compiling, in whole microseconds.
+class _NodeTimer:
+    """Derives each node's time in recent runs from OpenVINO's performance counters.
 
-    So a run's time is the growth of mean x runs, whose rounding error grows with the runs.
+    A counter gives only the node's mean since compiling, in whole microseconds. So the time of new runs is
+    the increase in mean x runs, whose rounding error grows with the number of runs.
     """
 
     def __init__(self, compiled: Any, inputs: Sequence[Array]) -> None:
         self._request = compiled.create_infer_request()
-        self._names = [node.name for node in _executed(compiled)]
+        self._names = [node.name for node in _executed_nodes(compiled)]
         self._runs = 0
         self._totals = self._total_seconds_after(1, inputs)  # a cold run
         self._window = math.ceil(_WINDOW_SECONDS / max(self._request.latency / 1000, 1e-5))
@@ -130,8 +131,8 @@ def _compiled(content: bytes | str, settings: dict[str, Any]) -> Any:
         return core.compile_model(core.read_model(content), "CPU", settings)
 
 
-def _executed(compiled: Any) -> list[Executed]:
-    """The nodes that depend on the inputs, in running order. The others run once, when it compiles."""
+def _executed_nodes(compiled: Any) -> list[Executed]:
+    """Returns the nodes that depend on the inputs, in running order. The others run once, at compile time."""
     input_dependent: set[str] = set()
     nodes = {}
     for node in compiled.get_runtime_model().get_ordered_ops():
@@ -153,6 +154,6 @@ def _executed(compiled: Any) -> list[Executed]:
 
 
 def _layout(outputs: str) -> str | None:
-    """The first output's layout, such as `acdb` for channels last; None for the model's own order."""
+    """Returns the first output's layout, such as `acdb` for channels last, or None for the model's own."""
     axes = outputs.partition(",")[0]
     return None if axes == "undef" or list(axes) == sorted(axes) else axes

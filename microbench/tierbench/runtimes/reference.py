@@ -5,7 +5,7 @@ QDQ or QONNX graph stays in floating point, and integer products get weights wit
 
 A value that lies within rounding error of a quantizer's boundary may rightly fall on either side, and in a
 deep network one such flip spreads to many. No fixed tolerance suits that. So the reference is run again with
-those values pushed up and down, and a session may stray a few times as far as that moves the output.
+those values nudged up and down, and a session's error may be a few times the resulting change in the output.
 
 An output is checked only for its rank and for finite values if it depends on random numbers, or if a loop
 magnifies its rounding errors without limit.
@@ -28,21 +28,23 @@ from tierbench.runtimes.onnx_models import float_original, make_weights_unsigned
 from tierbench.runtimes.rounding import add_nudge, keep_activations, round_activations
 from tierbench_kernels.precision import Array
 
-FP32_ERROR = 3e-4  # of an output's largest value: room for Winograd and folded norms, and none for bf16
+FP32_ERROR = 3e-4  # relative to an output's largest value; it admits Winograd and folded norms, not bf16
 HALF_ERROR = 2e-2  # the same, for a model that computes in 16 bits
 TIE_MARGIN = 3.0  # the tolerance, as a multiple of the furthest that a nudge moves the output
 _NUDGES = (1, -1, 0.5, -0.5, 0.25, -0.25)
-# Many trips of a loop can magnify a rounding error without limit. Perturbing the inputs shows how far.
+# A loop's iterations can magnify a rounding error without limit. Perturbing the inputs shows how far.
 _PERTURBED_RUNS, _PERTURBATION = 4, 1e-5
-# Of an output's largest value. The reference's own tolerance is that of fp32.
+# Tolerances relative to an output's largest value. fp32 needs none beyond the reference's own.
 _TOLERANCES = {"fp32": 0.0, "tf32": HALF_ERROR, "fp16": HALF_ERROR, "bf16": 0.08, "int8": 0.3}
-# A wide tolerance could pass an output that only has the right range. Of the reference's standard deviation,
-# a constant's RMS error is 1 or more, and that of unrelated values 1.4.
+# A wide tolerance could pass an output that only has the right range, so the RMS error is limited too.
+# Relative to the reference's standard deviation, it is at least 1 for a constant, and 1.4 for noise.
 _MOST_RELATIVE_RMS_ERROR = 0.6
 
 
 @dataclass(frozen=True)
 class Expected:
+    """One reference output, with its tolerance."""
+
     name: str
     values: Array
     allowed: Array  # the largest error that a right answer may have: one number, or one for each input
@@ -52,7 +54,7 @@ class Expected:
     @property
     def loose(self) -> bool:
         """Whether rounding ties widen the tolerance so far that almost any answer would pass."""
-        return not self.random and bool(self.allowed.min() > 2 * _largest(self.values))
+        return not self.random and bool(self.allowed.min() > 2 * _max_abs(self.values))
 
 
 class Reference:
@@ -75,7 +77,10 @@ class Reference:
         return self._run(inputs, 0)
 
     def expected(self, inputs: Sequence[Array]) -> tuple[Expected, ...]:
-        """The outputs, each with its allowed error. For a quantized network this takes several runs."""
+        """Returns the outputs, each with its allowed error.
+
+        For a quantized network this takes several runs.
+        """
         runs = [self._run(inputs, nudge) for nudge in (0, *(_NUDGES if self._nudge else ()))]
         perturbed = [
             self._run(_perturbed(inputs, seed), 0) for seed in range(_PERTURBED_RUNS * self._has_loops)
@@ -84,7 +89,7 @@ class Reference:
         for index, (name, scale) in enumerate(self._scales.items()):
             values, *moved = (run[index] for run in (*runs, *perturbed))
             random = name in self._random or any(_is_chaotic(run[index], values) for run in perturbed)
-            allowed = self._allowed(values, moved, scale)
+            allowed = self._allowed_error(values, moved, scale)
             expected.append(Expected(name, values, allowed, rounded_errors[index], random))
         return tuple(expected)
 
@@ -96,7 +101,7 @@ class Reference:
         return model
 
     def _rounded_errors(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[float]:
-        """Each output's tolerance for rounding the activations of weight-only products to int8."""
+        """Returns each output's tolerance for rounding the activations of weight-only products to int8."""
         if not self._weight_only:
             return [0.0] * len(outputs)
         model = self._model()
@@ -105,8 +110,8 @@ class Reference:
             rounded = plain_session(model).run(None, dict(zip(self._inputs, inputs, strict=True)))
         return list(map(_tolerance_for, rounded, outputs))
 
-    def _allowed(self, values: Array, nudged: Sequence[Array], scale: float) -> Array:
-        rounding = 0 if values.dtype.kind in "biu" else self._error * _largest(values)
+    def _allowed_error(self, values: Array, nudged: Sequence[Array], scale: float) -> Array:
+        rounding = 0 if values.dtype.kind in "biu" else self._error * _max_abs(values)
         moves = [_errors(other, values) for other in nudged if other.shape == values.shape]
         moved = np.max(moves, axis=0) if moves else np.zeros(())
         ties = TIE_MARGIN * moved.max(initial=0)
@@ -127,13 +132,18 @@ class Reference:
 def mismatch(
     outputs: Sequence[Array], expected: Sequence[Expected], rounded: bool = False, floats: str | None = None
 ) -> str | None:
-    """Why the outputs are wrong, or None if they are right. The last two are a session's facts."""
+    """Returns why the outputs are wrong, or None if they are right.
+
+    `rounded` and `floats` are the session's `SessionFacts.rounds_activations` and `SessionFacts.floats`.
+    """
     if len(outputs) != len(expected):
         return f"there are {len(outputs)} outputs, not {len(expected)}"
     for values, wanted in zip(outputs, expected, strict=True):
-        is_rough = values.shape == wanted.values.shape and values.dtype.kind == "f" and not wanted.random
-        if is_rough and floats and floats != "fp32":
-            if fault := _fault([values], [wanted], floats):
+        is_comparable_float = (
+            values.shape == wanted.values.shape and values.dtype.kind == "f" and not wanted.random
+        )
+        if is_comparable_float and floats and floats != "fp32":
+            if fault := _mismatch_in_precision([values], [wanted], floats):
                 return fault
             continue
         if wanted.random and values.ndim == wanted.values.ndim:
@@ -149,7 +159,7 @@ def mismatch(
             worst = np.argmax(errors - allowed)
             return (
                 f"output {wanted.name!r} is off by {errors.flat[worst]:.3g} where "
-                f"{allowed.flat[worst]:.3g} is allowed, on values of up to {_largest(wanted.values):.3g}"
+                f"{allowed.flat[worst]:.3g} is allowed, on values of up to {_max_abs(wanted.values):.3g}"
             )
     return None
 
@@ -164,20 +174,21 @@ def _perturbed(inputs: Sequence[Array], seed: int) -> list[Array]:
 
 def _is_chaotic(perturbed: Array, values: Array) -> bool:
     """Whether a tolerance that covers this perturbation would let an output of zeros pass."""
-    return _tolerance_for(perturbed, values) > _largest(values)
+    return _tolerance_for(perturbed, values) > _max_abs(values)
 
 
 def _tolerance_for(moved: Array, values: Array) -> float:
-    return TIE_MARGIN * _largest(_errors(moved, values)) if moved.shape == values.shape else 0.0
+    return TIE_MARGIN * _max_abs(_errors(moved, values)) if moved.shape == values.shape else 0.0
 
 
-def _largest(values: Array) -> float:
+def _max_abs(values: Array) -> float:
+    """Returns the largest magnitude among the finite values."""
     sizes = np.abs(values.astype(np.float64))
     return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
 def _errors(values: Array, wanted: Array) -> Array:
-    """The absolute errors. An error is infinite where just one of the two values is not finite."""
+    """Returns the absolute errors. An error is infinite where just one of the two values is not finite."""
     first, second = values.astype(np.float64), wanted.astype(np.float64)
     with np.errstate(invalid="ignore"):
         errors = np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf)
@@ -185,13 +196,13 @@ def _errors(values: Array, wanted: Array) -> Array:
 
 
 def _random_tensors(editor: Editor) -> set[str]:
-    """The tensors that may differ between two runs on the same inputs."""
+    """Returns the tensors that may differ between two runs on the same inputs."""
 
-    def draws(node: onnx.NodeProto) -> bool:
+    def draws_random_numbers(node: onnx.NodeProto) -> bool:
         training = editor.stored(node.input[-1]) if "Dropout" in node.op_type and node.input else None
         return is_random(node) and (training is None or bool(training.any()))
 
-    return dependents(editor.graph, (), lambda node: any(map(draws, nested_nodes([node]))))
+    return dependents(editor.graph, (), lambda node: any(map(draws_random_numbers, nested_nodes([node]))))
 
 
 def _is_half(model: onnx.ModelProto) -> bool:
@@ -201,7 +212,7 @@ def _is_half(model: onnx.ModelProto) -> bool:
 
 
 def _output_scales(editor: Editor) -> dict[str, float]:
-    """The int8 scale of each output, or 0 if it is not quantized."""
+    """Returns the int8 scale of each output, or 0 if it is not quantized."""
     producers = {name: node for node in editor.graph.node for name in node.output}
     scales = {}
     for value in editor.graph.output:
@@ -216,14 +227,18 @@ def _output_scales(editor: Editor) -> dict[str, float]:
 
 def kit_mismatch(outputs: Sequence[Array], expected: Sequence[Expected], precision: str) -> str | None:
     """Like `mismatch`, for a kit's outputs, which a vendor's SDK computed in `precision`."""
-    fault = _fault(outputs, expected, precision)
+    fault = _mismatch_in_precision(outputs, expected, precision)
     if fault is None:
         return None
-    passed = next((name for name in ("fp16", "bf16") if not _fault(outputs, expected, name)), None)
+    passed = next(
+        (name for name in ("fp16", "bf16") if not _mismatch_in_precision(outputs, expected, name)), None
+    )
     return fault + (f"; it would pass as {passed}, so ask what the SDK really used" if passed else "")
 
 
-def _fault(outputs: Sequence[Array], expected: Sequence[Expected], precision: str) -> str | None:
+def _mismatch_in_precision(
+    outputs: Sequence[Array], expected: Sequence[Expected], precision: str
+) -> str | None:
     for values, wanted in zip(outputs, expected, strict=True):
         finite = np.isfinite(wanted.values)
         right, given = wanted.values[finite].astype(np.float64), values[finite].astype(np.float64)

@@ -2,7 +2,7 @@
 
 A runtime is a module with a function `create(options) -> Runtime`: an entry of `_BUILT_IN`, or any module
 that another distribution names in the entry point group `tierbench.runtimes`. A kernel backend of the same
-name supplies its kernels, and a runtime needs none. A kernel backend without a runtime gets our executor.
+name supplies its kernels, but is optional. A kernel backend without a runtime gets our executor.
 """
 
 import importlib
@@ -30,7 +30,8 @@ _BUILT_IN = {
     "openvino": _Entry("tierbench.runtimes.openvino"),
     "torch": _Entry("tierbench.runtimes.pytorch", modules_only=True),
 }
-CARD_RUNTIMES = ("torch", "onnxruntime")  # those that a selector puts on a card
+# The runtimes that run on a GPU when given a selector, as in torch:cuda.
+CARD_RUNTIMES = ("torch", "onnxruntime")
 
 
 @cache
@@ -41,17 +42,20 @@ def _entries() -> dict[str, _Entry]:
 
 
 def runtime_names() -> list[str]:
-    """The backends that run model files in their own runtime."""
+    """Returns the backends that run model files in their own runtime."""
     return sorted(name for name, entry in _entries().items() if not entry.modules_only)
 
 
 def backend_names() -> list[str]:
-    """Every name that `--backend` takes: the kernel backends and the runtimes."""
+    """Returns every name that `--backend` takes: the kernel backends and the runtimes."""
     return sorted({*kernels.backend_names(), *_entries()})
 
 
 def open_backend(spec: str, threads: int = 1, cpus: Sequence[int] | None = None) -> Backend:
-    """Opens `name` or `name:selector`. A bad request is a ValueError; a missing library, UnavailableError."""
+    """Opens `name` or `name:selector`.
+
+    Raises ValueError for a bad request, and UnavailableError for a missing library.
+    """
     name, _, selector = spec.partition(":")
     if name in kernels.backend_names():
         return kernels.open_backend(spec, threads, cpus)
@@ -61,9 +65,9 @@ def open_backend(spec: str, threads: int = 1, cpus: Sequence[int] | None = None)
 
 
 def open_session(backend: Backend, spec: "ModelSpec", seed: int = 0, provider: str | None = None) -> Session:
-    """`seed` draws the weights of a built-in or retyped model. `provider` is ONNX Runtime's.
+    """Opens a model on a backend. Raises NotImplementedError, naming the operator, if it cannot run there.
 
-    A model that the backend cannot run raises NotImplementedError, which names the operator.
+    `seed` seeds the weights of a built-in or retyped model. `provider` is ONNX Runtime's execution provider.
     """
     entry = _entries().get(backend.name)
     if entry is None or (entry.modules_only and not (spec.module or backend.accelerator)):
@@ -83,7 +87,7 @@ def _create(name: str, options: Options) -> Runtime:
 
 
 class _RuntimeOnly(HostBackend):
-    """Presents a runtime as a backend with no kernels and no probes, so it is held to the CPU's roofs."""
+    """Presents a runtime as a backend with no kernels and no probes, so its bound uses the CPU's roofs."""
 
     capabilities = Capabilities({})
 

@@ -1,10 +1,10 @@
-"""Edits of the reference model that show how far a right implementation's rounding may move the outputs.
+"""Edits the reference model to show how far a correct implementation's rounding may move the outputs.
 
-One adds an input, the nudge, that shifts every value that is about to be quantized. At 0 it changes nothing.
-At 1 or -1 it shifts each value by about as much as a right implementation may err.
+`add_nudge` adds an input, the nudge, that shifts every value that is about to be quantized. At 0 it changes
+nothing. At 1 or -1 it shifts each value by about as much as a correct implementation may err.
 
-The other is for products of float activations and quantized weights. A library may round those activations
-to int8, as ONNX Runtime does by default, with a scale for each block of a row.
+`round_activations` is for products of float activations and quantized weights. A library may round those
+activations to int8, as ONNX Runtime does by default, with a scale for each block of a row.
 """
 
 import numpy as np
@@ -18,12 +18,12 @@ from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.operators import EQUIVALENTS
 
 INT8_LEVEL = 4  # the accuracy_level at which MatMulNBits rounds its activations
-_BLOCK = 32
+_DEFAULT_BLOCK_SIZE = 32
 _TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
-# Relative sizes of the shift. Runtimes requantize with rounded multipliers and biases, which an int8
+# Runtimes requantize with rounded multipliers and biases, which an int8
 # network tolerates. A binary one does not, so QONNX is shifted only by fp32's rounding error.
-_INT8_SHARE = 1e-4
-_QONNX_SHARE = 5e-7
+_INT8_RELATIVE_SHIFT = 1e-4
+_QONNX_RELATIVE_SHIFT = 5e-7
 _INT8_ROUNDING = ("QuantizeLinear", "DynamicQuantizeLinear")
 _QONNX_ROUNDING = ("Round", "Floor", "Ceil", "Less", "GreaterOrEqual")
 
@@ -42,7 +42,7 @@ class _Nudger:
     def __init__(self, model: onnx.ModelProto, traced: Trace) -> None:
         self.editor, self.tensors = Editor(model), traced.tensors
         self.name = self.editor.unused_name("nudge")
-        self.flowing = {value.name for value in model.graph.input}
+        self.input_dependent = {value.name for value in model.graph.input}
         self.inexact: set[str] = set()  # tensors with a product's rounding errors and no nudge yet
         self.rounded: set[str] = set()  # tensors that lead straight to a QONNX quantizer
         for node in reversed(model.graph.node):
@@ -52,32 +52,35 @@ class _Nudger:
                 self.rounded.update(node.input[:1])
 
     def visit(self, node: onnx.NodeProto) -> None:
-        if self.flowing.isdisjoint(node.input) or node.op_type in ("Shape", "Size"):
+        if self.input_dependent.isdisjoint(node.input) or node.op_type in ("Shape", "Size"):
             return
-        self.flowing.update(filter(None, node.output))
+        self.input_dependent.update(filter(None, node.output))
         x, equivalent = node.input[0], EQUIVALENTS.get((node.domain, node.op_type))
         index = equivalent.output_scale if equivalent else None
         is_fp32 = x not in self.tensors or self.tensors[x].dtype == TensorProto.FLOAT
         if node.op_type == "BatchNormalization" and node.output[0] in self.rounded:
-            # Before the norm, since after it a channel with a tiny gain would drown in the others' errors.
-            node.input[0] = self._nudged(x, _QONNX_SHARE, self._term_size(x))
+            # Nudge before the norm. After it, the shift would swamp a channel with a tiny gain.
+            node.input[0] = self._nudged(x, _QONNX_RELATIVE_SHIFT, self._term_size(x))
             return
         if _is_product(node) or not self.inexact.isdisjoint(node.input):
             self.inexact.update(filter(None, node.output))
         if node.op_type in _INT8_ROUNDING and is_fp32:
             size = self._term_size(x) if x in self.inexact else x
-            node.input[0] = self._nudged(x, _INT8_SHARE, size)
+            node.input[0] = self._nudged(x, _INT8_RELATIVE_SHIFT, size)
         elif node.op_type in _QONNX_ROUNDING and is_fp32 and x in self.inexact:
             # Whole numbers are exact sums, and thresholds are often equal to them.
             add = self.editor.node
             size = add("Mul", self._term_size(x), add("Sign", add("Sub", x, add("Floor", x))))
-            node.input[0] = self._nudged(x, _QONNX_SHARE, size)
+            node.input[0] = self._nudged(x, _QONNX_RELATIVE_SHIFT, size)
         elif index is not None and any(node.input[index : index + 1]):
-            scale = node.input[index]  # of an operator that rounds within itself
-            node.input[index] = self._nudged(scale, _INT8_SHARE, scale)
+            scale = node.input[index]  # this operator quantizes internally, so nudge its scale
+            node.input[index] = self._nudged(scale, _INT8_RELATIVE_SHIFT, scale)
 
     def _term_size(self, x: str) -> str:
-        """The size of a sum's terms, which sets its error even if they cancel. A ReLU's zeros are exact."""
+        """Adds nodes that estimate the size of a sum's terms, which sets its error even if they cancel.
+
+        The estimate is 0 where `x` is 0, because a ReLU's zeros are exact.
+        """
         add = self.editor.node
         size = add("Abs", x)
         return add("Add", size, add("Mul", add("Sign", size), add("ReduceMean", size, keepdims=0)))
@@ -117,7 +120,7 @@ def round_activations(model: onnx.ModelProto, layers: list[Layer]) -> None:
         if layer is None or not layer.inputs[0].size:
             return
         x, depth = node.input[0], layer.inputs[0].shape[-1]
-        block = blocks.get(node.output[0]) or blocks.get(node.input[1], _BLOCK)
+        block = blocks.get(node.output[0]) or blocks.get(node.input[1], _DEFAULT_BLOCK_SIZE)
         shape = constant([-1, 1, depth if depth % block else block], np.int64)
         rows = add("Reshape", add("Cast", x, to=TensorProto.FLOAT), shape)
         scale = add("Add", add("Div", add("GlobalMaxPool", add("Abs", rows)), constant(127)), constant(1e-30))

@@ -21,8 +21,8 @@ if TYPE_CHECKING:  # every worker imports this module, and only those that run a
 @dataclass(frozen=True)
 class SessionFacts:
     variant: str
-    device: str = "cpu"  # on any other, the roofs are unknown unless a backend probes it
-    steps: tuple[StepFacts, ...] = ()  # none if the runtime cannot time them
+    device: str = "cpu"  # another device has roofs only if a backend probes it
+    steps: tuple[StepFacts, ...] = ()  # empty if the runtime cannot time them
     compile_seconds: float = 0.0  # the part of opening spent compiling or loading compiled code
     notes: tuple[str, ...] = ()
     rounds_activations: bool = False  # it rounds float activations to int8 before products
@@ -35,7 +35,7 @@ class Model:
     """What a runtime is asked to open."""
 
     spec: "ModelSpec"
-    seed: int = 0  # draws the weights of a built-in or retyped model
+    seed: int = 0  # seeds the weights of a built-in or retyped model
     provider: str | None = None  # ONNX Runtime's execution provider
 
     @cached_property
@@ -43,11 +43,11 @@ class Model:
         return self.spec.graph()
 
     def onnx(self) -> "ModelProto":
-        """A new copy, with up to 2 GiB of weights. A tag in each node's name identifies its layer."""
+        """Returns a new copy, with up to 2 GiB of weights. A tag in each node's name identifies its layer."""
         return self.lazy_onnx().whole()
 
     def lazy_onnx(self) -> "LazyModel":
-        """The same at any size, with its weights not yet loaded."""
+        """Like `onnx`, but with no size limit, because the weights are not loaded yet."""
         from tierbench.runtimes.onnx_models import standard_model, tag_layers
 
         model = standard_model(self.spec, self.seed)
@@ -62,7 +62,9 @@ class Model:
 
 
 class Session(ABC):
-    """`compute` alone is the compute latency. With `load` and `fetch` around it, it is the system latency.
+    """A network that is ready to run.
+
+    Timing `compute` alone gives the compute latency. Adding `load` and `fetch` gives the system latency.
 
     One thread uses a session at a time. `compute` releases the GIL for its long parts, so that several
     sessions can run side by side.
@@ -72,26 +74,29 @@ class Session(ABC):
 
     @abstractmethod
     def load(self, inputs: Sequence[Array]) -> None:
-        """Take inputs in the model's own order, types and layout, and convert and transfer them."""
+        """Takes inputs in the model's own order, types and layout, and converts and transfers them."""
 
     @abstractmethod
     def compute(self) -> None:
-        """Run on the loaded inputs, which stay loaded. Like a step's call, it may return early."""
+        """Runs on the loaded inputs, which stay loaded. It may return before the device has finished."""
 
     @abstractmethod
     def fetch(self) -> list[Array]:
-        """Wait for the outputs, and give them as the model declares them. The next run may overwrite them."""
+        """Waits for the outputs, and returns them as the model declares them.
+
+        The next run may overwrite them.
+        """
 
     def time(self, runs: int) -> float | None:
-        """The seconds of this many computes, by its own clock. With None, its backend times them."""
+        """Returns the seconds of `runs` computes by its own clock, or None to let the backend time them."""
         return None
 
     def profile(self) -> list[float]:
-        """Run once on the loaded inputs, and give the seconds of each of `facts.steps` within that run."""
+        """Runs once on the loaded inputs, and returns the seconds of each of `facts.steps` in that run."""
         return []
 
     def profiles(self) -> list[list[float]]:
-        """Profiles several runs in a row, for a runtime where that costs no more than one."""
+        """Returns the profiles of one or more runs. Override it if several cost no more than one."""
         return [self.profile()]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -101,7 +106,7 @@ class Session(ABC):
 
 
 class Runtime(ABC):
-    """A library that runs whole networks. It must keep to `options.threads`."""
+    """A library that runs whole networks. It must use at most `options.threads` threads."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -111,5 +116,5 @@ class Runtime(ABC):
         """Raises NotImplementedError, with the reason, for a model that it cannot run."""
 
     def versions(self) -> dict[str, str]:
-        """The libraries that do the work."""
+        """Returns the version of each library that does the work, by name."""
         return {}

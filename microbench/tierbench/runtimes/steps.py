@@ -10,9 +10,9 @@ class StepFacts:
 
     name: str
     kind: str  # a layer kind; `conversion` for a change of layout, `transfer` for a copy between devices
-    layers: tuple[str, ...]  # the graph's layers that it does; none for a step that the runtime added
+    layers: tuple[str, ...]  # the graph's layers that it computes; empty for a step that the runtime added
     variant: str
-    # As really executed and stored; None where a library does not say.
+    # The operations and bytes as really executed and stored; None if a library does not report them.
     executed_ops: int | None = None
     weight_bytes: int | None = None
     read_bytes: int | None = None
@@ -25,7 +25,7 @@ class StepFacts:
 
 @dataclass(frozen=True)
 class Executed:
-    """A node of a library's own graph."""
+    """A node of the optimised graph that a library really executes."""
 
     name: str
     operator: str
@@ -34,7 +34,7 @@ class Executed:
     fallback: str | None = None
     opaque: bool = False  # a part of the graph that a provider compiled, and that names none of its layers
     layout: str | None = None
-    precision: str | None = None  # of a product: a float type, or int8 for any integers
+    precision: str | None = None  # products only: a float type, or int8 for any integers
 
 
 @dataclass(frozen=True)

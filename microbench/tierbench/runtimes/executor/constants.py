@@ -1,7 +1,8 @@
 """Gives a plan's launches their weights, scales, biases and thresholds.
 
-The constants of the layers that a launch fuses are folded into those. A network that was retyped to integers
-gets seeded ones instead. Data can change a kernel's speed, so their scales keep each tensor's values varied.
+The constants of a launch's fused layers are folded into its scale and bias, or into its thresholds.
+A network that was retyped to integers gets seeded random constants instead. Data can change a kernel's speed,
+so the seeded scales are chosen to keep each tensor's values varied.
 """
 
 import math
@@ -20,20 +21,20 @@ from tierbench_kernels.precision import ELEMENTS, PRECISIONS, QUANTIZED, Array
 from tierbench_kernels.problem import ElementwiseProblem, GemmProblem
 from tierbench_kernels.reference import random_values
 
-# The root mean square of each type's activations, and the one to aim for before they are clipped and
-# rounded. The second errs high: saturation holds back a gain above 1, but nothing restores a faded signal.
-_SIZES = {"int8": 32.0, "ternary": 0.8, "binary": 1.0}
-_AIMS = {"int8": 48.0, "ternary": 1.5, "binary": 1.0, "fp32": 1.0}
-_WEIGHT_SIZES = {"int8": 73.9, "int4": 4.6, "ternary": 0.82, "binary": 1.0}
-_TERNARY_EDGE = 0.35  # in deviations of the sums; about a quarter of the outputs are then zero
+# The root mean square (RMS) of each type's activations, and the target RMS before clipping and rounding.
+# The target errs high, because saturation limits a gain above 1, but nothing restores a faded signal.
+_ACTIVATION_RMS = {"int8": 32.0, "ternary": 0.8, "binary": 1.0}
+_TARGET_RMS = {"int8": 48.0, "ternary": 1.5, "binary": 1.0, "fp32": 1.0}
+_WEIGHT_RMS = {"int8": 73.9, "int4": 4.6, "ternary": 0.82, "binary": 1.0}
+_TERNARY_THRESHOLD = 0.35  # in standard deviations of the sums; about a quarter of the outputs are then zero
 _ARITHMETIC = {"Add": np.add, "Sum": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
-_FAR = 2.0**20  # an affine map's slope is sampled this far out, so that its offset costs no digits
+_SLOPE_SAMPLE_POINT = 2.0**20  # far from 0, so that an affine map's offset costs its slope no precision
 
 
 class PlanConstants:
     """A graph's plan, and its constants, which can be iterated over once in the order of the launches.
 
-    Float weights are loaded only as their launch comes up, so that a caller can pack each and let it go.
+    Float weights are loaded only as their launch comes up, so that a caller can pack and then free each.
     """
 
     def __init__(self, graph: Graph, seed: int, capabilities: Capabilities) -> None:
@@ -56,24 +57,24 @@ class PlanConstants:
             )
 
     def __iter__(self) -> Iterator[Constants]:
-        """Launches with the same work and weights, such as a loop's trips, share one packed copy."""
+        """Yields each launch's constants. Equal launches, such as a loop's iterations, share one object."""
         keys = [
             (launch.problem, *(matrix.name for layer in launch.layers[:1] for matrix in layer.matrices))
             for launch in self.program.launches
         ]
-        uses_left, firsts = Counter(keys), dict[Hashable, Constants]()
+        uses_left, first_by_key = Counter(keys), dict[Hashable, Constants]()
         for index, (launch, key) in enumerate(zip(self.program.launches, keys, strict=True)):
             constants = self._folded.pop(index, None) or self._constants(launch)
             if self._weights and constants.weights is not None:
-                if _are_equal(firsts.setdefault(key, constants), constants):
-                    constants = firsts[key]
+                if _are_equal(first_by_key.setdefault(key, constants), constants):
+                    constants = first_by_key[key]
                 uses_left[key] -= 1
                 if not uses_left[key]:
-                    del firsts[key]
+                    del first_by_key[key]
             yield constants
 
     def input_values(self, stored: Stored, size: int) -> Array:
-        """A constant that a launch takes as an input."""
+        """Returns the values of a constant that a launch takes as an input."""
         if self._weights is None:
             return np.random.default_rng(size).random(size, np.float32)
         return stored.layout.arranged(self._weights[stored.name])
@@ -85,7 +86,10 @@ class PlanConstants:
         self.program = self.plan.program
 
     def _fold_quantized(self) -> dict[str, str]:
-        """Folds the integer products now, since they may change the plan. Returns the wider types needed."""
+        """Folds the integer products' constants early, since the result may change the plan.
+
+        Returns the wider element type of each layer whose weights no longer fit their own.
+        """
         self._folded, too_narrow = {}, {}
         for index, launch in enumerate(self.program.launches):
             if (operand := (launch.product or launch).problem.weights) and operand.element.limits:
@@ -97,7 +101,11 @@ class PlanConstants:
 
     def _constants(self, launch: Launch) -> Constants:
         try:
-            return _fold(launch, self._weights) if self._weights else _seeded(launch, self._generator)
+            return (
+                _folded_constants(launch, self._weights)
+                if self._weights
+                else _seeded_constants(launch, self._generator)
+            )
         except NotImplementedError as error:
             raise NotImplementedError(
                 f"cannot run {launch.layers[0].operator} {launch.name!r}: {error}"
@@ -109,7 +117,7 @@ def _are_equal(first: Constants, second: Constants) -> bool:
     return first is second or all(np.array_equal(getattr(first, p), getattr(second, p)) for p in parts)
 
 
-def _seeded(launch: Launch, rng: np.random.Generator) -> Constants:
+def _seeded_constants(launch: Launch, rng: np.random.Generator) -> Constants:
     problem, epilogue = launch.problem, launch.problem.epilogue
     weights = random_values(problem.weights, rng) if problem.weights else None
     if weights is not None and problem.types.weights.name == "int4":
@@ -124,15 +132,15 @@ def _seeded(launch: Launch, rng: np.random.Generator) -> Constants:
     channels, gain = problem.output.shape[-1], 1.0
     product = (launch.product or launch).problem
     if product.weights:
-        sizes = _SIZES[product.types.activations.name] * _WEIGHT_SIZES[product.types.weights.name]
+        sizes = _ACTIVATION_RMS[product.types.activations.name] * _WEIGHT_RMS[product.types.weights.name]
         deviation = sizes * math.sqrt(product.depth)
-        gain = _AIMS[epilogue.output] / deviation
+        gain = _TARGET_RMS[epilogue.output] / deviation
         if epilogue.thresholds:
-            edge = _TERNARY_EDGE * deviation
+            edge = _TERNARY_THRESHOLD * deviation
             edges = [0] if epilogue.output == "binary" else [-int(edge), int(edge) + 1]
             return Constants(weights, thresholds=np.repeat(np.array(edges, np.int32)[:, None], channels, 1))
     elif launch.loading:
-        gain = _AIMS[epilogue.output]
+        gain = _TARGET_RMS[epilogue.output]
     return Constants(
         weights,
         scale=np.full(channels, gain, np.float32) if epilogue.scale else None,
@@ -156,12 +164,12 @@ class _Affine(NamedTuple):
     bias: Array
 
 
-def _fold(launch: Launch, values: Weights) -> Constants:
+def _folded_constants(launch: Launch, values: Weights) -> Constants:
     problem, epilogue = launch.problem, launch.problem.epilogue
     weights = None
     qparams: tuple[QParams, ...] = ()
     if launch.product or launch.kind in PRODUCT_KINDS:
-        weights, affine = _product(launch.product or launch, values)
+        weights, affine = _product_weights(launch.product or launch, values)
     elif isinstance(problem, ElementwiseProblem):
         qparams, affine = tuple(stored.qparams for stored in launch.inputs), _affine(0, 1, 0)
     else:
@@ -173,19 +181,19 @@ def _fold(launch: Launch, values: Weights) -> Constants:
     layers = [layer for layer in launch.layers if layer.effect and layer.kind not in PRODUCT_KINDS]
     if epilogue.thresholds:
         assert weights is not None
-        return _thresholds(launch, weights, affine, [_operation(layer, values) for layer in layers])
+        return _thresholds(launch, weights, affine, [_layer_function(layer, values) for layer in layers])
 
-    ends = (np.array([[0.0], [_FAR]]) - affine.zero) * affine.scale + affine.bias
+    mapped_points = (np.array([[0.0], [_SLOPE_SAMPLE_POINT]]) - affine.zero) * affine.scale + affine.bias
     for layer in layers:
         if (
             layer.effect
             and layer.effect.qparams is None
             and {"scale", "bias"} & layer.effect.epilogue.features
         ):
-            ends = _operation(layer, values)(ends)
+            mapped_points = _layer_function(layer, values)(mapped_points)
     scale, zero = launch.output.qparams
-    ends = np.broadcast_to(ends / scale + zero, (2, problem.output.shape[-1]))
-    exact = np.stack([(ends[1] - ends[0]) / _FAR, ends[0]])
+    mapped_points = np.broadcast_to(mapped_points / scale + zero, (2, problem.output.shape[-1]))
+    exact = np.stack([(mapped_points[1] - mapped_points[0]) / _SLOPE_SAMPLE_POINT, mapped_points[0]])
     return Constants(
         None if launch.product else weights,
         scale=exact[0].astype(np.float32) if epilogue.scale else None,
@@ -199,8 +207,8 @@ def _affine(*parts: Array | float) -> _Affine:
     return _Affine(*(np.asarray(part, np.float64).ravel() for part in parts))
 
 
-def _product(launch: Launch, values: Weights) -> tuple[Array, _Affine]:
-    """The weights as the kernel takes them, and the scale and bias of its sums."""
+def _product_weights(launch: Launch, values: Weights) -> tuple[Array, _Affine]:
+    """Returns the weights as the kernel takes them, and the affine map from its sums to real values."""
     layer, operand = launch.layers[0], launch.problem.weights
     matrix, addend = (*layer.operands, None)[1:3]
     assert operand and matrix
@@ -250,13 +258,13 @@ def _narrowed(codes: Array, element: str) -> Array:
     raise _TooNarrowError("fp32")
 
 
-def _operation(layer: Layer, values: Weights) -> Callable[[Array], Array]:
-    """What a fused layer does to an array whose last axis is the channels, in that array's own arithmetic.
+def _layer_function(layer: Layer, values: Weights) -> Callable[[Array], Array]:
+    """Returns a function that applies a fused layer to a channels-last array, in that array's own dtype.
 
-    A quantizer gives its codes. A residual is left out, as the kernel adds it.
+    A quantizer's function returns integer codes. A residual is left out, as the kernel adds it.
     """
     assert layer.effect is not None
-    epilogue, flowing = layer.effect.epilogue, {value.name for value in layer.inputs}
+    epilogue, activations = layer.effect.epilogue, {value.name for value in layer.inputs}
     if qparams := layer.effect.qparams:
         if epilogue.output == "binary":
             return lambda x: np.where(x >= 0, 1, -1)
@@ -268,7 +276,7 @@ def _operation(layer: Layer, values: Weights) -> Callable[[Array], Array]:
         return lambda x: np.clip(x, *bounds)
 
     operands = [operand for operand in layer.operands if operand]
-    constants = [values[value.name].ravel() for value in operands if value.name not in flowing]
+    constants = [values[value.name].ravel() for value in operands if value.name not in activations]
     if layer.operator == "BatchNormalization":
         gain, shift, mean, variance = constants
         epsilon = np.float32(layer.attributes_of(operators.Normalization).epsilon)
@@ -276,7 +284,7 @@ def _operation(layer: Layer, values: Weights) -> Callable[[Array], Array]:
     if layer.operator == "DequantizeLinear":
         return lambda x: (x - (constants[1] if constants[1:] else 0)) * constants[0]
     arithmetic = _ARITHMETIC[layer.operator]
-    if operands[0].name in flowing:
+    if operands[0].name in activations:
         return lambda x: arithmetic(x, constants[0])
     return lambda x: arithmetic(constants[0], x)
 
@@ -284,9 +292,10 @@ def _operation(layer: Layer, values: Weights) -> Callable[[Array], Array]:
 def _thresholds(
     launch: Launch, weights: Array, affine: _Affine, operations: list[Callable[[Array], Array]]
 ) -> Constants:
-    """The least sum that reaches each level, found by bisection in float32 so that ties match the model.
+    """Returns the weights and the least sum that reaches each output level.
 
-    That arithmetic is monotonic. A channel in which it falls has its weights negated.
+    The thresholds are found by bisection in float32, so that ties match the model. The fused layers are
+    monotonic. A channel in which they decrease has its weights negated.
     """
     problem = launch.problem
 
@@ -297,14 +306,14 @@ def _thresholds(
         return x
 
     largest = -(problem.types.activations.limits or (-1, 1))[0]
-    reach = largest * np.abs(weights, dtype=np.int16).reshape(-1, weights.shape[-1]).sum(
+    max_sum = largest * np.abs(weights, dtype=np.int16).reshape(-1, weights.shape[-1]).sum(
         axis=0, dtype=np.int64
     )
-    signs = np.where(codes(reach) < codes(-reach), -1, 1).astype(np.int16)
+    signs = np.where(codes(max_sum) < codes(-max_sum), -1, 1).astype(np.int16)
     levels = np.array([[1]] if problem.output.element.name == "binary" else [[0], [1]])
-    low, high = -reach + 0 * levels, reach + 1 + 0 * levels
-    while (open_ := low < high).any():
+    low, high = -max_sum + 0 * levels, max_sum + 1 + 0 * levels
+    while (unresolved := low < high).any():
         middle = (low + high) // 2
         reached = codes(signs * middle) >= levels
-        low, high = np.where(open_ & ~reached, middle + 1, low), np.where(reached, middle, high)
+        low, high = np.where(unresolved & ~reached, middle + 1, low), np.where(reached, middle, high)
     return Constants(_narrowed(weights * signs, problem.types.weights.name), thresholds=low.astype(np.int32))

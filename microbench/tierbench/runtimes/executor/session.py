@@ -20,23 +20,23 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Operand
 from tierbench_kernels.registry import open_backend
 
-_SIGN_BIT = np.uint8(0x80)  # flipping it takes uint8 to int8 less 128, and back
+_SIGN_BIT = np.uint8(0x80)  # flipping it converts a uint8 x to the int8 x - 128, and back
 _PHASES: tuple[Phase, ...] = ("load", "compute", "fetch")
-_LEAST_STEP_SHARE = 0.1  # a step keeps this share of its separate time, whatever the clock seems to cost
-_MIXED = (
+_LEAST_STEP_SHARE = 0.1  # subtracting the clock's overhead leaves a step at least this share of its time
+_MIXED_NOTE = (
     "Some steps run on the CPU, so its compute latency is by the host's clock, with the transfers between."
 )
 
 
 class Executor(Session):
-    """A network on a kernel backend. What the backend lacks runs on `native`."""
+    """Runs a network on a kernel backend. Kernels that the backend lacks run on `native`."""
 
     def __init__(self, backend: Backend, graph: Graph, seed: int = 0) -> None:
         self._backend, self._native = backend, backend if backend.name == "native" else None
         self._constants = partial(PlanConstants, graph, seed, backend.capabilities)
         source = self._constants()
         self.plan, self._program = source.plan, source.program
-        host = backend if isinstance(backend, HostBackend) else self._fallback()
+        host = backend if isinstance(backend, HostBackend) else self._native_backend()
         assert isinstance(host, HostBackend)
         self._wiring = wiring = Wiring(host)
         self._launches: dict[Action, Launch] = {}
@@ -46,7 +46,7 @@ class Executor(Session):
         }
         self._constant_inputs: list[tuple[Slot, Stored]] = []
         # The steps are not kept, since one may refer to its unpacked weights.
-        steps = dict(map(self._add, self._program.launches, source))
+        steps = dict(map(self._add_launch, self._program.launches, source))
         results = [
             wiring.result(value.name, self._slots[stored.name], value.shape)
             for value, stored in zip(graph.outputs, self._program.outputs, strict=True)
@@ -62,7 +62,7 @@ class Executor(Session):
         self._actions = [action for action in wiring.actions if action.output.phase == "compute"]
         self._asynchronous = backend.accelerator is not None and backend.basis == "measured"
         self._mixed = self._asynchronous and not all(map(self._on_device, self._actions))
-        self._run_calls = list(map(self._recorded, _PHASES))
+        self._run_calls = list(map(self._recorded_calls, _PHASES))
         self._load_calls, self._compute_calls, self._fetch_calls = self._run_calls
         whole = [call for phase in _PHASES for call in wiring.calls[phase]]
         if wiring.queued and (replay := backend.record(whole)):  # one launch, with the copies in it
@@ -72,11 +72,11 @@ class Executor(Session):
             device=backend.device,
             steps=tuple(self._step_facts(action, steps) for action in self._actions),
             compile_seconds=sum(step.compile_seconds for step in steps.values()),
-            notes=(*source.notes, *[_MIXED] * self._mixed),
+            notes=(*source.notes, *[_MIXED_NOTE] * self._mixed),
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
-        self._take(inputs)
+        self._copy_inputs(inputs)
         for call in self._load_calls:
             call()
 
@@ -90,15 +90,15 @@ class Executor(Session):
         return self._results()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        self._take(inputs)
+        self._copy_inputs(inputs)
         for calls in self._run_calls:
             for call in calls:
                 call()
         return self._results()
 
-    def _take(self, inputs: Sequence[Array]) -> None:
+    def _copy_inputs(self, inputs: Sequence[Array]) -> None:
         if self._wiring.queued:
-            self._backend.wait()  # the last inputs may still be on their way
+            self._backend.wait()  # the previous inputs may still be being copied
         for value, given, memory in zip(self.plan.graph.inputs, inputs, self._inputs, strict=True):
             if given.shape != memory.shape:
                 raise ValueError(
@@ -117,10 +117,9 @@ class Executor(Session):
         ]
 
     def time(self, runs: int) -> float:
-        """The seconds that this many runs take."""
         if self._mixed:
             return self._backend.time_on_host([self.compute] * runs)
-        # A device may record calls to replay them. It gets the steps' own, since loading binds some anew.
+        # A device may record and replay calls, so pass it the steps' current calls: loading rebinds some.
         return self._backend.time(self._calls * runs if self._asynchronous else [self.compute] * runs)
 
     def profile(self) -> list[float]:
@@ -129,20 +128,20 @@ class Executor(Session):
                 action.clock.time((call,)) for action, call in zip(self._actions, self._calls, strict=True)
             ]
         # Steps share buffers, so each of the two passes goes through the whole network in order.
-        stretches = [
+        segments = [
             (self._backend.time if on_device else self._backend.time_on_host, list(indices))
             for on_device, indices in groupby(
                 range(len(self._calls)), lambda at: self._on_device(self._actions[at])
             )
         ]
-        together = [timer([self._calls[at] for at in indices]) for timer, indices in stretches]
-        alone = [[timer([self._calls[at]]) for at in indices] for timer, indices in stretches]
+        together = [timer([self._calls[at] for at in indices]) for timer, indices in segments]
+        alone = [[timer([self._calls[at]]) for at in indices] for timer, indices in segments]
         return [
             seconds for pair in zip(alone, together, strict=True) for seconds in _without_clock_cost(*pair)
         ]
 
     def device_seconds(self, timer: Callable[[Sequence[Call]], float]) -> Iterator[float]:
-        """Run once, and give each step's time on the backend as it ends. The host's steps take none."""
+        """Runs once, and yields each step's time on the backend as it ends. Steps on the host yield 0."""
         for action in self._actions:
             call = self._calls[action.position]
             if self._on_device(action):
@@ -154,17 +153,17 @@ class Executor(Session):
     def _on_device(self, action: Action) -> bool:
         return action.clock is self._backend and action.transfer is None
 
-    def _recorded(self, phase: Phase) -> list[Call]:
-        """A phase's calls, with one replay in the place of each stretch that the device can record."""
+    def _recorded_calls(self, phase: Phase) -> list[Call]:
+        """Returns a phase's calls, with one replay in place of each sequence that the device can record."""
         wiring = self._wiring
         actions = [action for action in wiring.actions if action.output.phase == phase]
         if any(slot.uploaded and slot.phase != "constant" for action in actions for slot in action.inputs):
-            return wiring.calls[phase]  # the list itself, as each upload binds some of its calls anew
+            return wiring.calls[phase]  # not a copy, since each upload rebinds some of its calls
         calls: list[Call] = []
         for on_device, group in groupby(actions, lambda each: wiring.queued or not wiring.needs_host(each)):
-            stretch = [wiring.calls[phase][action.position] for action in group]
-            replay = self._backend.record(stretch) if on_device and len(stretch) > 1 else None
-            calls += [replay] if replay else stretch
+            segment = [wiring.calls[phase][action.position] for action in group]
+            replay = self._backend.record(segment) if on_device and len(segment) > 1 else None
+            calls += [replay] if replay else segment
         return calls
 
     def check_steps(self) -> str | None:
@@ -199,21 +198,21 @@ class Executor(Session):
             fallback=launch.fallback,
         )
 
-    def _fallback(self) -> Backend:
+    def _native_backend(self) -> Backend:
         if self._native is None:
             self._native = open_backend("native", self._backend.options.threads, self._backend.options.cpus)
         return self._native
 
-    def _add(self, launch: Launch, constants: Constants) -> tuple[Action, Step]:
+    def _add_launch(self, launch: Launch, constants: Constants) -> tuple[Action, Step]:
         """Prepares a launch on its backend, and wires it to its inputs."""
-        backend = self._fallback() if launch.fallback else self._backend
+        backend = self._native_backend() if launch.fallback else self._backend
         try:
             step = self._prepare(backend, launch, constants)
-        except NotImplementedError as error:  # capabilities cannot tell of every shape that is refused
+        except NotImplementedError as error:  # capabilities do not cover every refused shape
             if backend is self._native or self._touches_packed(launch):
                 operator = launch.layers[0].operator if launch.layers else launch.problem.kind
                 raise NotImplementedError(f"cannot run {operator} {launch.name!r}: {error}") from None
-            return self._add(replace(launch, fallback=str(error)), constants)
+            return self._add_launch(replace(launch, fallback=str(error)), constants)
         inputs = []
         for stored, operand in zip(launch.inputs, launch.problem.inputs, strict=True):
             if stored.constant:

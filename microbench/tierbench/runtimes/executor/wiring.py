@@ -1,4 +1,4 @@
-"""Gives prepared steps their memory, with a transfer wherever one cannot read what another wrote."""
+"""Allocates memory for prepared steps, and inserts a transfer wherever one cannot read another's output."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,13 +22,14 @@ class Slot:
     owner: Backend
     shape: Shape
     format: Format
-    element: str  # of its values, which a backend's format may hold as another
+    element: str  # the type of its values; the backend's format may store them as another
     phase: Phase  # when it is written
-    source: "Slot | None" = None  # the slot that it views or is uploaded from, and so may share memory with
-    uploaded: bool = False  # each upload gives it a new tensor
+    source: "Slot | None" = None  # the slot that it views or is uploaded from, and may share memory with
+    uploaded: bool = False  # it is filled by `Backend.upload`, which returns a new tensor each time
     pinned_by: Backend | None = None  # the device that copies straight to or from this host memory
     tensor: Tensor = None
-    readers: list["Action"] = field(default_factory=list)  # of an upload
+    # If `uploaded`, the actions to rebind after each upload.
+    readers: list["Action"] = field(default_factory=list)
 
     @property
     def root(self) -> "Slot":
@@ -49,25 +50,28 @@ class Action:
     output: Slot
     bind: Callable[[Sequence[Tensor], Tensor], Call] | None
     transfer: Literal["upload", "download"] | None = None
-    position: int = 0  # among the calls of its phase
-    is_pinned_copy: bool = False  # a transfer that the device makes by itself, between two fixed places
+    position: int = 0  # its index among the calls of its phase
+    is_pinned_copy: bool = False  # an asynchronous transfer between two fixed buffers
 
 
 class Wiring:
-    """All backends that keep plain arrays share the host's memory, and need no transfers between them."""
+    """Connects steps through slots, then allocates the slots and binds the calls.
+
+    All backends that keep plain arrays share the host's memory, and need no transfers between them.
+    """
 
     def __init__(self, host: HostBackend) -> None:
         self.host = host
         self.actions: list[Action] = []
         self.calls: dict[Phase, list[Call]] = {phase: [] for phase in get_args(Phase)}
-        self.queued = False  # every call is one device's, and returns before it is done
+        self.queued = False  # all calls are asynchronous, and queued on one device
         self._slots: list[Slot] = []
         self._uploads: dict[tuple[Slot, Shape, Format], Slot] = {}
         self._downloads: dict[Slot, Slot] = {}
 
     def given(self, shape: Shape, element: str, phase: Phase) -> Slot:
-        """Host memory for the caller to fill."""
-        return self._slot(Slot(self.host, shape, Format(element), element, phase))
+        """Returns a slot in host memory for the caller to fill."""
+        return self._add_slot(Slot(self.host, shape, Format(element), element, phase))
 
     def step(
         self,
@@ -78,17 +82,17 @@ class Wiring:
         output: Operand,
         phase: Phase,
     ) -> Action:
-        """Each input is a slot, and the shape in which the step takes it."""
+        """Adds a step. Each input is a slot, and the shape in which the step takes it."""
         owner = self.host if isinstance(backend, HostBackend) else backend
         slots = [
             self._read(name, slot, owner, shape, format)
             for (slot, shape), format in zip(inputs, step.inputs, strict=True)
         ]
-        result = self._slot(Slot(owner, output.shape, step.output, output.element.name, phase))
-        return self._act(Action(name, backend, slots, result, step.bind))
+        result = self._add_slot(Slot(owner, output.shape, step.output, output.element.name, phase))
+        return self._add_action(Action(name, backend, slots, result, step.bind))
 
     def result(self, name: str, slot: Slot, shape: Shape) -> Slot:
-        """A slot whose tensor is a host array of these values, once the fetch calls have run."""
+        """Returns a slot that holds these values as a host array once the fetch calls have run."""
         return self._view(self._on_host(name, slot, "fetch"), shape, Format(slot.element))
 
     def finish(self, results: Sequence[Slot]) -> None:
@@ -102,18 +106,18 @@ class Wiring:
         for action in self.actions:
             calls = self.calls[action.output.phase]
             action.position = len(calls)
-            calls.append(self._bound(action))
+            calls.append(self._bind(action))
             if not any(slot.uploaded for slot in action.inputs):
-                action.bind = None  # it may be all that keeps the unpacked weights alive
+                action.bind = None  # dropping it may free the unpacked weights
 
     def needs_host(self, action: Action) -> bool:
         return action.transfer is not None or action.output.owner is self.host
 
-    def _slot(self, slot: Slot) -> Slot:
+    def _add_slot(self, slot: Slot) -> Slot:
         self._slots.append(slot)
         return slot
 
-    def _act(self, action: Action) -> Action:
+    def _add_action(self, action: Action) -> Action:
         self.actions.append(action)
         for slot in action.inputs:
             if slot.uploaded:
@@ -123,12 +127,12 @@ class Wiring:
     def _view(self, slot: Slot, shape: Shape, format: Format) -> Slot:
         if (slot.shape, slot.format) == (shape, format):
             return slot
-        return self._slot(Slot(slot.owner, shape, format, slot.element, slot.phase, slot))
+        return self._add_slot(Slot(slot.owner, shape, format, slot.element, slot.phase, slot))
 
     def _read(self, name: str, slot: Slot, owner: Backend, shape: Shape, format: Format) -> Slot:
         same = (slot.shape, slot.format) == (shape, format)
         if slot.owner is owner and (
-            same or (_shares(owner, slot.format) and _same_bytes(slot.format, format))
+            same or (_supports_views(owner, slot.format) and _same_bytes(slot.format, format))
         ):
             return self._view(slot, shape, format)
         source = self._on_host(name, slot, slot.phase)
@@ -137,13 +141,13 @@ class Wiring:
         key = (slot, shape, format)
         if key not in self._uploads:
             source = self._view(source, shape, source.format)
-            upload = self._uploads[key] = self._slot(Slot(owner, shape, format, slot.element, slot.phase))
+            upload = self._uploads[key] = self._add_slot(Slot(owner, shape, format, slot.element, slot.phase))
             action = Action(f"{name}:upload", owner, [source], upload, None, "upload")
             if slot.phase != "constant" and _can_pin(upload):
                 action.is_pinned_copy, source.root.pinned_by = True, owner
             else:
                 upload.source, upload.uploaded = source, True
-            self._act(action)
+            self._add_action(action)
         return self._uploads[key]
 
     def _on_host(self, name: str, slot: Slot, phase: Phase) -> Slot:
@@ -154,28 +158,33 @@ class Wiring:
             return slot
         if slot not in self._downloads:
             copy = self._downloads[slot] = self.given(slot.shape, slot.element, phase)
-            action = self._act(Action(f"{name}:download", slot.owner, [slot], copy, bind, "download"))
+            action = self._add_action(Action(f"{name}:download", slot.owner, [slot], copy, bind, "download"))
             if phase != "constant" and _can_pin(slot):
                 action.is_pinned_copy, copy.pinned_by = True, slot.owner
         return self._downloads[slot]
 
     def _allocate(self, results: Sequence[Slot]) -> None:
-        """Tensors that `compute` writes share buffers by lifetime. All others must survive every run."""
-        spans: dict[Slot, list[int]] = {}
+        """Allocates the slots.
+
+        Those that `compute` writes share buffers; all others must survive every run.
+        """
+        lifetimes: dict[Slot, list[int]] = {}
         for moment, action in enumerate(self.actions):
             if action.output.phase == "compute" and action.output.source is None:
-                spans[action.output] = [moment, moment]
+                lifetimes[action.output] = [moment, moment]
             for slot in action.inputs:
-                if slot.root in spans:
-                    spans[slot.root][1] = moment if action.output.phase == "compute" else len(self.actions)
+                if slot.root in lifetimes:
+                    lifetimes[slot.root][1] = (
+                        moment if action.output.phase == "compute" else len(self.actions)
+                    )
         for slot in results:
-            if slot.root in spans:
-                spans[slot.root][1] = len(self.actions)
+            if slot.root in lifetimes:
+                lifetimes[slot.root][1] = len(self.actions)
 
-        for owner, pinner in dict.fromkeys((slot.owner, slot.pinned_by) for slot in spans):
-            alike = (slot for slot in spans if slot.owner is owner and slot.pinned_by is pinner)
-            slots = [slot for slot in alike if _shares(owner, slot.format)]
-            chosen, sizes = share_buffers([(spans[c][0], spans[c][1], c.plain_bytes) for c in slots])
+        for owner, pinner in dict.fromkeys((slot.owner, slot.pinned_by) for slot in lifetimes):
+            alike = (slot for slot in lifetimes if slot.owner is owner and slot.pinned_by is pinner)
+            slots = [slot for slot in alike if _supports_views(owner, slot.format)]
+            chosen, sizes = share_buffers([(lifetimes[c][0], lifetimes[c][1], c.plain_bytes) for c in slots])
             buffers = [
                 pinner.allocate_pinned(size) if pinner else owner.allocate((size,), Format("int8"))
                 for size in sizes
@@ -191,11 +200,11 @@ class Wiring:
             else:
                 slot.tensor = slot.owner.allocate(slot.shape, slot.format)
 
-    def _bound(self, action: Action) -> Call:
+    def _bind(self, action: Action) -> Call:
         if action.is_pinned_copy:
             copy = action.clock.bind_copy(action.inputs[0].tensor, action.output.tensor)
-            # The host's steps do not queue behind a copy, so beside them it must end before it returns.
-            return copy if self.queued else partial(_finished, copy, action.clock)
+            # Host steps do not wait in the device's queue, so if there are any, the copy must block.
+            return copy if self.queued else partial(_call_and_wait, copy, action.clock)
         if action.transfer == "upload":
             return partial(self._upload, action.inputs[0].tensor, action.output)
         if action.bind is None or any(slot.tensor is None for slot in action.inputs):
@@ -203,36 +212,36 @@ class Wiring:
         return action.bind([slot.tensor for slot in action.inputs], action.output.tensor)
 
     def _upload(self, values: Tensor, slot: Slot) -> None:
-        """An upload gives a new tensor, so its readers are bound anew."""
+        """Uploads the values. That makes a new tensor, so the slot's readers are bound again."""
         slot.tensor = slot.owner.upload(values, slot.format)
         for reader in slot.readers:
-            self.calls[reader.output.phase][reader.position] = self._bound(reader)
+            self.calls[reader.output.phase][reader.position] = self._bind(reader)
 
 
 def _unbound() -> None:
     raise RuntimeError("load the inputs first")
 
 
-def _finished(call: Call, backend: Backend) -> None:
+def _call_and_wait(call: Call, backend: Backend) -> None:
     call()
     backend.wait()
 
 
 def _can_pin(slot: Slot) -> bool:
-    """Whether a device's tensor can be copied through pinned memory, which needs the host's own bytes."""
+    """Whether a device tensor can be copied through pinned memory, which needs the host's byte layout."""
     has_copies = type(slot.owner).bind_copy is not Backend.bind_copy
     return has_copies and _same_bytes(Format(slot.element), slot.format) and slot.format.layout == "plain"
 
 
-def _shares(owner: Backend, format: Format) -> bool:
-    """Whether such a tensor can be a view. A layout of a backend's own may take any number of bytes."""
+def _supports_views(owner: Backend, format: Format) -> bool:
+    """Whether a tensor of this format can be a view. A backend's private layout has an unknown size."""
     has_views = type(owner).view is not Backend.view
     return has_views and format.layout in ("plain", PACKED) and format.element in ELEMENTS
 
 
-def _same_bytes(held: Format, taken: Format) -> bool:
+def _same_bytes(stored: Format, wanted: Format) -> bool:
     """Whether one format can be read as the other. Plain binary values are also ternary and int8 ones."""
-    if held == taken:
+    if stored == wanted:
         return True
-    plain = held.layout == taken.layout == "plain" and taken.element in ELEMENTS
-    return plain and ELEMENTS[held.element].dtype == ELEMENTS[taken.element].dtype
+    plain = stored.layout == wanted.layout == "plain" and wanted.element in ELEMENTS
+    return plain and ELEMENTS[stored.element].dtype == ELEMENTS[wanted.element].dtype

@@ -1,4 +1,4 @@
-"""A whole network in ONNX Runtime, with all of its optimisations, on any of its execution providers."""
+"""Runs a whole network in ONNX Runtime, with all optimisations, on any execution provider."""
 
 from tierbench.runtimes.session import Model, Runtime, Session
 

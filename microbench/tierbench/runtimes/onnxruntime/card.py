@@ -1,4 +1,4 @@
-"""A whole network on ONNX Runtime's CUDA or TensorRT provider, with fixed buffers and as one CUDA graph."""
+"""Runs a network on ONNX Runtime's CUDA or TensorRT provider, with fixed buffers and as one CUDA graph."""
 
 import bisect
 import importlib
@@ -29,16 +29,20 @@ from tierbench_kernels.backends.onnxruntime import create as create_backend
 from tierbench_kernels.backends.onnxruntime.card import PROVIDERS, ProviderBackend
 from tierbench_kernels.precision import Array
 
-_OUR_OPTIONS = ("fp16", "use_tf32")  # which tierbench turns into each provider's own
+_TIERBENCH_OPTIONS = ("fp16", "use_tf32")  # translated into each provider's own options
 _GRAPH_OPTIONS = {"cuda": "enable_cuda_graph", "tensorrt": "trt_cuda_graph_enable"}
-_CAPTURING_RUNS = 4  # a provider captures its graph in the second or third
-_HOST_CLOCK = "its compute latency is by the host's clock, as ONNX Runtime waits for the card in each run"
-_NO_GRAPH = (
+_CAPTURING_RUNS = 4  # a provider captures its CUDA graph in the second or third run
+_HOST_CLOCK_NOTE = (
+    "its compute latency is by the host's clock, as ONNX Runtime waits for the card in each run"
+)
+_NO_GRAPH_NOTE = (
     "it ran without a CUDA graph, which needs fixed shapes, no control flow and every node on the card"
 )
-_NO_CUPTI = "its layers have no times, as CUPTI is missing or cannot trace; try pip install nvidia-cuda-cupti"
-_SYMMETRIC = "it was quantized without zero points for TensorRT, so the check of its outputs is loose"
-_ZERO_POINTS = (
+_NO_CUPTI_NOTE = (
+    "its layers have no times, as CUPTI is missing or cannot trace; try pip install nvidia-cuda-cupti"
+)
+_SYMMETRIC_NOTE = "it was quantized without zero points for TensorRT, so the check of its outputs is loose"
+_ZERO_POINTS_ERROR = (
     "TensorRT takes only symmetric int8, and this model has zero points; "
     "give its fp32 original with --precision int8"
 )
@@ -46,7 +50,11 @@ _PROCESS_FILES = ExitStack()
 
 
 class CardSession(OnnxRuntimeSession):
-    """The base class's session, which is profiled and so has no graph, gives way to one that has."""
+    """A session on a GPU.
+
+    The base class opens a profiled session, which cannot use a CUDA graph. Where possible, this class then
+    replaces it with one that does.
+    """
 
     def __init__(self, options: Options, model: Model) -> None:
         backend = create_backend(options)
@@ -56,7 +64,7 @@ class CardSession(OnnxRuntimeSession):
         if retyped == "bf16":
             raise NotImplementedError("onnxruntime runs a network on a card in fp32, fp16 or int8, not bf16")
         self._floats, self._driver = provider.floats(model.graph, retyped), backend.driver
-        self._converts = self._floats == "fp16" and (retyped == "fp16" or provider.is_on("fp16"))
+        self._converts_to_fp16 = self._floats == "fp16" and (retyped == "fp16" or provider.is_on("fp16"))
         self._quantizes = provider.label == "tensorrt" and retyped == "int8"
         self._as_graph, self._has_own_tracer = False, False
         if provider.label == "tensorrt" and not provider.is_on("use_tf32"):
@@ -66,7 +74,7 @@ class CardSession(OnnxRuntimeSession):
         start = time.perf_counter()
         super().__init__(options, Model(float_original(model.spec), model.seed, text))
         self._inputs = list(map(self._driver.pinned, self._inputs))
-        self._on_card: list[Any] = []
+        self._graph_inputs: list[Any] = []
         is_traced = self._has_own_tracer or self._can_trace()
         option = _GRAPH_OPTIONS[provider.label]
         wants_graph = option not in dict(provider.options) or provider.is_on(option)
@@ -74,14 +82,14 @@ class CardSession(OnnxRuntimeSession):
             with suppress(NotImplementedError):
                 self._replace_with_graph()
         notes = [
-            _HOST_CLOCK,
-            *[_NO_GRAPH] * (wants_graph and not self._on_card),
-            *[_NO_CUPTI] * (not is_traced),
-            *[_SYMMETRIC] * self._quantizes,
+            _HOST_CLOCK_NOTE,
+            *[_NO_GRAPH_NOTE] * (wants_graph and not self._graph_inputs),
+            *[_NO_CUPTI_NOTE] * (not is_traced),
+            *[_SYMMETRIC_NOTE] * self._quantizes,
         ]
         self.facts = replace(
             self.facts,
-            variant=self.facts.variant + ", CUDA graph" * bool(self._on_card),
+            variant=self.facts.variant + ", CUDA graph" * bool(self._graph_inputs),
             device=backend.device,
             compile_seconds=time.perf_counter() - start,
             notes=(*self.facts.notes, *notes),
@@ -90,12 +98,12 @@ class CardSession(OnnxRuntimeSession):
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
-        if not self._on_card:
+        if not self._graph_inputs:
             super().load(inputs)
             return
-        for tensor, held, values in zip(self._on_card, self._inputs, inputs, strict=True):
-            np.copyto(held, values)
-            tensor.update_inplace(held)  # a graph reads the addresses that it was captured with
+        for tensor, pinned, values in zip(self._graph_inputs, self._inputs, inputs, strict=True):
+            np.copyto(pinned, values)
+            tensor.update_inplace(pinned)  # a graph reads the addresses that it was captured with
         self._binding.synchronize_inputs()
 
     def _replace_with_graph(self) -> None:
@@ -114,13 +122,13 @@ class CardSession(OnnxRuntimeSession):
                 binding.bind_ortvalue_output(value.name, self._uploaded(result))
             for _ in range(_CAPTURING_RUNS):
                 session.run_with_iobinding(binding)
-        self._binding, self._session, self._on_card = binding, session, tensors
+        self._binding, self._session, self._graph_inputs = binding, session, tensors
 
     def _uploaded(self, values: Array) -> Any:
         return onnxruntime.OrtValue.ortvalue_from_numpy(values, "cuda", self._provider.device_id)
 
     def _can_trace(self) -> bool:
-        """CUPTI may refuse, or accept and then report nothing, as some virtual machines make it."""
+        """Whether CUPTI reports kernel times. It may refuse, or in some virtual machines report nothing."""
         if not (tracer := find_tracer()):
             return False
         try:
@@ -134,14 +142,14 @@ class CardSession(OnnxRuntimeSession):
     def _standard_model(self) -> LazyModel:
         is_tensorrt = self._provider.label == "tensorrt"
         model = standard_model(self._model.spec, self._model.seed, for_tensorrt=is_tensorrt)
-        if is_tensorrt and has_zero_points(model):  # it would leave those out, and multiply floats
-            raise NotImplementedError(_ZERO_POINTS)
+        if is_tensorrt and has_zero_points(model):  # it would drop them, and multiply floats
+            raise NotImplementedError(_ZERO_POINTS_ERROR)
         tag_layers(model.proto, self._graph)
         return model
 
     def _onnx_model(self) -> tuple[LazyModel, bool]:
         model, unsigned = super()._onnx_model()
-        if self._converts and self._graph.precision != "fp16":
+        if self._converts_to_fp16 and self._graph.precision != "fp16":
             from onnxruntime.transformers.float16 import convert_float_to_float16
 
             with quietly(), warnings.catch_warnings(), refusing("onnxruntime", "convert"):
@@ -152,10 +160,11 @@ class CardSession(OnnxRuntimeSession):
     def _providers(self) -> dict[str, dict[str, str]]:
         provider, is_half = self._provider, "fp16" in (self._floats, self._graph.precision)
         cuda = {"device_id": provider.device_id, "use_tf32": provider.is_on("use_tf32")}
-        cuda["prefer_nhwc"] = is_half or self._floats == TF32  # as tensor cores do
+        cuda["prefer_nhwc"] = is_half or self._floats == TF32  # tensor cores prefer channels last
         chosen: dict[str, dict[str, Any]] = {PROVIDERS["cuda"]: cuda}
         if provider.label == "tensorrt":  # nodes that TensorRT refuses should stay on the card
-            # Each session would build its engine anew. The cache goes by the graph's names, not its weights.
+            # Cache the engine between sessions. TensorRT's cache key ignores the weights, so each model gets
+            # a folder.
             folder = _engines_folder() / short_digest(
                 repr(self._model.spec) + repr((self._model.seed, provider))
             )
@@ -170,19 +179,25 @@ class CardSession(OnnxRuntimeSession):
             }
             chosen = {provider.name: own, **chosen}
         graph_option = _GRAPH_OPTIONS[provider.label]
-        chosen[provider.name] |= {key: value for key, value in provider.options if key not in _OUR_OPTIONS}
+        chosen[provider.name] |= {
+            key: value for key, value in provider.options if key not in _TIERBENCH_OPTIONS
+        }
         chosen[provider.name][graph_option] = self._as_graph
-        return {name: {key: _text(key, value) for key, value in own.items()} for name, own in chosen.items()}
+        return {
+            name: {key: _option_text(key, value) for key, value in own.items()}
+            for name, own in chosen.items()
+        }
 
     def _float_type(self) -> str | None:
         return self._floats
 
     def _precision(self, event: Event) -> str | None:
-        if event["args"]["provider"] == PROVIDERS["tensorrt"]:  # an engine's inputs do not tell
+        # Input types do not show an engine's precision.
+        if event["args"]["provider"] == PROVIDERS["tensorrt"]:
             return None
         stated = super()._precision(event)
-        is_rough = stated == "fp32" and self._floats == TF32 and event["args"]["provider"] != CPU.name
-        return TF32 if is_rough else stated
+        is_tf32 = stated == "fp32" and self._floats == TF32 and event["args"]["provider"] != CPU.name
+        return TF32 if is_tf32 else stated
 
     def _node_runs(self, session: Any, run: Callable[[], None]) -> list[list[Event]]:
         """Gives each node on the card the time of its kernels, in place of the time of launching them."""
@@ -192,20 +207,23 @@ class CardSession(OnnxRuntimeSession):
             run()
             self._driver.wait()
         origin_ns = session.get_profiling_start_time_ns()
-        runs = self._ended(session)
+        runs = self._end_profiling(session)
         nodes = [event for events in runs for event in events if event["args"]["provider"] != CPU.name]
         for event, seconds in zip(nodes, _kernel_seconds(nodes, launches, origin_ns), strict=True):
             event["dur"] = event.get("kernels_dur", 1e6 * seconds)
         return runs
 
-    def _ended(self, session: Any) -> list[list[Event]]:
-        runs = super()._ended(session)
+    def _end_profiling(self, session: Any) -> list[list[Event]]:
+        runs = super()._end_profiling(session)
         self._has_own_tracer |= any("kernels_dur" in event for events in runs for event in events)
         return runs
 
 
 def _kernel_seconds(nodes: Sequence[Event], launches: Sequence[Launch], origin_ns: int) -> list[float]:
-    """A launch belongs to the node that the host was in when it made the call."""
+    """Returns each node's GPU time.
+
+    A launch belongs to the node that the host was running when it was made.
+    """
     seconds, starts = [0.0] * len(nodes), [node["ts"] for node in nodes]
     for launch in launches:
         microseconds = (launch.called_ns - origin_ns) / 1e3
@@ -215,8 +233,8 @@ def _kernel_seconds(nodes: Sequence[Event], launches: Sequence[Launch], origin_n
     return seconds
 
 
-def _text(key: str, value: object) -> str:
-    """The CUDA provider reads a flag as a number, and TensorRT's as a word."""
+def _option_text(key: str, value: object) -> str:
+    """Formats an option's value. The CUDA provider wants a boolean as 0 or 1, and TensorRT as a word."""
     return str(int(value) if isinstance(value, bool) and not key.startswith("trt_") else value)
 
 
@@ -227,7 +245,7 @@ def _load_libraries(provider: str) -> None:
             onnxruntime.preload_dlls()
     if provider == "tensorrt":
         with suppress(ImportError, OSError):
-            importlib.import_module("tensorrt_libs")  # which loads them
+            importlib.import_module("tensorrt_libs")  # importing it loads the libraries
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Reads what `--provider` says, and finds the backend that runs it."""
+"""Parses `--provider`, and finds the backend that runs that provider."""
 
 import re
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ BACKEND = "onnxruntime"
 CARD_PROVIDERS = ("cuda", "tensorrt")  # each is also a selector of the backend
 _SUFFIX = "ExecutionProvider"
 _ALIASES = {"trt": "tensorrt", "directml": "dml", "rtx": "nvtensorrtrtx"}
-# The providers whose tensors live in a device's memory, and what ONNX Runtime calls that.
+# For providers whose tensors live in device memory, ONNX Runtime's name for that memory.
 _MEMORIES = {"cuda": "cuda", "tensorrt": "cuda", "nvtensorrtrtx": "cuda", "dml": "dml", "cann": "cann"}
 
 
@@ -19,7 +19,7 @@ _MEMORIES = {"cuda": "cuda", "tensorrt": "cuda", "nvtensorrtrtx": "cuda", "dml":
 class Provider:
     """An execution provider, with the options that the user gave it."""
 
-    name: str  # ONNX Runtime's
+    name: str  # ONNX Runtime's full name, such as CUDAExecutionProvider
     options: tuple[tuple[str, str], ...] = ()
 
     @property
@@ -36,20 +36,23 @@ class Provider:
 
     @property
     def spec(self) -> str:
-        """The backend whose worker runs it. A card's has that card's roofs and sensors."""
+        """The --backend value that runs this provider. A GPU provider's has that GPU's roofs and sensors."""
         if self.label not in CARD_PROVIDERS:
             return BACKEND
         return f"{BACKEND}:{self.label}" + f":{self.device_id}" * bool(self.device_id)
 
     def runs_on(self, spec: str) -> bool:
-        """Whether that backend would use it. `onnxruntime` takes any provider, and a selector names one."""
+        """Whether the backend `spec` uses this provider.
+
+        Plain `onnxruntime` takes any; a selector names one.
+        """
         return spec in (BACKEND, self.spec) or (spec == f"{self.spec}:0" and self.label in CARD_PROVIDERS)
 
     def is_on(self, option: str) -> bool:
         return dict(self.options).get(option, "0").lower() in ("1", "true")
 
     def floats(self, graph: Graph, retyped: str | None) -> str | None:
-        """The type in which a card's provider is asked to compute fp32 layers, if that is not fp32."""
+        """Returns the type in which a GPU provider is asked to compute fp32 layers, or None for fp32."""
         has_fp32 = (retyped or graph.precision) == "fp32"
         if retyped == "fp16" or (has_fp32 and (self.is_on("fp16") or self.is_on("trt_fp16_enable"))):
             return "fp16"
@@ -60,14 +63,14 @@ CPU = Provider(f"CPU{_SUFFIX}")
 
 
 def installed_providers() -> dict[str, str]:
-    """ONNX Runtime's names, by ours."""
+    """Maps the short label of each installed provider to ONNX Runtime's full name."""
     import onnxruntime
 
     return {_label(provider): provider for provider in onnxruntime.get_available_providers()}
 
 
 def choose_provider(text: str | None) -> Provider:
-    """`text` is a name, such as `tensorrt`, and perhaps options, as in `cuda:device_id=1,use_tf32=1`."""
+    """Parses a name with optional settings, such as `tensorrt` or `cuda:device_id=1,use_tf32=1`."""
     if text is None:
         return CPU
     name, _, settings = text.partition(":")
@@ -87,7 +90,7 @@ def choose_provider(text: str | None) -> Provider:
 
 
 def card_provider(selector: str, given: str | None, in_fp16: bool) -> str:
-    """The provider of the backend `onnxruntime:SELECTOR`: the one `given`, if that runs there."""
+    """Returns the provider text for the backend `onnxruntime:SELECTOR`. It is `given` if that runs there."""
     if given and choose_provider(given).runs_on(f"{BACKEND}:{selector}"):
         return given
     label, _, index = selector.partition(":")

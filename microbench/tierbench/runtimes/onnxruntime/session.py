@@ -28,9 +28,9 @@ from tierbench.runtimes.steps import Executed
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 
-_SPIN_MICROSECONDS = 500  # spans the gap between two nodes or runs, and ends before another session runs
-_BURST_RUNS = range(3, 65)
-_COMPILED = re.compile(r"_\d+$|^\d+$|^EPContext$")  # providers number the parts that they compile
+_SPIN_MICROSECONDS = 500  # idle threads spin between nodes or runs, but stop before another session runs
+_PROFILED_RUNS = range(3, 65)
+_COMPILED_OPERATOR = re.compile(r"_\d+$|^\d+$|^EPContext$")  # providers number their compiled parts
 _CHANNELS_LAST = ("QLinearConv", "NhwcMaxPool", "QLinearAveragePool", "QLinearGlobalAveragePool")
 _NODE_EVENT = "_kernel_time"
 _PRODUCT = re.compile("Conv|Gemm|MatMul|Einsum|Attention|RNN|LSTM|GRU")
@@ -38,9 +38,9 @@ _INTEGER_PRODUCT = re.compile(
     "QLinearConv|QLinearMatMul|QGemm|QAttention|Integer|DynamicQuantize(MatMul|LSTM)"
 )
 _FLOAT_TYPES = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-# Its x86 kernels have no 16-bit arithmetic. Even those that take fp16 tensors convert them.
+# ONNX Runtime's x86 kernels have no 16-bit arithmetic. Even those that take fp16 tensors convert them.
 _CPU_FLOATS = "fp32" if platform.machine().lower() in ("x86_64", "amd64") else None
-_UNSIGNED = "its int8 weights are held as uint8, since u8s8 saturates on this processor"
+_UNSIGNED_NOTE = "its int8 weights are held as uint8, since u8s8 saturates on this processor"
 Event = dict[str, Any]
 
 
@@ -55,10 +55,10 @@ class OnnxRuntimeSession(Session):
             start = time.perf_counter()
             self._session = self._open(content, folder)
             self._open_seconds = time.perf_counter() - start
-            self._binding = self._bound(self._session)
+            self._binding = self._new_binding(self._session)
             with refusing("onnxruntime"):
                 self._session.run_with_iobinding(self._binding)
-            (events,) = self._ended(self._session)
+            (events,) = self._end_profiling(self._session)
         if self._provider != CPU and all(event["args"]["provider"] == CPU.name for event in events):
             raise NotImplementedError(f"{self._provider.name} takes none of the model's nodes")
         nodes = list(map(self._executed, events))
@@ -73,16 +73,16 @@ class OnnxRuntimeSession(Session):
             device=self._provider.label,
             steps=steps,
             compile_seconds=self._open_seconds,
-            notes=(*notes, _UNSIGNED) if unsigned else notes,
+            notes=(*notes, _UNSIGNED_NOTE) if unsigned else notes,
             rounds_activations=any(
                 node.operator == "MatMulNBits" and node.precision == "int8" for node in nodes
             ),
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
-        for value, held, values in zip(self._session.get_inputs(), self._inputs, inputs, strict=True):
-            np.copyto(held, values)
-            self._binding.bind_cpu_input(value.name, held)  # which copies it to the device, if there is one
+        for value, buffer, values in zip(self._session.get_inputs(), self._inputs, inputs, strict=True):
+            np.copyto(buffer, values)
+            self._binding.bind_cpu_input(value.name, buffer)  # which copies it to the device, if there is one
         self._binding.synchronize_inputs()
 
     def compute(self) -> None:
@@ -100,39 +100,39 @@ class OnnxRuntimeSession(Session):
     def profiles(self) -> list[list[float]]:
         """Profiles several runs in a new session, since a session gives its profile only once."""
         with tempfile.TemporaryDirectory() as folder:
-            session = self._open(self._content, folder)
-            binding = self._bound(session)
+            session = self._open(self._serialized_model, folder)
+            binding = self._new_binding(session)
 
             def run() -> None:
                 deadline = time.perf_counter() + self._open_seconds
-                for count in range(_BURST_RUNS.stop):
+                for count in range(_PROFILED_RUNS.stop):
                     if not self._is_static:
                         self._bind_outputs(session, binding)
                     session.run_with_iobinding(binding)
-                    if count in _BURST_RUNS and time.perf_counter() > deadline:
+                    if count in _PROFILED_RUNS and time.perf_counter() > deadline:
                         break
 
             _, *warm = self._node_runs(session, run)
-        return [self._attribution.step_seconds(_seconds(events, self._names)) for events in warm]
+        return [self._attribution.step_seconds(_node_seconds(events, self._names)) for events in warm]
 
     def _node_runs(self, session: onnxruntime.InferenceSession, run: Callable[[], None]) -> list[list[Event]]:
-        """The nodes' events in each of the runs that `run` makes."""
+        """Calls `run`, and returns the node events of each inference that it made."""
         run()
-        return self._ended(session)
+        return self._end_profiling(session)
 
-    def _ended(self, session: onnxruntime.InferenceSession) -> list[list[Event]]:
-        return _runs(session)
+    def _end_profiling(self, session: onnxruntime.InferenceSession) -> list[list[Event]]:
+        return _profiled_runs(session)
 
     def _float_type(self) -> str | None:
-        """The type in which it computes all floats, if it has just one."""
+        """Returns the type in which the provider computes all floats, or None if it has several."""
         return _CPU_FLOATS if self._provider == CPU else None
 
     def _providers(self) -> dict[str, dict[str, str]]:
-        """The providers to use, by priority, with their options."""
+        """Returns the providers to use, by priority, with their options."""
         return {self._provider.name: dict(self._provider.options)}
 
     @cached_property
-    def _content(self) -> bytes | str:
+    def _serialized_model(self) -> bytes | str:
         """The serialized model, built on first use so that only profiling pays for the memory."""
         return self._profiled_files.enter_context(self._onnx_model()[0].serialized())
 
@@ -140,7 +140,7 @@ class OnnxRuntimeSession(Session):
         return self._model.lazy_onnx()
 
     def _onnx_model(self) -> tuple[LazyModel, bool]:
-        """The model to run, and whether its int8 weights were made unsigned."""
+        """Returns the model to run, and whether its int8 weights were made unsigned."""
         model = self._standard_model()
         _flush_subnormals(model)
         return model, self._provider == CPU and saturates() and make_weights_unsigned(model)
@@ -165,10 +165,10 @@ class OnnxRuntimeSession(Session):
             )
         return session
 
-    def _bound(self, session: onnxruntime.InferenceSession) -> onnxruntime.IOBinding:
+    def _new_binding(self, session: onnxruntime.InferenceSession) -> onnxruntime.IOBinding:
         binding = session.io_binding()
-        for value, held in zip(session.get_inputs(), self._inputs, strict=True):
-            binding.bind_cpu_input(value.name, held)
+        for value, buffer in zip(session.get_inputs(), self._inputs, strict=True):
+            binding.bind_cpu_input(value.name, buffer)
         self._bind_outputs(session, binding)
         return binding
 
@@ -184,16 +184,16 @@ class OnnxRuntimeSession(Session):
         return Executed(
             name=name,
             operator=operator,
-            variant=" ".join([operator, *_types(event)[:1], *(["nchwc"] if "_nchwc" in name else [])]),
+            variant=" ".join([operator, *_input_types(event)[:1], *(["nchwc"] if "_nchwc" in name else [])]),
             origin=name,
             fallback=f"{wanted.name} did not take {operator}" if fell_back else None,
-            opaque=facts["provider"] != CPU.name and bool(_COMPILED.search(operator)),
+            opaque=facts["provider"] != CPU.name and bool(_COMPILED_OPERATOR.search(operator)),
             layout="nchwc" if "_nchwc" in name else "nhwc" if operator in _CHANNELS_LAST else None,
             precision=self._precision(event) if _PRODUCT.search(operator) else None,
         )
 
     def _precision(self, event: Event) -> str | None:
-        """The precision in which a product is computed."""
+        """Returns the precision in which a product is computed."""
         operator, on_cpu = event["args"]["op_name"], event["args"]["provider"] == CPU.name
         if _INTEGER_PRODUCT.search(operator):
             return "int8"
@@ -203,7 +203,7 @@ class OnnxRuntimeSession(Session):
             products = [each.attributes_of(MatMul) for each in layers if each.operator == operator]
             if all(product.quantizes_input for product in products):
                 return "int8"
-        stated = _FLOAT_TYPES.get(next(iter(_types(event)), ""))
+        stated = _FLOAT_TYPES.get(next(iter(_input_types(event)), ""))
         return _CPU_FLOATS if stated and on_cpu and _CPU_FLOATS else stated
 
 
@@ -220,8 +220,8 @@ def _flush_subnormals(model: LazyModel) -> None:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(flushed(values), tensor.name))
 
 
-def _runs(session: onnxruntime.InferenceSession) -> list[list[Event]]:
-    """End a session's profiling, and give the events of the main graph's nodes in each run.
+def _profiled_runs(session: onnxruntime.InferenceSession) -> list[list[Event]]:
+    """Ends a session's profiling, and returns the events of the main graph's nodes in each run.
 
     A build with CUPTI lists the card's kernels after their node, which then gets their sum as `kernels_dur`.
     """
@@ -239,20 +239,25 @@ def _runs(session: onnxruntime.InferenceSession) -> list[list[Event]]:
     return runs[:-1]
 
 
-def _seconds(events: Sequence[Event], names: Sequence[str]) -> list[float]:
-    """The nodes' times, matched by position, since a provider may renumber them in each session."""
+def _node_seconds(events: Sequence[Event], names: Sequence[str]) -> list[float]:
+    """Returns the nodes' times, matched by position, since a provider may renumber them in each session.
+
+    They are matched by name only if the number of nodes differs.
+    """
     if len(events) != len(names):
         seconds = {event["name"]: event["dur"] / 1e6 for event in events}
         return [seconds.get(name, 0.0) for name in names]
     return [event["dur"] / 1e6 for event in events]
 
 
-def _types(event: Event) -> list[str]:
+def _input_types(event: Event) -> list[str]:
     return [name for operand in event["args"].get("input_type_shape", ()) for name in operand]
 
 
 def _integer_paths(events: Sequence[Event], unsigned: bool) -> list[str]:
-    """The types that the CPU's integer products multiply, as the `kernels` command names them."""
+    """Returns the operand types of the CPU's integer products, such as u8s8, as `kernels` names them."""
     products = [event for event in events if _INTEGER_PRODUCT.search(event["args"]["op_name"])]
-    signed = {_types(event)[:1] == ["int8"] for event in products if event["args"]["provider"] == CPU.name}
+    signed = {
+        _input_types(event)[:1] == ["int8"] for event in products if event["args"]["provider"] == CPU.name
+    }
     return sorted("s8s8" if is_signed else "u8u8" if unsigned else "u8s8" for is_signed in signed)

@@ -1,4 +1,4 @@
-"""A whole network in PyTorch on a card, as its users deploy it: in fp16, tuned, and as one CUDA graph."""
+"""Runs a whole network in PyTorch on a card, as it is usually deployed: in fp16, tuned, as one CUDA graph."""
 
 import contextlib
 import time
@@ -28,14 +28,16 @@ from tierbench_kernels.backends.torch.tensors import from_numpy, to_numpy
 from tierbench_kernels.precision import Array
 
 _TRIAL_RUNS = 5
-_LEAST_STRETCH_SHARE = 0.1  # a stretch keeps this share of its time, whatever an event seems to cost
-_HALVED = "it ran in fp16, as is usual on a card; --precision fp32 keeps fp32"
-_NOT_HALVED = "it ran in fp32, since in fp16 its outputs are too far off"
-_NO_GRAPH = "its forward waits for the card, so it ran without a CUDA graph, and its times include the host's"
+_MIN_SEGMENT_SHARE = 0.1  # subtracting an event's overhead leaves a segment at least this share of its time
+_FP16_NOTE = "it ran in fp16, as is usual on a card; --precision fp32 keeps fp32"
+_FP32_NOTE = "it ran in fp32, since in fp16 its outputs are too far off"
+_NO_GRAPH_NOTE = (
+    "its forward waits for the card, so it ran without a CUDA graph, and its times include the host's"
+)
 
 
 class Program(Protocol):
-    """A way to run the model: from its graph, or as the module that it was given as."""
+    """A way to run the model: from its graph (`Network`), or as the user's own module (`PlacedModule`)."""
 
     variant: str
 
@@ -70,7 +72,7 @@ class CardSession(Session):
             self._deployed = self._fastest(floats)
             if floats and not model.spec.retyped:
                 is_close = self._is_close_to_fp32()
-                notes.append(_HALVED if is_close else _NOT_HALVED)
+                notes.append(_FP16_NOTE if is_close else _FP32_NOTE)
                 if not is_close:
                     floats, self._deployed = "fp32", self._fastest("fp32")
         program, run = self._deployed.program, self._deployed.run
@@ -85,13 +87,13 @@ class CardSession(Session):
             device=backend.device,
             steps=program.steps,
             compile_seconds=time.perf_counter() - start,
-            notes=(*notes, *[_NO_GRAPH] * (not is_graph)),
+            notes=(*notes, *[_NO_GRAPH_NOTE] * (not is_graph)),
             floats=floats,
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
-        for held, values in zip(self._host_inputs, inputs, strict=True):
-            np.copyto(held, values)
+        for buffer, values in zip(self._host_inputs, inputs, strict=True):
+            np.copyto(buffer, values)
         self._upload(self._deployed.inputs)
 
     def compute(self) -> None:
@@ -107,22 +109,25 @@ class CardSession(Session):
         return sum(sum(self._deployed.run.seconds()) for _ in range(runs))
 
     def profile(self) -> list[float]:
-        """An event after each step lengthens the run, so what they add in all is taken off them equally."""
+        """Times the steps with CUDA events. The events' total overhead is subtracted from them equally."""
         marked, owners = self._deployed.marked
-        stretches, whole_seconds = marked.seconds(), self.time(1)
-        event_seconds = max(sum(stretches) - whole_seconds, 0.0) / len(stretches)
+        segments, whole_seconds = marked.seconds(), self.time(1)
+        event_seconds = max(sum(segments) - whole_seconds, 0.0) / len(segments)
         seconds = [0.0] * len(self.facts.steps)
-        for step, spent in zip(owners, stretches, strict=True):
-            seconds[step] += max(spent - event_seconds, _LEAST_STRETCH_SHARE * spent)
+        for step, spent in zip(owners, segments, strict=True):
+            seconds[step] += max(spent - event_seconds, _MIN_SEGMENT_SHARE * spent)
         return seconds
 
     def _upload(self, tensors: Sequence[Tensor]) -> None:
-        """The card converts the type and the layout."""
+        """Copies the inputs to the card, which converts their type and layout."""
         for tensor, pinned in zip(tensors, self._pinned_inputs, strict=True):
             tensor.copy_(pinned, non_blocking=True)
 
     def _programs(self, floats: str | None, seconds_of: Callable[[Call], float]) -> Iterator["_Ready"]:
-        """Each way that works. A module may call kernels that its export hides, or lack a fusion."""
+        """Yields each program that can run the model, tuned and with its inputs.
+
+        Either may be the faster: a module may call kernels that its export hides, or may lack a fusion.
+        """
         graph = self._graph
         # Tensor cores want channels last. In fp32, which format is faster depends on the layers and the card.
         tries_both = (floats or graph.precision) == "fp32" and any(
@@ -149,15 +154,18 @@ class CardSession(Session):
             raise NotImplementedError("; ".join(dict.fromkeys(refusals)))
 
     def _fastest(self, floats: str | None) -> "_Deployed":
-        with _inferring():
+        with _inference_settings():
             ready = self._programs(floats, partial(trial_seconds, self._index))
             deployed = [_Deployed(self._index, program, inputs) for program, inputs in ready]
         return min(deployed, key=lambda each: min(sum(each.run.seconds()) for _ in range(_TRIAL_RUNS)))
 
     def _is_close_to_fp32(self) -> bool:
-        """Some models overflow fp16, and nobody would deploy those in it."""
-        # Tuning would be slow, and PyTorch would keep cuDNN's untuned kernels for the fp32 runs to come.
-        with _inferring(cudnn=False):
+        """Whether the deployed outputs match an fp32 run.
+
+        A model that overflows fp16 is not deployed in it.
+        """
+        # cuDNN is off: tuning would be slow, and PyTorch would cache untuned kernels for later fp32 runs.
+        with _inference_settings(cudnn=False):
             program, inputs = next(self._programs("fp32", lambda _: 0.0))
             wanted = [tensor.cpu().numpy() for tensor in program(inputs)]
         expected = [Expected("", values, np.zeros(())) for values in wanted]
@@ -170,11 +178,11 @@ _Ready = tuple[Program, list[Tensor]]
 
 
 class _Deployed:
-    """A program with its inputs, captured as a graph if it allows that."""
+    """A program with its inputs, captured as a CUDA graph if possible."""
 
     def __init__(self, index: int, program: Program, inputs: list[Tensor]) -> None:
         self._index, self.program, self.inputs = index, program, inputs
-        self._is_capturable = not _waits_for_the_card(partial(program, inputs))
+        self._is_capturable = not _synchronizes(partial(program, inputs))
 
         def work(mark: Call) -> list[Tensor]:
             outputs = program(inputs)
@@ -185,7 +193,7 @@ class _Deployed:
 
     @cached_property
     def marked(self) -> tuple[TimedWork[list[Tensor]], list[int]]:
-        """A run with an event after each stretch, and the step that each stretch belongs to."""
+        """A run that CUDA events divide into segments, and the step that each segment belongs to."""
         owners: list[int] = []
 
         def work(mark: Call) -> list[Tensor]:
@@ -200,18 +208,21 @@ class _Deployed:
             return self._timed(work), owners
 
     def _timed(self, work: Callable[[Call], list[Tensor]]) -> TimedWork[list[Tensor]]:
-        def settled(mark: Call) -> list[Tensor]:
-            with _inferring():
+        def work_for_inference(mark: Call) -> list[Tensor]:
+            with _inference_settings():
                 return work(mark)
 
-        return (TimedGraph if self._is_capturable else TimedWork)(self._index, settled)
+        return (TimedGraph if self._is_capturable else TimedWork)(self._index, work_for_inference)
 
 
-def _waits_for_the_card(call: Call) -> bool:
-    """Asked beforehand, since a capture that fails leaves PyTorch's allocator and generators half way."""
+def _synchronizes(call: Call) -> bool:
+    """Whether the call waits for the card, which a CUDA graph cannot capture.
+
+    This is checked first, because a failed capture leaves PyTorch's allocator and generators in a bad state.
+    """
     earlier = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it calls itself a prototype
+        warnings.simplefilter("ignore")  # PyTorch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         call()
@@ -225,6 +236,6 @@ def _waits_for_the_card(call: Call) -> bool:
 
 
 @contextlib.contextmanager
-def _inferring(cudnn: bool = True) -> Iterator[None]:
+def _inference_settings(cudnn: bool = True) -> Iterator[None]:
     with torch.no_grad(), card_settings(with_cudnn=cudnn):
         yield

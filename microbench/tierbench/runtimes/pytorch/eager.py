@@ -1,4 +1,4 @@
-"""A user's own module in PyTorch: eager, in eval and inference mode."""
+"""Runs a user's own PyTorch module eagerly, in eval and inference mode."""
 
 import pickle
 import time
@@ -21,21 +21,21 @@ from tierbench.runtimes.steps import StepFacts
 from tierbench_kernels.backend import Options
 from tierbench_kernels.precision import Array
 
-_NOTE = "torch ran the module itself: eager, in eval and inference mode, neither compiled nor exported"
-_OUTERMOST = "forward"
+_EAGER_NOTE = "torch ran the module itself: eager, in eval and inference mode, neither compiled nor exported"
+_ROOT_STEP_NAME = "forward"
 
 
 class EagerSession(Session):
-    """A step is the time spent in one submodule's `forward`, less that of the steps inside it."""
+    """Runs the module on the CPU. A step is one submodule's `forward`, excluding the steps inside it."""
 
     def __init__(self, options: Options, spec: ModelSpec, seed: int) -> None:
-        self._call, self._threads = _loaded(spec), options.threads
+        self._call, self._threads = _load_call(spec), options.threads
         self._names = [feed.name for feed in feeds(spec)]
         self._modules = dict(self._call.module.named_modules())
         self.load(generated_inputs(spec, seed))
         steps = _steps(spec.graph(), self._modules, self._own_seconds(list(self._modules)))
         self._timed = list(steps)
-        self.facts = SessionFacts(variant="eager", steps=tuple(steps.values()), notes=(_NOTE,))
+        self.facts = SessionFacts(variant="eager", steps=tuple(steps.values()), notes=(_EAGER_NOTE,))
 
     def load(self, inputs: Sequence[Array]) -> None:
         torch.set_num_threads(self._threads)
@@ -49,7 +49,7 @@ class EagerSession(Session):
         self._args, self._keywords = self._call.arguments(tensors)
 
     def compute(self) -> None:
-        self._result = None  # freed first, so that the next takes the same, warm memory
+        self._result = None  # free it first, so that the next result reuses the same warm memory
         with torch.inference_mode():
             self._result = self._call.module(*self._args, **self._keywords)
 
@@ -63,21 +63,21 @@ class EagerSession(Session):
     def _own_seconds(self, names: Sequence[str]) -> dict[str, float]:
         """Runs once, and returns each called module's own seconds, in the order that they first finish."""
         seconds: dict[str, float] = defaultdict(float)
-        inner = [0.0]
+        child_seconds = [0.0]
 
         def timed(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
             def run(*args: Any, **keywords: Any) -> Any:
-                inner.append(0.0)
+                child_seconds.append(0.0)
                 start = time.perf_counter()
                 result = forward(*args, **keywords)
                 spent = time.perf_counter() - start
-                seconds[name] += spent - inner.pop()
-                inner[-1] += spent
+                seconds[name] += spent - child_seconds.pop()
+                child_seconds[-1] += spent
                 return result
 
             return run
 
-        with _wrapped({name: self._modules[name] for name in names}, timed):
+        with _wrapped_forwards({name: self._modules[name] for name in names}, timed):
             self.compute()
         return seconds
 
@@ -88,7 +88,7 @@ class PlacedModule:
     variant = "the module itself"
 
     def __init__(self, spec: ModelSpec, place: torch.device, floats: str | None) -> None:
-        self._call, self._graph, self._feeds = _loaded(spec), spec.graph(), feeds(spec)
+        self._call, self._graph, self._feeds = _load_call(spec), spec.graph(), feeds(spec)
         self._place, self._floats, self._dtype = place, floats, FLOAT_TYPES.get(floats or "")
         self._call.module.to(device=place, dtype=self._dtype)
         self._modules = dict(self._call.module.named_modules())
@@ -106,7 +106,11 @@ class PlacedModule:
         ]
 
     def tune(self, inputs: Sequence[Tensor], seconds_of: object) -> None:
-        """Runs it. In 16 bits its channels go last, unless its code views them as if they were first."""
+        """Runs once to find the steps and a memory format that works.
+
+        In 16 bits it tries channels last first, which fails if the module's code views tensors as channels
+        first.
+        """
         formats = [torch.channels_last] * ((self._floats or self._graph.precision) != "fp32")
         for format in (*formats, torch.contiguous_format):
             for weights in (each for each in self._call.module.parameters() if each.dim() == 4):
@@ -119,12 +123,15 @@ class PlacedModule:
             except Exception as error:  # the module's own code may raise anything
                 cause = str(error).strip().partition("\n")[0]
             else:
-                self._steps = _steps(self._graph, self._modules, _by_last_mention(ends))
+                self._steps = _steps(self._graph, self._modules, _unique_by_last_occurrence(ends))
                 return
         raise NotImplementedError(f"the module itself fails on the card: {cause}")
 
     def __call__(self, inputs: Sequence[Tensor], mark: Callable[[int], object] | None = None) -> list[Tensor]:
-        """`mark` is called with a step's number at the end of each stretch of that step's own code."""
+        """Runs the module.
+
+        `mark` is called with a step's number whenever control leaves that step's own code.
+        """
         numbers = {name: number for number, name in enumerate(self._steps)} if mark else {}
         return self._run(inputs, numbers, lambda name: mark and mark(numbers[name]))
 
@@ -145,44 +152,45 @@ class PlacedModule:
             return run
 
         args, keywords = self._call.arguments(dict(zip((f.name for f in self._feeds), inputs, strict=True)))
-        with _wrapped({name: self._modules[name] for name in names}, marking):
+        with _wrapped_forwards({name: self._modules[name] for name in names}, marking):
             return list(tensors_in(self._call.module(*args, **keywords)))
 
 
-def _by_last_mention(names: Sequence[str]) -> list[str]:
+def _unique_by_last_occurrence(names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(reversed(names)))[::-1]
 
 
 @contextmanager
-def _wrapped(
+def _wrapped_forwards(
     modules: Mapping[str, Any], wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]]
 ) -> Iterator[None]:
     """Wraps each `forward`, because a hook would turn off the fused path of PyTorch's transformer layers."""
-    own = {name: vars(module).get("forward") for name, module in modules.items()}
+    originals = {name: vars(module).get("forward") for name, module in modules.items()}
     for name, module in modules.items():
         vars(module)["forward"] = wrap(name, module.forward)
     try:
         yield
     finally:
-        for name, forward in own.items():
+        for name, forward in originals.items():
             del vars(modules[name])["forward"]
             if forward:
                 vars(modules[name])["forward"] = forward
 
 
 def _steps(graph: Graph, modules: Mapping[str, Any], called: Collection[str]) -> dict[str, StepFacts]:
-    """A step for each of the called modules that does some of the work, by the module's name."""
+    """Returns a step for each called module that does some of the work, by the module's name."""
     layers: dict[str, list[Layer]] = defaultdict(list)
     for layer in graph.layers:
         owner = module_of(layer.name)
         while owner and owner not in called:  # PyTorch may run a parent as one fused operator
             owner = owner.rpartition(".")[0]
         layers[owner].append(layer)
-    timed = [name for name in called if not name or layers[name] or _is_norm(modules[name])]
+    # The export folds a batch norm into its convolution, so it has no layer, but PyTorch runs it.
+    timed = [name for name in called if not name or layers[name] or _is_batch_norm(modules[name])]
     return {name: _step(name, modules[name], layers[name]) for name in timed}
 
 
-def _loaded(spec: ModelSpec) -> Call:
+def _load_call(spec: ModelSpec) -> Call:
     assert spec.module
     if spec.module.unpicklable:
         raise InputError(f"the module cannot be pickled for a worker ({spec.module.unpicklable})")
@@ -190,8 +198,7 @@ def _loaded(spec: ModelSpec) -> Call:
     return call
 
 
-def _is_norm(module: Any) -> bool:
-    """The export folds a batch norm into its convolution, so it has no layer, but PyTorch runs it."""
+def _is_batch_norm(module: Any) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
@@ -199,4 +206,4 @@ def _step(name: str, module: Any, layers: Sequence[Layer]) -> StepFacts:
     main = max(layers, key=lambda layer: (layer.macs, layer.kind != "view"), default=None)
     kind = main.kind if main else "norm" if name else "view"
     names = tuple(layer.name for layer in layers)
-    return StepFacts(name or _OUTERMOST, kind, names, f"eager {type(module).__name__}")
+    return StepFacts(name or _ROOT_STEP_NAME, kind, names, f"eager {type(module).__name__}")

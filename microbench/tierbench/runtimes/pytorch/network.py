@@ -1,7 +1,7 @@
-"""A graph as PyTorch calls, fused as its users deploy it.
+"""Runs a graph as PyTorch calls, with the fusions that are usual in deployment.
 
-The planner gathers the layers. Norms, scales and biases are folded into the weights of the product before
-them, and a convolution takes its residual and ReLU along where cuDNN's fused kernel is the faster.
+The planner groups the layers. Norms, scales and biases are folded into the weights of the product before
+them. A convolution is fused with its residual and ReLU where cuDNN's fused kernel is faster.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -35,19 +35,22 @@ _FOLDABLE = {"scale", "bias"}
 class _Operation:
     """One or more layers as a function from tensors to tensors."""
 
-    layer: Layer  # the first
+    layer: Layer  # the first of them
     operands: Sequence[Value | None]
     outputs: Sequence[Value]
-    ways: dict[str, Function]  # by name. The first is used, unless a trial finds another faster
-    trial: object = None  # equal for operations whose trials would give the same result
+    variants: dict[str, Function]  # by name; the first is used, unless tuning finds a faster one
+    tuning_key: object = None  # operations with equal keys share one tuning result
 
     @property
     def function(self) -> Function:
-        return next(iter(self.ways.values()))
+        return next(iter(self.variants.values()))
 
 
 class Network:
-    """`floats` is the type of all its float tensors, or None for those that the model declares."""
+    """A graph as PyTorch operations.
+
+    `floats` is the type of all float tensors, or None for the model's own.
+    """
 
     def __init__(
         self, graph: Graph, seed: int, place: torch.device, floats: str | None, channels_last: bool
@@ -65,30 +68,30 @@ class Network:
         self._merged = {pattern.merged.name: (pattern.parts, function) for pattern, function in found}
         self._groups = fuse(merge(graph, (pattern for pattern, _ in found)), EpilogueRules(_FUSIONS))
         self._operations = [list(self._operations_of(group)) for group in self._groups]
-        self._held = self._constant_operands()
+        self._constant_tensors = self._constant_operands()
         last_reads = {v.name: each for own in self._operations for each in own for v in each.operands if v}
-        self._freed: dict[int, list[str]] = {}
+        self._freed_after: dict[int, list[str]] = {}
         for name in last_reads.keys() - {value.name for value in graph.outputs}:
-            self._freed.setdefault(id(last_reads[name]), []).append(name)
+            self._freed_after.setdefault(id(last_reads[name]), []).append(name)
 
     def new_inputs(self) -> list[Tensor]:
-        """Tensors of the types and layouts in which it takes its inputs."""
+        """Returns empty input tensors, in the types and layouts that the network takes."""
         place, inputs = self._constants.place, self._graph.inputs
         tensors = (
             torch.empty(each.shape, dtype=self._constants.dtype(each), device=place) for each in inputs
         )
-        return [self._arranged(each) if self._has_images else each for each in tensors]
+        return [self._in_memory_format(each) if self._has_images else each for each in tensors]
 
     @property
     def steps(self) -> tuple[StepFacts, ...]:
         return tuple(map(self._step, self._groups, self._operations))
 
     def __call__(self, inputs: Sequence[Tensor], mark: Callable[[int], object] | None = None) -> list[Tensor]:
-        """Runs it. `mark` is called with each step's number when that step has been started."""
+        """Runs the network. `mark` is called with each step's number once that step has been launched."""
         return self._run(inputs, mark, lambda operation, operands: operation.function(*operands))
 
     def tune(self, inputs: Sequence[Tensor], seconds_of: Callable[[Call], float]) -> None:
-        """Runs it once, and keeps the fastest way to do each operation."""
+        """Runs the network once, and keeps the fastest variant of each operation."""
         chosen: dict[object, str] = {}
 
         def seconds(function: Function, operands: Sequence[Tensor | None]) -> float:
@@ -100,11 +103,13 @@ class Network:
                 return float("inf")
 
         def apply(operation: _Operation, operands: Sequence[Tensor | None]) -> object:
-            ways = operation.ways
-            if len(ways) > 1:
-                if operation.trial not in chosen:
-                    chosen[operation.trial] = min(ways, key=lambda name: seconds(ways[name], operands))
-                operation.ways = {chosen[operation.trial]: ways[chosen[operation.trial]]}
+            variants = operation.variants
+            if len(variants) > 1:
+                if operation.tuning_key not in chosen:
+                    chosen[operation.tuning_key] = min(
+                        variants, key=lambda name: seconds(variants[name], operands)
+                    )
+                operation.variants = {chosen[operation.tuning_key]: variants[chosen[operation.tuning_key]]}
             with _errors_about(operation.layer):
                 return operation.function(*operands)
 
@@ -116,7 +121,7 @@ class Network:
         mark: Callable[[int], object] | None,
         apply: Callable[[_Operation, Sequence[Tensor | None]], object],
     ) -> list[Tensor]:
-        tensors = self._held | {
+        tensors = self._constant_tensors | {
             value.name: each for value, each in zip(self._graph.inputs, inputs, strict=True)
         }
         for step, operations in enumerate(self._operations):
@@ -124,7 +129,9 @@ class Network:
                 result = apply(operation, [value and tensors[value.name] for value in operation.operands])
                 results = result if isinstance(result, list | tuple) else [result]
                 tensors.update(zip((value.name for value in operation.outputs), results, strict=True))
-                for name in self._freed.get(id(operation), ()):  # so that later tensors reuse its memory
+                for name in self._freed_after.get(
+                    id(operation), ()
+                ):  # so that later tensors reuse its memory
                     del tensors[name]
             if mark:
                 mark(step)
@@ -132,16 +139,16 @@ class Network:
 
     def _constant_operands(self) -> dict[str, Tensor]:
         operations = [each for own in self._operations for each in own]
-        flowing = {value.name for value in self._graph.inputs}
-        flowing.update(value.name for each in operations for value in each.outputs)
-        held: dict[str, Tensor] = {}
+        activations = {value.name for value in self._graph.inputs}
+        activations.update(value.name for each in operations for value in each.outputs)
+        tensors: dict[str, Tensor] = {}
         for operation in operations:
             with _errors_about(operation.layer):
-                fixed = (value for value in operation.operands if value and value.name not in flowing)
-                held |= {value.name: self._constants.tensor(value) for value in fixed}
-        return held
+                fixed = (value for value in operation.operands if value and value.name not in activations)
+                tensors |= {value.name: self._constants.tensor(value) for value in fixed}
+        return tensors
 
-    def _arranged(self, tensor: Tensor) -> Tensor:
+    def _in_memory_format(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous(memory_format=self._format) if tensor.dim() == 4 else tensor.contiguous()
 
     def _operations_of(self, group: Group) -> Iterator[_Operation]:
@@ -156,7 +163,7 @@ class Network:
             yield _Operation(layer, layer.operands, layer.outputs, {layer.operator: function})
 
     def _product(self, layers: list[Layer]) -> _Operation:
-        """Takes the product from the start of `layers`, and as many of the others as it can do."""
+        """Pops the product from the start of `layers`, with the following layers that fuse into it."""
         lead = last = layers.pop(0)
 
         def take(suits: Callable[[Layer, frozenset[str]], bool]) -> Layer | None:
@@ -170,7 +177,7 @@ class Network:
             return last
 
         folded = list(iter(partial(take, lambda _, features: bool(features) and features <= _FOLDABLE), None))
-        weights, bias = self._folded(lead, folded)
+        weights, bias = self._folded_weights(lead, folded)
         source = lead.inputs[0]
         if lead.kind != "conv":
             linear = {"linear": lambda x: functional.linear(x, weights, bias)}
@@ -179,34 +186,37 @@ class Network:
         added = take(lambda _, features: features == {"residual"})
         residuals = [value for value in added.inputs if value != sums] if added else []
         has_relu = bool(take(lambda layer, _: layer.operator == "Relu"))
-        ways = _convolutions(lead, weights, bias, bool(added), has_relu, self._constants)
-        trial = (lead.work, lead.attributes, tuple(ways))
-        return _Operation(lead, [source, *residuals], last.outputs, ways, trial)
+        variants = _convolution_variants(lead, weights, bias, bool(added), has_relu, self._constants)
+        tuning_key = (lead.work, lead.attributes, tuple(variants))
+        return _Operation(lead, [source, *residuals], last.outputs, variants, tuning_key)
 
-    def _folded(self, lead: Layer, layers: Sequence[Layer]) -> tuple[Tensor, Tensor | None]:
-        """The weights, with their outputs first, and the bias. The layers' effect is found by trying them."""
-        constants, form = self._constants, lead.attributes_of(operators.MatMul)
+    def _folded_weights(self, lead: Layer, layers: Sequence[Layer]) -> tuple[Tensor, Tensor | None]:
+        """Returns the weights, output channels first, and the bias, with `layers` folded in.
+
+        The layers are affine, so evaluating them at two points gives their scale and offset.
+        """
+        constants, attributes = self._constants, lead.attributes_of(operators.MatMul)
         _, matrix, addend = (*lead.operands, None)[:3]
         assert matrix and lead.effect
         weights = constants.exact(matrix)
-        weights = weights if lead.kind == "conv" or form.transpose_b else weights.T
+        weights = weights if lead.kind == "conv" or attributes.transpose_b else weights.T
         bias = torch.zeros(len(weights), dtype=torch.float64)
         if addend:
-            bias += form.beta * constants.exact(addend).reshape(-1)
+            bias += attributes.beta * constants.exact(addend).reshape(-1)
         shape = [1] * len(lead.outputs[0].shape)
         shape[1 if lead.kind == "conv" else -1] = -1
-        ends = [bias.reshape(shape), bias.reshape(shape) + form.alpha]
+        points = [bias.reshape(shape), bias.reshape(shape) + attributes.alpha]
         for layer in layers:
             function, operands = function_for(layer, constants), list(filter(None, layer.operands))
             fixed = {value: constants.exact(value) for value in operands if value not in layer.inputs}
-            ends = [function(*(fixed.get(value, end) for value in operands)) for end in ends]
-        weights = weights * (ends[1] - ends[0]).reshape(-1, *[1] * (weights.dim() - 1))
-        bias = constants.placed(ends[0].reshape(-1), lead.inputs[0]) if ends[0].any() else None
-        return self._arranged(constants.placed(weights, lead.inputs[0])), bias
+            points = [function(*(fixed.get(value, end) for value in operands)) for end in points]
+        weights = weights * (points[1] - points[0]).reshape(-1, *[1] * (weights.dim() - 1))
+        bias = constants.placed(points[0].reshape(-1), lead.inputs[0]) if points[0].any() else None
+        return self._in_memory_format(constants.placed(weights, lead.inputs[0])), bias
 
     def _step(self, group: Group, operations: Sequence[_Operation]) -> StepFacts:
         parts = [part for each in group.layers for part in self._merged.get(each.name, ([each],))[0]]
-        names = [next(iter(each.ways)) for each in operations if each.layer.kind != "view"]
+        names = [next(iter(each.variants)) for each in operations if each.layer.kind != "view"]
         return StepFacts(
             name=group.lead.name,
             kind=group.lead.kind,
@@ -217,7 +227,7 @@ class Network:
 
 
 def _has_foldable_weights(layer: Layer) -> bool:
-    """Whether it multiplies its one input by a constant, and adds at most a constant for each channel."""
+    """Whether the layer multiplies its one input by a constant, and adds at most a constant per channel."""
     if layer.operator not in ("Conv", "Gemm", "MatMul") or layer.effect is None or len(layer.inputs) != 1:
         return False
     source, matrix = layer.operands[:2]
@@ -228,19 +238,24 @@ def _has_foldable_weights(layer: Layer) -> bool:
     )
 
 
-def _convolutions(
-    layer: Layer, weights: Tensor, bias: Tensor | None, adds: bool, has_relu: bool, constants: Constants
+def _convolution_variants(
+    layer: Layer,
+    weights: Tensor,
+    bias: Tensor | None,
+    has_residual: bool,
+    has_relu: bool,
+    constants: Constants,
 ) -> dict[str, Function]:
     convolve = function_for(layer, constants)
 
-    def in_turn(x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def unfused(x: Tensor, residual: Tensor | None = None) -> Tensor:
         sums = convolve(x, weights, bias)
         sums = sums if residual is None else sums.add_(residual)
         return sums.relu_() if has_relu else sums
 
-    ways = {" + ".join(["conv", *["add"] * adds, *["relu"] * has_relu]): in_turn}
+    variants = {" + ".join(["conv", *["add"] * has_residual, *["relu"] * has_relu]): unfused}
     if not has_relu or weights.dim() != 4:
-        return ways
+        return variants
     window, (padding, border) = layer.attributes_of(operators.Window), split_window(layer)
     rest = (bias, window.strides, padding, window.dilations, window.groups)
 
@@ -249,7 +264,7 @@ def _convolutions(
             return torch.cudnn_convolution_relu(padded(x, border), weights, *rest)
         return torch.cudnn_convolution_add_relu(padded(x, border), weights, residual, 1, *rest)
 
-    return ways | {"cudnn conv-add-relu" if adds else "cudnn conv-relu": fused}
+    return variants | {"cudnn conv-add-relu" if has_residual else "cudnn conv-relu": fused}
 
 
 @contextmanager
@@ -258,6 +273,6 @@ def _errors_about(layer: Layer) -> Iterator[None]:
         yield
     except torch.cuda.OutOfMemoryError:
         raise
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:  # NotImplementedError among them
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:  # includes NotImplementedError
         cause = str(error).strip().partition("\n")[0]
         raise NotImplementedError(f"cannot run {layer.operator} {layer.name!r}: {cause}") from error

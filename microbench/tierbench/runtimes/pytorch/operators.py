@@ -1,7 +1,7 @@
-"""The graph's layers as PyTorch operators, one by one.
+"""Translates single layers of a graph into PyTorch operators.
 
-A rule takes a layer and gives a function of the layer's operands, in their order. What has no rule, or a form
-that its rule refuses, raises NotImplementedError. To add an operator, list its rule in `_RULES`.
+A rule takes a layer and returns a function of the layer's operands, in their order. A layer with no rule, or
+in a form that its rule refuses, raises NotImplementedError. To add an operator, list its rule in `_RULES`.
 """
 
 import functools
@@ -17,7 +17,7 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import PoolProblem
 
 Tensor: TypeAlias = torch.Tensor
-Function: TypeAlias = Callable[..., Any]  # to a tensor, or to one for each of the layer's outputs
+Function: TypeAlias = Callable[..., Any]  # returns a tensor, or one for each of the layer's outputs
 FLOAT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _INTEGER_TYPES = {8: torch.int8, 16: torch.int16, 32: torch.int32, 64: torch.int64}
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
@@ -37,12 +37,15 @@ class Constants:
         return self._floats if self._floats and declared.is_floating_point else declared
 
     def exact(self, value: Value) -> Tensor:
-        """On the host, with floats in double precision, for folding."""
+        """Returns a constant on the host, with floats in double precision, for folding."""
         values = self.array(value.name)
         return torch.tensor(values if values.dtype.kind in "biu" else values.astype("float64"))
 
     def placed(self, values: Tensor, like: Value) -> Tensor:
-        """A mask's huge but finite values stay finite, since zero times infinity is not zero."""
+        """Moves values to the device, with floats in the type of `like`.
+
+        Finite values are clamped so that a mask's huge values stay finite, since zero times infinity is NaN.
+        """
         dtype = self.dtype(like) if values.is_floating_point() else values.dtype
         if dtype.is_floating_point:
             most = torch.finfo(dtype).max
@@ -69,8 +72,8 @@ def function_for(layer: Layer, constants: Constants) -> Function:
         return _view(layer, constants)
     if layer.operator in _QUANTIZERS:
         raise NotImplementedError("PyTorch has no quantized kernels for a card")
-    if layer.operator in _PLAIN:
-        return _PLAIN[layer.operator]
+    if layer.operator in _WITHOUT_ATTRIBUTES:
+        return _WITHOUT_ATTRIBUTES[layer.operator]
     if layer.operator not in _RULES or layer.attributes_of(operators.Window).channels_last:
         raise NotImplementedError(f"tierbench has no PyTorch form of {layer.operator}")
     return _RULES[layer.operator](layer, constants)
@@ -91,8 +94,8 @@ def _shape(layer: Layer, index: int = 0) -> tuple[int, ...]:
     return value.shape
 
 
-def _array(layer: Layer, index: int, constants: Constants) -> Array | None:
-    """An operand that must be known before the run, such as the ends of a slice."""
+def _constant_operand(layer: Layer, index: int, constants: Constants) -> Array | None:
+    """Returns an operand that must be constant, such as the ends of a slice, or None if it is absent."""
     if (value := _operand(layer, index)) is None:
         return None
     _require(value.name not in (each.name for each in layer.inputs), f"a computed operand {value.name!r}")
@@ -104,17 +107,17 @@ def _view(layer: Layer, constants: Constants) -> Function:
     return lambda x, *_: x.reshape(layer.outputs[0].shape)
 
 
-def _far_first(before: Sequence[int], after: Sequence[int]) -> list[int]:
-    """Padding as `functional.pad` takes it."""
+def _torch_padding(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    """Returns padding in the order that `functional.pad` takes: (before, after) pairs, last axis first."""
     return [size for pair in reversed(list(zip(before, after, strict=True))) for size in pair]
 
 
 def split_window(layer: Layer) -> tuple[list[int], list[int]]:
-    """PyTorch pads opposite sides alike. Gives that much for each axis, and the border that remains."""
+    """Splits padding into a symmetric part per axis, which PyTorch's operators take, and the remainder."""
     pads = layer.attributes_of(operators.Window).pads
     before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
     shared = list(map(min, before, after))
-    return shared, _far_first(
+    return shared, _torch_padding(
         *([a - b for a, b in zip(side, shared, strict=True)] for side in (before, after))
     )
 
@@ -159,13 +162,13 @@ def _einsum(layer: Layer, constants: Constants) -> Function:
 
 
 def _recurrence(layer: Layer, constants: Constants) -> Function:
-    """By cuDNN, whose gates come in another order than ONNX's."""
+    """Runs an LSTM or GRU through torch.nn and so cuDNN, whose gate order differs from ONNX's."""
     form, is_lstm = layer.attributes_of(operators.Recurrence), layer.operator == "LSTM"
     _require(form.plain and form.direction != "reverse", "these attributes")
     _require(is_lstm or form.linear_before_reset, "its reset gate before the product")
     _require(not (_operand(layer, 4) or _operand(layer, 7)), "sequence lengths or peepholes")
     (steps, batch, width), (directions, rows, hidden) = _shape(layer), _shape(layer, 2)
-    weights, recurrent, biases = (_array(layer, index, constants) for index in (1, 2, 3))
+    weights, recurrent, biases = (_constant_operand(layer, index, constants) for index in (1, 2, 3))
     both = torch.zeros(directions, 2 * rows) if biases is None else torch.tensor(biases)
     parts = {
         "weight_ih": weights,
@@ -209,7 +212,7 @@ def _pool(layer: Layer, constants: Constants) -> Function:
             return functional.max_pool2d(x, kernel, stride, padding, problem.dilation, ceil)
         return functional.avg_pool2d(x, kernel, stride, padding, ceil, counted)
 
-    # PyTorch's own padding serves if it gives the same windows. It makes no copy.
+    # Use PyTorch's own padding if it gives the same windows, since that makes no copy.
     is_even = not (window.counts_padding and any(split_window(layer)[1]))
     if is_even and 2 * top <= kernel[0] and 2 * left <= kernel[1]:
         for ceil in (False, True):
@@ -261,7 +264,7 @@ def _normalization(layer: Layer, constants: Constants) -> Function:
 
 def _local_response_norm(layer: Layer, constants: Constants) -> Function:
     form = layer.attributes_of(operators.LocalResponseNorm)
-    _require(form.size % 2, "an even size")  # PyTorch's window then leans the other way
+    _require(form.size % 2, "an even size")  # PyTorch centres an even window differently
     settings = (form.size, form.alpha, form.beta, form.bias)
     return lambda x: functional.local_response_norm(x.float(), *settings).to(x.dtype)  # squares overflow fp16
 
@@ -306,7 +309,7 @@ def _transpose(layer: Layer, constants: Constants) -> Function:
 def _gather(layer: Layer, constants: Constants) -> Function:
     (axis,) = layer.attributes_of(operators.Axes).axes or (0,)
     if not _shape(layer, 1) and _operand(layer, 0) in layer.inputs[:1] and len(layer.inputs) == 1:
-        position = int(_array(layer, 1, constants))  # type: ignore[arg-type]
+        position = int(_constant_operand(layer, 1, constants))  # type: ignore[arg-type]
         return lambda x, _: x.select(axis, position)
     if layer.operator == "GatherElements":
         return lambda x, indices: x.gather(axis, indices.long() % x.shape[axis])
@@ -315,7 +318,7 @@ def _gather(layer: Layer, constants: Constants) -> Function:
 
 
 def _slice(layer: Layer, constants: Constants) -> Function:
-    starts, ends, axes, steps = (_array(layer, index, constants) for index in range(1, 5))
+    starts, ends, axes, steps = (_constant_operand(layer, index, constants) for index in range(1, 5))
     _require(starts is not None and ends is not None, "an opset before 10")
     assert starts is not None and ends is not None
     _require(steps is None or (steps > 0).all(), "a step backwards")
@@ -336,7 +339,7 @@ def _split(layer: Layer, constants: Constants) -> Function:
 def _pad(layer: Layer, constants: Constants) -> Function:
     form, rank = layer.attributes_of(operators.Pad), len(_shape(layer))
     _require(len(form.pads) == 2 * rank and form.value is not None, "computed padding")
-    border = _far_first(form.pads[:rank], form.pads[rank:])
+    border = _torch_padding(form.pads[:rank], form.pads[rank:])
     if form.mode == "constant":
         return lambda x, *_: padded(x, border, form.value or 0)
     _require(rank > 2 and not any(border[-4:]), f"{form.mode} padding of its channels")
@@ -373,21 +376,21 @@ def _divide(x: Tensor, y: Tensor) -> Tensor:
     return torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
-def _folding(function: Function) -> Function:
+def _variadic(function: Function) -> Function:
     return lambda *operands: functools.reduce(function, operands)
 
 
 _QUANTIZERS = frozenset(name for name, kind in operators.KINDS.items() if kind == "conversion")
 _QUANTIZERS -= {"Cast", "CastLike"}
-_NAMED_ALIKE = """Abs Add Ceil Cos Erf Exp Floor Log MatMul Mul Neg Reciprocal Relu Round Sigmoid Sign Sin
+_SAME_IN_TORCH = """Abs Add Ceil Cos Erf Exp Floor Log MatMul Mul Neg Reciprocal Relu Round Sigmoid Sign Sin
     Sqrt Sub Tanh Where Greater Less IsNaN"""
-_PLAIN: Mapping[str, Function] = {
-    **{name: getattr(torch, name.lower()) for name in _NAMED_ALIKE.split()},
+_WITHOUT_ATTRIBUTES: Mapping[str, Function] = {
+    **{name: getattr(torch, name.lower()) for name in _SAME_IN_TORCH.split()},
     "Div": _divide,
     "Pow": lambda x, power: torch.pow(x, power).to(x.dtype),
-    "Sum": _folding(torch.add),
-    "Max": _folding(torch.maximum),
-    "Min": _folding(torch.minimum),
+    "Sum": _variadic(torch.add),
+    "Max": _variadic(torch.maximum),
+    "Min": _variadic(torch.minimum),
     "Equal": torch.eq,
     "GreaterOrEqual": torch.ge,
     "LessOrEqual": torch.le,

@@ -1,4 +1,4 @@
-"""The patterns for which PyTorch has one kernel: attention, layer norms, GELU and its kin."""
+"""Finds the patterns for which PyTorch has one kernel: attention, norms, GELU, Swish and HardSwish."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,17 +14,17 @@ _ACTIVATIONS = {"Gelu": functional.gelu, "Swish": functional.silu, "HardSwish": 
 
 
 def find_patterns(graph: Graph, constants: Constants) -> Iterator[tuple[Pattern, Function]]:
-    """Each with the function of its merged layer's operands."""
+    """Yields each pattern, with a function that computes it from its merged layer's operands."""
     on_host = Constants(constants.array, torch.device("cpu"), "fp32")
     for pattern in find_functions(graph):
         try:
-            if _agree(pattern, _function(pattern, on_host), on_host):
-                yield pattern, _function(pattern, constants)
+            if _matches_parts(pattern, _fused_function(pattern, on_host), on_host):
+                yield pattern, _fused_function(pattern, constants)
         except (NotImplementedError, RuntimeError, ValueError):  # its parts then run one by one
             continue
     flow = Dataflow(graph)
     for layer in graph.layers:
-        if layer.operator == "Softmax" and (found := _attention(layer, flow, constants)):
+        if layer.operator == "Softmax" and (found := _match_attention(layer, flow, constants)):
             yield found
 
 
@@ -32,7 +32,7 @@ def _constant_of(layer: Layer) -> Value | None:
     return next((value for value in layer.operands if value and value not in layer.inputs), None)
 
 
-def _function(pattern: Pattern, constants: Constants) -> Function:
+def _fused_function(pattern: Pattern, constants: Constants) -> Function:
     if pattern.merged.operator in _ACTIVATIONS:
         activation: Function = _ACTIVATIONS[pattern.merged.operator]
         return activation
@@ -50,8 +50,11 @@ def _function(pattern: Pattern, constants: Constants) -> Function:
     return lambda x: functional.layer_norm(x, row, *vectors, eps=epsilon)
 
 
-def _agree(pattern: Pattern, function: Function, constants: Constants) -> bool:
-    """A pattern is found by its operators alone, so its constants and axes are checked by trying them."""
+def _matches_parts(pattern: Pattern, function: Function, constants: Constants) -> bool:
+    """Whether `function` gives the same result as the pattern's layers on random data.
+
+    A pattern is matched by its operators alone, so this is what checks its constants and axes.
+    """
     (source,) = pattern.merged.inputs
     x = 2 * torch.randn(source.shape, generator=torch.Generator().manual_seed(0)) + 1
     tensors = {source.name: x}
@@ -63,24 +66,28 @@ def _agree(pattern: Pattern, function: Function, constants: Constants) -> bool:
     return bool(result.shape == x.shape and torch.allclose(function(x), result, rtol=2e-3, atol=2e-3))
 
 
-def _attention(softmax: Layer, flow: Dataflow, constants: Constants) -> tuple[Pattern, Function] | None:
-    """A product, perhaps a constant scale and an added mask, a softmax along the keys, and a product."""
+def _match_attention(softmax: Layer, flow: Dataflow, constants: Constants) -> tuple[Pattern, Function] | None:
+    """Matches a MatMul, an optional constant scale and added mask, a softmax over the keys, and a MatMul."""
     shape, context = softmax.outputs[0].shape, flow.sole_reader(softmax.outputs[0])
-    if len(shape) != 4 or softmax.attributes_of(operators.Softmax).axes != (3,) or not _multiplies(context):
+    if (
+        len(shape) != 4
+        or softmax.attributes_of(operators.Softmax).axes != (3,)
+        or not _is_activation_matmul(context)
+    ):
         return None
     assert context
     parts, masks, scale = [softmax, context], list[Value](), 1.0
     layer = flow.private_writer(softmax.inputs[0])
     if layer and layer.operator == "Add" and layer.operands[0] != layer.operands[1]:
         sides = [value for value in layer.operands if value]
-        sides.sort(key=lambda value: not _gives_scores(flow.private_writer(value), flow))
+        sides.sort(key=lambda value: not _computes_scores(flow.private_writer(value), flow))
         parts, masks, layer = [layer, *parts], sides[1:], flow.private_writer(sides[0])
-    if layer and _scales(layer):
+    if layer and _is_scalar_scaling(layer):
         factor = _constant_of(layer)
         assert factor
         scale = float(constants.array(factor.name).item()) ** (1 if layer.operator == "Mul" else -1)
         parts, layer = [layer, *parts], flow.private_writer(layer.inputs[0])
-    if not (layer and _multiplies(layer)) or context.operands[0] != softmax.outputs[0]:
+    if not (layer and _is_activation_matmul(layer)) or context.operands[0] != softmax.outputs[0]:
         return None
     operands = (*layer.inputs, context.inputs[1], *masks)
     if layer.outputs[0].shape != shape or any(each.shape[:-2] != shape[:2] for each in operands[:3]):
@@ -103,21 +110,23 @@ def _attention(softmax: Layer, flow: Dataflow, constants: Constants) -> tuple[Pa
     return Pattern("Attention", (layer, *parts), merged, ()), attend
 
 
-def _multiplies(layer: Layer | None) -> bool:
+def _is_activation_matmul(layer: Layer | None) -> bool:
     return layer is not None and layer.operator == "MatMul" and len(layer.inputs) == 2
 
 
-def _scales(layer: Layer) -> bool:
+def _is_scalar_scaling(layer: Layer) -> bool:
     factor = _constant_of(layer) if layer.operator in ("Mul", "Div") else None
     return (
         factor is not None and factor.size == 1 and (layer.operator == "Mul" or factor == layer.operands[1])
     )
 
 
-def _gives_scores(layer: Layer | None, flow: Dataflow) -> bool:
-    return _multiplies(flow.private_writer(layer.inputs[0]) if layer and _scales(layer) else layer)
+def _computes_scores(layer: Layer | None, flow: Dataflow) -> bool:
+    return _is_activation_matmul(
+        flow.private_writer(layer.inputs[0]) if layer and _is_scalar_scaling(layer) else layer
+    )
 
 
 def _with_dense_rows(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The fused kernels take nothing else."""
+    """Returns the tensors with a contiguous last axis, which the fused attention kernels require."""
     return [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
