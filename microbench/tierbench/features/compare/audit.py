@@ -30,19 +30,21 @@ from tierbench_kernels.problem import problem_from_dict
 _Kind: TypeAlias = Literal[
     "misstated", "wrong-key", "wrong-ops", "impossible", "duplicate", "copied", "above-roof"
 ]
-_KeyOf: TypeAlias = Callable[[tuple[object, ...], object], str]  # (what ran it, its settings) -> case key
+# Maps what ran a case, and its settings, to the case's key.
+_KeyFunction: TypeAlias = Callable[[tuple[object, ...], object], str]
 
 _ROUNDING = 1e-3  # a profile keeps four digits of each sample
-_CLOCK_SLACK = 1.05  # between a device's clock and the host's
-_FAR_ABOVE_ROOF = 2
-# Two records do not share so many distinct samples by chance. A layer's profiler may count in microseconds.
-_DISTINCT_SAMPLES, _DISTINCT_LAYER_SAMPLES = 3, 8
+_CLOCK_SLACK = 1.05  # the largest ratio allowed between a device's clock and the host's
+_FAR_ABOVE_ROOF_RATIO = 2
+# Two records cannot share this many distinct samples by chance. A layer needs more, because its profiler may
+# count in whole microseconds.
+_MIN_DISTINCT_SAMPLES, _MIN_DISTINCT_LAYER_SAMPLES = 3, 8
 # These limits are about ten times beyond the fastest hardware, at one-bit precision.
 _SHORTEST_SECONDS = 1e-11
 _MAX_OPS_PER_THREAD_SECOND = 1e14
 _MAX_OPS_PER_SECOND = 1e18
 _MAX_COUNT = 10**24
-# Half of the runs take the median or longer, so their mean is at least half of it.
+# Half of the calls take the median time or longer, so the mean time is at least half of the median.
 _MAX_THROUGHPUT_OVER_MEDIAN = 2.1
 
 
@@ -60,14 +62,14 @@ class Finding(NamedTuple):
 class Audit(NamedTuple):
     """The result of checking one file. A comparison keeps this in place of the file's samples."""
 
-    timings: list[Timing | None]  # one for each record; None where it has no time
+    timings: list[Timing | None]  # each record's timing, or None where it has no time
     findings: list[Finding]
     fingerprint: int  # equal for two copies of one run
-    sample_hashes: dict[int, int]  # by record index, for samples too varied to repeat by chance
+    sample_hashes: dict[int, int]  # by record index; only for samples too varied to repeat by chance
 
 
 def audit(results: Results) -> Audit:
-    """Recomputes every time in a file from its samples, and lists what does not add up."""
+    """Recomputes every time in a file from its samples, and lists the inconsistencies."""
     timed = {index: record for index, record in enumerate(results.records) if record.seconds is not None}
     sampled = {index: record for index, record in timed.items() if record.samples}
     summaries = {index: summary_of(record) for index, record in sampled.items()}
@@ -85,7 +87,7 @@ def audit(results: Results) -> Audit:
             findings.append(finding)
         findings += [Finding("misstated", text, index) for text in _misstatements(record, summary)]
 
-    # A layer's samples lie within its network's runs.
+    # Layers are left out of the sum, because their samples are parts of their networks' samples.
     separate = (each for each in sampled.values() if each.basis == "measured" and each.tier != 2)
     if (spent_seconds := sum(sum(each.samples) for each in separate)) > run_seconds:
         text = f"its samples add up to {spent_seconds:.3g} s, in a run of {results.measured_seconds:.3g} s"
@@ -98,18 +100,18 @@ def audit(results: Results) -> Audit:
 
 def copies_across_files(audits: Sequence[Audit], names: Sequence[str]) -> list[list[Finding]]:
     """Returns, for each file, findings that it duplicates an earlier file or copies samples from one."""
-    files: dict[int, int] = {}
-    owners: dict[int, int] = {}
+    first_file_by_fingerprint: dict[int, int] = {}
+    first_file_by_hash: dict[int, int] = {}
     findings = []
-    for place, each in enumerate(audits):
-        if (original := files.setdefault(each.fingerprint, place)) != place:
+    for file_index, each in enumerate(audits):
+        if (original := first_file_by_fingerprint.setdefault(each.fingerprint, file_index)) != file_index:
             findings.append([Finding("duplicate", f"it is the same run as {names[original]}")])
             continue
         findings.append(
             [
                 Finding("copied", f"its samples are copies of some in {names[owner]}", index)
                 for index, value in each.sample_hashes.items()
-                if (owner := owners.setdefault(value, place)) != place
+                if (owner := first_file_by_hash.setdefault(value, file_index)) != file_index
             ]
         )
     return findings
@@ -134,30 +136,30 @@ def summary_of(record: Record) -> Summary:
 
 
 def _timings(results: Results, summaries: Mapping[int, Summary]) -> list[Timing | None]:
-    """A timing for each record that has a time. `summaries` are by the index of their record."""
-    places = [backend_key(record)._replace(backend="", isa=None) for record in results.records]
-    taken, quiet = Counter[BackendKey](), Counter[BackendKey]()
+    """Returns each record's timing, or None where it has no time. `summaries` is keyed by record index."""
+    hardware_keys = [backend_key(record)._replace(backend="", isa=None) for record in results.records]
+    n_samples, n_quiet = Counter[BackendKey](), Counter[BackendKey]()
     for index, summary in summaries.items():
-        taken[places[index]] += len(results.records[index].samples)
-        quiet[places[index]] += summary.quiet_samples
+        n_samples[hardware_keys[index]] += len(results.records[index].samples)
+        n_quiet[hardware_keys[index]] += summary.quiet_samples
 
     @cache
-    def machine(place: BackendKey, accelerator: str | None) -> Machine:
+    def machine(key: BackendKey, accelerator: str | None) -> Machine:
         probes = frozenset(
             ((roof.kind, roof.name, roof.backend, roof.isa or ""), roof.work_per_second)
             for roof in results.roofs
-            if roof.work_per_second and roof.source == "probe" and backend_key(roof).shares_hardware(place)
+            if roof.work_per_second and roof.source == "probe" and backend_key(roof).shares_hardware(key)
         )
         return Machine(
             hardware=accelerator or (results.host.cpu if results.host else None),
             probes=probes,
-            quiet_share=quiet[place] / taken[place] if taken[place] else 1.0,
+            quiet_share=n_quiet[key] / n_samples[key] if n_samples[key] else 1.0,
             foreign_share=0.0 if accelerator else min(max(results.foreign_share or 0.0, 0.0), 1.0),
-            threads=place.threads,
+            threads=key.threads,
         )
 
     return [
-        _timing(record, summaries.get(index), machine(places[index], record.accelerator))
+        _timing(record, summaries.get(index), machine(hardware_keys[index], record.accelerator))
         for index, record in enumerate(results.records)
     ]
 
@@ -182,7 +184,7 @@ def _timing(record: Record, summary: Summary | None, machine: Machine) -> Timing
 
 
 def _canary_ratio(record: Record) -> CanaryRatio | None:
-    """Returns None if the ratios underflow or overflow, as they may in a damaged file."""
+    """Returns the samples' ratio to their canaries, or None if a damaged file puts it out of range."""
     ratios = sorted(map(operator.truediv, record.samples, record.canary_samples))
     lower, upper = quantile_of_sorted(ratios, 0.25), quantile_of_sorted(ratios, 0.75)
     if not (lower > 0 and math.isfinite(upper / lower)):
@@ -194,13 +196,13 @@ class _CaseChecker:
     """Checks that a record's key and operation count follow from the case that it describes."""
 
     def __init__(self, results: Results) -> None:
-        self._workers = {entry.device for entry in results.backends if entry.device}
+        self._worker_devices = {entry.device for entry in results.backends if entry.device}
         self._macs = {(each.digest, each.retyped): each.macs for each in results.networks}
 
     def mismatches(self, record: Record) -> Iterator[tuple[_Kind, str]]:
         ops = None
         if record.tier == 1:
-            kernel = _kernel(json.dumps(record.problem))
+            kernel = _parse_kernel_problem(json.dumps(record.problem))
             if kernel is None:
                 yield "wrong-ops", "its problem is not one that tierbench can time"
                 return
@@ -217,11 +219,11 @@ class _CaseChecker:
                 ops = 2 * macs * record.streams
         if ops is not None and ops != record.ops:
             yield "wrong-ops", f"it states {record.ops:,} operations, but its problem has {ops:,}"
-        if _own_key(record) not in self._keys(record, key_of):
+        if _key_without_suffix(record) not in self._possible_keys(record, key_of):
             yield "wrong-key", "its key does not match its case, so one of them was edited"
 
-    def _keys(self, record: Record, key_of: _KeyOf) -> Iterator[str]:
-        """Every key that the case could have had.
+    def _possible_keys(self, record: Record, key_of: _KeyFunction) -> Iterator[str]:
+        """Yields every key that the record's case could have had.
 
         A record does not say whether its placement was the default, or which device's worker ran a provider.
         """
@@ -233,15 +235,18 @@ class _CaseChecker:
         method = record.provider if in_network else record.algorithm
         state = [record.retyped, record.streams] if in_network else record.cache
         threads = 1 if record.accelerator else record.threads * record.streams
-        for device in (record.device, *(self._workers if in_network else ())):
+        for device in (record.device, *(self._worker_devices if in_network else ())):
             runner = (device, record.backend, record.isa, method, threads)
             yield key_of(runner, state)
             yield key_of((*runner, record.placement), state)
 
 
 @lru_cache(maxsize=1 << 14)
-def _kernel(text: str) -> tuple[_KeyOf, str, int] | None:
-    """A kernel problem's key, precision and operations. It is cached, as files mostly hold the same cases."""
+def _parse_kernel_problem(text: str) -> tuple[_KeyFunction, str, int] | None:
+    """Returns the key function, precision and operation count of a problem's JSON, or None if invalid.
+
+    The result is cached, because the compared files mostly hold the same cases.
+    """
     try:
         problem = problem_from_dict(json.loads(text))
         return cache(partial(case_key, 1, non_default_fields(problem))), problem.precision, int(problem.ops)
@@ -249,8 +254,8 @@ def _kernel(text: str) -> tuple[_KeyOf, str, int] | None:
         return None
 
 
-def _own_key(record: Record) -> str:
-    """The key without the suffix that an imported row gets when it repeats another."""
+def _key_without_suffix(record: Record) -> str:
+    """Returns the key without the suffix that an imported row gets when it repeats another row."""
     return record.key.partition("-")[0] if record.basis == "imported" else record.key
 
 
@@ -310,6 +315,7 @@ def _misstated_roofs(results: Results) -> Iterator[str]:
 def _impossibilities(
     record: Record, seconds: float, summary: Summary | None, run_seconds: float
 ) -> Iterator[str]:
+    """Yields a message for each physically impossible figure. The caller must stop at the first."""
     total_seconds = sum(record.samples)
     times = (summary.interval_seconds[0], total_seconds) if summary else (seconds,)
     if not all(0 < each < math.inf for each in times):
@@ -333,31 +339,34 @@ def _impossibilities(
 
 
 def _roof_finding(index: int, record: Record, seconds: float, ceilings: Ceilings) -> Finding | None:
-    """Checks a record against its roofs. One far above them that its run did not flag has been edited."""
-    least_seconds, marked = record.bound_seconds or 0.0, "above-roof" in record.flags
+    """Reports a record that is faster than its roofs allow.
+
+    If it is far faster and its run did not flag it, it must have been edited, so it counts as impossible.
+    """
+    least_seconds, is_flagged = record.bound_seconds or 0.0, "above-roof" in record.flags
     if record.tier == 1 and ceilings.levels and (rate := ceilings.ops_per_second.get(record.arithmetic)):
         least_seconds = max(least_seconds, (record.executed_ops or record.ops) / rate)
     if above_roof(seconds, least_seconds):
         excess = least_seconds / seconds
-        kind: _Kind = "impossible" if excess > _FAR_ABOVE_ROOF and not marked else "above-roof"
+        kind: _Kind = "impossible" if excess > _FAR_ABOVE_ROOF_RATIO and not is_flagged else "above-roof"
         return Finding(kind, f"it is {excess:.3g} times as fast as its roofs allow", index)
-    return Finding("above-roof", "it is faster than its roofs allow", index) if marked else None
+    return Finding("above-roof", "it is faster than its roofs allow", index) if is_flagged else None
 
 
 def _has_distinctive_samples(record: Record) -> bool:
-    """Whether equal samples would prove a copy. A simulator repeats its own, as a coarse clock may."""
-    fewest = _DISTINCT_LAYER_SAMPLES if record.tier == 2 else _DISTINCT_SAMPLES
+    """Whether equal samples would prove a copy. A simulator or a coarse clock can repeat samples exactly."""
+    fewest = _MIN_DISTINCT_LAYER_SAMPLES if record.tier == 2 else _MIN_DISTINCT_SAMPLES
     varied = len(set(record.samples[:fewest])) == fewest or len(set(record.samples)) >= fewest
     return record.basis == "measured" and varied
 
 
 def _copies_within_file(timed: dict[int, Record], hashes: dict[int, int]) -> Iterator[Finding]:
-    cases: dict[str, int] = {}
-    owners: dict[int, int] = {}
+    first_record_by_key: dict[str, int] = {}
+    first_record_by_hash: dict[int, int] = {}
     for index, record in timed.items():
-        if (first := cases.setdefault(_own_key(record), index)) != index:
+        if (first := first_record_by_key.setdefault(_key_without_suffix(record), index)) != index:
             yield Finding("duplicate", f"it is the same case as record {first + 1}", index)
-        if index in hashes and (first := owners.setdefault(hashes[index], index)) != index:
+        if index in hashes and (first := first_record_by_hash.setdefault(hashes[index], index)) != index:
             # A block whose other steps take no time has the same samples as its one layer.
             nested = record.network_key is not None and record.network_key == timed[first].network_key
             if not nested:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from tierbench.errors import DeviceError, InputError
 from tierbench.features.compare import matching
-from tierbench.features.compare.conclusion import conclusion, some
+from tierbench.features.compare.conclusion import brief_list, conclusion
 from tierbench.features.compare.document import Comparison, Flag
 from tierbench.features.compare.predictions import devices_in, predicted_generation, predicted_network
 from tierbench.features.compare.ranking import Requirements, device_names, rankings
@@ -29,16 +29,16 @@ from tierbench.roofline.device import Device
 from tierbench_kernels.backends.fpga.selector import Overlay
 from tierbench_kernels.precision import FORMATS, LAYER_PRECISIONS
 
-_Resolved: TypeAlias = Path | Results | Datasheet | Overlay
-_some = partial(some, most=8)
+_ResolvedSource: TypeAlias = Path | Results | Datasheet | Overlay
+_some = partial(brief_list, most=8)
 
 
-class _Loaded(NamedTuple):
-    """What is kept of the sources once they have been read."""
+class _LoadedSources(NamedTuple):
+    """The parts of the sources that stay in memory once the files have been read."""
 
     runs: list[Run]
     flags: list[Flag]
-    devices: list[tuple[int, str, Device]]  # to predict on, each after its source's index and its name
+    devices: list[tuple[int, str, Device]]  # the source index and name of each device to predict on
     warnings: list[str]
 
 
@@ -63,10 +63,11 @@ def compare(
 
     A file is a saved result, profile or import, its `Results`, a catalogue name, a datasheet's TOML file,
     "all", or an FPGA overlay as `predict` takes it. A folder of files holds repeats of one run.
-    `min_accuracy` is a top-1 share, from 0 to 1. `prices` are dollars, by a file's or a device's name.
-    `models` are predicted on each device, as `precisions`, `batches`, `contexts`, `inputs` and `dims` say; a
-    language model's config.json gives `generations`. `plots` is a folder for the page's plots. With
-    `fail_slower_percent`, the answer is in `gate.passed`.
+    `min_accuracy` is a top-1 accuracy from 0 to 1. `prices` maps a file's or a device's name to dollars.
+    `models` are predicted on each device with the given `precisions`, `batches`, `contexts`, `inputs` and
+    `dims`. A language model's config.json gives predictions under the result's `generations`. `plots` is a
+    folder in which to save the plots. With `fail_slower_percent`, the result's `gate.passed` says whether the
+    check for slowdowns passed.
     """
     _check_limits(max_latency_seconds, min_accuracy, prices or {}, fail_slower_percent)
     if not models and (precisions or batches or contexts or inputs or dims or values):
@@ -82,7 +83,7 @@ def compare(
     graphs = [each.graph for each in load_models(others, inputs, dims, precisions, batches, values, known)]
     generate = partial(generations, language, precisions=precisions, batches=batches, contexts=contexts)
     list(generate([]))  # with no device, this checks the configs before any large file is read
-    given = [*files, baseline, *(file for each in sources for file in _repeats(each))]
+    given = [*files, baseline, *(file for each in sources for file in _expand_folder(each))]
     saved = open_output(output, [*given, *models, *selected_files(given)], JSON_OR_PAGE)
     if plots is not None and Path(plots).exists() and not Path(plots).is_dir():
         raise InputError(f"--plots {plots}: is a file; name a folder")
@@ -119,8 +120,10 @@ def _check_limits(
         raise InputError(f"--fail-slower must be a percentage of 0 or more, not {percent:g}")
 
 
-def _resolve_all(files: Sequence[PathLike | Results], baseline: PathLike | Results | None) -> list[_Resolved]:
-    """Resolves the arguments, baseline first. If it is also in `files`, as after a glob, it appears once."""
+def _resolve_all(
+    files: Sequence[PathLike | Results], baseline: PathLike | Results | None
+) -> list[_ResolvedSource]:
+    """Resolves the arguments, baseline first. A baseline that is also in `files` appears only once."""
     chosen = [each for choice in files for each in _resolve(choice)]
     if baseline is not None:
         first, *rest = _resolve(baseline)
@@ -132,7 +135,7 @@ def _resolve_all(files: Sequence[PathLike | Results], baseline: PathLike | Resul
     return chosen
 
 
-def _resolve(choice: PathLike | Results) -> Sequence[_Resolved]:
+def _resolve(choice: PathLike | Results) -> Sequence[_ResolvedSource]:
     if isinstance(choice, Results):
         return [choice]
     path = Path(choice)
@@ -152,12 +155,12 @@ def _resolve(choice: PathLike | Results) -> Sequence[_Resolved]:
     return [path]
 
 
-def _identity(source: _Resolved) -> str | int:
+def _identity(source: _ResolvedSource) -> str | int:
     return os.path.realpath(source) if isinstance(source, Path) else id(source)
 
 
-def _repeats(source: _Resolved) -> Sequence[_Resolved]:
-    """The files in a folder, or else the source itself."""
+def _expand_folder(source: _ResolvedSource) -> Sequence[_ResolvedSource]:
+    """Returns the JSON files in a folder. Any other source is returned alone."""
     if not (isinstance(source, Path) and os.path.isdir(source)):  # noqa: PTH112 - it never raises
         return [source]
     if not (files := sorted(source.glob("*.json"))):
@@ -165,7 +168,7 @@ def _repeats(source: _Resolved) -> Sequence[_Resolved]:
     return files
 
 
-def _full_name(source: _Resolved) -> str:
+def _full_name(source: _ResolvedSource) -> str:
     if isinstance(source, Path):
         return str(source.absolute()).removesuffix(".json")
     if isinstance(source, Overlay):
@@ -173,45 +176,47 @@ def _full_name(source: _Resolved) -> str:
     return source.name if isinstance(source, Datasheet) else "results"
 
 
-def _load(sources: Sequence[_Resolved], predicts: bool) -> _Loaded:
+def _load(sources: Sequence[_ResolvedSource], predicts: bool) -> _LoadedSources:
     """Reads the files one by one, so that only one file's samples are in memory at a time."""
 
-    def read(source: _Resolved) -> Iterator[Results | Datasheet | Overlay]:
-        return (read_results(each) if isinstance(each, Path) else each for each in _repeats(source))
+    def read(source: _ResolvedSource) -> Iterator[Results | Datasheet | Overlay]:
+        return (read_results(each) if isinstance(each, Path) else each for each in _expand_folder(source))
 
     @cache
     def hosts() -> list[Host]:
         every = (each for source in sources for each in read(source))
         return [each.host for each in every if isinstance(each, Results) and each.host]
 
-    sides: list[list[Run]] = [[] for _ in sources]
+    source_runs: list[list[Run]] = [[] for _ in sources]
     devices, warnings = [], []
     for index, label in enumerate(distinct_names(list(map(_full_name, sources)))):
         path = str(sources[index]) if isinstance(sources[index], Path) else None
         for each in read(sources[index]):
             if isinstance(each, Results):
                 each = with_named_processor(each, hosts)
-                sides[index].append(run_of(label, each, path))
+                source_runs[index].append(run_of(label, each, path))
             else:
-                sides[index].append(datasheet_run(label, each if isinstance(each, Datasheet) else None))
-            if predicts and len(sides[index]) == 1:
+                source_runs[index].append(datasheet_run(label, each if isinstance(each, Datasheet) else None))
+            if predicts and len(source_runs[index]) == 1:
                 try:
                     devices += [(index, hardware, device) for hardware, device in devices_in(label, each)]
                 except InputError as error:
                     warnings.append(f"No prediction for {error.args[0]}.")
-    flags = matching.apply_audits(sides)
-    runs = list(map(matching.pooled, sides))
+    flags = matching.apply_audits(source_runs)
+    runs = list(map(matching.pool_repeats, source_runs))
     names = device_names(runs)
     named = [(at, names.get((at, name), f"{name} ({device.name})"), device) for at, name, device in devices]
-    return _Loaded(runs, flags, named, [*_warnings(runs, predicts), *warnings])
+    return _LoadedSources(runs, flags, named, [*_warnings(runs, predicts), *warnings])
 
 
 def _warnings(runs: Sequence[Run], predicts: bool) -> Iterator[str]:
     if not predicts and (empty := [run.source.label for run in runs if not run.entries]):
         yield f"No measurements in {_some(empty)}; add --model NAME to compare predictions."
     imports = [run for run in runs if run.source.kind == "imported"]
-    hashed = [run for run in imports if any(each.network and each.network.digest for each in run.entries)]
-    if kits := [run.source.label for run in hashed]:
+    with_digest = [
+        run for run in imports if any(each.network and each.network.digest for each in run.entries)
+    ]
+    if kits := [run.source.label for run in with_digest]:
         yield f"The times in {_some(kits)} are self-reported, and any prediction there is based on them."
     if imported := [run.source.label for run in imports if run.source.label not in kits]:
         yield (
@@ -225,13 +230,13 @@ def _prices_by_device(prices: Mapping[str, float], runs: Sequence[Run]) -> dict[
     names = device_names(runs)
     priced: dict[str, float] = {}
     for given, dollars in prices.items():
-        named = [name for name in names.values() if name == given]
+        matching_devices = [name for name in names.values() if name == given]
         files = [at for at, run in enumerate(runs) if given in (run.source.label, run.source.path)]
-        filed = [name for (at, _), name in names.items() if at in files]
-        if not named and len(filed) > len(files):
-            raise InputError(f"--price {given}: has several devices; price each of {_some(filed)}")
-        if own := named or filed:
-            priced |= dict.fromkeys(own, dollars)
+        devices_in_files = [name for (at, _), name in names.items() if at in files]
+        if not matching_devices and len(devices_in_files) > len(files):
+            raise InputError(f"--price {given}: has several devices; price each of {_some(devices_in_files)}")
+        if to_price := matching_devices or devices_in_files:
+            priced |= dict.fromkeys(to_price, dollars)
             continue
         plain = plain_name(given)
         kinds = {hardware for _, hardware in names if plain and plain in plain_name(hardware)}
@@ -244,15 +249,15 @@ def _prices_by_device(prices: Mapping[str, float], runs: Sequence[Run]) -> dict[
     return priced
 
 
-def _compare_runs(loaded: _Loaded, limits: Requirements, slower_percent: float | None) -> Comparison:
+def _compare_runs(loaded: _LoadedSources, limits: Requirements, slower_percent: float | None) -> Comparison:
     """Compares the measurements. The predictions and the conclusion are left empty."""
     runs, warnings = loaded.runs, loaded.warnings
     baseline = list(runs[0].by_case().values())
     matches = [matching.match(baseline, run, index) for index, run in enumerate(runs) if index]
-    cases, unmatched = matching.like_for_like(baseline, matches)
-    # With its paths shortened now, the whole comparison need not be copied to shorten them later.
+    cases, unmatched = matching.shared_and_unmatched_cases(baseline, matches)
+    # Shortening the paths here saves copying the whole comparison to shorten them later.
     sources = without_paths(matching.tally_sources(runs, cases))
-    # Between runs of one machine, ranking devices on a kernel would only repeat its verdict as a case.
+    # If all runs are of one machine, a ranking on a kernel would only repeat that case's verdict.
     one_machine = len({frozenset(each.devices) for each in sources}) == 1 == len(sources[0].devices)
     all_compared = not unmatched and all(each.speedup for each in sources[1:])
     is_redundant = matches and one_machine and all_compared and limits == Requirements(None, None, {})

@@ -1,4 +1,4 @@
-"""The sentences that a comparison opens with, and the names and choices that its tables share with them."""
+"""Writes a comparison's opening sentences. Its tables and plots share the labels and orderings here."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,10 +26,10 @@ Predicted = TypeVar("Predicted", PredictedNetwork, PredictedGeneration)
 
 
 def conclusion(found: Comparison) -> list[str]:
-    """Returns the opening sentences: what changed if the hardware is the same, or else which to pick."""
-    changes, choices = list(_changes(found)), list(_choices(found))
-    predicted = [_prediction(each) for each in best_predictions(found.forecasts)[:_MAX_NAMED]]
-    predicted += [_prediction(each) for each in best_predictions(found.generations)[:_MAX_NAMED]]
+    """Returns the opening sentences: what changed on the same hardware, or else which device is best."""
+    changes, choices = list(_change_sentences(found)), list(_ranking_sentences(found))
+    predicted = [_prediction_sentence(each) for each in best_predictions(found.forecasts)[:_MAX_NAMED]]
+    predicted += [_prediction_sentence(each) for each in best_predictions(found.generations)[:_MAX_NAMED]]
     hardware = {device for source in found.sources for device in source.devices}
     if len(hardware) > 1 or found.prices or found.max_latency_seconds or found.min_accuracy is not None:
         lines = [*choices, *predicted, *changes]
@@ -38,17 +38,17 @@ def conclusion(found: Comparison) -> list[str]:
     if not lines:
         lines = ["Nothing could be compared: no problem or model was timed in two of these files."]
     if found.flags:
-        where = some(found.sources[flag.source].label for flag in found.flags)
+        where = brief_list(found.sources[flag.source].label for flag in found.flags)
         lines.append(f"Checking the files found {plural(len(found.flags), 'problem')}, in {where}.")
     return [_gate_sentence(found.gate), *lines] if found.gate else lines
 
 
-def some(names: Iterable[str], separator: str = ", ", most: int = _MAX_NAMED) -> str:
+def brief_list(names: Iterable[str], separator: str = ", ", most: int = _MAX_NAMED) -> str:
     """Lists the first few distinct names, and counts the rest."""
     return listing(dict.fromkeys(names), most, separator)
 
 
-def times(ratio: float | None) -> str:
+def ratio_text(ratio: float | None) -> str:
     if ratio is None:
         return UNKNOWN
     return f"{ratio:.2f}x" if 0.1 <= ratio < 10 else f"{figure(ratio)}x"
@@ -61,15 +61,16 @@ def case_title(case: Case | Unmatched) -> str:
 
 
 def clear_wins(rankings: Sequence[Ranking]) -> Counter[str | None]:
-    """Counts the workloads on which each device is clearly fastest. None counts those too close to call."""
+    """Counts the workloads on which each device is clearly fastest. Close calls count under the key None."""
     ranked = (each.ranked for each in rankings)
     return Counter(each[0].device if each[1].verdict == "slower" else None for each in ranked if each[1:])
 
 
 def best_predictions(predictions: Sequence[Predicted]) -> list[list[Predicted]]:
-    """For each model, each device's best prediction: those within the limits first, then estimates.
+    """Returns a list for each model, which holds each device's best prediction.
 
-    A backend with no estimate may still give a bound, which never displaces another backend's estimate.
+    Predictions within the user's limits come first, and among them estimates come before bounds. A backend
+    with no estimate may still give a bound, which never displaces another backend's estimate.
     """
 
     def order(each: Predicted) -> tuple[bool, bool, float]:
@@ -94,7 +95,7 @@ def _gate_sentence(gate: Gate) -> str:
     return f"Passed{cautions}: of {compared}, none is shown to take over {gate.slower_percent:g}% longer."
 
 
-def _changes(found: Comparison) -> Iterator[str]:
+def _change_sentences(found: Comparison) -> Iterator[str]:
     baseline, *others = found.sources
     judged = [each for each in others if each.verdicts]
     if len(judged) > _MAX_NAMED:
@@ -106,16 +107,17 @@ def _changes(found: Comparison) -> Iterator[str]:
         )
         if means := sorted((each.speedup, each.label) for each in judged if each.speedup):
             (least, slowest), (most, fastest) = means[0], means[-1]
-            yield f"Mean speed-ups range from {times(least)} for {slowest} to {times(most)} for {fastest}."
+            low, high = ratio_text(least), ratio_text(most)
+            yield f"Mean speed-ups range from {low} for {slowest} to {high} for {fastest}."
     else:
         for each in judged:
-            mean = f"; on average {times(each.speedup)} the speed" if each.speedup else ""
+            mean = f"; on average {ratio_text(each.speedup)} the speed" if each.speedup else ""
             yield f"{each.label} against {baseline.label}, case by case: {_tally(each.verdicts)}{mean}."
     slower = [(cell, case) for case in found.cases for cell in case.cells if cell.verdict == "slower"]
     if slower and not found.gate:
         cell, case = min(slower, key=lambda pair: pair[0].speedup or 1)
-        where = found.sources[cell.source].label
-        yield f"The largest slowdown is {case_title(case)}, in {where}, at {times(cell.speedup)} the speed."
+        where, speed = found.sources[cell.source].label, ratio_text(cell.speedup)
+        yield f"The largest slowdown is {case_title(case)}, in {where}, at {speed} the speed."
     if judged and found.unmatched:
         yield f"Not in every file: {plural(len(found.unmatched), 'case')}."
 
@@ -124,28 +126,28 @@ def _tally(counts: dict[Verdict, int]) -> str:
     return ", ".join(f"{counts[name]:,} {name}" for name in get_args(Verdict) if counts.get(name))
 
 
-def _choices(found: Comparison) -> Iterator[str]:
+def _ranking_sentences(found: Comparison) -> Iterator[str]:
     latency = f" within {duration(found.max_latency_seconds)}" if found.max_latency_seconds else ""
     accuracy = "" if found.min_accuracy is None else f" at {100 * found.min_accuracy:g}% top-1 or more"
-    networks = _featured([each for each in found.contests if each.tier == 3])
+    networks = _networks_to_mention([each for each in found.contests if each.tier == 3])
     if len(networks) > _MAX_NAMED:
-        yield from _win_counts(networks, "network")
+        yield from _win_count_sentences(networks, "network")
     for ranking in most_compared_first(networks)[:_MAX_NAMED]:
-        yield f"For {ranking.name}{latency}{accuracy}, {_outcome(ranking)}"
+        yield f"For {ranking.name}{latency}{accuracy}, {_ranking_outcome(ranking)}"
     kernels = [each for each in found.contests if each.tier == 1]
     if len(kernels) == 1:
-        yield f"For {kernels[0].name}{latency}, {_outcome(kernels[0])}"
+        yield f"For {kernels[0].name}{latency}, {_ranking_outcome(kernels[0])}"
     elif kernels:
-        yield from _win_counts(kernels, "kernel")
+        yield from _win_count_sentences(kernels, "kernel")
 
 
 def most_compared_first(rankings: Iterable[Ranking]) -> list[Ranking]:
-    """Workloads on which several devices are ranked come first, and those on which none is come last."""
+    """Sorts rankings of several devices first, and those with no ranked device last."""
     return sorted(rankings, key=lambda ranking: -min(2, len(ranking.ranked)))
 
 
-def _featured(networks: Sequence[Ranking]) -> Sequence[Ranking]:
-    """Drops a calibration's random networks in favour of others.
+def _networks_to_mention(networks: Sequence[Ranking]) -> Sequence[Ranking]:
+    """Drops a calibration's random networks, unless there are no others.
 
     The built-in trained networks are dropped too, unless only they ran on several devices.
     """
@@ -160,7 +162,7 @@ def _featured(networks: Sequence[Ranking]) -> Sequence[Ranking]:
     return others if is_family and most_devices(others) == most_devices(networks) else networks
 
 
-def _win_counts(rankings: Sequence[Ranking], noun: str) -> Iterator[str]:
+def _win_count_sentences(rankings: Sequence[Ranking], noun: str) -> Iterator[str]:
     counts = clear_wins(rankings)
     if total := counts.total():
         close = counts.pop(None, 0)
@@ -169,7 +171,7 @@ def _win_counts(rankings: Sequence[Ranking], noun: str) -> Iterator[str]:
         yield f"Of {plural(total, noun)}, with each device in its best configuration, {'; '.join(parts)}."
 
 
-def _outcome(ranking: Ranking) -> str:
+def _ranking_outcome(ranking: Ranking) -> str:
     """Says which device is best. Reasons for not running are given only if nothing ran."""
 
     def figures(point: Point) -> str:
@@ -180,7 +182,7 @@ def _outcome(ranking: Ranking) -> str:
     measured = [each for each in bests if each.basis == "measured"]
     unranked = max(bests[len(measured) :], key=lambda point: point.per_second, default=None)
     if measured:
-        text = _fastest(ranking, figures(measured[0]))
+        text = _fastest_text(ranking, figures(measured[0]))
         priced = [
             (each.per_second_per_dollar, each.device) for each in measured if each.per_second_per_dollar
         ]
@@ -195,11 +197,11 @@ def _outcome(ranking: Ranking) -> str:
         return f"{unranked.device} gives {figures(unranked)}, which is {unranked.basis}, and so not ranked."
     if misses := [each.nearest for each in ranking.standings if each.nearest]:
         said = [f"{each.device} gives {figures(each)}: {each.excluded}" for each in misses]
-        return f"no device qualifies. {some(said, '. ')}."
-    return f"no device is ranked: {some((each.reason or '' for each in ranking.standings), '; ')}."
+        return f"no device qualifies. {brief_list(said, '. ')}."
+    return f"no device is ranked: {brief_list((each.reason or '' for each in ranking.standings), '; ')}."
 
 
-def _fastest(ranking: Ranking, figures: str) -> str:
+def _fastest_text(ranking: Ranking, figures: str) -> str:
     first, *others = ranking.ranked
     if len(ranking.standings) == 1:
         return f"the best on {first.device} is {figures}."
@@ -207,19 +209,19 @@ def _fastest(ranking: Ranking, figures: str) -> str:
         return f"only {first.device} is ranked, at {figures}."
     second = others[0]
     if second.verdict == "slower" and second.speedup:
-        lead = f"{times(1 / second.speedup)} the speed of {second.device}"
+        lead = f"{ratio_text(1 / second.speedup)} the speed of {second.device}"
         return f"{first.device} is fastest: {figures}, {lead}."
     doubt = "cannot be compared" if second.verdict == "not comparable" else "cannot be told apart"
     return f"{first.device} and {second.device} {doubt}; the first gives {figures}."
 
 
-def _prediction(bests: Sequence[Predicted]) -> str:
+def _prediction_sentence(bests: Sequence[Predicted]) -> str:
     within = grouped((each for each in bests if not each.excluded), lambda each: each.is_bound)
     parts = [
         f"the {'highest bound' if is_bound else 'best estimate'} is {_predicted_speed(own[0])}"
         for is_bound, own in within.items()
     ]
-    nothing = f"no device qualifies: {some((each.excluded or '' for each in bests), '; ')}"
+    nothing = f"no device qualifies: {brief_list((each.excluded or '' for each in bests), '; ')}"
     return f"Predicted for {bests[0].subject}, not measured: {'; '.join(parts) or nothing}."
 
 

@@ -1,4 +1,4 @@
-"""The document that `compare` returns. A `source` is an index into `sources`, whose first is the baseline."""
+"""The document that `compare` returns. A `source` is an index into `sources`, where 0 is the baseline."""
 
 import math
 from typing import Annotated, Literal, TypeAlias
@@ -15,7 +15,7 @@ _IMPORTANCE = {"slower": 3, "faster": 3, "inconclusive": 2, "not comparable": 1}
 
 
 class Source(Model):
-    """One file, or one datasheet."""
+    """One side of a comparison: a file, a folder of repeats, or a datasheet."""
 
     label: str  # short, and unique in its comparison
     path: str | None = None
@@ -24,8 +24,8 @@ class Source(Model):
     bases: list[Basis] = []
     started: str | None = None
     records: Count = 0
-    roofs: list[Roof] = []  # those that have a rate, without their samples
-    # Like for like, against the baseline.
+    roofs: list[Roof] = []  # only roofs that have a rate, without their samples
+    # The next two fields summarize the cases that it shares with the baseline.
     verdicts: dict[Verdict, Count] = {}
     speedup: Positive | None = None  # the geometric mean over the cases that have one
 
@@ -38,8 +38,8 @@ class Cell(Model):
     basis: Basis
     seconds: Positive | None = None  # recomputed from its samples
     verdict: Verdict | None = None  # the baseline's own cell has none
-    speedup: Positive | None = None  # the baseline's time over this one: above 1 is faster
-    interval: Interval | None = None  # of the speed-up
+    speedup: Positive | None = None  # the baseline's time divided by this one, so above 1 is faster
+    interval: Interval | None = None  # the interval of the speed-up
     reason: str | None = None  # why it is inconclusive or not comparable
 
     @property
@@ -51,10 +51,10 @@ class Cell(Model):
 class Case(Model):
     """The same work in the same configuration, in the baseline and at least one other source."""
 
-    key: str  # of the baseline's record
+    key: str  # the key of the baseline's record
     tier: int
     scope: Scope
-    name: str  # the baseline's; names play no part in matching
+    name: str  # the name in the baseline; names play no part in matching
     shape: str
     precision: str
     batch: int
@@ -62,11 +62,11 @@ class Case(Model):
     cache: Cache
     ops: Count
     ops_per_byte: float | None = None
-    cells: list[Cell]  # the baseline's first; a source that lacks the case has none
+    cells: list[Cell]  # the baseline's cell comes first; a source that lacks the case has no cell
 
 
 class Unmatched(Model):
-    """A case of the baseline that other sources lack, or one of theirs that the baseline lacks."""
+    """A case of the baseline that other sources lack, or a case of theirs that the baseline lacks."""
 
     tier: int
     name: str
@@ -74,7 +74,7 @@ class Unmatched(Model):
     precision: str
     batch: int
     configuration: str
-    sources: list[Count]  # that have it
+    sources: list[Count]  # the sources that have the case
     missing_from: list[Count]
 
 
@@ -82,16 +82,16 @@ class Condition(Model):
     """Something that differs between the runs, such as the CPU or a library's version."""
 
     name: str
-    values: list[str | None]  # one for each source; None where it does not say
+    values: list[str | None]  # each source's value, or None where it states none
 
 
 class Flag(Model):
-    """What the audit of a file found."""
+    """A problem that the audit found in a file."""
 
     source: Count
     kind: str
-    key: str | None = None  # of the record
-    name: str  # of the record or roof
+    key: str | None = None  # the record's key
+    name: str  # the name of the record or roof
     message: str
 
 
@@ -99,23 +99,23 @@ class Point(Model):
     """One configuration of one device, on one workload."""
 
     source: Count
-    device: str  # unique in its comparison: the hardware, with its source's label where several have it
+    device: str  # the hardware's name, plus the source's label if several sources have that hardware
     key: str
     configuration: str  # backend and threads
     precision: str
-    retyped: bool = False  # timed in a precision that its weights were never made for
+    retyped: bool = False  # whether it was timed in a precision that its weights were not made for
     batch: int
     basis: Basis
     seconds: Positive  # the latency of one call
-    per_second: Positive  # inputs; for a kernel, calls
+    per_second: Positive  # inputs per second; for a kernel, calls per second
     ops_per_second: float | None = None
     ops_per_byte: float | None = None
     top1: Share | None = None
     joules_per_input: Positive | None = None
     per_second_per_dollar: Positive | None = None
     excluded: str | None = None  # the limit that it misses, or why it is not trusted
-    on_front: bool = False  # of latency against throughput, among the measured points of all devices
-    on_accuracy_front: bool = False  # of accuracy against throughput, likewise
+    on_front: bool = False  # on the Pareto front of latency and throughput, over all measured points
+    on_accuracy_front: bool = False  # on the Pareto front of accuracy and throughput
 
     @property
     def setting(self) -> str:
@@ -124,13 +124,13 @@ class Point(Model):
 
 
 class RankedDevice(Model):
-    """One device's best configuration, against the fastest device's."""
+    """One device's best configuration, compared with the fastest device's."""
 
     source: Count
     device: str
     best: Point | None = None  # None where no configuration meets the limits
-    nearest: Point | None = None  # then, the configuration that ran and comes closest to them
-    rank: int | None = None  # from 1; only what tierbench measured has one
+    nearest: Point | None = None  # if there is no `best`, the timed configuration closest to the limits
+    rank: int | None = None  # starts at 1; only results that tierbench measured are ranked
     verdict: Verdict | None = None  # against the fastest device, which has none
     speedup: Positive | None = None  # its throughput over the fastest device's
     interval: Interval | None = None
@@ -161,7 +161,7 @@ class PredictedNetwork(Model):
 
     source: Count
     prediction: Prediction
-    per_second: Positive | None = None  # inputs, by the estimate, or else at most so many by the bound
+    per_second: Positive | None = None  # inputs per second, from the estimate or else from the bound
     per_second_per_dollar: Positive | None = None
     excluded: str | None = None  # the limit that it misses
 
@@ -185,8 +185,8 @@ class PredictedGeneration(Model):
 
     source: Count
     generation: Generation
-    # By the estimate; or else by the bound, which is the most tokens and the least time.
-    tokens_per_second: Positive | None = None  # of decode, for the whole batch
+    # These figures come from the estimate, or else from the bound (the most tokens and the least time).
+    tokens_per_second: Positive | None = None  # the decode rate of the whole batch
     first_token_seconds: Positive | None = None
     tokens_per_second_per_dollar: Positive | None = None
     excluded: str | None = None  # the limit that it misses
@@ -209,12 +209,14 @@ class PredictedGeneration(Model):
 
 
 class Gate(Model):
+    """The result of the `--fail-slower` check."""
+
     slower_percent: float
     passed: bool
     compared: Count  # the cases that have a verdict
     failures: list[str] = []
-    undecided: list[str] = []  # what may be too slow, though the samples cannot show it; it does not pass
-    cautions: list[str] = []  # what the gate could not check, but lets pass
+    undecided: list[str] = []  # cases that may be too slow, though not provably; they fail the gate
+    cautions: list[str] = []  # what the gate could not check; these do not fail it
 
 
 class Comparison(BaseDocument):
@@ -229,7 +231,7 @@ class Comparison(BaseDocument):
     unmatched: list[Unmatched] = []
     conditions: list[Condition] = []
     flags: list[Flag] = []
-    contests: list[Ranking] = []  # each device's best, on each model or problem
-    forecasts: list[PredictedNetwork] = []  # for --model
+    contests: list[Ranking] = []  # a ranking of the devices for each model or problem
+    forecasts: list[PredictedNetwork] = []  # the predictions for --model
     generations: list[PredictedGeneration] = []
     warnings: list[str] = []

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from tierbench.features.compare.conclusion import case_title, times
+from tierbench.features.compare.conclusion import case_title, ratio_text
 from tierbench.features.compare.document import Cell, Comparison, RankedDevice
 from tierbench.render.canvas import GREY, INK, label, log_ticks
 from tierbench.render.sections import Plot, grouped
@@ -21,7 +21,7 @@ from tierbench.render.text import printable
 from tierbench.wording import plural
 
 _MAX_ROWS, _MAX_COLUMNS = 30, 10
-_SIGNS = {"faster": "\u25b2", "slower": "\u25bc", "same": "=", "inconclusive": "?"}
+_VERDICT_SYMBOLS = {"faster": "\u25b2", "slower": "\u25bc", "same": "=", "inconclusive": "?"}
 _COLOURS = {"faster": "#1d4fa3", "slower": "#b93815", "inconclusive": "#e69f00"}
 _PALE_COLOURS = {"faster": "#cfe0f7", "slower": "#fbd9c9"}  # for the smallest changes
 _STYLES: dict[str, dict[str, Any]] = {
@@ -46,7 +46,7 @@ def heatmaps(comparison: Comparison) -> Iterator[Plot]:
 
 
 def _cases_heatmap(comparison: Comparison) -> Plot:
-    """Keeps the files and the cases that changed most, and puts the slowest case first."""
+    """Plots the files and cases that changed most, with the slowest case first."""
 
     def importance(cells: Sequence[Cell]) -> tuple[int, float]:
         return max((cell.importance for cell in cells), default=(-1, 0))
@@ -75,15 +75,17 @@ def _cases_heatmap(comparison: Comparison) -> Plot:
 
 def _devices_heatmap(comparison: Comparison) -> Iterator[Plot]:
     rankings = [each for each in comparison.contests if sum(bool(s.best) for s in each.standings) > 1]
-    rows, merit = [], Counter[str]()
+    rows, rank_points = [], Counter[str]()
     for ranking in rankings[:_MAX_ROWS]:
-        merit.update({each.device: len(ranking.standings) - n for n, each in enumerate(ranking.standings)})
+        rank_points.update(
+            {each.device: len(ranking.standings) - n for n, each in enumerate(ranking.standings)}
+        )
         name = ranking.name if ranking.shape in ranking.name else f"{ranking.name} {ranking.shape}"
         rows.append(_Row(name, {each.device: each for each in ranking.standings if each.best}))
-    columns = [device for device, _ in merit.most_common(_MAX_COLUMNS)]
+    columns = [device for device, _ in rank_points.most_common(_MAX_COLUMNS)]
     notes = ["The throughput of each device's best configuration, divided by the fastest device's."]
-    if len(rankings) > _MAX_ROWS or len(merit) > _MAX_COLUMNS:
-        workloads, devices = plural(len(rankings), "workload"), plural(len(merit), "device")
+    if len(rankings) > _MAX_ROWS or len(rank_points) > _MAX_COLUMNS:
+        workloads, devices = plural(len(rankings), "workload"), plural(len(rank_points), "device")
         notes.append(f"Only the first are drawn: {len(rows)} of {workloads} and {len(columns)} of {devices}.")
     if rows:
         yield _plot("devices", "Each device against the fastest", rows, columns, notes)
@@ -100,14 +102,14 @@ def _plot(name: str, title: str, rows: Sequence[_Row], columns: Sequence[str], n
 
 def _draw(rows: Sequence[_Row], columns: Sequence[str], canvas: Figure) -> None:
     if len(columns) == 1:
-        axes, beside = canvas.subplots(1, 2, width_ratios=(1, 3))
-        _draw_intervals(beside, [row.cells.get(columns[0]) for row in rows])
+        axes, interval_axes = canvas.subplots(1, 2, width_ratios=(1, 3))
+        _draw_intervals(interval_axes, [row.cells.get(columns[0]) for row in rows])
     else:
         axes = canvas.add_subplot()
     for y, row in enumerate(rows):
         for x, column in enumerate(columns):
             if cell := row.cells.get(column):
-                _draw_cell(axes, x, y, cell, roomy=len(columns) <= 4)
+                _draw_cell(axes, x, y, cell, wide_cells=len(columns) <= 4)
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5), frame_on=False)
     axes.set_yticks(range(len(rows)), [_trimmed(row.name, 64) for row in rows])
     axes.set_xticks(range(len(columns)), [_trimmed(each, 28 if len(columns) > 2 else 48) for each in columns])
@@ -117,7 +119,7 @@ def _draw(rows: Sequence[_Row], columns: Sequence[str], canvas: Figure) -> None:
             heading.set(rotation=25, ha="left", rotation_mode="anchor")
     seen = {_verdict(cell) for row in rows for cell in row.cells.values()}
     handles = [
-        Patch(label=f"{_SIGNS.get(verdict, '')} {verdict}".strip(), linewidth=0, **style)
+        Patch(label=f"{_VERDICT_SYMBOLS.get(verdict, '')} {verdict}".strip(), linewidth=0, **style)
         for verdict, style in _STYLES.items()
         if verdict in seen
     ]
@@ -134,22 +136,22 @@ def _trimmed(text: str, width: int) -> str:
     return whole if len(whole) <= width else whole[: width // 2] + label(whole, width // 2)
 
 
-def _draw_cell(axes: Axes, x: int, y: int, cell: Cell | RankedDevice, roomy: bool) -> None:
-    verdict, depth = _verdict(cell), 0.0
+def _draw_cell(axes: Axes, x: int, y: int, cell: Cell | RankedDevice, wide_cells: bool) -> None:
+    verdict, saturation = _verdict(cell), 0.0
     style = dict(_STYLES[verdict])
     if verdict in _PALE_COLOURS:
-        depth = min(abs(math.log(cell.speedup or 1, 4)), 1) ** 0.7
+        saturation = min(abs(math.log(cell.speedup or 1, 4)), 1) ** 0.7
         colours = LinearSegmentedColormap.from_list(verdict, [_PALE_COLOURS[verdict], _COLOURS[verdict]])
-        style["facecolor"] = colours(depth)
+        style["facecolor"] = colours(saturation)
     axes.add_artist(Rectangle((x - 0.49, y - 0.45), 0.98, 0.9, linewidth=0, **style))
-    if verdict in _SIGNS:
-        text = f"{_SIGNS[verdict]} {times(cell.speedup)}"
+    if verdict in _VERDICT_SYMBOLS:
+        text = f"{_VERDICT_SYMBOLS[verdict]} {ratio_text(cell.speedup)}"
     else:
-        text = "n/a" if verdict == "not comparable" and not roomy else verdict
+        text = "n/a" if verdict == "not comparable" and not wide_cells else verdict
     basis = cell.basis if isinstance(cell, Cell) else cell.best.basis if cell.best else "measured"
     if basis != "measured":
-        text = basis if not cell.speedup else f"{text} ({basis})" if roomy else f"{text} {basis[:3]}."
-    slant, colour = "normal" if basis == "measured" else "italic", "white" if depth > 0.6 else INK
+        text = basis if not cell.speedup else f"{text} ({basis})" if wide_cells else f"{text} {basis[:3]}."
+    slant, colour = "normal" if basis == "measured" else "italic", "white" if saturation > 0.6 else INK
     axes.text(x, y, text, ha="center", va="center", color=colour, size=8.5, style=slant, in_layout=False)
 
 

@@ -21,14 +21,14 @@ _SETTING_NAMES = {
     "cache": "cache state",
     "retyped": "retyping",
 }
-WITHOUT_SAMPLES = {"imported": "self-reported", "estimated": "estimated", "datasheet": "from a datasheet"}
-_DISTURBED_PAIRS = ({"disturbed"}, {"disturbed", "ok"})  # the two sides' statuses on a busy machine
-_REPEAT = "to find out, run both several times, alternating them"
+UNSAMPLED_BASES = {"imported": "self-reported", "estimated": "estimated", "datasheet": "from a datasheet"}
+_DISTURBED_PAIRS = ({"disturbed"}, {"disturbed", "ok"})  # statuses of a pair on a busy machine
+_REPEAT_ADVICE = "to find out, run both several times, alternating them"
 
 
-def apply_audits(sides: Sequence[Sequence[Run]]) -> list[Flag]:
+def apply_audits(source_runs: Sequence[Sequence[Run]]) -> list[Flag]:
     """Marks the entries that the audits rule out, and returns a flag for each finding."""
-    audited = [(index, run, run.audit) for index, side in enumerate(sides) for run in side if run.audit]
+    audited = [(index, run, run.audit) for index, side in enumerate(source_runs) for run in side if run.audit]
     copies = copies_across_files([own for *_, own in audited], [run.source.label for _, run, _ in audited])
     flags = []
     for (index, run, own), copied in zip(audited, copies, strict=True):
@@ -42,8 +42,8 @@ def apply_audits(sides: Sequence[Sequence[Run]]) -> list[Flag]:
     return flags
 
 
-def pooled(repeats: Sequence[Run]) -> Run:
-    """Joins repeats into one run, so that those that agree can narrow an interval."""
+def pool_repeats(repeats: Sequence[Run]) -> Run:
+    """Merges the repeats of a run into one, so that repeats that agree can narrow a verdict's interval."""
     first = repeats[0]
     if len(repeats) == 1:
         return first
@@ -60,24 +60,24 @@ def pooled(repeats: Sequence[Run]) -> Run:
         for name in _condition_names(repeats)
     }
     source = first.source.model_copy(update={"records": sum(run.source.records for run in repeats)})
-    return Run(source, list(map(_pooled_entry, cases.values())), conditions)
+    return Run(source, list(map(_pool_entries, cases.values())), conditions)
 
 
-def _pooled_entry(repeats: Sequence[Entry]) -> Entry:
-    """One entry for all the repeats of a case. A case that went wrong in any repeat counts as wrong."""
+def _pool_entries(repeats: Sequence[Entry]) -> Entry:
+    """Merges the repeats of a case into one entry. If any repeat failed or was inexact, returns that one."""
     if wrong := [each for each in repeats if each.status in ("failed", "inexact")]:
         return wrong[0]
     first, *rest = [each for each in repeats if not each.why_unusable] or repeats
     alike = [first, *(each for each in rest if not _why_incomparable(first, each))]
     return replace(
         first,
-        network=first.network and _pooled_figures([each.network for each in alike if each.network]),
+        network=first.network and _pool_network_figures([each.network for each in alike if each.network]),
         timings=[timing for each in alike for timing in each.timings],
     )
 
 
-def _pooled_figures(networks: Sequence[NetworkFigures]) -> NetworkFigures:
-    """The first repeat's figures, with the median throughput and system latency of all."""
+def _pool_network_figures(networks: Sequence[NetworkFigures]) -> NetworkFigures:
+    """Returns the first repeat's figures, with the median throughput and system latency of all repeats."""
 
     def median(values: Iterable[float | None]) -> float | None:
         return statistics.median(known) if (known := [each for each in values if each]) else None
@@ -91,7 +91,7 @@ def _pooled_figures(networks: Sequence[NetworkFigures]) -> NetworkFigures:
 
 
 def differing_conditions(runs: Sequence[Run]) -> list[Condition]:
-    """The conditions that two runs state differently. A run that omits one differs from no other."""
+    """Returns the conditions that differ between runs, ignoring any run that does not state them."""
     stated = {name: [run.conditions.get(name) for run in runs] for name in _condition_names(runs)}
     return [Condition(name=name, values=each) for name, each in stated.items() if len({*each} - {None}) > 1]
 
@@ -101,24 +101,28 @@ def _condition_names(runs: Sequence[Run]) -> Iterable[str]:
 
 
 class Match(NamedTuple):
-    """One run against the baseline."""
+    """The result of matching one run's cases with the baseline's."""
 
     run: Run
     source: int
-    pairs: list[tuple[Entry, Entry | None]]  # each entry of the baseline, and this run's for the same work
+    pairs: list[tuple[Entry, Entry | None]]  # each baseline entry, and this run's entry for the same work
     cells: list[Cell | None]  # the verdict on each pair
     extra: list[Entry]  # this run's entries that the baseline lacks
 
 
 def match(baseline: Sequence[Entry], run: Run, source: int) -> Match:
-    """A case with no equal is paired with the nearest of its work and backend, to report what differs."""
+    """Pairs each case of the baseline with the same case in `run`, and judges each pair.
+
+    A case with no exact match is paired with the most similar one that has the same work and backend, so that
+    the report can say what differs.
+    """
     unpaired = run.by_case()
     equals = [unpaired.pop((entry.work, entry.setup), None) for entry in baseline]
     near = grouped(unpaired.values(), lambda entry: (entry.work, entry.setup.backend))
     pairs = []
     for entry, partner in zip(baseline, equals, strict=True):
         if partner is None and (candidates := near.get((entry.work, entry.setup.backend))):
-            distances = [len(_differences(entry, candidate)) for candidate in candidates]
+            distances = [len(_setup_differences(entry, candidate)) for candidate in candidates]
             partner = candidates.pop(distances.index(min(distances)))
             del unpaired[partner.work, partner.setup]
         pairs.append((entry, partner))
@@ -137,7 +141,10 @@ def _cell(source: int, entry: Entry, **verdict: Any) -> Cell:
 
 
 def verdict_fields(baseline: Entry, other: Entry, work_ratio: float = 1) -> dict[str, Any]:
-    """The verdict's fields of a `Cell` or `RankedDevice`. `other` does `work_ratio` times the work a call."""
+    """Returns the verdict fields of a `Cell` or a `RankedDevice`.
+
+    One call of `other` does `work_ratio` times the work of one call of `baseline`.
+    """
     timings = other.timings if work_ratio == 1 else [each.divided_by(work_ratio) for each in other.timings]
     ratio, interval, verdict, advice = judge(baseline.timings, timings)
     speedups = interval and (1 / interval[1], 1 / interval[0])
@@ -145,17 +152,17 @@ def verdict_fields(baseline: Entry, other: Entry, work_ratio: float = 1) -> dict
 
 
 def _why_incomparable(baseline: Entry, other: Entry) -> str | None:
-    """Why two entries of the same work cannot be compared, or None if they can."""
-    if baseline.setup != other.setup and (differences := _differences(baseline, other)):
+    """Returns why two entries of the same work cannot be compared, or None if they can."""
+    if baseline.setup != other.setup and (differences := _setup_differences(baseline, other)):
         return "; ".join(differences)
     if other.basis != baseline.basis:
-        return f"{WITHOUT_SAMPLES.get(other.basis, other.basis)}, while the baseline is {baseline.basis}"
+        return f"{UNSAMPLED_BASES.get(other.basis, other.basis)}, while the baseline is {baseline.basis}"
     if reason := other.why_unusable:
         return reason
     if reason := baseline.why_unusable:
         return f"the baseline: {reason}"
-    if other.basis in WITHOUT_SAMPLES:
-        return f"both are {WITHOUT_SAMPLES[other.basis]}, with no samples to check"
+    if other.basis in UNSAMPLED_BASES:
+        return f"both are {UNSAMPLED_BASES[other.basis]}, with no samples to check"
     if other.assumptions != baseline.assumptions:
         return f"simulated for {other.assumptions}, not {baseline.assumptions}"
     if other.distribution != baseline.distribution:
@@ -163,7 +170,7 @@ def _why_incomparable(baseline: Entry, other: Entry) -> str | None:
     return None
 
 
-def _differences(baseline: Entry, other: Entry) -> list[str]:
+def _setup_differences(baseline: Entry, other: Entry) -> list[str]:
     found = []
     for name, was, now in zip(Setup._fields, baseline.setup, other.setup, strict=True):
         # Equal keys mean that each run used its own machine's default CPUs, whatever those are called.
@@ -177,16 +184,19 @@ def _differences(baseline: Entry, other: Entry) -> list[str]:
     return found
 
 
-def like_for_like(baseline: Sequence[Entry], matches: Sequence[Match]) -> tuple[list[Case], list[Unmatched]]:
-    """Lists the cases that runs share with the baseline, and those that some runs lack.
+def shared_and_unmatched_cases(
+    baseline: Sequence[Entry], matches: Sequence[Match]
+) -> tuple[list[Case], list[Unmatched]]:
+    """Lists the cases that runs share with the baseline, and the cases that some runs lack.
 
-    A source without records, such as a datasheet, lacks nothing. A case that no run supports is left out.
+    A source without records, such as a datasheet, is never listed as lacking a case. A case that no run
+    supports is left out.
     """
-    cases, held = [], []
+    cases, baseline_cases = [], []
     for entry, *judged in zip(baseline, *(each.cells for each in matches), strict=True):
         cells = [_cell(0, entry), *filter(None, judged)]
         if any(cell.status != "unsupported" for cell in cells):
-            held.append((entry, [cell.source for cell in cells]))
+            baseline_cases.append((entry, [cell.source for cell in cells]))
             if len(cells) > 1:
                 cases.append(Case(cells=cells, **_case_fields(entry)))
     extra: dict[tuple[str, Setup], tuple[Entry, list[int]]] = {}
@@ -197,21 +207,21 @@ def like_for_like(baseline: Sequence[Entry], matches: Sequence[Match]) -> tuple[
     with_records = {each.source for each in matches if each.run.entries} | ({0} if baseline else set())
     unmatched = [
         Unmatched(sources=sources, missing_from=missing, **_case_fields(entry))
-        for entry, sources in [*held, *extra.values()]
+        for entry, sources in [*baseline_cases, *extra.values()]
         if (missing := sorted(with_records.difference(sources)))
     ]
     return cases, unmatched
 
 
 def _case_fields(entry: Entry) -> dict[str, Any]:
-    """The fields of a `Case` that describe its work and setup. `Unmatched` takes those that it has."""
+    """Returns the fields of a `Case` that describe its work and setup. `Unmatched` ignores the extra ones."""
     copied = ("key", "tier", "scope", "name", "shape", "batch", "cache", "ops", "ops_per_byte")
     fields = {name: getattr(entry, name) for name in copied}
     return fields | {"precision": entry.setup.precision, "configuration": str(entry.setup)}
 
 
 def tally_sources(runs: Sequence[Run], cases: Sequence[Case]) -> list[Source]:
-    """Each source with its count of each verdict, and its mean speed-up."""
+    """Returns the sources, with their verdict counts and mean speed-ups filled in."""
     sources = [run.source for run in runs]
     judged = (cell for case in cases for cell in case.cells[1:])
     for index, cells in grouped(judged, lambda cell: cell.source).items():
@@ -229,7 +239,7 @@ class _GateLine(NamedTuple):
 
 
 def gate(matches: Sequence[Match], slower_percent: float) -> Gate:
-    """For `--fail-slower`: each case of the baseline must be timed again, and shown not slower."""
+    """Checks `--fail-slower`: each case of the baseline must be timed again, and shown not to be slower."""
     lines = []
     for each in matches:
         if each.run.source.kind != "datasheet":
@@ -252,9 +262,11 @@ def gate(matches: Sequence[Match], slower_percent: float) -> Gate:
     )
 
 
-def _gate_lines(matched: Match, limit: float) -> Iterator[_GateLine]:
+def _gate_lines(matched: Match, max_ratio: float) -> Iterator[_GateLine]:
     pairs = zip(matched.pairs, matched.cells, strict=True)
-    lines = [line for (entry, other), cell in pairs if (line := _case_line(entry, other, cell, limit))]
+    lines = [
+        line for (entry, other), cell in pairs if (line := _case_gate_line(entry, other, cell, max_ratio))
+    ]
     is_compared = any(cell and cell.speedup for cell in matched.cells)
     if not (is_compared or any(line.kind == "undecided" for line in lines)):
         yield _GateLine("failure", "nothing could be compared with the baseline")
@@ -266,30 +278,35 @@ def _gate_lines(matched: Match, limit: float) -> Iterator[_GateLine]:
         yield _GateLine("caution", "its run was cut short")
 
 
-def _case_line(entry: Entry, other: Entry | None, cell: Cell | None, limit: float) -> _GateLine | None:
-    """What the gate says of one of the baseline's cases, unless that passes or has failed to run."""
+def _case_gate_line(
+    entry: Entry, other: Entry | None, cell: Cell | None, max_ratio: float
+) -> _GateLine | None:
+    """Returns the gate's message for a baseline case, or None if it passes.
+
+    It is also None if the baseline has no result, or if the other run failed, which the caller reports.
+    """
     if cell and cell.speedup:
-        return _slowdown_line(entry, cell, cell.speedup, limit)
+        return _slowdown_line(entry, cell, cell.speedup, max_ratio)
     text = f"{entry.title} is not comparable: {cell.reason}" if cell else f"{entry.title} is missing"
     if other and {entry.status, other.status} in _DISTURBED_PAIRS:
         return _GateLine("caution" if entry.tier == 2 else "undecided", text)
     if entry.status not in ("ok", "disturbed") or (other and other.status == "failed"):
         return None
-    # Layers come and go with a runtime's fusions, and their network's time still covers them.
+    # Layers appear and vanish as a runtime's fusions change, and their network's time still covers them.
     is_untimed = not other or other.status == "skipped" or entry.why_unusable
     return _GateLine("caution" if entry.tier == 2 and is_untimed else "failure", text)
 
 
-def _slowdown_line(entry: Entry, cell: Cell, speedup: float, limit: float) -> _GateLine | None:
+def _slowdown_line(entry: Entry, cell: Cell, speedup: float, max_ratio: float) -> _GateLine | None:
     ratio, worst_ratio = 1 / speedup, cell.interval and 1 / cell.interval[0]
     # One run on each side cannot rule out a few percent, so a verdict of `same` is enough. A layer needs
     # only its ratio within the limit, because its network is judged too.
-    is_certain = cell.verdict == "same" or entry.tier == 2 or (worst_ratio and worst_ratio <= limit)
-    if ratio <= limit and is_certain:
+    is_certain = cell.verdict == "same" or entry.tier == 2 or (worst_ratio and worst_ratio <= max_ratio)
+    if ratio <= max_ratio and is_certain:
         return None
-    if ratio > limit and cell.verdict == "slower":
+    if ratio > max_ratio and cell.verdict == "slower":
         return _GateLine("failure", f"{entry.title} takes {ratio - 1:.1%} longer", speedup)
     text = f"{entry.title} took {abs(ratio - 1):.1%} {'longer' if ratio > 1 else 'less'}"
     if worst_ratio:
         text += f", and may take up to {worst_ratio - 1:.0%} longer"
-    return _GateLine("undecided", f"{text}; {cell.reason or _REPEAT}", speedup)
+    return _GateLine("undecided", f"{text}; {cell.reason or _REPEAT_ADVICE}", speedup)

@@ -43,7 +43,7 @@ _STYLES: dict[str, tuple[Any, str]] = {  # the line and the marker of each basis
 }
 _FAINT_NOTE = "A faint point misses a limit."
 _Roofline: TypeAlias = tuple[float, float | None]  # the peak in operations/s, and the slope in bytes/s
-_Position: TypeAlias = Callable[[Point], tuple[float, float]]
+_PositionOf: TypeAlias = Callable[[Point], tuple[float, float]]
 
 
 def plots(comparison: Comparison) -> Iterator[Plot]:
@@ -55,7 +55,7 @@ def plots(comparison: Comparison) -> Iterator[Plot]:
 
 
 def plot_files(comparison: Comparison, kind: str) -> dict[str, bytes]:
-    """The contents of each plot's "svg" or "png" file, by its name."""
+    """Returns the contents of each plot's file, by file name. `kind` is "svg" or "png"."""
     return {f"{plot.name}.{kind}": plot_file(plot, kind) for plot in plots(comparison)}
 
 
@@ -68,7 +68,10 @@ class _Series(NamedTuple):
 
 
 class _Palette:
-    """Colours the devices. With too many, only the baseline, the winners and the most changed get one."""
+    """Gives each device a colour.
+
+    Of too many, only the baseline, the winners and the most changed get one.
+    """
 
     def __init__(self, comparison: Comparison) -> None:
         self._sources = sources = comparison.sources
@@ -83,8 +86,8 @@ class _Palette:
             at = device[0]
             return at > 0, -wins[at], -abs(math.log(sources[at].speedup or 1)), device
 
-        kept = sorted(sorted(devices, key=order)[:_MAX_COLOURS])
-        self.colours = {device: series_colour(number) for number, device in enumerate(kept)}
+        coloured = sorted(sorted(devices, key=order)[:_MAX_COLOURS])
+        self.colours = {device: series_colour(number) for number, device in enumerate(coloured)}
 
     def series(self, point: Point) -> _Series:
         names = (name for name in self._accelerators[point.source] if name in point.device)
@@ -94,11 +97,11 @@ class _Palette:
         return self.colours.get(series[:2], PALE_GREY)
 
     def style(self, series: _Series) -> dict[str, Any]:
-        """How its points look. Only measured ones are filled."""
+        """Returns the marker style of a series. Only measured points are filled."""
         face = self.colour(series) if series.basis == "measured" else "white"
         return {"marker": _STYLES[series.basis][1], "markerfacecolor": face, "linestyle": ""}
 
-    def scatter(self, axes: Axes, points: Iterable[Point], position: _Position, size: float = 5.5) -> None:
+    def scatter(self, axes: Axes, points: Iterable[Point], position: _PositionOf, size: float = 5.5) -> None:
         """Draws points. Those that miss a limit are faint, and those without a colour are small."""
         for (series, excluded), own in grouped(points, lambda p: (self.series(p), bool(p.excluded))).items():
             width, layer = (size, 3) if series[:2] in self.colours else (0.6 * size, 1.5)
@@ -136,20 +139,20 @@ def _finish_panel(axes: Axes, title: str, x_text: Callable[[float], str]) -> Non
     axes.grid()
 
 
-class _Front(NamedTuple):
-    """A panel's points, and those of them that no other beats on both axes."""
+class _ParetoPanel(NamedTuple):
+    """A panel's points and their Pareto front."""
 
     axes: Axes
     points: Sequence[Point]
-    leading: Sequence[Point]
-    position: _Position
+    front: Sequence[Point]
+    position: _PositionOf
 
     def draw(self, palette: _Palette, max_seconds: float | None) -> None:
         axes = self.axes
         axes.set(xscale="log", xlim=log_limits([self.position(each)[0] for each in self.points], 0.3))
         palette.scatter(axes, self.points, self.position)
-        if self.leading:
-            xs, ys = zip(*map(self.position, self.leading), strict=True)
+        if self.front:
+            xs, ys = zip(*map(self.position, self.front), strict=True)
             axes.step(xs, ys, where="post", color=INK, linewidth=1, zorder=2)
             axes.scatter(xs, ys, 105, facecolors="none", edgecolors=INK, linewidths=0.9, zorder=4)
         left, right = axes.get_xlim()
@@ -159,7 +162,7 @@ class _Front(NamedTuple):
             axes.text(0.99, 0.02, text, transform=axes.transAxes, ha="right", color=ALARM, fontsize=8)
 
     def name_points(self, name: Callable[[Point], str], mirrored: bool = False) -> None:
-        places = {label(name(point), 40): self.position(point) for point in self.leading[:_MAX_LABELS]}
+        places = {label(name(point), 40): self.position(point) for point in self.front[:_MAX_LABELS]}
         names = [(place, text) for text, place in places.items()]
         name_points(self.axes, names, list(map(self.position, self.points)), mirrored)
 
@@ -177,8 +180,8 @@ def _speed_fronts(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
         for number, ranking in enumerate(shown, 1):
             axes = canvas.add_subplot(rows, columns, number, yscale="log", ylabel="inputs/s")
             axes.set(xlabel="latency of a batch", ylim=log_limits([p.per_second for p in ranking.points]))
-            leading = sorted((each for each in ranking.points if each.on_front), key=_speeds)
-            fronts.append(_Front(axes, ranking.points, leading, _speeds))
+            front = sorted((each for each in ranking.points if each.on_front), key=_latency_and_throughput)
+            fronts.append(_ParetoPanel(axes, ranking.points, front, _latency_and_throughput))
             fronts[-1].draw(palette, comparison.max_latency_seconds)
             _finish_panel(axes, ranking.name, duration)
         palette.legend(canvas, points)
@@ -192,23 +195,25 @@ def _speed_fronts(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
     yield Plot("Latency against throughput", (12, 0.9 + 3.2 * rows), draw, notes, "latency-throughput")
 
 
-def _speeds(point: Point) -> tuple[float, float]:
+def _latency_and_throughput(point: Point) -> tuple[float, float]:
     return point.seconds, point.per_second
 
 
-def _subject(point: Point) -> str:
+def _backend_or_model(point: Point) -> str:
     """Returns the point's backend, or its model in a ranking of several models."""
     return point.configuration.split(",")[0]
 
 
 def _short_setting(ranking: Ranking, point: Point) -> str:
-    precisions = {each.precision for each in ranking.points if _subject(each) == _subject(point)}
+    precisions = {
+        each.precision for each in ranking.points if _backend_or_model(each) == _backend_or_model(point)
+    }
     precision = f" {point.precision}" * (len(precisions) > 1) + " (retyped)" * point.retyped
-    return f"{_subject(point)}{precision}, batch {point.batch}"
+    return f"{_backend_or_model(point)}{precision}, batch {point.batch}"
 
 
 def _accuracy_fronts(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
-    """Plots accuracy against speed. A model that is in its data set's plot gets no plot of its own."""
+    """Plots accuracy against speed. A model that appears in its data set's plot gets no plot of its own."""
     groups, covered = [], set[tuple[int, str]]()
     for ranking in sorted(comparison.contests, key=lambda ranking: -len(ranking.points)):
         scored = [point for point in ranking.points if point.top1 is not None]
@@ -231,12 +236,12 @@ def _draw_accuracy(points: Sequence[Point], limits: Comparison, palette: _Palett
     left, right = canvas.subplots(1, 2, sharey=True)
     left.set(xlabel="latency of a batch", ylabel="top-1 accuracy")
     right.set(xlabel="inputs/s")
-    front = partial(pareto_front, ranked, accuracy=lambda each: each.top1)
-    leading = front(cost=lambda each: each.seconds)
-    by_latency = _Front(left, points, leading, lambda each: (each.seconds, each.top1 or 0))
+    find_front = partial(pareto_front, ranked, accuracy=lambda each: each.top1)
+    front = find_front(cost=lambda each: each.seconds)
+    by_latency = _ParetoPanel(left, points, front, lambda each: (each.seconds, each.top1 or 0))
     by_latency.draw(palette, limits.max_latency_seconds)
-    leading = front(cost=lambda each: each.per_second, maximize=True)
-    by_throughput = _Front(right, points, leading, lambda each: (each.per_second, each.top1 or 0))
+    front = find_front(cost=lambda each: each.per_second, maximize=True)
+    by_throughput = _ParetoPanel(right, points, front, lambda each: (each.per_second, each.top1 or 0))
     by_throughput.draw(palette, None)
     for axes, x_text in ((left, duration), (right, count)):
         axes.margins(y=0.15)
@@ -248,8 +253,8 @@ def _draw_accuracy(points: Sequence[Point], limits: Comparison, palette: _Palett
     if limits.min_accuracy:
         right.legend(loc="lower right")
     palette.legend(canvas, points)
-    by_latency.name_points(_subject)
-    by_throughput.name_points(_subject, mirrored=True)
+    by_latency.name_points(_backend_or_model)
+    by_throughput.name_points(_backend_or_model, mirrored=True)
 
 
 def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
@@ -258,11 +263,11 @@ def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
         usable = [roof for roof in source.roofs if roof.status == "ok" and roof.work_per_second]
         for roof in sorted(usable, key=lambda roof: roof.work_per_second or 0):
             if roof.kind == "compute":
-                line = roof.work_per_second or 0, _bandwidth(roof, usable)
+                line = roof.work_per_second or 0, _main_memory_bandwidth(roof, usable)
                 panels.setdefault(roof.name, {})[_Series(number, roof.accelerator or "", roof.basis)] = line
     if not panels:
         return
-    kernels = grouped(_kernels(comparison, palette), lambda point: point.precision)
+    kernels = grouped(_kernel_points(comparison, palette), lambda point: point.precision)
     informative = [each for each in panels if len(panels[each]) > 1 or each in kernels] or list(panels)
     informative.sort(key=lambda each: (len(panels[each]) == 1, each not in kernels, -len(panels[each])))
     shown = sorted(informative[:_MAX_PANELS], key=arithmetic_order)
@@ -272,13 +277,13 @@ def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
     rows, columns = _grid_shape(len(shown))
 
     def draw(canvas: Figure) -> None:
-        xs = [peak / slope for peak, slope in lines if slope] + [_intensity(each)[0] for each in points]
-        ys = [peak for peak, _ in lines] + [_intensity(each)[1] for each in points]
+        xs = [peak / slope for peak, slope in lines if slope] + [_roofline_xy(each)[0] for each in points]
+        ys = [peak for peak, _ in lines] + [_roofline_xy(each)[1] for each in points]
         for number, precision in enumerate(shown):
             axes = canvas.add_subplot(rows, columns, number + 1, xscale="log", yscale="log")
             axes.set(xlim=(min(xs, default=1) / 5, max(xs, default=1) * 12), ylim=(min(ys) / 4, max(ys) * 4))
-            _draw_lines(axes, panels[precision], palette)
-            palette.scatter(axes, thinned.get(precision, ()), _intensity, size=4.5)
+            _draw_rooflines(axes, panels[precision], palette)
+            palette.scatter(axes, thinned.get(precision, ()), _roofline_xy, size=4.5)
             _finish_panel(axes, precision, count)
             axes.set_xlabel("operations per byte" * (number + columns >= len(shown)))
             axes.set_ylabel("operations per second" * (number % columns == 0))
@@ -299,7 +304,7 @@ def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
     yield Plot("Rooflines", (12, 1.1 + 3.0 * rows), draw, notes, "rooflines")
 
 
-def _bandwidth(peak: Roof, roofs: Sequence[Roof]) -> float | None:
+def _main_memory_bandwidth(peak: Roof, roofs: Sequence[Roof]) -> float | None:
     def place(roof: Roof) -> tuple[object, ...]:
         return roof.device, roof.accelerator, roof.threads, roof.cpus, roof.basis
 
@@ -307,10 +312,12 @@ def _bandwidth(peak: Roof, roofs: Sequence[Roof]) -> float | None:
     return max((roof.work_per_second or 0 for roof in main), default=None)
 
 
-def _kernels(comparison: Comparison, palette: _Palette) -> list[Point]:
+def _kernel_points(comparison: Comparison, palette: _Palette) -> list[Point]:
     points = [point for each in comparison.contests if each.tier == 1 for point in each.points]
     points = points or list(_points_from_cases(comparison, {source for source, _ in palette.colours}))
-    return [each for each in points if all(_intensity(each)) and palette.series(each)[:2] in palette.colours]
+    return [
+        each for each in points if all(_roofline_xy(each)) and palette.series(each)[:2] in palette.colours
+    ]
 
 
 def _points_from_cases(comparison: Comparison, sources: set[int]) -> Iterator[Point]:
@@ -331,12 +338,11 @@ def _points_from_cases(comparison: Comparison, sources: set[int]) -> Iterator[Po
                 )
 
 
-def _intensity(point: Point) -> tuple[float, float]:
-    """A kernel's place on the roofline plot."""
+def _roofline_xy(point: Point) -> tuple[float, float]:
     return point.ops_per_byte or 0, point.ops_per_second or 0
 
 
-def _draw_lines(axes: Axes, lines: Mapping[_Series, _Roofline], palette: _Palette) -> None:
+def _draw_rooflines(axes: Axes, lines: Mapping[_Series, _Roofline], palette: _Palette) -> None:
     """Draws the rooflines, and labels each peak unless the label would cover a higher line."""
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     higher = math.inf

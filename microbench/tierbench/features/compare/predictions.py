@@ -1,4 +1,4 @@
-"""`compare --model`: each device's prediction for a network or a language model, as `predict` makes it."""
+"""Predicts a network or a language model on each device for `compare --model`, as `predict` does."""
 
 from collections.abc import Iterator
 from typing import get_args
@@ -22,7 +22,7 @@ _TOO_LARGE = "it does not fit in memory"
 
 
 def devices_in(label: str, loaded: Results | Datasheet | Overlay) -> Iterator[tuple[str, Device]]:
-    """Yields each device that a source describes, after the name of its hardware."""
+    """Yields the hardware name and the `Device` of each device that a source describes."""
     if isinstance(loaded, Overlay):
         yield from (
             (label, OverlayDevice(label, *loaded, arrangement)) for arrangement in get_args(Arrangement)
@@ -33,33 +33,33 @@ def devices_in(label: str, loaded: Results | Datasheet | Overlay) -> Iterator[tu
     if isinstance(loaded, Results) and (loaded.roofs or loaded.cost_models or not sheets):
         for device in devices_of(label, loaded, (), ()):
             plain = device.backend.partition(":")[0]
-            alike = [roof for roof in loaded.roofs if bool(roof.accelerator) == device.on_accelerator]
+            roofs = [roof for roof in loaded.roofs if bool(roof.accelerator) == device.on_accelerator]
             # With several accelerators, a backend is labelled after its device, so prefer that match.
-            alike.sort(key=lambda roof: (roof.device != device.backend, roof.backend != plain))
-            unprobed = (
+            roofs.sort(key=lambda roof: (roof.device != device.backend, roof.backend != plain))
+            fallback_name = (
                 loaded.host.cpu if loaded.host else next((each.device for each in loaded.cost_models), label)
             )
-            yield hardware_of(alike[0], loaded) if alike else unprobed, device
+            yield hardware_of(roofs[0], loaded) if roofs else fallback_name, device
 
 
 def predicted_network(
     source: int, name: str, device: Device, graph: Graph, requirements: Requirements
 ) -> PredictedNetwork:
-    whole = with_fit(device.predict(graph), ideal_footprint_bytes(graph), device)
-    seconds, per_second = whole.estimate_seconds or whole.bound_seconds, whole.throughput()
-    missed = whole.reason
+    prediction = with_fit(device.predict(graph), ideal_footprint_bytes(graph), device)
+    seconds, per_second = prediction.estimate_seconds or prediction.bound_seconds, prediction.throughput()
+    missed = prediction.reason
     if seconds:
-        missed = _TOO_LARGE if whole.fits_memory is False else requirements.missed(seconds, None)
+        missed = _TOO_LARGE if prediction.fits_memory is False else requirements.why_unmet(seconds, None)
     return PredictedNetwork(
         source=source,
-        prediction=whole.model_copy(update={"device": name, "layers": []}),
+        prediction=prediction.model_copy(update={"device": name, "layers": []}),
         per_second=per_second,
         per_second_per_dollar=requirements.per_dollar(name, per_second),
-        excluded=missed or _left_out(whole),
+        excluded=missed or _omitted_operators_text(prediction),
     )
 
 
-def _left_out(prediction: Prediction) -> str | None:
+def _omitted_operators_text(prediction: Prediction) -> str | None:
     """Says which operators an estimate omits. A partial estimate can rule a device out, but not pick one.
 
     An FPGA overlay is exempt for the layers that it leaves to the host, which it omits by design.
@@ -73,12 +73,12 @@ def _left_out(prediction: Prediction) -> str | None:
 def predicted_generation(
     source: int, name: str, case: Generation, requirements: Requirements
 ) -> PredictedGeneration:
-    """Applies the latency limit to the longest wait for a token, which is nearly always the first."""
+    """Summarizes a generation. The latency limit applies to the slowest token, nearly always the first."""
     prefill, decode = (phase.model_copy(update={"layers": []}) for phase in (case.prefill, case.decode))
     first_seconds = prefill.estimate_seconds or prefill.bound_seconds
     per_second = decode.estimate_tokens_per_second or decode.bound_tokens_per_second
     wait_seconds = max(first_seconds or 0, decode.estimate_seconds or decode.bound_seconds or 0)
-    missed = _TOO_LARGE if case.memory.fits is False else requirements.missed(wait_seconds, None)
+    missed = _TOO_LARGE if case.memory.fits is False else requirements.why_unmet(wait_seconds, None)
     return PredictedGeneration(
         source=source,
         generation=case.model_copy(update={"device": name, "prefill": prefill, "decode": decode}),

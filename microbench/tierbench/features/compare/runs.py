@@ -19,11 +19,12 @@ from tierbench.results.machine import CacheSize
 from tierbench.results.schema import Scope, Status
 from tierbench.wording import plural
 
-_NOISY_SHARE = 0.05  # of the CPUs' time; runs in which other programs took less count as alike
+# The share of CPU time used by other programs, below which all runs count as equally quiet.
+_NOISY_SHARE = 0.05
 
 
 class Setup(NamedTuple):
-    """How a problem was run. Two times are like for like only if all of this is equal."""
+    """How a problem was run. Two times are comparable only if all of these fields are equal."""
 
     backend: str
     device: str
@@ -53,11 +54,11 @@ class Setup(NamedTuple):
 class NetworkFigures(NamedTuple):
     """The figures that only a whole network has."""
 
-    digest: str | None  # of the model at its batch size; an imported row has none
-    family: str | None  # of the model at any batch size
+    digest: str | None  # identifies the model at its batch size; an imported row has none
+    family: str | None  # identifies the model at any batch size
     system_seconds: float | None
     inputs_per_second: float | None
-    is_sustained: bool  # whether that throughput was observed, and not worked out from the latency
+    is_sustained: bool  # whether that throughput was observed, and not computed from the latency
     top1: float | None
     data_digest: str | None
     dataset: str | None
@@ -86,7 +87,7 @@ class Entry:
     distribution: str
     joules_per_input: float | None
     network: NetworkFigures | None
-    timings: list[Timing]  # one for each repeat of the run; empty if it has no time
+    timings: list[Timing]  # a timing for each repeat of the run; empty if it has no time
     disqualified_by: str | None = None  # the finding of the audit that rules it out
 
     @property
@@ -101,7 +102,7 @@ class Entry:
 
     @property
     def why_unusable(self) -> str | None:
-        """Why it has no usable time, or None if it has one."""
+        """Says why the entry has no usable time, or is None if it has one."""
         if self.status != "ok":
             return self.status + (f": {self.reason}" if self.reason else "")
         return self.disqualified_by or (None if self.timings else "it has no time")
@@ -117,7 +118,7 @@ class Run:
     audit: Audit | None = None  # a datasheet has none
 
     def by_case(self) -> dict[tuple[str, Setup], Entry]:
-        """The entries by their work and setup. If a file holds a case twice, the first is kept."""
+        """Returns the entries by their work and setup. If a file holds a case twice, the first is kept."""
         found: dict[tuple[str, Setup], Entry] = {}
         for entry in self.entries:
             found.setdefault((entry.work, entry.setup), entry)
@@ -140,25 +141,25 @@ def run_of(label: str, results: Results, path: str | None = None) -> Run:
         bases=list(dict.fromkeys([each.basis for each in entries] + [roof.basis for roof in roofs])),
         started=results.started,
         records=len(entries),
-        roofs=roofs + [roof for sheet in results.datasheets for roof in _stated_roofs(sheet)],
+        roofs=roofs + [roof for sheet in results.datasheets for roof in _datasheet_roofs(sheet)],
     )
     return Run(source, entries, _conditions_of(results), audited)
 
 
 def datasheet_run(label: str, sheet: Datasheet | None) -> Run:
-    """A device that has only predictions. An FPGA overlay has no `sheet`."""
-    device, roofs = (sheet.name, _stated_roofs(sheet)) if sheet else (label, [])
+    """Returns a run without measurements, for a datasheet or, if `sheet` is None, an FPGA overlay."""
+    device, roofs = (sheet.name, _datasheet_roofs(sheet)) if sheet else (label, [])
     return Run(Source(label=label, kind="datasheet", devices=[device], bases=["datasheet"], roofs=roofs))
 
 
 def hardware_of(measured: Record | Roof, results: Results) -> str:
-    """The name of the hardware that ran it. A backend that did not open counts as its host's CPU."""
+    """Names the hardware that ran a record or roof. A backend that did not open counts as the host's CPU."""
     on_host = measured.device in ("cpu", "unknown")
     return measured.accelerator or (results.host.cpu if results.host and on_host else measured.device)
 
 
 def _conditions_of(results: Results) -> dict[str, str]:
-    """What can differ between two runs apart from their cases, in words for the user."""
+    """Returns what can differ between two runs apart from their cases, worded for the user."""
     if (host := results.host) is None:
         return {}
     found = {"CPU": host.cpu, "threads": str(host.threads)}
@@ -181,7 +182,7 @@ def _conditions_of(results: Results) -> dict[str, str]:
 
 
 def _work_ids(records: Sequence[Record]) -> list[str]:
-    """For each record, a text that is equal wherever the same work was done."""
+    """Returns an identifier for each record, which is equal in any file where the same work was done."""
     seen = Counter[tuple[str | None, str]]()
     works = []
     for record in records:
@@ -193,7 +194,7 @@ def _work_ids(records: Sequence[Record]) -> list[str]:
             work = f"{record.ops / max(record.batch * record.threads, 1):.4g} {problem.get('weights')}"
             work += f" x{record.batch}"
         elif record.tier == 2:
-            # The layers identify it, as a step's number shifts when a runtime's fusions change.
+            # A step is identified by its layers, because its number shifts when a runtime's fusions change.
             work = f"{problem['digest']} {record.scope} {problem.get('layers') or problem.get('kind')}"
             seen[record.network_key, work] += 1
             work += f" {seen[record.network_key, work]}"
@@ -256,7 +257,7 @@ def _network_figures(record: Record, timing: Timing | None) -> NetworkFigures:
     )
 
 
-def _stated_roofs(sheet: Datasheet) -> list[Roof]:
+def _datasheet_roofs(sheet: Datasheet) -> list[Roof]:
     rates = {str(name): fact.value for name, fact in sheet.peaks.items()}
     rates |= {"DRAM": sheet.bandwidth.value} if sheet.bandwidth else {}
     return [
@@ -294,7 +295,7 @@ def _processor_name(host: Host, others: Sequence[Host]) -> str:
     matches = {other.cpu for other in others if other.cpu_id and _is_same_machine(host, other)}
     if len(matches) == 1:
         return matches.pop()
-    if any(other.cpu == host.cpu and _differ(host, other) for other in others):
+    if any(other.cpu == host.cpu and _caches_or_units_differ(host, other) for other in others):
         caches = [f"{level.name} {level.capacity_bytes >> 10} KiB" for level in _stated_caches(host)]
         if traits := ", ".join([*caches, *(unit.name for unit in host.matrix_units or ())]):
             return f"{host.cpu} ({traits})"
@@ -306,12 +307,15 @@ def _is_same_machine(host: Host, identified: Host) -> bool:
         (host.cpu.startswith("unnamed ") or identified.cpu.startswith(f"{host.cpu} ("))
         and (host.machine, host.logical_cpus) == (identified.machine, identified.logical_cpus)
         and host.threads == identified.threads
-        and not _differ(host, identified)
+        and not _caches_or_units_differ(host, identified)
     )
 
 
-def _differ(one: Host, other: Host) -> bool:
-    """Whether matrix units or caches differ. Cache sizes are totals, so they need equal thread counts."""
+def _caches_or_units_differ(one: Host, other: Host) -> bool:
+    """Whether two hosts' caches or matrix units differ.
+
+    Cache sizes are totals, so they are compared only if the thread counts are equal.
+    """
     if None not in (one.matrix_units, other.matrix_units) and one.matrix_units != other.matrix_units:
         return True
     return one.threads == other.threads and _stated_caches(one) != _stated_caches(other)

@@ -17,18 +17,19 @@ from tierbench.results.statistics import BUSY_SHARE
 
 Probes: TypeAlias = frozenset[tuple[tuple[str, ...], float]]  # each probe's kind and names, and its rate
 
-_SAME, _SAME_INTERVAL = math.log(1.05), math.log(1.15)  # for "same": the ratio's limit, and its interval's
+# A verdict of "same" needs the ratio within the first limit, and its interval within the second.
+_SAME_MAX_CHANGE, _SAME_MAX_BOUND = math.log(1.05), math.log(1.15)
 _MIN_MARGIN = 0.03  # repeats that follow each other share some of their drift
-_MIN_CHANGE = 0.02  # the interval reaches at least this far on each side of the measured ratio
+_MIN_HALF_WIDTH = 0.02  # the interval reaches at least this far on each side of the measured ratio
 _SIMULATED_MARGIN = 1e-3
 _MAX_MARGIN = 20.0
 
-_PRIOR_REPEATS = 2  # the weight of the uncertainty within runs, against the scatter between them
-_DEVIATIONS = 2.5
+_PRIOR_REPEATS = 2  # the uncertainty within runs weighs as much as the scatter of this many repeats
+_STANDARD_DEVIATIONS = 2.5
 _ENOUGH_ROUNDS = 20
 
 _CANARY_WEIGHT = 1.25  # a busy neighbour slows a kernel more than it slows the canary
-_MAX_DRIFT = 0.10  # beyond this, a machine has changed and not drifted
+_MAX_DRIFT = 0.10  # a larger difference means that the machine has changed, and not merely drifted
 _HIDDEN_DRIFT = 0.06  # how far two quiet runs differ, with nothing in either file to show it
 _HIDDEN_DRIFT_UNCORRECTED = 0.08
 _DISTURBED_WEIGHT, _FOREIGN_WEIGHT, _SPREAD_WEIGHT = 0.25, 0.1, 0.8
@@ -43,16 +44,16 @@ class Machine(NamedTuple):
 
     hardware: str | None = None
     probes: Probes = frozenset()
-    quiet_share: float = 1.0  # the share of the samples taken there that were undisturbed
-    foreign_share: float = 0.0  # of the CPUs' time, which other programs took
+    quiet_share: float = 1.0  # the share of its samples that were undisturbed
+    foreign_share: float = 0.0  # the share of the CPUs' time that other programs took
     threads: int = 1
 
 
 class CanaryRatio(NamedTuple):
-    """Each sample's time over that of the canary beside it, so that a slowdown of the machine cancels."""
+    """The samples' times divided by the adjacent canaries' times, which cancels a slowdown of the machine."""
 
     median: float
-    spread: float  # the upper quartile over the lower
+    spread: float  # the upper quartile divided by the lower
 
 
 class Timing(NamedTuple):
@@ -63,10 +64,10 @@ class Timing(NamedTuple):
     best_seconds: float | None = None
     fast_seconds: float | None = None  # the 2nd percentile
     rounds: int = 0
-    canary_seconds: float | None = None  # the 10th percentile of the canaries beside it
+    canary_seconds: float | None = None  # the 10th percentile of the canaries timed beside the samples
     canary_ratio: CanaryRatio | None = None
     machine: Machine = Machine()
-    filtered: bool = False  # whether the samples that lost the CPU were left out
+    filtered: bool = False  # whether samples that were preempted have been left out
 
     def divided_by(self, parts: float) -> "Timing":
         """Returns the timing of one part, if a call is split into `parts` equal parts."""
@@ -80,7 +81,7 @@ class Timing(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    ratio: float  # the candidate's seconds over the baseline's, so above 1 is slower
+    ratio: float  # the candidate's time divided by the baseline's, so above 1 is slower
     interval: tuple[float, float] | None  # None where a side has no samples
     verdict: Verdict
     advice: str | None = None
@@ -107,8 +108,8 @@ def judge(
         exact: Verdict = "same" if abs(change) <= _SIMULATED_MARGIN else "slower" if change > 0 else "faster"
         return Judgement(ratio, (ratio, ratio), exact)
 
-    low, high = _bounds(baseline, candidate, same_machine)
-    low, high = min(low, change - _MIN_CHANGE), max(high, change + _MIN_CHANGE)
+    low, high = _change_interval(baseline, candidate, same_machine)
+    low, high = min(low, change - _MIN_HALF_WIDTH), max(high, change + _MIN_HALF_WIDTH)
     if same_machine and all(map(_is_overloaded, candidate)):
         low = min(low, 0.0)
     if same_machine and all(map(_is_overloaded, baseline)):
@@ -119,43 +120,44 @@ def judge(
     )
     if low > 0 or high < 0:
         return Judgement(ratio, interval, "slower" if low > 0 else "faster")
-    if abs(change) <= _SAME and max(-low, high) < _SAME_INTERVAL:
+    if abs(change) <= _SAME_MAX_CHANGE and max(-low, high) < _SAME_MAX_BOUND:
         return Judgement(ratio, interval, "same")
-    drifted = same_machine and abs(_drift(candidate[0], baseline[0])) > _SAME
+    drifted = same_machine and abs(_drift(candidate[0], baseline[0])) > _SAME_MAX_CHANGE
     return Judgement(ratio, interval, "inconclusive", _advice(runs, drifted))
 
 
-def _bounds(
+def _change_interval(
     baseline: Sequence[Timing], candidate: Sequence[Timing], same_machine: bool
 ) -> tuple[float, float]:
-    """The lower and upper bounds of the change, once the machine's own drift is taken out."""
+    """Returns the lower and upper bounds of the log time ratio, corrected for the machine's own drift."""
     runs, split = (*baseline, *candidate), len(baseline)
     if same_machine and _can_use_canary_ratios(runs):
-        levels = [_canary_ratio_level(run, runs[0]) for run in runs]
+        log_times = [_log_canary_ratio(run, runs[0]) for run in runs]
         below = above = [_canary_ratio_uncertainty(run) for run in runs]
     else:
-        levels = [
+        log_times = [
             math.log(run.fast_seconds or 0) - (_drift(run, runs[0]) if same_machine else 0) for run in runs
         ]
-        # Disturbance only adds time, so each end depends on the side that would be the slower.
+        # Disturbance only adds time, so the lower bound depends on the candidate's noise, and the upper bound
+        # on the baseline's.
         below, above = ([_uncertainty(run, same_machine) for run in side] for side in (candidate, baseline))
-    old, new = levels[:split], levels[split:]
+    old, new = log_times[:split], log_times[split:]
     shift = _median(new) - _median(old)
     return shift - _margin(below, old, new), shift + _margin(above, old, new)
 
 
 def _margin(uncertainties: Sequence[float], old: Sequence[float], new: Sequence[float]) -> float:
-    """The distance from the change to one bound. Repeats narrow it if they agree, and widen it if not."""
-    expected = math.hypot(*uncertainties) ** 2 / len(uncertainties)
+    """Returns the distance from the change to one bound. Repeats narrow it if they agree, or widen it."""
+    squared_margin = math.hypot(*uncertainties) ** 2 / len(uncertainties)
     if degrees_of_freedom := len(old) + len(new) - 2:
-        seen = 2 * _DEVIATIONS**2 * (_squared_deviations(old) + _squared_deviations(new))
-        pooled = (_PRIOR_REPEATS * expected + seen) / (_PRIOR_REPEATS + degrees_of_freedom)
-        expected = pooled * (1 / len(old) + 1 / len(new)) / 2
-    return max(math.sqrt(expected), _MIN_MARGIN)
+        observed = 2 * _STANDARD_DEVIATIONS**2 * (_squared_deviations(old) + _squared_deviations(new))
+        pooled = (_PRIOR_REPEATS * squared_margin + observed) / (_PRIOR_REPEATS + degrees_of_freedom)
+        squared_margin = pooled * (1 / len(old) + 1 / len(new)) / 2
+    return max(math.sqrt(squared_margin), _MIN_MARGIN)
 
 
 def _median(values: Sequence[float]) -> float:
-    """The median, with a shortcut for one value: a large comparison takes a million of those."""
+    """Returns the median, with a shortcut for one value, which a large comparison needs a million times."""
     return values[0] if len(values) == 1 else statistics.median(values)
 
 
@@ -178,7 +180,7 @@ def _advice(runs: Sequence[Timing], drifted: bool) -> str:
 
 
 def _drift(run: Timing, reference: Timing) -> float:
-    """How much slower the same machine was, judged by signs that the case's own code cannot change.
+    """Returns how much slower the machine was than in `reference`, by signs that the case cannot affect.
 
     The canary shows the clock speed and a busy sibling thread. The probes show contention for caches and
     memory, as bandwidth that falls behind compute. A change that slows a whole backend moves neither.
@@ -186,11 +188,11 @@ def _drift(run: Timing, reference: Timing) -> float:
     shift = _contention(run.machine.probes, reference.machine.probes)
     if run.canary_seconds and reference.canary_seconds:
         shift += _CANARY_WEIGHT * (math.log(run.canary_seconds) - math.log(reference.canary_seconds))
-    return _capped(shift)
+    return _clamp_drift(shift)
 
 
 def _uncertainty(run: Timing, corrected: bool) -> float:
-    """How much slower than a repeat this run may seem, about one time in fifty."""
+    """Returns the margin by which this run may exceed a repeat's time, about one time in fifty."""
     if run.basis == "simulated":
         return 0.0
     assert run.best_seconds
@@ -205,16 +207,16 @@ def _uncertainty(run: Timing, corrected: bool) -> float:
 
 
 def _can_use_canary_ratios(runs: Sequence[Timing]) -> bool:
-    """Whether the canary can be the unit of time: each run has one, and their speeds are close."""
+    """Whether times can be measured in canaries: every run must have them, at similar speeds."""
     canaries = [run.canary_seconds for run in runs if run.canary_ratio and run.canary_seconds]
     return len(canaries) == len(runs) and math.log(max(canaries) / min(canaries)) <= _MAX_DRIFT
 
 
-def _canary_ratio_level(run: Timing, reference: Timing) -> float:
-    """The log of the run's time over its canary's. It is valid even if every sample was disturbed."""
+def _log_canary_ratio(run: Timing, reference: Timing) -> float:
+    """Returns the log of the run's time over its canary's, which holds even if all samples were disturbed."""
     assert run.canary_ratio
     contention = _contention(run.machine.probes, reference.machine.probes)
-    return math.log(run.canary_ratio.median) - _RATIO_CONTENTION_WEIGHT * _capped(contention)
+    return math.log(run.canary_ratio.median) - _RATIO_CONTENTION_WEIGHT * _clamp_drift(contention)
 
 
 def _canary_ratio_uncertainty(run: Timing) -> float:
@@ -224,7 +226,7 @@ def _canary_ratio_uncertainty(run: Timing) -> float:
 
 
 def _is_overloaded(run: Timing) -> bool:
-    """Whether its samples may include other programs' time slices, so that it can be slow by any factor.
+    """Whether a run's samples may include other programs' time slices, and so be slow by any factor.
 
     A run with several threads waits for whichever has lost its CPU, which is harder to detect than with one.
     """
@@ -232,13 +234,13 @@ def _is_overloaded(run: Timing) -> bool:
     return exposed and run.machine.foreign_share > _OVERLOADED_SHARE
 
 
-def _capped(shift: float) -> float:
+def _clamp_drift(shift: float) -> float:
     return max(-_MAX_DRIFT, min(shift, _MAX_DRIFT))
 
 
 @lru_cache(maxsize=1024)
 def _contention(probes: Probes, reference: Probes) -> float:
-    """How much further the bandwidth probes fell than the compute probes, since the reference run."""
+    """Returns how much more the bandwidth probes slowed than the compute probes, since the reference run."""
     earlier = dict(reference)
     falls = [(name[0], math.log(earlier[name]) - math.log(rate)) for name, rate in probes if name in earlier]
     compute = [fall for kind, fall in falls if kind == "compute"]

@@ -1,4 +1,4 @@
-"""Shows a comparison: the conclusion, and then tables that put first what matters most."""
+"""Shows a comparison: the conclusion, and then tables with their most important rows first."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ from typing import Any, get_args
 from tierbench.features.compare.conclusion import (
     Predicted,
     best_predictions,
+    brief_list,
     case_title,
     clear_wins,
     most_compared_first,
-    some,
-    times,
+    ratio_text,
 )
 from tierbench.features.compare.document import (
     Comparison,
@@ -29,7 +29,8 @@ from tierbench.render.text import UNKNOWN, duration, energy, rate, score
 from tierbench.wording import plural
 
 _MAX_PAGE_ROWS = 500
-_MAX_ROWS, _MAX_CASES, _MAX_MINOR_ROWS, _MAX_RANKINGS = 8, 10, 5, 3  # in a terminal, or a page's summary
+# These limits apply in the terminal, and to the summary at the top of a page.
+_MAX_ROWS, _MAX_CASES, _MAX_MINOR_ROWS, _MAX_RANKINGS = 8, 10, 5, 3
 _BOUND = "A bound (<= or >=) leaves out launches, transfers and other losses; it can only rule a device out."
 
 
@@ -67,7 +68,7 @@ def _opening(found: Comparison) -> Sections:
 
 
 def _summary(found: Comparison, page: bool) -> Sections:
-    """Each device's best on the first few workloads, measured and then predicted."""
+    """Yields tables of each device's best result on the first few workloads, and then the predictions."""
     is_few = len(found.contests) <= _MAX_RANKINGS
     rankings = most_compared_first(each for each in found.contests if each.tier == 3 or is_few)
     for each in rankings[:_MAX_RANKINGS]:
@@ -76,12 +77,12 @@ def _summary(found: Comparison, page: bool) -> Sections:
         yield Text(f"The ranking for {plural(more, 'more network')} is in --json and the report.", "note")
     if not is_few:
         yield _kernels_table([each for each in found.contests if each.tier == 1 and len(each.ranked) > 1])
-    yield _networks_table("Predicted, not measured", _leading(found.forecasts), 2 * _MAX_ROWS)
-    yield _generations_table("Predicted, not measured", _leading(found.generations), 2 * _MAX_ROWS)
+    yield _networks_table("Predicted, not measured", _top_predictions(found.forecasts), 2 * _MAX_ROWS)
+    yield _generations_table("Predicted, not measured", _top_predictions(found.generations), 2 * _MAX_ROWS)
 
 
-def _interval(ends: tuple[float, float] | None) -> str | None:
-    return " to ".join(times(end)[:-1] for end in ends) if ends else None
+def _interval_text(ends: tuple[float, float] | None) -> str | None:
+    return " to ".join(ratio_text(end)[:-1] for end in ends) if ends else None
 
 
 def _ranking_table(title: str, rankings: Sequence[Ranking], most: int, page: bool) -> Table[Any]:
@@ -90,30 +91,30 @@ def _ranking_table(title: str, rankings: Sequence[Ranking], most: int, page: boo
     points = [each.best or each.nearest for each in devices]
     unit = " or ".join(dict.fromkeys(each.unit for each in rankings))
 
-    def of_best(text: Callable[[Point], str]) -> list[str | None]:
+    def column(text: Callable[[Point], str]) -> list[str | None]:
         return [text(point) if point else None for point in points]
 
     if len(rankings) > 1:
         table.add("workload", lambda row: row[0].name, "name")
     table.add("rank", [each.rank for each in devices], "word")
     table.add("device", [each.device for each in devices], "prose")
-    table.add("best configuration", of_best(lambda best: best.setting), "prose")
+    table.add("best configuration", column(lambda best: best.setting), "prose")
     if any(each and each.basis != "measured" for each in points):
-        table.add("basis", of_best(lambda best: best.basis), "word")
-    table.add(unit, of_best(lambda best: rate(best.per_second)))
+        table.add("basis", column(lambda best: best.basis), "word")
+    table.add(unit, column(lambda best: rate(best.per_second)))
     if page and len(rankings) == 1 and len(rankings[0].ranked) > 1:
         table.add("", [Cell(bar=1 if each.rank == 1 else each.speedup) for each in devices], "bar")
-    table.add("latency", of_best(lambda best: duration(best.seconds)))
-    table.add("top-1 %", of_best(lambda best: score(best.top1)))
-    table.add("energy per input", of_best(lambda best: energy(best.joules_per_input)), wide=True)
-    table.add(f"{unit} per $", of_best(lambda best: rate(best.per_second_per_dollar)))
-    table.add("vs fastest", [times(each.speedup) for each in devices])
-    table.add("interval", [_interval(each.interval) for each in devices], wide=True)
+    table.add("latency", column(lambda best: duration(best.seconds)))
+    table.add("top-1 %", column(lambda best: score(best.top1)))
+    table.add("energy per input", column(lambda best: energy(best.joules_per_input)), wide=True)
+    table.add(f"{unit} per $", column(lambda best: rate(best.per_second_per_dollar)))
+    table.add("vs fastest", [ratio_text(each.speedup) for each in devices])
+    table.add("interval", [_interval_text(each.interval) for each in devices], wide=True)
     table.add("verdict", [each.verdict or "misses a limit" * bool(each.nearest) for each in devices], "prose")
     if len(rankings) > 1:
         table.add("note", [each.reason or "" for each in devices], "prose")
     else:
-        table.notes += _reasons([(each.device, each.reason) for each in devices])
+        table.notes += _reason_notes([(each.device, each.reason) for each in devices])
     if any(ranking.tier == 3 and device.rank for ranking, device in table.items):
         table.notes.append("A network's throughput and latency both include conversions and transfers.")
     if any(each and each.retyped for each in points):
@@ -121,10 +122,10 @@ def _ranking_table(title: str, rankings: Sequence[Ranking], most: int, page: boo
     return table
 
 
-def _reasons(pairs: Sequence[tuple[str, str | None]]) -> list[str]:
+def _reason_notes(pairs: Sequence[tuple[str, str | None]]) -> list[str]:
     """Gives each reason once, after the names of the devices that it applies to."""
     groups = grouped(pairs, lambda pair: pair[1])
-    return [f"{some(name for name, _ in own)}: {reason}" for reason, own in groups.items() if reason]
+    return [f"{brief_list(name for name, _ in own)}: {reason}" for reason, own in groups.items() if reason]
 
 
 def _kernels_table(rankings: Sequence[Ranking]) -> Table[str]:
@@ -136,19 +137,19 @@ def _kernels_table(rankings: Sequence[Ranking]) -> Table[str]:
     table.add("device", str, "prose")
     table.add("kernels", lambda name: len(results[name]))
     table.add("fastest in", clear_wins(rankings).__getitem__)
-    table.add("mean speed vs fastest", lambda name: times(means[name]))
+    table.add("mean speed vs fastest", lambda name: ratio_text(means[name]))
     return table
 
 
-def _leading(predictions: Sequence[Predicted]) -> list[Predicted]:
-    """Each device's best prediction, with the first few devices of every model before any others."""
+def _top_predictions(predictions: Sequence[Predicted]) -> list[Predicted]:
+    """Lists each device's best prediction, with every model's top few devices before all other rows."""
     models = best_predictions(predictions)
     share = max(3, 2 * _MAX_ROWS // max(len(models), 1))
     return [each for own in models for each in own[:share]] + [each for own in models for each in own[share:]]
 
 
 def _predictions_table(title: str, predictions: Sequence[Predicted], most: int) -> Table[Predicted]:
-    """The columns and notes that networks and language models share."""
+    """Starts a table with the columns and notes that networks and language models share."""
     table = Table(title, predictions, most=most)
     if len({each.subject for each in predictions}) > 1:
         table.add("model", lambda each: each.subject, "prose")
@@ -158,7 +159,7 @@ def _predictions_table(title: str, predictions: Sequence[Predicted], most: int) 
     table.add("configuration", _configuration, "prose")
     if any(each.excluded for each in table.items):
         table.add("ruled out", lambda each: "yes" if each.excluded else "no", "word")
-    table.notes += _reasons([(each.device, each.excluded) for each in table.items])
+    table.notes += _reason_notes([(each.device, each.excluded) for each in table.items])
     if any(each.is_bound and each.per_second for each in table.items):
         table.notes.append(_BOUND)
     return table
@@ -171,7 +172,7 @@ def _configuration(row: PredictedNetwork | PredictedGeneration) -> str:
     return ", ".join(filter(None, [case.precision, case.backend, threads, batch]))
 
 
-def _rate(per_second: float | None, is_bound: bool) -> str | None:
+def _rate_text(per_second: float | None, is_bound: bool) -> str | None:
     return "<= " * is_bound + rate(per_second) if per_second else None
 
 
@@ -181,8 +182,8 @@ def _networks_table(title: str, predictions: Sequence[PredictedNetwork], most: i
     table.add("estimate", [duration(each.estimate_seconds) for each in cases])
     table.add("bound", [duration(each.bound_seconds) for each in cases])
     table.add("bound from", [each.bound_basis for each in cases], "word", wide=True)
-    table.add("inputs/s", lambda each: _rate(each.per_second, each.is_bound))
-    table.add("inputs/s per $", lambda each: _rate(each.per_second_per_dollar, each.is_bound))
+    table.add("inputs/s", lambda each: _rate_text(each.per_second, each.is_bound))
+    table.add("inputs/s per $", lambda each: _rate_text(each.per_second_per_dollar, each.is_bound))
     if len(cases) <= _MAX_ROWS:
         table.notes += remarks(cases)[0]
     if any(each.arrangement == "dataflow" for each in cases):
@@ -196,9 +197,9 @@ def _generations_table(title: str, predictions: Sequence[PredictedGeneration], m
         return sign + duration(each.first_token_seconds) if each.first_token_seconds else None
 
     table = _predictions_table(title, predictions, most)
-    table.add("decode tokens/s", lambda each: _rate(each.per_second, each.is_bound))
+    table.add("decode tokens/s", lambda each: _rate_text(each.per_second, each.is_bound))
     table.add("first token", first_token)
-    table.add("tokens/s per $", lambda each: _rate(each.tokens_per_second_per_dollar, each.is_bound))
+    table.add("tokens/s per $", lambda each: _rate_text(each.tokens_per_second_per_dollar, each.is_bound))
     table.add("bound from", lambda each: each.generation.decode.bound_basis if each.is_bound else "", "word")
     timed = [each.generation for each in table.items if each.per_second]
     table.notes += generation_remarks(timed)[0][:_MAX_ROWS]
@@ -207,7 +208,7 @@ def _generations_table(title: str, predictions: Sequence[PredictedGeneration], m
 
 
 def _cases_table(found: Comparison, page: bool) -> Table[Any]:
-    """The terminal has room for a few cases, so it puts the slower ones first."""
+    """Lists the cases by size of change. The terminal shows only a few, so there the slower ones lead."""
     rows = [(case, cell) for case in found.cases for cell in case.cells[1:] if cell.speedup or page]
     rows.sort(key=lambda row: (not page and row[1].verdict == "slower", row[1].importance), reverse=True)
     title = f"Case by case, against {found.sources[0].label}"
@@ -220,8 +221,8 @@ def _cases_table(found: Comparison, page: bool) -> Table[Any]:
         table.add("basis", [each.basis for each in cells], "word")
     table.add("baseline time", lambda row: duration(row[0].cells[0].seconds), wide=True)
     table.add("time", [duration(each.seconds) for each in cells], wide=True)
-    table.add("speed-up", [times(each.speedup) for each in cells])
-    table.add("interval", [_interval(each.interval) for each in cells])
+    table.add("speed-up", [ratio_text(each.speedup) for each in cells])
+    table.add("interval", [_interval_text(each.interval) for each in cells])
     table.add("verdict", [each.verdict for each in cells], "word")
     if page:
         table.add("why", [each.reason or "" for each in cells], "prose")
@@ -231,7 +232,10 @@ def _cases_table(found: Comparison, page: bool) -> Table[Any]:
 
 
 def _files_table(found: Comparison, page: bool) -> Table[Any] | None:
-    """A page describes every file. The terminal lists those that have verdicts, if there are several."""
+    """Lists every file on a page.
+
+    The terminal lists only files with verdicts, and only if several have any.
+    """
     judged = sorted((each for each in found.sources if each.verdicts), key=lambda s: s.speedup or math.inf)
     note = "The mean is geometric, over the cases that could be compared with the baseline."
     if page:
@@ -245,7 +249,7 @@ def _files_table(found: Comparison, page: bool) -> Table[Any] | None:
         table.add("basis", lambda each: ", ".join(each.bases), "word")
         table.add("started", lambda each: (each.started or UNKNOWN)[:16].replace("T", " "), "word")
         table.add("records", lambda each: each.records or "")
-    table.add("mean speed-up", lambda each: times(each.speedup))
+    table.add("mean speed-up", lambda each: ratio_text(each.speedup))
     for verdict in get_args(Verdict):
         table.add(verdict, [each.verdicts.get(verdict, 0) if each.verdicts else "" for each in table.items])
     return table if page or len(judged) > 1 else None
@@ -263,7 +267,7 @@ def _flags_table(found: Comparison, most: int) -> Table[Any]:
 def _incomparable_table(found: Comparison, most: int) -> Table[Any]:
     pairs = ((case, cell) for case in found.cases for cell in case.cells if cell.verdict == "not comparable")
     groups = sorted(grouped(pairs, lambda pair: pair[1].reason).values(), key=len, reverse=True)
-    table, first = Table("Not comparable", groups, most=most), partial(some, most=1)
+    table, first = Table("Not comparable", groups, most=most), partial(brief_list, most=1)
     table.add("case", lambda group: first(case_title(case) for case, _ in group), "prose")
     table.add("file", lambda group: first(found.sources[cell.source].label for _, cell in group), "prose")
     table.add("why", lambda group: group[0][1].reason, "prose")
@@ -273,14 +277,18 @@ def _incomparable_table(found: Comparison, most: int) -> Table[Any]:
 def _unmatched_table(found: Comparison, most: int) -> Table[Any]:
     table = Table("Cases that are not in every file", found.unmatched, most=most)
     table.add("case", case_title, "prose")
-    table.add("in", lambda each: some(found.sources[at].label for at in each.sources), "prose", wide=True)
-    table.add("missing from", lambda each: some(found.sources[at].label for at in each.missing_from), "prose")
+    table.add(
+        "in", lambda each: brief_list(found.sources[at].label for at in each.sources), "prose", wide=True
+    )
+    table.add(
+        "missing from", lambda each: brief_list(found.sources[at].label for at in each.missing_from), "prose"
+    )
     return table
 
 
 def _conditions_table(found: Comparison, most: int) -> Table[Any]:
     rows = [
-        (condition.name, value, some(found.sources[at].label for at in files))
+        (condition.name, value, brief_list(found.sources[at].label for at in files))
         for condition in found.conditions
         for value, files in grouped(range(len(found.sources)), condition.values.__getitem__).items()
         if value
