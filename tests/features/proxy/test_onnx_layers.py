@@ -151,7 +151,7 @@ def test_other_precisions_read_back_as_they_are_or_with_a_note(built, precision)
     chain.dense(16, epilogue=())
     layers = [replace(step.layer, precision=precision) for step in chain.steps]
     model, spec = built(in_series(*layers))
-    written = operators.WRITTEN_AS.get(precision, precision)
+    written = operators.SUBSTITUTE_PRECISIONS.get(precision, precision)
     assert [layer.precision for layer in spec.graph().layers if layer.macs] == [written] * 4
     assert any(precision_warnings(layers)) == (precision in ("bf16", "ternary", "binary"))
     if precision != "bf16":

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from tierbench.errors import InputError
-from tierbench.features.proxy.chains import ends, is_representable, resized, width_of
-from tierbench.features.proxy.costs import OTHER, clusters_of
+from tierbench.features.proxy.chains import is_representable, resized, unread_steps, width_of
+from tierbench.features.proxy.costs import OTHER_CLUSTER, clusters_of
 from tierbench.features.proxy.layers import FusedLayer, LayerCount, Statistics
 from tierbench.features.proxy.onnx_layers import build
 from tierbench.features.proxy.search import search
@@ -67,7 +67,7 @@ def test_the_file_has_each_clusters_macs_in_proportion(models, tmp_path):
 @pytest.mark.parametrize("models", [CLASSIC, LANGUAGE], ids=["classic", "language"])
 def test_every_step_leads_to_the_one_output(models):
     steps = design(models).steps
-    assert ends(steps) == [len(steps) - 1]
+    assert unread_steps(steps) == [len(steps) - 1]
     for index, step in enumerate(steps):
         for source, shape in zip(step.sources, (*step.layer.inputs, step.layer.output), strict=False):
             if source is not None:
@@ -115,7 +115,7 @@ def test_clusters_part_precisions_and_intensities_and_merge_the_small():
     )
     clusters = clusters_of(Statistics(counts))
     names = [clusters.name_of(counted.layer) for counted in counts]
-    assert names == ["gemm, from 8 op/B", "gemm, under 8 op/B", "gemm int8", OTHER, OTHER]
+    assert names == ["gemm, from 8 op/B", "gemm, under 8 op/B", "gemm int8", OTHER_CLUSTER, OTHER_CLUSTER]
 
 
 def test_a_tiny_workload_is_called_too_small():

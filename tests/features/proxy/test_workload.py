@@ -13,7 +13,7 @@ from tierbench.features.proxy import match
 from tierbench.features.proxy.costs import total
 from tierbench.features.proxy.layers import FusedLayer, Window
 from tierbench.features.proxy.workload import (
-    CUSTOM,
+    CUSTOM_OPERATOR,
     combined,
     model_statistics,
     read_statistics,
@@ -95,7 +95,7 @@ def test_a_custom_operator_loses_its_name(tmp_path):
     found = model_statistics(
         load_model(write_model(tmp_path / "m.onnx", "(float[1,4] x) => (float[1,4] y)", body))
     )
-    assert found.uncounted == ((CUSTOM, 1),)
+    assert found.uncounted == ((CUSTOM_OPERATOR, 1),)
     assert "Secret" not in to_text([found])
     assert match.unknown_nodes(combined([found]))[0].layer_share == 0.5
 

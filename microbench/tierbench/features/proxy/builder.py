@@ -25,12 +25,12 @@ FLOAT_TYPES: dict[str, Any] = {"fp32": np.float32, "fp16": np.float16, "bf16": m
 _LARGEST_INTEGER = {"int8": 63, "int4": 7, "ternary": 1}
 _MAX_WEIGHT_BYTES = 2_000_000_000  # with the nodes, within the 2 GiB of an ONNX file
 _EVALUATION_OPSET = 21
-_MIN_WEIGHT = 0.1  # magnitudes run from this to 0.6, so that none is zero or a denormal in fp16
+_MIN_WEIGHT_MAGNITUDE = 0.1  # magnitudes run from this to 0.6, so that none is zero or a denormal in fp16
 _WEIGHT_RMS = math.sqrt(0.35**2 + 0.5**2 / 12)
 
 
 class Activation(NamedTuple):
-    """A tensor and its number type. If it is quantized, `name` is that of its dequantized values."""
+    """A tensor and its element type. If it is quantized, `name` names its dequantized values."""
 
     name: str
     element: str = "fp32"
@@ -46,9 +46,9 @@ class ProxyBuilder(NetworkBuilder):
     def __init__(self, seed: int) -> None:
         super().__init__()
         self.generator = np.random.default_rng(seed)
-        self.values: dict[str, Array] = {}  # of each tensor, for one random input; floats are held as fp32
+        self.values: dict[str, Array] = {}  # each tensor's values for one random input; floats are fp32
         self.element = "fp32"  # the float type that is being written
-        self.quantizes_to = "int8"  # the integer type that the reader of the current layer takes
+        self.reader_integer_type = "int8"  # the type to quantize to, as the layer's reader needs
         self.opset = OPSET
         self._masks: dict[tuple[Shape, str], str] = {}
         self._weight_bytes = 0
@@ -66,20 +66,19 @@ class ProxyBuilder(NetworkBuilder):
     def shape(self, name: str) -> Shape:
         return tuple(self.values[name].shape)
 
-    def peak(self, name: str) -> float:
+    def max_abs(self, name: str) -> float:
         return float(np.abs(self.values[name]).max())
 
     def rms(self, name: str) -> float:
         return rms(self.values[name])
 
-    def keep(self, activations: Iterable[Activation]) -> None:
-        """Frees the values of all tensors but these, which later layers will read."""
+    def free_values_except(self, activations: Iterable[Activation]) -> None:
         names = {name for x in activations for name in (x.name, x.integers, *(x.qparams or ()))}
         names.update(self._masks.values())
         self.values = {name: values for name, values in self.values.items() if name in names}
 
-    def finished(self) -> onnx.ModelProto:
-        self.values.clear()  # its keys refer to this builder, which would keep the weights in memory
+    def finish_model(self) -> onnx.ModelProto:
+        self.values.clear()  # the keys refer back to this builder, and the cycle would keep the weights alive
         model = self.outline()
         model.graph.name = "proxy"
         model.opset_import[0].version = self.opset
@@ -95,43 +94,43 @@ class ProxyBuilder(NetworkBuilder):
         return name
 
     def random_input(self, shape: Shape, element: str) -> Activation:
-        """An int8 input is fed as integers, so that it needs no quantizer."""
+        """Adds a network input. An int8 input is fed as integers, so that it needs no quantizer."""
         if element != "int8":
             name = self.add_input(self.generator.standard_normal(shape, np.float32))
-            return self.converted(Activation(name, self.element), element)
+            return self.convert(Activation(name, self.element), element)
         integers = self.add_input(self.generator.integers(0, 256, shape, np.uint8))
         return self._dequantized(integers, (self.constant(1 / 64), self.constant(128, np.uint8)))
 
     def mask(self, shape: Shape) -> str:
-        """An additive attention mask. It is an input, which layers of the same shape and type share."""
+        """Returns an additive attention mask: a network input that layers of one shape and type share."""
         if (shape, self.element) not in self._masks:
             self._masks[shape, self.element] = self.random_input(shape, self.element).name
         return self._masks[shape, self.element]
 
     def add_output(self, x: Activation) -> None:
         self.element = x.float_type
-        self._graph.output.append(self._value_info(self.floats(x).name))
+        self._graph.output.append(self._value_info(self.as_floats(x).name))
 
     # Constants and weights
 
     def constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike = np.float32) -> Tensor:
-        held = np.asarray(values, dtype)
-        stored = held.astype(self._stored_type(held), copy=False)
+        array = np.asarray(values, dtype)
+        stored = array.astype(self._stored_type(array), copy=False)
         self._weight_bytes += stored.nbytes
         check_size(self._weight_bytes)
         name = super().constant(stored, stored.dtype)
-        self.values[name] = held
+        self.values[name] = array
         return name
 
     def random(self, *shape: int, mean: float = 0.0, deviation: float = 0.05) -> Tensor:
-        return self.constant(mean + self.draw(shape) * deviation)
+        return self.constant(mean + self.random_weights(shape) * deviation)
 
-    def near(self, centre: float, *shape: int) -> Tensor:
-        """A random constant close to `centre`: a bias if that is 0, and otherwise a gain."""
+    def random_near(self, centre: float, *shape: int) -> Tensor:
+        """Adds a random constant close to `centre`, which is 0 for a bias and nonzero for a gain."""
         return self.random(*shape, mean=centre, deviation=0.05 * (centre or 1))
 
-    def draw(self, shape: Shape, element: str = "fp32") -> Array:
-        """Random weights, none of them near zero: integers, or floats with a root mean square of 1."""
+    def random_weights(self, shape: Shape, element: str = "fp32") -> Array:
+        """Returns random weights, none near zero: integers, or floats with a root mean square of 1."""
         if element not in FLOAT_TYPES:
             largest = _LARGEST_INTEGER[element]
             integers = self.generator.integers(-largest, largest, shape, np.int8)
@@ -139,37 +138,38 @@ class ProxyBuilder(NetworkBuilder):
             return integers
         values = self.generator.random(shape, np.float32)
         values -= 0.5
-        values += np.copysign(np.float32(_MIN_WEIGHT), values)
+        values += np.copysign(np.float32(_MIN_WEIGHT_MAGNITUDE), values)
         values /= _WEIGHT_RMS
         return values
 
-    def stored(self, weights: Array, scale: float, precision: Precision) -> Tensor:
-        """Adds the weights, times `scale`, to the graph in the form that their precision takes."""
+    def add_weights(self, weights: Array, scale: float, precision: Precision) -> Tensor:
+        """Adds the weights, multiplied by `scale`, to the graph in the form that their precision takes."""
         element = precision.weights.name
         if element in FLOAT_TYPES:
             return self.constant(weights * np.float32(scale))
         integers = self.constant(weights, np.int8)
         integers = integers if element == "int8" else self.narrowed(integers, _LARGEST_INTEGER[element])
-        if precision.name == "ternary":  # such networks scale in their norms, and runtimes fold a Cast
+        # Ternary networks apply the scale in their norms, and runtimes constant-fold a Cast.
+        if precision.name == "ternary":
             return self.cast(integers)
         return self.node("DequantizeLinear", integers, self.constant(scale), self.constant(0, np.int8))
 
     def bias(self, count: int, x: Activation, scale: float, precision: Precision) -> Tensor:
-        """In int8 a bias is int32 at the accumulator's scale, the only form that runtimes fuse."""
+        """Adds a bias. For int8 it is int32 at the accumulator's scale, the only form that runtimes fuse."""
         if precision.name != "int8" or x.qparams is None:
             return self.random(count)
         bias_scale = self.values[x.qparams[0]] * np.float32(scale)
-        integers = np.clip(np.rint(0.05 * self.draw((count,)) / bias_scale), -(2**24), 2**24)
+        integers = np.clip(np.rint(0.05 * self.random_weights((count,)) / bias_scale), -(2**24), 2**24)
         return self.node("DequantizeLinear", self.constant(integers, np.int32), self.constant(bias_scale))
 
-    def trial(self, operator: str, x: Activation, weights: Array, **attributes: Any) -> Array:
-        """The output that a layer with these weights would give. It adds nothing to the graph."""
+    def trial_output(self, operator: str, x: Activation, weights: Array, **attributes: Any) -> Array:
+        """Returns the output that a layer with these weights would give, and adds nothing to the graph."""
         return _evaluate(operator, [self.values[x.name], np.asarray(weights, np.float32)], attributes)[0]
 
     def dynamic_int8(
         self, operator: str, x: Activation, weights: Array, scale: float, **window: Any
     ) -> Tensor:
-        """An integer MatMul or Conv with its sums scaled to floats, as ONNX Runtime's quantizer has it."""
+        """Adds an integer MatMul or Conv and scales its sums to floats, as ONNX Runtime's quantizer does."""
         x = x if x.integers else self.dynamically_quantized(x.name)
         assert x.integers and x.qparams
         operands = x.integers, self.constant(weights, np.int8), x.qparams[1], self.constant(0, np.int8)
@@ -181,7 +181,7 @@ class ProxyBuilder(NetworkBuilder):
     def cast(self, name: str) -> Tensor:
         return self.node("Cast", name, to=np_dtype_to_tensor_dtype(np.dtype(FLOAT_TYPES[self.element])))
 
-    def converted(self, x: Activation, element: str) -> Activation:
+    def convert(self, x: Activation, element: str) -> Activation:
         if x.element == element:
             return x
         if x.float_type != self.element:
@@ -191,21 +191,21 @@ class ProxyBuilder(NetworkBuilder):
     def in_fp32(self, x: Activation) -> str:
         """Converts to fp32, the only float type that the proxy's quantizers take."""
         self.element = "fp32"
-        return self.converted(x, "fp32").name
+        return self.convert(x, "fp32").name
 
     def quantized(self, name: str, element: str) -> Activation:
         if element == "ternary":
-            qparams = self.constant(coarse(self.rms(name))), self.constant(0, np.int8)
+            qparams = self.constant(coarse_round(self.rms(name))), self.constant(0, np.int8)
             integers = self.narrowed(self.node("QuantizeLinear", name, *qparams), 1)
             return self._dequantized(integers, qparams, element)
-        # With a zero point of 0, runtimes drop the Relu before it.
+        # Non-negative values get a zero point of 0, which lets runtimes drop a preceding Relu.
         signed = bool(self.values[name].min() < 0)
-        scale = coarse(4 * self.rms(name) / (127 if signed else 255))
+        scale = coarse_round(4 * self.rms(name) / (127 if signed else 255))
         qparams = self.constant(scale), self.constant(128 * signed, np.uint8)
         return self._dequantized(self.node("QuantizeLinear", name, *qparams), qparams)
 
     def requantized(self, name: str, source: Activation) -> Activation:
-        """Gives values copied from `source` its scale and zero point, so runtimes keep them as integers."""
+        """Quantizes a copy of `source` with its scale and zero point, so runtimes keep it in integers."""
         if source.element == "int8" and source.qparams:
             return self._dequantized(self.node("QuantizeLinear", name, *source.qparams), source.qparams)
         return Activation(name, source.element)
@@ -218,7 +218,7 @@ class ProxyBuilder(NetworkBuilder):
         integers, scale, zero = self.nodes("DynamicQuantizeLinear", 3, name)
         return Activation(name, "fp32", (scale, zero), integers)
 
-    def floats(self, x: Activation) -> Activation:
+    def as_floats(self, x: Activation) -> Activation:
         """Dequantizes a dynamic quantizer's output for a layer that reads floats. Others pass through."""
         if x.element == "fp32" and x.integers and x.qparams:
             return Activation(self.node("DequantizeLinear", x.integers, *x.qparams))
@@ -236,12 +236,12 @@ class ProxyBuilder(NetworkBuilder):
 
 
 def rms(values: Array) -> float:
-    """The root mean square, but at least 1 / size, since a few values can all be small by chance."""
+    """Returns the root mean square, but at least 1 / size, since a few values can all be small by chance."""
     root = math.sqrt(np.mean(np.square(values), dtype=np.float64))
     return max(root, 1 / values.size) if root else 1.0
 
 
-def coarse(number: float) -> float:
+def coarse_round(number: float) -> float:
     """Rounds to a power of 2**0.25, so that rounding differences between processors don't change the file."""
     return float(2 ** (round(4 * math.log2(number)) / 4))
 
@@ -267,5 +267,5 @@ def _evaluate(
         graph.input.append(helper.make_tensor_value_info(name, np_dtype_to_tensor_dtype(values.dtype), None))
     opsets = [helper.make_opsetid("", _EVALUATION_OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    # Copies, since a result would keep its session's whole arena alive.
+    # The results are copied, since each would otherwise keep its session's whole memory arena alive.
     return [np.array(values) for values in plain_session(model).run(None, feeds)]

@@ -16,9 +16,10 @@ from tierbench.features.proxy.layers import DYNAMIC_QUANTIZER, OPERATORS, FusedL
 from tierbench_kernels.problem import Shape
 
 _FLOAT_BYTES = 4
-_CLIPS = ("Relu", "Clip")
-_AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
-_RESHAPING = frozenset({"Expand", "Pad", "Resize", "Slice", "Tile"})  # runtimes drop one that changes nothing
+_CLIP_OPERATORS = ("Relu", "Clip")
+_AFFINE_OPERATORS = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
+# Runtimes drop one of these if it leaves the shape unchanged.
+_SHAPE_CHANGING_OPERATORS = frozenset({"Expand", "Pad", "Resize", "Slice", "Tile"})
 
 
 class Gene(NamedTuple):
@@ -26,43 +27,46 @@ class Gene(NamedTuple):
 
     template: int  # the index of the workload's layer that this layer is a resized copy of
     width: int  # its output channels, if they can be chosen
-    back: int = 0  # 0 reads the previous layer; more reads an earlier one, which opens a branch
+    steps_back: int = 0  # 0 reads the previous layer; more reads an earlier one, which opens a branch
 
 
 class Chain(NamedTuple):
-    shape: Shape  # of its input
+    shape: Shape  # the shape of its input
     genes: tuple[Gene, ...]
 
 
 def steps_of(chain: Chain, templates: Sequence[FusedLayer]) -> list[Step] | None:
-    """Returns a step for each gene and a pool for each image at an end, or None if the genes do not fit."""
+    """Returns a step for each gene, or None if the genes do not fit together.
+
+    A global pool is added after each step whose output is an image that no other step reads.
+    """
     first = templates[chain.genes[0].template]
     if first.is_dynamic_int8 and any(layer.operator == DYNAMIC_QUANTIZER for layer in templates):
-        return None  # its quantizer must come first
+        return None  # a dynamic int8 layer must follow its quantizer, so it cannot start a chain
     steps: list[Step] = []
     for gene in chain.genes:
-        source = len(steps) - 1 - gene.back
+        source = len(steps) - 1 - gene.steps_back
         if steps and source < 0:
             return None
         step = _step(templates[gene.template], gene.width, steps, source if steps else None, chain.shape)
-        # A runtime would run two equal layers without weights just once.
+        # Reject a repeat of a layer without MACs on the same input, which a runtime would run only once.
         if step is None or (not step.layer.macs and step in steps):
             return None
         steps.append(step)
-    if any(steps[end].layer.operator == DYNAMIC_QUANTIZER for end in ends(steps)):
+    if any(steps[end].layer.operator == DYNAMIC_QUANTIZER for end in unread_steps(steps)):
         return None
-    shapes = {end: steps[end].layer.output for end in ends(steps)}
+    shapes = {end: steps[end].layer.output for end in unread_steps(steps)}
     images = [end for end, shape in shapes.items() if len(shape) == 4 and shape[2:] != (1, 1)]
     return steps + [_global_pool(steps, end) for end in images]
 
 
-def ends(steps: Sequence[Step]) -> list[int]:
-    """The indices of the steps that no other step reads."""
+def unread_steps(steps: Sequence[Step]) -> list[int]:
+    """Returns the indices of the steps that no other step reads. These are the ends of the chains."""
     read = {source for step in steps for source in step.sources}
     return [index for index in range(len(steps)) if index not in read]
 
 
-def joined(chains: Sequence[Sequence[Step]]) -> tuple[Step, ...]:
+def join_chains(chains: Sequence[Sequence[Step]]) -> tuple[Step, ...]:
     """Joins chains into one network whose output depends on every value, so no compiler can drop work."""
     steps: list[Step] = []
     for chain in chains:
@@ -71,7 +75,7 @@ def joined(chains: Sequence[Sequence[Step]]) -> tuple[Step, ...]:
             replace(step, sources=tuple(None if each is None else each + first for each in step.sources))
             for step in chain
         ]
-    if len(open_ends := ends(steps)) > 1:
+    if len(open_ends := unread_steps(steps)) > 1:
         rows = [(1, math.prod(steps[end].layer.output)) for end in open_ends]
         steps.append(Step(_concat(rows, 1), tuple(open_ends), glue=True))
     return tuple(steps)
@@ -90,15 +94,17 @@ def _step(
         return None
     sources = [source]
     for other in layer.inputs[1:]:
-        sources.append(_latest(steps, other, sources))
+        sources.append(_last_with_shape(steps, other, sources))
     if "Residual" not in layer.epilogue:
         return Step(layer, tuple(sources))
-    if has_width(layer) and _latest(steps, layer.output, []) is None:
-        # Takes the width of the latest step that can then be its residual.
+    if has_free_width(layer) and _last_with_shape(steps, layer.output, []) is None:
+        # Resize the layer to the width of the latest step that could then be its residual.
         copies = (resized(template, shape, width_of(step.layer)) for step in steps[::-1] if step.layer.output)
-        layer = next((each for each in copies if each and _latest(steps, each.output, []) is not None), layer)
-    residual = _latest(steps, layer.output, sources)
-    residual = _latest(steps, layer.output, []) if residual is None else residual
+        layer = next(
+            (each for each in copies if each and _last_with_shape(steps, each.output, []) is not None), layer
+        )
+    residual = _last_with_shape(steps, layer.output, sources)
+    residual = _last_with_shape(steps, layer.output, []) if residual is None else residual
     return None if residual is None and len(layer.output) == 4 else Step(layer, (*sources, residual))
 
 
@@ -114,19 +120,19 @@ def _may_follow(layer: FusedLayer, earlier: FusedLayer) -> bool:
 
 
 def _would_fuse(layer: FusedLayer, earlier: FusedLayer) -> bool:
-    """Whether a runtime would merge the two, although they are two in the workload's counts."""
+    """Whether a runtime would fuse the two layers, which the workload's statistics count separately."""
     if layer.macs or layer.window:
         return earlier.operator == "Pad"
     last = (earlier.operator, *earlier.epilogue)[-1]
-    if layer.operator in _CLIPS:
-        return last in _CLIPS or bool(earlier.macs)
-    if layer.operator in _AFFINE and len(layer.inputs) == 1:
-        return bool(earlier.macs) and last not in _CLIPS
+    if layer.operator in _CLIP_OPERATORS:
+        return last in _CLIP_OPERATORS or bool(earlier.macs)
+    if layer.operator in _AFFINE_OPERATORS and len(layer.inputs) == 1:
+        return bool(earlier.macs) and last not in _CLIP_OPERATORS
     return layer.operator == earlier.operator and layer.kind in ("movement", "conversion")
 
 
-def _latest(steps: Sequence[Step], shape: Shape, taken: Sequence[int | None]) -> int | None:
-    """The last step, not in `taken`, whose output has that shape, ignoring a leading axis of 1."""
+def _last_with_shape(steps: Sequence[Step], shape: Shape, taken: Sequence[int | None]) -> int | None:
+    """Returns the index of the last step not in `taken` that outputs `shape`, ignoring a leading 1."""
     for index in reversed(range(len(steps))):
         output = steps[index].layer.output
         fits = output == shape or (1, *output) == shape or output == (1, *shape)
@@ -136,8 +142,8 @@ def _latest(steps: Sequence[Step], shape: Shape, taken: Sequence[int | None]) ->
 
 
 def _concat_of_branches(template: FusedLayer, steps: Sequence[Step]) -> Step | None:
-    """A Concat of all the open branches, or None if they cannot be concatenated."""
-    open_ends, axis = ends(steps), template.axes[0]
+    """Returns a Concat of all the open branches, or None if they cannot be concatenated."""
+    open_ends, axis = unread_steps(steps), template.axes[0]
     shapes = [steps[end].layer.output for end in open_ends]
     rests = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
     if len(open_ends) < 2 or len(rests) > 1 or len(shapes[0]) != len(template.output):
@@ -154,7 +160,7 @@ def _concat(shapes: Sequence[Shape], axis: int) -> FusedLayer:
 
 
 def _global_pool(steps: Sequence[Step], end: int) -> Step:
-    """A global average pool: the cheapest layer that reads a whole image in whichever layout it is kept."""
+    """Returns a global average pool, the cheapest layer that reads a whole image in any memory layout."""
     shape = steps[end].layer.output
     read_bytes = math.prod(shape) * (1 if "Quantize" in steps[end].layer.epilogue else _FLOAT_BYTES)
     layer = FusedLayer("GlobalAveragePool", "pool", (shape,), (*shape[:2], 1, 1), activation_bytes=read_bytes)
@@ -169,8 +175,8 @@ def is_representable(layer: FusedLayer) -> bool:
     return resized(layer, layer.inputs[0], width_of(layer)) is not None
 
 
-def has_width(layer: FusedLayer) -> bool:
-    """Whether its number of output channels (its width) can be chosen freely."""
+def has_free_width(layer: FusedLayer) -> bool:
+    """Whether the layer's number of output channels (its width) can be chosen freely."""
     return bool(layer.macs) and layer.kind != "attention" and family_of(layer) != "depthwise conv"
 
 
@@ -184,26 +190,39 @@ def width_of(layer: FusedLayer) -> int:
 
 @lru_cache(maxsize=1 << 16)
 def resized(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
-    """The template on an input of `shape`, with `width` output channels. None if it would change family."""
+    """Resizes the template to an input of `shape` and to `width` output channels.
+
+    Returns None if it does not fit that shape, or if it would then run on another kind of kernel.
+    """
     if template.macs:
-        resize = {"conv": _windowed, "gemm": _gemm, "attention": _attention, "recurrent": _recurrent}
+        resize = {
+            "conv": _resize_windowed,
+            "gemm": _resize_gemm,
+            "attention": _resize_attention,
+            "recurrent": _resize_recurrent,
+        }
         layer = resize[template.kind](template, shape, width)
     else:
-        layer = _windowed(template, shape, width) if template.window else _without_macs(template, shape)
+        layer = (
+            _resize_windowed(template, shape, width)
+            if template.window
+            else _resize_without_macs(template, shape)
+        )
     if layer is None or min(layer.output, default=1) < 1:
         return None
     if layer.macs and family_of(layer) != family_of(template):
         return None
+    new_work, old_work = (_uses_per_weight(each) * _weight_count(each) for each in (layer, template))
     return replace(
         layer,
-        macs=template.macs * _uses(layer) * _weights(layer) // (_uses(template) * _weights(template)),
-        weight_bytes=template.weight_bytes * _weights(layer) // _weights(template),
+        macs=template.macs * new_work // old_work,
+        weight_bytes=template.weight_bytes * _weight_count(layer) // _weight_count(template),
         activation_bytes=template.activation_bytes * _moved_values(layer) // _moved_values(template),
     )
 
 
-def _weights(layer: FusedLayer) -> int:
-    """A number proportional to the layer's weights or, for attention, to its keys."""
+def _weight_count(layer: FusedLayer) -> int:
+    """Returns a number proportional to the layer's count of weights or, for attention, of keys."""
     if layer.kind == "conv":
         return layer.inputs[0][1] * layer.output[1] // layer.groups
     if layer.kind == "gemm":
@@ -215,8 +234,7 @@ def _weights(layer: FusedLayer) -> int:
     return math.prod(layer.output) if layer.kind == "movement" else width_of(layer)
 
 
-def _uses(layer: FusedLayer) -> int:
-    """How many times each weight is used."""
+def _uses_per_weight(layer: FusedLayer) -> int:
     shape = layer.inputs[0] if layer.operator == "ConvTranspose" else layer.output
     return math.prod(shape) // shape[channel_axis(shape)] if shape else 1
 
@@ -225,14 +243,14 @@ def _moved_values(layer: FusedLayer) -> int:
     return sum(map(math.prod, layer.inputs)) + math.prod(layer.output) * (1 + ("Residual" in layer.epilogue))
 
 
-def _windowed(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
+def _resize_windowed(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
     """Resizes a convolution or a pool."""
     if len(shape) != 4:
         return None
     groups, window, sides = template.groups, template.window or Window(), []
     if not template.macs:
         width = shape[1]
-    elif not has_width(template):
+    elif not has_free_width(template):
         groups, width = shape[1], shape[1] * template.output[1] // groups
     if shape[1] % groups or width % groups:
         return None
@@ -245,7 +263,7 @@ def _windowed(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | No
     return replace(template, inputs=(shape,), output=(shape[0], width, *sides), groups=groups)
 
 
-def _gemm(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
+def _resize_gemm(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
     if len(template.inputs) > 1:
         if len(shape) != 3:
             return None
@@ -260,7 +278,7 @@ def _gemm(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
     return replace(template, inputs=((rows, shape[-1]),), output=(rows, width))
 
 
-def _attention(template: FusedLayer, shape: Shape, _: int) -> FusedLayer | None:
+def _resize_attention(template: FusedLayer, shape: Shape, _: int) -> FusedLayer | None:
     (batch, queries, features), (_, keys, _), _values = template.inputs
     if len(shape) not in (2, 3) or shape[-1] % (features // template.groups):
         return None
@@ -276,13 +294,13 @@ def _attention(template: FusedLayer, shape: Shape, _: int) -> FusedLayer | None:
     return replace(template, inputs=inputs, output=(batch, rows, inputs[2][-1]), groups=heads)
 
 
-def _recurrent(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
+def _resize_recurrent(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None:
     if len(shape) != 3 or shape[1] != template.output[1] or width % template.groups:
         return None
     return replace(template, inputs=(shape,), output=(*shape[:2], width))
 
 
-def _without_macs(template: FusedLayer, shape: Shape) -> FusedLayer | None:
+def _resize_without_macs(template: FusedLayer, shape: Shape) -> FusedLayer | None:
     """Resizes a layer without MACs. Its output and operands keep their proportions to the first input."""
     before, after = template.inputs[0], template.output
     if len(shape) == 2 and len(before) == 3:
@@ -293,32 +311,32 @@ def _without_macs(template: FusedLayer, shape: Shape) -> FusedLayer | None:
         padded = (*after[:1], *(1,) * (len(before) - len(after)), *after[1:])
         fits = len(padded) == len(before) and all(map(operator.le, padded, before))
         sliced = replace(template, operator="Slice", inputs=(before,), output=padded)
-        return _without_macs(sliced, shape) if fits else None
+        return _resize_without_macs(sliced, shape) if fits else None
     if template.operator == "Transpose":
         output = tuple(shape[axis] for axis in template.axes)
     elif template.operator == "Gather":  # an embedding lookup, whose input is the indices
         output = (*shape, *after[len(shape) :])
     elif template.kind == "pool":
         reduced = template.axes or range(2, len(shape))
-        kept = [1 if axis in reduced else size for axis, size in enumerate(shape)]
+        reduced_shape = [1 if axis in reduced else size for axis, size in enumerate(shape)]
         dropped = () if len(after) == len(shape) else reduced
-        output = tuple(size for axis, size in enumerate(kept) if axis not in dropped)
+        output = tuple(size for axis, size in enumerate(reduced_shape) if axis not in dropped)
     elif template.operator == "Pad":
         output = tuple(size + new - old for size, old, new in zip(shape, before, after, strict=True))
     else:
-        output = _in_proportion(after, before, shape)
-    if template.operator in _RESHAPING and output == shape:
+        output = _scale_shape(after, before, shape)
+    if template.operator in _SHAPE_CHANGING_OPERATORS and output == shape:
         return None
     if template.operator in ("DepthToSpace", "SpaceToDepth") and math.prod(output) != math.prod(shape):
         return None
-    others = tuple(_in_proportion(other, before, shape) for other in template.inputs[1:])
+    others = tuple(_scale_shape(other, before, shape) for other in template.inputs[1:])
     if template.operator == "Concat":
         axis = template.axes[0]
         output = (*shape[:axis], sum(each[axis] for each in (shape, *others)), *shape[axis + 1 :])
     return replace(template, inputs=(shape, *others), output=output)
 
 
-def _in_proportion(shape: Shape, before: Shape, now: Shape) -> Shape:
+def _scale_shape(shape: Shape, before: Shape, now: Shape) -> Shape:
     """Scales `shape` as `before` was scaled to `now`. Axes line up from the last, as in broadcasting."""
     sizes = list(shape)
     for axis in range(-min(len(shape), len(before)), 0):

@@ -28,10 +28,11 @@ from tierbench_kernels.problem import Shape
 
 
 @dataclass
-class _Workload:
-    counted: list[workload.ModelStatistics] = field(default_factory=list)
-    members: list[tuple[Model, float]] = field(default_factory=list)  # each distinct model and its --weight
-    statistics_files: list[str] = field(default_factory=list)  # given in place of models
+class _LoadedWorkload:
+    model_counts: list[workload.ModelStatistics] = field(default_factory=list)
+    # Each distinct model and its --weight.
+    weighted_models: list[tuple[Model, float]] = field(default_factory=list)
+    statistics_files: list[str] = field(default_factory=list)  # the files that were given in place of models
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -47,43 +48,43 @@ def _read_workload(
     dims: Mapping[str, int],
     batch: int | None,
     values: Values,
-) -> _Workload:
+) -> _LoadedWorkload:
     """Counts each model's layers. A given shape, size or value applies to every model that has its name."""
-    given = list(zip(models, _weights(models, weights), strict=True))
+    given = list(zip(models, _model_weights(models, weights), strict=True))
     networks = [model for model in models if not _is_statistics(model)]
-    read = _Workload()
+    result = _LoadedWorkload()
     if (inputs or dims or values or batch is not None) and len(networks) < len(models):
-        fixed = "saved statistics keep the shapes that they were counted at"
+        fixed_shapes_note = "saved statistics keep the shapes that they were counted at"
         if not networks:
-            raise InputError(f"--input, --dim, --value and --batch need a model; {fixed}")
-        read.notes.append(fixed)
-    bindings = iter(_input_options_per_model(networks, inputs, dims, values))
-    origins: dict[str, list[str]] = defaultdict(list)
+            raise InputError(f"--input, --dim, --value and --batch need a model; {fixed_shapes_note}")
+        result.notes.append(fixed_shapes_note)
+    input_options = iter(_input_options_per_model(networks, inputs, dims, values))
+    paths_by_digest: dict[str, list[str]] = defaultdict(list)
     members: dict[str, tuple[Model, float]] = {}
     for model, weight in given:
         if _is_statistics(model):
             counted = workload.read_statistics(Path(model), weight)
-            read.statistics_files.append(os.fspath(model))
+            result.statistics_files.append(os.fspath(model))
         else:
-            shapes, sizes, fed = next(bindings)
-            loaded = load_models([model], shapes, sizes, (), [] if batch is None else [batch], fed)
+            shapes, sizes, input_values = next(input_options)
+            loaded = load_models([model], shapes, sizes, (), [] if batch is None else [batch], input_values)
             counted = [workload.model_statistics(each.graph, weight) for each in loaded]
             for each in loaded:
                 first, earlier = members.get(each.graph.digest, (each, 0.0))
                 members[each.graph.digest] = first, earlier + weight
-                read.notes += [f"{each.graph.name}: {note}" for note in each.graph.notes]
-        read.counted += counted
+                result.notes += [f"{each.graph.name}: {note}" for note in each.graph.notes]
+        result.model_counts += counted
         for digest in {each.digest: None for each in counted}:
-            origins[digest].append(os.fspath(model))
-    read.members = list(members.values())
-    read.warnings = [
+            paths_by_digest[digest].append(os.fspath(model))
+    result.weighted_models = list(members.values())
+    result.warnings = [
         f"{' and '.join(names)} hold the same model, so its weights are added; name it once if that is wrong"
-        for names in dict.fromkeys(tuple(names) for names in origins.values() if len(names) > 1)
+        for names in dict.fromkeys(tuple(names) for names in paths_by_digest.values() if len(names) > 1)
     ]
-    return read
+    return result
 
 
-def _weights(models: Sequence[PathLike], weights: Sequence[float] | None) -> list[float]:
+def _model_weights(models: Sequence[PathLike], weights: Sequence[float] | None) -> list[float]:
     if not models:
         raise InputError("synth: name at least one model, or a file of saved statistics")
     if weights is None:
@@ -156,13 +157,13 @@ def synth(
     _check_numbers(fraction, seed)
     report_progress = progress or (lambda _: None)
     report_progress(Progress("reading models", 0))
-    read = _read_workload(models, weights, inputs or {}, dims or {}, batch, values or {})
-    target = workload.combined(read.counted)
+    loaded = _read_workload(models, weights, inputs or {}, dims or {}, batch, values or {})
+    target = workload.combined(loaded.model_counts)
     if not target.counts:
         unknown = ", ".join(name for name, _ in target.uncounted)
         cause = f"all its nodes are of unknown cost ({unknown})" if unknown else "it only reshapes its inputs"
         raise InputError(f"the workload has no work for a proxy to imitate: {cause}")
-    proxy_file, statistics_file = _outputs(
+    proxy_file, statistics_file = _open_outputs(
         output, save_statistics, models, [*device_files(device), *selected_files(backends)]
     )
     settings: dict[str, Any] = {
@@ -179,41 +180,43 @@ def synth(
     validator = Validator(**settings, seed=seed, sources=sources) if validate or settings else None
 
     if statistics_file:
-        statistics_file.write(workload.to_text(read.counted))
+        statistics_file.write(workload.to_text(loaded.model_counts))
     report_progress(Progress("searching", 0))
     design = search(target, fraction, seed)
     report_progress(Progress("building", 0))
     proxy_file.write(build(design, seed).SerializeToString())
 
     path, scale = proxy_file.paths[0], design.scale
-    warnings = [*read.warnings, *design.warnings]
+    warnings = [*loaded.warnings, *design.warnings]
     warnings += match.precision_warnings(each.layer for each in target.counts)
-    made = workload.statistics_of([(load_model(path), 1.0)])
-    missing = match.missing(target, made, set(design.omitted))
+    proxy_statistics = workload.statistics_of([(load_model(path), 1.0)])
+    missing = match.missing(target, proxy_statistics, set(design.omitted))
     target = match.with_proxy_precisions(target)
-    overall, clusters = match.matches(target, made, scale)
+    overall, clusters = match.matches(target, proxy_statistics, scale)
     validation = None
     if validator:
-        validation = validator.run(read.members, path, scale, (target, made), read.statistics_files, progress)
+        validation = validator.run(
+            loaded.weighted_models, path, scale, (target, proxy_statistics), loaded.statistics_files, progress
+        )
     return Proxy(
         path=os.fspath(output),
         file_bytes=path.stat().st_size,
         statistics_path=None if save_statistics is None else os.fspath(save_statistics),
-        models=len({model.digest for model in read.counted}),
+        models=len({model.digest for model in loaded.model_counts}),
         runs=target.runs,
         seed=seed,
         fraction=fraction,
-        work_share=total(made.counts) / total(target.counts),
+        work_share=total(proxy_statistics.counts) / total(target.counts),
         scale=scale,
         total=overall,
         clusters=clusters,
-        alignment=match.alignment(target, made),
-        memory=match.memory(target, made),
-        structure=match.structure(target, made),
+        alignment=match.alignment(target, proxy_statistics),
+        memory=match.memory(target, proxy_statistics),
+        structure=match.structure(target, proxy_statistics),
         missing=missing,
         uncounted=match.unknown_nodes(target),
-        disclosure=match.disclosure(target, made),
-        notes=list(dict.fromkeys(read.notes)),
+        disclosure=match.disclosure(target, proxy_statistics),
+        notes=list(dict.fromkeys(loaded.notes)),
         warnings=list(dict.fromkeys(warnings)),
         validation=validation,
     )
@@ -228,10 +231,10 @@ def _check_numbers(fraction: float, seed: int) -> None:
         raise InputError(f"--seed {seed!r}: give a whole number from 0 to {2**32 - 1}")
 
 
-def _outputs(
+def _open_outputs(
     output: PathLike, statistics: PathLike | None, models: Sequence[PathLike], others: Sequence[object]
 ) -> tuple[Output, Output | None]:
-    """Opens the proxy's file and the statistics file. The latter may be one that was read, to extend it."""
+    """Opens the proxy's file and the statistics file, which may also be an input that is being extended."""
     proxy_file = open_output(output, [*models, *others], (".onnx",))
     assert proxy_file
     if statistics is None:

@@ -3,26 +3,28 @@
 from tierbench.results.base import BaseDocument, Count, Model, Positive, Share
 from tierbench.results.schema import FORMAT, Basis
 
-CONFIDENCE = 0.9  # of a trial's `error_interval`
+CONFIDENCE = 0.9  # the confidence level of a trial's `error_interval`
 TOTAL_TOLERANCE, CLUSTER_TOLERANCE = 0.01, 0.03  # how far a proxy's MACs may be from its target
 
 
 class Member(Model):
+    """One model of the workload."""
+
     name: str
     weight: Positive
 
 
 class Trial(Model):
-    """The workload and its proxy on one backend and set of CPUs."""
+    """The timings of the workload and its proxy on one backend and set of CPUs."""
 
     label: str
     backend: str
     threads: int
     basis: Basis
     reason: str | None = None  # why `error` could not be measured
-    member_seconds: list[Positive | None]  # one run of each, in the order of `members`
+    member_seconds: list[Positive | None]  # the time of one run of each model, in the order of `members`
     workload_seconds: Positive | None = None  # their weighted sum
-    proxy_seconds: Positive | None = None  # one run
+    proxy_seconds: Positive | None = None  # the time of one run of the proxy
     scaled_seconds: Positive | None = None
     error: float | None = None  # scaled_seconds / workload_seconds - 1
     error_interval: tuple[float, float] | None = None  # None where there were too few rounds for one
@@ -34,7 +36,7 @@ class Trial(Model):
 
 
 class Standing(Model):
-    """The workload and its proxy as predicted for one device. Both are estimates, or both are bounds."""
+    """The predicted times of the workload and its proxy on one device. Both are estimates, or both bounds."""
 
     device: str
     reason: str | None = None  # why it is not ranked
@@ -48,9 +50,9 @@ class Standing(Model):
 class Swap(Model):
     """Two devices that the proxy puts in the wrong order."""
 
-    faster: str  # on the workload
+    faster: str  # the device that is faster on the workload
     slower: str
-    workload_ratio: Positive  # the slower's time over the faster's
+    workload_ratio: Positive  # the slower device's time divided by the faster one's
     proxy_ratio: Positive  # the same ratio on the proxy, which is below 1
 
 
@@ -69,10 +71,10 @@ class Validation(BaseDocument):
     proxy: str
     scale: Positive
     members: list[Member]
-    absent: list[str] = []  # known only from saved statistics, so that nothing can be compared
-    facts: list[str] = []  # sentences on the machine and the rounds
+    absent: list[str] = []  # statistics files given in place of models; with any, no time is compared
+    facts: list[str] = []  # sentences that describe the machine and the rounds
     rounds: Count = 0
-    disturbed: bool = False  # other programs took so much of the CPUs that no interval holds
+    disturbed: bool = False  # other programs took so much CPU time that the intervals are unreliable
     trials: list[Trial]
     standings: list[Standing] = []
     swaps: list[Swap] = []
@@ -82,26 +84,30 @@ class Validation(BaseDocument):
 
     @property
     def failed(self) -> bool:
-        """Whether no backend gave an error to judge the proxy by."""
+        """Whether no backend could measure the proxy's error."""
         return all(trial.error is None for trial in self.trials)
 
 
 class Amount(Model):
-    workload: float  # the sum over its models, each times its weight
-    proxy: float  # of one run, times the scale
+    """One quantity, such as MACs, in the workload and in the scaled proxy."""
+
+    workload: float  # the weighted sum over the models
+    proxy: float  # the amount in one run, multiplied by the scale
     error: float | None  # proxy / workload - 1; None where the workload has none
 
 
 class Match(Model):
+    """How closely the proxy matches the workload in one cluster of layers, or in total."""
+
     name: str
-    work_share: float  # of the workload's work, as estimated from its counts
+    work_share: float  # its share of the workload's cost, as estimated from the counts
     macs: Amount
     bytes: Amount  # weights read, and activations read and written
     layers: Amount  # counted after fusion
 
 
 class Shares(Model):
-    """How much of the workload and of the proxy has some trait. None where there is nothing to share."""
+    """The shares of the workload and of the proxy that have some trait. A share of a zero total is None."""
 
     name: str
     workload: float | None
@@ -121,7 +127,7 @@ class Missing(Model):
 
 
 class UnknownNodes(Model):
-    """Their cost is unknown, so they are in no other figure."""
+    """Nodes of an operator whose cost is unknown. No other figure includes them."""
 
     operator: str
     runs: float
@@ -131,14 +137,14 @@ class UnknownNodes(Model):
 class Disclosure(Model):
     """What someone who holds the proxy can learn of the workload."""
 
-    proxy_shapes: Count  # its distinct layer shapes
+    proxy_shapes: Count  # the number of distinct layer shapes in the proxy
     workload_shapes: Count
     shared_shapes: list[str]
-    shared_mac_share: float | None  # of the workload's MACs, in layers of those shapes
+    shared_mac_share: float | None  # the share of the workload's MACs in layers of those shapes
     proxy_weight_shapes: Count
-    shared_weight_shapes: Count  # whatever the size of the input
+    shared_weight_shapes: Count  # weight shapes that both have, whatever the size of the input
     operators: list[str]
-    precisions: list[str]  # of its layers that have MACs
+    precisions: list[str]  # the precisions of the proxy's layers that have MACs
 
 
 class Proxy(BaseDocument):
@@ -149,15 +155,15 @@ class Proxy(BaseDocument):
     models: Count
     runs: Positive  # the sum of the models' weights
     seed: int
-    fraction: Positive  # as asked for
+    fraction: Positive  # the fraction of the work that was requested
     work_share: Positive  # the fraction that was reached, as estimated from counts
-    # The time of one run of the proxy, times this, estimates the sum of weight x time over the models.
+    # The time of one run of the proxy, multiplied by this, estimates the weighted sum of the models' times.
     scale: Positive
     total: Match
     clusters: list[Match]
-    alignment: list[Shares]  # of the MACs
-    memory: list[Shares]  # of the weight bytes read, by the footprint of the model that reads them
-    structure: list[Shares]  # of the layers
+    alignment: list[Shares]  # shares of the MACs, by the alignment of their channels
+    memory: list[Shares]  # shares of the weight bytes read, by the memory level that their model fits
+    structure: list[Shares]  # shares of the layers, by residuals, branches and fusion
     missing: list[Missing] = []
     uncounted: list[UnknownNodes] = []
     disclosure: Disclosure

@@ -22,30 +22,30 @@ _STANDARD_NAMES = {operator: variant.op for (_, operator), variant in EQUIVALENT
 
 
 def fused_layers(graph: Graph) -> Iterator[LayerCount]:
-    """Yields each fused layer once. Patterns are merged first, so that an exporter's choices do not count."""
-    graph = _without_dynamic_scales(_with_narrow_quantizers(fold_padding(graph)))
+    """Yields each fused layer once. Patterns are merged first, so the result is the same for any exporter."""
+    graph = _without_dynamic_scales(_merge_narrow_quantizers(fold_padding(graph)))
     graph = merge(graph, find_functions(graph))
     graph = merge(graph, find_attention(graph))
-    viewed: dict[str, str] = {}  # the tensor behind each view
+    base_tensors: dict[str, str] = {}  # maps each view to the tensor that it is a view of
     for layer in graph.layers:
         if layer.kind == "view" and layer.inputs:
-            viewed[layer.outputs[0].name] = viewed.get(layer.inputs[0].name, layer.inputs[0].name)
+            base_tensors[layer.outputs[0].name] = base_tensors.get(layer.inputs[0].name, layer.inputs[0].name)
     producers: dict[str, str] = {}
-    read: set[str] = set()
+    already_read: set[str] = set()
     for group in fuse(graph, EpilogueRules(IDEAL)):
         lead = group.lead
         if lead.kind == "view" or not (lead.inputs and lead.inputs[0].size and lead.outputs[0].size):
             continue
-        first = viewed.get(lead.inputs[0].name, lead.inputs[0].name)
-        source, forks = producers.get(first, ""), first in read
+        first = base_tensors.get(lead.inputs[0].name, lead.inputs[0].name)
+        source, forks = producers.get(first, ""), first in already_read
         for fused in _layers_of(group):
             yield LayerCount(fused, 1.0, source=source, forks=forks)
             source, forks = fused.as_source, False
-        read.update(viewed.get(value.name, value.name) for value in lead.inputs)
+        already_read.update(base_tensors.get(value.name, value.name) for value in lead.inputs)
         producers |= {value.name: source for layer in group.layers for value in layer.outputs}
 
 
-def _with_narrow_quantizers(graph: Graph) -> Graph:
+def _merge_narrow_quantizers(graph: Graph) -> Graph:
     """Merges QuantizeLinear and Clip, which is how standard ONNX writes a quantizer of under 8 bits."""
     flow, layers = Dataflow(graph), {id(layer): layer for layer in graph.layers}
     for layer in graph.layers:
@@ -59,27 +59,27 @@ def _with_narrow_quantizers(graph: Graph) -> Graph:
 def _without_dynamic_scales(graph: Graph) -> Graph:
     """Treats the scales of dynamic quantization as constants, and drops the layers that compute them."""
     scales: set[str] = set()
-    kept = []
+    layers = []
     for layer in graph.layers:
         remaining = tuple(value for value in layer.inputs if value.name not in scales)
         if layer.operator == "DynamicQuantizeLinear":
             scales.update(value.name for value in layer.outputs[1:])
-            kept.append(replace(layer, outputs=layer.outputs[:1]))
+            layers.append(replace(layer, outputs=layer.outputs[:1]))
         elif remaining == layer.inputs:
-            kept.append(layer)
+            layers.append(layer)
         elif remaining:
             effect = Effect(Epilogue(scale=True)) if layer.operator == "Mul" else layer.effect
-            kept.append(replace(layer, inputs=remaining, effect=effect))
+            layers.append(replace(layer, inputs=remaining, effect=effect))
         else:
             scales.update(value.name for value in layer.outputs)
-    return replace(graph, layers=tuple(kept))
+    return replace(graph, layers=tuple(layers))
 
 
 def _layers_of(group: Group) -> list[FusedLayer]:
     """Returns one layer, or two for an attention operator that projects its own queries, keys and values."""
     lead = group.lead
     # The other inputs of a layer with MACs are a residual, masks and states.
-    read = lead.inputs[: 1 if lead.matrices else 2] if lead.kind in PRODUCT_KINDS else lead.inputs
+    data_inputs = lead.inputs[: 1 if lead.matrices else 2] if lead.kind in PRODUCT_KINDS else lead.inputs
     parts = {part for layer in group.layers for part in _epilogue_parts(layer, lead)}
     residual_bytes = 4 * lead.outputs[0].size * ("Residual" in parts)
     written_bytes = sum(value.dense_bytes for value in group.outputs)
@@ -88,24 +88,26 @@ def _layers_of(group: Group) -> list[FusedLayer]:
     fused = FusedLayer(
         operator="BatchNormalization" if is_blocked_norm else _STANDARD_NAMES.get(name, name),
         kind=lead.kind,
-        inputs=tuple(value.shape for value in read),
+        inputs=tuple(value.shape for value in data_inputs),
         output=lead.outputs[0].shape,
         precision=lead.precision,
         epilogue=tuple(part for part in EPILOGUE_PARTS if part in parts),
         macs=lead.macs,
         weight_bytes=sum(layer.weight_bytes for layer in group.layers),
-        activation_bytes=sum(map(lead.read_bytes, read)) + residual_bytes + written_bytes,
+        activation_bytes=sum(map(lead.read_bytes, data_inputs)) + residual_bytes + written_bytes,
     )
     if lead.kind == "attention":
-        return _attention(fused, lead)
+        return _normalize_attention(fused, lead)
     if lead.kind == "gemm":
-        return [_gemm(fused, lead.work)]
+        return [_normalize_gemm(fused, lead.work)]
     if lead.kind == "recurrent":
-        return [_recurrent(fused, lead)]
+        return [_normalize_recurrent(fused, lead)]
     if lead.kind == "conv" or (lead.kind == "pool" and lead.work):
-        return [_windowed(fused, lead)]
+        return [_normalize_windowed(fused, lead)]
     groups = lead.attributes_of(operators.Normalization).groups
-    return [replace(fused, axes=_axes(fused, lead) if read and read[0].shape else (), groups=groups)]
+    return [
+        replace(fused, axes=_axes(fused, lead) if data_inputs and data_inputs[0].shape else (), groups=groups)
+    ]
 
 
 def _epilogue_parts(layer: Layer, lead: Layer) -> list[str]:
@@ -113,7 +115,7 @@ def _epilogue_parts(layer: Layer, lead: Layer) -> list[str]:
     if layer.effect is None or layer.kind == "view" or (layer is lead and lead.kind not in PRODUCT_KINDS):
         return []
     epilogue = layer.effect.epilogue
-    if layer is lead:  # its scale only undoes the quantizing of its operands
+    if layer is lead:  # the lead's own scale only undoes the quantization of its operands
         has_bias = epilogue.bias and any(layer.operands[2:3])
         quantizes = layer.outputs[0].element in QUANTIZED
         return ["Bias"] * has_bias + ["Residual"] * epilogue.residual + ["Quantize"] * quantizes
@@ -126,7 +128,7 @@ def _epilogue_parts(layer: Layer, lead: Layer) -> list[str]:
     return ["Scale" if epilogue.scale else "Bias"]
 
 
-def _gemm(fused: FusedLayer, work: Sequence[Work]) -> FusedLayer:
+def _normalize_gemm(fused: FusedLayer, work: Sequence[Work]) -> FusedLayer:
     if len(work) != 1 or not isinstance(gemm := work[0].problem, GemmProblem):
         return fused
     operator = "Gemm" if fused.operator == "Gemm" and gemm.constant else "MatMul"
@@ -137,7 +139,7 @@ def _gemm(fused: FusedLayer, work: Sequence[Work]) -> FusedLayer:
     return replace(fused, operator=operator, inputs=inputs, output=(gemm.batch, gemm.m, gemm.n))
 
 
-def _attention(fused: FusedLayer, lead: Layer) -> list[FusedLayer]:
+def _normalize_attention(fused: FusedLayer, lead: Layer) -> list[FusedLayer]:
     if len(lead.work) < 2:
         return [fused]
     *projection, scores, context = (work.problem for work in lead.work)
@@ -164,10 +166,10 @@ def _attention(fused: FusedLayer, lead: Layer) -> list[FusedLayer]:
         return [core]
     macs, moved_bytes = projection[0].macs, projection[0].activation_bytes
     dense = replace(fused, kind="gemm", epilogue=("Bias",), macs=macs, activation_bytes=moved_bytes)
-    return [_gemm(dense, lead.work[:1]), core]
+    return [_normalize_gemm(dense, lead.work[:1]), core]
 
 
-def _recurrent(fused: FusedLayer, lead: Layer) -> FusedLayer:
+def _normalize_recurrent(fused: FusedLayer, lead: Layer) -> FusedLayer:
     if len(lead.work) != 2:
         return fused
     inputs, states = lead.work
@@ -183,7 +185,7 @@ def _recurrent(fused: FusedLayer, lead: Layer) -> FusedLayer:
     )
 
 
-def _windowed(fused: FusedLayer, lead: Layer) -> FusedLayer:
+def _normalize_windowed(fused: FusedLayer, lead: Layer) -> FusedLayer:
     image, output = lead.inputs[0].shape, fused.output
     attributes = lead.attributes_of(operators.Window)
     if attributes.channels_last:

@@ -1,4 +1,4 @@
-"""Fused layers without names, which describe a workload and its proxy, and the operators that they can be."""
+"""Defines the anonymous fused layers that describe a workload and its proxy, and lists their operators."""
 
 from dataclasses import dataclass
 
@@ -31,12 +31,12 @@ DYNAMIC_QUANTIZER = "DynamicQuantizeLinear"
 EPILOGUE_PARTS = ("Bias", "Scale", "BatchNormalization", "Residual", "Relu", "Clip", "Quantize")
 
 # Standard ONNX has no quantizer that gives just -1 and 1, and few runtimes multiply in fp8 or fp4.
-WRITTEN_AS = {"binary": "ternary", "fp8": "int8", "fp4": "int8"}
+SUBSTITUTE_PRECISIONS = {"binary": "ternary", "fp8": "int8", "fp4": "int8"}
 
 
 @dataclass(frozen=True)
 class Window:
-    """Always in two dimensions: a signal is an image of one row. Padding is (top, left, bottom, right)."""
+    """A 2-D sliding window. A 1-D signal is an image of one row. Padding is (top, left, bottom, right)."""
 
     kernel: tuple[int, int] = (1, 1)
     stride: tuple[int, int] = (1, 1)
@@ -44,13 +44,13 @@ class Window:
     dilation: tuple[int, int] = (1, 1)
 
     def span(self, axis: int) -> int:
-        """The length of input that gives one output: the dilated kernel, less the padding."""
+        """Returns the input length that gives one output: the dilated kernel size minus the padding."""
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1 - sum(self.padding[axis::2])
 
 
 @dataclass(frozen=True)
 class FusedLayer:
-    """A layer and all that fuses into it. Reshapes do not count as layers, so it may reshape its inputs.
+    """A layer and all that fuses into it. Reshapes are not layers here, so it may reshape its inputs.
 
     operator             inputs                           output                 also
     Conv, ConvTranspose  (N, C, H, W)                     (N, K, H', W')         window, groups
@@ -70,18 +70,22 @@ class FusedLayer:
     inputs: tuple[Shape, ...]  # without constants or a residual
     output: Shape
     precision: str = "fp32"
-    # Some of EPILOGUE_PARTS, in that order. For Attention, what comes before the softmax: Scale, Mask.
+    # The fused parts, in the order of EPILOGUE_PARTS. For Attention, they are Scale and Mask, which come
+    # before the softmax.
     epilogue: tuple[str, ...] = ()
     window: Window | None = None
     groups: int = 1
     axes: tuple[int, ...] = ()  # Transpose's order; the axes of a softmax, reduction or Concat; LRN's size
     macs: int = 0
     weight_bytes: int = 0
-    activation_bytes: int = 0  # its inputs, its residual and its output
+    activation_bytes: int = 0  # the bytes of its inputs, its residual and its output
 
     @property
     def as_source(self) -> str:
-        """The name that its readers record as their source. Runtimes fuse a residual with the next norm."""
+        """The name that its readers record as their `source`.
+
+        A residual is part of the name, because runtimes fuse a residual with the norm that follows it.
+        """
         return f"{self.operator} + residual" if "Residual" in self.epilogue else self.operator
 
     @property
@@ -93,13 +97,13 @@ class FusedLayer:
 
 @dataclass(frozen=True)
 class LayerCount:
-    """Equal layers with the same kind of source, and how often the workload runs them."""
+    """A group of equal layers with the same kind of producer, and how often the workload runs them."""
 
     layer: FusedLayer
-    runs: float  # their number, each times the weight of its model
-    count: int = 1  # their number
+    runs: float  # the number of layers, each weighted by its model's weight
+    count: int = 1  # the number of layers, unweighted
     source: str = ""  # `as_source` of the layer that makes its first input; empty for an input of the model
-    forks: bool = False  # an earlier layer reads its first input too, so it opens a branch
+    forks: bool = False  # whether an earlier layer also reads its first input, so that it opens a branch
     footprint_bytes: int = 0  # its model's weights and largest activations, to the nearest power of two
 
 
@@ -114,15 +118,15 @@ class Statistics:
 
 @dataclass(frozen=True)
 class Step:
-    """A layer and where its operands come from: one source for each input, then one for a residual.
+    """A layer and the sources of its operands: one for each input, and then one for a residual.
 
-    A source is the index of an earlier step, or None for a new input of the network, in the shape that is
-    wanted. A source of another shape has as many values, and is reshaped.
+    A source is the index of an earlier step, or None for a new network input of the required shape. A source
+    whose shape differs has the same number of values, and is reshaped.
     """
 
     layer: FusedLayer
     sources: tuple[int | None, ...]
-    glue: bool = False  # it only joins other steps, and represents no layer of the workload
+    glue: bool = False  # whether it only joins other steps, and represents no layer of the workload
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,6 @@ class Design:
     """The search's result, from which the ONNX file is built. A step that no other reads is an output."""
 
     steps: tuple[Step, ...]
-    scale: float  # the proxy's time, times this, estimates the workload's
+    scale: float  # the proxy's time, multiplied by this, estimates the workload's
     warnings: tuple[str, ...] = ()  # why its scaled time may be off
     omitted: tuple[FusedLayer, ...] = ()  # the workload's layers that no proxy can hold

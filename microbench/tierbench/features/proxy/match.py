@@ -8,14 +8,20 @@ from dataclasses import replace
 
 from tierbench.features.proxy.costs import clusters_of, cost, intensity, memory_level, moved_bytes, total
 from tierbench.features.proxy.document import Amount, Bar, Disclosure, Match, Missing, Shares, UnknownNodes
-from tierbench.features.proxy.layers import RECURRENT, WRITTEN_AS, FusedLayer, LayerCount, Statistics
+from tierbench.features.proxy.layers import (
+    RECURRENT,
+    SUBSTITUTE_PRECISIONS,
+    FusedLayer,
+    LayerCount,
+    Statistics,
+)
 from tierbench.features.proxy.objective import structures
 from tierbench.render.sections import grouped
 from tierbench_kernels.problem import Shape
 
 _Measure = Callable[[FusedLayer], float]
-_Traits = Callable[[LayerCount], dict[str, bool]]  # whether a layer has each of some named traits
-_LANES = (8, 16, 32, 64)
+_Traits = Callable[[LayerCount], dict[str, bool]]  # says whether a layer has each named trait
+_VECTOR_LANES = (8, 16, 32, 64)
 _INTENSITY_EDGES = (1, 4, 16, 32, 64, 128, 256, 512)  # operations per byte
 _BANDS = ("no MACs", "<1", *(f"{low}-{high}" for low, high in itertools.pairwise(_INTENSITY_EDGES)), "512+")
 
@@ -40,18 +46,18 @@ def with_proxy_precisions(workload: Statistics) -> Statistics:
 
 
 def _with_proxy_precision(layer: FusedLayer) -> FusedLayer:
-    return replace(layer, precision=WRITTEN_AS.get(layer.precision, layer.precision))
+    return replace(layer, precision=SUBSTITUTE_PRECISIONS.get(layer.precision, layer.precision))
 
 
 def precision_warnings(layers: Iterable[FusedLayer]) -> Iterator[str]:
-    """Warnings about the precisions that standard ONNX or its runtimes cannot reproduce."""
+    """Yields warnings about the precisions that standard ONNX or its runtimes cannot reproduce."""
     for layer in layers:
         if layer.precision in ("fp8", "fp4"):
             yield f"a proxy cannot hold {layer.precision}, so those layers are written as int8"
-        elif layer.precision in WRITTEN_AS:
+        elif layer.precision in SUBSTITUTE_PRECISIONS:
             yield (
                 f"plain ONNX has no {layer.precision} type, so those layers are written as "
-                f"{WRITTEN_AS[layer.precision]}: the same MACs on twice the bytes"
+                f"{SUBSTITUTE_PRECISIONS[layer.precision]}: the same MACs on twice the bytes"
             )
         if layer.precision in ("binary", "ternary"):
             yield (
@@ -68,44 +74,46 @@ def matches(workload: Statistics, proxy: Statistics, scale: float) -> tuple[Matc
     """Compares MACs, bytes and layers, in total and by cluster. Clusters only in the proxy come last."""
     clusters = clusters_of(workload)
 
-    def match(name: str, wanted: Sequence[LayerCount], made: Sequence[LayerCount]) -> Match:
+    def match(name: str, workload_layers: Sequence[LayerCount], proxy_layers: Sequence[LayerCount]) -> Match:
         def amount(measure: _Measure) -> Amount:
-            aim, got = total(wanted, measure), scale * total(made, measure)
-            return Amount(workload=aim, proxy=got, error=got / aim - 1 if aim else None)
+            target, scaled = total(workload_layers, measure), scale * total(proxy_layers, measure)
+            return Amount(workload=target, proxy=scaled, error=scaled / target - 1 if target else None)
 
         return Match(
             name=name,
-            work_share=_share(wanted, workload.counts, cost) or 0,
+            work_share=_share(workload_layers, workload.counts, cost) or 0,
             macs=amount(macs),
             bytes=amount(moved_bytes),
             layers=amount(layer_count),
         )
 
-    wanted, made = (grouped(x.counts, lambda each: clusters.name_of(each.layer)) for x in (workload, proxy))
-    names = dict.fromkeys((*clusters.names, *made))
-    by_cluster = [match(name, wanted.get(name, []), made.get(name, [])) for name in names]
+    workload_layers, proxy_layers = (
+        grouped(x.counts, lambda each: clusters.name_of(each.layer)) for x in (workload, proxy)
+    )
+    names = dict.fromkeys((*clusters.names, *proxy_layers))
+    by_cluster = [match(name, workload_layers.get(name, []), proxy_layers.get(name, [])) for name in names]
     return match("total", workload.counts, proxy.counts), by_cluster
 
 
 def alignment(workload: Statistics, proxy: Statistics) -> list[Shares]:
-    """The share of the MACs whose channels are a multiple of each vector length."""
+    """Returns, for each vector length, the share of MACs in layers whose channels are a multiple of it."""
 
     def aligned(each: LayerCount) -> dict[str, bool]:
-        widths = _widths(each.layer) if each.layer.macs else ()
-        return {f"multiples of {lanes}": all(size % lanes == 0 for size in widths) for lanes in _LANES}
+        widths = _vectorized_sizes(each.layer) if each.layer.macs else ()
+        return {f"multiples of {lanes}": all(size % lanes == 0 for size in widths) for lanes in _VECTOR_LANES}
 
     return _shares(workload, proxy, aligned, macs)
 
 
 def memory(workload: Statistics, proxy: Statistics) -> list[Shares]:
-    """The share of weight bytes that is read from each memory level, the fastest level first."""
+    """Returns the share of weight bytes that is read from each memory level, the fastest level first."""
     return _shares(
         workload, proxy, lambda x: {memory_level(x.footprint_bytes): True}, lambda x: x.weight_bytes
     )
 
 
 def structure(workload: Statistics, proxy: Statistics) -> list[Shares]:
-    """The share of the layers that add a residual, open a branch, or have an operator fused into them."""
+    """Returns the shares of layers that add a residual, open a branch, or have a fused operator."""
     return _shares(workload, proxy, lambda each: structures(each.layer, each.forks), layer_count)
 
 
@@ -135,7 +143,7 @@ def _bars(workload: Statistics, proxy: Statistics, traits_of: _Traits) -> Iterat
 
 
 def _shares(workload: Statistics, proxy: Statistics, traits_of: _Traits, measure: _Measure) -> list[Shares]:
-    """For each trait, the share of the measure that is in layers with it, on both sides."""
+    """Returns, for each trait, the share of `measure` in layers that have it, in workload and proxy."""
 
     def share(side: Statistics, name: str) -> float | None:
         return _share((each for each in side.counts if traits_of(each).get(name)), side.counts, measure)
@@ -146,7 +154,7 @@ def _shares(workload: Statistics, proxy: Statistics, traits_of: _Traits, measure
 
 
 def missing(workload: Statistics, proxy: Statistics, omitted: Collection[FusedLayer]) -> list[Missing]:
-    """The layers that cannot be represented, and any other operator that the proxy lacks; largest first."""
+    """Lists the unrepresentable layers, and any other operator that the proxy lacks, costliest first."""
     present = {(each.layer.operator, each.layer.precision) for each in proxy.counts}
     absent: dict[tuple[str, str, bool], list[LayerCount]] = defaultdict(list)
     for each in workload.counts:
@@ -175,8 +183,8 @@ def unknown_nodes(workload: Statistics) -> list[UnknownNodes]:
     ]
 
 
-def _widths(layer: FusedLayer) -> tuple[int, ...]:
-    """The axes that a kernel lays along its vectors: the channels or features that go in and come out."""
+def _vectorized_sizes(layer: FusedLayer) -> tuple[int, ...]:
+    """Returns the sizes of the axes that a kernel vectorizes: the input and output channels or features."""
     if layer.kind == "conv":
         return layer.inputs[0][1], layer.output[1]
     if layer.kind == "attention":

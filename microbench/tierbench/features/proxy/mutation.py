@@ -10,34 +10,39 @@ from tierbench.features.proxy.costs import cost, family_of
 from tierbench.features.proxy.layers import DYNAMIC_QUANTIZER, FusedLayer
 from tierbench_kernels.problem import Shape
 
-_LANES = 16  # of a typical vector
+_LANES = 16
 _MAX_GENES = 20
 
 
 class Mutator:
-    """`templates` are the workload's distinct layers, and `costs` the proxy's target cost for each."""
+    """Makes and mutates chains.
+
+    `templates` are the workload's distinct layers, and `costs` are the proxy's target costs for them.
+    """
 
     def __init__(self, templates: Sequence[FusedLayer], costs: Sequence[float], rng: random.Random) -> None:
         self.templates, self.rng = templates, rng
-        self._budgets: dict[str, float] = dict.fromkeys(map(family_of, templates), 0.0)
+        self._family_costs: dict[str, float] = dict.fromkeys(map(family_of, templates), 0.0)
         for template, each in zip(templates, costs, strict=True):
-            self._budgets[family_of(template)] += each
-        self._odds = [math.sqrt(each) for each in costs]  # so that small families are drawn too
+            self._family_costs[family_of(template)] += each
+        self._template_odds = [math.sqrt(each) for each in costs]  # so that small families are drawn too
         operators = [layer.operator for layer in templates]
         self._concats = [index for index, name in enumerate(operators) if name == "Concat"]
         self._quantizers = [index for index, name in enumerate(operators) if name == DYNAMIC_QUANTIZER]
-        self._odds_after: dict[Shape, list[float]] = {}
+        self._odds_by_shape: dict[Shape, list[float]] = {}
 
     def new_chain(self) -> Chain:
         """Makes a chain of a few layers. The first is shrunk to about its whole family's target cost."""
-        gene = self._gene(None)
+        gene = self._random_gene(None)
         template = self.templates[gene.template]
         chain = Chain(template.inputs[0], (gene,))
-        share = min(1.0, self._budgets[family_of(template)] * self.rng.uniform(0.2, 1.2) / cost(template))
+        share = min(
+            1.0, self._family_costs[family_of(template)] * self.rng.uniform(0.2, 1.2) / cost(template)
+        )
         by_rows = share ** self.rng.choice((0, 0.5, 1)) if math.prod(_rows(chain.shape)) > 1 else 1.0
         chain = self._scale_rows(chain, by_rows)
         by_input = (share / by_rows) ** self.rng.choice((0, 0.5, 0.5, 1))
-        chain = self._scale_input(chain, by_input)
+        chain = self._scale_input_channels(chain, by_input)
         chain = self._scale_width(chain, 0, share / by_rows / by_input)
         if template.is_dynamic_int8 and self._quantizers:
             chain = chain._replace(genes=(Gene(self.rng.choice(self._quantizers), 0), *chain.genes))
@@ -47,7 +52,7 @@ class Mutator:
 
     def mutated(self, chain: Chain, mate: Chain) -> Chain:
         for _ in range(self.rng.choice((1, 1, 2, 2, 3))):
-            chain = self._change(chain, mate)
+            chain = self._mutate_once(chain, mate)
         return chain
 
     def resized(self, chain: Chain) -> Chain:
@@ -57,15 +62,15 @@ class Mutator:
         if choice in (0, 1):
             return self._scale_rows(chain, factor)
         if choice == 2:
-            return self._scale_input(chain, factor)
+            return self._scale_input_channels(chain, factor)
         chain = self._scale_width(chain, index, factor)
-        if choice == 3:  # the same MACs from other proportions
+        if choice == 3:  # make up for the new width elsewhere, to keep the same MACs
             if index:
                 return self._scale_width(chain, index - 1, 1 / factor)
-            return self._scale_input(chain, 1 / factor)
+            return self._scale_input_channels(chain, 1 / factor)
         return self._scale_rows(chain, 1 / factor) if choice == 4 else chain
 
-    def _change(self, chain: Chain, mate: Chain) -> Chain:
+    def _mutate_once(self, chain: Chain, mate: Chain) -> Chain:
         genes, index, choice = chain.genes, self.rng.randrange(len(chain.genes)), self.rng.randrange(17)
         before, gene, after = genes[:index], genes[index], genes[index + 1 :]
         if choice in (0, 1):
@@ -73,10 +78,12 @@ class Mutator:
         if choice == 2 and len(genes) > 1:  # remove a layer
             return Chain(chain.shape if index else self._shape_at(chain, 1), before + after)
         if choice == 3:  # change a layer's template
-            other = self._gene(self._shape_at(chain, index))
+            other = self._random_gene(self._shape_at(chain, index))
             return chain._replace(genes=(*before, gene._replace(template=other.template), *after))
         if choice == 4 and index > 1:  # make a layer read an earlier one
-            return chain._replace(genes=(*before, gene._replace(back=self.rng.randrange(index)), *after))
+            return chain._replace(
+                genes=(*before, gene._replace(steps_back=self.rng.randrange(index)), *after)
+            )
         if choice == 5:
             return self._prepend(chain)
         if choice == 6:  # crossover
@@ -87,28 +94,31 @@ class Mutator:
             return chain._replace(genes=(*genes[:-1], last, *mate.genes)[:_MAX_GENES])
         if choice == 10 and index:
             return self._branch(chain, index)
-        if choice == 7 and len(chain.shape) == 4:  # another of the workload's widths, at the same area
+        # Use another of the workload's image widths, at the same area.
+        if choice == 7 and len(chain.shape) == 4:
             *_, height, width = chain.shape
-            new_width = (width, *self.templates[self._gene(chain.shape).template].inputs[0])[-1]
+            new_width = (width, *self.templates[self._random_gene(chain.shape).template].inputs[0])[-1]
             return chain._replace(
                 shape=(*chain.shape[:2], max(1, round(height * width / new_width)), new_width)
             )
         return self.resized(chain)
 
-    def _gene(self, shape: Shape | None) -> Gene:
+    def _random_gene(self, shape: Shape | None) -> Gene:
         """Draws a gene, favouring the templates whose input is similar to `shape`."""
-        odds = self._odds
+        odds = self._template_odds
         if shape is not None:
             key = (len(shape), *shape[-1:]) if len(shape) == 4 else (len(shape), *_rows(shape))
-            if key not in self._odds_after:
-                pairs = zip(self._odds, self.templates, strict=True)
-                self._odds_after[key] = [each * _similarity(shape, layer.inputs[0]) for each, layer in pairs]
-            odds = self._odds_after[key]
+            if key not in self._odds_by_shape:
+                pairs = zip(self._template_odds, self.templates, strict=True)
+                self._odds_by_shape[key] = [
+                    each * _similarity(shape, layer.inputs[0]) for each, layer in pairs
+                ]
+            odds = self._odds_by_shape[key]
         (index,) = self.rng.choices(range(len(odds)), odds)
         return Gene(index, width_of(self.templates[index]))
 
     def _shape_at(self, chain: Chain, index: int) -> Shape:
-        """The shape that a layer at `index` would read."""
+        """Returns the shape that a layer at `index` would read."""
         steps = steps_of(chain._replace(genes=chain.genes[:index]), self.templates) if index else None
         return steps[index - 1].layer.output if steps else chain.shape
 
@@ -117,23 +127,23 @@ class Mutator:
         index = self.rng.choice((count, self.rng.randint(1, count)))
         back = self.rng.randrange(index) if self.rng.random() < 0.15 else 0
         shape = self._shape_at(chain, index - back)
-        gene = self._gene(shape)._replace(back=back)
-        if shape and self.rng.random() < 0.5:  # so that what follows stays as it is
+        gene = self._random_gene(shape)._replace(steps_back=back)
+        if shape and self.rng.random() < 0.5:  # keep the channel count, so that later layers keep their sizes
             gene = gene._replace(width=shape[channel_axis(shape)])
         return chain._replace(genes=(*chain.genes[:index], gene, *chain.genes[index:])[:_MAX_GENES])
 
     def _branch(self, chain: Chain, index: int) -> Chain:
         """Adds a layer parallel to the one at `index`, and a Concat of the two if the workload has any."""
-        gene, other = chain.genes[index], self._gene(self._shape_at(chain, index))
-        half = self._scaled(gene.width, 0.5, _LANES)
+        gene, other = chain.genes[index], self._random_gene(self._shape_at(chain, index))
+        half = self._scale_size(gene.width, 0.5, _LANES)
         if self.rng.random() < 0.5:
             gene, other = gene._replace(width=half), gene._replace(width=max(gene.width - half, _LANES))
         closing = [Gene(self.rng.choice(self._concats), 0)] if self._concats else []
-        added = gene, other._replace(back=1), *closing
+        added = gene, other._replace(steps_back=1), *closing
         return chain._replace(genes=(*chain.genes[:index], *added, *chain.genes[index + 1 :])[:_MAX_GENES])
 
     def _prepend(self, chain: Chain) -> Chain:
-        gene, shape = self._gene(chain.shape), chain.shape
+        gene, shape = self._random_gene(chain.shape), chain.shape
         template = self.templates[gene.template]
         if not shape or not template.inputs[0]:
             return chain
@@ -153,28 +163,30 @@ class Mutator:
         axes = axes or ([3] if len(shape) == 4 else [])
         if axes and factor != 1:
             axis = self.rng.choice(axes)
-            shape[axis] = self._scaled(shape[axis], factor, 1)
+            shape[axis] = self._scale_size(shape[axis], factor, 1)
         return chain._replace(shape=tuple(shape))
 
-    def _scale_input(self, chain: Chain, factor: float) -> Chain:
+    def _scale_input_channels(self, chain: Chain, factor: float) -> Chain:
         shape, first = list(chain.shape), self.templates[chain.genes[0].template]
         if shape and family_of(first) != "first conv":
             axis = channel_axis(chain.shape)
             head = first.inputs[0][-1] // first.groups if first.kind == "attention" else None
-            shape[axis] = self._scaled(shape[axis], factor, head or self._multiple(shape[axis]))
+            shape[axis] = self._scale_size(shape[axis], factor, head or self._random_multiple(shape[axis]))
         return chain._replace(shape=tuple(shape))
 
     def _scale_width(self, chain: Chain, index: int, factor: float) -> Chain:
         genes, gene = list(chain.genes), chain.genes[index]
-        genes[index] = gene._replace(width=self._scaled(gene.width, factor, self._multiple(gene.width)))
+        genes[index] = gene._replace(
+            width=self._scale_size(gene.width, factor, self._random_multiple(gene.width))
+        )
         return chain._replace(genes=tuple(genes))
 
-    def _multiple(self, size: int) -> int:
-        """Draws what a size is rounded to: usually whole vectors. The objective penalises remainders."""
+    def _random_multiple(self, size: int) -> int:
+        """Draws a multiple to round a size to: usually whole vectors, as remainders are penalised."""
         own = math.gcd(size, _LANES)
         return self.rng.choice((own, own, _LANES, _LANES, 2 * _LANES, 4 * _LANES, max(own // 2, 1)))
 
-    def _scaled(self, size: int, factor: float, step: int) -> int:
+    def _scale_size(self, size: int, factor: float, step: int) -> int:
         if factor == 1:
             return size
         scaled = round(size * factor / step) * step

@@ -15,12 +15,12 @@ from scipy.optimize import differential_evolution
 from threadpoolctl import threadpool_limits
 
 from tierbench.errors import InputError
-from tierbench.features.proxy.chains import Chain, Gene, is_representable, joined, steps_of, width_of
+from tierbench.features.proxy.chains import Chain, Gene, is_representable, join_chains, steps_of, width_of
 from tierbench.features.proxy.costs import (
-    CACHES,
-    CALL,
-    WEIGHT_BYTE,
-    arithmetic,
+    CACHE_BYTES,
+    CALL_COST,
+    WEIGHT_BYTE_COST,
+    arithmetic_cost,
     clusters_of,
     cost,
     memory_level,
@@ -30,19 +30,19 @@ from tierbench.features.proxy.layers import Design, FusedLayer, Statistics, Step
 from tierbench.features.proxy.mutation import Mutator
 from tierbench.features.proxy.objective import Objective, Vector
 
-# By stage, the weight of the MACs' errors against the others. It starts low, to let layers vary.
-_STRICTNESS = (0.0005, 0.001, 0.002, 0.004, 0.01, 0.03)
+# The weight of errors in MACs, relative to the other errors. It starts low, to let the layers vary.
+_MAC_WEIGHT_BY_STAGE = (0.0005, 0.001, 0.002, 0.004, 0.01, 0.03)
 _VARIANTS = 240  # in each generation
 _RESTART_GENERATIONS = 8  # a random chain is dropped this often, to escape a local minimum
 _NEW_SLOTS = 4  # in each generation
-_CLOSE_ENOUGH = 0.8  # the search ends once every sum of MACs is within this share of its tolerance
-_GENERATIONS = 32  # of each stage. A count and not a time, so that a seed gives one result on any machine.
-# Beyond these, the result gets a warning.
-_MAX_LOADING = 0.05  # the share of the cost that loads weights which only the proxy keeps in a cache
-_MAX_EXCESS = 1.15  # the proxy's cost over its target
-_MAX_OVERHEAD = 0.25  # the share of the proxy's cost that only starts it and its layers
-_MAX_MISMATCH = 0.12  # as a share of the cost
-_START = 5 * CALL  # the cost of starting a whole network
+_STOP_TOLERANCE = 0.8  # the search ends once every sum of MACs is within this share of its tolerance
+_GENERATIONS_PER_STAGE = 32  # a count and not a time, so that a seed gives the same result on any machine
+# A result that exceeds one of these limits gets a warning.
+_MAX_LOADING_SHARE = 0.05  # the cost of loading weights that only the proxy can keep in a cache
+_MAX_COST_RATIO = 1.15  # the proxy's cost divided by its target
+_MAX_OVERHEAD_SHARE = 0.25  # the cost of starting the proxy and its layers
+_MAX_MISMATCH_SHARE = 0.12  # the distance from the workload's features, as a share of the cost
+_NETWORK_START_COST = 5 * CALL_COST
 
 
 class _Candidate(NamedTuple):
@@ -50,28 +50,28 @@ class _Candidate(NamedTuple):
     vector: Vector  # its contribution to the objective's sums
 
 
-_Slots = list[list[_Candidate]]  # the candidates for each chain of the network
+_Slots = list[list[_Candidate]]  # a slot is a place for one chain in the network, and lists its candidates
 _Vary = Callable[[Chain, Chain], Chain]  # makes a variant of a chain, given another as its mate
 
 
 def _evolve(objective: Objective, mutator: Mutator, generations: int) -> list[Chain]:
-    """Runs `generations` generations at each stage of strictness, and returns the best chains."""
+    """Runs `generations` generations in each stage, and returns the best chains."""
     members: list[_Candidate] = []
-    for strictness in _STRICTNESS:
+    for mac_weight in _MAC_WEIGHT_BY_STAGE:
         weights = np.ones_like(objective.target)
-        weights[: objective.strict] = strictness
+        weights[: objective.mac_slots] = mac_weight
         best = members
         for generation in range(generations):
-            if best and generation % _RESTART_GENERATIONS == 0 and strictness < _STRICTNESS[-1]:
+            if best and generation % _RESTART_GENERATIONS == 0 and mac_weight < _MAC_WEIGHT_BY_STAGE[-1]:
                 members = mutator.rng.sample(best, len(best) - 1)
             members = _descend(_candidates(members, objective, mutator, mutator.mutated), objective, weights)
             best = min(best, members, key=lambda each: _distance(each, objective, weights))
         slots = _candidates(best, objective, mutator, lambda chain, _: mutator.resized(chain))
         members = _recombine(slots, objective, weights, mutator.rng.getrandbits(32))
     for _ in range(generations):
-        if np.abs(_residual(members, objective)[: objective.strict]).max(initial=0) < _CLOSE_ENOUGH:
+        if np.abs(_residual(members, objective)[: objective.mac_slots]).max(initial=0) < _STOP_TOLERANCE:
             break
-        weights[: objective.strict] *= 1.5
+        weights[: objective.mac_slots] *= 1.5
         members = _descend(_candidates(members, objective, mutator, mutator.mutated), objective, weights)
     return [member.chain for member in members if member.chain]
 
@@ -103,26 +103,29 @@ def _candidates(members: list[_Candidate], objective: Objective, mutator: Mutato
 
 
 def _descend(slots: _Slots, objective: Objective, weights: Vector) -> list[_Candidate]:
-    """Greedy descent: repeats the best change of one or two slots until none helps."""
+    """Descends greedily, by repeating the best change of one or two slots until no change helps."""
     members = [member for slot in slots for member in slot]
-    owners = np.repeat(np.arange(len(slots)), [len(slot) for slot in slots])
-    chosen = np.searchsorted(owners, np.arange(len(slots)))
+    slot_indices = np.repeat(np.arange(len(slots)), [len(slot) for slot in slots])
+    chosen = np.searchsorted(slot_indices, np.arange(len(slots)))
     vectors, target = np.array([member.vector for member in members]) * weights, objective.target * weights
     for _ in slots:
-        changes = vectors - vectors[chosen[owners]]
+        changes = vectors - vectors[chosen[slot_indices]]
         products = changes @ changes.T
-        alone = 2 * changes @ (vectors[chosen].sum(axis=0) - target) + products.diagonal()
-        paired = alone[:, None] + alone + 2 * products
-        paired[owners[:, None] == owners] = np.inf
-        pair = np.array(np.unravel_index(paired.argmin(), paired.shape))
-        if paired.min() > -1e-12:
+        single_changes = 2 * changes @ (vectors[chosen].sum(axis=0) - target) + products.diagonal()
+        pair_changes = single_changes[:, None] + single_changes + 2 * products
+        pair_changes[slot_indices[:, None] == slot_indices] = np.inf
+        pair = np.array(np.unravel_index(pair_changes.argmin(), pair_changes.shape))
+        if pair_changes.min() > -1e-12:
             break
-        chosen[owners[pair]] = pair
+        chosen[slot_indices[pair]] = pair
     return [members[index] for index in chosen if members[index].chain]
 
 
 def _recombine(slots: _Slots, objective: Objective, weights: Vector, seed: int) -> list[_Candidate]:
-    """Differential evolution over all slots. Candidates are sorted by distance, so near indices are alike."""
+    """Runs differential evolution over all slots.
+
+    A slot's candidates are sorted by distance from its current one, so that nearby indices are similar.
+    """
     ranked = [
         sorted(slot, key=lambda each: float(np.sum(((each.vector - slot[0].vector) * weights) ** 2)))
         for slot in slots
@@ -154,7 +157,7 @@ def _recombine(slots: _Slots, objective: Objective, weights: Vector, seed: int) 
 
 
 def search(
-    statistics: Statistics, fraction: float = 0.1, seed: int = 0, *, generations: int = _GENERATIONS
+    statistics: Statistics, fraction: float = 0.1, seed: int = 0, *, generations: int = _GENERATIONS_PER_STAGE
 ) -> Design:
     """Designs a proxy that does `fraction` of the workload's work."""
     counts = [each for each in statistics.counts if is_representable(each.layer)]
@@ -167,18 +170,18 @@ def search(
     costs: dict[FusedLayer, float] = defaultdict(float)
     for each in counts:
         costs[each.layer] += each.runs * cost(each.layer)
-    # With weights in the thousands, a tenth of the work would exceed one run of every model.
-    once = sum(each.count * cost(each.layer) for each in counts)
-    share = min(fraction, once / sum(costs.values()))
+    # With model weights in the thousands, a tenth of the work would exceed one run of every model.
+    single_run_cost = sum(each.count * cost(each.layer) for each in counts)
+    share = min(fraction, single_run_cost / sum(costs.values()))
     objective = Objective(counts, clusters_of(statistics), share)
     targets = [share * costs[layer] for layer in objective.templates]
     mutator = Mutator(objective.templates, targets, random.Random(seed))
-    with threadpool_limits(1):  # sums in one order, whatever the number of cores
+    with threadpool_limits(1):  # one thread sums in the same order on any machine
         chains = _evolve(objective, mutator, min(generations, 2 * len(costs)))
-    if not chains:  # even one layer is more than its share
+    if not chains:  # even a single layer exceeds the target cost, so use the costliest one
         layer = max(costs, key=costs.__getitem__)
         chains = [Chain(layer.inputs[0], (Gene(objective.templates.index(layer), width_of(layer)),))]
-    steps = joined([steps_of(chain, objective.templates) or [] for chain in chains])
+    steps = join_chains([steps_of(chain, objective.templates) or [] for chain in chains])
     omitted = tuple(dict.fromkeys(each.layer for each in statistics.counts if each.layer not in costs))
     warnings = [
         *_size_warning(steps, share * total(statistics.counts), objective.mismatch(chains)),
@@ -192,17 +195,17 @@ def search(
     return Design(steps, 1 / share, tuple(warnings), omitted)
 
 
-def _size_warning(steps: Sequence[Step], wanted: float, mismatch: float) -> Iterator[str]:
-    """Warns if the proxy is too small to be like its workload. `wanted` is its target cost."""
-    spent = _START + sum(cost(step.layer) for step in steps)
-    fixed = (_START + CALL * len(steps)) / spent
-    if spent > _MAX_EXCESS * wanted or fixed > _MAX_OVERHEAD:
+def _size_warning(steps: Sequence[Step], target_cost: float, mismatch: float) -> Iterator[str]:
+    """Warns if the proxy is too small to resemble its workload."""
+    proxy_cost = _NETWORK_START_COST + sum(cost(step.layer) for step in steps)
+    fixed_share = (_NETWORK_START_COST + CALL_COST * len(steps)) / proxy_cost
+    if proxy_cost > _MAX_COST_RATIO * target_cost or fixed_share > _MAX_OVERHEAD_SHARE:
         yield (
-            f"the workload is too small to shrink this far: about {fixed:.0%} of the proxy's time is the "
-            f"fixed cost of starting it and its layers, and in all it has {spent / wanted:.0%} of the work "
-            "that it should, so its scaled time is unreliable; use a larger --fraction"
+            f"the workload is too small to shrink this far: about {fixed_share:.0%} of the proxy's time is "
+            f"the fixed cost of starting it and its layers, and in all it has {proxy_cost / target_cost:.0%} "
+            "of the work that it should, so its scaled time is unreliable; use a larger --fraction"
         )
-    elif mismatch > _MAX_MISMATCH:
+    elif mismatch > _MAX_MISMATCH_SHARE:
         yield (
             "the workload has too few layers to shrink this far without changing their shapes: about "
             f"{min(mismatch, 1):.0%} of the proxy's work is unlike the workload's, and its scaled time "
@@ -212,21 +215,21 @@ def _size_warning(steps: Sequence[Step], wanted: float, mismatch: float) -> Iter
 
 def _cache_warning(statistics: Statistics, steps: Sequence[Step], share: float) -> Iterator[str]:
     """Warns if only the proxy's weights fit a cache, and the workload spends much time loading its own."""
-    layers, whole = [step.layer for step in steps], total(statistics.counts)
+    layers, total_cost = [step.layer for step in steps], total(statistics.counts)
     footprint = sum(layer.weight_bytes for layer in layers) + max(layer.activation_bytes for layer in layers)
-    capacity = next((size for size in CACHES.values() if footprint <= size), None)
+    capacity = next((size for size in CACHE_BYTES.values() if footprint <= size), None)
     if capacity is None:
         return
     loading = sum(
-        each.runs * max(0.0, WEIGHT_BYTE * each.layer.weight_bytes - arithmetic(each.layer) / 2)
+        each.runs * max(0.0, WEIGHT_BYTE_COST * each.layer.weight_bytes - arithmetic_cost(each.layer) / 2)
         for each in statistics.counts
         if each.footprint_bytes > capacity
     )
-    if loading > _MAX_LOADING * whole:
+    if loading > _MAX_LOADING_SHARE * total_cost:
         enough = 2 * capacity / footprint * share
         yield (
             f"the proxy's {footprint / 1e6:.3g} MB fit {memory_level(footprint)} of {capacity >> 20} MiB, "
-            f"but the workload's weights do not; loading them is about {loading / whole:.0%} of the work, "
-            "and may be too quick in the proxy"
+            f"but the workload's weights do not; loading them is about {loading / total_cost:.0%} of the "
+            "work, and may be too quick in the proxy"
             + (f"; --fraction {enough:.2g} would make the proxy too large for it too" if enough < 1 else "")
         )

@@ -30,15 +30,15 @@ from tierbench.wording import plural
 from tierbench_kernels.precision import Array
 
 _BUDGET_SECONDS = 30.0
-_FEWEST_ROUNDS = 15
-_MIN_BOOTSTRAP_ROUNDS, _RESAMPLES, _BLOCKS = 5, 2000, 5
-_REPORTS = (".html", ".htm", ".png", ".svg", ".json")
+_MIN_ROUNDS = 15
+_MIN_BOOTSTRAP_ROUNDS, _RESAMPLES, _BOOTSTRAP_BLOCKS = 5, 2000, 5
+_REPORT_SUFFIXES = (".html", ".htm", ".png", ".svg", ".json")
 
-_Members = Sequence[tuple[Model, float]]
+_WeightedModels = Sequence[tuple[Model, float]]
 
 
 class Validator:
-    """Checks its settings when it is made, so that a bad one is refused before the search."""
+    """Validates a proxy. The constructor checks the settings, so a bad one is refused before the search."""
 
     def __init__(
         self,
@@ -53,14 +53,14 @@ class Validator:
         report: PathLike | None = None,
         sources: Iterable[object] = (),
     ) -> None:
-        """Defaults to every runtime, on one thread and on all. `report` may not be one of `sources`."""
+        """By default, every runtime is timed on one thread and on all. `report` must not be in `sources`."""
         self.request = Request(
             backends=backends or runtimes(),
             threads=threads or [1, "all"],
             cpus=cpus,
             timeout_seconds=timeout_seconds,
             seed=seed,
-            **budget(budget_seconds, _BUDGET_SECONDS, _FEWEST_ROUNDS),
+            **budget(budget_seconds, _BUDGET_SECONDS, _MIN_ROUNDS),
         )
         chosen_host(cpus, self.request.threads)
         for spec in backends:
@@ -71,21 +71,25 @@ class Validator:
         self.devices = read_devices(devices, (), ())[0] if device_list(devices) else []
         self.report: Output | None = None
         if report is not None:
-            if Path(report).suffix.lower() not in _REPORTS:
+            if Path(report).suffix.lower() not in _REPORT_SUFFIXES:
                 raise InputError(f"--report {report}: give a name that ends in .html, .png, .svg or .json")
             check_apart(report, [*sources, *device_files(devices), *selected_files(backends)], "--report")
             self.report = Output(report, flag="--report")
 
     def run(
         self,
-        members: _Members,
+        members: _WeightedModels,
         proxy: PathLike,
         scale: float,
         statistics: tuple[Statistics, Statistics],
         absent: Sequence[str] = (),
         progress: OnProgress = None,
     ) -> Validation:
-        """`statistics` are the workload's and the proxy's. `absent` names saved statistics with no model."""
+        """Times the proxy beside the workload's models, and predicts both on each device.
+
+        `statistics` holds the workload's and then the proxy's. `absent` names the statistics files that were
+        given in place of models.
+        """
         [loaded] = load_models([Path(proxy)])
         compared = () if absent else members  # the proxy cannot be compared with part of a workload
         request = replace(self.request, runs=[*(model for model, _ in compared), loaded])
@@ -111,7 +115,7 @@ class Validator:
 
 
 def trials(
-    results: Results, backends: Iterable[BackendRecords], members: _Members, proxy: Model, scale: float
+    results: Results, backends: Iterable[BackendRecords], members: _WeightedModels, proxy: Model, scale: float
 ) -> list[Trial]:
     found = []
     for backend in backends:
@@ -143,19 +147,22 @@ def trial_of(label: str, members: Sequence[tuple[Record, float]], proxy: Record,
         proxy_seconds=proxy.seconds,
         scaled_seconds=scaled_seconds,
         error=error,
-        error_interval=None if error is None else _interval(members, proxy, scale, error),
+        error_interval=None if error is None else _error_interval(members, proxy, scale, error),
         notes=[faults[name] for name, record in named if record.status == "inexact"],
     )
 
 
-def _interval(
+def _error_interval(
     members: Sequence[tuple[Record, float]], proxy: Record, scale: float, error: float
 ) -> tuple[float, float] | None:
-    """A paired block bootstrap of the error. Rounds are drawn in blocks, since slowdowns last a while."""
+    """Returns the error's confidence interval, by a paired block bootstrap, or None with too few rounds.
+
+    Rounds are drawn in blocks, since a slowdown lasts for several rounds.
+    """
     rounds = min(record.rounds for record in (proxy, *(record for record, _ in members)))
     if rounds < _MIN_BOOTSTRAP_ROUNDS:
         return None
-    length = rounds // _BLOCKS
+    length = rounds // _BOOTSTRAP_BLOCKS
     starts = np.random.default_rng(0).integers(rounds, size=(_RESAMPLES, -(-rounds // length), 1))
     drawn = ((starts + np.arange(length)) % rounds).reshape(_RESAMPLES, -1)[:, :rounds]
 
@@ -169,7 +176,7 @@ def _interval(
     return min(float(low), error), max(float(high), error)
 
 
-def _standing(device: Device, members: _Members, proxy: Model, scale: float) -> Standing:
+def _standing(device: Device, members: _WeightedModels, proxy: Model, scale: float) -> Standing:
     own = device.predict(proxy.graph)
     parts = (own.device, own.backend, own.threads and plural(own.threads, "thread"), own.arrangement)
     predictions = [(device.predict(model.graph), weight) for model, weight in members]
@@ -180,20 +187,20 @@ def standing_of(
     device: str, members: Sequence[tuple[Prediction, float]], proxy: Prediction, scale: float
 ) -> Standing:
     """Compares estimates if every network has one, and otherwise bounds, so a sum never mixes the two."""
-    everyone = [*(each for each, _ in members), proxy]
-    is_bound = not all(each.estimate_seconds for each in everyone)
+    predictions = [*(each for each, _ in members), proxy]
+    is_bound = not all(each.estimate_seconds for each in predictions)
 
     def seconds(each: Prediction) -> float:
         return (each.bound_seconds if is_bound else each.estimate_seconds) or 0
 
-    if lacking := next((each for each in everyone if not seconds(each)), None):
+    if lacking := next((each for each in predictions if not seconds(each)), None):
         name = "the proxy" if lacking is proxy else lacking.model
         cause = (lacking.reason or "it has no bound").partition("; try ")[0]  # that advice is for `predict`
         return Standing(device=device, reason=f"{name}: {cause}")
     return Standing(
         device=device,
         is_bound=is_bound,
-        is_partial=any(each.uncounted or each.uncovered for each in everyone),
+        is_partial=any(each.uncounted or each.uncovered for each in predictions),
         basis=proxy.bound_basis if is_bound else proxy.estimate_basis,
         workload_seconds=sum(weight * seconds(each) for each, weight in members),
         scaled_seconds=scale * seconds(proxy),
@@ -201,7 +208,7 @@ def standing_of(
 
 
 def swaps_among(standings: Iterable[Standing]) -> list[Swap]:
-    """The pairs of devices that the proxy ranks wrongly, the widest gap first. A tie is not counted."""
+    """Returns the pairs of devices that the proxy ranks wrongly, widest gap first. A tie does not count."""
     timed = sorted(
         (each.workload_seconds, each.scaled_seconds, each.device)
         for each in standings

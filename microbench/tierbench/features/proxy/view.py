@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_PRIVACY = "Unlike the proxy, this names the workload's models and gives their times. Keep it private."
+_PRIVACY_NOTE = "Unlike the proxy, this names the workload's models and gives their times. Keep it private."
 _INTERVAL = f"{document.CONFIDENCE:.0%} interval"
 _MAX_SWAPS = 5
-_WIDE_INTERVAL = 0.1  # an error with a wider one is called uncertain
+_WIDE_INTERVAL = 0.1  # an error with a wider interval is reported as uncertain
 
 
 def proxy_view(proxy: Proxy, page: bool) -> Sections:
@@ -52,7 +52,7 @@ def proxy_view(proxy: Proxy, page: bool) -> Sections:
     table.add("proxy", lambda each: percent(each.proxy))
     yield table
     yield Text(map(sentence, proxy.notes), "note")
-    yield Card("What the proxy reveals", [Text(_revealed(proxy))])
+    yield Card("What the proxy reveals", [Text(_disclosure_lines(proxy))])
     if proxy.validation:
         yield from validation_view(proxy.validation, page)
 
@@ -62,7 +62,7 @@ def proxy_warnings(proxy: Proxy) -> Iterator[str]:
     for each in (each for each in proxy.missing if not each.representable):
         macs = f"{percent(each.mac_share)} of the MACs, " if each.mac_share else ""
         yield (
-            f"{_name(each)} cannot be represented, so the scaled time leaves out "
+            f"{_operator_text(each)} cannot be represented, so the scaled time leaves out "
             f"{plural(each.layers, 'layer')} with {macs}{percent(each.byte_share)} of the bytes and about "
             f"{percent(each.work_share)} of the work"
         )
@@ -71,9 +71,9 @@ def proxy_warnings(proxy: Proxy) -> Iterator[str]:
             f"{nodes.operator}: of unknown cost, and left out of the proxy and its scale; such nodes are "
             f"{percent(nodes.layer_share)} of the layers run, and their share of the work is unknown"
         )
-    off = [proxy.total] if abs(proxy.total.macs.error or 0) > document.TOTAL_TOLERANCE else []
-    off += [match for match in proxy.clusters if abs(match.macs.error or 0) > document.CLUSTER_TOLERANCE]
-    if errors := "; ".join(f"{match.name} {_error(match.macs)}" for match in off):
+    misses = [proxy.total] if abs(proxy.total.macs.error or 0) > document.TOTAL_TOLERANCE else []
+    misses += [match for match in proxy.clusters if abs(match.macs.error or 0) > document.CLUSTER_TOLERANCE]
+    if errors := "; ".join(f"{match.name} {_error_text(match.macs)}" for match in misses):
         yield f"the MACs are off by more than 1% in total or 3% in a cluster: {errors}"
 
 
@@ -81,24 +81,26 @@ def _match_table(proxy: Proxy) -> Table[Match]:
     notes = ["MACs, bytes and layers are the workload's. The proxy's are multiplied by the scale to compare."]
     if few := [each for each in proxy.missing if each.representable]:
         work = percent(sum(each.work_share for each in few))
-        notes.append(f"Left out as too small, with {work} of the work: {', '.join(map(_name, few))}.")
+        notes.append(
+            f"Left out as too small, with {work} of the work: {', '.join(map(_operator_text, few))}."
+        )
     table = Table("Match by cluster", proxy.clusters, notes)
     table.add("cluster", lambda match: match.name, "prose", total=proxy.total.name)
     columns: dict[str, Callable[[Match], str]] = {
         "estimated work": lambda match: percent(match.work_share),
         "MACs": lambda match: count(match.macs.workload) if match.macs.workload else UNKNOWN,
-        "MAC error": lambda match: _error(match.macs),
+        "MAC error": lambda match: _error_text(match.macs),
         "bytes": lambda match: size(round(match.bytes.workload)),
-        "byte error": lambda match: _error(match.bytes),
-        "layers": lambda match: _number(match.layers.workload),
-        "proxy layers": lambda match: _number(match.layers.proxy),
+        "byte error": lambda match: _error_text(match.bytes),
+        "layers": lambda match: _count_text(match.layers.workload),
+        "proxy layers": lambda match: _count_text(match.layers.proxy),
     }
     for heading, cell in columns.items():
         table.add(heading, cell, total=cell(proxy.total))
     return table
 
 
-def _revealed(proxy: Proxy) -> list[str]:
+def _disclosure_lines(proxy: Proxy) -> list[str]:
     found = proxy.disclosure
     macs = f", where they do {percent(found.shared_mac_share)} of the MACs" if found.shared_mac_share else ""
     lines = [
@@ -116,28 +118,28 @@ def _revealed(proxy: Proxy) -> list[str]:
     return lines
 
 
-def _name(missing: Missing) -> str:
+def _operator_text(missing: Missing) -> str:
     return missing.operator + ("" if missing.precision == "fp32" else f" in {missing.precision}")
 
 
-def _error(amount: Amount) -> str:
+def _error_text(amount: Amount) -> str:
     if amount.error is None:
         return "extra" if amount.proxy else UNKNOWN
-    return f"{amount.error:+.0%}" if abs(amount.error) >= 0.1 else _signed(round(amount.error, 3) + 0)
+    return f"{amount.error:+.0%}" if abs(amount.error) >= 0.1 else _signed_percent(round(amount.error, 3) + 0)
 
 
-def _signed(share: float | None) -> str:
+def _signed_percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:+.1%}"
 
 
-def _number(value: float) -> str:
+def _count_text(value: float) -> str:
     return count(value) if value >= 1e4 else f"{value:,.0f}" if value == round(value) else figure(value)
 
 
 def validation_view(found: Validation, page: bool) -> Sections:
     title = f"{found.proxy} against a workload of {plural(len(found.members) + len(found.absent), 'model')}"
     ranked = sorted((x for x in found.standings if not x.reason), key=lambda x: x.workload_seconds or 0)
-    yield Title(title, [*found.facts, _PRIVACY])
+    yield Title(title, [*found.facts, _PRIVACY_NOTE])
     yield Text([_time_conclusion(found), _rank_conclusion(found, len(ranked))], "conclusion")
     yield Text(_validation_warnings(found), "warning")
     yield _time_table(found)
@@ -177,8 +179,8 @@ def _time_conclusion(found: Validation) -> str:
         " The machine was busy, so trust neither the errors nor their intervals." if found.disturbed else ""
     )
     return (
-        f"The scaled time's {'worst ' * (len(judged) > 1)}error is {_signed(worst.error)}, on {worst.label}. "
-        f"The proxy runs {span} as fast as the workload.{busy}"
+        f"The scaled time's {'worst ' * (len(judged) > 1)}error is {_signed_percent(worst.error)}, "
+        f"on {worst.label}. The proxy runs {span} as fast as the workload.{busy}"
     )
 
 
@@ -216,8 +218,8 @@ def _time_table(found: Validation) -> Table[Trial]:
     table.add("backend", lambda trial: trial.label, "prose")
     table.add("workload", lambda trial: duration(trial.workload_seconds))
     table.add("proxy x scale", lambda trial: duration(trial.scaled_seconds))
-    table.add("error", lambda trial: _signed(trial.error))
-    table.add(_INTERVAL, lambda trial: " to ".join(map(_signed, trial.error_interval or [None])))
+    table.add("error", lambda trial: _signed_percent(trial.error))
+    table.add(_INTERVAL, lambda trial: " to ".join(map(_signed_percent, trial.error_interval or [None])))
     table.add("proxy", lambda trial: duration(trial.proxy_seconds))
     table.add("time saved", lambda trial: f"{1 - 1 / trial.speedup:.0%}" if trial.speedup else None)
     return table
@@ -242,7 +244,9 @@ def _device_table(found: Validation, ranked: Sequence[Standing]) -> Table[Standi
     table.add("rank by proxy", [1 + sorted(scaled).index(seconds) for seconds in scaled])
     table.add("workload", map(duration, workload))
     table.add("proxy x scale", map(duration, scaled))
-    table.add("error", lambda each: _signed((each.scaled_seconds or 0) / (each.workload_seconds or 1) - 1))
+    table.add(
+        "error", lambda each: _signed_percent((each.scaled_seconds or 0) / (each.workload_seconds or 1) - 1)
+    )
     table.add("basis", lambda each: f"{each.basis} bound" if each.is_bound else "estimate", "word", wide=True)
     return table
 
@@ -275,18 +279,18 @@ def _draw_shares(axes: Axes, bars: Sequence[Bar], amount: str, grouping: str) ->
 
 
 def _draw_errors(axes: Axes, trials: Sequence[Trial]) -> None:
-    reach = 0.1  # at least, so that a small error looks small
+    axis_limit = 0.1  # the minimum, so that a small error looks small
     for row, trial in enumerate(trials):
         if trial.error is None:
             canvas.write_beside(axes, (0, row), "not measured", color=canvas.GREY)
             continue
         low, high = trial.error_interval or (trial.error, trial.error)
-        reach = max(reach, -low, high)
+        axis_limit = max(axis_limit, -low, high)
         axes.plot((low, high), (row, row), color=canvas.ORANGE, linewidth=4, alpha=0.35)
         axes.plot(trial.error, row, "o", color=canvas.ORANGE)
-        canvas.write_beside(axes, (high, row), f" {_signed(trial.error)}")
+        canvas.write_beside(axes, (high, row), f" {_signed_percent(trial.error)}")
     axes.axvline(0, color=canvas.INK, linewidth=0.8)
-    axes.set_xlim(-1.2 * reach, 1.2 * reach)
+    axes.set_xlim(-1.2 * axis_limit, 1.2 * axis_limit)
     canvas.name_rows(axes, [trial.label for trial in trials])
     canvas.format_ticks(axes.xaxis, lambda share: f"{100 * share:+.3g}%" if round(share, 9) else "0")
     canvas.panel_title(axes, f"Error of the scaled time, with its {_INTERVAL}")

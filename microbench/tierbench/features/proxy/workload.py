@@ -19,10 +19,11 @@ from tierbench.graph import Graph
 from tierbench.reading import open_input, read_json
 from tierbench_kernels.text import decode
 
-CUSTOM = "custom operator"  # stands for any that ONNX does not define, whose name may be private
+# Replaces the name of any operator that ONNX does not define, which may be private.
+CUSTOM_OPERATOR = "custom operator"
 _FORMAT = 1
 _MIN_WEIGHT, _MAX_WEIGHT = 1e-12, 1e15
-_KEY = "workload_statistics"
+_MODELS_KEY = "workload_statistics"
 _LIMIT_BYTES = 256 << 20
 _ADVICE = "give a file that --save-statistics wrote"
 
@@ -34,12 +35,12 @@ class ModelStatistics:
     digest: str  # identifies the model's file and input shapes
     weight: float  # how often the workload runs it
     counts: tuple[LayerCount, ...]  # for one run
-    uncounted: tuple[tuple[str, int], ...] = ()  # operators of unknown cost, and their numbers
+    uncounted: tuple[tuple[str, int], ...] = ()  # operators of unknown cost, and how many nodes each has
 
 
-_SAVED_KEYS = {"counts": "samples", "layer": "unit", "epilogue": "tail"}  # where the file's differ
-_SAVED = TypeAdapter(
-    list[ModelStatistics], config=ConfigDict(alias_generator=lambda name: _SAVED_KEYS.get(name, name))
+_FILE_KEYS_BY_FIELD = {"counts": "samples", "layer": "unit", "epilogue": "tail"}
+_FILE_ADAPTER = TypeAdapter(
+    list[ModelStatistics], config=ConfigDict(alias_generator=lambda name: _FILE_KEYS_BY_FIELD.get(name, name))
 )
 
 
@@ -55,7 +56,9 @@ def model_statistics(graph: Graph, weight: float = 1.0) -> ModelStatistics:
     largest_bytes = max((each.layer.activation_bytes for each in found), default=0)
     footprint_bytes = 1 << round(math.log2(max(sum(stored.values()) + largest_bytes, 1)))
     counts = [replace(x, runs=float(n), count=n, footprint_bytes=footprint_bytes) for x, n in found.items()]
-    unknown = Counter(node.operator if onnx.defs.has(node.operator) else CUSTOM for node in graph.uncounted)
+    unknown = Counter(
+        node.operator if onnx.defs.has(node.operator) else CUSTOM_OPERATOR for node in graph.uncounted
+    )
     counts.sort(key=repr)
     return ModelStatistics(graph.digest, weight, tuple(counts), tuple(sorted(unknown.items())))
 
@@ -90,8 +93,10 @@ def checked_weight(weight: object, what: str) -> float:
 
 def to_text(models: Sequence[ModelStatistics]) -> str:
     """Returns the statistics file's JSON. The models are sorted, to hide the order that they came in."""
-    entries = _SAVED.dump_python(sorted(models, key=lambda each: (each.digest, each.weight)), by_alias=True)
-    document = {"format": _FORMAT, _KEY: [entry | {"checksum": _checksum(entry)} for entry in entries]}
+    entries = _FILE_ADAPTER.dump_python(
+        sorted(models, key=lambda each: (each.digest, each.weight)), by_alias=True
+    )
+    document = {"format": _FORMAT, _MODELS_KEY: [entry | {"checksum": _checksum(entry)} for entry in entries]}
     return json.dumps(document) + "\n"
 
 
@@ -109,21 +114,21 @@ def holds_statistics(path: Path) -> bool:
 def read_statistics(path: Path, weight: float = 1.0) -> list[ModelStatistics]:
     """Reads a statistics file, and multiplies each model's saved weight by `weight`."""
     data = read_json(path, "a file that --save-statistics wrote", _LIMIT_BYTES)
-    if not isinstance(data, dict) or _KEY not in data or not isinstance(data.get("format"), int):
+    if not isinstance(data, dict) or _MODELS_KEY not in data or not isinstance(data.get("format"), int):
         raise InputError(f"{path}: holds no workload's statistics; {_ADVICE}")
     if data["format"] > _FORMAT:
         raise InputError(
             f"{path}: format {data['format']} is newer than this tierbench's {_FORMAT}; upgrade tierbench"
         )
     try:
-        models = _SAVED.validate_python(data[_KEY])
+        models = _FILE_ADAPTER.validate_python(data[_MODELS_KEY])
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, (_KEY, *first["loc"])))
+        place = ".".join(map(str, (_MODELS_KEY, *first["loc"])))
         raise InputError(f"{path}: damaged statistics: {place}: {first['msg']}; {_ADVICE}") from None
     if not models:
         raise InputError(f"{path}: holds no model; {_ADVICE}")
-    if any(entry.get("checksum") != _checksum(entry) for entry in data[_KEY]):
+    if any(entry.get("checksum") != _checksum(entry) for entry in data[_MODELS_KEY]):
         raise InputError(
             f"{path}: its layers have been changed, but only a model's weight may be edited; {_ADVICE}"
         )
