@@ -113,7 +113,7 @@ def site(tmp_path_factory):
 @contextlib.contextmanager
 def stuck_host_that_dies(site, output, monkeypatch):
     """Its worker is killed once a round of it is on disk here. Gives the list that those results go in."""
-    worker, seen, keep = site.add("stuck"), [], dispatch.Tracker.keep
+    worker, seen, keep = site.add("stuck"), [], dispatch.Tracker.save_results
 
     def keep_then_kill(tracker, attempt, results):
         keep(tracker, attempt, results)

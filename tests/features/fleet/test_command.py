@@ -11,10 +11,10 @@ import fake_results
 from tierbench import InputError
 from tierbench.cli import main
 from tierbench.features.fleet import cluster, command, dispatch
-from tierbench.features.fleet.cluster import HostError, Member, _uniquely_named, require_alike
+from tierbench.features.fleet.cluster import HostError, Member, _uniquely_named, require_identical_hosts
 from tierbench.features.fleet.dispatch import Task, Tracker
-from tierbench.features.fleet.jobs import arguments, job_of, shards
-from tierbench.features.fleet.output import Folder, from_host, merged
+from tierbench.features.fleet.jobs import job_of, shards, unpack_request
+from tierbench.features.fleet.output import OutputFolder, from_host, merged
 from tierbench.features.fleet.summary import host_speeds
 from tierbench.results import read_results
 
@@ -58,7 +58,7 @@ def test_two_hosts_are_too_few():
 @given(st.integers(2, 150), st.integers(1, 9))
 def test_shards_hold_each_case_once_and_a_shapes_precisions_together(count, host_count):
     job = job_of("kernels", [], {"gemms": [f"{m + 1}x8x8" for m in range(count)]})
-    parts = [arguments(part.request)[2]["problems"] for part in shards(job, host_count)]
+    parts = [unpack_request(part.request)[2]["problems"] for part in shards(job, host_count)]
     assert sorted(map(repr, (each for part in parts for each in part))) == sorted(map(repr, job.problems))
     shapes = [len({each.name for each in part}) for part in parts]
     assert sum(shapes) == count and max(shapes) <= min(64, min(shapes) + 1)
@@ -99,11 +99,11 @@ def test_hosts_get_names_of_their_own_that_can_name_files():
 
 def test_unlike_hosts_cannot_share_a_sweep():
     with pytest.raises(InputError, match=r"a, c \(x\); b \(y\); choose one kind with --host"):
-        require_alike(Member(name, (), name, kind) for name, kind in zip("abc", "xyx", strict=True))
+        require_identical_hosts(Member(name, (), name, kind) for name, kind in zip("abc", "xyx", strict=True))
 
 
 def test_a_shard_that_kills_its_hosts_is_given_up(tmp_path):
-    tracker = Tracker([Task(job_of("roofs", [], {}), None, [])], Folder(tmp_path))
+    tracker = Tracker([Task(job_of("roofs", [], {}), None, [])], OutputFolder(tmp_path))
     for name in "abc":
         tracker.close(tracker.assign(Member(name, (), name)), HostError("lost", "it died"))
     assert not tracker.may_need(Member("d", (), "d"))
@@ -111,12 +111,12 @@ def test_a_shard_that_kills_its_hosts_is_given_up(tmp_path):
 
 def test_a_damaged_report_fails_its_host():
     with pytest.raises(HostError, match=r"damaged report: results\.format"):
-        dispatch._validated(json.dumps({"progress": None, "outcome": None, "results": "{}"}))
+        dispatch._parse_report(json.dumps({"progress": None, "outcome": None, "results": "{}"}))
 
 
 def test_an_earlier_run_is_kept_apart(tmp_path):
     for name in ("old", "new"):
-        Folder(tmp_path).save(f"hosts/{name}.json", fake_results.results())
+        OutputFolder(tmp_path).save(f"hosts/{name}.json", fake_results.results())
     assert [path.name for path in (tmp_path / "hosts").iterdir()] == ["new.json"]
     assert read_results(tmp_path / "earlier.1" / "hosts" / "old.json").records
 
@@ -125,7 +125,7 @@ def pretend_hosts(monkeypatch, results, meanwhile=lambda: None):
     """Each job gives these results at once."""
 
     def attempt(self, attempt):
-        self._tracker.keep(attempt, results)
+        self._tracker.save_results(attempt, results)
         meanwhile()
 
     monkeypatch.setattr(dispatch.Dispatcher, "_attempt", attempt)

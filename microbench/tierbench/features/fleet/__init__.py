@@ -1,5 +1,6 @@
-"""`fleet`: runs a suite on the hosts of a Dask cluster. Dask carries the calls; this package schedules.
+"""`fleet`: runs a suite on the hosts of a Dask cluster. Dask only carries calls; this package schedules.
 
-A Dask task would be retried wherever there is room, beside any other, and could not be stopped once begun.
-So each job is a process of its own, which a Dask worker starts and then reports on in short calls.
+Jobs are not Dask tasks, because Dask would retry a task on any free worker, run it beside other tasks, and
+could not stop it once begun. Each job is a separate process, which a Dask worker starts and then reports on
+in short calls.
 """

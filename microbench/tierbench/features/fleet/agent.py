@@ -28,30 +28,31 @@ from tierbench.errors import InputError
 from tierbench.scratch import scratch_folder
 from tierbench.wording import plural
 
-_NAME_VARIABLE = "TIERBENCH_HOST"
+_HOST_NAME_VARIABLE = "TIERBENCH_HOST"
 # The names of the files in a job's folder. The last three are also the keys of a report.
 _FILES, _REQUEST, _LOG = "files", "request", "log"
 _PROGRESS, _RESULTS, _OUTCOME = "progress", "results", "outcome"
 
 _STOP_SECONDS = 3.0
 _GRACE_SECONDS = 2.0  # for the measuring workers to shut down cleanly
-_PROGRESS_SECONDS = 0.2
+_PROGRESS_INTERVAL_SECONDS = 0.2
 
 local_name: ContextVar[str] = ContextVar("local_name")  # the name of the --local node being called
 
 
 @dataclass
-class _Job:
+class _RunningJob:
     folder: Path
     process: "subprocess.Popen[bytes]"
     cleanup: contextlib.ExitStack
-    sent: tuple[int, int] | None = None  # the inode and time of the results that the client has
+    sent_stamp: tuple[int, int] | None = None  # the inode and mtime of the results file last sent
 
 
-_jobs: dict[str, _Job] = {}
+_jobs: dict[str, _RunningJob] = {}
 
 
 def identify() -> str:
+    """Returns JSON with this host's name, machine identifier, kind of hardware and tierbench version."""
     from tierbench.host.facts import read_host
     from tierbench.host.limits import read
     from tierbench.measure.records.gather import version
@@ -64,7 +65,7 @@ def identify() -> str:
         if line.startswith("Model:")
     ]
     identity = {
-        "name": _name(),
+        "name": _host_name(),
         # Containers on one machine have names of their own, but share a kernel.
         "machine": read(Path("/proc/sys/kernel/random/boot_id")).strip() or platform.node(),
         "kind": ", ".join([host.cpu, plural(host.threads, "thread"), *sorted(cards)]),
@@ -74,11 +75,12 @@ def identify() -> str:
 
 
 def start(token: str, lease_seconds: float) -> None:
+    """Starts the process of the job that `token` identifies. The process then waits for `begin`."""
     for earlier, job in list(_jobs.items()):
         if job.process.poll() is not None and not job.folder.exists():  # its lease ran out
             stop(earlier)
     import_path = os.pathsep.join(map(os.path.abspath, sys.path))
-    environment = os.environ | {_NAME_VARIABLE: _name(), "PYTHONPATH": import_path}
+    environment = os.environ | {_HOST_NAME_VARIABLE: _host_name(), "PYTHONPATH": import_path}
     environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's nanny sets it, and it slows whatever allocates
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(scratch_folder("tierbench-fleet-"))
@@ -96,7 +98,7 @@ def start(token: str, lease_seconds: float) -> None:
             )
         assert process.stdin
         os.set_blocking(process.stdin.fileno(), False)
-        _jobs[token] = _Job(folder, process, cleanup.pop_all())
+        _jobs[token] = _RunningJob(folder, process, cleanup.pop_all())
 
 
 def receive(token: str, name: str, chunk: bytes) -> None:
@@ -108,19 +110,20 @@ def receive(token: str, name: str, chunk: bytes) -> None:
 
 
 def begin(token: str, request: str) -> None:
-    _publish(_renew_lease(token).folder / _REQUEST, request)
+    """Hands the job its request, which starts the measurements."""
+    _write_atomically(_renew_lease(token).folder / _REQUEST, request)
 
 
 def report(token: str) -> str:
     """Returns JSON with the job's progress, its results if they are new, and its outcome if it has ended."""
     job = _renew_lease(token)
     status = job.process.poll()
-    # The outcome is read first, so that the results that come with it are the last.
-    state = {name: _read(job.folder / name) for name in (_OUTCOME, _PROGRESS)}
+    # The outcome is read first, so that any results sent with it are the final ones.
+    state = {name: _read_json(job.folder / name) for name in (_OUTCOME, _PROGRESS)}
     with contextlib.suppress(FileNotFoundError), (job.folder / _RESULTS).open(encoding="utf-8") as file:
         stat = os.fstat(file.fileno())
-        if (stamp := (stat.st_ino, stat.st_mtime_ns)) != job.sent:
-            job.sent, state[_RESULTS] = stamp, file.read()
+        if (stamp := (stat.st_ino, stat.st_mtime_ns)) != job.sent_stamp:
+            job.sent_stamp, state[_RESULTS] = stamp, file.read()
     if status is not None and not state[_OUTCOME]:
         state[_OUTCOME] = {"status": "failed", "reason": _exit_reason(job, status)}
     return json.dumps(state)
@@ -137,18 +140,17 @@ def stop(token: str) -> None:
         job.cleanup.close()
 
 
-def _publish(path: Path, text: str) -> None:
-    """Writes a file atomically, so that a reader never finds half of it."""
+def _write_atomically(path: Path, text: str) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
 
 
-def _name() -> str:
-    return local_name.get(os.environ.get(_NAME_VARIABLE) or platform.node())
+def _host_name() -> str:
+    return local_name.get(os.environ.get(_HOST_NAME_VARIABLE) or platform.node())
 
 
-def _renew_lease(token: str) -> _Job:
+def _renew_lease(token: str) -> _RunningJob:
     job = _jobs[token]
     assert job.process.stdin
     with contextlib.suppress(BrokenPipeError):
@@ -156,11 +158,11 @@ def _renew_lease(token: str) -> _Job:
     return job
 
 
-def _read(path: Path) -> Any:
+def _read_json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def _exit_reason(job: _Job, status: int) -> str:
+def _exit_reason(job: _RunningJob, status: int) -> str:
     if not job.folder.exists():
         return "its job stopped, because it was not polled for too long; raise --patience"
     last_line = (job.folder / _LOG).read_text(errors="replace").strip().splitlines()[-1:]
@@ -175,39 +177,41 @@ def _run_job(folder: Path, lease_seconds: float) -> None:
         watcher.start()
         while not (folder / _REQUEST).exists():
             time.sleep(0.05)
-        _publish(folder / _OUTCOME, json.dumps(_run_suite(folder)))
+        _write_atomically(folder / _OUTCOME, json.dumps(_run_suite(folder)))
         watcher.join()  # stay alive until the client has fetched the results
     _clean_up_and_exit(folder)
 
 
 def _run_suite(folder: Path) -> dict[str, str]:
-    from tierbench.features.fleet.jobs import SUITES, arguments
+    from tierbench.features.fleet.jobs import SUITES, unpack_request
 
-    suite, models, keywords = arguments((folder / _REQUEST).read_text(encoding="utf-8"))
-    tell = _progress_writer(folder / _PROGRESS)
+    suite, models, keywords = unpack_request((folder / _REQUEST).read_text(encoding="utf-8"))
+    report_progress = _progress_writer(folder / _PROGRESS)
     os.chdir(folder / _FILES)
     try:
-        with _machine_lock(tell):
-            SUITES[suite](*models, output=folder / _RESULTS, progress=tell, **keywords)
+        with _machine_lock(report_progress):
+            SUITES[suite](*models, output=folder / _RESULTS, progress=report_progress, **keywords)
     except InputError as error:
         return {"status": "refused", "reason": str(error)}
     return {"status": "done"}
 
 
 def _progress_writer(path: Path) -> Callable[[Any], None]:
-    written_at = -_PROGRESS_SECONDS
+    written_at = -_PROGRESS_INTERVAL_SECONDS
 
-    def tell(progress: tuple[str, float]) -> None:
+    def report_progress(progress: tuple[str, float]) -> None:
         nonlocal written_at
-        if (now := time.monotonic()) - written_at >= _PROGRESS_SECONDS:
+        if (now := time.monotonic()) - written_at >= _PROGRESS_INTERVAL_SECONDS:
             written_at = now
-            _publish(path, json.dumps({"phase": progress[0], "done": progress[1], "at_seconds": now}))
+            _write_atomically(
+                path, json.dumps({"phase": progress[0], "done": progress[1], "at_seconds": now})
+            )
 
-    return tell
+    return report_progress
 
 
 @contextlib.contextmanager
-def _machine_lock(tell: Callable[[Any], None]) -> Iterator[None]:
+def _machine_lock(report_progress: Callable[[Any], None]) -> Iterator[None]:
     """Takes a lock on the whole machine, so that no other fleet's job, of any user, runs at the same time."""
     path = Path(tempfile.gettempdir(), "tierbench-fleet.lock")
     with contextlib.suppress(FileExistsError):
@@ -217,7 +221,7 @@ def _machine_lock(tell: Callable[[Any], None]) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            tell(("waiting for another fleet's job", 0))
+            report_progress(("waiting for another fleet's job", 0))
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

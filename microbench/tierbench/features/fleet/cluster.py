@@ -28,9 +28,9 @@ from tierbench.results.base import Model
 from tierbench.wording import listing
 
 _POLL_SECONDS = 0.25
-_CLOSING_SECONDS = 2.0
-_ASKED_AT_ONCE = 64
-_LONGEST_NAME = 100
+_CLOSE_TIMEOUT_SECONDS = 2.0
+_MAX_CONCURRENT_CALLS = 64
+_MAX_NAME_LENGTH = 100
 
 
 class HostError(Exception):
@@ -104,7 +104,7 @@ class _DaskCluster:
                 if time.monotonic() > deadline and not answer.done():
                     raise HostError("hung", f"no answer in {seconds:g} s; if it is slow, raise --patience")
             if answer.cancelled() or answer.exception():
-                time.sleep(_POLL_SECONDS)  # for the scheduler to learn of a death
+                time.sleep(_POLL_SECONDS)  # give the scheduler time to notice a dead worker
                 self._require_alive(worker, seconds)
             return answer.result()[worker]
         finally:
@@ -124,7 +124,7 @@ class _DaskCluster:
 
     def _submit(self, request: Callable[[], Any]) -> "concurrent.futures.Future[Any]":
         async def ask() -> Any:
-            return await request()  # within its own loop, a client's methods give coroutines
+            return await request()  # inside its own event loop, a client's methods return coroutines
 
         return asyncio.run_coroutine_threadsafe(ask(), self._client.loop.asyncio_loop)
 
@@ -140,7 +140,7 @@ def require_dask() -> None:
 
 
 def scheduler_address(given: PathLike) -> str:
-    """Returns a checked address, given one or the file that `dask scheduler --scheduler-file` wrote."""
+    """Returns a validated address. `given` is one, or the file from `dask scheduler --scheduler-file`."""
     text = os.fspath(given)
     if os.path.exists(text) or ":" not in text:  # noqa: PTH110 - it raises nothing
         found = read_json(Path(text), "a scheduler file, or an address such as tcp://HOST:8786", 2**26)
@@ -168,7 +168,7 @@ def connected(address: str, patience_seconds: float) -> Iterator[Cluster]:
             yield _DaskCluster(client, patience_seconds)
         finally:
             with contextlib.suppress(Exception):
-                client.close(timeout=_CLOSING_SECONDS)
+                client.close(timeout=_CLOSE_TIMEOUT_SECONDS)
 
 
 def _client(address: str, seconds: float) -> Any:
@@ -187,7 +187,7 @@ def _client(address: str, seconds: float) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", VersionMismatchWarning)  # only text and bytes are exchanged
         threading.Thread(target=connect, daemon=True).start()
-        return opened.result(seconds + _CLOSING_SECONDS)
+        return opened.result(seconds + _CLOSE_TIMEOUT_SECONDS)
 
 
 @contextlib.contextmanager
@@ -216,16 +216,16 @@ class Member:
     """One host of the cluster."""
 
     name: str  # safe to use as a file name
-    workers: tuple[str, ...]  # the first runs its jobs
-    machine: str  # members of one machine take turns
-    kind: str | None = None
+    workers: tuple[str, ...]  # the addresses of its Dask workers, of which the first runs its jobs
+    machine: str  # identifies the physical machine; members that share one take turns
+    kind: str | None = None  # describes its CPU, thread count and GPUs
     failure: HostError | None = None  # why it can take no job
 
 
 def find_hosts(cluster: Cluster, fewest_workers: int, patterns: Sequence[str]) -> list[Member]:
     """Returns the hosts whose names match `patterns`. Raises InputError if none of them can take a job."""
     stopping = threading.Event()
-    with concurrent.futures.ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+    with concurrent.futures.ThreadPoolExecutor(_MAX_CONCURRENT_CALLS) as pool:
         try:
             answers = list(pool.map(partial(_identify, cluster, stopping), cluster.workers(fewest_workers)))
         finally:
@@ -241,7 +241,7 @@ def find_hosts(cluster: Cluster, fewest_workers: int, patterns: Sequence[str]) -
     return members
 
 
-def require_alike(members: Iterable[Member]) -> None:
+def require_identical_hosts(members: Iterable[Member]) -> None:
     kinds = names_by(lambda member: member.kind, members)
     if len(kinds) > 1:
         groups = "; ".join(f"{listing(names)} ({kind})" for kind, names in kinds.items())
@@ -258,7 +258,7 @@ def _identify(cluster: Cluster, stopping: threading.Event, worker: str) -> Membe
     name, call = worker.rpartition("://")[2], partial(cluster.call, worker, stopping=stopping)
     fix = f"install tierbench {version()} where its Dask worker runs"
     try:
-        name = str(call(platform.node))  # which needs no tierbench
+        name = str(call(platform.node))  # this call works even if the host lacks tierbench
         found = _Identity.model_validate_json(call(agent.identify))
     except HostError as error:
         return Member(name, (worker,), "", failure=error)
@@ -276,7 +276,7 @@ def _uniquely_named(answers: Iterable[Member]) -> list[Member]:
     answers = sorted(answers, key=lambda answer: (answer.name, bool(answer.failure)))
     members: dict[str, Member] = {}
     for same in grouped(answers, lambda answer: (answer.name, answer.machine)).values():
-        name = plain = re.sub(r"[^A-Za-z0-9._-]|^[.-]", "_", same[0].name)[:_LONGEST_NAME] or "host"
+        name = plain = re.sub(r"[^A-Za-z0-9._-]|^[.-]", "_", same[0].name)[:_MAX_NAME_LENGTH] or "host"
         number = 1
         while name.lower() in members:
             number += 1

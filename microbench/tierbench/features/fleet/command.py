@@ -11,7 +11,7 @@ from tierbench.features.fleet import cluster
 from tierbench.features.fleet.dispatch import Dispatcher, Task, Tracker
 from tierbench.features.fleet.document import Fleet, FleetHost
 from tierbench.features.fleet.jobs import job_of, shards
-from tierbench.features.fleet.output import MERGED, SUMMARY, Folder, merged
+from tierbench.features.fleet.output import MERGED_FILE, SUMMARY_FILE, OutputFolder, merged
 from tierbench.features.fleet.summary import summary
 from tierbench.features.settings import OnProgress
 from tierbench.measure.cases import now
@@ -19,9 +19,9 @@ from tierbench.measure.models import ModelChoice, PathLike
 from tierbench.measure.request import Progress
 from tierbench.reading import noted_inputs
 
-_MAX_LOCAL = 16
+_MAX_LOCAL_NODES = 16
 _MAX_SECONDS = 1_000_000
-_STALL_SECONDS = 1800.0  # twice what building a simulator may take
+_DEFAULT_STALL_SECONDS = 1800.0  # twice what building a simulator may take
 
 
 def fleet(
@@ -41,41 +41,42 @@ def fleet(
 ) -> Fleet:
     """Run `roofs`, `kernels`, `network` or `calibrate`, with its models and keywords, on a cluster's hosts.
 
-    `scheduler` is a Dask scheduler's address or file; `local` instead starts that many nodes here.
-    Each host runs it all, or with `shard` a part. `hosts` are patterns of names, and `workers` is how many to
-    wait for. A host is given up after `patience_seconds` without an answer, or `stall_seconds` without
-    progress. The folder `output` gets each host's results as they come, and the summary that is returned.
+    `scheduler` is a Dask scheduler's address or file; `local` instead starts that many nodes on this machine.
+    Each host runs the whole suite or, with `shard`, a part of it. `hosts` are glob patterns of host names,
+    and `workers` is how many Dask workers to wait for. A host is given up after `patience_seconds` without an
+    answer, or `stall_seconds` without progress. The folder `output` gets each host's results as they arrive,
+    and the summary that is returned.
     """
-    tell, started = progress or (lambda _: None), now()
+    report_progress, started = progress or (lambda _: None), now()
     job = job_of(suite, models, keywords)
     if stall_seconds is None:
-        stall_seconds = min(_STALL_SECONDS + job.keywords.get("sustain_seconds", 0), _MAX_SECONDS)
+        stall_seconds = min(_DEFAULT_STALL_SECONDS + job.keywords.get("sustain_seconds", 0), _MAX_SECONDS)
     _check_limits(workers, slower_percent, patience_seconds, stall_seconds)
     if shard:
         shards(job, 1)  # to refuse a job that cannot be split before any host is contacted
-    opening = _open_cluster(scheduler, local, patience_seconds)
-    folder = Folder(Path(output), [*noted_inputs(), *job.files.values()])
-    tell(Progress("finding the hosts", 0))
-    with folder.reserved(), opening as opened:
+    connection = _open_cluster(scheduler, local, patience_seconds)
+    folder = OutputFolder(Path(output), [*noted_inputs(), *job.files.values()])
+    report_progress(Progress("finding the hosts", 0))
+    with folder.locked(), connection as opened:
         members = cluster.find_hosts(opened, workers, hosts)
         usable = [member for member in members if not member.failure]
         if shard:
-            cluster.require_alike(usable)
+            cluster.require_identical_hosts(usable)
             tasks = [Task(part, None, []) for part in shards(job, len(usable))]
         else:
             tasks = [Task(job, member, []) for member in members]
         tracker = Tracker(tasks, folder)
         try:
-            Dispatcher(opened, tracker, stall_seconds).run(usable, tell)
+            Dispatcher(opened, tracker, stall_seconds).run(usable, report_progress)
         finally:
             found = summary(members, tracker, started, 1 + slower_percent / 100)
             refusals = [host for host in found.fleet if host.status == "refused"]
             if refusals and all(_ran_nothing(host) for host in found.fleet):
                 raise InputError(f"{refusals[0].name}: {refusals[0].reason}")
-            folder.save(SUMMARY, found)
+            folder.save(SUMMARY_FILE, found)
             if found.merged_file:
-                whole = merged([task.results for task in tasks if task.results])
-                folder.save(MERGED, whole.model_copy(update={"complete": found.complete}))
+                merged_results = merged([task.results for task in tasks if task.results])
+                folder.save(MERGED_FILE, merged_results.model_copy(update={"complete": found.complete}))
     return found
 
 
@@ -93,8 +94,8 @@ def _open_cluster(
         raise InputError(
             "give either --scheduler, with a Dask cluster's address or file, or --local N to try it"
         )
-    if not 1 <= local <= _MAX_LOCAL:
-        raise InputError(f"--local must be from 1 to {_MAX_LOCAL}, not {local}")
+    if not 1 <= local <= _MAX_LOCAL_NODES:
+        raise InputError(f"--local must be from 1 to {_MAX_LOCAL_NODES}, not {local}")
     return contextlib.nullcontext(cluster.LocalCluster(local, patience_seconds))
 
 

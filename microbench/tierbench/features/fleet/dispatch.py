@@ -1,6 +1,6 @@
 """Gives jobs to hosts, polls them, and saves each result as soon as it arrives.
 
-Each machine has one thread here, so it never runs two jobs at once.
+One client thread serves each machine, so a machine never runs two jobs at once.
 """
 
 import contextlib
@@ -20,14 +20,14 @@ from tierbench.errors import InputError
 from tierbench.features.fleet import agent
 from tierbench.features.fleet.cluster import Cluster, HostError, Member
 from tierbench.features.fleet.jobs import Job
-from tierbench.features.fleet.output import Folder, from_host, host_file, merged
+from tierbench.features.fleet.output import OutputFolder, from_host, host_file, merged
 from tierbench.measure.request import Progress
 from tierbench.reading import first_fault
 from tierbench.render.sections import grouped
 from tierbench.results import Results
 from tierbench.results.base import Model
 
-_MAX_ATTEMPTS = 3  # so that a shard that kills its host does not kill them all
+_MAX_ATTEMPTS = 3  # so that a shard that crashes its host cannot crash every host in turn
 _POLL_SECONDS = 0.25
 _POLLING_SHARE = 0.05  # the share of the time spent polling, which takes CPU time from the host
 _STOP_SECONDS = 8.0
@@ -36,6 +36,8 @@ _CHUNK_BYTES = 2**23
 
 @dataclass
 class Attempt:
+    """One run of a job on one host."""
+
     job: Job
     member: Member
     running: bool = True
@@ -46,6 +48,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Task:
+    """A job, and the attempts that have been made to run it."""
+
     job: Job
     owner: Member | None  # the host that must run it; None for a shard, which any host may run
     attempts: list[Attempt]
@@ -64,15 +68,15 @@ class Task:
         found = [attempt.results for attempt in self.attempts if attempt.results]
         return max(found, key=lambda results: (results.complete, results.measured_seconds), default=None)
 
-    def is_open_to(self, member: Member) -> bool:
-        spent = self.finished or len(self.attempts) >= _MAX_ATTEMPTS
-        return not spent and (self.owner is None or self.owner is member)
+    def can_be_given_to(self, member: Member) -> bool:
+        is_over = self.finished or len(self.attempts) >= _MAX_ATTEMPTS
+        return not is_over and (self.owner is None or self.owner is member)
 
 
 class Tracker:
-    """Which host runs which job. The machines' threads share it."""
+    """Tracks which host runs which job, and saves their results. The machines' threads share it."""
 
-    def __init__(self, tasks: Sequence[Task], folder: Folder) -> None:
+    def __init__(self, tasks: Sequence[Task], folder: OutputFolder) -> None:
         self.tasks, self._folder = tasks, folder
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)  # by host
         self._lock = RLock()
@@ -80,7 +84,7 @@ class Tracker:
     def assign(self, member: Member) -> Attempt | None:
         with self._lock:
             for task in self.tasks:
-                if task.is_open_to(member) and not task.running:
+                if task.can_be_given_to(member) and not task.running:
                     task.attempts.append(attempt := Attempt(task.job, member))
                     self.attempts[member.name].append(attempt)
                     return attempt
@@ -90,12 +94,12 @@ class Tracker:
         """Whether the host has had no error, and some work is left that it could still be given."""
         with self._lock:
             healthy = not any(attempt.error for attempt in self.attempts[member.name])
-            return healthy and any(task.is_open_to(member) for task in self.tasks)
+            return healthy and any(task.can_be_given_to(member) for task in self.tasks)
 
-    def keep(self, attempt: Attempt, results: Results) -> None:
+    def save_results(self, attempt: Attempt, results: Results) -> None:
         timed = any(each.samples for each in results.records) or any(each.samples for each in results.roofs)
         if not (timed or results.complete):
-            return  # the save that precedes the first round
+            return  # a run saves once before its first round, with nothing measured yet
         attempt.results = from_host(results, attempt.member.name)
         if so_far := self.results_of(attempt.member):
             self._folder.save(host_file(attempt.member.name), so_far)
@@ -138,21 +142,21 @@ class Dispatcher:
         self._cluster, self._tracker, self._stall_seconds = cluster, tracker, stall_seconds
         self._stopping = Event()
 
-    def run(self, members: Sequence[Member], tell: Callable[[Progress], None]) -> None:
+    def run(self, members: Sequence[Member], report_progress: Callable[[Progress], None]) -> None:
         """Runs all jobs. Even after an error, it waits until every reachable host has stopped its job."""
         machines = grouped(members, lambda member: member.machine)
         with ThreadPoolExecutor(len(machines)) as pool:
             try:
-                serving = {pool.submit(self._serve, each) for each in machines.values()}
+                serving = {pool.submit(self._run_machine_jobs, each) for each in machines.values()}
                 while serving:
                     ended, serving = wait(serving, _POLL_SECONDS, FIRST_EXCEPTION)
                     for each in ended:
                         each.result()
-                    tell(self._tracker.progress())
+                    report_progress(self._tracker.progress())
             finally:
                 self._stopping.set()
 
-    def _serve(self, members: Sequence[Member]) -> None:
+    def _run_machine_jobs(self, members: Sequence[Member]) -> None:
         turns = deque(members)
         while turns and not self._stopping.is_set():
             if attempt := self._tracker.assign(member := turns.popleft()):
@@ -198,12 +202,12 @@ class Dispatcher:
         call(agent.begin, attempt.job.request)
 
     def _poll(self, attempt: Attempt, call: Callable[..., Any]) -> None:
-        progress, moved_at = None, time.monotonic()
+        progress, progressed_at = None, time.monotonic()
         while True:
             asked_at = time.monotonic()
-            report = _validated(call(agent.report))
+            report = _parse_report(call(agent.report))
             if report.results:
-                self._tracker.keep(attempt, report.results)
+                self._tracker.save_results(attempt, report.results)
             if report.outcome:
                 if report.outcome.status != "done":
                     raise HostError(report.outcome.status, report.outcome.reason)
@@ -211,8 +215,8 @@ class Dispatcher:
                     raise HostError("failed", "its job ended without its last results")
                 return
             if report.progress and report.progress != progress:
-                progress, moved_at, attempt.done = report.progress, asked_at, report.progress.done
-            elif asked_at - moved_at > self._stall_seconds:
+                progress, progressed_at, attempt.done = report.progress, asked_at, report.progress.done
+            elif asked_at - progressed_at > self._stall_seconds:
                 phase, fix = progress.phase if progress else "starting", "if it is only slow, raise --stall"
                 raise HostError("hung", f"no progress in {self._stall_seconds:g} s ({phase}); {fix}")
             spacing_seconds = max(_POLL_SECONDS, (time.monotonic() - asked_at) / _POLLING_SHARE)
@@ -223,7 +227,7 @@ class Dispatcher:
             raise HostError("unfinished", "interrupted")
 
 
-def _validated(text: str) -> _Report:
+def _parse_report(text: str) -> _Report:
     try:
         return _Report.model_validate_json(text)
     except ValidationError as error:

@@ -33,7 +33,7 @@ SUITES: dict[str, Callable[..., object]] = {
     "network": network,
     "calibrate": calibrate,
 }
-_LOCAL_KEYWORDS = {"model", "models", "settings", "meter", "resume", "save_quantized"}
+_UNSUPPORTED_KEYWORDS = {"model", "models", "settings", "meter", "resume", "save_quantized"}
 _MEASURING_KEYWORDS = {"threads", "caches", "streams", "seed"}
 _TIME_KEYWORDS = {"sustain_seconds", "budget_seconds", "timeout_seconds"}
 _MAX_SHARD_ITEMS = 64
@@ -79,13 +79,13 @@ class Job:
             "problems": [[each.name, each.problem.to_dict()] for each in self.problems],
             "keywords": {**self.keywords, **{keyword: each.name for keyword, each in self.data.items()}},
         }
-        return json.dumps(request, default=list)  # a range or a set of CPUs
+        return json.dumps(request, default=list)  # `default` converts a range or a set of CPUs
 
 
 def keywords_of(suite: str) -> set[str]:
     if suite not in SUITES:
         raise InputError(f"{suite!r} is not a suite; the first argument must be one of {', '.join(SUITES)}")
-    return {*inspect.signature(SUITES[suite]).parameters, *Settings.__annotations__} - _LOCAL_KEYWORDS
+    return {*inspect.signature(SUITES[suite]).parameters, *Settings.__annotations__} - _UNSUPPORTED_KEYWORDS
 
 
 def job_of(suite: str, models: Sequence[ModelChoice], given: dict[str, Any]) -> Job:
@@ -103,8 +103,8 @@ def job_of(suite: str, models: Sequence[ModelChoice], given: dict[str, Any]) -> 
         )
     if suite == "network":
         require_some(models)
-    problems = _problems(keywords, bool(models)) if suite == "kernels" else []
-    data = _data(keywords)
+    problems = _pop_problems(keywords, bool(models)) if suite == "kernels" else []
+    data = _pop_data_uploads(keywords)
     inputs, dims, values = (keywords.get(name) for name in ("inputs", "dims", "values"))
     loaded = load_models(models, inputs, dims, batches=keywords.get("batches", ()), values=values)
     named = dict.fromkeys((model.spec.model, model.retyped) for model in loaded)
@@ -112,14 +112,14 @@ def job_of(suite: str, models: Sequence[ModelChoice], given: dict[str, Any]) -> 
     return Job(suite, keywords, uploads, problems, data)
 
 
-def _problems(keywords: dict[str, Any], has_model: bool) -> list[NamedProblem]:
+def _pop_problems(keywords: dict[str, Any], has_model: bool) -> list[NamedProblem]:
     """Reads the problems that the keywords list, and removes those keywords."""
     gemms, shapes, problems = (keywords.pop(name, ()) for name in ("gemms", "shapes", "problems"))
     subjects = kernel_subjects(has_model, gemms, shapes, problems, keywords.get("precisions", ()), ())
     return list(dict.fromkeys(NamedProblem(subject.name, subject.problem) for subject in subjects))
 
 
-def _data(keywords: dict[str, Any]) -> dict[str, Upload]:
+def _pop_data_uploads(keywords: dict[str, Any]) -> dict[str, Upload]:
     paths = {name: os.fspath(keywords.pop(name)) for name in ("data", "labels") if name in keywords}
     if data := paths.get("data"):
         DataSpec(data, paths.get("labels"), keywords.get("preprocessing"), keywords.get("limit")).load()
@@ -128,7 +128,7 @@ def _data(keywords: dict[str, Any]) -> dict[str, Upload]:
     return {name: data_upload(path, name) for name, path in paths.items()}
 
 
-def arguments(request: str) -> tuple[str, list[Any], dict[str, Any]]:
+def unpack_request(request: str) -> tuple[str, list[Any], dict[str, Any]]:
     """Unpacks a request on a host into the name of the function to call, its models and its keywords."""
     found = json.loads(request)
     keywords = found["keywords"]
@@ -140,7 +140,10 @@ def arguments(request: str) -> tuple[str, list[Any], dict[str, Any]]:
 
 
 def shards(job: Job, hosts: int) -> list[Job]:
-    """Splits a job along its longest list. A shape's precisions stay together, and so do all backends."""
+    """Splits a job along its longest list of shapes, models, batch sizes or precisions.
+
+    When shapes are split, all precisions of a shape stay in one shard. Backends are never split.
+    """
     largest_first = sorted(job.problems, key=lambda each: -each.problem.ops)
     by_shape = grouped(largest_first, lambda each: replace(each.problem, precision="fp32"))
     lists: dict[str, Sequence[Any]] = {"problems": list(by_shape.values()), "models": job.models}
@@ -163,7 +166,10 @@ def shards(job: Job, hosts: int) -> list[Job]:
 
 
 def model_upload(model: str, retyped: str | None, folder: str) -> Upload:
-    """Includes the model's external weights and preprocessing files. `folder` is for this upload alone."""
+    """Lists a model's files to send, including its external weights and preprocessing files.
+
+    `folder` is a folder on the host that no other upload uses.
+    """
     reader = ModelSpec(model).format
     if not (portable := reader.portable_file()):
         return Upload(model, retyped=retyped)
@@ -180,7 +186,7 @@ def model_upload(model: str, retyped: str | None, folder: str) -> Upload:
 
 
 def data_upload(given: str, folder: str) -> Upload:
-    """A file, or a folder with everything in it."""
+    """Lists a data set's files to send: one file, or everything in a folder."""
     if given == TEST_DATA:
         return Upload(given)
     path = Path(given)
@@ -192,7 +198,10 @@ def data_upload(given: str, folder: str) -> Upload:
 
 
 def _remote_path(path: Path, folder: str) -> Path:
-    """A path inside the working folder is kept, so that a record's command also works on this machine."""
+    """Returns a file's path on the host.
+
+    A path inside the working folder is unchanged, so that a record's command also works on this machine.
+    """
     return path if _is_inside_folder(path) else Path(folder, Path(os.path.abspath(path)).name)  # noqa: PTH100
 
 

@@ -16,34 +16,34 @@ from tierbench.render.sections import grouped
 from tierbench.results import Output, Record, Results, Roof, to_json
 from tierbench.results.costs import CostModel
 
-SUMMARY, MERGED, _HOSTS = "summary.json", "merged.json", "hosts"
-_LOCK = ".tierbench-fleet.lock"
+SUMMARY_FILE, MERGED_FILE, _HOSTS_FOLDER = "summary.json", "merged.json", "hosts"
+_LOCK_FILE = ".tierbench-fleet.lock"
 _log = logging.getLogger("tierbench")
 
 
 def host_file(name: str) -> str:
-    return f"{_HOSTS}/{name}.json"
+    return f"{_HOSTS_FOLDER}/{name}.json"
 
 
-class Folder:
+class OutputFolder:
     """The output folder. The first write moves an earlier run's files aside, so that two runs never mix."""
 
     def __init__(self, path: Path, inputs: Iterable[str | Path] = ()) -> None:
         self._path = path
-        own = [os.path.realpath(path / name) for name in (SUMMARY, MERGED, _HOSTS)]
+        own = [os.path.realpath(path / name) for name in (SUMMARY_FILE, MERGED_FILE, _HOSTS_FOLDER)]
         for file in inputs:
             if any(map(Path(os.path.realpath(file)).is_relative_to, own)):
                 raise InputError(
                     f"{file}: is an input, but is where the results would be written; choose another -o"
                 )
-        Output(path / SUMMARY)
+        Output(path / SUMMARY_FILE)
         self._outputs: dict[str, Output] = {}
         self._lock = Lock()
 
     @contextlib.contextmanager
-    def reserved(self) -> Iterator[None]:
-        """Locks the folder during a run, or a second fleet would move its files aside and mix the two up."""
-        lock = self._path / _LOCK
+    def locked(self) -> Iterator[None]:
+        """Locks the folder during a run. Otherwise a second fleet would move its files and mix the runs."""
+        lock = self._path / _LOCK_FILE
         with contextlib.ExitStack() as stack:
             try:
                 fcntl.flock(stack.enter_context(lock.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,13 +61,17 @@ class Folder:
         text = to_json(document)
         with self._lock:
             if not self._outputs:
-                self._keep_earlier()
+                self._move_earlier_run_aside()
             if name not in self._outputs:
                 self._outputs[name] = Output(self._path / name)
             self._outputs[name].write(text)
 
-    def _keep_earlier(self) -> None:
-        earlier = [path for name in (SUMMARY, MERGED, _HOSTS) if (path := self._path / name).exists()]
+    def _move_earlier_run_aside(self) -> None:
+        earlier = [
+            path
+            for name in (SUMMARY_FILE, MERGED_FILE, _HOSTS_FOLDER)
+            if (path := self._path / name).exists()
+        ]
         if earlier:
             names = (self._path / f"earlier.{number}" for number in itertools.count(1))
             aside = next(path for path in names if not path.exists())
@@ -92,7 +96,10 @@ def from_host(results: Results, name: str) -> Results:
 
 
 def merged(parts: Sequence[Results]) -> Results:
-    """Merges shards. Each measured the roofs, and the highest are kept. Records keep their shard's bounds."""
+    """Merges the shards' results. Every shard measured the roofs, and the highest of each is kept.
+
+    Each record keeps the bound that its own shard computed.
+    """
     if len(parts) == 1:
         return parts[0]
     records: dict[str, Record] = {}
@@ -113,8 +120,8 @@ def merged(parts: Sequence[Results]) -> Results:
         "rounds": min(part.rounds for part in parts),
         "foreign_share": max(shares, default=None),
         "warnings": list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
-        "roofs": _highest(roof for part in parts for roof in part.roofs),
-        "links": _highest(roof for part in parts for roof in part.links),
+        "roofs": _highest_roofs(roof for part in parts for roof in part.roofs),
+        "links": _highest_roofs(roof for part in parts for roof in part.links),
         "records": list(records.values()),
         "cost_models": list(cost_models.values()),
         "networks": [network for part in parts for network in part.networks],
@@ -128,6 +135,6 @@ def roof_identity(roof: Roof) -> Hashable:
     return roof.kind, roof.name, roof.source, roof.backend, roof.isa, setup
 
 
-def _highest(roofs: Iterable[Roof]) -> list[Roof]:
+def _highest_roofs(roofs: Iterable[Roof]) -> list[Roof]:
     groups = grouped(roofs, roof_identity).values()
     return [max(same, key=lambda roof: roof.work_per_second or 0) for same in groups]
