@@ -10,7 +10,7 @@ import tierbench
 from fake_results import roof, whole
 from fake_runs import timed
 from tierbench.cli import main
-from tierbench.features.scorecard.criteria import shipped
+from tierbench.features.scorecard.criteria import built_ins
 from tierbench.features.scorecard.document import CRITERIA
 from tierbench.results import to_json
 from tierbench.results.schema import ScalingPoint
@@ -57,8 +57,8 @@ def duel(ours, theirs, more=""):
 
 
 def test_classes_are_model_labelled_and_give_reasons():
-    assert {each.name for each in shipped("hardware")} == {"cpu", "gpu", "fpga", "asic"}
-    for each in shipped("hardware"):
+    assert {each.name for each in built_ins("hardware")} == {"cpu", "gpu", "fpga", "asic"}
+    for each in built_ins("hardware"):
         assert list(each.cells) == list(CRITERIA["hardware"])
         for found in each.cells.values():
             assert found.note and found.basis == ("model-labelled" if found.score else None)

@@ -13,8 +13,8 @@ from pydantic import BeforeValidator, Field, InstanceOf, TypeAdapter, field_vali
 from tierbench.errors import InputError
 from tierbench.features.scorecard.document import (
     CRITERIA,
-    HIGHEST,
-    LOWEST,
+    MAX_SCORE,
+    MIN_SCORE,
     TITLES,
     Candidate,
     Cell,
@@ -47,13 +47,13 @@ def _lower_case(given: object) -> str:
 
 
 _Words = Annotated[list[str], BeforeValidator(_words)]
-_Score = Annotated[float, Field(ge=LOWEST, le=HIGHEST, strict=True)]
+_Score = Annotated[float, Field(ge=MIN_SCORE, le=MAX_SCORE, strict=True)]
 _Dollars = Annotated[float, Field(ge=1e-6, le=1e12)]
 _HardwareClass = Annotated[Literal["cpu", "gpu", "fpga", "asic"], BeforeValidator(_lower_case)]
 
 
 class _CellTable(Table):
-    """One criterion of a candidate. A bare score, or bare words, may stand for the table."""
+    """One criterion of a candidate. The file may give just a score, or just words, in place of a table."""
 
     score: _Score | None = None
     values: _Words = []
@@ -65,19 +65,19 @@ class _CellTable(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _expand(cls, given: object) -> dict[str, Any]:
+    def _expand_shorthand(cls, given: object) -> dict[str, Any]:
         if not isinstance(given, dict):
             is_words = isinstance(given, str | list) and _lower_case(given) != "unknown"
             given = {"values" if is_words else "score": given}
         table = standard_keys(given, cls.model_fields)
         if "score" not in table:
-            table.pop("basis", None)  # it describes only a score
+            table.pop("basis", None)  # a basis applies only to a score
         elif _lower_case(table["score"]) == "unknown":
             table["score"] = None
         return table
 
     def cell(self) -> Cell:
-        """Sets only the fields that the file gives, so that an override keeps the others."""
+        """Returns a cell with only the fields that the file gives, so that an override keeps the others."""
         fields = {key: getattr(self, key) for key in self.model_fields_set}
         if "date" in fields:
             fields["date"] = str(self.date)
@@ -89,7 +89,7 @@ class _CellTable(Table):
 
 
 class _CandidateTable(Table, extra="allow"):
-    """A candidate of either subject, as under [overrides]. Its other keys are criteria."""
+    """A hardware or framework candidate, as under [overrides]. Its extra keys are criteria."""
 
     allowed_keys: ClassVar[tuple[str, ...]] = ("title", "aliases", "class", *TITLES)
     __pydantic_extra__: dict[str, _CellTable]
@@ -100,7 +100,7 @@ class _CandidateTable(Table, extra="allow"):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, given: object) -> dict[str, Any]:
+    def _normalize_keys(cls, given: object) -> dict[str, Any]:
         return standard_keys(given, cls.allowed_keys, _SYNONYMS)
 
     @model_validator(mode="after")
@@ -134,7 +134,7 @@ class _PriceLimit(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, given: object) -> dict[str, Any]:
+    def _normalize_keys(cls, given: object) -> dict[str, Any]:
         if not isinstance(given, dict):  # a bare 5 could be a score or dollars
             raise ValueError("write a limit in dollars, as in price = { at_most = 500 }")
         return standard_keys(given, cls.model_fields)
@@ -153,7 +153,7 @@ def _requirement(key: str, given: object) -> Requirement:
 
 
 class Criteria(Table):
-    """The file that `--criteria` names. Prices and candidates are under the names that the user gave."""
+    """The file that `--criteria` names. Prices and candidates are keyed by the names that the user gave."""
 
     weights: dict[str, Annotated[float, Field(ge=0, le=1e6)]] = {}
     require: list[Requirement] = []
@@ -164,13 +164,13 @@ class Criteria(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell(cls, given: object) -> dict[str, Any]:
+    def _normalize_keys(cls, given: object) -> dict[str, Any]:
         misplaced = dict.fromkeys(TITLES, "move it under a line [weights] or [require]")
         return standard_keys(given, cls.model_fields, _SECTION_SYNONYMS, misplaced)
 
     @field_validator("weights", mode="before")
     @classmethod
-    def _respell_weights(cls, given: object) -> dict[str, Any]:
+    def _normalize_weight_keys(cls, given: object) -> dict[str, Any]:
         return standard_keys(given, [*TITLES, "default"], _SYNONYMS)
 
     @field_validator("require", mode="before")
@@ -199,15 +199,15 @@ def read_criteria(path: Path) -> Criteria:
 
 
 @cache
-def shipped(subject: Subject) -> tuple[Candidate, ...]:
-    """The hardware classes or the frameworks that come with tierbench, one file each."""
+def built_ins(subject: Subject) -> tuple[Candidate, ...]:
+    """Returns the hardware classes or the frameworks that come with tierbench, each read from a TOML file."""
     folder, model = ("classes", _HardwareTable) if subject == "hardware" else ("frameworks", _FrameworkTable)
     paths = sorted(Path(__file__).with_name(folder).glob("*.toml"))
     return tuple(read_toml(path, "a candidate", model).candidate(path.stem) for path in paths)
 
 
-def called(name: str, candidates: Iterable[Candidate]) -> list[Candidate]:
-    """The candidates that have this name, title or alias, whatever its letter case and punctuation."""
+def candidates_named(name: str, candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Returns the candidates that have this name, title or alias, ignoring letter case and punctuation."""
 
     def matches(spelling: str) -> bool:
         return name == spelling or plain_name(name) == plain_name(spelling) != ""

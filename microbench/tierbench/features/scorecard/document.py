@@ -1,10 +1,10 @@
-"""What a scorecard holds. A score runs from 1 to 5, and None is unknown."""
+"""The document that `scorecard` returns. A score runs from 1 to 5, and None means unknown."""
 
 from typing import Literal, TypeAlias
 
 from tierbench.results.base import BaseDocument, Model, Positive, Share
 
-LOWEST, HIGHEST = 1.0, 5.0
+MIN_SCORE, MAX_SCORE = 1.0, 5.0
 Subject: TypeAlias = Literal["hardware", "frameworks"]
 FigureBasis: TypeAlias = Literal["measured", "imported", "datasheet", "simulated", "user"]
 Outcome: TypeAlias = Literal["pass", "unknown", "fail"]
@@ -39,6 +39,8 @@ TITLES = CRITERIA["hardware"] | CRITERIA["frameworks"]
 
 
 class Figure(Model):
+    """A quantity behind a score, such as a device's throughput or price."""
+
     value: Positive
     unit: str
     basis: FigureBasis
@@ -49,10 +51,10 @@ class Cell(Model):
     """One candidate's score on one criterion, and the evidence for it."""
 
     score: float | None = None
-    basis: FigureBasis | Literal["model-labelled"] | None = None  # of the score
-    anchored: bool = False  # the best device's score is a judgement, and figures set the distance from it
+    basis: FigureBasis | Literal["model-labelled"] | None = None  # where the score comes from
+    anchored: bool = False  # the best device's score is model-labelled, and figures give the gaps to it
     figure: Figure | None = None
-    values: list[str] = []  # the fact, in words that a requirement can ask for
+    values: list[str] = []  # the facts, as words that a requirement can ask for
     partial: bool = False  # `values` may be incomplete, so a missing word counts as unknown
     note: str | None = None
     source: str | None = None
@@ -64,14 +66,14 @@ class Cell(Model):
 
     @property
     def may_be_low(self) -> bool:
-        return self.partial and self.judged and self.score != HIGHEST
+        return self.partial and self.judged and self.score != MAX_SCORE
 
 
 class Candidate(Model):
     name: str
     title: str
     aliases: list[str] = []
-    kind: str | None = None  # the hardware class whose judgements fill its gaps
+    kind: str | None = None  # the hardware class whose model-labelled scores are used where it has no figure
     cells: dict[str, Cell] = {}  # by criterion
 
 
@@ -85,11 +87,11 @@ class Requirement(Model):
 class RankedCandidate(Model):
     candidate: Candidate
     low: float  # the weighted mean, with each unknown score at its lowest
-    high: float  # and at its highest
+    high: float  # the weighted mean, with each unknown score at its highest
     coverage: Share  # the share of the weight that has a score
     judged: Share  # the share of the weight whose score is model-labelled
     outcome: Outcome  # the worst of `checks`
-    checks: dict[str, Outcome]  # by criterion that has a requirement
+    checks: dict[str, Outcome]  # the outcome of each requirement, by criterion
 
     @property
     def total_text(self) -> str:
@@ -97,7 +99,7 @@ class RankedCandidate(Model):
 
 
 class WeightChange(Model):
-    """The least change of one weight that makes another candidate tie with the leader."""
+    """The smallest change to one weight that makes another candidate tie with the leader."""
 
     criterion: str
     change: float  # 0.2 is a fifth more weight
@@ -113,12 +115,12 @@ class Card(Model):
 
     subject: Subject
     conclusion: str
-    leaders: list[str]  # several in a tie; none if all fail a requirement
-    contenders: list[str]  # that could lead once the unknowns are known
+    leaders: list[str]  # several if they tie; none if all candidates fail a requirement
+    contenders: list[str]  # the candidates that could lead, depending on the unknown scores
     upset: WeightChange | None
     weights: dict[str, float]
     requirements: list[Requirement]
-    standings: list[RankedCandidate]  # by outcome, then by `low`
+    standings: list[RankedCandidate]  # sorted by outcome, and then by `low`
 
 
 class Scorecard(BaseDocument):

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, cast, get_args
 
 from tierbench.features.compare.audit import audit
-from tierbench.features.scorecard.criteria import shipped
+from tierbench.features.scorecard.criteria import built_ins
 from tierbench.features.scorecard.document import (
     CRITERIA,
-    HIGHEST,
-    LOWEST,
+    MAX_SCORE,
+    MIN_SCORE,
     TITLES,
     Candidate,
     Card,
@@ -34,11 +34,12 @@ from tierbench.wording import listing
 
 _LESS_IS_BETTER = frozenset({"latency", "price", "embedded"})
 _CLASSES = {"cpu": "cpu", "cuda": "gpu", "gpu": "gpu", "fpga": "fpga", "npu": "asic", "accelerator": "asic"}
-_CASE_KINDS = ("network", "kernel", "roof")  # what a case can be, the closest to real work first
+_CASE_KINDS = ("network", "kernel", "roof")  # ordered with the closest to real work first
 _MAX_CASES_NAMED, _MAX_CANDIDATES_NAMED = 6, 3
-_SMALL_CHANGE = 0.25  # of one weight
-_TIE = 1e-9
-_CLOSE = 0.05  # totals differ by this much if every figure differs by 3.5%, as those of two runs do
+_SMALL_WEIGHT_CHANGE = 0.25  # the conclusion mentions a change of one weight up to this share
+_TIE_TOLERANCE = 1e-9
+# Totals differ by this much if all figures differ by 3.5%, as they do between two runs.
+_TOO_CLOSE_POINTS = 0.05
 
 
 class Series(NamedTuple):
@@ -46,25 +47,26 @@ class Series(NamedTuple):
 
     criterion: str
     basis: FigureBasis
-    noun: str  # what one case is
+    case_kind: str  # such as "network", "kernel" or "roof"
     unit: str
 
 
 @dataclass
-class Device:
+class DeviceFigures:
     """A candidate, and its best figure in each case of each series."""
 
     candidate: Candidate
     figures: dict[Series, dict[Hashable, float]] = field(default_factory=dict)
     sources: dict[Series, str] = field(default_factory=dict)
-    stacks: dict[tuple[Series, Hashable], str] = field(default_factory=dict)  # behind a card's best figures
+    # The software stack that gave each of an accelerator's best figures.
+    stacks: dict[tuple[Series, Hashable], str] = field(default_factory=dict)
 
     @property
-    def measured(self) -> bool:
+    def has_results(self) -> bool:
         return any(series.basis != "datasheet" for series in self.figures)
 
     def add(self, series: Series, case: Hashable, value: float | None, source: str, stack: str = "") -> None:
-        """Keeps the best of a case's backends, thread counts and runs."""
+        """Keeps the best value of a case, over its backends, thread counts and runs."""
         if value:
             cases = self.figures.setdefault(series, {})
             best = min if series.criterion in _LESS_IS_BETTER else max
@@ -75,14 +77,14 @@ class Device:
                 self.sources[series] = f"{listed}; {source}".removeprefix("; ")
 
 
-def add_datasheet(devices: dict[str, Device], sheet: Datasheet) -> None:
+def add_datasheet(devices: dict[str, DeviceFigures], sheet: Datasheet) -> None:
     named = Candidate(
         name=sheet.name,
         title=sheet.name,
         aliases=[*sheet.aliases, sheet.title or sheet.name],
         kind=_CLASSES.get(sheet.kind or ""),
     )
-    device = devices.setdefault(sheet.name, Device(named))
+    device = devices.setdefault(sheet.name, DeviceFigures(named))
     for precision, peak in sheet.peaks.items():
         device.add(Series("throughput", "datasheet", "peak", "OP/s"), precision, peak.value, peak.source)
         if sheet.power:
@@ -92,20 +94,20 @@ def add_datasheet(devices: dict[str, Device], sheet: Datasheet) -> None:
         device.add(Series("embedded", "datasheet", "rated power", "W"), "power", power.value, power.source)
 
 
-def add_results(devices: dict[str, Device], results: Results, source: str) -> tuple[set[str], int]:
+def add_results(devices: dict[str, DeviceFigures], results: Results, source: str) -> tuple[set[str], int]:
     """Adds a file's figures to `devices`. Returns its devices' names, and how many records fail the audit."""
     for sheet in results.datasheets:
         add_datasheet(devices, sheet)
     names = {sheet.name for sheet in results.datasheets}
 
-    def device_of(entry: Record | Roof) -> Device:
+    def device_of(entry: Record | Roof) -> DeviceFigures:
         name = _device_name(entry, results)
         names.add(name)
         if name not in devices:
             kind = _CLASSES.get(re.split(r"[\W\d]", entry.device.lower())[0])
             short = re.sub(r" \([^(]*\)(?= x\d+$)", "", name)  # without the processor's design in brackets
             aliases = [short] * (short != name)
-            devices[name] = Device(Candidate(name=name, title=name, aliases=aliases, kind=kind))
+            devices[name] = DeviceFigures(Candidate(name=name, title=name, aliases=aliases, kind=kind))
         return devices[name]
 
     checked = audit(results)
@@ -143,23 +145,24 @@ def _record_figures(record: Record, seconds: float) -> Iterator[tuple[Series, Ha
     basis, power = cast(FigureBasis, record.basis), record.power
     if record.tier == 1:
         case: Hashable = (json.dumps(record.problem, sort_keys=True), record.arithmetic, record.cache)
-        noun, work, rate = "kernel", "OP", record.ops / seconds
+        case_kind, work, rate = "kernel", "OP", record.ops / seconds
         per_joule = power.gops_per_watt * 1e9 if power and power.gops_per_watt else None
     else:
-        # Any batch may give a device's best throughput. An imported row has only its name.
+        # The batch size is not part of the case, as any batch may give a device's best throughput. An
+        # imported row is identified only by its model's name.
         model = record.family or record.problem.get("digest") or record.model
         case = (str(model), record.model_precision or record.precision, record.retyped, _input_shapes(record))
-        noun, work, rate = "network", "inputs", record.throughput(seconds) or 0
+        case_kind, work, rate = "network", "inputs", record.throughput(seconds) or 0
         per_joule = 1 / power.joules_per_input if power and power.joules_per_input else None
-    yield Series("throughput", basis, noun, f"{work}/s"), case, rate
+    yield Series("throughput", basis, case_kind, f"{work}/s"), case, rate
     if record.tier == 1 or record.batch == 1:
-        yield Series("latency", basis, noun, "s"), case, seconds
+        yield Series("latency", basis, case_kind, "s"), case, seconds
     if power and power.basis in ("measured", "imported"):
-        yield Series("energy", power.basis, noun, f"{work}/J"), case, per_joule
+        yield Series("energy", power.basis, case_kind, f"{work}/J"), case, per_joule
 
 
 def _input_shapes(record: Record) -> str:
-    """The shapes of a network's inputs without the batch axis, as text."""
+    """Returns the shapes of a network's inputs without the batch axis, as text."""
     inputs = record.problem.get("inputs")
     shapes = inputs.values() if isinstance(inputs, dict) else inputs if isinstance(inputs, list) else ()
     return str(
@@ -173,27 +176,28 @@ class _SharedFigures(NamedTuple):
     cases: list[Hashable]  # the cases that all of those devices have
 
 
-def scored_candidates(devices: Sequence[Device]) -> list[Candidate]:
-    columns = {key: _cells(key, devices) for key in CRITERIA["hardware"]}
+def scored_candidates(devices: Sequence[DeviceFigures]) -> list[Candidate]:
+    columns = {key: _score_criterion(key, devices) for key in CRITERIA["hardware"]}
     return [
         device.candidate.model_copy(update={"cells": {key: cells[index] for key, cells in columns.items()}})
         for index, device in enumerate(devices)
     ]
 
 
-def _cells(criterion: str, devices: Sequence[Device]) -> list[Cell]:
-    judged = [_class_cell(criterion, device.candidate) for device in devices]
-    cells = [_with_figure(criterion, device, cell) for device, cell in zip(devices, judged, strict=True)]
+def _score_criterion(criterion: str, devices: Sequence[DeviceFigures]) -> list[Cell]:
+    class_cells = [_class_cell(criterion, device.candidate) for device in devices]
+    cells = [_with_figure(criterion, device, cell) for device, cell in zip(devices, class_cells, strict=True)]
     if (shared := _shared_figures(criterion, devices)) is None:
         return cells
     figures = {i: _figure(devices[i], shared.series, shared.cases, shared=True) for i in shared.devices}
     best = (min if criterion in _LESS_IS_BETTER else max)(figure.value for figure in figures.values())
-    # If other devices have only judgements, the better of two slow devices must not get a 5 by default.
-    anchored = any(cell.score for index, cell in enumerate(judged) if index not in figures)
-    anchors = [score for index in figures if (score := judged[index].score)] if anchored else []
+    # If other devices have only their class's scores, the better of two slow devices must not get a 5 by
+    # default.
+    anchored = any(cell.score for index, cell in enumerate(class_cells) if index not in figures)
+    anchors = [score for index in figures if (score := class_cells[index].score)] if anchored else []
     for index, figure in figures.items():
         cells[index] = Cell(
-            score=max(LOWEST, max(anchors, default=HIGHEST) - abs(math.log2(figure.value / best))),
+            score=max(MIN_SCORE, max(anchors, default=MAX_SCORE) - abs(math.log2(figure.value / best))),
             basis=figure.basis,
             anchored=bool(anchors),
             figure=figure,
@@ -203,33 +207,33 @@ def _cells(criterion: str, devices: Sequence[Device]) -> list[Cell]:
 
 
 def _class_cell(criterion: str, candidate: Candidate) -> Cell:
-    hardware_class = next((each for each in shipped("hardware") if each.name == candidate.kind), None)
+    hardware_class = next((each for each in built_ins("hardware") if each.name == candidate.kind), None)
     if hardware_class is None:
         return candidate.cells.get(criterion, Cell())
     cell = hardware_class.cells[criterion]
     return cell.model_copy(update={"note": f"{hardware_class.title} class: {cell.note}"})
 
 
-def _with_figure(criterion: str, device: Device, judged: Cell) -> Cell:
+def _with_figure(criterion: str, device: DeviceFigures, class_cell: Cell) -> Cell:
     """Adds the device's most trusted figure to a cell, without changing the score."""
     own = (each for each in device.figures if each.criterion == criterion)
     series = min(own, key=_trust_order, default=None)
     if series is None:
-        return judged
+        return class_cell
     figure = _figure(device, series, device.figures[series], shared=False)
-    source = "; ".join(filter(None, (device.sources[series], judged.source)))
-    return judged.model_copy(update={"figure": figure, "source": source})
+    source = "; ".join(filter(None, (device.sources[series], class_cell.source)))
+    return class_cell.model_copy(update={"figure": figure, "source": source})
 
 
-def _shared_figures(criterion: str, devices: Sequence[Device]) -> _SharedFigures | None:
-    """Chooses what to score: the most trusted basis that two devices share, then the largest group on it."""
-    owners: dict[Series, dict[Hashable, set[int]]] = defaultdict(lambda: defaultdict(set))
+def _shared_figures(criterion: str, devices: Sequence[DeviceFigures]) -> _SharedFigures | None:
+    """Chooses the figures to score: the most trusted basis that two devices share, then the largest group."""
+    devices_by_case: dict[Series, dict[Hashable, set[int]]] = defaultdict(lambda: defaultdict(set))
     for index, device in enumerate(devices):
         for series, cases in device.figures.items():
             for case in cases if series.criterion == criterion else ():
-                owners[series][case].add(index)
+                devices_by_case[series][case].add(index)
     choices = []
-    for series, by_case in owners.items():
+    for series, by_case in devices_by_case.items():
         groups = Counter(map(frozenset, by_case.values()))
         group = max(groups, key=lambda each: (len(each), groups[each]))
         if len(group) > 1:
@@ -244,14 +248,14 @@ def _shared_figures(criterion: str, devices: Sequence[Device]) -> _SharedFigures
 
 
 def _trust_order(series: Series) -> tuple[int, int]:
-    return get_args(FigureBasis).index(series.basis), [*_CASE_KINDS, series.noun].index(series.noun)
+    return get_args(FigureBasis).index(series.basis), [*_CASE_KINDS, series.case_kind].index(series.case_kind)
 
 
-def _figure(device: Device, series: Series, cases: Collection[Hashable], shared: bool) -> Figure:
-    over = f"{len(cases):,} {'shared ' * shared}{series.noun}{'s' * (len(cases) > 1)}"
+def _figure(device: DeviceFigures, series: Series, cases: Collection[Hashable], shared: bool) -> Figure:
+    over = f"{len(cases):,} {'shared ' * shared}{series.case_kind}{'s' * (len(cases) > 1)}"
     if series.criterion in ("price", "embedded"):  # a device has one of each
-        over = series.noun
-    elif len(cases) <= _MAX_CASES_NAMED and series.noun in ("peak", "roof"):
+        over = series.case_kind
+    elif len(cases) <= _MAX_CASES_NAMED and series.case_kind in ("peak", "roof"):
         over += f" ({', '.join(map(str, cases))})"
     if stacks := sorted({device.stacks[series, case] for case in cases} - {""}):
         over += f", best with {listing(stacks, _MAX_CANDIDATES_NAMED)}"
@@ -266,14 +270,16 @@ def ranked_card(
     requirements: Sequence[Requirement],
 ) -> Card:
     ranked = sorted(
-        (_total(each, weights, requirements) for each in candidates),
+        (_total_and_checks(each, weights, requirements) for each in candidates),
         key=lambda each: (get_args(Outcome).index(each.outcome), -round(each.low, 9), -each.high),
     )
     first, eligible = ranked[0], [each for each in ranked if each.outcome != "fail"]
     peers = [each for each in eligible if each.outcome == first.outcome]
-    leaders = [each for each in peers if each.low > first.low - _TIE]
+    leaders = [each for each in peers if each.low > first.low - _TIE_TOLERANCE]
     # If the leader may yet fail a requirement, any candidate that has not failed one could take over.
-    contenders = [each for each in eligible[1:] if each.high > first.low + _TIE or first.outcome == "unknown"]
+    contenders = [
+        each for each in eligible[1:] if each.high > first.low + _TIE_TOLERANCE or first.outcome == "unknown"
+    ]
     contenders += [each for each in leaders[1:] if each not in contenders and first.high > first.low]
     weight_change = _least_weight_change(first, peers[1:], weights) if len(leaders) == 1 else None
     return Card(
@@ -288,20 +294,20 @@ def ranked_card(
     )
 
 
-def plain_word(word: str) -> str:
+def normalize_word(word: str) -> str:
     """Drops case, spaces, hyphens and underscores. Other signs stay, so that C, C++ and C# differ."""
     return re.sub(r"[\s_-]", "", word.casefold())
 
 
-def _total(
+def _total_and_checks(
     candidate: Candidate, weights: Mapping[str, float], requirements: Sequence[Requirement]
 ) -> RankedCandidate:
     cells, whole = {key: candidate.cells.get(key, Cell()) for key in weights}, math.fsum(weights.values())
     checks = {each.criterion: _check(each, cells[each.criterion]) for each in requirements}
     return RankedCandidate(
         candidate=candidate.model_copy(update={"cells": cells}),
-        low=math.fsum(weights[key] * (cell.score or LOWEST) for key, cell in cells.items()) / whole,
-        high=math.fsum(weights[key] * (cell.score or HIGHEST) for key, cell in cells.items()) / whole,
+        low=math.fsum(weights[key] * (cell.score or MIN_SCORE) for key, cell in cells.items()) / whole,
+        high=math.fsum(weights[key] * (cell.score or MAX_SCORE) for key, cell in cells.items()) / whole,
         coverage=math.fsum(weights[key] for key, cell in cells.items() if cell.score) / whole,
         judged=math.fsum(weights[key] for key, cell in cells.items() if cell.judged) / whole,
         outcome=max(checks.values(), key=get_args(Outcome).index, default="pass"),
@@ -313,8 +319,8 @@ def _check(requirement: Requirement, cell: Cell) -> Outcome:
     if requirement.most_dollars is not None:
         met = cell.figure and round(cell.figure.value, 6) <= requirement.most_dollars
     elif requirement.least_score is not None:
-        met = None if cell.score is None else cell.score >= requirement.least_score - _TIE
-    elif set(map(plain_word, requirement.values)) <= set(map(plain_word, cell.values)):
+        met = None if cell.score is None else cell.score >= requirement.least_score - _TIE_TOLERANCE
+    elif set(map(normalize_word, requirement.values)) <= set(map(normalize_word, cell.values)):
         met = True
     else:
         met = None if cell.partial or not cell.values else False
@@ -324,12 +330,12 @@ def _check(requirement: Requirement, cell: Cell) -> Outcome:
 def _least_weight_change(
     leader: RankedCandidate, rivals: Sequence[RankedCandidate], weights: Mapping[str, float]
 ) -> WeightChange | None:
-    """The least change of one weight that lets a rival tie. Totals are linear, so it has a closed form."""
+    """Returns the smallest change to one weight that lets a rival tie. Totals are linear in the weights."""
     changes = []
     for rival in rivals:
         lead = (leader.low - rival.low) * sum(weights.values())
         for key, weight in weights.items():
-            ours, theirs = (each.candidate.cells[key].score or LOWEST for each in (leader, rival))
+            ours, theirs = (each.candidate.cells[key].score or MIN_SCORE for each in (leader, rival))
             if (gain := weight * (theirs - ours)) and lead / gain >= -1:
                 changes.append(WeightChange(criterion=key, change=lead / gain, rival=rival.candidate.title))
     return min(changes, key=lambda each: abs(each.change), default=None)
@@ -339,36 +345,42 @@ def _conclusion(
     leaders: Sequence[RankedCandidate],
     contenders: Sequence[RankedCandidate],
     weight_change: WeightChange | None,
-    everyone: Sequence[RankedCandidate],
+    standings: Sequence[RankedCandidate],
 ) -> str:
     if not leaders:
         return "No candidate meets the requirements."
     first = leaders[0]
-    total = f"{first.total_text} of {HIGHEST:.0f}"
+    total = f"{first.total_text} of {MAX_SCORE:.0f}"
     if len(leaders) > 1:
         unsure = any(each.coverage < 1 for each in leaders)
-        sentences = [f"{_named(leaders)} tie, with {'at least ' * unsure}{first.low:.2f} of 5."]
-    elif len(everyone) == 1:
-        sentences = [f"{_named(leaders)} is the only candidate, with {total}."]
+        sentences = [f"{_list_titles(leaders)} tie, with {'at least ' * unsure}{first.low:.2f} of 5."]
+    elif len(standings) == 1:
+        sentences = [f"{_list_titles(leaders)} is the only candidate, with {total}."]
     else:
-        sentences = [f"{_named(leaders)} leads{' on the known scores' * bool(contenders)}, with {total}."]
+        sentences = [
+            f"{_list_titles(leaders)} leads{' on the known scores' * bool(contenders)}, with {total}."
+        ]
     if unchecked := [TITLES[key] for key, outcome in first.checks.items() if outcome == "unknown"]:
         sentences.append(f"No candidate is known to meet every requirement: check {', '.join(unchecked)}.")
     if contenders:
-        sentences.append(f"The winner depends on the unknown scores: {_named(contenders, 'or')} could lead.")
-    if weight_change and abs(weight_change.change) <= _SMALL_CHANGE + _TIE:
+        sentences.append(
+            f"The winner depends on the unknown scores: {_list_titles(contenders, 'or')} could lead."
+        )
+    if weight_change and abs(weight_change.change) <= _SMALL_WEIGHT_CHANGE + _TIE_TOLERANCE:
         sentences.append(f"The winner depends on the weights: {weight_change.describe()}.")
-    behind = [each for each in everyone[len(leaders) :] if each.outcome == first.outcome]
-    if close := [each for each in behind if first.low - each.low < _CLOSE]:
-        sentences.append(f"Too close to call, within {_CLOSE}: {_named(close)}.")
+    behind = [each for each in standings[len(leaders) :] if each.outcome == first.outcome]
+    if close := [each for each in behind if first.low - each.low < _TOO_CLOSE_POINTS]:
+        sentences.append(f"Too close to call, within {_TOO_CLOSE_POINTS}: {_list_titles(close)}.")
     if any(cell.may_be_low for each in behind for cell in each.candidate.cells.values()):
         sentences.append("The facts on some other candidates are incomplete, so their scores may be too low.")
-    if len(timed := [each for each in everyone if _is_timed(each)]) > 1:
-        apart = [each for each in timed if each.candidate.cells["throughput"].basis == "model-labelled"]
-        if apart:
-            sentences.append(f"For {_named(apart)}, no case was timed in common, so throughput is judged.")
-    if failed := sum(each.outcome == "fail" for each in everyone):
-        sentences.append(f"Requirements rule out {failed} of {len(everyone)}.")
+    if len(timed := [each for each in standings if _is_timed(each)]) > 1:
+        unshared = [each for each in timed if each.candidate.cells["throughput"].basis == "model-labelled"]
+        if unshared:
+            sentences.append(
+                f"For {_list_titles(unshared)}, no case was timed in common, so throughput is judged."
+            )
+    if failed := sum(each.outcome == "fail" for each in standings):
+        sentences.append(f"Requirements rule out {failed} of {len(standings)}.")
     if first.judged:
         sentences.append(f"By weight, {first.judged:.0%} of the leader's scores are model-labelled.")
     return " ".join(sentences)
@@ -379,7 +391,7 @@ def _is_timed(standing: RankedCandidate) -> bool:
     return figure is not None and figure.basis != "datasheet"
 
 
-def _named(ranked: Collection[RankedCandidate], conjunction: str = "and") -> str:
+def _list_titles(ranked: Collection[RankedCandidate], conjunction: str = "and") -> str:
     names = [each.candidate.title for each in ranked]
     if len(names) > _MAX_CANDIDATES_NAMED + 1:
         names[_MAX_CANDIDATES_NAMED:] = [f"{len(names) - _MAX_CANDIDATES_NAMED} others"]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tierbench.features.scorecard.document import (
-    HIGHEST,
-    LOWEST,
+    MAX_SCORE,
+    MIN_SCORE,
     TITLES,
     Card,
     Cell,
@@ -18,7 +18,7 @@ from tierbench.render import sections, text
 from tierbench.render.sections import Heading, Sections, Table, Text, Title
 
 _CREDIT = "Scorecards follow Dai and Berleant's survey (arXiv 1907.03626)."
-_MARKS = {
+_BASIS_MARKS = {
     "model-labelled": ("j", "a model-labelled judgement"),
     "measured": ("m", "measured"),
     "imported": ("i", "imported"),
@@ -51,24 +51,27 @@ def _totals_table(card: Card, page: bool) -> Table[RankedCandidate]:
     table.add("share known", lambda each: text.percent(each.coverage))
     table.add("share model-labelled", lambda each: text.percent(each.judged))
     if card.requirements:
-        table.add("requirements", _outcome, "prose")
-        table.notes.append(f"Required: {'; '.join(map(_requirement, card.requirements))}.")
+        table.add("requirements", _outcome_text, "prose")
+        table.notes.append(f"Required: {'; '.join(map(_requirement_text, card.requirements))}.")
     if page:
-        bars = [sections.Cell(bar=_share(each.high), dark=_share(each.low)) for each in card.standings]
+        bars = [
+            sections.Cell(bar=_score_fraction(each.high), dark=_score_fraction(each.low))
+            for each in card.standings
+        ]
         table.add("from 1 to 5; the pale part is unknown", bars, "bar")
     if card.upset:
         table.notes.append(f"The smallest change of one weight that matters: {card.upset.describe()}.")
     return table
 
 
-def _share(score: float) -> float:
-    return (score - LOWEST) / (HIGHEST - LOWEST)
+def _score_fraction(score: float) -> float:
+    return (score - MIN_SCORE) / (MAX_SCORE - MIN_SCORE)
 
 
 def _scores_table(card: Card, page: bool) -> Table[RankedCandidate]:
-    cells = [each.candidate.cells[key] for each in card.standings for key in _criteria(card)]
+    cells = [each.candidate.cells[key] for each in card.standings for key in _shown_criteria(card)]
     used = {cell.basis for cell in cells}
-    legend = [f"{mark}: {meaning}" for basis, (mark, meaning) in _MARKS.items() if basis in used]
+    legend = [f"{mark}: {meaning}" for basis, (mark, meaning) in _BASIS_MARKS.items() if basis in used]
     notes = ["; ".join([*legend, "?: unknown."])]
     if any(cell.may_be_low for cell in cells):
         notes.append("+: the source's list may be incomplete, so the score may be too low.")
@@ -76,7 +79,7 @@ def _scores_table(card: Card, page: bool) -> Table[RankedCandidate]:
         notes.append(_ANCHORED)
     table = Table("Scores", card.standings, notes, folded=False)
     table.add("candidate", lambda each: each.candidate.title, "name")
-    for key in _criteria(card):
+    for key in _shown_criteria(card):
         weight = f" (weight {card.weights[key]:g})" * (set(card.weights.values()) != {1})
         heading = (TITLES[key] if page else key.replace("_", " ")) + weight
         table.add(heading, [_score_cell(each.candidate.cells[key]) for each in card.standings])
@@ -87,15 +90,15 @@ def _score_cell(cell: Cell) -> sections.Cell:
     tooltip = "; ".join(filter(None, [*cell.values, cell.note]))
     if cell.score is None or cell.basis is None:
         return sections.Cell("?", tooltip=tooltip)
-    marks = _MARKS[cell.basis][0] + "j" * cell.anchored
+    marks = _BASIS_MARKS[cell.basis][0] + "j" * cell.anchored
     shown = f"{cell.score:.2g}{'+' * cell.may_be_low} {marks}"
-    return sections.Cell(shown, shade=_share(cell.score), tooltip=tooltip)
+    return sections.Cell(shown, shade=_score_fraction(cell.score), tooltip=tooltip)
 
 
 def _figures_table(card: Card) -> Table[Any]:
     rows = [
         (key, each.candidate.title, cell.figure, cell)
-        for key in _criteria(card)
+        for key in _shown_criteria(card)
         for each in card.standings
         if (cell := each.candidate.cells[key]).figure
     ]
@@ -106,9 +109,9 @@ def _figures_table(card: Card) -> Table[Any]:
     table = Table("The figures behind the scores", rows, notes)
     table.add("criterion", lambda row: row[0], "word")
     table.add("candidate", lambda row: row[1], "prose")
-    table.add("figure", lambda row: _amount(row[2]))
+    table.add("figure", lambda row: _figure_text(row[2]))
     table.add("basis", lambda row: row[2].basis, "word")
-    table.add("taken from", lambda row: row[2].over + _unscored(row[3]), "prose")
+    table.add("taken from", lambda row: row[2].over + _unscored_suffix(row[3]), "prose")
     return table
 
 
@@ -119,8 +122,8 @@ def _evidence_table(card: Card) -> Table[Any]:
     table.add("candidate", lambda row: row[0].title, "word")
     table.add("criterion", lambda row: TITLES[row[1]], "prose")
     table.add("score", ["?" if cell.score is None else f"{cell.score:.2g}" for cell in cells])
-    table.add("basis of the score", map(_basis, cells), "word")
-    table.add("facts and reasons", map(_facts, cells), "prose")
+    table.add("basis of the score", map(_basis_text, cells), "word")
+    table.add("facts and reasons", map(_facts_text, cells), "prose")
     table.add("source", [cell.source or "" for cell in cells], "name")
     table.add("date", [cell.date or "" for cell in cells], "word")
     return table
@@ -136,7 +139,7 @@ def tidy_rows(document: Scorecard) -> Iterator[dict[str, str | float | bool | No
                     "criterion": key,
                     "weight": card.weights[key],
                     "score": cell.score,
-                    "score_basis": _basis(cell),
+                    "score_basis": _basis_text(cell),
                     "requirement": each.checks.get(key),
                     **{f"figure_{name}": getattr(cell.figure, name, None) for name in Figure.model_fields},
                     "values": "; ".join(cell.values),
@@ -152,27 +155,27 @@ def tidy_rows(document: Scorecard) -> Iterator[dict[str, str | float | bool | No
                 }
 
 
-def _criteria(card: Card) -> list[str]:
+def _shown_criteria(card: Card) -> list[str]:
     required = {each.criterion for each in card.requirements}
     return [key for key, weight in card.weights.items() if weight or key in required]
 
 
-def _basis(cell: Cell) -> str:
+def _basis_text(cell: Cell) -> str:
     return (cell.basis or "unknown") + ", model-labelled anchor" * cell.anchored
 
 
-def _facts(cell: Cell) -> str:
+def _facts_text(cell: Cell) -> str:
     shown = cell.figure
-    figure = f"{_amount(shown)}, {shown.basis}, {shown.over}{_unscored(cell)}" if shown else ""
+    figure = f"{_figure_text(shown)}, {shown.basis}, {shown.over}{_unscored_suffix(cell)}" if shown else ""
     values = ", ".join(cell.values) + " (perhaps more)" * cell.partial
     return "; ".join(filter(None, (figure, values, cell.note)))
 
 
-def _unscored(cell: Cell) -> str:
+def _unscored_suffix(cell: Cell) -> str:
     return "" if cell.figure and cell.basis == cell.figure.basis else ", not scored"
 
 
-def _amount(figure: Figure) -> str:
+def _figure_text(figure: Figure) -> str:
     if figure.unit == "s":
         return text.duration(figure.value)
     if figure.unit == "of linear":
@@ -182,12 +185,12 @@ def _amount(figure: Figure) -> str:
     return f"{text.figure(figure.value)} {figure.unit}"
 
 
-def _outcome(ranked: RankedCandidate) -> str:
+def _outcome_text(ranked: RankedCandidate) -> str:
     keys = [key for key, outcome in ranked.checks.items() if outcome == ranked.outcome]
     return "pass" if ranked.outcome == "pass" else f"{ranked.outcome}: {', '.join(keys)}"
 
 
-def _requirement(requirement: Requirement) -> str:
+def _requirement_text(requirement: Requirement) -> str:
     title = TITLES[requirement.criterion]
     if requirement.most_dollars:
         return f"{title} at most {requirement.most_dollars:,.10g} dollars"
