@@ -10,7 +10,7 @@ from typer import Argument, Context, Option
 
 import tierbench
 from tierbench.cli import options, parsing, printing
-from tierbench.cli.options import Texts, api_keywords, list_option, seconds_option
+from tierbench.cli.options import StrList, api_keywords, list_option, seconds_option
 from tierbench.errors import InputError
 
 _log = logging.getLogger("tierbench")
@@ -28,9 +28,9 @@ def inspect(
     model: str = options.MODEL,
     precision: str | None = Option(None, metavar="NAME", help="Count bytes as if it had this precision."),
     batch: int | None = options.BATCH,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     output: str | None = options.OUTPUT,
     as_json: bool = options.JSON,
 ) -> None:
@@ -43,15 +43,15 @@ def inspect(
 def predict(
     ctx: Context,
     models: list[str] = options.MODEL,
-    device: Texts = options.REQUIRED_DEVICES,
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = options.PRECISIONS,
-    threads: Texts = options.THREADS,
-    batches: Texts = options.BATCHES,
-    contexts: Texts = options.CONTEXTS,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    device: StrList = options.REQUIRED_DEVICES,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = options.PRECISIONS,
+    threads: StrList = options.THREADS,
+    batches: StrList = options.BATCHES,
+    contexts: StrList = options.CONTEXTS,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     output: str | None = options.OUTPUT_OR_PAGE,
     as_json: bool = options.JSON,
 ) -> int:
@@ -70,16 +70,16 @@ def predict(
 def diagnose(
     ctx: Context,
     model: str = options.MODEL,
-    device: Texts = options.DEVICES,
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = options.PRECISIONS,
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
-    batches: Texts = options.BATCHES,
-    contexts: Texts = options.CONTEXTS,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    device: StrList = options.DEVICES,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = options.PRECISIONS,
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
+    batches: StrList = options.BATCHES,
+    contexts: StrList = options.CONTEXTS,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     budget_seconds: float | None = options.BUDGET,
     timeout_seconds: float | None = options.TIMEOUT,
     seed: int | None = options.SEED,
@@ -92,7 +92,7 @@ def diagnose(
     """
     from tierbench.features.diagnose.view import diagnoses_view, warnings_of
 
-    found = printing.call(ctx, tierbench.diagnose, model)
+    found = printing.call_with_progress(ctx, tierbench.diagnose, model)
     printing.print_document(ctx, found, diagnoses_view, warnings_of(found))
     if any(each.status == "failed" for each in found.undiagnosed):
         return 1
@@ -110,19 +110,23 @@ def sweep(
     luts: int | None = Option(None, metavar="N", help="The most LUTs to use. By default the board's."),
     brams: float | None = Option(None, metavar="N", help="The most 36 Kibit block RAMs to use."),
     dsps: int | None = Option(None, metavar="N", help="The most DSP slices to use."),
-    pes: Texts = list_option("--pe", "Numbers of processing elements (PEs) to try.", parsing.integers),
-    simds: Texts = list_option("--simd", "Input widths of a PE to try, in bits per cycle.", parsing.integers),
-    weight_words: Texts = list_option(
+    pes: StrList = list_option("--pe", "Numbers of processing elements (PEs) to try.", parsing.integers),
+    simds: StrList = list_option(
+        "--simd", "Input widths of a PE to try, in bits per cycle.", parsing.integers
+    ),
+    weight_words: StrList = list_option(
         "--weight-words",
         "A PE's weight memory sizes. By default the model decides.",
         parsing.integers,
     ),
-    precisions: Texts = list_option("--precision", "binary, ternary or int8. Converts the model for timing."),
+    precisions: StrList = list_option(
+        "--precision", "binary, ternary or int8. Converts the model for timing."
+    ),
     clock_mhz: float | None = Option(None, "--clock", metavar="MHZ", help="The clock speed to assume."),
     batch: int | None = options.BATCH,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     timeout_seconds: float | None = seconds_option("--timeout", "Limit for all synthesis. By default 1800."),
     output: str | None = options.output("FILE", "Save as .json, or draw as .html, .png or .svg."),
     as_json: bool = options.JSON,
@@ -133,29 +137,30 @@ def sweep(
     """
     from tierbench.features.sweep import view
 
-    found = printing.call(ctx, tierbench.sweep, model, kept="the designs that Yosys finished are cached")
-    printing.print_document(ctx, found, view.sweep_view, view.cautions(found))
+    hint = "the designs that Yosys finished are cached"
+    found = printing.call_with_progress(ctx, tierbench.sweep, model, interrupt_hint=hint)
+    printing.print_document(ctx, found, view.sweep_view, view.warnings_of(found))
 
 
 def synth(
     ctx: Context,
     models: list[str] = Argument(metavar="MODEL", help="An ONNX file, a built-in name, or saved statistics."),
     output: str | None = options.output("ONNX", "The proxy to write. By default proxy.onnx."),
-    weights: Texts = list_option("--weight", "How often each MODEL runs. By default 1.", parsing.numbers),
+    weights: StrList = list_option("--weight", "How often each MODEL runs. By default 1.", parsing.numbers),
     fraction: float | None = Option(
         None, metavar="SHARE", help="The share of the work kept. By default 0.1."
     ),
     seed: int | None = Option(None, metavar="N", help="The same seed gives the same file. By default 0."),
     batch: int | None = options.BATCH,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     save_statistics: str | None = Option(None, metavar="JSON", help="Save statistics, to reuse as a MODEL."),
     validate: bool = Option(False, "--validate", help="Time workload and proxy. The flags below imply it."),
-    backends: Texts = options.BACKENDS,
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
-    device: Texts = options.DEVICES,
+    backends: StrList = options.BACKENDS,
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
+    device: StrList = options.DEVICES,
     budget_seconds: float | None = options.budget("30 s, and at least 15 rounds"),
     timeout_seconds: float | None = options.TIMEOUT,
     report: str | None = Option(None, metavar="FILE", help="Save the validation: .html, .png, .svg, .json."),
@@ -164,7 +169,7 @@ def synth(
     """Make a small, shareable network that performs like a workload."""
     from tierbench.features.proxy.view import proxy_view, proxy_warnings
 
-    proxy = printing.call(ctx, tierbench.synth, *models)
+    proxy = printing.call_with_progress(ctx, tierbench.synth, *models)
     warnings = [*proxy_warnings(proxy), *(proxy.validation.warnings if proxy.validation else ())]
     paths = [proxy.path, proxy.statistics_path, api_keywords(ctx).get("report")]
     printing.print_document(ctx, proxy, proxy_view, warnings, paths)
@@ -185,7 +190,7 @@ def compare(
     min_accuracy: float | None = Option(
         None, metavar="TOP1", parser=parsing.share, help="Choose among cases this accurate, such as 76%."
     ),
-    prices: Texts = options.pairs_option(
+    prices: StrList = options.pairs_option(
         "--price", "NAME=2500", "A device's or a FILE's price, in dollars.", parsing.dollars
     ),
     fail_slower_percent: float | None = Option(
@@ -195,15 +200,15 @@ def compare(
         parser=parsing.percent,
         help="Exit with 1 if a case is this much slower or no longer runs, and 3 if noise hides the answer.",
     ),
-    models: Texts = Option(
+    models: StrList = Option(
         None, "--model", metavar="MODEL", help="Predict this on each device. May be repeated."
     ),
-    precisions: Texts = list_option("--precision", "The precisions to predict --model in."),
-    batches: Texts = options.BATCHES,
-    contexts: Texts = options.CONTEXTS,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    precisions: StrList = list_option("--precision", "The precisions to predict --model in."),
+    batches: StrList = options.BATCHES,
+    contexts: StrList = options.CONTEXTS,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     output: str | None = options.OUTPUT_OR_PAGE,
     plots: Path | None = Option(None, metavar="DIR", help="Save the page's plots here, as SVG and PNG."),
     as_json: bool = options.JSON,
@@ -223,7 +228,7 @@ def compare(
 
 def scorecard(
     ctx: Context,
-    files: Texts = Argument(None, metavar="FILE", help="Results, devices, hardware classes or frameworks."),
+    files: StrList = Argument(None, metavar="FILE", help="Results, devices, hardware classes or frameworks."),
     criteria: Path | None = Option(None, metavar="TOML", help="Your weights, requirements and prices."),
     template: bool = Option(False, "--template", help="Print a commented criteria file to edit."),
     only: str | None = Option(None, metavar="TABLE", help="Score only hardware, or only frameworks."),
@@ -249,7 +254,7 @@ def scorecard(
 
 def devices(
     ctx: Context,
-    names: Texts = Argument(None, metavar="NAME", help="Catalogue names, TOML files, or all."),
+    names: StrList = Argument(None, metavar="NAME", help="Catalogue names, TOML files, or all."),
     output: str | None = options.OUTPUT,
     as_json: bool = options.JSON,
 ) -> None:
@@ -274,9 +279,9 @@ def import_(
     """
     from tierbench.features.importing.view import results_view
 
-    if os.path.isdir(file):  # noqa: PTH112 - which, unlike Path's, never raises
+    if os.path.isdir(file):  # noqa: PTH112 - unlike Path.is_dir, this never raises
         ctx.params["output"] = "profile.json" if output is None else output
-    results = printing.call(ctx, tierbench.import_, file)
+    results = printing.call_with_progress(ctx, tierbench.import_, file)
     printing.print_document(ctx, results, results_view, results.warnings)
 
 
@@ -292,7 +297,7 @@ def report(
     page = tierbench.report(*files, **api_keywords(ctx))
     if as_json:
         print(json.dumps({"report": str(page)}))
-    printing.wrote(page)
+    printing.log_written_files(page)
 
 
 def export(
@@ -311,4 +316,4 @@ def export(
         raise InputError(f"--format {format} and --json both want standard output; drop one, or give -o")
     if as_json or not path:
         sys.stdout.write(tierbench.export(*files, table=table, format="json" if as_json else format))
-    printing.wrote(path)
+    printing.log_written_files(path)

@@ -21,8 +21,8 @@ app = Typer(
 )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"tierbench {version('tierbench')}")
@@ -59,14 +59,14 @@ app.command()(analyzing.report)
 app.command()(analyzing.export)
 
 
-def run(words: Sequence[str]) -> int:
-    """Returns the exit status. Bad input is one line on standard error."""
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line and returns its exit status. Bad input prints one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name may be outside the encoding
     handler = _StderrHandler()
     logging.getLogger("tierbench").addHandler(handler)
     try:
-        return int(app(list(words) or ["--help"], prog_name="tierbench", standalone_mode=False) or 0)
+        return int(app(list(arguments) or ["--help"], prog_name="tierbench", standalone_mode=False) or 0)
     except (InputError, OSError) as error:  # an OSError may be a full disk behind standard output
         _print_notice(str(error))
     except TyperException as error:

@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 
 import tierbench
 from tierbench.cli import options, parsing, printing
-from tierbench.cli.options import Texts, api_keywords, list_option, seconds_option
+from tierbench.cli.options import StrList, api_keywords, list_option, seconds_option
 from tierbench.errors import InputError, UnsavedError
 from tierbench.wording import plural
 
@@ -22,17 +22,17 @@ _log = logging.getLogger("tierbench")
 
 def run(
     ctx: Context,
-    models: Texts = options.OPTIONAL_MODEL,
+    models: StrList = options.OPTIONAL_MODEL,
     output: str = options.output("DIR", "The folder to write in.", default="out"),
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = options.PRECISIONS,
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
-    batches: Texts = options.BATCHES,
-    caches: Texts = options.CACHES,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = options.PRECISIONS,
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
+    batches: StrList = options.BATCHES,
+    caches: StrList = options.CACHES,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     data: str | None = options.DATA,
     labels: str | None = options.LABELS,
     preprocessing: str | None = options.PREPROCESSING,
@@ -50,10 +50,10 @@ def run(
 
 def roofs(
     ctx: Context,
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = options.PRECISIONS,
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = options.PRECISIONS,
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
     budget_seconds: float | None = options.budget("10 s, and at least 10 rounds"),
     meter: Path | None = options.METER,
     timeout_seconds: float | None = options.TIMEOUT,
@@ -69,21 +69,21 @@ def roofs(
 def kernels(
     ctx: Context,
     model: str | None = options.OPTIONAL_MODEL,
-    gemms: Texts = options.GEMMS,
-    shapes: Texts = options.SHAPES,
-    problems: Texts = options.PROBLEMS,
-    algorithms: Texts = options.ALGORITHMS,
+    gemms: StrList = options.GEMMS,
+    shapes: StrList = options.SHAPES,
+    problems: StrList = options.PROBLEMS,
+    algorithms: StrList = options.ALGORITHMS,
     tune_trials: int | None = options.TUNE,
-    caches: Texts = options.CACHES,
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = options.PRECISIONS,
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
-    batches: Texts = options.BATCHES,
-    contexts: Texts = options.CONTEXTS,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    caches: StrList = options.CACHES,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = options.PRECISIONS,
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
+    batches: StrList = options.BATCHES,
+    contexts: StrList = options.CONTEXTS,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     budget_seconds: float | None = options.budget("20 s"),
     meter: Path | None = options.METER,
     timeout_seconds: float | None = options.TIMEOUT,
@@ -102,15 +102,15 @@ def kernels(
 def layers(
     ctx: Context,
     models: list[str] = options.MODEL,
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = options.PRECISIONS,
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
-    batches: Texts = options.BATCHES,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = options.PRECISIONS,
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
+    batches: StrList = options.BATCHES,
     provider: str | None = options.PROVIDER,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
     budget_seconds: float | None = options.BUDGET,
     meter: Path | None = options.METER,
     timeout_seconds: float | None = options.TIMEOUT,
@@ -126,18 +126,18 @@ def layers(
 def network(
     ctx: Context,
     models: list[str] = options.MODEL,
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = options.PRECISIONS,
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
-    batches: Texts = options.BATCHES,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
-    streams: Texts = options.STREAMS,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = options.PRECISIONS,
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
+    batches: StrList = options.BATCHES,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
+    streams: StrList = options.STREAMS,
     provider: str | None = options.PROVIDER,
     sustain_seconds: float | None = options.SUSTAIN,
-    loadgen: Texts = options.LOADGEN,
+    loadgen: StrList = options.LOADGEN,
     data: str | None = options.DATA,
     labels: str | None = options.LABELS,
     preprocessing: str | None = options.PREPROCESSING,
@@ -159,10 +159,10 @@ def network(
 def calibrate(
     ctx: Context,
     output: str | None = options.output("FILE", "The profile to write. By default profile.json."),
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = list_option("--precision", "Such as fp32,int8,binary. By default fp32."),
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = list_option("--precision", "Such as fp32,int8,binary. By default fp32."),
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
     provider: str | None = options.PROVIDER,
     budget_seconds: float | None = options.budget("180 s for each backend, precision and thread count"),
     meter: Path | None = options.METER,
@@ -170,7 +170,9 @@ def calibrate(
     seed: int | None = options.SEED,
     resume: bool = options.RESUME,
     kit: Path | None = Option(None, metavar="DIR", help="Write the cases as files, for a vendor to time."),
-    proxies: Texts = Option(None, "--proxy", metavar="ONNX", help="Add a proxy to the kit. May be repeated."),
+    proxies: StrList = Option(
+        None, "--proxy", metavar="ONNX", help="Add a proxy to the kit. May be repeated."
+    ),
     cases: int | None = Option(None, metavar="N", help="Put only this many cases in the kit."),
     as_json: bool = options.JSON,
 ) -> int:
@@ -178,22 +180,22 @@ def calibrate(
     if kit is None:
         ctx.params["output"] = "profile.json" if output is None else output
         return _measure(ctx, tierbench.calibrate, tier=3)
-    made: Any = printing.call(ctx, tierbench.calibrate)
-    printing.print_document(ctx, made, lambda *_: ())
-    _log.warning("wrote %s: %s, %s MB", kit, plural(len(made.cases), "case"), f"{made.size_bytes / 1e6:,.1f}")
+    info: Any = printing.call_with_progress(ctx, tierbench.calibrate)
+    printing.print_document(ctx, info, lambda *_: ())
+    _log.warning("wrote %s: %s, %s MB", kit, plural(len(info.cases), "case"), f"{info.size_bytes / 1e6:,.1f}")
     _log.warning("its README.md tells the vendor how to time it; give what comes back to `tierbench import`")
     return 0
 
 
 def fleet(
     ctx: Context,
-    arguments: Texts = Argument(
+    arguments: StrList = Argument(
         None, metavar="SUITE MODEL", help="roofs, kernels, network or calibrate. By default kernels."
     ),
     scheduler: str | None = Option(None, metavar="ADDRESS", help="A Dask scheduler's address, or its file."),
     local: int | None = Option(None, metavar="N", help="Start N nodes on this machine instead, as a trial."),
     shard: bool = Option(False, "--shard", help="Split the suite's cases among identical hosts."),
-    hosts: Texts = list_option("--host", "Use only these hosts, by name or by a pattern such as gpu-*."),
+    hosts: StrList = list_option("--host", "Use only these hosts, by name or by a pattern such as gpu-*."),
     workers: int | None = Option(None, metavar="N", help="Wait for this many Dask workers. By default 1."),
     slower_percent: float | None = Option(
         None,
@@ -209,24 +211,24 @@ def fleet(
         "--stall", "Drop a host after this long with no progress. By default 1800."
     ),
     output: str = options.output("DIR", "The folder to write in.", default="fleet"),
-    gemms: Texts = options.GEMMS,
-    shapes: Texts = options.SHAPES,
-    problems: Texts = options.PROBLEMS,
-    algorithms: Texts = options.ALGORITHMS,
+    gemms: StrList = options.GEMMS,
+    shapes: StrList = options.SHAPES,
+    problems: StrList = options.PROBLEMS,
+    algorithms: StrList = options.ALGORITHMS,
     tune_trials: int | None = options.TUNE,
-    caches: Texts = options.CACHES,
-    backends: Texts = options.BACKENDS,
-    precisions: Texts = options.PRECISIONS,
-    threads: Texts = options.THREADS,
-    cpus: Texts = options.CPUS,
-    batches: Texts = options.BATCHES,
-    inputs: Texts = options.INPUTS,
-    dims: Texts = options.DIMS,
-    values: Texts = options.VALUES,
-    streams: Texts = options.STREAMS,
+    caches: StrList = options.CACHES,
+    backends: StrList = options.BACKENDS,
+    precisions: StrList = options.PRECISIONS,
+    threads: StrList = options.THREADS,
+    cpus: StrList = options.CPUS,
+    batches: StrList = options.BATCHES,
+    inputs: StrList = options.INPUTS,
+    dims: StrList = options.DIMS,
+    values: StrList = options.VALUES,
+    streams: StrList = options.STREAMS,
     provider: str | None = options.PROVIDER,
     sustain_seconds: float | None = options.SUSTAIN,
-    loadgen: Texts = options.LOADGEN,
+    loadgen: StrList = options.LOADGEN,
     data: str | None = options.DATA,
     labels: str | None = options.LABELS,
     preprocessing: str | None = options.PREPROCESSING,
@@ -245,17 +247,20 @@ def fleet(
 
     suite, *models = arguments or ["kernels"]
     _refuse_options_of_other_suites(ctx, suite)
-    folder, kept = Path(output), "{} says what is kept and what is missing"
-    found = printing.call(ctx, tierbench.fleet, suite, *models, kept=kept, path=folder / "summary.json")
+    folder, hint = Path(output), "{} says what is kept and what is missing"
+    found = printing.call_with_progress(
+        ctx, tierbench.fleet, suite, *models, interrupt_hint=hint, path=folder / "summary.json"
+    )
     remarks = [*view.conclusions(found), *view.cautions(found)]
     printing.print_document(ctx, found, view.fleet_view, remarks)
     return _fleet_exit_status(found)
 
 
 def _measure(ctx: Context, function: Callable[..., Any], *models: str | None, tier: int | None = None) -> int:
-    """Measures, prints and returns the exit status. `run` writes a folder, and prints only a summary.
+    """Calls a measuring function, prints its results and returns the exit status.
 
-    With `tier`, it succeeds only if it timed a case of that tier or a higher one.
+    With `tier`, it succeeds only if a case of that tier or a higher one was timed. The `run` command writes a
+    folder, and prints only a summary.
     """
     from tierbench.features.benchmark.view import summary_view
     from tierbench.features.calibrate.view import profile_view
@@ -265,9 +270,9 @@ def _measure(ctx: Context, function: Callable[..., Any], *models: str | None, ti
     if ctx.info_name == "run":
         view, paths = summary_view, [Path(str(output), name) for name in ("results.json", "report.html")]
     before = {path: _modified_ns(path) for path in paths}
-    kept = "the finished rounds are in {}, and --resume carries on from them" if paths[0] else ""
+    hint = "the finished rounds are in {}, and --resume carries on from them" if paths[0] else ""
     try:
-        results = printing.call(ctx, function, *models, kept=kept, path=paths[0])
+        results = printing.call_with_progress(ctx, function, *models, interrupt_hint=hint, path=paths[0])
     except UnsavedError as error:
         printing.print_document(ctx, error.results, view, error.results.warnings, paths=())
         raise
@@ -285,6 +290,7 @@ def _modified_ns(path: Path | None) -> int | None:
 
 
 def _exit_status(results: "Results", tier: int | None) -> int:
+    """Returns 0 on success, 1 if a case failed, 2 if none can run, or 3 if the machine was too busy."""
     entries: list[Record | Roof] = [*results.records, *results.roofs]
     probed = [(roof.backend, roof.isa, roof.cpus) for roof in results.roofs]
     entries += [point for point in results.scaling if (point.backend, point.isa, point.cpus) not in probed]
@@ -293,9 +299,9 @@ def _exit_status(results: "Results", tier: int | None) -> int:
         return printing.fail(1, f"{len(failed)} failed; the first is {first}")
     if tier:
         entries = [record for record in results.records if record.tier >= tier]
-    asked = entries if tier or not results.records else results.records
-    disturbed = [entry for entry in asked if entry.status == "disturbed"]
-    if disturbed and not any(entry.status in ("ok", "inexact") for entry in asked):
+    requested = entries if tier or not results.records else results.records
+    disturbed = [entry for entry in requested if entry.status == "disturbed"]
+    if disturbed and not any(entry.status in ("ok", "inexact") for entry in requested):
         return printing.fail(3, f"{disturbed[0].name} on {disturbed[0].backend}: {disturbed[0].reason}")
     if any(entry.status in ("ok", "inexact") for entry in entries):
         return 0

@@ -1,7 +1,7 @@
 """The arguments and options that several commands share.
 
 A command's parameter has the name of the keyword that it sets in the Python API, and `api_keywords` collects
-those that the user gave. A LIST takes commas, or the option again.
+the options that the user gave. A LIST option takes comma-separated values, and may be repeated.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,16 @@ from typer import Argument, Context, Option
 
 from tierbench.cli import parsing
 
-Texts: TypeAlias = list[str] | None  # an option that may be repeated
-# These options are text, because a Path drops the last slash that marks a folder.
+StrList: TypeAlias = list[str] | None  # the type of an option that may be repeated
+# These options are parsed as str, because Path drops the trailing slash that marks a folder.
 _OUTPUT_PATHS = ("output", "save_quantized", "save_statistics", "report")
 
 
 def api_keywords(ctx: Context) -> dict[str, Any]:
-    """The output and each option that was given, by keyword. For the others, the API's defaults apply."""
+    """Returns the output path and the options that the user gave, as keywords for the Python API.
+
+    Other options are left out, so that the API's defaults apply.
+    """
     from tierbench.features.public import files_in_folders
 
     given = {}
@@ -35,15 +38,15 @@ def api_keywords(ctx: Context) -> dict[str, Any]:
 
 
 def list_option(
-    flag: str, help: str, parse: Callable[[Texts], object] = parsing.words, required: bool = False
+    flag: str, help: str, parse: Callable[[StrList], object] = parsing.words, required: bool = False
 ) -> Any:
     return Option(... if required else None, flag, metavar="LIST", callback=parse, help=help)
 
 
 def pairs_option(flag: str, example: str, help: str, parse: Callable[[str], object]) -> Any:
-    """An option such as `--dim NAME=128`, which gives a dict. `parse` reads each value."""
+    """Returns an option such as `--dim NAME=128`, whose value is a dict. `parse` reads each value."""
 
-    def pairs(values: Texts) -> dict[str, object]:
+    def pairs(values: StrList) -> dict[str, object]:
         return parsing.named_values(values, example, parse)
 
     return Option(None, flag, metavar=example, callback=pairs, help=f"{help} May be repeated.")

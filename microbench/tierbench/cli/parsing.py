@@ -1,7 +1,7 @@
 """Turns the text of options into values. Typer adds the option's name to each error.
 
-The functions that take a list are callbacks of options that may be repeated, and get None if the option is
-absent. Those that take one text are parsers.
+The functions that take a list are Typer callbacks for options that may be repeated, and get None if the
+option is absent. The functions that take one string parse a single value.
 """
 
 import os
@@ -11,22 +11,22 @@ from typing import Literal
 
 from typer import BadParameter
 
-_SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "ns": 1e-9}
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "ns": 1e-9}
 
 
 def words(values: list[str] | None) -> list[str]:
     """Splits each value at its commas, and drops repeated entries."""
-    return _distinct([word.strip() for value in values or () for word in value.split(",")])
+    return _distinct_entries([word.strip() for value in values or () for word in value.split(",")])
 
 
 def backends(values: list[str] | None) -> list[str]:
-    """A backend's selector may name a file, whose path may contain commas."""
-    return _split_around_files(values, _selects_file)
+    """Splits a list of backends, keeping any comma in a selector's path, as in fpga:a,b.toml."""
+    return _split_around_files(values, _has_file_selector)
 
 
 def devices(values: list[str] | None) -> list[str]:
-    """A device may be a file, or have a selector that names one."""
-    return _split_around_files(values, lambda entry: _is_file(entry) or _selects_file(entry))
+    """Splits a list of devices, keeping any comma in the path of a device's file or of a selector's."""
+    return _split_around_files(values, lambda entry: _is_file(entry) or _has_file_selector(entry))
 
 
 def cpus(values: list[str] | None) -> str:
@@ -38,7 +38,7 @@ def integers(values: list[str] | None) -> list[int]:
 
 
 def numbers(values: list[str] | None) -> list[float]:
-    """Unlike the other lists, this one keeps repeated entries."""
+    """Parses comma-separated numbers. Unlike the other lists, this one keeps repeated entries."""
     return [_number(word, value, "10,1,0.5") for value in values or () for word in value.split(",")]
 
 
@@ -68,12 +68,12 @@ def dollars(text: str) -> float:
 
 
 def seconds(text: str) -> float:
-    unit = max((each for each in _SECONDS if text.lower().endswith(each)), key=len)
-    return _SECONDS[unit] * _number(text[: len(text) - len(unit)], text, "10ms, or 0.01")
+    unit = max((each for each in _SECONDS_PER_UNIT if text.lower().endswith(each)), key=len)
+    return _SECONDS_PER_UNIT[unit] * _number(text[: len(text) - len(unit)], text, "10ms, or 0.01")
 
 
 def share(text: str) -> float:
-    """A number above 1 can only be a percentage."""
+    """Parses a fraction such as 0.76 or 76%. A bare number above 1 is taken as a percentage."""
     value = _number(text.removesuffix("%"), text, "76%, or 0.76")
     return round(value / 100, 12) if (text.endswith("%") or value > 1) and value <= 100 else value
 
@@ -82,20 +82,20 @@ def percent(text: str) -> float:
     return _number(text.removesuffix("%"), text, "5, or 5%")
 
 
-def _split_around_files(values: list[str] | None, names_file: Callable[[str], bool]) -> list[str]:
+def _split_around_files(values: list[str] | None, is_existing_file: Callable[[str], bool]) -> list[str]:
     """Splits at every comma except those in the path of a file that exists."""
     entries = []
     for pieces in (value.split(",") for value in values or ()):
         while pieces:
             joined = [",".join(pieces[:count]).strip() for count in range(1, len(pieces) + 1)]
-            last = max((at for at, entry in enumerate(joined) if names_file(entry)), default=0)
+            last = max((at for at, entry in enumerate(joined) if is_existing_file(entry)), default=0)
             entries.append(joined[last])
             del pieces[: last + 1]
-    return _distinct(entries)
+    return _distinct_entries(entries)
 
 
-def _selects_file(entry: str) -> bool:
-    """Whether it is one name, a colon and a file. In `native,fpga:x.toml` two names precede the colon."""
+def _has_file_selector(entry: str) -> bool:
+    """Returns whether the entry is NAME:FILE. `native,fpga:x.toml` is not, as it has two names."""
     name, _, selector = entry.partition(":")
     return "," not in name and _is_file(selector.strip())
 
@@ -104,13 +104,14 @@ def _is_file(path: str) -> bool:
     return os.path.isfile(os.path.expanduser(path))  # noqa: PTH111, PTH113 - unlike Path's, they never raise
 
 
-def _distinct(entries: list[str]) -> list[str]:
+def _distinct_entries(entries: list[str]) -> list[str]:
     if not all(entries):
         raise BadParameter(f"{','.join(entries)!r} has an empty entry")
     return list(dict.fromkeys(entries))
 
 
 def named_values(values: list[str] | None, example: str, parse: Callable[[str], object]) -> dict[str, object]:
+    """Parses NAME=VALUE entries into a dict. Raises BadParameter if a name has two different values."""
     named: dict[str, object] = {}
     for given in values or ():
         name, _, text = given.rpartition("=")
@@ -126,9 +127,9 @@ def named_values(values: list[str] | None, example: str, parse: Callable[[str], 
     return named
 
 
-def _integer(word: str, least: int = 1) -> int:
-    if not (word.isdecimal() and len(word) <= 18 and int(word) >= least):
-        raise BadParameter(f"{word!r} is not a whole number of {least} or more")
+def _integer(word: str, minimum: int = 1) -> int:
+    if not (word.isdecimal() and len(word) <= 18 and int(word) >= minimum):
+        raise BadParameter(f"{word!r} is not a whole number of {minimum} or more")
     return int(word)
 
 

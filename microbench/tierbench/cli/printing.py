@@ -1,4 +1,4 @@
-"""Results go to standard output; progress and notices go to standard error."""
+"""Prints a command's results on standard output, and its progress and notices on standard error."""
 
 from __future__ import annotations
 
@@ -23,16 +23,17 @@ _Document = TypeVar("_Document", bound="BaseModel")
 _log = logging.getLogger("tierbench")
 
 
-def call(
+def call_with_progress(
     ctx: Context,
     function: Callable[..., _Result],
     *arguments: object,
-    kept: str = "",
+    interrupt_hint: str = "",
     path: Path | None = None,
 ) -> _Result:
-    """Calls `function` with the command's options, under a progress display. Ctrl-C prints `kept` and exits.
+    """Calls `function` with the command's options, under a progress display.
 
-    With a path, `kept` is printed only if the work has written that file, and its "{}" stands for the file.
+    On Ctrl-C it prints `interrupt_hint`, which says what was saved, and exits. With a `path`, the hint is
+    printed only if the call has written that file, and the path replaces "{}" in the hint.
     """
     from tierbench.render.terminal import progress_display
     from tierbench.results.files import current_path
@@ -43,8 +44,8 @@ def call(
             return function(*arguments, progress=progress, **api_keywords(ctx))
     except KeyboardInterrupt:
         saved = path is None or (path.exists() and path.stat().st_mtime >= start)
-        kept = kept.format(current_path(path)) if path else kept
-        _log.warning("interrupted%s", f"; {kept}" if kept and saved else "")
+        interrupt_hint = interrupt_hint.format(current_path(path)) if path else interrupt_hint
+        _log.warning("interrupted%s", f"; {interrupt_hint}" if interrupt_hint and saved else "")
         raise Exit(130) from None
 
 
@@ -55,9 +56,9 @@ def print_document(
     warnings: Sequence[str] = (),
     paths: Sequence[Path | str | None] | None = None,
 ) -> None:
-    """Prints the view, which includes the warnings; or with --json the document, and the warnings on stderr.
+    """Prints the document's view, and then names the files written: `paths`, or by default the -o file.
 
-    It then names the files that were written: `paths`, or by default the one of -o.
+    With --json it prints the document itself, and logs `warnings`, which the view would have included.
     """
     from tierbench.render.terminal import print_sections
     from tierbench.results import to_json
@@ -68,10 +69,10 @@ def print_document(
             _log.warning("%s", warning)
     else:
         print_sections(view(document, False))
-    wrote(*([api_keywords(ctx).get("output")] if paths is None else paths))
+    log_written_files(*([api_keywords(ctx).get("output")] if paths is None else paths))
 
 
-def wrote(*paths: Path | str | None) -> None:
+def log_written_files(*paths: Path | str | None) -> None:
     from tierbench.results.files import current_path
 
     sys.stdout.flush()
@@ -80,5 +81,6 @@ def wrote(*paths: Path | str | None) -> None:
 
 
 def fail(status: int, reason: str) -> int:
+    """Logs the reason as an error, and returns `status` for the command to exit with."""
     _log.error("%s", reason)
     return status

@@ -9,12 +9,12 @@ from tierbench.results.schema import FORMAT, Basis
 
 Resource: TypeAlias = Literal["luts", "brams", "dsps"]
 RESOURCES: tuple[Resource, ...] = ("luts", "brams", "dsps")
-TIE = 0.02  # the cycle model cannot tell speeds apart that are closer than this
+TIE_SHARE = 0.02  # the cycle model cannot tell speeds apart that differ by less than this share
 
 
 class Resources(Model):
     luts: Count  # logic, LUT RAM and shift registers
-    brams: Annotated[float, Field(ge=0)]  # blocks of 36 Kibit; one of 18 is a half
+    brams: Annotated[float, Field(ge=0)]  # 36 Kibit blocks; an 18 Kibit block counts as half
     dsps: Count
 
     def of(self, resource: Resource) -> float:
@@ -24,7 +24,7 @@ class Resources(Model):
         return [each for each in RESOURCES if self.of(each) > budget.of(each)]
 
     def shares(self, budget: "Resources") -> dict[Resource, float]:
-        """The share of each resource that is used. One of which the budget has none is left out."""
+        """Returns the share of each resource that is used. A resource with a budget of 0 is left out."""
         return {each: self.of(each) / budget.of(each) for each in RESOURCES if budget.of(each)}
 
 
@@ -34,20 +34,20 @@ class Board(Model):
     family: str  # as synth_xilinx names it
     budget: Resources
     source: str
-    overridden: list[Resource] = []  # the figures that are the user's own
+    overridden: list[Resource] = []  # the resources whose budget the user gave
 
 
 class SweptDesign(Model):
-    precision: str  # that of most of the network's MACs
+    precision: str  # the precision of most of the network's MACs
     retyped: bool  # the network was given this precision, for timing only
     pe: Annotated[int, Field(ge=1)]
-    simd: Annotated[int, Field(ge=1)]  # bits
+    simd: Annotated[int, Field(ge=1)]  # a PE's input width, in bits
     weight_words: Count
-    arithmetic: list[str]  # the precisions that are built
-    seconds: Positive  # a batch, on the engine alone
+    arithmetic: list[str]  # the precisions that the design has hardware for
+    seconds: Positive  # the time of one batch on the engine, without the host's work
     inputs_per_second: Positive
     resident: bool  # its weights stay on chip between batches
-    mac_share: Share  # of the network's MACs, those that the engine runs
+    mac_share: Share  # the share of the network's MACs that the engine runs
     resources: Resources
     flip_flops: Count
     exceeds: list[Resource]  # the resources that are over budget
@@ -65,6 +65,6 @@ class Sweep(BaseDocument):
     clock_hertz: Positive
     dram_bytes_per_second: Positive
     speed_basis: Basis = "estimated"
-    synthesis: str  # the tool and command behind the resources
+    synthesis: str  # the tool and command that counted the resources
     designs: Annotated[list[SweptDesign], Field(min_length=1)]
     warnings: list[str] = []
