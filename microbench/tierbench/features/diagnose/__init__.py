@@ -1,1 +1,1 @@
-"""Why a network takes the time that it does: from measurements, or from a prediction."""
+"""`diagnose`: explains a network's run time, from measurements or from a prediction."""

@@ -25,10 +25,10 @@ _SIGNIFICANT_SHARE = 0.2
 # Time that no other cause explains is put down to compute or memory, if the step is this near its roof.
 _NEAR_ROOF_SHARE = 0.4
 _COPY_CAUSES: dict[str, Cause] = {"conversion": "layout", "transfer": "transfer"}
-_LIMIT_CAUSES: dict[str, Cause] = {"compute": "compute", "reloads": "reloads"}  # any other is a memory level
+_LIMIT_CAUSES: dict[str, Cause] = {"compute": "compute", "reloads": "reloads"}  # the rest are memory levels
 BATCH_FACTOR = 8  # the larger batch that is tried as a remedy is this many times the size
 _COMPARED_SETTINGS: tuple[Change, ...] = ("precision", "batch", "backend", "threads")
-_HARDWARE: dict[Change, tuple[Cause, ...]] = {"bandwidth": ("memory",), "compute": ("compute", "tiles")}
+_CAUSES_BY_ROOF: dict[Change, tuple[Cause, ...]] = {"bandwidth": ("memory",), "compute": ("compute", "tiles")}
 
 
 class Step(NamedTuple):
@@ -38,11 +38,11 @@ class Step(NamedTuple):
     seconds: float
     bound: Bound | None  # None for a step that a runtime could avoid, such as a layout conversion
     evidence: Evidence
-    losses: Sequence[Loss] | None = None  # if a cycle model gives them, so that they need not be inferred
+    losses: Sequence[Loss] | None = None  # given by the FPGA's cycle model; otherwise they are inferred
 
 
 class Alternative(NamedTuple):
-    """The time of the diagnosed network with other settings."""
+    """Holds the diagnosed network's time under other settings."""
 
     case: Case | Generation
     seconds: float
@@ -52,16 +52,22 @@ class Alternative(NamedTuple):
 def traffic(
     weight_bytes: int, activation_bytes: int, all_weight_bytes: int, ceilings: Ceilings
 ) -> dict[str, Any]:
-    """Returns the memory fields of `Evidence`. Weights come from the level that fits the whole network's."""
+    """Returns the memory fields of `Evidence`.
+
+    A step's weights are read from the nearest memory level that can hold all of the network's weights.
+    """
     seconds: dict[int, float] = defaultdict(float)
     levels = ceilings.levels
     if not levels:
         return {"moved_bytes": weight_bytes + activation_bytes}
     capacities = list(accumulate(level.capacity_bytes or math.inf for level in levels))  # as in the bound
-    for moved, held in ((weight_bytes, all_weight_bytes), (activation_bytes, activation_bytes)):
-        fitting = (i for i, capacity in enumerate(capacities) if held <= capacity)
+    for moved_bytes, working_set_bytes in (
+        (weight_bytes, all_weight_bytes),
+        (activation_bytes, activation_bytes),
+    ):
+        fitting = (i for i, capacity in enumerate(capacities) if working_set_bytes <= capacity)
         index = next(fitting, len(levels) - 1)
-        seconds[index] += moved / levels[index].bytes_per_second
+        seconds[index] += moved_bytes / levels[index].bytes_per_second
     slowest = levels[max(seconds, key=seconds.__getitem__)]
     return {
         "moved_bytes": weight_bytes + activation_bytes,
@@ -86,7 +92,7 @@ def compute_seconds(evidence: Evidence) -> float:
 
 def explain(step: Step) -> DiagnosedLayer:
     bound_seconds, limit = step.bound or (0.0, None)
-    losses = _merged(_losses(step, bound_seconds) if step.losses is None else step.losses)
+    losses = _merge_losses(_attribute_losses(step, bound_seconds) if step.losses is None else step.losses)
     main = _main_cause([step.bound], losses)
     return DiagnosedLayer(
         name=step.name,
@@ -103,7 +109,7 @@ def explain(step: Step) -> DiagnosedLayer:
     )
 
 
-def _merged(losses: Iterable[Loss]) -> list[Loss]:
+def _merge_losses(losses: Iterable[Loss]) -> list[Loss]:
     """Sums the losses by cause and memory level, and sorts them largest first."""
     seconds: dict[tuple[Cause, str | None], float] = defaultdict(float)
     for loss in losses:
@@ -119,73 +125,76 @@ def _main_cause(bounds: Iterable[Bound | None], losses: Sequence[Loss]) -> Loss:
     says nothing about the network, so it is left out.
     """
     losses = [loss for loss in losses if loss.cause != "contention"]
-    parts = _merged([*(_loss_at_limit(bound.limit, bound.seconds) for bound in bounds if bound), *losses])
+    parts = _merge_losses(
+        [*(_loss_at_limit(bound.limit, bound.seconds) for bound in bounds if bound), *losses]
+    )
     if not parts:
         return Loss(cause="unexplained", seconds=0.0)
-    totals, lost = _by_cause(parts), _by_cause(losses)
-    least = max(_SIGNIFICANT_SHARE * sum(totals.values()), lost.pop("unexplained", 0))
-    is_significant = sum(totals.values()) > 0 and any(seconds >= least for seconds in lost.values())
+    totals, lost = _seconds_by_cause(parts), _seconds_by_cause(losses)
+    threshold = max(_SIGNIFICANT_SHARE * sum(totals.values()), lost.pop("unexplained", 0))
+    is_significant = sum(totals.values()) > 0 and any(seconds >= threshold for seconds in lost.values())
     ranked = lost if is_significant else totals
     cause = max(ranked, key=ranked.__getitem__)
     return next((part for part in parts if part.cause == cause), parts[0])
 
 
 def _loss_at_limit(limit: str, seconds: float) -> Loss:
+    """Attributes time within the bound to the roof that sets the bound."""
     cause = _LIMIT_CAUSES.get(limit, "memory")
     return Loss(cause=cause, level=limit if cause == "memory" else None, seconds=seconds)
 
 
-def _by_cause(parts: Iterable[Loss]) -> dict[Cause, float]:
+def _seconds_by_cause(parts: Iterable[Loss]) -> dict[Cause, float]:
     seconds: dict[Cause, float] = defaultdict(float)
     for part in parts:
         seconds[part.cause] += part.seconds
     return seconds
 
 
-def _losses(step: Step, bound_seconds: float) -> Iterator[Loss]:
+def _attribute_losses(step: Step, bound_seconds: float) -> Iterator[Loss]:
     """Divides a step's lost time among causes, most direct evidence first, each capped at what remains."""
-    evidence, left = step.evidence, step.seconds - bound_seconds
-    if left <= 0:
-        yield Loss(cause="unexplained", seconds=left)
+    evidence, remaining = step.evidence, step.seconds - bound_seconds
+    if remaining <= 0:
+        yield Loss(cause="unexplained", seconds=remaining)
         return
 
-    def claim(cause: Cause, seconds: float, level: str | None = None) -> Loss:
-        nonlocal left
-        taken = min(left, max(seconds, 0.0))
-        left -= taken
+    def attribute(cause: Cause, seconds: float, level: str | None = None) -> Loss:
+        nonlocal remaining
+        taken = min(remaining, max(seconds, 0.0))
+        remaining -= taken
         return Loss(cause=cause, level=level, seconds=taken)
 
     if step.kind in _COPY_CAUSES:
-        yield claim(_COPY_CAUSES[step.kind], left)
+        yield attribute(_COPY_CAUSES[step.kind], remaining)
         return
-    yield claim("overhead", evidence.overhead_seconds)
-    yield claim("layout", evidence.conversion_seconds)
-    yield claim("transfer", evidence.transfer_seconds)
+    yield attribute("overhead", evidence.overhead_seconds)
+    yield attribute("layout", evidence.conversion_seconds)
+    yield attribute("transfer", evidence.transfer_seconds)
     if evidence.one_thread_seconds and evidence.roof_speedup:
-        shared_seconds = max(evidence.one_thread_seconds - evidence.overhead_seconds, 0.0)
-        yield claim("threads", bound_seconds + left - shared_seconds / evidence.roof_speedup)
+        parallel_seconds = max(evidence.one_thread_seconds - evidence.overhead_seconds, 0.0)
+        yield attribute("threads", bound_seconds + remaining - parallel_seconds / evidence.roof_speedup)
     if evidence.tile_fill is not None:
-        yield claim("tiles", (bound_seconds + left) * (1 - evidence.tile_fill))
-    working_seconds, computing = bound_seconds + left, compute_seconds(evidence)
-    yield claim("memory", computing + evidence.memory_seconds - bound_seconds, evidence.level)
+        yield attribute("tiles", (bound_seconds + remaining) * (1 - evidence.tile_fill))
+    working_seconds, peak_compute_seconds = bound_seconds + remaining, compute_seconds(evidence)
+    yield attribute("memory", peak_compute_seconds + evidence.memory_seconds - bound_seconds, evidence.level)
 
     # Winograd's bound leaves out its transforms, so such a step is judged by direct convolution's time.
-    direct_seconds = max(evidence.ops / (evidence.roof_ops_per_second or math.inf), computing)
-    longest_seconds = (direct_seconds + evidence.memory_seconds) / _NEAR_ROOF_SHARE
-    if working_seconds > longest_seconds:  # contention comes last: a quick step may have run undisturbed
-        yield (contention := claim("contention", evidence.foreign_share * working_seconds))
+    direct_seconds = max(evidence.ops / (evidence.roof_ops_per_second or math.inf), peak_compute_seconds)
+    near_roof_seconds = (direct_seconds + evidence.memory_seconds) / _NEAR_ROOF_SHARE
+    if working_seconds > near_roof_seconds:  # contention is last, as a quick step may have escaped it
+        yield (contention := attribute("contention", evidence.foreign_share * working_seconds))
         working_seconds -= contention.seconds
-    if working_seconds > longest_seconds:
-        yield claim("unexplained", left)
-    elif computing >= evidence.memory_seconds:
-        yield claim("compute", left)
+    if working_seconds > near_roof_seconds:
+        yield attribute("unexplained", remaining)
+    elif peak_compute_seconds >= evidence.memory_seconds:
+        yield attribute("compute", remaining)
     else:
-        yield claim("memory", left, evidence.level)
+        yield attribute("memory", remaining, evidence.level)
 
 
 def diagnosis_of(case: Case, steps: Sequence[Step], **fields: Any) -> Diagnosis:
     layers = sorted(map(explain, steps), key=lambda layer: (-layer.lost_seconds, -layer.seconds))
-    losses = _merged(loss for layer in layers for loss in layer.losses)
+    losses = _merge_losses(loss for layer in layers for loss in layer.losses)
     main = _main_cause([step.bound for step in steps], losses)
     return Diagnosis(
         **case.model_dump(include=set(Case.model_fields)),
@@ -204,7 +213,7 @@ def with_remedies(diagnosis: Diagnosis, others: Iterable[Alternative]) -> Diagno
     """Adds ranked remedies: the other settings, faster hardware, and shapes that fill their tiles."""
     basis, before = calculated_basis(diagnosis), diagnosis.seconds
     remedies = list({(each.change, each.to): each for each in remedies_from(diagnosis, others)}.values())
-    for change, causes in _HARDWARE.items():
+    for change, causes in _CAUSES_BY_ROOF.items():
         after = sum(_seconds_if_doubled(layer, causes) for layer in diagnosis.layers)
         remedies.append(remedy(change, "2x", before, after, basis))
     if wasted := sum(loss.seconds for loss in diagnosis.losses if loss.cause == "tiles"):
@@ -222,9 +231,11 @@ def batched_seconds(diagnosis: Diagnosis, weight_bytes: dict[str, int], factor: 
 
     def seconds(layer: DiagnosedLayer) -> float:
         weight_share = min(weight_bytes.get(layer.name, 0) / max(layer.evidence.moved_bytes, 1), 1.0)
-        once = _seconds_spent_on(layer, ("overhead",)) + weight_share * _seconds_spent_on(layer, ("memory",))
-        least = min(factor * compute_seconds(layer.evidence), factor * layer.seconds)
-        return max(once + factor * (layer.seconds - once), least)
+        fixed_seconds = _seconds_spent_on(layer, ("overhead",)) + weight_share * _seconds_spent_on(
+            layer, ("memory",)
+        )
+        floor_seconds = min(factor * compute_seconds(layer.evidence), factor * layer.seconds)
+        return max(fixed_seconds + factor * (layer.seconds - fixed_seconds), floor_seconds)
 
     return sum(map(seconds, diagnosis.layers))
 
@@ -245,16 +256,19 @@ def remedies_from(diagnosis: Diagnosis, others: Iterable[Alternative]) -> Iterat
     yield from precision_remedies(Alternative(diagnosis, diagnosis.seconds, diagnosis.basis), on_any_backend)
 
 
-def precision_remedies(own: Alternative, others: Iterable[Alternative]) -> Iterator[Remedy]:
-    """Each precision is taken on its fastest backend, so that a weak kernel cannot make a gain look large."""
+def precision_remedies(diagnosed: Alternative, others: Iterable[Alternative]) -> Iterator[Remedy]:
+    """Yields a remedy for each other precision.
+
+    Each precision is taken on its fastest backend, so that a weak kernel cannot make a gain look large.
+    """
 
     def other_backend(each: Alternative) -> str | None:
-        return None if each.case.backend == own.case.backend else each.case.backend
+        return None if each.case.backend == diagnosed.case.backend else each.case.backend
 
     fastest: dict[str, Alternative] = {}
-    for each in sorted([own, *others], key=lambda each: (each.seconds, bool(other_backend(each)))):
+    for each in sorted([diagnosed, *others], key=lambda each: (each.seconds, bool(other_backend(each)))):
         fastest.setdefault(each.case.precision, each)
-    baseline = fastest.pop(own.case.precision)
+    baseline = fastest.pop(diagnosed.case.precision)
     for precision, each in fastest.items():
         backends = {"backend": other_backend(each), "baseline_backend": other_backend(baseline)}
         found = remedy("precision", precision, baseline.seconds, each.seconds, each.basis)
@@ -262,16 +276,16 @@ def precision_remedies(own: Alternative, others: Iterable[Alternative]) -> Itera
 
 
 def remedy(change: Change, to: object, before: float, after: float, basis: Basis) -> Remedy:
-    """`before` and `after` are the seconds without the change and with it."""
+    """Builds a remedy. `before` and `after` are the seconds without the change and with it."""
     return Remedy(change=change, to=str(to), seconds=after, speedup=before / after, basis=basis)
 
 
 def _seconds_spent_on(layer: DiagnosedLayer, causes: Sequence[Cause]) -> float:
-    within = [_loss_at_limit(layer.limit, min(layer.bound_seconds, layer.seconds))] if layer.limit else []
-    return sum(part.seconds for part in (*within, *layer.losses) if part.cause in causes)
+    in_bound = [_loss_at_limit(layer.limit, min(layer.bound_seconds, layer.seconds))] if layer.limit else []
+    return sum(part.seconds for part in (*in_bound, *layer.losses) if part.cause in causes)
 
 
 def _seconds_if_doubled(layer: DiagnosedLayer, causes: Sequence[Cause]) -> float:
-    """Returns the layer's time with twice the bandwidth or compute, though never below the other roof's."""
-    other = compute_seconds(layer.evidence) if "memory" in causes else layer.evidence.memory_seconds
-    return max(layer.seconds - _seconds_spent_on(layer, causes) / 2, min(other, layer.seconds))
+    """Returns the layer's time with twice the bandwidth or compute. The other roof still bounds it."""
+    floor_seconds = compute_seconds(layer.evidence) if "memory" in causes else layer.evidence.memory_seconds
+    return max(layer.seconds - _seconds_spent_on(layer, causes) / 2, min(floor_seconds, layer.seconds))

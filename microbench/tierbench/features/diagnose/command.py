@@ -1,4 +1,4 @@
-"""`diagnose`: why a network is slow, here or on a device that a file describes."""
+"""`diagnose`: explains why a network is slow, on this machine or on a device that a file describes."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from tierbench.features.diagnose.causes import BATCH_FACTOR
 from tierbench.features.diagnose.document import Diagnoses, Diagnosis, Undiagnosed
 from tierbench.features.diagnose.measured import case_of, diagnose_results
 from tierbench.features.diagnose.predicted import diagnose_generation, diagnose_prediction
-from tierbench.features.diagnose.probes import CHAIN_NAMES, aligned, chain
+from tierbench.features.diagnose.probes import CHAIN_NAMES, aligned, overhead_chain
 from tierbench.features.diagnose.view import diagnoses_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
 from tierbench.features.predict.command import DeviceChoice, device_files, read_devices
-from tierbench.features.predict.language import ONE_CONTEXT, generations, language_choices, phase_models
+from tierbench.features.predict.language import DIAGNOSE_CONTEXTS, generations, language_choices, phase_models
 from tierbench.features.recording import ResultsWriter, measure
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.features.settings import OnProgress, Settings, budget, checked
@@ -37,10 +37,11 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _BACKENDS = ("native", "onnxruntime")
-_NARROWER = {"fp32": "int8", "fp16": "int8", "bf16": "int8", "int8": "int4-int8"}
+_NARROWER_PRECISION = {"fp32": "int8", "fp16": "int8", "bf16": "int8", "int8": "int4-int8"}
 _BUDGET_SECONDS = 30.0
 _ROUNDS = 10
-_MOST_BATCHED_MACS = 2 * 10**9  # above this, the larger batch would use most of the budget, so is estimated
+# A larger batch with more MACs than this would use most of the budget, so its time is estimated instead.
+_MOST_BATCHED_MACS = 2 * 10**9
 
 
 @takes_modules
@@ -72,8 +73,8 @@ def diagnose(
         raise InputError(f"--{flag} is for measuring, and with --device nothing is measured; leave one out")
     language = language_choices([model], contexts, inputs, dims, values)
     if not language:
-        known = LAYER_PRECISIONS if device else NETWORK_PRECISIONS
-        models = load_models([model], inputs, dims, precisions, batches, values, known)
+        allowed_precisions = LAYER_PRECISIONS if device else NETWORK_PRECISIONS
+        models = load_models([model], inputs, dims, precisions, batches, values, allowed_precisions)
     else:
         models = [] if device else [each for _, each in phase_models(model, precisions, batches, contexts)]
     require_one(model, models, "diagnose")
@@ -81,19 +82,21 @@ def diagnose(
         output, [model, settings.get("meter"), *device_files(device), *selected_files(backends)], JSON_OR_PAGE
     )
     if device:
-        devices, everything = read_devices(device, backends, settings.get("threads", ()))
-        found = _by_predicting(models, devices, everything)
-        for read, each, case in generations(language, devices, precisions, batches, contexts, ONE_CONTEXT):
-            found.generations.append(diagnose_generation(read, each, case, _other_backends(each, everything)))
+        devices, all_devices = read_devices(device, backends, settings.get("threads", ()))
+        found = _diagnose_by_predicting(models, devices, all_devices)
+        for llm, each, case in generations(
+            language, devices, precisions, batches, contexts, DIAGNOSE_CONTEXTS
+        ):
+            found.generations.append(diagnose_generation(llm, each, case, _other_backends(each, all_devices)))
     else:
         request = Request(
             backends=backends or with_pytorch(_BACKENDS, models),
             **budget(budget_seconds, _BUDGET_SECONDS, _ROUNDS),
             **checked(settings),
         )
-        found = _by_measuring(models, request, progress)
+        found = _diagnose_by_measuring(models, request, progress)
     if not backends:
-        found = _on_first_backend(found)
+        found = _keep_first_backend(found)
     save_document(found, files, diagnoses_view)
     return found
 
@@ -109,36 +112,36 @@ def _variants(model: Model, precisions: Sequence[str]) -> list[Model]:
     return variants
 
 
-def _by_measuring(models: Sequence[Model], request: Request, progress: OnProgress) -> Diagnoses:
+def _diagnose_by_measuring(models: Sequence[Model], request: Request, progress: OnProgress) -> Diagnoses:
     host = chosen_host(request.cpus, request.threads)
-    wanted = {host.threads if count == "all" else count for count in request.threads or ["all"]}
+    thread_counts = {host.threads if count == "all" else count for count in request.threads or ["all"]}
     variants = [
         variant
         for model in models
-        for variant in _variants(model, [_NARROWER.get(model.precision, model.precision)])
+        for variant in _variants(model, [_NARROWER_PRECISION.get(model.precision, model.precision)])
         if variant.graph.batch == model.graph.batch or variant.graph.macs <= _MOST_BATCHED_MACS
     ]
     with scratch_folder() as folder:
         request = dataclasses.replace(
             request,
-            threads=sorted(wanted | {1}),
+            threads=sorted(thread_counts | {1}),
             models=models,
             runs=[*models, *variants, *load_models(_write_overhead_chains(folder))],
             subjects=[subject for model in models for subject in _alignment_pairs(model)],
         )
         results = measure("diagnose", request, progress, ResultsWriter())
-    asked = {(model.graph.digest, model.retyped) for model in models}
-    wholes = [
+    requested_models = {(model.graph.digest, model.retyped) for model in models}
+    network_records = [
         record
         for record in results.records
         if record.tier == 3
-        and (record.threads in wanted or record.accelerator)
-        and (record.problem["digest"], record.retyped) in asked
+        and (record.threads in thread_counts or record.accelerator)
+        and (record.problem["digest"], record.retyped) in requested_models
     ]
     found = diagnose_results(results)
     return Diagnoses(
-        diagnoses=[found[whole.key] for whole in wholes if whole.key in found],
-        undiagnosed=[_undiagnosed(whole, results) for whole in wholes if whole.key not in found],
+        diagnoses=[found[whole.key] for whole in network_records if whole.key in found],
+        undiagnosed=[_undiagnosed(whole, results) for whole in network_records if whole.key not in found],
         measurements=results,
     )
 
@@ -146,7 +149,7 @@ def _by_measuring(models: Sequence[Model], request: Request, progress: OnProgres
 def _write_overhead_chains(folder: Path) -> Iterator[str]:
     for kind, name in CHAIN_NAMES.items():
         path = folder / f"{name}.onnx"
-        path.write_bytes(chain(kind).model(seed=0).SerializeToString())
+        path.write_bytes(overhead_chain(kind).model(seed=0).SerializeToString())
         yield os.fspath(path)
 
 
@@ -161,16 +164,21 @@ def _alignment_pairs(model: Model) -> Iterator[Subject]:
 
 
 def _undiagnosed(whole: Record, results: Results) -> Undiagnosed:
-    lack = "its layers could not be timed" if whole.bound_seconds else "it has no bound to compare with"
+    fallback = "its layers could not be timed" if whole.bound_seconds else "it has no bound to compare with"
     return Undiagnosed(
         **dict(case_of(whole, results)),
         status=whole.status if whole.status in ("failed", "disturbed") else "unsupported",
-        reason=whole.reason or lack,
+        reason=whole.reason or fallback,
     )
 
 
-def _by_predicting(models: list[Model], devices: list[Device], everything: list[Device]) -> Diagnoses:
-    """`everything` has each device of the same results files, whose other settings may be remedies."""
+def _diagnose_by_predicting(
+    models: list[Model], devices: list[Device], all_devices: list[Device]
+) -> Diagnoses:
+    """Diagnoses each model on each of `devices`, from predictions.
+
+    `all_devices` has every backend and thread count in the same results files, which are tried as remedies.
+    """
     devices = [each for each in devices if getattr(each, "arrangement", None) != "dataflow"]
     diagnoses, undiagnosed = [], []
     for model in models:
@@ -183,41 +191,47 @@ def _by_predicting(models: list[Model], devices: list[Device], everything: list[
                 case = prediction.model_dump(include=set(Case.model_fields))
                 undiagnosed.append(Undiagnosed(**case, reason=prediction.reason or "it has no bound"))
                 continue
-            peers = [each.predict(model.graph) for each in everything if each.name == device.name]
-            for each in (device, *_other_backends(device, everything)):
+            peers = [each.predict(model.graph) for each in all_devices if each.name == device.name]
+            for each in (device, *_other_backends(device, all_devices)):
                 own = [model.precision] * (each is device)  # for the larger batch
                 peers += [each.predict(r.graph) for r in variants if r.precision in (*own, *each.precisions)]
             diagnoses.append(diagnose_prediction(prediction, model.graph, device, peers))
     return Diagnoses(diagnoses=diagnoses, undiagnosed=undiagnosed)
 
 
-def _other_backends(device: Device, everything: Sequence[Device]) -> list[Device]:
+def _other_backends(device: Device, all_devices: Sequence[Device]) -> list[Device]:
     """Returns the other backends that the same results file has on the same CPUs."""
     if not isinstance(device, ProfiledDevice) or device.on_accelerator:
         return []
     return [
         each
-        for each in everything
+        for each in all_devices
         if isinstance(each, ProfiledDevice) and not each.on_accelerator and each.backend != device.backend
         if (each.name, each.threads) == (device.name, device.threads)
     ]
 
 
-def _on_first_backend(found: Diagnoses) -> Diagnoses:
+def _keep_first_backend(found: Diagnoses) -> Diagnoses:
     """Keeps one backend's diagnosis of each case, and drops "unsupported" if another backend ran it."""
 
-    def case(each: Case) -> tuple[object, ...]:
+    def case_key(each: Case) -> tuple[object, ...]:
         return each.device, each.digest, each.retyped, each.threads
 
     first: dict[tuple[object, ...], Diagnosis] = {}
     for diagnosis in sorted(found.diagnoses, key=lambda each: each.bound_only):
-        first.setdefault(case(diagnosis), diagnosis)
-    rest = [each for each in found.undiagnosed if each.status != "unsupported" or case(each) not in first]
+        first.setdefault(case_key(diagnosis), diagnosis)
+    undiagnosed = [
+        each for each in found.undiagnosed if each.status != "unsupported" or case_key(each) not in first
+    ]
 
-    def work(each: Generation) -> tuple[object, ...]:
+    def generation_key(each: Generation) -> tuple[object, ...]:
         return each.device, each.threads, each.precision, each.batch, each.context
 
-    estimated = {work(each) for each in found.generations if each.decode.estimate_seconds}
-    kept = [each for each in found.generations if each.decode.estimate_seconds or work(each) not in estimated]
-    changed = {"diagnoses": list(first.values()), "undiagnosed": rest, "generations": kept}
+    estimated = {generation_key(each) for each in found.generations if each.decode.estimate_seconds}
+    shown = [
+        each
+        for each in found.generations
+        if each.decode.estimate_seconds or generation_key(each) not in estimated
+    ]
+    changed = {"diagnoses": list(first.values()), "undiagnosed": undiagnosed, "generations": shown}
     return found.model_copy(update=changed)

@@ -1,4 +1,4 @@
-"""The result of `diagnose`: where a network's time goes, the evidence, and what would help."""
+"""Defines the result of `diagnose`: where a network's time goes, the evidence, and what would help."""
 
 from typing import Literal, TypeAlias
 
@@ -25,7 +25,7 @@ Change: TypeAlias = Literal[
 
 
 class Loss(Model):
-    """Time beyond the bound. It is below zero where a step beat its bound."""
+    """The time beyond the bound that one cause accounts for. It is negative if a step beat its bound."""
 
     cause: Cause
     level: str | None = None  # the memory level, if the cause is memory
@@ -33,24 +33,24 @@ class Loss(Model):
 
 
 class Evidence(Model):
-    """The figures that a step's time is explained from."""
+    """The figures from which the causes of a step's time are inferred."""
 
-    ops: Count = 0  # as the direct method counts them, with no saving from Winograd's
+    ops: Count = 0  # counted as for direct convolution, with no saving from Winograd's algorithm
     executed_ops: Count = 0
     roof_ops_per_second: Positive | None = None
     moved_bytes: Count = 0
-    level: str | None = None  # the memory level that takes longest to serve them
-    roof_bytes_per_second: Positive | None = None  # of that level
-    memory_seconds: float = 0.0  # to move them all, with nothing overlapped
+    level: str | None = None  # the memory level that takes longest to serve its part of `moved_bytes`
+    roof_bytes_per_second: Positive | None = None  # the bandwidth of `level`
+    memory_seconds: float = 0.0  # the time to transfer `moved_bytes`, with nothing overlapped
     overhead_seconds: float = 0.0  # the time of a step that does almost no work
     conversion_seconds: float = 0.0  # spent on layout conversions within the step
     transfer_seconds: float = 0.0
-    tile_fill: Share | None = None  # its speed per MAC, relative to a shape that fills its tiles
-    aligned_shape: str | None = None  # that shape
+    tile_fill: Share | None = None  # the step's speed per MAC, relative to a shape that fills its tiles
+    aligned_shape: str | None = None  # the shape that `tile_fill` compares with
     one_thread_seconds: Positive | None = None
     roof_speedup: Positive | None = None  # the speed-up over one thread that the roofs allow
     foreign_share: float = 0.0  # the share of the CPUs' time that other programs took
-    reloaded_bytes: Count = 0  # weights that an overlay cannot keep on chip
+    reloaded_bytes: Count = 0  # weights that the FPGA overlay cannot keep on chip
 
 
 class DiagnosedLayer(Model):
@@ -72,27 +72,27 @@ class DiagnosedLayer(Model):
 class Remedy(Model):
     change: Change
     to: str  # such as "int8", "8", "aligned" for shapes, "2x" for bandwidth or compute, or "pe = 32"
-    seconds: Positive  # for as many inputs as the diagnosed batch
+    seconds: Positive  # the time after the change, for as many inputs as the diagnosed batch
     speedup: Positive  # for a change of precision, this compares the fastest backend at each precision
     basis: Basis
     # For a change of precision, these name the fastest backend, if it is not the diagnosed one:
-    backend: str | None = None  # at the new precision, whose time `seconds` is
+    backend: str | None = None  # at the new precision; `seconds` is this backend's time
     baseline_backend: str | None = None  # at the diagnosed precision
 
 
 class Diagnosis(Case):
-    """The bound and the `losses` add up to `seconds`, and so do the layers."""
+    """The diagnosis of one case. The bound and the `losses` add up to `seconds`, and so do the layers."""
 
-    basis: Basis  # of `seconds`
+    basis: Basis  # where `seconds` comes from
     bound_only: bool = False  # nothing but the bound is known, so `seconds` is the bound
     seconds: Positive
     bound_seconds: float
     bound_basis: Basis
     cause: Cause
     level: str | None = None
-    cause_seconds: float  # all that the main cause takes, within the bound and beyond it
+    cause_seconds: float  # the main cause's total time, within the bound and beyond it
     losses: list[Loss]  # largest first
-    layers: list[DiagnosedLayer]  # by time lost, or by time where only the bound is known
+    layers: list[DiagnosedLayer]  # sorted by time lost, or by time where only the bound is known
     remedies: list[Remedy] = []  # best first
     warnings: list[str] = []
     notes: list[str] = []
@@ -112,5 +112,5 @@ class Diagnoses(BaseDocument):
     format: int = FORMAT
     diagnoses: list[Diagnosis]
     undiagnosed: list[Undiagnosed] = []
-    generations: list[DiagnosedGeneration] = []  # of a language model on a device that a file describes
+    generations: list[DiagnosedGeneration] = []  # a language model's predicted prefill and decode
     measurements: Results | None = None  # the run that measured diagnoses come from

@@ -17,7 +17,7 @@ from tierbench.roofline.bound import Bound, above_roof, backend_key, ceilings_fo
 from tierbench_kernels.problem import Problem, problem_from_dict
 
 _MOST_TIMER_SECONDS = 2e-5  # the most that timing adds to a step; any more is a disturbance
-_DISAGREEING_SHARE = 0.25
+_MAX_LAYER_SHORTFALL = 0.25  # warn if the layers' sum is more than this share below a whole run's time
 
 
 def case_of(whole: Record, results: Results) -> Case:
@@ -35,65 +35,67 @@ def case_of(whole: Record, results: Results) -> Case:
 
 
 def diagnose_results(results: Results) -> dict[str, Diagnosis]:
-    """Diagnoses each network that has a bound and layer times. The keys are those of its record."""
-    parts = defaultdict(list)
+    """Diagnoses each network that has a bound and layer times. Returns them by the network record's key."""
+    layer_records = defaultdict(list)
     for record in results.records:
         if record.scope == "layer" and not record.host_steps:
-            parts[record.network_key].append(record)
-    wholes = [record for record in results.records if record.tier == 3 and record.seconds]
+            layer_records[record.network_key].append(record)
+    network_records = [record for record in results.records if record.tier == 3 and record.seconds]
     runs = [
-        _Run(whole, parts[whole.key], results)
-        for whole in wholes
-        if whole.bound_seconds and any(part.seconds for part in parts[whole.key])
+        _NetworkRun(whole, layer_records[whole.key], results)
+        for whole in network_records
+        if whole.bound_seconds and any(layer.seconds for layer in layer_records[whole.key])
     ]
-    others = [
+    alternatives = [
         Alternative(case_of(whole, results), whole.seconds or 0, whole.basis)
-        for whole in wholes
+        for whole in network_records
         if whole.status == "ok" and whole.streams == 1
     ]
-    return {run.whole.key: _diagnosis(run, runs, others) for run in runs}
+    return {run.whole.key: _diagnosis(run, runs, alternatives) for run in runs}
 
 
-class _Run:
-    """One network on one backend and set of CPUs."""
+class _NetworkRun:
+    """Holds the measurements of one network on one backend and set of CPUs. `whole` is its tier 3 record."""
 
-    def __init__(self, whole: Record, parts: Sequence[Record], results: Results) -> None:
-        self.whole, self.parts, self.results = whole, parts, results
+    def __init__(self, whole: Record, layer_records: Sequence[Record], results: Results) -> None:
+        self.whole, self.layer_records, self.results = whole, layer_records, results
         self.case = case_of(whole, results)
         self.ceilings = ceilings_for(results.roofs, backend_key(whole))
-        self.peers = [r for r in results.records if r.tier != 2 and backend_key(r) == backend_key(whole)]
-        self._kernels = {record.key: record for record in self.peers if record.tier == 1}
-        self.planned: dict[str | None, list[NetworkStep]] = defaultdict(list)
+        self.backend_records = [
+            r for r in results.records if r.tier != 2 and backend_key(r) == backend_key(whole)
+        ]
+        self._kernels = {record.key: record for record in self.backend_records if record.tier == 1}
+        self.planned_steps: dict[str | None, list[NetworkStep]] = defaultdict(list)
         for network in results.networks:
             for step in network.steps if network.record_key == whole.key else ():
-                self.planned[step.record_key].append(step)
+                self.planned_steps[step.record_key].append(step)
 
     @cached_property
     def seconds(self) -> dict[str, float]:
-        """Each step's time by its record's key, scaled so that the steps add up to a whole run.
+        """Returns each step's time by its record's key, scaled so that the steps add up to a whole run.
 
         Reading the clock costs every step the same, so any excess is first taken off all steps equally, down
         to a floor that leaves each some time. The remaining difference is shared in proportion.
         """
-        whole_seconds, timed = self.whole.seconds or 0, [part.seconds or 0 for part in self.parts]
+        whole_seconds, timed = self.whole.seconds or 0, [layer.seconds or 0 for layer in self.layer_records]
         excess = max(sum(timed) - whole_seconds, 0.0) / len(timed)
-        clock = min(excess, _MOST_TIMER_SECONDS, *filter(None, timed))
-        shares = [max(each - clock, 0.1 * each) for each in timed]
+        timer_seconds = min(excess, _MOST_TIMER_SECONDS, *filter(None, timed))
+        shares = [max(each - timer_seconds, 0.1 * each) for each in timed]
         scale = whole_seconds / sum(shares)
-        return {part.key: scale * share for part, share in zip(self.parts, shares, strict=True)}
+        return {layer.key: scale * share for layer, share in zip(self.layer_records, shares, strict=True)}
 
     def overhead_seconds(self, kind: object) -> float:
         """Returns a step's call overhead: from a chain of tiny layers if one ran, else from kernel calls."""
         name = CHAIN_NAMES["conv" if kind == "conv" else "gemm"]
-        if chain := next((r.seconds for r in self.peers if r.model == name and r.seconds), None):
+        if chain := next((r.seconds for r in self.backend_records if r.model == name and r.seconds), None):
             return chain / CHAIN_LENGTH
         # In a library, a kernel's call includes the overhead of a whole session.
-        calls = [record.overhead_seconds for record in self.peers if record.overhead_seconds]
+        calls = [record.overhead_seconds for record in self.backend_records if record.overhead_seconds]
         return min(*calls, *filter(None, self.seconds.values())) if calls else 0.0
 
     @cached_property
-    def _fastest(self) -> dict[Problem, float]:
-        """Each problem's best kernel time with warm caches, less the call overhead."""
+    def _best_kernel_seconds(self) -> dict[Problem, float]:
+        """Returns each problem's best kernel time with warm caches, less the call overhead."""
         fastest: dict[Problem, float] = {}
         for record in self._kernels.values():
             if record.seconds and record.cache == "warm" and record.arithmetic == record.precision:
@@ -102,50 +104,56 @@ class _Run:
                 fastest[problem] = min(seconds, fastest.get(problem, seconds))
         return fastest
 
-    def tiles(self, part: Record) -> dict[str, Any]:
-        keys = [kernel.key for step in self.planned[part.key] for kernel in step.kernels]
+    def tile_fields(self, layer: Record) -> dict[str, Any]:
+        keys = [kernel.key for step in self.planned_steps[layer.key] for kernel in step.kernels]
         problems = [problem_from_dict(self._kernels[key].problem) for key in keys if key in self._kernels]
-        return tile_evidence(problems, self._fastest.get)
+        return tile_evidence(problems, self._best_kernel_seconds.get)
 
-    def step(self, part: Record, one_thread: "_Run | None") -> Step:
-        kind = str(part.problem.get("kind", ""))
+    def step(self, layer: Record, one_thread: "_NetworkRun | None") -> Step:
+        kind = str(layer.problem.get("kind", ""))
         # A library's records hold only the bytes that no runtime can avoid. The plan has the rest.
-        planned_bytes = sum(step.activation_bytes for step in self.planned[part.key][:1])
-        activation_bytes = 0 if kind == "view" else max(part.activation_bytes or 0, planned_bytes)
-        roof = self.ceilings.ops_per_second.get(part.precision)
-        if part.limit == "compute" and part.bound_seconds and part.executed_ops:
-            roof = part.executed_ops / part.bound_seconds  # a library's roof may be a wider precision's
+        planned_bytes = sum(step.activation_bytes for step in self.planned_steps[layer.key][:1])
+        activation_bytes = 0 if kind == "view" else max(layer.activation_bytes or 0, planned_bytes)
+        roof = self.ceilings.ops_per_second.get(layer.precision)
+        if layer.limit == "compute" and layer.bound_seconds and layer.executed_ops:
+            roof = layer.executed_ops / layer.bound_seconds  # a library's roof may be a wider precision's
         foreign_share = 0.0 if self.whole.accelerator else self.results.foreign_share or 0.0
         all_weight_bytes = self.whole.weight_bytes or 0
-        memory = causes.traffic(part.weight_bytes or 0, activation_bytes, all_weight_bytes, self.ceilings)
+        memory = causes.traffic(layer.weight_bytes or 0, activation_bytes, all_weight_bytes, self.ceilings)
         evidence = Evidence(
-            ops=part.ops,
-            executed_ops=part.executed_ops or 0,
+            ops=layer.ops,
+            executed_ops=layer.executed_ops or 0,
             roof_ops_per_second=roof,
             foreign_share=foreign_share if foreign_share > BUSY_SHARE else 0.0,
             overhead_seconds=self.overhead_seconds(kind),
             **memory,
-            **self.tiles(part),
-            **(one_thread.scaling(part, self.whole.threads) if one_thread else {}),
+            **self.tile_fields(layer),
+            **(one_thread.thread_fields(layer, self.whole.threads) if one_thread else {}),
         )
-        bound = Bound(part.bound_seconds, part.limit) if part.bound_seconds and part.limit else None
-        return Step(part.name, kind, part.shape, self.seconds[part.key], bound, evidence)
+        bound = Bound(layer.bound_seconds, layer.limit) if layer.bound_seconds and layer.limit else None
+        return Step(layer.name, kind, layer.shape, self.seconds[layer.key], bound, evidence)
 
-    def scaling(self, other: Record, threads: int) -> dict[str, Any]:
+    def thread_fields(self, other: Record, threads: int) -> dict[str, Any]:
         """Returns the evidence that this one-thread run gives about the same step on more threads."""
-        own = next((part for part in self.parts if part.name == other.name and part.seconds), None)
-        if own is None:
+        serial = next(
+            (layer for layer in self.layer_records if layer.name == other.name and layer.seconds), None
+        )
+        if serial is None:
             return {}
-        return causes.thread_evidence(self.seconds[own.key], own.bound_seconds, other.bound_seconds, threads)
+        return causes.thread_evidence(
+            self.seconds[serial.key], serial.bound_seconds, other.bound_seconds, threads
+        )
 
 
-def _diagnosis(run: _Run, runs: Sequence[_Run], others: Sequence[Alternative]) -> Diagnosis:
-    whole, single = run.whole, run.case.model_copy(update={"threads": 1})
-    one_thread = next((other for other in runs if other.case == single and whole.threads > 1), None)
-    steps = [run.step(part, one_thread) for part in run.parts]
+def _diagnosis(
+    run: _NetworkRun, runs: Sequence[_NetworkRun], alternatives: Sequence[Alternative]
+) -> Diagnosis:
+    whole, one_thread_case = run.whole, run.case.model_copy(update={"threads": 1})
+    one_thread = next((other for other in runs if other.case == one_thread_case and whole.threads > 1), None)
+    steps = [run.step(layer, one_thread) for layer in run.layer_records]
     probed = [roof for roof in run.results.roofs if backend_key(roof).shares_hardware(backend_key(whole))]
     notes = list(whole.notes)
-    if not any(record.model in CHAIN_NAMES.values() for record in run.peers):
+    if not any(record.model in CHAIN_NAMES.values() for record in run.backend_records):
         lacking = "tile fill" + (" and thread scaling" if whole.threads > 1 and not one_thread else "")
         notes.append(f"`tierbench diagnose` measures {lacking} too, which may explain some of these losses.")
     diagnosis = causes.diagnosis_of(
@@ -156,19 +164,19 @@ def _diagnosis(run: _Run, runs: Sequence[_Run], others: Sequence[Alternative]) -
         warnings=list(_warnings(run)),
         notes=notes,
     )
-    larger = run.case.model_copy(update={"batch": BATCH_FACTOR * whole.batch})
-    weight_bytes = {part.name: part.weight_bytes or 0 for part in run.parts}
-    guess = causes.batched_seconds(diagnosis, weight_bytes, BATCH_FACTOR)
-    return causes.with_remedies(diagnosis, [Alternative(larger, guess, "estimated"), *others])
+    batched = run.case.model_copy(update={"batch": BATCH_FACTOR * whole.batch})
+    weight_bytes = {layer.name: layer.weight_bytes or 0 for layer in run.layer_records}
+    estimate = causes.batched_seconds(diagnosis, weight_bytes, BATCH_FACTOR)
+    return causes.with_remedies(diagnosis, [Alternative(batched, estimate, "estimated"), *alternatives])
 
 
-def _warnings(run: _Run) -> Iterator[str]:
-    whole, timed = run.whole, sum(part.seconds or 0 for part in run.parts)
+def _warnings(run: _NetworkRun) -> Iterator[str]:
+    whole, timed = run.whole, sum(layer.seconds or 0 for layer in run.layer_records)
     if whole.status != "ok":
         yield f"Its outputs are {whole.status}: {whole.reason}"
     if whole.seconds and above_roof(whole.seconds, whole.bound_seconds or 0):
         yield "It beat its bound by over 3%, so the roofs are too low. Raise --budget."
-    if timed < (1 - _DISAGREEING_SHARE) * (whole.seconds or 0):
+    if timed < (1 - _MAX_LAYER_SHORTFALL) * (whole.seconds or 0):
         yield (
             f"Its layers add up to only {timed / (whole.seconds or 1):.0%} of a whole run, so their "
             "times are stretched. Stop other work, or raise --budget."

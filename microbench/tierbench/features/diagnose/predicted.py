@@ -37,13 +37,17 @@ _LLM_PRECISIONS = ("fp16", "bf16", "fp8", "int8", "int4-int8", "ternary-int8")
 def diagnose_prediction(
     prediction: Prediction, graph: Graph, device: Device, peers: Sequence[Prediction]
 ) -> Diagnosis:
-    """`peers` predict the same model and device with other settings. Bounds are compared only with bounds."""
+    """Diagnoses a network's estimate on a device, or its bound if no layer has an estimate.
+
+    `peers` predict the same model and device with other settings, and become remedies. A bound is compared
+    only with other bounds.
+    """
     if isinstance(device, OverlayDevice):
         return _diagnose_overlay(prediction, graph, device, peers)
     estimated = _is_estimated(prediction)
-    alike = [peer for peer in peers if peer.bound_seconds and (_is_estimated(peer) or not estimated)]
+    comparable = [peer for peer in peers if peer.bound_seconds and (_is_estimated(peer) or not estimated)]
     on_one_thread: dict[str, PredictedLayer] = {}
-    for peer in reversed(alike) if estimated and prediction.threads != 1 else ():
+    for peer in reversed(comparable) if estimated and prediction.threads != 1 else ():
         same = all(getattr(peer, key) == getattr(prediction, key) for key in ("backend", "digest", "retyped"))
         if same and peer.threads == 1:
             on_one_thread = {layer.name: layer for layer in peer.layers}
@@ -66,15 +70,18 @@ def diagnose_prediction(
         basis="estimated" if estimated else prediction.bound_basis,
         bound_basis=prediction.bound_basis,
         bound_only=not estimated,
-        warnings=[*prediction.warnings, *map(_left_out, prediction.uncovered or prediction.uncounted)],
+        warnings=[
+            *prediction.warnings,
+            *map(_left_out_warning, prediction.uncovered or prediction.uncounted),
+        ],
         notes=[*prediction.notes, *([] if estimated else filter(None, [_BOUND_ONLY, prediction.reason]))],
     )
-    times = ((peer, peer.estimate_seconds if estimated else peer.bound_seconds) for peer in alike)
+    times = ((peer, peer.estimate_seconds if estimated else peer.bound_seconds) for peer in comparable)
     basis = causes.calculated_basis(diagnosis)
     return causes.with_remedies(diagnosis, [Alternative(peer, time, basis) for peer, time in times if time])
 
 
-def _left_out(node: UncountedNode) -> str:
+def _left_out_warning(node: UncountedNode) -> str:
     return f"Left out: {node.name} ({node.operator}): {node.reason}"
 
 
@@ -84,6 +91,7 @@ def _is_estimated(prediction: Prediction) -> bool:
 
 
 def _roof_evidence(layer: PredictedLayer, all_weight_bytes: int, ceilings: Ceilings) -> dict[str, Any]:
+    """Returns the compute and memory fields of a layer's `Evidence`."""
     if layer.compute_seconds is not None and layer.memory_seconds is not None:
         level = next((each for each in ceilings.levels if math.isfinite(each.bytes_per_second)), None)
         # In fp32, the bound may assume Winograd's algorithm, which executes fewer operations.
@@ -98,40 +106,41 @@ def _roof_evidence(layer: PredictedLayer, all_weight_bytes: int, ceilings: Ceili
             "memory_seconds": layer.memory_seconds,
         }
     roof = ceilings.ops_per_second.get(layer.precision)
-    # An algorithm such as Winograd's executes no more than its bound has time for.
-    allowed = round(roof * layer.bound_seconds) if roof and layer.bound_seconds else layer.ops
+    # The bound may assume Winograd's algorithm, so cap the operations at what the roof allows in that time.
+    max_ops = round(roof * layer.bound_seconds) if roof and layer.bound_seconds else layer.ops
     moved = causes.traffic(layer.weight_bytes, layer.activation_bytes, all_weight_bytes, ceilings)
-    if layer.estimate_seconds is None and layer.bound_seconds:  # a bound may keep more in the caches
+    if layer.estimate_seconds is None and layer.bound_seconds:  # the bound may assume more cache hits
         moved["memory_seconds"] = min(moved.get("memory_seconds", 0.0), layer.bound_seconds)
         if level := next((each for each in ceilings.levels if each.name == layer.limit), None):
             moved |= {"level": level.name, "roof_bytes_per_second": level.bytes_per_second}
-    return {"executed_ops": min(layer.ops, allowed), "roof_ops_per_second": roof, **moved}
+    return {"executed_ops": min(layer.ops, max_ops), "roof_ops_per_second": roof, **moved}
 
 
 def _evidence_estimator(graph: Graph, device: Device) -> Callable[[PredictedLayer], dict[str, Any]]:
-    """Returns a function that gets a layer's evidence by predicting what a measured diagnosis would time.
+    """Returns a function that estimates a layer's overhead, layout, transfer and tile evidence.
 
-    The fitted terms are not enough: their sum is right, but any of them may hold the cost of a ragged shape.
+    It predicts the same small networks that a measured diagnosis would time. The cost model's fitted terms
+    are not enough: their sum is right, but the cost of badly filled tiles may be in any of them.
     """
     by_name = {layer.name: layer for layer in graph.layers}
 
     @cache
     def overhead_seconds(kind: str) -> float:
-        chain = probes.graph_of(probes.chain(kind))
+        chain = probes.graph_of(probes.overhead_chain(kind))
         return (device.predict(chain).estimate_seconds or 0) / probes.CHAIN_LENGTH
 
     @cache
     def working_seconds(problem: Problem) -> float | None:
-        lone = probes.lone_graph(problem)
-        products = [layer for layer in device.predict(lone).layers if layer.ops] if lone else []
+        network = probes.lone_graph(problem)
+        products = [layer for layer in device.predict(network).layers if layer.ops] if network else []
         return sum((each.estimate_seconds or 0) - each.terms.get("overhead", 0) for each in products)
 
     def evidence(layer: PredictedLayer) -> dict[str, Any]:
         works = [work for name in layer.layers if name in by_name for work in by_name[name].work]
         problems = [replace(work.problem, epilogue=None) for work in works if work.problem.macs]
-        chained = overhead_seconds(layer.kind) if layer.kind in probes.CHAIN_NAMES else 0.0
+        chain_overhead_seconds = overhead_seconds(layer.kind) if layer.kind in probes.CHAIN_NAMES else 0.0
         return {
-            "overhead_seconds": max(chained, layer.terms.get("overhead", 0.0)),
+            "overhead_seconds": max(chain_overhead_seconds, layer.terms.get("overhead", 0.0)),
             "conversion_seconds": layer.terms.get("layout", 0.0),
             "transfer_seconds": layer.terms.get("transfer", 0.0),
             **probes.tile_evidence(problems, working_seconds),
@@ -148,14 +157,14 @@ def _diagnose_overlay(
     timed = [layer for layer in prediction.layers if not layer.on_host]
     steps = [_overlay_step(layer, call, device) for layer, call in zip(timed, engine.calls, strict=True)]
     warnings = list(prediction.warnings)
-    if hosted := ", ".join(sorted({node.operator for node in prediction.uncovered})):
-        warnings.append(f"Left out, as the host's work is not timed: {hosted}")
-    warnings += map(_left_out, prediction.uncounted)
+    if host_operators := ", ".join(sorted({node.operator for node in prediction.uncovered})):
+        warnings.append(f"Left out, as the host's work is not timed: {host_operators}")
+    warnings += map(_left_out_warning, prediction.uncounted)
     copied = prediction.model_dump(include={"bound_basis", "notes"})
     diagnosis = causes.diagnosis_of(prediction, steps, basis="estimated", warnings=warnings, **copied)
     others = [Alternative(p, p.estimate_seconds, "estimated") for p in peers if p.estimate_seconds]
     remedies = list(causes.remedies_from(diagnosis, others))
-    for name, design in _upgrades(device.design, engine.weight_words):
+    for name, design in _larger_designs(device.design, engine.weight_words):
         seconds = shared_engine(work, design, device.platform).seconds
         remedies.append(remedy("design", name, engine.seconds, seconds, "estimated"))
     return diagnosis.model_copy(update={"remedies": sorted(remedies, key=lambda each: each.seconds)})
@@ -166,10 +175,10 @@ def _overlay_step(layer: PredictedLayer, call: Call, device: OverlayDevice) -> S
     level, bytes_per_second, _ = min(device.ceilings.levels, key=lambda each: each.bytes_per_second)
     terms = dict(layer.terms)
     # A bound above the compute time already includes some stalls, which must not count again as losses.
-    counted = layer.bound_seconds - terms["compute"]
+    stall_seconds_in_bound = layer.bound_seconds - terms["compute"]
     for name in ("reloads",) * (layer.limit == "reloads") + ("stream", "reloads", "lanes", "overhead"):
-        taken = min(counted, terms[name])
-        terms[name], counted = terms[name] - taken, counted - taken
+        taken = min(stall_seconds_in_bound, terms[name])
+        terms[name], stall_seconds_in_bound = terms[name] - taken, stall_seconds_in_bound - taken
     losses = [
         Loss(cause="lanes", seconds=terms["lanes"]),
         Loss(cause="reloads", seconds=terms["reloads"]),
@@ -177,8 +186,8 @@ def _overlay_step(layer: PredictedLayer, call: Call, device: OverlayDevice) -> S
         Loss(cause="overhead", seconds=terms["overhead"]),
     ]
     # The input and output streams run in parallel, but share DRAM's bandwidth.
-    both, ops = (call.sent_bytes, call.received_bytes), 2 * call.product.macs
-    moved_bytes = sum(both) if level == "DRAM" else max(both)
+    stream_bytes, ops = (call.sent_bytes, call.received_bytes), 2 * call.product.macs
+    moved_bytes = sum(stream_bytes) if level == "DRAM" else max(stream_bytes)
     evidence = Evidence(
         ops=ops,
         executed_ops=ops,
@@ -195,7 +204,7 @@ def _overlay_step(layer: PredictedLayer, call: Call, device: OverlayDevice) -> S
     return Step(layer.name, layer.kind, layer.shape, layer.estimate_seconds, bound, evidence, losses)
 
 
-def _upgrades(design: Design, weight_words: int) -> Iterator[tuple[str, Design]]:
+def _larger_designs(design: Design, weight_words: int) -> Iterator[tuple[str, Design]]:
     """Yields each valid design that enlarges one parameter of this one, with a name for the change."""
     sizes = {name: 2 * getattr(design, name) for name in ("pe", "simd", "stream_bits")}
     if weight_words > design.weight_words:
@@ -210,44 +219,46 @@ def diagnose_generation(
 ) -> DiagnosedGeneration:
     """Finds what would shorten each phase of a language model. `other_backends` are on the same CPUs."""
     stored, batch, context = model.architecture, found.batch, found.context
-    # A checkpoint's own format may have other blocks, and another head, than the format of that name.
+    # A checkpoint's quantization blocks and output head may differ from the standard format of that name.
     as_stored = (found.precision, found.memory.weight_bytes) == (stored.precision, stored.weight_bytes)
     precision = None if as_stored else found.precision
-    own_bits = (stored.storage.main if as_stored else FORMATS[found.precision]).weight_bits
+    weight_bits = (stored.storage.main if as_stored else FORMATS[found.precision]).weight_bits
     offered = [name for name in _LLM_PRECISIONS if FORMATS[name].runs_networks or name in device.precisions]
-    narrower = [name for name in offered if FORMATS[name].weight_bits < own_bits]
+    narrower = [name for name in offered if FORMATS[name].weight_bits < weight_bits]
     retypings = [(device, name) for name in narrower]
     retypings += [(other, name) for other in other_backends for name in (found.precision, *narrower)]
-    tried: list[tuple[Change, Generation]] = [
+    alternatives: list[tuple[Change, Generation]] = [
         ("precision", generation_of(model, each, name, batch, context)) for each, name in retypings
     ]
-    tried.append(("batch", generation_of(model, device, precision, BATCH_FACTOR * batch, context)))
+    alternatives.append(("batch", generation_of(model, device, precision, BATCH_FACTOR * batch, context)))
     if context > 1:
-        tried.append(("context", generation_of(model, device, precision, batch, context // 2)))
+        alternatives.append(("context", generation_of(model, device, precision, batch, context // 2)))
     # A change that would no longer fit in memory is no remedy.
-    tried = [
+    alternatives = [
         (change, other)
-        for change, other in tried
+        for change, other in alternatives
         if other.memory.fits is not False or (change != "batch" and not found.memory.fits)
     ]
-    prefill, decode = (_phase_remedies(found, name, tried) for name in ("prefill", "decode"))
+    prefill, decode = (_phase_remedies(found, name, alternatives) for name in ("prefill", "decode"))
     return DiagnosedGeneration(**dict(found), prefill_remedies=prefill, decode_remedies=decode)
 
 
-def _phase_remedies(found: Generation, name: str, tried: Sequence[tuple[Change, Generation]]) -> list[Remedy]:
+def _phase_remedies(
+    found: Generation, name: str, alternatives: Sequence[tuple[Change, Generation]]
+) -> list[Remedy]:
     """Ranks the changes for the phase called `name`. Bounds are compared only with bounds."""
     phase: Phase = getattr(found, name)
     if not (before := phase.estimate_seconds or phase.bound_seconds):
         return []
-    on_paper = not phase.estimate_seconds and phase.bound_basis == "datasheet"
-    basis: Basis = "datasheet" if on_paper else "estimated"
+    is_datasheet_bound = not phase.estimate_seconds and phase.bound_basis == "datasheet"
+    basis: Basis = "datasheet" if is_datasheet_bound else "estimated"
     retyped, remedies = [], []
-    for change, other in tried:
-        theirs: Phase = getattr(other, name)
-        after = theirs.estimate_seconds if phase.estimate_seconds else theirs.bound_seconds
-        if not (after and theirs.bound_seconds):
+    for change, other in alternatives:
+        other_phase: Phase = getattr(other, name)
+        after = other_phase.estimate_seconds if phase.estimate_seconds else other_phase.bound_seconds
+        if not (after and other_phase.bound_seconds):
             continue
-        if change == "batch":  # it is priced as another class of kernel, but cannot finish sooner
+        if change == "batch":  # a larger batch may be priced as another kernel class, but is never quicker
             after = max(after, before) / BATCH_FACTOR
         if change == "precision":
             retyped.append(Alternative(other, after, basis))
@@ -260,11 +271,13 @@ def _phase_remedies(found: Generation, name: str, tried: Sequence[tuple[Change, 
     return sorted(remedies, key=lambda each: -each.speedup)
 
 
-def _seconds_saved(phase: Phase, compute: float, bandwidth: float) -> float:
+def _seconds_saved(phase: Phase, compute_factor: float, bandwidth_factor: float) -> float:
     """Returns the time saved if the two roofs grew by these factors. Each part shrinks as its bound does."""
     saved = 0.0
     for part in phase.parts:
         if part.bound_seconds:
-            after = max((part.compute_seconds or 0) / compute, (part.memory_seconds or 0) / bandwidth)
+            after = max(
+                (part.compute_seconds or 0) / compute_factor, (part.memory_seconds or 0) / bandwidth_factor
+            )
             saved += (part.estimate_seconds or part.bound_seconds) * (1 - after / part.bound_seconds)
     return saved

@@ -1,4 +1,4 @@
-"""Small networks and problems that isolate two causes of lost time: call overhead and badly filled tiles."""
+"""Builds small networks and problems that isolate two causes of lost time: call overhead and tile fill."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -14,11 +14,12 @@ from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
 CHAIN_LENGTH = 48
 CHAIN_NAMES = {"gemm": "tierbench-overhead-gemm", "conv": "tierbench-overhead-conv"}
 _CHAIN_WIDTH = 16
-_FULL_TILES = 0.9  # a fill above this counts as full, since equally fast kernels can differ by as much
-_IMAGE_CHANNELS = 4  # up to this many is an image, which users cannot widen and backends have kernels for
+_FULL_TILE_FILL = 0.9  # a fill above this counts as full, since equally fast kernels can differ by as much
+# An input with this few channels is an image. Users cannot widen it, and backends have kernels for it.
+_MAX_IMAGE_CHANNELS = 4
 
 
-def chain(kind: str) -> NetworkBuilder:
+def overhead_chain(kind: str) -> NetworkBuilder:
     """Builds a chain of one-pixel layers, whose time is almost all call overhead."""
     net, pixel = NetworkBuilder(), (1, 1) if kind == "conv" else ()
     x = net.input("x", _CHAIN_WIDTH, *pixel)
@@ -32,35 +33,38 @@ def aligned(problem: Problem) -> Problem:
     """Returns the problem with its channels rounded up to whole vectors: 16 floats, or 32 integers."""
     block = 32 if problem.types.activations.limits else 16
 
-    def up(count: int) -> int:
+    def round_up(count: int) -> int:
         return -(-count // block) * block
 
     if isinstance(problem, GemmProblem):
-        return replace(problem, n=up(problem.n), k=up(problem.k))
+        return replace(problem, n=round_up(problem.n), k=round_up(problem.k))
     if not isinstance(problem, ConvProblem):
         return problem
     groups, channels, filters = problem.groups, problem.channels, problem.filters
     if groups == channels > 1:
         return replace(
-            problem, groups=up(groups), channels=up(groups), filters=filters // groups * up(groups)
+            problem,
+            groups=round_up(groups),
+            channels=round_up(groups),
+            filters=filters // groups * round_up(groups),
         )
-    wide = channels if channels <= _IMAGE_CHANNELS else groups * up(channels // groups)
-    return replace(problem, channels=wide, filters=groups * up(filters // groups))
+    padded_channels = channels if channels <= _MAX_IMAGE_CHANNELS else groups * round_up(channels // groups)
+    return replace(problem, channels=padded_channels, filters=groups * round_up(filters // groups))
 
 
 def tile_evidence(
     problems: Iterable[Problem], seconds_of: Callable[[Problem], float | None]
 ) -> dict[str, Any]:
     """Returns the tile fields of `Evidence`, if the largest problem is slower per MAC than an aligned one."""
-    own = max(problems, key=lambda problem: problem.macs, default=None)
-    if own is None or (padded := aligned(own)) == own:
+    largest = max(problems, key=lambda problem: problem.macs, default=None)
+    if largest is None or (padded := aligned(largest)) == largest:
         return {}
-    own_seconds, padded_seconds = seconds_of(own), seconds_of(padded)
-    if not (own_seconds and padded_seconds):
+    largest_seconds, padded_seconds = seconds_of(largest), seconds_of(padded)
+    if not (largest_seconds and padded_seconds):
         return {}
     # Even if the padded problem is faster outright, only the empty part of the tiles counts as wasted.
-    fill = max(padded_seconds / own_seconds, 1.0) * own.macs / padded.macs
-    return {"tile_fill": fill, "aligned_shape": str(padded)} if fill < _FULL_TILES else {}
+    fill = max(padded_seconds / largest_seconds, 1.0) * largest.macs / padded.macs
+    return {"tile_fill": fill, "aligned_shape": str(padded)} if fill < _FULL_TILE_FILL else {}
 
 
 def lone_graph(problem: Problem) -> Graph | None:

@@ -41,8 +41,8 @@ from tierbench.render.text import count, duration, percent, rate, sentence, sign
 from tierbench.results.predictions import Phase
 from tierbench.wording import plural
 
-# For each cause: its name in a table, and the conclusion if it is the main one.
-_CAUSES: dict[Cause, tuple[str, str]] = {
+# Each cause has a name for tables, and a sentence for the conclusion if it is the main cause.
+_CAUSE_TEXTS: dict[Cause, tuple[str, str]] = {
     "compute": ("compute", "Its bottleneck is compute"),
     "memory": ("{level} bandwidth", "Its bottleneck is {level} bandwidth"),
     "overhead": ("call overhead", "Its bottleneck is call overhead"),
@@ -55,7 +55,7 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
     "lanes": ("idle lanes", "Its bottleneck is shapes that leave lanes idle"),
     "reloads": ("weight reloads", "Its bottleneck is reloading weights"),
 }
-_REMEDIES = {
+_REMEDY_TEXTS = {
     "precision": "{} precision",
     "batch": "batch {}",
     "backend": "backend {}",
@@ -66,14 +66,14 @@ _REMEDIES = {
     "context": "a context of {}",
 }
 _PHASE_LIMITS = {"weights": "the weights' bandwidth", "KV cache": "the KV cache's bandwidth"}
-_HARDWARE = ("bandwidth", "compute")
+_HARDWARE_CHANGES = ("bandwidth", "compute")
 _SLIGHT_SHARE, _NOTABLE_SHARE, _SIGNIFICANT_SHARE = 0.01, 0.1, 0.2
 _WORTHWHILE_SPEEDUP = 1.05
 _WORST_LAYERS = 6
 
 
 def diagnoses_view(document: Diagnoses, page: bool) -> Sections:
-    """The terminal gives all the conclusions first, and then the tables behind each if there are few."""
+    """Shows diagnoses. The terminal gives all conclusions first, then the tables if there are few cases."""
     diagnoses, measured = document.diagnoses, document.measurements
     title = title_of([*diagnoses, *document.undiagnosed, *document.generations])
     yield Title(title, run_facts(measured) if measured else [])
@@ -130,30 +130,30 @@ def conclusion(diagnosis: Diagnosis) -> str:
         time = f"at least {duration(seconds)} (a bound from {diagnosis.bound_basis} roofs)"
     else:
         time = f"{duration(seconds)} ({diagnosis.basis}) against a bound of {duration(bound)}"
-    verdict = _CAUSES[diagnosis.cause][1].format(level=diagnosis.level or "memory")
-    whole = "bound" if diagnosis.bound_only else "time"
+    verdict = _CAUSE_TEXTS[diagnosis.cause][1].format(level=diagnosis.level or "memory")
+    total_name = "bound" if diagnosis.bound_only else "time"
     sentences = [
         f"{case_label(diagnosis)}: {time}",
-        f"{verdict}: {percent(diagnosis.cause_seconds / seconds)} of the {whole}",
+        f"{verdict}: {percent(diagnosis.cause_seconds / seconds)} of the {total_name}",
     ]
-    taken = sum(loss.seconds for loss in diagnosis.losses if loss.cause == "contention")
-    if taken >= _NOTABLE_SHARE * seconds:
-        sentences.append(f"Other programs took about {percent(taken / seconds)}")
-    without_macs = sum(layer.seconds for layer in diagnosis.layers if not layer.evidence.ops)
-    if _SIGNIFICANT_SHARE * seconds <= without_macs < seconds:
-        sentences.append(f"Layers that multiply no matrices take {percent(without_macs / seconds)}")
+    contention_seconds = sum(loss.seconds for loss in diagnosis.losses if loss.cause == "contention")
+    if contention_seconds >= _NOTABLE_SHARE * seconds:
+        sentences.append(f"Other programs took about {percent(contention_seconds / seconds)}")
+    non_matmul_seconds = sum(layer.seconds for layer in diagnosis.layers if not layer.evidence.ops)
+    if _SIGNIFICANT_SHARE * seconds <= non_matmul_seconds < seconds:
+        sentences.append(f"Layers that multiply no matrices take {percent(non_matmul_seconds / seconds)}")
     # The best change of settings comes first, and only then any hardware that would do better.
     helpful = [each for each in diagnosis.remedies if each.speedup >= _WORTHWHILE_SPEEDUP]
-    if own := [each for each in helpful if each.change not in _HARDWARE]:
-        sentences.append(f"What would help most is {_remedy_name(own[0])}: {_gain(own[0])}")
-    if helpful and helpful[0].change in _HARDWARE:
-        opening = "A device" if own else "None of the settings compared helps. A device"
-        sentences.append(f"{opening} with {_remedy_name(helpful[0])} would give {_gain(helpful[0])}")
+    if settings := [each for each in helpful if each.change not in _HARDWARE_CHANGES]:
+        sentences.append(f"What would help most is {_remedy_name(settings[0])}: {_speedup_text(settings[0])}")
+    if helpful and helpful[0].change in _HARDWARE_CHANGES:
+        opening = "A device" if settings else "None of the settings compared helps. A device"
+        sentences.append(f"{opening} with {_remedy_name(helpful[0])} would give {_speedup_text(helpful[0])}")
     return ". ".join(sentences) + "."
 
 
 def _cause_name(cause: Cause, level: str | None) -> str:
-    return _CAUSES[cause][0].format(level=level or "memory")
+    return _CAUSE_TEXTS[cause][0].format(level=level or "memory")
 
 
 def _remedy_name(remedy: Remedy) -> str:
@@ -161,23 +161,23 @@ def _remedy_name(remedy: Remedy) -> str:
         return "1 thread" if remedy.to == "1" else f"{remedy.to} threads"
     where = f" on {remedy.backend}" if remedy.backend else ""
     against = f", against {remedy.baseline_backend}" if remedy.baseline_backend else ""
-    return _REMEDIES[remedy.change].format(remedy.to) + where + against
+    return _REMEDY_TEXTS[remedy.change].format(remedy.to) + where + against
 
 
-def _times(factor: float) -> str:
+def _factor_text(factor: float) -> str:
     return f"{factor:.2f}x" if factor < 10 else f"{factor:,.0f}x"
 
 
-def _gain(remedy: Remedy) -> str:
-    return f"{_times(remedy.speedup)} ({remedy.basis})"
+def _speedup_text(remedy: Remedy) -> str:
+    return f"{_factor_text(remedy.speedup)} ({remedy.basis})"
 
 
 def evidence(layer: DiagnosedLayer) -> str:
     """Describes the figures that support the layer's main cause."""
     facts, cause = layer.evidence, layer.cause
     if cause == "overhead":
-        empty, needed = duration(facts.overhead_seconds), duration(layer.bound_seconds)
-        return f"a step with nothing to do takes {empty}; this one's work needs {needed}"
+        overhead, needed = duration(facts.overhead_seconds), duration(layer.bound_seconds)
+        return f"a step with nothing to do takes {overhead}; this one's work needs {needed}"
     if cause == "tiles":
         return f"per MAC, {layer.shape} has {percent(facts.tile_fill)} of the speed of {facts.aligned_shape}"
     if cause == "lanes":
@@ -185,8 +185,8 @@ def evidence(layer: DiagnosedLayer) -> str:
     if cause == "reloads":
         return f"{size(facts.reloaded_bytes)} of weights cannot stay on chip, and are sent for every batch"
     if cause == "threads" and facts.one_thread_seconds and facts.roof_speedup:
-        speedup = _times(facts.one_thread_seconds / layer.seconds)
-        return f"{speedup} the speed of one thread, where the roofs allow {_times(facts.roof_speedup)}"
+        speedup = _factor_text(facts.one_thread_seconds / layer.seconds)
+        return f"{speedup} the speed of one thread, where the roofs allow {_factor_text(facts.roof_speedup)}"
     if cause in ("layout", "transfer"):
         lost = duration(sum(loss.seconds for loss in layer.losses if loss.cause == cause))
         moved = f", for {size(facts.moved_bytes)}" if facts.moved_bytes else ""
@@ -199,7 +199,7 @@ def _rate_evidence(layer: DiagnosedLayer) -> Iterator[str]:
     if layer.cause != "memory" and facts.executed_ops and facts.roof_ops_per_second:
         speed, roof = facts.ops / layer.seconds, f"the {count(facts.roof_ops_per_second)}OP/s roof"
         if (saving := facts.ops / facts.executed_ops) > 1.1:
-            bound = f"its algorithm needs {_times(saving)} fewer operations, at {roof}"
+            bound = f"its algorithm needs {_factor_text(saving)} fewer operations, at {roof}"
             yield f"{count(speed)}OP/s, counted as direct convolution; {bound}"
         else:
             yield f"{count(speed)}OP/s is {percent(speed / facts.roof_ops_per_second)} of {roof}"
@@ -221,14 +221,14 @@ class Bar(NamedTuple):
 
 def waterfall(diagnosis: Diagnosis) -> list[Bar]:
     """Returns the bars: the bound, then each loss starting where the last one ended, then the total."""
-    slight = [loss for loss in diagnosis.losses if 0 < loss.seconds < _SLIGHT_SHARE * diagnosis.seconds]
-    slight = slight if len(slight) > 1 else []
+    minor = [loss for loss in diagnosis.losses if 0 < loss.seconds < _SLIGHT_SHARE * diagnosis.seconds]
+    minor = minor if len(minor) > 1 else []
     parts = []
-    for loss in (each for each in diagnosis.losses if each not in slight):
+    for loss in (each for each in diagnosis.losses if each not in minor):
         below = " below peak" if loss.cause in ("compute", "memory") else ""
         parts.append((_cause_name(loss.cause, loss.level) + below, loss.seconds, loss.cause))
-    if slight:
-        parts.append((f"{len(slight)} smaller causes", sum(loss.seconds for loss in slight), slight[0].cause))
+    if minor:
+        parts.append((f"{len(minor)} smaller causes", sum(loss.seconds for loss in minor), minor[0].cause))
     bars = [Bar("bound", 0.0, diagnosis.bound_seconds)]
     for label, seconds, cause in parts:
         bars.append(Bar(label, bars[-1].start_seconds + bars[-1].seconds, seconds, cause))
@@ -326,14 +326,14 @@ def remedies_table(diagnosis: Diagnosis) -> Table[Remedy]:
     table = Table("What would help", diagnosis.remedies, notes)
     table.add("change", _remedy_name, "name")
     table.add(figure, lambda remedy: duration(remedy.seconds))
-    table.add("speed-up", lambda remedy: _times(remedy.speedup))
+    table.add("speed-up", lambda remedy: _factor_text(remedy.speedup))
     table.add("basis", lambda remedy: remedy.basis, "word")
     return table
 
 
 def _phase_conclusions(case: DiagnosedGeneration) -> Iterator[str]:
     """Yields a conclusion for prefill, one for decode, and one for memory if the model does not fit."""
-    # That a shorter prompt takes less time goes without saying.
+    # A shorter context is not offered for prefill, since a shorter prompt obviously takes less time.
     prefill_remedies = [each for each in case.prefill_remedies if each.change != "context"]
     if seconds := case.prefill.estimate_seconds or case.prefill.bound_seconds:
         time = duration(seconds) if case.prefill.estimate_seconds else f"at least {duration(seconds)}"
@@ -352,14 +352,14 @@ def _phase_conclusion(speed: str, phase: Phase, remedies: Sequence[Remedy]) -> s
     basis = "estimated" if phase.estimate_seconds else f"a bound from {phase.bound_basis} roofs"
     sentences = [f"{speed} ({basis})"]
     if phase.limit:
-        spent: dict[str, float] = defaultdict(float)
+        by_cause: dict[str, float] = defaultdict(float)
         for part in phase.parts:
             cause = _PHASE_LIMITS.get(part.limit or "", part.limit or part.name)
-            spent[cause] += part.estimate_seconds or part.bound_seconds or 0
-        cause = max(spent, key=spent.__getitem__)
-        sentences.append(f"Its bottleneck is {cause}: {percent(spent[cause] / sum(spent.values()))}")
+            by_cause[cause] += part.estimate_seconds or part.bound_seconds or 0
+        cause = max(by_cause, key=by_cause.__getitem__)
+        sentences.append(f"Its bottleneck is {cause}: {percent(by_cause[cause] / sum(by_cause.values()))}")
     if remedies and remedies[0].speedup >= _WORTHWHILE_SPEEDUP:
-        sentences.append(f"What would help most is {_remedy_name(remedies[0])}: {_gain(remedies[0])}")
+        sentences.append(f"What would help most is {_remedy_name(remedies[0])}: {_speedup_text(remedies[0])}")
     return ". ".join(sentences) + "."
 
 
@@ -381,8 +381,8 @@ def _phase_tables(case: DiagnosedGeneration) -> Sections:
     note = "A batch's gain is in tokens a second, and adds latency. Check another precision's accuracy."
     changes = Table("What would help", (decode | prefill | decode).values(), [note])
     changes.add("change", _remedy_name, "name")
-    for phase, own in (("prefill", prefill), ("decode", decode)):
-        speedups = {name: _times(remedy.speedup) for name, remedy in own.items()}
+    for phase, remedies in (("prefill", prefill), ("decode", decode)):
+        speedups = {name: _factor_text(remedy.speedup) for name, remedy in remedies.items()}
         changes.add(f"{phase} speed-up", map(speedups.get, decode | prefill))
     changes.add("basis", lambda remedy: remedy.basis, "word")
     yield changes

@@ -1,1 +1,1 @@
-"""`predict`: a network's bound and estimate on devices that files describe."""
+"""`predict`: gives a network's bound and estimate on devices that files describe."""

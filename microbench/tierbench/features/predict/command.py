@@ -1,4 +1,4 @@
-"""`predict`: a network's bound and estimate on devices that files describe. Nothing is run."""
+"""`predict`: gives a network's bound and estimate on devices that files describe. Nothing is run."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -62,9 +62,13 @@ def predict(
         load_models(networks, inputs, dims, precisions, batches, values, LAYER_PRECISIONS) if networks else []
     )
     files = open_output(output, [*models, *device_files(device)], JSON_OR_PAGE)
-    sized = [(model.graph, ideal_footprint_bytes(model.graph)) for model in loaded]
+    graphs_and_footprints = [(model.graph, ideal_footprint_bytes(model.graph)) for model in loaded]
     found = Predictions(
-        predictions=[with_fit(each.predict(graph), size, each) for graph, size in sized for each in devices],
+        predictions=[
+            with_fit(each.predict(graph), size, each)
+            for graph, size in graphs_and_footprints
+            for each in devices
+        ],
         generations=[each for *_, each in generations(language, devices, precisions, batches, contexts)],
     )
     save_document(found, files, predictions_view)
@@ -92,10 +96,10 @@ def read_devices(
         if count != "all" and not 1 <= count <= MAX_THREADS:
             raise InputError(f"--threads must be from 1 to {MAX_THREADS}, not {count}")
     chosen: list[Device] = []
-    everything: list[Device] = []
+    all_devices: list[Device] = []
     seen: list[Results | Datasheet | Overlay] = []
     names: list[str] = []
-    found = [pair for choice in listed for pair in _sources(choice)]
+    found = [pair for choice in listed for pair in _device_sources(choice)]
     for name, (_, source) in zip(shown_paths([name for name, _ in found]), found, strict=True):
         if source in seen:
             continue
@@ -108,11 +112,12 @@ def read_devices(
             chosen += [OverlayDevice(label, *source, arrangement) for arrangement in get_args(Arrangement)]
         else:
             chosen += devices_of(label, source, backends, threads)
-            everything += devices_of(label, source, (), ())
-    return chosen, everything
+            all_devices += devices_of(label, source, (), ())
+    return chosen, all_devices
 
 
-def _sources(choice: DeviceChoice) -> Iterator[tuple[str, Results | Datasheet | Overlay]]:
+def _device_sources(choice: DeviceChoice) -> Iterator[tuple[str, Results | Datasheet | Overlay]]:
+    """Yields the name and contents of each results file, datasheet or overlay that one --device gives."""
     if isinstance(choice, Results):
         name, results = choice.host.cpu if choice.host else "results", choice
     elif overlay := named_overlay(choice):
@@ -136,6 +141,7 @@ def overlay_name(overlay: Overlay) -> str:
 
 
 def named_overlay(choice: PathLike) -> Overlay | None:
+    """Parses a choice such as fpga:32x128@300. Returns None if it does not name the FPGA overlay."""
     name, _, selector = choice.partition(":") if isinstance(choice, str) else ("", "", "")
     if name.lower() != "fpga":
         return None

@@ -20,16 +20,21 @@ from tierbench.roofline.language import LanguageModel, Pass, generation_of
 from tierbench_kernels.precision import BLOCK_PRECISIONS, FORMATS, NETWORK_PRECISIONS, PRECISIONS
 from tierbench_kernels.problem import GemmProblem
 
-CONTEXTS = (128, 1024, 8192)
-ONE_CONTEXT = (1024,)
-MEASURED_CONTEXT = (128,)
+# These are the default context lengths, in tokens.
+PREDICT_CONTEXTS = (128, 1024, 8192)
+DIAGNOSE_CONTEXTS = (1024,)
+MEASURED_CONTEXTS = (128,)
 _LONGEST_CONTEXT = 2**24
 
 
 def language_choices(
     models: Sequence[ModelChoice], contexts: Sequence[int], *bindings: Mapping[str, object] | None
 ) -> list[ModelChoice]:
-    """Returns the models that are configs. With its axes set, a config counts as an ordinary network."""
+    """Returns the models that are language models' configs, and checks `contexts`.
+
+    `bindings` are the --input, --dim and --value options. With any of them, a config counts as an ordinary
+    network, and none is returned.
+    """
     paths = [each[0] if isinstance(each, tuple) else each for each in models]
     found = [
         model
@@ -52,19 +57,19 @@ def generations(
     precisions: Sequence[str],
     batches: Sequence[int],
     contexts: Sequence[int],
-    usual_contexts: Sequence[int] = CONTEXTS,
+    default_contexts: Sequence[int] = PREDICT_CONTEXTS,
 ) -> Iterator[tuple[LanguageModel, Device, Generation]]:
     """Predicts every combination of the lists. A choice may pair a config with its own precision."""
     pairs = [each if isinstance(each, tuple) else (each, None) for each in choices]
-    check_sweep([*precisions, *(paired for _, paired in pairs if paired)], batches, FORMATS)
+    check_sweep([*precisions, *(override for _, override in pairs if override)], batches, FORMATS)
     models = {os.fspath(path): _language_model(path) for path, _ in pairs}
     names = [model.name for model in models.values()]
-    for path, paired in dict.fromkeys((os.fspath(path), paired) for path, paired in pairs):
+    for path, override in dict.fromkeys((os.fspath(path), override) for path, override in pairs):
         model = models[path]
         if names.count(model.name) > 1:
             model = dataclasses.replace(model, name=path)
-        retypings: Sequence[str | None] = precisions if precisions and not paired else [paired]
-        lengths = _contexts(contexts, usual_contexts, model.architecture.longest_context)
+        retypings: Sequence[str | None] = precisions if precisions and not override else [override]
+        lengths = _context_lengths(contexts, default_contexts, model.architecture.longest_context)
         cases = itertools.product(devices, dict.fromkeys(retypings), dict.fromkeys(batches or [1]), lengths)
         for device, precision, batch, context in cases:
             yield model, device, generation_of(model, device, precision, batch, context)
@@ -77,17 +82,20 @@ def phase_models(
     contexts: Sequence[int],
     blocks: int | None = None,
 ) -> Iterator[tuple[str, Model]]:
-    """Each phase's name, and a network to measure that is named after it."""
-    whole = ModelSpec.of(path).format.architecture()
-    # This only saves a pointless wait. The run itself skips each case whose whole need does not fit.
-    if not blocks and whole.network_bytes > free_bytes(read_host()):
+    """Yields the name of each decode and prefill phase, with a network that runs it.
+
+    `blocks` limits the number of transformer blocks in the network.
+    """
+    arch = ModelSpec.of(path).format.architecture()
+    # This check only fails early. The run itself skips each case that needs more memory than is free.
+    if not blocks and arch.network_bytes > free_bytes(read_host()):
         raise InputError(
-            f"{path}: its weights take {whole.network_bytes / 1e9:,.1f} GB in fp32, more than is free here; "
+            f"{path}: its weights take {arch.network_bytes / 1e9:,.1f} GB in fp32, more than is free here; "
             "give --device with a profile or a catalogue name, or time its shapes with `tierbench kernels`"
         )
-    for context in _contexts(contexts, MEASURED_CONTEXT, whole.longest_context):
-        for phase, new in ((f"decode at {context}", 1), (f"prefill of {context}", context)):
-            dims = Pass(new, context, 1, "", "").dims | ({"blocks": blocks} if blocks else {})
+    for context in _context_lengths(contexts, MEASURED_CONTEXTS, arch.longest_context):
+        for phase, tokens in ((f"decode at {context}", 1), (f"prefill of {context}", context)):
+            dims = Pass(tokens, context, 1, "", "").dims | ({"blocks": blocks} if blocks else {})
             for model in load_models([path], None, dims, precisions, batches):
                 graph = dataclasses.replace(model.graph, name=f"{model.graph.name}, {phase}")
                 yield phase, dataclasses.replace(model, graph=graph)
@@ -96,15 +104,15 @@ def phase_models(
 def phase_subjects(
     path: PathLike, precisions: Sequence[str], batches: Sequence[int], contexts: Sequence[int]
 ) -> list[Subject]:
-    """Returns the GEMMs of one block and of the head, by default in the stored weights' arithmetic.
+    """Returns the GEMMs of one transformer block and of the output head, by default in the stored precision.
 
-    In a format that no whole network runs in, those are only the products with weights. In GGUF's they are
-    only those of decode, as the kernels for these formats are made for few rows.
+    For a precision in which no whole network runs, only the GEMMs with weights are returned. A GGUF format
+    gets only those of decode, because its kernels are made for few rows.
     """
-    whole = ModelSpec.of(path).format.architecture()
-    precisions = _timed_precisions(whole, precisions, batches)
-    of_networks = [name for name in precisions if name in NETWORK_PRECISIONS]
-    models = phase_models(path, of_networks, batches, contexts, blocks=1) if of_networks else ()
+    arch = ModelSpec.of(path).format.architecture()
+    precisions = _timed_precisions(arch, precisions, batches)
+    network_precisions = [name for name in precisions if name in NETWORK_PRECISIONS]
+    models = phase_models(path, network_precisions, batches, contexts, blocks=1) if network_precisions else ()
     found = [
         Subject(
             f"{phase}: {layer.name.rpartition('/')[2]}",  # a narrow table keeps a name's end
@@ -116,28 +124,30 @@ def phase_subjects(
         for work in layer.work
         if has_kernel(work.problem)
     ]
-    lengths = _contexts(contexts, MEASURED_CONTEXT, whole.longest_context)
+    lengths = _context_lengths(contexts, MEASURED_CONTEXTS, arch.longest_context)
     for precision, batch in itertools.product(precisions, batches or [1]):
-        if precision in of_networks:
+        if precision in network_precisions:
             continue
-        prefills = {} if precision in BLOCK_PRECISIONS else {f"prefill of {new}": new for new in lengths}
-        for phase, new in ({"decode": 1} | prefills).items():
-            products = _weight_products(whole.stored_as(precision), batch, new)
+        prefills = (
+            {} if precision in BLOCK_PRECISIONS else {f"prefill of {tokens}": tokens for tokens in lengths}
+        )
+        for phase, tokens in ({"decode": 1} | prefills).items():
+            products = _weight_gemms(arch.stored_as(precision), batch, tokens)
             found += [Subject(f"{phase}: {name}", problem, batch) for name, problem, _ in products]
     return found
 
 
 def decode_passes(path: PathLike, precisions: Sequence[str], batches: Sequence[int]) -> list[DecodePass]:
-    """How often a token takes each of the products of `phase_subjects`."""
-    whole, passes = ModelSpec.of(path).format.architecture(), []
-    for precision in _timed_precisions(whole, precisions, batches):
-        model = whole.stored_as(precision)
-        notes = model.notes[len(whole.notes) :]
+    """Counts the calls of each weight GEMM in one decode step, for each precision and batch size."""
+    arch, passes = ModelSpec.of(path).format.architecture(), []
+    for precision in _timed_precisions(arch, precisions, batches):
+        model = arch.stored_as(precision)
+        notes = model.notes[len(arch.notes) :]
         if (head := model.storage.head.name) != precision and not notes:
             notes = (f"its output head is {head}",)
         for batch in dict.fromkeys(batches or [1]):
             calls: Counter[GemmProblem] = Counter()
-            for _, problem, count in _weight_products(model, batch, 1):
+            for _, problem, count in _weight_gemms(model, batch, 1):
                 calls[problem] += count
             passes.append(DecodePass(model.name, precision, batch, calls, model.weight_bytes, notes))
     return passes
@@ -146,21 +156,21 @@ def decode_passes(path: PathLike, precisions: Sequence[str], batches: Sequence[i
 def _timed_precisions(model: Architecture, given: Sequence[str], batches: Sequence[int]) -> list[str]:
     check_sweep(given, batches, PRECISIONS)
     arithmetic = model.storage.main.arithmetic
-    own = arithmetic if arithmetic in NETWORK_PRECISIONS else half_type(model.dtype)
-    return list(dict.fromkeys(given)) or [own]
+    default = arithmetic if arithmetic in NETWORK_PRECISIONS else half_type(model.dtype)
+    return list(dict.fromkeys(given)) or [default]
 
 
-def _weight_products(model: Architecture, batch: int, new: int) -> Iterator[tuple[str, GemmProblem, int]]:
-    """Each product's name, problem and calls in a pass. The blocks must be stored alike."""
+def _weight_gemms(model: Architecture, batch: int, tokens: int) -> Iterator[tuple[str, GemmProblem, int]]:
+    """Yields each weight GEMM's name, problem and calls per pass. All blocks must use the same formats."""
     for name, (k, n, _) in model.linears.items():
         stored = model.storage.exceptions.get((0, name), model.storage.main)
-        yield name, GemmProblem(m=batch * new, n=n, k=k, precision=stored.name), model.blocks
+        yield name, GemmProblem(m=batch * tokens, n=n, k=k, precision=stored.name), model.blocks
     head = model.storage.head.name
     yield "logits", GemmProblem(m=batch, n=model.vocabulary, k=model.hidden, precision=head), 1
 
 
-def _contexts(given: Sequence[int], usual: Sequence[int], longest: int) -> list[int]:
-    return sorted(set(given) or {min(context, longest) for context in usual})
+def _context_lengths(given: Sequence[int], defaults: Sequence[int], longest: int) -> list[int]:
+    return sorted(set(given) or {min(context, longest) for context in defaults})
 
 
 def _language_model(path: PathLike) -> LanguageModel:

@@ -20,14 +20,15 @@ from tierbench.results.predictions import (
 from tierbench.wording import listing, plural
 
 MOST_DETAILED = 4  # the terminal gives details for up to this many cases
-_MEANINGS = "A bound is the least time that the device's peak rates allow; an estimate, the time to expect."
+_TERMS_NOTE = "A bound is the least time that the device's peak rates allow; an estimate, the time to expect."
 _MOST_NAMED = 5
-_CODES_WITHOUT_PREFIX = ("overlay", "datasheet", "no-roofs", "too-large")  # they name their own subject
+# Messages with these codes already say what they are about, so no prediction's name is put before them.
+_CODES_WITHOUT_PREFIX = ("overlay", "datasheet", "no-roofs", "too-large")
 MOST_REMARKS = 8
 MOST_LAYER_TABLES = 24
 _MOST_SERIES, _MOST_TICKS = 8, 6
-_FITS = {True: "yes", False: "NO", None: "unknown"}
-_SETTINGS: dict[str, Callable[[Generation], str]] = {
+_FITS_TEXT = {True: "yes", False: "NO", None: "unknown"}
+_FORMATTERS: dict[str, Callable[[Generation], str]] = {
     "model": lambda each: each.model,
     "device": lambda each: each.device,
     "backend": lambda each: each.backend or "",
@@ -44,7 +45,7 @@ _PANELS: dict[str, Callable[[float], str]] = {
 
 
 def predictions_view(document: Predictions, page: bool) -> Sections:
-    """The terminal puts the totals after the layers, so that they stay on the screen."""
+    """Shows predictions. The terminal puts the totals after the layers, so that they stay on the screen."""
     predictions = document.predictions
     yield Title(title_of([*predictions, *document.generations]), ["Nothing was run."])
     yield from generations_view(document.generations, page)
@@ -56,7 +57,7 @@ def predictions_view(document: Predictions, page: bool) -> Sections:
         yield _heatmap(predictions) if len(predictions) > 1 else None
         yield _totals_table(predictions)
     elif several and len(set(map(_network_label, predictions))) > 1:
-        yield from _matrices(predictions)
+        yield from _pivot_tables(predictions)
     else:
         if len(predictions) <= MOST_DETAILED and len({each.device for each in predictions}) == 1:
             yield from map(layers_table, detailed)
@@ -90,13 +91,13 @@ def _totals_table(predictions: Sequence[Prediction]) -> Table[Prediction]:
     }
     varied = [name for name, cell in settings.items() if len(set(map(cell, predictions))) > 1]
     shared = [cell(predictions[0]) for name, cell in settings.items() if name not in varied]
-    table = Table(", ".join(filter(None, shared)) or "Predictions", predictions, [_MEANINGS])
+    table = Table(", ".join(filter(None, shared)) or "Predictions", predictions, [_TERMS_NOTE])
     for name in varied:
         if name == "threads":
             table.add(name, lambda each: each.threads, "word")
         else:
             table.add(name, settings[name], "word" if name == "arrangement" else "name")
-    table.add("bound", _bound)
+    table.add("bound", _bound_text)
     table.add("bound from", lambda each: each.bound_basis, "word")
     table.add("limited by", lambda each: each.limit, "word", wide=True)
     table.add("estimate", lambda each: duration(each.estimate_seconds))
@@ -107,11 +108,11 @@ def _totals_table(predictions: Sequence[Prediction]) -> Table[Prediction]:
     return table
 
 
-def _bound(prediction: Prediction) -> str:
+def _bound_text(prediction: Prediction) -> str:
     return "unsupported" if prediction.status != "ok" else duration(prediction.bound_seconds)
 
 
-def _matrices(predictions: Sequence[Prediction]) -> Iterator[Table[str]]:
+def _pivot_tables(predictions: Sequence[Prediction]) -> Iterator[Table[str]]:
     """Yields tables of devices by networks: the bounds, then the estimates of the devices that have any."""
 
     def estimate(prediction: Prediction) -> str:
@@ -125,15 +126,19 @@ def _matrices(predictions: Sequence[Prediction]) -> Iterator[Table[str]]:
         return rate(prediction.throughput() if prediction.estimate_seconds else None)
 
     bases = " and ".join(dict.fromkeys(each.bound_basis for each in predictions if each.bound_basis))
-    yield _matrix(f"Bounds: the least time that {bases or 'the'} peak rates allow", predictions, _bound)
+    yield _pivot_table(
+        f"Bounds: the least time that {bases or 'the'} peak rates allow", predictions, _bound_text
+    )
     calibrated = {_device_label(each) for each in predictions if each.estimate_seconds}
     estimated = [each for each in predictions if _device_label(each) in calibrated]
-    yield _matrix("Estimates: the time to expect, and its likely range", estimated, estimate)
+    yield _pivot_table("Estimates: the time to expect, and its likely range", estimated, estimate)
     if any(each.arrangement == "dataflow" for each in estimated):  # a pipeline overlaps its inputs
-        yield _matrix("Throughput: inputs a second (estimated)", estimated, throughput)
+        yield _pivot_table("Throughput: inputs a second (estimated)", estimated, throughput)
 
 
-def _matrix(title: str, predictions: Sequence[Prediction], cell: Callable[[Prediction], str]) -> Table[str]:
+def _pivot_table(
+    title: str, predictions: Sequence[Prediction], cell: Callable[[Prediction], str]
+) -> Table[str]:
     table = Table(title, dict.fromkeys(map(_device_label, predictions)))
     table.add("device", table.items, "name")
     for network, members in grouped(predictions, _network_label).items():
@@ -192,16 +197,18 @@ def warnings_of(document: Predictions) -> list[str]:
 
 
 def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
-    """Returns the warnings and the notes, each once, after the names of the predictions that it concerns."""
+    """Returns the distinct warnings and notes, each prefixed with the predictions that it concerns."""
     brief = len(predictions) > _MOST_NAMED
 
-    def merged(of: Callable[[Prediction, bool], Sequence[str]]) -> Iterator[str]:
-        pairs = [(text, each) for each in predictions for text in dict.fromkeys(of(each, brief))]
+    def merged(texts_of: Callable[[Prediction, bool], Sequence[str]]) -> Iterator[str]:
+        pairs = [(text, each) for each in predictions for text in dict.fromkeys(texts_of(each, brief))]
         pairs.sort(key=lambda pair: code_of(pair[0]) != "overlay")  # a terminal shows only the first
         for text, members in grouped(pairs, lambda pair: pair[0]).items():
-            some = [each for _, each in members]
-            is_named = code_of(text) in _CODES_WITHOUT_PREFIX
-            yield sentence(text if is_named else remark_prefix(some, predictions, _NAMES, _MOST_NAMED) + text)
+            concerned = [each for _, each in members]
+            has_subject = code_of(text) in _CODES_WITHOUT_PREFIX
+            yield sentence(
+                text if has_subject else remark_prefix(concerned, predictions, _NAMERS, _MOST_NAMED) + text
+            )
 
     general = [sentence(each.reason) for each in predictions if each.reason and each.bound_seconds]
     if any(each.retyped for each in predictions):
@@ -210,8 +217,8 @@ def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
 
 
 def _notes(prediction: Prediction, brief: bool) -> list[str]:
-    routine = ("retyped", "weights-resident") if brief else ("retyped",)
-    kept = [note for note in prediction.notes if code_of(note) not in routine]
+    omitted_codes = ("retyped", "weights-resident") if brief else ("retyped",)
+    kept = [note for note in prediction.notes if code_of(note) not in omitted_codes]
     if prediction.reason and not prediction.bound_seconds:
         kept.insert(0, prediction.reason)
     return list(map(summary_of, kept)) if brief and prediction.arrangement else kept
@@ -228,10 +235,10 @@ def _warnings(prediction: Prediction, brief: bool) -> list[str]:
         uncovered = []
     if brief:
         found = list(map(summary_of, found))
-    for lacking, nodes in (("The estimate leaves", uncovered), ("All figures leave", prediction.uncounted)):
+    for subject, nodes in (("The estimate leaves", uncovered), ("All figures leave", prediction.uncounted)):
         for (operator, reason), alike in grouped(nodes, lambda node: (node.operator, node.reason)).items():
             which = alike[0].name if len(alike) == 1 else plural(len(alike), "node")
-            found.append(f"{lacking} out {which} ({operator}): {reason}")
+            found.append(f"{subject} out {which} ({operator}): {reason}")
     return found
 
 
@@ -252,7 +259,7 @@ def case_label(case: Case) -> str:
 
 
 # Ways to name a prediction in a remark, the shortest first.
-_NAMES: list[Callable[[Prediction], str]] = [
+_NAMERS: list[Callable[[Prediction], str]] = [
     lambda each: each.model,
     lambda each: each.device,
     lambda each: each.backend or "datasheets",
@@ -266,23 +273,25 @@ _NAMES: list[Callable[[Prediction], str]] = [
 ]
 
 
-class _Labels:
+class _GenerationLabels:
     """Splits the cases' settings into a label that they all share, and a label that tells each apart."""
 
-    def __init__(self, cases: Sequence[Generation], settings: Sequence[str] = tuple(_SETTINGS)) -> None:
-        texts = {name: set(map(_SETTINGS[name], cases)) for name in settings}
+    def __init__(self, cases: Sequence[Generation], settings: Sequence[str] = tuple(_FORMATTERS)) -> None:
+        texts = {name: set(map(_FORMATTERS[name], cases)) for name in settings}
         self._varied = [name for name in settings if len(texts[name] - {""}) > 1]
         shared = [texts[name] for name in settings if name not in self._varied]
         self.shared = ", ".join(max(each) for each in shared if "" not in each)
-        if partly := [max(each) for each in shared if len(each) > 1]:  # datasheets lack these
-            self.shared += f" (profiles: {', '.join(partly)})"
+        if profile_only := [
+            max(each) for each in shared if len(each) > 1
+        ]:  # settings that only profiles have
+            self.shared += f" (profiles: {', '.join(profile_only)})"
 
-    def own(self, case: Generation) -> str:
-        return ", ".join(filter(None, (_SETTINGS[name](case) for name in self._varied)))
+    def label(self, case: Generation) -> str:
+        return ", ".join(filter(None, (_FORMATTERS[name](case) for name in self._varied)))
 
 
 def generation_label(case: Generation) -> str:
-    return f"{_Labels([case]).shared}, context {case.context:,}"
+    return f"{_GenerationLabels([case]).shared}, context {case.context:,}"
 
 
 def generations_view(cases: Sequence[Generation], page: bool) -> Sections:
@@ -303,9 +312,9 @@ def speed_table(cases: Sequence[Generation], with_ranges: bool = False) -> Table
         ends = case.decode.interval_seconds
         return f"{rate(case.batch / ends[1])} to {rate(case.batch / ends[0])}" if ends else None
 
-    labels = _Labels(cases)
+    labels = _GenerationLabels(cases)
     table = Table(labels.shared or "Language models", cases, _speed_notes(cases), folded=False)
-    table.add("case", labels.own, "name")
+    table.add("case", labels.label, "name")
     table.add("context", lambda each: each.context)
     table.add(
         "first token, at best", lambda e: duration(e.prefill.bound_seconds) if e.status == "ok" else e.status
@@ -319,7 +328,9 @@ def speed_table(cases: Sequence[Generation], with_ranges: bool = False) -> Table
         table.add("tokens/s, likely range", rate_range)
     table.add("tokens/s limited by", lambda each: each.decode.limit, "word")
     table.add(
-        "fits in memory", lambda each: _FITS[each.memory.fits] if _context_is_valid(each) else None, "word"
+        "fits in memory",
+        lambda each: _FITS_TEXT[each.memory.fits] if _context_is_valid(each) else None,
+        "word",
     )
     return table
 
@@ -327,8 +338,8 @@ def speed_table(cases: Sequence[Generation], with_ranges: bool = False) -> Table
 def _speed_notes(cases: Sequence[Generation]) -> Iterator[str]:
     by_basis = grouped((each for each in cases if each.decode.bound_basis), lambda e: e.decode.bound_basis)
     bases = []
-    for basis, own in by_basis.items():
-        devices = listing(dict.fromkeys(each.device for each in own), most=3)
+    for basis, group in by_basis.items():
+        devices = listing(dict.fromkeys(each.device for each in group), most=3)
         bases.append(f"{basis} peak rates" + (f" ({devices})" if len(by_basis) > 1 else ""))
     if bases:
         yield f"The best case is a bound from {' and '.join(bases)}. Tokens/s is of the whole batch."
@@ -353,13 +364,13 @@ def memory_table(cases: Sequence[Generation]) -> Table[Generation]:
             return "unknown" if longest is None else "none"
         return f"all {longest:,}" if longest == case.longest_context else f"{longest:,}"
 
-    labels = _Labels(cases, ("model", "device", "weights", "batch"))
+    labels = _GenerationLabels(cases, ("model", "device", "weights", "batch"))
     rows = [
-        max(own, key=lambda e: (_context_is_valid(e), e.context))
-        for own in grouped(cases, labels.own).values()
+        max(group, key=lambda e: (_context_is_valid(e), e.context))
+        for group in grouped(cases, labels.label).values()
     ]
     table = Table("Memory", rows, ["Activations and the runtime need memory on top of these."], folded=False)
-    table.add("case", labels.own, "name")
+    table.add("case", labels.label, "name")
     table.add("weights", lambda each: size(each.memory.weight_bytes))
     table.add("KV cache", lambda each: f"{size(each.memory.kv_bytes)} {each.memory.kv_precision}")
     table.add("at context", lambda each: each.context)
@@ -398,21 +409,21 @@ def generation_remarks(cases: Sequence[Generation]) -> tuple[list[str], list[str
 
 def _context_plot(cases: Sequence[Generation]) -> Plot | None:
     """Plots the cases that fit and decode fastest, if there are several contexts."""
-    series = grouped((each for each in cases if each.status == "ok"), _Labels(cases).own)
+    series = grouped((each for each in cases if each.status == "ok"), _GenerationLabels(cases).label)
     if not series or len({each.context for each in cases}) == 1:
         return None
 
-    def merit(name: str) -> tuple[bool, float]:
+    def rank_key(name: str) -> tuple[bool, float]:
         first = series[name][0]
         return first.memory.fits is not False, first.decode.bound_tokens_per_second or 0
 
-    kept = {name: series[name] for name in sorted(series, key=merit, reverse=True)[:_MOST_SERIES]}
-    more = len(series) - len(kept)
+    shown = {name: series[name] for name in sorted(series, key=rank_key, reverse=True)[:_MOST_SERIES]}
+    more = len(series) - len(shown)
     notes = [f"The table has {more} more, which are slower or do not fit."] if more else []
-    return Plot("By context length", (10, 4), partial(_draw_contexts, kept), notes)
+    return Plot("By context length", (10, 4), partial(_draw_contexts, shown), notes)
 
 
-def _plotted(case: Generation) -> list[tuple[float | None, float | None]]:
+def _panel_values(case: Generation) -> list[tuple[float | None, float | None]]:
     """Returns, for each panel, the figure that is drawn solid and the one that is drawn dashed."""
     return [
         (case.prefill.estimate_seconds, case.prefill.bound_seconds),
@@ -422,15 +433,17 @@ def _plotted(case: Generation) -> list[tuple[float | None, float | None]]:
 
 
 def _draw_contexts(series: dict[str, list[Generation]], plot: Figure) -> None:
-    contexts = sorted({each.context for own in series.values() for each in own})
+    contexts = sorted({each.context for group in series.values() for each in group})
     ticks = contexts[:: -(-len(contexts) // _MOST_TICKS)]
     for panel, (title, show) in enumerate(_PANELS.items()):
         axes = plot.add_subplot(1, len(_PANELS), panel + 1, xscale="log", yscale="log")
         axes.set_xlabel("context, tokens")
-        for index, own in enumerate(series.values()):
+        for index, group in enumerate(series.values()):
             colour, marker = canvas.series_colour(index), canvas.series_marker(index)
             for line, (style, fill) in enumerate((("-", colour), ("--", "white"))):
-                points = [(each.context, value) for each in own if (value := _plotted(each)[panel][line])]
+                points = [
+                    (each.context, value) for each in group if (value := _panel_values(each)[panel][line])
+                ]
                 xs_and_ys = zip(*sorted(points), strict=True)
                 axes.plot(*xs_and_ys, linestyle=style, color=colour, marker=marker, mfc=fill, ms=5)
         canvas.panel_title(axes, title)
