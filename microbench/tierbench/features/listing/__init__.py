@@ -1,1 +1,1 @@
-"""`backends` and `inspect`, which measure nothing."""
+"""`backends` lists the backends, and `inspect` counts a network's work. Neither measures anything."""

@@ -1,4 +1,4 @@
-"""The commands that measure nothing."""
+"""The `backends` and `inspect` commands, which measure nothing."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -54,7 +54,7 @@ def inspect(
         weights=graph.weights,
         weight_bytes=sum(layer.weight_bytes for layer in graph.layers),
         activation_bytes=sum(layer.activation_bytes for layer in graph.layers),
-        layers=list(map(_inspected, graph.layers)),
+        layers=list(map(_inspect_layer, graph.layers)),
         uncounted=[UncountedNode(**dataclasses.asdict(node)) for node in graph.uncounted],
         notes=list(graph.notes),
     )
@@ -62,7 +62,7 @@ def inspect(
     return inspection
 
 
-def _inspected(layer: Layer) -> InspectedLayer:
+def _inspect_layer(layer: Layer) -> InspectedLayer:
     products = [
         str(work.problem) + (f" *{work.calls}" if work.calls > 1 else "")
         for work in layer.work

@@ -6,7 +6,7 @@ from tierbench.results.machine import BackendEntry, BackendList
 from tierbench.results.schema import Inspection
 from tierbench.wording import plural
 
-_PRODUCTS = ("gemm", "conv")
+_GEMM_AND_CONV = ("gemm", "conv")
 _MOST_BARS = 10
 
 
@@ -15,10 +15,10 @@ def backends_view(listing: BackendList, page: bool) -> Sections:
     table = Table(f"Backends on {listing.host.cpu}, {plural(listing.host.threads, 'thread')}", available)
     table.add("backend", lambda each: each.spec, "word")
     table.add("runs on", lambda e: f"cpu {e.isa}" if e.device == "cpu" and e.isa else e.device, "word")
-    table.add("precisions of GEMM and convolution", _precisions, "prose")
+    table.add("precisions of GEMM and convolution", _precisions_text, "prose")
     table.add("versions", lambda each: ", ".join(map(" ".join, each.versions.items())), "prose", wide=True)
     for entry in available:
-        if others := [kind for kind in entry.precisions if kind not in _PRODUCTS]:
+        if others := [kind for kind in entry.precisions if kind not in _GEMM_AND_CONV]:
             table.notes.append(f"{entry.spec} also runs {', '.join(others)}.")
     yield table
     absent = grouped([each for each in listing.backends if not each.available], lambda entry: entry.reason)
@@ -27,10 +27,13 @@ def backends_view(listing: BackendList, page: bool) -> Sections:
     )
 
 
-def _precisions(entry: BackendEntry) -> str:
-    pairs = [(name, kind) for kind in _PRODUCTS for name in entry.precisions.get(kind, [])]
+def _precisions_text(entry: BackendEntry) -> str:
+    pairs = [(name, kind) for kind in _GEMM_AND_CONV for name in entry.precisions.get(kind, [])]
     kinds = grouped(pairs, lambda pair: pair[0])
-    names = [name if len(own) > 1 else f"{name} ({own[0][1]} only)" for name, own in kinds.items()]
+    names = [
+        name if len(supported) > 1 else f"{name} ({supported[0][1]} only)"
+        for name, supported in kinds.items()
+    ]
     return ", ".join(names) or "none: it runs whole networks"
 
 

@@ -19,7 +19,7 @@ from tierbench.features.listing.view import backends_view, inspection_view
 from tierbench.features.predict.view import predictions_view
 from tierbench.features.proxy.document import Proxy, Validation
 from tierbench.features.proxy.view import proxy_view, validation_view
-from tierbench.features.report.tidy import TABLES, Tidy
+from tierbench.features.report.tidy import TABLES, TidyTable
 from tierbench.features.saving import open_output
 from tierbench.features.scorecard.document import Scorecard
 from tierbench.features.scorecard.view import scorecard_view
@@ -39,7 +39,7 @@ from tierbench.results.predictions import Predictions
 from tierbench.results.schema import Inspection
 
 Document: TypeAlias = Results | Predictions | Diagnoses | Sweep | Validation | Scorecard | Comparison
-# The view of each kind of document, for `report` and notebooks.
+# Maps each kind of document to its view, for `report` and notebooks.
 VIEWS: dict[type, View[Any]] = {
     Results: results_view,
     Predictions: predictions_view,
@@ -68,7 +68,7 @@ def report(*files: Document | PathLike, output: PathLike = "report.html") -> Pat
     page = open_output(output, files, (".html", ".png", ".svg"))
     assert page
     kind = page.paths[0].suffix.lower().lstrip(".")
-    page.write(_picture(loaded, kind, output) if kind in ("png", "svg") else render_page(loaded))
+    page.write(_plot_image(loaded, kind, output) if kind in ("png", "svg") else render_page(loaded))
     return page.paths[0]
 
 
@@ -89,7 +89,7 @@ def cell_html(document: object) -> str:
     return notebook_cell(VIEWS[type(document)](without_paths(document), True))
 
 
-def _picture(documents: Sequence[Document], kind: str, output: PathLike) -> bytes:
+def _plot_image(documents: Sequence[Document], kind: str, output: PathLike) -> bytes:
     runs = [without_paths(each) for each in documents if isinstance(each, Results)]
     found = [plot for each in runs for plot in precision_plots(each)]
     if not found:
@@ -112,15 +112,15 @@ def export(
     """
     if not files:
         raise InputError("export: name at least one file that -o saved")
-    chosen, destination = _format(format, output), open_output(output, files)
-    first = _loaded(files[0])
-    name, tidy = _table(first, table)
+    chosen, destination = _export_format(format, output), open_output(output, files)
+    first = _load_document(files[0])
+    name, tidy = _choose_table(first, table)
     conclusions: list[str] = []
     labels = iter(shown_paths([os.fspath(file) for file in files if not isinstance(file, Document)]))
 
     def rows() -> Iterator[Row]:
-        for number, file in enumerate(files):  # one at a time, as all may not fit in memory
-            document = _loaded(file) if number else first
+        for number, file in enumerate(files):  # files are loaded one at a time, to save memory
+            document = _load_document(file) if number else first
             label = None if isinstance(file, Document) else next(labels)
             if type(document) is not type(first):
                 raise InputError(
@@ -134,23 +134,23 @@ def export(
     if chosen == "csv":
         text = csv_text(rows())
     elif chosen == "json":
-        every = list(rows())
-        text = json.dumps({"table": name, "rows": every}, allow_nan=False) + "\n" if every else ""
+        all_rows = list(rows())
+        text = json.dumps({"table": name, "rows": all_rows}, allow_nan=False) + "\n" if all_rows else ""
     else:
-        every = list(rows())
-        names = tidy.brief.split() or [key for row in every[:1] for key in row if key != "file"]
-        shown = rounded_table(name.capitalize(), every, ["file", *names] if files[1:] else names)
+        all_rows = list(rows())
+        names = tidy.markdown_columns.split() or [key for row in all_rows[:1] for key in row if key != "file"]
+        shown = rounded_table(name.capitalize(), all_rows, ["file", *names] if files[1:] else names)
         text = markdown([Text(conclusions), shown])
     if not text:
-        filled = [key for key, each in TABLES[type(first)].items() if any(each.rows(first))]
-        hint = f"try --table {' or '.join(filled)}" if filled else "no other table has rows either"
+        nonempty = [key for key, each in TABLES[type(first)].items() if any(each.rows(first))]
+        hint = f"try --table {' or '.join(nonempty)}" if nonempty else "no other table has rows either"
         raise InputError(f"export: there are no {name} in this {_kind(first)} file; {hint}")
     if destination:
         destination.write(text.encode())
     return text
 
 
-def _loaded(file: Document | PathLike) -> Document:
+def _load_document(file: Document | PathLike) -> Document:
     return without_paths(file if isinstance(file, Document) else read_document(file))
 
 
@@ -158,23 +158,23 @@ def _kind(document: Document) -> str:
     return type(document).__name__.lower()
 
 
-def _format(given: str | None, output: PathLike | None) -> str:
+def _export_format(given: str | None, output: PathLike | None) -> str:
     if given is not None and given.lower() not in _FORMATS:
         raise InputError(f"--format {given!r}: give csv, md or json")
-    named = "csv" if output is None else _FORMATS.get(Path(output).suffix.lower().lstrip("."))
-    if chosen := _FORMATS[given.lower()] if given else named:
+    from_suffix = "csv" if output is None else _FORMATS.get(Path(output).suffix.lower().lstrip("."))
+    if chosen := _FORMATS[given.lower()] if given else from_suffix:
         return chosen
     raise InputError(f"{output}: its name gives no format; end it in .csv, .md or .json, or give --format")
 
 
-def _table(document: Document, given: str | None) -> tuple[str, Tidy]:
+def _choose_table(document: Document, given: str | None) -> tuple[str, TidyTable]:
     """Returns the named table, or by default the first that has rows."""
     tables = TABLES.get(type(document))
     if tables is None:
         raise InputError(f"export: has no tables for a {_kind(document)} file; `tierbench report` draws it")
     if given is None:
-        filled = (name for name, each in tables.items() if any(each.rows(document)))
-        given = next(filled, next(iter(tables)))
+        nonempty = (name for name, each in tables.items() if any(each.rows(document)))
+        given = next(nonempty, next(iter(tables)))
     if given.lower() not in tables:
         raise InputError(f"--table {given!r}: a {_kind(document)} file has {', '.join(tables)}")
     return given.lower(), tables[given.lower()]
