@@ -172,7 +172,7 @@ def test_tuning_a_backend_that_has_nothing_to_tune_is_refused():
 @pytest.mark.parametrize(("save_seconds", "saves"), [(0.01, 100), (0.5, 6)])
 def test_saving_follows_every_round_until_it_would_eat_them(save_seconds, saves):
     spent = []
-    save = recording.sparingly(lambda: spent.append(save_seconds), lambda: rounds * 0.2 + sum(spent))
+    save = recording.rate_limited(lambda: spent.append(save_seconds), lambda: rounds * 0.2 + sum(spent))
     for rounds in range(100):  # noqa: B007 - the clock reads it
         save()
     assert len(spent) == saves

@@ -1,1 +1,1 @@
-"""One folder for each job that a user does, with its public function, logic, document and view."""
+"""Each folder here holds one job that a user does: its public function, logic, result document and view."""

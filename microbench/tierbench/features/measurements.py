@@ -21,8 +21,8 @@ from tierbench.roofline.datasheet import Totals
 from tierbench.table import Row, read_decimals, read_table, rename_columns, with_units
 from tierbench_kernels.precision import ARITHMETICS
 
-_MAX_MODELS = 100  # the most that are loaded to count their MACs, where the file gives no counts
-_SMALLEST_COUNT = 500  # a smaller count was meant in millions or billions
+_MAX_MODELS = 100  # at most this many models are loaded to count MACs that the file does not give
+_SMALLEST_COUNT = 500  # a smaller count of operations or weights must be missing its unit, such as M or G
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class Measurement:
     device: str  # as the file spells it; empty where it names none
     model: str
     precision: str
-    ops: float  # of one input
+    ops: float  # the operations for one input
     weights: float | None
-    inputs: int  # processed at the same time
-    seconds: float | None  # for all those inputs; None only if the rate is known
+    inputs: int  # the number of inputs that are processed at the same time
+    seconds: float | None  # the latency of all `inputs`; None only if `inputs_per_second` is known
     inputs_per_second: float | None
-    counted_as: Literal["batch", "threads", "stream"] = "batch"
-    system_seconds: float | None = None
+    counted_as: Literal["batch", "threads", "stream"] = "batch"  # how the inputs run at the same time
+    system_seconds: float | None = None  # the latency with transfers
     top1: float | None = None
     top5: float | None = None
     idle_watts: float | None = None
@@ -53,26 +53,26 @@ class Measurement:
 
 
 class _Quantity(NamedTuple):
-    names: str  # a pattern for its header. A unit may stand before it or after it
-    units: Mapping[str, float]  # with "" among them where the unit may be left out
+    names: str  # a regular expression for the column's header; a unit may come before or after it
+    units: Mapping[str, float]  # each unit's scale; the key "" is present if the unit may be left out
 
 
-_COUNTS = {"": 1.0, "k": 1e3, "m": 1e6, "million": 1e6, "millions": 1e6, "g": 1e9, "b": 1e9, "t": 1e12}
-TIMES = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3}
-TIMES |= {"us": 1e-6, "\u03bcs": 1e-6, "usec": 1e-6, "microseconds": 1e-6, "ns": 1e-9}
+_COUNT_UNITS = {"": 1.0, "k": 1e3, "m": 1e6, "million": 1e6, "millions": 1e6, "g": 1e9, "b": 1e9, "t": 1e12}
+SECONDS_PER_UNIT = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3}
+SECONDS_PER_UNIT |= {"us": 1e-6, "\u03bcs": 1e-6, "usec": 1e-6, "microseconds": 1e-6, "ns": 1e-9}
 _INPUT_WORDS = ("inputs", "images", "img", "frames", "samples", "inferences", "inf")
-_RATES = (
+_RATE_UNITS = (
     "fps",
     "ips",
     "qps",
     *(a + b for b in ("pers", "s", "sec", "persec", "persecond") for a in _INPUT_WORDS),
 )
 _QUANTITIES = {
-    "latency": _Quantity("latency|time", TIMES),
-    "throughput": _Quantity("|".join(("throughput", *_RATES)), dict.fromkeys(("", *_RATES), 1.0)),
-    "macs": _Quantity("macs?", _COUNTS),
-    "ops": _Quantity("ops?", _COUNTS),
-    "weights": _Quantity("weights|params|parameters", _COUNTS),
+    "latency": _Quantity("latency|time", SECONDS_PER_UNIT),
+    "throughput": _Quantity("|".join(("throughput", *_RATE_UNITS)), dict.fromkeys(("", *_RATE_UNITS), 1.0)),
+    "macs": _Quantity("macs?", _COUNT_UNITS),
+    "ops": _Quantity("ops?", _COUNT_UNITS),
+    "weights": _Quantity("weights|params|parameters", _COUNT_UNITS),
     "power": _Quantity("power", {"w": 1.0, "watts": 1.0, "mw": 1e-3}),
 }
 _AMBIGUOUS_HEADERS = ("gops", "mops")
@@ -82,7 +82,7 @@ _TEXT_COLUMNS = {
     "precision": "precision|datatype|dtype",
     "batch": "batch(size)?",
 }
-_SPELLINGS = {plain_name(name): name for name in (*ARITHMETICS, "tf32")} | {
+_PRECISION_SPELLINGS = {plain_name(name): name for name in (*ARITHMETICS, "tf32")} | {
     **dict.fromkeys(("float32", "float", "f32", "single"), "fp32"),
     **dict.fromkeys(("float16", "half", "f16"), "fp16"),
     **dict.fromkeys(("uint8", "i8", "u8"), "int8"),
@@ -90,7 +90,7 @@ _SPELLINGS = {plain_name(name): name for name in (*ARITHMETICS, "tf32")} | {
 }
 
 _QUTIBENCH_INPUTS = "batch/thread/stream"
-_QUTIBENCH_NEEDED = {"nn_topology", "hwtype", _QUTIBENCH_INPUTS, "lat_comp", "gops", "pruning_factor"}
+_QUTIBENCH_REQUIRED = {"nn_topology", "hwtype", _QUTIBENCH_INPUTS, "lat_comp", "gops", "pruning_factor"}
 _QUTIBENCH_OPTIONAL = {"datatype", "precision", "nn_total_operations"}
 # The file gives no model sizes. These are QuTiBench's, in millions of weights, by the percentage of a
 # network's channels that pruning has kept. ResNet-50 v1.5 only moves a stride, and so is as large as v1.
@@ -105,7 +105,7 @@ _QUTIBENCH_WEIGHTS: dict[str, dict[float, float]] = {
     "cnv": {100: 6.16, 50: 1.54, 25: 0.39, 12.5: 0.1},
     "mlp": {100: 10.01, 50: 2.91, 25: 0.93, 12.5: 0.33},
 }
-# For each field of a Measurement: its column, and the factor that converts it.
+# Maps a field of Measurement to its QuTiBench column, and to the factor that converts the column's unit.
 _QUTIBENCH_FIGURES = {
     "seconds": ("lat_comp", 1e-3),
     "system_seconds": ("lat_sys", 1e-3),
@@ -117,7 +117,7 @@ _QUTIBENCH_FIGURES = {
 }
 _QUTIBENCH_COLUMNS = {
     plain_name(name): name
-    for name in (*_QUTIBENCH_NEEDED, *_QUTIBENCH_OPTIONAL, *(c for c, _ in _QUTIBENCH_FIGURES.values()))
+    for name in (*_QUTIBENCH_REQUIRED, *_QUTIBENCH_OPTIONAL, *(c for c, _ in _QUTIBENCH_FIGURES.values()))
 }
 _QUTIBENCH_NOTE = (
     "from QuTiBench's layout: the board's base power, the system throughput, and the columns that are "
@@ -129,18 +129,20 @@ def read_measurements(path: Path) -> tuple[list[Measurement], list[str]]:
     """Returns a file's measurements, and notes on the columns that were not read."""
     rows = read_table(
         path,
-        lambda names: _is_qutibench_header(names) or _is_header(names),
+        lambda names: _is_qutibench_header(names) or _is_custom_header(names),
         "the columns model, and latency_ms or inputs_per_second",
     )
-    return _qutibench_measurements(rows) if _is_qutibench_header(rows[0].columns) else _measurements(rows)
+    return (
+        _qutibench_measurements(rows) if _is_qutibench_header(rows[0].columns) else _custom_measurements(rows)
+    )
 
 
-def _is_header(names: Collection[str]) -> bool:
+def _is_custom_header(names: Collection[str]) -> bool:
     meanings = {meaning[0] for meaning in map(header_meaning, names) if meaning}
     return "model" in meanings and not meanings.isdisjoint(("latency", "throughput"))
 
 
-def _measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
+def _custom_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
     rows = with_units(rows)
     path, columns, units, unused = rows[0].path, dict[str, str](), dict[str, str](), []
     for header in sorted(filter(None, rows[0].columns)):
@@ -158,7 +160,7 @@ def _measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
         else:
             units[meaning[0]] = meaning[1]
     figures = {
-        key: read_figures(rows, columns.get(key, ""), quantity.units, units.get(key, ""))
+        key: read_numbers(rows, columns.get(key, ""), quantity.units, units.get(key, ""))
         for key, quantity in _QUANTITIES.items()
     }
     graphs: dict[str, Graph] = {}
@@ -179,18 +181,18 @@ def _measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
         if ops and not precision:
             raise row.error("a model that is given by its counts needs a precision; fill a column precision")
         if not ops:
-            graph = _graph(row, model, graphs)
+            graph = _load_graph(row, model, graphs)
             ops, weights, batch = 2 * graph.macs / graph.batch, graph.weights, graph.batch
-            model, precision = _builtin(model) or model, precision or main_precision(graph)
+            model, precision = _builtin_name(model) or model, precision or main_precision(graph)
         measurements.append(
             Measurement(
                 line=row.line,
                 device=text["device"],
                 model=model,
-                precision=precision_in(row, precision),
+                precision=parse_precision(row, precision),
                 ops=ops,
                 weights=weights,
-                inputs=_inputs(row, columns["batch"], batch) if "batch" in columns else batch,
+                inputs=_input_count(row, columns["batch"], batch) if "batch" in columns else batch,
                 seconds=given["latency"],
                 inputs_per_second=given["throughput"],
                 watts=given["power"],
@@ -199,14 +201,14 @@ def _measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
     return measurements, [f"these columns were not read: {', '.join(unused)}"] if unused else []
 
 
-def read_figures(
+def read_numbers(
     rows: Sequence[Row], column: str, units: Mapping[str, float], unit: str = ""
 ) -> list[float | None]:
     """Reads a column of positive numbers, with None for an empty cell. A cell's unit overrides `unit`."""
     filled = [row for row in rows if column and plain_name(row.text(column)) not in ("", "na", "nan", "nm")]
     figures = {}
-    for row, (number, own) in zip(filled, read_decimals(filled, column) if filled else (), strict=True):
-        scale = units.get(_unit_name(own) or unit)
+    for row, (number, cell_unit) in zip(filled, read_decimals(filled, column) if filled else (), strict=True):
+        scale = units.get(_unit_name(cell_unit) or unit)
         if scale is None:
             known = ", ".join(list(filter(None, units))[:7]).replace("pers", "/s")
             raise row.error(f"{column} has no known unit; put one in the header or the cell: {known}")
@@ -217,18 +219,18 @@ def read_figures(
 
 
 def _unit_name(unit: str) -> str:
-    """Spells out the slash, so that `m/s` is not taken for `ms`."""
+    """Normalizes a unit. A slash becomes "per", so that `m/s` is not taken for `ms`."""
     return plain_name(unit.replace("/", "per"))
 
 
-def precision_in(row: Row, text: str, choices: Sequence[str] = ARITHMETICS) -> str:
+def parse_precision(row: Row, text: str, choices: Sequence[str] = ARITHMETICS) -> str:
     """Returns the choice that a cell of the row names, in any usual spelling."""
-    if (name := _SPELLINGS.get(plain_name(text), "")) not in choices:
+    if (name := _PRECISION_SPELLINGS.get(plain_name(text), "")) not in choices:
         raise row.error(f"the precision is {text[:40]!r}; choose from {', '.join(choices)}")
     return name
 
 
-def _inputs(row: Row, column: str, default: int | None = None) -> int:
+def _input_count(row: Row, column: str, default: int | None = None) -> int:
     inputs = row.integer(column, default)
     if not 1 <= inputs <= 10**9:
         raise row.error(f"{column} is {inputs}; give 1 or more, up to a billion")
@@ -247,24 +249,24 @@ def header_meaning(header: str) -> tuple[str, str] | None:
         unit = "|".join(units)
         if match := re.fullmatch(f"({unit})?(?:{names})(?:in)?({unit})?", plain):
             return key, match[1] or match[2] or ""
-    return ("latency", plain) if plain in TIMES and len(plain) > 1 else None
+    return ("latency", plain) if plain in SECONDS_PER_UNIT and len(plain) > 1 else None
 
 
-def _builtin(model: str) -> str | None:
+def _builtin_name(model: str) -> str | None:
     return next((name for name in BUILTIN_NAMES if plain_name(name) == plain_name(model)), None)
 
 
-def _graph(row: Row, model: str, graphs: dict[str, Graph]) -> Graph:
+def _load_graph(row: Row, model: str, graphs: dict[str, Graph]) -> Graph:
     """Loads a row's model, and looks for its file beside the CSV file first."""
-    name = _builtin(model) or model
+    name = _builtin_name(model) or model
     if name not in graphs:
         if len(graphs) == _MAX_MODELS:
             raise row.error(
                 f"the limit is {_MAX_MODELS} models; give their macs and weights, or split the file"
             )
-        beside = row.path.parent / name
+        beside_csv = row.path.parent / name
         try:
-            graph = load_model(beside if Path(name).suffix and os.path.exists(beside) else name)  # noqa: PTH110
+            graph = load_model(beside_csv if Path(name).suffix and os.path.exists(beside_csv) else name)  # noqa: PTH110
         except InputError as error:
             raise row.error(f"{error}; or give its counts, in columns macs and weights") from None
         if graph.uncounted or not graph.macs:
@@ -274,15 +276,15 @@ def _graph(row: Row, model: str, graphs: dict[str, Graph]) -> Graph:
 
 
 def _is_qutibench_header(names: Collection[str]) -> bool:
-    return set(map(_qutibench_name, names)) >= _QUTIBENCH_NEEDED
+    return set(map(_qutibench_name, names)) >= _QUTIBENCH_REQUIRED
 
 
 def _qutibench_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], list[str]]:
     rows = rename_columns(rows, _qutibench_name)
     figures = {
-        field: read_figures(rows, column, {"": unit}) for field, (column, unit) in _QUTIBENCH_FIGURES.items()
+        field: read_numbers(rows, column, {"": unit}) for field, (column, unit) in _QUTIBENCH_FIGURES.items()
     }
-    kept = read_figures(rows, "pruning_factor", {"": 1})
+    kept_percents = read_numbers(rows, "pruning_factor", {"": 1})
     measurements = []
     for index, (row, (batch_gop, _)) in enumerate(zip(rows, read_decimals(rows, "gops"), strict=True)):
         given = {field: column[index] for field, column in figures.items()}
@@ -290,12 +292,12 @@ def _qutibench_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], lis
             raise row.error("it has neither lat-comp nor fps-comp; give one, or remove the row")
         if max(given["top1"] or 0, given["top5"] or 0) > 1:
             raise row.error("an accuracy is over 100%; correct it, or leave it empty")
-        inputs = _inputs(row, _QUTIBENCH_INPUTS)
-        # GOPS is the exact count of all the inputs, or else 0. The other column is rounded, or a placeholder.
-        gop = batch_gop / inputs or read_figures([row], "nn_total_operations", {"": 1})[0]
+        inputs = _input_count(row, _QUTIBENCH_INPUTS)
+        # GOPS is the exact work of all the inputs, or 0. nn_total_operations is rounded, or a placeholder.
+        gop = batch_gop / inputs or read_numbers([row], "nn_total_operations", {"": 1})[0]
         if gop is None or not 0 < gop < 1e9:
             raise row.error("GOPS must be the work of all its inputs, in billions of operations")
-        network, percent, device = row.text("nn_topology"), kept[index] or 100, row.text("hwtype")
+        network, percent, device = row.text("nn_topology"), kept_percents[index] or 100, row.text("hwtype")
         millions = _QUTIBENCH_WEIGHTS.get(plain_name(network), {}).get(percent)
         kind = device.lower()
         measurements.append(
@@ -303,7 +305,7 @@ def _qutibench_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], lis
                 line=row.line,
                 device=device,
                 model=network if percent == 100 else f"{network} {percent:g}%",
-                precision=precision_in(row, row.text("datatype") or row.text("precision")),
+                precision=parse_precision(row, row.text("datatype") or row.text("precision")),
                 ops=round(gop * 1e9),
                 weights=millions and millions * 1e6,
                 inputs=inputs,
@@ -315,5 +317,5 @@ def _qutibench_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], lis
 
 
 def _qutibench_name(column: str) -> str:
-    """Ignores underscores, so that PRUNINGFACTOR matches pruning_factor."""
+    """Returns a column's standard name, ignoring underscores: PRUNINGFACTOR gives pruning_factor."""
     return _QUTIBENCH_COLUMNS.get(plain_name(column), column)

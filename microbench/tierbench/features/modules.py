@@ -26,16 +26,19 @@ _Result = TypeVar("_Result")
 
 
 def takes_modules(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """A decorator that passes each PyTorch module as an `ExportedModule`, whose files last for the call."""
+    """Decorates a function so that each PyTorch module is exported to ONNX and passed as an `ExportedModule`.
+
+    The exported files are deleted when the call returns.
+    """
 
     @functools.wraps(function)
-    def exporting(*models: Any, **keywords: Any) -> _Result:
+    def wrapper(*models: Any, **keywords: Any) -> _Result:
         examples = keywords.get("example_inputs")
         if not models and "model" in keywords:
             models = (keywords.pop("model"),)
-        bare = [each[0] if isinstance(each, tuple) and each else each for each in models]  # without options
-        modules = {id(each): each for each in bare if is_module(each)}
-        _check(bare, list(modules.values()), examples)
+        without_precisions = [each[0] if isinstance(each, tuple) and each else each for each in models]
+        modules = {id(each): each for each in without_precisions if is_module(each)}
+        _check_models(without_precisions, list(modules.values()), examples)
         if not modules:
             return function(*models, **keywords)
         from tierbench.models.pytorch.files import export_module
@@ -44,23 +47,23 @@ def takes_modules(function: Callable[_Arguments, _Result]) -> Callable[_Argument
         rebatched = bool(keywords.get("batches") or keywords.get("batch"))
         with scratch_folder() as folder:
             exports = {}
-            for (key, module), name in zip(modules.items(), _names(modules.values()), strict=True):
+            for (key, module), name in zip(modules.items(), _unique_names(modules.values()), strict=True):
                 path = Path(folder, f"{name}.onnx")
                 exports[key] = export_module(module, examples, path, timed=timed, rebatched=rebatched)
-            given = []
-            for model, each in zip(bare, models, strict=True):
+            arguments = []
+            for model, each in zip(without_precisions, models, strict=True):
                 exported = exports.get(id(model), model)
-                given.append(exported if each is model else (exported, *each[1:]))
+                arguments.append(exported if each is model else (exported, *each[1:]))
             try:
-                return function(*given, **keywords)  # type: ignore[arg-type]
+                return function(*arguments, **keywords)  # type: ignore[arg-type]
             except InputError as error:
                 text = str(error)
                 if isinstance(error, FixedBatchError):
                     text = f"{error.args[0]}; give example_inputs of that batch"
-                export = rf"{re.escape(str(folder) + os.sep)}([\w-]+)\.onnx"
-                raise InputError(re.sub(export, r"\1", text)) from None
+                exported_path_pattern = rf"{re.escape(str(folder) + os.sep)}([\w-]+)\.onnx"
+                raise InputError(re.sub(exported_path_pattern, r"\1", text)) from None
 
-    return exporting
+    return wrapper
 
 
 def with_pytorch(backends: Sequence[str], models: Iterable[Model]) -> list[str]:
@@ -68,7 +71,7 @@ def with_pytorch(backends: Sequence[str], models: Iterable[Model]) -> list[str]:
     return [*backends, *[BACKEND] * any(model.spec.module and not model.retyped for model in models)]
 
 
-def _check(models: Sequence[object], modules: Sequence[object], examples: object) -> None:
+def _check_models(models: Sequence[object], modules: Sequence[object], examples: object) -> None:
     if modules and examples is None:
         raise InputError(
             f"{type(modules[0]).__name__}: a module needs example_inputs, such as "
@@ -86,7 +89,7 @@ def _check(models: Sequence[object], modules: Sequence[object], examples: object
         )
 
 
-def _names(modules: Iterable[object]) -> Iterable[str]:
+def _unique_names(modules: Iterable[object]) -> Iterable[str]:
     counts: Counter[str] = Counter()
     for module in modules:
         name = re.sub(r"\W", "_", type(getattr(module, "_orig_mod", module)).__name__)

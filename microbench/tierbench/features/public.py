@@ -15,8 +15,8 @@ LISTS = frozenset(
     {"backends", "precisions", "threads", "batches", "contexts", "caches", "streams", "algorithms", "loadgen"}
     | {"gemms", "shapes", "problems", "proxies", "models", "weights", "hosts", "pes", "simds", "weight_words"}
 )
-# The file that a command writes if it is given only a folder, as in `-o new/`: for -o, and for other flags.
-_OUTPUTS = {
+# These two tables name the file that is written if an output is only a folder, as in `-o new/`.
+_FILE_NAMES_BY_COMMAND = {
     **dict.fromkeys(("roofs", "kernels", "layers", "network"), "results.json"),
     **dict.fromkeys(("calibrate", "import_"), "profile.json"),
     "backends": "backends.json",
@@ -46,9 +46,9 @@ def public(function: Callable[..., object]) -> Callable[..., object]:
 
     @functools.wraps(function)
     def exported(*arguments: Any, **keywords: Any) -> object:
-        lone = {name: [value] for name, value in keywords.items() if name in LISTS and _is_one(value)}
+        lists = {name: [value] for name, value in keywords.items() if name in LISTS and _is_single(value)}
         with noting_inputs():
-            found = function(*arguments, **keywords | lone | files_in_folders(function.__name__, keywords))
+            found = function(*arguments, **keywords | lists | files_in_folders(function.__name__, keywords))
         # Two kinds of result keep their paths: a Proxy, which tells the caller where its file is,
         # and a str, which is the text of a file.
         return found if isinstance(found, Proxy | str) else without_paths(found)
@@ -57,7 +57,7 @@ def public(function: Callable[..., object]) -> Callable[..., object]:
     return exported
 
 
-def _is_one(value: object) -> bool:
+def _is_single(value: object) -> bool:
     return value is not None and (isinstance(value, str) or not isinstance(value, Iterable))
 
 
@@ -67,7 +67,7 @@ def files_in_folders(command: str, keywords: Mapping[str, Any]) -> dict[str, Pat
     Only a str can end in a slash, because Path removes it.
     """
     # `run` and `fleet` have no default name, as they take a folder anyway.
-    names = {**_FILE_NAMES_BY_KEYWORD, "output": _OUTPUTS.get(command, "")}
+    names = {**_FILE_NAMES_BY_KEYWORD, "output": _FILE_NAMES_BY_COMMAND.get(command, "")}
     if command == "export":
         kind = (keywords.get("format") or "csv").lower().replace("markdown", "md")
         names["output"] = f"{(keywords.get('table') or 'export').lower()}.{kind}"

@@ -24,7 +24,7 @@ from tierbench.results import Output, Results, read_results, to_json
 from tierbench.results.paths import without_paths
 
 _log = logging.getLogger("tierbench")
-_CHEAP_SECONDS = 0.05
+_CHEAP_SECONDS = 0.05  # a save that takes no longer than this is never skipped
 
 
 class ResultsWriter:
@@ -37,31 +37,31 @@ class ResultsWriter:
         self.finished: Results | None = None  # a saved run that needs no more measuring
         self.earlier: Results | None = None  # a saved run that was interrupted
         self._resume, self._files, self._run_log = resume, Output(), Log()
-        self._fields: dict[str, object] = {}
+        self._extra_fields: dict[str, object] = {}
         self._notes: list[Message] = []
-        self._saves = 0
+        self._save_count = 0
         self._save_error: InputError | None = None  # set if the last save failed
-        self._rescued: Output | None = None
+        self._fallback_output: Output | None = None
 
     @contextlib.contextmanager
     def recording(self, command: str, request: Request, precisions: Sequence[str] = ()) -> Iterator[None]:
-        """Wraps a run. Checks the paths and, to resume, loads the saved run and refuses any change."""
+        """Wraps a run, and checks its paths. To resume, it loads the saved run, whose request must match."""
         models = [*request.models, *request.runs]
         data = [each.scoring.data for each in models if each.scoring]
         files = [each.spec.model for each in models if os.path.isfile(each.spec.model)]  # noqa: PTH113
         files += [name for each in data for name in (each.data, each.labels) if name]
-        for path in self.paths:  # workers read these as the run goes, so none may be moved aside
+        for path in self.paths:  # workers read the inputs during the run, so no output may replace one
             check_apart(path, [request.meter, *files, *selected_files(request.backends)])
         if self.paths:
             check_format(self.paths[0], JSON)
         try:
             summary = request_summary(command, request, precisions) if self.paths else {}
-            self._fields["request"] = summary
-            if self._resume and (found := self._read()):
-                if found.checkpoint:  # first, since another version may describe the same host differently
-                    self._run_log = Log.from_checkpoint(found.checkpoint)
-                check_request(found, summary, request)
-                self._resume_from(found)
+            self._extra_fields["request"] = summary
+            if self._resume and (saved := self._read_saved_run()):
+                if saved.checkpoint:  # load it first, as another version may describe this host differently
+                    self._run_log = Log.from_checkpoint(saved.checkpoint)
+                check_request(saved, summary, request)
+                self._resume_from(saved)
             yield
         except ResumeError as error:
             fix = "Undo that, or leave out --resume to start again"
@@ -81,24 +81,26 @@ class ResultsWriter:
 
     def save(self, results: Results) -> Results:
         """Saves the results and returns them. A full disk stops the run only on its first or final save."""
-        results = results.model_copy(update={**self._fields, "warnings": [*self._notes, *results.warnings]})
+        results = results.model_copy(
+            update={**self._extra_fields, "warnings": [*self._notes, *results.warnings]}
+        )
         if not self.paths:
             return results
-        text, self._saves = to_json(results), self._saves + 1
+        text, self._save_count = to_json(results), self._save_count + 1
         try:
             self._files.write(text)
         except InputError as error:
-            if self._saves == 1:
+            if self._save_count == 1:
                 raise
-            whereabouts = self._rescue(text)
+            location_note = self._save_to_fallback(text)
             if results.complete:
-                raise UnsavedError(f"{error}. {whereabouts}", without_paths(results)) from error
+                raise UnsavedError(f"{error}. {location_note}", without_paths(results)) from error
             if self._save_error is None:
-                _log.warning("%s. Measuring goes on. %s", error, whereabouts)
+                _log.warning("%s. Measuring goes on. %s", error, location_note)
             self._save_error = error
         else:
             self._save_error = None
-            self._drop_rescued()
+            self._delete_fallback()
         return results
 
     def save_page(self, page: str, results: Results) -> None:
@@ -114,48 +116,49 @@ class ResultsWriter:
         if self.earlier or self.finished:
             self._files.adopt()
 
-    def _read(self) -> Results | None:
-        # Unlike Path's, `exists` never raises. An empty file, as mktemp leaves, holds no run.
+    def _read_saved_run(self) -> Results | None:
+        # Unlike Path.exists, this never raises. An empty file, as mktemp leaves, holds no run.
         if os.path.exists(self.paths[0]) and self.paths[0].stat().st_size:  # noqa: PTH110
             return read_results(self.paths[0])
         _log.warning("%s does not exist yet or is empty, so the run starts from the beginning", self.paths[0])
         return None
 
-    def _resume_from(self, found: Results) -> None:
-        if found.complete:
+    def _resume_from(self, saved: Results) -> None:
+        if saved.complete:
             _log.warning("%s is finished already, so nothing is measured", self.paths[0])
-            self.finished = found
+            self.finished = saved
             self._open()
             return
-        self.earlier, resumed = found, [*found.resumed, now()]
-        self._fields |= {"started": found.started, "resumed": resumed}
+        self.earlier, resumed = saved, [*saved.resumed, now()]
+        self._extra_fields |= {"started": saved.started, "resumed": resumed}
         text = (
             f"This run was interrupted, and resumed at {' and '.join(resumed)}. The machine's speed may have "
             "changed in between, so run it again from the start for figures to publish."
         )
         self._notes = [Message(text, "resumed")]
 
-    def _rescue(self, text: str) -> str:
+    def _save_to_fallback(self, text: str) -> str:
         """Saves to the temporary folder, which may be on another disk. Returns a message that says where."""
         try:
-            if self._rescued is None:
-                self._rescued = Output(
+            if self._fallback_output is None:
+                self._fallback_output = Output(
                     Path(tempfile.mkdtemp(prefix="tierbench-rescued-"), self.paths[0].name)
                 )
-            self._rescued.write(text)
+            self._fallback_output.write(text)
         except (InputError, OSError):
-            if self._rescued and not self._rescued.paths[0].exists():
-                self._drop_rescued()
+            if self._fallback_output and not self._fallback_output.paths[0].exists():
+                self._delete_fallback()
             return f"{self._files.paths[0].name} keeps its last whole save, which --resume can finish"
-        return f"The results are in {self._rescued.paths[0]} instead"
+        return f"The results are in {self._fallback_output.paths[0]} instead"
 
-    def _drop_rescued(self) -> None:
-        if self._rescued:
-            shutil.rmtree(self._rescued.paths[0].parent, ignore_errors=True)
-            self._rescued = None
+    def _delete_fallback(self) -> None:
+        if self._fallback_output:
+            shutil.rmtree(self._fallback_output.paths[0].parent, ignore_errors=True)
+            self._fallback_output = None
 
 
 def measure(command: str, request: Request, progress: OnProgress, writer: ResultsWriter) -> Results:
+    """Runs a request and returns its results, which `writer` saves as the rounds finish."""
     with writer.recording(command, request):
         if writer.finished:
             return writer.finished
@@ -165,22 +168,24 @@ def measure(command: str, request: Request, progress: OnProgress, writer: Result
             else:
                 list_cases(cases)
             log = writer.begin(cases)
-            save = sparingly(lambda: writer.save_unfinished(lambda: gather(cases, log, complete=False), log))
+            save = rate_limited(
+                lambda: writer.save_unfinished(lambda: gather(cases, log, complete=False), log)
+            )
             return writer.save(run_cases(cases, log, save))
 
 
-def sparingly(
+def rate_limited(
     action: Callable[[], object], clock: Callable[[], float] = time.monotonic, share: float = 0.1
 ) -> Callable[[], None]:
     """Wraps an action so that it is skipped whenever it would take more than this share of the time."""
-    due, last_seconds = 0.0, 0.0
+    next_call_time, last_seconds = 0.0, 0.0
 
-    def act() -> None:
-        nonlocal due, last_seconds
-        if (start := clock()) >= due:
+    def wrapper() -> None:
+        nonlocal next_call_time, last_seconds
+        if (start := clock()) >= next_call_time:
             action()
             seconds = clock() - start
             usual_seconds, last_seconds = min(seconds, last_seconds), seconds  # ignore one slow call
-            due = start + usual_seconds / share if usual_seconds > _CHEAP_SECONDS else 0.0
+            next_call_time = start + usual_seconds / share if usual_seconds > _CHEAP_SECONDS else 0.0
 
-    return act
+    return wrapper

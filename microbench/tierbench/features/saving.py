@@ -20,12 +20,12 @@ from tierbench.results.paths import without_paths
 
 JSON = (".json",)
 JSON_OR_PAGE = (".json", ".html")
-_FORMATS = {*JSON_OR_PAGE, ".png", ".svg", ".jpg", ".pdf", ".csv", ".md", ".xlsx", ".toml", ".onnx"}
+_KNOWN_SUFFIXES = {*JSON_OR_PAGE, ".png", ".svg", ".jpg", ".pdf", ".csv", ".md", ".xlsx", ".toml", ".onnx"}
 _Document = TypeVar("_Document", bound=BaseModel)
 
 
 def open_output(
-    output: PathLike | None, sources: Iterable[object], suffixes: Collection[str] = _FORMATS
+    output: PathLike | None, sources: Iterable[object], suffixes: Collection[str] = _KNOWN_SUFFIXES
 ) -> Output | None:
     """Checks and opens the output. `suffixes` lists the formats that the command writes; by default, any."""
     if output is None:
@@ -38,7 +38,7 @@ def open_output(
 def check_format(output: PathLike, suffixes: Collection[str]) -> None:
     """Refuses a suffix of a known format that the command does not write. Other suffixes are accepted."""
     suffix = Path(output).suffix.lower()
-    if {".htm": ".html", ".jpeg": ".jpg"}.get(suffix, suffix) in _FORMATS.difference(suffixes):
+    if {".htm": ".html", ".jpeg": ".jpg"}.get(suffix, suffix) in _KNOWN_SUFFIXES.difference(suffixes):
         choices = " or ".join(suffixes)
         raise InputError(f"{output}: this command writes no {suffix}; give -o a name that ends in {choices}")
 
@@ -47,7 +47,9 @@ def check_apart(output: PathLike, sources: Iterable[object] = (), flag: str = "-
     """Refuses to overwrite a file that the command has read, or one of the `sources` that it will read."""
     named = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
     named += [os.fspath(config_path(path)) for path in named]
-    if any(_is_same(output, path) for path in {*named, *noted_inputs()}) or _is_within(output, named):
+    if any(_is_same_file(output, path) for path in {*named, *noted_inputs()}) or _is_in_input_folder(
+        output, named
+    ):
         raise InputError(f"{output}: is one of the files to be read; give {flag} another name")
 
 
@@ -58,14 +60,14 @@ def selected_files(specs: Iterable[object]) -> list[str]:
     return [*files, *(f"{each[:-4]}.hwh" for each in files if each.lower().endswith(".bit"))]
 
 
-def _is_same(one: PathLike, other: PathLike) -> bool:
+def _is_same_file(one: PathLike, other: PathLike) -> bool:
     try:
-        return Path(one).samefile(other)  # which also holds where a file system ignores case
+        return Path(one).samefile(other)  # this also works on a case-insensitive file system
     except (OSError, ValueError):
         return "\0" not in f"{one}{other}" and os.path.realpath(one) == os.path.realpath(other)
 
 
-def _is_within(output: PathLike, folders: Iterable[str]) -> bool:
+def _is_in_input_folder(output: PathLike, folders: Iterable[str]) -> bool:
     """Whether writing the output would overwrite a file in an input folder, such as a data set's image.
 
     JSON, HTML and ONNX files are taken to be earlier results, which may be overwritten.
@@ -73,7 +75,7 @@ def _is_within(output: PathLike, folders: Iterable[str]) -> bool:
     if not os.path.isfile(output) or Path(output).suffix.lower() in (*JSON_OR_PAGE, ".onnx"):  # noqa: PTH113
         return False
     parents = Path(os.path.abspath(output)).parents  # noqa: PTH100 - an image may be a link
-    return any(_is_same(parent, folder) for folder in folders for parent in parents)
+    return any(_is_same_file(parent, folder) for folder in folders for parent in parents)
 
 
 def save_document(document: _Document, output: Output | None, view: View[_Document] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The keywords that every measuring command takes, and its time budget."""
+"""Defines the keywords that every measuring command takes, and its time budget."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypedDict
@@ -11,14 +11,17 @@ OnProgress: TypeAlias = Callable[[Progress], None] | None
 
 class Settings(TypedDict, total=False):
     threads: Sequence[ThreadCount]  # counts or "all"; the default is all
-    cpus: CpuChoice  # narrows the run to these, given as numbers or as text such as "0-3,8"
+    cpus: CpuChoice  # the only CPUs to use, given as numbers or as text such as "0-3,8"
     meter: PathLike | None  # an external power meter's CSV log, in place of the machine's own sensors
-    timeout_seconds: float  # when a case counts as hung
+    timeout_seconds: float  # a case that takes longer counts as hung
     seed: int
 
 
 def checked(settings: Settings) -> Settings:
-    """Rejects unknown keywords, which Python allows and which could set a request's internal fields."""
+    """Returns the settings, or raises TypeError for an unknown keyword.
+
+    Python does not enforce a TypedDict's keys, and an unknown one could set a request's internal fields.
+    """
     if unknown := settings.keys() - Settings.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     return settings

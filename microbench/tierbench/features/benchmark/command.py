@@ -48,16 +48,16 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _KERNEL_BACKENDS = ("native", "numpy")
-_SHAPE_PRECISIONS = ("fp32", "int8", "ternary", "binary")
+_DEFAULT_KERNEL_PRECISIONS = ("fp32", "int8", "ternary", "binary")
 _ROOFS_SECONDS = 10.0
 _ROOFS_ROUNDS = 10
 _RUN_BACKENDS = ("native", "onnxruntime")
 _SCENARIOS = {name.lower(): name for name in SCENARIOS}
-_TABLE_GEMM = GemmProblem(m=1024, n=1024, k=1024)  # for `run`'s table of backends by precision
+_TABLE_GEMM = GemmProblem(m=1024, n=1024, k=1024)  # `run` times this for its table of backends by precision
 _BUDGET_SECONDS = 30.0
 _NETWORK_ROUNDS = 10
 _RUN_ROUNDS = 20
-_SUSTAINED_SHARE = 1 / 3  # of the budget, for sustained runs of one case at a time
+_SUSTAINED_SHARE = 1 / 3  # this share of the budget goes on sustained runs of one case at a time
 
 
 def roofs(
@@ -115,8 +115,8 @@ def kernels(
     a Problem, a NamedProblem or JSON. With none of these, a built-in sweep runs. Without `precisions`, a
     model and `problems` keep their own precision, and the rest run in fp32, int8, ternary and binary. With
     `tune_trials`, a backend such as TVM first tries that many schedules for each problem, and keeps the best.
-    A language model's config.json gives its decode and prefill shapes at `contexts`, with cold weights,
-    and `decodes`: the tokens a second that its products with weights allow.
+    A language model's config.json gives its decode and prefill shapes at `contexts`, timed with cold weights,
+    and the result's `decodes` has the tokens a second that its weight GEMMs alone would allow.
     """
     if model is None and (inputs or dims or values):
         raise InputError("--input, --dim and --value bind a model's inputs; name a MODEL too")
@@ -149,20 +149,21 @@ def kernel_subjects(
     precisions: Sequence[str],
     batches: Sequence[int],
 ) -> list[Subject]:
+    """Returns the problems that the options name, or the built-in sweep if they and a model are absent."""
     listed = list(map(parse_gemm, gemms))
     listed += [row for path in shapes for row in read_shapes(Path(path))]
     if not (has_model or listed or problems):
-        return _default_subjects(precisions or _SHAPE_PRECISIONS, batches)
+        return _default_subjects(precisions or _DEFAULT_KERNEL_PRECISIONS, batches)
     return [
-        *subjects(listed, precisions or _SHAPE_PRECISIONS, batches),
-        *subjects(map(_named, problems), precisions, batches),
+        *subjects(listed, precisions or _DEFAULT_KERNEL_PRECISIONS, batches),
+        *subjects(map(_named_problem, problems), precisions, batches),
     ]
 
 
 def _default_subjects(precisions: Sequence[str], batches: Sequence[int]) -> list[Subject]:
-    """The built-in sweep. GGUF's formats get only the GEMMs whose weights they can hold."""
+    """Returns the built-in sweep. A GGUF block format gets only the GEMMs whose weights it can store."""
 
-    def suits(problem: Problem, precision: str) -> bool:
+    def supports(problem: Problem, precision: str) -> bool:
         if precision not in BLOCK_PRECISIONS:
             return True
         is_dense = isinstance(problem, GemmProblem) and problem.constant and problem.batch == 1
@@ -170,12 +171,12 @@ def _default_subjects(precisions: Sequence[str], batches: Sequence[int]) -> list
 
     found = []
     for each in default_sweep():
-        if suiting := [name for name in precisions if suits(each.problem, name)]:
-            found += subjects([each], suiting, batches)
+        if supported := [name for name in precisions if supports(each.problem, name)]:
+            found += subjects([each], supported, batches)
     return found
 
 
-def _named(given: Problem | NamedProblem | str) -> NamedProblem:
+def _named_problem(given: Problem | NamedProblem | str) -> NamedProblem:
     if isinstance(given, str):
         given = parse_problem(given)
     return given if isinstance(given, NamedProblem) else NamedProblem(str(given), given)
@@ -198,7 +199,7 @@ def layers(
     progress: OnProgress = None,
     **settings: Unpack[Settings],
 ) -> Results:
-    """Tier 2: time each fused layer, block and stage within whole runs, beside the sum of its bare kernels.
+    """Tier 2: time each fused layer, block and stage within whole runs, and time its kernels alone.
 
     `models`, `backends` and the budget are as for `network`.
     """
@@ -246,8 +247,9 @@ def network(
     A model is an ONNX file, a built-in name, or a pair of one of those and a precision to retype it to. Each
     runs on every backend: by default `native`, ONNX Runtime and, if it is installed, OpenVINO. The default
     budget is 30 seconds, or 10 rounds if they take longer. A third of it goes on sustained runs of one case
-    at a time, unless `sustain_seconds` gives each case that long on top. `quantize` adds an int8 copy of each
-    model, calibrated on `data`, and `save_quantized` saves it. `loadgen` names LoadGen's scenarios.
+    at a time. With `sustain_seconds`, each sustained run takes that long instead, on top of the budget.
+    `quantize` adds an int8 copy of each model, calibrated on `data`, and `save_quantized` saves it. `loadgen`
+    names LoadGen's scenarios.
     """
     request = Request(
         backends=backends or runtimes(),
@@ -299,9 +301,9 @@ def run(
     """Measure every tier on this machine, and write results.json and report.html in the folder `output`.
 
     The default model is ResNet-50, and the shipped Fashion-MNIST models are added at tier 3. Without
-    `backends`, the models run on `native`, ONNX Runtime and any accelerator that is present, on a card in its
-    vendor's stacks too, and every other installed backend runs one GEMM per precision. The default budget is
-    30 seconds, or 20 rounds if they take longer.
+    `backends`, the models run on `native`, ONNX Runtime and any accelerator that is present. On an NVIDIA GPU
+    they also run in PyTorch and ONNX Runtime's GPU providers. Every other installed backend runs one GEMM per
+    precision. The default budget is 30 seconds, or 20 rounds if they take longer.
     """
     loaded = load_models(models or ["resnet50"], inputs, dims, precisions, batches, values)
     loaded = _with_accuracy_data(loaded, data, labels, preprocessing, limit)
@@ -330,16 +332,18 @@ def run(
 
 def _gemm_only_backends() -> list[str]:
     names = [name for name in backend_names() if name not in _RUN_BACKENDS and not lacks_hardware(name)]
-    return [*names, *_vendor_stacks()] if "cuda" in names else names
+    return [*names, *_gpu_runtime_specs()] if "cuda" in names else names
 
 
-def _vendor_stacks() -> list[str]:
+def _gpu_runtime_specs() -> list[str]:
+    """Returns the backend specs of the installed libraries that run whole networks on an NVIDIA GPU."""
     built_in = installed_providers() if installed("onnxruntime") else {}
     providers = [Provider(built_in[label]).spec for label in CARD_PROVIDERS if label in built_in]
     return [*["torch:cuda"] * installed("torch"), *providers]
 
 
 def runtimes() -> list[str]:
+    """Returns the default backends for whole networks."""
     return ["native", *filter(installed, ("onnxruntime", "openvino"))]
 
 
@@ -364,11 +368,14 @@ def _with_accuracy_data(
 
 
 def _require_same_preprocessing(models: Sequence[Model]) -> None:
-    """Identical models are measured once, so only one preprocessing's accuracy could be kept."""
-    firsts: dict[str, tuple[str, str]] = {}
+    """Raises InputError if two identical models have different preprocessing.
+
+    Identical models are measured once, so only one of the two accuracies could be kept.
+    """
+    first_by_digest: dict[str, tuple[str, str]] = {}
     for model in models:
         if model.scoring:
-            name, preprocessing = firsts.setdefault(
+            name, preprocessing = first_by_digest.setdefault(
                 model.graph.digest, (model.graph.name, model.scoring.preprocessing)
             )
             if preprocessing != model.scoring.preprocessing:

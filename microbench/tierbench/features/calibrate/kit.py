@@ -69,7 +69,7 @@ output is left out. The times are recorded as self-reported.
 _SCRIPT = "time_kit.py"
 _WEIGHT_COPIES = 3  # an SDK may hold the file's weights, its own copy, and a packed copy
 _SESSION_BYTES = 4 * 2**20
-_MOST_SEED = 2**32 - 1
+_MAX_SEED = 2**32 - 1
 
 
 def model_file(case: str) -> str:
@@ -87,8 +87,8 @@ def write_kit(
 
     The proxies are written first, so that an invalid one fails before time is spent on the rest.
     """
-    if not 0 <= seed <= _MOST_SEED:
-        raise InputError(f"--seed must be from 0 to {_MOST_SEED}, not {seed}")
+    if not 0 <= seed <= _MAX_SEED:
+        raise InputError(f"--seed must be from 0 to {_MAX_SEED}, not {seed}")
     names = kit_names(seed)
     if count is not None and not 1 <= count <= len(names):
         raise InputError(f"--cases must be from 1 to {len(names)}, not {count}")
@@ -125,14 +125,14 @@ def _write_case(folder: Path, name: str, spec: ModelSpec, seed: int) -> KitCase:
     path = folder / model_file(name)
     path.write_bytes(content)
     is_generic = family_of(name) is not None
-    checked = spec if is_generic else ModelSpec(str(path))  # `import` will see only the kit's copy
-    for number, values in enumerate(generated_inputs(checked, seed)):
+    imported_spec = spec if is_generic else ModelSpec(str(path))  # `import` will see only the kit's copy
+    for number, values in enumerate(generated_inputs(imported_spec, seed)):
         np.save(folder / array_file("inputs", name, number), values, allow_pickle=False)
     activation_bytes = sum(layer.activation_bytes for layer in graph.layers)
     return KitCase(
         name=name,
         role="calibration" if is_generic else "proxy",
-        digest=(graph if is_generic else checked.graph()).digest,
+        digest=(graph if is_generic else imported_spec.graph()).digest,
         sha256=hashlib.sha256(content).hexdigest(),
         inputs=[value.name for value in model.graph.input],
         outputs=[value.name for value in model.graph.output],

@@ -1,7 +1,7 @@
-"""Makes a profile. For each cost model it times as many generic networks as fit the budget, and fits them.
+"""Makes a profile. Each cost model is fitted to as many generic networks as can be timed in the budget.
 
-The budget is wall time, so each network is loaded and tried as it is chosen. The measuring loop then times
-them as one group, whole and step by step, along with the roofs.
+The budget is wall time, so each network is loaded and run once as it is chosen. The measuring loop then times
+the networks as one group, whole and step by step, along with the roofs.
 """
 
 import shlex
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tierbench.errors import InputError, Message, code_of
-from tierbench.features.recording import ResultsWriter, sparingly
+from tierbench.features.recording import ResultsWriter, rate_limited
 from tierbench.graph import Graph
 from tierbench.host.facts import free_bytes, read_host
 from tierbench.measure.backends import OpenBackend, cpu_set
@@ -36,21 +36,22 @@ from tierbench.roofline.costs.estimating import disturbances
 from tierbench.runtimes import StepFacts
 from tierbench.wording import plural
 
-_LARGEST_SHARE = 0.25  # the most of the remaining budget for one network, so that large ones leave room
+_MAX_NETWORK_SHARE = 0.25  # one network may take this share of the remaining budget, so that others still fit
 _RUNS_PER_VISIT = 2.5  # in a round, a network has a warm-up run, a timed run, and sometimes a profiled run
-_LEAST_VISIT_SECONDS = 3e-3  # a short network is repeated, and a canary (a fixed workload) is timed around it
+# Even a tiny network takes this long in each round, because it is repeated and the canary is timed around it.
+_LEAST_VISIT_SECONDS = 3e-3
 _LOADED_BYTES_PER_SECOND = 2e7  # a slow device's rate to generate weights, run the reference, and pack
 # Shares of one cost model's wall time. The rest goes on the timing rounds.
 _LOADING_SHARE = 0.36  # for loading and checking the networks
-_CLOSING_SHARE = 0.07  # for checking each output again, and for the fit
+_FINAL_CHECK_SHARE = 0.07  # for checking each output again, and for the fit
 _ROUNDS = 20
 _MEMORY_SHARE = 0.5
 _MOST_MEMORY_BYTES = 8 * 2**30
 _MOST_LOAD_FAILURES = 20  # give up if this many networks fail to load before any has run
-_FEW_NETWORKS = 100
-_DIGITS = 4
-_SAVING_SHARE = 0.02  # the most of the timing budget that saving may take, since a fit needs every round
-_CODES = ("no-cost-model", "disturbed-calibration", "few-networks")  # of the warnings about a cost model
+_ENOUGH_NETWORKS = 100
+_SAMPLE_DIGITS = 4
+_SAVING_SHARE = 0.02  # saving may take only this share of the time, since a fit needs every round
+_COST_MODEL_WARNING_CODES = ("no-cost-model", "disturbed-calibration", "few-networks")
 
 
 class CostModelTarget(NamedTuple):
@@ -74,11 +75,12 @@ def measure_profile(cases: Cases, precisions: Sequence[str], writer: ResultsWrit
     def save() -> None:
         writer.save_unfinished(lambda: profile.merged_with(gather(cases, log, complete=False)), log)
 
-    loop = Loop(cases, log, sparingly(save, share=_SAVING_SHARE))
+    loop = Loop(cases, log, rate_limited(save, share=_SAVING_SHARE))
     if earlier := writer.earlier:
         _restore_cases(loop, targets)
         profile = Profile(
-            list(earlier.cost_models), [each for each in earlier.warnings if code_of(each) in _CODES]
+            list(earlier.cost_models),
+            [each for each in earlier.warnings if code_of(each) in _COST_MODEL_WARNING_CODES],
         )
     for index in range(sum(group.finished for group in log.groups), len(targets)):
         save()
@@ -102,7 +104,7 @@ def cost_model_targets(cases: Cases, precisions: Sequence[str]) -> list[CostMode
 
 def time_generic(loop: Loop, target: CostModelTarget) -> Group:
     """Times as many generic networks as fit the request's budget, which includes loading and checking."""
-    deadline = loop.clock() + (1 - _CLOSING_SHARE) * loop.cases.request.budget_seconds
+    deadline = loop.clock() + (1 - _FINAL_CHECK_SHARE) * loop.cases.request.budget_seconds
     runs, checking_seconds = _load_within_budget(loop, target)
     group = add_group(loop, target, runs)
     time_group(loop, target, group, max(deadline - loop.clock() - checking_seconds, 0))
@@ -110,7 +112,7 @@ def time_generic(loop: Loop, target: CostModelTarget) -> Group:
 
 
 def _restore_cases(loop: Loop, targets: Sequence[CostModelTarget]) -> None:
-    """Lists the cases of a resumed log's groups again."""
+    """Rebuilds the cases of each group in a resumed run's log."""
     for target, group in zip(targets, loop.log.groups, strict=False):
         runs = [plan_network(loop.cases, target, _generic_model(target, name)) for name in group.models]
         _add_cases(loop.cases, target, runs)
@@ -120,15 +122,15 @@ def _restore_cases(loop: Loop, targets: Sequence[CostModelTarget]) -> None:
 def time_group(loop: Loop, target: CostModelTarget, group: Group, seconds: float) -> None:
     tasks, probes = loop.cases.named(group.cases), loop.cases.named(group.probes)
 
-    def slowed() -> list[Task]:
+    def slowed_tasks() -> list[Task]:
         """Lists the networks to measure again, and the roof probes, which were slowed with them."""
         networks = [task for task, factor in _slowdowns(loop, tasks).items() if factor > 1]
         return [*networks, *probes] if networks else []
 
-    loop.measure(group, seconds, f", {target.label}", slowed=slowed)
+    loop.measure(group, seconds, f", {target.label}", slowed=slowed_tasks)
     pool = loop.cases.backends.pool
     pool.forget_vectors()
-    for worker in loop.cases.backends:  # a process that ends gives back all of its memory
+    for worker in loop.cases.backends:  # ending a worker's process frees all of its memory
         pool.dismiss(worker)
 
 
@@ -152,7 +154,10 @@ def plan_network(cases: Cases, target: CostModelTarget, model: Model) -> Run:
 
 
 def _add_cases(cases: Cases, target: CostModelTarget, runs: Sequence[Run]) -> list[Task]:
-    """Adds the networks and their probes, and returns those. A binary network has int8 and fp32 layers."""
+    """Adds the networks and their roof probes to `cases`, and returns the probes.
+
+    Wider precisions are probed too, because a binary network, for example, also has int8 and fp32 layers.
+    """
     precisions = {target.precision, *wider_precisions(target.precision)}
     precisions |= {"ternary-int8", "ternary"} if target.precision in ("ternary", "binary") else set()
     prober = cases.backends.prober(target.backend)
@@ -173,7 +178,7 @@ def add_group(loop: Loop, target: CostModelTarget, runs: Sequence[Run]) -> Group
 
 @dataclass
 class RemainingBudget:
-    """The loading time, time per round, and memory that remain for adding more networks."""
+    """Tracks the loading time, time per round, and memory that remain for adding more networks."""
 
     loading_seconds: float
     round_seconds: float
@@ -183,47 +188,48 @@ class RemainingBudget:
 
     @property
     def is_spent(self) -> bool:
-        return self.loading_seconds <= 0 or self.round_seconds * _LARGEST_SHARE < _LEAST_VISIT_SECONDS
+        return self.loading_seconds <= 0 or self.round_seconds * _MAX_NETWORK_SHARE < _LEAST_VISIT_SECONDS
 
     def admits(self, run: Run) -> bool:
         """Says whether the network fits. Its time is estimated from the speed of the networks so far."""
         likely_seconds = run.job.ops * self._run_seconds / self._ops if self._ops else 0.0
         return (
-            _RUNS_PER_VISIT * likely_seconds <= _LARGEST_SHARE * self.round_seconds
+            _RUNS_PER_VISIT * likely_seconds <= _MAX_NETWORK_SHARE * self.round_seconds
             and run.job.weight_bytes <= _LOADED_BYTES_PER_SECOND * self.loading_seconds
-            and _held_bytes(run) <= _LARGEST_SHARE * self.memory_bytes
+            and _resident_bytes(run) <= _MAX_NETWORK_SHARE * self.memory_bytes
         )
 
     def charge(self, run: Run, run_seconds: float) -> None:
         self.round_seconds -= _RUNS_PER_VISIT * run_seconds + _LEAST_VISIT_SECONDS
-        self.memory_bytes -= _held_bytes(run)
+        self.memory_bytes -= _resident_bytes(run)
         self._ops += run.job.ops
         self._run_seconds += run_seconds
 
 
-def _held_bytes(run: Run) -> int:
+def _resident_bytes(run: Run) -> int:
     """Returns the memory that a loaded network keeps. Only a library needs a second session to profile."""
     return need([Task(run.task.target, replace(run.job, profiled=run.on_library))]).held_bytes
 
 
 def _load_within_budget(loop: Loop, target: CostModelTarget) -> tuple[list[Run], float]:
-    """Loads and checks networks while the budget lasts. It leaves out unsupported ones, unless none runs.
+    """Loads and checks networks while the budget lasts.
 
-    Returns them, and the seconds spent on checks that must be repeated after the rounds.
+    Returns their runs, and the seconds spent on checks that must be repeated after the rounds. Unsupported
+    networks are left out, except that the first is kept for its reason if no network runs.
     """
     request, pool = loop.cases.request, loop.cases.backends.pool
-    loading_seconds, spare_bytes = _LOADING_SHARE * request.budget_seconds, free_bytes(read_host())
+    loading_seconds, available_bytes = _LOADING_SHARE * request.budget_seconds, free_bytes(read_host())
     if (accelerator := target.backend.facts.accelerator) and not accelerator.shares_host_memory:
-        spare_bytes = min(spare_bytes, accelerator.free_bytes)
+        available_bytes = min(available_bytes, accelerator.free_bytes)
     remaining = RemainingBudget(
         loading_seconds,
-        round_seconds=(1 - _LOADING_SHARE - _CLOSING_SHARE) * request.budget_seconds / _ROUNDS,
-        memory_bytes=min(int(_MEMORY_SHARE * spare_bytes), _MOST_MEMORY_BYTES),
+        round_seconds=(1 - _LOADING_SHARE - _FINAL_CHECK_SHARE) * request.budget_seconds / _ROUNDS,
+        memory_bytes=min(int(_MEMORY_SHARE * available_bytes), _MOST_MEMORY_BYTES),
     )
     deadline, checking_seconds = loop.clock() + loading_seconds, 0.0
     runs: list[Run] = []
     refused: list[tuple[Run, JobError]] = []
-    # A library runs no network below 8 bits as such, and must not seem to.
+    # A library cannot compute below 8 bits, so it is given no quantized network that would suggest it can.
     as_floats = target.backend.is_library and target.precision != "int8"
     for name in generic_names(request.seed, "fp32" if as_floats else target.precision):
         remaining.loading_seconds = deadline - loop.clock()
@@ -267,11 +273,13 @@ def _slowdowns(loop: Loop, tasks: Sequence[Task]) -> dict[Task, float]:
     }
     if not timed:
         return {}
-    own = tasks[0].target
+    own_worker = tasks[0].target
     canaries: dict[tuple[Target, str], list[float]] = defaultdict(list)
     for task in loop.cases.tasks:
         worker, outcome = task.target, loop.log[task]
-        if worker == own or (worker.threads == own.threads == 1 and worker.cpus == own.cpus):
+        if worker == own_worker or (
+            worker.threads == own_worker.threads == 1 and worker.cpus == own_worker.cpus
+        ):
             canaries[worker, "loading"] += outcome.trial_canaries
             if outcome.samples.dropped is not None:
                 canaries[worker, "rounds"] += outcome.samples.canaries
@@ -280,15 +288,17 @@ def _slowdowns(loop: Loop, tasks: Sequence[Task]) -> dict[Task, float]:
 
 
 def _generic_model(target: CostModelTarget, name: str) -> Model:
-    # A vendor's stack would run an fp32 model in fp16, unless fp32 is asked for.
-    is_own = target.precision == "fp32" and not target.backend.is_vendor_stack
-    as_written = is_own or family_of(name) in QUANTIZED_FAMILIES
+    # A GPU library would run an fp32 model in fp16, unless it is explicitly retyped to fp32.
+    is_plain_fp32 = target.precision == "fp32" and not target.backend.is_vendor_stack
+    as_written = is_plain_fp32 or family_of(name) in QUANTIZED_FAMILIES
     spec = ModelSpec(name, retyped=None if as_written else target.precision)
     return Model(spec.graph(), spec)
 
 
 @dataclass
 class Profile:
+    """Collects the cost models that have been fitted so far, and their warnings."""
+
     models: list[CostModel] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -298,7 +308,7 @@ class Profile:
         runs = [loop.cases.runs[task] for task in loop.cases.named(group.cases)]
         records = measured.records[len(measured.records) - len(runs) :]
         verified = [(record, run) for record, run in zip(records, runs, strict=True) if record.status == "ok"]
-        if not verified or _lacks_roofs(target, measured):
+        if not verified or _has_disturbed_roofs(target, measured):
             reason = next((record.reason for record in records if record.reason), "no network ran")
             reason = f"its roofs are unknown, as {DISTURBED}" if verified else reason
             self.warnings.append(Message(f"{label} has no cost model: {reason}.", "no-cost-model"))
@@ -318,7 +328,7 @@ class Profile:
         if disturbance and (faults := " and ".join(disturbances(disturbance))):
             text = f"For {label}, {faults}, which widens the intervals. Calibrate on an idle machine."
             self.warnings.append(Message(text, "disturbed-calibration"))
-        if len(verified) < _FEW_NETWORKS:
+        if len(verified) < _ENOUGH_NETWORKS:
             text = f"Only {len(verified)} networks fitted the budget of {label}, so its estimates are rough."
             self.warnings.append(Message(f"{text} Raise --budget.", "few-networks"))
 
@@ -330,8 +340,8 @@ class Profile:
         )
 
 
-def _lacks_roofs(target: CostModelTarget, measured: Results) -> bool:
-    """Says whether a roof was disturbed that the fit needs, to price operations and bytes."""
+def _has_disturbed_roofs(target: CostModelTarget, measured: Results) -> bool:
+    """Returns whether a roof that the fit needs, to price operations and bytes, was disturbed."""
     return any(
         roof.status == "disturbed" and (roof.kind == "bandwidth" or roof.name == target.precision)
         for roof in measured.roofs
@@ -343,7 +353,7 @@ def _compact(record: Record) -> Record:
     """Rounds the samples, whose last digits would otherwise make up most of the file."""
 
     def rounded(samples: Sequence[float]) -> list[float]:
-        return [float(f"{seconds:.{_DIGITS}g}") for seconds in samples]
+        return [float(f"{seconds:.{_SAMPLE_DIGITS}g}") for seconds in samples]
 
     return record.model_copy(
         update={"samples": rounded(record.samples), "canary_samples": rounded(record.canary_samples)}

@@ -41,7 +41,7 @@ class YourSdk:
         """Run the network once, and wait until the device has finished. Only this is timed."""
 
     def output(self, name: str) -> Any:
-        """That output of the last run, as a NumPy array of real values in the ONNX file's layout."""
+        """Return the named output of the last run: a NumPy array of real values in the ONNX file's layout."""
 
 
 # ---------------------------------------------------------------------------------------------------------
@@ -109,15 +109,18 @@ def sample(network: Any, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def visit(case: dict[str, Any], opened: dict[str, Any], sdk: str, threads: int) -> dict[str, Any]:
-    """Warms the network again, since others have run in between, and takes two samples."""
+def visit(case: dict[str, Any], networks: dict[str, Any], sdk: str, threads: int) -> dict[str, Any]:
+    """Loads the network if needed, warms it up, since others have run in between, and takes two samples.
+
+    The first visit also saves its outputs.
+    """
     name = case["name"]
-    is_first = name not in opened
+    is_first = name not in networks
     if is_first:
         inputs = {key: np.load(KIT / "inputs" / f"{name}.{n}.npy") for n, key in enumerate(case["inputs"])}
-        opened[name] = SDKS[sdk](KIT / "models" / f"{name}.onnx", inputs, threads)
-        opened[name].run()
-    network = opened[name]
+        networks[name] = SDKS[sdk](KIT / "models" / f"{name}.onnx", inputs, threads)
+        networks[name].run()
+    network = networks[name]
     calls = 1 + int(SAMPLE_SECONDS / max(sample(network, 1), 1e-6))
     samples = [sample(network, calls) for _ in range(2)]
     for number, key in enumerate(case["outputs"] if is_first else ()):
@@ -127,18 +130,18 @@ def visit(case: dict[str, Any], opened: dict[str, Any], sdk: str, threads: int) 
 
 
 def serve(pipe: Any, sdk: str, threads: int) -> None:
-    opened: dict[str, Any] = {}
+    networks: dict[str, Any] = {}
     for case in iter(pipe.recv, None):
         try:
-            pipe.send(visit(case, opened, sdk, threads))
+            pipe.send(visit(case, networks, sdk, threads))
         except Exception as error:
-            opened.pop(case["name"], None)
+            networks.pop(case["name"], None)
             text = f"{type(error).__name__}: {error}".replace(f"{KIT}{os.sep}", "")  # the CSV gets shared
             pipe.send({"failure": " ".join(text.replace(os.path.expanduser("~/"), "~/").split())[:300]})  # noqa: PTH111
 
 
 class Worker:
-    """The SDK runs in a process of its own, so that a crash or a hang costs one case."""
+    """Runs the SDK in a separate process, so that a crash or a hang fails only one case."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
@@ -147,16 +150,16 @@ class Worker:
     def visit(self, case: dict[str, Any]) -> Any:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
-            self.pipe, theirs = context.Pipe()
+            self.pipe, child_pipe = context.Pipe()
             self.process = context.Process(
-                target=serve, args=(theirs, self.options.sdk, self.options.threads)
+                target=serve, args=(child_pipe, self.options.sdk, self.options.threads)
             )
             handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # so that the child ignores Ctrl-C
             try:
                 self.process.start()
             finally:
                 signal.signal(signal.SIGINT, handler)
-            theirs.close()
+            child_pipe.close()
         try:
             self.pipe.send(case)
             if self.pipe.poll(self.options.timeout):
@@ -185,28 +188,31 @@ def groups(cases: list[Any], limit_bytes: float) -> Iterator[list[Any]]:
     yield group
 
 
-def time_group(group: list[Any], seconds: float, worker: Worker, found: dict[str, Any]) -> None:
-    """Shuffled rounds spread each case's samples out, so that a slow spell cannot hold all of them."""
+def time_group(group: list[Any], seconds: float, worker: Worker, results: dict[str, Any]) -> None:
+    """Times the cases in shuffled rounds, so that one slow period cannot affect all of a case's samples."""
     deadline = float("inf")
     for number in itertools.count(1):
-        live = [case for case in group if "failure" not in found[case["name"]]]
+        live = [case for case in group if "failure" not in results[case["name"]]]
         if not live or (number > FEWEST_ROUNDS and time.monotonic() > deadline):
             return
         for case in random.sample(live, len(live)):
-            answer, so_far = worker.visit(case), found[case["name"]]
-            so_far.update(answer, samples=so_far["samples"] + answer.get("samples", []))
+            answer, result = worker.visit(case), results[case["name"]]
+            result.update(answer, samples=result["samples"] + answer.get("samples", []))
             if "failure" in answer:
                 print(f"{case['name']} failed: {answer['failure']}", file=sys.stderr)
         deadline = min(deadline, time.monotonic() + seconds)  # the first round also compiles
 
 
-def write_sheets(found: dict[str, Any], options: argparse.Namespace) -> int:
-    """A case's time is the 10th percentile of its samples, as other work only ever adds time."""
-    timed = {name: each for name, each in found.items() if each["samples"] and "failure" not in each}
+def write_sheets(results: dict[str, Any], options: argparse.Namespace) -> int:
+    """Writes timings.csv and about.csv, and returns the number of timed cases.
+
+    A case's time is the 10th percentile of its samples, as other work only ever adds time.
+    """
+    timed = {name: each for name, each in results.items() if each["samples"] and "failure" not in each}
     if not timed:
         return 0
     rows = [["case", "latency_ms", "precision", "note"]]
-    for name, each in found.items():
+    for name, each in results.items():
         latency = f"{1000 * np.quantile(each['samples'], 0.1):.6f}" if name in timed else ""
         rows.append([name, latency, each.get("precision", ""), each.get("failure", "")])
     first = next(iter(timed.values()))
@@ -216,8 +222,8 @@ def write_sheets(found: dict[str, Any], options: argparse.Namespace) -> int:
     for name, sheet in sheets.items():
         path = KIT / name
         if path.exists():  # keep the old file, which someone may have filled in by hand
-            earlier = (path.with_suffix(f".{number}.csv") for number in itertools.count(1))
-            path.rename(next(each for each in earlier if not each.exists()))
+            backups = (path.with_suffix(f".{number}.csv") for number in itertools.count(1))
+            path.rename(next(each for each in backups if not each.exists()))
         with path.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(sheet)
     return len(timed)
@@ -242,20 +248,20 @@ def main() -> int:
         parser.error(f"{options.sdk} is not installed; run `pip install {options.sdk}`")
 
     cases = json.loads((KIT / "kit.json").read_bytes())["cases"]
-    found: dict[str, Any] = {case["name"]: {"samples": []} for case in cases}
+    results: dict[str, Any] = {case["name"]: {"samples": []} for case in cases}
     (KIT / "outputs").mkdir(exist_ok=True)
-    worker, done = Worker(options), 0
+    worker, done_cases = Worker(options), 0
     try:
         for group in groups(random.sample(cases, len(cases)), options.memory_mb * 1e6):
-            print(f"timing cases {done + 1} to {done + len(group)} of {len(cases)}", flush=True)
-            time_group(group, options.seconds * len(group) / len(cases), worker, found)
-            worker.stop()  # a process that ends gives back all of its memory
-            done += len(group)
+            print(f"timing cases {done_cases + 1} to {done_cases + len(group)} of {len(cases)}", flush=True)
+            time_group(group, options.seconds * len(group) / len(cases), worker, results)
+            worker.stop()  # ending the process frees all of its memory
+            done_cases += len(group)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
     finally:
         worker.stop()
-    timed = write_sheets(found, options)
+    timed = write_sheets(results, options)
     print(f"timed {timed} of {len(cases)} cases" + "; README.md says what to send back" * bool(timed))
     return 0 if timed else 1
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tierbench.features.benchmark.view import run_view
-from tierbench.features.benchmark.view.records import absences
+from tierbench.features.benchmark.view.records import unavailable_notes
 from tierbench.features.benchmark.view.roofs import roof_tables
 from tierbench.render.facts import run_facts
 from tierbench.render.sections import Sections, Table, Text, Title
@@ -14,7 +14,7 @@ from tierbench.results import Results
 from tierbench.results.costs import CostModel, Decision
 from tierbench.roofline.costs.library import ABSORBED
 
-_MOST_FAULTS = 20
+_FAILURES_SHOWN = 20
 
 
 def is_kit(results: Results) -> bool:
@@ -22,7 +22,7 @@ def is_kit(results: Results) -> bool:
 
 
 def profile_view(results: Results, page: bool) -> Sections:
-    """Leaves out the hundreds of networks that calibrated it. With no cost model, it shows as any run."""
+    """Shows a profile, without its hundreds of calibration networks. Other results get `run_view`."""
     if is_kit(results):
         yield from _kit_sections(results)
     elif results.cost_models:
@@ -33,7 +33,7 @@ def profile_view(results: Results, page: bool) -> Sections:
         yield from run_view(results, page)
         return
     yield _cost_models_table(results)
-    yield Text(absences(results))
+    yield Text(unavailable_notes(results))
     yield Text(results.warnings, "warning")
 
 
@@ -56,16 +56,16 @@ def _cost_models_table(results: Results) -> Table[CostModel]:
 
 def _fusion_notes(model: CostModel) -> Iterator[str]:
     rules = model.rules
-    absorbed = [operator for operator, tree in rules.paths.items() if ABSORBED in _outcomes(tree)]
-    idioms = ["-".join(re.findall(r"[A-Za-z]+", spelling)) for spelling in rules.idioms]
-    fusions = model.capabilities.fusions if model.capabilities else dict.fromkeys([*absorbed, *idioms])
+    absorbed = [operator for operator, tree in rules.paths.items() if ABSORBED in _leaf_outcomes(tree)]
+    subgraphs = ["-".join(re.findall(r"[A-Za-z]+", spelling)) for spelling in rules.idioms]
+    fusions = model.capabilities.fusions if model.capabilities else dict.fromkeys([*absorbed, *subgraphs])
     yield f"{model.backend} {model.precision} fuses {', '.join(fusions) or 'nothing'}."
     if rules.layouts:
         yield f"{model.backend} has layouts of its own: {', '.join(sorted(set(rules.layouts.values())))}."
 
 
-def _outcomes(tree: Decision) -> set[str]:
-    return _outcomes(tree.yes) | _outcomes(tree.no) if tree.yes and tree.no else {tree.outcome}
+def _leaf_outcomes(tree: Decision) -> set[str]:
+    return _leaf_outcomes(tree.yes) | _leaf_outcomes(tree.no) if tree.yes and tree.no else {tree.outcome}
 
 
 def _kit_sections(results: Results) -> Sections:
@@ -91,7 +91,7 @@ def _kit_sections(results: Results) -> Sections:
     proxies.add("inputs/s", lambda each: rate(each.throughput()))
     yield proxies
 
-    faults = Table("Left out", [each for each in records if each.status == "failed"], most=_MOST_FAULTS)
-    faults.add("case", lambda each: each.name, "word")
-    faults.add("why", lambda each: each.reason, "prose")
-    yield faults
+    failures = Table("Left out", [each for each in records if each.status == "failed"], most=_FAILURES_SHOWN)
+    failures.add("case", lambda each: each.name, "word")
+    failures.add("why", lambda each: each.reason, "prose")
+    yield failures

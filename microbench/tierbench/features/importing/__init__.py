@@ -1,1 +1,1 @@
-"""`devices` and `import`: datasheets, and measurements that others made."""
+"""`devices` lists datasheets, and `import` reads measurements that others made."""

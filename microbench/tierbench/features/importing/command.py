@@ -24,9 +24,9 @@ from tierbench.wording import listing
 
 _MAX_DEVICES = 100
 _LINES_SHOWN = 10
-_ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z")
-_MOST_RATE_RATIO = 1.25
-FLAGS = {
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z")
+_MOST_RATE_RATIO = 1.25  # a row is flagged if its latency and throughput disagree by more than this factor
+FLAG_MEANINGS = {
     "above-roof": "faster than the datasheet allows",
     "duplicate": "the same case as another row",
     "rates-disagree": "a latency and a throughput that are over 25% apart",
@@ -63,9 +63,9 @@ def import_(
         return import_kit(path, output, progress)
     if path.name in (MANIFEST, TIMINGS, ABOUT) and os.path.exists(path.with_name(MANIFEST)):  # noqa: PTH110
         raise InputError(f"{path}: is part of a kit; import its folder, {path.parent}")
-    if path.name.lower().endswith(_ARCHIVES):
+    if path.name.lower().endswith(_ARCHIVE_SUFFIXES):
         raise InputError(f"{path}: is an archive; unpack it, and import the kit's folder or the CSV file")
-    saved = open_output(output, [path, device], JSON)
+    output_file = open_output(output, [path, device], JSON)
     chosen = None if device is None else find_device(device)
     rows, warnings = read_measurements(path)
     groups = _by_device(path, rows, chosen)
@@ -83,32 +83,35 @@ def import_(
             continue
         target = DatasheetDevice(name, sheet)
         usable = [each for each in group if each.weights is not None and target.peak(each.precision)]
-        if unfit := {each.line for each in group} - {each.line for each in usable}:
-            warnings.append(f"{_lines([*unfit])}: not fitted, as their weights or {name}'s peak is unknown")
+        if unfitted := {each.line for each in group} - {each.line for each in usable}:
+            warnings.append(
+                f"{_line_list([*unfitted])}: not fitted, as their weights or {name}'s peak is unknown"
+            )
         fit = target.fit([(each.totals, each.batch_seconds) for each in usable]) if usable else None
         warnings += few_measurements_warning(name, fit) if fit else []
         sheets.append(sheet.model_copy(update={"fit": fit}))
-    for flag, meaning in FLAGS.items():
+    for flag, meaning in FLAG_MEANINGS.items():
         if lines := [record.problem["line"] for record in records if flag in record.flags]:
-            warnings.append(f"{_lines(lines)}: kept, and flagged {flag}: {meaning}")
+            warnings.append(f"{_line_list(lines)}: kept, and flagged {flag}: {meaning}")
 
     results = imported_results(records, warnings, datasheets=sheets)
-    save_document(results, saved)
+    save_document(results, output_file)
     return results
 
 
 def _by_device(
     path: Path, rows: Sequence[Measurement], chosen: Datasheet | None
 ) -> dict[str, tuple[Datasheet | None, list[Measurement]]]:
+    """Returns each device's datasheet and rows, by its name. With `chosen` (--device), only that device's."""
     spellings = dict.fromkeys(row.device for row in rows)
     if len(spellings) > _MAX_DEVICES:
         raise InputError(f"{path}: the limit is {_MAX_DEVICES} devices; split the file")
     if "" in spellings and (chosen is None or len(spellings) > 1):
         line = next(row.line for row in rows if not row.device)
         raise InputError(f"{path}, line {line}: it names no device; fill a column device, or give --device")
-    sheets = {spelling: _sheet(path, spelling, chosen) for spelling in spellings}
-    usual = {plain_name(spelling): spelling for spelling in reversed(spellings)}
-    names = {text: sheet.name if sheet else usual[plain_name(text)] for text, sheet in sheets.items()}
+    sheets = {spelling: _datasheet_for(path, spelling, chosen) for spelling in spellings}
+    canonical = {plain_name(spelling): spelling for spelling in reversed(spellings)}
+    names = {text: sheet.name if sheet else canonical[plain_name(text)] for text, sheet in sheets.items()}
     groups = grouped(rows, lambda row: names[row.device])
     if chosen is None:
         return {name: (sheets[group[0].device], group) for name, group in groups.items()}
@@ -117,14 +120,14 @@ def _by_device(
     return {chosen.name: (chosen, groups.get(chosen.name, list(rows)))}
 
 
-def _sheet(path: Path, spelling: str, chosen: Datasheet | None) -> Datasheet | None:
+def _datasheet_for(path: Path, spelling: str, chosen: Datasheet | None) -> Datasheet | None:
     if chosen and answers_to(chosen, spelling):
         return chosen
     is_file = spelling.lower().endswith(".toml")
     return find_device(path.parent / spelling) if is_file else listed_device(spelling)
 
 
-def _lines(lines: Sequence[int]) -> str:
+def _line_list(lines: Sequence[int]) -> str:
     return f"line{'s' * (len(lines) > 1)} {listing(map(str, sorted(lines)), _LINES_SHOWN)}"
 
 
@@ -140,7 +143,7 @@ def _records(rows: Sequence[Measurement], device: str, sheet: Datasheet | None, 
         # Weight traffic counts only if the on-chip memory's size is known, as the weights might fit in it.
         totals = each.totals if sheet and sheet.on_chip else each.totals._replace(weights=0)
         bound = DatasheetDevice(sheet.name, sheet).totals_bound(totals) if sheet else None
-        raised = {
+        is_flagged = {
             "above-roof": bound is not None and above_roof(min(times), bound.seconds),
             "duplicate": counts[key] > 1,
             "rates-disagree": max(times) > _MOST_RATE_RATIO * min(times),
@@ -170,7 +173,7 @@ def _records(rows: Sequence[Measurement], device: str, sheet: Datasheet | None, 
                 seconds=each.batch_seconds,
                 bound_seconds=bound.seconds if bound else None,
                 limit=("compute" if bound.limit == "compute" else "memory") if bound else None,
-                flags=[flag for flag in FLAGS if raised[flag]],
+                flags=[flag for flag in FLAG_MEANINGS if is_flagged[flag]],
                 system_seconds=each.system_seconds,
                 inputs_per_second=rate,
                 top1=each.top1,

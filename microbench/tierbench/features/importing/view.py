@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tierbench.features.calibrate.view import is_kit, profile_view
-from tierbench.features.importing.command import FLAGS
+from tierbench.features.importing.command import FLAG_MEANINGS
 from tierbench.render.canvas import Speed, heatmap
 from tierbench.render.sections import Sections, Table, Text, Title, grouped
 from tierbench.render.text import capacity, count, duration, figure, percent, rate, score
@@ -12,19 +12,19 @@ from tierbench.results.datasheets import Arithmetic, Datasheet, DeviceList, Fact
 from tierbench.roofline.datasheet import COVERAGE
 from tierbench.wording import plural
 
-_COMMON: tuple[Arithmetic, ...] = ("fp32", "bf16", "fp16", "int8")
+_COMMON_PRECISIONS: tuple[Arithmetic, ...] = ("fp32", "bf16", "fp16", "int8")
 
 
 def catalogue_view(listed: DeviceList, page: bool) -> Sections:
     def other_peaks(sheet: Datasheet) -> str:
-        others = [(name, peak) for name, peak in sheet.peaks.items() if name not in _COMMON]
+        others = [(name, peak) for name, peak in sheet.peaks.items() if name not in _COMMON_PRECISIONS]
         return ", ".join(f"{name} {_scaled(peak, 1e12)}" for name, peak in others)
 
     note = "Peaks are without sparsity. `tierbench devices NAME` gives every figure with its source."
     table = Table("Devices (datasheet)", listed.devices, [note])
     table.add("device", lambda sheet: sheet.name, "word")
     table.add("kind", lambda sheet: sheet.kind, "word", wide=True)
-    for name in _COMMON:
+    for name in _COMMON_PRECISIONS:
         table.add(f"{name} TOP/s", [_scaled(sheet.peaks.get(name), 1e12) for sheet in listed.devices])
     table.add("other precisions, TOP/s", other_peaks, "prose", wide=True)
     table.add("memory GB/s", lambda sheet: _scaled(sheet.bandwidth, 1e9))
@@ -47,12 +47,12 @@ def datasheet_view(sheet: Datasheet, page: bool) -> Sections:
     facts += [("bandwidth", sheet.bandwidth, "B/s"), ("memory", sheet.memory, "B")]
     facts += [("on-chip memory", sheet.on_chip, "B"), ("power", sheet.power, "W")]
     sources = dict.fromkeys(fact.source for _, fact, _ in facts if fact)
-    marks = {source: f"[{number}]" for number, source in enumerate(sources, 1)}
+    footnotes = {source: f"[{number}]" for number, source in enumerate(sources, 1)}
     title = f"{sheet.title or sheet.name}{', a dataflow device' if sheet.dataflow else ''} (datasheet)"
-    table = Table(title, facts, [f"{mark} {text}" for text, mark in marks.items()], folded=False)
+    table = Table(title, facts, [f"{mark} {text}" for text, mark in footnotes.items()], folded=False)
     table.add("figure", [name for name, _, _ in facts], "word")
     table.add("value", [_quantity(fact.value, unit) if fact else None for _, fact, unit in facts])
-    table.add("source", [marks[fact.source] if fact else "" for _, fact, _ in facts], "word")
+    table.add("source", [footnotes[fact.source] if fact else "" for _, fact, _ in facts], "word")
     table.add("note", [fact.note or "" if fact else "not known" for _, fact, _ in facts], "prose")
     yield table
 
@@ -83,7 +83,7 @@ def results_view(results: Results, page: bool) -> Sections:
 def _summary_table(results: Results, by_device: dict[str, list[Record]]) -> Table[list[Record]]:
     fits = {sheet.name: sheet.fit for sheet in results.datasheets}
     errors = {name: f"{figure(fit.error_factor)}x" for name, fit in fits.items() if fit and fit.error_factor}
-    gives = {name: "estimates" if fit else "bounds" for name, fit in fits.items()}
+    prediction_kinds = {name: "estimates" if fit else "bounds" for name, fit in fits.items()}
     note = (
         f"The fit put {COVERAGE:.0%} of a device's networks within that factor, each left out of it in turn."
     )
@@ -95,7 +95,7 @@ def _summary_table(results: Results, by_device: dict[str, list[Record]]) -> Tabl
     table.add("networks", lambda records: len({record.model for record in records}))
     table.add("precisions", lambda records: " ".join(dict.fromkeys(r.precision for r in records)), "word")
     table.add("rows vary in", lambda records: " ".join(dict.fromkeys(r.variant for r in records)), "word")
-    table.add("predict gives", [gives.get(device, "nothing") for device in by_device], "word")
+    table.add("predict gives", [prediction_kinds.get(device, "nothing") for device in by_device], "word")
     table.add("estimates within", map(errors.get, by_device))
     return table
 
@@ -113,5 +113,7 @@ def _measurements_table(records: Sequence[Record]) -> Table[Record]:
     table.add("top-1 %", lambda record: score(record.top1))
     table.add("watts", lambda record: figure(record.power.loaded_watts if record.power else None))
     table.add("line of the file", lambda record: record.problem.get("line"))
-    table.add("doubts", lambda record: "; ".join(FLAGS.get(flag, flag) for flag in record.flags), "prose")
+    table.add(
+        "doubts", lambda record: "; ".join(FLAG_MEANINGS.get(flag, flag) for flag in record.flags), "prose"
+    )
     return table

@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 
 from tierbench.features.benchmark.view import decodes, kernels, layers, networks, roofs
-from tierbench.features.benchmark.view.records import absences, of_tier, power_sources, power_table
+from tierbench.features.benchmark.view.records import (
+    power_sources,
+    power_table,
+    records_of_tier,
+    unavailable_notes,
+)
 from tierbench.features.diagnose.measured import diagnose_results
 from tierbench.features.diagnose.view import diagnosis_cards
 from tierbench.render.facts import backend_labels, run_facts
@@ -16,54 +21,56 @@ _SLOWEST_LAYERS = 5
 
 
 def run_view(results: Results, page: bool) -> Sections:
-    """A page starts with the answer. The terminal ends with it, where it stays on the screen."""
+    """Shows a run. A page starts with the main results; the terminal ends with them, to keep them in view."""
     if page:
         yield from _page(results)
         return
-    whole, timed_layers = of_tier(results, 3), layers.layer_times(results)
+    network_runs, timed_layers = records_of_tier(results, 3), layers.layer_times(results)
     yield Text(run_facts(results))
-    if whole or timed_layers:
+    if network_runs or timed_layers:
         yield from roofs.accelerator_tables(results)
     else:
         yield from roofs.roof_tables(results)
         yield from roofs.scaling_sections(results.scaling)
-        yield from kernels.kernel_tables(of_tier(results, 1))
+        yield from kernels.kernel_tables(records_of_tier(results, 1))
         yield power_table(results, of_networks=False)
         yield from layers.kernel_sum_tables(results)
         yield from decodes.decode_tables(results.decodes)
     for each in timed_layers:
         yield from (layers.layers_table(each, scope) for scope in each.by_scope)
     if any(record.kernel_seconds for each in timed_layers for record in each.layers):
-        yield Text(layers.EXTRA_TIME, "note")
-    yield networks.speed_table(whole)
-    yield networks.sustained_table(whole)
-    yield from networks.loadgen_tables(whole)
+        yield Text(layers.EXTRA_TIME_NOTE, "note")
+    yield networks.speed_table(network_runs)
+    yield networks.sustained_table(network_runs)
+    yield from networks.loadgen_tables(network_runs)
     yield power_table(results, of_networks=True)
-    yield from networks.accuracy_tables(whole)
-    yield from (networks.front_table(each) for each in networks.trade_offs(whole) if each.accuracy_varies)
+    yield from networks.accuracy_tables(network_runs)
+    yield from (
+        networks.front_table(each) for each in networks.trade_offs(network_runs) if each.accuracy_varies
+    )
     yield _failures_table(results.records)
-    yield Text(networks.card_figures(networks.main_networks(whole)))
-    yield Text(absences(results))
+    yield Text(networks.gpu_latency_sentences(networks.main_networks(network_runs)))
+    yield Text(unavailable_notes(results))
     yield Text(results.warnings, "warning")
 
 
 def summary_view(results: Results, page: bool) -> Sections:
-    """What `run` prints. It leaves to the page any detail that would scroll off the screen."""
-    whole = of_tier(results, 3)
+    """Shows the summary that `run` prints. Details that would scroll off the screen are left to the page."""
+    network_runs = records_of_tier(results, 3)
     yield Text(run_facts(results))
     yield from roofs.roof_tables(results)
-    yield from kernels.precision_tables(of_tier(results, 1))
+    yield from kernels.precision_tables(records_of_tier(results, 1))
     yield from layers.kernel_sum_tables(results, _SLOWEST_LAYERS)
     # The tables of precisions already say which kernels are unsupported.
     yield _failures_table([r for r in results.records if r.tier == 3 or r.status != "unsupported"])
     for first in layers.layer_times(results)[:1]:
         yield layers.layers_table(first, next(iter(first.by_scope)), _SLOWEST_LAYERS)
-    for each in networks.trade_offs(whole):
+    for each in networks.trade_offs(network_runs):
         if each.accuracy_varies and each.cost is networks.LATENCY:
             yield networks.front_table(each)
-    yield networks.latency_table(networks.main_networks(whole))
-    yield Text(networks.card_figures(networks.main_networks(whole)))
-    yield Text(absences(results))
+    yield networks.latency_table(networks.main_networks(network_runs))
+    yield Text(networks.gpu_latency_sentences(networks.main_networks(network_runs)))
+    yield Text(unavailable_notes(results))
     yield Text(results.warnings, "warning")
 
 
@@ -73,59 +80,59 @@ def _page(results: Results) -> Sections:
     if failures := sum(record.status == "failed" for record in results.records):
         yield Text(f"{plural(failures, 'case')} failed. The reasons are under Conditions.", "failure")
     yield Text(results.warnings, "warning")
-    whole, single = of_tier(results, 3), of_tier(results, 1)
-    main = networks.main_networks(whole)
+    network_runs, kernel_runs = records_of_tier(results, 3), records_of_tier(results, 1)
+    main = networks.main_networks(network_runs)
     main_models = {record.model for record in main}
-    shipped = [record for record in whole if record.model not in main_models]
+    shipped = [record for record in network_runs if record.model not in main_models]
 
     yield Heading("Language models")
     yield from decodes.decode_tables(results.decodes)
     yield Heading("Whole networks", "The compute latency of one batch, without copying inputs and outputs.")
-    yield Text(networks.card_figures(main))
+    yield Text(networks.gpu_latency_sentences(main))
     yield from networks.headline_tables(main)
     yield networks.speed_table(main)
     yield power_table(results, of_networks=True)
-    yield networks.sustained_table(whole)
-    yield networks.sustained_plots(whole)
-    yield from networks.loadgen_tables(whole)
+    yield networks.sustained_table(network_runs)
+    yield networks.sustained_plots(network_runs)
+    yield from networks.loadgen_tables(network_runs)
     yield Heading("Speed by precision", "A MAC counts as two operations, however few its bits.")
     yield from kernels.precision_plots(results)
     yield Heading("Accuracy")
-    yield from map(networks.front_card, networks.trade_offs(whole))
+    yield from map(networks.front_card, networks.trade_offs(network_runs))
     yield networks.latency_table(shipped)
-    yield from networks.accuracy_tables(whole)
+    yield from networks.accuracy_tables(network_runs)
     yield networks.speed_table(shipped, "Latency and throughput of the shipped networks")
     yield Heading("Where the time goes", "The bound is the least time that the roofs allow.")
     yield from diagnosis_cards(list(diagnose_results(results).values()))
-    yield Heading("Layer by layer", layers.EXTRA_TIME)
+    yield Heading("Layer by layer", layers.EXTRA_TIME_NOTE)
     yield from layers.layer_cards(results)
     yield Heading("Networks as sums of kernels")
     yield from layers.kernel_sum_cards(results)
     yield Heading("What the device can do")
-    yield from kernels.precision_tables(single)
+    yield from kernels.precision_tables(kernel_runs)
     yield from roofs.roof_tables(results)
     yield from roofs.scaling_sections(results.scaling)
-    yield Heading("Rooflines", roofs.ROOFLINE_KEY)
-    yield from roofs.rooflines(results.roofs, single)
-    yield Heading("Backends against the roof", kernels.SHARES_KEY)
-    yield from kernels.share_plots(single)
+    yield Heading("Rooflines", roofs.ROOFLINE_CAPTION)
+    yield from roofs.rooflines(results.roofs, kernel_runs)
+    yield Heading("Backends against the roof", kernels.SHARE_PLOT_CAPTION)
+    yield from kernels.share_plots(kernel_runs)
     yield Heading("Every kernel", "Click a case for the command that reproduces it.")
-    yield from kernels.kernel_tables(single, folded=None if whole or results.networks else False)
+    yield from kernels.kernel_tables(kernel_runs, folded=None if network_runs or results.networks else False)
     yield power_table(results, of_networks=False)
     yield Heading("Conditions")
     yield _failures_table(results.records)
-    yield Card("", [Text(_conditions(results)), Text(absences(results))])
+    yield Card("", [Text(_condition_lines(results)), Text(unavailable_notes(results))])
 
 
-def _conditions(results: Results) -> Iterator[str]:
+def _condition_lines(results: Results) -> Iterator[str]:
     if host := results.host:
         yield f"{host.system}, {host.machine}, {size(host.memory_bytes)} of memory, Python {host.python}"
     for backend in results.backends:
         facts = [f"{backend.device} {backend.isa or ''}".strip(), *map(" ".join, backend.versions.items())]
         yield f"{backend.spec}: {'; '.join(facts) if backend.available else f'unavailable: {backend.reason}'}"
-    for whose, source in power_sources(results).items():
+    for owner, source in power_sources(results).items():
         if source.name:
-            yield f"Power{whose}: {source.name}, which covers {source.covers}"
+            yield f"Power{owner}: {source.name}, which covers {source.covers}"
     yield f"Operands: {results.distribution}; seed {results.seed}"
     yield f"tierbench {results.version}, results format {results.format}"
 

@@ -7,7 +7,7 @@ from tierbench.render.sections import Table, grouped
 from tierbench.render.text import duration, figure, percent, size
 from tierbench.results.schema import Decode
 
-_LEFT_OUT = (
+_CAVEAT = (
     "This adds up every block's products with weights and the output head's, each timed alone with cold "
     "weights. It leaves out attention and the KV cache, norms, activation functions and sampling, which cost "
     "more as the context grows. A runtime may save some time by merging or overlapping products."
@@ -15,11 +15,11 @@ _LEFT_OUT = (
 
 
 def decode_tables(decodes: Sequence[Decode]) -> Iterator[Table[Decode]]:
-    """Yields a table for each model and place."""
+    """Yields a table for each model on each set of CPUs or accelerator."""
     backend = backend_labels(decodes)
     for title, rows in grouped(decodes, lambda each: f"{each.model} on {placement_text(each)}").items():
         notes = dict.fromkeys(f"{each.precision}: {note}." for each in rows for note in each.notes)
-        table = Table(f"Decode of {title}, weight products only ({bases(rows)})", rows, [_LEFT_OUT, *notes])
+        table = Table(f"Decode of {title}, weight products only ({bases(rows)})", rows, [_CAVEAT, *notes])
         table.add("precision", lambda each: each.precision, "word")
         table.add("backend", backend, "word")
         if any(each.batch > 1 for each in rows):

@@ -4,7 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from tierbench.features.benchmark.view.records import add_engine_columns, flag_words, of_tier, record_notes
+from tierbench.features.benchmark.view.records import (
+    add_fpga_counter_columns,
+    flag_labels,
+    record_notes,
+    records_of_tier,
+)
 from tierbench.render import canvas
 from tierbench.render.canvas import GREY, INK, Figure, format_ticks, name_rows, write_beside
 from tierbench.render.facts import arithmetic_order, backend_labels, bases, placement_text
@@ -13,20 +18,20 @@ from tierbench.render.text import UNKNOWN, count, duration, figure, percent
 from tierbench.results import Record, Results
 from tierbench.results.statistics import BUSY_SHARE
 
-SHARES_KEY = (
+SHARE_PLOT_CAPTION = (
     "Each point is one problem's bound over its time, by the backend's fastest verified algorithm. Hollow "
     "points have cold weights. Winograd's bound counts the fewer operations that it executes, so it can be "
     "lower here and still faster."
 )
 _RUNNER_UP_COLOUR, _ROOF_COLOUR = "#98a2b3", "#eef0f4"
-_FEWEST_SIZES = 6  # with fewer, the points pile up, and a row for each backend shows more
+_MIN_SIZES_FOR_SIZE_AXIS = 6  # with fewer problem sizes the points overlap, so each backend gets a row
 
 
 def _commonest_shapes(records: Sequence[Record]) -> Iterator[list[Record]]:
     """Yields, for each device, the records of the shape that was timed on most backends and precisions."""
 
-    def coverage(alike: list[Record]) -> tuple[int, int]:
-        return len({(r.backend, r.precision) for r in alike if r.seconds}), alike[0].ops
+    def coverage(same_shape: list[Record]) -> tuple[int, int]:
+        return len({(r.backend, r.precision) for r in same_shape if r.seconds}), same_shape[0].ops
 
     for members in grouped(records, lambda record: record.accelerator and record.device).values():
         if any(record.seconds for record in members):
@@ -35,13 +40,13 @@ def _commonest_shapes(records: Sequence[Record]) -> Iterator[list[Record]]:
 
 
 def _by_precision(records: Sequence[Record]) -> list[list[Record]]:
-    """Groups the records by their arithmetic, the widest first. Each group starts with its fastest."""
+    """Groups the records by arithmetic precision, widest first. Each group starts with its fastest."""
     ranked = sorted(records, key=lambda record: (record.status != "ok", record.seconds or math.inf))
     groups = grouped(ranked, lambda record: record.arithmetic)
     return [groups[name] for name in sorted(groups, key=arithmetic_order)]
 
 
-def _note_names(backend: Callable[[Record], str]) -> list[Callable[[Record], str]]:
+def _kernel_namers(backend: Callable[[Record], str]) -> list[Callable[[Record], str]]:
     """Returns ways to name a kernel in a note, the shortest first."""
     return [
         backend,
@@ -57,11 +62,11 @@ def precision_tables(records: Sequence[Record]) -> list[Table[list[Record]]]:
 
 def _precision_table(records: Sequence[Record]) -> Table[list[Record]]:
     first, backend = records[0], backend_labels(records)
-    several_states = len({(placement_text(record), record.cache) for record in records}) > 1
+    settings_vary = len({(placement_text(record), record.cache) for record in records}) > 1
 
     def heading(record: Record) -> str:
-        state = [record.cache] if record.accelerator else [placement_text(record), record.cache]
-        return ", ".join([backend(record), *(state if several_states else [])])
+        settings = [record.cache] if record.accelerator else [placement_text(record), record.cache]
+        return ", ".join([backend(record), *(settings if settings_vary else [])])
 
     def cell(name: str, row: list[Record]) -> Cell:
         record = next((each for each in row if heading(each) == name), None)
@@ -69,15 +74,15 @@ def _precision_table(records: Sequence[Record]) -> Table[list[Record]]:
             return Cell(record.status if record and record.status != "unsupported" else UNKNOWN)
         if record.status == "inexact":
             return Cell(f"inexact: {figure(record.gops)}")
-        wins = record is row[0] and sum(each.status == "ok" for each in row) > 1
-        return Cell(f"{figure(record.gops)} ({percent(record.roof_share)})", best=wins)
+        is_fastest = record is row[0] and sum(each.status == "ok" for each in row) > 1
+        return Cell(f"{figure(record.gops)} ({percent(record.roof_share)})", best=is_fastest)
 
-    # Each backend's fastest algorithm stands for it.
+    # Only the fastest algorithm of each backend is shown.
     rows = [[alike[0] for alike in grouped(row, heading).values()] for row in _by_precision(records)]
     setting = [f"{first.problem.get('kind')} {first.shape}"]
-    setting += [placement_text(first)] if first.accelerator or not several_states else []
-    setting += [] if several_states else [f"weights {first.cache}"]
-    notes = record_notes([record for row in rows for record in row], _note_names(heading))
+    setting += [placement_text(first)] if first.accelerator or not settings_vary else []
+    setting += [] if settings_vary else [f"weights {first.cache}"]
+    notes = record_notes([record for row in rows for record in row], _kernel_namers(heading))
     table = Table(f"GOP/s (and share of roof): {', '.join(setting)} ({bases(records)})", rows, notes)
     table.add("precision", lambda row: row[0].arithmetic, "word")
     for name in dict.fromkeys(map(heading, records)):
@@ -87,7 +92,7 @@ def _precision_table(records: Sequence[Record]) -> Table[list[Record]]:
 
 def precision_plots(results: Results) -> Iterator[Plot]:
     """Yields a plot for each device that has verified kernels of one shape in several precisions."""
-    verified = [record for record in of_tier(results, 1) if record.status == "ok" and record.gops]
+    verified = [record for record in records_of_tier(results, 1) if record.status == "ok" and record.gops]
     for members in _commonest_shapes(verified):
         records = max(grouped(members, lambda r: (placement_text(r), r.cache)).values(), key=len)
         first, rows = records[0], _by_precision(records)
@@ -103,33 +108,33 @@ def precision_plots(results: Results) -> Iterator[Plot]:
 
 
 def _draw_precisions(rows: Sequence[Sequence[Record]], plot: Figure) -> None:
-    """Takes each precision on its fastest backend, so that a weak kernel cannot make a ratio look large."""
+    """Draws each precision's fastest backend, so that a weak kernel cannot make a speed-up look large."""
     axes, backend, widest = plot.add_subplot(), backend_labels(r for row in rows for r in row), rows[0][0]
-    for place, (best, *others) in enumerate(rows):
+    for position, (best, *others) in enumerate(rows):
         gops = best.gops or 0
-        axes.barh(place, gops / best.roof_share if best.roof_share else 0, 0.48, color=_ROOF_COLOUR)
-        axes.barh(place, gops, 0.48, color=canvas.precision_colour(best.arithmetic))
-        gain = f"  ({gops / (widest.gops or 1):.1f}x {widest.arithmetic})" if place else ""
-        write_beside(axes, (gops, place), f"{figure(gops)}  {backend(best)}{gain}")
+        axes.barh(position, gops / best.roof_share if best.roof_share else 0, 0.48, color=_ROOF_COLOUR)
+        axes.barh(position, gops, 0.48, color=canvas.precision_colour(best.arithmetic))
+        gain = f"  ({gops / (widest.gops or 1):.1f}x {widest.arithmetic})" if position else ""
+        write_beside(axes, (gops, position), f"{figure(gops)}  {backend(best)}{gain}")
         if second := next((each for each in others if backend(each) != backend(best)), None):
-            axes.barh(place + 0.39, second.gops or 0, 0.18, color=_RUNNER_UP_COLOUR)
+            axes.barh(position + 0.39, second.gops or 0, 0.18, color=_RUNNER_UP_COLOUR)
             text = f"{figure(second.gops)}  {backend(second)}"
-            write_beside(axes, (second.gops or 0, place + 0.42), text, color=GREY, size=7)
+            write_beside(axes, (second.gops or 0, position + 0.42), text, color=GREY, size=7)
     name_rows(axes, [row[0].arithmetic for row in rows])
     format_ticks(axes.xaxis, figure)
     axes.set(xlabel="GOP/s", xlim=(0, 1.3 * axes.get_xlim()[1]), ylim=(len(rows) - 0.35, -0.4))
 
 
 def share_plots(records: Sequence[Record]) -> Iterator[Plot]:
-    """Yields a plot of the verified cases for each precision, kind of problem and set of CPUs."""
+    """Yields a plot of verified cases' shares of the roof, per precision, kind of problem and set of CPUs."""
     ranked = [record for record in records if record.status == "ok" and record.roof_share]
     backend = backend_labels(ranked)
     backends = list(dict.fromkeys(map(backend, ranked)))  # so that each keeps its colour from plot to plot
     ranked.sort(key=lambda record: (record.problem["kind"] != "gemm", arithmetic_order(record.arithmetic)))
     groups = grouped(ranked, lambda r: f"{r.arithmetic} {r.problem['kind']}, {placement_text(r)}")
     for title, members in groups.items():
-        series = {name: _fastest_algorithms(own) for name, own in grouped(members, backend).items()}
-        by_size = len({record.ops for record in members}) >= _FEWEST_SIZES
+        series = {name: _fastest_algorithms(group) for name, group in grouped(members, backend).items()}
+        by_size = len({record.ops for record in members}) >= _MIN_SIZES_FOR_SIZE_AXIS
         inches = (4.8, 3.1 if by_size else 0.7 + 0.24 * len(series))
         if len(members) > 1:
             draw = partial(_draw_shares, series, backends, by_size)
@@ -185,7 +190,7 @@ def kernel_tables(records: Sequence[Record], folded: bool | None = None) -> Iter
     for setting, members in grouped(timed, lambda r: f"{placement_text(r)}, weights {r.cache}").items():
         rows = [record for alike in grouped(members, lambda r: repr(r.problem)).values() for record in alike]
         measured = members[0].basis != "simulated"  # a simulation has one sample, and no times of the host
-        notes = record_notes(rows, _note_names(backend))
+        notes = record_notes(rows, _kernel_namers(backend))
         table = Table(f"Kernels on {setting} ({bases(rows)})", rows, notes, folded=folded)
         table.add("case", case, "name")
         table.add("shape", lambda record: record.shape, "word", wide=True)
@@ -203,8 +208,8 @@ def kernel_tables(records: Sequence[Record], folded: bool | None = None) -> Iter
         table.add("GOP/s", lambda record: figure(record.gops))
         table.add("share of roof", lambda r: "inexact" if r.status == "inexact" else percent(r.roof_share))
         table.add("limited by", lambda record: record.limit, "word")
-        add_engine_columns(table)
-        table.add("remarks", flag_words, "prose", wide=True)
+        add_fpga_counter_columns(table)
+        table.add("remarks", flag_labels, "prose", wide=True)
         if measured:
             table.add("compile time", lambda record: duration(record.compile_seconds or None), wide=True)
             table.add("prepare time", lambda record: duration(record.prepare_seconds), wide=True)

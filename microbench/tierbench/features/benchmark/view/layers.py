@@ -6,7 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tierbench.features.benchmark.view.records import add_engine_columns, network_name, of_tier, record_notes
+from tierbench.features.benchmark.view.records import (
+    add_fpga_counter_columns,
+    network_name,
+    record_notes,
+    records_of_tier,
+)
 from tierbench.render import canvas
 from tierbench.render.canvas import BLUE, ORANGE, PALE_BLUE, PALE_GREY, Figure
 from tierbench.render.facts import backend_and_placement, bases
@@ -16,49 +21,51 @@ from tierbench.results import Network, Record, Results
 from tierbench.results.schema import NetworkStep
 from tierbench.wording import plural
 
-EXTRA_TIME = (
+EXTRA_TIME_NOTE = (
     "A layer's extra time, beyond its kernels alone, goes on moving data and on its fused bias and "
     "activation. It is negative where fusing, a kept layout or a warm cache saves time. A block's or "
     "a stage's also includes its layers that have no kernel time, such as pools."
 )
-_KERNEL_SUM = "Each GEMM or convolution was timed alone, so their sum is not the network's latency."
-_CLOCK_SHARE = 0.2  # if the layers' sum exceeds a whole run by under this share of the sum, it may be noise
+_KERNEL_SUM_NOTE = "Each GEMM or convolution was timed alone, so their sum is not the network's latency."
+# Timer overhead is reported if the layers' sum exceeds a whole run by more than this share of the sum.
+_NOTABLE_TIMER_SHARE = 0.2
 _PALE_GREEN = "#cdebd8"
 _MOST_NAMED_BARS = 90
-_FEWEST_PLACES = 12  # the axis has room for at least this many bars, so that a few are not drawn very wide
-# One series: its label, colour, bar width, and each bar's seconds. Later series are drawn in front.
-_Bars = tuple[str, str, float, Sequence[float | None]]
+_MIN_BAR_SLOTS = 12  # the axis has room for at least this many bars, so that a few are not drawn very wide
+# A series has a label, colour, bar width, and each bar's seconds. Later series are drawn in front.
+_BarSeries = tuple[str, str, float, Sequence[float | None]]
 
 
 @dataclass(frozen=True)
 class LayerTimes:
-    """The records of one network's parts on one backend."""
+    """Holds the timed layers, blocks and stages of one network on one backend."""
 
     title: str
-    whole: Record | None
-    by_scope: dict[str, list[Record]]  # its layers, and then its blocks and its stages
+    whole: Record | None  # the tier 3 record of the whole network
+    by_scope: dict[str, list[Record]]  # the keys are "layer", "block" and "stage", in that order
 
     @property
     def layers(self) -> list[Record]:
         return next(iter(self.by_scope.values()))
 
 
-def _sum(seconds: Iterable[float | None]) -> float | None:
-    """Adds up the times that are known."""
+def _sum_known(seconds: Iterable[float | None]) -> float | None:
     known = [each for each in seconds if each is not None]
     return sum(known) if known else None
 
 
 def layer_times(results: Results) -> list[LayerTimes]:
-    wholes = {record.key: record for record in of_tier(results, 3)}
-    timed = grouped((each for each in of_tier(results, 2) if each.seconds), lambda each: each.network_key)
-    firsts, found = [members[0] for members in timed.values()], []
+    networks = {record.key: record for record in records_of_tier(results, 3)}
+    timed = grouped(
+        (each for each in records_of_tier(results, 2) if each.seconds), lambda each: each.network_key
+    )
+    first_records, found = [members[0] for members in timed.values()], []
     for key, members in timed.items():
         first = members[0]
         batch = f", batch {first.batch}" if first.batch > 1 else ""
-        where = backend_and_placement(first, firsts)
+        where = backend_and_placement(first, first_records)
         title = f"{network_name(first)}{batch} on {where} ({bases(members)})"
-        found.append(LayerTimes(title, wholes.get(key or ""), grouped(members, lambda r: str(r.scope))))
+        found.append(LayerTimes(title, networks.get(key or ""), grouped(members, lambda r: str(r.scope))))
     return found
 
 
@@ -75,16 +82,19 @@ def layers_table(times: LayerTimes, scope: str, slowest: int | None = None) -> T
     table.add("precision", lambda record: record.precision, "word", wide=True)
     for heading, total in _time_cells(records).items():
         table.add(heading, [row[heading] for row in rows], total=total if has_total else "")
-    add_engine_columns(table, times.whole if has_total else None)
+    add_fpga_counter_columns(table, times.whole if has_total else None)
     table.add("estimated energy", lambda r: energy(r.power.joules_per_call if r.power else None), wide=True)
     table.add("shape", lambda record: record.shape, "word", wide=True)
     return table
 
 
 def _time_cells(records: Sequence[Record]) -> dict[str, str]:
-    """Returns the cells of one record, or of the sum of several, by heading."""
-    bound, kernels = _sum(r.bound_seconds for r in records), _sum(r.kernel_seconds for r in records)
-    seconds, extra = _sum(r.seconds for r in records), _sum(r.movement_seconds for r in records)
+    """Returns the time columns' cells by heading, for one record or for the sum of several."""
+    bound, kernels = (
+        _sum_known(r.bound_seconds for r in records),
+        _sum_known(r.kernel_seconds for r in records),
+    )
+    seconds, extra = _sum_known(r.seconds for r in records), _sum_known(r.movement_seconds for r in records)
     extra_share = f"{round(100 * extra / kernels):+,}%" if kernels and extra is not None else UNKNOWN
     low, high = records[0].interval_seconds or (0, 0)
     if len(records) == 1 and records[0].basis != "simulated" and kernels and low <= kernels <= high:
@@ -105,16 +115,16 @@ def _roof_share(bound: float | None, seconds: float | None) -> str:
 
 def _layer_notes(records: Sequence[Record], whole: Record | None, scope: str) -> Iterator[str]:
     yield from record_notes(records, [lambda record: record.name], ["above-roof"])
-    if bare := [record for record in records if record.not_timed]:
-        reasons = "; ".join(dict.fromkeys(record.not_timed or "" for record in bare))
-        seconds = duration(_sum(record.seconds for record in bare))
-        yield f"No kernel time for {plural(len(bare), scope)} ({seconds} in the network): {reasons}."
+    if untimed := [record for record in records if record.not_timed]:
+        reasons = "; ".join(dict.fromkeys(record.not_timed or "" for record in untimed))
+        seconds = duration(_sum_known(record.seconds for record in untimed))
+        yield f"No kernel time for {plural(len(untimed), scope)} ({seconds} in the network): {reasons}."
     if whole and whole.host_steps:
         yield f"On the host, and so in none of these times: {', '.join(whole.host_steps)}."
     if scope == "layer" and whole:
         yield f"A whole run, without timing each layer, takes {duration(whole.seconds)}."
-        timed = sum(record.seconds or 0 for record in records)
-        if (excess := timed - (whole.seconds or math.inf)) > _CLOCK_SHARE * timed:
+        sum_seconds = sum(record.seconds or 0 for record in records)
+        if (excess := sum_seconds - (whole.seconds or math.inf)) > _NOTABLE_TIMER_SHARE * sum_seconds:
             yield f"So timing adds about {duration(excess / len(records))} to each layer's extra time."
 
 
@@ -124,12 +134,12 @@ def layer_cards(results: Results) -> Iterator[Card]:
         summary = Table(f"The sum of {plural(len(records), records[0].scope)}", [times])
         for heading, cell in _time_cells(records).items():
             summary.add(heading, [cell], "headline")
-        if (untimed := _sum(r.seconds for r in records if r.kernel_seconds is None)) is not None:
+        if (untimed := _sum_known(r.seconds for r in records if r.kernel_seconds is None)) is not None:
             summary.notes.append(
                 f"Layers with no kernel time take {duration(untimed)}, which is not extra time."
             )
         extras = [(record, record.movement_seconds or 0) for record in records]
-        series: list[_Bars] = [
+        series: list[_BarSeries] = [
             ("time saved", _PALE_GREEN, 0.8, [r.kernel_seconds if extra < 0 else 0 for r, extra in extras]),
             ("extra time", ORANGE, 0.8, [r.seconds if extra > 0 else 0 for r, extra in extras]),
             ("kernels alone", PALE_BLUE, 0.8, [min(r.kernel_seconds or 0, r.seconds or 0) for r in records]),
@@ -142,7 +152,7 @@ def layer_cards(results: Results) -> Iterator[Card]:
 
 
 def kernel_sum_tables(results: Results, slowest: int | None = None) -> Iterator[Section]:
-    """Yields the steps of each network that was not timed whole."""
+    """Yields a table of the steps and their kernel times for each network that was not timed whole."""
     for network in results.networks:
         if network.seconds is None:
             table = _steps_table(network, results, slowest)
@@ -150,12 +160,12 @@ def kernel_sum_tables(results: Results, slowest: int | None = None) -> Iterator[
 
 
 def kernel_sum_cards(results: Results) -> Iterator[Card]:
-    """Yields the steps of each network whose layers were not timed within whole runs."""
-    has_layers = {record.network_key for record in of_tier(results, 2)} - {None}
+    """Yields a card of steps and kernel times for each network whose layers were not timed in whole runs."""
+    has_layers = {record.network_key for record in records_of_tier(results, 2)} - {None}
     for network in results.networks:
         if network.record_key in has_layers or not (network.kernel_seconds or network.seconds is None):
             continue
-        summary = Table("", [network] if network.kernel_seconds else [], [_KERNEL_SUM])
+        summary = Table("", [network] if network.kernel_seconds else [], [_KERNEL_SUM_NOTE])
         summary.add("kernel time", [duration(network.kernel_seconds)], "headline")
         summary.add("their bound", [duration(network.timed_bound_seconds)], "headline")
         summary.add("bound of all steps", [duration(network.bound_seconds)], "headline")
@@ -167,7 +177,7 @@ def kernel_sum_cards(results: Results) -> Iterator[Card]:
 
 
 def _steps_table(network: Network, results: Results, slowest: int | None = None) -> Table[NetworkStep]:
-    """Lists the steps, or only the `slowest` few. The total covers all that were timed."""
+    """Lists the steps, or only the `slowest` few. The total covers every timed step."""
     steps, bound, seconds = network.steps, network.timed_bound_seconds, network.kernel_seconds
     timed = [step for step in steps if step.kernel_seconds is not None]
     ordered = sorted(steps, key=lambda step: -(step.kernel_seconds or 0)) if slowest else steps
@@ -206,9 +216,9 @@ def _step_notes(network: Network) -> Iterator[str]:
 def _steps_plot(network: Network) -> Plot:
     bars = [(step.name, step.kernel_seconds, step.bound_seconds or 0) for step in network.steps]
     untimed = [bound for _, seconds, bound in bars if seconds is None]
-    if len(bars) > _MOST_NAMED_BARS and untimed:  # they share one bar at the end
+    if len(bars) > _MOST_NAMED_BARS and untimed:  # the untimed steps share one bar at the end
         bars = [*(bar for bar in bars if bar[1]), (f"{len(untimed)} not timed", None, sum(untimed))]
-    series: list[_Bars] = [
+    series: list[_BarSeries] = [
         ("kernel time", PALE_BLUE, 0.8, [seconds for _, seconds, _ in bars]),
         ("bound", BLUE, 0.4, [bound if seconds else None for _, seconds, bound in bars]),
         ("bound of an untimed step", ORANGE, 0.4, [0 if seconds else bound for _, seconds, bound in bars]),
@@ -216,13 +226,13 @@ def _steps_plot(network: Network) -> Plot:
     return Plot("", (10, 3.8), partial(_draw_bars, [name for name, _, _ in bars], series))
 
 
-def _draw_bars(names: Sequence[str], series: Sequence[_Bars], plot: Figure) -> None:
+def _draw_bars(names: Sequence[str], series: Sequence[_BarSeries], plot: Figure) -> None:
     axes = plot.add_subplot()
     for name, colour, width, seconds in series:
         if bars := [(place, value) for place, value in enumerate(seconds) if value]:
             places, heights = zip(*bars, strict=True)
             axes.bar(places, heights, width, color=colour, label=name)
-    axes.set_xlim(-1, max(len(names), _FEWEST_PLACES))
+    axes.set_xlim(-1, max(len(names), _MIN_BAR_SLOTS))
     canvas.format_ticks(axes.yaxis, duration)
     axes.grid(axis="y")
     canvas.legend_above(axes, len(series))

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from tierbench.features.benchmark.view.records import (
-    add_engine_columns,
+    add_fpga_counter_columns,
     network_name,
     record_notes,
     remarks,
     simulation_notes,
 )
-from tierbench.features.benchmark.view.roofs import throttling
+from tierbench.features.benchmark.view.roofs import throttling_text
 from tierbench.models.trained import TRAINED_NAMES
 from tierbench.render import canvas
 from tierbench.render.canvas import ALARM, BLUE, GREY, INK, Axes, Figure, Point
@@ -23,8 +23,8 @@ from tierbench.results.schema import Evaluation, Sustained
 from tierbench.results.statistics import pareto_front
 from tierbench.wording import listing, plural
 
-# How each setting is written in a cell, and in a title.
-_SETTINGS: dict[str, tuple[Callable[[Record], object], Callable[[Record], str]]] = {
+# Each setting has two formatters: the first for a table cell, and the second for a title.
+_FORMATTERS: dict[str, tuple[Callable[[Record], object], Callable[[Record], str]]] = {
     "batch": (lambda record: record.batch, lambda record: f"batch {record.batch}"),
     "threads": (lambda record: record.threads, lambda record: plural(record.threads, "thread")),
     "cores": (lambda record: record.placement or "", lambda record: record.placement or ""),
@@ -36,7 +36,7 @@ _SETTINGS: dict[str, tuple[Callable[[Record], object], Callable[[Record], str]]]
 _MOST_HEADLINES = 4
 _FEWEST_RUNS_FOR_P99 = 100
 _INTERVAL_COLOUR = "#e3ebf8"
-_PLOT_KEY = (
+_PARETO_CAPTION = (
     "The named points are the Pareto front, and the pale stripes are their 95% intervals. "
     "A point has the colour of the precision that does most of its work."
 )
@@ -52,9 +52,9 @@ class Labels:
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
         self.backend = backend_labels(records)
-        self._applicable = {name: [r for r in records if _applies(name, r)] for name in _SETTINGS}
+        self._applicable = {name: [r for r in records if _applies(name, r)] for name in _FORMATTERS}
         self._varied = [
-            name for name, (cell, _) in _SETTINGS.items() if len(set(map(cell, self._applicable[name]))) > 1
+            name for name, (cell, _) in _FORMATTERS.items() if len(set(map(cell, self._applicable[name]))) > 1
         ]
         # Ways to name a record in a note, the shortest first.
         self.names = [
@@ -65,14 +65,14 @@ class Labels:
         ]
 
     def label(self, record: Record, with_backend: bool = True) -> str:
-        settings = [_SETTINGS[name][1](record) for name in self._varied if _applies(name, record)]
+        settings = [_FORMATTERS[name][1](record) for name in self._varied if _applies(name, record)]
         name = f"{network_name(record)} on {self.backend(record)}" if with_backend else network_name(record)
         return ", ".join(filter(None, [name, *settings]))
 
     def title(self, subject: str, basis: str | None = None) -> str:
         shared = [
-            say(self._applicable[name][0])
-            for name, (_, say) in _SETTINGS.items()
+            title_text(self._applicable[name][0])
+            for name, (_, title_text) in _FORMATTERS.items()
             if name not in self._varied and self._applicable[name]
         ]
         shared.append(" and ".join(dict.fromkeys(r.accelerator for r in self._records if r.accelerator)))
@@ -94,24 +94,28 @@ class Labels:
         else:
             table.add("network", network_name, "name")
         for name in self._varied:
-            table.add(name, [str(_SETTINGS[name][0](r)) if _applies(name, r) else "" for r in rows], "word")
+            table.add(name, [str(_FORMATTERS[name][0](r)) if _applies(name, r) else "" for r in rows], "word")
         return table
 
 
 def main_networks(records: Sequence[Record]) -> list[Record]:
-    """Returns the records to show first. The shipped models, which have a Pareto plot, give way to others."""
+    """Returns the records to show first.
+
+    The shipped models are left out if there are several and another model was timed, since they have their
+    own Pareto plot.
+    """
     others = [record for record in records if record.model not in TRAINED_NAMES]
     shipped = {record.model for record in records} & set(TRAINED_NAMES)
     return others if any(record.seconds for record in others) and len(shipped) > 1 else list(records)
 
 
-def _across_backends(records: Sequence[Record]) -> list[list[Record]]:
+def _group_across_backends(records: Sequence[Record]) -> list[list[Record]]:
     """Groups records that differ only in backend. An accelerator joins the CPU group with most threads."""
     on_cpu = [record for record in records if not record.accelerator]
-    widest = placement_text(max(on_cpu, key=lambda r: (-r.streams, r.threads))) if on_cpu else ""
+    most_threads = placement_text(max(on_cpu, key=lambda r: (-r.streams, r.threads))) if on_cpu else ""
 
     def case(record: Record) -> tuple[object, ...]:
-        where = widest if record.accelerator else placement_text(record)
+        where = most_threads if record.accelerator else placement_text(record)
         return network_name(record), record.problem.get("digest"), record.batch, where, record.streams
 
     return list(grouped(records, case).values())
@@ -135,9 +139,9 @@ def latency_table(records: Sequence[Record]) -> Table[Record] | None:
     """Returns a table with a column for each backend, and each row's fastest verified one marked."""
     if not any(record.seconds for record in records):
         return None
-    labels, groups = Labels(records), _across_backends(records)
+    labels, groups = Labels(records), _group_across_backends(records)
     simulated = [record for record in records if record.basis == "simulated" and record.seconds]
-    notes = [*remarks(records, _fallbacks, labels.names), *simulation_notes(simulated)]
+    notes = [*remarks(records, _fallback_notes, labels.names), *simulation_notes(simulated)]
     if any(record.host_steps for record in simulated):
         notes.append("Nor are the steps that run on the host, which the report names.")
     rows = [min(group, key=lambda record: bool(record.accelerator)) for group in groups]
@@ -148,23 +152,23 @@ def latency_table(records: Sequence[Record]) -> Table[Record] | None:
     return table
 
 
-def card_figures(records: Sequence[Record]) -> Iterator[str]:
-    """Yields a sentence for each card and network: the fastest verified time, and whose it is."""
-    on_cards = [r for r in records if r.accelerator and r.basis == "measured" and r.status == "ok"]
-    cases = grouped(on_cards, lambda r: (r.device, network_name(r), r.problem.get("digest"), r.batch))
+def gpu_latency_sentences(records: Sequence[Record]) -> Iterator[str]:
+    """Yields a sentence for each GPU and network, with each runtime's verified time, fastest first."""
+    on_gpus = [r for r in records if r.accelerator and r.basis == "measured" and r.status == "ok"]
+    cases = grouped(on_gpus, lambda r: (r.device, network_name(r), r.problem.get("digest"), r.batch))
     for group in list(cases.values())[:_MOST_HEADLINES]:
         best, *others = sorted(group, key=lambda record: record.seconds or 0)
         network = network_name(best) + f" at batch {best.batch}" * (best.batch > 1)
         rest = ", ".join(f"{duration(record.seconds)} with {stack_name(record)}" for record in others)
-        card = f"{best.accelerator} ({best.device})"
-        yield f"{card} runs {network} in {duration(best.seconds)}, with {stack_name(best)}" + (
+        gpu = f"{best.accelerator} ({best.device})"
+        yield f"{gpu} runs {network} in {duration(best.seconds)}, with {stack_name(best)}" + (
             f", against {rest}." if rest else "."
         )
 
 
 def headline_tables(records: Sequence[Record]) -> Iterator[Section | None]:
     """Yields a bar chart of the backends for each of a few networks, or else one table of them all."""
-    groups = _across_backends([record for record in records if record.seconds])
+    groups = _group_across_backends([record for record in records if record.seconds])
     if len(groups) > _MOST_HEADLINES and (table := latency_table(records)):
         table.folded = False
         yield table
@@ -191,11 +195,11 @@ def _headline_table(group: Sequence[Record]) -> Table[Record]:
 
 
 def speed_table(records: Sequence[Record], subject: str = "Latency and throughput") -> Table[Record]:
-    groups = _across_backends([record for record in records if record.seconds])
+    groups = _group_across_backends([record for record in records if record.seconds])
     timed = [record for group in groups for record in group]
     labels = Labels(timed)
     notes = [*_speed_notes(timed), *record_notes(timed, labels.names)]
-    notes += remarks(timed, lambda record: [*_fallbacks(record), *record.notes], labels.names)
+    notes += remarks(timed, lambda record: [*_fallback_notes(record), *record.notes], labels.names)
     table = labels.table(subject, timed, notes)
     table.add("compute latency", [_latency_cell(record, group) for group in groups for record in group])
     table.add("with transfers", lambda record: duration(record.system_seconds))
@@ -204,7 +208,7 @@ def speed_table(records: Sequence[Record], subject: str = "Latency and throughpu
     table.add("inputs/s", lambda record: rate(record.throughput()))
     table.add("GOP/s", lambda record: figure(record.gops))
     table.add("share of roof", lambda record: percent(record.roof_share))
-    add_engine_columns(table)
+    add_fpga_counter_columns(table)
     table.add("peak memory", lambda record: size(record.peak_memory_bytes))
     return table
 
@@ -220,7 +224,7 @@ def _speed_notes(records: Sequence[Record]) -> Iterator[str]:
         yield "Where a case has no percentiles, its inputs/s follows from its undisturbed latency."
 
 
-def _fallbacks(record: Record) -> Iterator[str]:
+def _fallback_notes(record: Record) -> Iterator[str]:
     if record.basis == "simulated":  # its notes already name the fallbacks, and the work that its time omits
         return
     target = "the CPU" if record.provider or record.device != "cpu" else "native"
@@ -233,16 +237,16 @@ def sustained_table(records: Sequence[Record]) -> Table[Record]:
     records = [record for record in records if record.sustained]
     runs = [record.sustained for record in records if record.sustained]
     settings = {"governor": [run.governor for run in runs], "power mode": [run.power_mode for run in runs]}
-    notes, unread = [], []
+    notes, unreadable = [], []
     for name, values in settings.items():
         if any(values):
             notes.append(f"{name.capitalize()}: {'; '.join(dict.fromkeys(filter(None, values)))}.")
         elif not all(record.accelerator for record in records):
-            unread.append(name)
+            unreadable.append(name)
     if all(run.peak_celsius is None for run in runs):
-        unread.append("temperature")
-    if unread:
-        notes.append(f"Not readable on this machine: {', '.join(unread)}.")
+        unreadable.append("temperature")
+    if unreadable:
+        notes.append(f"Not readable on this machine: {', '.join(unreadable)}.")
 
     def temperatures(run: Sustained) -> str:
         readings = [each for each in (run.start_celsius, run.peak_celsius) if each is not None]
@@ -256,11 +260,11 @@ def sustained_table(records: Sequence[Record]) -> Table[Record]:
     table.add("run for", [duration(run.seconds) for run in runs])
     table.add("burst inputs/s", [rate(run.burst_inputs_per_second) for run in runs])
     table.add("steady inputs/s", [rate(run.steady_inputs_per_second) for run in runs])
-    kept = [run.steady_inputs_per_second / run.burst_inputs_per_second for run in runs]
-    table.add("share of burst", map(percent, kept))
+    steady_shares = [run.steady_inputs_per_second / run.burst_inputs_per_second for run in runs]
+    table.add("share of burst", map(percent, steady_shares))
     table.add("deg C", map(temperatures, runs))
     table.add("GHz", map(clocks, runs))
-    table.add("throttled", [throttling(run.state) for run in runs])
+    table.add("throttled", [throttling_text(run.state) for run in runs])
     return table
 
 
@@ -315,9 +319,11 @@ def _scenario_table(name: str, records: Sequence[Record]) -> Table[Record]:
 
 @dataclass(frozen=True)
 class Cost:
+    """A metric that is traded against accuracy. Lower is better, unless `maximize` is set."""
+
     name: str
-    of: Callable[[Record], float | None]
-    show: Callable[[float | None], str]
+    value_of: Callable[[Record], float | None]
+    format_value: Callable[[float | None], str]
     maximize: bool = False
 
 
@@ -328,7 +334,7 @@ _ENERGY = Cost("energy per input", lambda r: r.power.joules_per_input if r.power
 
 @dataclass(frozen=True)
 class TradeOff:
-    """Verified records that were evaluated on the same data, and their Pareto front of accuracy and cost."""
+    """Holds verified records that were evaluated on the same data, and their accuracy-cost Pareto front."""
 
     data: Evaluation
     cost: Cost
@@ -337,30 +343,33 @@ class TradeOff:
     @cached_property
     def front(self) -> Sequence[Record]:
         cost = self.cost
-        return pareto_front(self.records, accuracy=lambda r: r.top1, cost=cost.of, maximize=cost.maximize)
+        return pareto_front(
+            self.records, accuracy=lambda r: r.top1, cost=cost.value_of, maximize=cost.maximize
+        )
 
     @property
     def accuracy_varies(self) -> bool:
-        """If it does not, the front only repeats the fastest row of the table of speeds."""
+        """Whether top-1 accuracies differ. If not, the front only repeats the speed table's fastest row."""
         return len({record.top1 for record in self.records}) > 1
 
-    def place(self, record: Record) -> Point:
-        return self.cost.of(record) or 0, record.top1 or 0
+    def point(self, record: Record) -> Point:
+        return self.cost.value_of(record) or 0, record.top1 or 0
 
 
 def trade_offs(records: Sequence[Record]) -> Iterator[TradeOff]:
     for data, members in _by_dataset(records):
         for cost in (LATENCY, _THROUGHPUT, _ENERGY):
-            verified = [r for r in members if r.status == "ok" and r.top1 is not None and cost.of(r)]
-            for ranked in grouped(verified, partial(_instrument, cost)).values():
+            verified = [r for r in members if r.status == "ok" and r.top1 is not None and cost.value_of(r)]
+            for ranked in grouped(verified, partial(_cost_source, cost)).values():
                 if len(ranked) > 1:
                     yield TradeOff(data, cost, ranked)
 
 
-def _instrument(cost: Cost, record: Record) -> str | None:
-    """Costs share a Pareto front only if one instrument gave them.
+def _cost_source(cost: Cost, record: Record) -> str | None:
+    """Returns a key for what produced the record's cost. Only records with equal keys share a Pareto front.
 
-    A simulated time leaves out the host's work. An accelerator has its own sensor, unless a meter covers all.
+    A simulated time is kept apart because it leaves out the host's work. Energy is kept apart by device,
+    because an accelerator has its own sensor, unless an external meter covered the whole machine.
     """
     if cost is not _ENERGY:
         return "simulator" if record.basis == "simulated" else None
@@ -387,9 +396,9 @@ def _accuracy_table(data: Evaluation, records: Sequence[Record]) -> Table[Record
 
     # Threads and streams do not change the outputs, so cases that differ only in those share a row.
     rows = {(network_name(r), backend(r), _top1(r), _top5(r), agreement(r)): r for r in records}.values()
-    stated = dict.fromkeys(record.evaluation.preprocessing for record in rows if record.evaluation)
+    preprocessings = dict.fromkeys(record.evaluation.preprocessing for record in rows if record.evaluation)
     title = f"Accuracy on {data.dataset}, {plural(data.inputs, 'input')} ({bases(rows)})"
-    table = Table(title, rows, [f"Preprocessing: {'; '.join(stated).removesuffix('.')}."])
+    table = Table(title, rows, [f"Preprocessing: {'; '.join(preprocessings).removesuffix('.')}."])
     table.add("network", network_name, "name")
     table.add("backend", backend, "word")
     table.add("top-1 % (95% interval)", _top1)
@@ -413,62 +422,66 @@ def _with_interval(share: float | None, interval: tuple[float, float] | None) ->
     return score(share) + (f" ({'-'.join(ends)})" if ends else "")
 
 
-def front_table(found: TradeOff) -> Table[Record]:
-    cost, records = found.cost, found.records
+def front_table(trade_off: TradeOff) -> Table[Record]:
+    cost, records = trade_off.cost, trade_off.records
     note = (
-        f"Of {len(records)} verified cases on the same {found.data.inputs:,} inputs, none beats these "
+        f"Of {len(records)} verified cases on the same {trade_off.data.inputs:,} inputs, none beats these "
         "in both. Where the intervals overlap, the order of accuracy is not certain."
     )
     powers = [r.power.basis for r in records if r.power and r.power.basis and cost is _ENERGY]
     basis = " and ".join(dict.fromkeys([*(record.basis for record in records), *powers]))
-    subject = f"Pareto front of {cost.name} on {found.data.dataset}"
-    table = Labels(records).table(subject, found.front, [note, *simulation_notes(records)], basis)
+    subject = f"Pareto front of {cost.name} on {trade_off.data.dataset}"
+    table = Labels(records).table(subject, trade_off.front, [note, *simulation_notes(records)], basis)
     table.add("top-1 % (95% interval)", _top1)
-    table.add(cost.name, lambda record: cost.show(cost.of(record)))
+    table.add(cost.name, lambda record: cost.format_value(cost.value_of(record)))
     return table
 
 
-def front_card(found: TradeOff) -> Card:
-    table = front_table(found)
-    plot = Plot(table.title, (10, 4.6), partial(draw_front, found), [_PLOT_KEY, *table.notes])
+def front_card(trade_off: TradeOff) -> Card:
+    table = front_table(trade_off)
+    plot = Plot(table.title, (10, 4.6), partial(draw_front, trade_off), [_PARETO_CAPTION, *table.notes])
     table.title, table.notes, table.folded = "The front in figures", [], True
     return Card("", [plot, table])
 
 
-def draw_front(found: TradeOff, figure: Figure) -> None:
-    axes, labels, records = figure.add_subplot(), Labels(found.records), found.records
+def draw_front(trade_off: TradeOff, figure: Figure) -> None:
+    axes, labels, records = figure.add_subplot(), Labels(trade_off.records), trade_off.records
     backends = dict.fromkeys(map(labels.backend, records))
     markers = {name: canvas.series_marker(index) for index, name in enumerate(backends)}
-    on_front = {record.key for record in found.front}
+    on_front = {record.key for record in trade_off.front}
     series = grouped(records, lambda each: (labels.backend(each), each.precision, each.key in on_front))
-    for (backend, precision, leads), members in series.items():
-        xs, ys = zip(*map(found.place, members), strict=True)
+    for (backend, precision, is_on_front), members in series.items():
+        xs, ys = zip(*map(trade_off.point, members), strict=True)
         marker, colour = markers[backend], canvas.precision_colour(precision)
-        size, alpha = (48, 1) if leads else (24, 0.5)
-        axes.scatter(xs, ys, size, colour, marker=marker, alpha=alpha, linewidths=0, zorder=3 + leads)
-    xs, ys = zip(*map(found.place, found.front), strict=True)
+        size, alpha = (48, 1) if is_on_front else (24, 0.5)
+        axes.scatter(xs, ys, size, colour, marker=marker, alpha=alpha, linewidths=0, zorder=3 + is_on_front)
+    xs, ys = zip(*map(trade_off.point, trade_off.front), strict=True)
     axes.step(xs, ys, where="post", color=INK, linewidth=1, zorder=2)
-    for record in found.front:
+    for record in trade_off.front:
         if record.evaluation and (interval := record.evaluation.top1_interval):
-            axes.vlines(found.place(record)[0], *interval, color=_INTERVAL_COLOUR, linewidth=9, zorder=0.4)
-    _set_up_axes(axes, found)
+            axes.vlines(
+                trade_off.point(record)[0], *interval, color=_INTERVAL_COLOUR, linewidth=9, zorder=0.4
+            )
+    _set_up_axes(axes, trade_off)
     precisions = sorted({record.precision for record in records}, key=precision_order)
     entries = [canvas.legend_entry(name, canvas.precision_colour(name), linewidth=6) for name in precisions]
     entries += [canvas.legend_entry(name, marker=marker) for name, marker in markers.items()]
     figure.legend(handles=entries, loc="outside upper left", ncols=10, handlelength=1, columnspacing=1.4)
     one_model = len({record.model for record in records}) == 1
-    names = [(found.place(r), canvas.label(labels.label(r, with_backend=one_model))) for r in found.front]
-    canvas.name_points(axes, names, list(map(found.place, records)), mirrored=found.cost.maximize)
+    names = [
+        (trade_off.point(r), canvas.label(labels.label(r, with_backend=one_model))) for r in trade_off.front
+    ]
+    canvas.name_points(axes, names, list(map(trade_off.point, records)), mirrored=trade_off.cost.maximize)
 
 
-def _set_up_axes(axes: Axes, found: TradeOff) -> None:
+def _set_up_axes(axes: Axes, trade_off: TradeOff) -> None:
     """Leaves room for labels on the empty side of the Pareto front."""
-    costs = [found.place(record)[0] for record in found.records]
+    costs = [trade_off.point(record)[0] for record in trade_off.records]
     tight, roomy = canvas.log_limits(costs, 0.05), canvas.log_limits(costs, 0.3)
-    axes.set(xscale="log", xlim=(tight[0], roomy[1]) if found.cost.maximize else (roomy[0], tight[1]))
+    axes.set(xscale="log", xlim=(tight[0], roomy[1]) if trade_off.cost.maximize else (roomy[0], tight[1]))
     low, high = axes.get_ylim()
     axes.set(ylim=(low, high + 0.12 * (high - low)), ylabel="top-1 accuracy")
-    axes.set_xlabel(f"{found.cost.name} ({bases(found.records)})")
-    canvas.log_ticks(axes.xaxis, found.cost.show)
+    axes.set_xlabel(f"{trade_off.cost.name} ({bases(trade_off.records)})")
+    canvas.log_ticks(axes.xaxis, trade_off.cost.format_value)
     axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%" if 0 <= share <= 1 else "")
     axes.grid()

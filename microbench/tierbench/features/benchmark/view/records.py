@@ -1,4 +1,4 @@
-"""The columns and notes that tables of kernels, layers and networks share, and the table of power."""
+"""Builds the power table, and the columns and notes that tables of kernels, layers and networks share."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -11,8 +11,8 @@ from tierbench.results.machine import PowerSource
 from tierbench.results.schema import Power
 from tierbench.wording import plural
 
-# For each flag of a record: a few words for a cell, and a clause for a note.
-_FLAGS = {
+# Each flag of a record has a short label for a table cell, and a longer text for a note.
+_FLAG_TEXTS = {
     "above-roof": ("above its roof", "over 3% faster than the roof allows"),
     "overhead-bound": ("call overhead", "the call itself takes a quarter or more of the time"),
     "direct-ops": (
@@ -23,21 +23,21 @@ _FLAGS = {
     "not-checkable": ("not checked", "not checked, as the outputs are random or a loop magnifies rounding"),
 }
 _MOST_REASONS = 3
-Names = Sequence[Callable[[Record], str]]  # ways to name a record in a note, the shortest first
+RecordNamers = Sequence[Callable[[Record], str]]  # ways to name a record in a note, the shortest first
 
 
-def of_tier(results: Results, tier: int) -> list[Record]:
+def records_of_tier(results: Results, tier: int) -> list[Record]:
     return [record for record in results.records if record.tier == tier]
 
 
 def simulation_notes(entries: Sequence[Record | Roof]) -> list[str]:
-    stated = dict.fromkeys(entry.assumptions for entry in entries if entry.basis == "simulated")
+    assumptions = dict.fromkeys(entry.assumptions for entry in entries if entry.basis == "simulated")
     left_out = "The host's work, such as packing, is not in these figures."
-    return [f"Simulated{f' for {each}' if each else ''}. {left_out}" for each in stated]
+    return [f"Simulated{f' for {each}' if each else ''}. {left_out}" for each in assumptions]
 
 
 def remarks(
-    cases: Sequence[Record], remarks_of: Callable[[Record], Iterable[str | None]], names: Names
+    cases: Sequence[Record], remarks_of: Callable[[Record], Iterable[str | None]], names: RecordNamers
 ) -> list[str]:
     """Returns each distinct remark once, after the names of the cases that it is about."""
     pairs = [(text, case) for case in cases for text in dict.fromkeys(remarks_of(case)) if text]
@@ -48,21 +48,25 @@ def remarks(
 
 
 def power_sources(results: Results) -> dict[str, PowerSource]:
-    """Returns the sensors, each by the words that follow "power" to say whose it is."""
+    """Returns the power sensors. Each key is a phrase that names the device, such as " of the CPU", or ""."""
     sources = {" of the CPU" if results.accelerators else "": results.power_source}
     sources |= {f" of {each.device}": each.power_source for each in results.accelerators}
-    return {whose: source for whose, source in sources.items() if source}
+    return {owner: source for owner, source in sources.items() if source}
 
 
-def absences(results: Results) -> list[str]:
+def unavailable_notes(results: Results) -> list[str]:
     """Returns a sentence for each kind of backend or power sensor that was unavailable in the run."""
     reasons = {each.spec: each.reason for each in results.backends if not each.available}
     # `tierbench backends` opens each backend with no selector, so it cannot say what is wrong with one.
-    selected = {spec: reason for spec, reason in reasons.items() if reason and ":" in spec}
-    lines = [f"Not available here: {spec} ({reason.removesuffix('.')})" for spec, reason in selected.items()]
-    if missing := ", ".join(spec for spec in reasons if spec not in selected):
+    with_selector = {spec: reason for spec, reason in reasons.items() if reason and ":" in spec}
+    lines = [
+        f"Not available here: {spec} ({reason.removesuffix('.')})" for spec, reason in with_selector.items()
+    ]
+    if missing := ", ".join(spec for spec in reasons if spec not in with_selector):
         lines.append(f"Not available here: {missing}. `tierbench backends` gives the reason and the fix")
-    lines += [f"No power figures{of}: {s.reason}" for of, s in power_sources(results).items() if s.reason]
+    lines += [
+        f"No power figures{owner}: {s.reason}" for owner, s in power_sources(results).items() if s.reason
+    ]
     return [f"{line.removesuffix('.')}." for line in lines]
 
 
@@ -70,27 +74,31 @@ def network_name(record: Record) -> str:
     return (record.model or record.name) + (f" as {record.retyped}" if record.retyped else "")
 
 
-def flag_words(record: Record) -> str:
-    return ", ".join(_FLAGS[flag][0] for flag in record.flags if flag in _FLAGS)
+def flag_labels(record: Record) -> str:
+    return ", ".join(_FLAG_TEXTS[flag][0] for flag in record.flags if flag in _FLAG_TEXTS)
 
 
-def record_notes(records: Sequence[Record], names: Names, flags: Collection[str] = _FLAGS) -> list[str]:
-    """Spells out the records' flags and what a simulation assumes."""
-    flagged = remarks(records, lambda each: [_FLAGS[flag][1] for flag in each.flags if flag in flags], names)
+def record_notes(
+    records: Sequence[Record], names: RecordNamers, flags: Collection[str] = _FLAG_TEXTS
+) -> list[str]:
+    """Returns notes that explain the records' flags and the assumptions of any simulation."""
+    flagged = remarks(
+        records, lambda each: [_FLAG_TEXTS[flag][1] for flag in each.flags if flag in flags], names
+    )
     return [*flagged, *simulation_notes(records)]
 
 
-def add_engine_columns(table: Table[Record], whole: Record | None = None) -> None:
-    """Adds the figures of an FPGA engine's counters. The total is that of the `whole` network."""
+def add_fpga_counter_columns(table: Table[Record], whole: Record | None = None) -> None:
+    """Adds columns for the FPGA engine's busy and stalled time. The totals come from the `whole` network."""
     busy, stalled = map(percent, (whole.busy_share, whole.stalled_share)) if whole else ("", "")
     table.add("time multiplying", lambda record: percent(record.busy_share), total=busy)
     table.add("waiting for data", lambda record: percent(record.stalled_share), total=stalled)
 
 
 def power_table(results: Results, of_networks: bool) -> Section:
-    """Tabulates the networks, or else the roofs and kernels. If none has figures, it only says why."""
+    """Tabulates the power of networks, or of roofs and kernels. Without figures, it only says why."""
     entries: list[Record | Roof] = (
-        [*of_tier(results, 3)] if of_networks else [*results.roofs, *of_tier(results, 1)]
+        [*records_of_tier(results, 3)] if of_networks else [*results.roofs, *records_of_tier(results, 1)]
     )
     notes = _power_notes([entry.power for entry in entries if entry.power], results)
     rows = [entry for entry in entries if entry.power and entry.power.loaded_watts]
@@ -133,12 +141,12 @@ def _power_notes(powers: Sequence[Power], results: Results) -> list[str]:
     """Names the sensors that gave figures, and says why any case has none."""
     sources = power_sources(results)
     lines = [
-        f"Power{whose} is from {source.name}, which covers {source.covers}. Idle draw is included."
-        for whose, source in sources.items()
+        f"Power{owner} is from {source.name}, which covers {source.covers}. Idle draw is included."
+        for owner, source in sources.items()
         if source.name and any(power.loaded_watts for power in powers)
     ]
     said_elsewhere = {source.reason for source in sources.values()}
-    # A meter log's reasons all differ in their times, so only a few are given.
+    # Each reason from a meter's log has its own timestamps, so there can be many. Only a few are shown.
     reasons = Counter(power.reason for power in powers if power.reason and power.reason not in said_elsewhere)
     for reason, number in reasons.most_common(_MOST_REASONS):
         lines.append(f"No power figures for {plural(number, 'case')}: {reason}")

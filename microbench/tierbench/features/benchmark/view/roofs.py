@@ -15,16 +15,16 @@ from tierbench.results.machine import DeviceState
 from tierbench.results.schema import ScalingPoint
 from tierbench.roofline.bound import BackendKey, Ceilings, backend_key, ceilings_for
 
-ROOFLINE_KEY = (
+ROOFLINE_CAPTION = (
     "Flat lines are the compute roofs in GOP/s, and slopes are the read bandwidths. A kernel has the colour "
     "of its precision's roof. It may lie above a slope when a nearer cache holds some of its data."
 )
 _MOST_COLUMNS = 4  # this many sets of roofs fit side by side in a terminal of 80 columns
-_DASHES = ("-", "--", "-.", ":")  # from main memory inward
+_DASHES = ("-", "--", "-.", ":")  # the line styles of main memory, and then of ever nearer caches
 
 
 def roof_tables(results: Results) -> Iterator[Section]:
-    """Yields the probed roofs, the roofs of libraries, and the accelerators' tables."""
+    """Yields tables of the probed roofs, of roofs taken from libraries' best rates, and of accelerators."""
     probed = [roof for roof in results.roofs if roof.source == "probe"]
     backend = backend_labels(probed)
 
@@ -43,7 +43,7 @@ def _probe_table(columns: Mapping[str, list[Roof]], caveats: Sequence[str]) -> T
     roofs = [roof for members in columns.values() for roof in members]
     rows = grouped(roofs, lambda roof: (roof.kind, roof.name))
     table = Table(f"Roofs ({bases(roofs)})", rows.values(), folded=False)
-    table.notes = [*_faults(roofs), *caveats, *simulation_notes(roofs)]
+    table.notes = [*_failure_notes(roofs), *caveats, *simulation_notes(roofs)]
     table.add("roof", lambda row: row[0].name, "word")
     table.add("unit", lambda row: _unit(row[0]), "word")
     for heading, members in columns.items():
@@ -78,7 +78,7 @@ def _rate(roof: Roof) -> str:
     return roof.status if roof.work_per_second is None else figure(roof.work_per_second / 1e9)
 
 
-def _faults(roofs: Sequence[Roof]) -> list[str]:
+def _failure_notes(roofs: Sequence[Roof]) -> list[str]:
     return [f"{r.name} on {placement_text(r)} {r.status}: {r.reason}" for r in roofs if r.reason]
 
 
@@ -95,7 +95,7 @@ def scaling_sections(points: Sequence[ScalingPoint]) -> Iterator[Section]:
     for backend, members in grouped(points, backend_labels(points)).items():
         title = f"Thread scaling of {backend} ({bases(members)})"
         rows = grouped(sorted(members, key=lambda point: point.threads), lambda point: point.threads)
-        table = Table(title, rows.values(), _faults(members))
+        table = Table(title, rows.values(), _failure_notes(members))
         table.add("threads", list(rows))
         table.add("cores", lambda row: row[0].placement, "prose")
         for heading, curve in grouped(members, lambda point: f"{point.name} {_unit(point)}").items():
@@ -116,7 +116,7 @@ def _draw_scaling(points: Sequence[ScalingPoint], plot: Figure) -> None:
         threads, speedups = [point.threads for point in curve], [p.speedup or math.nan for p in curve]
         axes.plot(threads, speedups, color=colour, marker=marker, markersize=4, label=canvas.label(name))
     axes.set(xscale="log", yscale="log", xlabel="threads", ylabel="speed-up over one thread")
-    # The powers of two that leave room for the label of the last count.
+    # The ticks are the largest count, and each power of two whose label would not overlap it.
     ticks = [*(2**n for n in range(counts[-1].bit_length()) if 1.3 * 2**n < counts[-1]), counts[-1]]
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_ticks(ticks, list(map(str, ticks)))
@@ -126,9 +126,12 @@ def _draw_scaling(points: Sequence[ScalingPoint], plot: Figure) -> None:
 
 
 def accelerator_tables(results: Results) -> Iterator[Section]:
+    """Yields a table of host-device transfer and launch costs, and one of clocks and temperatures."""
     rows = grouped(results.links, lambda link: (link.kind, link.name))
     note = "By the host's clock. No kernel's time or bound includes these; the latency with transfers does."
-    links = Table(f"Between host and device ({bases(results.links)})", rows, [note, *_faults(results.links)])
+    links = Table(
+        f"Between host and device ({bases(results.links)})", rows, [note, *_failure_notes(results.links)]
+    )
     links.add("link", lambda row: row[0], "word")
     links.add("how", lambda row: row[1], "prose")
     for device, own in grouped(results.links, placement_text).items():
@@ -142,11 +145,11 @@ def accelerator_tables(results: Results) -> Iterator[Section]:
     clocks.add("range MHz", lambda s: " to ".join(dict.fromkeys(map(_megahertz, s.clock_range_hertz or ()))))
     clocks.add("memory MHz", lambda state: _megahertz(state.memory_clock_hertz))
     clocks.add("peak deg C", lambda state: None if state.peak_celsius is None else round(state.peak_celsius))
-    clocks.add("throttled", throttling, "prose")
+    clocks.add("throttled", throttling_text, "prose")
     yield clocks
 
 
-def throttling(state: DeviceState | None) -> str:
+def throttling_text(state: DeviceState | None) -> str:
     if state is None or state.throttled is None:
         return UNKNOWN
     return ", ".join(f"{cause} {percent(share)}" for cause, share in state.throttled.items()) or "never"
@@ -164,29 +167,29 @@ def _megahertz(hertz: float | None) -> str:
 
 def rooflines(roofs: Sequence[Roof], kernels: Sequence[Record]) -> Iterator[Plot]:
     """Yields a plot for each set of roofs. All but the first are folded if they have no verified kernel."""
-    sets = grouped(roofs, _plot_of)
-    ceilings = {key: ceilings_for(roofs, key) for key in sets}
-    points: dict[BackendKey, list[Record]] = {key: [] for key in sets}
+    roofs_by_key = grouped(roofs, _plot_key)
+    ceilings = {key: ceilings_for(roofs, key) for key in roofs_by_key}
+    points: dict[BackendKey, list[Record]] = {key: [] for key in roofs_by_key}
     for key, records in grouped((each for each in kernels if each.status == "ok"), backend_key).items():
-        if shared := [key] if key in sets else list(filter(key.shares_hardware, sets)):
-            points[max(shared, key=lambda each: sum(ceilings[each].ops_per_second.values()))] += records
-    drawn = [key for key in sets if ceilings[key].ops_per_second and ceilings[key].levels]
+        if matching := [key] if key in roofs_by_key else list(filter(key.shares_hardware, roofs_by_key)):
+            points[max(matching, key=lambda each: sum(ceilings[each].ops_per_second.values()))] += records
+    drawn = [key for key in roofs_by_key if ceilings[key].ops_per_second and ceilings[key].levels]
     for number, key in enumerate(sorted(drawn, key=lambda each: -len(points[each]))):
-        first = sets[key][0]
-        whose = key.backend if first.accelerator else f"{key.device} {key.isa or key.backend}"
-        title = f"{whose}, {placement_text(first)} ({bases([*sets[key], *points[key]])})"
+        first = roofs_by_key[key][0]
+        owner = key.backend if first.accelerator else f"{key.device} {key.isa or key.backend}"
+        title = f"{owner}, {placement_text(first)} ({bases([*roofs_by_key[key], *points[key]])})"
         draw = partial(_draw_roofline, ceilings[key], points[key])
         yield Plot(title, (10, 5.2), draw, folded=number > 0 and not points[key])
 
 
-def _plot_of(roof: Roof) -> BackendKey:
-    """Roofs that were measured from libraries apply to every library, so they share one plot."""
+def _plot_key(roof: Roof) -> BackendKey:
+    """Returns the key of a roof's plot. Roofs measured from libraries apply to all of them, so share one."""
     key = backend_key(roof)
     return key._replace(backend="libraries", isa=None) if roof.source == "library" else key
 
 
-def _place(record: Record) -> Point | None:
-    """Places a kernel by the operations that it executes and the bytes that it really moves."""
+def _roofline_point(record: Record) -> Point | None:
+    """Returns a kernel's operations per byte and GOP/s, from the operations that it really executes."""
     moved_bytes = (record.weight_bytes or 0) + (record.activation_bytes or 0)
     if not (record.executed_ops and record.seconds and moved_bytes):
         return None
@@ -196,12 +199,12 @@ def _place(record: Record) -> Point | None:
 def _draw_roofline(ceilings: Ceilings, records: Sequence[Record], plot: Figure) -> None:
     peaks = {name: rate / 1e9 for name, rate in ceilings.ops_per_second.items()}
     slopes = {level.name: level.bytes_per_second / 1e9 for level in ceilings.levels}
-    points = [(record, place) for record in records if (place := _place(record))]
-    across = [peak / slope for peak in peaks.values() for slope in slopes.values()]
-    across += [x for _, (x, _) in points]
-    up, highest = [*peaks.values(), *(y for _, (_, y) in points)], max(peaks.values())
-    left, right = min(across) / 4, max(across) * 3
-    bottom, top = min(min(up) / 2, min(peaks.values()) / 20), max(up) * 1.6
+    points = [(record, place) for record in records if (place := _roofline_point(record))]
+    xs_to_fit = [peak / slope for peak in peaks.values() for slope in slopes.values()]
+    xs_to_fit += [x for _, (x, _) in points]
+    ys_to_fit, highest = [*peaks.values(), *(y for _, (_, y) in points)], max(peaks.values())
+    left, right = min(xs_to_fit) / 4, max(xs_to_fit) * 3
+    bottom, top = min(min(ys_to_fit) / 2, min(peaks.values()) / 20), max(ys_to_fit) * 1.6
     axes = plot.add_subplot(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, top))
     axes.set(xlabel="operations executed per byte", ylabel="GOP/s executed")
     canvas.format_ticks(axes.xaxis, figure)
@@ -218,23 +221,23 @@ def _draw_roofline(ceilings: Ceilings, records: Sequence[Record], plot: Figure) 
 
 
 def _draw_peaks(
-    axes: Axes, peaks: Mapping[str, float], steepest: float, libraries: Mapping[str, str]
+    axes: Axes, peaks: Mapping[str, float], top_bandwidth: float, libraries: Mapping[str, str]
 ) -> None:
-    """Precisions that run on the same instructions share a line, and their labels stack beside it."""
+    """Draws the compute roofs. Peaks within 3% of each other overlap, so their labels are stacked."""
     (_, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     line_height = (top / bottom) ** 0.034
-    shared: list[list[str]] = []
+    peak_groups: list[list[str]] = []
     for name in sorted(peaks, key=peaks.__getitem__):
-        if not shared or peaks[name] > 1.03 * peaks[shared[-1][0]]:
-            shared.append([])
-        shared[-1].append(name)
+        if not peak_groups or peaks[name] > 1.03 * peaks[peak_groups[-1][0]]:
+            peak_groups.append([])
+        peak_groups[-1].append(name)
     label_at = 0.0
-    for names in shared:
+    for names in peak_groups:
         lowest_label = peaks[names[0]] / line_height ** ((len(names) - 1) / 2)
         for name in sorted(names, key=precision_order, reverse=True):
             peak, colour = peaks[name], canvas.precision_colour(name)
             dashes, source = ("--", f", best library ({libraries[name]})") if name in libraries else ("-", "")
-            axes.plot([peak / steepest, right], [peak, peak], dashes, color=colour, linewidth=1.4)
+            axes.plot([peak / top_bandwidth, right], [peak, peak], dashes, color=colour, linewidth=1.4)
             label_at = max(lowest_label, label_at * line_height)
             canvas.write_beside(axes, (right, label_at), f"{name} {figure(peak)}{source}", color=colour)
 
