@@ -44,7 +44,7 @@ def test_a_board_is_measured_and_has_rails(backend):
 
 @pytest.mark.parametrize("length_bits", [26, 14])
 def test_each_roof_probe_does_the_work_that_it_claims(board, tmp_path, monkeypatch, length_bits):
-    monkeypatch.setitem(probes._CYCLES, "measured", 20_000)
+    monkeypatch.setitem(probes._PROBE_CYCLES, "measured", 20_000)
     backend = open_backend(f"fpga:{write_overlay(tmp_path, c_sg_length_width=length_bits)}")
     design, (*computing, dram) = backend.design, backend.probes()
     assert sorted(probe.name for probe in computing) == sorted(design.runs)

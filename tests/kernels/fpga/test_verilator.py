@@ -79,18 +79,18 @@ def test_builders_at_the_same_time_share_one_build(tmp_path):
         return work / "made"
 
     with ThreadPoolExecutor(3) as pool:  # each opens the lock for itself, as a process would
-        made = pool.map(lambda _: verilator._made_once(tmp_path / "made", make).read_text(), range(3))
+        made = pool.map(lambda _: verilator._build_once(tmp_path / "made", make).read_text(), range(3))
     assert (list(made), len(builds)) == (["whole\n"] * 3, 1)
 
 
 def test_a_killed_build_leaves_nothing_in_the_way(tmp_path):
     script = """
 import os, pathlib, sys
-from tierbench_kernels.backends.fpga.verilator import _made_once
+from tierbench_kernels.backends.fpga.verilator import _build_once
 def make(work):
     (work / "made").write_text("half")
     os.kill(os.getpid(), 9)
-_made_once(pathlib.Path(sys.argv[1]), make)
+_build_once(pathlib.Path(sys.argv[1]), make)
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "made"], timeout=60).returncode == -9
 
@@ -98,5 +98,5 @@ _made_once(pathlib.Path(sys.argv[1]), make)
         (work / "made").write_text("whole")
         return work / "made"
 
-    assert verilator._made_once(tmp_path / "made", make).read_text() == "whole"
+    assert verilator._build_once(tmp_path / "made", make).read_text() == "whole"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["lock", "made"]

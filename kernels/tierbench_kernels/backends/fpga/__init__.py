@@ -1,6 +1,6 @@
 """A low-bit matrix engine on an FPGA: on a board through PYNQ, or simulated cycle by cycle.
 
-The driver is imported by `create` alone, so that the cycle model's users load none of it.
+Only `create` imports the driver, so that code which needs just the cycle model does not load it.
 """
 
 import warnings

@@ -1,4 +1,4 @@
-"""The backend over an engine, wherever that runs. Tensors stay on the host, which packs them for each job."""
+"""The backend for an engine on a board or in simulation. Tensors stay on the host and are packed per job."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -98,7 +98,7 @@ class FpgaBackend(HostBackend):
 
 
 class BoardBackend(FpgaBackend):
-    """Its design is whatever the engine's registers say, and its time includes the host's work."""
+    """An engine on a board. Its design is read from its registers, and its time includes the host's work."""
 
     def __init__(self, options: Options, link: Link, board_name: str = "a board") -> None:
         engine = engine_of(link)
@@ -109,7 +109,7 @@ class BoardBackend(FpgaBackend):
 
 
 class SimulatedBackend(FpgaBackend):
-    """The RTL is built when it is first needed. `stalls` and `seed` are `SimulatedLink`'s."""
+    """A simulated engine, whose RTL is built when first needed. `stalls` and `seed` go to `SimulatedLink`."""
 
     basis = "simulated"
 
@@ -137,7 +137,10 @@ class SimulatedBackend(FpgaBackend):
 
 
 def _streamed_bytes(problem: Problem, tiling: Tiling) -> int:
-    """What the engine reads and writes, packed. A row that several tiles read counts once."""
+    """Returns the packed bytes that the engine reads and writes.
+
+    A row that several tiles read counts once.
+    """
     rows = {part.depth: part.row_bytes for part in tiling.tiles}
     results = {part.columns: part.result_bytes for part in tiling.tiles}
     right = 0 if problem.weights else tiling.load_bytes

@@ -12,20 +12,20 @@ from tierbench_kernels.backends.fpga import board_overlay
 from tierbench_kernels.backends.fpga.board_dma import BoardBuffer, open_channels, reset_dma
 from tierbench_kernels.backends.fpga.link import Buffer, Channel, Registers
 
-_open: "weakref.WeakValueDictionary[Path, BoardLink]" = weakref.WeakValueDictionary()
+_open_links: "weakref.WeakValueDictionary[Path, BoardLink]" = weakref.WeakValueDictionary()
 
 
 def open_board(bitstream: Path) -> "BoardLink":
-    """A process's users of one bitstream share a link, since loading it again would wipe the engine."""
+    """Returns the process's shared link for this bitstream, since loading it again would reset the engine."""
     path = bitstream.resolve()
-    link = _open.get(path)
+    link = _open_links.get(path)
     if link is None or link.closed:
-        link = _open[path] = BoardLink(path)
+        link = _open_links[path] = BoardLink(path)
     return link
 
 
 class BoardLink:
-    """It holds the fabric against other tierbench runs until it is closed or dropped."""
+    """A link to a board. It locks the FPGA against other tierbench runs until it is closed or collected."""
 
     basis: Literal["measured", "simulated"] = "measured"
 
@@ -43,7 +43,7 @@ class BoardLink:
         overlay = board_overlay.read_overlay(pynq, bitstream)
         engine, dma = board_overlay.find_blocks(overlay)
         self.clock_hz, self.warnings = board_overlay.program(pynq, overlay)
-        self.name = os.environ.get("BOARD") or "PYNQ board"  # which PYNQ's images set
+        self.name = os.environ.get("BOARD") or "PYNQ board"  # PYNQ's images set BOARD
         self.most_transfer_bytes = board_overlay.most_transfer_bytes(dma)
         self.registers: Registers = _Registers(pynq.MMIO(engine["phys_addr"], engine["addr_range"]))
         self._dma_mmio = pynq.MMIO(dma["phys_addr"], dma["addr_range"])
@@ -88,4 +88,4 @@ class _Registers:
         return int(self._mmio.read(offset))
 
     def write(self, offset: int, value: int) -> None:
-        self._mmio.write(offset, int(value) & 0xFFFFFFFF)  # it refuses NumPy's integers
+        self._mmio.write(offset, int(value) & 0xFFFFFFFF)  # MMIO rejects NumPy's integers

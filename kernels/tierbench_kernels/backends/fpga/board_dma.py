@@ -1,4 +1,4 @@
-"""PYNQ's buffers and AXI DMA, with a deadline on each wait: PYNQ's own spin for ever.
+"""Wraps PYNQ's buffers and AXI DMA, adding a deadline to each wait, because PYNQ's own waits spin for ever.
 
 The registers are those of the AXI DMA in direct register mode (AMD's PG021).
 """
@@ -57,7 +57,7 @@ class BoardChannel:
     def wait(self, deadline_seconds: float) -> None:
         if not self._pending_bytes:
             return
-        if not _comes_true(self._finished, deadline_seconds):
+        if not _poll_until(self._finished, deadline_seconds):
             raise TimeoutError(
                 f"fpga: the DMA is stuck: it did not {self._name} {self._pending_bytes} bytes within "
                 f"{deadline_seconds:.3g} s (status {self._read_status():#x}); check the overlay's streams"
@@ -96,24 +96,28 @@ def open_channels(mmio: Any, create_dma: Callable[[], Any]) -> tuple[BoardChanne
 
 
 def reset_dma(mmio: Any) -> None:
-    """Leave both channels running, so that PYNQ's `start` and its constructor return at once."""
+    """Resets the DMA and leaves both channels running, so that PYNQ's `start` and constructor return."""
 
     def require(condition: Callable[[], bool], what: str) -> None:
-        if not _comes_true(condition, _RESET_SECONDS):
+        if not _poll_until(condition, _RESET_SECONDS):
             raise TimeoutError(
                 f"fpga: the DMA did not {what} within {_RESET_SECONDS:g} s; "
                 "check its clocks and reset in the overlay, and load it again"
             )
 
-    mmio.write(_SEND, _RESET)  # of both channels
+    mmio.write(_SEND, _RESET)  # this resets both channels
     require(lambda: not mmio.read(_SEND) & _RESET, "come out of reset")
     mmio.write(_SEND, _RUN)
     mmio.write(_RECEIVE, _RUN)
     require(lambda: not (mmio.read(_SEND + _STATUS) | mmio.read(_RECEIVE + _STATUS)) & _HALTED, "start")
 
 
-def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
-    """It spins, as a sleep outlasts most jobs. It looks again after the deadline, in case it was paused."""
+def _poll_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Returns whether the condition becomes true within `seconds`.
+
+    It spins, because a sleep would outlast most jobs. It checks once more after the deadline, in case the
+    process was paused.
+    """
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline:
         if condition():

@@ -1,4 +1,4 @@
-"""Load a bitstream through PYNQ: find its engine and DMA, hold the fabric, and set and read the clock."""
+"""Loads a bitstream through PYNQ: finds its engine and DMA, locks the FPGA, and sets and reads the clock."""
 
 import fcntl
 import importlib
@@ -12,19 +12,21 @@ import numpy as np
 from tierbench_kernels.backend import UnavailableError
 
 LOCK = Path("/run/lock/tierbench-fpga.lock")
-LOCK_SECONDS = 5.0  # for a worker that is just ending
+LOCK_SECONDS = 5.0  # how long to wait for the lock, which an exiting worker may still hold
 _DMA_TYPE = "xilinx.com:ip:axi_dma:"
 _CLOCK_TOLERANCE = 0.01
-_AS_ROOT = "run as root with PYNQ's environment (`sudo -i`)"
-_SIMULATE = "or simulate with --backend fpga"
+_ROOT_HINT = "run as root with PYNQ's environment (`sudo -i`)"
+_SIMULATE_HINT = "or simulate with --backend fpga"
 
 Block = dict[str, Any]  # an entry of PYNQ's `ip_dict`
 
 
 def import_pynq(bitstream: Path) -> Any:
-    """PYNQ, once it is sure that the files and a board are there."""
+    """Imports PYNQ. Raises UnavailableError if the bitstream, its .hwh, PYNQ or a board is missing."""
     if not bitstream.is_file():
-        raise UnavailableError(f"there is no bitstream {bitstream}; build one with overlay.tcl, {_SIMULATE}")
+        raise UnavailableError(
+            f"there is no bitstream {bitstream}; build one with overlay.tcl, {_SIMULATE_HINT}"
+        )
     handoff = bitstream.with_suffix(".hwh")
     if not handoff.is_file():
         raise UnavailableError(f"{handoff} is missing; copy the build's .hwh beside the bitstream")
@@ -33,25 +35,27 @@ def import_pynq(bitstream: Path) -> Any:
         importlib.import_module("pynq.lib.dma")
     except ImportError as error:
         raise UnavailableError(
-            f"a bitstream needs pynq ({error}); use the Python of the board's PYNQ image, {_SIMULATE}"
+            f"a bitstream needs pynq ({error}); use the Python of the board's PYNQ image, {_SIMULATE_HINT}"
         ) from None
-    if pynq.__version__.startswith("4.0") and not np.__version__.startswith("1."):  # it could not allocate
+    if pynq.__version__.startswith("4.0") and not np.__version__.startswith("1."):  # allocate would fail
         raise UnavailableError(f"pynq 4.0 fails on NumPy {np.__version__}; run `pip install 'numpy<2'`")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             _ = pynq.Device.active_device
     except (RuntimeError, OSError) as error:
-        raise UnavailableError(f"PYNQ finds no board ({error}); on one, {_AS_ROOT}, {_SIMULATE}") from None
+        raise UnavailableError(
+            f"PYNQ finds no board ({error}); on one, {_ROOT_HINT}, {_SIMULATE_HINT}"
+        ) from None
     return pynq
 
 
 def hold_fabric() -> IO[bytes]:
-    """The fabric is this process's until the file is closed, which a crash does too."""
+    """Locks the FPGA for this process until the returned file is closed or the process ends."""
     try:
         lock = LOCK.open("ab")
     except OSError as error:
-        raise UnavailableError(f"cannot open {LOCK} ({error.strerror}); {_AS_ROOT}") from None
+        raise UnavailableError(f"cannot open {LOCK} ({error.strerror}); {_ROOT_HINT}") from None
     deadline = time.monotonic() + LOCK_SECONDS
     while True:
         try:
@@ -68,15 +72,18 @@ def hold_fabric() -> IO[bytes]:
 
 
 def read_overlay(pynq: Any, bitstream: Path) -> Any:
-    """The fabric is not touched."""
+    """Parses the overlay's files without programming the FPGA."""
     try:
         return pynq.Overlay(str(bitstream), download=False)
-    except Exception as error:  # its parsers raise all kinds
-        raise _refusal(f"read {bitstream} and its .hwh", error) from error
+    except Exception as error:  # PYNQ's parsers raise many kinds of exception
+        raise _pynq_error(f"read {bitstream} and its .hwh", error) from error
 
 
 def find_blocks(overlay: Any) -> tuple[Block, Block]:
-    """The engine and the DMA, by type: reading registers to find out could upset another block."""
+    """Returns the engine and the DMA.
+
+    They are found by type, as probing registers could upset another block.
+    """
     blocks = {name: dict(block) for name, block in overlay.ip_dict.items() if "phys_addr" in block}
     dmas = {name: block for name, block in blocks.items() if block["type"].startswith(_DMA_TYPE)}
     others = {name: block for name, block in blocks.items() if name not in dmas}
@@ -97,13 +104,13 @@ def find_blocks(overlay: Any) -> tuple[Block, Block]:
 
 
 def most_transfer_bytes(dma: Block) -> int:
-    """What the length register holds, in whole words of the bus, so that the next transfer is aligned too."""
+    """Returns the DMA's longest transfer, in whole bus words so that the next is aligned too."""
     bus_bits = max(_setting(dma, f"c_m_axi_{way}_data_width") for way in ("mm2s", "s2mm"))
     return (1 << (_setting(dma, "c_sg_length_width") or 14)) - bus_bits // 8
 
 
 def program(pynq: Any, overlay: Any) -> tuple[float, tuple[str, ...]]:
-    """The first fabric clock as read back, in hertz, and any warning about it."""
+    """Programs the FPGA, and returns its first clock as read back, in hertz, and any warning about it."""
     stated = [_stated_megahertz(overlay, index) for index in overlay.clock_dict]
     for index, megahertz in zip(overlay.clock_dict, stated, strict=True):
         overlay.clock_dict[index]["frequency"] = megahertz or pynq.ps.DEFAULT_PL_CLK_MHZ
@@ -113,12 +120,16 @@ def program(pynq: Any, overlay: Any) -> tuple[float, tuple[str, ...]]:
             overlay.download()
         actual = float(pynq.Clocks.fclk0_mhz)
     except Exception as error:
-        raise _refusal(f"load {overlay.bitfile_name}", error) from error
+        raise _pynq_error(f"load {overlay.bitfile_name}", error) from error
     return 1e6 * actual, _clock_warnings(actual, stated[0])
 
 
 def _stated_megahertz(overlay: Any, index: int) -> float | None:
-    """PYNQ 4.0 finds no frequency in a Zynq-7000's .hwh, and then fails to download it."""
+    """Returns the frequency that the .hwh gives for a clock, or None.
+
+    PYNQ 4.0 finds no frequency in a Zynq-7000's .hwh, and then fails to download it, so the blocks'
+    parameters are searched too.
+    """
     name = f"PCW_ACT_FPGA{index}_PERIPHERAL_FREQMHZ"
     found = [overlay.clock_dict[index].get("frequency")]
     found += [block["parameters"].get(name) for block in overlay.ip_dict.values()]
@@ -145,7 +156,7 @@ def _setting(block: Block, name: str) -> int:
     return int(block["parameters"].get(name, 0))
 
 
-def _refusal(action: str, error: Exception) -> UnavailableError:
+def _pynq_error(action: str, error: Exception) -> UnavailableError:
     denied = isinstance(error, PermissionError) or "Root permissions" in str(error)
-    cure = _AS_ROOT if denied else "check that both files are whole, from one build, and for this board"
-    return UnavailableError(f"PYNQ cannot {action} ({error}); {cure}")
+    fix = _ROOT_HINT if denied else "check that both files are whole, from one build, and for this board"
+    return UnavailableError(f"PYNQ cannot {action} ({error}); {fix}")

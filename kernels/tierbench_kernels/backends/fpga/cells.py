@@ -1,23 +1,23 @@
-"""Xilinx primitives as the LUTs, block RAMs and DSPs that they occupy (UG474 and UG574)."""
+"""Converts counts of Xilinx primitives to the LUTs, block RAMs and DSPs that they occupy (UG474, UG574)."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 _MULTIPORT_LUTS = {"RAM32M": 4, "RAM64M": 4, "RAM32M16": 8, "RAM64M8": 8, "RAM32X16DR8": 8, "RAM64X8SW": 8}
-_FREE = re.compile(r"CARRY[48]|MUXF[789]|MUXCY|XORCY|BUFG|GND|VCC|\$scopeinfo")  # they come with a slice
+_FREE = re.compile(r"CARRY[48]|MUXF[789]|MUXCY|XORCY|BUFG|GND|VCC|\$scopeinfo")  # every slice includes these
 
 
 @dataclass(frozen=True)
 class Usage:
     luts: int  # logic, LUT RAM and shift registers
     flip_flops: int
-    brams: float  # of 36 Kibit
+    brams: float  # in units of 36 Kibit
     dsps: int
 
 
 def usage(cells: Mapping[str, int]) -> Usage:
-    """A cell that is not known is a ValueError, as it may not be free."""
+    """Returns the resources that these cells use. Raises ValueError for an unknown type of cell."""
     luts = flip_flops = half_brams = dsps = 0
     for kind, count in cells.items():
         if re.fullmatch(r"LUT[1-6](_2)?|INV|SRLC?(16|32)E?", kind):

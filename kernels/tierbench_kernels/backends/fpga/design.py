@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 LANE_BITS = {"binary": 1, "ternary": 2, "int8": 8}
 # The arithmetic that is exact for each precision, narrowest first.
-_RUNS_ON = {
+_EXACT_ARITHMETICS = {
     "int8": ("int8",),
     "int4-int8": ("int8",),
     "ternary-int8": ("int8",),
@@ -15,11 +15,15 @@ _RUNS_ON = {
 
 @dataclass(frozen=True)
 class Design:
-    """The Verilog's parameters. Each busy cycle, `pe` columns each take one word of `simd` bits of a row."""
+    """The Verilog's parameters.
+
+    In each busy cycle, `pe` processing elements (PEs) each multiply one word of `simd` bits of a row by the
+    weights of their own column.
+    """
 
     pe: int = 16
     simd: int = 64
-    precisions: tuple[str, ...] = ("binary", "ternary", "int8")  # whose arithmetic is built
+    precisions: tuple[str, ...] = ("binary", "ternary", "int8")  # the precisions whose arithmetic is built
     weight_words: int = 4096  # on chip, for each PE
     row_words: int = 512  # the longest row of activations
     thresholds: bool = True
@@ -42,12 +46,12 @@ class Design:
         object.__setattr__(self, "precisions", tuple(name for name in LANE_BITS if name in given))
 
     def __str__(self) -> str:
-        """The array's size, and whatever else is not the default."""
-        usual, words = Design(), [f"{self.pe}x{self.simd}"]
-        if self.precisions != usual.precisions:
+        """Returns the array's size, followed by any setting that is not the default."""
+        default, words = Design(), [f"{self.pe}x{self.simd}"]
+        if self.precisions != default.precisions:
             words.append("+".join(self.precisions))
         for name, label in (("weight_words", "w"), ("row_words", "r"), ("stream_bits", "s")):
-            if getattr(self, name) != getattr(usual, name):
+            if getattr(self, name) != getattr(default, name):
                 words.append(f"{label}{getattr(self, name)}")
         return " ".join(words if self.thresholds else [*words, "no-thresholds"])
 
@@ -55,13 +59,13 @@ class Design:
         return self.simd // LANE_BITS[precision]
 
     def arithmetic(self, precision: str) -> str | None:
-        """The narrowest of `precisions` that computes a problem's precision exactly, if any does."""
-        return next((name for name in _RUNS_ON.get(precision, ()) if name in self.precisions), None)
+        """Returns the narrowest of `precisions` that computes this precision exactly, or None."""
+        return next((name for name in _EXACT_ARITHMETICS.get(precision, ()) if name in self.precisions), None)
 
     @property
     def runs(self) -> tuple[str, ...]:
-        """The precisions of the problems that it takes, widest first."""
-        return tuple(name for name in _RUNS_ON if self.arithmetic(name))
+        """The precisions of the problems that this design can run, widest first."""
+        return tuple(name for name in _EXACT_ARITHMETICS if self.arithmetic(name))
 
 
 @dataclass(frozen=True)
@@ -80,13 +84,13 @@ class Platform:
         _require_between("register_seconds", self.register_seconds, 0, 1e-3)
 
     def __str__(self) -> str:
-        """The clock, and whatever else is not the default."""
-        usual, words = Platform(), [f"{self.clock_hz / 1e6:g} MHz"]
-        if self.dram_bytes_per_second != usual.dram_bytes_per_second:
+        """Returns the clock, followed by any setting that is not the default."""
+        default, words = Platform(), [f"{self.clock_hz / 1e6:g} MHz"]
+        if self.dram_bytes_per_second != default.dram_bytes_per_second:
             words.append(f"DRAM {self.dram_bytes_per_second / 1e9:g} GB/s")
-        if self.dram_latency_seconds != usual.dram_latency_seconds:
+        if self.dram_latency_seconds != default.dram_latency_seconds:
             words.append(f"latency {self.dram_latency_seconds * 1e9:g} ns")
-        if self.register_seconds != usual.register_seconds:
+        if self.register_seconds != default.register_seconds:
             words.append(f"registers {self.register_seconds * 1e9:g} ns")
         return ", ".join(words)
 

@@ -1,4 +1,4 @@
-"""Drives the engine over a link: who it is, what it holds, and one job at a time."""
+"""Drives the engine over a link: reads its design, tracks which weights are on chip, and runs jobs."""
 
 import weakref
 from collections.abc import Hashable
@@ -20,15 +20,15 @@ from tierbench_kernels.backends.fpga.registers import (
 from tierbench_kernels.backends.fpga.tiling import Tile, Tiling, fits, pieces
 from tierbench_kernels.backends.fpga.timing import Timing
 
-# A wait may take this many times the model's cycles for its whole job, and a little more.
+# A wait may take this many times the cycle model's estimate for the whole job, plus the spare time below.
 _DEADLINE_FACTOR = 10
 _SPARE_CYCLES = 20_000
-_SPARE_BOARD_SECONDS = 1.0  # the processor may be called away at any time
+_SPARE_BOARD_SECONDS = 1.0  # the driver's process may be descheduled at any time
 _OUTPUTS = {"int32": 0, "binary": Start.BINARY_OUTPUT, "ternary": Start.TERNARY_OUTPUT}
 
 
 class Place(NamedTuple):
-    """Where a tile lies in each PE's two memories."""
+    """A tile's base addresses in each PE's weight memory and threshold memory."""
 
     weights: int = 0
     thresholds: int = 0
@@ -43,7 +43,7 @@ class Source(NamedTuple):
 
 
 class Engine:
-    """There is one for each link, since it remembers what the chip's memories hold."""
+    """The engine's driver. A link must have only one, since it tracks what the chip's memories hold."""
 
     def __init__(self, link: Link, platform: Platform | None = None) -> None:
         self.link = link
@@ -56,16 +56,20 @@ class Engine:
         link.registers.write(Register.CONTROL, int(Control.RESET | Control.CLEAR_COUNTERS))
 
     def buffer(self, role: str, nbytes: int) -> Buffer:
-        """Memory that all steps share, of under twice this size, since a flush covers all of it."""
+        """Returns a DMA buffer that all steps share.
+
+        It is under twice `nbytes`, as a flush covers all of it.
+        """
         size = 1 << (nbytes - 1).bit_length()
         if (role, size) not in self._buffers:
             self._buffers[role, size] = self.link.allocate(size)
         return self._buffers[role, size]
 
     def reserve(self, key: Hashable, tiling: Tiling) -> tuple[Place | None, bool]:
-        """Where these weights stay (None if they are too large to), and whether they are there already.
+        """Returns the weights' place on chip (None if they are too large), and whether they are loaded.
 
-        When the memory is full, all of it is given up. So a network is resident as a whole, or not at all.
+        When the memory is full, everything in it is evicted. So a network is resident as a whole, or not at
+        all.
         """
         if key in self._resident:
             return self._resident[key], True
@@ -104,7 +108,7 @@ class Engine:
         left: Buffer,
         out: Buffer,
     ) -> None:
-        """One job, from flushed buffers. `cycles.job_cycles` counts these accesses, in this order."""
+        """Runs one job on buffers that are already flushed. `cycles.job_cycles` must match these accesses."""
         link, start = self.link, PRECISION_CODES[tiling.arithmetic] | _OUTPUTS[tiling.output]
         settings = {
             Register.ROWS: rows,
@@ -152,7 +156,7 @@ class Engine:
         return seconds + (_SPARE_BOARD_SECONDS if self.link.basis == "measured" else 0.0)
 
     def _state(self) -> str:
-        """The status, and which of the counters still runs."""
+        """Describes the engine's status and which of its counters are still running, for an error message."""
         read = self.link.registers.read
         status = read(Register.STATUS)
         names = [str(flag.name).lower().replace("_", " ") for flag in Status if status & flag]
@@ -167,7 +171,7 @@ class Engine:
 
     def _recover(self) -> None:
         self.forget()
-        # The engine first, or the DMA would take stale beats.
+        # Reset the engine first, or the DMA would receive stale beats.
         self.link.registers.write(Register.CONTROL, int(Control.RESET))
         self.link.reset()
 
@@ -176,7 +180,7 @@ _engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictiona
 
 
 def engine_of(link: Link) -> Engine:
-    """The one engine of a link that several backends may share."""
+    """Returns the link's one `Engine`, which several backends may share."""
     return _engines.get(id(link)) or _engines.setdefault(id(link), Engine(link))
 
 

@@ -1,4 +1,4 @@
-"""The engine's RTL, cycle by cycle: its registers, and two DMA channels that move the caller's memory."""
+"""Wraps the C++ simulator of the engine's RTL: its registers, and two DMA channels over host arrays."""
 
 import ctypes
 import math
@@ -18,7 +18,7 @@ from tierbench_kernels.precision import Array
 
 SEND, RECEIVE = 0, 1
 
-_LENGTH_BITS = 26  # of an AXI DMA's length register, at its widest
+_LENGTH_BITS = 26  # the widest length register of an AXI DMA
 _SLICE_CYCLES = 20_000  # Python sees Ctrl-C only between calls into C++
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "open": (c_void_p, c_int64, c_int64, c_double, c_double, c_uint32),
@@ -45,8 +45,11 @@ class ProtocolError(RuntimeError):
 
 
 class Harness:
-    """`stalls` is the share of cycles for which each stream is withheld. `seed` picks them, and the noise
-    that the engine's registers and memories start from."""
+    """One running simulation of a design.
+
+    `stalls` is the fraction of cycles in which each stream is stalled. `seed` chooses those cycles, and the
+    random initial contents of the engine's registers and memories.
+    """
 
     def __init__(
         self,
@@ -61,13 +64,14 @@ class Harness:
             raise ValueError(f"stalls is a share of cycles, from 0 to below 1, not {stalls}")
         self.timing = timing = Timing.of(design, platform)
         self.most_transfer_bytes = (1 << _LENGTH_BITS) - timing.beat_bytes
-        # A working engine is never this long without a beat: it has only its own memories to go through.
-        self._quiet_cycles = (
+        # A working engine never goes this long without a beat, since its work is limited by the size of its
+        # memories.
+        self._max_idle_cycles = (
             _SLICE_CYCLES
             + 16 * (design.weight_words + design.row_words + timing.latency_cycles)
             + math.ceil((timing.beat_bytes / timing.dram_bytes_per_cycle + 1000 * stalls) / (1 - stalls))
         )
-        self._memory: dict[int, Array] = {}  # C++ holds only its address
+        self._memory: dict[int, Array] = {}  # keeps each array alive, as C++ holds only its address
         self._library = _load(build(design, sources))
         self._handle = self._library.harness_open(
             timing.register_cycles, timing.latency_cycles, timing.dram_bytes_per_cycle, stalls, seed
@@ -93,7 +97,7 @@ class Harness:
         self._raise_fault()
 
     def start(self, channel: int, memory: Array) -> None:
-        """Begin to move all of this array, in this very cycle."""
+        """Begin to transfer all of this array, in the current cycle."""
         beat_bytes, most = self.timing.beat_bytes, self.most_transfer_bytes
         if not 0 < memory.nbytes <= most or memory.nbytes % beat_bytes:
             raise ValueError(
@@ -110,7 +114,7 @@ class Harness:
         return bool(self._library.harness_busy(self._handle, channel))
 
     def moved_bytes(self, channel: int) -> int:
-        """Of its latest transfer."""
+        """Return the bytes that the channel's latest transfer has moved."""
         return int(self._library.harness_moved_bytes(self._handle, channel))
 
     def run(self, cycles: int) -> None:
@@ -124,14 +128,14 @@ class Harness:
         while self.busy(channel):
             now = self.cycles
             last_beat = max(start, self._library.harness_last_beat_cycle(self._handle))
-            if now - start >= most_cycles or now - last_beat > self._quiet_cycles:
+            if now - start >= most_cycles or now - last_beat > self._max_idle_cycles:
                 return False
             self._library.harness_wait(self._handle, channel, min(_SLICE_CYCLES, start + most_cycles - now))
             self._raise_fault()
         return True
 
     def stick(self, channel: int, after_beats: int = 0) -> None:
-        """Plant a fault: after so many more beats the channel moves nothing, until it is reset."""
+        """Inject a fault: after `after_beats` more beats, the channel hangs until it is reset."""
         self._library.harness_stick(self._handle, channel, after_beats)
 
     def reset_channel(self, channel: int) -> None:

@@ -1,4 +1,4 @@
-"""What the driver asks of a board or of its simulation. The names are PYNQ's."""
+"""The interface that the driver needs from a board or its simulation. The names follow PYNQ's."""
 
 from typing import Literal, Protocol
 
@@ -12,7 +12,10 @@ class Registers(Protocol):
 
 
 class Buffer(Protocol):
-    """Contiguous memory. The fabric sees the host's writes after `flush`; the reverse after `invalidate`."""
+    """Contiguous DMA memory.
+
+    The FPGA sees the host's writes after `flush`, and the host sees the FPGA's after `invalidate`.
+    """
 
     @property
     def bytes(self) -> Array:
@@ -27,16 +30,16 @@ class Channel(Protocol):
     """One direction of the DMA."""
 
     def transfer(self, buffer: Buffer, start: int, nbytes: int) -> None:
-        """Begin to move these bytes, whole stream beats, and return."""
+        """Start to move these bytes, which must be whole stream beats, and return without waiting."""
 
     def wait(self, deadline_seconds: float) -> None:
-        """Return once they have moved, or raise TimeoutError. The deadline is by the link's own clock."""
+        """Wait for the transfer to end, or raise TimeoutError. The deadline is by the link's own clock."""
 
 
 class Link(Protocol):
     basis: Literal["measured", "simulated"]
     most_transfer_bytes: int
-    clock_hz: float  # as read back
+    clock_hz: float  # as read back from the device
 
     @property
     def registers(self) -> Registers: ...
@@ -50,7 +53,7 @@ class Link(Protocol):
     def allocate(self, nbytes: int) -> Buffer: ...
 
     def seconds(self) -> float:
-        """A monotonic clock: the wall's on a board, and cycles over `clock_hz` in simulation."""
+        """Return monotonic time: wall time on a board, and cycles / `clock_hz` in simulation."""
 
     def reset(self) -> None:
-        """Bring the DMA back after a transfer that never ended."""
+        """Reset the DMA after a transfer that never ended."""

@@ -1,4 +1,4 @@
-"""What the host does around the engine: it reads any problem as matrix products, and finishes their sums."""
+"""The host's work around the engine: it lowers a problem to matrix products, and applies the epilogue."""
 
 import numpy as np
 
@@ -7,13 +7,13 @@ from tierbench_kernels.backends.fpga.tiling import Tiling, pieces
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem, Problem
 
-BLOCK_VALUES = 1 << 19  # that the host works on at once, which bounds its scratch memory
+BLOCK_VALUES = 1 << 19  # the host works on this many values at once, which bounds its scratch memory
 
 
 def left_block(
     problem: Problem, tiling: Tiling, source: Array, matrix: int, rows: range, depth: range
 ) -> Array:
-    """Part of a product's left operand. A convolution's windows are gathered as they are needed."""
+    """Returns a block of a product's left operand. A convolution's windows are gathered on demand."""
     if not isinstance(problem, ConvProblem):
         return source.reshape(tiling.matrices, tiling.rows, -1)[matrix, span(rows), span(depth)]
     channels = problem.channels // tiling.matrices
@@ -34,7 +34,7 @@ def left_block(
 
 
 def right_matrix(problem: Problem, tiling: Tiling, weights: Array, matrix: int) -> Array:
-    """A product's right operand, as (depth, columns)."""
+    """Returns a product's right operand, as (depth, columns)."""
     if not isinstance(problem, ConvProblem):
         return np.asarray(weights.reshape(tiling.matrices, problem.depth, -1)[matrix])
     joined, channels = tiling.joined_groups, problem.channels // problem.groups
@@ -45,14 +45,17 @@ def right_matrix(problem: Problem, tiling: Tiling, weights: Array, matrix: int) 
 
 
 def by_matrix(problem: Problem, tiling: Tiling, output: Array) -> Array:
-    """A view of an output as (matrices, rows, columns)."""
+    """Returns a view of an output as (matrices, rows, columns)."""
     if isinstance(problem, ConvProblem):
         return output.reshape(tiling.rows, tiling.matrices, -1).transpose(1, 0, 2)
     return output.reshape(tiling.matrices, tiling.rows, -1)
 
 
 def matrix_thresholds(problem: Problem, tiling: Tiling, thresholds: Array, matrix: int) -> Array:
-    """A convolution's groups each have their own channels, while a batch of GEMMs shares them."""
+    """Returns one matrix's thresholds.
+
+    A convolution's groups each have their own; a batch of GEMMs shares.
+    """
     if isinstance(problem, ConvProblem):
         return thresholds.reshape(len(thresholds), tiling.matrices, -1)[:, matrix]
     return thresholds
@@ -61,19 +64,19 @@ def matrix_thresholds(problem: Problem, tiling: Tiling, thresholds: Array, matri
 def finish(
     problem: Problem, constants: Constants, sums: Array, residual: Array | None, output: Array
 ) -> None:
-    """Apply the epilogue to whole sums."""
+    """Applies the epilogue to complete sums, and writes the result to `output`."""
     channels = problem.output.shape[-1]
     sums, output = sums.reshape(-1, channels), output.reshape(-1, channels)
     for rows in map(span, pieces(len(sums), max(BLOCK_VALUES // channels, 1))):
         added = None if residual is None else residual.reshape(-1, channels)[rows]
-        output[rows] = _finished(problem, constants, sums[rows], added)
+        output[rows] = _apply_epilogue(problem, constants, sums[rows], added)
 
 
 def span(indices: range) -> slice:
     return slice(indices.start, indices.stop)
 
 
-def _finished(problem: Problem, constants: Constants, sums: Array, residual: Array | None) -> Array:
+def _apply_epilogue(problem: Problem, constants: Constants, sums: Array, residual: Array | None) -> Array:
     epilogue, element = problem.epilogue, problem.output.element
     assert epilogue is not None
     if epilogue.thresholds:

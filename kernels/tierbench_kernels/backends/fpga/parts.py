@@ -1,4 +1,4 @@
-"""A design as a sum of modules that many designs have in common, so that a sweep synthesises few of them."""
+"""Splits a design into modules that many designs share, so that a sweep has few of them to synthesise."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tierbench_kernels.backends.fpga import registers
 from tierbench_kernels.backends.fpga.design import Design
 
-_RAM_WORDS = 512  # a PE's logic is synthesised beside no more than this, and its real memory apart
+_RAM_WORDS = 512  # a PE is synthesised with at most this much weight memory, and its real memory separately
 
 
 @dataclass(frozen=True)
@@ -14,14 +14,15 @@ class Part:
     module: str
     parameters: tuple[tuple[str, int], ...]
     batch: str  # the parts of one batch go through one Yosys, and share their submodules
-    without: tuple[str, ...] = ()  # submodules that are left out; alike throughout a batch
+    without: tuple[str, ...] = ()  # submodules that are left out; the same for every part of a batch
 
 
 def parts_of(design: Design) -> Counter[Part]:
-    """How many of each to add, or to take away.
+    """Returns the parts whose resources add up to the design's. A negative count is subtracted.
 
-    The PEs and the memories are the design's own. The control logic is that of 16 PEs with every precision,
-    and the result queue has the width of a sum at SIMD 128: neither changes much with what is ignored.
+    The PEs and the memories are exact. The control logic is approximated by that of 16 PEs with every
+    precision, and the result queue by one with the sum width of SIMD 128. Neither depends much on the
+    parameters that this ignores.
     """
     own, batch = registers.parameters(design), f"simd {design.simd}"
     shallow = min(design.weight_words, _RAM_WORDS)
@@ -51,6 +52,6 @@ def parts_of(design: Design) -> Counter[Part]:
 
 
 def sum_bits(design: Design) -> int:
-    """SUM_BITS of tierbench_engine.v."""
+    """Returns SUM_BITS as tierbench_engine.v computes it."""
     row_bits = (design.row_words - 1).bit_length() + (design.simd - 1).bit_length()
     return min(32, row_bits + 11 * ("int8" in design.precisions) + 2)

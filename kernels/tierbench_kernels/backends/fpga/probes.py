@@ -1,4 +1,4 @@
-"""The overlay's roofs, as single jobs that really run. The cycle model only chooses their shapes."""
+"""Probes of the overlay's roofs. Each is one job that really runs; the cycle model only chooses its shape."""
 
 from collections.abc import Callable, Iterator
 
@@ -12,35 +12,37 @@ from tierbench_kernels.backends.fpga.tiling import tile
 from tierbench_kernels.problem import GemmProblem
 from tierbench_kernels.reference import random_values
 
-# Long enough that setting the job up costs under 1%. A board's driver takes far longer over that.
-_CYCLES = {"simulated": 100_000, "measured": 20_000_000}
-_MEMORY_SHARE = 4  # so that three arithmetics' probes and the streams' stay on chip together
-_MOST_WORDS = 4096
+# A probe is long enough that setting up its job costs under 1%. Setup takes far longer on a board.
+_PROBE_CYCLES = {"simulated": 100_000, "measured": 20_000_000}
+_PROBES_ON_CHIP = 4  # three compute probes and the bandwidth probe must fit in the weight memory together
+_MAX_WEIGHT_WORDS = 4096
 _SAMPLE_ROWS = 1024
 
 
 def roof_probes(engine: Engine) -> list[Probe]:
     design, probes = engine.design, []
     for arithmetic in design.precisions:
-        problem, _ = _best(engine, arithmetic, lambda found: found.busy_cycles)
-        call = _job(engine, problem)
+        problem, _ = _fastest_gemm(engine, arithmetic, lambda found: found.busy_cycles)
+        call = _probe_call(engine, problem)
         names = [name for name in design.runs if design.arithmetic(name) == arithmetic]
         probes += [Probe("compute", name, call, problem.ops, f"{design} {arithmetic}") for name in names]
-    problem, found = _best(engine, design.precisions[-1], _stream_bytes)
+    problem, found = _fastest_gemm(engine, design.precisions[-1], _stream_bytes)
     variant = f"{design.stream_bits}-bit stream, one way"
-    return [*probes, Probe("bandwidth", "DRAM", _job(engine, problem), _stream_bytes(found), variant)]
+    return [*probes, Probe("bandwidth", "DRAM", _probe_call(engine, problem), _stream_bytes(found), variant)]
 
 
 def _stream_bytes(found: Estimate) -> int:
-    """A bound charges the busier direction to this roof."""
+    """Returns the bytes of the busier direction, which is what a bound charges to the DRAM roof."""
     return max(found.sent_bytes, found.received_bytes)
 
 
-def _best(engine: Engine, arithmetic: str, work: Callable[[Estimate], int]) -> tuple[GemmProblem, Estimate]:
-    """The job of resident weights that does the most of this work in a cycle."""
+def _fastest_gemm(
+    engine: Engine, arithmetic: str, work: Callable[[Estimate], int]
+) -> tuple[GemmProblem, Estimate]:
+    """Returns the one-job GEMM that does the most `work` per cycle on resident weights, and its cost."""
     design = engine.design
 
-    def shaped(rows: int, words: int, folds: int) -> GemmProblem:
+    def gemm_of(rows: int, words: int, folds: int) -> GemmProblem:
         return GemmProblem(
             m=rows, n=folds * design.pe, k=words * design.lanes(arithmetic), precision=arithmetic
         )
@@ -49,22 +51,25 @@ def _best(engine: Engine, arithmetic: str, work: Callable[[Estimate], int]) -> t
         return estimate(problem, design, engine.platform, resident=True)
 
     def candidates() -> Iterator[GemmProblem]:
-        room = min(max(design.weight_words // _MEMORY_SHARE, 1), _MOST_WORDS)
-        for words in _powers_of_two(min(design.row_words, room)):
-            for folds in _powers_of_two(room // words):
-                row_cycles = modelled(shaped(_SAMPLE_ROWS, words, folds)).cycles / _SAMPLE_ROWS
-                rows = max(round(_CYCLES[engine.link.basis] / row_cycles), 1)
-                tiling = tile(shaped(rows, words, folds), design, engine.link.most_transfer_bytes)
+        max_words = min(max(design.weight_words // _PROBES_ON_CHIP, 1), _MAX_WEIGHT_WORDS)
+        for words in _powers_of_two(min(design.row_words, max_words)):
+            for folds in _powers_of_two(max_words // words):
+                row_cycles = modelled(gemm_of(_SAMPLE_ROWS, words, folds)).cycles / _SAMPLE_ROWS
+                rows = max(round(_PROBE_CYCLES[engine.link.basis] / row_cycles), 1)
+                tiling = tile(gemm_of(rows, words, folds), design, engine.link.most_transfer_bytes)
                 if len(tiling.tiles) == 1:
-                    yield shaped(tiling.job_rows, words, folds)
+                    yield gemm_of(tiling.job_rows, words, folds)
 
     return max(
         ((each, modelled(each)) for each in candidates()), key=lambda pair: work(pair[1]) / pair[1].cycles
     )
 
 
-def _job(engine: Engine, problem: GemmProblem) -> Call:
-    """Its operands are packed beforehand and its results left unread, so that a board's host adds nothing."""
+def _probe_call(engine: Engine, problem: GemmProblem) -> Call:
+    """Returns a call that runs the job.
+
+    Operands are packed in advance and results are not read, so that the host adds no time on a board.
+    """
     link, rng, key = engine.link, np.random.default_rng(0), object()
     tiling = tile(problem, engine.design, link.most_transfer_bytes)
     (part,) = tiling.tiles

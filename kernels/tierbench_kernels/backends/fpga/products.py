@@ -23,7 +23,7 @@ class Product:
         self.tiling = tiling = tile(problem, engine.design, engine.link.most_transfer_bytes)
         if problem.epilogue and problem.epilogue.thresholds and constants.thresholds is None:
             raise ValueError(f"{problem.kind} {problem} needs thresholds")
-        # The key names the weights on chip. It is not their buffer, which would then never be freed.
+        # The key identifies the weights on chip. Using their buffer as the key would keep it alive for ever.
         self._key, self._weights = object(), None
         if (values := checked_weights(problem, constants)) is not None:
             parts = tuple((part.depth, part.columns) for part in tiling.tiles)
@@ -42,7 +42,7 @@ class Product:
         sums = np.empty(output.shape, np.int32) if self.finishes_on_host else output
         try:
             self._multiply(inputs[0], weights, lowering.by_matrix(problem, self.tiling, sums))
-        except BaseException:  # their place is reserved, but the weights may not all have arrived
+        except BaseException:  # the weights' place is reserved, but they may not all have arrived
             self._engine.forget()
             raise
         if self.finishes_on_host:
@@ -55,11 +55,11 @@ class Product:
         out = engine.buffer("results", tiling.job_rows * tiling.tiles[0].result_bytes)
         place, resident = engine.reserve(self._key, tiling)
         loads = not resident or self._weights is None
-        start, held = 0, None
+        start, packed_block = 0, None
         for matrix, part in itertools.product(range(tiling.matrices), tiling.tiles):
             for rows in tiling.row_ranges:
-                if held != (matrix, rows, part.depth):
-                    held = matrix, rows, part.depth
+                if packed_block != (matrix, rows, part.depth):
+                    packed_block = matrix, rows, part.depth
                     self._pack_left(source, matrix, rows, part, left)
                 load = Source(weights, start) if loads and rows.start == 0 else None
                 engine.run(tiling, part, place or Place(), load, len(rows), left, out)

@@ -36,7 +36,8 @@ VERSION = 1
 PRECISION_CODES = {"binary": 0, "ternary": 1, "int8": 2}  # in START, and the bit's place in PRECISIONS
 MOST_COLUMNS = (1 << 20) - 1
 SETUP_CYCLES = 20  # from START until the first beat can be taken: the job is checked meanwhile
-RESULT_FOLDS = 32  # folds (PE sums each) between the array's input and the output's packer, at most
+# The most folds (a sum from each PE) in flight between the array's input and the output packer.
+RESULT_FOLDS = 32
 
 
 class Register(enum.IntEnum):
@@ -52,21 +53,22 @@ class Register(enum.IntEnum):
     THRESHOLD_WORDS = 0x1C
     STREAM_BITS = 0x20
 
-    CONTROL = 0x30  # takes a Control
-    STATUS = 0x34  # gives a Status
+    CONTROL = 0x30  # written with Control flags
+    STATUS = 0x34  # read as Status flags
 
     ROWS = 0x40
     DEPTH = 0x44  # in values
     COLUMNS = 0x48
     WEIGHT_BASE = 0x4C
     THRESHOLD_BASE = 0x50
-    START = 0x54  # takes a precision's code | Start
+    START = 0x54  # written with a precision's code | Start flags
 
-    # 64 bits each, the low half first. They run only in jobs and add up over them: read them when idle.
+    # Cycle counters of 64 bits, the low half first. They count only during jobs and accumulate across them.
+    # Read them while the engine is idle.
     TOTAL_CYCLES = 0x60  # the sum of the other four
     BUSY_CYCLES = 0x68  # the array took a word
-    INPUT_STALLED_CYCLES = 0x70  # it had no whole row
-    OUTPUT_STALLED_CYCLES = 0x78  # it had no room for results, or the last of them were on their way out
+    INPUT_STALLED_CYCLES = 0x70  # the array was waiting for a whole row
+    OUTPUT_STALLED_CYCLES = 0x78  # the array had no room for results, or the last ones were leaving
     LOAD_CYCLES = 0x80  # the job was being checked, or weights or thresholds loaded
 
 
@@ -84,7 +86,10 @@ class Control(enum.IntFlag):
 
 
 class Status(enum.IntFlag):
-    """A refused job moves no beat. Errors last until a START finds the engine idle, or a RESET."""
+    """The STATUS register's bits.
+
+    A refused job moves no data. Errors stay set until a RESET, or a START while the engine is idle.
+    """
 
     RUNNING = 1 << 0
     DONE = 1 << 1
@@ -96,12 +101,12 @@ class Status(enum.IntFlag):
 
 
 def threshold_words(design: Design) -> int:
-    """Pairs of thresholds on chip, for each PE: at most what one block RAM holds."""
+    """Returns how many pairs of thresholds each PE stores, which is at most what one block RAM holds."""
     return min(design.weight_words, 512) if design.thresholds else 0
 
 
 def parameters(design: Design) -> dict[str, int]:
-    """The top module's parameters. Each can be read back from the register of the same name."""
+    """Returns the top module's parameters. Each can be read back from the register of the same name."""
     return {
         "PE": design.pe,
         "SIMD": design.simd,
@@ -114,6 +119,6 @@ def parameters(design: Design) -> dict[str, int]:
 
 
 def latency_cycles(design: Design) -> int:
-    """From the busy cycle that ends a fold to the cycle in which its first beat can leave."""
+    """Returns the cycles from the busy cycle that ends a fold until its first beat can leave."""
     tree_cycles = (design.simd // 8).bit_length() // 2
     return 12 + tree_cycles

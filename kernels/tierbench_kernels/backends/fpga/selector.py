@@ -1,4 +1,4 @@
-"""Reads what follows `fpga:`. It opens no link, so the cycle model's users share it."""
+"""Parses the selector that follows `fpga:`. It opens no link, so the cycle model's users can import it."""
 
 import dataclasses
 import re
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tierbench_kernels.backends.fpga.design import Design, Platform
 from tierbench_kernels.text import decode, parse_toml
 
-_MOST_FILE_BYTES = 1 << 16
+_MAX_FILE_BYTES = 1 << 16
 _SIZE = re.compile(r"(?:(\d{1,9})x(\d{1,9}))?(?:@(\d+(?:\.\d+)?) ?(?:mhz)?)?")
 _TABLES = {
     table: [field.name for field in dataclasses.fields(kind)]
@@ -25,7 +25,7 @@ class Overlay(NamedTuple):
 
 
 def parse_selector(selector: str | None) -> Overlay | Path:
-    """The overlay to simulate, or the path of a board's bitstream. A bad selector is a ValueError."""
+    """Returns the overlay to simulate, or the path of a board's bitstream. Raises ValueError if invalid."""
     text = (selector or "").strip()
     if text.lower().endswith(".bit"):
         return Path(text).expanduser()
@@ -49,7 +49,10 @@ def _from_size(text: str) -> Overlay:
 
 
 def _from_file(path: Path) -> Overlay:
-    """Keys stand under [design] and [platform], or at the top. Those left out keep their defaults."""
+    """Reads an overlay from TOML.
+
+    Keys go under [design] and [platform], or at the top, and all are optional.
+    """
     values: dict[str, Any] = {}
     for name, entry in _read(path).items():
         is_table = isinstance(entry, dict)
@@ -72,9 +75,9 @@ def _read(path: Path) -> dict[str, Any]:
         if path.exists() and not path.is_file():
             raise ValueError("this is not a file")
         with path.open("rb") as file:
-            data = file.read(_MOST_FILE_BYTES + 1)
+            data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read the file: {error.strerror}") from None
-    if len(data) > _MOST_FILE_BYTES:
-        raise ValueError(f"a design's file holds {_MOST_FILE_BYTES} bytes at most, and this is larger")
+    if len(data) > _MAX_FILE_BYTES:
+        raise ValueError(f"a design's file holds {_MAX_FILE_BYTES} bytes at most, and this is larger")
     return parse_toml(decode(data))

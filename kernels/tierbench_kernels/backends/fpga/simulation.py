@@ -18,7 +18,7 @@ _PLATFORM = Platform()
 
 
 class SimulatedBuffer:
-    """As behind a cache that never writes back or refetches unasked, so that each missed call shows."""
+    """A DMA buffer with separate host and DRAM copies, so that a missing `flush` or `invalidate` shows."""
 
     def __init__(self, nbytes: int) -> None:
         self.bytes = np.zeros(nbytes, np.uint8)
@@ -46,7 +46,7 @@ class SimulatedChannel:
             raise ValueError(f"{nbytes} bytes from {start} are outside a buffer of {buffer.dram.size}")
         if start % timing.beat_bytes:
             raise ValueError(f"a transfer starts at a multiple of {timing.beat_bytes} bytes, not at {start}")
-        if harness.busy(self._index):  # PYNQ looks first too, so ending while it is programmed is too late
+        if harness.busy(self._index):  # checked before programming, as PYNQ does
             raise RuntimeError("the DMA channel is still busy with its last transfer")
         harness.run(TRANSFER_ACCESSES * timing.register_cycles)
         harness.start(self._index, buffer.dram[start : start + nbytes])
@@ -62,12 +62,12 @@ class SimulatedChannel:
             )
 
     def stick(self, after_beats: int = 0) -> None:
-        """Plant a fault: after so many more beats this channel moves nothing, until the link is reset."""
+        """Inject a fault: after `after_beats` more beats, this channel hangs until the link is reset."""
         self._harness.stick(self._index, after_beats)
 
 
 class SimulatedLink:
-    """Builds the design's simulator unless it is in the cache. `stalls` and `seed` are `Harness`'s."""
+    """A link to a simulator, which is built unless it is cached. `stalls` and `seed` go to `Harness`."""
 
     basis: Literal["measured", "simulated"] = "simulated"
 

@@ -1,4 +1,4 @@
-"""Values to the bytes of the engine's streams, and back. `registers` describes the layout."""
+"""Packs values into the bytes of the engine's streams, and unpacks results. `registers` gives the layout."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _TERNARY: Array = np.array([0, 1, 0, -1], np.int8)[np.arange(256)[:, None] >> np
 
 
 def pack_vectors(values: Array, arithmetic: str, design: Design, masked: bool = False) -> Array:
-    """int8 of (vectors, depth) as uint8 of (vectors, bytes)."""
+    """Packs int8 of (vectors, depth) into stream bytes, as uint8 of (vectors, bytes)."""
     count, depth = values.shape
     lanes = design.lanes(arithmetic)
     words = -(-depth // lanes)
@@ -33,14 +33,14 @@ def pack_vectors(values: Array, arithmetic: str, design: Design, masked: bool = 
 
 
 def pack_thresholds(thresholds: Array, design: Design) -> Array:
-    """int32 of (levels, columns) as bytes."""
+    """Packs int32 thresholds of (levels, columns) into stream bytes."""
     pairs = np.zeros((thresholds.shape[1], threshold_bytes(design) // 4), "<i4")
     pairs[:, 0], pairs[:, 1] = thresholds[0], thresholds[-1]
     return pairs.view(np.uint8).reshape(-1)
 
 
 def unpack_results(received: Array, output: str, columns: int) -> Array:
-    """uint8 of (rows, bytes) as values of (rows, columns), which may share its memory."""
+    """Unpacks uint8 of (rows, bytes) into values of (rows, columns), which may share its memory."""
     if output == "int32":
         return received.view("<i4")[:, :columns]
     if output == "ternary":

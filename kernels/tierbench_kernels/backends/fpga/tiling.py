@@ -13,11 +13,11 @@ from tierbench_kernels.backends.windows import pads_with_zeros
 from tierbench_kernels.precision import ELEMENTS
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, as_convolution
 
-BUFFER_BYTES = 4 << 20  # of a job's rows, and of its results: a board has little contiguous memory
+BUFFER_BYTES = 4 << 20  # the limit on a job's rows, and on its results; a board has little contiguous memory
 
 
 def capabilities(design: Design) -> Capabilities:
-    """The engine compares thresholds; the host does the rest of an epilogue as it unpacks the sums."""
+    """Returns what a design can run. The engine applies thresholds; the host does any other epilogue."""
     return Capabilities(
         precisions=dict.fromkeys(("gemm", "conv"), design.runs),
         fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds"),
@@ -31,8 +31,8 @@ class Tile:
 
     depth: range
     columns: range
-    words: int  # of a row or a column
-    folds: int  # groups of PE columns
+    words: int  # the words in one row or one column
+    folds: int  # the number of groups of `pe` columns
     load_bytes: int  # its weights, then its thresholds
     row_bytes: int
     result_bytes: int  # for each row
@@ -41,17 +41,18 @@ class Tile:
 @dataclass(frozen=True)
 class Tiling:
     arithmetic: str
-    masked: bool  # rows say which of their values are zero padding
-    output: str  # of the engine: int32, or what its thresholds give
+    masked: bool  # whether each row carries a mask that marks its zero padding
+    output: str  # the engine's output type: int32, or binary or ternary if it applies thresholds
     matrices: int
-    joined_groups: int  # of a convolution, which make one block-diagonal matrix
+    joined_groups: int  # how many of a convolution's groups make one block-diagonal matrix
     rows: int
-    job_rows: int  # in every job of a tile but its last
-    tiles: tuple[Tile, ...]  # of each matrix
+    job_rows: int  # the rows in each of a tile's jobs, except perhaps the last
+    tiles: tuple[Tile, ...]  # the tiles of one matrix
     most_transfer_bytes: int
 
     @property
     def compares(self) -> bool:
+        """Whether the engine itself applies the thresholds."""
         return self.output != "int32"
 
     @property
@@ -76,7 +77,7 @@ def fits(design: Design, weight_words: int, thresholds: int) -> bool:
 
 
 def word_bytes(design: Design) -> int:
-    """On the stream, where a narrow word takes a whole beat."""
+    """Returns the bytes that a word takes on the stream, where a narrow word takes a whole beat."""
     return max(design.simd, design.stream_bits) // 8
 
 
@@ -99,15 +100,15 @@ def tile(problem: Problem, design: Design, most_transfer_bytes: int = BUFFER_BYT
     lanes, beat_bytes = design.lanes(arithmetic), design.stream_bits // 8
     buffer_bytes = min(most_transfer_bytes, BUFFER_BYTES) // beat_bytes * beat_bytes
 
-    words = _even_share(_ceil(depth, lanes), min(design.row_words, design.weight_words))
-    # Partial sums cannot be compared, so a depth that is cut leaves its thresholds to the host.
+    words = _even_piece_size(_ceil(depth, lanes), min(design.row_words, design.weight_words))
+    # Thresholds need complete sums, so if the depth is split into several tiles the host applies them.
     compares = bool(problem.epilogue and problem.epilogue.thresholds) and design.thresholds
     output = problem.output.element.name if compares and words * lanes >= depth else "int32"
     bits = ELEMENTS[output].bits
     most_folds = min(design.weight_words // words, min(MOST_COLUMNS, 8 * buffer_bytes // bits) // design.pe)
     if output != "int32":
         most_folds = min(most_folds, threshold_words(design))
-    folds = _even_share(_ceil(columns, design.pe), most_folds)
+    folds = _even_piece_size(_ceil(columns, design.pe), most_folds)
 
     def part(values: range, outputs: range) -> Tile:
         length = _ceil(len(values), lanes)
@@ -127,24 +128,27 @@ def tile(problem: Problem, design: Design, most_transfer_bytes: int = BUFFER_BYT
     rows = conv.output.size // conv.filters
     most_rows = min(BUFFER_BYTES // tiles[0].row_bytes, buffer_bytes // tiles[0].result_bytes)
     matrices = problem.batch if isinstance(problem, GemmProblem) else conv.groups // joined
-    job_rows = _even_share(rows, max(most_rows, 1))
+    job_rows = _even_piece_size(rows, max(most_rows, 1))
     return Tiling(arithmetic, masked, output, matrices, joined, rows, job_rows, tiles, buffer_bytes)
 
 
 def _join_groups(conv: ConvProblem, design: Design, arithmetic: str) -> tuple[int, str]:
-    """A group of few filters leaves most PEs idle, so several share a matrix, with zeros between them."""
+    """Returns how many groups to join into one block-diagonal matrix, and the arithmetic that this needs.
+
+    A group with few filters would leave most PEs idle. Joining adds zeros, which binary cannot hold.
+    """
     most = design.pe * conv.groups // conv.filters
     joined = max((count for count in range(2, most + 1) if conv.groups % count == 0), default=1)
     with_zeros = design.arithmetic("ternary") if arithmetic == "binary" else arithmetic
     if joined == 1 or with_zeros is None:
         return 1, arithmetic
-    apart = joined * _ceil(conv.depth, design.lanes(arithmetic))
-    pays = _ceil(joined * conv.depth, design.lanes(with_zeros)) <= apart
-    return (joined, with_zeros) if pays else (1, arithmetic)
+    separate_words = joined * _ceil(conv.depth, design.lanes(arithmetic))
+    worthwhile = _ceil(joined * conv.depth, design.lanes(with_zeros)) <= separate_words
+    return (joined, with_zeros) if worthwhile else (1, arithmetic)
 
 
-def _even_share(total: int, most: int) -> int:
-    """The size of the fewest pieces of at most `most`, made as equal as they can be."""
+def _even_piece_size(total: int, most: int) -> int:
+    """Returns the size that splits `total` most evenly into the fewest pieces of at most `most`."""
     return _ceil(total, _ceil(total, most))
 
 

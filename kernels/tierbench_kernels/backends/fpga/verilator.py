@@ -23,10 +23,10 @@ from tierbench_kernels.backends.fpga.registers import SOURCES, TOP, parameters
 from tierbench_kernels.code_cache import cache_folder
 
 _HARNESS = Path(__file__).with_name("harness.cpp")
-_RECIPE = Path(__file__)  # part of each cache key, since it holds the flags
+_THIS_FILE = Path(__file__)  # this file is part of each cache key, since it holds the flags
 _INSTALL = "`apt install verilator` or `conda install -c conda-forge verilator`"
-_STEP_SECONDS = 1800
-_VERILATE = (
+_COMMAND_TIMEOUT_SECONDS = 1800
+_VERILATOR_FLAGS = (
     "--cc",
     "--prefix",
     "Vtop",
@@ -38,7 +38,7 @@ _VERILATE = (
     "--x-initial",
     "unique",
 )
-_COMPILE = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-pthread", "-w")
+_COMPILER_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-pthread", "-w")
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Tools:
     verilator: str
     version: str
     compiler: tuple[str, ...]  # with its flags
-    macros: str  # the compiler's own, which tell its version and the CPU's features
+    macros: str  # the compiler's predefined macros, which identify its version and the CPU's features
 
 
 def find_tools() -> Tools:
-    """Builds nothing. Raises UnavailableError, with the cure, if a simulator could not be built here."""
+    """Finds Verilator and a C++ compiler. Raises UnavailableError, with the fix, if either is unusable."""
     verilator = shutil.which("verilator")
     if not verilator:
         raise UnavailableError(f"fpga: simulating needs Verilator, which is not on PATH. Run {_INSTALL}")
@@ -61,11 +61,11 @@ def find_tools() -> Tools:
             f"fpga: simulating needs a C++ compiler, and there is no {name}. "
             "Run `apt install g++`, or set CXX to one"
         )
-    return _examine(str(Path(verilator).absolute()), (str(Path(compiler).absolute()), *flags))
+    return _check_tools(str(Path(verilator).absolute()), (str(Path(compiler).absolute()), *flags))
 
 
 def build(design: Design, sources: Sequence[Path] = SOURCES) -> Path:
-    """The shared library that simulates this design."""
+    """Returns the path of the shared library that simulates this design, building it unless it is cached."""
     tools = find_tools()
     settings = [f"-G{name}={value}" for name, value in parameters(design).items()]
 
@@ -77,8 +77,8 @@ def build(design: Design, sources: Sequence[Path] = SOURCES) -> Path:
         _run([*tools.compiler, "-shared", model, "runtime.o", "-o", "simulator.so"], work)
         return work / "simulator.so"
 
-    folder = cache_folder("fpga", [repr(tools), *settings], [*sources, _HARNESS, _RECIPE])
-    return _made_once(folder / "simulator.so", make)
+    folder = cache_folder("fpga", [repr(tools), *settings], [*sources, _HARNESS, _THIS_FILE])
+    return _build_once(folder / "simulator.so", make)
 
 
 def _compile_model(
@@ -87,7 +87,7 @@ def _compile_model(
     for source in (*sources, _HARNESS):  # so that no tool sees the path that they came from
         shutil.copyfile(source, work / source.name)
     names = [source.name for source in sources]
-    _run([tools.verilator, *_VERILATE, "-Wno-fatal", "--top-module", TOP, *settings, *names], work)
+    _run([tools.verilator, *_VERILATOR_FLAGS, "-Wno-fatal", "--top-module", TOP, *settings, *names], work)
     # As one unit, Verilator's headers are read once, and the cycle loop can inline the model.
     units = [*sorted(path.name for path in work.glob("Vtop*.cpp")), _HARNESS.name]
     (work / "model.cpp").write_text("".join(f'#include "{name}"\n' for name in units))
@@ -96,18 +96,21 @@ def _compile_model(
 
 
 def _runtime(tools: Tools) -> Path:
-    """Verilator's own library, which all designs share. A cycle hardly enters it, so it is not optimised."""
+    """Builds Verilator's runtime, which all designs share.
+
+    Little time is spent in it, so it is not optimised.
+    """
 
     def make(work: Path) -> Path:
         (work / "runtime.cpp").write_text('#include "verilated.cpp"\n#include "verilated_threads.cpp"\n')
         _run([*tools.compiler, "-O0", "-c", "runtime.cpp"], work)
         return work / "runtime.o"
 
-    return _made_once(cache_folder("verilated", [repr(tools)], [_RECIPE]) / "runtime.o", make)
+    return _build_once(cache_folder("verilated", [repr(tools)], [_THIS_FILE]) / "runtime.o", make)
 
 
-def _made_once(target: Path, make: Callable[[Path], Path]) -> Path:
-    """The target appears whole or not at all. The lock saves doing it twice, and dies with its process."""
+def _build_once(target: Path, make: Callable[[Path], Path]) -> Path:
+    """Builds `target` atomically, unless it exists. A file lock keeps two processes from both building it."""
     if target.exists():
         return target
     try:
@@ -128,7 +131,7 @@ def _made_once(target: Path, make: Callable[[Path], Path]) -> Path:
 
 
 @cache
-def _examine(verilator: str, compiler: tuple[str, ...]) -> Tools:
+def _check_tools(verilator: str, compiler: tuple[str, ...]) -> Tools:
     version = _run([verilator, "--version"]).strip()
     major = re.match(r"Verilator (\d+)\.", version)
     if not major or int(major[1]) < 5:
@@ -141,7 +144,7 @@ def _examine(verilator: str, compiler: tuple[str, ...]) -> Tools:
         raise UnavailableError(
             f"fpga: Verilator's sources are not in {include}. Unset VERILATOR_ROOT, or run {_INSTALL}"
         )
-    compiler += (*_COMPILE, f"-I{include}", f"-I{include / 'vltstd'}")
+    compiler += (*_COMPILER_FLAGS, f"-I{include}", f"-I{include / 'vltstd'}")
     list_macros = ("-dM", "-E", "-x", "c++", os.devnull)
     with suppress(UnavailableError):  # not every compiler has this flag on every CPU
         native = (*compiler, "-march=native")
@@ -158,10 +161,10 @@ def _run(command: Sequence[str], folder: Path | None = None) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_STEP_SECONDS,
+            timeout=_COMMAND_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        cause = f"it ran for {_STEP_SECONDS} s"
+        cause = f"it ran for {_COMMAND_TIMEOUT_SECONDS} s"
     except OSError as error:
         cause = str(error)
     else:
