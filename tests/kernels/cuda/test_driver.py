@@ -52,10 +52,10 @@ def test_two_cards_take_turns_with_structs_scalars_and_null_pointers(machine):
 def test_each_timed_call_runs_once_behind_a_closed_gate(machine):
     gpu, gates = open_gpu(None), []
     calls, hold = [empty(gpu)] * 3, gpu._hold
-    gpu._hold = lambda: (gates.append(gpu._shown.value), hold())
+    gpu._hold = lambda: (gates.append(gpu._gate_open.value), hold())
     assert [gpu.time(calls), gpu.time(calls)] == pytest.approx([3e-6, 3e-6])
     assert machine.ran == ["hold", *["nothing"] * 3] * 2
-    assert (machine.graphs_made, gates, gpu._shown.value) == (1, [0, 0], 1)
+    assert (machine.graphs_made, gates, gpu._gate_open.value) == (1, [0, 0], 1)
 
 
 def test_the_least_recently_used_graph_goes(machine, monkeypatch):

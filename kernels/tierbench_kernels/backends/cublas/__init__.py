@@ -1,4 +1,4 @@
-"""NVIDIA's own GEMM: the figure that the cuda backend is held against."""
+"""NVIDIA's own GEMM, which is the baseline for the cuda backend."""
 
 from tierbench_kernels.backend import Backend, Options
 

@@ -1,8 +1,8 @@
 """GEMM by cuBLAS, with operands laid out as its fastest kernels want them.
 
-Layouts beside `plain`, for int8, which reaches the tensor cores only with both operands along k and with
-sizes that are multiples of 4, and is fastest at 16: `padded` fills each row up with zeros, and `transposed`
-turns a matrix and fills up both its sides.
+int8 reaches the tensor cores only if both operands are contiguous along k and the sizes are multiples of 4,
+and is fastest at multiples of 16. So it has two layouts besides `plain`: `padded` pads each row with zeros,
+and `transposed` transposes a matrix and pads both of its axes.
 """
 
 import math
@@ -20,13 +20,13 @@ from tierbench_kernels.backends.peer import weights_of
 from tierbench_kernels.precision import ELEMENTS, Array
 from tierbench_kernels.problem import GemmProblem, Shape
 
-_MULTIPLE = 16
-_AMPERE = 80  # the first with TF32 and bf16
-_MOST_SIZE = 2**31 - _MULTIPLE
+_INT8_SIZE_MULTIPLE = 16
+_AMPERE = 80  # the first architecture with TF32 and bf16
+_MAX_SIZE = 2**31 - _INT8_SIZE_MULTIPLE
 
 
 @dataclass(frozen=True)
-class _Filled(Buffer):
+class _PaddedBuffer(Buffer):
     format: Format
 
 
@@ -36,23 +36,25 @@ class CublasBackend(DeviceBackend):
     def __init__(self, options: Options, gpu: CupyGpu) -> None:
         super().__init__(options, gpu)
         self._cublas = Cublas(gpu)
-        recent = gpu.card.architecture >= _AMPERE
+        ampere_or_later = gpu.card.architecture >= _AMPERE
         self.capabilities = Capabilities(
-            precisions={"gemm": ("fp32", "fp16", "bf16", "int8") if recent else ("fp32", "fp16", "int8")},
-            algorithms={"fp32": ("fp32", TF32)} if recent else {},
+            precisions={
+                "gemm": ("fp32", "fp16", "bf16", "int8") if ampere_or_later else ("fp32", "fp16", "int8")
+            },
+            algorithms={"fp32": ("fp32", TF32)} if ampere_or_later else {},
         )
 
     def _prepare(self, request: Request) -> Step:
         problem = request.problem
         assert isinstance(problem, GemmProblem)
-        if max(problem.m, problem.n, problem.k, problem.batch) > _MOST_SIZE:
-            raise NotImplementedError(f"cublas: no size may pass {_MOST_SIZE}")
+        if max(problem.m, problem.n, problem.k, problem.batch) > _MAX_SIZE:
+            raise NotImplementedError(f"cublas: no size may pass {_MAX_SIZE}")
         element, result = problem.precision, problem.types.result.name
         compute = TF32 if request.algorithm == TF32 else result
         integer = element == "int8"
-        # Tensor cores like weights along k. Floats need no filling, so theirs are only turned.
+        # Tensor cores prefer weights contiguous along k. Float weights are transposed, but need no padding.
         transposed = integer or (problem.constant and (element, compute) != ("fp32", "fp32"))
-        m, (n, k) = problem.m, (_filled(size) if integer else size for size in (problem.n, problem.k))
+        m, (n, k) = problem.m, (_padded_size(size) if integer else size for size in (problem.n, problem.k))
         left = Format(element, "plain" if k == problem.k else "padded")
         right = Format(element, "transposed" if integer else "plain")
         out = Format(result, "plain" if n == problem.n else "padded")
@@ -88,7 +90,7 @@ class CublasBackend(DeviceBackend):
         if format.layout == "plain":
             return super().upload(values, format)
         stored = np.zeros(_stored_shape(values.shape, format), values.dtype)
-        _values_in(stored, values.shape, format)[...] = values
+        _unpadded_view(stored, values.shape, format)[...] = values
         return self.view(self.gpu.constant(stored), values.shape, format)
 
     def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Buffer:
@@ -98,30 +100,32 @@ class CublasBackend(DeviceBackend):
     def view(self, tensor: Buffer, shape: Shape, format: Format) -> Buffer:
         plain = super().view(tensor, _stored_shape(shape, format), Format(format.element))
         return (
-            plain if format.layout == "plain" else _Filled(plain.address, plain.nbytes, plain.owner, format)
+            plain
+            if format.layout == "plain"
+            else _PaddedBuffer(plain.address, plain.nbytes, plain.owner, format)
         )
 
     def download(self, tensor: Buffer, out: Array) -> None:
-        if not isinstance(tensor, _Filled):
+        if not isinstance(tensor, _PaddedBuffer):
             return super().download(tensor, out)
         stored = np.empty(_stored_shape(out.shape, tensor.format), out.dtype)
         self.gpu.read(tensor, stored)
-        out[...] = _values_in(stored, out.shape, tensor.format)
+        out[...] = _unpadded_view(stored, out.shape, tensor.format)
 
     def versions(self) -> dict[str, str]:
         return self.gpu.versions() | {"cublas": self._cublas.version()}
 
 
-def _filled(size: int) -> int:
-    return size + -size % _MULTIPLE
+def _padded_size(size: int) -> int:
+    return size + -size % _INT8_SIZE_MULTIPLE
 
 
 def _stored_shape(shape: Shape, format: Format) -> Shape:
     if format.layout == "transposed":
-        return (*shape[:-2], _filled(shape[-1]), _filled(shape[-2]))
-    return (*shape[:-1], _filled(shape[-1])) if format.layout == "padded" else shape
+        return (*shape[:-2], _padded_size(shape[-1]), _padded_size(shape[-2]))
+    return (*shape[:-1], _padded_size(shape[-1])) if format.layout == "padded" else shape
 
 
-def _values_in(stored: Array, shape: Shape, format: Format) -> Array:
-    upright = stored.swapaxes(-1, -2) if format.layout == "transposed" else stored
-    return upright[..., : shape[-2], : shape[-1]]
+def _unpadded_view(stored: Array, shape: Shape, format: Format) -> Array:
+    untransposed = stored.swapaxes(-1, -2) if format.layout == "transposed" else stored
+    return untransposed[..., : shape[-2], : shape[-1]]

@@ -1,7 +1,7 @@
 """cuBLAS's C interface, in the library that CuPy would use.
 
-CuPy's own wrappers refuse to run while a graph is captured, which cuBLAS itself allows. Through them, a
-small product would be timed at the pace of Python, and our kernels at that of a graph.
+CuPy's own wrappers refuse to run during CUDA graph capture, which cuBLAS itself allows. With them, the time
+of a small GEMM would include Python's overhead, while our kernels are timed in a graph.
 """
 
 import ctypes
@@ -22,20 +22,29 @@ COMPUTE_TYPES = {"fp32": 68, "int32": 72, TF32: 77}
 _ANY_ALGORITHM = -1
 _ALLOC_FAILED, _ARCH_MISMATCH, _NOT_SUPPORTED = 3, 8, 15
 
-# What NVIDIA advises for Hopper and later. Without one of ours, each captured call would allocate its own.
+# NVIDIA advises this size for Hopper and later. Without a workspace, each captured call would allocate one.
 WORKSPACE_BYTES = 32 << 20
 
 _MATRIX = (c_void_p, c_int, c_int)  # its address, type and leading dimension
 _STRIDED = (*_MATRIX, c_longlong)
-_HEAD = (c_void_p, *[c_int] * 5, c_void_p)  # handle, two transpositions, m, n, k, alpha
+_LEADING_ARGUMENTS = (c_void_p, *[c_int] * 5, c_void_p)  # handle, two transpositions, m, n, k, alpha
 SIGNATURES = {
     "cublasCreate_v2": (c_void_p,),
     "cublasDestroy_v2": (c_void_p,),
     "cublasGetVersion_v2": (c_void_p, c_void_p),
     "cublasSetStream_v2": (c_void_p, c_void_p),
     "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
-    "cublasGemmEx": (*_HEAD, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int, c_int),
-    "cublasGemmStridedBatchedEx": (*_HEAD, *_STRIDED, *_STRIDED, c_void_p, *_STRIDED, c_int, c_int, c_int),
+    "cublasGemmEx": (*_LEADING_ARGUMENTS, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int, c_int),
+    "cublasGemmStridedBatchedEx": (
+        *_LEADING_ARGUMENTS,
+        *_STRIDED,
+        *_STRIDED,
+        c_void_p,
+        *_STRIDED,
+        c_int,
+        c_int,
+        c_int,
+    ),
 }
 
 
@@ -63,15 +72,21 @@ def _open_library() -> Any:
 
 
 def _library_path() -> str:
-    """CuPy 14 finds cuBLAS through NVIDIA's pathfinder, and from 14.3 its own module does not link to it."""
+    """Returns a path from which cuBLAS's symbols can be loaded.
+
+    CuPy 14 finds cuBLAS through NVIDIA's pathfinder, and from 14.3 its own module does not link to it.
+    """
     cupy = importlib.import_module("cupy")
     if int(cupy.__version__.partition(".")[0]) < 14:
-        return str(cupy.cuda.cublas.__file__)  # a symbol is also sought in what a library depends on
+        return str(cupy.cuda.cublas.__file__)  # symbol lookup also searches a library's dependencies
     return str(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas").abs_path)
 
 
 class Cublas:
-    """A handle of our own, so its defaults hold: scalars on the host, and no TF32 unless a call asks."""
+    """A private cuBLAS handle.
+
+    Its defaults apply: scalars are on the host, and TF32 is used only on request.
+    """
 
     def __init__(self, gpu: CupyGpu) -> None:
         self._gpu, self._library, self._handle = gpu, load_library(), c_void_p()
@@ -92,23 +107,29 @@ class Cublas:
     def product(
         self, left: Matrices, right: Matrices, out: Matrices, batch: int, transposed: bool, compute: str
     ) -> Call:
-        """out = left x right, or left x right' if the right is `transposed`.
+        """Returns a call that computes out = left x right, or left x right' if the right is `transposed`.
 
-        cuBLAS reads columns, so it sees each matrix transposed, and is asked for out' = right' x left'.
+        cuBLAS is column-major, so it sees each matrix transposed, and is asked for out' = right' x left'.
         """
         for each in (left, right, out):
             if each.buffer.nbytes < batch * each.rows * each.columns * ELEMENTS[each.element].bits // 8:
                 raise ValueError(f"cublas: a tensor is too small for {batch} of {each.rows}x{each.columns}")
         scalar = ctypes.c_int32 if compute == "int32" else ctypes.c_float
 
-        def described(matrices: Matrices) -> tuple[int, ...]:
+        def matrix_arguments(matrices: Matrices) -> tuple[int, ...]:
             matrix = matrices.buffer.address, DATA_TYPES[matrices.element], matrices.columns
             return (*matrix, matrices.rows * matrices.columns) if batch > 1 else matrix
 
         name = "cublasGemmStridedBatchedEx" if batch > 1 else "cublasGemmEx"
         arguments = (
             *(self._handle, int(transposed), 0, out.columns, out.rows, left.columns),
-            *(byref(scalar(1)), *described(right), *described(left), byref(scalar(0)), *described(out)),
+            *(
+                byref(scalar(1)),
+                *matrix_arguments(right),
+                *matrix_arguments(left),
+                byref(scalar(0)),
+                *matrix_arguments(out),
+            ),
             *([batch] if batch > 1 else []),
             *(COMPUTE_TYPES[compute], _ANY_ALGORITHM),
         )
@@ -116,7 +137,7 @@ class Cublas:
         def call() -> None:
             self._call(name, *arguments)
 
-        vars(call)["keeps"] = left, right, out  # the memory behind those addresses
+        vars(call)["keeps"] = left, right, out  # keeps the memory behind those addresses alive
         return call
 
     def _call(self, name: str, *arguments: object) -> None:

@@ -4,7 +4,7 @@ from tierbench_kernels.backend import Backend, Options
 
 
 def create(options: Options) -> Backend:
-    # Other backends use parts of this package, and need none of its kernels.
+    # These imports are here because other backends use parts of this package without its kernels.
     from tierbench_kernels.backends.cuda.backend import CudaBackend
     from tierbench_kernels.backends.cuda.cupy_gpu import open_gpu
 

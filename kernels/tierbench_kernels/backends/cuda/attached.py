@@ -1,4 +1,4 @@
-"""Whether this machine may have a card, told without importing CuPy or starting the driver."""
+"""Checks whether this machine may have an NVIDIA GPU, without importing CuPy or starting the driver."""
 
 import ctypes
 

@@ -14,7 +14,7 @@ KERNELS: tuple[Kernel, ...] = tuple(
     kernel for module in (products, block_gemv, passes, probes, cupy_gpu) for kernel in module.KERNELS
 )
 _PASS_PRECISIONS = ("fp32", "int8", "int4-int8", "ternary-int8", "ternary", "binary")
-# Of the newest cards. An older one lacks some of the products.
+# The capabilities on the newest GPUs. An older GPU lacks some of the GEMM and convolution precisions.
 CAPABILITIES = Capabilities(
     precisions={
         "gemm": (*ARITHMETIC, *block_gemv.PRECISIONS),

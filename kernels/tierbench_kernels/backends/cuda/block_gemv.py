@@ -20,8 +20,9 @@ _STEP_DEPTHS = {"q8_0": 64, "q4_0": 128, "q4_k": 128, "tq2_0": 256}  # kDepth in
 PRECISIONS = tuple(_STEP_DEPTHS)
 
 _TILE, _ROUND_STEPS, _STEP_BYTES = 8, 4, 64
-_CHUNK, _CHUNK_BYTES = 256, 320  # activations, and their size in shared memory with their scales and sums
-_MOST_SHARES_BYTES = 16 << 10  # of shared memory, for the sums of a block's tiles
+# The activations in a chunk, and their size in shared memory with their scales and sums.
+_CHUNK, _CHUNK_BYTES = 256, 320
+_MAX_PARTIAL_SUM_BYTES = 16 << 10  # the shared memory allowed for the partial sums of a block's tiles
 _BLOCK_PRODUCT = np.dtype(
     [
         *((name, np.int32) for name in ("rows", "outputs", "depth", "row_steps")),
@@ -32,9 +33,9 @@ _BLOCK_PRODUCT = np.dtype(
 
 
 class Shape(NamedTuple):
-    """The macros of one kernel."""
+    """The compile-time sizes of one kernel, which become its macros."""
 
-    rows: int  # of activations, which share each load of weights
+    rows: int  # rows of activations, which share each load of weights
     threads: int
     batch: int  # chunks of activations that a warp loads at once
 
@@ -43,7 +44,7 @@ class Shape(NamedTuple):
         return Kernel("block_gemv.cu", "block_gemv", tuple(macros.items()))
 
 
-# Each has as many threads as the hungriest format leaves registers for.
+# Each shape has as many threads as the registers allow in the format that needs the most.
 SHAPES = (Shape(1, 1024, 2), Shape(2, 512, 4), Shape(4, 384, 4))
 KERNELS = tuple(shape.kernel(precision) for precision in PRECISIONS for shape in SHAPES)
 
@@ -62,15 +63,15 @@ def prepare(gpu: Gpu, request: Request) -> Step:
     )
     epilogue = DeviceEpilogue(gpu, problem, constants)
     plain = DeviceEpilogue(gpu, dataclasses.replace(problem, epilogue=None), Constants())
-    carried = gpu.allocate(4 * problem.output.size) if len(slabs) > 1 else None
+    partial_sums = gpu.allocate(4 * problem.output.size) if len(slabs) > 1 else None
 
     def launches(inputs: Sequence[Buffer], output: Buffer) -> Iterator[Launch]:
         for index, slab in enumerate(slabs, 1):
-            if carried and index < len(slabs):
-                stores = plain.struct(inputs, carried)
+            if partial_sums and index < len(slabs):
+                stores = plain.struct(inputs, partial_sums)
             else:
                 stores = epilogue.struct(inputs, output)
-            arguments = (inputs[0], codes, headers, carried if index > 1 else None, slab.product, stores)
+            arguments = (inputs[0], codes, headers, partial_sums if index > 1 else None, slab.product, stores)
             yield Launch(kernel, slab.grid, (shape.threads, 1, 1), arguments, slab.shared_bytes)
 
     variant = f"sm_{gpu.card.architecture} dp4a block gemv {shape.rows}x{_TILE}"
@@ -79,9 +80,9 @@ def prepare(gpu: Gpu, request: Request) -> Step:
 
 
 def repack(matrix: Array, precision: str) -> tuple[Array, Array]:
-    """Parts a matrix's codes from its headers, and interleaves the rows of each tile.
+    """Separates a matrix's codes from its block headers, and interleaves the rows of each tile.
 
-    Every byte stays as it is. Only a ragged tile or step is filled up, with zeros.
+    No byte is changed. Only an incomplete tile or step is padded, with zeros.
     """
     blocks = blocks_of(matrix, precision)
     codes, start = blocks["qs"], blocks.dtype.fields["qs"][1]  # type: ignore[index]
@@ -104,23 +105,24 @@ class _Slab(NamedTuple):
 
 
 def _slabs(problem: GemmProblem, shape: Shape, card: Card) -> Iterator[_Slab]:
-    """A launch for each part of K whose activations fit in shared memory. One part is usually all."""
+    """Yields a launch for each slab: a part of K whose activations fit in shared memory. One is usual."""
     step_depth, warps = _STEP_DEPTHS[problem.precision], shape.threads // 32
     tiles, row_groups = _ceil(problem.n, _TILE), _ceil(problem.m, shape.rows)
-    row_steps, share_bytes = _ceil(problem.k, step_depth), 4 * shape.rows * _TILE
+    row_steps, tile_sum_bytes = _ceil(problem.k, step_depth), 4 * shape.rows * _TILE
 
-    # The runs of tiles fill the card a whole number of times.
+    # Each block takes a run of tiles. The number of runs is chosen so that the blocks fill the GPU in whole
+    # waves.
     runs = max(card.multiprocessors // row_groups, 1)
-    runs *= _ceil(tiles, runs * (_MOST_SHARES_BYTES // share_bytes - warps))
+    runs *= _ceil(tiles, runs * (_MAX_PARTIAL_SUM_BYTES // tile_sum_bytes - warps))
     block_tiles = _ceil(tiles, runs)
     grid = row_groups, _ceil(tiles, block_tiles), 1
     if max(problem.m, problem.k, tiles * row_steps) >= 2**31 - _CHUNK or grid[1] >= 2**16:
         raise NotImplementedError(f"cuda: gemm {problem} is too large for one launch")
 
-    # Half of L2 is left for the headers, the activations and its own imperfect replacement.
+    # Prefetching uses half of L2. The rest is for the headers, the activations and imperfect replacement.
     prefetching = card.l2_bytes // 2 // (card.multiprocessors * _ROUND_STEPS * _TILE * _STEP_BYTES)
-    shares_bytes = (block_tiles + warps) * share_bytes
-    most_chunks = (card.shared_bytes - shares_bytes) // (shape.rows * _CHUNK_BYTES)
+    partial_sum_bytes = (block_tiles + warps) * tile_sum_bytes
+    most_chunks = (card.shared_bytes - partial_sum_bytes) // (shape.rows * _CHUNK_BYTES)
     row_chunks = _ceil(problem.k, _CHUNK)
     slab_steps = _ceil(row_chunks, _ceil(row_chunks, most_chunks)) * _CHUNK // step_depth
     for first_step in range(0, row_steps, slab_steps):
@@ -139,7 +141,7 @@ def _slabs(problem: GemmProblem, shape: Shape, card: Card) -> Iterator[_Slab]:
         )
         divisors = (chunks, tile_rounds, _ceil(block_tiles * tile_rounds, warps))
         product = struct(_BLOCK_PRODUCT, *sizes, *map(divisor, divisors))
-        yield _Slab(product, grid, shape.rows * chunks * _CHUNK_BYTES + shares_bytes)
+        yield _Slab(product, grid, shape.rows * chunks * _CHUNK_BYTES + partial_sum_bytes)
 
 
 def _ceil(count: int, size: int) -> int:

@@ -1,4 +1,4 @@
-"""Finds a card through CuPy, or says what stands in the way."""
+"""Finds a GPU through CuPy, or explains why it cannot be used."""
 
 import re
 from contextlib import suppress
@@ -28,7 +28,7 @@ def cuda_version(number: int) -> str:
 
 
 def find_card(index: int) -> Card:
-    """The card, which becomes the thread's current one."""
+    """Returns the GPU's description, and makes it the thread's current device."""
     runtime = cupy_cuda().runtime
     try:
         require_card(index, runtime.getDeviceCount())
@@ -36,9 +36,9 @@ def find_card(index: int) -> Card:
         free_bytes, memory_bytes = runtime.memGetInfo()
         facts = runtime.getDeviceProperties(index)
     except runtime.CUDARuntimeError as error:
-        raise UnavailableError(_obstacle(runtime, index, error)) from error
+        raise UnavailableError(_failure_message(runtime, index, error)) from error
     bus_id = None
-    with suppress(runtime.CUDARuntimeError):  # only its sensors need it
+    with suppress(runtime.CUDARuntimeError):  # only the sensors need the bus ID
         bus_id = runtime.deviceGetPCIBusId(index)
     return Card(
         index=index,
@@ -54,8 +54,8 @@ def find_card(index: int) -> Card:
     )
 
 
-def _obstacle(runtime: Any, index: int, error: Exception) -> str:
-    """CUDA gives one error for a driver that is absent and for one that is old."""
+def _failure_message(runtime: Any, index: int, error: Exception) -> str:
+    """Explains why a GPU cannot be opened. CUDA gives the same error for a missing driver and an old one."""
     if not str(error).startswith("cudaErrorInsufficientDriver"):
         return f"card {index} cannot be opened ({error}); check nvidia-smi and CUDA_VISIBLE_DEVICES"
     if driver := runtime.driverGetVersion():

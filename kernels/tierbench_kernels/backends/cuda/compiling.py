@@ -1,4 +1,4 @@
-"""CUDA C to machine code, by NVRTC. It needs neither a card nor a driver."""
+"""Compiles CUDA C to machine code with NVRTC, which needs neither a GPU nor a driver."""
 
 import importlib
 import textwrap
@@ -23,7 +23,7 @@ class Compiled:
 
 
 def cupy_cuda() -> Any:
-    """The module `cupy.cuda`."""
+    """Imports and returns `cupy.cuda`, or raises UnavailableError."""
     try:
         return importlib.import_module("cupy").cuda
     except (ImportError, OSError, RuntimeError) as error:
@@ -31,7 +31,7 @@ def cupy_cuda() -> Any:
 
 
 def unavailable(what: str, error: Exception) -> UnavailableError:
-    """For a missing library. CuPy's own messages run to a page."""
+    """Returns a short error for a missing library, since CuPy's own messages are a page long."""
     lines = [line.strip() for line in str(error.__cause__ or error).splitlines() if line.strip("= ")]
     cause = textwrap.shorten(" ".join(lines[:1]), 100, placeholder=" ...")
     return UnavailableError(f"{what} ({cause}); run {_INSTALL}")
@@ -46,7 +46,7 @@ def nvrtc_version() -> str:
 
 
 def target(architecture: int, specific: bool = False) -> str:
-    """What NVRTC is to compile for, so that a card of this architecture can run it.
+    """Returns the NVRTC target whose code a GPU of this architecture can run.
 
     A `specific` target, such as sm_90a, has further instructions, and its code runs on no other architecture.
     """
@@ -65,13 +65,16 @@ def target(architecture: int, specific: bool = False) -> str:
 
 
 def compile_kernel(kernel: Kernel, architecture: int, sources: Path = SOURCES) -> Compiled:
-    """The kernel's whole file, with its macros. It is kept on disk until the file or any header changes."""
+    """Compiles the kernel's whole file with its macros.
+
+    The result is cached on disk until the file or any header changes.
+    """
     source = sources / kernel.source
     macros = [f"-D{name}={value}" for name, value in kernel.macros]
     options = [f"--gpu-architecture={target(architecture, kernel.architecture_specific)}", *_OPTIONS, *macros]
     facts = [nvrtc_version(), kernel.source, *options]
     path = cache_folder("cuda", facts, [source, *sources.glob("*.cuh")]) / "compiled"
-    if (compiled := _fetch(path)) is None:
+    if (compiled := _read_cached(path)) is None:
         compiled = _compile(source, [*options, f"-I{sources}"])
         keep(path, zlib.compress(compiled.log.replace("\0", "").encode() + b"\0" + compiled.image))
     return compiled
@@ -91,8 +94,11 @@ def _compile(source: Path, options: list[str]) -> Compiled:
         nvrtc.destroyProgram(program)
 
 
-def _fetch(path: Path) -> Compiled | None:
-    """zlib's checksum keeps a damaged file from the driver, which would trust it."""
+def _read_cached(path: Path) -> Compiled | None:
+    """Returns the cached code, or None.
+
+    zlib's checksum catches a damaged file, which the driver would trust.
+    """
     try:
         log, _, image = zlib.decompress(path.read_bytes()).partition(b"\0")
     except (OSError, zlib.error):

@@ -1,6 +1,7 @@
-"""A real card, through CuPy's bindings of the CUDA runtime and driver.
+"""Implements `Gpu` on a real device, through CuPy's bindings of the CUDA runtime and driver.
 
-Memory comes straight from cudaMalloc: no pool, and no allocator of the user's that might be managed.
+Memory comes straight from cudaMalloc. That bypasses CuPy's pool, and any allocator that the user has set,
+which might give managed memory.
 """
 
 import ctypes
@@ -23,11 +24,13 @@ from tierbench_kernels.precision import Array
 KERNELS = (HOLD, SWEEP, NOTHING) = tuple(Kernel("timing.cu", name) for name in ("hold", "sweep", "nothing"))
 
 TRANSFER_BYTES = 64 << 20
-_HOLD_POLLS = 50_000  # each crosses the bus, in about a microsecond
-_SWEPT_CACHES = 4  # L2 is not strictly least-recently-used, so one cacheful would leave some of it
+# The most times that the hold kernel polls the gate; each poll crosses the bus, in about a microsecond.
+_HOLD_POLLS = 50_000
+# L2 is not strictly least-recently-used, so reading just its size would not evict everything.
+_EVICTION_CACHE_MULTIPLE = 4
 _SWEEP_THREADS = 256
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy does not export
-_ONE = (1, 1, 1)
+_UNIT_EXTENT = (1, 1, 1)
 
 
 def open_gpu(selector: str | None) -> "CupyGpu":
@@ -53,21 +56,24 @@ class CupyGpu(Gpu):
         self._timed_graphs = GraphCache()
         self._evictor: Call | None = None
         self._gate = cuda.PinnedMemory(VECTOR_BYTES, runtime.hostAllocMapped)
-        self._shown = ctypes.c_uint32.from_address(self._gate.ptr)
-        gate = Buffer(self._gate.ptr, VECTOR_BYTES, self._gate)  # one address on both sides
-        self._hold = self.bind([Launch(HOLD, _ONE, _ONE, (gate, np.uint32(1), np.uint32(_HOLD_POLLS)))])
+        self._gate_open = ctypes.c_uint32.from_address(self._gate.ptr)
+        # Mapped memory has the same address on the host and the GPU.
+        gate = Buffer(self._gate.ptr, VECTOR_BYTES, self._gate)
+        self._hold = self.bind(
+            [Launch(HOLD, _UNIT_EXTENT, _UNIT_EXTENT, (gate, np.uint32(1), np.uint32(_HOLD_POLLS)))]
+        )
 
     def select(self) -> None:
-        """Another backend may have made another card the current one."""
+        """Makes this GPU the current device, in case another backend has changed it."""
         self._runtime.setDevice(self.card.index)
 
     def allocate(self, nbytes: int) -> Buffer:
         self.select()
         nbytes = max(nbytes + -nbytes % VECTOR_BYTES, VECTOR_BYTES)
-        memory = self._memory(nbytes)
+        memory = self._try_allocate(nbytes)
         if memory is None:  # a cycle of references may be all that keeps a finished case in memory
             gc.collect()
-            memory = self._memory(nbytes)
+            memory = self._try_allocate(nbytes)
         if memory is None:
             free_bytes, total_bytes = self._runtime.memGetInfo()
             raise MemoryError(
@@ -76,7 +82,7 @@ class CupyGpu(Gpu):
             )
         return Buffer(memory.ptr, nbytes, memory)
 
-    def _memory(self, nbytes: int) -> Any:
+    def _try_allocate(self, nbytes: int) -> Any:
         try:
             return self._cuda.Memory(nbytes) if nbytes <= self.card.memory_bytes else None
         except self._runtime.CUDARuntimeError as error:
@@ -107,12 +113,12 @@ class CupyGpu(Gpu):
     def bind_write(self, buffer: Buffer, values: Array) -> Call:
         kind = self._runtime.memcpyHostToDevice
         call = partial(self._copy, buffer.address, _address(values, buffer), values.nbytes, kind)
-        return _keeping(call, buffer, values)
+        return _keep_alive(call, buffer, values)
 
     def bind_read(self, buffer: Buffer, out: Array) -> Call:
         kind = self._runtime.memcpyDeviceToHost
         call = partial(self._copy, _address(out, buffer), buffer.address, out.nbytes, kind)
-        return _keeping(call, buffer, out)
+        return _keep_alive(call, buffer, out)
 
     def copy(self, target: Buffer, source: Buffer) -> Call:
         if source.nbytes > target.nbytes:
@@ -143,7 +149,7 @@ class CupyGpu(Gpu):
         self.load_seconds += time.perf_counter() - began
 
     def bind(self, launches: Sequence[Launch]) -> Call:
-        starts = [self._starter(launch) for launch in launches]
+        starts = [self._bind_launch(launch) for launch in launches]
 
         def call() -> None:
             self.select()
@@ -152,19 +158,19 @@ class CupyGpu(Gpu):
 
         return call
 
-    def _starter(self, launch: Launch) -> Call:
-        """Arguments are packed once, so that a launch costs Python as little as it can."""
+    def _bind_launch(self, launch: Launch) -> Call:
+        """Returns a call that starts a launch. The arguments are packed once, to keep Python's cost low."""
         self.load(launch.kernel)
         self.select()
         driver, function = self._cuda.driver, self._functions[launch.kernel].ptr
         limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if launch.shared_bytes and launch.shared_bytes > driver.funcGetAttribute(limit, function):
             driver.funcSetAttribute(function, limit, launch.shared_bytes)
-        values = [ctypes.create_string_buffer(_packed(argument)) for argument in launch.arguments]
+        values = [ctypes.create_string_buffer(_argument_bytes(argument)) for argument in launch.arguments]
         table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         place = (*launch.grid, *launch.block, launch.shared_bytes, self.stream.ptr)
         start = partial(driver.launchKernel, function, *place, ctypes.addressof(table) if values else 0, 0)
-        return _keeping(start, launch, values, table)
+        return _keep_alive(start, launch, values, table)
 
     def wait(self) -> None:
         try:
@@ -174,17 +180,21 @@ class CupyGpu(Gpu):
             raise RuntimeError(message) from error
 
     def time(self, calls: Sequence[Call]) -> float:
-        """The card is held until both events and the graph are queued, so it never waits for Python."""
+        """Times the calls as one graph.
+
+        A spinning kernel blocks the stream until both events and the graph are queued, so the GPU never waits
+        for Python.
+        """
         self.select()
         graph = self._timed_graphs.get(calls, self._graph)
-        self._shown.value = 0
+        self._gate_open.value = 0
         try:
             self._hold()
             self._start.record(self.stream)
             graph.launch(self.stream)
             self._end.record(self.stream)
         finally:
-            self._shown.value = 1
+            self._gate_open.value = 1
         self.wait()
         return float(self._cuda.get_elapsed_time(self._start, self._end)) / 1e3
 
@@ -196,10 +206,10 @@ class CupyGpu(Gpu):
             self.select()
             graph.launch(self.stream)
 
-        return _keeping(replay, *calls)
+        return _keep_alive(replay, *calls)
 
     def _graph(self, calls: Sequence[Call]) -> Any:
-        """Capturing and uploading run nothing, so cold weights stay cold."""
+        """Captures and uploads a graph of the calls. Neither step runs them, so cold weights stay cold."""
         graph = self._capture(calls)
         graph.upload(self.stream)
         self.wait()
@@ -222,7 +232,7 @@ class CupyGpu(Gpu):
 
     def evictor(self) -> Call:
         if self._evictor is None:
-            zeros = self.allocate(_SWEPT_CACHES * self.card.l2_bytes)
+            zeros = self.allocate(_EVICTION_CACHE_MULTIPLE * self.card.l2_bytes)
             self._runtime.memsetAsync(zeros.address, 0, zeros.nbytes, self.stream.ptr)
             vectors = zeros.nbytes // VECTOR_BYTES
             grid, block = (-(-vectors // _SWEEP_THREADS), 1, 1), (_SWEEP_THREADS, 1, 1)
@@ -233,7 +243,7 @@ class CupyGpu(Gpu):
         device = self.allocate(TRANSFER_BYTES)
         pinned = self._cuda.PinnedMemory(TRANSFER_BYTES, self._runtime.hostAllocDefault)
         pageable = np.ones(TRANSFER_BYTES, np.uint8)  # written, so that its pages exist
-        nothing = self.bind([Launch(NOTHING, _ONE, _ONE, ())])
+        nothing = self.bind([Launch(NOTHING, _UNIT_EXTENT, _UNIT_EXTENT, ())])
 
         def transfer(target: Buffer, source: Buffer, kind: int) -> Call:
             return lambda: self._copy(target.address, source.address, TRANSFER_BYTES, kind)
@@ -266,13 +276,13 @@ class CupyGpu(Gpu):
         }
 
 
-def _keeping(call: Call, *owners: object) -> Call:
-    """The call, which now keeps alive whatever its bare addresses point into."""
+def _keep_alive(call: Call, *owners: object) -> Call:
+    """Returns the call, after attaching the objects that own the memory behind its raw addresses."""
     vars(call)["keeps"] = owners
     return call
 
 
-def _packed(argument: Argument) -> bytes:
+def _argument_bytes(argument: Argument) -> bytes:
     if isinstance(argument, np.generic):
         return argument.tobytes()
     return np.uint64(0 if argument is None else argument.address).tobytes()

@@ -1,4 +1,4 @@
-"""Convolutions whose groups are too narrow for a tile. Every integer precision runs in bytes."""
+"""Convolutions whose groups are too narrow for a tile. Every integer precision runs as int8."""
 
 import math
 from collections.abc import Sequence
@@ -23,15 +23,15 @@ _FLOATS = {
 }
 KERNELS = (_BYTES, *_FLOATS.values())
 _THREADS, _PIXELS = 128, 4
-_WIDEST_GROUP = 8  # filters; a tile would waste seven eighths of its columns on these
-_OWN_CHANNEL, _ONE_GROUP, _ANY_GROUPS = range(3)  # Sharing in kernels/depthwise.cu
+_MAX_GROUP_FILTERS = 8  # a tile would waste seven eighths of its columns on this many
+_OWN_CHANNEL, _ONE_GROUP, _ANY_GROUPS = range(3)  # the enum Sharing in kernels/depthwise.cu
 _DEPTHWISE = np.dtype(
     [("sizes", np.int32, 6), ("pad", np.uint32), ("divisors", DIVISOR, 2), ("window", WINDOW)]
 )
 
 
 def suits(conv: ConvProblem) -> bool:
-    return conv.groups > 1 and conv.filters <= _WIDEST_GROUP * conv.groups
+    return conv.groups > 1 and conv.filters <= _MAX_GROUP_FILTERS * conv.groups
 
 
 def prepare(gpu: Gpu, conv: ConvProblem, constants: Constants, weights: Array) -> Step:
@@ -44,17 +44,17 @@ def prepare(gpu: Gpu, conv: ConvProblem, constants: Constants, weights: Array) -
         sharing = _OWN_CHANNEL
     sizes = (threads, pixels, conv.channels, conv.channels // conv.groups, conv.filters, sharing)
     divisors = [divisor(quads), divisor(group_filters)]
-    described = struct(_DEPTHWISE, sizes, INT8.filled_with(conv.pad_value)[0], divisors, window(conv))
+    geometry = struct(_DEPTHWISE, sizes, INT8.filled_with(conv.pad_value)[0], divisors, window(conv))
 
     gpu.load(kernel)
-    filling = [(0, 0)] * 3 + [(0, -conv.filters % 4)]
+    padding = [(0, 0)] * 3 + [(0, -conv.filters % 4)]
     stored = constants.packed(
-        (gpu, "depthwise"), lambda: gpu.constant(np.pad(weights.reshape(conv.weights.shape), filling))
+        (gpu, "depthwise"), lambda: gpu.constant(np.pad(weights.reshape(conv.weights.shape), padding))
     )
     epilogue = DeviceEpilogue(gpu, conv, constants)
 
     def launches(inputs: Sequence[Buffer], output: Buffer) -> list[Launch]:
-        arguments = (inputs[0], stored, described, epilogue.struct(inputs, output))
+        arguments = (inputs[0], stored, geometry, epilogue.struct(inputs, output))
         return [Launch(kernel, (math.ceil(threads / _THREADS), 1, 1), (_THREADS, 1, 1), arguments)]
 
     variant = f"sm_{gpu.card.architecture} {instruction} depthwise"

@@ -20,11 +20,14 @@ EPILOGUE = np.dtype(
         *((name, np.int32) for name in ("kind", "channels")),
     ]
 )
-_SUMS, _FLOAT, _ROUNDED, _SIGN, _ONE_THRESHOLD, _TWO_THRESHOLDS = range(6)  # Output in epilogue.cuh
+_SUMS, _FLOAT, _ROUNDED, _SIGN, _ONE_THRESHOLD, _TWO_THRESHOLDS = range(6)  # the enum Output in epilogue.cuh
 
 
 class DeviceEpilogue:
-    """Uploads the constants. It must outlive every launch that takes one of its structs."""
+    """An epilogue with its constants on the GPU.
+
+    It must outlive every launch that takes one of its structs.
+    """
 
     def __init__(self, gpu: Gpu, problem: Problem, constants: Constants) -> None:
         epilogue = problem.epilogue or Epilogue()
@@ -54,7 +57,7 @@ class DeviceEpilogue:
         self._scalars = (low, high, kind, channels)
 
     def struct(self, inputs: Sequence[Buffer], output: Buffer) -> np.generic:
-        """For a step that is bound to these tensors."""
+        """Returns the kernel argument for a step that is bound to these tensors."""
         buffers = (output, inputs[-1] if self._residual else None, *self._constants)
         addresses = (0 if buffer is None else buffer.address for buffer in buffers)
         return struct(EPILOGUE, *addresses, *self._scalars)

@@ -1,4 +1,4 @@
-"""All that the kernels ask of a card: memory, launches and a clock.
+"""The interface that the kernels need from a GPU: memory, launches and a clock.
 
 A launch is plain data, so the tests run the very same launches on a CPU.
 """
@@ -16,7 +16,7 @@ from tierbench_kernels.backend import Accelerator, Call, Probe
 from tierbench_kernels.precision import Array
 
 SOURCES = Path(__file__).with_name("kernels")
-# An allocation starts on such a boundary and ends on one, so a kernel may read and write whole vectors.
+# Allocations start and end on multiples of this, so a kernel may read and write whole vectors.
 VECTOR_BYTES = 16
 
 
@@ -28,7 +28,7 @@ class Card:
     multiprocessors: int
     l2_bytes: int
     memory_bytes: int
-    shared_bytes: int  # the most that one block may opt in to
+    shared_bytes: int  # the most shared memory that one block may opt in to
     integrated: bool = False  # its memory is the CPU's, as on a Jetson
     pci_bus_id: str | None = None
     free_bytes: int | None = None  # when it was opened
@@ -59,7 +59,7 @@ class Kernel:
     macros: tuple[tuple[str, int | str], ...] = ()
     least_architecture: int = 0
     most_architecture: int | None = None
-    architecture_specific: bool = False  # it has instructions of one architecture alone, such as sm_90a's
+    architecture_specific: bool = False  # it uses instructions of a single architecture, such as sm_90a's
 
     def runs_on(self, architecture: int) -> bool:
         return self.least_architecture <= architecture <= (self.most_architecture or architecture)
@@ -76,19 +76,19 @@ class Launch:
     grid: Extent
     block: Extent
     arguments: tuple[Argument, ...]
-    shared_bytes: int = 0  # dynamic
+    shared_bytes: int = 0  # dynamic shared memory
 
 
 class Gpu(ABC):
     """One card and one stream on it."""
 
     card: Card
-    has_clock = True  # an emulated card has none, so nothing can be tuned on it
+    has_clock = True  # False on an emulated GPU, where nothing can be tuned
     load_seconds: float = 0.0  # spent in `load` so far
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
-        """Uninitialised memory, rounded up to VECTOR_BYTES. It raises MemoryError where there is none."""
+        """Return uninitialised memory, rounded up to VECTOR_BYTES, or raise MemoryError."""
 
     @abstractmethod
     def write(self, buffer: Buffer, values: Array) -> None:
@@ -104,41 +104,47 @@ class Gpu(ABC):
 
     @abstractmethod
     def bind(self, launches: Sequence[Launch]) -> Call:
-        """A call that starts these in order. It neither allocates nor waits, so a graph can capture it."""
+        """Return a call that starts these in order.
+
+        It neither allocates nor waits, so a graph can capture it.
+        """
 
     @abstractmethod
     def wait(self) -> None: ...
 
     @abstractmethod
     def time(self, calls: Sequence[Call]) -> float:
-        """Seconds on the card. Each call runs once, must do nothing but launch, and is not kept alive."""
+        """Return the seconds that the calls take on the GPU.
+
+        Each runs once, must only launch kernels, and is not kept alive.
+        """
 
     def allocate_pinned(self, nbytes: int) -> Array:
-        """Bytes of host memory for `bind_write` and `bind_read`."""
+        """Return pinned host memory for `bind_write` and `bind_read`."""
         return np.empty(nbytes, np.uint8)
 
     def bind_write(self, buffer: Buffer, values: Array) -> Call:
-        """A call that starts a copy from pinned memory, which must not change until the next `wait`."""
+        """Return a call that starts a copy from pinned memory, which must not change until `wait`."""
         return partial(self.write, buffer, values)
 
     def bind_read(self, buffer: Buffer, out: Array) -> Call:
-        """A call that starts a copy to pinned memory, which is whole after the next `wait`."""
+        """Return a call that starts a copy to pinned memory, which is complete after the next `wait`."""
         return partial(self.read, buffer, out)
 
     def record(self, calls: Sequence[Call]) -> Call | None:
-        """A call that starts all of these as one graph."""
+        """Return a call that starts all of these as one graph, or None if graphs are not supported."""
         return None
 
     def evictor(self) -> Call | None:
-        """A call that empties L2."""
+        """Return a call that empties L2, or None if there is no way to."""
         return None
 
     def copy(self, target: Buffer, source: Buffer) -> Call:
-        """A call that starts the driver's own copy of all of `source`."""
+        """Return a call that starts the driver's own device-to-device copy of all of `source`."""
         raise NotImplementedError(f"{self.card.name} has no driver to copy with")
 
     def probes(self) -> list[Probe]:
-        """Of transfers and launches, which are the driver's work and no kernel's."""
+        """Return the probes of transfers and launches, which measure the driver rather than a kernel."""
         return []
 
     def versions(self) -> dict[str, str]:

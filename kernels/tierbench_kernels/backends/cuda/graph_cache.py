@@ -1,7 +1,7 @@
-"""The graphs of timed calls, each kept no longer than its calls are.
+"""Caches the CUDA graphs of timed calls, and drops each as soon as one of its calls is freed.
 
-A graph holds bare addresses, so it must not be launched once a call's memory is gone. Holding the calls would
-see to that, but would also keep a card's memory from the next case, or from another process.
+A graph holds raw addresses, so it must not be launched once a call's memory is freed. Holding the calls would
+ensure that, but would also deny GPU memory to the next case, or to another process.
 """
 
 import weakref
@@ -11,17 +11,17 @@ from typing import Any
 
 from tierbench_kernels.backend import Call
 
-# Over all graphs, as the driver keeps a few kilobytes for each launch in one.
+# The limit on calls over all cached graphs, as the driver keeps a few kilobytes for each launch in one.
 MOST_CALLS = 1 << 16
 
 
 class GraphCache:
     def __init__(self) -> None:
-        # By the calls' identities, with the least recently used first.
+        # The keys are the calls' ids, and the least recently used entry comes first.
         self._entries: OrderedDict[tuple[int, ...], tuple[Any, list[weakref.ref[Call]]]] = OrderedDict()
 
     def get(self, calls: Sequence[Call], capture: Callable[[Sequence[Call]], Any]) -> Any:
-        """The graph of these very calls, from `capture` unless it is still here."""
+        """Returns the cached graph of exactly these call objects, or makes one with `capture`."""
         key, entries = tuple(map(id, calls)), self._entries
         if key in entries:
             entries.move_to_end(key)
@@ -29,7 +29,7 @@ class GraphCache:
         graph, distinct = capture(calls), dict(zip(key, calls, strict=True)).values()
         try:
             watchers = [weakref.ref(call, lambda _: entries.pop(key, None)) for call in distinct]
-        except TypeError:  # the end of such a call cannot be seen, and another could take its identity
+        except TypeError:  # without a weak reference, a freed call's id could be reused unnoticed
             return graph
         entries[key] = graph, watchers
         while len(entries) > 1 and sum(map(len, list(entries))) > MOST_CALLS:

@@ -12,8 +12,8 @@ from tierbench_kernels.precision import Array, narrower_arithmetics
 # As in kernels/probes.cu.
 _THREADS, _CHAINS, _UNROLL = 256, 8, 16
 _SPAN_BYTES = 4 * 16 * _THREADS
-_MMA_SUMS, _WGMMA_SUMS = 4, 64  # of one thread in one instruction
-_FIRST_SUM = 1 << 24  # as a float, next to nothing
+_MMA_SUMS, _WGMMA_SUMS = 4, 64  # the sums that one thread holds in one instruction
+_FIRST_SUM = 1 << 24  # the bits of the sums' initial value, which is almost zero as a float
 
 _BLOCKS_PER_MULTIPROCESSOR = 16  # several waves, so that none sits idle for long at the end
 _L2_PASSES = 256
@@ -26,18 +26,19 @@ def _kernel(name: str, least: int = 0, most: int | None = None, specific: bool =
 
 @dataclass(frozen=True)
 class Unit:
-    """An instruction that a kernel repeats."""
+    """A hardware unit's instruction, and the probe kernel that repeats it."""
 
     kernel: Kernel
     variant: str
     arithmetic: str
-    macs: int  # of one thread in one round
-    rounds: int  # for about a millisecond
-    factors: tuple[int, int]  # a word of each operand. Every product is 1, so that a sum counts them
-    ternary_cost: int | None = None  # of a 1-bit instruction: how many make one of ternary products
+    macs: int  # the MACs of one thread in one round
+    rounds: int  # enough for about a millisecond
+    factors: tuple[int, int]  # a word of each operand; every product is 1, so that a sum counts the products
+    # For a 1-bit instruction, how many of them one ternary instruction's work takes.
+    ternary_cost: int | None = None
 
 
-# A word of ones in each type, and the values that it holds.
+# For each type, a word filled with ones, and how many values the word holds.
 _ONES = {
     TF32: (0x3F800000, 1),
     "fp16": (0x3C003C00, 2),
@@ -54,10 +55,10 @@ def _scalar(name: str, arithmetic: str, macs: int, rounds: int, word: int, cost:
 
 
 def _tensor(kernel: Kernel, variant: str, arithmetic: str) -> Unit:
-    """Each of a thread's sums takes 8 words of products from an instruction.
+    """Describes a tensor core instruction, in which each of a thread's sums takes 8 words of products.
 
-    No sum of fp8 products passes 2^13, since tensor cores keep only 14 bits of it, and would drop the ones.
-    A ternary product takes four 1-bit ones: one for each pair of levels.
+    No sum of fp8 products may pass 2^13, since tensor cores keep only 14 bits of it, and would drop the ones.
+    A ternary product takes four 1-bit products, one for each pair of levels.
     """
     word, values = _ONES[arithmetic]
     is_wgmma = "wgmma" in kernel.name
@@ -99,16 +100,16 @@ def probes(gpu: Gpu) -> list[Probe]:
 
 
 def compute_probes(gpu: Gpu, blocks: int | None = None, rounds: int | None = None) -> list[Probe]:
-    """A probe of each unit. It also serves the narrower precisions, whose values its own type holds."""
+    """Returns a probe of each unit. Each also counts for the narrower precisions that its type can hold."""
     blocks = blocks or gpu.card.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     units = [unit for unit in UNITS if unit.kernel.runs_on(gpu.card.architecture)]
-    missed = [unit for unit in units if not _loads(gpu, unit.kernel)]
+    unavailable = [unit for unit in units if not _try_load(gpu, unit.kernel)]
     found = []
-    for unit in (unit for unit in units if unit not in missed):
+    for unit in (unit for unit in units if unit not in unavailable):
         repeats, totals = np.int32(rounds or unit.rounds), gpu.allocate(blocks * _THREADS * 4)
         call = gpu.bind([_launch(gpu, unit.kernel, blocks, gpu.constant(_operands(unit)), repeats, totals)])
         ops = 2 * unit.macs * int(repeats) * blocks * _THREADS
-        unreached = _unreached(gpu.card, unit, missed)
+        unreached = _unreached(gpu.card, unit, unavailable)
         probe = Probe("compute", unit.arithmetic, call, ops, unit.variant, unreached=unreached)
         found.append(replace(probe, narrower=narrower_arithmetics(unit.arithmetic)))
         if unit.ternary_cost:
@@ -120,20 +121,22 @@ def bandwidth_probes(gpu: Gpu, dram_bytes: int | None = None, l2_passes: int = _
     card = gpu.card
     dram_bytes = dram_bytes or min(max(16 * card.l2_bytes, _LEAST_DRAM_BYTES), card.memory_bytes // 32)
     spans = dram_bytes // _SPAN_BYTES
-    # A quarter: where L2 has two partitions, a line that both read takes room in both.
+    # Only a quarter of L2 is read: where it has two partitions, a line that both read takes room in both.
     l2_spans = min(max(card.l2_bytes // 4 // _SPAN_BYTES, 1), spans)
     source, target = gpu.allocate(spans * _SPAN_BYTES), gpu.allocate(spans * _SPAN_BYTES)
     matches = gpu.constant(np.zeros(1, np.uint32))
     gpu.bind([_launch(gpu, _FILL, spans, source)])()
 
-    def reading(name: str, spans: int, passes: int, holds: int | None) -> Probe:
+    def read_probe(name: str, spans: int, passes: int, capacity_bytes: int | None) -> Probe:
         launch = _launch(gpu, _READ, spans * passes, source, np.uint32(spans), np.uint32(1), matches)
-        return Probe("bandwidth", name, gpu.bind([launch]), spans * passes * _SPAN_BYTES, "read", holds)
+        return Probe(
+            "bandwidth", name, gpu.bind([launch]), spans * passes * _SPAN_BYTES, "read", capacity_bytes
+        )
 
     copy = gpu.bind([_launch(gpu, _COPY, spans, source, target)])
     return [
-        reading("L2", l2_spans, l2_passes, card.l2_bytes),
-        reading("DRAM", spans, 1, None),
+        read_probe("L2", l2_spans, l2_passes, card.l2_bytes),
+        read_probe("DRAM", spans, 1, None),
         Probe("bandwidth", "DRAM", copy, 2 * spans * _SPAN_BYTES, "copy, read plus written"),
     ]
 
@@ -143,8 +146,11 @@ def _launch(gpu: Gpu, kernel: Kernel, blocks: int, *arguments: Argument) -> Laun
     return Launch(kernel, (blocks, 1, 1), (_THREADS, 1, 1), arguments)
 
 
-def _loads(gpu: Gpu, kernel: Kernel) -> bool:
-    """An old NVRTC lacks the newer instructions, which must not cost a card its other roofs."""
+def _try_load(gpu: Gpu, kernel: Kernel) -> bool:
+    """Returns whether the kernel loads.
+
+    An old NVRTC lacks newer instructions, and the other roofs must still be measured.
+    """
     try:
         gpu.load(kernel)
     except RuntimeError:
@@ -155,7 +161,7 @@ def _loads(gpu: Gpu, kernel: Kernel) -> bool:
 
 
 def _operands(unit: Unit) -> Array:
-    """A vector of each factor for each thread, then the sums' first values.
+    """Returns a probe's input: a vector of each factor for each thread, then the sums' initial values.
 
     Ones switch few transistors, so the card is less likely to throttle below what a real kernel may reach.
     """
@@ -163,10 +169,10 @@ def _operands(unit: Unit) -> Array:
     return np.concatenate([factors, _FIRST_SUM + np.arange(_CHAINS * _MMA_SUMS, dtype=np.uint32)])
 
 
-def _unreached(card: Card, unit: Unit, missed: Sequence[Unit]) -> tuple[str, ...]:
-    """The instructions that may beat a probe of the tensor cores."""
+def _unreached(card: Card, unit: Unit, unavailable: Sequence[Unit]) -> tuple[str, ...]:
+    """Returns the instructions that were not probed, and may be faster than this tensor core probe."""
     if not unit.kernel.least_architecture:
         return ()
     served = (unit.arithmetic, *narrower_arithmetics(unit.arithmetic))
-    names = [each.variant for each in missed if each.arithmetic in served]
+    names = [each.variant for each in unavailable if each.arithmetic in served]
     return (*names, "tcgen05") if 100 <= card.architecture < 120 else tuple(names)

@@ -1,4 +1,4 @@
-"""A product as the kernels see it: the structs of kernels/product.cuh and kernels/window.cuh."""
+"""Describes a product to the kernels, with the structs of kernels/product.cuh and kernels/window.cuh."""
 
 import dataclasses
 import math
@@ -11,8 +11,10 @@ from tierbench_kernels.backends.cuda.product_operands import FP32, Arithmetic, P
 from tierbench_kernels.backends.cuda.structs import DIVISOR, divisor, struct
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, as_convolution
 
-_LEAST_FILLED_WORDS = 16  # from which a tap is filled up to whole vectors, which wastes at most a sixth
-_MOST_COUNT = (1 << 31) - (1 << 16)  # of what kernels count in an int, with room for a tile's overhang
+# A tap of at least this many words is padded to whole vectors, which wastes at most a sixth.
+_MIN_PADDED_TAP_WORDS = 16
+# The largest count that kernels keep in an int, with room for a tile's overhang.
+_MAX_COUNT = (1 << 31) - (1 << 16)
 
 WINDOW = np.dtype(
     [
@@ -35,7 +37,7 @@ _PRODUCT = np.dtype(
 
 
 class Reading(IntEnum):
-    """As in kernels/product.cuh."""
+    """How a kernel reads the left operand, as in kernels/product.cuh. A quad is four words, read at once."""
 
     ROWS_OF_QUADS = 0
     TAPS_OF_QUADS = 1
@@ -44,7 +46,7 @@ class Reading(IntEnum):
 
 
 def window(conv: ConvProblem) -> tuple[object, ...]:
-    """The fields of Window in kernels/window.cuh."""
+    """Returns the fields of Window in kernels/window.cuh."""
     top, left, bottom, right = conv.padding
     require_countable(conv, conv.height + top + bottom, conv.width + left + right, conv.depth)
     require_countable(conv, conv.batch * conv.height * conv.width, conv.output.size // conv.filters)
@@ -58,13 +60,16 @@ def window(conv: ConvProblem) -> tuple[object, ...]:
 
 
 def require_countable(problem: Problem, *counts: int) -> None:
-    if max(counts) > _MOST_COUNT:
+    if max(counts) > _MAX_COUNT:
         raise NotImplementedError(f"cuda: {problem} is too large: it counts to {max(counts)} in 32 bits")
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """`matrices` convolutions, each with its own weights. A pointwise one has images of one pixel."""
+    """A product as `matrices` convolutions, each with its own weights.
+
+    A pointwise convolution is reshaped to a batch of one-pixel images.
+    """
 
     conv: ConvProblem
     matrices: int
@@ -87,17 +92,17 @@ class Geometry:
 
     @property
     def is_flat(self) -> bool:
-        """Whether a row of the left operand lies in one piece."""
+        """Whether each row of the left operand is contiguous."""
         conv = self.conv
         return conv.kernel == (conv.height, conv.width) == (1, 1) and not any(conv.padding)
 
     @property
     def left(self) -> Rows:
-        """Each group of each pixel is a row."""
+        """The left operand's layout, which has a row for each group of each pixel."""
         conv = self.conv
         channels = conv.channels // conv.groups
         words = self.arithmetic.words(channels)
-        if self.arithmetic != FP32 and words >= _LEAST_FILLED_WORDS:
+        if self.arithmetic != FP32 and words >= _MIN_PADDED_TAP_WORDS:
             words += -words % 4
         count = self.matrices * conv.batch * conv.height * conv.width * conv.groups
         return Rows(self.arithmetic, count, channels, words)
@@ -126,14 +131,14 @@ class Geometry:
         return Reading.ROWS_OF_QUADS if self.is_flat else Reading.TAPS_OF_QUADS
 
     def struct(self, split_words: int, writes_packed: bool) -> np.generic:
-        """Product in kernels/product.cuh."""
+        """Returns the struct Product of kernels/product.cuh."""
         conv, tap_words = self.conv, self.left.row_words
         pixel_words = conv.groups * tap_words
         image_words = conv.height * conv.width * pixel_words
         right_stride = conv.groups * self.padded_columns
         steps = math.ceil(self.depth_words / Panels.STEP_WORDS)
         require_countable(conv, image_words, right_stride, self.matrices * self.rows, 8 * self.depth_words)
-        # The zeros that fill up a ternary tap have a set bit, so they count as values.
+        # The zeros that pad a ternary tap have a set bit, so they count as values.
         depth = 16 * self.depth_words if self.arithmetic.levels == 2 else conv.depth
         require_countable(conv, depth)
         sizes = (

@@ -1,4 +1,4 @@
-"""How each precision's operands lie in 32-bit words, and the launches that put them so."""
+"""The layout of each precision's operands in 32-bit words, and the launches that pack them."""
 
 import math
 from dataclasses import dataclass
@@ -21,11 +21,14 @@ _PACKING = np.dtype([("words", np.int64), ("sizes", np.int32, 10)], align=True)
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """A way to multiply. Each except fp32 has a struct of the same name in kernels/mma_arithmetic.cuh."""
+    """How one precision is multiplied.
+
+    All but fp32 have a struct of this name in kernels/mma_arithmetic.cuh.
+    """
 
     name: str
     instruction: str
-    value_bytes: int  # in a plain tensor
+    value_bytes: int  # the size of a value in a plain tensor
     least_architecture: int
     levels: int = 0  # bits that stand for one value on the 1-bit tensor cores
     fields: int = 1  # weights that share a byte, and are widened in registers
@@ -36,7 +39,10 @@ class Arithmetic:
         return math.ceil(values * self.value_bytes / WORD_BYTES)
 
     def filled_with(self, value: int) -> tuple[int, int]:
-        """An even and an odd word of activations that all have this value. Binary words always hold +1."""
+        """Returns an even and an odd word of activations that all have this value.
+
+        Binary words always hold +1.
+        """
         if self.levels == 2:
             return 0xFFFFFFFF * (value < 0), 0xFFFFFFFF * (value < 1)
         word = 0 if self.levels else value % 256 * 0x01010101
@@ -61,7 +67,7 @@ ARITHMETIC = {
 
 @dataclass(frozen=True)
 class Rows:
-    """`count` rows of `length` values, each filled up with zeros to `row_words`."""
+    """A layout of `count` rows of `length` values, each padded with zeros to `row_words`."""
 
     arithmetic: Arithmetic
     count: int
@@ -74,7 +80,7 @@ class Rows:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the values already lie so."""
+        """Whether a plain tensor already has this layout, and needs no packing."""
         arithmetic = self.arithmetic
         return not arithmetic.levels and self.length * arithmetic.value_bytes == self.row_words * WORD_BYTES
 
@@ -85,7 +91,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Panels:
-    """Values of (matrices, taps, channels, groups, columns), as kernels/panels.cuh lays them out."""
+    """The layout of kernels/panels.cuh, for values of (matrices, taps, channels, groups, columns)."""
 
     COLUMNS: ClassVar[int] = 32
     STEP_WORDS: ClassVar[int] = 8
@@ -97,7 +103,7 @@ class Panels:
     channels: int
     groups: int
     columns: int
-    tap_words: int  # of the left operand
+    tap_words: int  # the words in one tap of the left operand
 
     @property
     def steps(self) -> int:
@@ -118,7 +124,7 @@ class Panels:
         return _packing(_PACK_PANELS, self, sizes, values, words)
 
     def counting(self, words: Buffer, counts: Buffer) -> Launch:
-        """It writes the set bits of each column, as int32."""
+        """Returns the launch that writes the number of set bits in each column, as int32."""
         return Launch(_COUNT_BITS, (self.count, 1, 1), (_WARP, 1, 1), (words, counts, np.int32(self.steps)))
 
 
@@ -126,7 +132,9 @@ def _packing(
     kernel: Kernel, layout: Rows | Panels, sizes: tuple[int, ...], values: Buffer, words: Buffer
 ) -> Launch:
     arithmetic, count = layout.arithmetic, layout.nbytes // WORD_BYTES
-    described = struct(
+    packing_struct = struct(
         _PACKING, count, (arithmetic.value_bytes, arithmetic.levels, arithmetic.fields, *sizes)
     )
-    return Launch(kernel, (math.ceil(count / _THREADS), 1, 1), (_THREADS, 1, 1), (values, words, described))
+    return Launch(
+        kernel, (math.ceil(count / _THREADS), 1, 1), (_THREADS, 1, 1), (values, words, packing_struct)
+    )

@@ -1,4 +1,4 @@
-"""The ways to run a product: an arithmetic, a tile and a split of K, in order of their estimated time."""
+"""Lists a product's schedules (an arithmetic, a tile and a split of K) in order of their estimated time."""
 
 import math
 from collections.abc import Iterator
@@ -15,9 +15,10 @@ from tierbench_kernels.problem import THRESHOLD_LEVELS
 AUTO, ON_BITS, ON_INT8 = "auto", "tensor-core", "int8-tensor-core"
 ALGORITHMS = dict.fromkeys(THRESHOLD_LEVELS, (AUTO, ON_BITS, ON_INT8))
 
-_MOST_SPLITS = 32
-# Of a split. Narrow weights are multiplied at the top of their bytes, so a deeper sum could overflow.
-_MOST_NARROW_WORDS = (1 << 15) - 256
+_MAX_SPLITS = 32
+# The deepest split with narrow weights. They are multiplied in the top bits of their bytes, so a deeper sum
+# could overflow.
+_MAX_NARROW_SPLIT_WORDS = (1 << 15) - 256
 
 
 @dataclass(frozen=True)
@@ -41,23 +42,27 @@ class Schedule:
         return self.tile.kernel(self.geometry.arithmetic)
 
     def cost(self, card: Card) -> float:
-        """The work of the busiest multiprocessor. One block alone leaves it idle during barriers."""
+        """Estimates the work of the busiest multiprocessor.
+
+        A lone block counts as 1.3, because the multiprocessor idles at its barriers.
+        """
         tile, arithmetic = self.tile, self.geometry.arithmetic
         blocks = max(math.ceil(tile.count(self.geometry) * self.splits / card.multiprocessors), 1.3)
-        # Starting, joining and storing, as the words of K that take as long. Tensor cores are quick with K.
+        # The cost of starting, combining splits and storing, in words of K. Tensor cores get through K
+        # faster, so it counts for more there.
         overhead_words = (16 if self.splits == 1 else 48 + 2 * self.splits) * (1 if arithmetic == FP32 else 4)
         words = self.split_words * max(arithmetic.levels, 1) + overhead_words
-        return blocks * tile.rows * tile.columns * words / tile.pace
+        return blocks * tile.rows * tile.columns * words / tile.efficiency
 
 
 def split(geometry: Geometry, tile: Tile, parts: int) -> Schedule:
-    """Into at most that many parts, each of whole stages."""
+    """Returns the schedule that splits K into at most `parts` parts, each of whole stages."""
     stages = math.ceil(geometry.depth_words / parts / tile.stage_words)
     return Schedule(geometry, tile, stages * tile.stage_words)
 
 
 def schedules(card: Card, request: Request) -> list[Schedule]:
-    """Every way to run a GEMM or a convolution, the likeliest to be fastest first."""
+    """Returns every schedule of a GEMM or a convolution, in order of estimated cost."""
     found = [
         schedule
         for arithmetic in _arithmetics(card, request)
@@ -65,7 +70,7 @@ def schedules(card: Card, request: Request) -> list[Schedule]:
         if tile.shared_bytes(arithmetic) <= card.shared_bytes
         for schedule in _splits(card, Geometry.of(request.problem, arithmetic), tile)
     ]
-    by_name: dict[str, Schedule] = {}  # of two tiles that differ only in what they can read, the faster
+    by_name: dict[str, Schedule] = {}  # keeps the faster of two tiles that differ only in their `reading`
     for schedule in sorted(found, key=lambda schedule: schedule.cost(card)):
         by_name.setdefault(str(schedule), schedule)
     return list(by_name.values())
@@ -81,11 +86,11 @@ def _arithmetics(card: Card, request: Request) -> tuple[Arithmetic, ...]:
 
 
 def _splits(card: Card, geometry: Geometry, tile: Tile) -> Iterator[Schedule]:
-    """As few parts as can be, and as many as give each multiprocessor one block, two or four."""
-    least = math.ceil(geometry.depth_words / _MOST_NARROW_WORDS) if geometry.arithmetic.fields > 1 else 1
+    """Yields the fewest possible splits of K, and those that give each multiprocessor 1, 2 or 4 blocks."""
+    least = math.ceil(geometry.depth_words / _MAX_NARROW_SPLIT_WORDS) if geometry.arithmetic.fields > 1 else 1
     if not tile.suits(geometry) or (least > 1 and not tile.splits):
         return
     yield split(geometry, tile, least)
     for blocks in (1, 2, 4) if tile.splits else ():
-        parts = min(blocks * card.multiprocessors // tile.count(geometry), _MOST_SPLITS)
+        parts = min(blocks * card.multiprocessors // tile.count(geometry), _MAX_SPLITS)
         yield split(geometry, tile, max(parts, least))

@@ -1,4 +1,4 @@
-"""The tiles of the product kernels: the sums that one block computes, and the kernel that does so."""
+"""The tiles of the product kernels. A tile is the part of the output that one thread block computes."""
 
 import dataclasses
 import math
@@ -9,14 +9,15 @@ from tierbench_kernels.backends.cuda.gpu import Kernel
 from tierbench_kernels.backends.cuda.product_geometry import Geometry, Reading
 from tierbench_kernels.backends.cuda.product_operands import ARITHMETIC, FP32, WORD_BYTES, Arithmetic, Panels
 
-EMULATING_ARCHITECTURE = 100  # from here the compiler builds the 1-bit instruction out of int8 ones
+# From this architecture on, the compiler emulates the 1-bit instruction with int8.
+EMULATING_ARCHITECTURE = 100
 
 
 @dataclass(frozen=True)
 class Tile(ABC):
     rows: int
     columns: int
-    pace: float  # roughly the share of the multipliers' peak that its main loop reaches
+    efficiency: float  # roughly the fraction of peak throughput that its main loop reaches
     reading: Reading = Reading.ANY
     splits: bool = False  # whether several blocks can share its K
 
@@ -33,15 +34,15 @@ class Tile(ABC):
         return 16
 
     @property
-    def held_sums(self) -> int:
-        """Of a block, when it joins a split."""
+    def partial_sums(self) -> int:
+        """The number of partial sums that a block stores when K is split."""
         return self.rows * self.columns
 
     @abstractmethod
     def kernel(self, arithmetic: Arithmetic) -> Kernel: ...
 
     def shared_bytes(self, arithmetic: Arithmetic) -> int:
-        """Dynamic."""
+        """Returns the dynamic shared memory that a block needs."""
         return 0
 
     def suits(self, geometry: Geometry) -> bool:
@@ -50,7 +51,7 @@ class Tile(ABC):
         return self.reading in (Reading.ANY, geometry.reading)
 
     def count(self, geometry: Geometry) -> int:
-        """How many cover the output."""
+        """Returns how many tiles cover the output."""
         per_matrix = math.ceil(geometry.rows / self.rows) * math.ceil(geometry.columns / self.columns)
         return geometry.matrices * geometry.conv.groups * per_matrix
 
@@ -77,16 +78,16 @@ class GemvTile(Tile):
 
 @dataclass(frozen=True)
 class MmaTile(Tile):
-    """kernels/mma_tile.cuh explains the sizes."""
+    """A tile on the tensor cores. kernels/mma_tile.cuh explains its sizes."""
 
     warps: tuple[int, int, int] = (2, 2, 1)  # down, across, and slices of K
     steps: int = 2
     stages: int = 4
-    blocks: int = 1  # that the registers of a multiprocessor must hold
-    architectures: tuple[int, int | None] = (80, None)  # the first and the last that it is for
+    blocks: int = 1  # the blocks that must fit in a multiprocessor's registers at once
+    architectures: tuple[int, int | None] = (80, None)  # the first and the last that it is used on
 
     def __str__(self) -> str:
-        """The last size is a stage's, in bytes of K."""
+        """Returns the tile's name, whose last number is the bytes of K in a stage."""
         return f"tile {self.rows}x{self.columns}x{self.stage_words * WORD_BYTES}"
 
     @property
@@ -98,7 +99,7 @@ class MmaTile(Tile):
         return self.warps[2] * self.steps * Panels.STEP_WORDS
 
     @property
-    def held_sums(self) -> int:
+    def partial_sums(self) -> int:
         return self.warps[2] * self.rows * self.columns
 
     def shared_bytes(self, arithmetic: Arithmetic) -> int:
@@ -146,16 +147,20 @@ _MMA_TILES = (
     MmaTile(16, 32, 0.1, Reading.TAPS_OF_QUADS, splits=True, warps=(1, 1, 4), blocks=4),
 )
 # Where registers are short, 128 x 128 takes eight warps in place of four.
-_ROOMY_TILES = tuple(
+_LOW_REGISTER_TILES = tuple(
     dataclasses.replace(tile, warps=(2, 4, 1), stages=4, blocks=1) if tile.columns == 128 else tile
     for tile in _MMA_TILES
     if tile.steps == 2
 )
-# Turing has no asynchronous copies, so its registers hold a stage on its way.
-_TURING_TILES = tuple(dataclasses.replace(tile, stages=2, architectures=(75, 75)) for tile in _ROOMY_TILES)
+# Turing has no asynchronous copies, so a stage passes through registers on its way to shared memory.
+_TURING_TILES = tuple(
+    dataclasses.replace(tile, stages=2, architectures=(75, 75)) for tile in _LOW_REGISTER_TILES
+)
 # Hopper and Blackwell's largest chips widen fp8 to fp16 in registers.
 _FP8_TILES = tuple(
-    dataclasses.replace(tile, blocks=min(tile.blocks, 2)) for tile in _ROOMY_TILES if tile.columns <= 128
+    dataclasses.replace(tile, blocks=min(tile.blocks, 2))
+    for tile in _LOW_REGISTER_TILES
+    if tile.columns <= 128
 )
 _TILES: dict[Arithmetic, tuple[Tile, ...]] = {FP32: _FP32_TILES, ARITHMETIC["fp8"]: _FP8_TILES}
 

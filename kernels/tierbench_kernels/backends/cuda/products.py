@@ -26,16 +26,16 @@ from tierbench_kernels.backends.packing import packed_sides, stored_bytes
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem
 
-_PRODUCTS = (
+_PRODUCT_KERNELS = (
     tile.kernel(row) for row in ARITHMETIC.values() for card in (75, 90) for tile in tiles(row, card)
 )
-KERNELS = (*dict.fromkeys(_PRODUCTS), *product_operands.KERNELS, *depthwise.KERNELS)
+KERNELS = (*dict.fromkeys(_PRODUCT_KERNELS), *product_operands.KERNELS, *depthwise.KERNELS)
 _MEMORY = np.dtype([("addresses", np.uint64, 7)])  # Memory in kernels/product.cuh
-_COUNTING_ARCHITECTURE = 90  # kCountsBits in kernels/mma_arithmetic.cuh
+_BIT_COUNT_ARCHITECTURE = 90  # kCountsBits in kernels/mma_arithmetic.cuh
 
 
 def prepare(gpu: Gpu, request: Request, schedule: Schedule | None = None) -> Step:
-    """With no schedule, it takes the one that is fastest on this card."""
+    """Prepares a GEMM or a convolution. Without a `schedule`, it searches for the fastest on this GPU."""
     problem, constants = request.problem, request.constants
     weights = checked_weights(problem, constants)
     if isinstance(problem, ConvProblem) and weights is not None and depthwise.suits(problem):
@@ -49,10 +49,10 @@ def prepare(gpu: Gpu, request: Request, schedule: Schedule | None = None) -> Ste
 
     geometry = schedule.geometry
     if weights is None:
-        right = _Right.empty(gpu, geometry)
+        right = _RightOperand.empty(gpu, geometry)
     else:
         key = (gpu, geometry.right, geometry.conv.pad_value, any(geometry.conv.padding))
-        right = constants.packed(key, lambda: _Right.constant(gpu, geometry, weights))
+        right = constants.packed(key, lambda: _RightOperand.constant(gpu, geometry, weights))
     launcher = _launcher(gpu, request, schedule, right)
     emulated = geometry.arithmetic.levels and gpu.card.architecture >= EMULATING_ARCHITECTURE
     variant = f"sm_{gpu.card.architecture} {schedule}" + (", emulated in int8" if emulated else "")
@@ -62,8 +62,8 @@ def prepare(gpu: Gpu, request: Request, schedule: Schedule | None = None) -> Ste
 
 
 @dataclass(frozen=True)
-class _Right:
-    """The right operand as the kernel reads it. `words` is None where it can read a step's input as it is."""
+class _RightOperand:
+    """The right operand as the kernel reads it. `words` is None if it reads the step's input directly."""
 
     layout: Rows | Panels
     words: Buffer | None
@@ -71,7 +71,7 @@ class _Right:
     border_sums: Buffer | None = None
 
     @classmethod
-    def empty(cls, gpu: Gpu, geometry: Geometry) -> "_Right":
+    def empty(cls, gpu: Gpu, geometry: Geometry) -> "_RightOperand":
         layout = geometry.right
         words = None if layout.is_plain else gpu.allocate(layout.nbytes)
         if not _counts_bits(gpu.card, geometry):
@@ -79,8 +79,8 @@ class _Right:
         return cls(layout, words, gpu.allocate(layout.count * Panels.COLUMNS * WORD_BYTES))
 
     @classmethod
-    def constant(cls, gpu: Gpu, geometry: Geometry, weights: Array) -> "_Right":
-        """Packed on the card, by the kernels that pack any other operand."""
+    def constant(cls, gpu: Gpu, geometry: Geometry, weights: Array) -> "_RightOperand":
+        """Uploads constant weights, and packs them on the GPU with the kernels that pack other operands."""
         plain, right = gpu.constant(weights), cls.empty(gpu, geometry)
         gpu.bind(right.packing(plain))()
         gpu.wait()  # before `plain` is freed
@@ -89,8 +89,8 @@ class _Right:
         return dataclasses.replace(right, words=right.words or plain)
 
     @classmethod
-    def for_trial(cls, gpu: Gpu, geometry: Geometry) -> "_Right":
-        """All the buffers of a constant, with nothing written to them."""
+    def for_trial(cls, gpu: Gpu, geometry: Geometry) -> "_RightOperand":
+        """Allocates the same buffers as `constant`, but leaves them uninitialised."""
         right, conv = cls.empty(gpu, geometry), geometry.conv
         if _has_border_sums(geometry):
             sums = math.prod(conv.kernel) * conv.groups * geometry.padded_columns
@@ -107,7 +107,7 @@ class _Right:
 
 
 def _counts_bits(card: Card, geometry: Geometry) -> bool:
-    return geometry.arithmetic.levels > 0 and card.architecture >= _COUNTING_ARCHITECTURE
+    return geometry.arithmetic.levels > 0 and card.architecture >= _BIT_COUNT_ARCHITECTURE
 
 
 def _has_border_sums(geometry: Geometry) -> bool:
@@ -115,19 +115,22 @@ def _has_border_sums(geometry: Geometry) -> bool:
 
 
 def _border_sums(geometry: Geometry, weights: Array) -> Array:
-    """What each tap must add where it met a 1, since a bit cannot hold 0, in place of the pad value."""
+    """Returns each tap's correction for binary padding.
+
+    A bit cannot hold 0, so padding is read as 1 in place of the pad value.
+    """
     conv = geometry.conv
     sums = weights.reshape(math.prod(conv.kernel), -1, conv.groups, geometry.columns).sum(1, np.int32)
-    filling = [(0, 0), (0, 0), (0, geometry.padded_columns - geometry.columns)]
-    return np.pad(sums * np.int32(conv.pad_value - 1), filling)
+    pad_widths = [(0, 0), (0, 0), (0, geometry.padded_columns - geometry.columns)]
+    return np.pad(sums * np.int32(conv.pad_value - 1), pad_widths)
 
 
-def _launcher(gpu: Gpu, request: Request, schedule: Schedule, right: _Right) -> Launcher:
-    """A step's calls share its scratch, as one stream runs them in turn."""
+def _launcher(gpu: Gpu, request: Request, schedule: Schedule, right: _RightOperand) -> Launcher:
+    """Returns a step's launcher. Its calls can share scratch memory, since one stream runs them in order."""
     problem, geometry, tile = request.problem, schedule.geometry, schedule.tile
     blocks = tile.count(geometry)
     require_countable(problem, blocks)
-    described = geometry.struct(schedule.split_words, packed_sides(request)[1])
+    product = geometry.struct(schedule.split_words, packed_sides(request)[1])
     for kernel in (schedule.kernel, *product_operands.KERNELS):
         if kernel.runs_on(gpu.card.architecture):
             gpu.load(kernel)
@@ -138,19 +141,19 @@ def _launcher(gpu: Gpu, request: Request, schedule: Schedule, right: _Right) -> 
     padding = None
     if any(geometry.conv.padding) and any(pad_words):
         padding = gpu.constant(np.tile(np.array(pad_words, np.uint32), 2 * tile.threads))
-    joining: tuple[Buffer | None, ...] = (None, None)
+    split_buffers: tuple[Buffer | None, ...] = (None, None)
     if schedule.splits > 1:  # room for the partial sums, and a counter for each tile
-        partial_bytes = blocks * schedule.splits * tile.held_sums * WORD_BYTES
-        joining = gpu.allocate(partial_bytes), gpu.constant(np.zeros(blocks, np.uint32))
+        partial_bytes = blocks * schedule.splits * tile.partial_sums * WORD_BYTES
+        split_buffers = gpu.allocate(partial_bytes), gpu.constant(np.zeros(blocks, np.uint32))
 
     def launches(inputs: Sequence[Buffer], output: Buffer) -> list[Launch]:
         packings = list(left_packing(inputs, left_words)) if left_packing and left_words else []
         if problem.weights is None:
             packings += right.packing(inputs[1])
         operands = (left_words or inputs[0], right.words or inputs[1])
-        buffers = (*operands, padding, right.border_sums, right.column_bits, *joining)
+        buffers = (*operands, padding, right.border_sums, right.column_bits, *split_buffers)
         memory = struct(_MEMORY, [buffer.address if buffer else 0 for buffer in buffers])
-        arguments = (memory, described, epilogue.struct(inputs, output))
+        arguments = (memory, product, epilogue.struct(inputs, output))
         grid, shared_bytes = (blocks, schedule.splits, 1), tile.shared_bytes(geometry.arithmetic)
         return [*packings, Launch(schedule.kernel, grid, (tile.threads, 1, 1), arguments, shared_bytes)]
 
@@ -158,12 +161,12 @@ def _launcher(gpu: Gpu, request: Request, schedule: Schedule, right: _Right) -> 
 
 
 def _left_packing(gpu: Gpu, request: Request, geometry: Geometry) -> Launcher | None:
-    """What turns a step's first input into the words that the kernel reads, if it is not those already."""
+    """Returns the launcher that converts a step's first input to the kernel's layout, if it differs."""
     layout, source, is_packed = geometry.left, request.problem.inputs[0], packed_sides(request)[0]
     levels = geometry.arithmetic.levels
     if is_packed and not levels:
         return bit_conversion(gpu, "unpack_bits", source)
-    if is_packed:  # its words move as if they were floats
+    if is_packed:  # packed words are copied as if they were floats
         layout = Rows(FP32, layout.count, layout.length // 32 * levels, layout.row_words)
     elif layout.length * levels == 32 * layout.row_words:
         require_countable(request.problem, source.size // 4)
@@ -172,11 +175,11 @@ def _left_packing(gpu: Gpu, request: Request, geometry: Geometry) -> Launcher | 
 
 
 def _trials(gpu: Gpu, request: Request, candidates: Sequence[Schedule]) -> list[Call]:
-    """Calls that take as long as these schedules' steps would. They share operands that hold anything."""
+    """Returns a call to time for each candidate schedule. The calls share uninitialised operands."""
     problem, (reads, writes) = request.problem, packed_sides(request)
     inputs = [gpu.allocate(stored_bytes(each, reads and i == 0)) for i, each in enumerate(problem.inputs)]
     output = gpu.allocate(stored_bytes(problem.output, writes))
-    allocate_right = _Right.empty if problem.weights is None else _Right.for_trial
+    allocate_right = _RightOperand.empty if problem.weights is None else _RightOperand.for_trial
     rights = {geometry: allocate_right(gpu, geometry) for geometry in {each.geometry for each in candidates}}
     launchers = (_launcher(gpu, request, each, rights[each.geometry]) for each in candidates)
     steps = (device_step(gpu, problem, launcher, "", packed=(reads, writes)) for launcher in launchers)

@@ -1,4 +1,4 @@
-"""Arguments that are structs."""
+"""Builds kernel arguments that are C structs."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ DIVISOR = np.dtype([("value", np.uint32), ("magic", np.uint32), ("shift", np.uin
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """The fields of Divisor in kernels/common.cuh, by Granlund and Montgomery's method."""
+    """Returns the fields of Divisor in kernels/common.cuh, for Granlund and Montgomery's fast division."""
     shift = (value - 1).bit_length()
     return value, (((1 << shift) - value) << 32) // value + 1, shift
 

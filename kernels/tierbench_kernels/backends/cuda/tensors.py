@@ -13,7 +13,7 @@ from tierbench_kernels.backends.packing import WORD, pack, stored_bytes, unpack,
 from tierbench_kernels.precision import ELEMENTS, Array
 from tierbench_kernels.problem import THRESHOLD_LEVELS, Operand, Problem, Shape
 
-Launcher = Callable[[Sequence[Buffer], Buffer], Sequence[Launch]]  # of a step's inputs and output
+Launcher = Callable[[Sequence[Buffer], Buffer], Sequence[Launch]]  # takes a step's inputs and output
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,15 @@ def device_step(
     *,
     packed: tuple[bool, bool] = (False, False),
 ) -> Step:
-    """A step of launches. `packed` says so of its first input and its output."""
+    """Returns a step that runs the launcher's launches.
+
+    `packed` says whether its first input and its output are in the PACKED layout.
+    """
     operands = (*problem.inputs, problem.output)
-    layouts = (packed[0], *(False for _ in problem.inputs[1:]), packed[1])
+    packed_flags = (packed[0], *(False for _ in problem.inputs[1:]), packed[1])
 
     def bind(inputs: Sequence[Buffer], output: Buffer) -> Call:
-        for tensor, operand, layout in zip((*inputs, output), operands, layouts, strict=True):
+        for tensor, operand, layout in zip((*inputs, output), operands, packed_flags, strict=True):
             if tensor.nbytes < stored_bytes(operand, layout):
                 raise ValueError(f"{problem} takes {operand.element.name} of shape {operand.shape}")
         start = gpu.bind(launcher(inputs, output))

@@ -1,4 +1,4 @@
-"""Chooses a product's schedule by timing the likeliest few on the card, and keeps the choice on disk."""
+"""Chooses a product's schedule by timing the most promising few on the GPU, and caches the choice on disk."""
 
 import hashlib
 import math
@@ -16,35 +16,43 @@ from tierbench_kernels.code_cache import cache_folder, keep
 Trials = Callable[[Sequence[Schedule]], Sequence[Call]]  # gives a call to time for each schedule
 
 MOST_TRIALS = 8
-_MOST_COST = 4  # times the least estimate; a schedule past it is not worth compiling
-_MOST_COMPILE_SECONDS = 10.0  # of one search, so that a slow host stays within a case's time limit
-_SAMPLE_SECONDS, _MOST_CALLS, _SAMPLES = 1e-4, 16, 3
-# By case. A step's cold copies must run as it does, even where the choice is not on disk.
+_MAX_COST_RATIO = 4  # a schedule estimated at over this many times the best is not worth compiling
+_MAX_COMPILE_SECONDS = 10.0  # per search, so that a slow host stays within a case's time limit
+_SAMPLE_SECONDS, _MAX_CALLS_PER_SAMPLE, _SAMPLES = 1e-4, 16, 3
+# The schedule chosen for each case. A step's cold copies must use the same one, even where the choice is not
+# on disk.
 _CHOSEN: WeakKeyDictionary[Gpu, dict[str, Schedule]] = WeakKeyDictionary()
 
 
 def fastest(gpu: Gpu, case: str, schedules: Sequence[Schedule], trials: Trials) -> Schedule:
-    """`schedules` are in order of their estimates, and `case` names all that their speed depends on."""
-    limit = _MOST_COST * schedules[0].cost(gpu.card)
+    """Returns the fastest schedule.
+
+    `schedules` must be in order of estimated cost, and `case` must name everything that their speed depends
+    on.
+    """
+    limit = _MAX_COST_RATIO * schedules[0].cost(gpu.card)
     candidates = [each for each in schedules[:MOST_TRIALS] if each.cost(gpu.card) <= limit]
     if len(candidates) == 1 or not gpu.has_clock:
         return schedules[0]
     chosen = _CHOSEN.setdefault(gpu, {})
     if case not in chosen:
-        chosen[case] = _kept_or_searched(gpu, case, candidates, trials)
+        chosen[case] = _cached_or_searched(gpu, case, candidates, trials)
     return chosen[case]
 
 
-def _kept_or_searched(gpu: Gpu, case: str, candidates: Sequence[Schedule], trials: Trials) -> Schedule:
-    """Only a whole search is kept, so a later process finishes one that lacked time or memory."""
+def _cached_or_searched(gpu: Gpu, case: str, candidates: Sequence[Schedule], trials: Trials) -> Schedule:
+    """Returns the schedule cached on disk, or else searches.
+
+    Only a complete search is cached, so a later process repeats one that ran out of time or memory.
+    """
     card = gpu.card
     facts = (card.name, card.architecture, card.multiprocessors, card.l2_bytes, *gpu.versions().values())
     path = _folder(*facts) / hashlib.sha256(case.encode()).hexdigest()[:32]
     with suppress(OSError, KeyError, UnicodeError):
         return {str(each): each for each in candidates}[path.read_text(encoding="utf-8")]
-    loaded = _loaded_in_time(gpu, candidates)
+    loaded = _load_until_deadline(gpu, candidates)
     try:
-        seconds = _seconds(gpu, trials(loaded))
+        seconds = _time_each(gpu, trials(loaded))
     except MemoryError:  # one step may still fit
         return candidates[0]
     best = loaded[seconds.index(min(seconds))]
@@ -55,13 +63,13 @@ def _kept_or_searched(gpu: Gpu, case: str, candidates: Sequence[Schedule], trial
 
 @cache
 def _folder(*facts: object) -> Path:
-    """A change to a kernel, or to how products are scheduled, starts the search again."""
+    """Returns the cache folder, which changes whenever a kernel or the scheduling code does."""
     sources = [*SOURCES.glob("*.cu*"), *SOURCES.parent.glob("product*.py")]
     return cache_folder("cuda-tiles", map(str, facts), sources)
 
 
-def _loaded_in_time(gpu: Gpu, candidates: Sequence[Schedule]) -> Sequence[Schedule]:
-    deadline = gpu.load_seconds + _MOST_COMPILE_SECONDS
+def _load_until_deadline(gpu: Gpu, candidates: Sequence[Schedule]) -> Sequence[Schedule]:
+    deadline = gpu.load_seconds + _MAX_COMPILE_SECONDS
     for count, schedule in enumerate(candidates, 1):
         gpu.load(schedule.kernel)
         if gpu.load_seconds > deadline:
@@ -69,9 +77,12 @@ def _loaded_in_time(gpu: Gpu, candidates: Sequence[Schedule]) -> Sequence[Schedu
     return candidates
 
 
-def _seconds(gpu: Gpu, calls: Sequence[Call]) -> list[float]:
-    """Of each call. They take turns, since a card that idled while they compiled may be speeding up."""
-    firsts = [max(gpu.time([call]), _SAMPLE_SECONDS / _MOST_CALLS) for call in calls]
+def _time_each(gpu: Gpu, calls: Sequence[Call]) -> list[float]:
+    """Returns each call's time.
+
+    The calls are interleaved, since a GPU that idled while they compiled may still be raising its clock.
+    """
+    firsts = [max(gpu.time([call]), _SAMPLE_SECONDS / _MAX_CALLS_PER_SAMPLE) for call in calls]
     batches = [[call] * math.ceil(_SAMPLE_SECONDS / first) for call, first in zip(calls, firsts, strict=True)]
     rounds = [[gpu.time(batch) / len(batch) for batch in batches] for _ in range(_SAMPLES)]
     return [min(samples) for samples in zip(*rounds, strict=True)]

@@ -1,4 +1,4 @@
-"""Problems without weights."""
+"""Prepares the CUDA steps of problems without weights, such as pooling and elementwise operations."""
 
 from tierbench_kernels.backend import Request, Step
 from tierbench_kernels.backends.cuda.gpu import Gpu, Kernel
@@ -15,14 +15,14 @@ from tierbench_kernels.problem import (
 KERNELS: tuple[Kernel, ...] = tuple(
     kernel for module in (maps, moves, norms, pools) for kernel in module.KERNELS.values()
 )
-_MOST_VALUES = 2**31 - 1
+_MAX_VALUES = 2**31 - 1
 
 
 def prepare(gpu: Gpu, request: Request) -> Step:
     problem = request.problem
     for operand in (*problem.inputs, problem.output):
-        if not 0 < operand.size <= _MOST_VALUES:
-            raise NotImplementedError(f"cuda: a pass takes 1 to {_MOST_VALUES} values, not {operand.size}")
+        if not 0 < operand.size <= _MAX_VALUES:
+            raise NotImplementedError(f"cuda: a pass takes 1 to {_MAX_VALUES} values, not {operand.size}")
         if operand.element.dtype_name not in ("float32", "int32", "int8"):
             raise NotImplementedError(f"cuda: no pass over {operand.element.name}")
     computes = isinstance(problem, ElementwiseProblem) or getattr(problem, "operation", None) == "average"

@@ -30,17 +30,17 @@ def power_of_two(least: int) -> int:
 
 
 def busy_threads(card: Card) -> int:
-    """About as many as it takes to keep the card's memory busy."""
+    """Returns about how many threads it takes to saturate the GPU's memory bandwidth."""
     return card.multiprocessors * 1024
 
 
 def launch(kernel: Kernel, count: int, *arguments: Argument, items: int = 1) -> Launch:
-    """Over `count` items, of which each thread takes `items`."""
+    """Returns a launch over `count` items, of which each thread takes `items`."""
     return Launch(kernel, (divide_up(count, THREADS * items), 1, 1), (THREADS, 1, 1), arguments)
 
 
 def fewest_axes(shape: Shape, first: Shape, second: Shape) -> list[Axis]:
-    """The axes of a walk over two arrays of these strides, the innermost first. There is at least one."""
+    """Returns the merged axes of a loop over two arrays with these strides, innermost first; at least one."""
     sizes, strides = join_axes(shape, [first, second], 0)
     axes: list[Axis] = [(size, a, b) for size, a, b in zip(sizes, *strides, strict=True) if size > 1]
     return axes[::-1] or [(1, 1, 1)]

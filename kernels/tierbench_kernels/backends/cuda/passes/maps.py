@@ -41,12 +41,15 @@ def elementwise(gpu: Gpu, problem: ElementwiseProblem, constants: Constants) -> 
 
 
 def conversion(gpu: Gpu, problem: ConversionProblem, request: Request) -> Step:
-    """Either side may be packed. Whatever else changes does so between the unpacking and the packing."""
+    """Prepares a conversion.
+
+    Either side may be packed, so it runs up to three stages: unpack, convert, pack.
+    """
     source, target = problem.inputs[0], problem.output
     if target.element.name not in ("fp32", "int8", "ternary", "binary"):
         raise NotImplementedError(f"cuda: no conversion to {problem.target}")
     reads, writes = asked_packed(request)
-    reads, writes = reads and _packs(source), writes and _packs(target)
+    reads, writes = reads and _is_packable(source), writes and _is_packable(target)
     stages = {}
     if reads:
         stages["unpack"] = bit_conversion(gpu, "unpack_bits", source)
@@ -63,12 +66,12 @@ def conversion(gpu: Gpu, problem: ConversionProblem, request: Request) -> Step:
     return device_step(gpu, problem, launcher, ", ".join(stages), packed=(reads, writes))
 
 
-def _packs(operand: Operand) -> bool:
+def _is_packable(operand: Operand) -> bool:
     return operand.element.name in THRESHOLD_LEVELS and (operand.shape or (1,))[-1] % PACKED_CHANNELS == 0
 
 
 def bit_conversion(gpu: Gpu, name: str, operand: Operand) -> Launcher:
-    """To the PACKED layout with `pack_bits`, and back with `unpack_bits`."""
+    """Returns a launcher of `pack_bits` or `unpack_bits`, which convert to and from the PACKED layout."""
     kernel, count, levels = KERNELS[name], operand.size // 16, THRESHOLD_LEVELS[operand.element.name]
     gpu.load(kernel)
     scalars = np.uint32(count), np.int32(levels)
@@ -89,7 +92,7 @@ def _map(gpu: Gpu, problem: Problem, operation: str, constants: Constants) -> La
     all_bytes = all(operand.element.dtype.itemsize == 1 for operand in (*operands, problem.output))
     width = 16 if run % 16 == 0 and all_bytes and all(axes[0][1:]) else 1 if run % 4 else 4
     items = 1 if width == 16 else ITEMS
-    kernel, count, walked = KERNELS[f"map_{width}"], problem.output.size // width, walk(axes)
+    kernel, count, walk_struct = KERNELS[f"map_{width}"], problem.output.size // width, walk(axes)
     gpu.load(kernel)
     scalars = struct(DIVISOR, *divisor(whole[-1])), np.uint32(count), np.int32(list(ARITY).index(operation))
 
@@ -97,6 +100,6 @@ def _map(gpu: Gpu, problem: Problem, operation: str, constants: Constants) -> La
         sources = [struct(_SOURCE, each.address, *rest) for each, rest in zip(inputs, fields, strict=False)]
         left, right = (*sources, _ABSENT)[:2]
         epilogue = fused.struct(inputs, output)
-        return [launch(kernel, count, left, right, walked, epilogue, *scalars, items=items)]
+        return [launch(kernel, count, left, right, walk_struct, epilogue, *scalars, items=items)]
 
     return launcher

@@ -23,18 +23,18 @@ from tierbench_kernels.backends.cuda.tensors import Launcher, device_step
 from tierbench_kernels.backends.walks import broadcast_strides
 from tierbench_kernels.problem import ConcatProblem, TransposeProblem
 
-_UNITS = (16, 4, 1)  # bytes
+_COPY_UNIT_BYTES = (16, 4, 1)
 KERNELS = kernels_of(
     "move.cu",
-    *(f"{name}_{unit}" for name in ("gather", "concat") for unit in _UNITS),
+    *(f"{name}_{unit}" for name in ("gather", "concat") for unit in _COPY_UNIT_BYTES),
     *(f"transpose_{cells}" for cells in ("bytes", "squares", "words")),
 )
-_CELLS = THREADS * ITEMS  # of a tile
+_TILE_CELLS = THREADS * ITEMS
 _TILE_AXIS = np.dtype([("tiles", DIVISOR), *((name, np.uint32) for name in ("size", "stride", "shift"))])
-_MOST_PARTS = 8
+_MAX_CONCAT_INPUTS = 8
 _PARTS = np.dtype(
     [
-        ("each", [("input", np.uint64), ("start", np.uint32), ("width", np.uint32)], _MOST_PARTS),
+        ("each", [("input", np.uint64), ("start", np.uint32), ("width", np.uint32)], _MAX_CONCAT_INPUTS),
         ("width", DIVISOR),
         *((name, np.uint32) for name in ("first", "output_width", "count")),
     ]
@@ -47,23 +47,25 @@ def transposition(gpu: Gpu, problem: TransposeProblem) -> Step:
     axes = fewest_axes(shape, tuple(strides[axis] for axis in problem.order), broadcast_strides(shape, shape))
     if axes[0][1] == 1:
         return device_step(gpu, problem, _gather(gpu, axes, itemsize), "copy of rows")
-    return device_step(gpu, problem, _tiles(gpu, axes, itemsize), "tiled transposition")
+    return device_step(gpu, problem, _tiled_transpose(gpu, axes, itemsize), "tiled transposition")
 
 
-def _unit(row_bytes: int) -> int:
-    return next(unit for unit in _UNITS if row_bytes % unit == 0)
+def _widest_copy_unit(row_bytes: int) -> int:
+    return next(unit for unit in _COPY_UNIT_BYTES if row_bytes % unit == 0)
 
 
 def _gather(gpu: Gpu, axes: Sequence[Axis], itemsize: int) -> Launcher:
-    unit = _unit(axes[0][0] * itemsize)
+    unit = _widest_copy_unit(axes[0][0] * itemsize)
     values = unit // itemsize
     axes = [(axes[0][0] // values, 1, 0), *((size, stride // values, 0) for size, stride, _ in axes[1:])]
-    kernel, count, walked = KERNELS[f"gather_{unit}"], math.prod(axis[0] for axis in axes), walk(axes)
+    kernel, count, walk_struct = KERNELS[f"gather_{unit}"], math.prod(axis[0] for axis in axes), walk(axes)
     gpu.load(kernel)
-    return lambda inputs, out: [launch(kernel, count, inputs[0], out, walked, np.uint32(count), items=ITEMS)]
+    return lambda inputs, out: [
+        launch(kernel, count, inputs[0], out, walk_struct, np.uint32(count), items=ITEMS)
+    ]
 
 
-def _tiles(gpu: Gpu, axes: Sequence[Axis], itemsize: int) -> Launcher:
+def _tiled_transpose(gpu: Gpu, axes: Sequence[Axis], itemsize: int) -> Launcher:
     written, *others = axes
     read = others.pop([axis[1] for axis in others].index(1))
     side = 4 if itemsize == 1 and read[0] % 4 == written[0] % 4 == 0 else 1
@@ -71,35 +73,37 @@ def _tiles(gpu: Gpu, axes: Sequence[Axis], itemsize: int) -> Launcher:
     gpu.load(kernel)
 
     read_size, written_size = read[0] // side, written[0] // side
-    short = max(2, min(power_of_two(min(read_size, written_size)), math.isqrt(_CELLS)))
-    read_length = short if read_size < written_size else _CELLS // short
+    short = max(2, min(power_of_two(min(read_size, written_size)), math.isqrt(_TILE_CELLS)))
+    read_length = short if read_size < written_size else _TILE_CELLS // short
     blocks, tile_axes = math.prod(axis[0] for axis in others), []
     for size, stride, length in [
         (read_size, read[2], read_length),
-        (written_size, written[1], _CELLS // read_length),
+        (written_size, written[1], _TILE_CELLS // read_length),
     ]:
         tiles = divide_up(size, length)
         blocks *= tiles
         tile_axes.append(struct(_TILE_AXIS, divisor(tiles), size, stride // side, length.bit_length() - 1))
-    walked = walk([(size, first // side, second // side) for size, first, second in others])
-    return lambda inputs, output: [launch(kernel, blocks * THREADS, inputs[0], output, *tile_axes, walked)]
+    walk_struct = walk([(size, first // side, second // side) for size, first, second in others])
+    return lambda inputs, output: [
+        launch(kernel, blocks * THREADS, inputs[0], output, *tile_axes, walk_struct)
+    ]
 
 
 def concatenation(gpu: Gpu, problem: ConcatProblem) -> Step:
     itemsize = problem.output.element.dtype.itemsize
-    unit = _unit(math.gcd(*problem.widths) * itemsize)
+    unit = _widest_copy_unit(math.gcd(*problem.widths) * itemsize)
     kernel, widths = KERNELS[f"concat_{unit}"], [width * itemsize // unit for width in problem.widths]
     gpu.load(kernel)
 
-    def some(inputs: Sequence[Buffer], output: Buffer, first: int) -> Launch:
-        own = widths[first : first + _MOST_PARTS]
+    def launch_from(inputs: Sequence[Buffer], output: Buffer, first: int) -> Launch:
+        own = widths[first : first + _MAX_CONCAT_INPUTS]
         each = [(inputs[first + i].address, sum(own[:i]), width) for i, width in enumerate(own)]
-        each += each[-1:] * (_MOST_PARTS - len(each))
+        each += each[-1:] * (_MAX_CONCAT_INPUTS - len(each))
         count = problem.rows * sum(own)
         parts = struct(_PARTS, each, divisor(sum(own)), sum(widths[:first]), sum(widths), count)
         return launch(kernel, count, parts, output, items=ITEMS)
 
     def launcher(inputs: Sequence[Buffer], output: Buffer) -> list[Launch]:
-        return [some(inputs, output, first) for first in range(0, len(widths), _MOST_PARTS)]
+        return [launch_from(inputs, output, first) for first in range(0, len(widths), _MAX_CONCAT_INPUTS)]
 
     return device_step(gpu, problem, launcher, "concat")

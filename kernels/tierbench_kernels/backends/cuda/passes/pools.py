@@ -39,9 +39,10 @@ _WINDOW = np.dtype(
         *((name, np.uint32) for name in ("taps", "items")),
     ]
 )
-_MOST_SLICES = 32  # threads of a block that share a window; it leaves 8 side by side, for whole sectors
+# Threads of a block that share a window; this leaves 8 adjacent threads to read whole memory sectors.
+_MAX_SLICES = 32
 _LAUNCH_TAPS = 32  # a thread visits about this many in the time that a second launch takes
-_MOST_PARTS = 1024
+_MAX_PARTS = 1024
 
 
 def prepare(gpu: Gpu, problem: PoolProblem, request: Request) -> Step:
@@ -62,7 +63,7 @@ def prepare(gpu: Gpu, problem: PoolProblem, request: Request) -> Step:
 
 
 def _window(problem: PoolProblem, vectors: int) -> tuple[np.generic, int]:
-    """With the number of its items."""
+    """Returns the kernel's window struct, and the number of output vectors that it covers."""
     sizes, outputs = (problem.height, problem.width), map(divisor, problem.out_size)
     axes = zip(outputs, sizes, problem.stride, problem.dilation, problem.padding[:2], strict=True)
     taps, items = math.prod(problem.kernel), problem.output.size // problem.channels * vectors
@@ -75,24 +76,27 @@ def _select(gpu: Gpu, problem: PoolProblem, name: str, vectors: int) -> Launcher
     return lambda inputs, output: [launch(kernel, items, inputs[0], output, window)]
 
 
-def _sharers(gpu: Gpu, problem: PoolProblem) -> int:
-    """How many threads share a window, where there are too few windows to fill the card."""
-    items = problem.output.size // _width(problem)
+def _threads_per_window(gpu: Gpu, problem: PoolProblem) -> int:
+    """Returns how many threads should share a window. It exceeds 1 if too few windows would fill the GPU."""
+    items = problem.output.size // _vector_width(problem)
     return max(1, min(busy_threads(gpu.card) // items, math.prod(problem.kernel) // ITEMS))
 
 
-def _width(problem: PoolProblem) -> int:
+def _vector_width(problem: PoolProblem) -> int:
     return 1 if problem.channels % 4 else 4
 
 
 def _pool(gpu: Gpu, problem: PoolProblem, constants: Constants) -> Launcher:
-    """Windows too large for one block are pooled in parts, and the parts by a second launch."""
+    """Returns a pool's launcher.
+
+    A window too large for one block is pooled in parts, which a second launch combines.
+    """
     taps = math.prod(problem.kernel)
-    # What the total is divided by; 0 where that differs from window to window.
+    # `count` is what each total is divided by, or 0 where that differs from window to window.
     count = 1 if problem.operation == "max" else taps * (problem.counts_padding or not any(problem.padding))
     fused = DeviceEpilogue(gpu, problem, constants)
-    parts = min(_sharers(gpu, problem) // _MOST_SLICES, _MOST_PARTS)
-    if parts < 2 or not count or taps <= _MOST_SLICES * _LAUNCH_TAPS:
+    parts = min(_threads_per_window(gpu, problem) // _MAX_SLICES, _MAX_PARTS)
+    if parts < 2 or not count or taps <= _MAX_SLICES * _LAUNCH_TAPS:
         return _stage(gpu, problem, fused, count)
 
     pixels = problem.output.size // problem.channels
@@ -106,10 +110,10 @@ def _pool(gpu: Gpu, problem: PoolProblem, constants: Constants) -> Launcher:
 
 
 def _stage(gpu: Gpu, problem: PoolProblem, fused: DeviceEpilogue, count: int, parts: int = 1) -> Launcher:
-    width, values = _width(problem), "floats" if problem.precision == "fp32" else "bytes"
+    width, values = _vector_width(problem), "floats" if problem.precision == "fp32" else "bytes"
     kernel, (window, items) = KERNELS[f"pool_{values}_{width}"], _window(problem, problem.channels // width)
     gpu.load(kernel)
-    slices = min(power_of_two(_sharers(gpu, problem)), _MOST_SLICES)
+    slices = min(power_of_two(_threads_per_window(gpu, problem)), _MAX_SLICES)
     grid, block = (divide_up(items, THREADS // slices), parts, 1), (THREADS // slices, slices, 1)
     scalars = np.int32(problem.operation == "max"), np.float32(count)
 
