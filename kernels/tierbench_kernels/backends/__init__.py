@@ -1,1 +1,1 @@
-"""One folder per backend; see `registry` for how they are found."""
+"""Each backend is a folder here; see `registry` for how they are found."""

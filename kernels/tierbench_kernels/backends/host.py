@@ -1,4 +1,4 @@
-"""What the backends whose tensors are plain NumPy arrays have in common."""
+"""The base class and helpers for backends whose tensors are plain NumPy arrays."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,10 @@ _CACHE_LINE_BYTES = 64
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
-    """An array that starts on a cache line. NumPy promises 16 bytes, which splits every wide vector."""
+    """Returns an array that starts on a cache line.
+
+    NumPy promises only 16-byte alignment, at which wide vectors straddle cache lines.
+    """
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE_BYTES
@@ -27,7 +30,10 @@ def aligned_copy(values: Array) -> Array:
 
 
 def checked_weights(problem: Problem, constants: Constants) -> Array | None:
-    """The problem's weights, or None if it takes none. Kernels trust their size and type."""
+    """Returns the problem's weights, or None if it takes none.
+
+    Raises ValueError if their size or type is wrong, because kernels do not check.
+    """
     wanted, values = problem.weights, constants.weights
     if wanted is None:
         return None
@@ -39,7 +45,7 @@ def checked_weights(problem: Problem, constants: Constants) -> Array | None:
 
 
 def check_tensors(operands: Sequence[Operand], tensors: Sequence[Array]) -> None:
-    """For kernels that check no bounds."""
+    """Raises ValueError unless the arrays are contiguous and match the operands. Kernels check no bounds."""
     for operand, array in zip(operands, tensors, strict=True):
         if (array.shape, array.dtype) != (
             operand.shape,
@@ -61,7 +67,7 @@ def _positions_read(problem: WindowProblem, axis: int, extent: int) -> int:
 
 
 def host_activation_bytes(problem: Problem) -> int:
-    """Bytes of host arrays that any kernel must touch. A stride can step over pixels, which don't count."""
+    """Returns the bytes of host arrays that any kernel must touch, without the pixels that a stride skips."""
     sizes = [operand.size * operand.element.dtype.itemsize for operand in (*problem.inputs, problem.output)]
     if isinstance(problem, WindowProblem):
         for axis, extent in enumerate((problem.height, problem.width)):
@@ -76,7 +82,7 @@ def host_step(
     weight_bytes: int,
     executed_ops: int | None = None,
 ) -> Step:
-    """A step over plain tensors."""
+    """Returns a step whose inputs and output are all in the plain layout."""
     return Step(
         bind=bind,
         inputs=tuple(Format(operand.element.name) for operand in problem.inputs),

@@ -1,7 +1,7 @@
 """Tensors in the layouts and types that libraries prefer. Only upload and download convert.
 
-Layouts of images, beside `plain` NHWC: `nchw`, and `nchw8c` or `nchw16c`, whose channels lie in blocks
-that are filled up with zeros. Types: integers may be held as `fp32`, and int8 as `uint8`, 128 higher.
+Besides `plain` NHWC, an image can be `nchw`, or `nchw8c` or `nchw16c`, whose channels lie in zero-padded
+blocks. Integers may be stored as `fp32`, and int8 as `uint8` with 128 added.
 """
 
 import math
@@ -25,8 +25,8 @@ def stored_dtype(format: Format) -> np.dtype[Any]:
 
 
 def stored_shape(shape: Shape, format: Format) -> Shape:
-    """The shape that a library knows the tensor by, in which a block of channels has no axis of its own."""
-    block = _block(format)
+    """Returns the shape by which a library knows the tensor. Channel blocks get no axis of their own."""
+    block = _channel_block(format)
     if block is None:
         return shape
     batch, height, width, channels = shape
@@ -34,9 +34,9 @@ def stored_shape(shape: Shape, format: Format) -> Shape:
 
 
 def to_stored(values: Array, format: Format) -> Array:
-    """The values in this format. They keep their memory if they are in it already."""
+    """Returns the values in this format. They are not copied if they are in it already."""
     stored = values.view(np.uint8) ^ np.uint8(UINT8_ZERO) if format.element == "uint8" else values
-    if block := _block(format):
+    if block := _channel_block(format):
         stored = np.pad(stored, [(0, 0)] * 3 + [(0, -values.shape[3] % block)])
         stored = stored.reshape(*values.shape[:3], -1, block).transpose(0, 3, 1, 2, 4)
     if stored is values and values.dtype == stored_dtype(format) and values.flags.carray:
@@ -46,7 +46,7 @@ def to_stored(values: Array, format: Format) -> Array:
 
 
 def from_stored(stored: Array, format: Format, out: Array) -> None:
-    if block := _block(format):
+    if block := _channel_block(format):
         batch, height, width, channels = out.shape
         stored = stored.reshape(batch, -1, height, width, block).transpose(0, 2, 3, 1, 4)
         stored = stored.reshape(batch, height, width, -1)[..., :channels]
@@ -56,7 +56,7 @@ def from_stored(stored: Array, format: Format, out: Array) -> None:
         out[...] = stored
 
 
-def _block(format: Format) -> int | None:
+def _channel_block(format: Format) -> int | None:
     if not format.layout.startswith("nchw"):
         return None
     return int(format.layout.removeprefix("nchw").removesuffix("c") or 1)
@@ -71,15 +71,15 @@ def stored_step(
     weight_bytes: int,
     skips_padding: bool,
 ) -> Step:
-    """A step whose activation bytes are those of its formats."""
+    """Returns a step whose activation bytes are counted in the given formats."""
     operands = (*problem.inputs, problem.output)
     host = [operand.size * operand.element.dtype.itemsize for operand in operands]
     stored = [
         math.prod(stored_shape(operand.shape, format)) * stored_dtype(format).itemsize
         for operand, format in zip(operands, (*inputs, output), strict=True)
     ]
-    strided_over = sum(host) - host_activation_bytes(problem)
-    activation_bytes = sum(stored) - strided_over * stored[0] // host[0]
+    skipped_bytes = sum(host) - host_activation_bytes(problem)
+    activation_bytes = sum(stored) - skipped_bytes * stored[0] // host[0]
     executed_ops = ops_without_padding(problem) if skips_padding else problem.ops
     return Step(bind, tuple(inputs), output, variant, executed_ops, weight_bytes, activation_bytes)
 
@@ -91,7 +91,7 @@ class Stored:
 
 
 class LayoutBackend(Backend):
-    """For a library that reads and writes NumPy's memory in place."""
+    """The base class for a library that reads and writes NumPy's memory in place."""
 
     def upload(self, values: Array, format: Format) -> Stored:
         return Stored(to_stored(values, format), format)

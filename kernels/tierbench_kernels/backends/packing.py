@@ -33,13 +33,13 @@ def unpack(words: Array, out: Array) -> None:
 
 
 def asked_packed(request: Request) -> tuple[bool, bool]:
-    """Whether the request wants its first input packed, and its output."""
+    """Returns whether the request asks for a packed first input, and whether for a packed output."""
     first, result = request.inputs[0] if request.inputs else None, request.output
     return first is not None and first.layout == PACKED, result is not None and result.layout == PACKED
 
 
 def packed_sides(request: Request) -> tuple[bool, bool]:
-    """Whether the step reads its first input packed, and whether it writes so."""
+    """Returns whether the step will read its first input packed, and whether it will write packed output."""
     problem, (reads, writes) = request.problem, asked_packed(request)
     reads = reads and _PACKING.reads_packed(problem)
     return reads, writes and _PACKING.writes_packed(problem) if problem.depth else reads
@@ -50,7 +50,7 @@ def stored_bytes(operand: Operand, packed: bool) -> int:
 
 
 def with_packing(step: Step, problem: Problem, reads: bool, writes: bool) -> Step:
-    """A step over plain tensors, with the formats and bytes that it really has."""
+    """Returns a plain step with its formats and activation bytes adjusted for packed input or output."""
     first, result = problem.inputs[0], problem.output
     others = sum(stored_bytes(operand, False) for operand in (*problem.inputs[1:], result))
     if reads:  # a stride may skip some of the input, so what is read shrinks in proportion

@@ -1,4 +1,4 @@
-"""What the inference libraries have in common: how they are opened, and how integers are put to them."""
+"""Helpers for backends that wrap inference libraries: importing them, and giving them integer problems."""
 
 import importlib
 from types import ModuleType
@@ -14,7 +14,7 @@ _LARGEST_EXACT_IN_FP32 = 2**24
 
 
 def require(package: str, options: Options, install: str) -> ModuleType:
-    """The package behind the backend of the same name."""
+    """Imports the package behind the backend of the same name. Raises UnavailableError if that fails."""
     if options.selector is not None:
         raise ValueError(f"{package} takes no selector, so not {options.selector!r}")
     try:
@@ -24,7 +24,7 @@ def require(package: str, options: Options, install: str) -> ModuleType:
 
 
 def weights_of(request: Request) -> Array:
-    """As the libraries take them: (K, N) for a GEMM, and (out, in / groups, H, W) for a convolution."""
+    """Returns the weights as (K, N) for a GEMM, or as (out, in / groups, H, W) for a convolution."""
     problem, weights = request.problem, checked_weights(request.problem, request.constants)
     assert weights is not None
     return weights.transpose(3, 2, 0, 1) if isinstance(problem, ConvProblem) else weights
@@ -36,19 +36,22 @@ def pad_value_of(request: Request) -> int:
 
 
 def pad_bias(request: Request) -> Array:
-    """A library pads with the zero point, which it takes off every input. This puts it back, by filter."""
+    """Returns the bias per filter that makes up for passing the pad value as a zero point.
+
+    A library pads with the zero point, but also subtracts it from every input. This bias adds it back.
+    """
     sums: Array = pad_value_of(request) * weights_of(request).sum(axis=(1, 2, 3), dtype=np.int32)
     return sums
 
 
 def require_exact_in_fp32(request: Request, backend: str) -> None:
-    """Refuse int8 weights unless no activations at all could give a partial sum that fp32 rounds."""
+    """Raises NotImplementedError if any int8 activations could give a partial sum that fp32 rounds."""
     problem, weights = request.problem, request.constants.weights
-    reach = 128 * problem.depth
+    weight_l1_norm = 128 * problem.depth
     if weights is not None:
         axes = (0, 1, 2) if isinstance(problem, ConvProblem) else -2
-        reach = int(np.abs(weights, dtype=np.int16).sum(axis=axes).max())
-    if 128 * reach > _LARGEST_EXACT_IN_FP32:
+        weight_l1_norm = int(np.abs(weights, dtype=np.int16).sum(axis=axes).max())
+    if 128 * weight_l1_norm > _LARGEST_EXACT_IN_FP32:
         raise NotImplementedError(
             f"{backend}: these int8 sums may pass 2^24, where its fp32 rounds; use native or onnxruntime"
         )

@@ -1,4 +1,4 @@
-"""Where the taps of a sliding window fall, and what that means for kernels, on whatever device."""
+"""The geometry of sliding windows, for kernels on any device. A tap is one position within the window."""
 
 from typing import NamedTuple
 
@@ -15,13 +15,13 @@ def is_depthwise(problem: Problem) -> bool:
 
 
 def image_positions(problem: WindowProblem, axis: int, padded: Array) -> Array:
-    """Positions along a padded axis as those of the image, or -1 for padding."""
+    """Converts positions along a padded axis to positions in the image, or to -1 for padding."""
     positions = padded - problem.padding[axis]
     return np.where((positions >= 0) & (positions < (problem.height, problem.width)[axis]), positions, -1)
 
 
 def tap_positions(problem: WindowProblem, axis: int) -> Array:
-    """(outputs, taps) along one axis: the position in the image that each tap meets, or -1 for padding."""
+    """Returns (outputs, taps) along one axis: the image position that each tap reads, or -1 for padding."""
     starts = np.arange(problem.out_size[axis])[:, None] * problem.stride[axis]
     return image_positions(problem, axis, starts + np.arange(problem.kernel[axis]) * problem.dilation[axis])
 
@@ -32,7 +32,7 @@ def has_empty_window(problem: WindowProblem) -> bool:
 
 
 def ops_without_padding(problem: Problem) -> int:
-    """What a kernel executes if it passes over the taps that fall on padding."""
+    """Returns the operations that a kernel executes if it skips the taps that fall on padding."""
     ops = problem.ops
     if isinstance(problem, ConvProblem):
         for taps in (tap_positions(problem, axis) for axis in (0, 1)):
@@ -41,14 +41,18 @@ def ops_without_padding(problem: Problem) -> int:
 
 
 def pads_with_zeros(conv: ConvProblem) -> bool:
-    """A bit cannot hold zero, so a binary kernel then needs a mask, or `Borders`."""
+    """Whether the convolution pads with zeros.
+
+    A bit cannot hold zero, so a binary kernel then needs a mask or `Borders`.
+    """
     return any(conv.padding) and conv.pad_value == 0
 
 
 class Borders(NamedTuple):
-    """What to take out of a binary convolution whose zero padding was read as 1.
+    """The corrections to subtract from a binary convolution that read its zero padding as 1.
 
-    Outputs that have the same taps on padding are of one kind, numbered by row plus column.
+    Output pixels that have the same taps on padding are of one kind. A pixel's kind is its entry of
+    `row_kinds` plus its entry of `column_kinds`.
     """
 
     excess: Array  # int32 of (kinds, filters): the sum of the weights on padding
@@ -73,7 +77,7 @@ def borders_of(conv: ConvProblem, constants: Constants) -> Borders:
 
 
 def offsets_by_kind(borders: Borders, offsets: Array) -> Array:
-    """Offsets of (groups, padded columns) as (kinds, groups, padded columns), each less its kind's excess."""
+    """Expands offsets of (groups, padded columns) to (kinds, groups, padded columns), minus each excess."""
     excess = borders.excess.reshape(len(borders.excess), len(offsets), -1)
     corrected = np.tile(offsets, (len(excess), 1, 1))
     corrected[..., : excess.shape[-1]] -= excess.astype(offsets.dtype)

@@ -1,4 +1,4 @@
-"""Zero padding in a binary convolution. A bit cannot be zero, so it is staged as 1 and taken back out."""
+"""Zero padding in a binary convolution. A bit cannot be zero, so padding is read as 1 and then subtracted."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from tierbench_kernels.problem import ConvProblem
 @dataclass(frozen=True)
 class Borders:
     corrections: Array  # a row of filters for each way that a window overlaps the padding
-    starts: Array  # of each output pixel's row, in values; -1 if it needs none
+    starts: Array  # each output pixel's offset into `corrections`, in values; -1 if it needs none
 
 
 def plan_borders(conv: ConvProblem, constants: Constants) -> Borders:

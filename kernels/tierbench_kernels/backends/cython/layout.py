@@ -1,26 +1,32 @@
-"""How weights are packed. It depends on their shape alone, so one packing serves every M and image size."""
+"""The layout of packed weights. It depends only on their shape, so it serves every M and image size."""
 
 from dataclasses import dataclass
 
 from tierbench_kernels.problem import ConvProblem
 
-_NARROW_SLOWDOWN = 1.4  # a tile of one vector loads an input for every multiplication
-_FOLDING_GAIN = 0.9  # folding stages each input several times, so it has to save this share of the steps
+# A tile one vector wide is this much slower, as it loads an input for every multiplication.
+_NARROW_SLOWDOWN = 1.4
+_MAX_FOLDED_STEP_RATIO = (
+    0.9  # folding copies each input several times, so it must cut the steps to this fraction
+)
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One method of methods.pxi, on one instruction set."""
+    """Describes one micro-kernel of methods.pxi on one instruction set.
+
+    A step is one pass of its inner loop.
+    """
 
     functions: object
     name: str
     lanewise: bool  # each column has an input of its own, as in a depthwise convolution
     depth: int  # products that one step adds to a sum
-    input_bytes: int  # of one step
-    vectors: int  # across a full tile
+    input_bytes: int  # the input that one step reads
+    vectors: int  # the width of a full tile, in vectors
     vector_columns: int
-    vector_bytes: int  # of one step's weights
-    burst_steps: int  # that a sum in a register lasts; 0 for any number
+    vector_bytes: int  # the weights that one step reads for each vector
+    burst_steps: int  # the most steps that a register can accumulate; 0 for no limit
 
     def steps(self, values: int) -> int:
         return -(-values // self.depth)
@@ -28,14 +34,14 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Layout:
-    """Each group has `panels`, and a panel has a header of column offsets and then its steps.
+    """Packed weights. Each group has `panels` panels, each a header of column offsets and then its steps.
 
-    The steps follow the segments of the sum: the taps, or if `folded` the kernel's rows, each filled up to
-    whole steps. A batch of GEMMs is so many groups. Strides are in bytes of the host array.
+    The sum is split into segments, each padded to whole steps. A segment is one tap, or if `folded` one row
+    of the kernel. Each GEMM of a batch counts as a group. Strides are in bytes of the host array.
     """
 
     groups: int
-    columns: int  # of one group
+    columns: int  # the output columns of one group
     folded: bool
     segments: int
     segment_values: int
@@ -55,18 +61,18 @@ class Layout:
 
 
 def lay_out(conv: ConvProblem, matrices: int, kernel: Kernel) -> Layout:
-    """For a convolution, or for `matrices` GEMMs that each have the shape of this one."""
+    """Returns the weight layout for a convolution, or for `matrices` GEMMs that each have its shape."""
     value_bytes = conv.weights.element.dtype.itemsize
     matrix_bytes = conv.weights.size * value_bytes
     groups = 1 if kernel.lanewise else conv.groups
     columns = conv.filters // groups
     (height, width), channels = conv.kernel, conv.channels // conv.groups
-    folded = kernel.steps(width * channels) <= _FOLDING_GAIN * width * kernel.steps(channels)
+    folded = kernel.steps(width * channels) <= _MAX_FOLDED_STEP_RATIO * width * kernel.steps(channels)
     segments, values = (height, width * channels) if folded else (height * width, channels)
 
     needed = -(-columns // kernel.vector_columns)
-    filled = -(-needed // kernel.vectors) * kernel.vectors
-    vectors = kernel.vectors if filled <= _NARROW_SLOWDOWN * needed else 1
+    rounded_up = -(-needed // kernel.vectors) * kernel.vectors
+    vectors = kernel.vectors if rounded_up <= _NARROW_SLOWDOWN * needed else 1
     panel_columns, step_bytes = vectors * kernel.vector_columns, vectors * kernel.vector_bytes
     header_bytes = 0 if conv.precision == "fp32" else 4 * panel_columns
     return Layout(

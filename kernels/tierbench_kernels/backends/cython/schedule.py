@@ -14,17 +14,18 @@ from tierbench_kernels.problem import ConvProblem
 # A block's inputs, a slice of weights and the next slice fit an L2 of 512 KB together.
 _BLOCK_BYTES = 256 << 10
 _SLICE_BYTES = 128 << 10
-_BLOCK_PIXELS = (144, 288)  # enough to pay for fetching the weights; few enough to write the output in order
-_BLOCK_LINES = 16  # of output, where neighbouring blocks stage the same lines of input
-_MOST_PIXELS = 2048
-_THREADED_STEPS = 1 << 14  # fewer vector steps take less time than waking a thread
-_UNITS_PER_THREAD = 8  # from here on, an uneven share costs little
+# At least enough to pay for fetching the weights, and few enough to write the output in order.
+_BLOCK_PIXELS = (144, 288)
+_BLOCK_LINES = 16  # output lines per block, where neighbouring blocks would stage the same input lines
+_MAX_BLOCK_PIXELS = 2048
+_MIN_STEPS_FOR_THREADS = 1 << 14  # fewer vector steps take less time than waking a thread
+_UNITS_PER_THREAD = 8  # with this many work units per thread, an uneven share costs little
 
 
 class Sizes(TypedDict):
     threads: int
     blocks: int
-    block_pixels: int  # of the largest
+    block_pixels: int  # the pixels of the largest block
     block_lines: int
     bursts: int
     slice_bursts: int
@@ -40,10 +41,10 @@ class Schedule:
     sizes: Sizes
     blocks: Array  # (first pixel, end pixel, first staged line, end line)
     runs: Array  # (offset, steps); see interface.pxd
-    bursts: Array  # (first run, first step), and then the ends of both
+    bursts: Array  # (first run, first step) of each burst, and a last row with the totals
 
 
-def _cuts(total: int, parts: int) -> Array:
+def _even_boundaries(total: int, parts: int) -> Array:
     return np.arange(parts + 1) * total // parts
 
 
@@ -52,7 +53,7 @@ def _block_count(conv: ConvProblem, layout: Layout, window: Window, threads: int
     fitting = _BLOCK_BYTES * pixels // (len(window.lines) * window.staging["staged_bytes"])
     fewest, most = _BLOCK_PIXELS
     if window.reach > 1:
-        most = max(most, min(_BLOCK_LINES * conv.out_size[1], _MOST_PIXELS))
+        most = max(most, min(_BLOCK_LINES * conv.out_size[1], _MAX_BLOCK_PIXELS))
     count = -(-pixels // min(max(fitting, fewest), most))
     units = layout.groups * layout.panels
     while count * units % threads and count * units < _UNITS_PER_THREAD * threads:
@@ -62,7 +63,7 @@ def _block_count(conv: ConvProblem, layout: Layout, window: Window, threads: int
 
 def _blocks(window: Window, count: int) -> Array:
     pixels = len(window.origins)
-    edges = np.minimum(_cuts(-(-pixels // ROWS), count) * ROWS, pixels)
+    edges = np.minimum(_even_boundaries(-(-pixels // ROWS), count) * ROWS, pixels)
     first, last = (window.origins[at] // window.staging["staged_bytes"] for at in (edges[:-1], edges[1:] - 1))
     return np.stack([edges[:-1], edges[1:], first, last + window.reach], axis=1)
 
@@ -71,13 +72,13 @@ def plan_schedule(
     conv: ConvProblem, matrices: int, kernel: Kernel, layout: Layout, window: Window, threads: int
 ) -> Schedule:
     steps = len(window.offsets)
-    if len(window.origins) * layout.groups * layout.panels * layout.vectors * steps < _THREADED_STEPS:
+    if len(window.origins) * layout.groups * layout.panels * layout.vectors * steps < _MIN_STEPS_FOR_THREADS:
         threads = 1
     blocks = _blocks(window, _block_count(conv, layout, window, threads))
 
     slice_steps = _SLICE_BYTES // layout.step_bytes
     burst_steps = kernel.burst_steps or slice_steps
-    cuts = _cuts(steps, -(-steps // burst_steps))
+    cuts = _even_boundaries(steps, -(-steps // burst_steps))
     edges = np.union1d(cuts, np.flatnonzero(np.diff(window.offsets) != kernel.input_bytes) + 1)
 
     matrix_bytes = 4 * conv.output.size

@@ -1,7 +1,8 @@
-"""Where a tile finds its inputs.
+"""Plans where a tile finds its inputs.
 
-The batch is seen as one tall padded image in the kernel's format, of which a thread stages only the lines
-under its block. An output pixel has an origin in it, and each step of its sum lies at a fixed offset.
+The batch is treated as one tall padded image in the kernel's format. A thread stages (copies and converts)
+only the lines that its block reads. Each output pixel has an origin in that image, and each step of its sum
+lies at a fixed offset from the origin.
 """
 
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from tierbench_kernels.problem import ConvProblem
 
 
 class Pieces(TypedDict):
-    """See interface.pxd."""
+    """How a line is cut into pieces for conversion. It mirrors the struct in interface.pxd."""
 
     count: int
     values: int
@@ -25,7 +26,10 @@ class Pieces(TypedDict):
 
 
 class Staging(TypedDict):
-    """A line is gathered from the source, and then converted unless it is of floats. Strides are in bytes."""
+    """How a line is staged: gathered from the source, then converted unless it is fp32.
+
+    Strides are in bytes.
+    """
 
     in_place: bool  # the source is the staged image already
     converts: bool
@@ -35,31 +39,36 @@ class Staging(TypedDict):
     group_stride: int
     line_stride: int
     pixel_stride: int
-    pixel_bytes: int  # of one group
+    pixel_bytes: int  # the bytes of one group's channels
     gathered_bytes: int
     staged_bytes: int
-    column_bytes: int  # between the inputs of neighbouring columns, which only a lanewise kernel has
+    # The stride between the inputs of neighbouring columns; 0 unless the kernel is lanewise.
+    column_bytes: int
     pieces: Pieces
 
 
 @dataclass(frozen=True)
 class Window:
     staging: Staging
-    lines: Array  # the source's line behind each staged one, or -1 for padding
-    spans: Array  # a line as (first source pixel or -1, count)
+    lines: Array  # the source line of each staged line, or -1 for padding
+    spans: Array  # the runs that make up a line, each (first source pixel or -1 for padding, count)
     origins: Array  # bytes into the staged image, for each output pixel
     offsets: Array  # bytes from an origin, for each step
-    reach: int  # staged lines under one output pixel
+    reach: int  # the staged lines that one output pixel reads
 
 
 class _Axis(NamedTuple):
-    sources: Array  # of each staged position, or -1
+    sources: Array  # the source position of each staged position, or -1 for padding
     stride: int
     dilation: int
 
 
 def _axis(conv: ConvProblem, axis: int, adjacent: bool = False) -> _Axis:
-    """The padded axis; or each output's taps in turn, where that is shorter or they must be `adjacent`."""
+    """Returns how one axis is staged.
+
+    Normally the padded axis is staged as it is. Each output's taps are staged in turn instead where that is
+    shorter, or where dilated taps must be `adjacent`.
+    """
     outputs, taps, stride, dilation = (
         v[axis] for v in (conv.out_size, conv.kernel, conv.stride, conv.dilation)
     )
@@ -83,12 +92,12 @@ def plan_window(conv: ConvProblem, matrices: int, kernel: Kernel, layout: Layout
     value_bytes = conv.types.activations.dtype.itemsize
 
     if layout.folded:  # a staged pixel is all that one row of the kernel covers
-        count, values, apart, stride = out_width, layout.segment_values, x.stride * channels, 1
+        count, values, source_stride, stride = out_width, layout.segment_values, x.stride * channels, 1
     else:
-        count, values, apart, stride = width, channels, channels, x.stride
+        count, values, source_stride, stride = width, channels, channels, x.stride
     piece_bytes = kernel.steps(values) * kernel.input_bytes
     staged_bytes = count * piece_bytes
-    if apart == values and values % kernel.depth == 0:
+    if source_stride == values and values % kernel.depth == 0:
         count, values = 1, count * values
 
     whole_lines = channels == conv.channels and np.array_equal(x.sources, np.arange(width))
@@ -107,19 +116,19 @@ def plan_window(conv: ConvProblem, matrices: int, kernel: Kernel, layout: Layout
         gathered_bytes=width * channels * value_bytes,
         staged_bytes=staged_bytes,
         column_bytes=kernel.input_bytes if kernel.lanewise else 0,
-        pieces=Pieces(count=count, values=values, source_stride=apart, target_stride=piece_bytes),
+        pieces=Pieces(count=count, values=values, source_stride=source_stride, target_stride=piece_bytes),
     )
-    images = _grid((conv.batch, conv.height))[:, None]
+    images = _loop_offsets((conv.batch, conv.height))[:, None]
     return Window(
         staging=staging,
         lines=np.where(y.sources < 0, -1, images + y.sources).ravel(),
         spans=_spans(x.sources),
-        origins=_grid(
+        origins=_loop_offsets(
             (conv.batch, len(y.sources) * staged_bytes),
             (out_height, y.stride * staged_bytes),
             (out_width, stride * piece_bytes),
         ),
-        offsets=_grid(
+        offsets=_loop_offsets(
             (conv.kernel[0], y.dilation * staged_bytes),
             (layout.segments // conv.kernel[0], x.dilation * piece_bytes),
             (kernel.steps(layout.segment_values), kernel.input_bytes),
@@ -128,8 +137,8 @@ def plan_window(conv: ConvProblem, matrices: int, kernel: Kernel, layout: Layout
     )
 
 
-def _grid(*axes: tuple[int, int]) -> Array:
-    """The offsets that nested loops of (count, stride) visit."""
+def _loop_offsets(*axes: tuple[int, int]) -> Array:
+    """Returns the offsets that nested loops of (count, stride) visit."""
     offsets: Array = np.zeros(1, np.intp)
     for count, stride in axes:
         offsets = np.add.outer(offsets, np.arange(count) * stride).ravel()

@@ -1,8 +1,8 @@
-"""How each precision multiplies on each processor.
+"""Defines how each precision is multiplied on each processor.
 
-All share one shape. A lane is an output column. A step takes one 32-bit word of inputs, broadcast, and one
-word of weights per lane, each holding 32 / `bits` values of the sum. The result is an offset, which depends
-on the column's weights alone, plus `scale` times the sum of the steps.
+Every method has the same form. A vector lane is an output column. A step takes one 32-bit word of inputs,
+broadcast, and one word of weights per lane, each holding 32 / `bits` values. The result is an offset, which
+depends only on the column's weights, plus `scale` times the sum of the steps.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from tierbench_kernels.backends.numba.vectors import (
     viewed,
 )
 
-CHUNK_BYTES = 64  # of plain input, converted at a time
+CHUNK_BYTES = 64  # unconverted input is converted this many bytes at a time
 Planes: TypeAlias = Sequence[Value]
 
 
@@ -40,28 +40,28 @@ def _unchanged(builder: Builder, vector: Value) -> Value:
 class Arithmetic:
     name: str
     lanes: int
-    tile: tuple[int, int]  # rows by vectors of sums, which stay in registers
+    tile: tuple[int, int]  # the accumulators kept in registers, as (rows, vectors)
     bits: int
     multiply_add: Callable[[Builder, Value, Planes, Planes], Value]  # sums, inputs, weights
-    convert: Callable[[Builder, Value], Value] = _unchanged  # a chunk of plain input to words
+    convert: Callable[[Builder, Value], Value] = _unchanged  # converts a chunk of input to words
     floating: bool = False
     planes: int = 1  # words in a step
     scale: int = 1
-    offset_per_unit: int = 0  # times the sum of a column's weights
-    offset_per_nonzero: int = 0  # times the count of those that are not zero
-    padding_reads_one: bool = False  # where it is 0, which one bit cannot hold
-    flush_steps: int = 1 << 30  # that a sum can take before it must be widened
+    offset_per_unit: int = 0  # multiplied by the sum of a column's weights, and added to its offset
+    offset_per_nonzero: int = 0  # multiplied by the number of a column's nonzero weights, and added too
+    padding_reads_one: bool = False  # zero padding reads as 1, because one bit cannot hold 0
+    flush_steps: int = 1 << 30  # the most steps that a sum can take before it must be widened
     widen: Callable[[Builder, Value], Value] = _unchanged
     lanewise: bool = False  # depthwise: each lane reads its own channel, and nothing is broadcast
 
     @property
     def value_bytes(self) -> int:
-        """Of a plain input or weight."""
+        """The size of one input or weight before conversion."""
         return 4 if self.floating else 1
 
     @property
     def step_bytes(self) -> int:
-        """Of one row's inputs, or one column's weights."""
+        """The bytes that one step reads from a row's inputs, or from a column's weights."""
         return 4 * self.planes
 
     def steps(self, values: int) -> int:
@@ -92,7 +92,10 @@ def _method(processor: Processor, precision: str, lanewise: bool) -> Arithmetic:
 
 
 def _int8(processor: Processor, tile: tuple[int, int]) -> Arithmetic:
-    """No instruction here saturates. A partial sum may wrap, but the result fits int32, so it is exact."""
+    """Returns the best int8 method.
+
+    All are exact: none saturates, and if a partial sum wraps, the result still fits int32.
+    """
     lanes, features = processor.lanes, processor.features
     if "avx512vnni" in features or ("avxvnni" in features and processor.isa == "avx2"):
         # Its inputs are unsigned, so each is raised by 128 and the offset takes that back.
@@ -106,10 +109,13 @@ def _int8(processor: Processor, tile: tuple[int, int]) -> Arithmetic:
 
 
 def _bitwise(processor: Processor, planes: int) -> Arithmetic:
-    """A set bit is a negative value, and a binary dot product is K - 2 x (signs that differ).
+    """Returns the popcount method for binary (one plane) or ternary (two planes).
 
-    A ternary input is the mean of two binary ones, (x < 0) and (x <= 0), met by the weights that are not 0.
-    Counting needs spare registers, so the tiles are shorter: 4 x 4 with 32, and 4 x 2 or 2 x 2 with 16.
+    A set bit is a negative value, and a binary dot product is K - 2 x (signs that differ).
+
+    A ternary input is the mean of two binary ones, (x < 0) and (x <= 0), masked by the nonzero weights.
+    Counting needs spare registers, so the tiles are shorter: 4 x 4 with 32 registers, and 4 x 2 or 2 x 2 with
+    16.
     """
     by_word = "avx512vpopcntdq" in processor.features
     arithmetic = Arithmetic(
@@ -161,7 +167,7 @@ def _pmaddwd(name: str, builder: Builder, sums: Value, inputs: Planes, weights: 
 
 
 def _pairs(builder: Builder, sums: Value, inputs: Planes, weights: Planes) -> Value:
-    """A product of two int8 values fits int16."""
+    """Emulates pmaddwd on any processor. The product of two int8 values fits int16."""
     products = builder.mul(viewed(builder, inputs[0], HALF), viewed(builder, weights[0], HALF))
     wide = _extend(WORD, builder, products)
     even, odd = (shuffled(builder, wide, wide, range(first, wide.type.count, 2)) for first in (0, 1))
@@ -201,7 +207,10 @@ def _signs(builder: Builder, chunk: Value, relation: str = "<") -> Value:
 
 
 def _sign_pairs(builder: Builder, chunk: Value) -> Value:
-    """The two planes' words in turn. As a shuffle, LLVM takes them through memory, and the load stalls."""
+    """Returns the words of the two ternary planes, interleaved.
+
+    It uses shifts because LLVM would send a shuffle through memory, where the load stalls.
+    """
     first, second = _signs(builder, chunk), _signs(builder, chunk, "<=")
     low = builder.or_(builder.and_(first, LONG(0xFFFFFFFF)), builder.shl(second, LONG(32)))
     high = builder.or_(builder.lshr(first, LONG(32)), builder.and_(second, LONG(-1 << 32)))

@@ -1,4 +1,4 @@
-"""Puts every problem to the one driver, as a convolution."""
+"""The Numba backend. It expresses every problem as a convolution, and runs it on one compiled driver."""
 
 import time
 from collections.abc import Sequence
@@ -84,7 +84,10 @@ class NumbaBackend(HostBackend):
     def _packed(
         self, constants: Constants, weights: Array, arithmetic: Arithmetic, shape: Shape, groups: int
     ) -> Packed:
-        """A convolution's groups lie along its weights' last axis, and a batch's matrices along the first."""
+        """Returns the packed weights.
+
+        Groups lie along the weights' last axis, and a batch along the first.
+        """
         if groups > 1:
             weights = weights.reshape(*shape[1:3], groups, -1).transpose(2, 0, 1, 3)
         return constants.packed(

@@ -1,6 +1,6 @@
 """Compiles a kernel once for each processor, and keeps the machine code on disk.
 
-Numba's `cache=True` will not do. Its folder is a setting of the whole process, it misses a change to a
+Numba's `cache=True` is not suitable. Its folder is a setting of the whole process, it misses a change to a
 function in another file, and it trusts a damaged file.
 """
 
@@ -50,7 +50,7 @@ def compile_kernel(function: Kernel, label: str, *parameters: Any) -> Kernel:
 
 
 def _dispatcher(function: Kernel, label: str, **options: Any) -> Any:
-    # Symbols are named after this and a serial number, which repeats in code that another process compiled.
+    # Numba names symbols by __qualname__ and a serial number, which can repeat in code from another process.
     function.__qualname__ = f"{function.__name__} {label}".replace(" ", "_")
     return numba.njit(**_OPTIONS, **options)(function)
 
@@ -65,7 +65,7 @@ def _folder() -> Path:
 
 
 class _CheckedFile(NullCache):  # type: ignore[misc]
-    """One compiled function behind its SHA-256."""
+    """A Numba cache that stores one compiled function in a file, after a SHA-256 that detects damage."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""The compiled loop that each thread runs: take a task, stage its window, and sweep tiles over it."""
+"""The compiled loop that each thread runs: take a task, stage its input window, and compute its tiles."""
 
 from functools import cache
 from typing import NamedTuple
@@ -9,16 +9,16 @@ from tierbench_kernels.backends.numba.arithmetic import Arithmetic
 from tierbench_kernels.backends.numba.compiler import Kernel, compile_kernel, routine
 from tierbench_kernels.backends.numba.schedule import Schedule
 from tierbench_kernels.backends.numba.tile import PIXEL_ENTRY_BYTES, Pass, tile_routine
-from tierbench_kernels.backends.numba.vectors import address, take_ticket, write_int64
+from tierbench_kernels.backends.numba.vectors import address, fetch_and_increment, write_int64
 from tierbench_kernels.backends.numba.window import Window, stage_routine
 from tierbench_kernels.precision import Array
 
 
 class Tables(NamedTuple):
     taps: Array  # int32: bytes from a patch's first step to each of its steps
-    pad: Array  # uint8: a plain cell of padding, and a chunk more
+    pad: Array  # uint8: one unconverted cell of padding, plus a chunk that may be read past it
     row_kinds: Array  # int64: bytes that each output row adds to the address of its offsets
-    column_kinds: Array  # likewise
+    column_kinds: Array  # int64: the same for each output column
 
 
 @cache
@@ -40,7 +40,7 @@ def driver(arithmetic: Arithmetic) -> Kernel:
         window, end, steps = pixels + s.window_at, address(images) + len(images), len(tables.taps)
         staged = -1
         while True:
-            task = take_ticket(address(counter))
+            task = fetch_and_increment(address(counter))
             if task >= s.tasks:
                 return
             block, share = task // s.shares, task % s.shares
@@ -84,7 +84,7 @@ def driver(arithmetic: Arithmetic) -> Kernel:
 def _list_pixels(
     w: Window, s: Schedule, tables: Tables, first: int, last: int, window: int, offsets: int, entry: int
 ) -> tuple[int, int]:
-    """Writes the tiles' table of pixels for these lines, and gives the rows that their window must hold."""
+    """Writes the pixel table for output lines `first` to `last`, and returns the window rows they read."""
     y = first % s.out_height
     top = first // s.out_height * w.image_rows + y * w.stride_rows
     row = bottom = top
@@ -102,9 +102,11 @@ def _list_pixels(
 
 
 def _sweep_routine(arithmetic: Arithmetic) -> Kernel:
-    """Whole tiles, then single rows and single vectors for what is left over."""
+    """Returns a routine that computes a pass in whole tiles, with single rows and vectors for the rest."""
     (rows, vectors), lanes = arithmetic.tile, arithmetic.lanes
-    whole, narrow, flat, least = (tile_routine(arithmetic, r, v) for r in (rows, 1) for v in (vectors, 1))
+    full_tile, one_vector_tile, one_row_tile, smallest_tile = (
+        tile_routine(arithmetic, r, v) for r in (rows, 1) for v in (vectors, 1)
+    )
 
     @routine(arithmetic.name)
     def sweep(p: Pass, pixels: int, count: int, output: int) -> None:
@@ -113,13 +115,13 @@ def _sweep_routine(arithmetic: Arithmetic) -> Kernel:
             while column < p.right:
                 wide = p.right - column >= vectors * lanes
                 if tall and wide:
-                    whole(p, pixels, output, column)
+                    full_tile(p, pixels, output, column)
                 elif tall:
-                    narrow(p, pixels, output, column)
+                    one_vector_tile(p, pixels, output, column)
                 elif wide:
-                    flat(p, pixels, output, column)
+                    one_row_tile(p, pixels, output, column)
                 else:
-                    least(p, pixels, output, column)
+                    smallest_tile(p, pixels, output, column)
                 column += vectors * lanes if wide else lanes
             done = rows if tall else 1
             count -= done

@@ -1,4 +1,4 @@
-"""The processor that Numba compiles for: this one, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say else."""
+"""The processor that Numba compiles for: this one, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES is set."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -22,7 +22,7 @@ class Processor:
 
     @property
     def lanes(self) -> int:
-        """32-bit words in a vector."""
+        """The number of 32-bit words in a vector."""
         return {"avx512": 16, "avx2": 8}.get(self.isa, 4)
 
     @property

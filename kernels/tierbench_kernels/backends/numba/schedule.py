@@ -1,6 +1,7 @@
-"""Cuts a problem into tasks that need nothing of each other, and sizes them for the caches.
+"""Splits a problem into independent tasks, and sizes them for the caches.
 
-A line is one row of one output image. A task takes one group, a block of lines and a share of the columns.
+A line is one row of one output image. A task takes one group, a block of lines and a share of the columns. It
+goes through its share in sweeps of columns, and through each sweep's depth in passes of steps.
 """
 
 import math
@@ -15,13 +16,14 @@ from tierbench_kernels.problem import ConvProblem, Shape
 _WINDOW_BYTES = 128 << 10
 _SWEEP_BYTES = 128 << 10
 _PASS_STEPS = 512
-# Deep rows outgrow that window, since fewer than this would not repay fetching the weights.
-_LEAST_PIXELS = 96
+# With deep rows the window may exceed _WINDOW_BYTES, since fewer pixels than this would not repay fetching
+# the weights.
+_MIN_BLOCK_PIXELS = 96
 _DEEP_WINDOW_BYTES = 8 << 20
 _MAX_WINDOW_BYTES = 1 << 30  # distances within a window are int32
-# Waking a Python thread takes about as long as this many vector multiply-adds,
+# Waking a Python thread takes about as long as this many vector multiply-adds.
 _STEPS_PER_THREAD = 200_000
-_STEPS_PER_STORE = 8  # and writing a vector of outputs, as this many
+_STEPS_PER_STORE = 8  # storing a vector of outputs takes about as long as this many
 _TASKS_PER_THREAD = 4
 
 
@@ -32,19 +34,20 @@ class Schedule(NamedTuple):
     out_height: int
     out_width: int
     lines: int
-    columns: int  # of a group
+    columns: int  # the columns of one group
     output_pitch: int
-    # From one group to the next.
+    # The strides from one group to the next.
     input_group_bytes: int
     output_group_bytes: int
-    # The cuts.
+    # How the work is split.
     blocks: int
     block_lines: int
     shares: int
     share_columns: int
-    sweep_columns: int  # whose weights are reused by every row of a block, a pass of steps at a time
+    sweep_columns: int  # the columns whose weights every row of a block reuses, one pass at a time
     pass_steps: int
-    # A thread's scratch memory: the table of pixels, a spare plain cell, and the window.
+    # Offsets in a thread's scratch memory, which holds the pixel table, a spare unconverted cell and the
+    # window.
     spare_at: int
     window_at: int
     scratch_bytes: int
@@ -53,9 +56,10 @@ class Schedule(NamedTuple):
 def schedule(
     problem: ConvProblem, arithmetic: Arithmetic, window: Window, shape: Shape, threads: int
 ) -> Schedule:
-    """`shape` is that of the weights: (groups, cells, values in a cell, columns).
+    """Returns the schedule for weights of `shape`, which is (groups, cells, values in a cell, columns).
 
-    Groups that the problem does not have are the matrices of a batched GEMM, each whole before the next.
+    If `shape` has more groups than the problem, they are the matrices of a batched GEMM, stored one after
+    another.
     """
     groups, cells, values, columns = shape
     (out_height, out_width), (tile_rows, tile_vectors) = problem.out_size, arithmetic.tile
@@ -65,29 +69,31 @@ def schedule(
         tile_vectors * arithmetic.lanes,
     )
     panels = _ceil(columns, panel)
-    # Fewer rows than a tile's wait for the weights, and take about as long.
+    # With fewer rows than a tile, fetching the weights dominates, so the time is about that of a whole tile.
     vectors = groups * max(lines * out_width, tile_rows) * _ceil(columns, arithmetic.lanes)
     work = vectors * (steps * arithmetic.planes + _STEPS_PER_STORE)
     threads = max(min(threads, work // _STEPS_PER_THREAD), 1)
-    wanted = _ceil(_TASKS_PER_THREAD * threads, groups) if threads > 1 else 1
+    tasks_per_group = _ceil(_TASKS_PER_THREAD * threads, groups) if threads > 1 else 1
 
     row_bytes = window.cells * window.cell_bytes
     line_bytes = window.stride_rows * row_bytes + out_width * PIXEL_ENTRY_BYTES
-    least = max(min(_ceil(_LEAST_PIXELS, out_width), _DEEP_WINDOW_BYTES // line_bytes), 1)
-    blocks = max(lines // max(_WINDOW_BYTES // line_bytes, least), min(wanted, lines // least), 1)
-    blocks = max(blocks, min(_ceil(wanted, panels), lines))
+    min_lines = max(min(_ceil(_MIN_BLOCK_PIXELS, out_width), _DEEP_WINDOW_BYTES // line_bytes), 1)
+    blocks = max(
+        lines // max(_WINDOW_BYTES // line_bytes, min_lines), min(tasks_per_group, lines // min_lines), 1
+    )
+    blocks = max(blocks, min(_ceil(tasks_per_group, panels), lines))
     block_lines = _ceil(lines, blocks)
     whole_tiles = tile_rows // math.gcd(tile_rows, out_width)
     if block_lines > whole_tiles:
         block_lines = min(_round_up(block_lines, whole_tiles), lines)
     blocks = _ceil(lines, block_lines)
-    share_columns = _ceil(panels, _ceil(wanted, blocks)) * panel
+    share_columns = _ceil(panels, _ceil(tasks_per_group, blocks)) * panel
     shares = _ceil(columns, share_columns)
     pass_steps = _ceil(steps, _ceil(steps, _PASS_STEPS))
 
-    seams = min(problem.batch - 1, _ceil(block_lines - 1, out_height))
+    image_boundaries = min(problem.batch - 1, _ceil(block_lines - 1, out_height))
     rows = (block_lines - 1) * window.stride_rows + window.patch_rows
-    rows += seams * max(window.patch_rows - window.stride_rows, 0)
+    rows += image_boundaries * max(window.patch_rows - window.stride_rows, 0)
     if rows * row_bytes > _MAX_WINDOW_BYTES:
         raise NotImplementedError(
             f"numba: the padded input under one row of outputs is over 1 GiB in {problem}"

@@ -1,4 +1,4 @@
-"""Threads, as plain Python ones around code that releases the GIL.
+"""Runs a kernel on plain Python threads, which works because the kernel releases the GIL.
 
 `parallel=True` would share one pool with the user's own code, cap it at the CPU count, and, depending on the
 threading layer that is installed, abort on a call from two threads or after a fork.
@@ -25,7 +25,10 @@ _scratch = _Scratch()
 
 
 class Team:
-    """The caller works too. With `cpus`, the first is left for it, and each helper is pinned to another."""
+    """A thread pool in which the calling thread works too.
+
+    With `cpus`, the first CPU is left for the caller, and each other thread is pinned to one of the rest.
+    """
 
     def __init__(self, threads: int, cpus: Sequence[int] | None) -> None:
         self._threads, self._cpus = threads, cpus or ()
@@ -40,7 +43,7 @@ class Team:
         helpers = [pool.submit(_work, *job) for _ in range(threads - 1)]
         _work(*job)
         for helper in helpers:
-            if not helper.cancel():  # one that has yet to start would find nothing left
+            if not helper.cancel():  # a thread that has not started yet would find no task left
                 helper.result()
 
     def _pool(self) -> ThreadPoolExecutor:

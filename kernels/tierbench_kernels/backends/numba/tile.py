@@ -1,4 +1,4 @@
-"""The micro-kernel: a few rows by a few vectors of sums, in registers.
+"""The micro-kernel, which accumulates a tile of a few rows by a few vectors in registers.
 
 `pixels` points into a table with two addresses for each row: its inputs, and its columns' offsets. `taps` is
 a table of how far each step's input lies from a row's first, so one loop walks a GEMM's row and a
@@ -50,7 +50,7 @@ class Pass(NamedTuple):
 
 
 def tile_routine(arithmetic: Arithmetic, rows: int, vectors: int) -> Kernel:
-    """A tile of one vector may stop short of its last lanes; a wider one is whole."""
+    """Returns the routine for a tile of this size. Only a tile of one vector may be partly filled."""
     lanes, flush_steps, lanewise = arithmetic.lanes, arithmetic.flush_steps, arithmetic.lanewise
     sums_type = types.UniTuple(Words(lanes), rows * vectors)
     add_step = _step(arithmetic, sums_type, rows, vectors)

@@ -1,4 +1,4 @@
-"""Vectors for Numba, which has none: a type that lives in a register, and the LLVM to work on it.
+"""SIMD vectors for Numba, which has none: a type that lives in a register, and helpers that emit LLVM IR.
 
 Kernels address memory by plain integers, so that no loop counts references or wraps a negative index.
 """
@@ -11,7 +11,7 @@ from numba import extending, types
 from numba.core import cgutils
 
 Builder: TypeAlias = Any  # llvmlite's IRBuilder
-Value: TypeAlias = Any  # one of its values
+Value: TypeAlias = Any  # an llvmlite IR value
 
 BYTE, HALF, WORD, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOAT = ir.FloatType()
@@ -49,7 +49,10 @@ def inlined(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]], A
 
 
 def pointer(builder: Builder, to: Any, address: Value, *offsets: Value | int) -> Value:
-    """Offsets are in bytes. They are added after the cast, where LLVM can fold them into an operand."""
+    """Returns a typed pointer to `address` plus byte offsets.
+
+    The offsets are added after the cast to a pointer, where LLVM can fold them into an operand.
+    """
     place = builder.inttoptr(address, BYTE.as_pointer())
     for offset in offsets:
         place = builder.gep(place, [LONG(offset) if isinstance(offset, int) else offset])
@@ -61,19 +64,19 @@ def load(builder: Builder, kind: Any, address: Value, *offsets: Value | int) -> 
 
 
 def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
-    """An intrinsic of LLVM's."""
+    """Emits a call to an LLVM intrinsic."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def viewed(builder: Builder, vector: Value, element: Any) -> Value:
-    """The same bits, as a vector of another element."""
+    """Bitcasts a vector to another element type."""
     old, new = (32 if kind == FLOAT else kind.width for kind in (vector.type.element, element))
     return builder.bitcast(vector, ir.VectorType(element, vector.type.count * old // new))
 
 
 def filled(vector: Value, number: int) -> Value:
-    """A constant of the same type."""
+    """Returns a constant of the vector's type, with `number` in every lane."""
     return vector.type([number] * vector.type.count)
 
 
@@ -87,9 +90,9 @@ def splat(builder: Builder, scalar: Value, lanes: int) -> Value:
 
 
 def first_lanes(builder: Builder, count: Value, lanes: int, element: Any) -> Value:
-    """A mask of `count` lanes, which may be more than there are."""
-    least = builder.select(builder.icmp_signed("<", count, LONG(lanes)), count, LONG(lanes))
-    limit = splat(builder, builder.trunc(least, element), lanes)
+    """Returns a mask of the first `count` lanes. `count` may exceed `lanes`."""
+    clamped = builder.select(builder.icmp_signed("<", count, LONG(lanes)), count, LONG(lanes))
+    limit = splat(builder, builder.trunc(clamped, element), lanes)
     return builder.icmp_signed("<", limit.type(list(range(lanes))), limit)
 
 
@@ -109,8 +112,8 @@ def copy_bytes(builder: Builder, target: Value, source: Value, count: Value) -> 
 
 
 @inlined(INTEGER, ADDRESS)
-def take_ticket(builder: Builder, counter: Value) -> Value:
-    """Adds one to a counter that threads share, and gives what it held."""
+def fetch_and_increment(builder: Builder, counter: Value) -> Value:
+    """Atomically adds one to a counter that threads share, and returns its previous value."""
     return builder.atomic_rmw("add", pointer(builder, LONG, counter), LONG(1), "monotonic")
 
 

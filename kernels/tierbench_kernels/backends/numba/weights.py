@@ -24,7 +24,10 @@ class Packed(NamedTuple):
 
 
 def pack(arithmetic: Arithmetic, weights: Array) -> Packed:
-    """From (groups, cells, values in a cell, columns). Each cell is filled up to a whole word with zeros."""
+    """Packs weights of (groups, cells, values in a cell, columns).
+
+    Each cell is zero-padded to whole words.
+    """
     (groups, cells, values, columns), lanes = weights.shape, arithmetic.lanes
     vectors = -(-columns // lanes)
     words = aligned_empty(

@@ -1,8 +1,8 @@
-"""The window: the input under a block of outputs, padded and converted to words, once.
+"""Stages the window: the input that a block of outputs reads, padded and converted to words once.
 
-It is a grid of cells. A cell holds one pixel's channels, or for a thin image, where those would leave words
-mostly empty, a whole row of the kernel. Rows and columns that a stride never meets are left out, and the
-images of a batch are stacked, so that a block may span several.
+The window is a grid of cells. A cell holds one pixel's channels or, if so few channels would leave words
+mostly empty, a whole row of the kernel. Rows and columns that the stride skips are left out, and the images
+of a batch are stacked, so that a block may span several. A patch is the cells that one output pixel reads.
 """
 
 import math
@@ -34,13 +34,13 @@ _THIN_CHANNELS = 32
 
 
 class Window(NamedTuple):
-    # The plain image.
+    # The source image.
     height: int
     width: int
     top: int
     left: int
     pixel_bytes: int
-    # What the cells take from it.
+    # How the cells sample the source image.
     row_step: int
     column_step: int
     span: int  # pixels in a cell
@@ -49,16 +49,16 @@ class Window(NamedTuple):
     image_rows: int
     cells: int  # in a row
     cell_bytes: int
-    inner_first: int  # the cells of a row that hold no padding
+    inner_first: int  # cells from `inner_first` up to `inner_last` hold no padding
     inner_last: int
-    # Where the outputs' patches lie in it.
+    # Where the outputs' patches lie in the grid.
     patch_rows: int
     stride_rows: int
     stride_cells: int
 
 
 def lay_out(problem: ConvProblem, arithmetic: Arithmetic) -> tuple[Window, Array]:
-    """The window, and each step's distance in bytes from a patch's first, as (cells, steps in a cell)."""
+    """Returns the window, and each step's byte offset within a patch, as (cells, steps in a cell)."""
     channels = problem.channels if arithmetic.lanewise else problem.channels // problem.groups
     thin = problem.groups == 1 and problem.dilation[1] == 1 and channels < _THIN_CHANNELS
     span = problem.kernel[1] if thin else 1
@@ -95,7 +95,7 @@ def lay_out(problem: ConvProblem, arithmetic: Arithmetic) -> tuple[Window, Array
 
 
 def _axis(problem: ConvProblem, axis: int, taps: int) -> tuple[int, int, int, Array]:
-    """Pixels from one cell to the next; then, in cells, the extent, the stride and the taps."""
+    """Returns the pixels between cells along an axis, and then its extent, stride and taps in cells."""
     stride, dilation = problem.stride[axis], problem.dilation[axis] if taps > 1 else 0
     step = math.gcd(stride, dilation)
     extent = ((problem.out_size[axis] - 1) * stride + (taps - 1) * dilation) // step + 1
@@ -103,7 +103,11 @@ def _axis(problem: ConvProblem, axis: int, taps: int) -> tuple[int, int, int, Ar
 
 
 def stage_routine(arithmetic: Arithmetic) -> Kernel:
-    """Cells are converted in whole chunks and in order, each over what the one before wrote past its end."""
+    """Returns the routine that fills a window.
+
+    Cells are converted in whole chunks, so each may write past its end. They go in order, so the next cell
+    overwrites that.
+    """
     staged_bytes = arithmetic.steps(CHUNK_BYTES // arithmetic.value_bytes) * arithmetic.step_bytes
 
     @inlined(types.void, ADDRESS, ADDRESS, INTEGER)
@@ -126,7 +130,7 @@ def stage_routine(arithmetic: Arithmetic) -> Kernel:
     def stage(
         w: Window, first: int, last: int, images: int, end: int, pad: int, spare: int, target: int
     ) -> None:
-        """Fills rows `first` to `last`. Nothing from `end` on is read; `pad` is a plain cell of padding."""
+        """Fills rows `first` to `last`. Nothing from `end` on is read; `pad` is a source cell of padding."""
         image, row = first // w.image_rows, first % w.image_rows
         source_step = w.column_step * w.pixel_bytes
         for _ in range(first, last):

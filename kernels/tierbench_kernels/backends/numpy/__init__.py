@@ -43,17 +43,17 @@ class NumpyBackend(HostBackend):
             stored = [request.constants.packed(self.name, partial(aligned_copy, weights))]
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
-            return partial(self._on_own_threads, partial(product, *inputs, *stored, output))
+            return partial(self._with_thread_limit, partial(product, *inputs, *stored, output))
 
         return host_step(problem, bind, variant.strip() or "blas", problem.weight_bytes)
 
     def time(self, calls: Sequence[Call]) -> float:
-        return float(self._on_own_threads(partial(super().time, calls)))  # type: ignore[arg-type]
+        return float(self._with_thread_limit(partial(super().time, calls)))  # type: ignore[arg-type]
 
-    def _on_own_threads(self, call: Call) -> object:
-        """The BLAS thread count belongs to the whole process, so it is borrowed and given back.
+    def _with_thread_limit(self, call: Call) -> object:
+        """Runs a call with this backend's BLAS thread count, and then restores the process-wide count.
 
-        Borrowing takes microseconds, so `time` does it once, outside its clock.
+        Changing the count takes microseconds, so `time` does it once, outside the timed region.
         """
         if self._limited:
             return call()
@@ -70,8 +70,8 @@ class NumpyBackend(HostBackend):
 
 
 def _convolve(problem: ConvProblem, images: Array, weights: Array, output: Array) -> None:
-    reach = tuple((k - 1) * d + 1 for k, d in zip(problem.kernel, problem.dilation, strict=True))
-    windows = sliding_window_view(padded(problem, images), reach, axis=(1, 2))
+    window_extent = tuple((k - 1) * d + 1 for k, d in zip(problem.kernel, problem.dilation, strict=True))
+    windows = sliding_window_view(padded(problem, images), window_extent, axis=(1, 2))
     windows = windows[:, :: problem.stride[0], :: problem.stride[1]]
     windows = windows[..., :: problem.dilation[0], :: problem.dilation[1]]
     grouped = windows.reshape(*windows.shape[:3], problem.groups, -1, *problem.kernel)

@@ -1,4 +1,4 @@
-"""ONNX Runtime: on the CPU, a session for each step; on a card, whole networks alone."""
+"""ONNX Runtime. On the CPU each step is a session; on a GPU it runs only whole networks."""
 
 import dataclasses
 import re

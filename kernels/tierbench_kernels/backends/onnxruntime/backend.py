@@ -10,7 +10,8 @@ from tierbench_kernels.backends.layouts import LayoutBackend, Stored, stored_ste
 from tierbench_kernels.backends.onnxruntime.blocking import blocked
 from tierbench_kernels.backends.onnxruntime.graphs import INPUTS, OUTPUT, graph_for
 
-# Each session has its own pool. Spinning this long bridges two calls, and is over before another step's turn.
+# Each session has its own thread pool. Spinning this long keeps its threads awake between two calls, and ends
+# before another step is timed.
 _SPIN_MICROSECONDS = 500
 
 

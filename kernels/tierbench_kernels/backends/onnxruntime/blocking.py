@@ -17,7 +17,7 @@ _BLOCKED_DOMAIN = "com.microsoft.nchwc"
 
 
 def blocked(graph: Graph, problem: Problem) -> Graph:
-    """The convolution as the optimiser rewrites it; the same graph if it leaves this one in NCHW."""
+    """Returns the convolution as the optimiser rewrites it, or the same graph if it stays in NCHW."""
     optimised = _optimised(graph, problem)
     nodes = {node.op_type: node for node in optimised.node if node.domain == _BLOCKED_DOMAIN}
     if "Conv" not in nodes:
@@ -34,7 +34,7 @@ def blocked(graph: Graph, problem: Problem) -> Graph:
 
 @cache
 def _block_size() -> int:
-    """It goes with the processor, and shows in how far the optimiser pads a single filter."""
+    """Returns this processor's channel block size, found from how far the optimiser pads a single filter."""
     problem = ConvProblem(height=3, width=3, channels=1, filters=1, kernel=(3, 3))
     request = Request(problem, Constants(np.ones((3, 3, 1, 1), np.float32)), None, None, None)
     return int(_optimised(graph_for(request), problem).initializer[0].dims[0])

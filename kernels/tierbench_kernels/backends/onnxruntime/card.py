@@ -1,6 +1,6 @@
-"""A card as ONNX Runtime's CUDA and TensorRT providers use it: for whole networks, with no kernels of ours.
+"""A GPU for ONNX Runtime's CUDA and TensorRT providers, which run whole networks and no single kernels.
 
-It asks the driver itself about the card, so that those providers do not need CuPy.
+It queries the CUDA driver directly, so that those providers do not need CuPy.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from tierbench_kernels.backends.host import HostBackend
 from tierbench_kernels.precision import Array
 
 PROVIDERS = {"cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
-_INTEGRATED, _L2_CACHE_SIZE = 18, 38  # of CUdevice_attribute
+_INTEGRATED, _L2_CACHE_SIZE = 18, 38  # values of CUdevice_attribute
 _TEXT_BYTES = 256
 _UUID_BYTES = 16
 
@@ -43,7 +43,7 @@ class ProviderBackend(HostBackend):
 
 
 class Driver:
-    """One card's primary context, which is the one that ONNX Runtime works in."""
+    """The CUDA driver API on one GPU's primary context, which is the context that ONNX Runtime uses."""
 
     def __init__(self, index: int) -> None:
         try:
@@ -77,7 +77,7 @@ class Driver:
         )
 
     def pinned(self, values: Array) -> Array:
-        """A copy in memory that the card can read by itself."""
+        """Returns a copy of the values in pinned host memory."""
         address, nbytes = ctypes.c_void_p(), max(values.nbytes, 1)
         self._call("cuMemAllocHost_v2", ctypes.pointer(address), ctypes.c_size_t(nbytes))
         assert address.value

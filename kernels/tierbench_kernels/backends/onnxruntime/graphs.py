@@ -1,4 +1,4 @@
-"""A problem as an ONNX graph of the operator that ONNX Runtime runs fastest."""
+"""Builds a problem's ONNX graph, from the operator that ONNX Runtime runs fastest."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,12 +17,15 @@ INPUTS = ("x", "w")  # the second only where the right operand is not constant
 OUTPUT = "y"
 _DOMAINS = {"": 17, "com.microsoft": 1, "com.microsoft.nchwc": 1}
 _IR_VERSION = 8
-_MOST_WEIGHT_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the rest of the model
+_MAX_WEIGHT_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the rest of the model
 
 
 @dataclass(frozen=True)
 class Graph:
-    """The first node is the product, and the first constant its weights."""
+    """A small ONNX graph.
+
+    Its first node is the GEMM or convolution, and the constant "w" holds the weights.
+    """
 
     nodes: Sequence[onnx.NodeProto]
     constants: Mapping[str, Any]
@@ -30,7 +33,7 @@ class Graph:
     output: Format
 
     def serialized(self, problem: Problem) -> bytes:
-        ends = [
+        inputs_and_output = [
             helper.make_tensor_value_info(
                 name, helper.np_dtype_to_tensor_dtype(stored_dtype(form)), stored_shape(operand.shape, form)
             )
@@ -40,7 +43,9 @@ class Graph:
             )
         ]
         values = [numpy_helper.from_array(np.asarray(value), name) for name, value in self.constants.items()]
-        graph = helper.make_graph(self.nodes, problem.kind, ends[:-1], ends[-1:], values)
+        graph = helper.make_graph(
+            self.nodes, problem.kind, inputs_and_output[:-1], inputs_and_output[-1:], values
+        )
         opsets = [helper.make_opsetid(*domain) for domain in _DOMAINS.items()]
         return bytes(
             helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION).SerializeToString()
@@ -49,37 +54,37 @@ class Graph:
 
 def graph_for(request: Request) -> Graph:
     problem = request.problem
-    if problem.weight_bytes > _MOST_WEIGHT_BYTES:
+    if problem.weight_bytes > _MAX_WEIGHT_BYTES:
         raise NotImplementedError("onnxruntime: a model in memory holds under 2 GiB of weights")
     if problem.epilogue is not None:
-        return _requantizing(request)
-    return _floats(request) if problem.precision == "fp32" else _integers(request)
+        return _requantizing_graph(request)
+    return _float_graph(request) if problem.precision == "fp32" else _integer_graph(request)
 
 
-def _floats(request: Request) -> Graph:
+def _float_graph(request: Request) -> Graph:
     problem = request.problem
     operator, layout = ("Conv", "nchw") if isinstance(problem, ConvProblem) else ("MatMul", "plain")
-    node = helper.make_node(operator, INPUTS, [OUTPUT], **_window(problem))
+    node = helper.make_node(operator, INPUTS, [OUTPUT], **_conv_attributes(problem))
     form = Format("fp32", layout)
     constants = {"w": weights_of(request)} if problem.weights else {}
     return Graph([node], constants, (form,) * len(problem.inputs), form)
 
 
-def _integers(request: Request) -> Graph:
+def _integer_graph(request: Request) -> Graph:
     problem = request.problem
     constants, right = _quantized_operands(request)
     operator, layout = (
         ("ConvInteger", "nchw") if isinstance(problem, ConvProblem) else ("MatMulInteger", "plain")
     )
     sums = "sums" if pad_value_of(request) else OUTPUT
-    nodes = [helper.make_node(operator, [*INPUTS, "x_zero", "w_zero"], [sums], **_window(problem))]
+    nodes = [helper.make_node(operator, [*INPUTS, "x_zero", "w_zero"], [sums], **_conv_attributes(problem))]
     if pad_value_of(request):
         constants["bias"] = pad_bias(request).reshape(-1, 1, 1)
         nodes.append(helper.make_node("Add", [sums, "bias"], [OUTPUT]))
     return Graph(nodes, constants, (Format("uint8", layout), *right), Format("int32", layout))
 
 
-def _requantizing(request: Request) -> Graph:
+def _requantizing_graph(request: Request) -> Graph:
     problem, scale = request.problem, request.constants.scale
     fits = problem.epilogue in (Epilogue(output="int8"), Epilogue(scale=True, output="int8"))
     if problem.precision != "int8" or not fits or len(problem.inputs) > 1:
@@ -91,7 +96,7 @@ def _requantizing(request: Request) -> Graph:
     if isinstance(problem, ConvProblem):
         constants["bias"] = pad_bias(request)
         # This is the NHWC form, to which ONNX Runtime rewrites every QLinearConv of a network.
-        nhwc = {"domain": "com.microsoft", "channels_last": 1, **_window(problem)}
+        nhwc = {"domain": "com.microsoft", "channels_last": 1, **_conv_attributes(problem)}
         node = helper.make_node("QLinearConv", [*names, "bias"], [OUTPUT], **nhwc)
     else:
         weights = constants["w"]
@@ -103,7 +108,7 @@ def _requantizing(request: Request) -> Graph:
 
 
 def _quantized_operands(request: Request) -> tuple[dict[str, Any], tuple[Format, ...]]:
-    """The constants that every int8 operator takes, and the format of a right operand that isn't one."""
+    """Returns every int8 operator's constants, and the right operand's format if it is an input."""
     unsigned = request.algorithm == "u8u8"
     right = Format("uint8" if unsigned else "int8")
     zero_points = {
@@ -115,7 +120,7 @@ def _quantized_operands(request: Request) -> tuple[dict[str, Any], tuple[Format,
     return {"w": to_stored(weights_of(request), right), **zero_points}, ()
 
 
-def _window(problem: Problem) -> dict[str, Any]:
+def _conv_attributes(problem: Problem) -> dict[str, Any]:
     if not isinstance(problem, ConvProblem):
         return {}
     return {

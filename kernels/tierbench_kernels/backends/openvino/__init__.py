@@ -20,7 +20,10 @@ def create(options: Options) -> Backend:
 
 @contextmanager
 def _telemetry_hidden() -> Iterator[None]:
-    """OpenVINO reports each import. Where it cannot find its telemetry package, it uses a silent stand-in."""
+    """Hides OpenVINO's telemetry package, which would report each import.
+
+    OpenVINO then uses a silent stub.
+    """
     loaded = sys.modules.pop(_TELEMETRY, None)
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]  # makes importing it fail
     try:

@@ -9,7 +9,7 @@ from tierbench_kernels.backend import Call, Capabilities, Format, Options, Reque
 from tierbench_kernels.backends.layouts import LayoutBackend, Stored, stored_step
 from tierbench_kernels.backends.openvino.models import Model, model_for
 
-_PRODUCTS = ("Convolution", "FullyConnected", "MatMul")
+_PRODUCT_LAYER_TYPES = ("Convolution", "FullyConnected", "MatMul")
 
 
 class OpenVinoBackend(LayoutBackend):
@@ -39,7 +39,8 @@ class OpenVinoBackend(LayoutBackend):
             tensors = [ov.Tensor(tensor.values, shared_memory=True) for tensor in (*inputs, output)]
             infer_request.set_input_tensors(dict(enumerate(tensors[:-1])))
             infer_request.set_output_tensor(tensors[-1])
-            # The base class's method, since the subclass spends microseconds sorting out inputs not given.
+            # This calls the base class's method, since the subclass spends microseconds on dispatching its
+            # inputs.
             infer = super(ov.InferRequest, infer_request).infer  # type: ignore[misc]
 
             def call(kept_alive: object = tensors) -> None:  # the request holds only their addresses
@@ -71,7 +72,9 @@ def _converts_input(compiled: ov.CompiledModel) -> bool:
 
 
 def _kernel_name(compiled: ov.CompiledModel) -> str:
-    """The plugin's own name for the kernel that it chose, such as brgconv_avx512_f32."""
+    """Returns the plugin's name for the kernel that it chose, such as brgconv_avx512_f32."""
     nodes = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
-    products = [node for node in nodes if any(name in node["layerType"].astype(str) for name in _PRODUCTS)]
+    products = [
+        node for node in nodes if any(name in node["layerType"].astype(str) for name in _PRODUCT_LAYER_TYPES)
+    ]
     return " ".join(node["primitiveType"].astype(str) for node in products) or "elementwise"

@@ -1,4 +1,4 @@
-"""A problem as an OpenVINO model, in the form that its CPU plugin compiles to a single kernel."""
+"""Builds a problem's OpenVINO model, in the form that the CPU plugin compiles to a single kernel."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ Node = Any
 
 
 class Model(NamedTuple):
-    """Whatever its inputs, it gives fp32."""
+    """An OpenVINO model and the format of its inputs. Its output is always fp32."""
 
     model: ov.Model
     input: Format
@@ -24,16 +24,24 @@ class Model(NamedTuple):
 
 
 def model_for(request: Request, signed: bool = False) -> Model:
-    """`signed` gives a quantized convolution int8 activations, not uint8. A GEMM always has them."""
+    """Returns the model for a request.
+
+    `signed` gives a quantized convolution int8 activations in place of uint8; a quantized GEMM always has
+    int8.
+    """
     problem = request.problem
     if problem.precision == "binary":
-        build, element, weight_bytes = _binary, "fp32", problem.weight_bytes
+        build, element, weight_bytes = _binary_convolution, "fp32", problem.weight_bytes
     elif request.algorithm == "quantized":
         # The types that the plugin's kernels take, so that it has nothing to convert.
         element = "uint8" if isinstance(problem, ConvProblem) and not signed else "int8"
-        build, weight_bytes = _quantized, problem.weight_bytes
+        build, weight_bytes = _quantized_product, problem.weight_bytes
     else:
-        build, element, weight_bytes = _floats, "fp32", 4 * problem.weights.size if problem.weights else 0
+        build, element, weight_bytes = (
+            _float_product,
+            "fp32",
+            4 * problem.weights.size if problem.weights else 0,
+        )
     form = Format(element)
     parameters = [ops.parameter(operand.shape, stored_dtype(form)) for operand in problem.inputs]
     if isinstance(problem, ConvProblem):
@@ -45,21 +53,21 @@ def model_for(request: Request, signed: bool = False) -> Model:
     return Model(ov.Model([result], parameters), form, weight_bytes)
 
 
-def _floats(request: Request, inputs: list[Node]) -> Node:
+def _float_product(request: Request, inputs: list[Node]) -> Node:
     problem = request.problem
     if problem.precision == "int8":
         require_exact_in_fp32(request, "openvino")
     if problem.weights is None:
         return ops.matmul(*inputs, False, False)
-    weights = ops.constant(_arranged(request).astype(np.float32))
+    weights = ops.constant(_arranged_weights(request).astype(np.float32))
     if not pad_value_of(request):
         return _product(problem, inputs[0], weights)
     sums = _product(problem, ops.subtract(inputs[0], _scalar(pad_value_of(request))), weights)
     return ops.add(sums, _by_channel(pad_bias(request)))
 
 
-def _quantized(request: Request, inputs: list[Node]) -> Node:
-    """The plugin picks int8 kernels for a FakeQuantize; this one changes no value, and is optimised away.
+def _quantized_product(request: Request, inputs: list[Node]) -> Node:
+    """Builds an int8 product. Its FakeQuantize changes no value, but makes the plugin pick int8 kernels.
 
     Scales of 1 would be dropped before that choice is made, so they are 1/2 and 2, which cancel exactly.
     """
@@ -70,7 +78,7 @@ def _quantized(request: Request, inputs: list[Node]) -> Node:
     value = -UINT8_ZERO - pad_value_of(request)
     limits = (lowest, lowest + 255, value / 2, (value + 255) / 2)
     activations = ops.fake_quantize(ops.convert(inputs[0], np.float32), *map(_scalar, limits), levels=256)
-    weights = ops.multiply(ops.convert(ops.constant(_arranged(request)), np.float32), _scalar(2))
+    weights = ops.multiply(ops.convert(ops.constant(_arranged_weights(request)), np.float32), _scalar(2))
     sums = _product(problem, activations, weights)
     return ops.add(sums, _by_channel(pad_bias(request))) if pad_value_of(request) else sums
 
@@ -87,7 +95,7 @@ def _suits_binary_kernel(problem: ConvProblem) -> bool:
     )
 
 
-def _binary(request: Request, inputs: list[Node]) -> Node:
+def _binary_convolution(request: Request, inputs: list[Node]) -> Node:
     problem = request.problem
     assert isinstance(problem, ConvProblem)
     if not _suits_binary_kernel(problem):
@@ -95,7 +103,7 @@ def _binary(request: Request, inputs: list[Node]) -> Node:
             "openvino: BinaryConvolution needs one group, channels in eights, a window of up to 5x5 within "
             "the image, strides of 1 or 2, padding of up to half the window, and no dilation"
         )
-    # Only limits given by channel make the plugin pack bits with its vector kernel.
+    # The plugin packs bits with its vector kernel only if the limits are given per channel.
     limits = (_by_channel(np.full(problem.channels, limit)) for limit in (0, 0, 0, 1))
     bits = ops.fake_quantize(inputs[0], *limits, levels=2)
     weights = weights_of(request)
@@ -103,10 +111,12 @@ def _binary(request: Request, inputs: list[Node]) -> Node:
     packed.data[:] = np.packbits(weights > 0, bitorder="little")
     # At a pad value of 0, the kernel leaves padded taps out of the sum, which is padding with zeros.
     pad_value = float(pad_value_of(request))
-    return ops.binary_convolution(bits, ov.op.Constant(packed), *_window(problem), "xnor-popcount", pad_value)
+    return ops.binary_convolution(
+        bits, ov.op.Constant(packed), *_conv_attributes(problem), "xnor-popcount", pad_value
+    )
 
 
-def _arranged(request: Request) -> Array:
+def _arranged_weights(request: Request) -> Array:
     problem, weights = request.problem, weights_of(request)
     if not isinstance(problem, ConvProblem):
         weights = weights.swapaxes(-1, -2)
@@ -119,10 +129,10 @@ def _product(problem: Problem, activations: Node, weights: Node) -> Node:
     if not isinstance(problem, ConvProblem):
         return ops.matmul(activations, weights, False, True)
     convolve = ops.convolution if problem.groups == 1 else ops.group_convolution
-    return convolve(activations, weights, *_window(problem))
+    return convolve(activations, weights, *_conv_attributes(problem))
 
 
-def _window(problem: ConvProblem) -> list[list[int]]:
+def _conv_attributes(problem: ConvProblem) -> list[list[int]]:
     return [
         list(pair) for pair in (problem.stride, problem.padding[:2], problem.padding[2:], problem.dilation)
     ]

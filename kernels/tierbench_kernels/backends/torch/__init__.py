@@ -1,4 +1,4 @@
-"""PyTorch: on the CPU, the packed operators that its compiler emits; on a card, cuDNN and cuBLAS."""
+"""PyTorch. On the CPU it uses the packed operators that its compiler emits, and on a GPU cuDNN and cuBLAS."""
 
 import dataclasses
 import re

@@ -23,7 +23,7 @@ class TorchBackend(SlotBackend):
                 "int8": ("exact", "quantized"),  # the second rounds past 2^24, and may saturate
             },
         )
-        self._settled = False
+        self._settings_applied = False
 
     def _prepare(self, request: Request) -> Step:
         problem = request.problem
@@ -36,7 +36,7 @@ class TorchBackend(SlotBackend):
                 output.values = run(*[tensor.values for tensor in inputs])
 
             def call() -> None:
-                if self._settled:
+                if self._settings_applied:
                     return compute()
                 with self._settings():
                     return compute()
@@ -59,21 +59,21 @@ class TorchBackend(SlotBackend):
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
-        """The thread count belongs to the whole process, so it is borrowed and given back.
+        """Enters inference mode with this backend's thread count, and then restores the process-wide count.
 
         Setting it empties torch's cache of oneDNN kernels, so a count that is right already is left alone.
         """
-        theirs, ours = torch.get_num_threads(), self.options.threads
-        if theirs != ours:
-            torch.set_num_threads(ours)
-        self._settled = True
+        previous, wanted = torch.get_num_threads(), self.options.threads
+        if previous != wanted:
+            torch.set_num_threads(wanted)
+        self._settings_applied = True
         try:
             with torch.inference_mode():
                 yield
         finally:
-            self._settled = False
-            if theirs != ours:
-                torch.set_num_threads(theirs)
+            self._settings_applied = False
+            if previous != wanted:
+                torch.set_num_threads(previous)
 
     def versions(self) -> dict[str, str]:
         return {"torch": str(torch.__version__)}

@@ -32,8 +32,8 @@ from tierbench_kernels.backends.torch.operators import CHANNELS_LAST, bordered, 
 from tierbench_kernels.backends.torch.tensors import SlotBackend, from_numpy
 from tierbench_kernels.problem import ConvProblem, Problem
 
-_MOST_GRAPHS = 4  # enough for one case's samples; each keeps its results and workspace in memory
-_SWEPT_CACHES = 4
+_MAX_CACHED_GRAPHS = 4  # enough for one case's samples; each keeps its results and workspace in memory
+_EVICTION_CACHE_MULTIPLE = 4
 _MEMORY_FORMATS = {CHANNELS_LAST: torch.channels_last, "nchw": torch.contiguous_format}
 
 
@@ -44,7 +44,7 @@ def open_card(options: Options, index: int) -> "TorchCardBackend":
         )
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it warns of what it then raises
+            warnings.simplefilter("ignore")  # torch warns about the error that it then raises
             torch.cuda.init()
         require_card(index, torch.cuda.device_count())
         return TorchCardBackend(options, index, torch.device("cuda", index))
@@ -65,21 +65,21 @@ class _Operator(NamedTuple):
 class TorchCardBackend(SlotBackend):
     def __init__(self, options: Options, index: int, place: torch.device) -> None:
         super().__init__(options)
-        facts = torch.cuda.get_device_properties(index)
-        self.index, self.place, self._cache_bytes = index, place, facts.L2_cache_size
+        properties = torch.cuda.get_device_properties(index)
+        self.index, self.place, self._cache_bytes = index, place, properties.L2_cache_size
         self._graphs: OrderedDict[tuple[Call, ...], TimedGraph[None]] = OrderedDict()
         self._layouts: dict[tuple[Problem, bool], str] = {}
         self._zeros: torch.Tensor | None = None
         self.device = f"cuda:{index}"
         self.accelerator = Accelerator(
-            name=facts.name,
-            memory_bytes=facts.total_memory,
+            name=properties.name,
+            memory_bytes=properties.total_memory,
             free_bytes=torch.cuda.mem_get_info(index)[0],
-            cache_bytes=facts.L2_cache_size,
-            shares_host_memory=bool(facts.is_integrated),
-            uuid=str(facts.uuid),
+            cache_bytes=properties.L2_cache_size,
+            shares_host_memory=bool(properties.is_integrated),
+            uuid=str(properties.uuid),
         )
-        is_ampere = facts.major >= 8  # or later
+        is_ampere = properties.major >= 8  # or later
         self.capabilities = Capabilities(
             precisions=dict.fromkeys(("gemm", "conv"), ("fp32", "fp16", *["bf16"] * is_ampere)),
             algorithms={"fp32": ("fp32", TF32)} if is_ampere else {},
@@ -118,7 +118,10 @@ class TorchCardBackend(SlotBackend):
         return _Operator(run, Format(problem.precision), Format("fp32"), "matmul")
 
     def _convolution(self, request: Request, problem: ConvProblem) -> _Operator:
-        """In the faster memory format. Tensor cores want channels last, and most fp32 kernels do not."""
+        """Returns a convolution in whichever memory format is faster in a trial.
+
+        Tensor cores prefer channels last, and most fp32 kernels do not.
+        """
         padding, _, border = split_padding(problem, by_kernel=True)
         weights = from_numpy(weights_of(request).copy()).to(self.place)
         window = (problem.stride, padding, problem.dilation, problem.groups)
@@ -135,14 +138,14 @@ class TorchCardBackend(SlotBackend):
         key = problem, request.algorithm == TF32
         if request.inputs and request.inputs[0].layout in _MEMORY_FORMATS:
             layout = request.inputs[0].layout
-        elif key in self._layouts:  # the cold copies of a case must agree
+        elif key in self._layouts:  # every cold copy of a case must use the same layout
             layout = self._layouts[key]
         else:
             layout = self._layouts[key] = min(_MEMORY_FORMATS, key=seconds)
         form = Format(problem.precision, layout)
         return _Operator(convolve(layout), form, form, f"conv2d {layout}")
 
-    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         with card_memory():
             return tensor.to(self.place)
 
@@ -154,9 +157,9 @@ class TorchCardBackend(SlotBackend):
         torch.cuda.synchronize(self.index)
 
     def time(self, calls: Sequence[Call]) -> float:
-        key = tuple(calls)  # which keeps alive all that the graph points to
+        key = tuple(calls)  # the key keeps alive all the memory that the graph points to
         if key not in self._graphs:
-            if len(self._graphs) == _MOST_GRAPHS:
+            if len(self._graphs) == _MAX_CACHED_GRAPHS:
                 self._graphs.popitem(last=False)
             self._graphs[key] = graph_of(self.index, calls)
         self._graphs.move_to_end(key)
@@ -165,7 +168,7 @@ class TorchCardBackend(SlotBackend):
     def evictor(self) -> Call:
         if self._zeros is None:
             with card_memory():
-                count = _SWEPT_CACHES * self._cache_bytes // 4
+                count = _EVICTION_CACHE_MULTIPLE * self._cache_bytes // 4
                 self._zeros = torch.zeros(count, dtype=torch.float32, device=self.place)
         sweep: Call = self._zeros.sum
         return sweep
@@ -181,7 +184,7 @@ class TorchCardBackend(SlotBackend):
 
 @contextmanager
 def card_memory() -> Iterator[None]:
-    """Turns a full card into a MemoryError."""
+    """Turns CUDA's out-of-memory error into a MemoryError."""
     try:
         yield
     except torch.cuda.OutOfMemoryError as error:
@@ -191,11 +194,11 @@ def card_memory() -> Iterator[None]:
 
 @contextmanager
 def card_settings(tf32: bool = False, with_cudnn: bool = True) -> Iterator[None]:
-    """They belong to the whole process, so they are borrowed and given back. cuDNN's default is TF32."""
+    """Sets the process-wide cuDNN and TF32 flags, and restores them afterwards. cuDNN defaults to TF32."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    theirs = cudnn.enabled, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    previous = cudnn.enabled, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
     cudnn.enabled, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = with_cudnn, True, tf32, tf32
     try:
         yield
     finally:
-        cudnn.enabled, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = theirs
+        cudnn.enabled, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = previous

@@ -20,9 +20,12 @@ _TRIAL_REPLAYS = 3
 
 
 class TimedWork(Generic[_Result]):
-    """Work that the host starts anew each time. It gets a function that marks the end of a stretch."""
+    """GPU work that is launched from the host on each run, and timed by CUDA events.
 
-    result: _Result  # of the last run
+    `work` receives a function `mark`, which it calls at the end of each interval to be timed.
+    """
+
+    result: _Result  # what the last run returned
 
     def __init__(self, index: int, work: Callable[[Call], _Result]) -> None:
         self._index, self._work = index, work
@@ -42,14 +45,16 @@ class TimedWork(Generic[_Result]):
         self.result = self._work(mark)
 
     def seconds(self) -> list[float]:
-        """Replays it, and gives the time of each stretch."""
+        """Runs the work, and returns the time of each marked interval."""
         self.replay()
         torch.cuda.synchronize(self._index)
         return [start.elapsed_time(end) / 1e3 for start, end in pairwise(self._events)]
 
 
 class TimedGraph(TimedWork[_Result]):
-    """Work that is captured once, which runs nothing. Every replay writes to the same `result`.
+    """Work that is captured once as a CUDA graph.
+
+    Capturing runs nothing, and every replay writes to the same `result`.
 
     The work must have run before, so that cuDNN has chosen its kernels.
     """
@@ -65,7 +70,7 @@ class TimedGraph(TimedWork[_Result]):
 
 
 def graph_of(index: int, calls: Sequence[Call]) -> TimedGraph[None]:
-    """These calls in a row, as one stretch."""
+    """Captures these calls in sequence, as one timed interval."""
 
     def work(mark: Call) -> None:
         for call in calls:
@@ -76,7 +81,7 @@ def graph_of(index: int, calls: Sequence[Call]) -> TimedGraph[None]:
 
 
 def trial_seconds(index: int, call: Call) -> float:
-    """A quick measure of a call's time on the card, for choosing between ways to do the same work."""
+    """Quickly measures a call's time on the GPU, for choosing between ways to do the same work."""
     call()
     graph = graph_of(index, [call] * _TRIAL_CALLS)
     return min(sum(graph.seconds()) for _ in range(_TRIAL_REPLAYS)) / _TRIAL_CALLS
@@ -84,12 +89,15 @@ def trial_seconds(index: int, call: Call) -> float:
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, index: int) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, it leaves the stream as it was if the capture fails."""
+    """Captures into `graph`.
+
+    Unlike `torch.cuda.graph`, it restores the current stream if the capture fails.
+    """
     torch.cuda.synchronize(index)
     torch.cuda.empty_cache()  # only this frees the memory of graphs that are gone
     collecting = gc.isenabled()
     gc.disable()  # freeing another graph would end the capture
-    # cuBLAS's workspace must lie in this graph's own memory, or another graph's end could free it.
+    # cuBLAS's workspace must lie in this graph's own memory, or destroying another graph could free it.
     torch._C._cuda_clearCublasWorkspaces()
     try:
         with torch.cuda.stream(torch.cuda.Stream(index)):

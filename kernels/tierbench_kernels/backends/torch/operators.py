@@ -1,4 +1,4 @@
-"""A problem as one PyTorch operator, with its weights packed."""
+"""Builds a problem's PyTorch operator, with its weights packed."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _FP32_SUMS = (1.0, 0, torch.float32)  # the output's scale, zero point and type
 
 
 class Operator(NamedTuple):
-    run: Callable[..., torch.Tensor]  # from the inputs to a new tensor
+    run: Callable[..., torch.Tensor]  # takes the inputs, and returns a new tensor
     input: Format
     output: Format
     variant: str
@@ -39,12 +39,14 @@ def operator_for(request: Request) -> Operator:
         return _packed_linear(request, problem)
     if algorithm != "onednn":
         raise NotImplementedError(f"torch: the {algorithm} path needs one matrix of constant weights")
-    run = with_weights(torch.matmul, _own(weights_of(request))) if problem.constant else torch.matmul
+    run = (
+        with_weights(torch.matmul, _copy_to_tensor(weights_of(request))) if problem.constant else torch.matmul
+    )
     return Operator(run, Format("fp32"), Format("fp32"), "matmul", problem.weight_bytes)
 
 
 def _packed_linear(request: Request, problem: GemmProblem) -> Operator:
-    weights, rows, form = _own(weights_of(request).T), problem.m, Format("fp32")
+    weights, rows, form = _copy_to_tensor(weights_of(request).T), problem.m, Format("fp32")
     if request.algorithm == "mkl":
         packed = torch.ops.mkl._mkl_reorder_linear_weight(weights, rows)
         # It takes the plain weights too, for their shape, and its buffer is far larger than what it reads.
@@ -70,9 +72,12 @@ def _integer_matmul(request: Request, problem: GemmProblem) -> Operator:
     run = torch._int_mm if problem.batch == 1 else by_batch
     if problem.constant:
         values = weights_of(request)
-        # It cannot pack. One row is several times faster with the weights by column; a few rows, by row.
+        # _int_mm cannot prepack. With one input row, column-major weights are several times faster; with a
+        # few rows, row-major ones are.
         by_column = problem.m == 1 and problem.k > 1  # it misreads the strides of a single transposed row
-        run = with_weights(run, _own(values.swapaxes(-1, -2)).mT if by_column else _own(values))
+        run = with_weights(
+            run, _copy_to_tensor(values.swapaxes(-1, -2)).mT if by_column else _copy_to_tensor(values)
+        )
     return Operator(run, Format("int8"), Format("int32"), "int_mm", problem.weight_bytes)
 
 
@@ -81,7 +86,7 @@ def _float_conv(request: Request, problem: ConvProblem) -> Operator:
         require_exact_in_fp32(request, "torch")
     padding, shape, border = split_padding(problem, by_kernel=not pad_value_of(request))
     window = (padding, problem.stride, problem.dilation, problem.groups)
-    weights = _own(weights_of(request).astype(np.float32))
+    weights = _copy_to_tensor(weights_of(request).astype(np.float32))
     packed = torch.ops.mkldnn._reorder_convolution_weight(weights, *window, shape)
     convolve = torch.ops.mkldnn._convolution_pointwise.default
     run = bordered(with_weights(convolve, packed, None, *window, *_NOTHING_FUSED), border, problem.pad_value)
@@ -94,8 +99,10 @@ def _quantized_conv(request: Request, problem: ConvProblem) -> Operator:
     window = (problem.stride, padding, problem.dilation, problem.groups)
     zero = UINT8_ZERO + pad_value_of(request)
     scales, zeros = _unit_scales(problem.filters)
-    bias = _own(pad_bias(request).astype(np.float32)) if pad_value_of(request) else None
-    packed = torch.ops.onednn.qconv_prepack(_own(weights_of(request)), scales, 1.0, zero, *window, shape)
+    bias = _copy_to_tensor(pad_bias(request).astype(np.float32)) if pad_value_of(request) else None
+    packed = torch.ops.onednn.qconv_prepack(
+        _copy_to_tensor(weights_of(request)), scales, 1.0, zero, *window, shape
+    )
     quantized = (1.0, zero, packed, scales, zeros, bias, *window, *_FP32_SUMS)
     run = with_weights(torch.ops.onednn.qconv_pointwise.default, *quantized, *_NOTHING_FUSED)
     formats = Format("uint8", CHANNELS_LAST), Format("fp32", CHANNELS_LAST)
@@ -103,7 +110,11 @@ def _quantized_conv(request: Request, problem: ConvProblem) -> Operator:
 
 
 def split_padding(problem: ConvProblem, by_kernel: bool) -> tuple[list[int], list[int], list[int]]:
-    """PyTorch pads opposite sides alike. Gives that much, the kernel's input shape, and the rest."""
+    """Splits the padding, because PyTorch's kernels can only pad opposite sides equally.
+
+    Returns the padding that the kernel applies (none unless `by_kernel`), the shape of the kernel's input,
+    and the border to add beforehand.
+    """
     top, left, bottom, right = problem.padding
     rows, columns = (min(top, bottom), min(left, right)) if by_kernel else (0, 0)
     border = [left - columns, right - columns, top - rows, bottom - rows]
@@ -124,7 +135,7 @@ def with_weights(function: Callable[..., torch.Tensor], *rest: object) -> Callab
     return lambda x: function(x, *rest)
 
 
-def _own(values: Array) -> torch.Tensor:
+def _copy_to_tensor(values: Array) -> torch.Tensor:
     return torch.from_numpy(aligned_copy(values))
 
 

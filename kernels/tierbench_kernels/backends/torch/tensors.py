@@ -1,4 +1,4 @@
-"""Tensors as torch's own, on the CPU or on a card."""
+"""Converts between NumPy arrays and torch tensors, on the CPU or on a GPU."""
 
 import numpy as np
 import torch
@@ -11,16 +11,19 @@ from tierbench_kernels.problem import Shape
 
 
 class SlotBackend(Backend):
-    """The operators allocate their results, so a tensor is a slot that each call fills anew."""
+    """The base of the torch backends.
+
+    Operators allocate their results, so an output tensor is a slot whose value each call replaces.
+    """
 
     name = "torch"
 
-    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A host tensor, on this backend's device."""
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Moves a host tensor to this backend's device."""
         return tensor
 
     def upload(self, values: Array, format: Format) -> Stored:
-        tensor = self._placed(from_numpy(to_stored(values, format)))
+        tensor = self._to_device(from_numpy(to_stored(values, format)))
         return Stored(tensor.permute(0, 3, 1, 2) if format.layout == CHANNELS_LAST else tensor, format)
 
     def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Stored:
@@ -32,14 +35,14 @@ class SlotBackend(Backend):
 
 
 def from_numpy(values: Array) -> torch.Tensor:
-    """A tensor in the array's memory. PyTorch does not know NumPy's bfloat16."""
+    """Returns a tensor that shares the array's memory. Unlike `torch.from_numpy`, it takes bfloat16."""
     if values.dtype.name == "bfloat16":
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    """An array in a host tensor's memory."""
+    """Returns an array that shares a host tensor's memory."""
     is_bf16 = tensor.dtype == torch.bfloat16
     values: Array = (tensor.view(torch.int16) if is_bf16 else tensor).numpy()
     return values.view(ELEMENTS["bf16"].dtype) if is_bf16 else values

@@ -9,7 +9,7 @@ from tierbench_kernels.backends.tvm.imports import standing_in
 
 
 def create(options: Options) -> Backend:
-    excepthook = sys.excepthook  # TVM puts in one that ends every child process
+    excepthook = sys.excepthook  # importing TVM installs a hook that ends every child process
     try:
         with standing_in("torch", None):
             tvm = require("tvm", options, 'pip install ".[tvm]" in a checkout of tierbench')

@@ -17,13 +17,13 @@ from tierbench_kernels.backends.tvm.ir import Expr, Memory, llvm, splat
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """fp32, and the defaults for the rest."""
+    """fp32 arithmetic, which is also the base class of the others."""
 
     cpu: Cpu
     lanewise: bool = False  # depthwise: each lane reads its own channel, as it lies in the image
 
     name: ClassVar[str] = "fma"
-    element: ClassVar[str] = "float32"  # of the caller's operands
+    element: ClassVar[str] = "float32"  # the dtype of the caller's operands
     word: ClassVar[str] = "float32"
     values: ClassVar[int] = 1
     planes: ClassVar[int] = 1
@@ -40,12 +40,12 @@ class Arithmetic:
 
     @property
     def spare_registers(self) -> int:
-        """What `accumulate` needs besides its operands."""
+        """The registers that `accumulate` needs besides its operands."""
         return 0
 
     @property
     def longest_run(self) -> int | None:
-        """The most steps before a sum must go through `total`."""
+        """The most steps that a sum can take before it must go through `total`, or None for no limit."""
         return None
 
     def constant(self, value: int) -> Expr:
@@ -60,15 +60,18 @@ class Arithmetic:
         return elements
 
     def encode(self, elements: Expr, steps: int, count: Expr) -> list[Expr]:
-        """The words of this many steps, in order. Elements past `count` belong to something else."""
+        """Converts input elements to the words of `steps` steps.
+
+        Elements past `count` are not part of this run.
+        """
         raise NotImplementedError
 
     def add_weight(self, words: list[Expr], weights: Expr, position: Expr) -> list[Expr]:
-        """A step's planes, with one more weight for each column."""
+        """Returns a step's words with one more weight for each column inserted at `position`."""
         return [weights]
 
     def offset(self, weights: Expr) -> Expr:
-        """What these weights add to their columns' results, whatever the input."""
+        """Returns what these weights add to their columns' results, whatever the input."""
         return self.constant(0)
 
     def accumulate(self, sums: Expr, inputs: list[Expr], weights: list[Expr]) -> Expr:
@@ -79,7 +82,10 @@ class Arithmetic:
 
 
 class Integers(Arithmetic):
-    """Signed fields of equal width. One to a word runs on any processor."""
+    """Integers packed as `values` signed fields per word.
+
+    With one field per word it runs on any processor.
+    """
 
     name = "multiply-add"
     element = "int8"
@@ -93,8 +99,8 @@ class Integers(Arithmetic):
         return tirx.reinterpret(self.vector, elements.astype(f"int32x{self.cpu.lanes}"))
 
     def encode(self, elements: Expr, steps: int, count: Expr) -> list[Expr]:
-        fields = elements.astype(_lanes(f"int{32 // self.values}", steps * self.values))
-        return [tirx.reinterpret(_lanes("uint32", steps), fields)]
+        fields = elements.astype(_vector_dtype(f"int{32 // self.values}", steps * self.values))
+        return [tirx.reinterpret(_vector_dtype("uint32", steps), fields)]
 
     def add_weight(self, words: list[Expr], weights: Expr, position: Expr) -> list[Expr]:
         bits = 32 // self.values
@@ -105,7 +111,7 @@ class Integers(Arithmetic):
         return sums + inputs[0] * weights[0]
 
     def _times(self, words: Expr, factor: int) -> Expr:
-        """Through signed lanes, since TVM simplifies an unsigned 0 - x to 0."""
+        """Multiplies in signed lanes, since TVM simplifies an unsigned 0 - x to 0."""
         signed = tirx.reinterpret(f"int32x{self.cpu.lanes}", words)
         return tirx.reinterpret(self.vector, signed * splat(factor, "int32", self.cpu.lanes))
 
@@ -114,7 +120,7 @@ class Integers(Arithmetic):
 
 
 class Pairs(Integers):
-    """x86 without VNNI. Widening to 16 bits first is exact, where `vpmaddubsw` would saturate."""
+    """int8 on x86 without VNNI. Widening to 16 bits first is exact, where `vpmaddubsw` would saturate."""
 
     name = "pmaddwd"
     values = 2
@@ -133,7 +139,10 @@ class Sdot(Integers):
 
 
 class Vnni(Integers):
-    """One operand must be unsigned, so inputs are stored 128 higher, and the offset takes that back."""
+    """int8 with VNNI.
+
+    One operand must be unsigned, so 128 is added to inputs, and the offset corrects that.
+    """
 
     name = "vnni"
     values = 4
@@ -150,7 +159,10 @@ class Vnni(Integers):
 
 
 class Bits(Integers):
-    """Sums of population counts. Without a count for whole words, each byte of a lane keeps its own."""
+    """Sums of population counts.
+
+    Where the CPU cannot count whole words, each byte of a lane has its own sum.
+    """
 
     name = "popcount"
     values = 32
@@ -172,7 +184,7 @@ class Bits(Integers):
         counts = llvm(unit, "ctpop", tirx.reinterpret(unit, bits))
         return tirx.reinterpret(self.vector, tirx.reinterpret(unit, sums) + counts)
 
-    def _counted(self, sums: Expr) -> Expr:
+    def _word_counts(self, sums: Expr) -> Expr:
         if not self._by_byte:
             return sums
         even = self.constant(0x00FF00FF)
@@ -180,10 +192,10 @@ class Bits(Integers):
         return (halves & self.constant(0xFFFF)) + (halves >> self.constant(16))
 
     def _signs(self, elements: Expr) -> Expr:
-        """A word with a bit set for each negative one of 32 elements."""
+        """Returns a word with a bit set for each of 32 elements that is negative."""
         if self.cpu.isa in ("avx2", "avx512"):
             return llvm("uint32", "x86.avx2.pmovmskb", elements)
-        # The product gathers the sign bits of eight bytes in the highest.
+        # The multiplication gathers the sign bits of eight bytes into the highest byte.
         signs = tirx.reinterpret("uint64x4", elements) >> splat(7, "uint64", 4)
         gathered = (signs & splat(0x0101010101010101, "uint64", 4)) * splat(0x0102040810204080, "uint64", 4)
         return tirx.reinterpret("uint32", (gathered >> splat(56, "uint64", 4)).astype("uint8x4"))
@@ -192,7 +204,7 @@ class Bits(Integers):
         return words | bits << splat(position.astype("uint32"), "uint32", self.cpu.lanes)
 
     def offset(self, weights: Expr) -> Expr:
-        """One for each weight that is not zero."""
+        """Returns 1 for each weight that is not zero."""
         return self.widened(weights) & self.constant(1)
 
 
@@ -202,8 +214,8 @@ class Binary(Bits):
     lacks_zero = True
 
     def encode(self, elements: Expr, steps: int, count: Expr) -> list[Expr]:
-        own = ((tirx.const(1, "int64") << tirx.min(count, 32)) - 1).astype("uint32")
-        return [self._signs(elements) & own]
+        valid_bits = ((tirx.const(1, "int64") << tirx.min(count, 32)) - 1).astype("uint32")
+        return [self._signs(elements) & valid_bits]
 
     def add_weight(self, words: list[Expr], weights: Expr, position: Expr) -> list[Expr]:
         return [self._with_bit(words[0], self.widened(weights) >> self.constant(31), position)]
@@ -212,7 +224,7 @@ class Binary(Bits):
         return self._add_count(sums, inputs[0] ^ weights[0])
 
     def total(self, sums: Expr) -> Expr:
-        return self._times(self._counted(sums), -2)
+        return self._times(self._word_counts(sums), -2)
 
 
 class Ternary(Bits):
@@ -237,10 +249,10 @@ class Ternary(Bits):
         return sums
 
     def total(self, sums: Expr) -> Expr:
-        return self._times(self._counted(sums), -1)
+        return self._times(self._word_counts(sums), -1)
 
 
-def _lanes(dtype: str, count: int) -> str:
+def _vector_dtype(dtype: str, count: int) -> str:
     return dtype if count == 1 else f"{dtype}x{count}"
 
 

@@ -1,4 +1,7 @@
-"""The backend: chooses a schedule for each problem, and accounts for the time that takes."""
+"""The TVM backend.
+
+It chooses a schedule for each problem, and reports the time spent tuning and compiling.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +40,10 @@ class TvmBackend(HostBackend):
         return replace(step, compile_seconds=self._library.seconds - before, tune_seconds=tune_seconds)
 
     def time(self, calls: Sequence[Call]) -> float:
-        """Handing a call to the pool's thread takes microseconds, so this does it once, outside the clock."""
+        """Times the calls on the pool's thread.
+
+        The handover takes microseconds, so it is done once, untimed.
+        """
         return self._pool.run(partial(super().time, calls))
 
     def versions(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What the processor offers, and the LLVM target that says so."""
+"""The processor's instruction sets, and the LLVM target for each."""
 
 import importlib
 from dataclasses import dataclass
@@ -7,13 +7,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Cpu:
-    """An instruction set level. Its model name would promise features that a hypervisor may have masked."""
+    """An instruction set level.
+
+    It is used in place of the CPU's model name, which would promise features that a hypervisor may have
+    masked.
+    """
 
     isa: str
     lanes: int  # 32-bit words in a vector
     registers: int
     level: str = "generic"  # LLVM's name for it
-    features: tuple[str, ...] = ()  # beyond the level, in LLVM's words
+    features: tuple[str, ...] = ()  # LLVM's names for features beyond the level
 
     @property
     def target(self) -> dict[str, Any]:
@@ -24,7 +28,7 @@ PORTABLE = Cpu("portable", 4, 16)
 
 
 def runnable_cpus() -> list[Cpu]:
-    """Every level that this processor runs, best first."""
+    """Returns every level that this processor can run, best first."""
     has = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
 
     def present(**features: str) -> tuple[str, ...]:

@@ -9,7 +9,10 @@ from typing import cast
 
 @contextmanager
 def standing_in(name: str, module: ModuleType | None) -> Iterator[None]:
-    """Meanwhile, importing `name` gives this module, or fails if it is None. One already imported stays."""
+    """Temporarily makes importing `name` give `module`, or fail if that is None.
+
+    It does nothing if `name` is already imported.
+    """
     if name in sys.modules:
         yield
         return

@@ -29,7 +29,7 @@ def symbols(kernel: Kernel) -> list[inspect.Parameter]:
 
 
 def build(kernel: Kernel, fixed: Sequence[object], target: dict[str, Any]) -> Any:
-    """The kernel as an LLVM module, with the one function `main`."""
+    """Compiles the kernel to an LLVM module, whose one function is `main`."""
     with IRBuilder() as result, builder.prim_func(s_tir=True):
         builder.func_name("main")
         arguments = {
@@ -43,7 +43,7 @@ def build(kernel: Kernel, fixed: Sequence[object], target: dict[str, Any]) -> An
 
 
 class Memory:
-    """A flat array. `memory[at]` is a value, and `memory[at, lanes]` a vector of neighbours."""
+    """A flat array. `memory[at]` is one value, and `memory[at, lanes]` is a vector of consecutive values."""
 
     def __init__(self, buffer: Any) -> None:
         self._buffer = buffer
@@ -69,20 +69,20 @@ def index(value: Expr) -> Expr:
 
 
 def view(pointer: Pointer, dtype: str) -> Memory:
-    """The caller's memory, which need only be aligned to one value."""
+    """Wraps a pointer to the caller's memory, which need only be aligned to one value."""
     data = tirx.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"), pointer)
     align = tvm.DataType(dtype).bits // 8
     return Memory(builder.decl_buffer((_UNBOUNDED,), dtype, data=data, align=align, layout=None))
 
 
 def local(dtype: str, count: int = 1) -> Memory:
-    """Values on the stack, or in registers if every index is a constant."""
+    """Allocates values on the stack, or in registers if every index is a constant."""
     on_stack = {"disable_lower_builtin": True}
     return Memory(builder.alloc_buffer((count,), dtype, scope="local", layout=None, annotations=on_stack))
 
 
 def read_within(source: Memory, at: Expr, lanes: int, size: Size) -> Expr:
-    """A vector that starts in the source and may reach past its end, where nothing is read."""
+    """Reads a vector that may reach past the source's end. Lanes past the end are zero, and are not read."""
     if lanes == 1:
         return source[at]
     vector, last = local(f"{source.dtype}x{lanes}"), local(source.dtype, lanes)
@@ -102,7 +102,7 @@ def loop(count: Expr, parallel: bool = False) -> Any:
 
 
 def let(value: Expr) -> Expr:
-    """A name for an index. It passes through a local, or TVM spends seconds simplifying each use of it."""
+    """Binds an index to a variable. It goes through a local, or TVM spends seconds simplifying each use."""
     cell = local("int64")
     cell[0] = value
     return builder.Bind(cell[0])

@@ -1,4 +1,4 @@
-"""A GEMM or a convolution as the sizes, strides and tables that the kernels take."""
+"""Describes a GEMM or a convolution by the sizes, strides and tables that the kernels take."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,10 @@ class Stage:
 
 @dataclass(frozen=True)
 class Layout:
-    """`groups` products of `rows` by `columns`. A sum covers `taps` runs of `length` neighbouring inputs."""
+    """`groups` products of `rows` by `columns`.
+
+    Each sum covers `taps` runs of `length` consecutive inputs.
+    """
 
     groups: int
     columns: int
@@ -30,7 +33,7 @@ class Layout:
     row_starts: Array
     step_starts: Array
     source_group_stride: int
-    weight_strides: tuple[int, int]  # of a group and of a row
+    weight_strides: tuple[int, int]  # between groups, and between rows
     target_strides: tuple[int, int]
     pad: Stage | None
     encode: Stage | None
@@ -54,8 +57,8 @@ def layout_of(problem: Problem, op: Arithmetic) -> Layout:
         columns=n,
         taps=1,
         length=k,
-        row_starts=_grid((m, steps * op.planes)),
-        step_starts=_grid((steps, op.planes)),
+        row_starts=_loop_offsets((m, steps * op.planes)),
+        step_starts=_loop_offsets((steps, op.planes)),
         source_group_stride=m * steps * op.planes,
         weight_strides=(k * n, n),
         target_strides=(m * n, n),
@@ -73,8 +76,8 @@ def _convolution(problem: ConvProblem, op: Arithmetic) -> Layout:
     runs, run_stride = width * groups, length
 
     # Where a pixel would leave its words mostly empty, each row of each window becomes one run.
-    emptier = 4 * _steps(op, tap_columns * length) <= 3 * tap_columns * _steps(op, length)
-    if emptier and groups == 1 and problem.dilation[1] == 1:
+    folding_saves_steps = 4 * _steps(op, tap_columns * length) <= 3 * tap_columns * _steps(op, length)
+    if folding_saves_steps and groups == 1 and problem.dilation[1] == 1:
         positions, runs, run_stride = out_width, out_width, stride * length
         length, tap_columns, stride = tap_columns * length, 1, 1
 
@@ -87,12 +90,12 @@ def _convolution(problem: ConvProblem, op: Arithmetic) -> Layout:
         columns=columns,
         taps=tap_rows * tap_columns,
         length=length,
-        row_starts=_grid(
+        row_starts=_loop_offsets(
             (problem.batch, height * line),
             (out_height, problem.stride[0] * line),
             (out_width, stride * pixel),
         ),
-        step_starts=_grid(
+        step_starts=_loop_offsets(
             (tap_rows, problem.dilation[0] * line),
             (tap_columns, problem.dilation[1] * pixel),
             (steps, op.planes),
@@ -109,8 +112,8 @@ def _steps(op: Arithmetic, length: int) -> int:
     return -(-length // op.values)
 
 
-def _grid(*axes: tuple[int, int]) -> Array:
-    """The position of every point, in order, along axes given as (count, stride)."""
+def _loop_offsets(*axes: tuple[int, int]) -> Array:
+    """Returns the offsets that nested loops of (count, stride) visit."""
     points: Array = np.zeros(1, np.int64)
     for count, stride in axes:
         points = np.add.outer(points, np.arange(count, dtype=np.int64) * stride).ravel()

@@ -39,11 +39,14 @@ class Library:
         self.seconds = 0.0  # spent compiling and loading, so far
 
     def kernel(self, kernel: ir.Kernel, *fixed: object) -> Callable[..., Call]:
-        """A function that takes arrays and integers for the kernel's symbols, and gives a call."""
+        """Compiles or loads a kernel.
+
+        The result takes its symbols' arrays and integers, and returns a call.
+        """
         stem = self.folder / f"{kernel.__name__}-{digest(repr(fixed).encode())}"
         if stem not in _loaded:
             start = time.perf_counter()
-            path = _intact(stem) or _compile(stem, ir.build(kernel, fixed, self.cpu.target))
+            path = _find_cached(stem) or _compile(stem, ir.build(kernel, fixed, self.cpu.target))
             _loaded[stem] = tvm.runtime.load_module(str(path))
             self.seconds += time.perf_counter() - start
         return partial(_bind, _loaded[stem]["main"], [symbol.name for symbol in ir.symbols(kernel)])
@@ -54,12 +57,18 @@ def _bind(function: Callable[..., object], names: list[str], **values: Array | i
 
 
 def _argument(value: Array | int) -> object:
-    """A bare pointer, which keeps its array alive. A TVM tensor would have to be aligned and writeable."""
+    """Passes an array as a pointer that keeps it alive.
+
+    A TVM tensor would have to be aligned and writeable.
+    """
     return value if isinstance(value, int) else value.ctypes.data_as(ctypes.c_void_p)
 
 
-def _intact(stem: Path) -> Path | None:
-    """A file's name ends with the digest of its contents, since loading a damaged library can crash."""
+def _find_cached(stem: Path) -> Path | None:
+    """Returns a cached library whose contents match the digest in its name.
+
+    Loading a damaged one can crash.
+    """
     for path in stem.parent.glob(f"{stem.name}-*.so"):
         if os.access(path, os.R_OK) and path.stem.endswith(digest(path.read_bytes())):
             return path

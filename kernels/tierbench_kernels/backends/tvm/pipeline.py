@@ -1,4 +1,4 @@
-"""A problem under a schedule, as a sequence of kernels: pad, encode, pack, multiply."""
+"""Builds the sequence of kernels that runs a problem under a schedule: pad, encode, pack, multiply."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,7 +28,10 @@ class Pipeline:
         self.layout = layout_of(problem, self.op)
 
     def build(self, schedule: Schedule, constants: Constants) -> tuple[Bind, int]:
-        """Compile, and pack the constants. Gives a step's `bind`, and the bytes that its weights take."""
+        """Compiles the kernels and packs the weights.
+
+        Returns a step's `bind`, and the weights' size in bytes.
+        """
         op, layout, vectors, parallel = self.op, self.layout, schedule.tile.vectors, self.pool.threads > 1
         stages = [
             (partial(self.library.kernel(*kernel, parallel), **stage.sizes), stage.scratch_bytes)
@@ -52,7 +55,7 @@ class Pipeline:
         row_borders = np.zeros(layout.rows if op.lacks_zero else 0, np.int64)
         stored = None
         if self.problem.weights is not None:
-            stored, row_borders = self._store(constants, vectors, packing, row_borders)
+            stored, row_borders = self._pack_constants(constants, vectors, packing, row_borders)
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
             check_tensors((*self.problem.inputs, self.problem.output), (*inputs, output))
@@ -61,7 +64,7 @@ class Pipeline:
                 scratch = aligned_empty((scratch_bytes,), np.dtype(np.uint8))
                 calls.append(stage(source=source, target=scratch))
                 source = scratch
-            weights, offsets = stored or self._room_for_weights(vectors)
+            weights, offsets = stored or self._allocate_weights(vectors)
             if stored is None:
                 calls.append(packing(source=inputs[1], target=weights, offsets=offsets))
             calls.append(
@@ -69,7 +72,7 @@ class Pipeline:
                     source=source, weights=weights, offsets=offsets, row_borders=row_borders, target=output
                 )
             )
-            return partial(self.pool.run, partial(_in_turn, calls))
+            return partial(self.pool.run, partial(_call_all, calls))
 
         return bind, sum(array.nbytes for array in stored or ())
 
@@ -85,20 +88,20 @@ class Pipeline:
             columns=layout.columns,
         )
 
-    def _room_for_weights(self, vectors: int) -> tuple[Array, Array]:
-        """For the packed words, and for their columns' offsets."""
+    def _allocate_weights(self, vectors: int) -> tuple[Array, Array]:
+        """Returns empty arrays for the packed words and for their columns' offsets."""
         width, word = vectors * self.op.cpu.lanes, np.dtype(self.op.word)
         shape = (self.layout.groups, -(-self.layout.columns // width) * width)
         return aligned_empty((*shape, self.layout.steps * self.op.planes), word), aligned_empty(shape, word)
 
-    def _store(
+    def _pack_constants(
         self, constants: Constants, vectors: int, packing: Callable[..., Call], row_borders: Array
     ) -> tuple[tuple[Array, Array], Array]:
         problem, layout, values = self.problem, self.layout, checked_weights(self.problem, constants)
         assert values is not None
 
         def packed() -> tuple[Array, Array]:
-            weights, offsets = self._room_for_weights(vectors)
+            weights, offsets = self._allocate_weights(vectors)
             self.pool.run(packing(source=np.ascontiguousarray(values), target=weights, offsets=offsets))
             return weights, offsets
 
@@ -110,6 +113,6 @@ class Pipeline:
         return (weights, offsets), row_borders
 
 
-def _in_turn(calls: Sequence[Call]) -> None:
+def _call_all(calls: Sequence[Call]) -> None:
     for call in calls:
         call()

@@ -1,4 +1,4 @@
-"""A TVM thread pool of any size that leaves the caller alone.
+"""A TVM thread pool of any size that does not change the calling thread's affinity.
 
 TVM gives each calling thread one pool, fixes its size for good, and changes that thread's affinity. So the
 backend makes its parallel calls from a thread of its own.
@@ -18,8 +18,9 @@ from tierbench_kernels.backend import Options
 
 _Result = TypeVar("_Result")
 _ONE_CPU_EACH = -2  # an affinity mode of TVM's
-_SPINS = "4000"  # about a millisecond; by default, idle workers spin on into another backend's samples
-_starting = threading.Lock()
+# About a millisecond; by default, idle workers would keep spinning during another backend's samples.
+_SPIN_COUNT = "4000"
+_start_lock = threading.Lock()
 
 
 class Pool:
@@ -34,17 +35,19 @@ class Pool:
         if self.threads == 1 or getattr(self._thread, "leads", False):
             return call()
         if self._executor is None or self._process != os.getpid():  # threads don't survive a fork
-            self._executor = ThreadPoolExecutor(1, "tierbench-tvm", _lead, (self._options, self._thread))
+            self._executor = ThreadPoolExecutor(
+                1, "tierbench-tvm", _start_workers, (self._options, self._thread)
+            )
             self._process = os.getpid()
         return self._executor.submit(call).result()
 
 
-def _lead(options: Options, thread: threading.local) -> None:
-    """Start the workers of this thread's pool."""
+def _start_workers(options: Options, thread: threading.local) -> None:
+    """Starts the workers of the calling thread's TVM pool."""
     thread.leads = True
     configure = tvm.get_global_func("runtime.config_threadpool")
     cpus = [str(cpu) for cpu in options.cpus or range(options.threads)]
-    with _starting, _environment(TVM_BIND_THREADS="0", TVM_THREAD_POOL_SPIN_COUNT=_SPINS):
+    with _start_lock, _environment(TVM_BIND_THREADS="0", TVM_THREAD_POOL_SPIN_COUNT=_SPIN_COUNT):
         configure(_ONE_CPU_EACH, options.threads, cpus)
         # Once a task has run on every worker, they have all read the environment.
         nothing = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)

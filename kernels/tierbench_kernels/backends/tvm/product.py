@@ -1,4 +1,4 @@
-"""The one loop nest behind GEMM and convolution.
+"""The loop nest that both GEMM and convolution use.
 
 The input of a row's step lies at `row_starts[row] + step_starts[step]`. For a convolution those tables hold
 the windows and the taps within them, so there is no im2col.
@@ -24,7 +24,7 @@ from tierbench_kernels.backends.tvm.ir import (
 )
 from tierbench_kernels.backends.tvm.schedule import Tile
 
-_LINE_WORDS = 16
+_CACHE_LINE_WORDS = 16
 
 
 def product(
@@ -49,7 +49,9 @@ def product(
     row_blocks: Size,
     block_steps: Size,
 ) -> None:
-    """For each block of rows, group and panel, each slice of weights meets every tile of the block.
+    """Emits the loops.
+
+    For each row block, group and panel, each slice of the weights is multiplied by every tile of the block.
 
     Results start from `offsets`. Where `op.lacks_zero`, `row_borders` says which set of them a row takes.
     """
@@ -70,25 +72,27 @@ def product(
             first_step, row = let(piece * block_steps), let((first_tile + nth) * tile.rows)
             count = let(tirx.min(block_steps, steps - first_step))
             start = let((panel * steps + first_step) * step_words)
-            # Rows past the last repeat it.
+            # A tile's rows past the end read the last row again.
             bases = [let(origin + row_start[tirx.min(row + r, rows - 1)]) for r in range(tile.rows)]
-            # The tiles of a block share the fetching of the next slice, one cache line in each step.
-            ahead = let(start + count * (step_words + nth % -(-step_words // _LINE_WORDS) * _LINE_WORDS))
+            # The tiles of a block share the prefetching of the next slice, one cache line in each step.
+            prefetch_start = let(
+                start + count * (step_words + nth % -(-step_words // _CACHE_LINE_WORDS) * _CACHE_LINE_WORDS)
+            )
 
             sums = local(op.vector, tile.rows * tile.vectors)
             for i in range(tile.rows * tile.vectors):
                 sums[i] = op.constant(0)
             with loop(count) as step:
                 if tile.prefetch:
-                    prefetch_to_l2(packed.address(ahead + step * _LINE_WORDS))
-                reach, at = let(step_start[first_step + step]), let(start + step * step_words)
+                    prefetch_to_l2(packed.address(prefetch_start + step * _CACHE_LINE_WORDS))
+                step_offset, at = let(step_start[first_step + step]), let(start + step * step_words)
                 for r, v in pairs(range(tile.rows), range(tile.vectors)):
-                    left = op.inputs(inputs, bases[r] + reach + (v * lanes if op.lanewise else 0))
+                    left = op.inputs(inputs, bases[r] + step_offset + (v * lanes if op.lanewise else 0))
                     right = [packed[at + plane * width + v * lanes, lanes] for plane in range(op.planes)]
                     sums[r * tile.vectors + v] = op.accumulate(sums[r * tile.vectors + v], left, right)
 
             corner = let(group * target_group_stride + row * target_row_stride + column)
-            live = let(tirx.min(rows - row, tile.rows)), let(tirx.min(columns - column, width))
+            valid = let(tirx.min(rows - row, tile.rows)), let(tirx.min(columns - column, width))
 
             def place(r: Expr) -> Expr:
                 return corner + r * target_row_stride
@@ -98,19 +102,21 @@ def product(
 
             with branch(piece == 0) as (first, later):
                 with first:
-                    _store(op, tile, sums, live, (first_values, offset), (output, place))
+                    _store(op, tile, sums, valid, (first_values, offset), (output, place))
                 with later:
-                    _store(op, tile, sums, live, (output, place), (output, place))
+                    _store(op, tile, sums, valid, (output, place), (output, place))
 
 
 _Rows = tuple[Memory, Callable[[Expr], Expr]]  # an array, and where each row of a tile starts in it
 
 
-def _store(op: Arithmetic, tile: Tile, sums: Memory, live: tuple[Expr, Expr], old: _Rows, new: _Rows) -> None:
-    """new = old + sums, in the live rows and columns of a tile."""
+def _store(
+    op: Arithmetic, tile: Tile, sums: Memory, valid: tuple[Expr, Expr], old: _Rows, new: _Rows
+) -> None:
+    """Emits new = old + sums for the rows and columns of a tile that lie within the output."""
     (before, old_start), (after, new_start) = old, new
     lanes, width = op.cpu.lanes, tile.vectors * op.cpu.lanes
-    with branch(tirx.all(live[0] == tile.rows, live[1] == width)) as (whole, ragged):
+    with branch(tirx.all(valid[0] == tile.rows, valid[1] == width)) as (whole, ragged):
         with whole:
             for r in range(tile.rows):
                 read, write = let(old_start(r)), let(new_start(r))
@@ -121,11 +127,11 @@ def _store(op: Arithmetic, tile: Tile, sums: Memory, live: tuple[Expr, Expr], ol
             totals = local(op.word, tile.rows * width)
             for i in range(tile.rows * tile.vectors):
                 totals[i * lanes, lanes] = op.total(sums[i])
-            with loop(live[0]) as r:
+            with loop(valid[0]) as r:
                 read, write = let(old_start(r)), let(new_start(r))
-                with loop(live[1] // 4) as quad:
+                with loop(valid[1] // 4) as quad:
                     c = quad * 4
                     after[write + c, 4] = before[read + c, 4] + totals[r * width + c, 4]
-                with loop(live[1] % 4) as rest:
-                    c = live[1] - 1 - rest
+                with loop(valid[1] % 4) as rest:
+                    c = valid[1] - 1 - rest
                     after[write + c] = before[read + c] + totals[r * width + c]

@@ -1,7 +1,8 @@
-"""MetaSchedule's search, over the choices that a `Schedule` holds.
+"""Searches for the fastest `Schedule` with TVM's MetaSchedule.
 
-MetaSchedule samples them in a trace, which it applies to a plain product of the problem's size. That gives
-its cost model the loop nest to learn from. What is timed is the real kernel under the same choices.
+MetaSchedule samples a schedule's fields in a trace, which it applies to a plain product of the problem's
+size. That gives its cost model a loop nest to learn from. The times come from the real kernel with the same
+fields.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,14 +18,14 @@ from tierbench_kernels.backends.tvm.imports import standing_in
 from tierbench_kernels.backends.tvm.layout import Layout
 from tierbench_kernels.backends.tvm.schedule import MOST_VECTORS, Schedule, Tile, most_rows
 
-_BATCH = 8  # trials between two fits of the cost model
+_TRIALS_PER_BATCH = 8  # trials between two fits of the cost model
 _POPULATION = 64  # candidates that it ranks for each batch
 
 
 def search(
     layout: Layout, op: Arithmetic, trials: int, measure: Callable[[Schedule], float]
 ) -> list[Schedule]:
-    """Up to `trials` schedules, fastest first by `measure`."""
+    """Tries up to `trials` schedules, and returns them fastest first by `measure`."""
     workload, target = _workload(layout, op), tvm.target.Target({**op.cpu.target, "num-cores": 1})
     widths = range(1, min(-(-layout.columns // op.cpu.lanes), MOST_VECTORS) + 1)
     # A context imports every tensor intrinsic that TVM ships, which takes half a minute.
@@ -33,7 +34,7 @@ def search(
             workload,
             target=target,
             space_generator=meta_schedule.space_generator.ScheduleFn(
-                lambda nest: [_design(nest.copy(), layout, op, vectors) for vectors in widths],
+                lambda nest: [_design_space(nest.copy(), layout, op, vectors) for vectors in widths],
                 sch_rules=[],
                 postprocs=[],
                 mutator_probs={},
@@ -44,12 +45,12 @@ def search(
             rand_state=1,
             num_threads=1,
         )
-    model = meta_schedule.cost_model.XGBModel(num_warmup_samples=_BATCH, num_tuning_cores=1)
-    context.pre_tuning(trials, _BATCH, cost_model=model)
+    model = meta_schedule.cost_model.XGBModel(num_warmup_samples=_TRIALS_PER_BATCH, num_tuning_cores=1)
+    context.pre_tuning(trials, _TRIALS_PER_BATCH, cost_model=model)
     seconds: dict[Schedule, float] = {}
     while candidates := context.generate_measure_candidates():
         results = []
-        for schedule in (_chosen(candidate.sch) for candidate in candidates):
+        for schedule in (_schedule_of(candidate.sch) for candidate in candidates):
             seconds[schedule] = measure(schedule)
             results.append(meta_schedule.runner.RunnerResult([seconds[schedule]], None))
         context.notify_runner_results(candidates, results)
@@ -70,8 +71,8 @@ def _workload(layout: Layout, op: Arithmetic) -> Any:
     return te.create_prim_func([left, right, sums])
 
 
-def _design(nest: Any, layout: Layout, op: Arithmetic, vectors: int) -> Any:
-    """The loops of `product`, for tiles of one width."""
+def _design_space(nest: Any, layout: Layout, op: Arithmetic, vectors: int) -> Any:
+    """Schedules the nest like the loops of `product`, with sampled sizes, for tiles of one width."""
 
     def sample(choices: Sequence[int]) -> Any:
         return nest.sample_categorical(list(choices), [1 / len(choices)] * len(choices))
@@ -99,7 +100,7 @@ def _doublings(least: int, extent: int) -> list[int]:
     return [size for size in (least << i for i in range(7)) if size < extent] + [extent]
 
 
-def _chosen(nest: Any) -> Schedule:
-    notes = {name: int(value) for name, value in nest.get(nest.get_sblock("product")).annotations.items()}
-    tile = Tile(notes["rows"], notes["vectors"], bool(notes["prefetch"]))
-    return Schedule(tile, notes["block_tiles"] * tile.rows, notes["block_steps"])
+def _schedule_of(nest: Any) -> Schedule:
+    fields = {name: int(value) for name, value in nest.get(nest.get_sblock("product")).annotations.items()}
+    tile = Tile(fields["rows"], fields["vectors"], bool(fields["prefetch"]))
+    return Schedule(tile, fields["block_tiles"] * tile.rows, fields["block_steps"])

@@ -33,7 +33,7 @@ def pad(
     padded_line_bytes: Size,
     fill: Size,
 ) -> None:
-    """Copy images into a frame of the byte `fill`."""
+    """Copy images into a larger buffer, and fill the padding around them with the byte `fill`."""
     pixels, padded, byte = view(source, "int8"), view(target, "int8"), fill.astype("int32")
     with loop(images * padded_height, parallel) as line:
         y, start = let(line % padded_height - top), let(line * padded_line_bytes)
@@ -97,7 +97,8 @@ def pack(
 ) -> None:
     """Lay weights out as [group][panel][step][plane][column], and their offsets as [group][panel][column].
 
-    A panel is `vectors` wide. Its columns past the last hold whatever came next, and are never stored.
+    A panel is `vectors` wide. Its columns past the matrix's last hold arbitrary values, whose results are
+    never stored.
     """
     weights, words, column_offsets = view(source, op.element), view(target, op.word), view(offsets, op.word)
     lanes, width = op.cpu.lanes, vectors * op.cpu.lanes

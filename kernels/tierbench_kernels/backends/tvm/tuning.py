@@ -1,4 +1,4 @@
-"""Which schedule a problem gets: the winner of a search, kept on disk, or else the hand schedule."""
+"""Chooses a problem's schedule: the winner of a search, which is cached on disk, or else the default."""
 
 import json
 import math
@@ -24,7 +24,7 @@ _SAMPLE_SECONDS = 0.002
 _TRIAL_SAMPLES = 5
 _FINALISTS = 3
 _FINAL_ROUNDS = 20
-_LEAST_GAIN = 1.01  # below this, a win is noise
+_MIN_SPEEDUP = 1.01  # a smaller speedup over the default schedule is noise
 
 
 class Choice(NamedTuple):
@@ -39,7 +39,10 @@ class Tuner:
         self._failed: set[Path] = set()
 
     def choose(self, pipeline: Pipeline) -> Choice:
-        """A problem is searched again only for more trials than it has had."""
+        """Returns the problem's schedule.
+
+        It searches only if asked for more trials than the cached search had.
+        """
         case = repr((pipeline.problem, pipeline.pool.threads))
         path = pipeline.library.folder / f"schedule-{digest(case.encode())}.json"
         hand = hand_schedule(pipeline.layout, pipeline.op)
@@ -59,7 +62,10 @@ class Tuner:
 
 
 def _tune(pipeline: Pipeline, trials: int, incumbents: list[Schedule]) -> Schedule:
-    """The search's best meet the incumbents in shared rounds, since its own timings were taken far apart."""
+    """Searches, and returns the fastest of the search's best schedules and the `incumbents`.
+
+    They are timed again in interleaved rounds, since the search's own timings were taken far apart.
+    """
     from tierbench_kernels.backends.tvm.search import search
 
     problem = pipeline.problem
@@ -81,10 +87,10 @@ def _tune(pipeline: Pipeline, trials: int, incumbents: list[Schedule]) -> Schedu
         return min(sample() for _ in range(_TRIAL_SAMPLES))
 
     found = search(pipeline.layout, pipeline.op, trials, measure)[:_FINALISTS]
-    rivals = {schedule: sampler(schedule) for schedule in (*incumbents, *found)}
-    seconds = np.min([[sample() for sample in rivals.values()] for _ in range(_FINAL_ROUNDS)], axis=0)
-    seconds[0] /= _LEAST_GAIN
-    return list(rivals)[int(seconds.argmin())]
+    finalists = {schedule: sampler(schedule) for schedule in (*incumbents, *found)}
+    seconds = np.min([[sample() for sample in finalists.values()] for _ in range(_FINAL_ROUNDS)], axis=0)
+    seconds[0] /= _MIN_SPEEDUP
+    return list(finalists)[int(seconds.argmin())]
 
 
 def _seconds(call: Call, repeats: int) -> float:
@@ -100,7 +106,10 @@ def _save(path: Path, schedule: Schedule, trials: int) -> None:
 
 
 def _load(path: Path) -> tuple[Schedule, int] | None:
-    """None for a damaged record too: the kernels trust their block sizes."""
+    """Returns a saved schedule and its trials, or None if absent or damaged.
+
+    Kernels trust their block sizes.
+    """
     try:
         record = dict(json.loads(path.read_text()))
     except (OSError, ValueError, TypeError):
