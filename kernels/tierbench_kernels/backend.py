@@ -24,12 +24,13 @@ Tensor: TypeAlias = Any  # opaque: only the backend that made it may look inside
 Call: TypeAlias = Callable[[], object]
 _Packed = TypeVar("_Packed")
 
-# A layout of binary or ternary values at one or two bits each, in row-major order, so that a reshape is free.
+# In the PACKED layout, binary or ternary values take one or two bits each. They are in row-major order, so a
+# reshape is free.
 PACKED = "packed"
-PACKED_CHANNELS = 32  # the last axis is a multiple of this
+PACKED_CHANNELS = 32  # the last axis of a packed tensor must be a multiple of this
 
-# An algorithm of this name multiplies fp32 operands at 10 bits of mantissa. It is never the default. It has
-# its own tolerance and its own compute roof, which is named after it, and it never stands for fp32.
+# The name of the algorithm that multiplies fp32 operands at 10 bits of mantissa. It is never the default. It
+# has its own tolerance and its own compute roof of the same name, and its results never count as fp32's.
 TF32 = "tf32"
 
 ProbeKind: TypeAlias = Literal["compute", "bandwidth", "transfer", "launch"]
@@ -42,7 +43,7 @@ class UnavailableError(RuntimeError):
 @dataclass(frozen=True)
 class Options:
     threads: int = 1
-    cpus: tuple[int, ...] | None = None  # one per thread, to pin them to
+    cpus: tuple[int, ...] | None = None  # the CPU to pin each thread to
     selector: str | None = None  # what follows the colon in `native:avx2` or `cuda:1`
     tune_trials: int = 0  # schedules to try for each problem, on a backend whose capabilities say `tunable`
 
@@ -60,30 +61,36 @@ class Capabilities:
     """What a backend can run, as plain data, so that a plan can be made where the backend is absent."""
 
     precisions: Mapping[str, tuple[str, ...]]  # by problem kind
-    fusions: tuple[str, ...] = ()  # of: scale, bias, residual, clip, quantize, thresholds
-    # By precision, rival ways to run it. Each is measured as its own case; the first is the default.
+    fusions: tuple[str, ...] = ()  # a subset of scale, bias, residual, clip, quantize and thresholds
+    # Each precision's alternative algorithms. Each is measured as its own case; the first is the default.
     algorithms: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     tunable: bool = False
-    always_exact: bool = False  # so a wrong output is a fault, where a library's is only `inexact`
-    operations: tuple[str, ...] = ()  # of its elementwise problems
+    # If set, a wrong output is a fault; otherwise it is only reported as `inexact`.
+    always_exact: bool = False
+    operations: tuple[str, ...] = ()  # the elementwise operations that it supports
     packs: bool = False  # it offers the PACKED layout wherever `reads_packed` and `writes_packed` say
 
     def reads_packed(self, problem: Problem) -> bool:
-        """Of its first input. A pool that reads this layout writes it too, and only then."""
+        """Whether the problem's first input can be PACKED.
+
+        A pool's output is packed exactly when its input is.
+        """
         if isinstance(problem, PoolProblem):
-            suits = problem.operation == "max" and problem.epilogue is None
+            supported = problem.operation == "max" and problem.epilogue is None
         else:
-            suits = problem.weights is not None and getattr(problem, "groups", 1) == 1
-        return self.packs and suits and _packable(problem.inputs[0])
+            supported = problem.weights is not None and getattr(problem, "groups", 1) == 1
+        return self.packs and supported and _packable(problem.inputs[0])
 
     def writes_packed(self, problem: Problem) -> bool:
         if isinstance(problem, PoolProblem):
             return self.reads_packed(problem)
-        compares = problem.epilogue is not None and problem.epilogue.thresholds
-        return self.packs and compares and getattr(problem, "groups", 1) == 1 and _packable(problem.output)
+        has_thresholds = problem.epilogue is not None and problem.epilogue.thresholds
+        return (
+            self.packs and has_thresholds and getattr(problem, "groups", 1) == 1 and _packable(problem.output)
+        )
 
     def lacks(self, problem: Problem) -> str | None:
-        """Why the problem cannot run, or None if it can."""
+        """Returns the reason why the backend cannot run the problem, or None if it can."""
         if problem.precision not in self.precisions.get(problem.kind, ()):
             return f"no {problem.precision} {problem.kind} kernel"
         if isinstance(problem, ElementwiseProblem) and problem.operation not in self.operations:
@@ -113,7 +120,7 @@ class Constants:
     scale: Array | None = None
     bias: Array | None = None
     thresholds: Array | None = None  # int32, (levels, channels)
-    # For an elementwise problem, a step and a zero point per input, which reads as (value - zero) x step.
+    # Each elementwise input's quantization as (scale, zero point): real = (value - zero) x scale.
     grids: tuple[tuple[float, int], ...] = ()
     # float64, (2, channels): the scale and bias before rounding. With them a backend may round an int8 output
     # as exact arithmetic would, where fp32 leaves it too near a tie to tell.
@@ -121,7 +128,7 @@ class Constants:
     _packed: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def packed(self, key: Hashable, pack: Callable[[], _Packed]) -> _Packed:
-        """The result of `pack`, which runs only on the first request for `key`."""
+        """Returns the cached value for `key`, calling `pack` to make it on the first request."""
         if key not in self._packed:
             self._packed[key] = pack()
         packed: _Packed = self._packed[key]
@@ -130,22 +137,22 @@ class Constants:
 
 @dataclass(frozen=True)
 class Step:
-    """A prepared problem. `bind(inputs, output)` gives a call that computes it and may return early."""
+    """A prepared problem. `bind(inputs, output)` returns a call that computes it, perhaps asynchronously."""
 
     bind: Callable[[Sequence[Tensor], Tensor], Call]
     inputs: tuple[Format, ...]
     output: Format
     variant: str  # instruction set and algorithm, such as "avx512 winograd-4x4"
     executed_ops: int  # fewer than the problem's where the algorithm saves multiplications
-    weight_bytes: int  # as really stored
-    activation_bytes: int  # of the inputs that it must read and of the output, as really stored
-    compile_seconds: float = 0.0  # of `prepare`, spent compiling or loading compiled code
-    tune_seconds: float = 0.0  # of `prepare`, spent searching for a schedule
+    weight_bytes: int  # the size in the backend's own storage format
+    activation_bytes: int  # the stored size of the output and of the inputs that it must read
+    compile_seconds: float = 0.0  # the time that `prepare` spent compiling or loading compiled code
+    tune_seconds: float = 0.0  # the time that `prepare` spent searching for a schedule
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A call that does nothing but reach one roof. Where several share a name, the fastest is the roof.
+    """A call that measures one roof. Where several probes share a name, the fastest sets the roof.
 
     kind       name                                   work                   timed by
     compute    a precision, or TF32                   operations             `Backend.time`
@@ -159,34 +166,35 @@ class Probe:
     call: Call
     work: int
     variant: str
-    capacity_bytes: int | None = None  # of a cache level, over all of the backend's threads
-    # Faster units for this precision that the probe cannot reach. A library's higher rate is then a roof.
+    capacity_bytes: int | None = None  # the size of the cache level, summed over the backend's threads
+    # Faster hardware units for this precision that the probe cannot use. If there are any, a higher rate
+    # measured in a library becomes the roof.
     unreached: tuple[str, ...] = ()
-    # Precisions that the same instruction multiplies at the same rate. It is a probe of their roofs too.
+    # Narrower precisions that the same instruction multiplies at the same rate. It sets their roofs too.
     narrower: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Accelerator:
-    """A device beside the CPU. Threads and CPUs do not set its speed."""
+    """A device other than the CPU. Its speed does not depend on the thread count or on CPU pinning."""
 
     name: str
     memory_bytes: int
     free_bytes: int  # when the backend opened
-    cache_bytes: int  # of its last level: a network that fits is warm
+    cache_bytes: int  # the size of its last-level cache; a network that fits in it runs warm
     shares_host_memory: bool = False
-    # Either finds its sensors, however the devices are numbered.
+    # Either of these identifies the device's sensors, however the devices are numbered.
     uuid: str | None = None  # 32 hexadecimal digits, with or without dashes and a prefix such as "GPU-"
     pci_address: str | None = None  # such as "0000:65:00.0"
-    on_rails: bool = False  # the monitors of the board's supply rails cover it
+    on_rails: bool = False  # whether the board's power-rail monitors measure this device
 
 
 @dataclass(frozen=True)
 class Activity:
-    """An engine's counters, since the backend opened. The rest of its time goes on loads and setup."""
+    """An engine's cycle counters since the backend opened. Its other cycles go to loads and setup."""
 
-    busy_cycles: int  # multiplying
-    stalled_cycles: int  # at work, but waiting for a stream
+    busy_cycles: int  # cycles spent multiplying
+    stalled_cycles: int  # cycles of a job spent waiting for a stream
     clock_hertz: float
 
 
@@ -195,13 +203,14 @@ class Backend(ABC):
 
     name: str
     capabilities: Capabilities
-    # Backends on one device share its roofs. An accelerator goes by the spec of the backend that probes it.
+    # Backends on one device share its roofs. An accelerator is named by its probing backend's spec.
     device: str = "cpu"
     accelerator: Accelerator | None = None
     isa: str | None = None  # the instruction set, where the backend chooses one
     # A simulator's `time` is deterministic, and leaves out whatever a call does on the host.
     basis: Literal["measured", "simulated"] = "measured"
-    assumptions: str | None = None  # of a simulation, such as "200 MHz, DRAM at 3.2 GB/s and 250 ns"
+    # What a simulation assumes, such as "200 MHz, DRAM at 3.2 GB/s and 250 ns".
+    assumptions: str | None = None
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -238,36 +247,36 @@ class Backend(ABC):
 
     @abstractmethod
     def upload(self, values: Array, format: Format) -> Tensor:
-        """A tensor with these values. It may share their memory."""
+        """Return a tensor with these values. It may share their memory."""
 
     @abstractmethod
     def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Tensor:
-        """An uninitialised tensor. It may use `host` as its memory, to spare `download` a copy."""
+        """Return an uninitialised tensor. It may use `host` as its memory, to spare `download` a copy."""
 
     @abstractmethod
     def download(self, tensor: Tensor, out: Array) -> None:
         """Wait for the tensor, and put its values in a contiguous host array."""
 
     def view(self, tensor: Tensor, shape: Shape, format: Format) -> Tensor:
-        """The start of a tensor's memory in another shape and format, which needs no more bytes.
+        """Return a view of the start of a tensor's memory, in a shape and format that need no more bytes.
 
-        It is how a network reshapes for free and reuses its buffers. Without it, every reshape is a transfer.
+        Networks use views to reshape for free and reuse buffers. Without them, a reshape is a transfer.
         """
         raise NotImplementedError(f"{self.name}: tensors cannot share memory")
 
     def allocate_pinned(self, nbytes: int) -> Array:
-        """Bytes of host memory that the device can copy to and from by itself. It goes with `bind_copy`."""
+        """Return pinned host memory for `bind_copy`, which the device can read and write directly."""
         raise NotImplementedError(f"{self.name}: there is no pinned memory")
 
     def bind_copy(self, source: Tensor | Array, target: Tensor | Array) -> Call:
-        """A call that copies between a plain tensor and an array within pinned memory, either way.
+        """Return a call that copies between a plain tensor and an array in pinned memory, either way.
 
-        Like a step's call, it allocates nothing, keeps its turn among the others, and may return early.
+        Like a step's call, it allocates nothing, runs in order with other calls, and may be asynchronous.
         """
         raise NotImplementedError(f"{self.name}: there is no pinned memory")
 
     def record(self, calls: Sequence[Call]) -> Call | None:
-        """One call that replays these steps and copies, where that is cheaper. Recording runs nothing."""
+        """Return one call that replays these calls, or None if that is no cheaper. Recording runs nothing."""
         return None
 
     def release(self) -> None:  # noqa: B027 - most backends keep nothing
@@ -277,15 +286,15 @@ class Backend(ABC):
         """Return once all started calls have finished. It raises if a fault has left the device unusable."""
 
     def time(self, calls: Sequence[Call]) -> float:
-        """Seconds that these calls take in a row, by the backend's own clock.
+        """Return the seconds that these calls take in sequence, by the backend's own clock.
 
-        Each runs exactly once, or cold weights would be warm. They start this backend's steps or probes and
-        nothing else: none allocates, transfers, waits or works on the host.
+        Each call must run exactly once, or cold weights would become warm. The calls may only start this
+        backend's steps or probes: they must not allocate, transfer, wait or compute on the host.
         """
         return self.time_on_host(calls)
 
     def time_on_host(self, calls: Sequence[Call]) -> float:
-        """The same by the host's clock, for calls of any kind."""
+        """Return the seconds that calls of any kind take in sequence, by the host's clock."""
         self.wait()
         start = time.perf_counter()
         for call in calls:
@@ -294,32 +303,38 @@ class Backend(ABC):
         return time.perf_counter() - start
 
     def build(self) -> None:  # noqa: B027 - most backends have nothing to build
-        """Make a simulator ready, which may take minutes. Opening must not, as a listing opens them all."""
+        """Build a simulator, which may take minutes.
+
+        Opening must not do this, because listing the backends opens every one.
+        """
 
     def simulating_seconds(self, problem: Problem) -> float:
-        """About how long the host takes to simulate one call, known without simulating it."""
+        """Estimate how long the host takes to simulate one call, without simulating it."""
         return 0.0
 
     def activity(self) -> Activity | None:
-        """Of a device that counts its cycles. Reading it takes none of the device's time."""
+        """Return the device's cycle counters, if it has any. Reading them takes no device time."""
         return None
 
     def evictor(self) -> Call | None:
-        """A call that empties an accelerator's caches. With None, it is the CPU's that are emptied."""
+        """Return a call that empties an accelerator's caches, or None to have the CPU's emptied instead."""
         return None
 
     def probes(self) -> list[Probe]:
-        """Probes of the device's roofs. A library has none, and is held to those of its device."""
+        """Return the probes of the device's roofs.
+
+        A library has none, and is bounded by its device's roofs.
+        """
         return []
 
     def versions(self) -> dict[str, str]:
-        """The libraries and compilers that do the work."""
+        """Return the versions of the libraries and compilers that do the work."""
         return {}
 
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `Backend.prepare`, checked, as a subclass receives them."""
+    """The validated arguments of `Backend.prepare`, as `_prepare` receives them."""
 
     problem: Problem
     constants: Constants

@@ -13,7 +13,8 @@ import numpy as np
 from tierbench_kernels.precision import Array
 
 LARGEST_CODE = 127
-SMALLEST_RANGE = 2.0**-100  # a block of smaller activations takes this as its largest, to avoid overflow
+# The floor on a block's largest magnitude, so that dividing by its scale cannot overflow.
+SMALLEST_RANGE = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,17 @@ class Layout:
     """One block of a format. Its fields have ggml's names, and are in the order of the file."""
 
     dtype: np.dtype[Any]
-    decode: Callable[[Array], Array]  # from blocks to their float32 weights, along a new last axis
-    largest_scales: Mapping[str, float]  # by field, those that keep every weight within about 1 of zero
+    decode: Callable[[Array], Array]  # turns blocks into their float32 weights, along a new last axis
+    # The largest value of each scale field that keeps every weight within about 1 of zero.
+    largest_scales: Mapping[str, float]
     valid_codes: Array | None = None  # the bytes that `qs` may hold, if not all
 
 
 def _bit_fields(codes: Array, bits: int, run: int) -> Array:
-    """Unpacks bytes in which each `run` gives its lowest fields first, then its next, and so on."""
+    """Unpacks fields of `bits` bits.
+
+    Each `run` bytes yield all their lowest fields, then all their next lowest, and so on.
+    """
     runs = codes.reshape(*codes.shape[:-1], -1, 1, run)
     fields = runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & np.uint8(2**bits - 1)
     unpacked: Array = fields.reshape(*codes.shape[:-1], -1).view(np.int8)
@@ -40,7 +45,7 @@ def _scaled(blocks: Array, codes: Array) -> Array:
 
 
 def _decode_q4_k(blocks: Array) -> Array:
-    """Each 32 weights have a scale and a minimum of 6 bits.
+    """Decodes q4_k, in which each group of 32 weights has a 6-bit scale and a 6-bit minimum.
 
     The first four scales, then the first four minima, are the low bits of bytes 0 to 7. The other four of
     each have their high pairs in the rest of those bytes, and their low nibbles in bytes 8 to 11.
@@ -81,28 +86,28 @@ LAYOUTS = {
 
 
 def blocks_of(matrix: Array, precision: str) -> Array:
-    """A view of a matrix as (outputs, blocks of a row), with the fields of the format's layout."""
+    """Views a matrix as a structured array of (outputs, blocks per row), with the format's fields."""
     return np.ascontiguousarray(matrix).view(LAYOUTS[precision].dtype)
 
 
 def dequantize(matrix: Array, precision: str) -> Array:
-    """The float32 weights of a matrix, as (outputs, depth)."""
+    """Returns the float32 weights of a matrix, as (outputs, depth)."""
     return LAYOUTS[precision].decode(blocks_of(matrix, precision)).reshape(len(matrix), -1)
 
 
 def random_matrix(shape: tuple[int, ...], precision: str, rng: np.random.Generator) -> Array:
-    """A matrix whose codes are uniform over their set, and whose scales are uniform and of either sign."""
+    """Returns a matrix with uniform random codes, and uniform random scales of either sign."""
     layout, matrix = LAYOUTS[precision], rng.integers(0, 256, shape, np.uint8)
     blocks = blocks_of(matrix, precision)
     for field, largest in layout.largest_scales.items():
         blocks[field] = largest * (2 * rng.random(blocks.shape, np.float32) - 1)
     if layout.valid_codes is not None:
-        for row in blocks["qs"]:  # indices take eight times the memory of what they select
+        for row in blocks["qs"]:  # by row, because choice's indices take eight times the memory of its result
             row[:] = rng.choice(layout.valid_codes, row.shape)
     return matrix
 
 
 def activation_scales(activations: Array, block: int) -> Array:
-    """Each activation's scale, to whose nearest multiple it rounds: its block's largest magnitude / 127."""
+    """Returns each activation's quantization scale, which is its block's largest magnitude / 127."""
     largest = np.abs(activations.astype(np.float64)).reshape(len(activations), -1, block).max(axis=-1)
     return np.repeat(np.maximum(largest, SMALLEST_RANGE) / LARGEST_CODE, block, axis=-1)

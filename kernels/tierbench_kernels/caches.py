@@ -20,12 +20,13 @@ from tierbench_kernels.code_cache import cache_folder, keep
 
 _SYSFS = Path("/sys")
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-_DRAM_OVER_CACHES = 8  # a cache that resists thrashing keeps an eighth of such a buffer at most
+# The DRAM buffer is this many times the caches, so even a thrash-resistant cache keeps little of it.
+_DRAM_BUFFER_CACHE_MULTIPLE = 8
 LEAST_DRAM_BYTES = 256 << 20  # also stands in for caches of unknown size
 _USUAL_LEVELS = 3
-_PLATEAU = 1.15  # within a level, twice the size is at most this much slower
-_STEP = 1.3  # and the next level is at least this much slower
-_SWEEP = "tierbench_kernels.backends.native.cache_sweep"
+_MAX_SLOWDOWN_IN_LEVEL = 1.15  # when the buffer's size doubles
+_MIN_SLOWDOWN_BETWEEN_LEVELS = 1.3
+_SWEEP_MODULE = "tierbench_kernels.backends.native.cache_sweep"
 _SWEEP_TIMEOUT_SECONDS = 60
 
 
@@ -43,28 +44,30 @@ def allowed_cpus() -> list[int]:
 
 
 def cache_levels(cpus: Sequence[int], sysfs: Path = _SYSFS) -> list[CacheLevel]:
-    """What these CPUs hold between them at each level, nearest first.
+    """Returns each cache level's total capacity over these CPUs, from L1 outwards.
 
-    Unless the system states three levels, those beyond its last are measured. Another `sysfs` describes
-    another machine, which cannot be.
+    If the system reports fewer than three levels, the further ones are found by measuring. Nothing is
+    measured when another `sysfs` is given, because that describes another machine.
     """
     levels = stated_cache_levels(cpus, sysfs)
     if len(levels) >= _USUAL_LEVELS or sysfs != _SYSFS:
         return levels
     stated_bytes = sum(level.capacity_bytes for level in levels)
-    # A boundary near the stated bytes is a stated level, found again.
-    beyond = [held for held in level_boundaries(_read_rates(tuple(cpus))) if held > 1.5 * stated_bytes]
+    # A boundary near the reported capacity is just a reported level, so it is dropped.
+    beyond = [
+        boundary for boundary in level_boundaries(_read_rates(tuple(cpus))) if boundary > 1.5 * stated_bytes
+    ]
     # A last level that other programs share can show as several plateaus.
     del beyond[_USUAL_LEVELS - len(levels) - 1 : -1]
-    for held_bytes in beyond:
+    for cumulative_bytes in beyond:
         number = int(levels[-1].name.removeprefix("L")) + 1 if levels else 1
-        own_bytes = held_bytes - sum(level.capacity_bytes for level in levels)
+        own_bytes = cumulative_bytes - sum(level.capacity_bytes for level in levels)
         levels.append(CacheLevel(f"L{number}", own_bytes, measured=True))
     return levels
 
 
 def stated_cache_levels(cpus: Sequence[int], sysfs: Path = _SYSFS) -> list[CacheLevel]:
-    """Only the levels whose size the system gives."""
+    """Returns only the cache levels whose size the operating system reports."""
     sizes: dict[int, dict[str, int]] = {}
     for cpu in cpus:
         for index in (sysfs / f"devices/system/cpu/cpu{cpu}/cache").glob("index*"):
@@ -84,33 +87,37 @@ def stated_cache_levels(cpus: Sequence[int], sysfs: Path = _SYSFS) -> list[Cache
 
 
 def cache_bytes(cpus: Sequence[int]) -> int:
-    """All that the caches of these CPUs can hold."""
+    """Returns the total capacity of these CPUs' caches."""
     return sum(level.capacity_bytes for level in cache_levels(cpus))
 
 
 def dram_buffer_bytes(cpus: Sequence[int]) -> int:
-    """The size of the buffer that a worker on these CPUs reads to probe DRAM and to empty its caches."""
+    """Returns the size of the buffer that a worker reads to probe DRAM and to empty these CPUs' caches."""
     stated_bytes = sum(level.capacity_bytes for level in stated_cache_levels(cpus))
-    return max(_DRAM_OVER_CACHES * stated_bytes, LEAST_DRAM_BYTES)
+    return max(_DRAM_BUFFER_CACHE_MULTIPLE * stated_bytes, LEAST_DRAM_BYTES)
 
 
 def level_boundaries(rates: Mapping[int, float]) -> list[int]:
-    """What each cache holds together with those before it, from read rates at two sizes an octave.
+    """Returns the cumulative capacity at each cache level, given read rates by buffer size.
 
-    Each plateau of the rates is a level, and the last is main memory. A boundary errs on the large side,
-    which only shortens a bound.
+    There must be two sizes per doubling. Each plateau of the rates is a level, and the last is main memory. A
+    boundary errs on the large side, which only shortens a bound.
     """
     sizes = sorted(rates)
     # A disturbance only slows a read, and no size is truly slower than a larger one.
     best = list(itertools.accumulate((rates[size] for size in reversed(sizes)), max))[::-1]
     plateaus: list[int] = []  # the index at which each begins
     for index in range(len(sizes) - 2):
-        is_flat = best[index] <= _PLATEAU * best[index + 2]
-        if is_flat and (not plateaus or _STEP * best[index] < best[plateaus[-1]]):
+        is_flat = best[index] <= _MAX_SLOWDOWN_IN_LEVEL * best[index + 2]
+        if is_flat and (not plateaus or _MIN_SLOWDOWN_BETWEEN_LEVELS * best[index] < best[plateaus[-1]]):
             plateaus.append(index)
     boundaries = []
     for start, following in itertools.pairwise(plateaus):
-        end = next(index for index in range(start, following + 1) if _STEP * best[index] < best[start])
+        end = next(
+            index
+            for index in range(start, following + 1)
+            if _MIN_SLOWDOWN_BETWEEN_LEVELS * best[index] < best[start]
+        )
         # On a long slope, part of each buffer still came from a cache, or it would have been read slower.
         cached = (sizes[index] * (1 - best[following] / best[index]) for index in range(end, following))
         boundaries.append(round(max([sizes[end], *cached])))
@@ -119,7 +126,10 @@ def level_boundaries(rates: Mapping[int, float]) -> list[int]:
 
 @cache
 def _read_rates(cpus: tuple[int, ...]) -> dict[int, float]:
-    """Measured once after each boot, so that all runs and workers agree. Empty if that cannot be done."""
+    """Returns the measured read rate for each buffer size, or an empty dict if measuring fails.
+
+    The rates are cached on disk until the next boot, so that all runs and workers agree.
+    """
     facts = [platform.node(), platform.release()]
     with suppress(OSError):
         facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
@@ -129,7 +139,7 @@ def _read_rates(cpus: tuple[int, ...]) -> dict[int, float]:
         return _parse_rates(path.read_bytes())
     try:
         output = subprocess.run(
-            [sys.executable, "-m", _SWEEP, *map(str, cpus)],
+            [sys.executable, "-m", _SWEEP_MODULE, *map(str, cpus)],
             cwd=folder,  # -m imports from the working folder too
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             capture_output=True,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def cache_folder(backend: str, facts: Iterable[str], sources: Iterable[Path]) -> Path:
-    """A folder that exists, and that only this backend, with these facts and sources, will be given.
+    """Creates and returns a cache folder that is unique to this backend, these facts and these sources.
 
     `facts` must name the CPU, its features and the compiler's version, so that hosts can share a home folder.
     It lies under TIERBENCH_CACHE, or else the user's cache folder. Where that cannot be written, it lasts
@@ -35,7 +35,7 @@ def cache_folder(backend: str, facts: Iterable[str], sources: Iterable[Path]) ->
 
 
 def keep(path: Path, contents: bytes) -> None:
-    """Write a file whole or not at all. A full disk only means that the next process makes it again."""
+    """Writes a file atomically. Errors such as a full disk are ignored, as the next process can remake it."""
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     with suppress(OSError):
         try:

@@ -14,7 +14,7 @@ from tierbench_kernels.precision import Array, precision_named
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, Shape
 from tierbench_kernels.registry import open_backend
 
-_SHAPES_KEPT = 32
+_MAX_CACHED_STEPS = 32
 
 
 class _Layer(ABC):
@@ -22,13 +22,13 @@ class _Layer(ABC):
 
     def __init__(self, weights: npt.ArrayLike, precision: str, backend: str, threads: int) -> None:
         self._types = precision_named(precision)
-        values, self._weight_shape = self._checked(weights)
+        values, self._weight_shape = self._checked_weights(weights)
         self._constants = Constants(values.copy())
         self._backend = open_backend(backend, threads)
         self._steps: dict[Shape, tuple[Shape, Step]] = {}
 
-    def _checked(self, weights: npt.ArrayLike) -> tuple[Array, Shape]:
-        """The weights as a kernel takes them, and the sizes of `_weight_axes`."""
+    def _checked_weights(self, weights: npt.ArrayLike) -> tuple[Array, Shape]:
+        """Returns the weights converted for a kernel, and their size along each of `_weight_axes`."""
         values = self._types.weights.convert(weights, "weights")
         if values.ndim != len(self._weight_axes) or values.size == 0:
             axes = ", ".join(self._weight_axes)
@@ -37,14 +37,14 @@ class _Layer(ABC):
 
     @abstractmethod
     def _problem(self, shape: Shape) -> Problem:
-        """The work for an input of this shape, or ValueError."""
+        """Returns the problem for an input of this shape. Raises ValueError if the shape does not fit."""
 
     def _step(self, shape: Shape) -> tuple[Shape, Step]:
         prepared = self._steps.get(shape)
         if prepared is None:
             problem = self._problem(shape)
             prepared = problem.output.shape, self._backend.prepare(problem, self._constants)
-            if len(self._steps) >= _SHAPES_KEPT:
+            if len(self._steps) >= _MAX_CACHED_STEPS:
                 self._steps.clear()
             self._steps[shape] = prepared
         return prepared
@@ -87,9 +87,9 @@ class Gemm(_Layer):
             raise NotImplementedError(f'{self._backend.name}: no {precision} gemm kernel; use backend="cuda"')
         self._step((1, self._weight_shape[0]))
 
-    def _checked(self, weights: npt.ArrayLike) -> tuple[Array, Shape]:
+    def _checked_weights(self, weights: npt.ArrayLike) -> tuple[Array, Shape]:
         if not self._types.activation_block:
-            return super()._checked(weights)
+            return super()._checked_weights(weights)
         values, name, block = np.asarray(weights), self._types.name, self._types.depth_multiple
         if values.dtype != np.uint8 or values.ndim != 2 or values.size == 0:
             raise ValueError(
@@ -135,7 +135,7 @@ class Conv2d(_Layer):
         super().__init__(weights, precision, backend, threads)
         rows, columns, group_channels, filters = self._weight_shape
         (groups,) = _integers("groups", groups, 1)
-        self._fixed: dict[str, Any] = {
+        self._conv_fields: dict[str, Any] = {
             "kernel": (rows, columns),
             "stride": _integers("stride", stride, 2),
             "padding": _integers("padding", padding, 4),
@@ -145,19 +145,21 @@ class Conv2d(_Layer):
             "groups": groups,
             "precision": precision,
         }
-        # An image that just fits shows up bad arguments now, rather than at the first call.
-        height, width = (max(k * d, 1) for k, d in zip((rows, columns), self._fixed["dilation"], strict=True))
-        self._step((1, height, width, self._fixed["channels"]))
+        # Preparing a step for a small image raises on bad arguments now, rather than at the first call.
+        height, width = (
+            max(k * d, 1) for k, d in zip((rows, columns), self._conv_fields["dilation"], strict=True)
+        )
+        self._step((1, height, width, self._conv_fields["channels"]))
 
     def _problem(self, shape: Shape) -> Problem:
-        channels = self._fixed["channels"]
+        channels = self._conv_fields["channels"]
         if len(shape) != 4 or shape[3] != channels:
             raise ValueError(f"x must be (N, H, W, {channels}) to match weights and groups, not {shape}")
-        return ConvProblem(batch=shape[0], height=shape[1], width=shape[2], **self._fixed)
+        return ConvProblem(batch=shape[0], height=shape[1], width=shape[2], **self._conv_fields)
 
 
 def _integers(name: str, value: Any, count: int) -> tuple[int, ...]:
-    """`count` integers, from that many or from fewer repeated."""
+    """Returns `count` integers, repeating those in `value` if it has fewer."""
     try:
         given = tuple(map(operator.index, value if np.ndim(value) else [value]))
     except TypeError:

@@ -1,8 +1,8 @@
 """The number formats: the element types that tensors hold, and how a product stores and multiplies them.
 
-`FORMATS` is the one table. A row is enough for a format to be counted and bounded. `PRECISIONS` are the rows
-that some backend's kernels implement, `NETWORK_PRECISIONS` are those in which whole networks run and are
-calibrated, and `ARITHMETICS` are those for which a device can have a peak.
+`FORMATS` is the only table of formats, and a row is enough for a format to be counted and bounded.
+`PRECISIONS` are the rows that some backend's kernels implement, `NETWORK_PRECISIONS` are those in which whole
+networks run and are calibrated, and `ARITHMETICS` are those for which a device can have a peak rate.
 """
 
 import importlib
@@ -21,7 +21,7 @@ _LARGEST_FP8 = 448
 
 @dataclass(frozen=True)
 class Element:
-    """One type of value: `bits` when stored densely, `dtype` when held in a host array."""
+    """An element type. It takes `bits` when stored densely, and has `dtype` in a host array."""
 
     name: str
     bits: int
@@ -39,7 +39,7 @@ class Element:
         return -(-count * self.bits // 8)
 
     def holds(self, values: Array) -> bool:
-        """Whether every value, of whatever dtype, is a member of this type's set."""
+        """Whether this type can represent every one of the values, whatever their dtype."""
         if self.limits is None or values.size == 0:
             return True
         if values.dtype == self.dtype and self.bits == 8 * self.dtype.itemsize:
@@ -51,7 +51,10 @@ class Element:
         return in_range and (self.name != "binary" or int(np.count_nonzero(values)) == values.size)
 
     def convert(self, values: npt.ArrayLike, role: str) -> Array:
-        """A contiguous host array of this type. Floats are rounded; integers never are."""
+        """Returns the values as a contiguous host array of this type.
+
+        A float type rounds them. An integer type raises ValueError unless it holds them exactly.
+        """
         array = np.asarray(values)
         if array.dtype.kind not in "biuf" and not array.dtype.name.startswith(("bfloat", "float")):
             raise ValueError(f"{role} must be real numbers, not {array.dtype}")
@@ -87,7 +90,7 @@ ELEMENTS = {
         Element("binary", 1, "int8", (-1, 1), within=("ternary",)),
     )
 }
-BYTE = Element("uint8", 8, "uint8", (0, 255))  # of weights that come as blocks
+BYTE = Element("uint8", 8, "uint8", (0, 255))  # the element type of weights that are given as raw GGUF blocks
 
 
 @cache
@@ -98,7 +101,7 @@ def element_holds(wide: str, narrow: str) -> bool:
 
 
 def widest(*elements: str) -> str:
-    """The narrowest element type that holds all of these. Integers of over 8 bits go as fp32."""
+    """Returns the narrowest element type that holds all of these. Integers of over 8 bits give fp32."""
     holding = (
         name
         for name in reversed(ELEMENTS)
@@ -114,7 +117,7 @@ class Scales:
     element: Element
     block: int | None  # consecutive weights of one output that share a scale; None for all of them
     extra_bits: float = 0  # of a block's zero point, minimum or further scales
-    outputs: int = 1  # that a block spans
+    outputs: int = 1  # the number of outputs that one block spans
 
     def matrix_bits(self, depth: int, outputs: int) -> float:
         blocks = math.ceil(depth / (self.block or depth)) * math.ceil(outputs / self.outputs)
@@ -130,11 +133,12 @@ class Precision:
     activations: Element
     result: Element
     scales: Scales | None = None
-    packed_bits: float | None = None  # of a weight, if it is stored in fewer than its element has
-    has_kernels: bool = False  # for products, on some backend
-    runs_networks: bool = False  # whole, on our executor; every processor has kernels and a roof for it
-    # Set for GGUF's formats, whose weights come as the blocks of blocks.py. Their activations come as floats,
-    # and a product quantizes them itself, with a scale for each so many.
+    packed_bits: float | None = None  # the stored bits per weight, if fewer than its element has
+    has_kernels: bool = False  # whether some backend has a GEMM or convolution for it
+    # Whether our executor runs whole networks in it; every processor then has kernels and a roof for it.
+    runs_networks: bool = False
+    # Set only for GGUF's formats, whose weights are the blocks of blocks.py. Their kernels take float
+    # activations and quantize them, and this many activations share a scale.
     activation_block: int | None = None
 
     @property
@@ -151,7 +155,7 @@ class Precision:
 
     @property
     def depth_multiple(self) -> int:
-        """What the length of a row of weights must be a multiple of."""
+        """The number that the length of a row of weights must be a multiple of."""
         return self.scales.block or 1 if self.activation_block and self.scales else 1
 
     @property
@@ -166,7 +170,7 @@ class Precision:
 
     @property
     def arithmetic(self) -> str:
-        """The one of `ARITHMETICS` in which it multiplies."""
+        """The member of `ARITHMETICS` in which this format's operands are multiplied."""
         return _narrowest(self.activations.name, self.weights.name, ARITHMETICS)
 
     def matrix_bytes(self, depth: int, outputs: int) -> int:
@@ -175,17 +179,19 @@ class Precision:
         return math.ceil((depth * outputs * self.weight_bits + scale_bits) / 8)
 
     def with_activations(self, element: str) -> "Precision":
-        """The same stored weights, multiplied by activations of another type."""
+        """Returns a format with the same stored weights, multiplied by activations of another type."""
         activations = ELEMENTS[element]
-        return replace(self, activations=activations, result=_sums(activations))
+        return replace(self, activations=activations, result=_accumulator_type(activations))
 
 
-def _sums(activations: Element) -> Element:
+def _accumulator_type(activations: Element) -> Element:
     return ELEMENTS["int32" if activations.limits else "fp32"]
 
 
 def _format(name: str, weights: str, activations: str, **rest: Any) -> Precision:
-    return Precision(name, ELEMENTS[weights], ELEMENTS[activations], _sums(ELEMENTS[activations]), **rest)
+    return Precision(
+        name, ELEMENTS[weights], ELEMENTS[activations], _accumulator_type(ELEMENTS[activations]), **rest
+    )
 
 
 def _scales(element: str, block: int | None, extra_bits: float = 0, outputs: int = 1) -> Scales:
@@ -198,7 +204,7 @@ def _gguf(name: str, weights: str, block: int, activation_block: int, extra_bits
     return Precision(name, *types, scales, activation_block=activation_block, has_kernels=True)
 
 
-# A row gives a name, the weights' element and the activations'.
+# Each row gives the format's name, the weights' element type and the activations' element type.
 FORMATS = {
     row.name: row
     for row in (
@@ -223,7 +229,7 @@ FORMATS = {
         _format("mxfp8", "fp8", "fp8", scales=_scales("e8m0", 32)),
         _format("mxfp4-fp4", "fp4", "fp4", scales=_scales("e8m0", 32)),
         _format("nvfp4", "fp4", "fp4", scales=_scales("fp8", 16)),
-        # GGUF's block formats, with the weights of a block and the activations that share a scale.
+        # GGUF's block formats. The numbers are the weights per block and the activations per scale.
         _gguf("q8_0", "int8", 32, 32),
         _gguf("q4_0", "int4", 32, 32),
         _gguf("q4_k", "int4", 256, 256, extra_bits=16 + 8 * 2 * 6),
@@ -234,7 +240,8 @@ PRECISIONS = {name: row for name, row in FORMATS.items() if row.has_kernels}
 NETWORK_PRECISIONS = {name: row for name, row in FORMATS.items() if row.runs_networks}
 BLOCK_PRECISIONS = tuple(name for name, row in PRECISIONS.items() if row.activation_block)
 ARITHMETICS = tuple(name for name, row in FORMATS.items() if row.scales is None)
-# The element types that networks multiply. Each of the integers holds the ones before it.
+# FLOATS and QUANTIZED are the element types that networks multiply. Each type in QUANTIZED can represent all
+# the values of the types before it.
 FLOATS = tuple(name for name, row in NETWORK_PRECISIONS.items() if row.weights.limits is None)
 QUANTIZED = tuple(
     name
@@ -244,35 +251,39 @@ QUANTIZED = tuple(
 SMALL_FLOATS = tuple(
     name for name in ARITHMETICS if name not in FLOATS and FORMATS[name].weights.limits is None
 )
-# Those that a layer of a network can have. Its activations of 2 to 4 bits go as int8, as in the kernels.
+# The precisions that a network's layer can have. Integer activations of 2 to 4 bits are treated as int8, as
+# they are in the kernels.
 LAYER_PRECISIONS = tuple(name for name in ARITHMETICS if name in NETWORK_PRECISIONS or name in SMALL_FLOATS)
 
 
 def precision_named(name: str) -> Precision:
-    """One of those that kernels implement."""
+    """Returns the precision of this name. Raises ValueError unless some kernel implements it."""
     if name not in PRECISIONS:
         raise ValueError(f"unknown precision {name!r}; choose from {', '.join(PRECISIONS)}")
     return PRECISIONS[name]
 
 
 def precision_for(activations: str, weights: str) -> str:
-    """The narrowest precision for a layer with these operands."""
+    """Returns the narrowest precision for a layer with these operands."""
     return _narrowest(activations, weights, LAYER_PRECISIONS)
 
 
 def arithmetics_holding(name: str) -> tuple[str, ...]:
-    """Those that can multiply a format's operands exactly, narrowest first; none for an unknown name."""
+    """Returns the `ARITHMETICS` that can multiply a format's operands exactly, narrowest first.
+
+    The result is empty for an unknown format.
+    """
     row = FORMATS.get(name)
-    return _holding(row.activations.name, row.weights.name, ARITHMETICS) if row else ()
+    return _formats_holding(row.activations.name, row.weights.name, ARITHMETICS) if row else ()
 
 
 def narrower_arithmetics(name: str) -> tuple[str, ...]:
-    """The other precisions of layers whose operands this one can multiply exactly."""
+    """Returns the other layer precisions whose operands this one can multiply exactly."""
     return tuple(each for each in LAYER_PRECISIONS if each != name and name in arithmetics_holding(each))
 
 
 @cache
-def _holding(activations: str, weights: str, names: tuple[str, ...]) -> tuple[str, ...]:
+def _formats_holding(activations: str, weights: str, names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(
         name
         for name in reversed(names)
@@ -282,4 +293,4 @@ def _holding(activations: str, weights: str, names: tuple[str, ...]) -> tuple[st
 
 
 def _narrowest(activations: str, weights: str, names: tuple[str, ...]) -> str:
-    return next(iter(_holding(activations, weights, names)), "fp32")
+    return next(iter(_formats_holding(activations, weights, names)), "fp32")

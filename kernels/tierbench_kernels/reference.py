@@ -16,11 +16,11 @@ from tierbench_kernels.weightless import values_of
 # Recorded with every result: zeros or sparse data would run faster than a real network's.
 DISTRIBUTION = "dense uniform: floats in [-1, 1), integers over their whole set"
 _ROUNDOFF = 2.0**-24
-# A language model's matrices are taken in parts, whose temporaries stay in the caches.
-_DRAWN_AT_ONCE = 2**14
-_COLUMNS_AT_ONCE = 256
-_BLOCK_ROWS_AT_ONCE = 64
-_NEAR_TIE = 2.0**-14  # of a code, which is eight of fp32's roundings at 127
+# Large matrices, such as a language model's, are processed in chunks so that temporaries stay in cache.
+_RANDOM_CHUNK_VALUES = 2**14
+_CHUNK_COLUMNS = 256
+_CHUNK_BLOCK_ROWS = 64
+_TIE_TOLERANCE = 2.0**-14  # in quantization steps; it equals eight fp32 roundoffs at 127
 
 
 def random_values(operand: Operand, rng: np.random.Generator) -> Array:
@@ -28,7 +28,7 @@ def random_values(operand: Operand, rng: np.random.Generator) -> Array:
     values: Array
     if element.limits is None:
         values = aligned_empty(operand.shape, element.dtype)
-        for part in np.array_split(values.reshape(-1), 1 + operand.size // _DRAWN_AT_ONCE):
+        for part in np.array_split(values.reshape(-1), 1 + operand.size // _RANDOM_CHUNK_VALUES):
             part[:] = 2 * rng.random(part.size, np.float32) - 1
         return values
     if element.name == "binary":
@@ -39,7 +39,7 @@ def random_values(operand: Operand, rng: np.random.Generator) -> Array:
 
 
 def random_operands(problem: Problem, seed: int) -> tuple[list[Array], Constants]:
-    """The inputs and constants of a problem, the same for every backend."""
+    """Returns seeded random inputs and constants for a problem, which are the same for every backend."""
     rng = np.random.default_rng(seed)
     inputs = [random_values(operand, rng) for operand in problem.inputs]
     weights = None
@@ -70,7 +70,7 @@ def padded(problem: ConvProblem, images: Array) -> Array:
 
 
 def taps(problem: ConvProblem, padded_images: Array) -> Iterator[tuple[int, int, Array]]:
-    """For each kernel position, the input pixels that it meets, one per output pixel."""
+    """Yields (y, x, pixels) for each kernel position, with the input pixel that each output reads there."""
     rows, columns = problem.out_size
     for y, x in np.ndindex(problem.kernel):
         shifted = padded_images[:, y * problem.dilation[0] :, x * problem.dilation[1] :]
@@ -89,20 +89,20 @@ def _convolve(problem: ConvProblem, images: Array, weights: Array) -> Array:
 
 @dataclass(frozen=True)
 class Answer:
-    """The least and greatest right value of each output. They are equal wherever the result is exact."""
+    """The lowest and highest acceptable value of each output. They are equal where the result is exact."""
 
     low: Array
     high: Array
 
     def stored_as(self, element: str) -> "Answer":
-        """For a step whose output format has this element. Rounding keeps the order, so this stays tight."""
+        """Returns the bounds rounded to a step's output type. Rounding is monotonic, so they stay tight."""
         if element not in ("fp16", "bf16") or self.low.dtype != np.float32:
             return self
         narrow = ELEMENTS[element].dtype
         return Answer(*(each.astype(narrow).astype(np.float32) for each in (self.low, self.high)))
 
     def mismatch(self, actual: Array) -> str | None:
-        """What is wrong with an output, or None."""
+        """Returns a description of what is wrong with an output, or None if it is within the bounds."""
         wrong = ~((actual >= self.low) & (actual <= self.high))
         if not wrong.any():
             return None
@@ -114,7 +114,9 @@ class Answer:
 def answer(
     problem: Problem, inputs: Sequence[Array], constants: Constants, algorithm: str | None = None
 ) -> Answer:
-    """Computed in float64, which is exact for every integer sum that fits int32.
+    """Returns the bounds on a correct output.
+
+    They are computed in float64, which is exact for every integer sum that fits int32.
 
     A float sum of depth K may be off by (64 + sqrt K) x 2^-24 x max|input| x sum|its weights|. That admits
     any order of summation and Winograd's transforms, and refuses a library that quietly drops to bf16.
@@ -160,6 +162,7 @@ def answer(
 def _sums(
     problem: Problem, inputs: Sequence[Array], constants: Constants, algorithm: str | None
 ) -> tuple[Array, Array | float]:
+    """Returns a product's sums, and the error allowed in each, in units of fp32's roundoff."""
     left = inputs[0].astype(np.float64)
     right = inputs[1] if constants.weights is None else constants.weights
     if isinstance(problem, ConvProblem):
@@ -169,8 +172,8 @@ def _sums(
     if problem.types.result.limits is not None:
         return sums, 0.0
     largest = np.abs(left).max()
-    reach = _by_columns(lambda part: np.abs(part, out=part).sum(axis=-2, keepdims=True), right)
-    roundoffs = (64 + math.sqrt(problem.depth)) * largest * reach
+    weight_l1_norms = _by_columns(lambda part: np.abs(part, out=part).sum(axis=-2, keepdims=True), right)
+    roundoffs = (64 + math.sqrt(problem.depth)) * largest * weight_l1_norms
     if algorithm != TF32 and problem.precision != "fp8":
         return sums, roundoffs
     spread = largest * _by_columns(lambda part: np.linalg.norm(part, axis=-2, keepdims=True), right)
@@ -184,24 +187,26 @@ def _block_sums(problem: Problem, activations: Array, constants: Constants) -> t
     assert problem.weights and problem.types.activation_block and constants.weights is not None
     scales = blocks.activation_scales(activations, problem.types.activation_block)
     ratios = activations / scales
-    lowest, highest = np.rint(ratios - _NEAR_TIE), np.rint(ratios + _NEAR_TIE)
+    lowest, highest = np.rint(ratios - _TIE_TOLERANCE), np.rint(ratios + _TIE_TOLERANCE)
     left = scales * (lowest + highest) / 2
-    doubts = (64 + math.sqrt(problem.depth)) * blocks.LARGEST_CODE + (highest - lowest) / 2 / _ROUNDOFF
-    doubts *= scales
+    input_roundoffs = (64 + math.sqrt(problem.depth)) * blocks.LARGEST_CODE + (
+        highest - lowest
+    ) / 2 / _ROUNDOFF
+    input_roundoffs *= scales
     matrix = constants.weights.reshape(problem.weights.shape)
     sums, roundoffs = np.empty(problem.output.shape), np.empty(problem.output.shape)
-    for start in range(0, len(matrix), _BLOCK_ROWS_AT_ONCE):
-        part = slice(start, start + _BLOCK_ROWS_AT_ONCE)
+    for start in range(0, len(matrix), _CHUNK_BLOCK_ROWS):
+        part = slice(start, start + _CHUNK_BLOCK_ROWS)
         right = blocks.dequantize(matrix[part], problem.precision).astype(np.float64).T
         sums[:, part] = left @ right
-        roundoffs[:, part] = doubts @ np.abs(right, out=right)
+        roundoffs[:, part] = input_roundoffs @ np.abs(right, out=right)
     return sums, roundoffs
 
 
 def _by_columns(function: Callable[[Array], Array], matrix: Array) -> Array:
-    """The function gets a float64 copy of a few columns at a time."""
-    starts = range(0, matrix.shape[-1], _COLUMNS_AT_ONCE)
-    parts = (matrix[..., start : start + _COLUMNS_AT_ONCE].astype(np.float64) for start in starts)
+    """Applies `function` to float64 copies of a few columns at a time, and joins the results."""
+    starts = range(0, matrix.shape[-1], _CHUNK_COLUMNS)
+    parts = (matrix[..., start : start + _CHUNK_COLUMNS].astype(np.float64) for start in starts)
     return np.concatenate(list(map(function, parts)), axis=-1)
 
 

@@ -31,9 +31,9 @@ def backend_names() -> list[str]:
 
 
 def lacks_hardware(name: str) -> bool:
-    """True only where that is sure without opening the backend."""
-    tells = any(Path(folder, name, "attached.py").exists() for folder in backends.__path__)
-    return tells and not importlib.import_module(f"{backends.__name__}.{name}.attached").attached()
+    """Whether the backend's hardware is known to be absent, without opening the backend."""
+    has_check = any(Path(folder, name, "attached.py").exists() for folder in backends.__path__)
+    return has_check and not importlib.import_module(f"{backends.__name__}.{name}.attached").attached()
 
 
 def checked_options(threads: int, cpus: Sequence[int] | None, selector: str, tune_trials: int = 0) -> Options:

@@ -1,4 +1,4 @@
-"""Text and TOML as people save them. Every file that tierbench reads as text is decoded here."""
+"""Decodes text and parses TOML, whatever editor saved them. All of tierbench's text input comes here."""
 
 import re
 import sys
@@ -17,7 +17,8 @@ _ENCODINGS = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
     *("cp874", "cp932", "cp949", "gb18030", "big5hkscs"),
 )
-# Code pages share their bytes. Below this, chardet's guess would garble two short files in five.
+# Windows code pages use the same bytes for different letters. Below this confidence, chardet's guess would
+# garble two short files in five.
 _LEAST_CONFIDENCE = 0.05
 
 
@@ -46,7 +47,7 @@ def decode(content: bytes) -> str:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Bad text is a ValueError."""
+    """Parses TOML. Raises ValueError if it is invalid or nested too deeply."""
     text = re.sub(r"(?m)^```\w*$", "", text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a page
     for number, line in enumerate(text.split("\n"), 1):
         # tomllib's time and memory grow with the square of a dotted key's length.
@@ -68,8 +69,8 @@ def parse_toml(text: str) -> dict[str, Any]:
 def check_depth(document: object) -> None:
     level = [document]
     for _ in range(MAX_DEPTH + 1):
-        nests = [each for each in level if isinstance(each, dict | list)]
-        if not nests:
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
             return
-        level = [part for each in nests for part in (each.values() if isinstance(each, dict) else each)]
+        level = [part for each in containers for part in (each.values() if isinstance(each, dict) else each)]
     raise ValueError(TOO_DEEP)

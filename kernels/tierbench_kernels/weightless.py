@@ -31,7 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 
 
 def values_of(problem: Problem, inputs: Sequence[Array], constants: Constants) -> tuple[Array, Array | float]:
-    """The values, and how far each may be off, in units of fp32's roundoff."""
+    """Returns the exact output values, and the error allowed in each, in units of fp32's roundoff."""
     x = inputs[0].astype(np.float64)
     if isinstance(problem, ConversionProblem):
         return x, np.abs(x) if problem.source == "int32" else 0.0
@@ -58,12 +58,12 @@ def values_of(problem: Problem, inputs: Sequence[Array], constants: Constants) -
 def _pool(problem: PoolProblem, images: Array) -> tuple[Array, Array | float]:
     top, left, bottom, right = problem.padding
     (y_stride, x_stride), (y_dilation, x_dilation) = problem.stride, problem.dilation
-    reach = ((problem.kernel[0] - 1) * y_dilation + 1, (problem.kernel[1] - 1) * x_dilation + 1)
+    window_extent = ((problem.kernel[0] - 1) * y_dilation + 1, (problem.kernel[1] - 1) * x_dilation + 1)
 
     def windows(values: Array, fill: float) -> Array:
         padded = np.pad(values, ((0, 0), (top, bottom), (left, right), (0, 0)), constant_values=fill)
-        every = sliding_window_view(padded, reach, axis=(1, 2))  # type: ignore[call-overload,unused-ignore]
-        return np.asarray(every[:, ::y_stride, ::x_stride, :, ::y_dilation, ::x_dilation])
+        all_windows = sliding_window_view(padded, window_extent, axis=(1, 2))  # type: ignore[call-overload,unused-ignore]
+        return np.asarray(all_windows[:, ::y_stride, ::x_stride, :, ::y_dilation, ::x_dilation])
 
     if problem.operation == "max":
         return windows(images, -np.inf).max(axis=(4, 5)), 0.0
@@ -72,10 +72,10 @@ def _pool(problem: PoolProblem, images: Array) -> tuple[Array, Array | float]:
 
 
 def _softmax(x: Array) -> tuple[Array, Array]:
-    lowered = x - x.max(axis=-1, keepdims=True)
-    values = np.exp(lowered)
+    shifted = x - x.max(axis=-1, keepdims=True)
+    values = np.exp(shifted)
     values /= values.sum(axis=-1, keepdims=True)
-    return values, (32 + np.minimum(-lowered, 100)) * values + 1e-30  # what underflows may be flushed to zero
+    return values, (32 + np.minimum(-shifted, 100)) * values + 1e-30  # what underflows may be flushed to zero
 
 
 def _lrn(problem: NormProblem, x: Array) -> tuple[Array, Array]:

@@ -41,7 +41,7 @@ __all__ = [
     "problem_from_dict",
 ]
 
-_KINDS: dict[str, type[Problem]] = {
+_CLASSES_BY_KIND: dict[str, type[Problem]] = {
     cls.kind: cls
     for cls in (
         *(GemmProblem, ConvProblem, PoolProblem, ElementwiseProblem),
@@ -51,12 +51,12 @@ _KINDS: dict[str, type[Problem]] = {
 
 
 def problem_from_dict(data: dict[str, Any]) -> Problem:
-    """The inverse of `Problem.to_dict`, after a trip through JSON too."""
-    fields = {name: _frozen(value) for name, value in data.items()}
+    """Rebuilds a problem from `Problem.to_dict`, even after JSON has turned its tuples into lists."""
+    fields = {name: _lists_to_tuples(value) for name, value in data.items()}
     if fields.get("epilogue") is not None:
         fields["epilogue"] = Epilogue(**fields["epilogue"])
-    return _KINDS[fields.pop("kind")](**fields)
+    return _CLASSES_BY_KIND[fields.pop("kind")](**fields)
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _lists_to_tuples(value: Any) -> Any:
+    return tuple(map(_lists_to_tuples, value)) if isinstance(value, list) else value

@@ -10,7 +10,8 @@ from tierbench_kernels.precision import ARITHMETICS, ELEMENTS, FORMATS, Element,
 
 Shape: TypeAlias = tuple[int, ...]
 
-MAX_WINDOW_STEP = 1 << 20  # for a stride, dilation or padding
+MAX_WINDOW_STEP = 1 << 20  # the largest stride, dilation or padding
+# The number of thresholds per channel for each output type. It is also the bits of a packed value.
 THRESHOLD_LEVELS = {"binary": 1, "ternary": 2}
 
 
@@ -29,7 +30,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Epilogue:
-    """clip(sums x scale + bias + residual, low, high) in fp32, stored as `output`.
+    """Computes clip(sums x scale + bias + residual, low, high) in fp32, and stores it as `output`.
 
     Scale and bias hold one value per output channel. The residual is one more fp32 input, shaped like the
     output. int8 and ternary outputs round half to even and saturate; binary is 1 from zero up, else -1.
@@ -54,7 +55,7 @@ class Epilogue:
 
     @property
     def features(self) -> frozenset[str]:
-        """What a backend must be able to fuse, in the words of `Capabilities.fusions`."""
+        """The fusions that a backend needs for this epilogue, named as in `Capabilities.fusions`."""
         used = {
             "scale": self.scale,
             "bias": self.bias,
@@ -68,7 +69,7 @@ class Epilogue:
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """What every kind of work can say about itself."""
+    """The base class of all problems. It gives their operands, operation counts and sizes in bytes."""
 
     kind: ClassVar[str]
     precision: str = "fp32"
@@ -122,7 +123,7 @@ class Problem:
 
     @property
     def activation_bytes(self) -> int:
-        """Inputs and output, each stored densely."""
+        """The size of the inputs and the output, each stored densely."""
         return sum(operand.dense_bytes for operand in (*self.inputs, self.output))
 
     def to_dict(self) -> dict[str, Any]:
@@ -172,8 +173,10 @@ class WindowProblem(Problem):
     @cached_property
     def out_size(self) -> tuple[int, int]:
         def along(axis: int, size: int) -> int:
-            reach = (self.kernel[axis] - 1) * self.dilation[axis] + 1
-            return (size + self.padding[axis] + self.padding[axis + 2] - reach) // self.stride[axis] + 1
+            window_extent = (self.kernel[axis] - 1) * self.dilation[axis] + 1
+            return (size + self.padding[axis] + self.padding[axis + 2] - window_extent) // self.stride[
+                axis
+            ] + 1
 
         return along(0, self.height), along(1, self.width)
 

@@ -9,9 +9,11 @@ from tierbench_kernels.problem.base import Operand, Problem, Shape, WindowProble
 
 @dataclass(frozen=True, kw_only=True)
 class PoolProblem(WindowProblem):
-    """A maximum ignores padding. So does an average, unless it `counts_padding` as zeros.
+    """Max or average pooling.
 
-    An average of integers is no integer, and needs an epilogue to say how it is stored.
+    Padding is ignored, except that an average with `counts_padding` counts it as zeros.
+
+    An average of integers is fractional, so it needs an epilogue to say how it is stored.
     """
 
     kind: ClassVar[str] = "pool"
@@ -27,7 +29,7 @@ class PoolProblem(WindowProblem):
 
 @dataclass(frozen=True, kw_only=True)
 class ElementwiseProblem(Problem):
-    """`operation` in fp32, over inputs that broadcast to `shape`. Integers need an epilogue to be stored.
+    """Applies `operation` in fp32 to inputs that broadcast to `shape`. Integer results need an epilogue.
 
     Inputs are of the precision's activation type, unless `input_elements` gives each its own.
     """
@@ -52,7 +54,7 @@ class ElementwiseProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class ConversionProblem(Problem):
-    """The same values as another element type, or in the other layout that the step's formats name.
+    """Converts values to another element type, or between the layouts that the step's formats name.
 
     With an epilogue, whose output is then the `target`, it quantizes, dequantizes, normalises or clips.
     """
@@ -119,7 +121,10 @@ class TransposeProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class ConcatProblem(Problem):
-    """Matrices of `rows` side by side. Any other axis is joined by folding the later ones into the widths."""
+    """Joins matrices of `rows` rows side by side.
+
+    To join tensors along any axis, fold that axis and the later ones into `widths`.
+    """
 
     kind: ClassVar[str] = "concat"
     rows: int

@@ -10,7 +10,7 @@ from tierbench_kernels.problem.base import Operand, Problem, WindowProblem
 
 @dataclass(frozen=True, kw_only=True)
 class GemmProblem(Problem):
-    """(m, k) by (k, n), `batch` times over, each time with its own two operands.
+    """Multiplies (m, k) by (k, n), `batch` times, each time with its own two operands.
 
     The batch axis leads every shape, and is absent when it is 1. A right operand that is not `constant`,
     as in attention, is a second input and has the precision's weight type.
@@ -62,7 +62,10 @@ class GemmProblem(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvProblem(WindowProblem):
-    """Weights are (H, W, channels / groups, filters). Padding holds `pad_value`, such as a zero point."""
+    """A 2D convolution with weights of (H, W, channels / groups, filters).
+
+    The padding is filled with `pad_value`, such as a zero point.
+    """
 
     kind: ClassVar[str] = "conv"
     filters: int
@@ -97,7 +100,10 @@ class ConvProblem(WindowProblem):
 
 
 def as_convolution(problem: Problem) -> ConvProblem:
-    """One matrix of a GEMM is a 1x1 convolution of an image that is one pixel wide."""
+    """Returns the problem as a convolution.
+
+    One matrix of a GEMM becomes a 1x1 convolution of an image that is one pixel wide.
+    """
     if isinstance(problem, ConvProblem):
         return problem
     assert isinstance(problem, GemmProblem)

@@ -1,4 +1,4 @@
-"""Runs one problem through the backend protocol, and holds it to the reference."""
+"""Runs one problem through the backend protocol, and compares its output with the reference."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,8 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Problem
 from tierbench_kernels.reference import answer, random_operands
 
-Formats = tuple[Sequence[Format] | None, Format | None]  # of the inputs and the output; None for any
+# The inputs' formats and the output's; None lets the backend choose.
+Formats = tuple[Sequence[Format] | None, Format | None]
 
 
 def run(

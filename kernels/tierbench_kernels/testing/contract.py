@@ -46,20 +46,23 @@ def _has(kind: str) -> _Condition:
     return lambda offered, precision: precision in offered.precisions.get(kind, ())
 
 
-def _fuses(offered: Capabilities, precision: str) -> bool:
+def _has_every_fusion(offered: Capabilities, precision: str) -> bool:
     return _EVERY_FUSION.features <= set(offered.fusions)
 
 
-def _compares(offered: Capabilities, precision: str) -> bool:
+def _has_thresholds(offered: Capabilities, precision: str) -> bool:
     return "thresholds" in offered.fusions and PRECISIONS[precision].result.limits is not None
 
 
-def _in_blocks(offered: Capabilities, precision: str) -> bool:
+def _is_block_format(offered: Capabilities, precision: str) -> bool:
     return precision in BLOCK_PRECISIONS
 
 
 class Contract:
-    """Subclass it under a name that starts with `Test`, and set `backends`."""
+    """The contract tests.
+
+    To run them, subclass this under a name that starts with `Test`, and set `backends`.
+    """
 
     backends: ClassVar[Sequence[str]]
 
@@ -67,11 +70,14 @@ class Contract:
         return _open(spec, threads)
 
     def examples(self, spec: str) -> int:
-        """Generated problems per test. A backend that compiles for each shape may want fewer."""
+        """Returns how many problems each test generates.
+
+        A backend that compiles each shape may want fewer.
+        """
         return 40
 
     def may_decline(self, spec: str, problem: Problem) -> bool:
-        """Whether NotImplementedError is a documented answer to this problem. What runs must be right."""
+        """Whether the backend may raise NotImplementedError for this problem. If it runs, it is checked."""
         return False
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -115,7 +121,7 @@ class Contract:
     def test_ragged_convolution(self, case: Case) -> None:
         self._check_many(case, convs(case.precision))
 
-    @_where(_fuses)
+    @_where(_has_every_fusion)
     def test_fused_epilogue(self, case: Case) -> None:
         offered = self.open(case.spec, 1).capabilities
         problems: st.SearchStrategy[Problem] = gemms(case.precision, epilogues)
@@ -150,12 +156,12 @@ class Contract:
     def test_concatenation(self, case: Case) -> None:
         self._check_many(case, concats(case.precision))
 
-    @_where(_compares)
+    @_where(_has_thresholds)
     def test_thresholds(self, case: Case) -> None:
         problems = gemms(case.precision).filter(lambda problem: problem.constant) | convs(case.precision)
         self._check_many(case, st.builds(dataclasses.replace, problems, epilogue=thresholds))
 
-    @_where(lambda offered, precision: offered.packs and _compares(offered, precision))
+    @_where(lambda offered, precision: offered.packs and _has_thresholds(offered, precision))
     @pytest.mark.parametrize("threads", [1, 3])
     def test_packed_activations(self, case: Case, threads: int) -> None:
         backend = self.open(case.spec, threads)
@@ -222,7 +228,7 @@ class Contract:
         result = run(self.open(case.spec, 1), GemmProblem(m=9, n=5, k=21), [x], weights)
         assert np.isnan(result).sum(axis=1).tolist() == [0, 0, 0, 0, 5, 0, 0, 0, 0]
 
-    @_where(_in_blocks)
+    @_where(_is_block_format)
     def test_each_block_of_activations_has_its_own_scale(self, case: Case) -> None:
         problem = gemm(case.precision, 7, 19, 1024)
         (x,), constants = random_operands(problem, seed=2)
@@ -231,7 +237,7 @@ class Contract:
         x[4, 256:512], x[5, 700] = 0, -1000
         check(self.open(case.spec, 1), problem, ([x], constants))
 
-    @_where(_in_blocks)
+    @_where(_is_block_format)
     @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
     @pytest.mark.parametrize("scale", [65504, -(2.0**-24)])
     def test_extreme_blocks_never_saturate(self, case: Case, byte: int, scale: float) -> None:
@@ -243,7 +249,7 @@ class Contract:
         x = np.repeat(np.array([[1], [-1]], np.float32), problem.k, axis=1)
         check(self.open(case.spec, 1), problem, ([x], Constants(weights)))
 
-    @_where(_in_blocks)
+    @_where(_is_block_format)
     def test_quantizing_hides_no_nan_or_infinity(self, case: Case) -> None:
         problem = gemm(case.precision, 5, 9, 512)
         (x,), constants = random_operands(problem, seed=3)

@@ -20,8 +20,8 @@ _channels = st.sampled_from([*EDGES, 260, 1030])
 _shapes = st.builds(lambda outer, last: (*outer, last), st.lists(st.integers(1, 7), max_size=3), _channels)
 
 
-def _stored(precision: str) -> st.SearchStrategy[Epilogue | None]:
-    """Arithmetic on integers needs an epilogue."""
+def _valid_epilogues(precision: str) -> st.SearchStrategy[Epilogue | None]:
+    """Generates epilogues, and also None for fp32. Arithmetic on integers always needs an epilogue."""
     return st.none() | epilogues if precision == "fp32" else epilogues
 
 
@@ -44,7 +44,7 @@ def pools(draw: st.DrawFn, precision: str) -> PoolProblem:
         dilation=dilation,
         padding=(top, left, bottom, right),
         precision=precision,
-        epilogue=draw(st.none() | epilogues if maximum else _stored(precision)),
+        epilogue=draw(st.none() | epilogues if maximum else _valid_epilogues(precision)),
     )
 
 
@@ -62,7 +62,7 @@ def elementwise(draw: st.DrawFn, precision: str, operations: Sequence[str]) -> E
         input_shapes=tuple(draw(broadcast) for _ in elements),
         input_elements=tuple(elements),
         precision=precision,
-        epilogue=draw(_stored(precision)),
+        epilogue=draw(_valid_epilogues(precision)),
     )
 
 
@@ -88,7 +88,7 @@ def norms(precision: str) -> st.SearchStrategy[NormProblem]:
         beta=st.sampled_from([0.75, 0.5]),
         offset=st.sampled_from([1.0, 2.0]),
         precision=st.just(precision),
-        epilogue=_stored(precision),
+        epilogue=_valid_epilogues(precision),
     )
 
 

@@ -1,4 +1,4 @@
-"""Problems with ragged sizes, as hypothesis strategies."""
+"""Hypothesis strategies for GEMMs and convolutions whose sizes do not fill whole tiles."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tierbench_kernels.precision import PRECISIONS
 from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem, PoolProblem, Problem
 
-# Below, at and above every tile, vector, step and panel size of every instruction set.
+# These sizes lie below, at and above every tile, vector, step and panel size of every instruction set.
 EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 31, 32, 33, 47, 48, 63, 64, 65, 127, 128, 129]
 
 
@@ -52,7 +52,10 @@ def gemms(
 def convs(
     draw: st.DrawFn, precision: str, epilogue: st.SearchStrategy[Epilogue] | None = None
 ) -> ConvProblem:
-    """A third each: dense 3x3 as Winograd takes it, narrow groups, and anything at all."""
+    """Generates convolutions.
+
+    A third are dense 3x3 ones that suit Winograd, a third have narrow groups, and a third are arbitrary.
+    """
     family = draw(st.sampled_from(["3x3", "narrow", "any"]))
 
     def pair(*choices: int) -> tuple[int, int]:
@@ -90,7 +93,7 @@ def convs(
 
 
 def gemm(precision: str, m: int, n: int, k: int, **more: Any) -> GemmProblem:
-    """One GEMM, with K rounded up to whole blocks in a format that has them."""
+    """Returns a GEMM problem, with K rounded up to whole blocks in a format that has them."""
     return GemmProblem(m=m, n=n, k=k + -k % PRECISIONS[precision].depth_multiple, precision=precision, **more)
 
 
@@ -102,7 +105,7 @@ def conv(
     kernel: int | tuple[int, int] = 3,
     **more: Any,
 ) -> ConvProblem:
-    """One convolution, in few words."""
+    """Returns a convolution problem. An int for `size` or `kernel` means a square."""
     height, width = size if isinstance(size, tuple) else (size, size)
     taps = kernel if isinstance(kernel, tuple) else (kernel, kernel)
     return ConvProblem(
@@ -117,7 +120,7 @@ def conv(
 
 
 def packable(precision: str) -> list[Problem]:
-    """Layers whose channels fill whole words, with every kind of border and tile."""
+    """Returns problems whose channels fill whole packed words, covering every kind of border and tile."""
     found: list[Problem] = []
     for epilogue in (Epilogue(thresholds=True, output="binary"), Epilogue(thresholds=True, output="ternary")):
         for m, n, k in [(1, 544, 96), (7, 32, 32), (200, 96, 4128), (5, 33, 64)]:
