@@ -100,7 +100,7 @@ def element_holds(wide: str, narrow: str) -> bool:
     return wide == narrow or any(element_holds(wide, each) for each in wider)
 
 
-def widest(*elements: str) -> str:
+def common_element(*elements: str) -> str:
     """Returns the narrowest element type that holds all of these. Integers of over 8 bits give fp32."""
     holding = (
         name

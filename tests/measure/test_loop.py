@@ -86,7 +86,7 @@ def test_a_failed_task_is_not_visited_again():
     pool = FakePool(1, doomed=TASKS[0])
     log = run(pool, 80)
     assert pool.visited.count(TASKS[0]) == 1
-    assert log.live(TASKS) == TASKS[1:]
+    assert log.without_errors(TASKS) == TASKS[1:]
 
 
 @pytest.mark.parametrize(("others_seconds", "visits"), [(0.01, 7), (1.0, 20)])

@@ -118,8 +118,8 @@ def test_a_simulator_enters_only_when_named(diary):
     host = read_host()
     with WorkerPool() as pool:
         backends, one = OpenBackends(pool, host, Meter()), [cpu_set(host, 1)]
-        assert (backends.enter([SIMULATOR], one, named=False), backends) == ([], {})
-        assert backends.enter([SIMULATOR], one) == list(backends.values()) != []
+        assert (backends.open_all([SIMULATOR], one, named=False), backends) == ([], {})
+        assert backends.open_all([SIMULATOR], one) == list(backends.values()) != []
     assert diary("build") == []
 
 

@@ -10,7 +10,7 @@ from tierbench.plan.steps import ideal_footprint_bytes
 from tierbench.results.catalogue import catalogue, find_device
 from tierbench.results.datasheets import Datasheet, Fact
 from tierbench.roofline.datasheet import DatasheetDevice, Totals
-from tierbench.roofline.device import with_fit
+from tierbench.roofline.device import with_memory_fit
 
 NVIDIA_INT8_TOPS = {"a100": 624, "h100": 1978.9, "4090": 660.6, "l4": 242.5, "orin-nano": 33.5}
 
@@ -140,7 +140,7 @@ def test_it_says_what_it_assumed_or_why_it_cannot_run():
     assert "binary, which runs as int2" in binary
     assert "or wider" in first_layer
     small = DatasheetDevice("toy", device(memory=1e6, bandwidth=None))
-    tight = with_fit(small.predict(graph("mlp")), ideal_footprint_bytes(graph("mlp")), small)
+    tight = with_memory_fit(small.predict(graph("mlp")), ideal_footprint_bytes(graph("mlp")), small)
     assert ["compute alone" in tight.warnings[0], "needs 40.1" in tight.warnings[1]] == [True, True]
 
 

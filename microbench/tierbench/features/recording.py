@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tierbench.errors import InputError, Message, UnsavedError
-from tierbench.features.saving import JSON, check_apart, check_format, selected_files
+from tierbench.features.saving import JSON, check_format, check_not_an_input, selected_files
 from tierbench.features.settings import OnProgress
 from tierbench.measure.cases import Cases, list_cases, now, open_cases
 from tierbench.measure.log import Log, ResumeError
@@ -51,7 +51,7 @@ class ResultsWriter:
         files = [each.spec.model for each in models if os.path.isfile(each.spec.model)]  # noqa: PTH113
         files += [name for each in data for name in (each.data, each.labels) if name]
         for path in self.paths:  # workers read the inputs during the run, so no output may replace one
-            check_apart(path, [request.meter, *files, *selected_files(request.backends)])
+            check_not_an_input(path, [request.meter, *files, *selected_files(request.backends)])
         if self.paths:
             check_format(self.paths[0], JSON)
         try:

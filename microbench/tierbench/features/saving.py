@@ -30,7 +30,7 @@ def open_output(
     """Checks and opens the output. `suffixes` lists the formats that the command writes; by default, any."""
     if output is None:
         return None
-    check_apart(output, sources)
+    check_not_an_input(output, sources)
     check_format(output, suffixes)
     return Output(output)
 
@@ -43,7 +43,7 @@ def check_format(output: PathLike, suffixes: Collection[str]) -> None:
         raise InputError(f"{output}: this command writes no {suffix}; give -o a name that ends in {choices}")
 
 
-def check_apart(output: PathLike, sources: Iterable[object] = (), flag: str = "-o") -> None:
+def check_not_an_input(output: PathLike, sources: Iterable[object] = (), flag: str = "-o") -> None:
     """Refuses to overwrite a file that the command has read, or one of the `sources` that it will read."""
     named = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
     named += [os.fspath(config_path(path)) for path in named]

@@ -122,13 +122,13 @@ class OpenBackend:
         return not self.error and not self.facts.capabilities.precisions
 
     @property
-    def is_vendor_stack(self) -> bool:
+    def is_gpu_library(self) -> bool:
         """Whether it runs networks on a card in PyTorch or ONNX Runtime, and not on our executor."""
         return self.facts.accelerator is not None and self.facts.name in CARD_RUNTIMES
 
     @property
     def is_library(self) -> bool:
-        return self.is_vendor_stack or self.facts.name in runtime_names()
+        return self.is_gpu_library or self.facts.name in runtime_names()
 
     @property
     def is_simulated(self) -> bool:
@@ -193,7 +193,7 @@ class OpenBackends(dict[Target, OpenBackend]):
     def entries(self) -> list[BackendEntry]:
         return list({target.spec: backend.entry() for target, backend in self.items()}.values())
 
-    def enter(
+    def open_all(
         self, specs: Sequence[str], cpu_sets: Sequence[CpuSet], named: bool = True
     ) -> list[OpenBackend]:
         """Opens each spec on each set of CPUs, and returns the backends. `all` means every backend.
@@ -211,7 +211,7 @@ class OpenBackends(dict[Target, OpenBackend]):
             if backend.is_simulated and target not in self._explicitly_named:
                 del entered[target]
                 self.pop(target, None)
-                self.pool.dismiss(target)
+                self.pool.kill_worker(target)
         self.update(entered)
         return list(entered.values())
 
@@ -226,7 +226,7 @@ class OpenBackends(dict[Target, OpenBackend]):
             raise InputError(f"{'TIERBENCH_ISA' if forced else f'--backend {spec}'}: {backend.error.reason}")
         self.warnings += backend.facts.warnings
         if same := next((other for other in self.values() if other.key == backend.key), None):
-            self.pool.dismiss(backend.target)
+            self.pool.kill_worker(backend.target)
         backend = same or self._with_sensors(backend)
         self[backend.target] = self._by_spec[spec, cpu_set] = backend
         return backend

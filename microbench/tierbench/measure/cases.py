@@ -21,7 +21,7 @@ from tierbench.host.topology import cpu_list_text
 from tierbench.measure.backends import OpenBackend, OpenBackends, can_pin, chosen_host, cpu_set
 from tierbench.measure.jobs import JobError, KernelJob, NetworkJob, Target, Task
 from tierbench.measure.models import Model, binding_flags
-from tierbench.measure.request import Progress, Request, Subject, has_kernel
+from tierbench.measure.request import ProblemToTime, Progress, Request, has_kernel
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.models.pytorch import BACKEND
 from tierbench.plan import Plan, PlanStep, make_plan
@@ -113,13 +113,13 @@ class Run:
 
         If any model is a PyTorch module, `torch` on the CPU means PyTorch's eager mode, and not our executor.
         """
-        on_cpu = self.backend.facts.name == BACKEND and not self.backend.is_vendor_stack
+        on_cpu = self.backend.facts.name == BACKEND and not self.backend.is_gpu_library
         return on_cpu and any(each.spec.module for each in self.request.runs)
 
     @property
     def may_sum_in_fp16(self) -> bool:
         """Whether it may accumulate in fp16. TensorRT does; other runtimes and our probes use fp32."""
-        return self.backend.is_vendor_stack and self.backend.facts.isa == "tensorrt"
+        return self.backend.is_gpu_library and self.backend.facts.isa == "tensorrt"
 
     @property
     def is_extra(self) -> bool:
@@ -133,7 +133,7 @@ class Run:
             return self.backend.error
         if self.is_eager and (self.model.retyped or not self.model.spec.module):
             return JobError("unsupported", "PyTorch runs only a torch.nn.Module, in its own precision")
-        on_card = self.backend.facts.name == BACKEND and self.backend.is_vendor_stack
+        on_card = self.backend.facts.name == BACKEND and self.backend.is_gpu_library
         if on_card and self.model.precision not in FLOATS:
             return JobError("unsupported", f"PyTorch has no {self.model.precision} kernels for a card")
         if self.job.streams > 1 and self.backend.facts.accelerator:
@@ -278,7 +278,7 @@ class Cases:
         overheads = map(overhead_task, self.kernels)
         return list(dict.fromkeys([*self.runs, *self.kernels, *overheads, *self.probes]))
 
-    def named(self, names: Iterable[str]) -> list[Task]:
+    def tasks_by_name(self, names: Iterable[str]) -> list[Task]:
         by_name = {task.name: task for task in (*self.runs, *self.kernels, *self.probes)}
         return [by_name[name] for name in names]
 
@@ -288,7 +288,7 @@ class Cases:
             self.progress(Progress(phase, index / len(items)))
             yield item
 
-    def add_kernel(self, subject: Subject, backend: OpenBackend, cache: Cache) -> list[Task]:
+    def add_kernel(self, subject: ProblemToTime, backend: OpenBackend, cache: Cache) -> list[Task]:
         """Adds a case for each of the backend's algorithms, and returns their tasks."""
         offered = backend.facts.capabilities.algorithms.get(subject.problem.precision, ())
         wanted = self.request.algorithms
@@ -313,7 +313,7 @@ class Cases:
             for work in step.work:
                 if with_kernels and has_kernel(work.problem):
                     bare = dataclasses.replace(work.problem, epilogue=None)
-                    subject = Subject(step.name, bare, model.graph.batch)
+                    subject = ProblemToTime(step.name, bare, model.graph.batch)
                     yield KernelTerm(self.add_kernel(subject, backend, cache), 1 if reused else work.calls)
                     if reused and work.calls > 1:
                         yield KernelTerm(self.add_kernel(subject, backend, "warm"), work.calls - 1)
@@ -341,16 +341,18 @@ def list_cases(cases: Cases) -> None:
     request, backends = cases.request, cases.backends
     cpu_sets = [cpu_set(backends.host, count) for count in request.threads or ["all"]]
     if request.gemm_only:  # the main backends are listed first
-        backends.enter(request.backends, cpu_sets)
-    gemm_only = [each for each in backends.enter(request.gemm_only, cpu_sets, named=False) if not each.error]
+        backends.open_all(request.backends, cpu_sets)
+    gemm_only = [
+        each for each in backends.open_all(request.gemm_only, cpu_sets, named=False) if not each.error
+    ]
     # An accelerator's own backend and its vendor's runtimes run the networks too, though listed as GEMM-only.
     on_accelerators = [each for each in gemm_only if each.facts.accelerator]
     also_run_networks = [
-        each for each in on_accelerators if each.is_vendor_stack or backends.prober(each) is each
+        each for each in on_accelerators if each.is_gpu_library or backends.prober(each) is each
     ]
-    gemm_only = [each for each in gemm_only if not (each.is_vendor_stack and each.is_runtime_only)]
+    gemm_only = [each for each in gemm_only if not (each.is_gpu_library and each.is_runtime_only)]
     specs = [*request.backends, *(each.target.spec for each in also_run_networks)]
-    main = backends.enter(specs, cpu_sets) if request.models or request.subjects else []
+    main = backends.open_all(specs, cpu_sets) if request.models or request.subjects else []
     _add_runs(cases, specs)
     if request.tune_trials and not any(each.error or each.facts.capabilities.tunable for each in main):
         raise InputError(f"--tune: {', '.join(specs)} cannot be tuned; add --backend tvm")
@@ -413,9 +415,9 @@ def _add_runs(cases: Cases, specs: Sequence[str]) -> None:
         profiled = any(model.spec == other.spec for other in request.models)
         for count, streams in itertools.product(request.threads or ["all"], request.streams or [1]):
             threads = max(1, host.threads // streams) if count == "all" else int(count)  # of each stream
-            for backend in cases.backends.enter(specs, [cpu_set(host, threads * streams)]):
+            for backend in cases.backends.open_all(specs, [cpu_set(host, threads * streams)]):
                 run = plan_run(model, backend, request, streams, profiled)
-                if not (run.is_extra and (run.is_eager or backend.is_vendor_stack)):
+                if not (run.is_extra and (run.is_eager or backend.is_gpu_library)):
                     runs.setdefault(run.key(3, model.graph.digest), run)
     cases.runs = {run.task: run for run in runs.values()}
 
@@ -438,7 +440,7 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
         streams=streams,
         profiled=profiled and streams == 1,
         has_reference=backend.is_library or not model.retyped,
-        compile_seconds=_TUNING_SECONDS * backend.is_vendor_stack,
+        compile_seconds=_TUNING_SECONDS * backend.is_gpu_library,
         identity=f"{graph.name} {graph.digest} {model.retyped} {streams}",
     )
     plan = make_plan(graph, backend.facts.capabilities)
@@ -457,7 +459,7 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
 def _provider(model: Model, backend: OpenBackend, request: Request) -> str | None:
     if backend.facts.name != providers.BACKEND:
         return None
-    if not backend.is_vendor_stack:
+    if not backend.is_gpu_library:
         return request.provider
     in_fp16 = not model.retyped and deployed_floats(model.graph, None) == "fp16"
     return providers.card_provider(backend.target.spec.partition(":")[2], request.provider, in_fp16)
@@ -465,7 +467,7 @@ def _provider(model: Model, backend: OpenBackend, request: Request) -> str | Non
 
 def _vendor_float_type(model: Model, backend: OpenBackend, request: Request) -> str | None:
     """Returns the float type that a vendor's GPU runtime is asked to use, or None for the model's own."""
-    if not backend.is_vendor_stack:
+    if not backend.is_gpu_library:
         return None
     if provider := _provider(model, backend, request):
         return providers.choose_provider(provider).floats(model.graph, model.retyped)

@@ -159,7 +159,7 @@ class Log:
         for task in tasks:
             self.outcomes.setdefault(task.name, Outcome())
 
-    def live(self, tasks: Iterable[Task]) -> list[Task]:
+    def without_errors(self, tasks: Iterable[Task]) -> list[Task]:
         """Returns the tasks that have not failed or been skipped."""
         return [task for task in tasks if self[task].error is None]
 

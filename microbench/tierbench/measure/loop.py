@@ -56,12 +56,12 @@ class Loop:
         probes that have not failed, while they are still loaded. A resumed group keeps its saved budget, and
         gets at least one more round.
         """
-        tasks, probes = self.cases.named(group.cases), self.cases.named(group.probes)
+        tasks, probes = self.cases.tasks_by_name(group.cases), self.cases.tasks_by_name(group.probes)
         self._tune(tasks)
         self._load(tasks, label)
-        live = self.log.live(tasks)
+        live = self.log.without_errors(tasks)
         kernels = [task for task in live if isinstance(task.job, KernelJob)]
-        wanted = live + self.log.live(probes) if self.cases.request.roofs_only else live
+        wanted = live + self.log.without_errors(probes) if self.cases.request.roofs_only else live
         if wanted:
             overheads = [task for task in dict.fromkeys(map(overhead_task, kernels)) if task not in live]
             self._load(overheads, label)
@@ -69,9 +69,9 @@ class Loop:
                 group.budget_seconds = budget_seconds
             for _ in self._rounds(group, live + overheads + probes, label, slowed):
                 self.save()
-                if not self.log.live(wanted):
+                if not self.log.without_errors(wanted):
                     break
-            after_rounds(self.log.live(kernels), self.log.live(probes))
+            after_rounds(self.log.without_errors(kernels), self.log.without_errors(probes))
         self._check(live, label)
         group.finished = True
 
@@ -88,7 +88,7 @@ class Loop:
         trials, tuned = self.cases.request.tune_trials, dict[Task, Tuned]()
         untuned = [
             (task, task.job)
-            for task in self.log.live(tasks)
+            for task in self.log.without_errors(tasks)
             if trials and isinstance(task.job, KernelJob) and not self.log[task].tuned
             if self.cases.backends[task.target].facts.capabilities.tunable
         ]
@@ -98,7 +98,7 @@ class Loop:
                 outcome.tuned = tuned[warm] = tuned.get(warm) or self._pool.tune(task, trials)
 
     def _load(self, tasks: Sequence[Task], label: str) -> None:
-        for task in self.cases.reporting(f"preparing{label}", self.log.live(tasks)):
+        for task in self.cases.reporting(f"preparing{label}", self.log.without_errors(tasks)):
             self._load_one(task)
 
     def _load_one(self, task: Task) -> None:
@@ -133,7 +133,7 @@ class Loop:
             slowed_tasks = set(slowed())
             due = [
                 t
-                for t in self.log.live(tasks)
+                for t in self.log.without_errors(tasks)
                 if t in slowed_tasks or self.log[t].lacks_samples(group.rounds)
             ]
             if not due or self.clock() >= ended + limit_seconds:
@@ -158,7 +158,7 @@ class Loop:
 
     def _tasks_due(self, tasks: list[Task], rounds: int) -> list[Task]:
         """Returns the tasks to visit in this round. A very slow kernel is visited only every few rounds."""
-        tasks = self.log.live(tasks)
+        tasks = self.log.without_errors(tasks)
         costs = {task: self.log[task].visit_seconds for task in tasks if isinstance(task.job, KernelJob)}
         if rounds < _VISITS_BEFORE_SKIPPING or not costs:
             return tasks
@@ -186,7 +186,7 @@ class Loop:
 
     def _check(self, tasks: Sequence[Task], label: str) -> None:
         """Checks each output again, and frees its memory."""
-        for task in self.cases.reporting(f"checking{label}", self.log.live(tasks)):
+        for task in self.cases.reporting(f"checking{label}", self.log.without_errors(tasks)):
             with self.log.attempting(task) as outcome:
                 outcome.add_check(self._pool.check(task), "timing")
                 outcome.checked_after_timing = True

@@ -234,7 +234,7 @@ def _save_quantized(quantized: Path, path: Path) -> None:
 
 
 def _scoring(model: Model, data: DataSpec, dataset: "Dataset") -> Scoring:
-    from tierbench.models.datasets.images import CHOOSE
+    from tierbench.models.datasets.images import PREPROCESS_ADVICE
 
     dataset.check(feeds(model.spec), model.graph.outputs[0].shape)
     # The shipped models take pixel / 255, and the scale does not matter for random weights.
@@ -242,7 +242,7 @@ def _scoring(model: Model, data: DataSpec, dataset: "Dataset") -> Scoring:
     if dataset.needs_preprocessing(feeds(model.spec)) and not is_built_in:
         raise InputError(
             f"{model.graph.name}: no file says how to scale the images of {data.data} for it; put its "
-            f"preprocessor_config.json or timm's config.json beside it, or {CHOOSE}"
+            f"preprocessor_config.json or timm's config.json beside it, or {PREPROCESS_ADVICE}"
         )
     macs = max(model.graph.macs // model.graph.batch, 1)
     batch = max(1, min(_MAX_SCORING_BATCH, _SCORING_BATCH_MACS // macs, dataset.count))

@@ -31,7 +31,7 @@ class Progress(NamedTuple):
     done: float  # of this phase, from 0 to 1
 
 
-class Subject(NamedTuple):
+class ProblemToTime(NamedTuple):
     """A kernel problem to time, with the name and batch size that its record shows."""
 
     name: str
@@ -56,7 +56,7 @@ class Request:
     gemm_only: Sequence[str] = ()  # backends that time only `subjects`, and only if available
     threads: Sequence[ThreadCount] = ()  # empty means the command's default
     cpus: CpuChoice = None
-    subjects: Sequence[Subject] = ()
+    subjects: Sequence[ProblemToTime] = ()
     decodes: Sequence[DecodePass] = ()  # totalled from the times of `subjects`
     models: Sequence[Model] = ()  # models whose kernels are timed alone
     runs: Sequence[Model] = ()  # models that run whole; one that is also in `models` has its layers timed
@@ -135,7 +135,7 @@ def has_kernel(problem: Problem) -> bool:
 
 def subjects(
     named: Iterable[NamedProblem], precisions: Sequence[str], batches: Sequence[int]
-) -> list[Subject]:
+) -> list[ProblemToTime]:
     """Lists each problem at each batch size and precision. An empty list keeps the problem's own."""
     check_sweep(precisions, batches, PRECISIONS)
     found = []
@@ -148,7 +148,7 @@ def subjects(
                 changed = dataclasses.replace(_with_batch_multiplied(problem, batch), precision=precision)
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from error
-            found.append(Subject(name, changed, own_batch * batch))
+            found.append(ProblemToTime(name, changed, own_batch * batch))
     return found
 
 

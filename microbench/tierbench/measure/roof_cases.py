@@ -11,7 +11,7 @@ from tierbench.measure.backends import CpuSet, cpu_set
 from tierbench.measure.cases import Cases
 from tierbench.measure.jobs import ProbeJob, Target, Task
 from tierbench.measure.records import roofs
-from tierbench.measure.request import Subject, ThreadCount
+from tierbench.measure.request import ProblemToTime, ThreadCount
 from tierbench.results import Host
 from tierbench.results.machine import Cpu
 from tierbench_kernels.backend import TF32
@@ -96,10 +96,10 @@ def list_roof_cases(cases: Cases) -> None:
     precisions = list(dict.fromkeys(FORMATS[name].arithmetic for name in request.roof_precisions))
     unprobed = [name for name in precisions if roofs.units_for_precision(name, host.matrix_units)]
     # Each backend is opened on the first set of CPUs, to learn what it is.
-    opened = backends.enter(request.backends, list(purposes)[:1])
+    opened = backends.open_all(request.backends, list(purposes)[:1])
     if any(backend.facts.device == "cpu" for backend in opened):
         specs = [*request.backends, *filter(roofs.installed, roofs.libraries_for_precisions(unprobed))]
-        opened = backends.enter(specs, list(purposes)[:1])
+        opened = backends.open_all(specs, list(purposes)[:1])
     probers = {prober.target.spec: prober for prober in map(backends.prober, opened) if prober}
     cpu_probers = [spec for spec, prober in probers.items() if prober.facts.device == "cpu"]
     libraries = [each for each in opened if each.target.spec not in probers]
@@ -124,7 +124,7 @@ def list_roof_cases(cases: Cases) -> None:
                 _add_gemms(cases, backends.open(spec, cpus).target, gemms)
         if len(turns) > 1:  # a worker is restarted when its turn begins
             for target in backends:
-                backends.pool.dismiss(target)
+                backends.pool.kill_worker(target)
 
     cases.probes = list(dict.fromkeys(probes))  # an accelerator's probes repeat on every set of CPUs
     if cases.probes and precisions != list(LAYER_PRECISIONS):  # warn only if precisions were chosen
@@ -153,7 +153,7 @@ def large_gemm(precision: str, threads: int) -> GemmProblem:
 def _add_gemms(cases: Cases, target: Target, problems: Iterable[GemmProblem]) -> None:
     for problem in problems:
         if not cases.backends[target].facts.capabilities.lacks(problem):
-            cases.add_kernel(Subject(str(problem), problem, 1), cases.backends[target], "warm")
+            cases.add_kernel(ProblemToTime(str(problem), problem, 1), cases.backends[target], "warm")
 
 
 def _warn_of_unprobed(cases: Cases, precisions: Sequence[str]) -> None:

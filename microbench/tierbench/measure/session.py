@@ -59,7 +59,11 @@ def run_cases(cases: Cases, log: Log, save: Callable[[], object] = lambda: None)
             measure_kernel_power = partial(sustained.measure_kernel_power, request.budget_seconds / count)
             loop.measure(group, left_seconds / (count - index), label, after_rounds=measure_kernel_power)
             save()
-        runs = [cases.runs[task] for task in log.live(cases.named(group.cases)) if task in cases.runs]
+        runs = [
+            cases.runs[task]
+            for task in log.without_errors(cases.tasks_by_name(group.cases))
+            if task in cases.runs
+        ]
         share = len(runs) / max(len(cases.runs), 1)
         for _ in sustained.run_networks(runs, share * request.seconds_after_rounds):
             save()
@@ -73,16 +77,18 @@ def _dismiss_workers(cases: Cases, previous: Group, group: Group) -> None:
 
     An accelerator's driver gives memory back only when its process ends.
     """
-    needed = {task.target for task in cases.named([*group.cases, *group.probes])}
-    for target in {task.target for task in cases.named([*previous.cases, *previous.probes])}:
+    needed = {task.target for task in cases.tasks_by_name([*group.cases, *group.probes])}
+    for target in {task.target for task in cases.tasks_by_name([*previous.cases, *previous.probes])}:
         if target not in needed or cases.backends[target].facts.accelerator:
-            cases.backends.pool.dismiss(target)
+            cases.backends.pool.kill_worker(target)
 
 
 def _check_resumable(cases: Cases, log: Log) -> None:
     """Raises ResumeError if the tasks changed, or an unfinished saved group no longer fits in memory."""
     log.check_tasks(cases.tasks)
-    needs = [memory.need(cases.named(group.cases)).peak_bytes for group in log.groups if not group.finished]
+    needs = [
+        memory.need(cases.tasks_by_name(group.cases)).peak_bytes for group in log.groups if not group.finished
+    ]
     if max(needs, default=0) > (spare_bytes := memory_budget_bytes(cases) / _MEMORY_SHARE):
         raise ResumeError(
             f"cases that share their rounds need about {max(needs) // 10**6:,} MB, "
@@ -108,14 +114,14 @@ def _make_groups(cases: Cases, log: Log) -> list[Group]:
     for device, free in _free_device_bytes(cases).items():
         spare_bytes = memory.device_budget_bytes(min(free.values()))
         split = partial(memory.split, budget_bytes=spare_bytes, need=partial(memory.device_need, free))
-        device_tasks = [task for task in log.live(all_cases) if task.target in free]
+        device_tasks = [task for task in log.without_errors(all_cases) if task.target in free]
         skip(split(device_tasks)[1], f"the memory of {device}", spare_bytes)
         device_splits.append(split)
 
     groups, budget_bytes = [], memory_budget_bytes(cases)
     simulated = {target for target, backend in cases.backends.items() if backend.is_simulated}
     for workers in cases.worker_sets or [set(cases.backends)]:
-        tasks = [task for task in log.live(all_cases) if task.target in workers]
+        tasks = [task for task in log.without_errors(all_cases) if task.target in workers]
         fitting, too_large = memory.split([t for t in tasks if t.target not in simulated], budget_bytes)
         too_large |= memory.split([t for t in tasks if t.target in simulated], budget_bytes)[1]
         skip(too_large, "memory", budget_bytes)
@@ -150,11 +156,11 @@ def _simulate(loop: Loop, sustained: Sustained) -> None:
     cases, log = loop.cases, loop.log
     simulated = {target for target, backend in cases.backends.items() if backend.is_simulated}
     simulated_cases = [task for task in (*cases.runs, *cases.kernels) if task.target in simulated]
-    for task in log.live(simulated_cases):
+    for task in log.without_errors(simulated_cases):
         if not log[task].rounds:
             with log.attempting(task):
                 _check_simulable(cases, task)
-    live = log.live(simulated_cases)
+    live = log.without_errors(simulated_cases)
     targets = simulated if cases.request.roofs_only else {task.target for task in live}
     probes = [task for task in cases.probes if task.target in targets]
     overheads = [overhead_task(task) for task in live if task in cases.kernels]

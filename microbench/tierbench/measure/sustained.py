@@ -99,7 +99,7 @@ class Sustained:
         """Makes a sustained run. If peak memory is reported, it uses a new worker that holds nothing else."""
         task, meter, outcome = run.task, run.backend.meter, self._log[run.task]
         if not (run.is_extra or run.backend.facts.accelerator):
-            self._pool.dismiss(task.target)
+            self._pool.kill_worker(task.target)
         opened = self._pool.load(task)
         assert isinstance(opened, Opened)
         if not meter.reason:

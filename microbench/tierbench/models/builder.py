@@ -89,7 +89,7 @@ class NetworkBuilder:
         self, operator: str, count: int, *inputs: str, name: str | None = None, **attributes: Any
     ) -> list[Tensor]:
         """Adds one node with `count` outputs."""
-        names = [self._unique(name or operator.lower()) for _ in range(count)]
+        names = [self.unique_name(name or operator.lower()) for _ in range(count)]
         self._graph.node.append(helper.make_node(operator, inputs, names, names[0], **attributes))
         return [self._tensor(each) for each in names]
 
@@ -141,7 +141,7 @@ class NetworkBuilder:
     # Constants and weights
 
     def constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike = np.float32) -> Tensor:
-        name = self._unique("constant")
+        name = self.unique_name("constant")
         stored = numpy_helper.from_array(np.asarray(values, dtype), name)
         if len(stored.dims) < 2:  # only scalars and vectors can set a shape
             self._constants[name] = stored
@@ -291,7 +291,7 @@ class NetworkBuilder:
     def _random_initializer(
         self, shape: Shape, dtype: int, draw: Callable[[np.random.Generator], Array]
     ) -> Tensor:
-        name = self._unique("weights")
+        name = self.unique_name("weights")
         self._weight_generators[name] = draw
         return self._initializer(TensorProto(name=name, dims=shape, data_type=dtype))
 
@@ -305,7 +305,7 @@ class NetworkBuilder:
         tensor.builder = self
         return tensor
 
-    def _unique(self, stem: str) -> str:
+    def unique_name(self, stem: str) -> str:
         name = f"{self.scope}/{stem}" if self.scope else stem
         self._name_counts[name] += 1
         return name if self._name_counts[name] == 1 else f"{name}_{self._name_counts[name]}"

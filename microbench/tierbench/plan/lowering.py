@@ -23,7 +23,7 @@ from tierbench.plan.launches import (
     permuted,
 )
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.precision import QUANTIZED, widest
+from tierbench_kernels.precision import QUANTIZED, common_element
 from tierbench_kernels.problem import (
     ConcatProblem,
     ConvProblem,
@@ -211,7 +211,7 @@ def _product(builder: Builder, group: Group) -> Stored:
         raise _unsupported_form(lead)
 
     operand = builder.read(source, input_layout, floats=problem.precision == "fp32")
-    if widest(operand.element, kernel_element := problem.types.activations.name) != kernel_element:
+    if common_element(operand.element, kernel_element := problem.types.activations.name) != kernel_element:
         raise NotImplementedError(f"its input is {operand.element}, but its kernel takes {kernel_element}")
     if lead.attributes_of(operators.MatMul).transpose_a:
         operand = replace(operand, layout=Layout())
@@ -342,7 +342,7 @@ def _concat(builder: Builder, group: Group) -> Stored:
     activations = {value.name: value for value in lead.inputs}
     parts: list[Value] = [activations.get(value.name, value) for value in filter(None, lead.operands)]
     found = list(map(builder.find, parts))
-    element = widest(*(stored.element for stored in found))
+    element = common_element(*(stored.element for stored in found))
     if lead.outputs[0].element == "fp32" or len({stored.qparams for stored in found}) > 1:
         element = "fp32"
     order = builder.order(parts[0])

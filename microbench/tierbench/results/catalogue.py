@@ -165,10 +165,10 @@ def did_you_mean(given: str, names: Iterable[str] | Mapping[str, str]) -> str | 
 
 
 def listed_device(name: str) -> Datasheet | None:
-    return next((sheet for sheet in catalogue() if answers_to(sheet, name)), None)
+    return next((sheet for sheet in catalogue() if has_name(sheet, name)), None)
 
 
-def answers_to(sheet: Datasheet, name: str) -> bool:
+def has_name(sheet: Datasheet, name: str) -> bool:
     """Whether `name` is the device's name, title or one of its aliases."""
     return plain_name(name) in _spellings(sheet)
 

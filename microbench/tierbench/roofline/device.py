@@ -109,7 +109,7 @@ def ideal_steps(graph: Graph, winograd_precisions: Collection[str]) -> tuple[lis
     return steps, step_works(graph, facts, streams=1)
 
 
-def with_fit(prediction: Prediction, needed_bytes: int, device: Device) -> Prediction:
+def with_memory_fit(prediction: Prediction, needed_bytes: int, device: Device) -> Prediction:
     """Adds whether a network of this footprint fits in the device's memory, and a warning if it does not."""
     memory_bytes, warnings = device.memory_bytes, list(prediction.warnings)
     fits = None if memory_bytes is None else needed_bytes <= memory_bytes

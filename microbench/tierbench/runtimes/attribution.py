@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer
 from tierbench.graph.operators import KINDS
-from tierbench.models.onnx.editing import TAG
+from tierbench.models.onnx.editing import LAYER_NUMBER_TAG
 from tierbench.runtimes.steps import Attribution, Executed, StepFacts
 from tierbench_kernels.precision import FLOATS, QUANTIZED, precision_for
 
@@ -22,7 +22,10 @@ def attribute(graph: Graph, nodes: Sequence[Executed], floats: str | None = None
     """
     layers = graph.layers
     # For each node, the indices of the layers that it computes.
-    claims = [[int(tag) for tag in TAG.findall(node.origin) if int(tag) < len(layers)] for node in nodes]
+    claims = [
+        [int(tag) for tag in LAYER_NUMBER_TAG.findall(node.origin) if int(tag) < len(layers)]
+        for node in nodes
+    ]
     _claim_by_operator(layers, nodes, claims)
     if any(node.opaque for node in nodes):
         _claim_for_opaque_nodes(layers, nodes, claims)

@@ -13,7 +13,7 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.onnx import Outline
-from tierbench.models.onnx.editing import TAG, Editor, LazyModel, plain_session
+from tierbench.models.onnx.editing import LAYER_NUMBER_TAG, Editor, LazyModel, plain_session
 from tierbench.models.onnx.nodes import dependents, subgraphs
 from tierbench.models.onnx.qonnx import is_qonnx, rewrite_qonnx
 from tierbench.models.onnx.quantizing import (
@@ -78,7 +78,7 @@ def standard_model(spec: ModelSpec, seed: int = 0, for_tensorrt: bool = False) -
     )
 
 
-def float_original(spec: ModelSpec) -> ModelSpec:
+def unconverted_spec(spec: ModelSpec) -> ModelSpec:
     """Returns the spec that a GPU library converts to fp16 or bf16, or `spec` if neither is requested."""
     if spec.retyped not in ("fp16", "bf16"):
         return spec
@@ -103,7 +103,7 @@ def tag_layers(model: onnx.ModelProto, graph: Graph) -> None:
             index = readers.get(output)
         elif index is None and node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
             index = by_output.get(output)
-        node.name = TAG.sub("", node.name)
+        node.name = LAYER_NUMBER_TAG.sub("", node.name)
         if index is not None:
             node.name += f"@{index}@"
             renamed |= {name: f"{name}@{index}@" for name in node.output if name}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tierbench.models.feeds import generated_inputs
-from tierbench.models.onnx.editing import refusing
+from tierbench.models.onnx.editing import errors_as_unsupported
 from tierbench.runtimes.attribution import attribute, precision_notes
 from tierbench.runtimes.onnx_models import has_wide_weights, saturates
 from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
@@ -52,7 +52,7 @@ class OpenVinoSession(Session):
         self._inputs = [tensor.data for tensor in self._request.input_tensors]
         # Call the base class's method, since the subclass spends microseconds on absent inputs.
         self._infer = super(type(self._request), self._request).infer  # type: ignore[misc]
-        with refusing("openvino"):
+        with errors_as_unsupported("openvino"):
             self.run(generated_inputs(model.spec, model.seed))
         nodes = _executed_nodes(compiled)
         self._attribution = attribute(model.graph, nodes, floats="fp32")  # as its precision hint asks
@@ -127,7 +127,7 @@ def _compiled(content: bytes | str, settings: dict[str, Any]) -> Any:
     import openvino
 
     core = openvino.Core()
-    with refusing("openvino"):
+    with errors_as_unsupported("openvino"):
         return core.compile_model(core.read_model(content), "CPU", settings)
 
 

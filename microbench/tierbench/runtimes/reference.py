@@ -20,11 +20,11 @@ from onnx import TensorProto
 
 from tierbench.graph.operators import KINDS
 from tierbench.graph.precisions import is_weight_only
-from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, refusing
+from tierbench.models.onnx.editing import Editor, LazyModel, errors_as_unsupported, plain_session
 from tierbench.models.onnx.nodes import dependents, nested_nodes
 from tierbench.models.onnx.operators import is_random
 from tierbench.models.spec import ModelSpec
-from tierbench.runtimes.onnx_models import float_original, make_weights_unsigned, saturates, standard_model
+from tierbench.runtimes.onnx_models import make_weights_unsigned, saturates, standard_model, unconverted_spec
 from tierbench.runtimes.rounding import add_nudge, keep_activations, round_activations
 from tierbench_kernels.precision import Array
 
@@ -59,7 +59,7 @@ class Expected:
 
 class Reference:
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
-        self._spec, self._seed = float_original(spec), seed
+        self._spec, self._seed = unconverted_spec(spec), seed
         model, outlined = self._model(), spec.format.outline()
         editor, is_half = model.editor(), _is_half(model.proto)
         self._inputs = [value.name for value in editor.graph.input]
@@ -70,7 +70,7 @@ class Reference:
         # Use the file's own nodes, since a retyped copy has its loops unrolled.
         nodes = nested_nodes(outlined.source.model.graph.node)
         self._has_loops = any(node.op_type in ("Loop", "Scan") for node in nodes)
-        with refusing("the reference"):
+        with errors_as_unsupported("the reference"):
             self._session = plain_session(model)
 
     def outputs(self, inputs: Sequence[Array]) -> list[Array]:
@@ -106,7 +106,7 @@ class Reference:
             return [0.0] * len(outputs)
         model = self._model()
         round_activations(model.proto, self._weight_only)
-        with refusing("the reference"):
+        with errors_as_unsupported("the reference"):
             rounded = plain_session(model).run(None, dict(zip(self._inputs, inputs, strict=True)))
         return list(map(_tolerance_for, rounded, outputs))
 
@@ -125,7 +125,7 @@ class Reference:
         feed = dict(zip(self._inputs, inputs, strict=True))
         if self._nudge:
             feed[self._nudge] = np.array(nudge, np.float32)
-        with refusing("the reference"):
+        with errors_as_unsupported("the reference"):
             return list(self._session.run(None, feed))
 
 

@@ -87,7 +87,7 @@ def test_an_output_that_is_wrong_only_as_a_replacement_loads_it_is_reported(tmp_
     task, load = Task(Target("fake"), JOB), Server.load
     with WorkerPool() as pool:
         assert pool.check(task) is None
-        pool.dismiss(task.target)
+        pool.kill_worker(task.target)
         monkeypatch.setattr(Server, "load", lambda *given: dataclasses.replace(load(*given), mismatch="bad"))
         pool.visit(task)
         assert pool.check(task) == "bad"

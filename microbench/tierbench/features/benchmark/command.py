@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from tierbench.errors import InputError
 from tierbench.features.benchmark.view import run_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
-from tierbench.features.predict.language import decode_passes, language_choices, phase_subjects
+from tierbench.features.predict.language import decode_passes, language_model_configs, phase_subjects
 from tierbench.features.recording import ResultsWriter, measure
 from tierbench.features.settings import OnProgress, Settings, budget, checked
 from tierbench.measure.jobs import DataSpec
@@ -30,7 +30,7 @@ from tierbench.measure.models import (
     with_quantized,
 )
 from tierbench.measure.records.roofs import installed
-from tierbench.measure.request import Progress, Request, Subject, parse_problem, subjects
+from tierbench.measure.request import ProblemToTime, Progress, Request, parse_problem, subjects
 from tierbench.models.shapes import NamedProblem, default_sweep, parse_gemm, read_shapes
 from tierbench.models.trained import FAMILY, TEST_DATA, TRAINED_NAMES
 from tierbench.reading import note_input
@@ -122,7 +122,7 @@ def kernels(
         raise InputError("--input, --dim and --value bind a model's inputs; name a MODEL too")
     listed = kernel_subjects(model is not None, gemms, shapes, problems, precisions, batches)
     decodes = []
-    if language_choices([] if model is None else [model], contexts, inputs, dims, values):
+    if language_model_configs([] if model is None else [model], contexts, inputs, dims, values):
         assert model is not None
         listed += phase_subjects(model, precisions, batches, contexts)
         decodes = decode_passes(model, precisions, batches)
@@ -148,7 +148,7 @@ def kernel_subjects(
     problems: Sequence[Problem | NamedProblem | str],
     precisions: Sequence[str],
     batches: Sequence[int],
-) -> list[Subject]:
+) -> list[ProblemToTime]:
     """Returns the problems that the options name, or the built-in sweep if they and a model are absent."""
     listed = list(map(parse_gemm, gemms))
     listed += [row for path in shapes for row in read_shapes(Path(path))]
@@ -160,7 +160,7 @@ def kernel_subjects(
     ]
 
 
-def _default_subjects(precisions: Sequence[str], batches: Sequence[int]) -> list[Subject]:
+def _default_subjects(precisions: Sequence[str], batches: Sequence[int]) -> list[ProblemToTime]:
     """Returns the built-in sweep. A GGUF block format gets only the GEMMs whose weights it can store."""
 
     def supports(problem: Problem, precision: str) -> bool:

@@ -95,7 +95,7 @@ def measure_profile(cases: Cases, precisions: Sequence[str], writer: ResultsWrit
 
 def cost_model_targets(cases: Cases, precisions: Sequence[str]) -> list[CostModelTarget]:
     cpu_sets = [cpu_set(cases.backends.host, count) for count in cases.request.threads or ["all"]]
-    backends = cases.backends.enter(cases.request.backends, cpu_sets)
+    backends = cases.backends.open_all(cases.request.backends, cpu_sets)
     for spec in (backend.target.spec for backend in backends if backend.is_simulated):
         command = shlex.join(["tierbench", "predict", "MODEL", "--device", spec])
         raise InputError(f"--backend {spec}: a simulator is slow, and needs no profile; use `{command}`")
@@ -120,7 +120,7 @@ def _restore_cases(loop: Loop, targets: Sequence[CostModelTarget]) -> None:
 
 
 def time_group(loop: Loop, target: CostModelTarget, group: Group, seconds: float) -> None:
-    tasks, probes = loop.cases.named(group.cases), loop.cases.named(group.probes)
+    tasks, probes = loop.cases.tasks_by_name(group.cases), loop.cases.tasks_by_name(group.probes)
 
     def slowed_tasks() -> list[Task]:
         """Lists the networks to measure again, and the roof probes, which were slowed with them."""
@@ -131,12 +131,12 @@ def time_group(loop: Loop, target: CostModelTarget, group: Group, seconds: float
     pool = loop.cases.backends.pool
     pool.forget_vectors()
     for worker in loop.cases.backends:  # ending a worker's process frees all of its memory
-        pool.dismiss(worker)
+        pool.kill_worker(worker)
 
 
 def _disturbance(loop: Loop, group: Group) -> Disturbance | None:
     """Returns how disturbed the networks still were after being measured again, or None if unknown."""
-    tasks = loop.log.live(loop.cases.named(group.cases))
+    tasks = loop.log.without_errors(loop.cases.tasks_by_name(group.cases))
     if not (slowdowns := _slowdowns(loop, tasks)):
         return None
     samples = [loop.log[task].samples for task in tasks]
@@ -289,7 +289,7 @@ def _slowdowns(loop: Loop, tasks: Sequence[Task]) -> dict[Task, float]:
 
 def _generic_model(target: CostModelTarget, name: str) -> Model:
     # A GPU library would run an fp32 model in fp16, unless it is explicitly retyped to fp32.
-    is_plain_fp32 = target.precision == "fp32" and not target.backend.is_vendor_stack
+    is_plain_fp32 = target.precision == "fp32" and not target.backend.is_gpu_library
     as_written = is_plain_fp32 or family_of(name) in QUANTIZED_FAMILIES
     spec = ModelSpec(name, retyped=None if as_written else target.precision)
     return Model(spec.graph(), spec)
@@ -305,7 +305,7 @@ class Profile:
     def add(self, loop: Loop, target: CostModelTarget, group: Group) -> None:
         """Fits a cost model to the group that was timed last, or warns why there is none."""
         measured, label = gather(loop.cases, loop.log, complete=False), target.label
-        runs = [loop.cases.runs[task] for task in loop.cases.named(group.cases)]
+        runs = [loop.cases.runs[task] for task in loop.cases.tasks_by_name(group.cases)]
         records = measured.records[len(measured.records) - len(runs) :]
         verified = [(record, run) for record, run in zip(records, runs, strict=True) if record.status == "ok"]
         if not verified or _has_disturbed_roofs(target, measured):

@@ -18,7 +18,7 @@ from tierbench.features.compare.ranking import Requirements, device_names, ranki
 from tierbench.features.compare.runs import Run, datasheet_run, run_of, with_named_processor
 from tierbench.features.compare.view import comparison_view
 from tierbench.features.predict.command import named_overlay, overlay_name
-from tierbench.features.predict.language import generations, language_choices
+from tierbench.features.predict.language import generations, language_model_configs
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.measure.models import ModelChoice, PathLike, Values, load_models
 from tierbench.results import Host, Output, Results, read_results
@@ -77,7 +77,7 @@ def compare(
         )
     sources = _resolve_all(files, baseline)
     models = [models] if isinstance(models, str | os.PathLike) else models
-    language = language_choices(models, contexts, inputs, dims, values)
+    language = language_model_configs(models, contexts, inputs, dims, values)
     others = [each for each in models if each not in language]
     known = LAYER_PRECISIONS if others else FORMATS
     graphs = [each.graph for each in load_models(others, inputs, dims, precisions, batches, values, known)]

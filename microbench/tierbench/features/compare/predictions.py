@@ -12,7 +12,7 @@ from tierbench.results import Results
 from tierbench.results.datasheets import Datasheet
 from tierbench.results.predictions import Arrangement, Generation, Prediction
 from tierbench.roofline.datasheet import DatasheetDevice
-from tierbench.roofline.device import Device, with_fit
+from tierbench.roofline.device import Device, with_memory_fit
 from tierbench.roofline.overlay import OverlayDevice
 from tierbench.roofline.profile import devices_of
 from tierbench.wording import listing
@@ -45,7 +45,7 @@ def devices_in(label: str, loaded: Results | Datasheet | Overlay) -> Iterator[tu
 def predicted_network(
     source: int, name: str, device: Device, graph: Graph, requirements: Requirements
 ) -> PredictedNetwork:
-    prediction = with_fit(device.predict(graph), ideal_footprint_bytes(graph), device)
+    prediction = with_memory_fit(device.predict(graph), ideal_footprint_bytes(graph), device)
     seconds, per_second = prediction.estimate_seconds or prediction.bound_seconds, prediction.throughput()
     missed = prediction.reason
     if seconds:

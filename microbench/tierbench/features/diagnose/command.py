@@ -18,17 +18,22 @@ from tierbench.features.diagnose.probes import CHAIN_NAMES, aligned, overhead_ch
 from tierbench.features.diagnose.view import diagnoses_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
 from tierbench.features.predict.command import DeviceChoice, device_files, read_devices
-from tierbench.features.predict.language import DIAGNOSE_CONTEXTS, generations, language_choices, phase_models
+from tierbench.features.predict.language import (
+    DIAGNOSE_CONTEXTS,
+    generations,
+    language_model_configs,
+    phase_models,
+)
 from tierbench.features.recording import ResultsWriter, measure
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.features.settings import OnProgress, Settings, budget, checked
 from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, Values, load_models, require_one
-from tierbench.measure.request import Request, Subject, has_kernel
+from tierbench.measure.request import ProblemToTime, Request, has_kernel
 from tierbench.plan.steps import ideal_footprint_bytes
 from tierbench.results import Record, Results
 from tierbench.results.predictions import Case, Generation
-from tierbench.roofline.device import Device, with_fit
+from tierbench.roofline.device import Device, with_memory_fit
 from tierbench.roofline.profile import ProfiledDevice
 from tierbench.scratch import scratch_folder
 from tierbench_kernels.precision import LAYER_PRECISIONS, NETWORK_PRECISIONS
@@ -68,10 +73,11 @@ def diagnose(
     of the lists is diagnosed. Without `backends`, the first that can run the model is diagnosed, and the rest
     appear as remedies. A language model's prefill and decode are diagnosed separately, at `contexts`.
     """
-    if device and (given := [*checked(settings).keys() - {"threads"}, *["budget"] * bool(budget_seconds)]):
+    budgets = [] if budget_seconds is None else ["budget"]
+    if device and (given := [*checked(settings).keys() - {"threads"}, *budgets]):
         flag = min(given).removesuffix("_seconds")
         raise InputError(f"--{flag} is for measuring, and with --device nothing is measured; leave one out")
-    language = language_choices([model], contexts, inputs, dims, values)
+    language = language_model_configs([model], contexts, inputs, dims, values)
     if not language:
         allowed_precisions = LAYER_PRECISIONS if device else NETWORK_PRECISIONS
         models = load_models([model], inputs, dims, precisions, batches, values, allowed_precisions)
@@ -153,14 +159,14 @@ def _write_overhead_chains(folder: Path) -> Iterator[str]:
         yield os.fspath(path)
 
 
-def _alignment_pairs(model: Model) -> Iterator[Subject]:
+def _alignment_pairs(model: Model) -> Iterator[ProblemToTime]:
     """Yields each problem that may fill its tiles badly, and a copy that is rounded up to fill them."""
     for layer in model.graph.layers:
         for work in layer.work:
             problem = dataclasses.replace(work.problem, epilogue=None)
             if has_kernel(problem) and (padded := aligned(problem)) != problem:
-                yield Subject(layer.name, problem, model.graph.batch)
-                yield Subject(f"{layer.name}, aligned", padded, model.graph.batch)
+                yield ProblemToTime(layer.name, problem, model.graph.batch)
+                yield ProblemToTime(f"{layer.name}, aligned", padded, model.graph.batch)
 
 
 def _undiagnosed(whole: Record, results: Results) -> Undiagnosed:
@@ -186,7 +192,7 @@ def _diagnose_by_predicting(
         variants = _variants(model, list(dict.fromkeys(offered)))
         needed_bytes = ideal_footprint_bytes(model.graph)
         for device in sorted(devices, key=lambda each: model.precision not in each.precisions):
-            prediction = with_fit(device.predict(model.graph), needed_bytes, device)
+            prediction = with_memory_fit(device.predict(model.graph), needed_bytes, device)
             if not prediction.bound_seconds:
                 case = prediction.model_dump(include=set(Case.model_fields))
                 undiagnosed.append(Undiagnosed(**case, reason=prediction.reason or "it has no bound"))

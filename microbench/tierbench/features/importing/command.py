@@ -15,7 +15,7 @@ from tierbench.measure.models import PathLike
 from tierbench.measure.records.gather import imported_results
 from tierbench.render.sections import grouped
 from tierbench.results import Record, Results
-from tierbench.results.catalogue import answers_to, catalogue, find_device, listed_device, plain_name
+from tierbench.results.catalogue import catalogue, find_device, has_name, listed_device, plain_name
 from tierbench.results.datasheets import Datasheet, DeviceList
 from tierbench.results.schema import Power, imported_key
 from tierbench.roofline.bound import above_roof
@@ -121,7 +121,7 @@ def _by_device(
 
 
 def _datasheet_for(path: Path, spelling: str, chosen: Datasheet | None) -> Datasheet | None:
-    if chosen and answers_to(chosen, spelling):
+    if chosen and has_name(chosen, spelling):
         return chosen
     is_file = spelling.lower().endswith(".toml")
     return find_device(path.parent / spelling) if is_file else listed_device(spelling)

@@ -7,7 +7,7 @@ from typing import TypeAlias, get_args
 
 from tierbench.errors import DeviceError, InputError
 from tierbench.features.modules import Module, takes_modules
-from tierbench.features.predict.language import generations, language_choices
+from tierbench.features.predict.language import generations, language_model_configs
 from tierbench.features.predict.view import predictions_view
 from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, selected_files
 from tierbench.measure.models import ModelChoice, PathLike, Values, load_models, require_some
@@ -19,7 +19,7 @@ from tierbench.results.datasheets import Datasheet
 from tierbench.results.paths import shown_paths
 from tierbench.results.predictions import Arrangement, Predictions
 from tierbench.roofline.datasheet import DatasheetDevice
-from tierbench.roofline.device import Device, with_fit
+from tierbench.roofline.device import Device, with_memory_fit
 from tierbench.roofline.overlay import OverlayDevice
 from tierbench.roofline.profile import devices_of
 from tierbench_kernels.backends.fpga.selector import Overlay, parse_selector
@@ -56,7 +56,7 @@ def predict(
     """
     require_some(models)
     devices, _ = read_devices(device, backends, threads)
-    language = language_choices(models, contexts, inputs, dims, values)
+    language = language_model_configs(models, contexts, inputs, dims, values)
     networks = [model for model in models if model not in language]
     loaded = (
         load_models(networks, inputs, dims, precisions, batches, values, LAYER_PRECISIONS) if networks else []
@@ -65,7 +65,7 @@ def predict(
     graphs_and_footprints = [(model.graph, ideal_footprint_bytes(model.graph)) for model in loaded]
     found = Predictions(
         predictions=[
-            with_fit(each.predict(graph), size, each)
+            with_memory_fit(each.predict(graph), size, each)
             for graph, size in graphs_and_footprints
             for each in devices
         ],

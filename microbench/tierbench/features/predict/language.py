@@ -11,7 +11,7 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph
 from tierbench.host.facts import free_bytes, read_host
 from tierbench.measure.models import Model, ModelChoice, PathLike, check_sweep, load_models
-from tierbench.measure.request import DecodePass, Subject, has_kernel
+from tierbench.measure.request import DecodePass, ProblemToTime, has_kernel
 from tierbench.models.decoders.architecture import Architecture, half_type
 from tierbench.models.spec import ModelSpec
 from tierbench.results.predictions import Generation
@@ -27,7 +27,7 @@ MEASURED_CONTEXTS = (128,)
 _LONGEST_CONTEXT = 2**24
 
 
-def language_choices(
+def language_model_configs(
     models: Sequence[ModelChoice], contexts: Sequence[int], *bindings: Mapping[str, object] | None
 ) -> list[ModelChoice]:
     """Returns the models that are language models' configs, and checks `contexts`.
@@ -103,7 +103,7 @@ def phase_models(
 
 def phase_subjects(
     path: PathLike, precisions: Sequence[str], batches: Sequence[int], contexts: Sequence[int]
-) -> list[Subject]:
+) -> list[ProblemToTime]:
     """Returns the GEMMs of one transformer block and of the output head, by default in the stored precision.
 
     For a precision in which no whole network runs, only the GEMMs with weights are returned. A GGUF format
@@ -114,7 +114,7 @@ def phase_subjects(
     network_precisions = [name for name in precisions if name in NETWORK_PRECISIONS]
     models = phase_models(path, network_precisions, batches, contexts, blocks=1) if network_precisions else ()
     found = [
-        Subject(
+        ProblemToTime(
             f"{phase}: {layer.name.rpartition('/')[2]}",  # a narrow table keeps a name's end
             dataclasses.replace(work.problem, epilogue=None),
             model.graph.batch,
@@ -133,7 +133,7 @@ def phase_subjects(
         )
         for phase, tokens in ({"decode": 1} | prefills).items():
             products = _weight_gemms(arch.stored_as(precision), batch, tokens)
-            found += [Subject(f"{phase}: {name}", problem, batch) for name, problem, _ in products]
+            found += [ProblemToTime(f"{phase}: {name}", problem, batch) for name, problem, _ in products]
     return found
 
 

@@ -88,7 +88,7 @@ class ProxyBuilder(NetworkBuilder):
     # Inputs and outputs
 
     def add_input(self, values: Array) -> str:
-        name = self._unique("input")
+        name = self.unique_name("input")
         self.values[name] = values
         self._graph.input.append(self._value_info(name))
         return name

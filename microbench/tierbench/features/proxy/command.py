@@ -16,7 +16,7 @@ from tierbench.features.proxy.document import Proxy
 from tierbench.features.proxy.onnx_layers import build
 from tierbench.features.proxy.search import search
 from tierbench.features.proxy.validation import Validator
-from tierbench.features.saving import check_apart, open_output, selected_files
+from tierbench.features.saving import check_not_an_input, open_output, selected_files
 from tierbench.features.settings import OnProgress
 from tierbench.measure.models import Model, PathLike, Values, load_models
 from tierbench.measure.request import CpuChoice, Progress, ThreadCount
@@ -243,7 +243,7 @@ def _open_outputs(
         _is_statistics(model) and os.path.realpath(model) == os.path.realpath(statistics) for model in models
     ):
         try:
-            check_apart(statistics, [output, *models, *others])
+            check_not_an_input(statistics, [output, *models, *others])
         except InputError:
             raise InputError(
                 f"--save-statistics {statistics}: is the proxy or one of the models, or another file to be "

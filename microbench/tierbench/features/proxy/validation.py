@@ -14,7 +14,7 @@ from tierbench.features.proxy import match
 from tierbench.features.proxy.document import CONFIDENCE, Member, Standing, Swap, Trial, Validation
 from tierbench.features.proxy.layers import Statistics
 from tierbench.features.proxy.view import validation_view
-from tierbench.features.saving import check_apart, save_document, selected_files
+from tierbench.features.saving import check_not_an_input, save_document, selected_files
 from tierbench.features.settings import OnProgress, budget
 from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, load_models
@@ -73,7 +73,9 @@ class Validator:
         if report is not None:
             if Path(report).suffix.lower() not in _REPORT_SUFFIXES:
                 raise InputError(f"--report {report}: give a name that ends in .html, .png, .svg or .json")
-            check_apart(report, [*sources, *device_files(devices), *selected_files(backends)], "--report")
+            check_not_an_input(
+                report, [*sources, *device_files(devices), *selected_files(backends)], "--report"
+            )
             self.report = Output(report, flag="--report")
 
     def run(

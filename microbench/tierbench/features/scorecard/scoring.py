@@ -73,7 +73,8 @@ class DeviceFigures:
             cases[case] = best(value, cases.get(case, value))
             if cases[case] == value:
                 self.stacks[series, case] = stack
-            if source not in (listed := self.sources.get(series, "")):
+            listed = self.sources.get(series, "")
+            if f"; {source}; " not in f"; {listed}; ":
                 self.sources[series] = f"{listed}; {source}".removeprefix("; ")
 
 

@@ -144,7 +144,9 @@ def _run_records(
             index = planned.get(run.cache, min(planned.values()))
             parts = layers.layer_records(run, log[task], whole, networks[index], ceilings)
             networks[index] = layers.with_layer_times(networks[index], whole, parts)
-            whole = whole.model_copy(update=layers.kernel_fields(networks[index].steps, "such"))
+            whole = whole.model_copy(
+                update=layers.kernel_fields(networks[index].steps, "layer of this network")
+            )
             layer_records += parts
         network_records.append(whole)
     return layer_records + network_records

@@ -175,13 +175,13 @@ class WorkerPool:
 
     def __exit__(self, *error: object) -> None:
         for target in list(self._workers):
-            self.dismiss(target)
+            self.kill_worker(target)
 
     def open(self, target: Target) -> jobs.BackendFacts:
         self._worker(target)
         return self._facts[target]
 
-    def dismiss(self, target: Target) -> None:
+    def kill_worker(self, target: Target) -> None:
         """Kills the target's worker. A later request starts a new one."""
         if target in self._workers:
             self._workers.pop(target).kill()

@@ -65,7 +65,7 @@ PREPROCESSINGS = {
         ),
     )
 }
-CHOOSE = f"choose with --preprocess from {', '.join(PREPROCESSINGS)}"
+PREPROCESS_ADVICE = f"choose with --preprocess from {', '.join(PREPROCESSINGS)}"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from tierbench.errors import InputError
-from tierbench.models.datasets.images import CHOOSE, Preprocessing, Size
+from tierbench.models.datasets.images import PREPROCESS_ADVICE, Preprocessing, Size
 from tierbench.reading import read_json
 
 _HUGGING_FACE_FILE, _TIMM_FILE = "preprocessor_config.json", "config.json"
@@ -96,12 +96,12 @@ def published_preprocessing(model: Path) -> Preprocessing | None:
             if "pretrained_cfg" in config or {"mean", "std", "input_size"} <= config.keys():
                 return _from_timm(_Timm.model_validate(_without_nulls(config.get("pretrained_cfg", config))))
         except InputError as error:
-            raise InputError(f"{error}, or {CHOOSE}") from None
+            raise InputError(f"{error}, or {PREPROCESS_ADVICE}") from None
         except ValidationError as error:
             fault = error.errors()[0]
-            raise InputError(f"{path}: {fault['loc'][0]}: {fault['msg']}; {CHOOSE}") from None
+            raise InputError(f"{path}: {fault['loc'][0]}: {fault['msg']}; {PREPROCESS_ADVICE}") from None
         except ValueError as error:
-            raise InputError(f"{path}: {error}; {CHOOSE}") from None
+            raise InputError(f"{path}: {error}; {PREPROCESS_ADVICE}") from None
     return None
 
 

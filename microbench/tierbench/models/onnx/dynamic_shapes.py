@@ -22,7 +22,7 @@ from onnx import TensorProto, helper
 from tierbench.errors import InputError
 from tierbench.graph import Numbers, numbers_text
 from tierbench.models.onnx import Outline, numbers_of, read_trace
-from tierbench.models.onnx.editing import Editor, plain_session, refusing
+from tierbench.models.onnx.editing import Editor, errors_as_unsupported, plain_session
 from tierbench.models.onnx.feeds import (
     MASK_NAME,
     POSITION_NAME,
@@ -296,7 +296,7 @@ def serve() -> None:
     content, inputs, names = pickle.load(sys.stdin.buffer)
     answer: _RunShapes | str
     try:
-        with refusing("ONNX Runtime"):
+        with errors_as_unsupported("ONNX Runtime"):
             answer = _record_shapes(onnx.load_model_from_string(content), inputs, names)
     except NotImplementedError as error:
         answer = str(error)

@@ -31,7 +31,8 @@ from tierbench.models.onnx.tensors import stored_bytes
 from tierbench.scratch import scratch_folder
 from tierbench_kernels.precision import Array
 
-TAG = re.compile(r"@(\d+)@")  # matches a layer's number, embedded in the name of a node or a tensor
+# Matches a layer's number, embedded in the name of a node or a tensor.
+LAYER_NUMBER_TAG = re.compile(r"@(\d+)@")
 # Larger weights are passed to a library in a file, which avoids several copies in memory.
 MAX_EMBEDDED_BYTES = 2**30
 _PAGE_BYTES = 2**16  # a multiple of every system's page size, so that a library can map each tensor
@@ -61,7 +62,7 @@ class LazyModel:
         for domain in sorted({node.domain or "ai.onnx" for node in self.proto.graph.node} - versions.keys()):
             self.proto.opset_import.add(domain=domain, version=1)
         if versions["ai.onnx"] < 13:
-            with refusing("onnx's converter to opset 13", "convert"):
+            with errors_as_unsupported("onnx's converter to opset 13", "convert"):
                 self.proto = onnx.version_converter.convert_version(self.whole(), 13)
             self.proto.ir_version = max(self.proto.ir_version, 7)
 
@@ -221,12 +222,14 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def refusing(library: str, verb: str = "run") -> Iterator[None]:
+def errors_as_unsupported(library: str, verb: str = "run") -> Iterator[None]:
     """Turns a library's error into a one-line NotImplementedError, without the library's source paths."""
     try:
         yield
     except (InputError, MemoryError, NotImplementedError):
         raise
     except Exception as error:  # ONNX Runtime's errors have no other base class
-        cause = " ".join(_ERROR_BOILERPLATE.sub("", TAG.sub("", str(error))).split())[:_MAX_CAUSE_CHARACTERS]
+        cause = " ".join(_ERROR_BOILERPLATE.sub("", LAYER_NUMBER_TAG.sub("", str(error))).split())[
+            :_MAX_CAUSE_CHARACTERS
+        ]
         raise NotImplementedError(f"{library} cannot {verb} the model: {cause}") from error

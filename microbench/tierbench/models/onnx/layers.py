@@ -25,7 +25,7 @@ from tierbench.models.onnx.products import (
 )
 from tierbench.models.onnx.quantization import gathered_elements, quant_range
 from tierbench.models.onnx.tensors import Node, Tensor, UncountableError, malformed_is_uncountable
-from tierbench_kernels.precision import ELEMENTS, FLOATS, QUANTIZED, precision_for, widest
+from tierbench_kernels.precision import ELEMENTS, FLOATS, QUANTIZED, common_element, precision_for
 from tierbench_kernels.problem import ConversionProblem, ElementwiseProblem, Epilogue
 
 # The counting rules of the operators that have MACs.
@@ -102,7 +102,7 @@ def _layer(node: Node, used: set[str]) -> Layer:
         kind, precision, work = KINDS[node.op], products.precision, products.work
     else:
         numbers = [value.element for value in inputs if value.element != "index"]
-        element = widest(*numbers or [outputs[0].element])
+        element = common_element(*numbers or [outputs[0].element])
         kind, precision = _kind(node), precision_for(element, element)
         work = _work(node, kind, precision)
     return Layer(

@@ -23,7 +23,7 @@ from tierbench.models.onnx.tensors import (
     malformed_is_uncountable,
     shape_text,
 )
-from tierbench_kernels.precision import QUANTIZED, SMALL_FLOATS, widest
+from tierbench_kernels.precision import QUANTIZED, SMALL_FLOATS, common_element
 from tierbench_kernels.problem import Shape
 
 QONNX_QUANTIZERS = ("Quant", "BipolarQuant", "Trunc", "MultiThreshold")
@@ -110,7 +110,7 @@ def _first_output(node: Node, output: Tensor, graph_outputs: Collection[str]) ->
         found = {tensor.qparams for tensor in node.present_operands}
         return replace(
             output,
-            element=widest(*(tensor.element for tensor in node.present_operands)),
+            element=common_element(*(tensor.element for tensor in node.present_operands)),
             bits=max(tensor.bits for tensor in node.present_operands),
             qparams=found.pop() if len(found) == 1 else None,
         )

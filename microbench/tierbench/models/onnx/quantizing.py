@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tierbench.errors import InputError
 from tierbench.graph import PRODUCT_KINDS
 from tierbench.graph.operators import KINDS
-from tierbench.models.onnx.editing import Editor, LazyModel, plain_session, quietly, refusing
+from tierbench.models.onnx.editing import Editor, LazyModel, errors_as_unsupported, plain_session, quietly
 from tierbench.models.onnx.inference import Trace
 from tierbench.models.onnx.nodes import attributes_of, dependents, reads
 from tierbench.models.onnx.qonnx import is_qonnx
@@ -63,7 +63,7 @@ def quantized_model(
 
     names = [value.name for value in model.proto.graph.input]
     feeds = (dict(zip(names, _checked_finite(batch), strict=True)) for batch in batches)
-    with scratch_tempdir() as folder, quietly(), refusing("onnxruntime", "quantize"):
+    with scratch_tempdir() as folder, quietly(), errors_as_unsupported("onnxruntime", "quantize"):
         path = folder / "model.onnx"
         model.require_opset_13()
         folded = _fold_constants_and_norms(model.whole(), path)
@@ -173,7 +173,7 @@ def fold_constants(model: LazyModel) -> None:
         opset_imports=model.proto.opset_import,
         ir_version=model.proto.ir_version,
     )
-    with refusing("onnxruntime"):
+    with errors_as_unsupported("onnxruntime"):
         values = plain_session(LazyModel(constants, model.read, model.label)).run(None, {})
     graph.ClearField("node")
     graph.node.extend(kept)

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from tierbench.models.onnx.editing import LazyModel, quietly, refusing
+from tierbench.models.onnx.editing import LazyModel, errors_as_unsupported, quietly
 from tierbench.models.onnx.quantizing import has_zero_points
 from tierbench.results.schema import short_digest
-from tierbench.runtimes.onnx_models import float_original, standard_model, tag_layers
+from tierbench.runtimes.onnx_models import standard_model, tag_layers, unconverted_spec
 from tierbench.runtimes.onnxruntime.cupti import Launch, find_tracer
 from tierbench.runtimes.onnxruntime.providers import CPU, card_provider, choose_provider
 from tierbench.runtimes.onnxruntime.session import Event, OnnxRuntimeSession
@@ -72,7 +72,7 @@ class CardSession(OnnxRuntimeSession):
             os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         _load_libraries(provider.label)
         start = time.perf_counter()
-        super().__init__(options, Model(float_original(model.spec), model.seed, text))
+        super().__init__(options, Model(unconverted_spec(model.spec), model.seed, text))
         self._inputs = list(map(self._driver.pinned, self._inputs))
         self._graph_inputs: list[Any] = []
         is_traced = self._has_own_tracer or self._can_trace()
@@ -114,7 +114,7 @@ class CardSession(OnnxRuntimeSession):
                 session = self._open(content, None)
         finally:
             self._as_graph = False
-        with refusing("onnxruntime"):
+        with errors_as_unsupported("onnxruntime"):
             binding, tensors = session.io_binding(), list(map(self._uploaded, self._inputs))
             for value, tensor in zip(session.get_inputs(), tensors, strict=True):
                 binding.bind_ortvalue_input(value.name, tensor)
@@ -152,7 +152,7 @@ class CardSession(OnnxRuntimeSession):
         if self._converts_to_fp16 and self._graph.precision != "fp16":
             from onnxruntime.transformers.float16 import convert_float_to_float16
 
-            with quietly(), warnings.catch_warnings(), refusing("onnxruntime", "convert"):
+            with quietly(), warnings.catch_warnings(), errors_as_unsupported("onnxruntime", "convert"):
                 warnings.simplefilter("ignore")
                 model = LazyModel(convert_float_to_float16(model.whole(), keep_io_types=True))
         return model, unsigned

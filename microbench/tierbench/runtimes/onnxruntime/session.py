@@ -19,7 +19,7 @@ import onnxruntime
 from tierbench.graph import without_subnormals
 from tierbench.graph.operators import MatMul
 from tierbench.models.feeds import generated_inputs
-from tierbench.models.onnx.editing import TAG, LazyModel, is_placeholder, refusing
+from tierbench.models.onnx.editing import LAYER_NUMBER_TAG, LazyModel, errors_as_unsupported, is_placeholder
 from tierbench.runtimes.attribution import attribute, precision_notes
 from tierbench.runtimes.onnx_models import make_weights_unsigned, saturates
 from tierbench.runtimes.onnxruntime.providers import CPU, choose_provider
@@ -56,7 +56,7 @@ class OnnxRuntimeSession(Session):
             self._session = self._open(content, folder)
             self._open_seconds = time.perf_counter() - start
             self._binding = self._new_binding(self._session)
-            with refusing("onnxruntime"):
+            with errors_as_unsupported("onnxruntime"):
                 self._session.run_with_iobinding(self._binding)
             (events,) = self._end_profiling(self._session)
         if self._provider != CPU and all(event["args"]["provider"] == CPU.name for event in events):
@@ -154,7 +154,7 @@ class OnnxRuntimeSession(Session):
             options.enable_profiling = True
             options.profile_file_prefix = str(Path(profile_folder) / "profile")
         provider, providers = self._provider, self._providers()
-        with refusing("onnxruntime"), redirect_stdout(io.StringIO()):
+        with errors_as_unsupported("onnxruntime"), redirect_stdout(io.StringIO()):
             session = onnxruntime.InferenceSession(
                 content, options, list(providers.items()), enable_fallback=0
             )
@@ -199,7 +199,7 @@ class OnnxRuntimeSession(Session):
             return "int8"
         if operator == "MatMulNBits" and on_cpu:
             # A node that the runtime fused from DequantizeLinear and MatMul has the int8 level by default.
-            layers = [self._graph.layers[int(tag)] for tag in TAG.findall(event["name"])]
+            layers = [self._graph.layers[int(tag)] for tag in LAYER_NUMBER_TAG.findall(event["name"])]
             products = [each.attributes_of(MatMul) for each in layers if each.operator == operator]
             if all(product.quantizes_input for product in products):
                 return "int8"
