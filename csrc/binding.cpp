@@ -6,6 +6,7 @@
 #include <array>
 #include <optional>
 
+#include "cpu_features.h"
 #include "driver.h"
 #include "isa.h"
 #include "pass.h"
@@ -108,6 +109,7 @@ py::cpp_function bind_pass(const Machine& machine, const Pass& pass, const std::
 PYBIND11_MODULE(_native, module) {
   using namespace tierbench;
   module.attr("compiler") = TIERBENCH_COMPILER;
+  module.def("cpu_features", cpu_features);
   module.def("instruction_sets", instruction_sets);
 
   py::class_<Machine>(module, "Machine")

@@ -2,99 +2,79 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <stdexcept>
 
-#if defined(__aarch64__) && defined(__APPLE__)
-#include <sys/sysctl.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
+#include "cpu_features.h"
 
 namespace tierbench {
 namespace {
 
-using Features = std::set<std::string>;
-
-// Those that some kernel needs, of what the processor and the operating system support.
-Features cpu_features() {
-  Features found;
-#if defined(TIERBENCH_SIMDE)
-#define TIERBENCH_DETECT(feature) found.insert(feature)
-#elif defined(__x86_64__)
-#define TIERBENCH_DETECT(feature) \
-  if (__builtin_cpu_supports(feature)) found.insert(feature)
-#endif
-
-#if defined(TIERBENCH_DETECT)
-  TIERBENCH_DETECT("avx2");
-  TIERBENCH_DETECT("fma");
-  TIERBENCH_DETECT("avx512f");
-  TIERBENCH_DETECT("avx512bw");
-  TIERBENCH_DETECT("avx512dq");
-  TIERBENCH_DETECT("avx512vl");
-  TIERBENCH_DETECT("avx512vnni");
-  TIERBENCH_DETECT("avx512vpopcntdq");
-#elif defined(__aarch64__) && defined(__APPLE__)
-  int dot = 0;
-  std::size_t size = sizeof dot;
-  sysctlbyname("hw.optional.arm.FEAT_DotProd", &dot, &size, nullptr, 0);
-  if (dot) found.insert("dotprod");
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.insert("dotprod");
-#endif
-  return found;
-}
-
-// Kernels that build on those of the level before, where the processor has the features that they need.
-struct Level {
-  const char* name;
+// One translation unit's kernels. They replace those of the extensions before them in a set.
+struct Extension {
   void (*add)(KernelSet&);
   Features needs;
 
-  bool runs_on(const Features& features) const {
-    return std::includes(features.begin(), features.end(), needs.begin(), needs.end());
+  bool supported() const {
+    return std::includes(cpu_features().begin(), cpu_features().end(), needs.begin(), needs.end());
+  }
+  bool operator==(const Extension& other) const { return add == other.add; }
+};
+
+struct InstructionSet {
+  const char* name;
+  std::vector<Extension> required;
+  std::vector<Extension> optional = {};
+
+  // Those that this processor has, or none if it lacks one that is required.
+  std::vector<Extension> extensions() const {
+    const auto supported = [](const Extension& extension) { return extension.supported(); };
+    if (!std::all_of(required.begin(), required.end(), supported)) return {};
+    std::vector<Extension> found = required;
+    std::copy_if(optional.begin(), optional.end(), std::back_inserter(found), supported);
+    return found;
   }
 };
 
-// One instruction set's levels. The highest that is supported goes by the family's name.
-struct Family {
-  const char* name;
-  std::vector<Level> levels;
-};
-
-std::vector<Family> families() {
-  std::vector<Family> all{{"portable", {{"portable", add_portable, {}}}}};
-#if defined(TIERBENCH_DETECT)
-  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask for.
-  all.push_back({"avx2", {{"avx2", add_avx2, {"avx2", "fma"}}}});
-  all.push_back({"avx512",
-                 {{"avx512-base", add_avx512, {"avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"}},
-                  {"avx512-vnni", add_avx512_vnni, {"avx512vnni"}},
-                  {"avx512-vpopcntdq", add_avx512_popcount, {"avx512vpopcntdq"}}}});
+// Slowest first.
+std::vector<InstructionSet> sets_of_this_build() {
+  const InstructionSet portable{"portable", {{add_portable, {}}}};
+#if defined(__x86_64__) || defined(TIERBENCH_SIMDE)
+  const Extension avx2{add_avx2, {"avx2", "fma", "f16c"}};
+  const Extension avx512{add_avx512, {"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"}};
+  const Extension vnni{add_avx512_vnni, {"avx512_vnni"}};
+  const Extension popcount{add_avx512_popcount, {"avx512_vpopcntdq"}};
+  return {portable,
+          {"avx2", {avx2}},
+          {"avx512-base", {avx512}},
+          {"avx512-vnni", {avx512, vnni}},
+          {"avx512", {avx512}, {vnni, popcount}}};
 #elif defined(__aarch64__)
-  all.push_back({"neon", {{"neon-base", add_neon, {}}, {"neon-sdot", add_neon_dot, {"dotprod"}}}});
+  const Extension neon{add_neon, {}};
+  const Extension dot{add_neon_dot, {"asimddp"}};
+  return {portable, {"neon-base", {neon}}, {"neon", {neon}, {dot}}};
+#else
+  return {portable};
 #endif
-  return all;
 }
 
-struct NamedSet {
+struct SupportedSet {
   std::string name;
+  std::vector<Extension> extensions;
   KernelSet kernels;
 };
 
-const std::vector<NamedSet>& supported_sets() {
-  static const std::vector<NamedSet> sets = [] {
-    const Features features = cpu_features();
-    std::vector<NamedSet> found;
-    for (const Family& family : families()) {
-      KernelSet kernels{};
-      for (const Level& level : family.levels) {
-        if (!level.runs_on(features)) break;
-        level.add(kernels);
-        found.push_back({level.name, kernels});
+const std::vector<SupportedSet>& supported_sets() {
+  static const std::vector<SupportedSet> sets = [] {
+    std::vector<SupportedSet> found;
+    for (const InstructionSet& set : sets_of_this_build()) {
+      SupportedSet supported{set.name, set.extensions(), {}};
+      if (supported.extensions.empty()) continue;
+      // Where a set stops short of nothing that this processor has, only the plain name is listed.
+      if (!found.empty() && found.back().extensions == supported.extensions) found.pop_back();
+      for (const Extension& extension : supported.extensions) {
+        extension.add(supported.kernels);
       }
-      if (family.levels.front().runs_on(features)) found.back().name = family.name;
+      found.push_back(supported);
     }
     return found;
   }();
@@ -105,14 +85,14 @@ const std::vector<NamedSet>& supported_sets() {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const NamedSet& set : supported_sets()) {
+  for (const SupportedSet& set : supported_sets()) {
     names.push_back(set.name);
   }
   return names;
 }
 
 const KernelSet& kernels_for(const std::string& name) {
-  for (const NamedSet& set : supported_sets()) {
+  for (const SupportedSet& set : supported_sets()) {
     if (set.name == name) return set.kernels;
   }
   throw std::invalid_argument("this processor cannot run " + name);

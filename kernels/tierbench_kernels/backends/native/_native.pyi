@@ -4,6 +4,7 @@ from tierbench_kernels.precision import Array
 
 compiler: str
 
+def cpu_features() -> set[str]: ...
 def instruction_sets() -> list[str]: ...
 
 class Machine:
