@@ -13,8 +13,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
-add_library(core STATIC csrc/buffer.cpp csrc/cpu_features.cpp csrc/direct.cpp csrc/driver.cpp csrc/isa.cpp
-            csrc/lanewise.cpp csrc/panels.cpp csrc/pass.cpp csrc/probes.cpp csrc/staging.cpp
+add_library(core STATIC csrc/blocks.cpp csrc/buffer.cpp csrc/cpu_features.cpp csrc/direct.cpp csrc/driver.cpp
+            csrc/isa.cpp csrc/lanewise.cpp csrc/panels.cpp csrc/pass.cpp csrc/probes.cpp csrc/staging.cpp
             csrc/thread_pool.cpp csrc/winograd.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PUBLIC -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
@@ -36,6 +36,8 @@ if(TIERBENCH_SIMDE OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(csrc/avx512/kernels.cpp avx512 64 32 ${avx512})
   add_kernels(csrc/avx2/kernels.cpp avx2 32 16 ${avx2})
+  add_kernels(csrc/avx2/vnni.cpp avx2 32 16 ${avx2} -mavxvnni)
+  add_kernels(csrc/avx512/bf16.cpp avx512 64 32 ${avx512} -mavx512bf16)
   add_kernels(csrc/avx512/vnni.cpp avx512 64 32 ${avx512} -mavx512vnni)
   add_kernels(csrc/avx512/popcount.cpp avx512 64 32 ${avx512} -mavx512vpopcntdq)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -29,21 +29,15 @@ struct Feature {
   Registers registers;
 };
 
-constexpr Feature kFeatures[] = {{"fma", 1, 0, kEcx, 12, kYmm},
-                                 {"f16c", 1, 0, kEcx, 29, kYmm},
-                                 {"avx2", 7, 0, kEbx, 5, kYmm},
-                                 {"avx_vnni", 7, 1, kEax, 4, kYmm},
-                                 {"avx512f", 7, 0, kEbx, 16, kZmm},
-                                 {"avx512dq", 7, 0, kEbx, 17, kZmm},
-                                 {"avx512bw", 7, 0, kEbx, 30, kZmm},
-                                 {"avx512vl", 7, 0, kEbx, 31, kZmm},
-                                 {"avx512_vnni", 7, 0, kEcx, 11, kZmm},
-                                 {"avx512_vpopcntdq", 7, 0, kEcx, 14, kZmm},
-                                 {"avx512_bf16", 7, 1, kEax, 5, kZmm},
-                                 {"avx512_fp16", 7, 0, kEdx, 23, kZmm},
-                                 {"amx_int8", 7, 0, kEdx, 25, kTiles},
-                                 {"amx_bf16", 7, 0, kEdx, 22, kTiles},
-                                 {"amx_fp16", 7, 1, kEax, 21, kTiles}};
+constexpr Feature kFeatures[] = {
+    {"fma", 1, 0, kEcx, 12, kYmm},         {"f16c", 1, 0, kEcx, 29, kYmm},
+    {"avx2", 7, 0, kEbx, 5, kYmm},         {"avx_vnni", 7, 1, kEax, 4, kYmm},
+    {"avx512f", 7, 0, kEbx, 16, kZmm},     {"avx512dq", 7, 0, kEbx, 17, kZmm},
+    {"avx512bw", 7, 0, kEbx, 30, kZmm},    {"avx512vl", 7, 0, kEbx, 31, kZmm},
+    {"avx512_vnni", 7, 0, kEcx, 11, kZmm}, {"avx512_vpopcntdq", 7, 0, kEcx, 14, kZmm},
+    {"avx512_bf16", 7, 1, kEax, 5, kZmm},  {"avx512_fp16", 7, 0, kEdx, 23, kZmm},
+    {"amx_int8", 7, 0, kEdx, 25, kTiles},  {"amx_bf16", 7, 0, kEdx, 22, kTiles},
+    {"amx_fp16", 7, 1, kEax, 21, kTiles}};
 
 #ifdef TIERBENCH_SIMDE
 bool supported(const Feature&) { return true; }

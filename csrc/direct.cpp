@@ -78,7 +78,8 @@ class Direct final : public Driver {
  private:
   Staging plan_blocks() const {
     // A ragged last step reads a little too far: harmless in scratch, but not in the caller's array.
-    const bool ragged = panels_.run_taps() * problem_.group_channels() % kernel_.depth != 0;
+    const bool ragged = panels_.run_taps() * problem_.group_channels() % kernel_.depth != 0 ||
+                        problem_.group_channels() % kernel_.unit_values != 0;
     const bool as_staged = problem_.packed_input ? kernel_.reads_packed : kernel_.stage_copies;
     const bool in_place = as_staged && !problem_.padded() && !ragged;
     const Index pixel_bytes = divide_up(problem_.channels, kernel_.unit_values) * kernel_.unit_bytes *

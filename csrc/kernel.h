@@ -246,9 +246,11 @@ constexpr Index kReadBlock = 4096;
 // Each overwrites the entries that it has better code for.
 void add_portable(KernelSet&);
 void add_avx2(KernelSet&);
+void add_avx_vnni(KernelSet&);
 void add_avx512(KernelSet&);
 void add_avx512_vnni(KernelSet&);
 void add_avx512_popcount(KernelSet&);
+void add_avx512_bf16(KernelSet&);
 void add_neon(KernelSet&);
 void add_neon_dot(KernelSet&);
 

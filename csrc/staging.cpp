@@ -20,9 +20,9 @@ Staging::Staging(const Problem& problem, const Layouts& kernel, bool in_place, I
       group_bytes_(divide_up(problem.group_channels(), kernel.unit_values) * kernel.unit_bytes),
       in_place_(in_place) {
   do {
-    cut(block_pixels, multiple);
+    blocks_ = Blocks(problem, block_pixels, multiple);
     lay_out();
-    block_pixels = most_pixels_ / 2;
+    block_pixels = most_pixels() / 2;
   } while (scratch_bytes_ > kMostScratchBytes && block_pixels > 0);
 
   if (problem.padded() && !in_place) {
@@ -34,42 +34,19 @@ Staging::Staging(const Problem& problem, const Layouts& kernel, bool in_place, I
   }
 }
 
-void Staging::cut(Index block_pixels, Index multiple) {
-  const Index height = problem_.y.outputs;
-  const Index width = problem_.x.outputs;
-  // Cuts `total` items of `size` pixels, of which there are `others` such sets.
-  const auto parts = [&](Index total, Index size, Index others) {
-    const Index needed = divide_up(total, block_pixels / size);
-    return std::min(total, others % multiple == 0 ? needed : round_up(needed, multiple));
-  };
-  image_parts_ = problem_.images;
-  y_parts_ = 1;
-  x_parts_ = 1;
-  if (block_pixels < width) {
-    y_parts_ = height;
-    x_parts_ = parts(width, 1, problem_.images * height);
-  } else if (block_pixels < height * width) {
-    y_parts_ = parts(height, width, problem_.images);
-  } else if (!problem_.weights_per_image) {
-    image_parts_ = parts(problem_.images, height * width, 1);
-  }
-  most_pixels_ =
-      divide_up(problem_.images, image_parts_) * divide_up(height, y_parts_) * divide_up(width, x_parts_);
-}
-
 void Staging::lay_out() {
   x_ = {problem_.x, false, problem_.groups * group_bytes_};
   y_ = {problem_.y, false, x_.pitch * problem_.x.size};
   image_pitch_ = y_.pitch * problem_.y.size;
   if (in_place_) return;
 
-  const Index height = divide_up(problem_.y.outputs, y_parts_);
-  const Index width = divide_up(problem_.x.outputs, x_parts_);
+  const Index height = blocks_.largest().height;
+  const Index width = blocks_.largest().width;
   x_.gathered = width * problem_.x.kernel < x_.extent(width);
   y_.gathered = height * problem_.y.kernel < y_.extent(height);
   y_.pitch = x_.pitch * x_.extent(width);
   image_pitch_ = y_.pitch * y_.extent(height);
-  scratch_bytes_ = image_pitch_ * divide_up(problem_.images, image_parts_) + kCacheLine;
+  scratch_bytes_ = image_pitch_ * blocks_.largest().images + kCacheLine;
 }
 
 Index Staging::Layout::extent(Index outputs) const {
@@ -80,20 +57,6 @@ Index Staging::Layout::extent(Index outputs) const {
 Index Staging::Layout::source(Index first_output, Index position) const {
   if (gathered) position = position / axis.kernel * axis.stride + position % axis.kernel * axis.dilation;
   return first_output * axis.stride - axis.padding + position;
-}
-
-Block Staging::block(Index index) const {
-  Block block{};
-  const auto take = [&](Index total, Index parts, Index& first, Index& count) {
-    first = share_start(total, parts, index % parts);
-    count = share_start(total, parts, index % parts + 1) - first;
-    index /= parts;
-  };
-  take(problem_.x.outputs, x_parts_, block.x, block.width);
-  take(problem_.y.outputs, y_parts_, block.y, block.height);
-  take(problem_.images, image_parts_, block.image, block.images);
-  block.first_pixel = (block.image * problem_.y.outputs + block.y) * problem_.x.outputs + block.x;
-  return block;
 }
 
 Window Staging::stage(const Block& block, const Byte* input) const {
@@ -145,21 +108,23 @@ void Staging::convert(const Byte* source, Index pixels, Byte* target) const {
 void Staging::convert_plain(const Byte* source, Index pixels, Byte* target) const {
   const Index values = problem_.group_channels();
   if (values % kernel_.unit_values == 0) return kernel_.stage(source, pixels * problem_.channels, target);
-  // Only bits are staged in units. Narrow groups are filled up with zeros first, and then go many at a time.
+  // Each group is filled up to whole units with zeros. Narrow groups are filled first, and go many at a time.
   const Index groups = pixels * problem_.groups;
+  const Index bytes = values * problem_.value_bytes();
   const Index filled = round_up(values, kernel_.unit_values);
+  const Index filled_bytes = filled * problem_.value_bytes();
   if (values > kNarrowValues) {
     for (Index i = 0; i < groups; ++i) {
-      kernel_.stage(source + i * values, values, target + i * group_bytes_);
+      kernel_.stage(source + i * bytes, values, target + i * group_bytes_);
     }
     return;
   }
   Byte spread[kSpreadBytes] = {};
   for (Index first = 0, count = 0; first < groups; first += count) {
-    count = std::min(groups - first, kSpreadBytes / filled);
-    for (Index value = 0; value < values; ++value) {
+    count = std::min(groups - first, kSpreadBytes / filled_bytes);
+    for (Index byte = 0; byte < bytes; ++byte) {
       for (Index i = 0; i < count; ++i) {
-        spread[i * filled + value] = source[(first + i) * values + value];
+        spread[i * filled_bytes + byte] = source[(first + i) * bytes + byte];
       }
     }
     kernel_.stage(spread, count * filled, target + first * group_bytes_);

@@ -1,4 +1,4 @@
-// Cuts the output into blocks of pixels, and lays out the input under each, in place of an im2col matrix.
+// Lays out the input under a block of output pixels, in place of an im2col matrix.
 //
 // The input pixels under a block are converted once into a padded window in scratch memory. Every output
 // pixel's taps then lie at the same offsets from its own row pointer, so a convolution costs one copy of its
@@ -7,20 +7,9 @@
 
 #include <vector>
 
-#include "buffer.h"
-#include "problem.h"
+#include "blocks.h"
 
 namespace tierbench {
-
-// Whole images, whole rows of one image, or part of one row: consecutive output pixels in any case.
-struct Block {
-  Index image, images;
-  Index y, height;
-  Index x, width;
-  Index first_pixel;
-
-  Index pixels() const { return images * height * width; }
-};
 
 // Where a block's input lies, in scratch or in the caller's array.
 struct Window {
@@ -41,13 +30,13 @@ struct Window {
 
 class Staging {
  public:
-  // Blocks have about `block_pixels` pixels, and their number is a multiple of `multiple` where that fits.
+  // The last two arguments are those of Blocks. A block is smaller if its input would not fit in scratch.
   Staging(const Problem& problem, const Layouts& kernel, bool in_place, Index block_pixels, Index multiple);
 
-  Index blocks() const { return image_parts_ * y_parts_ * x_parts_; }
+  Index blocks() const { return blocks_.count(); }
   bool in_place() const { return in_place_; }
-  Index most_pixels() const { return most_pixels_; }
-  Block block(Index index) const;
+  Index most_pixels() const { return blocks_.largest().pixels(); }
+  Block block(Index index) const { return blocks_[index]; }
 
   Index group_bytes() const { return group_bytes_; }
   Index tap_offset(Index y, Index x) const { return y * y_.steps().tap_bytes + x * x_.steps().tap_bytes; }
@@ -69,7 +58,6 @@ class Staging {
     }
   };
 
-  void cut(Index block_pixels, Index multiple);
   void lay_out();
   void stage_row(const Block& block, const Byte* source, Byte* target) const;
   void convert(const Byte* source, Index pixels, Byte* target) const;
@@ -80,8 +68,7 @@ class Staging {
   const Layouts& kernel_;
   Index group_bytes_;
   bool in_place_;
-  Index image_parts_ = 1, y_parts_ = 1, x_parts_ = 1;
-  Index most_pixels_ = 0;
+  Blocks blocks_;
   Layout y_{}, x_{};
   Index image_pitch_ = 0;
   Index scratch_bytes_ = 0;

@@ -10,7 +10,7 @@ from tierbench_kernels.backends.cython import _driver
 from tierbench_kernels.backends.cython.borders import plan_borders
 from tierbench_kernels.backends.cython.layout import Kernel, lay_out
 from tierbench_kernels.backends.cython.schedule import plan_schedule
-from tierbench_kernels.backends.cython.sets import kernels_for
+from tierbench_kernels.backends.cython.sets import kernels_for, nearest_set
 from tierbench_kernels.backends.cython.window import plan_window
 from tierbench_kernels.backends.host import HostBackend, aligned_empty, checked_weights, host_step
 from tierbench_kernels.backends.native.machine import choose_isa
@@ -28,7 +28,7 @@ class CythonBackend(HostBackend):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.isa = choose_isa(options.selector, self.name)
+        self.isa = nearest_set(choose_isa(options.selector, self.name))
         self._kernels = kernels_for(self.isa)
         if options.threads > 1 and not _driver.THREADED:
             raise UnavailableError(

@@ -8,7 +8,11 @@ from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.backends.native import _native
 from tierbench_kernels.caches import allowed_cpus, stated_cache_levels
 
-_KNOWN_SETS = ("portable", "avx2", "avx512", "avx512-base", "avx512-vnni", "neon", "neon-base")
+_KNOWN_SETS = (
+    "portable",
+    *("avx2", "avx2-vnni", "avx512-base", "avx512-vnni", "avx512", "amx"),
+    *("neon-base", "neon-sdot", "neon"),
+)
 _USUAL_L2_BYTES = 512 << 10
 _L2_BYTES_RANGE = (256 << 10, 2 << 20)  # a larger L2 is shared by a cluster, and slower
 

@@ -1,0 +1,8 @@
+// AVX-VNNI, which needs no AVX-512: Alder Lake and Intel's later laptop and desktop cores.
+#include "x86/vnni.h"
+
+namespace tierbench {
+
+void add_avx_vnni(KernelSet& set) { add_vnni(set); }
+
+}  // namespace tierbench
