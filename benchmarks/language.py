@@ -15,7 +15,7 @@ import numpy as np
 from language_exports import Feeds, exported, feeds, open_session
 from tables import table
 from tierbench.errors import InputError
-from tierbench.features.calibrate.profiles import Profile, cost_model_targets, time_generic
+from tierbench.features.calibrate.profiles import FittedCostModels, cost_model_targets, time_generic
 from tierbench.features.predict.command import predict
 from tierbench.measure.cases import open_cases
 from tierbench.measure.log import Log
@@ -81,7 +81,7 @@ class Interleaver:
 
 def calibrated(request: Request, interleaver: Interleaver) -> Results:
     with open_cases(request, interleaver) as cases:
-        target, profile = cost_model_targets(cases, ["fp32"])[0], Profile()
+        target, profile = cost_model_targets(cases, ["fp32"])[0], FittedCostModels()
         loop = Loop(cases, Log(), clock=interleaver.clock)
         profile.add(loop, target, time_generic(loop, target))
         return profile.merged_with(gather(cases, loop.log, complete=True))

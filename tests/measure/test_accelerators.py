@@ -274,6 +274,6 @@ def test_a_backend_without_its_hardware_is_not_opened_by_a_plain_run(monkeypatch
 
     monkeypatch.setattr("ctypes.CDLL", no_driver)
     assert [name for name in registry.backend_names() if registry.lacks_hardware(name)] == ["cublas", "cuda"]
-    assert not {"cublas", "cuda"} & set(command._gemm_only_backends())
+    assert not {"cublas", "cuda"} & set(command._optional_backends())
     monkeypatch.setattr("ctypes.CDLL", lambda name: None)
-    assert {"cublas", "cuda"} <= set(command._gemm_only_backends())
+    assert {"cublas", "cuda"} <= set(command._optional_backends())

@@ -1,4 +1,4 @@
-from tierbench.render.canvas import MOST_COLUMNS, Speed, heatmap
+from tierbench.render.canvas import MAX_COLUMNS, Speed, heatmap
 from views import plot_texts
 
 
@@ -27,5 +27,5 @@ def test_names_stay_text():
 
 
 def test_it_says_when_it_leaves_some_out():
-    cells = [Speed(f"net{index}", "chip", "int8", 1, "imported") for index in range(MOST_COLUMNS + 1)]
+    cells = [Speed(f"net{index}", "chip", "int8", 1, "imported") for index in range(MAX_COLUMNS + 1)]
     assert any(text.startswith("Only the first") for text in texts(cells))

@@ -13,7 +13,7 @@ NAME = "<img src=x>[red]|\x1b"
 
 
 def test_a_table_drops_empty_columns_and_counts_the_rows_that_it_leaves_out():
-    table = Table("", [1000, 2000, 3000], most=2)
+    table = Table("", [1000, 2000, 3000], max_rows=2)
     table.add("number", lambda number: number)
     table.add("empty", ["", None])
     table.add("kept", [None, None], keep=True)

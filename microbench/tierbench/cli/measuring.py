@@ -120,7 +120,7 @@ def layers(
     as_json: bool = options.JSON,
 ) -> int:
     """Time each layer inside a network, and its kernels alone."""
-    return _measure(ctx, tierbench.layers, *models, tier=2)
+    return _measure(ctx, tierbench.layers, *models, min_tier=2)
 
 
 def network(
@@ -153,7 +153,7 @@ def network(
     as_json: bool = options.JSON,
 ) -> int:
     """Measure whole networks: speed, memory, energy and accuracy."""
-    return _measure(ctx, tierbench.network, *models, tier=3)
+    return _measure(ctx, tierbench.network, *models, min_tier=3)
 
 
 def calibrate(
@@ -179,10 +179,11 @@ def calibrate(
     """Measure a profile of this machine, for `predict` to use."""
     if kit is None:
         ctx.params["output"] = "profile.json" if output is None else output
-        return _measure(ctx, tierbench.calibrate, tier=3)
-    info: Any = printing.call_with_progress(ctx, tierbench.calibrate)
-    printing.print_document(ctx, info, lambda *_: ())
-    _log.warning("wrote %s: %s, %s MB", kit, plural(len(info.cases), "case"), f"{info.size_bytes / 1e6:,.1f}")
+        return _measure(ctx, tierbench.calibrate, min_tier=3)
+    manifest: Any = printing.call_with_progress(ctx, tierbench.calibrate)
+    printing.print_document(ctx, manifest, lambda *_: ())
+    megabytes = f"{manifest.size_bytes / 1e6:,.1f}"
+    _log.warning("wrote %s: %s, %s MB", kit, plural(len(manifest.cases), "case"), megabytes)
     _log.warning("its README.md tells the vendor how to time it; give what comes back to `tierbench import`")
     return 0
 
@@ -256,11 +257,13 @@ def fleet(
     return _fleet_exit_status(found)
 
 
-def _measure(ctx: Context, function: Callable[..., Any], *models: str | None, tier: int | None = None) -> int:
+def _measure(
+    ctx: Context, function: Callable[..., Any], *models: str | None, min_tier: int | None = None
+) -> int:
     """Calls a measuring function, prints its results and returns the exit status.
 
-    With `tier`, it succeeds only if a case of that tier or a higher one was timed. The `run` command writes a
-    folder, and prints only a summary.
+    With `min_tier`, it succeeds only if a case of that tier or a higher one was timed. The `run` command
+    writes a folder, and prints only a summary.
     """
     from tierbench.features.benchmark.view import summary_view
     from tierbench.features.calibrate.view import profile_view
@@ -269,7 +272,7 @@ def _measure(ctx: Context, function: Callable[..., Any], *models: str | None, ti
     view, paths = profile_view, [output]
     if ctx.info_name == "run":
         view, paths = summary_view, [Path(str(output), name) for name in ("results.json", "report.html")]
-    before = {path: _modified_ns(path) for path in paths}
+    modified_before = {path: _modified_ns(path) for path in paths}
     hint = "the finished rounds are in {}, and --resume carries on from them" if paths[0] else ""
     try:
         results = printing.call_with_progress(ctx, function, *models, interrupt_hint=hint, path=paths[0])
@@ -277,9 +280,9 @@ def _measure(ctx: Context, function: Callable[..., Any], *models: str | None, ti
         printing.print_document(ctx, error.results, view, error.results.warnings, paths=())
         raise
     # Resuming a run that had already finished writes nothing.
-    written = [path for path in paths if _modified_ns(path) != before[path]]
+    written = [path for path in paths if _modified_ns(path) != modified_before[path]]
     printing.print_document(ctx, results, view, results.warnings, written)
-    return _exit_status(results, tier)
+    return _exit_status(results, min_tier)
 
 
 def _modified_ns(path: Path | None) -> int | None:
@@ -289,7 +292,7 @@ def _modified_ns(path: Path | None) -> int | None:
         return None
 
 
-def _exit_status(results: "Results", tier: int | None) -> int:
+def _exit_status(results: "Results", min_tier: int | None) -> int:
     """Returns 0 on success, 1 if a case failed, 2 if none can run, or 3 if the machine was too busy."""
     entries: list[Record | Roof] = [*results.records, *results.roofs]
     probed = [(roof.backend, roof.isa, roof.cpus) for roof in results.roofs]
@@ -297,9 +300,9 @@ def _exit_status(results: "Results", tier: int | None) -> int:
     if failed := [each for each in entries if each.status == "failed" and getattr(each, "tier", 0) != 2]:
         first = f"{failed[0].name} on {failed[0].backend}: {failed[0].reason}"
         return printing.fail(1, f"{len(failed)} failed; the first is {first}")
-    if tier:
-        entries = [record for record in results.records if record.tier >= tier]
-    requested = entries if tier or not results.records else results.records
+    if min_tier:
+        entries = [record for record in results.records if record.tier >= min_tier]
+    requested = entries if min_tier or not results.records else results.records
     disturbed = [entry for entry in requested if entry.status == "disturbed"]
     if disturbed and not any(entry.status in ("ok", "inexact") for entry in requested):
         return printing.fail(3, f"{disturbed[0].name} on {disturbed[0].backend}: {disturbed[0].reason}")

@@ -88,9 +88,9 @@ def _split_around_files(values: list[str] | None, is_existing_file: Callable[[st
     for pieces in (value.split(",") for value in values or ()):
         while pieces:
             joined = [",".join(pieces[:count]).strip() for count in range(1, len(pieces) + 1)]
-            last = max((at for at, entry in enumerate(joined) if is_existing_file(entry)), default=0)
-            entries.append(joined[last])
-            del pieces[: last + 1]
+            last_piece = max((at for at, entry in enumerate(joined) if is_existing_file(entry)), default=0)
+            entries.append(joined[last_piece])
+            del pieces[: last_piece + 1]
     return _distinct_entries(entries)
 
 

@@ -298,7 +298,7 @@ def _qutibench_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], lis
         if gop is None or not 0 < gop < 1e9:
             raise row.error("GOPS must be the work of all its inputs, in billions of operations")
         network, percent, device = row.text("nn_topology"), kept_percents[index] or 100, row.text("hwtype")
-        millions = _QUTIBENCH_WEIGHTS.get(plain_name(network), {}).get(percent)
+        million_weights = _QUTIBENCH_WEIGHTS.get(plain_name(network), {}).get(percent)
         kind = device.lower()
         measurements.append(
             Measurement(
@@ -307,7 +307,7 @@ def _qutibench_measurements(rows: Sequence[Row]) -> tuple[list[Measurement], lis
                 model=network if percent == 100 else f"{network} {percent:g}%",
                 precision=parse_precision(row, row.text("datatype") or row.text("precision")),
                 ops=round(gop * 1e9),
-                weights=millions and millions * 1e6,
+                weights=million_weights and million_weights * 1e6,
                 inputs=inputs,
                 counted_as="threads" if "dpu" in kind else "stream" if "finn" in kind else "batch",
                 **given,

@@ -177,7 +177,7 @@ def measure(command: str, request: Request, progress: OnProgress, writer: Result
 def rate_limited(
     action: Callable[[], object], clock: Callable[[], float] = time.monotonic, share: float = 0.1
 ) -> Callable[[], None]:
-    """Wraps an action so that it is skipped whenever it would take more than this share of the time."""
+    """Wraps an action, and skips calls so that it takes at most `share` of the time, unless it is cheap."""
     next_call_time, last_seconds = 0.0, 0.0
 
     def wrapper() -> None:

@@ -47,9 +47,8 @@ def check_not_an_input(output: PathLike, sources: Iterable[object] = (), flag: s
     """Refuses to overwrite a file that the command has read, or one of the `sources` that it will read."""
     named = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
     named += [os.fspath(config_path(path)) for path in named]
-    if any(_is_same_file(output, path) for path in {*named, *noted_inputs()}) or _is_in_input_folder(
-        output, named
-    ):
+    is_input = any(_is_same_file(output, path) for path in {*named, *noted_inputs()})
+    if is_input or _is_in_input_folder(output, named):
         raise InputError(f"{output}: is one of the files to be read; give {flag} another name")
 
 

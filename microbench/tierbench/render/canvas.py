@@ -67,7 +67,7 @@ _LOG_STEPS = ((300, (1,)), (30, (1, 3)), (5, (1, 2, 5)), (0, (1, 1.5, 2, 3, 5, 7
 _LETTERS_PER_INCH = 15
 _FONT_WIDTH_MARGIN = 1.04  # the browser's font may be wider than the one that is measured here
 Point = tuple[float, float]
-MOST_ROWS, MOST_COLUMNS = 80, 20  # of a heatmap
+MAX_ROWS, MAX_COLUMNS = 80, 20  # the most that a heatmap draws
 _ROW_INCHES = 0.26
 _MAX_UNROTATED_HEADINGS = 6
 
@@ -151,20 +151,20 @@ def write_beside(axes: Axes, point: Point, text: str, **style: Any) -> None:
     axes.annotate(printable(text), point, (4, 0), **style)
 
 
-def format_ticks(axis: Axis, show: Callable[[float], str]) -> None:
+def format_ticks(axis: Axis, formatter: Callable[[float], str]) -> None:
     """Labels the ticks with a formatter from `render.text`, such as `duration` or `count`."""
-    axis.set_major_formatter(lambda value, _: _without_trailing_zeros(show(value)) if value else "0")
+    axis.set_major_formatter(lambda value, _: _without_trailing_zeros(formatter(value)) if value else "0")
     axis.set_minor_formatter("")
 
 
-def log_ticks(axis: Axis, show: Callable[[float], str]) -> None:
+def log_ticks(axis: Axis, formatter: Callable[[float], str]) -> None:
     """Puts round ticks on a logarithmic axis, and labels them. Call this once its limits are set."""
     from matplotlib.ticker import LogLocator
 
     low, high = axis.get_view_interval()
     steps = next(steps for span, steps in _LOG_STEPS if high / low > span)
     axis.set_major_locator(LogLocator(subs=steps, numticks=9))
-    format_ticks(axis, show)
+    format_ticks(axis, formatter)
 
 
 def log_limits(values: Sequence[float], margin: float = 0.15) -> tuple[float, float]:
@@ -198,29 +198,31 @@ def name_points(
     if canvas.get_constrained_layout():  # an earlier panel may have frozen the layout already
         canvas.draw_without_rendering()
         canvas.set_layout_engine("none")
-    pixels, frame = canvas.dpi / 72, axes.get_window_extent()
-    markers = [Bbox([at, at]).padded(_MARKER_RADIUS * pixels) for at in axes.transData.transform(points)]
+    px_per_point, frame = canvas.dpi / 72, axes.get_window_extent()
+    markers = [
+        Bbox([at, at]).padded(_MARKER_RADIUS * px_per_point) for at in axes.transData.transform(points)
+    ]
     boxes: list[Bbox] = []
-    leaders = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
+    lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
     for point, name in names:
         text = axes.annotate(name, point, (0, 0), textcoords="offset points", fontsize=8, va="center")
         width, height = (length * _FONT_WIDTH_MARGIN for length in text.get_window_extent().size)
         x, y = axes.transData.transform(point)
         for across, up in _label_offsets(mirrored):
-            end = x + across * pixels, y + up * pixels
+            end = x + across * px_per_point, y + up * px_per_point
             box = Bbox.from_bounds(end[0] - width * (across < 0), end[1] - height / 2, width, height)
-            leader = Path([(x, y), end])
+            leader_line = Path([(x, y), end])
             if (
                 all(frame.contains(*corner) for corner in (box.p0, box.p1))
-                and not box.padded(pixels).count_overlaps([*markers, *boxes])
-                and not any(each.intersects_bbox(box, filled=False) for each in leaders)
-                and not any(leader.intersects_bbox(each, filled=False) for each in boxes)
+                and not box.padded(px_per_point).count_overlaps([*markers, *boxes])
+                and not any(each.intersects_bbox(box, filled=False) for each in lines)
+                and not any(leader_line.intersects_bbox(each, filled=False) for each in boxes)
             ):
                 text.set(position=(across, up), ha="right" if across < 0 else "left")
                 ends = zip(point, axes.transData.inverted().transform(end), strict=True)
                 axes.plot(*ends, color=GREY, linewidth=0.5, zorder=1)
                 boxes.append(box)
-                leaders.append(leader)
+                lines.append(leader_line)
                 break
         else:
             text.remove()
@@ -257,9 +259,9 @@ def heatmap(speeds: Sequence[Speed], note: str = "") -> Plot:
     columns = list(dict.fromkeys(each.network for each in speeds))
     bases = ", ".join(sorted({f"{each.sign} {each.basis}".strip() for each in known}))
     notes = [f"Inputs a second; darker is faster. Basis: {bases or 'none'}. {note}".strip()]
-    if len(rows) > MOST_ROWS or len(columns) > MOST_COLUMNS:
-        notes.append(f"Only the first {MOST_ROWS} rows and {MOST_COLUMNS} networks are drawn.")
-    rows, columns = rows[:MOST_ROWS], columns[:MOST_COLUMNS]
+    if len(rows) > MAX_ROWS or len(columns) > MAX_COLUMNS:
+        notes.append(f"Only the first {MAX_ROWS} rows and {MAX_COLUMNS} networks are drawn.")
+    rows, columns = rows[:MAX_ROWS], columns[:MAX_COLUMNS]
     height = 0.7 + (len(columns) > _MAX_UNROTATED_HEADINGS) + _ROW_INCHES * len(rows)
     inches = max(10, 3 + 0.6 * len(columns)), height
     return Plot("Networks by device and precision", inches, partial(_draw_heatmap, rows, columns), notes)

@@ -20,11 +20,11 @@ Row: TypeAlias = dict[str, Value]
 
 def csv_text(rows: Iterable[Row]) -> str:
     """Writes the rows as CSV. They must all have the same columns as the first."""
-    out, rest = io.StringIO(), iter(rows)
-    if first := next(rest, None):
+    out, remaining = io.StringIO(), iter(rows)
+    if first := next(remaining, None):
         writer = csv.writer(out)
         writer.writerow(first)
-        writer.writerows(map(_csv_cell, row.values()) for row in chain([first], rest))
+        writer.writerows(map(_csv_cell, row.values()) for row in chain([first], remaining))
     return out.getvalue()
 
 
@@ -52,7 +52,7 @@ def markdown(sections: Sections) -> str:
             parts += [f"## {_escaped(section.text)}", _escaped(section.introduction)]
         elif isinstance(section, Text):
             prefix = "Warning: " if section.style == "warning" else ""
-            parts += [prefix + _escaped(line) for line in [*section.lines, *section.rest]]
+            parts += [prefix + _escaped(line) for line in [*section.lines, *section.hidden_lines]]
         elif isinstance(section, Table):
             parts += [f"## {_escaped(section.title)}", _markdown_table(section)]
             parts += map(_escaped, section.notes)

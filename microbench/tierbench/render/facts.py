@@ -15,6 +15,7 @@ from tierbench_kernels.precision import PRECISIONS
 
 _Entry: TypeAlias = Record | Roof | Network | Decode
 _Case = TypeVar("_Case")
+_Namer: TypeAlias = Callable[[_Case], str]
 
 
 def bases(entries: Iterable[_Entry]) -> str:
@@ -77,20 +78,20 @@ def arithmetic_order(name: str) -> float:
 
 
 def remark_prefix(
-    some: Sequence[_Case], cases: Sequence[_Case], names: Sequence[Callable[[_Case], str]], most: int = 3
+    concerned: Sequence[_Case], cases: Sequence[_Case], namers: Sequence[_Namer[_Case]], max_names: int = 3
 ) -> str:
-    """Returns a prefix such as "int8: " for a remark that applies to `some` of the cases, or "" if to all.
+    """Returns a prefix such as "int8: " for a remark that is about the `concerned` cases, or "" if all are.
 
-    `names` are ways to name a case, such as by its precision. The first is used that picks out exactly these
-    cases with at most `most` names.
+    `namers` are ways to name a case, such as by its precision. The first is used that picks out exactly these
+    cases with at most `max_names` names. Failing that, it names one case and counts the rest.
     """
-    if len(some) == len(cases):
+    if len(concerned) == len(cases):
         return ""
-    for name in names:
-        listed = list(dict.fromkeys(map(name, some)))
-        if len(listed) <= most and len(some) == sum(name(case) in listed for case in cases):
+    for name in namers:
+        listed = list(dict.fromkeys(map(name, concerned)))
+        if len(listed) <= max_names and len(concerned) == sum(name(case) in listed for case in cases):
             return f"{'; '.join(listed)}: "
-    return f"{listing(map(names[-1], some), most=1)}: "
+    return f"{listing(map(namers[-1], concerned), most=1)}: "
 
 
 def _processor_facts(host: Host) -> str:

@@ -7,7 +7,7 @@ a notebook, and false for the terminal, which has less room:
         yield Title(network.name, ["Nothing was run."])
         yield Text(f"It takes {duration(network.seconds)}.", "conclusion")
 
-        table = Table("Layers", network.layers, most=None if page else 10)
+        table = Table("Layers", network.layers, max_rows=None if page else 10)
         table.add("layer", lambda layer: layer.name, "name", total="total")
         table.add("shape", lambda layer: layer.shape, "word", wide=True)
         table.add("time", lambda layer: duration(layer.seconds), total=duration(network.seconds))
@@ -58,10 +58,8 @@ Style: TypeAlias = Literal["plain", "conclusion", "note", "warning", "failure", 
 
 @dataclass(frozen=True)
 class Title:
-    """The top of a page."""
-
     text: str
-    facts: Sequence[str] = ()
+    facts: Sequence[str] = ()  # lines under the title, such as the hardware
 
 
 @dataclass(frozen=True)
@@ -71,19 +69,18 @@ class Heading:
 
 
 class Text:
-    """One or more paragraphs.
+    """Paragraphs. After the first `max_lines`, a terminal only counts them and a page collapses them."""
 
-    After the first `most`, a terminal only counts them and a page collapses them.
-    """
-
-    def __init__(self, lines: str | Iterable[str], style: Style = "plain", most: int | None = None) -> None:
-        every = list(filter(None, [lines] if isinstance(lines, str) else lines))
+    def __init__(
+        self, lines: str | Iterable[str], style: Style = "plain", max_lines: int | None = None
+    ) -> None:
+        all_lines = list(filter(None, [lines] if isinstance(lines, str) else lines))
         self.style = style
-        self.lines = every[:most]
-        self.rest = every[len(self.lines) :]
+        self.lines = all_lines[:max_lines]
+        self.hidden_lines = all_lines[len(self.lines) :]
 
     def __bool__(self) -> bool:
-        return bool(self.lines or self.rest)
+        return bool(self.lines or self.hidden_lines)
 
 
 class Cell(NamedTuple):
@@ -117,8 +114,8 @@ class Column:
 class Table(Generic[_Item]):
     """A table with a row for each item.
 
-    With `most`, only that many rows are kept, and a note sends the reader to `rest` for the others. A page
-    collapses a long table, unless `folded` says otherwise.
+    With `max_rows`, only that many rows are kept, and a note sends the reader to `more_in` for the others.
+    A page collapses a long table, unless `folded` says otherwise.
     """
 
     def __init__(
@@ -127,17 +124,17 @@ class Table(Generic[_Item]):
         items: Iterable[_Item],
         notes: Iterable[str] = (),
         *,
-        most: int | None = None,
-        rest: str = "--json",
+        max_rows: int | None = None,
+        more_in: str = "--json",
         folded: bool | None = None,
     ) -> None:
-        every = list(items)
+        all_items = list(items)
         self.title, self.folded = title, folded
-        self.items = every[:most]
+        self.items = all_items[:max_rows]
         self.notes = list(filter(None, notes))
         self.columns: list[Column] = []
-        if more := len(every) - len(self.items):
-            self.notes.append(f"{plural(more, 'more row')} in {rest}.")
+        if omitted := len(all_items) - len(self.items):
+            self.notes.append(f"{plural(omitted, 'more row')} in {more_in}.")
 
     def add(
         self,
@@ -201,7 +198,7 @@ class Plot:
     draw: Callable[[Figure], None]
     notes: Sequence[str] = ()
     name: str = ""  # its file name, when a command saves all of its plots
-    folded: bool = False
+    folded: bool = False  # a page collapses it under its title
 
 
 @dataclass(frozen=True)

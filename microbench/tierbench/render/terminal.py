@@ -62,8 +62,8 @@ def _print_text(console: Console, text: Text) -> None:
     style, prefix = _STYLES.get(text.style, ""), "Warning: " if text.style == "warning" else ""
     for line in text.lines:
         _print_line(console, prefix + line, style)
-    if text.rest:
-        _print_line(console, f"And {len(text.rest):,} more, in --json and the report.", style)
+    if text.hidden_lines:
+        _print_line(console, f"And {len(text.hidden_lines):,} more, in --json and the report.", style)
 
 
 def _print_table(console: Console, table: Table[Any]) -> None:
@@ -85,12 +85,12 @@ def _print_table(console: Console, table: Table[Any]) -> None:
 
 def _split_to_fit(columns: Sequence[Column], width: int) -> list[list[_FittedColumn]]:
     """Splits a table of numbers that is too wide into several, each of which repeats the row labels."""
-    first = max(1, next((at for at, column in enumerate(columns) if column.is_number), len(columns)))
-    labels, figures = columns[:first], columns[first:]
-    if not all(column.is_number or column.wide for column in figures):
+    label_count = max(1, next((at for at, column in enumerate(columns) if column.is_number), len(columns)))
+    labels, numbers = columns[:label_count], columns[label_count:]
+    if not all(column.is_number or column.wide for column in numbers):
         return [_fit(columns, width)]
-    parts = [[*labels, *figures[:1]]]
-    for column in figures[1:]:
+    parts = [[*labels, *numbers[:1]]]
+    for column in numbers[1:]:
         if column.wide or _total_width(_fit([*parts[-1], column], width, _READABLE_NAME_WIDTH)) <= width:
             parts[-1].append(column)
         else:
@@ -100,9 +100,9 @@ def _split_to_fit(columns: Sequence[Column], width: int) -> list[list[_FittedCol
 
 def _fit(columns: Sequence[Column], width: int, narrowest_name: int = _MIN_NAME_WIDTH) -> list[_FittedColumn]:
     """Fits columns to `width`. It wraps headings, then drops `wide` columns, and then shortens names."""
-    contents = [max(map(cell_len, [each.total, *map(_cell_text, each.cells)])) for each in columns]
+    content_widths = [max(map(cell_len, [each.total, *map(_cell_text, each.cells)])) for each in columns]
     for heading_width in _HEADING_WIDTHS:
-        fitted = [_wrap_heading(*each, heading_width) for each in zip(columns, contents, strict=True)]
+        fitted = [_wrap_heading(*each, heading_width) for each in zip(columns, content_widths, strict=True)]
         if _total_width(fitted, gap=2) <= width:
             return fitted
     for at in reversed(range(len(columns))):

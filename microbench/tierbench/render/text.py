@@ -4,7 +4,7 @@ import unicodedata
 
 UNKNOWN = "-"
 _ROUND_UP_SHARE = 0.9995  # a value this close to a larger unit uses it: "1.00 s", not "1,000 ms"
-_CAPITALIZED_WORDS = ("a", "all", "it", "its", "no", "retyped", "roofs", "the", "weights")
+_ORDINARY_FIRST_WORDS = ("a", "all", "it", "its", "no", "retyped", "roofs", "the", "weights")
 
 
 def printable(text: str) -> str:
@@ -31,16 +31,14 @@ def shorten(text: str, width: int) -> str:
 
 
 def figure(value: float | None) -> str:
-    """Formats a number to three significant digits, or to a whole number if it has more digits."""
+    """Formats a number to three significant digits, or from 100 up as a whole number: "1.50", "1,234"."""
     if value is None:
         return UNKNOWN
     return f"{value:,.0f}" if value >= 99.95 or value == 0 else f"{value:#.3g}"
 
 
 def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return UNKNOWN
-    return _with_prefix(seconds, "s")
+    return UNKNOWN if seconds is None else _with_prefix(seconds, "s")
 
 
 def duration_range(seconds: tuple[float, float] | None) -> str:
@@ -51,6 +49,7 @@ def duration_range(seconds: tuple[float, float] | None) -> str:
 
 
 def signed(seconds: float | None) -> str:
+    """Formats a difference in time with its sign, such as "+1.50 ms"."""
     return UNKNOWN if seconds is None else ("-" if seconds < 0 else "+") + duration(abs(seconds))
 
 
@@ -65,6 +64,7 @@ def _with_prefix(value: float, unit: str) -> str:
 
 
 def count(value: float) -> str:
+    """Formats a quantity with an SI prefix from 1,000 up, such as "4.10 G"."""
     for prefix, size in (("T", 10**12), ("G", 10**9), ("M", 10**6), ("k", 10**3)):
         if value >= _ROUND_UP_SHARE * size:
             return f"{figure(value / size)} {prefix}"
@@ -93,11 +93,11 @@ def percent(share: float | None) -> str:
 
 
 def score(share: float | None) -> str:
-    """Formats an accuracy as a percentage with two decimals."""
+    """Formats an accuracy in percent with no % sign, so 0.7613 gives "76.13"."""
     return UNKNOWN if share is None else f"{100 * share:.2f}"
 
 
 def sentence(note: str) -> str:
-    """Adds a full stop. Only a known first word is capitalized, since any other may be a name."""
-    plain = note.partition(" ")[0] in _CAPITALIZED_WORDS
-    return (note[:1].upper() + note[1:] if plain else note).removesuffix(".") + "."
+    """Adds a full stop, and capitalizes the first word if it is ordinary, and so not a name like "int8"."""
+    capitalize = note.partition(" ")[0] in _ORDINARY_FIRST_WORDS
+    return (note[:1].upper() + note[1:] if capitalize else note).removesuffix(".") + "."

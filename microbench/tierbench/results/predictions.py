@@ -8,13 +8,14 @@ from tierbench.results.base import BaseDocument, Count, Model, Positive, Share, 
 from tierbench.results.costs import Disturbance
 from tierbench.results.schema import FORMAT, Basis, UncountedNode
 
+# The FPGA overlay either runs all layers in turn on one engine, or pipelines them with an engine for each.
 Arrangement: TypeAlias = Literal["shared engine", "dataflow"]
 Limit: TypeAlias = Literal["weights", "KV cache", "compute"]  # the first two mean memory bandwidth
 PartName: TypeAlias = Literal["weight products", "attention", "other layers"]
 
 
 class Case(Model):
-    """One network on one device."""
+    """What a prediction or diagnosis is about: a network, its settings and a device."""
 
     model: str
     digest: str
@@ -24,7 +25,7 @@ class Case(Model):
     precision: str  # the precision of most of its MACs
     batch: int
     threads: int | None = None
-    arrangement: Arrangement | None = None  # of an FPGA overlay's lanes
+    arrangement: Arrangement | None = None  # set only for an FPGA overlay
 
 
 class PredictedLayer(Model):
@@ -39,12 +40,12 @@ class PredictedLayer(Model):
     weight_bytes: Count
     activation_bytes: Count
     bound_seconds: float | None = None
-    limit: str | None = None
+    limit: str | None = None  # what sets the bound, such as "compute" or a memory level
     compute_seconds: float | None = None  # a datasheet's bound is the longer of these two
     memory_seconds: float | None = None
     estimate_seconds: float | None = None
     interval_seconds: tuple[float, float] | None = None
-    cost_class: str | None = None
+    cost_class: str | None = None  # the class of kernels whose fitted costs give its estimate
     terms: dict[str, float] = {}  # the seconds that add up to its estimate
     # The remaining fields are for an FPGA overlay. A pipeline stage's figures are for one input.
     on_host: bool = False  # the overlay cannot run this step, so it has no figures
@@ -59,7 +60,7 @@ class Prediction(Case, WithMessages):
     ops: Count
     bound_seconds: float | None = None
     bound_basis: Basis | None = None  # the basis of the roofs that give the bound
-    limit: str | None = None
+    limit: str | None = None  # what sets most of the bound, such as "compute" or a memory level
     bound_inputs_per_second: float | None = None  # exceeds batch / bound_seconds if layers are pipelined
     estimate_seconds: float | None = None
     interval_seconds: tuple[float, float] | None = None
@@ -68,7 +69,7 @@ class Prediction(Case, WithMessages):
     estimate_inputs_per_second: float | None = None  # overlays only; pipelining raises it above batch / time
     slowest_stage: str | None = None  # what sets a pipeline's throughput: a layer, or DRAM
     weights_resident: bool | None = None  # whether an overlay keeps all the weights on chip
-    qutibench_seconds: float | None = None  # by QuTiBench's own formula, from the same roofs
+    qutibench_seconds: float | None = None  # batch x max(one input's ops / peak, weight bytes / bandwidth)
     footprint_bytes: Count | None = None  # its weights, and the activations that are live at once
     memory_bytes: Count | None = None  # the device's capacity
     fits_memory: bool | None = None
@@ -89,7 +90,7 @@ class Prediction(Case, WithMessages):
 
 
 class Part(Model):
-    """A group of a language model's layers that have the same bottleneck. "other layers" has no bound."""
+    """A language model's layers that have one role, such as attention. "other layers" has no bound."""
 
     name: PartName
     ops: Count = 0
@@ -102,7 +103,7 @@ class Part(Model):
 
 
 class FoldedLayer(Model):
-    """One fused step of a language model, summed over all of its transformer blocks."""
+    """One fused step of a language model, with its repeats in all transformer blocks folded into one sum."""
 
     name: str
     shape: str = ""

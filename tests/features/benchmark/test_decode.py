@@ -11,8 +11,8 @@ from decoder_configs import LLAMA, LLAMA_70B, saved
 from fake_accelerator import BYTES_PER_SECOND, LAUNCH_SECONDS, ROOFS
 from fake_nvml import FakeNvml
 from tierbench.errors import InputError
-from tierbench.features.benchmark.command import kernel_subjects
-from tierbench.features.predict.language import decode_passes, phase_subjects
+from tierbench.features.benchmark.command import kernel_problems
+from tierbench.features.predict.language import decode_passes, phase_problems
 from tierbench.features.report.command import render_page
 from tierbench.results import read_results
 from tierbench_kernels.precision import BLOCK_PRECISIONS
@@ -91,7 +91,7 @@ def test_rows_that_are_no_whole_blocks_fall_back_and_say_so(config):
     [("tq2_0", "q8_0", {"decode"}), ("fp8", "fp16", {"decode", "prefill of 8"})],
 )
 def test_formats_without_networks_time_the_weight_products(config, precision, head, phases):
-    problems = {each.name: each.problem for each in phase_subjects(config(), [precision], [], [8])}
+    problems = {each.name: each.problem for each in phase_problems(config(), [precision], [], [8])}
     assert {name.partition(":")[0] for name in problems} == phases
     assert (problems["decode: up"].precision, problems["decode: logits"].precision) == (precision, head)
 
@@ -108,7 +108,7 @@ def test_predict_counts_the_bytes_that_the_kernels_read(tmp_path):
 
 
 def test_the_default_sweep_keeps_the_shapes_that_a_format_can_hold():
-    names = {each.name for each in kernel_subjects(False, (), (), (), ["q4_k"], ())}
+    names = {each.name for each in kernel_problems(False, (), (), (), ["q4_k"], ())}
     assert "gemv-4096" in names and not {"square-64", "conv-stem"} & names
 
 

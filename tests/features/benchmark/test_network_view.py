@@ -92,7 +92,7 @@ def test_extra_time_is_beside_the_kernels_and_the_bound():
     assert [row[7] for row in table.rows] == ["+25%", "-", "-5%", "noise"]
     assert [each.total for each in table.columns[4:7]] == ["8.00 ms", "9.80 ms", "+800 us"]
     assert any("1.00 ms" in note and "no pool kernel" in note for note in table.notes)
-    assert [row[0] for row in layers_table(times, "layer", slowest=1).rows] == ["conv1"]
+    assert [row[0] for row in layers_table(times, "layer", max_rows=1).rows] == ["conv1"]
 
 
 @pytest.mark.parametrize(("share", "warned"), [(0.95, False), (0.25, True)])

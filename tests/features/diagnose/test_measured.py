@@ -2,7 +2,7 @@ import pytest
 
 from fake_results import network, record, results, roof, whole
 from tierbench.features.diagnose.measured import diagnose_results
-from tierbench.features.diagnose.probes import CHAIN_LENGTH, CHAIN_NAMES, aligned, lone_graph
+from tierbench.features.diagnose.probes import CHAIN_LENGTH, CHAIN_NAMES, aligned, single_layer_graph
 from tierbench.results.schema import StepKernel
 from tierbench_kernels.problem import ConvProblem, GemmProblem
 
@@ -99,7 +99,7 @@ def test_a_run_without_layers_or_a_bound_has_no_diagnosis():
 )
 def test_a_twin_rounds_channels_up_and_makes_a_network_of_its_own(problem, twin):
     assert str(aligned(problem)) == twin
-    assert [work.problem for layer in lone_graph(problem).layers for work in layer.work] == [problem]
+    assert [work.problem for layer in single_layer_graph(problem).layers for work in layer.work] == [problem]
 
 
 def test_a_precision_gains_what_its_fastest_backend_does_over_the_fastest_as_it_stands():

@@ -8,7 +8,7 @@ import tierbench
 from fake_results import profile
 from tierbench.errors import InputError
 from tierbench.features.predict import language
-from tierbench.features.predict.language import phase_models, phase_subjects
+from tierbench.features.predict.language import phase_models, phase_problems
 from tierbench.features.predict.view import memory_table, speed_table
 from tierbench.features.report.command import read_document
 from tierbench.results.costs import KernelCapabilities
@@ -150,7 +150,7 @@ def test_only_this_machines_memory_limits_the_size_of_a_measured_model(config, m
 
 
 def test_kernels_get_one_blocks_shapes_in_both_phases(config):
-    problems = {each.name: each.problem for each in phase_subjects(config(), ["int8"], [], [32])}
+    problems = {each.name: each.problem for each in phase_problems(config(), ["int8"], [], [32])}
     shapes = {name: (each.m, each.n, each.k, each.precision) for name, each in problems.items()}
     assert shapes["decode at 32: up"] == (1, WIDE, HIDDEN, "int8")
     assert shapes["prefill of 32: down"] == (32, HIDDEN, WIDE, "int8")

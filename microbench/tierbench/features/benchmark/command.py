@@ -2,6 +2,8 @@
 
 Each also takes the keywords of `Settings`, calls `progress` as each phase advances, and returns `Results`,
 which it saves to `output` after every round. With `resume`, it finishes the run saved in `output`.
+`inputs` gives a model's input shapes, `dims` the sizes of its named axes, and `values` the contents of
+inputs, each by name. Accuracy is scored on `data`, or on a fixed random sample of `limit` inputs.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from typing import TYPE_CHECKING
 from tierbench.errors import InputError
 from tierbench.features.benchmark.view import run_view
 from tierbench.features.modules import Module, takes_modules, with_pytorch
-from tierbench.features.predict.language import decode_passes, language_model_configs, phase_subjects
+from tierbench.features.predict.language import decode_passes, language_model_configs, phase_problems
 from tierbench.features.recording import ResultsWriter, measure
 from tierbench.features.settings import OnProgress, Settings, budget, checked
 from tierbench.measure.jobs import DataSpec
@@ -120,11 +122,11 @@ def kernels(
     """
     if model is None and (inputs or dims or values):
         raise InputError("--input, --dim and --value bind a model's inputs; name a MODEL too")
-    listed = kernel_subjects(model is not None, gemms, shapes, problems, precisions, batches)
+    listed = kernel_problems(model is not None, gemms, shapes, problems, precisions, batches)
     decodes = []
     if language_model_configs([] if model is None else [model], contexts, inputs, dims, values):
         assert model is not None
-        listed += phase_subjects(model, precisions, batches, contexts)
+        listed += phase_problems(model, precisions, batches, contexts)
         decodes = decode_passes(model, precisions, batches)
         model, caches = None, caches or ["cold"]
     request = Request(
@@ -141,7 +143,7 @@ def kernels(
     return measure("kernels", request, progress, ResultsWriter(output, resume=resume))
 
 
-def kernel_subjects(
+def kernel_problems(
     has_model: bool,
     gemms: Sequence[str],
     shapes: Sequence[PathLike],
@@ -153,21 +155,21 @@ def kernel_subjects(
     listed = list(map(parse_gemm, gemms))
     listed += [row for path in shapes for row in read_shapes(Path(path))]
     if not (has_model or listed or problems):
-        return _default_subjects(precisions or _DEFAULT_KERNEL_PRECISIONS, batches)
+        return _default_problems(precisions or _DEFAULT_KERNEL_PRECISIONS, batches)
     return [
         *subjects(listed, precisions or _DEFAULT_KERNEL_PRECISIONS, batches),
         *subjects(map(_named_problem, problems), precisions, batches),
     ]
 
 
-def _default_subjects(precisions: Sequence[str], batches: Sequence[int]) -> list[ProblemToTime]:
+def _default_problems(precisions: Sequence[str], batches: Sequence[int]) -> list[ProblemToTime]:
     """Returns the built-in sweep. A GGUF block format gets only the GEMMs whose weights it can store."""
 
     def supports(problem: Problem, precision: str) -> bool:
         if precision not in BLOCK_PRECISIONS:
             return True
-        is_dense = isinstance(problem, GemmProblem) and problem.constant and problem.batch == 1
-        return is_dense and problem.depth % FORMATS[precision].depth_multiple == 0
+        has_weight_matrix = isinstance(problem, GemmProblem) and problem.constant and problem.batch == 1
+        return has_weight_matrix and problem.depth % FORMATS[precision].depth_multiple == 0
 
     found = []
     for each in default_sweep():
@@ -206,9 +208,9 @@ def layers(
     require_some(models)
     loaded = load_models(models, inputs, dims, precisions, batches, values)
     request = Request(
-        backends=backends or with_pytorch(runtimes(), loaded),
-        models=loaded,
-        runs=loaded,
+        backends=backends or with_pytorch(default_runtimes(), loaded),
+        models=loaded,  # their kernels are timed alone
+        runs=loaded,  # and they are run whole
         provider=provider,
         **budget(budget_seconds, _BUDGET_SECONDS, _NETWORK_ROUNDS),
         **checked(settings),
@@ -252,7 +254,7 @@ def network(
     names LoadGen's scenarios.
     """
     request = Request(
-        backends=backends or runtimes(),
+        backends=backends or default_runtimes(),
         streams=streams,
         provider=provider,
         scenarios=list(dict.fromkeys(_SCENARIOS.get(name.lower(), name) for name in loadgen)),
@@ -270,9 +272,9 @@ def network(
                 progress(Progress("quantizing", 0))
             loaded = with_quantized(loaded, folder, save_quantized, request.seed)
         if save_quantized:
-            note_input(save_quantized)
+            note_input(save_quantized)  # the workers read it, so `output` must not overwrite it
         request = dataclasses.replace(
-            request, runs=loaded, backends=backends or with_pytorch(runtimes(), loaded)
+            request, runs=loaded, backends=backends or with_pytorch(default_runtimes(), loaded)
         )
         return measure("network", request, progress, ResultsWriter(output, resume=resume))
 
@@ -309,10 +311,10 @@ def run(
     loaded = _with_accuracy_data(loaded, data, labels, preprocessing, limit)
     request = Request(
         backends=backends or with_pytorch(_RUN_BACKENDS, loaded),
-        gemm_only=[] if backends else _gemm_only_backends(),
+        gemm_only=[] if backends else _optional_backends(),
         models=loaded,
         runs=loaded,
-        extras=with_data(load_models([FAMILY]), None),
+        extras=with_data(load_models([FAMILY]), None),  # the Fashion-MNIST models, run only whole
         subjects=subjects([NamedProblem(str(_TABLE_GEMM), _TABLE_GEMM)], list(NETWORK_PRECISIONS), []),
         caches=caches,
         roof_threads=[1],
@@ -330,7 +332,8 @@ def run(
     return results
 
 
-def _gemm_only_backends() -> list[str]:
+def _optional_backends() -> list[str]:
+    """Returns the backends that `run` adds to its defaults if they open, with any NVIDIA GPU's runtimes."""
     names = [name for name in backend_names() if name not in _RUN_BACKENDS and not lacks_hardware(name)]
     return [*names, *_gpu_runtime_specs()] if "cuda" in names else names
 
@@ -342,8 +345,7 @@ def _gpu_runtime_specs() -> list[str]:
     return [*["torch:cuda"] * installed("torch"), *providers]
 
 
-def runtimes() -> list[str]:
-    """Returns the default backends for whole networks."""
+def default_runtimes() -> list[str]:
     return ["native", *filter(installed, ("onnxruntime", "openvino"))]
 
 
@@ -362,9 +364,9 @@ def _with_accuracy_data(
     if data is None:
         return with_data(models, None)
     labels = None if labels is None else os.fspath(labels)
-    scored = with_data(models, DataSpec(os.fspath(data), labels, preprocessing, limit))
-    _require_same_preprocessing(scored)
-    return scored
+    with_scoring = with_data(models, DataSpec(os.fspath(data), labels, preprocessing, limit))
+    _require_same_preprocessing(with_scoring)
+    return with_scoring
 
 
 def _require_same_preprocessing(models: Sequence[Model]) -> None:

@@ -89,9 +89,9 @@ def calibrate(
         budget_seconds=_BUDGET_SECONDS if budget_seconds is None else budget_seconds,
         **checked(settings),
     )
-    writer, wanted = ResultsWriter(output, resume=resume), list(dict.fromkeys(precisions or ["fp32"]))
-    with writer.recording("calibrate", request, wanted):
+    writer, to_measure = ResultsWriter(output, resume=resume), list(dict.fromkeys(precisions or ["fp32"]))
+    with writer.recording("calibrate", request, to_measure):
         if writer.finished:
             return writer.finished
         with open_cases(request, progress) as opened:
-            return writer.save(measure_profile(opened, wanted, writer))
+            return writer.save(measure_profile(opened, to_measure, writer))

@@ -81,19 +81,19 @@ def array_file(folder: str, case: str, number: int) -> str:
 
 
 def write_kit(
-    folder: Path, proxies: Sequence[Path], count: int | None, seed: int, progress: OnProgress
+    folder: Path, proxies: Sequence[Path], case_count: int | None, seed: int, progress: OnProgress
 ) -> Kit:
-    """Writes a kit with the `proxies` and the first `count` generated calibration networks.
+    """Writes a kit with the `proxies` and the first `case_count` generated calibration networks.
 
     The proxies are written first, so that an invalid one fails before time is spent on the rest.
     """
     if not 0 <= seed <= _MAX_SEED:
         raise InputError(f"--seed must be from 0 to {_MAX_SEED}, not {seed}")
     names = kit_names(seed)
-    if count is not None and not 1 <= count <= len(names):
-        raise InputError(f"--cases must be from 1 to {len(names)}, not {count}")
+    if case_count is not None and not 1 <= case_count <= len(names):
+        raise InputError(f"--cases must be from 1 to {len(names)}, not {case_count}")
     specs = {_proxy_name(path, n): ModelSpec(str(path.absolute())) for n, path in enumerate(proxies, 1)}
-    specs |= {name: ModelSpec(name) for name in names[:count]}
+    specs |= {name: ModelSpec(name) for name in names[:case_count]}
     with _new_kit_folder(folder):
         cases: list[KitCase] = []
         for name, spec in specs.items():

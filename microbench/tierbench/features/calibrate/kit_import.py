@@ -41,7 +41,7 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 from tierbench_kernels.registry import MAX_THREADS
 
-_VARIANT = "batch"
+_VARIANT = "batch"  # an imported record's variant says how its inputs ran at once
 _ENOUGH_CASES = 100
 _NAMES_SHOWN = 10
 _MAX_MANIFEST_BYTES = 2**24
@@ -57,9 +57,7 @@ _MAX_SECONDS = 86_400
 
 @dataclass(frozen=True)
 class Timing:
-    """Holds one row of timings.csv."""
-
-    line: int
+    line: int  # its line in timings.csv
     seconds: float | None
     precision: str  # fp32 if none is stated; the outputs are checked against it
     note: str
@@ -113,8 +111,7 @@ class _ReturnedKit:
     def record(self, case: KitCase, timing: Timing | None) -> tuple[Record, Graph | None]:
         """Checks one case, and returns its record and graph.
 
-        The status is `skipped` if the case has no time, and `failed` if the check fails, which drops its
-        time.
+        A case with no time is `skipped`. One that fails the check is `failed`, and loses its time.
         """
         stated_precision, graph = timing.precision if timing else "fp32", None
         precision = "fp32" if stated_precision == TF32 else stated_precision

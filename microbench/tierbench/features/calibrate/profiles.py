@@ -37,20 +37,21 @@ from tierbench.runtimes import StepFacts
 from tierbench.wording import plural
 
 _MAX_NETWORK_SHARE = 0.25  # one network may take this share of the remaining budget, so that others still fit
-_RUNS_PER_VISIT = 2.5  # in a round, a network has a warm-up run, a timed run, and sometimes a profiled run
-# Even a tiny network takes this long in each round, because it is repeated and the canary is timed around it.
-_LEAST_VISIT_SECONDS = 3e-3
+# A visit is one network's turn in a round: a warm-up run, a timed run, and sometimes a run timed by step.
+_RUNS_PER_VISIT = 2.5
+# Even a tiny network's visit takes this long, because it is repeated and the canary is timed around it.
+_MIN_VISIT_SECONDS = 3e-3
 _LOADED_BYTES_PER_SECOND = 2e7  # a slow device's rate to generate weights, run the reference, and pack
 # Shares of one cost model's wall time. The rest goes on the timing rounds.
 _LOADING_SHARE = 0.36  # for loading and checking the networks
 _FINAL_CHECK_SHARE = 0.07  # for checking each output again, and for the fit
 _ROUNDS = 20
-_MEMORY_SHARE = 0.5
-_MOST_MEMORY_BYTES = 8 * 2**30
-_MOST_LOAD_FAILURES = 20  # give up if this many networks fail to load before any has run
-_ENOUGH_NETWORKS = 100
+_MEMORY_SHARE = 0.5  # of the free memory, for the loaded networks
+_MAX_MEMORY_BYTES = 8 * 2**30
+_MAX_LOAD_FAILURES = 20  # give up if this many networks fail to load before any has run
+_ENOUGH_NETWORKS = 100  # a fit to fewer networks gets a warning
 _SAMPLE_DIGITS = 4
-_SAVING_SHARE = 0.02  # saving may take only this share of the time, since a fit needs every round
+_SAVING_SHARE = 0.02  # the largest share of the time that checkpoints may take from the timing rounds
 _COST_MODEL_WARNING_CODES = ("no-cost-model", "disturbed-calibration", "few-networks")
 
 
@@ -69,16 +70,16 @@ class CostModelTarget(NamedTuple):
 
 
 def measure_profile(cases: Cases, precisions: Sequence[str], writer: ResultsWriter) -> Results:
-    targets, profile = cost_model_targets(cases, precisions), Profile()
+    targets, fitted = cost_model_targets(cases, precisions), FittedCostModels()
     log = writer.begin(cases)
 
     def save() -> None:
-        writer.save_unfinished(lambda: profile.merged_with(gather(cases, log, complete=False)), log)
+        writer.save_unfinished(lambda: fitted.merged_with(gather(cases, log, complete=False)), log)
 
     loop = Loop(cases, log, rate_limited(save, share=_SAVING_SHARE))
     if earlier := writer.earlier:
         _restore_cases(loop, targets)
-        profile = Profile(
+        fitted = FittedCostModels(
             list(earlier.cost_models),
             [each for each in earlier.warnings if code_of(each) in _COST_MODEL_WARNING_CODES],
         )
@@ -89,8 +90,8 @@ def measure_profile(cases: Cases, precisions: Sequence[str], writer: ResultsWrit
         else:
             time_generic(loop, targets[index])
         cases.progress(Progress(f"fitting, {targets[index].label}", 0))
-        profile.add(loop, targets[index], log.groups[index])
-    return profile.merged_with(gather(cases, log, complete=True))
+        fitted.add(loop, targets[index], log.groups[index])
+    return fitted.merged_with(gather(cases, log, complete=True))
 
 
 def cost_model_targets(cases: Cases, precisions: Sequence[str]) -> list[CostModelTarget]:
@@ -129,7 +130,7 @@ def time_group(loop: Loop, target: CostModelTarget, group: Group, seconds: float
 
     loop.measure(group, seconds, f", {target.label}", slowed=slowed_tasks)
     pool = loop.cases.backends.pool
-    pool.forget_vectors()
+    pool.forget_vectors()  # frees the networks' test inputs and expected outputs
     for worker in loop.cases.backends:  # ending a worker's process frees all of its memory
         pool.kill_worker(worker)
 
@@ -149,6 +150,7 @@ def _disturbance(loop: Loop, group: Group) -> Disturbance | None:
 
 
 def plan_network(cases: Cases, target: CostModelTarget, model: Model) -> Run:
+    """Plans a run that is timed whole and by step, with no system latency or sustained run."""
     run = plan_run(model, target.backend, cases.request, streams=1, profiled=True)
     return replace(run, job=replace(run.job, brief=True))
 
@@ -188,7 +190,7 @@ class RemainingBudget:
 
     @property
     def is_spent(self) -> bool:
-        return self.loading_seconds <= 0 or self.round_seconds * _MAX_NETWORK_SHARE < _LEAST_VISIT_SECONDS
+        return self.loading_seconds <= 0 or self.round_seconds * _MAX_NETWORK_SHARE < _MIN_VISIT_SECONDS
 
     def admits(self, run: Run) -> bool:
         """Says whether the network fits. Its time is estimated from the speed of the networks so far."""
@@ -200,22 +202,22 @@ class RemainingBudget:
         )
 
     def charge(self, run: Run, run_seconds: float) -> None:
-        self.round_seconds -= _RUNS_PER_VISIT * run_seconds + _LEAST_VISIT_SECONDS
+        self.round_seconds -= _RUNS_PER_VISIT * run_seconds + _MIN_VISIT_SECONDS
         self.memory_bytes -= _resident_bytes(run)
         self._ops += run.job.ops
         self._run_seconds += run_seconds
 
 
 def _resident_bytes(run: Run) -> int:
-    """Returns the memory that a loaded network keeps. Only a library needs a second session to profile."""
+    """Returns the memory that a loaded network keeps. A library loads a second copy to time its steps."""
     return need([Task(run.task.target, replace(run.job, profiled=run.on_library))]).held_bytes
 
 
 def _load_within_budget(loop: Loop, target: CostModelTarget) -> tuple[list[Run], float]:
     """Loads and checks networks while the budget lasts.
 
-    Returns their runs, and the seconds spent on checks that must be repeated after the rounds. Unsupported
-    networks are left out, except that the first is kept for its reason if no network runs.
+    Returns their runs, and the seconds spent on checks that must be repeated after the rounds. Networks that
+    failed are kept, to be reported. Unsupported ones are dropped, but the first is kept if nothing else is.
     """
     request, pool = loop.cases.request, loop.cases.backends.pool
     loading_seconds, available_bytes = _LOADING_SHARE * request.budget_seconds, free_bytes(read_host())
@@ -224,19 +226,19 @@ def _load_within_budget(loop: Loop, target: CostModelTarget) -> tuple[list[Run],
     remaining = RemainingBudget(
         loading_seconds,
         round_seconds=(1 - _LOADING_SHARE - _FINAL_CHECK_SHARE) * request.budget_seconds / _ROUNDS,
-        memory_bytes=min(int(_MEMORY_SHARE * available_bytes), _MOST_MEMORY_BYTES),
+        memory_bytes=min(int(_MEMORY_SHARE * available_bytes), _MAX_MEMORY_BYTES),
     )
     deadline, checking_seconds = loop.clock() + loading_seconds, 0.0
     runs: list[Run] = []
     refused: list[tuple[Run, JobError]] = []
-    # A library cannot compute below 8 bits, so it is given no quantized network that would suggest it can.
-    as_floats = target.backend.is_library and target.precision != "int8"
-    for name in generic_names(request.seed, "fp32" if as_floats else target.precision):
+    # A library would run a network of under 8 bits in floats, so it gets quantized networks only for int8.
+    fp32_networks_only = target.backend.is_library and target.precision != "int8"
+    for name in generic_names(request.seed, "fp32" if fp32_networks_only else target.precision):
         remaining.loading_seconds = deadline - loop.clock()
-        if remaining.is_spent if runs else len(refused) == _MOST_LOAD_FAILURES:
+        if remaining.is_spent if runs else len(refused) == _MAX_LOAD_FAILURES:
             break
-        done = min(1 - remaining.loading_seconds / loading_seconds, 1)
-        loop.cases.progress(Progress(f"preparing, {target.label}", done))
+        done_share = min(1 - remaining.loading_seconds / loading_seconds, 1)
+        loop.cases.progress(Progress(f"preparing, {target.label}", done_share))
         run = plan_network(loop.cases, target, _generic_model(target, name))
         if runs and not remaining.admits(run):
             continue
@@ -264,8 +266,8 @@ def _slowdowns(loop: Loop, tasks: Sequence[Task]) -> dict[Task, float]:
     """Returns the factor by which the machine was slowed, judged by the canary, for each timed network.
 
     A slowdown may outlast the rounds, so the baseline is the canary's best time for any cost model, or
-    during loading. With several threads only the same worker's canaries count, since a spinning thread
-    pool slows the canary through the clock or a shared core, and a sleeping one does not.
+    during loading. With several threads only the same worker's canaries count, since a pool whose
+    idle threads spin slows the canary (by lowering the CPU frequency or sharing its core), and others do not.
     """
     samples = {task: loop.log[task].samples for task in tasks}
     timed = {
@@ -290,15 +292,13 @@ def _slowdowns(loop: Loop, tasks: Sequence[Task]) -> dict[Task, float]:
 def _generic_model(target: CostModelTarget, name: str) -> Model:
     # A GPU library would run an fp32 model in fp16, unless it is explicitly retyped to fp32.
     is_plain_fp32 = target.precision == "fp32" and not target.backend.is_gpu_library
-    as_written = is_plain_fp32 or family_of(name) in QUANTIZED_FAMILIES
-    spec = ModelSpec(name, retyped=None if as_written else target.precision)
+    keeps_precision = is_plain_fp32 or family_of(name) in QUANTIZED_FAMILIES
+    spec = ModelSpec(name, retyped=None if keeps_precision else target.precision)
     return Model(spec.graph(), spec)
 
 
 @dataclass
-class Profile:
-    """Collects the cost models that have been fitted so far, and their warnings."""
-
+class FittedCostModels:
     models: list[CostModel] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -334,7 +334,8 @@ class Profile:
 
     def merged_with(self, measured: Results) -> Results:
         """Returns the measurements with the cost models and warnings so far added to them."""
-        records, warnings = list(map(_compact, measured.records)), [*self.warnings, *measured.warnings]
+        records = list(map(_with_rounded_samples, measured.records))
+        warnings = [*self.warnings, *measured.warnings]
         return measured.model_copy(
             update={"records": records, "cost_models": [*self.models], "warnings": warnings}
         )
@@ -349,10 +350,8 @@ def _has_disturbed_roofs(target: CostModelTarget, measured: Results) -> bool:
     )
 
 
-def _compact(record: Record) -> Record:
-    """Rounds the samples, whose last digits would otherwise make up most of the file."""
-
-    def rounded(samples: Sequence[float]) -> list[float]:
+def _with_rounded_samples(record: Record) -> Record:
+    def rounded(samples: Sequence[float]) -> list[float]:  # their last digits would be most of the file
         return [float(f"{seconds:.{_SAMPLE_DIGITS}g}") for seconds in samples]
 
     return record.model_copy(

@@ -91,7 +91,8 @@ def _kit_sections(results: Results) -> Sections:
     proxies.add("inputs/s", lambda each: rate(each.throughput()))
     yield proxies
 
-    failures = Table("Left out", [each for each in records if each.status == "failed"], most=_FAILURES_SHOWN)
+    failed = [each for each in records if each.status == "failed"]
+    failures = Table("Left out", failed, max_rows=_FAILURES_SHOWN)
     failures.add("case", lambda each: each.name, "word")
     failures.add("why", lambda each: each.reason, "prose")
     yield failures

@@ -33,7 +33,7 @@ _Kind: TypeAlias = Literal[
 # Maps what ran a case, and its settings, to the case's key.
 _KeyFunction: TypeAlias = Callable[[tuple[object, ...], object], str]
 
-_ROUNDING = 1e-3  # a profile keeps four digits of each sample
+_ROUNDING = 1e-3  # a relative tolerance, as a profile keeps four digits of each sample
 _CLOCK_SLACK = 1.05  # the largest ratio allowed between a device's clock and the host's
 _FAR_ABOVE_ROOF_RATIO = 2
 # Two records cannot share this many distinct samples by chance. A layer needs more, because its profiler may
@@ -298,8 +298,8 @@ def _is_possible_estimate(seconds: float, samples: list[float]) -> bool:
 
 def _depends_on_rounding(record: Record) -> bool:
     """Whether a profile's rounding may have moved a canary across the line between quiet and disturbed."""
-    line = QUIET_SLOWDOWN * (record.quiet_canary_seconds or 0)
-    near = (each for each in record.canary_samples if math.isclose(each, line, rel_tol=_ROUNDING))
+    limit_seconds = QUIET_SLOWDOWN * (record.quiet_canary_seconds or 0)
+    near = (each for each in record.canary_samples if math.isclose(each, limit_seconds, rel_tol=_ROUNDING))
     return any(each == float(f"{each:.4g}") for each in near)
 
 
@@ -325,10 +325,10 @@ def _impossibilities(
     if not 0 < cpus * record.batch < _MAX_COUNT or ops > _MAX_COUNT:
         yield "its threads, batch or operations are too large to be real"
         return
-    most_ops = _MAX_OPS_PER_SECOND
+    max_ops_per_second = _MAX_OPS_PER_SECOND
     if record.device == "cpu" and record.basis == "measured" and record.provider is None:
-        most_ops = _MAX_OPS_PER_THREAD_SECOND * cpus
-    if seconds < _SHORTEST_SECONDS or ops > most_ops * seconds:
+        max_ops_per_second = _MAX_OPS_PER_THREAD_SECOND * cpus
+    if seconds < _SHORTEST_SECONDS or ops > max_ops_per_second * seconds:
         yield f"{ops:,} operations in {seconds:.3g} s is faster than any such hardware"
     if summary and record.basis == "measured" and total_seconds > run_seconds:
         yield f"its samples add up to {total_seconds:.3g} s, which is longer than the run"
@@ -343,11 +343,11 @@ def _roof_finding(index: int, record: Record, seconds: float, ceilings: Ceilings
 
     If it is far faster and its run did not flag it, it must have been edited, so it counts as impossible.
     """
-    least_seconds, is_flagged = record.bound_seconds or 0.0, "above-roof" in record.flags
+    bound_seconds, is_flagged = record.bound_seconds or 0.0, "above-roof" in record.flags
     if record.tier == 1 and ceilings.levels and (rate := ceilings.ops_per_second.get(record.arithmetic)):
-        least_seconds = max(least_seconds, (record.executed_ops or record.ops) / rate)
-    if above_roof(seconds, least_seconds):
-        excess = least_seconds / seconds
+        bound_seconds = max(bound_seconds, (record.executed_ops or record.ops) / rate)
+    if above_roof(seconds, bound_seconds):
+        excess = bound_seconds / seconds
         kind: _Kind = "impossible" if excess > _FAR_ABOVE_ROOF_RATIO and not is_flagged else "above-roof"
         return Finding(kind, f"it is {excess:.3g} times as fast as its roofs allow", index)
     return Finding("above-roof", "it is faster than its roofs allow", index) if is_flagged else None
@@ -355,9 +355,9 @@ def _roof_finding(index: int, record: Record, seconds: float, ceilings: Ceilings
 
 def _has_distinctive_samples(record: Record) -> bool:
     """Whether equal samples would prove a copy. A simulator or a coarse clock can repeat samples exactly."""
-    fewest = _MIN_DISTINCT_LAYER_SAMPLES if record.tier == 2 else _MIN_DISTINCT_SAMPLES
-    varied = len(set(record.samples[:fewest])) == fewest or len(set(record.samples)) >= fewest
-    return record.basis == "measured" and varied
+    needed = _MIN_DISTINCT_LAYER_SAMPLES if record.tier == 2 else _MIN_DISTINCT_SAMPLES
+    is_varied = len(set(record.samples[:needed])) == needed or len(set(record.samples)) >= needed
+    return record.basis == "measured" and is_varied
 
 
 def _copies_within_file(timed: dict[int, Record], hashes: dict[int, int]) -> Iterator[Finding]:

@@ -30,7 +30,7 @@ from tierbench_kernels.backends.fpga.selector import Overlay
 from tierbench_kernels.precision import FORMATS, LAYER_PRECISIONS
 
 _ResolvedSource: TypeAlias = Path | Results | Datasheet | Overlay
-_some = partial(brief_list, most=8)
+_names = partial(brief_list, max_names=8)
 
 
 class _LoadedSources(NamedTuple):
@@ -77,18 +77,18 @@ def compare(
         )
     sources = _resolve_all(files, baseline)
     models = [models] if isinstance(models, str | os.PathLike) else models
-    language = language_model_configs(models, contexts, inputs, dims, values)
-    others = [each for each in models if each not in language]
-    known = LAYER_PRECISIONS if others else FORMATS
-    graphs = [each.graph for each in load_models(others, inputs, dims, precisions, batches, values, known)]
-    generate = partial(generations, language, precisions=precisions, batches=batches, contexts=contexts)
+    llm_configs = language_model_configs(models, contexts, inputs, dims, values)
+    others = [each for each in models if each not in llm_configs]
+    allowed = LAYER_PRECISIONS if others else FORMATS
+    graphs = [each.graph for each in load_models(others, inputs, dims, precisions, batches, values, allowed)]
+    generate = partial(generations, llm_configs, precisions=precisions, batches=batches, contexts=contexts)
     list(generate([]))  # with no device, this checks the configs before any large file is read
     given = [*files, baseline, *(file for each in sources for file in _expand_folder(each))]
-    saved = open_output(output, [*given, *models, *selected_files(given)], JSON_OR_PAGE)
+    output_file = open_output(output, [*given, *models, *selected_files(given)], JSON_OR_PAGE)
     if plots is not None and Path(plots).exists() and not Path(plots).is_dir():
         raise InputError(f"--plots {plots}: is a file; name a folder")
     with _gc_paused():
-        loaded = _load(sources, predicts=bool(models))
+        loaded = _load(sources, has_models=bool(models))
         limits = Requirements(max_latency_seconds, min_accuracy, _prices_by_device(prices or {}, loaded.runs))
         networks = [predicted_network(*each, graph, limits) for graph in graphs for each in loaded.devices]
         predicted = {
@@ -101,23 +101,23 @@ def compare(
         }
         found = _compare_runs(loaded, limits, fail_slower_percent).model_copy(update=predicted)
         found = found.model_copy(update={"conclusion": conclusion(found)})
-        save_document(found, saved, comparison_view)
+        save_document(found, output_file, comparison_view)
     if plots is not None:
         _save_plots(without_paths(found), Path(plots))
     return found
 
 
 def _check_limits(
-    latency: float | None, accuracy: float | None, prices: Mapping[str, float], percent: float | None
+    seconds: float | None, accuracy: float | None, prices: Mapping[str, float], slower_percent: float | None
 ) -> None:
-    positive = {"--max-latency": latency} | {f"--price {name}": price for name, price in prices.items()}
+    positive = {"--max-latency": seconds} | {f"--price {name}": price for name, price in prices.items()}
     for flag, value in positive.items():
         if value is not None and not 1e-12 <= value <= 1e12:
             raise InputError(f"{flag} must be a number above 0, not {value:g}")
     if accuracy is not None and not 0 <= accuracy <= 1:
         raise InputError(f"--min-accuracy must be a share from 0 to 1, such as 0.76, not {accuracy:g}")
-    if percent is not None and not 0 <= percent < math.inf:
-        raise InputError(f"--fail-slower must be a percentage of 0 or more, not {percent:g}")
+    if slower_percent is not None and not 0 <= slower_percent < math.inf:
+        raise InputError(f"--fail-slower must be a percentage of 0 or more, not {slower_percent:g}")
 
 
 def _resolve_all(
@@ -176,7 +176,7 @@ def _full_name(source: _ResolvedSource) -> str:
     return source.name if isinstance(source, Datasheet) else "results"
 
 
-def _load(sources: Sequence[_ResolvedSource], predicts: bool) -> _LoadedSources:
+def _load(sources: Sequence[_ResolvedSource], has_models: bool) -> _LoadedSources:
     """Reads the files one by one, so that only one file's samples are in memory at a time."""
 
     def read(source: _ResolvedSource) -> Iterator[Results | Datasheet | Overlay]:
@@ -197,7 +197,7 @@ def _load(sources: Sequence[_ResolvedSource], predicts: bool) -> _LoadedSources:
                 source_runs[index].append(run_of(label, each, path))
             else:
                 source_runs[index].append(datasheet_run(label, each if isinstance(each, Datasheet) else None))
-            if predicts and len(source_runs[index]) == 1:
+            if has_models and len(source_runs[index]) == 1:
                 try:
                     devices += [(index, hardware, device) for hardware, device in devices_in(label, each)]
                 except InputError as error:
@@ -206,21 +206,21 @@ def _load(sources: Sequence[_ResolvedSource], predicts: bool) -> _LoadedSources:
     runs = list(map(matching.pool_repeats, source_runs))
     names = device_names(runs)
     named = [(at, names.get((at, name), f"{name} ({device.name})"), device) for at, name, device in devices]
-    return _LoadedSources(runs, flags, named, [*_warnings(runs, predicts), *warnings])
+    return _LoadedSources(runs, flags, named, [*_warnings(runs, has_models), *warnings])
 
 
-def _warnings(runs: Sequence[Run], predicts: bool) -> Iterator[str]:
-    if not predicts and (empty := [run.source.label for run in runs if not run.entries]):
-        yield f"No measurements in {_some(empty)}; add --model NAME to compare predictions."
+def _warnings(runs: Sequence[Run], has_models: bool) -> Iterator[str]:
+    if not has_models and (empty := [run.source.label for run in runs if not run.entries]):
+        yield f"No measurements in {_names(empty)}; add --model NAME to compare predictions."
     imports = [run for run in runs if run.source.kind == "imported"]
     with_digest = [
         run for run in imports if any(each.network and each.network.digest for each in run.entries)
     ]
     if kits := [run.source.label for run in with_digest]:
-        yield f"The times in {_some(kits)} are self-reported, and any prediction there is based on them."
+        yield f"The times in {_names(kits)} are self-reported, and any prediction there is based on them."
     if imported := [run.source.label for run in imports if run.source.label not in kits]:
         yield (
-            f"The rows of {_some(imported)} were imported and have no model hash, so they are matched only "
+            f"The rows of {_names(imported)} were imported and have no model hash, so they are matched only "
             "with other imported rows that have the same counts of operations and weights."
         )
 
@@ -232,10 +232,10 @@ def _prices_by_device(prices: Mapping[str, float], runs: Sequence[Run]) -> dict[
     for given, dollars in prices.items():
         matching_devices = [name for name in names.values() if name == given]
         files = [at for at, run in enumerate(runs) if given in (run.source.label, run.source.path)]
-        devices_in_files = [name for (at, _), name in names.items() if at in files]
-        if not matching_devices and len(devices_in_files) > len(files):
-            raise InputError(f"--price {given}: has several devices; price each of {_some(devices_in_files)}")
-        if to_price := matching_devices or devices_in_files:
+        in_files = [name for (at, _), name in names.items() if at in files]
+        if not matching_devices and len(in_files) > len(files):
+            raise InputError(f"--price {given}: has several devices; price each of {_names(in_files)}")
+        if to_price := matching_devices or in_files:
             priced |= dict.fromkeys(to_price, dollars)
             continue
         plain = plain_name(given)
@@ -244,7 +244,7 @@ def _prices_by_device(prices: Mapping[str, float], runs: Sequence[Run]) -> dict[
         if len(kinds) != 1:
             known = [*(run.source.label for run in runs), *names.values()]
             cause = "matches several devices" if kinds else "matches no file or device"
-            raise InputError(f"--price {given}: {cause}; name one of {_some(sorted(kinds) or known)}")
+            raise InputError(f"--price {given}: {cause}; name one of {_names(sorted(kinds) or known)}")
         priced = {name: dollars for (_, hardware), name in names.items() if hardware in kinds} | priced
     return priced
 

@@ -26,26 +26,29 @@ Predicted = TypeVar("Predicted", PredictedNetwork, PredictedGeneration)
 
 
 def conclusion(found: Comparison) -> list[str]:
-    """Returns the opening sentences: what changed on the same hardware, or else which device is best."""
-    changes, choices = list(_change_sentences(found)), list(_ranking_sentences(found))
+    """Returns the opening sentences. With several devices, or limits or prices, the best device leads.
+
+    Otherwise the changes from the baseline lead, and replace the ranking if there are any.
+    """
+    changes, rankings = list(_change_sentences(found)), list(_ranking_sentences(found))
     predicted = [_prediction_sentence(each) for each in best_predictions(found.forecasts)[:_MAX_NAMED]]
     predicted += [_prediction_sentence(each) for each in best_predictions(found.generations)[:_MAX_NAMED]]
     hardware = {device for source in found.sources for device in source.devices}
     if len(hardware) > 1 or found.prices or found.max_latency_seconds or found.min_accuracy is not None:
-        lines = [*choices, *predicted, *changes]
+        lines = [*rankings, *predicted, *changes]
     else:
-        lines = [*(changes or choices), *predicted]
+        lines = [*(changes or rankings), *predicted]
     if not lines:
         lines = ["Nothing could be compared: no problem or model was timed in two of these files."]
-    if found.flags:
+    if found.flags:  # the audit's findings
         where = brief_list(found.sources[flag.source].label for flag in found.flags)
         lines.append(f"Checking the files found {plural(len(found.flags), 'problem')}, in {where}.")
     return [_gate_sentence(found.gate), *lines] if found.gate else lines
 
 
-def brief_list(names: Iterable[str], separator: str = ", ", most: int = _MAX_NAMED) -> str:
-    """Lists the first few distinct names, and counts the rest."""
-    return listing(dict.fromkeys(names), most, separator)
+def brief_list(names: Iterable[str], separator: str = ", ", max_names: int = _MAX_NAMED) -> str:
+    """Lists the first `max_names` distinct names, and counts the rest."""
+    return listing(dict.fromkeys(names), max_names, separator)
 
 
 def ratio_text(ratio: float | None) -> str:
@@ -106,8 +109,8 @@ def _change_sentences(found: Comparison) -> Iterator[str]:
             f"and {counts['faster']:,} a faster one. In all: {_tally(total)}."
         )
         if means := sorted((each.speedup, each.label) for each in judged if each.speedup):
-            (least, slowest), (most, fastest) = means[0], means[-1]
-            low, high = ratio_text(least), ratio_text(most)
+            (min_speedup, slowest), (max_speedup, fastest) = means[0], means[-1]
+            low, high = ratio_text(min_speedup), ratio_text(max_speedup)
             yield f"Mean speed-ups range from {low} for {slowest} to {high} for {fastest}."
     else:
         for each in judged:
@@ -149,17 +152,19 @@ def most_compared_first(rankings: Iterable[Ranking]) -> list[Ranking]:
 def _networks_to_mention(networks: Sequence[Ranking]) -> Sequence[Ranking]:
     """Drops a calibration's random networks, unless there are no others.
 
-    The built-in trained networks are dropped too, unless only they ran on several devices.
+    If several built-in trained networks ran, they are dropped too, unless there are no others, or only
+    they ran on several devices.
     """
     networks = [each for each in networks if family_of(each.name) is None] or networks
 
-    def most_devices(rankings: Sequence[Ranking]) -> int:
+    def devices_up_to_two(rankings: Sequence[Ranking]) -> int:
         return min(2, max((len(each.standings) for each in rankings), default=0))
 
     # The ranking on the built-in networks' own data set is dropped with them.
     others = [each for each in networks if each.name not in (*TRAINED_NAMES, f"any model on {TEST_DATA}")]
-    is_family = sum(each.name in TRAINED_NAMES for each in networks) > 1
-    return others if is_family and most_devices(others) == most_devices(networks) else networks
+    has_several_built_ins = sum(each.name in TRAINED_NAMES for each in networks) > 1
+    others_suffice = devices_up_to_two(others) == devices_up_to_two(networks)
+    return others if has_several_built_ins and others_suffice else networks
 
 
 def _win_count_sentences(rankings: Sequence[Ranking], noun: str) -> Iterator[str]:
@@ -172,7 +177,7 @@ def _win_count_sentences(rankings: Sequence[Ranking], noun: str) -> Iterator[str
 
 
 def _ranking_outcome(ranking: Ranking) -> str:
-    """Says which device is best. Reasons for not running are given only if nothing ran."""
+    """Says which device is best or, if none is ranked, which came nearest or why nothing ran."""
 
     def figures(point: Point) -> str:
         speed = f"{rate(point.per_second)} {ranking.unit}"
@@ -196,8 +201,8 @@ def _ranking_outcome(ranking: Ranking) -> str:
     if unranked:
         return f"{unranked.device} gives {figures(unranked)}, which is {unranked.basis}, and so not ranked."
     if misses := [each.nearest for each in ranking.standings if each.nearest]:
-        said = [f"{each.device} gives {figures(each)}: {each.excluded}" for each in misses]
-        return f"no device qualifies. {brief_list(said, '. ')}."
+        miss_texts = [f"{each.device} gives {figures(each)}: {each.excluded}" for each in misses]
+        return f"no device qualifies. {brief_list(miss_texts, '. ')}."
     return f"no device is ranked: {brief_list((each.reason or '' for each in ranking.standings), '; ')}."
 
 
@@ -216,13 +221,13 @@ def _fastest_text(ranking: Ranking, figures: str) -> str:
 
 
 def _prediction_sentence(bests: Sequence[Predicted]) -> str:
-    within = grouped((each for each in bests if not each.excluded), lambda each: each.is_bound)
+    qualified = grouped((each for each in bests if not each.excluded), lambda each: each.is_bound)
     parts = [
         f"the {'highest bound' if is_bound else 'best estimate'} is {_predicted_speed(own[0])}"
-        for is_bound, own in within.items()
+        for is_bound, own in qualified.items()
     ]
-    nothing = f"no device qualifies: {brief_list((each.excluded or '' for each in bests), '; ')}"
-    return f"Predicted for {bests[0].subject}, not measured: {'; '.join(parts) or nothing}."
+    none_qualifies = f"no device qualifies: {brief_list((each.excluded or '' for each in bests), '; ')}"
+    return f"Predicted for {bests[0].subject}, not measured: {'; '.join(parts) or none_qualifies}."
 
 
 def _predicted_speed(best: PredictedNetwork | PredictedGeneration) -> str:

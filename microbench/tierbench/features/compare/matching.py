@@ -28,11 +28,11 @@ _REPEAT_ADVICE = "to find out, run both several times, alternating them"
 
 def apply_audits(source_runs: Sequence[Sequence[Run]]) -> list[Flag]:
     """Marks the entries that the audits rule out, and returns a flag for each finding."""
-    audited = [(index, run, run.audit) for index, side in enumerate(source_runs) for run in side if run.audit]
-    copies = copies_across_files([own for *_, own in audited], [run.source.label for _, run, _ in audited])
+    audited = [(index, run, run.audit) for index, runs in enumerate(source_runs) for run in runs if run.audit]
+    copies = copies_across_files([each for *_, each in audited], [run.source.label for _, run, _ in audited])
     flags = []
-    for (index, run, own), copied in zip(audited, copies, strict=True):
-        for finding in [*own.findings, *copied]:
+    for (index, run, audit), copied in zip(audited, copies, strict=True):
+        for finding in [*audit.findings, *copied]:
             entry = None if finding.record is None else run.entries[finding.record]
             key, name = (entry.key, entry.title) if entry else (None, "the file")
             flags.append(Flag(source=index, kind=finding.kind, key=key, name=name, message=finding.text))
@@ -101,8 +101,6 @@ def _condition_names(runs: Sequence[Run]) -> Iterable[str]:
 
 
 class Match(NamedTuple):
-    """The result of matching one run's cases with the baseline's."""
-
     run: Run
     source: int
     pairs: list[tuple[Entry, Entry | None]]  # each baseline entry, and this run's entry for the same work
@@ -117,11 +115,11 @@ def match(baseline: Sequence[Entry], run: Run, source: int) -> Match:
     the report can say what differs.
     """
     unpaired = run.by_case()
-    equals = [unpaired.pop((entry.work, entry.setup), None) for entry in baseline]
-    near = grouped(unpaired.values(), lambda entry: (entry.work, entry.setup.backend))
+    exact_matches = [unpaired.pop((entry.work, entry.setup), None) for entry in baseline]
+    near_matches = grouped(unpaired.values(), lambda entry: (entry.work, entry.setup.backend))
     pairs = []
-    for entry, partner in zip(baseline, equals, strict=True):
-        if partner is None and (candidates := near.get((entry.work, entry.setup.backend))):
+    for entry, partner in zip(baseline, exact_matches, strict=True):
+        if partner is None and (candidates := near_matches.get((entry.work, entry.setup.backend))):
             distances = [len(_setup_differences(entry, candidate)) for candidate in candidates]
             partner = candidates.pop(distances.index(min(distances)))
             del unpaired[partner.work, partner.setup]

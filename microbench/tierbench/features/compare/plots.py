@@ -68,10 +68,7 @@ class _Series(NamedTuple):
 
 
 class _Palette:
-    """Gives each device a colour.
-
-    Of too many, only the baseline, the winners and the most changed get one.
-    """
+    """Colours the devices. If there are too many, the baseline, winners and most changed go first."""
 
     def __init__(self, comparison: Comparison) -> None:
         self._sources = sources = comparison.sources
@@ -104,8 +101,8 @@ class _Palette:
     def scatter(self, axes: Axes, points: Iterable[Point], position: _PositionOf, size: float = 5.5) -> None:
         """Draws points. Those that miss a limit are faint, and those without a colour are small."""
         for (series, excluded), own in grouped(points, lambda p: (self.series(p), bool(p.excluded))).items():
-            width, layer = (size, 3) if series[:2] in self.colours else (0.6 * size, 1.5)
-            style: dict[str, Any] = self.style(series) | {"markersize": width, "zorder": layer}
+            width, zorder = (size, 3) if series[:2] in self.colours else (0.6 * size, 1.5)
+            style: dict[str, Any] = self.style(series) | {"markersize": width, "zorder": zorder}
             xs, ys = zip(*map(position, own), strict=True)
             axes.plot(xs, ys, color=self.colour(series), alpha=0.3 if excluded else 0.95, **style)
 
@@ -140,8 +137,6 @@ def _finish_panel(axes: Axes, title: str, x_text: Callable[[float], str]) -> Non
 
 
 class _ParetoPanel(NamedTuple):
-    """A panel's points and their Pareto front."""
-
     axes: Axes
     points: Sequence[Point]
     front: Sequence[Point]
@@ -271,8 +266,8 @@ def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
     informative = [each for each in panels if len(panels[each]) > 1 or each in kernels] or list(panels)
     informative.sort(key=lambda each: (len(panels[each]) == 1, each not in kernels, -len(panels[each])))
     shown = sorted(informative[:_MAX_PANELS], key=arithmetic_order)
-    thinned = {each: own[:: math.ceil(len(own) / _MAX_KERNELS)] for each, own in kernels.items()}
-    points = [point for each in shown for point in thinned.get(each, ())]
+    subsampled = {each: own[:: math.ceil(len(own) / _MAX_KERNELS)] for each, own in kernels.items()}
+    points = [point for each in shown for point in subsampled.get(each, ())]
     lines = [line for each in shown for line in panels[each].values()]
     rows, columns = _grid_shape(len(shown))
 
@@ -283,7 +278,7 @@ def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
             axes = canvas.add_subplot(rows, columns, number + 1, xscale="log", yscale="log")
             axes.set(xlim=(min(xs, default=1) / 5, max(xs, default=1) * 12), ylim=(min(ys) / 4, max(ys) * 4))
             _draw_rooflines(axes, panels[precision], palette)
-            palette.scatter(axes, thinned.get(precision, ()), _roofline_xy, size=4.5)
+            palette.scatter(axes, subsampled.get(precision, ()), _roofline_xy, size=4.5)
             _finish_panel(axes, precision, count)
             axes.set_xlabel("operations per byte" * (number + columns >= len(shown)))
             axes.set_ylabel("operations per second" * (number % columns == 0))
@@ -345,15 +340,15 @@ def _roofline_xy(point: Point) -> tuple[float, float]:
 def _draw_rooflines(axes: Axes, lines: Mapping[_Series, _Roofline], palette: _Palette) -> None:
     """Draws the rooflines, and labels each peak unless the label would cover a higher line."""
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
-    higher = math.inf
+    previous_peak = math.inf
     for series, (peak, slope) in sorted(lines.items(), key=lambda item: -item[1][0]):
         colour = palette.colour(series)
         # The baseline's line is wider and underneath, so that an equal line does not hide it.
-        width, layer = (0.6, 1) if colour == PALE_GREY else (1.6, 2) if series.source else (3.2, 1.9)
+        width, zorder = (0.6, 1) if colour == PALE_GREY else (1.6, 2) if series.source else (3.2, 1.9)
         corners = [(left, left * slope), (peak / slope, peak)] if slope else [(left, peak)]
         xs, ys = zip(*corners, (right, peak), strict=True)
-        axes.plot(xs, ys, _STYLES[series.basis][0], color=colour, linewidth=width, zorder=layer)
-        if colour != PALE_GREY and higher / peak > (top / bottom) ** 0.06:
+        axes.plot(xs, ys, _STYLES[series.basis][0], color=colour, linewidth=width, zorder=zorder)
+        if colour != PALE_GREY and previous_peak / peak > (top / bottom) ** 0.06:
             text = f"{count(peak)}OP/s" if peak >= 1e3 else f"{figure(peak)} OP/s"
             axes.text(right, peak, text, ha="right", va="bottom", color=colour, size=8)
-        higher = peak
+        previous_peak = peak

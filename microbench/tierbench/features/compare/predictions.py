@@ -32,10 +32,10 @@ def devices_in(label: str, loaded: Results | Datasheet | Overlay) -> Iterator[tu
     yield from ((sheet.name, DatasheetDevice(sheet.name, sheet)) for sheet in sheets)
     if isinstance(loaded, Results) and (loaded.roofs or loaded.cost_models or not sheets):
         for device in devices_of(label, loaded, (), ()):
-            plain = device.backend.partition(":")[0]
+            backend_name = device.backend.partition(":")[0]
             roofs = [roof for roof in loaded.roofs if bool(roof.accelerator) == device.on_accelerator]
             # With several accelerators, a backend is labelled after its device, so prefer that match.
-            roofs.sort(key=lambda roof: (roof.device != device.backend, roof.backend != plain))
+            roofs.sort(key=lambda roof: (roof.device != device.backend, roof.backend != backend_name))
             fallback_name = (
                 loaded.host.cpu if loaded.host else next((each.device for each in loaded.cost_models), label)
             )
@@ -47,15 +47,15 @@ def predicted_network(
 ) -> PredictedNetwork:
     prediction = with_memory_fit(device.predict(graph), ideal_footprint_bytes(graph), device)
     seconds, per_second = prediction.estimate_seconds or prediction.bound_seconds, prediction.throughput()
-    missed = prediction.reason
+    why_unmet = prediction.reason
     if seconds:
-        missed = _TOO_LARGE if prediction.fits_memory is False else requirements.why_unmet(seconds, None)
+        why_unmet = _TOO_LARGE if prediction.fits_memory is False else requirements.why_unmet(seconds, None)
     return PredictedNetwork(
         source=source,
         prediction=prediction.model_copy(update={"device": name, "layers": []}),
         per_second=per_second,
         per_second_per_dollar=requirements.per_dollar(name, per_second),
-        excluded=missed or _omitted_operators_text(prediction),
+        excluded=why_unmet or _omitted_operators_text(prediction),
     )
 
 
@@ -78,12 +78,12 @@ def predicted_generation(
     first_seconds = prefill.estimate_seconds or prefill.bound_seconds
     per_second = decode.estimate_tokens_per_second or decode.bound_tokens_per_second
     wait_seconds = max(first_seconds or 0, decode.estimate_seconds or decode.bound_seconds or 0)
-    missed = _TOO_LARGE if case.memory.fits is False else requirements.why_unmet(wait_seconds, None)
+    why_unmet = _TOO_LARGE if case.memory.fits is False else requirements.why_unmet(wait_seconds, None)
     return PredictedGeneration(
         source=source,
         generation=case.model_copy(update={"device": name, "prefill": prefill, "decode": decode}),
         tokens_per_second=per_second,
         first_token_seconds=first_seconds,
         tokens_per_second_per_dollar=requirements.per_dollar(name, per_second),
-        excluded=missed if per_second else case.reason,
+        excluded=why_unmet if per_second else case.reason,
     )

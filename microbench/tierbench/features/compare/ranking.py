@@ -50,7 +50,7 @@ class _Candidate(NamedTuple):
     entry: Entry
 
 
-class _Timed(NamedTuple):
+class _TimedPoint(NamedTuple):
     entry: Entry
     point: Point
 
@@ -125,7 +125,7 @@ def _ranking(
     # if any network lacks an observed throughput, all are ranked by their latency.
     measured = [each.entry.network for each in usable if each.entry.basis == "measured"]
     by_latency = any(network and not network.is_sustained for network in measured)
-    timed = [_Timed(each.entry, _point(each, requirements, is_data_set, by_latency)) for each in usable]
+    timed = [_TimedPoint(each.entry, _point(each, requirements, is_data_set, by_latency)) for each in usable]
     points = [each.point for each in timed]
     qualified = [each for each in timed if not each.point.excluded]
     qualified.sort(key=lambda each: (each.point.basis != "measured", -each.point.per_second))
@@ -180,7 +180,9 @@ def _point(candidate: _Candidate, requirements: Requirements, is_data_set: bool,
     )
 
 
-def _ranked_device(best: _Timed, rank: int, leader: _Timed, requirements: Requirements) -> RankedDevice:
+def _ranked_device(
+    best: _TimedPoint, rank: int, leader: _TimedPoint, requirements: Requirements
+) -> RankedDevice:
     point = best.point
     fields: dict[str, Any] = {"rank": rank}
     if point.basis != "measured":
@@ -201,7 +203,7 @@ def _why_incomparable(leader: Entry, other: Entry, requirements: Requirements) -
     return None
 
 
-def _verdict_against_leader(leader: _Timed, other: _Timed) -> dict[str, Any]:
+def _verdict_against_leader(leader: _TimedPoint, other: _TimedPoint) -> dict[str, Any]:
     """Judges a device against the fastest one.
 
     Throughput is measured only once, so the verdict comes from the latency samples, and is inconclusive if

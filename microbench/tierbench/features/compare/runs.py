@@ -52,8 +52,6 @@ class Setup(NamedTuple):
 
 
 class NetworkFigures(NamedTuple):
-    """The figures that only a whole network has."""
-
     digest: str | None  # identifies the model at its batch size; an imported row has none
     family: str | None  # identifies the model at any batch size
     system_seconds: float | None
@@ -312,10 +310,7 @@ def _is_same_machine(host: Host, identified: Host) -> bool:
 
 
 def _caches_or_units_differ(one: Host, other: Host) -> bool:
-    """Whether two hosts' caches or matrix units differ.
-
-    Cache sizes are totals, so they are compared only if the thread counts are equal.
-    """
+    """Cache sizes are totals over the threads, so they are compared only if the thread counts are equal."""
     if None not in (one.matrix_units, other.matrix_units) and one.matrix_units != other.matrix_units:
         return True
     return one.threads == other.threads and _stated_caches(one) != _stated_caches(other)

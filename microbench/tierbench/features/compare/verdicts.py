@@ -87,8 +87,8 @@ class Judgement(NamedTuple):
     advice: str | None = None
 
 
-def typical_seconds(side: Sequence[Timing]) -> float:
-    return _median([run.seconds for run in side])
+def typical_seconds(repeats: Sequence[Timing]) -> float:
+    return _median([run.seconds for run in repeats])
 
 
 def judge(
@@ -130,7 +130,7 @@ def _change_interval(
     baseline: Sequence[Timing], candidate: Sequence[Timing], same_machine: bool
 ) -> tuple[float, float]:
     """Returns the lower and upper bounds of the log time ratio, corrected for the machine's own drift."""
-    runs, split = (*baseline, *candidate), len(baseline)
+    runs, n_baseline = (*baseline, *candidate), len(baseline)
     if same_machine and _can_use_canary_ratios(runs):
         log_times = [_log_canary_ratio(run, runs[0]) for run in runs]
         below = above = [_canary_ratio_uncertainty(run) for run in runs]
@@ -141,7 +141,7 @@ def _change_interval(
         # Disturbance only adds time, so the lower bound depends on the candidate's noise, and the upper bound
         # on the baseline's.
         below, above = ([_uncertainty(run, same_machine) for run in side] for side in (candidate, baseline))
-    old, new = log_times[:split], log_times[split:]
+    old, new = log_times[:n_baseline], log_times[n_baseline:]
     shift = _median(new) - _median(old)
     return shift - _margin(below, old, new), shift + _margin(above, old, new)
 
@@ -191,14 +191,14 @@ def _drift(run: Timing, reference: Timing) -> float:
     return _clamp_drift(shift)
 
 
-def _uncertainty(run: Timing, corrected: bool) -> float:
+def _uncertainty(run: Timing, is_drift_corrected: bool) -> float:
     """Returns the margin by which this run may exceed a repeat's time, about one time in fifty."""
     if run.basis == "simulated":
         return 0.0
     assert run.best_seconds
     quiet = run.machine.quiet_share
     return math.hypot(
-        _HIDDEN_DRIFT if corrected else _HIDDEN_DRIFT_UNCORRECTED,
+        _HIDDEN_DRIFT if is_drift_corrected else _HIDDEN_DRIFT_UNCORRECTED,
         1 / run.rounds,  # each round is one chance of a quiet moment
         _DISTURBED_WEIGHT * (1 - quiet) / math.sqrt(1 + quiet * run.rounds),
         _FOREIGN_WEIGHT * run.machine.foreign_share,
@@ -207,7 +207,7 @@ def _uncertainty(run: Timing, corrected: bool) -> float:
 
 
 def _can_use_canary_ratios(runs: Sequence[Timing]) -> bool:
-    """Whether times can be measured in canaries: every run must have them, at similar speeds."""
+    """Whether times can be divided by their canaries': every run must have canaries, at similar speeds."""
     canaries = [run.canary_seconds for run in runs if run.canary_ratio and run.canary_seconds]
     return len(canaries) == len(runs) and math.log(max(canaries) / min(canaries)) <= _MAX_DRIFT
 
@@ -230,8 +230,8 @@ def _is_overloaded(run: Timing) -> bool:
 
     A run with several threads waits for whichever has lost its CPU, which is harder to detect than with one.
     """
-    exposed = run.machine.threads > 1 or (not run.filtered and run.seconds > _TIME_SLICE_SECONDS)
-    return exposed and run.machine.foreign_share > _OVERLOADED_SHARE
+    may_be_preempted = run.machine.threads > 1 or (not run.filtered and run.seconds > _TIME_SLICE_SECONDS)
+    return may_be_preempted and run.machine.foreign_share > _OVERLOADED_SHARE
 
 
 def _clamp_drift(shift: float) -> float:
@@ -242,7 +242,7 @@ def _clamp_drift(shift: float) -> float:
 def _contention(probes: Probes, reference: Probes) -> float:
     """Returns how much more the bandwidth probes slowed than the compute probes, since the reference run."""
     earlier = dict(reference)
-    falls = [(name[0], math.log(earlier[name]) - math.log(rate)) for name, rate in probes if name in earlier]
-    compute = [fall for kind, fall in falls if kind == "compute"]
-    bandwidth = [fall for kind, fall in falls if kind == "bandwidth"]
+    shifts = [(name[0], math.log(earlier[name]) - math.log(rate)) for name, rate in probes if name in earlier]
+    compute = [shift for kind, shift in shifts if kind == "compute"]
+    bandwidth = [shift for kind, shift in shifts if kind == "bandwidth"]
     return statistics.fmean(bandwidth) - statistics.fmean(compute) if compute and bandwidth else 0.0

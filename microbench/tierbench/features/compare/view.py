@@ -31,7 +31,9 @@ from tierbench.wording import plural
 _MAX_PAGE_ROWS = 500
 # These limits apply in the terminal, and to the summary at the top of a page.
 _MAX_ROWS, _MAX_CASES, _MAX_MINOR_ROWS, _MAX_RANKINGS = 8, 10, 5, 3
-_BOUND = "A bound (<= or >=) leaves out launches, transfers and other losses; it can only rule a device out."
+_BOUND_NOTE = (
+    "A bound (<= or >=) leaves out launches, transfers and other losses; it can only rule a device out."
+)
 
 
 def comparison_view(found: Comparison, page: bool) -> Sections:
@@ -50,10 +52,10 @@ def comparison_view(found: Comparison, page: bool) -> Sections:
         yield _generations_table("Every prediction for a language model", found.generations, _MAX_PAGE_ROWS)
     yield _cases_table(found, page)
     yield _files_table(found, page)
-    most = _MAX_PAGE_ROWS if page else _MAX_MINOR_ROWS
+    max_rows = _MAX_PAGE_ROWS if page else _MAX_MINOR_ROWS
     for table in (_flags_table, _incomparable_table, _unmatched_table):
-        yield table(found, most)
-    yield _conditions_table(found, max(most, _MAX_ROWS))
+        yield table(found, max_rows)
+    yield _conditions_table(found, max(max_rows, _MAX_ROWS))
 
 
 def _opening(found: Comparison) -> Sections:
@@ -62,20 +64,20 @@ def _opening(found: Comparison) -> Sections:
     if gate := found.gate:  # the conclusion has the first failure, or else the first undecided case
         undecided = gate.undecided if gate.failures else gate.undecided[1:]
         yield Text([f"Failure: {line}" for line in gate.failures[1:]], "failure", _MAX_MINOR_ROWS)
-        yield Text([f"Undecided: {line}" for line in undecided], most=_MAX_MINOR_ROWS)
+        yield Text([f"Undecided: {line}" for line in undecided], max_lines=_MAX_MINOR_ROWS)
         yield Text(gate.cautions, "warning", _MAX_MINOR_ROWS)
     yield Text(found.warnings, "warning", _MAX_ROWS)
 
 
 def _summary(found: Comparison, page: bool) -> Sections:
     """Yields tables of each device's best result on the first few workloads, and then the predictions."""
-    is_few = len(found.contests) <= _MAX_RANKINGS
-    rankings = most_compared_first(each for each in found.contests if each.tier == 3 or is_few)
+    has_few_rankings = len(found.contests) <= _MAX_RANKINGS
+    rankings = most_compared_first(each for each in found.contests if each.tier == 3 or has_few_rankings)
     for each in rankings[:_MAX_RANKINGS]:
         yield _ranking_table(f"Each device's best: {each.name}", [each], _MAX_ROWS, page)
     if not page and (more := len(rankings[_MAX_RANKINGS:])):
         yield Text(f"The ranking for {plural(more, 'more network')} is in --json and the report.", "note")
-    if not is_few:
+    if not has_few_rankings:
         yield _kernels_table([each for each in found.contests if each.tier == 1 and len(each.ranked) > 1])
     yield _networks_table("Predicted, not measured", _top_predictions(found.forecasts), 2 * _MAX_ROWS)
     yield _generations_table("Predicted, not measured", _top_predictions(found.generations), 2 * _MAX_ROWS)
@@ -85,8 +87,9 @@ def _interval_text(ends: tuple[float, float] | None) -> str | None:
     return " to ".join(ratio_text(end)[:-1] for end in ends) if ends else None
 
 
-def _ranking_table(title: str, rankings: Sequence[Ranking], most: int, page: bool) -> Table[Any]:
-    table = Table(title, [(ranking, each) for ranking in rankings for each in ranking.standings], most=most)
+def _ranking_table(title: str, rankings: Sequence[Ranking], max_rows: int, page: bool) -> Table[Any]:
+    rows = [(ranking, each) for ranking in rankings for each in ranking.standings]
+    table = Table(title, rows, max_rows=max_rows)
     devices = [device for _, device in table.items]
     points = [each.best or each.nearest for each in devices]
     unit = " or ".join(dict.fromkeys(each.unit for each in rankings))
@@ -133,7 +136,7 @@ def _kernels_table(rankings: Sequence[Ranking]) -> Table[str]:
     means = {name: geometric_mean(each.speedup or 1 for each in own) for name, own in results.items()}
     note = "The mean is geometric, and compares a device with the fastest one on each kernel."
     fastest_first = sorted(means, key=lambda name: -means[name])
-    table = Table("Each device's best: kernels", fastest_first, [note], most=_MAX_ROWS)
+    table = Table("Each device's best: kernels", fastest_first, [note], max_rows=_MAX_ROWS)
     table.add("device", str, "prose")
     table.add("kernels", lambda name: len(results[name]))
     table.add("fastest in", clear_wins(rankings).__getitem__)
@@ -144,13 +147,14 @@ def _kernels_table(rankings: Sequence[Ranking]) -> Table[str]:
 def _top_predictions(predictions: Sequence[Predicted]) -> list[Predicted]:
     """Lists each device's best prediction, with every model's top few devices before all other rows."""
     models = best_predictions(predictions)
-    share = max(3, 2 * _MAX_ROWS // max(len(models), 1))
-    return [each for own in models for each in own[:share]] + [each for own in models for each in own[share:]]
+    rows_each = max(3, 2 * _MAX_ROWS // max(len(models), 1))
+    top = [each for rows in models for each in rows[:rows_each]]
+    return top + [each for rows in models for each in rows[rows_each:]]
 
 
-def _predictions_table(title: str, predictions: Sequence[Predicted], most: int) -> Table[Predicted]:
+def _predictions_table(title: str, predictions: Sequence[Predicted], max_rows: int) -> Table[Predicted]:
     """Starts a table with the columns and notes that networks and language models share."""
-    table = Table(title, predictions, most=most)
+    table = Table(title, predictions, max_rows=max_rows)
     if len({each.subject for each in predictions}) > 1:
         table.add("model", lambda each: each.subject, "prose")
     elif predictions:
@@ -161,7 +165,7 @@ def _predictions_table(title: str, predictions: Sequence[Predicted], most: int) 
         table.add("ruled out", lambda each: "yes" if each.excluded else "no", "word")
     table.notes += _reason_notes([(each.device, each.excluded) for each in table.items])
     if any(each.is_bound and each.per_second for each in table.items):
-        table.notes.append(_BOUND)
+        table.notes.append(_BOUND_NOTE)
     return table
 
 
@@ -176,8 +180,8 @@ def _rate_text(per_second: float | None, is_bound: bool) -> str | None:
     return "<= " * is_bound + rate(per_second) if per_second else None
 
 
-def _networks_table(title: str, predictions: Sequence[PredictedNetwork], most: int) -> Table[Any]:
-    table = _predictions_table(title, predictions, most)
+def _networks_table(title: str, predictions: Sequence[PredictedNetwork], max_rows: int) -> Table[Any]:
+    table = _predictions_table(title, predictions, max_rows)
     cases = [each.prediction for each in table.items]
     table.add("estimate", [duration(each.estimate_seconds) for each in cases])
     table.add("bound", [duration(each.bound_seconds) for each in cases])
@@ -191,12 +195,12 @@ def _networks_table(title: str, predictions: Sequence[PredictedNetwork], most: i
     return table
 
 
-def _generations_table(title: str, predictions: Sequence[PredictedGeneration], most: int) -> Table[Any]:
+def _generations_table(title: str, predictions: Sequence[PredictedGeneration], max_rows: int) -> Table[Any]:
     def first_token(each: PredictedGeneration) -> str | None:
         sign = ">= " * (each.generation.prefill.estimate_seconds is None)
         return sign + duration(each.first_token_seconds) if each.first_token_seconds else None
 
-    table = _predictions_table(title, predictions, most)
+    table = _predictions_table(title, predictions, max_rows)
     table.add("decode tokens/s", lambda each: _rate_text(each.per_second, each.is_bound))
     table.add("first token", first_token)
     table.add("tokens/s per $", lambda each: _rate_text(each.tokens_per_second_per_dollar, each.is_bound))
@@ -212,7 +216,7 @@ def _cases_table(found: Comparison, page: bool) -> Table[Any]:
     rows = [(case, cell) for case in found.cases for cell in case.cells[1:] if cell.speedup or page]
     rows.sort(key=lambda row: (not page and row[1].verdict == "slower", row[1].importance), reverse=True)
     title = f"Case by case, against {found.sources[0].label}"
-    table = Table(title, rows, most=_MAX_PAGE_ROWS if page else _MAX_CASES)
+    table = Table(title, rows, max_rows=_MAX_PAGE_ROWS if page else _MAX_CASES)
     cells = [cell for _, cell in table.items]
     table.add("case", lambda row: case_title(row[0]), "prose")
     if len(found.sources) > 2:
@@ -232,16 +236,13 @@ def _cases_table(found: Comparison, page: bool) -> Table[Any]:
 
 
 def _files_table(found: Comparison, page: bool) -> Table[Any] | None:
-    """Lists every file on a page.
-
-    The terminal lists only files with verdicts, and only if several have any.
-    """
+    """Lists every file on a page. The terminal lists only those with verdicts, if there are several."""
     judged = sorted((each for each in found.sources if each.verdicts), key=lambda s: s.speedup or math.inf)
-    note = "The mean is geometric, over the cases that could be compared with the baseline."
+    notes = ["The mean is geometric, over the cases that could be compared with the baseline."] * bool(judged)
     if page:
-        table = Table("Files, the baseline first", found.sources, [note] * bool(judged), most=_MAX_PAGE_ROWS)
+        table = Table("Files, the baseline first", found.sources, notes, max_rows=_MAX_PAGE_ROWS)
     else:
-        table = Table("Files, the slowest first", judged, most=_MAX_ROWS)
+        table = Table("Files, the slowest first", judged, max_rows=_MAX_ROWS)
     table.add("file", lambda each: each.label, "name")
     if page:
         table.add("hardware", lambda each: ", ".join(each.devices), "prose")
@@ -255,8 +256,8 @@ def _files_table(found: Comparison, page: bool) -> Table[Any] | None:
     return table if page or len(judged) > 1 else None
 
 
-def _flags_table(found: Comparison, most: int) -> Table[Any]:
-    table = Table("Problems found in the files", found.flags, most=most)
+def _flags_table(found: Comparison, max_rows: int) -> Table[Any]:
+    table = Table("Problems found in the files", found.flags, max_rows=max_rows)
     table.add("file", lambda each: found.sources[each.source].label, "name")
     table.add("kind", lambda each: each.kind, "word")
     table.add("where", lambda each: each.name, "prose")
@@ -264,18 +265,18 @@ def _flags_table(found: Comparison, most: int) -> Table[Any]:
     return table
 
 
-def _incomparable_table(found: Comparison, most: int) -> Table[Any]:
+def _incomparable_table(found: Comparison, max_rows: int) -> Table[Any]:
     pairs = ((case, cell) for case in found.cases for cell in case.cells if cell.verdict == "not comparable")
     groups = sorted(grouped(pairs, lambda pair: pair[1].reason).values(), key=len, reverse=True)
-    table, first = Table("Not comparable", groups, most=most), partial(brief_list, most=1)
+    table, first = Table("Not comparable", groups, max_rows=max_rows), partial(brief_list, max_names=1)
     table.add("case", lambda group: first(case_title(case) for case, _ in group), "prose")
     table.add("file", lambda group: first(found.sources[cell.source].label for _, cell in group), "prose")
     table.add("why", lambda group: group[0][1].reason, "prose")
     return table
 
 
-def _unmatched_table(found: Comparison, most: int) -> Table[Any]:
-    table = Table("Cases that are not in every file", found.unmatched, most=most)
+def _unmatched_table(found: Comparison, max_rows: int) -> Table[Any]:
+    table = Table("Cases that are not in every file", found.unmatched, max_rows=max_rows)
     table.add("case", case_title, "prose")
     table.add(
         "in", lambda each: brief_list(found.sources[at].label for at in each.sources), "prose", wide=True
@@ -286,14 +287,14 @@ def _unmatched_table(found: Comparison, most: int) -> Table[Any]:
     return table
 
 
-def _conditions_table(found: Comparison, most: int) -> Table[Any]:
+def _conditions_table(found: Comparison, max_rows: int) -> Table[Any]:
     rows = [
         (condition.name, value, brief_list(found.sources[at].label for at in files))
         for condition in found.conditions
         for value, files in grouped(range(len(found.sources)), condition.values.__getitem__).items()
         if value
     ]
-    table = Table("Conditions that differ", rows, most=most)
+    table = Table("Conditions that differ", rows, max_rows=max_rows)
     table.add("condition", lambda row: row[0], "word")
     table.add("value", lambda row: row[1], "prose")
     table.add("in", lambda row: row[2], "prose")

@@ -231,9 +231,8 @@ def batched_seconds(diagnosis: Diagnosis, weight_bytes: dict[str, int], factor: 
 
     def seconds(layer: DiagnosedLayer) -> float:
         weight_share = min(weight_bytes.get(layer.name, 0) / max(layer.evidence.moved_bytes, 1), 1.0)
-        fixed_seconds = _seconds_spent_on(layer, ("overhead",)) + weight_share * _seconds_spent_on(
-            layer, ("memory",)
-        )
+        weight_seconds = weight_share * _seconds_spent_on(layer, ("memory",))
+        fixed_seconds = _seconds_spent_on(layer, ("overhead",)) + weight_seconds
         floor_seconds = min(factor * compute_seconds(layer.evidence), factor * layer.seconds)
         return max(fixed_seconds + factor * (layer.seconds - fixed_seconds), floor_seconds)
 
@@ -241,7 +240,7 @@ def batched_seconds(diagnosis: Diagnosis, weight_bytes: dict[str, int], factor: 
 
 
 def remedies_from(diagnosis: Diagnosis, others: Iterable[Alternative]) -> Iterator[Remedy]:
-    """Yields a remedy for each other case that differs from the diagnosed one in just one setting."""
+    """Yields a remedy for each other case that differs in just one setting, and for each other precision."""
     on_any_backend = []
     for other in others:
         case, seconds, basis = other
@@ -275,9 +274,8 @@ def precision_remedies(diagnosed: Alternative, others: Iterable[Alternative]) ->
         yield found.model_copy(update=backends)
 
 
-def remedy(change: Change, to: object, before: float, after: float, basis: Basis) -> Remedy:
-    """Builds a remedy. `before` and `after` are the seconds without the change and with it."""
-    return Remedy(change=change, to=str(to), seconds=after, speedup=before / after, basis=basis)
+def remedy(change: Change, to: object, old_seconds: float, seconds: float, basis: Basis) -> Remedy:
+    return Remedy(change=change, to=str(to), seconds=seconds, speedup=old_seconds / seconds, basis=basis)
 
 
 def _seconds_spent_on(layer: DiagnosedLayer, causes: Sequence[Cause]) -> float:

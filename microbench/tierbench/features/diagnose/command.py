@@ -46,7 +46,7 @@ _NARROWER_PRECISION = {"fp32": "int8", "fp16": "int8", "bf16": "int8", "int8": "
 _BUDGET_SECONDS = 30.0
 _ROUNDS = 10
 # A larger batch with more MACs than this would use most of the budget, so its time is estimated instead.
-_MOST_BATCHED_MACS = 2 * 10**9
+_MAX_BATCHED_MACS = 2 * 10**9
 
 
 @takes_modules
@@ -77,21 +77,21 @@ def diagnose(
     if device and (given := [*checked(settings).keys() - {"threads"}, *budgets]):
         flag = min(given).removesuffix("_seconds")
         raise InputError(f"--{flag} is for measuring, and with --device nothing is measured; leave one out")
-    language = language_model_configs([model], contexts, inputs, dims, values)
-    if not language:
+    llm_configs = language_model_configs([model], contexts, inputs, dims, values)
+    if not llm_configs:
         allowed_precisions = LAYER_PRECISIONS if device else NETWORK_PRECISIONS
         models = load_models([model], inputs, dims, precisions, batches, values, allowed_precisions)
     else:
         models = [] if device else [each for _, each in phase_models(model, precisions, batches, contexts)]
     require_one(model, models, "diagnose")
-    files = open_output(
+    output_file = open_output(
         output, [model, settings.get("meter"), *device_files(device), *selected_files(backends)], JSON_OR_PAGE
     )
     if device:
         devices, all_devices = read_devices(device, backends, settings.get("threads", ()))
         found = _diagnose_by_predicting(models, devices, all_devices)
         for llm, each, case in generations(
-            language, devices, precisions, batches, contexts, DIAGNOSE_CONTEXTS
+            llm_configs, devices, precisions, batches, contexts, DIAGNOSE_CONTEXTS
         ):
             found.generations.append(diagnose_generation(llm, each, case, _other_backends(each, all_devices)))
     else:
@@ -103,7 +103,7 @@ def diagnose(
         found = _diagnose_by_measuring(models, request, progress)
     if not backends:
         found = _keep_first_backend(found)
-    save_document(found, files, diagnoses_view)
+    save_document(found, output_file, diagnoses_view)
     return found
 
 
@@ -125,7 +125,7 @@ def _diagnose_by_measuring(models: Sequence[Model], request: Request, progress: 
         variant
         for model in models
         for variant in _variants(model, [_NARROWER_PRECISION.get(model.precision, model.precision)])
-        if variant.graph.batch == model.graph.batch or variant.graph.macs <= _MOST_BATCHED_MACS
+        if variant.graph.batch == model.graph.batch or variant.graph.macs <= _MAX_BATCHED_MACS
     ]
     with scratch_folder() as folder:
         request = dataclasses.replace(

@@ -16,7 +16,7 @@ from tierbench.results.statistics import BUSY_SHARE
 from tierbench.roofline.bound import Bound, above_roof, backend_key, ceilings_for
 from tierbench_kernels.problem import Problem, problem_from_dict
 
-_MOST_TIMER_SECONDS = 2e-5  # the most that timing adds to a step; any more is a disturbance
+_MAX_TIMER_SECONDS = 2e-5  # the most that timing adds to a step; any more is a disturbance
 _MAX_LAYER_SHORTFALL = 0.25  # warn if the layers' sum is more than this share below a whole run's time
 
 
@@ -79,10 +79,10 @@ class _NetworkRun:
         """
         whole_seconds, timed = self.whole.seconds or 0, [layer.seconds or 0 for layer in self.layer_records]
         excess = max(sum(timed) - whole_seconds, 0.0) / len(timed)
-        timer_seconds = min(excess, _MOST_TIMER_SECONDS, *filter(None, timed))
-        shares = [max(each - timer_seconds, 0.1 * each) for each in timed]
-        scale = whole_seconds / sum(shares)
-        return {layer.key: scale * share for layer, share in zip(self.layer_records, shares, strict=True)}
+        timer_seconds = min(excess, _MAX_TIMER_SECONDS, *filter(None, timed))
+        net_seconds = [max(each - timer_seconds, 0.1 * each) for each in timed]
+        scale = whole_seconds / sum(net_seconds)
+        return {layer.key: scale * net for layer, net in zip(self.layer_records, net_seconds, strict=True)}
 
     def overhead_seconds(self, kind: object) -> float:
         """Returns a step's call overhead: from a chain of tiny layers if one ran, else from kernel calls."""

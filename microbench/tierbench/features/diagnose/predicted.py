@@ -131,7 +131,7 @@ def _evidence_estimator(graph: Graph, device: Device) -> Callable[[PredictedLaye
 
     @cache
     def working_seconds(problem: Problem) -> float | None:
-        network = probes.lone_graph(problem)
+        network = probes.single_layer_graph(problem)
         products = [layer for layer in device.predict(network).layers if layer.ops] if network else []
         return sum((each.estimate_seconds or 0) - each.terms.get("overhead", 0) for each in products)
 
@@ -244,17 +244,17 @@ def diagnose_generation(
 
 
 def _phase_remedies(
-    found: Generation, name: str, alternatives: Sequence[tuple[Change, Generation]]
+    found: Generation, phase_name: str, alternatives: Sequence[tuple[Change, Generation]]
 ) -> list[Remedy]:
-    """Ranks the changes for the phase called `name`. Bounds are compared only with bounds."""
-    phase: Phase = getattr(found, name)
+    """Ranks the changes for the phase called `phase_name`. Bounds are compared only with bounds."""
+    phase: Phase = getattr(found, phase_name)
     if not (before := phase.estimate_seconds or phase.bound_seconds):
         return []
     is_datasheet_bound = not phase.estimate_seconds and phase.bound_basis == "datasheet"
     basis: Basis = "datasheet" if is_datasheet_bound else "estimated"
     retyped, remedies = [], []
     for change, other in alternatives:
-        other_phase: Phase = getattr(other, name)
+        other_phase: Phase = getattr(other, phase_name)
         after = other_phase.estimate_seconds if phase.estimate_seconds else other_phase.bound_seconds
         if not (after and other_phase.bound_seconds):
             continue

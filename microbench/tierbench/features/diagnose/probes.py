@@ -31,10 +31,10 @@ def overhead_chain(kind: str) -> NetworkBuilder:
 
 def aligned(problem: Problem) -> Problem:
     """Returns the problem with its channels rounded up to whole vectors: 16 floats, or 32 integers."""
-    block = 32 if problem.types.activations.limits else 16
+    lanes = 32 if problem.types.activations.limits else 16
 
     def round_up(count: int) -> int:
-        return -(-count // block) * block
+        return -(-count // lanes) * lanes
 
     if isinstance(problem, GemmProblem):
         return replace(problem, n=round_up(problem.n), k=round_up(problem.k))
@@ -67,7 +67,7 @@ def tile_evidence(
     return {"tile_fill": fill, "aligned_shape": str(padded)} if fill < _FULL_TILE_FILL else {}
 
 
-def lone_graph(problem: Problem) -> Graph | None:
+def single_layer_graph(problem: Problem) -> Graph | None:
     """Returns a network of just this convolution or GEMM, or None if one layer cannot express it."""
     net = NetworkBuilder()
     if isinstance(problem, ConvProblem):

@@ -14,8 +14,8 @@ from tierbench.features.diagnose.document import (
     Remedy,
 )
 from tierbench.features.predict.view import (
-    MOST_DETAILED,
-    MOST_REMARKS,
+    MAX_DETAILED_CASES,
+    MAX_REMARKS,
     case_label,
     generation_label,
     generation_remarks,
@@ -79,7 +79,7 @@ def diagnoses_view(document: Diagnoses, page: bool) -> Sections:
     yield Title(title, run_facts(measured) if measured else [])
     supported = [each for each in document.generations if each.status == "ok"]
     for case in supported:
-        tables = _phase_tables(case) if page or len(supported) <= MOST_DETAILED else ()
+        tables = _phase_tables(case) if page or len(supported) <= MAX_DETAILED_CASES else ()
         yield Card(generation_label(case), [Text(_phase_conclusions(case), "conclusion"), *tables])
     yield from generations_view(document.generations, page)
     if page:
@@ -87,7 +87,7 @@ def diagnoses_view(document: Diagnoses, page: bool) -> Sections:
         yield Text(_general_warnings(document), "warning")
         return
     yield from (Text(conclusion(each), "conclusion") for each in diagnoses)
-    for each in diagnoses if len(diagnoses) <= MOST_DETAILED else ():
+    for each in diagnoses if len(diagnoses) <= MAX_DETAILED_CASES else ():
         yield Heading(case_label(each)) if diagnoses[1:] else None
         yield _waterfall_table(each)
         yield kinds_table(each)
@@ -95,7 +95,7 @@ def diagnoses_view(document: Diagnoses, page: bool) -> Sections:
         yield remedies_table(each)
         yield Text(map(sentence, each.notes), "note")
     warnings = dict.fromkeys(warning for each in diagnoses for warning in each.warnings)
-    yield Text([*warnings, *_general_warnings(document)], "warning", MOST_REMARKS)
+    yield Text([*warnings, *_general_warnings(document)], "warning", MAX_REMARKS)
 
 
 def diagnosis_cards(diagnoses: Sequence[Diagnosis], fold_layers: bool = True) -> Iterator[Card]:
@@ -289,9 +289,9 @@ def kinds_table(diagnosis: Diagnosis) -> Table[str] | None:
     return table
 
 
-def layers_table(diagnosis: Diagnosis, most: int | None = None) -> Table[DiagnosedLayer]:
-    """Ranks all layers, with evidence in a column, or only the first `most`, with evidence in the notes."""
-    layers = diagnosis.layers[:most]
+def layers_table(diagnosis: Diagnosis, max_rows: int | None = None) -> Table[DiagnosedLayer]:
+    """Ranks all layers, with evidence in a column, or the first `max_rows`, with evidence in the notes."""
+    layers = diagnosis.layers[:max_rows]
     title = "Layers by their bound ({} roofs)" if diagnosis.bound_only else "Layers by time lost ({})"
     table = Table(title.format(diagnosis.basis), layers)
     table.add("#", range(1, len(layers) + 1))
@@ -301,22 +301,22 @@ def layers_table(diagnosis: Diagnosis, most: int | None = None) -> Table[Diagnos
     table.add("bound", lambda layer: duration(layer.bound_seconds or None))
     table.add("time lost", lambda layer: None if diagnosis.bound_only else signed(layer.lost_seconds))
     table.add("main cause", lambda layer: _cause_name(layer.cause, layer.level), "word")
-    if most is None:
+    if max_rows is None:
         table.add("evidence", evidence, "prose")
         return table
     for text, places in grouped(range(len(layers)), lambda place: evidence(layers[place])).items():
         table.notes.append(f"{', '.join(f'#{place + 1}' for place in places)}: {text}.")
-    if rest := diagnosis.layers[most:]:
-        causes = Counter(_cause_name(layer.cause, layer.level) for layer in rest)
+    if omitted := diagnosis.layers[max_rows:]:
+        causes = Counter(_cause_name(layer.cause, layer.level) for layer in omitted)
         listed = ", ".join(f"{name} for {number}" for name, number in causes.most_common())
-        table.notes.append(f"{plural(len(rest), 'more layer')}, in --json and the report: {listed}.")
+        table.notes.append(f"{plural(len(omitted), 'more layer')}, in --json and the report: {listed}.")
     return table
 
 
 def remedies_table(diagnosis: Diagnosis) -> Table[Remedy]:
-    figure = "bound" if diagnosis.bound_only else "time"
+    quantity = "bound" if diagnosis.bound_only else "time"
     cautions = {
-        "batch": f"Each {figure} is for {plural(diagnosis.batch, 'input')}; a larger batch adds latency.",
+        "batch": f"Each {quantity} is for {plural(diagnosis.batch, 'input')}; a larger batch adds latency.",
         "shapes": "This assumes the same MACs, in shapes that leave no part of a kernel's tile empty.",
         "precision": "Another precision is for timing only; check its accuracy. Its speed-up is between the "
         "fastest backend at each precision.",
@@ -325,7 +325,7 @@ def remedies_table(diagnosis: Diagnosis) -> Table[Remedy]:
     notes = dict.fromkeys(cautions.get(remedy.change, "") for remedy in diagnosis.remedies)
     table = Table("What would help", diagnosis.remedies, notes)
     table.add("change", _remedy_name, "name")
-    table.add(figure, lambda remedy: duration(remedy.seconds))
+    table.add(quantity, lambda remedy: duration(remedy.seconds))
     table.add("speed-up", lambda remedy: _factor_text(remedy.speedup))
     table.add("basis", lambda remedy: remedy.basis, "word")
     return table

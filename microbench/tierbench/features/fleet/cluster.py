@@ -49,9 +49,11 @@ class LocalCluster:
         self._names = [f"local-{number}" for number in range(1, count + 1)]
         self.patience_seconds = patience_seconds
 
-    def workers(self, fewest: int) -> list[str]:
-        if len(self._names) < fewest:
-            raise InputError(f"--workers {fewest}: is more than --local {len(self._names)}; leave it out")
+    def workers(self, min_workers: int) -> list[str]:
+        if len(self._names) < min_workers:
+            raise InputError(
+                f"--workers {min_workers}: is more than --local {len(self._names)}; leave it out"
+            )
         return self._names
 
     def call(self, worker: str, function: Callable[..., Any], *arguments: object, **_: object) -> Any:
@@ -67,17 +69,17 @@ class _DaskCluster:
         self._client = client
         self.patience_seconds = patience_seconds
 
-    def workers(self, fewest: int) -> list[str]:
-        """Waits for at least `fewest` workers, and returns their addresses."""
+    def workers(self, min_workers: int) -> list[str]:
+        """Waits for at least `min_workers` workers, and returns their addresses."""
         address, seconds = self._client.scheduler.address, self.patience_seconds
         deadline = time.monotonic() + seconds
         try:
-            while len(found := self._addresses()) < fewest and time.monotonic() < deadline:
+            while len(found := self._addresses()) < min_workers and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
         except HostError as error:
             raise InputError(f"--scheduler {address}: {error.reason}") from error
-        if len(found) < fewest:
-            have = f"only {len(found)} of {fewest} workers" if found else "no workers"
+        if len(found) < min_workers:
+            have = f"only {len(found)} of {min_workers} workers" if found else "no workers"
             raise InputError(
                 f"the scheduler at {address} has {have} after {seconds:g} s; start one on each host with "
                 f"`dask worker {address}`, or raise --patience"
@@ -222,12 +224,12 @@ class Member:
     failure: HostError | None = None  # why it can take no job
 
 
-def find_hosts(cluster: Cluster, fewest_workers: int, patterns: Sequence[str]) -> list[Member]:
+def find_hosts(cluster: Cluster, min_workers: int, patterns: Sequence[str]) -> list[Member]:
     """Returns the hosts whose names match `patterns`. Raises InputError if none of them can take a job."""
     stopping = threading.Event()
     with concurrent.futures.ThreadPoolExecutor(_MAX_CONCURRENT_CALLS) as pool:
         try:
-            answers = list(pool.map(partial(_identify, cluster, stopping), cluster.workers(fewest_workers)))
+            answers = list(pool.map(partial(_identify, cluster, stopping), cluster.workers(min_workers)))
         finally:
             stopping.set()
     members = _uniquely_named(answers)
@@ -276,10 +278,10 @@ def _uniquely_named(answers: Iterable[Member]) -> list[Member]:
     answers = sorted(answers, key=lambda answer: (answer.name, bool(answer.failure)))
     members: dict[str, Member] = {}
     for same in grouped(answers, lambda answer: (answer.name, answer.machine)).values():
-        name = plain = re.sub(r"[^A-Za-z0-9._-]|^[.-]", "_", same[0].name)[:_MAX_NAME_LENGTH] or "host"
+        name = base_name = re.sub(r"[^A-Za-z0-9._-]|^[.-]", "_", same[0].name)[:_MAX_NAME_LENGTH] or "host"
         number = 1
         while name.lower() in members:
             number += 1
-            name = f"{plain}_{number}"
+            name = f"{base_name}_{number}"
         members[name.lower()] = replace(same[0], name=name, workers=tuple(each.workers[0] for each in same))
     return list(members.values())

@@ -36,10 +36,8 @@ _CHUNK_BYTES = 2**23
 
 @dataclass
 class Attempt:
-    """One run of a job on one host."""
-
     job: Job
-    member: Member
+    member: Member  # the host that runs it
     running: bool = True
     done: float = 0.0  # the finished share of its current phase
     results: Results | None = None
@@ -48,8 +46,6 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Task:
-    """A job, and the attempts that have been made to run it."""
-
     job: Job
     owner: Member | None  # the host that must run it; None for a shard, which any host may run
     attempts: list[Attempt]

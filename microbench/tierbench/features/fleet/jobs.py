@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tierbench.errors import InputError
-from tierbench.features.benchmark.command import kernel_subjects, kernels, network, roofs
+from tierbench.features.benchmark.command import kernel_problems, kernels, network, roofs
 from tierbench.features.calibrate.command import calibrate
 from tierbench.features.settings import Settings
 from tierbench.measure.jobs import DataSpec
@@ -36,7 +36,7 @@ SUITES: dict[str, Callable[..., object]] = {
 _UNSUPPORTED_KEYWORDS = {"model", "models", "settings", "meter", "resume", "save_quantized"}
 _MEASURING_KEYWORDS = {"threads", "caches", "streams", "seed"}
 _TIME_KEYWORDS = {"sustain_seconds", "budget_seconds", "timeout_seconds"}
-_MAX_SHARD_ITEMS = 64
+_MAX_SHARD_ITEMS = 64  # the most shapes, models, batch sizes or precisions in one shard
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,8 @@ def job_of(suite: str, models: Sequence[ModelChoice], given: dict[str, Any]) -> 
 def _pop_problems(keywords: dict[str, Any], has_model: bool) -> list[NamedProblem]:
     """Reads the problems that the keywords list, and removes those keywords."""
     gemms, shapes, problems = (keywords.pop(name, ()) for name in ("gemms", "shapes", "problems"))
-    subjects = kernel_subjects(has_model, gemms, shapes, problems, keywords.get("precisions", ()), ())
-    return list(dict.fromkeys(NamedProblem(subject.name, subject.problem) for subject in subjects))
+    listed = kernel_problems(has_model, gemms, shapes, problems, keywords.get("precisions", ()), ())
+    return list(dict.fromkeys(NamedProblem(each.name, each.problem) for each in listed))
 
 
 def _pop_data_uploads(keywords: dict[str, Any]) -> dict[str, Upload]:
@@ -139,7 +139,7 @@ def unpack_request(request: str) -> tuple[str, list[Any], dict[str, Any]]:
     return found["suite"], [(name, to) if to else name for name, to in found["models"]], keywords
 
 
-def shards(job: Job, hosts: int) -> list[Job]:
+def shards(job: Job, n_hosts: int) -> list[Job]:
     """Splits a job along its longest list of shapes, models, batch sizes or precisions.
 
     When shapes are split, all precisions of a shape stay in one shard. Backends are never split.
@@ -153,8 +153,8 @@ def shards(job: Job, hosts: int) -> list[Job]:
         raise InputError(
             "--shard: there is nothing to split; give several shapes, models, batches or precisions"
         )
-    count = min(len(longest), hosts * math.ceil(len(longest) / hosts / _MAX_SHARD_ITEMS))
-    parts = [longest[first::count] for first in range(count)]
+    n_shards = min(len(longest), n_hosts * math.ceil(len(longest) / n_hosts / _MAX_SHARD_ITEMS))
+    parts = [longest[first::n_shards] for first in range(n_shards)]
     if name == "models":
         return [replace(job, models=part) for part in parts]
     if name == "problems":

@@ -17,6 +17,7 @@ from tierbench.results import Output, Record, Results, Roof, to_json
 from tierbench.results.costs import CostModel
 
 SUMMARY_FILE, MERGED_FILE, _HOSTS_FOLDER = "summary.json", "merged.json", "hosts"
+_RUN_ENTRIES = (SUMMARY_FILE, MERGED_FILE, _HOSTS_FOLDER)  # everything that a run writes
 _LOCK_FILE = ".tierbench-fleet.lock"
 _log = logging.getLogger("tierbench")
 
@@ -30,13 +31,13 @@ class OutputFolder:
 
     def __init__(self, path: Path, inputs: Iterable[str | Path] = ()) -> None:
         self._path = path
-        own = [os.path.realpath(path / name) for name in (SUMMARY_FILE, MERGED_FILE, _HOSTS_FOLDER)]
+        own = [os.path.realpath(path / name) for name in _RUN_ENTRIES]
         for file in inputs:
             if any(map(Path(os.path.realpath(file)).is_relative_to, own)):
                 raise InputError(
                     f"{file}: is an input, but is where the results would be written; choose another -o"
                 )
-        Output(path / SUMMARY_FILE)
+        Output(path / SUMMARY_FILE)  # only to check that the folder can be written
         self._outputs: dict[str, Output] = {}
         self._lock = Lock()
 
@@ -67,12 +68,7 @@ class OutputFolder:
             self._outputs[name].write(text)
 
     def _move_earlier_run_aside(self) -> None:
-        earlier = [
-            path
-            for name in (SUMMARY_FILE, MERGED_FILE, _HOSTS_FOLDER)
-            if (path := self._path / name).exists()
-        ]
-        if earlier:
+        if earlier := [path for name in _RUN_ENTRIES if (path := self._path / name).exists()]:
             names = (self._path / f"earlier.{number}" for number in itertools.count(1))
             aside = next(path for path in names if not path.exists())
             try:

@@ -52,13 +52,13 @@ def host_speeds(
     return [
         HostSpeed(
             host=host,
-            compared=len(own),
-            ratio=statistics.median(own),
+            compared=len(host_ratios),
+            ratio=statistics.median(host_ratios),
             slow=sorted(slow[host], key=lambda case: -case.ratio),
             unsure=unsure[host],
-            outlier=len(slow[host]) > _CHANCE_SHARE * len(own),
+            outlier=len(slow[host]) > _CHANCE_SHARE * len(host_ratios),
         )
-        for host, own in ratios.items()
+        for host, host_ratios in ratios.items()
     ]
 
 

@@ -15,7 +15,7 @@ def fleet_view(fleet: Fleet, page: bool) -> Sections:
     yield Card("", [Text(extent), Text(conclusions(fleet), "conclusion")])
     yield _hosts_table(fleet)
     for host in fleet.outliers:
-        table = Table(f"Where {host.host} is slow", host.slow, most=None if page else _MAX_CASES)
+        table = Table(f"Where {host.host} is slow", host.slow, max_rows=None if page else _MAX_CASES)
         table.add("case", lambda each: each.case, "prose")
         table.add("time vs median host", lambda each: f"{each.ratio:.2f}x")
         yield table

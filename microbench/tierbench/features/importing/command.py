@@ -25,7 +25,7 @@ from tierbench.wording import listing
 _MAX_DEVICES = 100
 _LINES_SHOWN = 10
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".xz", ".7z")
-_MOST_RATE_RATIO = 1.25  # a row is flagged if its latency and throughput disagree by more than this factor
+_MAX_RATE_RATIO = 1.25  # a row is flagged if its latency and throughput disagree by more than this factor
 FLAG_MEANINGS = {
     "above-roof": "faster than the datasheet allows",
     "duplicate": "the same case as another row",
@@ -146,7 +146,7 @@ def _records(rows: Sequence[Measurement], device: str, sheet: Datasheet | None, 
         is_flagged = {
             "above-roof": bound is not None and above_roof(min(times), bound.seconds),
             "duplicate": counts[key] > 1,
-            "rates-disagree": max(times) > _MOST_RATE_RATIO * min(times),
+            "rates-disagree": max(times) > _MAX_RATE_RATIO * min(times),
         }
         threads = each.inputs if each.counted_as == "threads" else 1  # each thread has its own input
         records.append(

@@ -7,7 +7,7 @@ from tierbench.results.schema import Inspection
 from tierbench.wording import plural
 
 _GEMM_AND_CONV = ("gemm", "conv")
-_MOST_BARS = 10
+_MAX_BARS = 10
 
 
 def backends_view(listing: BackendList, page: bool) -> Sections:
@@ -41,7 +41,7 @@ def inspection_view(inspection: Inspection, page: bool) -> Sections:
     yield Title(inspection.name)
     if page:
         ranked = sorted((layer for layer in inspection.layers if layer.macs), key=lambda layer: -layer.macs)
-        largest = Table("The layers with the most MACs", ranked[:_MOST_BARS])
+        largest = Table("The layers with the most MACs", ranked[:_MAX_BARS])
         largest.add("layer", lambda layer: layer.name, "name")
         largest.add("MACs", lambda layer: count(layer.macs))
         largest.add("share", lambda layer: percent(layer.macs / inspection.macs))

@@ -56,12 +56,12 @@ def predict(
     """
     require_some(models)
     devices, _ = read_devices(device, backends, threads)
-    language = language_model_configs(models, contexts, inputs, dims, values)
-    networks = [model for model in models if model not in language]
+    llm_configs = language_model_configs(models, contexts, inputs, dims, values)
+    networks = [model for model in models if model not in llm_configs]
     loaded = (
         load_models(networks, inputs, dims, precisions, batches, values, LAYER_PRECISIONS) if networks else []
     )
-    files = open_output(output, [*models, *device_files(device)], JSON_OR_PAGE)
+    output_file = open_output(output, [*models, *device_files(device)], JSON_OR_PAGE)
     graphs_and_footprints = [(model.graph, ideal_footprint_bytes(model.graph)) for model in loaded]
     found = Predictions(
         predictions=[
@@ -69,9 +69,9 @@ def predict(
             for graph, size in graphs_and_footprints
             for each in devices
         ],
-        generations=[each for *_, each in generations(language, devices, precisions, batches, contexts)],
+        generations=[each for *_, each in generations(llm_configs, devices, precisions, batches, contexts)],
     )
-    save_document(found, files, predictions_view)
+    save_document(found, output_file, predictions_view)
     return found
 
 

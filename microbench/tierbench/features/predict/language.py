@@ -101,7 +101,7 @@ def phase_models(
                 yield phase, dataclasses.replace(model, graph=graph)
 
 
-def phase_subjects(
+def phase_problems(
     path: PathLike, precisions: Sequence[str], batches: Sequence[int], contexts: Sequence[int]
 ) -> list[ProblemToTime]:
     """Returns the GEMMs of one transformer block and of the output head, by default in the stored precision.

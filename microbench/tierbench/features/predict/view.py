@@ -19,14 +19,14 @@ from tierbench.results.predictions import (
 )
 from tierbench.wording import listing, plural
 
-MOST_DETAILED = 4  # the terminal gives details for up to this many cases
+MAX_DETAILED_CASES = 4  # the terminal gives no details for more cases than this
 _TERMS_NOTE = "A bound is the least time that the device's peak rates allow; an estimate, the time to expect."
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 # Messages with these codes already say what they are about, so no prediction's name is put before them.
 _CODES_WITHOUT_PREFIX = ("overlay", "datasheet", "no-roofs", "too-large")
-MOST_REMARKS = 8
-MOST_LAYER_TABLES = 24
-_MOST_SERIES, _MOST_TICKS = 8, 6
+MAX_REMARKS = 8
+MAX_LAYER_TABLES = 24
+_MAX_SERIES, _MAX_TICKS = 8, 6
 _FITS_TEXT = {True: "yes", False: "NO", None: "unknown"}
 _FORMATTERS: dict[str, Callable[[Generation], str]] = {
     "model": lambda each: each.model,
@@ -59,13 +59,13 @@ def predictions_view(document: Predictions, page: bool) -> Sections:
     elif several and len(set(map(_network_label, predictions))) > 1:
         yield from _pivot_tables(predictions)
     else:
-        if len(predictions) <= MOST_DETAILED and len({each.device for each in predictions}) == 1:
+        if len(predictions) <= MAX_DETAILED_CASES and len({each.device for each in predictions}) == 1:
             yield from map(layers_table, detailed)
         yield _totals_table(predictions)
     warnings, notes = remarks(predictions)
-    yield Text(notes, "note", MOST_REMARKS)
-    yield Text(warnings, "warning", MOST_REMARKS)
-    if page and len(detailed) > MOST_LAYER_TABLES:
+    yield Text(notes, "note", MAX_REMARKS)
+    yield Text(warnings, "warning", MAX_REMARKS)
+    if page and len(detailed) > MAX_LAYER_TABLES:
         yield Text("The layers of so many predictions are in the JSON alone.", "note")
     elif page and detailed:
         yield Heading("Layer by layer")
@@ -198,16 +198,16 @@ def warnings_of(document: Predictions) -> list[str]:
 
 def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
     """Returns the distinct warnings and notes, each prefixed with the predictions that it concerns."""
-    brief = len(predictions) > _MOST_NAMED
+    summarize = len(predictions) > _MAX_NAMED
 
     def merged(texts_of: Callable[[Prediction, bool], Sequence[str]]) -> Iterator[str]:
-        pairs = [(text, each) for each in predictions for text in dict.fromkeys(texts_of(each, brief))]
+        pairs = [(text, each) for each in predictions for text in dict.fromkeys(texts_of(each, summarize))]
         pairs.sort(key=lambda pair: code_of(pair[0]) != "overlay")  # a terminal shows only the first
         for text, members in grouped(pairs, lambda pair: pair[0]).items():
             concerned = [each for _, each in members]
             has_subject = code_of(text) in _CODES_WITHOUT_PREFIX
             yield sentence(
-                text if has_subject else remark_prefix(concerned, predictions, _NAMERS, _MOST_NAMED) + text
+                text if has_subject else remark_prefix(concerned, predictions, _NAMERS, _MAX_NAMED) + text
             )
 
     general = [sentence(each.reason) for each in predictions if each.reason and each.bound_seconds]
@@ -216,15 +216,15 @@ def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
     return list(merged(_warnings)), [*merged(_notes), *dict.fromkeys(general)]
 
 
-def _notes(prediction: Prediction, brief: bool) -> list[str]:
-    omitted_codes = ("retyped", "weights-resident") if brief else ("retyped",)
+def _notes(prediction: Prediction, summarize: bool) -> list[str]:
+    omitted_codes = ("retyped", "weights-resident") if summarize else ("retyped",)
     kept = [note for note in prediction.notes if code_of(note) not in omitted_codes]
     if prediction.reason and not prediction.bound_seconds:
         kept.insert(0, prediction.reason)
-    return list(map(summary_of, kept)) if brief and prediction.arrangement else kept
+    return list(map(summary_of, kept)) if summarize and prediction.arrangement else kept
 
 
-def _warnings(prediction: Prediction, brief: bool) -> list[str]:
+def _warnings(prediction: Prediction, summarize: bool) -> list[str]:
     found = list(prediction.warnings)
     uncounted = {node.name for node in prediction.uncounted}
     uncovered = [node for node in prediction.uncovered if node.name not in uncounted]
@@ -233,7 +233,7 @@ def _warnings(prediction: Prediction, brief: bool) -> list[str]:
         summary = "the overlay's figures leave out the host's layers"
         found.append(Message(f"{summary} ({operators})", "overlay", summary))
         uncovered = []
-    if brief:
+    if summarize:
         found = list(map(summary_of, found))
     for subject, nodes in (("The estimate leaves", uncovered), ("All figures leave", prediction.uncounted)):
         for (operator, reason), alike in grouped(nodes, lambda node: (node.operator, node.reason)).items():
@@ -281,9 +281,7 @@ class _GenerationLabels:
         self._varied = [name for name in settings if len(texts[name] - {""}) > 1]
         shared = [texts[name] for name in settings if name not in self._varied]
         self.shared = ", ".join(max(each) for each in shared if "" not in each)
-        if profile_only := [
-            max(each) for each in shared if len(each) > 1
-        ]:  # settings that only profiles have
+        if profile_only := [max(each) for each in shared if len(each) > 1]:  # a datasheet lacks these
             self.shared += f" (profiles: {', '.join(profile_only)})"
 
     def label(self, case: Generation) -> str:
@@ -301,10 +299,10 @@ def generations_view(cases: Sequence[Generation], page: bool) -> Sections:
     yield _context_plot(cases)
     yield speed_table(cases, with_ranges=page)
     yield memory_table(cases)
-    yield Text(notes, "note", MOST_REMARKS)
-    yield Text(warnings, "warning", MOST_REMARKS)
+    yield Text(notes, "note", MAX_REMARKS)
+    yield Text(warnings, "warning", MAX_REMARKS)
     if page:
-        yield from map(_phase_layers_table, cases[:MOST_LAYER_TABLES])
+        yield from map(_phase_layers_table, cases[:MAX_LAYER_TABLES])
 
 
 def speed_table(cases: Sequence[Generation], with_ranges: bool = False) -> Table[Generation]:
@@ -417,7 +415,7 @@ def _context_plot(cases: Sequence[Generation]) -> Plot | None:
         first = series[name][0]
         return first.memory.fits is not False, first.decode.bound_tokens_per_second or 0
 
-    shown = {name: series[name] for name in sorted(series, key=rank_key, reverse=True)[:_MOST_SERIES]}
+    shown = {name: series[name] for name in sorted(series, key=rank_key, reverse=True)[:_MAX_SERIES]}
     more = len(series) - len(shown)
     notes = [f"The table has {more} more, which are slower or do not fit."] if more else []
     return Plot("By context length", (10, 4), partial(_draw_contexts, shown), notes)
@@ -434,8 +432,8 @@ def _panel_values(case: Generation) -> list[tuple[float | None, float | None]]:
 
 def _draw_contexts(series: dict[str, list[Generation]], plot: Figure) -> None:
     contexts = sorted({each.context for group in series.values() for each in group})
-    ticks = contexts[:: -(-len(contexts) // _MOST_TICKS)]
-    for panel, (title, show) in enumerate(_PANELS.items()):
+    ticks = contexts[:: -(-len(contexts) // _MAX_TICKS)]
+    for panel, (title, formatter) in enumerate(_PANELS.items()):
         axes = plot.add_subplot(1, len(_PANELS), panel + 1, xscale="log", yscale="log")
         axes.set_xlabel("context, tokens")
         for index, group in enumerate(series.values()):
@@ -451,7 +449,7 @@ def _draw_contexts(series: dict[str, list[Generation]], plot: Figure) -> None:
         axes.set_xticks([], minor=True)
         low, high = axes.get_ylim()
         axes.set_ylim(low / 1.5, high * 1.5)
-        canvas.log_ticks(axes.yaxis, show)
+        canvas.log_ticks(axes.yaxis, formatter)
         axes.grid()
     entries = []
     for index, name in enumerate(series):

@@ -154,12 +154,12 @@ class ProxyBuilder(NetworkBuilder):
             return self.cast(integers)
         return self.node("DequantizeLinear", integers, self.constant(scale), self.constant(0, np.int8))
 
-    def bias(self, count: int, x: Activation, scale: float, precision: Precision) -> Tensor:
+    def bias(self, channels: int, x: Activation, scale: float, precision: Precision) -> Tensor:
         """Adds a bias. For int8 it is int32 at the accumulator's scale, the only form that runtimes fuse."""
         if precision.name != "int8" or x.qparams is None:
-            return self.random(count)
+            return self.random(channels)
         bias_scale = self.values[x.qparams[0]] * np.float32(scale)
-        integers = np.clip(np.rint(0.05 * self.random_weights((count,)) / bias_scale), -(2**24), 2**24)
+        integers = np.clip(np.rint(0.05 * self.random_weights((channels,)) / bias_scale), -(2**24), 2**24)
         return self.node("DequantizeLinear", self.constant(integers, np.int32), self.constant(bias_scale))
 
     def trial_output(self, operator: str, x: Activation, weights: Array, **attributes: Any) -> Array:
@@ -199,9 +199,9 @@ class ProxyBuilder(NetworkBuilder):
             integers = self.narrowed(self.node("QuantizeLinear", name, *qparams), 1)
             return self._dequantized(integers, qparams, element)
         # Non-negative values get a zero point of 0, which lets runtimes drop a preceding Relu.
-        signed = bool(self.values[name].min() < 0)
-        scale = coarse_round(4 * self.rms(name) / (127 if signed else 255))
-        qparams = self.constant(scale), self.constant(128 * signed, np.uint8)
+        is_signed = bool(self.values[name].min() < 0)
+        scale = coarse_round(4 * self.rms(name) / (127 if is_signed else 255))
+        qparams = self.constant(scale), self.constant(128 * is_signed, np.uint8)
         return self._dequantized(self.node("QuantizeLinear", name, *qparams), qparams)
 
     def requantized(self, name: str, source: Activation) -> Activation:
@@ -255,12 +255,12 @@ def check_size(weight_bytes: int) -> None:
 
 
 def _evaluate(
-    operator: str, operands: list[Array | None], attributes: dict[str, Any], count: int = 1
+    operator: str, operands: list[Array | None], attributes: dict[str, Any], n_outputs: int = 1
 ) -> list[Array]:
     """Runs one node in ONNX Runtime."""
     feeds = {f"x{index}": np.asarray(values) for index, values in enumerate(operands) if values is not None}
     inputs = ["" if values is None else f"x{index}" for index, values in enumerate(operands)]
-    outputs = [f"y{index}" for index in range(count)]
+    outputs = [f"y{index}" for index in range(n_outputs)]
     graph = onnx.GraphProto(node=[helper.make_node(operator, inputs, outputs, **attributes)], name="node")
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     for name, values in feeds.items():

@@ -145,8 +145,8 @@ def _concat_of_branches(template: FusedLayer, steps: Sequence[Step]) -> Step | N
     """Returns a Concat of all the open branches, or None if they cannot be concatenated."""
     open_ends, axis = unread_steps(steps), template.axes[0]
     shapes = [steps[end].layer.output for end in open_ends]
-    rests = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
-    if len(open_ends) < 2 or len(rests) > 1 or len(shapes[0]) != len(template.output):
+    other_axes = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
+    if len(open_ends) < 2 or len(other_axes) > 1 or len(shapes[0]) != len(template.output):
         return None
     if not all(_may_follow(template, steps[end].layer) for end in open_ends):
         return None
@@ -202,12 +202,10 @@ def resized(template: FusedLayer, shape: Shape, width: int) -> FusedLayer | None
             "recurrent": _resize_recurrent,
         }
         layer = resize[template.kind](template, shape, width)
+    elif template.window:
+        layer = _resize_windowed(template, shape, width)
     else:
-        layer = (
-            _resize_windowed(template, shape, width)
-            if template.window
-            else _resize_without_macs(template, shape)
-        )
+        layer = _resize_without_macs(template, shape)
     if layer is None or min(layer.output, default=1) < 1:
         return None
     if layer.macs and family_of(layer) != family_of(template):
@@ -283,8 +281,8 @@ def _resize_attention(template: FusedLayer, shape: Shape, _: int) -> FusedLayer 
     if len(shape) not in (2, 3) or shape[-1] % (features // template.groups):
         return None
     batch = shape[0] if len(shape) == 3 else batch
-    heads, (rows, rest) = shape[-1] * template.groups // features, divmod(math.prod(shape[:-1]), batch)
-    if rest:
+    heads, (rows, remainder) = shape[-1] * template.groups // features, divmod(math.prod(shape[:-1]), batch)
+    if remainder:
         return None
     lengths = rows, *[rows if keys == queries else keys] * 2
     inputs = tuple(

@@ -148,8 +148,7 @@ def synth(
 ) -> Proxy:
     """Write a proxy: one small ONNX network that stands in for several models.
 
-    The proxy's run time, multiplied by the result's `scale`, estimates the weighted sum of the models' run
-    times.
+    Its run time, multiplied by the result's `scale`, estimates the weighted sum of the models' run times.
 
     A model is an ONNX file, a built-in name, or a file that `save_statistics` wrote. The keywords from
     `backends` to `report` are settings of the validation, and imply `validate`.

@@ -159,14 +159,15 @@ def _split_intensity(counts: Sequence[LayerCount], total_cost: float) -> float |
 
     Returns None unless both parts are large, and differ enough in their mean intensity.
     """
-    cuts: dict[float, float] = {}
+    smaller_costs: dict[float, float] = {}
     for cut in (2.0**power for power in range(12)):
         low = [each for each in counts if intensity(each.layer) < cut]
         high = [each for each in counts if intensity(each.layer) >= cut]
-        least = min(total(low), total(high))
-        if least > _SPLIT_SHARE * total_cost and _mean_intensity(high) > _SPLIT_RATIO * _mean_intensity(low):
-            cuts[cut] = least
-    return max(cuts, key=cuts.__getitem__, default=None)
+        smaller_cost = min(total(low), total(high))
+        is_large = smaller_cost > _SPLIT_SHARE * total_cost
+        if is_large and _mean_intensity(high) > _SPLIT_RATIO * _mean_intensity(low):
+            smaller_costs[cut] = smaller_cost
+    return max(smaller_costs, key=smaller_costs.__getitem__, default=None)
 
 
 def _mean_intensity(counts: Sequence[LayerCount]) -> float:

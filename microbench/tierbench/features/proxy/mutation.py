@@ -15,10 +15,7 @@ _MAX_GENES = 20
 
 
 class Mutator:
-    """Makes and mutates chains.
-
-    `templates` are the workload's distinct layers, and `costs` are the proxy's target costs for them.
-    """
+    """`templates` are the workload's distinct layers, and `costs` are the proxy's target costs for them."""
 
     def __init__(self, templates: Sequence[FusedLayer], costs: Sequence[float], rng: random.Random) -> None:
         self.templates, self.rng = templates, rng
@@ -183,8 +180,8 @@ class Mutator:
 
     def _random_multiple(self, size: int) -> int:
         """Draws a multiple to round a size to: usually whole vectors, as remainders are penalised."""
-        own = math.gcd(size, _LANES)
-        return self.rng.choice((own, own, _LANES, _LANES, 2 * _LANES, 4 * _LANES, max(own // 2, 1)))
+        align = math.gcd(size, _LANES)
+        return self.rng.choice((align, align, _LANES, _LANES, 2 * _LANES, 4 * _LANES, max(align // 2, 1)))
 
     def _scale_size(self, size: int, factor: float, step: int) -> int:
         if factor == 1:

@@ -157,16 +157,16 @@ def _axis_features(name: Hashable, size: int, layer_cost: float) -> _Features:
     """Yields the features of a vectorised axis. A partly filled last vector matters more on a short axis."""
     yield from _binned(name, size, layer_cost * _WEAK_EFFECT)
     yield (name, "short"), layer_cost * min(1.0, 16 / size) * _STRONG_EFFECT
-    for vector, share in _REMAINDER_COSTS:
-        if size % vector:
-            yield (name, "remainder", vector), layer_cost * share * min(1.0, max(0.25, 2 * vector / size))
+    for lanes, effect in _REMAINDER_COSTS:
+        if size % lanes:
+            yield (name, "remainder", lanes), layer_cost * effect * min(1.0, max(0.25, 2 * lanes / size))
 
 
 def _binned(name: Hashable, size: float, amount: float, octaves: int = 2) -> _Features:
     """Splits an amount between the two nearest bins of a log scale, so that similar sizes count alike."""
-    index, rest = divmod(math.log2(max(size, 1)) / octaves, 1)
-    yield (name, index), amount * (1 - rest)
-    yield (name, index + 1), amount * rest
+    index, upper_share = divmod(math.log2(max(size, 1)) / octaves, 1)
+    yield (name, index), amount * (1 - upper_share)
+    yield (name, index + 1), amount * upper_share
 
 
 class Objective:

@@ -68,9 +68,9 @@ def _data_operands_only(step: Step) -> Step:
     layer = step.layer
     if layer.operator in _MULTI_INPUT:
         return step
-    count = 0 if _is_lookup(layer) else 1
-    sources = step.sources[:count] + step.sources[len(layer.inputs) :]
-    return replace(step, layer=replace(layer, inputs=layer.inputs[:count]), sources=sources)
+    n_inputs = 0 if _is_lookup(layer) else 1
+    sources = step.sources[:n_inputs] + step.sources[len(layer.inputs) :]
+    return replace(step, layer=replace(layer, inputs=layer.inputs[:n_inputs]), sources=sources)
 
 
 def _stored_bytes(layer: FusedLayer) -> int:
@@ -345,11 +345,11 @@ def _norm(net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activation]) 
     return net.node(operator, x, *net.gain_and_bias(shape[1]))
 
 
-def _batch_norm(net: ProxyBuilder, x: str, target: float) -> str:
-    """Writes a batch norm that brings the root mean square of x to `target`."""
+def _batch_norm(net: ProxyBuilder, x: str, target_rms: float) -> str:
+    """Writes a batch norm that brings the root mean square of x to `target_rms`."""
     count, size = net.shape(x)[1], coarse_round(net.rms(x))
     # Half of the correction goes in the gain, since the square of a large RMS would overflow fp16.
-    gain, variance = net.random_near(target / math.sqrt(size), count), net.random_near(size, count)
+    gain, variance = net.random_near(target_rms / math.sqrt(size), count), net.random_near(size, count)
     mean = net.random(count, deviation=0.05 * size)
     return net.node("BatchNormalization", x, gain, net.random(count), mean, variance)
 
@@ -387,12 +387,12 @@ def _where(net: ProxyBuilder, layer: FusedLayer, operands: Sequence[Activation])
 
 def _constant_shape(net: ProxyBuilder, layer: FusedLayer, shape: Shape) -> Shape:
     """Returns the broadcast shape (per channel, last axes or scalar) that best fits the weight bytes."""
-    own = 4 if layer.operator == "BatchNormalization" else len(layer.inputs) == 1
-    count = own + sum(_CONSTANT_VECTORS_BY_PART.get(part, 0) for part in layer.epilogue)
-    wanted = layer.weight_bytes / np.dtype(FLOAT_TYPES[net.element]).itemsize / max(count, 1)
+    own_constants = 4 if layer.operator == "BatchNormalization" else len(layer.inputs) == 1
+    constants = own_constants + sum(_CONSTANT_VECTORS_BY_PART.get(part, 0) for part in layer.epilogue)
+    size_each = layer.weight_bytes / np.dtype(FLOAT_TYPES[net.element]).itemsize / max(constants, 1)
     by_channel = [(shape[1], *[1] * (len(shape) - 2))] if len(shape) > 2 else []
     forms = [*by_channel, *(shape[start:] for start in range(len(shape), -1, -1))]
-    return min(forms, key=lambda form: abs(math.log(math.prod(form) / max(wanted, 1))))
+    return min(forms, key=lambda form: abs(math.log(math.prod(form) / max(size_each, 1))))
 
 
 def _epilogue_shape(net: ProxyBuilder, layer: FusedLayer, shape: Shape) -> Shape:

@@ -213,7 +213,7 @@ def _size_warning(steps: Sequence[Step], target_cost: float, mismatch: float) ->
         )
 
 
-def _cache_warning(statistics: Statistics, steps: Sequence[Step], share: float) -> Iterator[str]:
+def _cache_warning(statistics: Statistics, steps: Sequence[Step], fraction: float) -> Iterator[str]:
     """Warns if only the proxy's weights fit a cache, and the workload spends much time loading its own."""
     layers, total_cost = [step.layer for step in steps], total(statistics.counts)
     footprint = sum(layer.weight_bytes for layer in layers) + max(layer.activation_bytes for layer in layers)
@@ -226,10 +226,10 @@ def _cache_warning(statistics: Statistics, steps: Sequence[Step], share: float) 
         if each.footprint_bytes > capacity
     )
     if loading > _MAX_LOADING_SHARE * total_cost:
-        enough = 2 * capacity / footprint * share
+        min_fraction = 2 * capacity / footprint * fraction
+        advice = f"; --fraction {min_fraction:.2g} would make the proxy too large for it too"
         yield (
             f"the proxy's {footprint / 1e6:.3g} MB fit {memory_level(footprint)} of {capacity >> 20} MiB, "
             f"but the workload's weights do not; loading them is about {loading / total_cost:.0%} of the "
-            "work, and may be too quick in the proxy"
-            + (f"; --fraction {enough:.2g} would make the proxy too large for it too" if enough < 1 else "")
+            "work, and may be too quick in the proxy" + advice * (min_fraction < 1)
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tierbench.errors import InputError
-from tierbench.features.benchmark.command import runtimes
+from tierbench.features.benchmark.command import default_runtimes
 from tierbench.features.predict.command import DeviceChoice, device_files, device_list, read_devices
 from tierbench.features.proxy import match
 from tierbench.features.proxy.document import CONFIDENCE, Member, Standing, Swap, Trial, Validation
@@ -55,7 +55,7 @@ class Validator:
     ) -> None:
         """By default, every runtime is timed on one thread and on all. `report` must not be in `sources`."""
         self.request = Request(
-            backends=backends or runtimes(),
+            backends=backends or default_runtimes(),
             threads=threads or [1, "all"],
             cpus=cpus,
             timeout_seconds=timeout_seconds,

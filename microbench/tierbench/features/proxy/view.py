@@ -79,10 +79,10 @@ def proxy_warnings(proxy: Proxy) -> Iterator[str]:
 
 def _match_table(proxy: Proxy) -> Table[Match]:
     notes = ["MACs, bytes and layers are the workload's. The proxy's are multiplied by the scale to compare."]
-    if few := [each for each in proxy.missing if each.representable]:
-        work = percent(sum(each.work_share for each in few))
+    if too_small := [each for each in proxy.missing if each.representable]:
+        work = percent(sum(each.work_share for each in too_small))
         notes.append(
-            f"Left out as too small, with {work} of the work: {', '.join(map(_operator_text, few))}."
+            f"Left out as too small, with {work} of the work: {', '.join(map(_operator_text, too_small))}."
         )
     table = Table("Match by cluster", proxy.clusters, notes)
     table.add("cluster", lambda match: match.name, "prose", total=proxy.total.name)
@@ -255,8 +255,8 @@ def _shares(bars: Sequence[Bar], side: str, amount: str) -> list[float]:
     return [getattr(bar, f"{side}_{amount.lower()}") for bar in bars]
 
 
-def _draw_validation(found: Validation, heights: Sequence[float], sheet: Figure) -> None:
-    rows = sheet.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+def _draw_validation(found: Validation, heights: Sequence[float], drawing: Figure) -> None:
+    rows = drawing.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for row, amount in zip(rows, ("MACs", "bytes"), strict=False):
         left, right = row.subplots(1, 2, sharey=True)
         _draw_shares(left, found.by_intensity, amount, "intensity")

@@ -140,10 +140,10 @@ def _case_rows(comparison: Comparison) -> Iterator[Row]:
         yield from (shared | _labelled_row(comparison, cell) for cell in case.cells)
 
 
-def _contest_rows(comparison: Comparison, part: str) -> Iterator[Row]:
-    for contest in comparison.contests:
-        shared = _pick_fields(contest, "tier name shape") | {"workload_key": contest.key}
-        for each in getattr(contest, part):
+def _ranking_rows(comparison: Comparison, field_name: str) -> Iterator[Row]:
+    for ranking in comparison.contests:
+        shared = _pick_fields(ranking, "tier name shape") | {"workload_key": ranking.key}
+        for each in getattr(ranking, field_name):
             row = shared | _labelled_row(comparison, each)
             yield {name: value for name, value in row.items() if name not in _REDUNDANT_COLUMNS}
 
@@ -193,11 +193,11 @@ TABLES: Mapping[type[BaseModel], Mapping[str, TidyTable]] = {
             "interval_high verdict reason",
         ),
         "standings": TidyTable(
-            lambda document: _contest_rows(document, "standings"),
+            lambda document: _ranking_rows(document, "standings"),
             "name rank device best_configuration best_precision best_batch best_basis best_seconds "
             "best_per_second best_per_second_per_dollar best_top1_share speedup verdict reason",
         ),
-        "points": TidyTable(lambda document: _contest_rows(document, "points")),
+        "points": TidyTable(lambda document: _ranking_rows(document, "points")),
         "forecasts": TidyTable(
             lambda document: (_labelled_row(document, each) for each in document.forecasts),
             "source prediction_model prediction_backend prediction_precision prediction_batch "

@@ -192,8 +192,7 @@ def _score_criterion(criterion: str, devices: Sequence[DeviceFigures]) -> list[C
         return cells
     figures = {i: _figure(devices[i], shared.series, shared.cases, shared=True) for i in shared.devices}
     best = (min if criterion in _LESS_IS_BETTER else max)(figure.value for figure in figures.values())
-    # If other devices have only their class's scores, the better of two slow devices must not get a 5 by
-    # default.
+    # Beside devices with only their class's scores, the better of two slow devices must not get a 5.
     anchored = any(cell.score for index, cell in enumerate(class_cells) if index not in figures)
     anchors = [score for index in figures if (score := class_cells[index].score)] if anchored else []
     for index, figure in figures.items():

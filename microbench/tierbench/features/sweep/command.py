@@ -44,12 +44,10 @@ _SCRIPT = '''"$(python -c 'import tierbench_kernels.backends.fpga as f; print(f.
 
 
 class _Variant(NamedTuple):
-    """Holds the network in one precision, and the kinds of arithmetic that the overlay needs for it."""
-
-    precision: str
+    precision: str  # a variant is the network in one precision
     retyped: bool
     work: Workload
-    arithmetic: tuple[str, ...]
+    arithmetic: tuple[str, ...]  # the precisions that the overlay needs hardware for
 
 
 class _Candidate(NamedTuple):
@@ -100,7 +98,7 @@ def sweep(
     models = load_models([model], inputs, dims, batches=[] if batch is None else [batch], values=values)
     require_one(model, models, "sweep")
     variants = _variants(models[0], precisions)
-    files = open_output(output, [model])
+    output_file = open_output(output, [model])
     try:
         yosys = find_yosys(timeout_seconds)
         candidates: list[_Candidate] = []
@@ -133,7 +131,7 @@ def sweep(
         ],
         warnings=[_host_work_warning(variant) for variant in variants if variant.work.mac_share < 0.995],
     )
-    save_document(found, files, sweep_view)
+    save_document(found, output_file, sweep_view)
     return found
 
 

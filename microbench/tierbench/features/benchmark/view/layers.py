@@ -30,7 +30,7 @@ _KERNEL_SUM_NOTE = "Each GEMM or convolution was timed alone, so their sum is no
 # Timer overhead is reported if the layers' sum exceeds a whole run by more than this share of the sum.
 _NOTABLE_TIMER_SHARE = 0.2
 _PALE_GREEN = "#cdebd8"
-_MOST_NAMED_BARS = 90
+_MAX_NAMED_BARS = 90
 _MIN_BAR_SLOTS = 12  # the axis has room for at least this many bars, so that a few are not drawn very wide
 # A series has a label, colour, bar width, and each bar's seconds. Later series are drawn in front.
 _BarSeries = tuple[str, str, float, Sequence[float | None]]
@@ -38,7 +38,7 @@ _BarSeries = tuple[str, str, float, Sequence[float | None]]
 
 @dataclass(frozen=True)
 class LayerTimes:
-    """Holds the timed layers, blocks and stages of one network on one backend."""
+    """One network's times on one backend. A block is a group of layers, and a stage is a run of blocks."""
 
     title: str
     whole: Record | None  # the tier 3 record of the whole network
@@ -69,13 +69,13 @@ def layer_times(results: Results) -> list[LayerTimes]:
     return found
 
 
-def layers_table(times: LayerTimes, scope: str, slowest: int | None = None) -> Table[Record]:
-    """Lists the layers, blocks or stages, or only the `slowest` few. The total covers all layers."""
+def layers_table(times: LayerTimes, scope: str, max_rows: int | None = None) -> Table[Record]:
+    """Lists the layers, blocks or stages, or only the slowest `max_rows`. The total covers all layers."""
     records = times.by_scope[scope]
-    ordered = sorted(records, key=lambda record: -(record.seconds or 0)) if slowest else records
-    title = f"Slowest {scope}s" if slowest else f"{scope.capitalize()}s"
+    ordered = sorted(records, key=lambda record: -(record.seconds or 0)) if max_rows else records
+    title = f"Slowest {scope}s" if max_rows else f"{scope.capitalize()}s"
     notes = _layer_notes(records, times.whole, scope)
-    table = Table(f"{title} of {times.title}", ordered, notes, most=slowest, rest="the report")
+    table = Table(f"{title} of {times.title}", ordered, notes, max_rows=max_rows, more_in="the report")
     has_total, rows = scope == "layer", [_time_cells([record]) for record in table.items]
     table.add(scope, lambda record: record.name, "name", total=f"sum of {len(records)}" if has_total else "")
     table.add("kind", lambda record: record.problem.get("kind") if has_total else None, "word", wide=True)
@@ -90,11 +90,10 @@ def layers_table(times: LayerTimes, scope: str, slowest: int | None = None) -> T
 
 def _time_cells(records: Sequence[Record]) -> dict[str, str]:
     """Returns the time columns' cells by heading, for one record or for the sum of several."""
-    bound, kernels = (
-        _sum_known(r.bound_seconds for r in records),
-        _sum_known(r.kernel_seconds for r in records),
-    )
-    seconds, extra = _sum_known(r.seconds for r in records), _sum_known(r.movement_seconds for r in records)
+    bound = _sum_known(r.bound_seconds for r in records)
+    kernels = _sum_known(r.kernel_seconds for r in records)
+    seconds = _sum_known(r.seconds for r in records)
+    extra = _sum_known(r.movement_seconds for r in records)  # data movement, and fused bias and activation
     extra_share = f"{round(100 * extra / kernels):+,}%" if kernels and extra is not None else UNKNOWN
     low, high = records[0].interval_seconds or (0, 0)
     if len(records) == 1 and records[0].basis != "simulated" and kernels and low <= kernels <= high:
@@ -138,10 +137,10 @@ def layer_cards(results: Results) -> Iterator[Card]:
             summary.notes.append(
                 f"Layers with no kernel time take {duration(untimed)}, which is not extra time."
             )
-        extras = [(record, record.movement_seconds or 0) for record in records]
+        saved = [r.kernel_seconds if (r.movement_seconds or 0) < 0 else 0 for r in records]
         series: list[_BarSeries] = [
-            ("time saved", _PALE_GREEN, 0.8, [r.kernel_seconds if extra < 0 else 0 for r, extra in extras]),
-            ("extra time", ORANGE, 0.8, [r.seconds if extra > 0 else 0 for r, extra in extras]),
+            ("time saved", _PALE_GREEN, 0.8, saved),
+            ("extra time", ORANGE, 0.8, [r.seconds if (r.movement_seconds or 0) > 0 else 0 for r in records]),
             ("kernels alone", PALE_BLUE, 0.8, [min(r.kernel_seconds or 0, r.seconds or 0) for r in records]),
             ("no kernel time", PALE_GREY, 0.8, [0 if r.kernel_seconds else r.seconds for r in records]),
             ("bound", BLUE, 0.3, [record.bound_seconds for record in records]),
@@ -151,11 +150,11 @@ def layer_cards(results: Results) -> Iterator[Card]:
         yield Card(times.title, [summary, plot if number < MOST_PLOTS else None, *tables])
 
 
-def kernel_sum_tables(results: Results, slowest: int | None = None) -> Iterator[Section]:
+def kernel_sum_tables(results: Results, max_rows: int | None = None) -> Iterator[Section]:
     """Yields a table of the steps and their kernel times for each network that was not timed whole."""
     for network in results.networks:
         if network.seconds is None:
-            table = _steps_table(network, results, slowest)
+            table = _steps_table(network, results, max_rows)
             yield table if network.kernel_seconds else Text([table.title, *_step_notes(network)])
 
 
@@ -176,16 +175,16 @@ def kernel_sum_cards(results: Results) -> Iterator[Card]:
         yield Card(title, [summary, _steps_plot(network) if summary and network.steps else None, table])
 
 
-def _steps_table(network: Network, results: Results, slowest: int | None = None) -> Table[NetworkStep]:
-    """Lists the steps, or only the `slowest` few. The total covers every timed step."""
+def _steps_table(network: Network, results: Results, max_rows: int | None = None) -> Table[NetworkStep]:
+    """Lists the steps, or only the slowest `max_rows`. The total covers every timed step."""
     steps, bound, seconds = network.steps, network.timed_bound_seconds, network.kernel_seconds
     timed = [step for step in steps if step.kernel_seconds is not None]
-    ordered = sorted(steps, key=lambda step: -(step.kernel_seconds or 0)) if slowest else steps
+    ordered = sorted(steps, key=lambda step: -(step.kernel_seconds or 0)) if max_rows else steps
     retyped = f" as {network.retyped}" if network.retyped else ""
     batch = f", batch {network.batch}" if network.batch > 1 else ""
     where = backend_and_placement(network, results.networks)
     title = f"{network.name}{retyped}{batch} on {where}, weights {network.cache} ({network.basis})"
-    table = Table(title, ordered, _step_notes(network), most=slowest, rest="the report")
+    table = Table(title, ordered, _step_notes(network), max_rows=max_rows, more_in="the report")
     table.add("step", lambda step: step.name, "name", total=f"sum of {len(timed)} timed")
     table.add("kind", lambda step: step.kind, "word")
     table.add("precision", lambda step: step.precision, "word", wide=True)
@@ -216,7 +215,7 @@ def _step_notes(network: Network) -> Iterator[str]:
 def _steps_plot(network: Network) -> Plot:
     bars = [(step.name, step.kernel_seconds, step.bound_seconds or 0) for step in network.steps]
     untimed = [bound for _, seconds, bound in bars if seconds is None]
-    if len(bars) > _MOST_NAMED_BARS and untimed:  # the untimed steps share one bar at the end
+    if len(bars) > _MAX_NAMED_BARS and untimed:  # the untimed steps share one bar at the end
         bars = [*(bar for bar in bars if bar[1]), (f"{len(untimed)} not timed", None, sum(untimed))]
     series: list[_BarSeries] = [
         ("kernel time", PALE_BLUE, 0.8, [seconds for _, seconds, _ in bars]),
@@ -236,7 +235,7 @@ def _draw_bars(names: Sequence[str], series: Sequence[_BarSeries], plot: Figure)
     canvas.format_ticks(axes.yaxis, duration)
     axes.grid(axis="y")
     canvas.legend_above(axes, len(series))
-    if len(names) > _MOST_NAMED_BARS:
+    if len(names) > _MAX_NAMED_BARS:
         axes.set_xlabel("step, in running order")
         return
     angle, texts = 90 if len(names) > 30 else 35, [canvas.label(name, 22) for name in names]
