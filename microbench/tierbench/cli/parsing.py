@@ -51,7 +51,7 @@ def shape(text: str) -> tuple[int, ...]:
 
 
 def size(text: str) -> int:
-    return _integer(text, least=0)
+    return _integer(text, minimum=0)
 
 
 def tensor(text: str) -> list[float]:
