@@ -51,7 +51,7 @@ def recovers(link):
 
 def test_jobs_run_through_pynq(link):
     assert multiply(link) == multiply(link) == [64, -32]
-    assert (link.basis, link.most_transfer_bytes) == ("measured", 2**26 - 8)
+    assert (link.basis, link.max_transfer_bytes) == ("measured", 2**26 - 8)
 
 
 @pytest.mark.parametrize(("channel", "name"), [(SEND, "send"), (RECEIVE, "receive")])
@@ -131,7 +131,7 @@ def test_the_engine_is_found_by_type(board, tmp_path, overlay):
 
 
 def test_a_narrow_length_register_limits_transfers(board, tmp_path):
-    assert BoardLink(write_overlay(tmp_path, c_sg_length_width=14)).most_transfer_bytes == 2**14 - 8
+    assert BoardLink(write_overlay(tmp_path, c_sg_length_width=14)).max_transfer_bytes == 2**14 - 8
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_what_is_missing_is_named(board, tmp_path, monkeypatch, missing, message
 def test_another_process_keeps_the_fabric_until_it_ends(board, tmp_path):
     hold = (
         "import pathlib, sys; from tierbench_kernels.backends.fpga import board_overlay as b;"
-        "b.LOCK = pathlib.Path(sys.argv[1]); lock = b.hold_fabric(); print(flush=True); input()"
+        "b.LOCK = pathlib.Path(sys.argv[1]); lock = b.lock_fpga(); print(flush=True); input()"
     )
     command = [sys.executable, "-c", hold, board_overlay.LOCK]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:

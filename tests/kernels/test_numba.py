@@ -109,7 +109,7 @@ def test_a_helper_is_pinned_and_the_caller_is_not():
     backend = open_backend("numba", 2, cpus=[min(allowed), max(allowed)])
     check(backend, GemmProblem(m=600, n=600, k=600))
     (helper,) = set(threading.enumerate()) - before
-    backend._team._pool().submit(int).result()  # it has started by now
+    backend._pool._executor().submit(int).result()  # it has started by now
     assert os.sched_getaffinity(helper.native_id) == {max(allowed)}
     assert os.sched_getaffinity(0) == allowed
 

@@ -217,7 +217,7 @@ def test_a_main_loop_multiplies_on_the_tensor_cores_from_shared_memory(architect
 
 def test_a_main_loops_stages_start_on_a_line_of_shared_memory():
     """They follow the kernel's fixed shared memory."""
-    (tile, *_) = (tile for tile in tiles(INT8, 80) if tile.splits)
+    (tile, *_) = (tile for tile in tiles(INT8, 80) if tile.can_split)
     (fixed_bytes,) = re.findall(r"(\d+) bytes smem", compile_kernel(tile.kernel(INT8), 80).log)
     assert int(fixed_bytes) % 128 == 0
 

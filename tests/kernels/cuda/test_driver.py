@@ -59,7 +59,7 @@ def test_each_timed_call_runs_once_behind_a_closed_gate(machine):
 
 
 def test_the_least_recently_used_graph_goes(machine, monkeypatch):
-    monkeypatch.setattr(graph_cache, "MOST_CALLS", 4)
+    monkeypatch.setattr(graph_cache, "MAX_CALLS", 4)
     gpu = open_gpu(None)
     call = empty(gpu)
     for count in (1, 2, 1, 3, 1, 2):

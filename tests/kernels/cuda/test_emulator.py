@@ -86,7 +86,7 @@ def test_a_cards_limits_hold(gpu, geometry, message):
 
 def test_an_old_card_refuses_a_kernel_for_newer_ones(gpu):
     with pytest.raises(KernelFault, match="does not run on Emulated sm_75"):
-        gpu.load(Kernel("faulty.cu", "reads", least_architecture=80))
+        gpu.load(Kernel("faulty.cu", "reads", min_architecture=80))
 
 
 def test_memory_runs_out(gpu):

@@ -70,7 +70,7 @@ def test_each_tile(card, precision, tile):
     assert problems
     for number, problem in enumerate(problems):
         gpu = EmulatedGpu(card, refuses_bank_conflicts=True)
-        backend = Scheduled(gpu, ARITHMETIC[precision], tile, 3 if tile.splits and number < 2 else 1)
+        backend = Scheduled(gpu, ARITHMETIC[precision], tile, 3 if tile.can_split and number < 2 else 1)
         check(backend, problem)
         if problem.output.shape[-1] == 32 and PRECISIONS[precision].result.limits:
             compared = dataclasses.replace(problem, epilogue=COMPARED)

@@ -108,7 +108,7 @@ def test_a_card_that_is_speeding_up_does_not_favour_the_last_trial(card):
     class Waking(Clocked):
         def time(self, calls):
             seconds = super().time(calls)
-            return seconds * (5 if self.timed <= 2 * tile_search.MOST_TRIALS else 1)
+            return seconds * (5 if self.timed <= 2 * tile_search.MAX_TRIALS else 1)
 
     problem = GemmProblem(m=130, n=130, k=1024, precision="int8")
     schedule, grid = runner_up(card, problem)

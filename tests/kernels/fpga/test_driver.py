@@ -95,7 +95,7 @@ def test_backends_on_one_link_know_of_each_others_weights():
 @pytest.mark.parametrize("precision", ["binary", "ternary", "int8"])
 def test_no_transfer_is_longer_than_the_dma_takes(precision):
     link, lengths = SimulatedLink(*SMALL, stalls=0.2), []
-    link.most_transfer_bytes = 255
+    link.max_transfer_bytes = 255
     for channel in (link.send, link.receive):
         channel.transfer = lambda *args, real=channel.transfer: (lengths.append(args[2]), real(*args))
     backend = BoardBackend(Options(), link)

@@ -50,18 +50,18 @@ class CublasBackend(DeviceBackend):
         if max(problem.m, problem.n, problem.k, problem.batch) > _MAX_SIZE:
             raise NotImplementedError(f"cublas: no size may pass {_MAX_SIZE}")
         element, result = problem.precision, problem.types.result.name
-        compute = TF32 if request.algorithm == TF32 else result
-        integer = element == "int8"
+        compute_type = TF32 if request.algorithm == TF32 else result
+        is_int8 = element == "int8"
         # Tensor cores prefer weights contiguous along k. Float weights are transposed, but need no padding.
-        transposed = integer or (problem.constant and (element, compute) != ("fp32", "fp32"))
-        m, (n, k) = problem.m, (_padded_size(size) if integer else size for size in (problem.n, problem.k))
+        transposed = is_int8 or (problem.constant and (element, compute_type) != ("fp32", "fp32"))
+        m, (n, k) = problem.m, (_padded_size(size) if is_int8 else size for size in (problem.n, problem.k))
         left = Format(element, "plain" if k == problem.k else "padded")
-        right = Format(element, "transposed" if integer else "plain")
+        right = Format(element, "transposed" if is_int8 else "plain")
         out = Format(result, "plain" if n == problem.n else "padded")
         weights = None
         if problem.constant:
             values = weights_of(request)
-            values = values.swapaxes(-1, -2) if transposed and not integer else values
+            values = values.swapaxes(-1, -2) if transposed and not is_int8 else values
             weights = request.constants.packed((self, transposed), lambda: self.upload(values, right))
 
         def bind(inputs: Sequence[Buffer], output: Buffer) -> Call:
@@ -71,19 +71,20 @@ class CublasBackend(DeviceBackend):
                 Matrices(output, result, m, n),
                 problem.batch,
                 transposed,
-                compute,
+                compute_type,
             )
 
-        width = problem.batch * ELEMENTS[element].bits // 8
-        right_bytes, other_bytes = width * n * k, width * m * k + problem.batch * 4 * m * n
+        value_bytes = ELEMENTS[element].bits // 8
+        right_bytes = problem.batch * n * k * value_bytes
+        left_and_out_bytes = problem.batch * m * (k * value_bytes + n * 4)
         return Step(
             bind=bind,
             inputs=(left,) if problem.constant else (left, right),
             output=out,
-            variant=f"GemmEx {TF32 if compute == TF32 else element} {'TN' if transposed else 'NN'}",
+            variant=f"GemmEx {TF32 if compute_type == TF32 else element} {'TN' if transposed else 'NN'}",
             executed_ops=problem.ops,
             weight_bytes=right_bytes if problem.constant else 0,
-            activation_bytes=other_bytes + (0 if problem.constant else right_bytes),
+            activation_bytes=left_and_out_bytes + (0 if problem.constant else right_bytes),
         )
 
     def upload(self, values: Array, format: Format) -> Buffer:

@@ -83,10 +83,7 @@ def _library_path() -> str:
 
 
 class Cublas:
-    """A private cuBLAS handle.
-
-    Its defaults apply: scalars are on the host, and TF32 is used only on request.
-    """
+    """A private cuBLAS handle with the default settings: scalars on the host, and TF32 only on request."""
 
     def __init__(self, gpu: CupyGpu) -> None:
         self._gpu, self._library, self._handle = gpu, load_library(), c_void_p()

@@ -36,9 +36,11 @@ class CudaBackend(DeviceBackend):
     def __init__(self, options: Options, gpu: Gpu) -> None:
         super().__init__(options, gpu)
         self.isa = f"sm_{gpu.card.architecture}"
-        lacking = {name for name, row in ARITHMETIC.items() if row.least_architecture > gpu.card.architecture}
+        unsupported = {
+            name for name, each in ARITHMETIC.items() if each.min_architecture > gpu.card.architecture
+        }
         precisions = {
-            kind: tuple(name for name in names if name not in lacking)
+            kind: tuple(name for name in names if name not in unsupported)
             for kind, names in CAPABILITIES.precisions.items()
         }
         self.capabilities = dataclasses.replace(CAPABILITIES, precisions=precisions)

@@ -34,7 +34,7 @@ def find_card(index: int) -> Card:
         require_card(index, runtime.getDeviceCount())
         runtime.setDevice(index)
         free_bytes, memory_bytes = runtime.memGetInfo()
-        facts = runtime.getDeviceProperties(index)
+        properties = runtime.getDeviceProperties(index)
     except runtime.CUDARuntimeError as error:
         raise UnavailableError(_failure_message(runtime, index, error)) from error
     bus_id = None
@@ -42,13 +42,13 @@ def find_card(index: int) -> Card:
         bus_id = runtime.deviceGetPCIBusId(index)
     return Card(
         index=index,
-        name=facts["name"].decode(errors="replace"),
-        architecture=10 * facts["major"] + facts["minor"],
-        multiprocessors=facts["multiProcessorCount"],
-        l2_bytes=facts["l2CacheSize"],
+        name=properties["name"].decode(errors="replace"),
+        architecture=10 * properties["major"] + properties["minor"],
+        multiprocessors=properties["multiProcessorCount"],
+        l2_bytes=properties["l2CacheSize"],
         memory_bytes=memory_bytes,
-        shared_bytes=facts["sharedMemPerBlockOptin"],
-        integrated=bool(facts["integrated"]),
+        shared_bytes=properties["sharedMemPerBlockOptin"],
+        integrated=bool(properties["integrated"]),
         pci_bus_id=bus_id,
         free_bytes=free_bytes,
     )

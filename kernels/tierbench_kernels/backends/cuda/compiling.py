@@ -51,29 +51,26 @@ def target(architecture: int, specific: bool = False) -> str:
     A `specific` target, such as sm_90a, has further instructions, and its code runs on no other architecture.
     """
     version = nvrtc_version()
-    known = cupy_cuda().nvrtc.getSupportedArchs()
-    if architecture in known:
+    supported = cupy_cuda().nvrtc.getSupportedArchs()
+    if architecture in supported:
         return f"sm_{architecture}a" if specific else f"sm_{architecture}"
     if specific:
         raise UnavailableError(f"NVRTC {version} cannot compile for sm_{architecture}a; run {_INSTALL}")
-    if architecture < min(known):
+    if architecture < min(supported):
         raise UnavailableError(
-            f"NVRTC {version} compiles for sm_{min(known)} and later, not sm_{architecture}; "
+            f"NVRTC {version} compiles for sm_{min(supported)} and later, not sm_{architecture}; "
             'an older one may: pip install ".[cuda12]" in place of ".[cuda13]"'
         )
-    return f"compute_{max(each for each in known if each < architecture)}"
+    return f"compute_{max(each for each in supported if each < architecture)}"
 
 
 def compile_kernel(kernel: Kernel, architecture: int, sources: Path = SOURCES) -> Compiled:
-    """Compiles the kernel's whole file with its macros.
-
-    The result is cached on disk until the file or any header changes.
-    """
+    """Compiles the kernel's whole file, and caches it on disk until the file or any header changes."""
     source = sources / kernel.source
     macros = [f"-D{name}={value}" for name, value in kernel.macros]
     options = [f"--gpu-architecture={target(architecture, kernel.architecture_specific)}", *_OPTIONS, *macros]
-    facts = [nvrtc_version(), kernel.source, *options]
-    path = cache_folder("cuda", facts, [source, *sources.glob("*.cuh")]) / "compiled"
+    cache_key = [nvrtc_version(), kernel.source, *options]
+    path = cache_folder("cuda", cache_key, [source, *sources.glob("*.cuh")]) / "compiled"
     if (compiled := _read_cached(path)) is None:
         compiled = _compile(source, [*options, f"-I{sources}"])
         keep(path, zlib.compress(compiled.log.replace("\0", "").encode() + b"\0" + compiled.image))
@@ -95,10 +92,7 @@ def _compile(source: Path, options: list[str]) -> Compiled:
 
 
 def _read_cached(path: Path) -> Compiled | None:
-    """Returns the cached code, or None.
-
-    zlib's checksum catches a damaged file, which the driver would trust.
-    """
+    """Returns the cached code, or None if it is absent or damaged. The driver would trust a damaged file."""
     try:
         log, _, image = zlib.decompress(path.read_bytes()).partition(b"\0")
     except (OSError, zlib.error):

@@ -24,7 +24,7 @@ from tierbench_kernels.precision import Array
 KERNELS = (HOLD, SWEEP, NOTHING) = tuple(Kernel("timing.cu", name) for name in ("hold", "sweep", "nothing"))
 
 TRANSFER_BYTES = 64 << 20
-# The most times that the hold kernel polls the gate; each poll crosses the bus, in about a microsecond.
+# HOLD blocks the stream until the host sets a flag, the gate, or for this many polls of about a microsecond.
 _HOLD_POLLS = 50_000
 # L2 is not strictly least-recently-used, so reading just its size would not evict everything.
 _EVICTION_CACHE_MULTIPLE = 4
@@ -167,10 +167,12 @@ class CupyGpu(Gpu):
         if launch.shared_bytes and launch.shared_bytes > driver.funcGetAttribute(limit, function):
             driver.funcSetAttribute(function, limit, launch.shared_bytes)
         values = [ctypes.create_string_buffer(_argument_bytes(argument)) for argument in launch.arguments]
-        table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        place = (*launch.grid, *launch.block, launch.shared_bytes, self.stream.ptr)
-        start = partial(driver.launchKernel, function, *place, ctypes.addressof(table) if values else 0, 0)
-        return _keep_alive(start, launch, values, table)
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        configuration = (*launch.grid, *launch.block, launch.shared_bytes, self.stream.ptr)
+        start = partial(
+            driver.launchKernel, function, *configuration, ctypes.addressof(pointers) if values else 0, 0
+        )
+        return _keep_alive(start, launch, values, pointers)
 
     def wait(self) -> None:
         try:
@@ -216,7 +218,7 @@ class CupyGpu(Gpu):
         return graph
 
     def _capture(self, calls: Sequence[Call]) -> Any:
-        collecting = gc.isenabled()
+        gc_was_enabled = gc.isenabled()
         self.stream.begin_capture()
         gc.disable()  # freeing device memory waits for the card, which a capture forbids
         try:
@@ -226,7 +228,7 @@ class CupyGpu(Gpu):
             try:
                 graph = self.stream.end_capture()
             finally:
-                if collecting:
+                if gc_was_enabled:
                     gc.enable()
         return graph
 
@@ -257,11 +259,13 @@ class CupyGpu(Gpu):
             ("pinned", Buffer(pinned.ptr, TRANSFER_BYTES, pinned)),
             ("pageable", Buffer(pageable.ctypes.data, TRANSFER_BYTES, pageable)),
         ):
-            for way, call in (
+            for destination, call in (
                 ("device", transfer(device, host, self._runtime.memcpyHostToDevice)),
                 ("host", transfer(host, device, self._runtime.memcpyDeviceToHost)),
             ):
-                probes.append(Probe("transfer", f"{name} to {way}", call, TRANSFER_BYTES, "cudaMemcpyAsync"))
+                probes.append(
+                    Probe("transfer", f"{name} to {destination}", call, TRANSFER_BYTES, "cudaMemcpyAsync")
+                )
         return [
             *probes,
             Probe("launch", "queued", nothing, 1, "empty kernel"),

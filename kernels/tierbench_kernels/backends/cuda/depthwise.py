@@ -15,14 +15,14 @@ from tierbench_kernels.backends.cuda.tensors import device_step
 from tierbench_kernels.precision import PRECISIONS, Array
 from tierbench_kernels.problem import ConvProblem
 
-_BYTES = Kernel("depthwise.cu", "depthwise", (("QUADS", "ByteQuads"),), INT8.least_architecture)
-_FLOATS = {
-    name: Kernel("depthwise.cu", "depthwise", (("QUADS", f"{row.name}Quads"),), row.least_architecture)
+_INT8_KERNEL = Kernel("depthwise.cu", "depthwise", (("QUADS", "ByteQuads"),), INT8.min_architecture)
+_FLOAT_KERNELS = {
+    name: Kernel("depthwise.cu", "depthwise", (("QUADS", f"{row.name}Quads"),), row.min_architecture)
     for name, row in ARITHMETIC.items()
     if PRECISIONS[name].result.limits is None
 }
-KERNELS = (_BYTES, *_FLOATS.values())
-_THREADS, _PIXELS = 128, 4
+KERNELS = (_INT8_KERNEL, *_FLOAT_KERNELS.values())
+_THREADS, _PIXELS_PER_THREAD = 128, 4
 _MAX_GROUP_FILTERS = 8  # a tile would waste seven eighths of its columns on this many
 _OWN_CHANNEL, _ONE_GROUP, _ANY_GROUPS = range(3)  # the enum Sharing in kernels/depthwise.cu
 _DEPTHWISE = np.dtype(
@@ -35,9 +35,10 @@ def suits(conv: ConvProblem) -> bool:
 
 
 def prepare(gpu: Gpu, conv: ConvProblem, constants: Constants, weights: Array) -> Step:
-    kernel, instruction = (_FLOATS[conv.precision], "fma") if conv.precision in _FLOATS else (_BYTES, "dp4a")
+    kernel = _FLOAT_KERNELS.get(conv.precision, _INT8_KERNEL)
+    instruction = "dp4a" if kernel is _INT8_KERNEL else "fma"
     pixels, quads = conv.output.size // conv.filters, math.ceil(conv.filters / 4)
-    threads, group_filters = math.ceil(pixels / _PIXELS) * quads, conv.filters // conv.groups
+    threads, group_filters = math.ceil(pixels / _PIXELS_PER_THREAD) * quads, conv.filters // conv.groups
     require_countable(conv, threads, conv.channels, conv.filters)
     sharing = _ANY_GROUPS if group_filters % 4 else _ONE_GROUP
     if conv.channels == conv.filters == conv.groups == 4 * quads:

@@ -24,10 +24,7 @@ _SUMS, _FLOAT, _ROUNDED, _SIGN, _ONE_THRESHOLD, _TWO_THRESHOLDS = range(6)  # th
 
 
 class DeviceEpilogue:
-    """An epilogue with its constants on the GPU.
-
-    It must outlive every launch that takes one of its structs.
-    """
+    """An epilogue with its constants on the GPU. It must outlive every launch that takes its struct."""
 
     def __init__(self, gpu: Gpu, problem: Problem, constants: Constants) -> None:
         epilogue = problem.epilogue or Epilogue()
@@ -41,15 +38,15 @@ class DeviceEpilogue:
                 raise ValueError(f"{problem.kind} {problem} needs {rows * channels} values of {name}")
             return constants.packed((gpu, name), partial(gpu.constant, values.astype(dtype)))
 
-        self._residual = epilogue.residual
+        self._has_residual = epilogue.residual
         self._constants = (
             upload("scale", epilogue.scale, np.float32),
             upload("bias", epilogue.bias, np.float32),
             upload("thresholds", epilogue.thresholds, np.int32, 2 if epilogue.output == "ternary" else 1),
             upload("exact", epilogue.output == "int8" and constants.exact is not None, np.float64, 2),
         )
-        self.by_channel = any(self._constants)
-        kind = _kind(problem)
+        self.has_channel_constants = any(self._constants)
+        kind = _output_kind(problem)
         low = -math.inf if epilogue.low is None else epilogue.low
         high = math.inf if epilogue.high is None else epilogue.high
         if kind == _ROUNDED:  # saturation is one more clip
@@ -58,12 +55,12 @@ class DeviceEpilogue:
 
     def struct(self, inputs: Sequence[Buffer], output: Buffer) -> np.generic:
         """Returns the kernel argument for a step that is bound to these tensors."""
-        buffers = (output, inputs[-1] if self._residual else None, *self._constants)
+        buffers = (output, inputs[-1] if self._has_residual else None, *self._constants)
         addresses = (0 if buffer is None else buffer.address for buffer in buffers)
         return struct(EPILOGUE, *addresses, *self._scalars)
 
 
-def _kind(problem: Problem) -> int:
+def _output_kind(problem: Problem) -> int:
     output = problem.output.element.name
     if problem.epilogue is None and output in ("fp32", "int32"):
         return _SUMS

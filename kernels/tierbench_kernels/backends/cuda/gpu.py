@@ -57,12 +57,12 @@ class Kernel:
     source: str
     name: str
     macros: tuple[tuple[str, int | str], ...] = ()
-    least_architecture: int = 0
-    most_architecture: int | None = None
+    min_architecture: int = 0
+    max_architecture: int | None = None
     architecture_specific: bool = False  # it uses instructions of a single architecture, such as sm_90a's
 
     def runs_on(self, architecture: int) -> bool:
-        return self.least_architecture <= architecture <= (self.most_architecture or architecture)
+        return self.min_architecture <= architecture <= (self.max_architecture or architecture)
 
 
 # A pointer, a null pointer, a scalar, or a struct as a scalar of a structured dtype.
@@ -104,10 +104,7 @@ class Gpu(ABC):
 
     @abstractmethod
     def bind(self, launches: Sequence[Launch]) -> Call:
-        """Return a call that starts these in order.
-
-        It neither allocates nor waits, so a graph can capture it.
-        """
+        """Return a call that starts these in order. It must not allocate or wait, as graphs capture it."""
 
     @abstractmethod
     def wait(self) -> None: ...

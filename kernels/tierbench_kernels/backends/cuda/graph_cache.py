@@ -12,7 +12,7 @@ from typing import Any
 from tierbench_kernels.backend import Call
 
 # The limit on calls over all cached graphs, as the driver keeps a few kilobytes for each launch in one.
-MOST_CALLS = 1 << 16
+MAX_CALLS = 1 << 16
 
 
 class GraphCache:
@@ -28,10 +28,10 @@ class GraphCache:
             return entries[key][0]
         graph, distinct = capture(calls), dict(zip(key, calls, strict=True)).values()
         try:
-            watchers = [weakref.ref(call, lambda _: entries.pop(key, None)) for call in distinct]
+            weak_calls = [weakref.ref(call, lambda _: entries.pop(key, None)) for call in distinct]
         except TypeError:  # without a weak reference, a freed call's id could be reused unnoticed
             return graph
-        entries[key] = graph, watchers
-        while len(entries) > 1 and sum(map(len, list(entries))) > MOST_CALLS:
+        entries[key] = graph, weak_calls
+        while len(entries) > 1 and sum(map(len, list(entries))) > MAX_CALLS:
             entries.popitem(last=False)
         return graph

@@ -17,11 +17,13 @@ _FIRST_SUM = 1 << 24  # the bits of the sums' initial value, which is almost zer
 
 _BLOCKS_PER_MULTIPROCESSOR = 16  # several waves, so that none sits idle for long at the end
 _L2_PASSES = 256
-_LEAST_DRAM_BYTES = 512 << 20  # so that starting and stopping take about 2% on the fastest cards
+_MIN_DRAM_BYTES = 512 << 20  # so that starting and stopping take about 2% on the fastest cards
 
 
-def _kernel(name: str, least: int = 0, most: int | None = None, specific: bool = False) -> Kernel:
-    return Kernel("probes.cu", f"probe_{name}", (("LEAST_ARCHITECTURE", least),), least, most, specific)
+def _kernel(name: str, first_sm: int = 0, last_sm: int | None = None, specific: bool = False) -> Kernel:
+    return Kernel(
+        "probes.cu", f"probe_{name}", (("LEAST_ARCHITECTURE", first_sm),), first_sm, last_sm, specific
+    )
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,10 @@ class Unit:
     kernel: Kernel
     variant: str
     arithmetic: str
-    macs: int  # the MACs of one thread in one round
-    rounds: int  # enough for about a millisecond
+    macs: int  # the MACs of one thread in one iteration
+    rounds: int  # the loop's iterations, enough for about a millisecond
     factors: tuple[int, int]  # a word of each operand; every product is 1, so that a sum counts the products
-    # For a 1-bit instruction, how many of them one ternary instruction's work takes.
-    ternary_cost: int | None = None
+    instructions_per_ternary: int | None = None  # the 1-bit instructions that one ternary product takes
 
 
 # For each type, a word filled with ones, and how many values the word holds.
@@ -104,22 +105,22 @@ def compute_probes(gpu: Gpu, blocks: int | None = None, rounds: int | None = Non
     blocks = blocks or gpu.card.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     units = [unit for unit in UNITS if unit.kernel.runs_on(gpu.card.architecture)]
     unavailable = [unit for unit in units if not _try_load(gpu, unit.kernel)]
-    found = []
+    probes = []
     for unit in (unit for unit in units if unit not in unavailable):
         repeats, totals = np.int32(rounds or unit.rounds), gpu.allocate(blocks * _THREADS * 4)
         call = gpu.bind([_launch(gpu, unit.kernel, blocks, gpu.constant(_operands(unit)), repeats, totals)])
         ops = 2 * unit.macs * int(repeats) * blocks * _THREADS
         unreached = _unreached(gpu.card, unit, unavailable)
         probe = Probe("compute", unit.arithmetic, call, ops, unit.variant, unreached=unreached)
-        found.append(replace(probe, narrower=narrower_arithmetics(unit.arithmetic)))
-        if unit.ternary_cost:
-            found.append(replace(probe, name="ternary", work=ops // unit.ternary_cost))
-    return found
+        probes.append(replace(probe, narrower=narrower_arithmetics(unit.arithmetic)))
+        if unit.instructions_per_ternary:
+            probes.append(replace(probe, name="ternary", work=ops // unit.instructions_per_ternary))
+    return probes
 
 
 def bandwidth_probes(gpu: Gpu, dram_bytes: int | None = None, l2_passes: int = _L2_PASSES) -> list[Probe]:
     card = gpu.card
-    dram_bytes = dram_bytes or min(max(16 * card.l2_bytes, _LEAST_DRAM_BYTES), card.memory_bytes // 32)
+    dram_bytes = dram_bytes or min(max(16 * card.l2_bytes, _MIN_DRAM_BYTES), card.memory_bytes // 32)
     spans = dram_bytes // _SPAN_BYTES
     # Only a quarter of L2 is read: where it has two partitions, a line that both read takes room in both.
     l2_spans = min(max(card.l2_bytes // 4 // _SPAN_BYTES, 1), spans)
@@ -147,14 +148,11 @@ def _launch(gpu: Gpu, kernel: Kernel, blocks: int, *arguments: Argument) -> Laun
 
 
 def _try_load(gpu: Gpu, kernel: Kernel) -> bool:
-    """Returns whether the kernel loads.
-
-    An old NVRTC lacks newer instructions, and the other roofs must still be measured.
-    """
+    """Returns False if a kernel for a GPU after sm_80 fails to load, as an old NVRTC lacks instructions."""
     try:
         gpu.load(kernel)
     except RuntimeError:
-        if kernel.least_architecture <= 80:
+        if kernel.min_architecture <= 80:
             raise
         return False
     return True
@@ -171,8 +169,8 @@ def _operands(unit: Unit) -> Array:
 
 def _unreached(card: Card, unit: Unit, unavailable: Sequence[Unit]) -> tuple[str, ...]:
     """Returns the instructions that were not probed, and may be faster than this tensor core probe."""
-    if not unit.kernel.least_architecture:
+    if not unit.kernel.min_architecture:
         return ()
-    served = (unit.arithmetic, *narrower_arithmetics(unit.arithmetic))
-    names = [each.variant for each in unavailable if each.arithmetic in served]
+    precisions = (unit.arithmetic, *narrower_arithmetics(unit.arithmetic))
+    names = [each.variant for each in unavailable if each.arithmetic in precisions]
     return (*names, "tcgen05") if 100 <= card.architecture < 120 else tuple(names)

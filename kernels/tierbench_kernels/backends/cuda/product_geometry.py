@@ -11,7 +11,7 @@ from tierbench_kernels.backends.cuda.product_operands import FP32, Arithmetic, P
 from tierbench_kernels.backends.cuda.structs import DIVISOR, divisor, struct
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, as_convolution
 
-# A tap of at least this many words is padded to whole vectors, which wastes at most a sixth.
+# A tap (one window position's channels) of this many words is padded to whole vectors, wasting at most 1/6.
 _MIN_PADDED_TAP_WORDS = 16
 # The largest count that kernels keep in an int, with room for a tile's overhang.
 _MAX_COUNT = (1 << 31) - (1 << 16)

@@ -9,10 +9,11 @@ import numpy as np
 from tierbench_kernels.backends.cuda.gpu import Buffer, Kernel, Launch
 from tierbench_kernels.backends.cuda.structs import struct
 
+BIT_COUNT_ARCHITECTURE = 90  # kCountsBits in kernels/mma_arithmetic.cuh
 KERNELS = (_PACK_ROWS, _PACK_PANELS, _COUNT_BITS) = (
     Kernel("operands.cu", "pack_rows"),
     Kernel("operands.cu", "pack_panels"),
-    Kernel("operands.cu", "count_column_bits", least_architecture=90),
+    Kernel("operands.cu", "count_column_bits", min_architecture=BIT_COUNT_ARCHITECTURE),
 )
 WORD_BYTES = 4
 _THREADS, _WARP = 256, 32
@@ -21,17 +22,14 @@ _PACKING = np.dtype([("words", np.int64), ("sizes", np.int32, 10)], align=True)
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """How one precision is multiplied.
-
-    All but fp32 have a struct of this name in kernels/mma_arithmetic.cuh.
-    """
+    """How one precision is multiplied. All but fp32 name a struct in kernels/mma_arithmetic.cuh."""
 
     name: str
     instruction: str
     value_bytes: int  # the size of a value in a plain tensor
-    least_architecture: int
+    min_architecture: int
     levels: int = 0  # bits that stand for one value on the 1-bit tensor cores
-    fields: int = 1  # weights that share a byte, and are widened in registers
+    weights_per_byte: int = 1  # narrow weights are widened in registers
 
     def words(self, values: int) -> int:
         if self.levels:
@@ -39,10 +37,7 @@ class Arithmetic:
         return math.ceil(values * self.value_bytes / WORD_BYTES)
 
     def filled_with(self, value: int) -> tuple[int, int]:
-        """Returns an even and an odd word of activations that all have this value.
-
-        Binary words always hold +1.
-        """
+        """Returns an even and an odd word of activations that are all `value`, or all +1 for binary."""
         if self.levels == 2:
             return 0xFFFFFFFF * (value < 0), 0xFFFFFFFF * (value < 1)
         word = 0 if self.levels else value % 256 * 0x01010101
@@ -51,14 +46,14 @@ class Arithmetic:
 
 FP32 = Arithmetic("Fp32", "fma", 4, 0)
 INT8 = Arithmetic("Int8", "int8 mma", 1, 75)
-INT2_WEIGHTS = Arithmetic("Int2Weights", "int8 mma", 1, 75, fields=4)
+INT2_WEIGHTS = Arithmetic("Int2Weights", "int8 mma", 1, 75, weights_per_byte=4)
 ARITHMETIC = {
     "fp32": FP32,
     "fp16": Arithmetic("Fp16", "fp16 mma", 2, 75),
     "bf16": Arithmetic("Bf16", "bf16 mma", 2, 80),
     "fp8": Arithmetic("Fp8", "fp8 mma", 1, 89),
     "int8": INT8,
-    "int4-int8": Arithmetic("Int4Weights", "int8 mma", 1, 75, fields=2),
+    "int4-int8": Arithmetic("Int4Weights", "int8 mma", 1, 75, weights_per_byte=2),
     "ternary-int8": INT2_WEIGHTS,
     "ternary": Arithmetic("Ternary", "b1 mma", 1, 75, levels=2),
     "binary": Arithmetic("Binary", "b1 mma", 1, 75, levels=1),
@@ -115,15 +110,23 @@ class Panels:
 
     @property
     def nbytes(self) -> int:
-        step_bytes = self.COLUMNS * self.STEP_WORDS * WORD_BYTES // self.arithmetic.fields
+        step_bytes = self.COLUMNS * self.STEP_WORDS * WORD_BYTES // self.arithmetic.weights_per_byte
         return self.count * self.steps * step_bytes
 
     def packing(self, values: Buffer, words: Buffer) -> Launch:
-        across = math.ceil(self.columns / self.COLUMNS)
-        sizes = (self.taps, self.channels, self.groups, self.columns, self.tap_words, self.steps, across)
+        panels_across = math.ceil(self.columns / self.COLUMNS)
+        sizes = (
+            self.taps,
+            self.channels,
+            self.groups,
+            self.columns,
+            self.tap_words,
+            self.steps,
+            panels_across,
+        )
         return _packing(_PACK_PANELS, self, sizes, values, words)
 
-    def counting(self, words: Buffer, counts: Buffer) -> Launch:
+    def bit_counting(self, words: Buffer, counts: Buffer) -> Launch:
         """Returns the launch that writes the number of set bits in each column, as int32."""
         return Launch(_COUNT_BITS, (self.count, 1, 1), (_WARP, 1, 1), (words, counts, np.int32(self.steps)))
 
@@ -133,7 +136,7 @@ def _packing(
 ) -> Launch:
     arithmetic, count = layout.arithmetic, layout.nbytes // WORD_BYTES
     packing_struct = struct(
-        _PACKING, count, (arithmetic.value_bytes, arithmetic.levels, arithmetic.fields, *sizes)
+        _PACKING, count, (arithmetic.value_bytes, arithmetic.levels, arithmetic.weights_per_byte, *sizes)
     )
     return Launch(
         kernel, (math.ceil(count / _THREADS), 1, 1), (_THREADS, 1, 1), (values, words, packing_struct)

@@ -16,8 +16,7 @@ AUTO, ON_BITS, ON_INT8 = "auto", "tensor-core", "int8-tensor-core"
 ALGORITHMS = dict.fromkeys(THRESHOLD_LEVELS, (AUTO, ON_BITS, ON_INT8))
 
 _MAX_SPLITS = 32
-# The deepest split with narrow weights. They are multiplied in the top bits of their bytes, so a deeper sum
-# could overflow.
+# Narrow weights are multiplied in the top bits of their bytes, so a deeper split's sum could overflow.
 _MAX_NARROW_SPLIT_WORDS = (1 << 15) - 256
 
 
@@ -77,20 +76,24 @@ def schedules(card: Card, request: Request) -> list[Schedule]:
 
 
 def _arithmetics(card: Card, request: Request) -> tuple[Arithmetic, ...]:
-    own = ARITHMETIC[request.problem.precision]
-    if not own.levels or request.algorithm == ON_BITS:
-        return (own,)
+    native = ARITHMETIC[request.problem.precision]
+    if not native.levels or request.algorithm == ON_BITS:
+        return (native,)
     if request.algorithm == ON_INT8 or card.architecture >= EMULATING_ARCHITECTURE:
         return (INT2_WEIGHTS,)
-    return own, INT2_WEIGHTS
+    return native, INT2_WEIGHTS
 
 
 def _splits(card: Card, geometry: Geometry, tile: Tile) -> Iterator[Schedule]:
     """Yields the fewest possible splits of K, and those that give each multiprocessor 1, 2 or 4 blocks."""
-    least = math.ceil(geometry.depth_words / _MAX_NARROW_SPLIT_WORDS) if geometry.arithmetic.fields > 1 else 1
-    if not tile.suits(geometry) or (least > 1 and not tile.splits):
+    min_parts = (
+        math.ceil(geometry.depth_words / _MAX_NARROW_SPLIT_WORDS)
+        if geometry.arithmetic.weights_per_byte > 1
+        else 1
+    )
+    if not tile.suits(geometry) or (min_parts > 1 and not tile.can_split):
         return
-    yield split(geometry, tile, least)
-    for blocks in (1, 2, 4) if tile.splits else ():
+    yield split(geometry, tile, min_parts)
+    for blocks in (1, 2, 4) if tile.can_split else ():
         parts = min(blocks * card.multiprocessors // tile.count(geometry), _MAX_SPLITS)
-        yield split(geometry, tile, max(parts, least))
+        yield split(geometry, tile, max(parts, min_parts))

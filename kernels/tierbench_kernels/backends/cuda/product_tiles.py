@@ -19,7 +19,7 @@ class Tile(ABC):
     columns: int
     efficiency: float  # roughly the fraction of peak throughput that its main loop reaches
     reading: Reading = Reading.ANY
-    splits: bool = False  # whether several blocks can share its K
+    can_split: bool = False  # whether several blocks can share its K
 
     def __str__(self) -> str:
         return f"tile {self.rows}x{self.columns}"
@@ -30,7 +30,7 @@ class Tile(ABC):
 
     @property
     def stage_words(self) -> int:
-        """A split of K is a multiple of this."""
+        """The words of K that a block loads at once, called a stage. A split is whole stages."""
         return 16
 
     @property
@@ -104,7 +104,7 @@ class MmaTile(Tile):
 
     def shared_bytes(self, arithmetic: Arithmetic) -> int:
         down, _, slices = self.warps
-        stage_words = self.stage_words * (self.rows + self.columns // arithmetic.fields)
+        stage_words = self.stage_words * (self.rows + self.columns // arithmetic.weights_per_byte)
         slab_words = slices * down * 16 * (self.columns + 16)
         return WORD_BYTES * max(self.stages * stage_words, slab_words)
 
@@ -118,22 +118,22 @@ class MmaTile(Tile):
             "STAGES": self.stages,
             "BLOCKS": self.blocks,
             "READING": int(self.reading),
-            "SPLITS": int(self.splits),
+            "SPLITS": int(self.can_split),
             "SHARED_BYTES": self.shared_bytes(arithmetic),
         }
-        least, most = max(arithmetic.least_architecture, self.architectures[0]), self.architectures[1]
+        first_sm, last_sm = max(arithmetic.min_architecture, self.architectures[0]), self.architectures[1]
         if arithmetic.levels and self.rows > 64:  # emulating takes more registers than a large tile leaves
-            most = most or EMULATING_ARCHITECTURE - 1
-        return Kernel("mma.cu", "mma_product", tuple(macros.items()), least, most)
+            last_sm = last_sm or EMULATING_ARCHITECTURE - 1
+        return Kernel("mma.cu", "mma_product", tuple(macros.items()), first_sm, last_sm)
 
 
 _FP32_TILES = (
     FmaTile(128, 128, 0.85, Reading.ROWS_OF_QUADS),
     FmaTile(128, 128, 0.83, Reading.TAPS_OF_QUADS),
     FmaTile(128, 64, 0.72),
-    FmaTile(64, 64, 0.66, splits=True),
-    GemvTile(1, 32, 0.05, splits=True),
-    GemvTile(4, 32, 0.2, splits=True),
+    FmaTile(64, 64, 0.66, can_split=True),
+    GemvTile(1, 32, 0.05, can_split=True),
+    GemvTile(4, 32, 0.2, can_split=True),
 )
 _MMA_TILES = (
     MmaTile(
@@ -143,8 +143,8 @@ _MMA_TILES = (
     MmaTile(128, 128, 0.85, Reading.ROWS_OF_QUADS, stages=3, blocks=2),
     MmaTile(128, 128, 0.8, Reading.TAPS_OF_QUADS, stages=3, blocks=2),
     MmaTile(128, 64, 0.65, Reading.TAPS_OF_QUADS, blocks=3),
-    MmaTile(64, 64, 0.45, splits=True, blocks=3),
-    MmaTile(16, 32, 0.1, Reading.TAPS_OF_QUADS, splits=True, warps=(1, 1, 4), blocks=4),
+    MmaTile(64, 64, 0.45, can_split=True, blocks=3),
+    MmaTile(16, 32, 0.1, Reading.TAPS_OF_QUADS, can_split=True, warps=(1, 1, 4), blocks=4),
 )
 # Where registers are short, 128 x 128 takes eight warps in place of four.
 _LOW_REGISTER_TILES = tuple(

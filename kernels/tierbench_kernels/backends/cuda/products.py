@@ -27,11 +27,10 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem
 
 _PRODUCT_KERNELS = (
-    tile.kernel(row) for row in ARITHMETIC.values() for card in (75, 90) for tile in tiles(row, card)
+    tile.kernel(row) for row in ARITHMETIC.values() for sm in (75, 90) for tile in tiles(row, sm)
 )
 KERNELS = (*dict.fromkeys(_PRODUCT_KERNELS), *product_operands.KERNELS, *depthwise.KERNELS)
 _MEMORY = np.dtype([("addresses", np.uint64, 7)])  # Memory in kernels/product.cuh
-_BIT_COUNT_ARCHITECTURE = 90  # kCountsBits in kernels/mma_arithmetic.cuh
 
 
 def prepare(gpu: Gpu, request: Request, schedule: Schedule | None = None) -> Step:
@@ -41,11 +40,13 @@ def prepare(gpu: Gpu, request: Request, schedule: Schedule | None = None) -> Ste
     if isinstance(problem, ConvProblem) and weights is not None and depthwise.suits(problem):
         return depthwise.prepare(gpu, problem, constants, weights)
 
-    began, loading = time.perf_counter(), gpu.load_seconds
+    began, load_seconds = time.perf_counter(), gpu.load_seconds
     if schedule is None:
-        case = repr((problem, packed_sides(request), request.algorithm))
-        schedule = fastest(gpu, case, schedules(gpu.card, request), partial(_trials, gpu, request))
-    tune_seconds = time.perf_counter() - began - (gpu.load_seconds - loading)
+        case_key = repr((problem, packed_sides(request), request.algorithm))
+        schedule = fastest(
+            gpu, case_key, partial(schedules, gpu.card, request), partial(_trials, gpu, request)
+        )
+    tune_seconds = time.perf_counter() - began - (gpu.load_seconds - load_seconds)
 
     geometry = schedule.geometry
     if weights is None:
@@ -102,12 +103,12 @@ class _RightOperand:
             return []
         launches = [self.layout.packing(values, self.words)]
         if self.column_bits and isinstance(self.layout, Panels):
-            launches.append(self.layout.counting(self.words, self.column_bits))
+            launches.append(self.layout.bit_counting(self.words, self.column_bits))
         return launches
 
 
 def _counts_bits(card: Card, geometry: Geometry) -> bool:
-    return geometry.arithmetic.levels > 0 and card.architecture >= _BIT_COUNT_ARCHITECTURE
+    return geometry.arithmetic.levels > 0 and card.architecture >= product_operands.BIT_COUNT_ARCHITECTURE
 
 
 def _has_border_sums(geometry: Geometry) -> bool:
@@ -115,10 +116,7 @@ def _has_border_sums(geometry: Geometry) -> bool:
 
 
 def _border_sums(geometry: Geometry, weights: Array) -> Array:
-    """Returns each tap's correction for binary padding.
-
-    A bit cannot hold 0, so padding is read as 1 in place of the pad value.
-    """
+    """Returns what to add to a sum for each tap in the padding, which binary kernels read as +1."""
     conv = geometry.conv
     sums = weights.reshape(math.prod(conv.kernel), -1, conv.groups, geometry.columns).sum(1, np.int32)
     pad_widths = [(0, 0), (0, 0), (0, geometry.padded_columns - geometry.columns)]
@@ -176,11 +174,13 @@ def _left_packing(gpu: Gpu, request: Request, geometry: Geometry) -> Launcher | 
 
 def _trials(gpu: Gpu, request: Request, candidates: Sequence[Schedule]) -> list[Call]:
     """Returns a call to time for each candidate schedule. The calls share uninitialised operands."""
-    problem, (reads, writes) = request.problem, packed_sides(request)
-    inputs = [gpu.allocate(stored_bytes(each, reads and i == 0)) for i, each in enumerate(problem.inputs)]
-    output = gpu.allocate(stored_bytes(problem.output, writes))
+    problem, (packed_in, packed_out) = request.problem, packed_sides(request)
+    inputs = [gpu.allocate(stored_bytes(each, packed_in and i == 0)) for i, each in enumerate(problem.inputs)]
+    output = gpu.allocate(stored_bytes(problem.output, packed_out))
     allocate_right = _RightOperand.empty if problem.weights is None else _RightOperand.for_trial
     rights = {geometry: allocate_right(gpu, geometry) for geometry in {each.geometry for each in candidates}}
     launchers = (_launcher(gpu, request, each, rights[each.geometry]) for each in candidates)
-    steps = (device_step(gpu, problem, launcher, "", packed=(reads, writes)) for launcher in launchers)
+    steps = (
+        device_step(gpu, problem, launcher, "", packed=(packed_in, packed_out)) for launcher in launchers
+    )
     return [step.bind(inputs, output) for step in steps]

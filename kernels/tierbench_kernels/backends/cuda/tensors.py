@@ -37,10 +37,10 @@ class DeviceBackend(Backend):
         return tensor
 
     def allocate(self, shape: Shape, format: Format, host: Array | None = None) -> Buffer:
-        return self.view(self.gpu.allocate(_bytes(shape, format)), shape, format)
+        return self.view(self.gpu.allocate(_tensor_bytes(shape, format)), shape, format)
 
     def view(self, tensor: Buffer, shape: Shape, format: Format) -> Buffer:
-        nbytes = _bytes(shape, format)
+        nbytes = _tensor_bytes(shape, format)
         if nbytes > tensor.nbytes:
             raise ValueError(f"{format.element} of shape {shape} does not fit in {tensor.nbytes} bytes")
         if format.layout == PACKED:
@@ -80,7 +80,7 @@ class DeviceBackend(Backend):
         return self.gpu.versions()
 
 
-def _bytes(shape: Shape, format: Format) -> int:
+def _tensor_bytes(shape: Shape, format: Format) -> int:
     return stored_bytes(Operand((math.prod(shape),), ELEMENTS[format.element]), format.layout == PACKED)
 
 
@@ -101,8 +101,8 @@ def device_step(
     packed_flags = (packed[0], *(False for _ in problem.inputs[1:]), packed[1])
 
     def bind(inputs: Sequence[Buffer], output: Buffer) -> Call:
-        for tensor, operand, layout in zip((*inputs, output), operands, packed_flags, strict=True):
-            if tensor.nbytes < stored_bytes(operand, layout):
+        for tensor, operand, is_packed in zip((*inputs, output), operands, packed_flags, strict=True):
+            if tensor.nbytes < stored_bytes(operand, is_packed):
                 raise ValueError(f"{problem} takes {operand.element.name} of shape {operand.shape}")
         start = gpu.bind(launcher(inputs, output))
 

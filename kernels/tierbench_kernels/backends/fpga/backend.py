@@ -31,7 +31,7 @@ class FpgaBackend(HostBackend):
     accelerator: Accelerator
 
     def __init__(
-        self, options: Options, overlay: Overlay, connect: Callable[[], Engine], where: str = ""
+        self, options: Options, overlay: Overlay, connect: Callable[[], Engine], name_suffix: str = ""
     ) -> None:
         super().__init__(options)
         self.design, self.platform = design, _ = overlay
@@ -43,7 +43,7 @@ class FpgaBackend(HostBackend):
         self.device = f"fpga:{options.selector if is_file else size}"  # a spec that opens it again
         memory = psutil.virtual_memory()
         self.accelerator = Accelerator(
-            f"{design} overlay at {self.platform}{where}",
+            f"{design} overlay at {self.platform}{name_suffix}",
             memory.total,
             memory.available,
             cache_bytes=design.pe * design.weight_words * design.simd // 8,
@@ -88,7 +88,7 @@ class FpgaBackend(HostBackend):
         return self.engine.activity()
 
     def evictor(self) -> Call:
-        return self.engine.forget
+        return self.engine.evict_weights
 
     def probes(self) -> list[Probe]:
         return roof_probes(self.engine)
@@ -137,11 +137,8 @@ class SimulatedBackend(FpgaBackend):
 
 
 def _streamed_bytes(problem: Problem, tiling: Tiling) -> int:
-    """Returns the packed bytes that the engine reads and writes.
-
-    A row that several tiles read counts once.
-    """
+    """Returns the packed bytes that the engine reads and writes, counting a row once for all its tiles."""
     rows = {part.depth: part.row_bytes for part in tiling.tiles}
     results = {part.columns: part.result_bytes for part in tiling.tiles}
-    right = 0 if problem.weights else tiling.load_bytes
-    return tiling.matrices * tiling.rows * (sum(rows.values()) + sum(results.values())) + right
+    right_bytes = 0 if problem.weights else tiling.load_bytes
+    return tiling.matrices * tiling.rows * (sum(rows.values()) + sum(results.values())) + right_bytes

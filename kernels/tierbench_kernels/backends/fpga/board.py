@@ -31,7 +31,7 @@ class BoardLink:
 
     def __init__(self, bitstream: Path) -> None:
         self._pynq = board_overlay.import_pynq(bitstream)
-        self._release = weakref.finalize(self, board_overlay.hold_fabric().close)
+        self._release = weakref.finalize(self, board_overlay.lock_fpga().close)
         try:
             self._load(bitstream)
         except BaseException:
@@ -44,7 +44,7 @@ class BoardLink:
         engine, dma = board_overlay.find_blocks(overlay)
         self.clock_hz, self.warnings = board_overlay.program(pynq, overlay)
         self.name = os.environ.get("BOARD") or "PYNQ board"  # PYNQ's images set BOARD
-        self.most_transfer_bytes = board_overlay.most_transfer_bytes(dma)
+        self.max_transfer_bytes = board_overlay.max_transfer_bytes(dma)
         self.registers: Registers = _Registers(pynq.MMIO(engine["phys_addr"], engine["addr_range"]))
         self._dma_mmio = pynq.MMIO(dma["phys_addr"], dma["addr_range"])
         polled = {**dma, "device": overlay.device, "interrupts": {}}

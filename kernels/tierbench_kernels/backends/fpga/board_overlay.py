@@ -50,7 +50,7 @@ def import_pynq(bitstream: Path) -> Any:
     return pynq
 
 
-def hold_fabric() -> IO[bytes]:
+def lock_fpga() -> IO[bytes]:
     """Locks the FPGA for this process until the returned file is closed or the process ends."""
     try:
         lock = LOCK.open("ab")
@@ -80,21 +80,18 @@ def read_overlay(pynq: Any, bitstream: Path) -> Any:
 
 
 def find_blocks(overlay: Any) -> tuple[Block, Block]:
-    """Returns the engine and the DMA.
-
-    They are found by type, as probing registers could upset another block.
-    """
+    """Finds the engine and the DMA by their types, as probing registers could upset another block."""
     blocks = {name: dict(block) for name, block in overlay.ip_dict.items() if "phys_addr" in block}
     dmas = {name: block for name, block in blocks.items() if block["type"].startswith(_DMA_TYPE)}
     others = {name: block for name, block in blocks.items() if name not in dmas}
     engines = {name: block for name, block in others.items() if "tierbench" in block["type"]} or others
     engine = _only(engines, "engine (a block with 'tierbench' in its type, or the one beside the DMA)")
-    both_ways = {
+    two_way_dmas = {
         name: block
         for name, block in dmas.items()
         if _setting(block, "c_include_mm2s") and _setting(block, "c_include_s2mm")
     }
-    dma = _only(both_ways, "AXI DMA that both reads and writes")
+    dma = _only(two_way_dmas, "AXI DMA that both reads and writes")
     for parameter, mode in (("c_include_sg", "scatter-gather"), ("c_micro_dma", "micro")):
         if _setting(dma, parameter):
             raise UnavailableError(
@@ -103,7 +100,7 @@ def find_blocks(overlay: Any) -> tuple[Block, Block]:
     return engine, dma
 
 
-def most_transfer_bytes(dma: Block) -> int:
+def max_transfer_bytes(dma: Block) -> int:
     """Returns the DMA's longest transfer, in whole bus words so that the next is aligned too."""
     bus_bits = max(_setting(dma, f"c_m_axi_{way}_data_width") for way in ("mm2s", "s2mm"))
     return (1 << (_setting(dma, "c_sg_length_width") or 14)) - bus_bits // 8
@@ -111,17 +108,17 @@ def most_transfer_bytes(dma: Block) -> int:
 
 def program(pynq: Any, overlay: Any) -> tuple[float, tuple[str, ...]]:
     """Programs the FPGA, and returns its first clock as read back, in hertz, and any warning about it."""
-    stated = [_stated_megahertz(overlay, index) for index in overlay.clock_dict]
-    for index, megahertz in zip(overlay.clock_dict, stated, strict=True):
+    stated_mhz = [_stated_megahertz(overlay, index) for index in overlay.clock_dict]
+    for index, megahertz in zip(overlay.clock_dict, stated_mhz, strict=True):
         overlay.clock_dict[index]["frequency"] = megahertz or pynq.ps.DEFAULT_PL_CLK_MHZ
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Setting frequency to the closest")
             overlay.download()
-        actual = float(pynq.Clocks.fclk0_mhz)
+        actual_mhz = float(pynq.Clocks.fclk0_mhz)
     except Exception as error:
         raise _pynq_error(f"load {overlay.bitfile_name}", error) from error
-    return 1e6 * actual, _clock_warnings(actual, stated[0])
+    return 1e6 * actual_mhz, _clock_warnings(actual_mhz, stated_mhz[0])
 
 
 def _stated_megahertz(overlay: Any, index: int) -> float | None:
@@ -136,14 +133,14 @@ def _stated_megahertz(overlay: Any, index: int) -> float | None:
     return next((float(value) for value in found if value), None)
 
 
-def _clock_warnings(actual: float, stated: float | None) -> tuple[str, ...]:
-    runs = f"the fabric runs at {actual:.4g} MHz"
-    if stated is None:
+def _clock_warnings(actual_mhz: float, stated_mhz: float | None) -> tuple[str, ...]:
+    runs = f"the fabric runs at {actual_mhz:.4g} MHz"
+    if stated_mhz is None:
         return (f"{runs}, and the .hwh does not say what it was built for",)
-    if abs(actual - stated) <= _CLOCK_TOLERANCE * stated:
+    if abs(actual_mhz - stated_mhz) <= _CLOCK_TOLERANCE * stated_mhz:
         return ()
-    effect = "it is slower than it could be" if actual < stated else "its results may be wrong"
-    return (f"{runs} but was built for {stated:.4g} MHz, so {effect}",)
+    effect = "it is slower than it could be" if actual_mhz < stated_mhz else "its results may be wrong"
+    return (f"{runs} but was built for {stated_mhz:.4g} MHz, so {effect}",)
 
 
 def _only(blocks: dict[str, Block], what: str) -> Block:

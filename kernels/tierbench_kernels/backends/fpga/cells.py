@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 _MULTIPORT_LUTS = {"RAM32M": 4, "RAM64M": 4, "RAM32M16": 8, "RAM64M8": 8, "RAM32X16DR8": 8, "RAM64X8SW": 8}
-_FREE = re.compile(r"CARRY[48]|MUXF[789]|MUXCY|XORCY|BUFG|GND|VCC|\$scopeinfo")  # every slice includes these
+# These take no resources of their own, since every slice includes them.
+_UNCOUNTED_CELLS = re.compile(r"CARRY[48]|MUXF[789]|MUXCY|XORCY|BUFG|GND|VCC|\$scopeinfo")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,6 @@ def usage(cells: Mapping[str, int]) -> Usage:
             half_brams += count * int(block[1]) // 18
         elif kind.startswith("DSP48"):
             dsps += count
-        elif not _FREE.fullmatch(kind):
+        elif not _UNCOUNTED_CELLS.fullmatch(kind):
             raise ValueError(f"Yosys left a cell of type {kind}, whose size is not known")
     return Usage(luts, flip_flops, half_brams / 2, dsps)

@@ -46,13 +46,13 @@ def estimate(problem: Problem, design: Design, platform: Platform, resident: boo
     tiling, timing = tile(problem, design), Timing.of(design, platform)
     weights_fit = problem.weights is not None and fits(design, tiling.weight_words, tiling.threshold_words)
     resident = resident and weights_fit
-    jobs = Counter(map(len, tiling.row_ranges))
+    jobs_by_rows = Counter(map(len, tiling.row_ranges))
     load = overhead = streaming = 0.0
     for part in tiling.tiles:
-        load += 0 if resident else _load_cycles(part, timing, tiling.most_transfer_bytes)
-        for rows, count in jobs.items():
-            overhead += count * _overhead_cycles(tiling, design, timing)
-            streaming += count * _streaming_cycles(_row_costs(tiling, part, design), rows, timing)
+        load += 0 if resident else _load_cycles(part, timing, tiling.max_transfer_bytes)
+        for rows, job_count in jobs_by_rows.items():
+            overhead += job_count * _overhead_cycles(tiling, design, timing)
+            streaming += job_count * _streaming_cycles(_row_costs(tiling, part, design), rows, timing)
     rows = tiling.matrices * tiling.rows
     busy = tiling.rows * tiling.weight_words
     load, overhead, streaming = (round(tiling.matrices * each) for each in (load, overhead, streaming))
@@ -70,10 +70,7 @@ def estimate(problem: Problem, design: Design, platform: Platform, resident: boo
 
 
 def estimate_network(problems: Sequence[Problem], design: Design, platform: Platform) -> list[Estimate]:
-    """Estimates problems that run repeatedly in sequence.
-
-    Weights stay on chip if all of them fit together.
-    """
+    """Estimates problems that run repeatedly in turn. Weights stay on chip if all of them fit together."""
     tilings = [tile(problem, design) for problem in problems]
     words, thresholds = sum(t.weight_words for t in tilings), sum(t.threshold_words for t in tilings)
     return [estimate(problem, design, platform, fits(design, words, thresholds)) for problem in problems]
@@ -81,7 +78,7 @@ def estimate_network(problems: Sequence[Problem], design: Design, platform: Plat
 
 def job_cycles(tiling: Tiling, part: Tile, rows: int, loads: bool, design: Design, timing: Timing) -> float:
     """Returns the cycles that one `Engine.run` takes."""
-    load = _load_cycles(part, timing, tiling.most_transfer_bytes) if loads else 0
+    load = _load_cycles(part, timing, tiling.max_transfer_bytes) if loads else 0
     return (
         load
         + _overhead_cycles(tiling, design, timing)
@@ -113,8 +110,8 @@ def _overhead_cycles(tiling: Tiling, design: Design, timing: Timing) -> float:
     return before_start + to_first_beat + timing.latency_cycles
 
 
-def _load_cycles(part: Tile, timing: Timing, most_transfer_bytes: int) -> float:
-    transfers = pieces(part.load_bytes, most_transfer_bytes)
+def _load_cycles(part: Tile, timing: Timing, max_transfer_bytes: int) -> float:
+    transfers = pieces(part.load_bytes, max_transfer_bytes)
     return sum(
         _transfer_start_cycles(timing) + _lone_stream_cycles(len(each) // timing.beat_bytes, timing)
         for each in transfers
@@ -145,42 +142,42 @@ def _row_costs(tiling: Tiling, part: Tile, design: Design) -> _RowCosts:
         -(-columns * bits // design.stream_bits) for columns in (design.pe, last_columns)
     )
     beats_in, beats_out = (8 * nbytes // design.stream_bits for nbytes in (part.row_bytes, part.result_bytes))
-    gathered = min(part.folds, max(design.stream_bits // (design.pe * bits), 1))
+    folds_per_beat = min(part.folds, max(design.stream_bits // (design.pe * bits), 1))
     latency = latency_cycles(design) - 1
-    first = gathered * part.words + latency
+    first = folds_per_beat * part.words + latency
     return _RowCosts(beats_in, part.words, part.folds, fold_beats, last_beats, beats_out, first, latency)
 
 
 def _streaming_cycles(row: _RowCosts, rows: int, timing: Timing) -> float:
     """Returns the cycles from the first input beat to the last result beat: the longest of four paths."""
-    moving = partial(_lone_stream_cycles, timing=timing)
-    first_in = moving(row.beats_in)
+    cycles_for = partial(_lone_stream_cycles, timing=timing)
+    first_in = cycles_for(row.beats_in)
     # `drain` is the time after the last row has arrived. Its last fold leaves once it is computed and the
     # earlier folds have left.
-    last_two = moving(row.fold_beats + row.last_beats) - row.words if row.folds > 1 else 0
+    last_two = cycles_for(row.fold_beats + row.last_beats) - row.words if row.folds > 1 else 0
     drain = max(
-        row.busy_cycles + row.latency_cycles + max(moving(row.last_beats), last_two),
-        row.first_result_cycles + moving(row.beats_out),
+        row.busy_cycles + row.latency_cycles + max(cycles_for(row.last_beats), last_two),
+        row.first_result_cycles + cycles_for(row.beats_out),
     )
     # The streams share the DRAM from the first result to the last row. Two banks hold rows for the array.
     rate = _beats_per_cycle(timing)
-    ahead = min(
+    beats_ahead = min(
         row.first_result_cycles * min(rate, 1),
         (1 + row.first_result_cycles // row.busy_cycles) * row.beats_in,
     )
-    late_beats = max((rows - 1) * row.beats_in - ahead, 0)
-    # `early` counts the rows whose results leave while rows still arrive. The streams take turns, so results
-    # get at most one beat for each beat that comes in.
+    late_beats = max((rows - 1) * row.beats_in - beats_ahead, 0)
+    # The early rows' results leave while rows still arrive. The streams take turns, so results get at most
+    # one beat for each beat that comes in.
     period = max(row.beats_in, row.busy_cycles, (row.beats_in + row.beats_out) / rate)
-    early = min(max(rows - max(drain / period, 1), 0), late_beats / row.beats_out)
+    early_rows = min(max(rows - max(drain / period, 1), 0), late_beats / row.beats_out)
     all_in = max(
-        rows * row.beats_in + early * _input_stall_cycles(row, timing),
-        _dram_cycles(rows * row.beats_in + early * row.beats_out, timing),
+        rows * row.beats_in + early_rows * _input_stall_cycles(row, timing),
+        _dram_cycles(rows * row.beats_in + early_rows * row.beats_out, timing),
     )
-    queued = _queued_beats(row, rows, late_beats, rate)
+    queued_beats = _queued_beats(row, rows, late_beats, rate)
     all_out = max(
         rows * row.beats_out + _output_stall_cycles(row, late_beats, timing),
-        _dram_cycles(rows * row.beats_out + late_beats - queued, timing) + queued,
+        _dram_cycles(rows * row.beats_out + late_beats - queued_beats, timing) + queued_beats,
     )
     return max(
         all_in + drain,
@@ -191,15 +188,12 @@ def _streaming_cycles(row: _RowCosts, rows: int, timing: Timing) -> float:
 
 
 def _queued_beats(row: _RowCosts, rows: int, late_beats: float, rate: float) -> float:
-    """Returns the result beats still queued after the last row arrives.
-
-    They leave at one beat per cycle, however fast the DRAM is.
-    """
+    """Returns the result beats queued when the last row arrives, which can leave only one a cycle."""
     if not 1 < rate < 2:
         return 0
     period = max(row.busy_cycles, 2 * row.beats_in / rate)
-    gone = late_beats / row.beats_in * min(period, rate * period - row.beats_in)
-    return min(max(rows * row.beats_out - gone, 0), (RESULT_FOLDS / row.folds + 2) * row.beats_out)
+    sent_beats = late_beats / row.beats_in * min(period, rate * period - row.beats_in)
+    return min(max(rows * row.beats_out - sent_beats, 0), (RESULT_FOLDS / row.folds + 2) * row.beats_out)
 
 
 def _input_stall_cycles(row: _RowCosts, timing: Timing) -> float:
@@ -219,12 +213,12 @@ def _output_stall_cycles(row: _RowCosts, late_beats: float, timing: Timing) -> f
 
     Rows that outrun their results arrive without a pause until the result queue is full, and then one by one.
     """
-    unbroken = 0.0
+    burst_beats = 0.0
     if row.busy_cycles <= row.beats_in < row.beats_out:
         room_rows = max(RESULT_FOLDS / row.folds + 2 - row.first_result_cycles / row.beats_in, 0)
-        unbroken = min(room_rows / (1 / row.beats_in - 1 / row.beats_out), late_beats)
+        burst_beats = min(room_rows / (1 / row.beats_in - 1 / row.beats_out), late_beats)
     contention = partial(_contention_cycles, credit_beats=_DRAM_CREDIT_BEATS, timing=timing)
-    return contention(unbroken) + (late_beats - unbroken) / row.beats_in * contention(row.beats_in)
+    return contention(burst_beats) + (late_beats - burst_beats) / row.beats_in * contention(row.beats_in)
 
 
 def _contention_cycles(beats: float, credit_beats: float, timing: Timing) -> float:

@@ -95,16 +95,16 @@ class Platform:
         return ", ".join(words)
 
 
-def _require_power_of_two(name: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most or value & (value - 1):
-        raise ValueError(f"{name} must be a power of two from {least} to {most}, not {value!r}")
+def _require_power_of_two(name: str, value: object, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high or value & (value - 1):
+        raise ValueError(f"{name} must be a power of two from {low} to {high}, not {value!r}")
 
 
-def _require_whole(name: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+def _require_whole(name: str, value: object, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
 
 
-def _require_between(name: str, value: object, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
-        raise ValueError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+def _require_between(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")

@@ -24,7 +24,7 @@ from tierbench_kernels.backends.fpga.timing import Timing
 _DEADLINE_FACTOR = 10
 _SPARE_CYCLES = 20_000
 _SPARE_BOARD_SECONDS = 1.0  # the driver's process may be descheduled at any time
-_OUTPUTS = {"int32": 0, "binary": Start.BINARY_OUTPUT, "ternary": Start.TERNARY_OUTPUT}
+_OUTPUT_FLAGS = {"int32": 0, "binary": Start.BINARY_OUTPUT, "ternary": Start.TERNARY_OUTPUT}
 
 
 class Place(NamedTuple):
@@ -52,14 +52,11 @@ class Engine:
         self._timing = Timing.of(self.design, self.platform)
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self._resident: dict[Hashable, Place] = {}
-        self._free = Place()
+        self._next_free = Place()
         link.registers.write(Register.CONTROL, int(Control.RESET | Control.CLEAR_COUNTERS))
 
     def buffer(self, role: str, nbytes: int) -> Buffer:
-        """Returns a DMA buffer that all steps share.
-
-        It is under twice `nbytes`, as a flush covers all of it.
-        """
+        """Returns a DMA buffer that steps share, of under twice `nbytes`, since a flush covers all of it."""
         size = 1 << (nbytes - 1).bit_length()
         if (role, size) not in self._buffers:
             self._buffers[role, size] = self.link.allocate(size)
@@ -74,17 +71,16 @@ class Engine:
         if key in self._resident:
             return self._resident[key], True
         needed = tiling.weight_words, tiling.threshold_words
-        if not fits(self.design, *self._free.after(*needed)):
-            self.forget()
+        if not fits(self.design, *self._next_free.after(*needed)):
+            self.evict_weights()
         if not fits(self.design, *needed):
             return None, False
-        self._resident[key], self._free = self._free, self._free.after(*needed)
+        self._resident[key], self._next_free = self._next_free, self._next_free.after(*needed)
         return self._resident[key], False
 
-    def forget(self) -> None:
-        """Have every step load its weights again."""
+    def evict_weights(self) -> None:
         self._resident.clear()
-        self._free = Place()
+        self._next_free = Place()
 
     def activity(self) -> Activity:
         read = self.link.registers.read
@@ -103,13 +99,13 @@ class Engine:
         tiling: Tiling,
         tile: Tile,
         place: Place,
-        load: Source | None,
+        weights: Source | None,
         rows: int,
         left: Buffer,
         out: Buffer,
     ) -> None:
         """Runs one job on buffers that are already flushed. `cycles.job_cycles` must match these accesses."""
-        link, start = self.link, PRECISION_CODES[tiling.arithmetic] | _OUTPUTS[tiling.output]
+        link, start_flags = self.link, PRECISION_CODES[tiling.arithmetic] | _OUTPUT_FLAGS[tiling.output]
         settings = {
             Register.ROWS: rows,
             Register.DEPTH: len(tile.depth),
@@ -120,31 +116,31 @@ class Engine:
         if tiling.compares:
             settings[Register.THRESHOLD_BASE] = place.thresholds
         if tiling.masked:
-            start |= Start.MASKED
-        if load is not None:
-            start |= Start.LOAD_WEIGHTS | (Start.LOAD_THRESHOLDS if tiling.compares else 0)
-            sends.insert(0, ("weights", load, tile.load_bytes))
+            start_flags |= Start.MASKED
+        if weights is not None:
+            start_flags |= Start.LOAD_WEIGHTS | (Start.LOAD_THRESHOLDS if tiling.compares else 0)
+            sends.insert(0, ("weights", weights, tile.load_bytes))
         deadline = self._deadline_seconds(
-            job_cycles(tiling, tile, rows, load is not None, self.design, self._timing)
+            job_cycles(tiling, tile, rows, weights is not None, self.design, self._timing)
         )
-        doing = "starting a job"
+        action = "starting a job"
         try:
             for register, value in settings.items():
                 link.registers.write(register, value)
             link.receive.transfer(out, 0, rows * tile.result_bytes)
-            link.registers.write(Register.START, int(start))
+            link.registers.write(Register.START, int(start_flags))
             for name, source, nbytes in sends:
-                doing = f"sending {nbytes} bytes of {name}"
-                for piece in pieces(nbytes, tiling.most_transfer_bytes):
+                action = f"sending {nbytes} bytes of {name}"
+                for piece in pieces(nbytes, tiling.max_transfer_bytes):
                     link.send.transfer(source.buffer, source.start + piece.start, len(piece))
                     link.send.wait(deadline)
-            doing = f"receiving {rows * tile.result_bytes} bytes of results"
+            action = f"receiving {rows * tile.result_bytes} bytes of results"
             link.receive.wait(deadline)
         except TimeoutError as error:
             state = self._state()
             self._recover()
             raise TimeoutError(
-                f"fpga: the DMA was still {doing} after its deadline of {deadline * 1e3:.3g} ms ({error}), "
+                f"fpga: the DMA was still {action} after its deadline of {deadline * 1e3:.3g} ms ({error}), "
                 f"and {state}. Both have been reset; if it recurs, check the overlay's streams and clock"
             ) from None
         except BaseException:  # an interrupt too: the DMA must not go on writing to memory
@@ -170,7 +166,7 @@ class Engine:
         return f"the engine's status is {status:#x} ({', '.join(names) or 'idle'})"
 
     def _recover(self) -> None:
-        self.forget()
+        self.evict_weights()
         # Reset the engine first, or the DMA would receive stale beats.
         self.link.registers.write(Register.CONTROL, int(Control.RESET))
         self.link.reset()
@@ -196,12 +192,12 @@ def _read_design(link: Link) -> Design:
             f"fpga: this bitstream holds version {version} of the engine, and the driver needs {VERSION}. "
             "Build the overlay again from this release"
         )
-    built = read(Register.PRECISIONS)
+    precision_bits = read(Register.PRECISIONS)
     try:
         return Design(
             pe=read(Register.PE),
             simd=read(Register.SIMD),
-            precisions=tuple(name for name, code in PRECISION_CODES.items() if built >> code & 1),
+            precisions=tuple(name for name, code in PRECISION_CODES.items() if precision_bits >> code & 1),
             weight_words=read(Register.WEIGHT_WORDS),
             row_words=read(Register.ROW_WORDS),
             thresholds=read(Register.THRESHOLD_WORDS) > 0,

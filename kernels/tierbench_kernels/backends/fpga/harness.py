@@ -63,9 +63,8 @@ class Harness:
         if not 0 <= stalls < 1:
             raise ValueError(f"stalls is a share of cycles, from 0 to below 1, not {stalls}")
         self.timing = timing = Timing.of(design, platform)
-        self.most_transfer_bytes = (1 << _LENGTH_BITS) - timing.beat_bytes
-        # A working engine never goes this long without a beat, since its work is limited by the size of its
-        # memories.
+        self.max_transfer_bytes = (1 << _LENGTH_BITS) - timing.beat_bytes
+        # A working engine never goes this long without a beat, as its memories' sizes bound its work.
         self._max_idle_cycles = (
             _SLICE_CYCLES
             + 16 * (design.weight_words + design.row_words + timing.latency_cycles)
@@ -98,10 +97,10 @@ class Harness:
 
     def start(self, channel: int, memory: Array) -> None:
         """Begin to transfer all of this array, in the current cycle."""
-        beat_bytes, most = self.timing.beat_bytes, self.most_transfer_bytes
-        if not 0 < memory.nbytes <= most or memory.nbytes % beat_bytes:
+        beat_bytes, limit = self.timing.beat_bytes, self.max_transfer_bytes
+        if not 0 < memory.nbytes <= limit or memory.nbytes % beat_bytes:
             raise ValueError(
-                f"a transfer is whole beats of {beat_bytes} bytes, up to {most} bytes, not {memory.nbytes}"
+                f"a transfer is whole beats of {beat_bytes} bytes, up to {limit} bytes, not {memory.nbytes}"
             )
         if not memory.flags.c_contiguous:
             raise ValueError("a transfer needs contiguous memory")
@@ -122,15 +121,15 @@ class Harness:
             self._library.harness_run(self._handle, min(_SLICE_CYCLES, cycles - done))
             self._raise_fault()
 
-    def wait(self, channel: int, most_cycles: int) -> bool:
+    def wait(self, channel: int, max_cycles: int) -> bool:
         """Run until the transfer ends, and say whether it did. Gives up early once neither stream moves."""
         start = self.cycles
         while self.busy(channel):
             now = self.cycles
             last_beat = max(start, self._library.harness_last_beat_cycle(self._handle))
-            if now - start >= most_cycles or now - last_beat > self._max_idle_cycles:
+            if now - start >= max_cycles or now - last_beat > self._max_idle_cycles:
                 return False
-            self._library.harness_wait(self._handle, channel, min(_SLICE_CYCLES, start + most_cycles - now))
+            self._library.harness_wait(self._handle, channel, min(_SLICE_CYCLES, start + max_cycles - now))
             self._raise_fault()
         return True
 

@@ -38,7 +38,7 @@ class Channel(Protocol):
 
 class Link(Protocol):
     basis: Literal["measured", "simulated"]
-    most_transfer_bytes: int
+    max_transfer_bytes: int
     clock_hz: float  # as read back from the device
 
     @property

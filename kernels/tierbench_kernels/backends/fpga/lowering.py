@@ -52,10 +52,7 @@ def by_matrix(problem: Problem, tiling: Tiling, output: Array) -> Array:
 
 
 def matrix_thresholds(problem: Problem, tiling: Tiling, thresholds: Array, matrix: int) -> Array:
-    """Returns one matrix's thresholds.
-
-    A convolution's groups each have their own; a batch of GEMMs shares.
-    """
+    """Returns one matrix's thresholds. A convolution's groups have their own; batched GEMMs share them."""
     if isinstance(problem, ConvProblem):
         return thresholds.reshape(len(thresholds), tiling.matrices, -1)[:, matrix]
     return thresholds

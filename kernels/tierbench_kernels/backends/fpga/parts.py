@@ -24,11 +24,11 @@ def parts_of(design: Design) -> Counter[Part]:
     precision, and the result queue by one with the sum width of SIMD 128. Neither depends much on the
     parameters that this ignores.
     """
-    own, batch = registers.parameters(design), f"simd {design.simd}"
-    shallow = min(design.weight_words, _RAM_WORDS)
-    pe = {name: own[name] for name in ("SIMD", "PRECISIONS", "THRESHOLD_WORDS")} | {
-        "WEIGHT_WORDS": shallow,
-        "THRESHOLD_ADDRESS_BITS": max(1, (own["THRESHOLD_WORDS"] - 1).bit_length()),
+    parameters, batch = registers.parameters(design), f"simd {design.simd}"
+    pe_ram_words = min(design.weight_words, _RAM_WORDS)
+    pe = {name: parameters[name] for name in ("SIMD", "PRECISIONS", "THRESHOLD_WORDS")} | {
+        "WEIGHT_WORDS": pe_ram_words,
+        "THRESHOLD_ADDRESS_BITS": max(1, (parameters["THRESHOLD_WORDS"] - 1).bit_length()),
         "SUM_BITS": sum_bits(design),
     }
     queue = {
@@ -36,8 +36,10 @@ def parts_of(design: Design) -> Counter[Part]:
         "STREAM_BITS": design.stream_bits,
         "SUM_BITS": sum_bits(replace(design, simd=128)),
     }
-    usual = replace(design, pe=16, precisions=Design().precisions, weight_words=Design().weight_words)
-    control = tuple(registers.parameters(usual).items())
+    control_design = replace(
+        design, pe=16, precisions=Design().precisions, weight_words=Design().weight_words
+    )
+    control = tuple(registers.parameters(control_design).items())
     parts = Counter(
         {
             Part(registers.TOP, control, "control", ("tierbench_array", "tierbench_results")): 1,
@@ -46,7 +48,7 @@ def parts_of(design: Design) -> Counter[Part]:
             Part("tierbench_results", tuple(queue.items()), "results"): 1,
         }
     )
-    for words, count in ((shallow, -design.pe), (design.weight_words, design.pe)):
+    for words, count in ((pe_ram_words, -design.pe), (design.weight_words, design.pe)):
         parts[Part("tierbench_ram", (("BITS", design.simd), ("WORDS", words)), batch)] += count
     return parts
 

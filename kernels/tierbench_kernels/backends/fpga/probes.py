@@ -22,18 +22,18 @@ _SAMPLE_ROWS = 1024
 def roof_probes(engine: Engine) -> list[Probe]:
     design, probes = engine.design, []
     for arithmetic in design.precisions:
-        problem, _ = _fastest_gemm(engine, arithmetic, lambda found: found.busy_cycles)
+        problem, _ = _fastest_gemm(engine, arithmetic, lambda cost: cost.busy_cycles)
         call = _probe_call(engine, problem)
         names = [name for name in design.runs if design.arithmetic(name) == arithmetic]
         probes += [Probe("compute", name, call, problem.ops, f"{design} {arithmetic}") for name in names]
-    problem, found = _fastest_gemm(engine, design.precisions[-1], _stream_bytes)
+    problem, cost = _fastest_gemm(engine, design.precisions[-1], _stream_bytes)
     variant = f"{design.stream_bits}-bit stream, one way"
-    return [*probes, Probe("bandwidth", "DRAM", _probe_call(engine, problem), _stream_bytes(found), variant)]
+    return [*probes, Probe("bandwidth", "DRAM", _probe_call(engine, problem), _stream_bytes(cost), variant)]
 
 
-def _stream_bytes(found: Estimate) -> int:
+def _stream_bytes(cost: Estimate) -> int:
     """Returns the bytes of the busier direction, which is what a bound charges to the DRAM roof."""
-    return max(found.sent_bytes, found.received_bytes)
+    return max(cost.sent_bytes, cost.received_bytes)
 
 
 def _fastest_gemm(
@@ -56,7 +56,7 @@ def _fastest_gemm(
             for folds in _powers_of_two(max_words // words):
                 row_cycles = modelled(gemm_of(_SAMPLE_ROWS, words, folds)).cycles / _SAMPLE_ROWS
                 rows = max(round(_PROBE_CYCLES[engine.link.basis] / row_cycles), 1)
-                tiling = tile(gemm_of(rows, words, folds), design, engine.link.most_transfer_bytes)
+                tiling = tile(gemm_of(rows, words, folds), design, engine.link.max_transfer_bytes)
                 if len(tiling.tiles) == 1:
                     yield gemm_of(tiling.job_rows, words, folds)
 
@@ -71,7 +71,7 @@ def _probe_call(engine: Engine, problem: GemmProblem) -> Call:
     Operands are packed in advance and results are not read, so that the host adds no time on a board.
     """
     link, rng, key = engine.link, np.random.default_rng(0), object()
-    tiling = tile(problem, engine.design, link.most_transfer_bytes)
+    tiling = tile(problem, engine.design, link.max_transfer_bytes)
     (part,) = tiling.tiles
     assert problem.weights is not None
     operands = random_values(problem.weights, rng).T, random_values(problem.inputs[0], rng)
@@ -89,5 +89,5 @@ def _probe_call(engine: Engine, problem: GemmProblem) -> Call:
     return call
 
 
-def _powers_of_two(most: int) -> list[int]:
-    return [1 << power for power in range(most.bit_length())]
+def _powers_of_two(limit: int) -> list[int]:
+    return [1 << power for power in range(limit.bit_length())]

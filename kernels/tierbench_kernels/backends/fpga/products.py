@@ -20,7 +20,7 @@ from tierbench_kernels.problem import Problem
 class Product:
     def __init__(self, engine: Engine, problem: Problem, constants: Constants) -> None:
         self._engine, self._problem, self._constants = engine, problem, constants
-        self.tiling = tiling = tile(problem, engine.design, engine.link.most_transfer_bytes)
+        self.tiling = tiling = tile(problem, engine.design, engine.link.max_transfer_bytes)
         if problem.epilogue and problem.epilogue.thresholds and constants.thresholds is None:
             raise ValueError(f"{problem.kind} {problem} needs thresholds")
         # The key identifies the weights on chip. Using their buffer as the key would keep it alive for ever.
@@ -43,7 +43,7 @@ class Product:
         try:
             self._multiply(inputs[0], weights, lowering.by_matrix(problem, self.tiling, sums))
         except BaseException:  # the weights' place is reserved, but they may not all have arrived
-            self._engine.forget()
+            self._engine.evict_weights()
             raise
         if self.finishes_on_host:
             residual = inputs[-1] if problem.epilogue and problem.epilogue.residual else None
@@ -54,14 +54,14 @@ class Product:
         left = engine.buffer("rows", tiling.job_rows * tiling.tiles[0].row_bytes)
         out = engine.buffer("results", tiling.job_rows * tiling.tiles[0].result_bytes)
         place, resident = engine.reserve(self._key, tiling)
-        loads = not resident or self._weights is None
-        start, packed_block = 0, None
+        must_load = not resident or self._weights is None
+        load_offset, packed_block = 0, None
         for matrix, part in itertools.product(range(tiling.matrices), tiling.tiles):
             for rows in tiling.row_ranges:
                 if packed_block != (matrix, rows, part.depth):
                     packed_block = matrix, rows, part.depth
                     self._pack_left(source, matrix, rows, part, left)
-                load = Source(weights, start) if loads and rows.start == 0 else None
+                load = Source(weights, load_offset) if must_load and rows.start == 0 else None
                 engine.run(tiling, part, place or Place(), load, len(rows), left, out)
                 out.invalidate()
                 received = out.bytes[: len(rows) * part.result_bytes].reshape(len(rows), -1)
@@ -70,7 +70,7 @@ class Product:
                     sums[matrix, span(rows), span(part.columns)] = results
                 else:
                     sums[matrix, span(rows), span(part.columns)] += results
-            start += part.load_bytes
+            load_offset += part.load_bytes
             if place is not None:
                 place = place.after(part.words * part.folds, part.folds * tiling.compares)
 

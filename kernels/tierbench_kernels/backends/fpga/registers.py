@@ -34,7 +34,7 @@ MAGIC = 0x54494552  # "TIER"
 VERSION = 1
 
 PRECISION_CODES = {"binary": 0, "ternary": 1, "int8": 2}  # in START, and the bit's place in PRECISIONS
-MOST_COLUMNS = (1 << 20) - 1
+MAX_COLUMNS = (1 << 20) - 1
 SETUP_CYCLES = 20  # from START until the first beat can be taken: the job is checked meanwhile
 # The most folds (a sum from each PE) in flight between the array's input and the output packer.
 RESULT_FOLDS = 32

@@ -49,10 +49,7 @@ def _from_size(text: str) -> Overlay:
 
 
 def _from_file(path: Path) -> Overlay:
-    """Reads an overlay from TOML.
-
-    Keys go under [design] and [platform], or at the top, and all are optional.
-    """
+    """Reads an overlay from TOML. Its optional keys go under [design] and [platform], or at the top."""
     values: dict[str, Any] = {}
     for name, entry in _read(path).items():
         is_table = isinstance(entry, dict)

@@ -84,7 +84,7 @@ class SimulatedLink:
         self.registers = self.harness
         self.send = SimulatedChannel(self.harness, SEND, platform.clock_hz)
         self.receive = SimulatedChannel(self.harness, RECEIVE, platform.clock_hz)
-        self.most_transfer_bytes = self.harness.most_transfer_bytes
+        self.max_transfer_bytes = self.harness.max_transfer_bytes
         self.clock_hz = platform.clock_hz
 
     @property

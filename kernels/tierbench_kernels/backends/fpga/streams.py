@@ -15,17 +15,17 @@ def pack_vectors(values: Array, arithmetic: str, design: Design, masked: bool = 
     count, depth = values.shape
     lanes = design.lanes(arithmetic)
     words = -(-depth // lanes)
-    whole = np.zeros((count, words * lanes), np.int8)
-    whole[:, :depth] = values
+    padded = np.zeros((count, words * lanes), np.int8)
+    padded[:, :depth] = values
     if arithmetic == "binary":
-        planes = [whole > 0, whole != 0] if masked else [whole > 0]
+        planes = [padded > 0, padded != 0] if masked else [padded > 0]
         parts = [np.packbits(plane, axis=1, bitorder="little") for plane in planes]
     elif arithmetic == "ternary":
-        fours = whole.view("<u4") & np.uint32(0x03030303)
+        fours = padded.view("<u4") & np.uint32(0x03030303)
         fours |= fours >> 6
         parts = [(fours | fours >> 12).astype(np.uint8)]
     else:
-        parts = [whole.view(np.uint8)]
+        parts = [padded.view(np.uint8)]
     packed = np.zeros((count, words, len(parts), word_bytes(design)), np.uint8)
     for index, part in enumerate(parts):
         packed[:, :, index, : design.simd // 8] = part.reshape(count, words, -1)

@@ -1,7 +1,4 @@
-"""Estimates the Xilinx resources that designs use, with Yosys.
-
-It gives no timing, and Vivado's counts differ.
-"""
+"""Estimates a design's Xilinx resources with Yosys. It gives no timing, and Vivado's counts differ."""
 
 import hashlib
 import json
@@ -57,12 +54,12 @@ def find_yosys(timeout_seconds: float = 600) -> Yosys:
         ).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnavailableError(f"{program} does not start: {error}; {_INSTALL_HINT}") from error
-    found = re.search(r"Yosys (\d+)\.(\d+)\S*", output)
-    if found is None or (int(found[1]), int(found[2])) < (0, 23):
+    version = re.search(r"Yosys (\d+)\.(\d+)\S*", output)
+    if version is None or (int(version[1]), int(version[2])) < (0, 23):
         raise UnavailableError(
             f"{program} is not Yosys 0.23 or later; remove it from PATH, and {_INSTALL_HINT}"
         )
-    return Yosys(program, found[0])
+    return Yosys(program, version[0])
 
 
 def synthesise(
@@ -76,8 +73,8 @@ def synthesise(
     """Counts each design as the sum of its parts. Parts that finish before a TimeoutError are cached."""
     command = f"synth_xilinx -family {family} -noiopad -noclkbuf"
     cache = cache_folder("yosys", [yosys.version, command], registers.SOURCES)
-    recipes = {design: parts_of(design) for design in designs}
-    needed = dict.fromkeys(part for recipe in recipes.values() for part in recipe)
+    part_counts = {design: parts_of(design) for design in designs}
+    needed = dict.fromkeys(part for counts in part_counts.values() for part in counts)
     cells = {part: found for part in needed if (found := _cached_cells(cache, part))}
     batches: dict[str, list[Part]] = defaultdict(list)
     for part in needed:
@@ -101,7 +98,7 @@ def synthesise(
                     cells[part] = found
                     keep(_cache_path(cache, part), json.dumps(found).encode())
     return {
-        design: usage(_sum((cells[part], n) for part, n in recipes[design].items())) for design in designs
+        design: usage(_sum((cells[part], n) for part, n in part_counts[design].items())) for design in designs
     }
 
 

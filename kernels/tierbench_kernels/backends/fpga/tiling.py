@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.backends.fpga.design import Design
-from tierbench_kernels.backends.fpga.registers import MOST_COLUMNS, threshold_words
+from tierbench_kernels.backends.fpga.registers import MAX_COLUMNS, threshold_words
 from tierbench_kernels.backends.windows import pads_with_zeros
 from tierbench_kernels.precision import ELEMENTS
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, as_convolution
@@ -48,7 +48,7 @@ class Tiling:
     rows: int
     job_rows: int  # the rows in each of a tile's jobs, except perhaps the last
     tiles: tuple[Tile, ...]  # the tiles of one matrix
-    most_transfer_bytes: int
+    max_transfer_bytes: int
 
     @property
     def compares(self) -> bool:
@@ -72,8 +72,8 @@ class Tiling:
         return self.matrices * sum(tile.load_bytes for tile in self.tiles)
 
 
-def fits(design: Design, weight_words: int, thresholds: int) -> bool:
-    return weight_words <= design.weight_words and thresholds <= threshold_words(design)
+def fits(design: Design, weight_words: int, threshold_pairs: int) -> bool:
+    return weight_words <= design.weight_words and threshold_pairs <= threshold_words(design)
 
 
 def word_bytes(design: Design) -> int:
@@ -89,7 +89,7 @@ def pieces(total: int, size: int) -> list[range]:
     return [range(start, min(start + size, total)) for start in range(0, total, size)]
 
 
-def tile(problem: Problem, design: Design, most_transfer_bytes: int = BUFFER_BYTES) -> Tiling:
+def tile(problem: Problem, design: Design, max_transfer_bytes: int = BUFFER_BYTES) -> Tiling:
     arithmetic = design.arithmetic(problem.precision)
     if arithmetic is None or not isinstance(problem, GemmProblem | ConvProblem):
         raise NotImplementedError(f"fpga: no {problem.precision} {problem.kind} kernel")
@@ -98,37 +98,39 @@ def tile(problem: Problem, design: Design, most_transfer_bytes: int = BUFFER_BYT
     depth, columns = joined * conv.depth, joined * conv.filters // conv.groups
     masked = arithmetic == "binary" and pads_with_zeros(conv)
     lanes, beat_bytes = design.lanes(arithmetic), design.stream_bits // 8
-    buffer_bytes = min(most_transfer_bytes, BUFFER_BYTES) // beat_bytes * beat_bytes
+    buffer_bytes = min(max_transfer_bytes, BUFFER_BYTES) // beat_bytes * beat_bytes
 
     words = _even_piece_size(_ceil(depth, lanes), min(design.row_words, design.weight_words))
     # Thresholds need complete sums, so if the depth is split into several tiles the host applies them.
-    compares = bool(problem.epilogue and problem.epilogue.thresholds) and design.thresholds
-    output = problem.output.element.name if compares and words * lanes >= depth else "int32"
+    has_thresholds = bool(problem.epilogue and problem.epilogue.thresholds) and design.thresholds
+    output = problem.output.element.name if has_thresholds and words * lanes >= depth else "int32"
     bits = ELEMENTS[output].bits
-    most_folds = min(design.weight_words // words, min(MOST_COLUMNS, 8 * buffer_bytes // bits) // design.pe)
+    max_folds = min(design.weight_words // words, min(MAX_COLUMNS, 8 * buffer_bytes // bits) // design.pe)
     if output != "int32":
-        most_folds = min(most_folds, threshold_words(design))
-    folds = _even_piece_size(_ceil(columns, design.pe), most_folds)
+        max_folds = min(max_folds, threshold_words(design))
+    folds = _even_piece_size(_ceil(columns, design.pe), max_folds)
 
     def part(values: range, outputs: range) -> Tile:
-        length = _ceil(len(values), lanes)
-        vector_bytes = length * word_bytes(design)
+        tile_words = _ceil(len(values), lanes)
+        vector_bytes = tile_words * word_bytes(design)
         return Tile(
             values,
             outputs,
-            length,
+            tile_words,
             _ceil(len(outputs), design.pe),
             load_bytes=len(outputs) * (vector_bytes + (output != "int32") * threshold_bytes(design)),
             row_bytes=vector_bytes * (1 + masked),
             result_bytes=_ceil(len(outputs) * bits, design.stream_bits) * beat_bytes,
         )
 
-    across = pieces(columns, folds * design.pe)
-    tiles = tuple(part(values, outputs) for values in pieces(depth, words * lanes) for outputs in across)
+    column_ranges = pieces(columns, folds * design.pe)
+    tiles = tuple(
+        part(values, outputs) for values in pieces(depth, words * lanes) for outputs in column_ranges
+    )
     rows = conv.output.size // conv.filters
-    most_rows = min(BUFFER_BYTES // tiles[0].row_bytes, buffer_bytes // tiles[0].result_bytes)
+    max_rows = min(BUFFER_BYTES // tiles[0].row_bytes, buffer_bytes // tiles[0].result_bytes)
     matrices = problem.batch if isinstance(problem, GemmProblem) else conv.groups // joined
-    job_rows = _even_piece_size(rows, max(most_rows, 1))
+    job_rows = _even_piece_size(rows, max(max_rows, 1))
     return Tiling(arithmetic, masked, output, matrices, joined, rows, job_rows, tiles, buffer_bytes)
 
 
@@ -137,8 +139,8 @@ def _join_groups(conv: ConvProblem, design: Design, arithmetic: str) -> tuple[in
 
     A group with few filters would leave most PEs idle. Joining adds zeros, which binary cannot hold.
     """
-    most = design.pe * conv.groups // conv.filters
-    joined = max((count for count in range(2, most + 1) if conv.groups % count == 0), default=1)
+    max_joined = design.pe * conv.groups // conv.filters
+    joined = max((count for count in range(2, max_joined + 1) if conv.groups % count == 0), default=1)
     with_zeros = design.arithmetic("ternary") if arithmetic == "binary" else arithmetic
     if joined == 1 or with_zeros is None:
         return 1, arithmetic
@@ -147,9 +149,9 @@ def _join_groups(conv: ConvProblem, design: Design, arithmetic: str) -> tuple[in
     return (joined, with_zeros) if worthwhile else (1, arithmetic)
 
 
-def _even_piece_size(total: int, most: int) -> int:
-    """Returns the size that splits `total` most evenly into the fewest pieces of at most `most`."""
-    return _ceil(total, _ceil(total, most))
+def _even_piece_size(total: int, limit: int) -> int:
+    """Returns the size that splits `total` most evenly into the fewest pieces of at most `limit`."""
+    return _ceil(total, _ceil(total, limit))
 
 
 def _ceil(count: int, per: int) -> int:

@@ -96,10 +96,7 @@ def _compile_model(
 
 
 def _runtime(tools: Tools) -> Path:
-    """Builds Verilator's runtime, which all designs share.
-
-    Little time is spent in it, so it is not optimised.
-    """
+    """Builds Verilator's runtime, which all designs share. It takes little time, so it is not optimised."""
 
     def make(work: Path) -> Path:
         (work / "runtime.cpp").write_text('#include "verilated.cpp"\n#include "verilated_threads.cpp"\n')

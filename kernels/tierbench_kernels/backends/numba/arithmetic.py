@@ -44,20 +44,20 @@ class Arithmetic:
     bits: int
     multiply_add: Callable[[Builder, Value, Planes, Planes], Value]  # sums, inputs, weights
     convert: Callable[[Builder, Value], Value] = _unchanged  # converts a chunk of input to words
-    floating: bool = False
-    planes: int = 1  # words in a step
+    is_float: bool = False
+    planes: int = 1  # words in a step: 2 for ternary's two bit planes, and otherwise 1
     scale: int = 1
-    offset_per_unit: int = 0  # multiplied by the sum of a column's weights, and added to its offset
+    offset_per_weight: int = 0  # multiplied by the sum of a column's weights, and added to its offset
     offset_per_nonzero: int = 0  # multiplied by the number of a column's nonzero weights, and added too
     padding_reads_one: bool = False  # zero padding reads as 1, because one bit cannot hold 0
-    flush_steps: int = 1 << 30  # the most steps that a sum can take before it must be widened
+    max_sum_steps: int = 1 << 30  # the most steps that a sum can take before it must be widened
     widen: Callable[[Builder, Value], Value] = _unchanged
     lanewise: bool = False  # depthwise: each lane reads its own channel, and nothing is broadcast
 
     @property
     def value_bytes(self) -> int:
         """The size of one input or weight before conversion."""
-        return 4 if self.floating else 1
+        return 4 if self.is_float else 1
 
     @property
     def step_bytes(self) -> int:
@@ -81,7 +81,7 @@ def _method(processor: Processor, precision: str, lanewise: bool) -> Arithmetic:
     lanes, tile = processor.lanes, (6, processor.registers // 8)
     if precision == "fp32":
         name = "depthwise fma" if lanewise else "fma"
-        return Arithmetic(name, lanes, tile, 32, _fma, floating=True, lanewise=lanewise)
+        return Arithmetic(name, lanes, tile, 32, _fma, is_float=True, lanewise=lanewise)
     if lanewise:
         return Arithmetic(
             "depthwise int32", lanes, tile, 32, _multiply, partial(_extend, WORD), lanewise=True
@@ -92,14 +92,11 @@ def _method(processor: Processor, precision: str, lanewise: bool) -> Arithmetic:
 
 
 def _int8(processor: Processor, tile: tuple[int, int]) -> Arithmetic:
-    """Returns the best int8 method.
-
-    All are exact: none saturates, and if a partial sum wraps, the result still fits int32.
-    """
+    """Returns the best int8 method. All are exact, since none saturates and the result fits int32."""
     lanes, features = processor.lanes, processor.features
     if "avx512vnni" in features or ("avxvnni" in features and processor.isa == "avx2"):
         # Its inputs are unsigned, so each is raised by 128 and the offset takes that back.
-        return Arithmetic("vnni", lanes, tile, 8, _vnni, _raise_by_128, offset_per_unit=-128)
+        return Arithmetic("vnni", lanes, tile, 8, _vnni, _raise_by_128, offset_per_weight=-128)
     if "dotprod" in features:
         return Arithmetic("sdot", lanes, tile, 8, _sdot)
     if processor.isa in _PMADDWD:
@@ -131,7 +128,7 @@ def _bitwise(processor: Processor, planes: int) -> Arithmetic:
         padding_reads_one=planes == 1,
     )
     # A byte gains at most 8 from each plane of a step.
-    return arithmetic if by_word else replace(arithmetic, flush_steps=255 // (8 * planes), widen=_add_bytes)
+    return arithmetic if by_word else replace(arithmetic, max_sum_steps=255 // (8 * planes), widen=_add_bytes)
 
 
 def _fma(builder: Builder, sums: Value, inputs: Planes, weights: Planes) -> Value:

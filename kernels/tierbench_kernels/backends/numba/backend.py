@@ -21,7 +21,7 @@ from tierbench_kernels.backends.numba.arithmetic import CHUNK_BYTES, Arithmetic,
 from tierbench_kernels.backends.numba.driver import Tables, driver
 from tierbench_kernels.backends.numba.processor import Processor, target_processor
 from tierbench_kernels.backends.numba.schedule import schedule
-from tierbench_kernels.backends.numba.team import Team
+from tierbench_kernels.backends.numba.thread_pool import ThreadPool
 from tierbench_kernels.backends.numba.weights import Packed, pack, packer
 from tierbench_kernels.backends.numba.window import lay_out
 from tierbench_kernels.backends.windows import borders_of, is_depthwise, offsets_by_kind, pads_with_zeros
@@ -38,7 +38,7 @@ class NumbaBackend(HostBackend):
     def __init__(self, options: Options, processor: Processor | None = None) -> None:
         super().__init__(options)
         self._processor = processor or target_processor()
-        self._team = Team(options.threads, options.cpus)
+        self._pool = ThreadPool(options.threads, options.cpus)
         self.isa = self._processor.isa
 
     def _prepare(self, request: Request) -> Step:
@@ -49,11 +49,11 @@ class NumbaBackend(HostBackend):
         matrices = problem.batch if isinstance(problem, GemmProblem) else 1
         groups = 1 if depthwise else conv.groups
         shape = (matrices * groups, len(taps), conv.depth // len(taps), conv.filters // groups)
-        cuts = schedule(conv, arithmetic, window, shape, self.options.threads)
+        tasks = schedule(conv, arithmetic, window, shape, self.options.threads)
 
         start = time.perf_counter()
         kernel = driver(arithmetic)
-        packer(arithmetic.floating)
+        packer(arithmetic.is_float)
         compile_seconds = time.perf_counter() - start
 
         packed = None
@@ -67,7 +67,7 @@ class NumbaBackend(HostBackend):
                 packed = packed._replace(offsets=offsets.reshape(groups, -1))
         pad = np.full(window.source_bytes + CHUNK_BYTES, conv.pad_value, np.int8)
         tables = Tables(taps.astype(np.int32).ravel(), pad.view(np.uint8), row_kinds, column_kinds)
-        run = partial(self._team.run, cuts.threads, kernel, cuts.scratch_bytes, window, cuts, tables)
+        run = partial(self._pool.run, tasks.threads, kernel, tasks.scratch_bytes, window, tasks, tables)
         operands = (*problem.inputs, problem.output)
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
@@ -84,10 +84,7 @@ class NumbaBackend(HostBackend):
     def _packed(
         self, constants: Constants, weights: Array, arithmetic: Arithmetic, shape: Shape, groups: int
     ) -> Packed:
-        """Returns the packed weights.
-
-        Groups lie along the weights' last axis, and a batch along the first.
-        """
+        """Packs weights whose groups lie along the last axis, or whose batch lies along the first."""
         if groups > 1:
             weights = weights.reshape(*shape[1:3], groups, -1).transpose(2, 0, 1, 3)
         return constants.packed(

@@ -58,10 +58,10 @@ def _dispatcher(function: Kernel, label: str, **options: Any) -> Any:
 @cache
 def _folder() -> Path:
     processor = target_processor()
-    facts = [processor.triple, processor.name, *sorted(processor.features)]
-    facts += [numba.__version__, llvmlite.__version__]
-    facts += [repr(getattr(config, name)) for name in ("OPT", "LOOP_VECTORIZE", "BOUNDSCHECK")]
-    return cache_folder("numba", facts, Path(__file__).parent.glob("*.py"))
+    cache_key = [processor.triple, processor.name, *sorted(processor.features)]
+    cache_key += [numba.__version__, llvmlite.__version__]
+    cache_key += [repr(getattr(config, name)) for name in ("OPT", "LOOP_VECTORIZE", "BOUNDSCHECK")]
+    return cache_folder("numba", cache_key, Path(__file__).parent.glob("*.py"))
 
 
 class _CheckedFile(NullCache):  # type: ignore[misc]

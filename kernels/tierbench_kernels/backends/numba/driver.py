@@ -37,8 +37,8 @@ def driver(arithmetic: Arithmetic) -> Kernel:
         scratch: Array,
     ) -> None:
         pixels, taps, pad = address(scratch), address(tables.taps), address(tables.pad)
-        window, end, steps = pixels + s.window_at, address(images) + len(images), len(tables.taps)
-        staged = -1
+        window, end, steps = pixels + s.window_offset, address(images) + len(images), len(tables.taps)
+        staged_block = -1
         while True:
             task = fetch_and_increment(address(counter))
             if task >= s.tasks:
@@ -46,12 +46,12 @@ def driver(arithmetic: Arithmetic) -> Kernel:
             block, share = task // s.shares, task % s.shares
             group, first = block // s.blocks, block % s.blocks * s.block_lines
             last = min(first + s.block_lines, s.lines)
-            if block != staged:
+            if block != staged_block:
                 group_offsets = address(offsets) + group * offsets.strides[0]
                 top, bottom = _list_pixels(w, s, tables, first, last, window, group_offsets, pixels)
                 source = address(images) + group * s.input_group_bytes
-                stage(w, top, bottom, source, end, pad, pixels + s.spare_at, window)
-                staged = block
+                stage(w, top, bottom, source, end, pad, pixels + s.spare_offset, window)
+                staged_block = block
 
             weights = address(words) + group * words.strides[0]
             target = address(output) + group * s.output_group_bytes + first * s.out_width * s.output_pitch
@@ -63,20 +63,20 @@ def driver(arithmetic: Arithmetic) -> Kernel:
                     part = Pass(step, stop, left, right, taps, weights, words.strides[1], s.output_pitch)
                     sweep(part, pixels, (last - first) * s.out_width, target)
 
-    plain = types.Array(types.uint8, 1, "C", readonly=True)
+    raw_bytes = types.Array(types.uint8, 1, "C", readonly=True)
     int32s, int64s = (types.Array(kind, 1, "C") for kind in (types.int32, types.int64))
     return compile_kernel(
         run_tasks,
         arithmetic.name,
         types.NamedUniTuple(types.int64, len(Window._fields), Window),
         types.NamedUniTuple(types.int64, len(Schedule._fields), Schedule),
-        types.NamedTuple([int32s, plain, int64s, int64s], Tables),
+        types.NamedTuple([int32s, raw_bytes, int64s, int64s], Tables),
         types.Array(types.int32, 5, "C"),
         types.Array(types.int32, 2, "C"),
-        plain,
-        plain,
+        raw_bytes,
+        raw_bytes,
         int64s,
-        plain,
+        raw_bytes,
     )
 
 
@@ -109,9 +109,9 @@ def _sweep_routine(arithmetic: Arithmetic) -> Kernel:
     )
 
     @routine(arithmetic.name)
-    def sweep(p: Pass, pixels: int, count: int, output: int) -> None:
-        while count > 0:
-            tall, column = count >= rows, p.left
+    def sweep(p: Pass, pixels: int, rows_left: int, output: int) -> None:
+        while rows_left > 0:
+            tall, column = rows_left >= rows, p.left
             while column < p.right:
                 wide = p.right - column >= vectors * lanes
                 if tall and wide:
@@ -124,7 +124,7 @@ def _sweep_routine(arithmetic: Arithmetic) -> Kernel:
                     smallest_tile(p, pixels, output, column)
                 column += vectors * lanes if wide else lanes
             done = rows if tall else 1
-            count -= done
+            rows_left -= done
             pixels += done * PIXEL_ENTRY_BYTES
             output += done * p.output_pitch
 

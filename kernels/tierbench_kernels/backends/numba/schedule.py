@@ -16,8 +16,7 @@ from tierbench_kernels.problem import ConvProblem, Shape
 _WINDOW_BYTES = 128 << 10
 _SWEEP_BYTES = 128 << 10
 _PASS_STEPS = 512
-# With deep rows the window may exceed _WINDOW_BYTES, since fewer pixels than this would not repay fetching
-# the weights.
+# A block of fewer pixels would not repay fetching the weights, so its window may exceed _WINDOW_BYTES.
 _MIN_BLOCK_PIXELS = 96
 _DEEP_WINDOW_BYTES = 8 << 20
 _MAX_WINDOW_BYTES = 1 << 30  # distances within a window are int32
@@ -46,10 +45,9 @@ class Schedule(NamedTuple):
     share_columns: int
     sweep_columns: int  # the columns whose weights every row of a block reuses, one pass at a time
     pass_steps: int
-    # Offsets in a thread's scratch memory, which holds the pixel table, a spare unconverted cell and the
-    # window.
-    spare_at: int
-    window_at: int
+    # Offsets in a thread's scratch memory: the pixel table, a spare unconverted cell, and the window.
+    spare_offset: int
+    window_offset: int
     scratch_bytes: int
 
 
@@ -83,9 +81,9 @@ def schedule(
     )
     blocks = max(blocks, min(_ceil(tasks_per_group, panels), lines))
     block_lines = _ceil(lines, blocks)
-    whole_tiles = tile_rows // math.gcd(tile_rows, out_width)
-    if block_lines > whole_tiles:
-        block_lines = min(_round_up(block_lines, whole_tiles), lines)
+    lines_multiple = tile_rows // math.gcd(tile_rows, out_width)
+    if block_lines > lines_multiple:
+        block_lines = min(_round_up(block_lines, lines_multiple), lines)
     blocks = _ceil(lines, block_lines)
     share_columns = _ceil(panels, _ceil(tasks_per_group, blocks)) * panel
     shares = _ceil(columns, share_columns)
@@ -98,9 +96,9 @@ def schedule(
         raise NotImplementedError(
             f"numba: the padded input under one row of outputs is over 1 GiB in {problem}"
         )
-    spare_at = _round_up(block_lines * out_width * PIXEL_ENTRY_BYTES, CHUNK_BYTES)
-    window_at = spare_at + _round_up(window.source_bytes, CHUNK_BYTES)
-    batched = groups > problem.groups
+    spare_offset = _round_up(block_lines * out_width * PIXEL_ENTRY_BYTES, CHUNK_BYTES)
+    window_offset = spare_offset + _round_up(window.source_bytes, CHUNK_BYTES)
+    is_batched = groups > problem.groups
     return Schedule(
         threads=min(threads, groups * blocks * shares),
         tasks=groups * blocks * shares,
@@ -109,17 +107,17 @@ def schedule(
         lines=lines,
         columns=columns,
         output_pitch=4 * problem.filters,
-        input_group_bytes=window.source_bytes * (lines if batched else 1),
-        output_group_bytes=4 * columns * (lines if batched else 1),
+        input_group_bytes=window.source_bytes * (lines if is_batched else 1),
+        output_group_bytes=4 * columns * (lines if is_batched else 1),
         blocks=blocks,
         block_lines=block_lines,
         shares=shares,
         share_columns=share_columns,
         sweep_columns=max(_SWEEP_BYTES // (pass_steps * arithmetic.step_bytes * panel), 1) * panel,
         pass_steps=pass_steps,
-        spare_at=spare_at,
-        window_at=window_at,
-        scratch_bytes=window_at + rows * row_bytes + 4 * CHUNK_BYTES,  # the last chunk may widen fourfold
+        spare_offset=spare_offset,
+        window_offset=window_offset,
+        scratch_bytes=window_offset + rows * row_bytes + 4 * CHUNK_BYTES,  # the last chunk may widen fourfold
     )
 
 

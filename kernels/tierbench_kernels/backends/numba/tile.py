@@ -51,7 +51,7 @@ class Pass(NamedTuple):
 
 def tile_routine(arithmetic: Arithmetic, rows: int, vectors: int) -> Kernel:
     """Returns the routine for a tile of this size. Only a tile of one vector may be partly filled."""
-    lanes, flush_steps, lanewise = arithmetic.lanes, arithmetic.flush_steps, arithmetic.lanewise
+    lanes, max_sum_steps, lanewise = arithmetic.lanes, arithmetic.max_sum_steps, arithmetic.lanewise
     sums_type = types.UniTuple(Words(lanes), rows * vectors)
     add_step = _step(arithmetic, sums_type, rows, vectors)
     store = _store(arithmetic, sums_type, rows, vectors)
@@ -66,7 +66,7 @@ def tile_routine(arithmetic: Arithmetic, rows: int, vectors: int) -> Kernel:
         channel_bytes = 4 * column if lanewise else 0
         first = p.first
         while first < p.last:
-            sums, stop = zeros(), min(first + flush_steps, p.last)
+            sums, stop = zeros(), min(first + max_sum_steps, p.last)
             for step in range(first, stop):
                 tap = read_int32(p.taps, step) + channel_bytes
                 sums = add_step(sums, pixels, tap, weights, p.stream_bytes, step)
@@ -90,10 +90,11 @@ def _step(arithmetic: Arithmetic, sums_type: Any, rows: int, vectors: int) -> An
         stream_bytes: Value,
         step: Value,
     ) -> Value:
-        along = builder.mul(step, LONG(lanes * arithmetic.step_bytes))
+        step_offset = builder.mul(step, LONG(lanes * arithmetic.step_bytes))
         streams = [builder.add(weights, builder.mul(stream_bytes, LONG(v))) for v in range(vectors)]
         loaded = [
-            [load(builder, words, stream, along, p * vector_bytes) for p in planes] for stream in streams
+            [load(builder, words, stream, step_offset, p * vector_bytes) for p in planes]
+            for stream in streams
         ]
         for row in range(rows):
             source = load(builder, LONG, pixels, row * PIXEL_ENTRY_BYTES)
@@ -116,7 +117,7 @@ def _store(arithmetic: Arithmetic, sums_type: Any, rows: int, vectors: int) -> A
     words = ir.VectorType(WORD, lanes)
 
     def add(builder: Builder, before: Value, sums: Value) -> Value:
-        if arithmetic.floating:
+        if arithmetic.is_float:
             return viewed(builder, builder.fadd(*(viewed(builder, v, FLOAT) for v in (before, sums))), WORD)
         return builder.add(
             before, builder.mul(arithmetic.widen(builder, sums), filled(sums, arithmetic.scale))
@@ -131,18 +132,20 @@ def _store(arithmetic: Arithmetic, sums_type: Any, rows: int, vectors: int) -> A
         pitch: Value,
         column: Value,
         columns: Value,
-        fresh: Value,
+        is_first: Value,
     ) -> None:
-        """Adds the sums to the offsets if `fresh`, and else to what the earlier steps left in the output."""
-        across = builder.mul(column, LONG(4))
+        """Adds the sums to the offsets if `is_first`, and else to the output of the earlier steps."""
+        column_bytes = builder.mul(column, LONG(4))
         mask = first_lanes(builder, builder.sub(columns, column), lanes, WORD)
         totals = iter(cgutils.unpack_tuple(builder, sums))
         for row in range(rows):
             target = builder.add(output, builder.mul(pitch, LONG(row)))
-            source = builder.select(fresh, load(builder, LONG, pixels, row * PIXEL_ENTRY_BYTES + 8), target)
+            source = builder.select(
+                is_first, load(builder, LONG, pixels, row * PIXEL_ENTRY_BYTES + 8), target
+            )
             for vector in range(vectors):
                 old, new = (
-                    pointer(builder, words, at, across, 4 * lanes * vector) for at in (source, target)
+                    pointer(builder, words, at, column_bytes, 4 * lanes * vector) for at in (source, target)
                 )
                 if vectors > 1:
                     builder.store(add(builder, builder.load(old, align=4), next(totals)), new, align=4)

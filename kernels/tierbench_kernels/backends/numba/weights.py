@@ -24,10 +24,7 @@ class Packed(NamedTuple):
 
 
 def pack(arithmetic: Arithmetic, weights: Array) -> Packed:
-    """Packs weights of (groups, cells, values in a cell, columns).
-
-    Each cell is zero-padded to whole words.
-    """
+    """Packs weights of (groups, cells, values in a cell, columns), padding each cell to whole words."""
     (groups, cells, values, columns), lanes = weights.shape, arithmetic.lanes
     vectors = -(-columns // lanes)
     words = aligned_empty(
@@ -36,10 +33,10 @@ def pack(arithmetic: Arithmetic, weights: Array) -> Packed:
     offsets = aligned_empty((groups, vectors * lanes), _INT32)
     offsets.fill(0)
     weights = np.ascontiguousarray(weights)
-    packer(arithmetic.floating)(
-        weights.view(_INT32) if arithmetic.floating else weights,
+    packer(arithmetic.is_float)(
+        weights.view(_INT32) if arithmetic.is_float else weights,
         arithmetic.bits,
-        arithmetic.offset_per_unit,
+        arithmetic.offset_per_weight,
         arithmetic.offset_per_nonzero,
         np.empty(offsets.shape[1], _INT32),
         words,
@@ -49,9 +46,15 @@ def pack(arithmetic: Arithmetic, weights: Array) -> Packed:
 
 
 @cache
-def packer(floating: bool) -> Kernel:
+def packer(is_float: bool) -> Kernel:
     def pack_words(
-        weights: Array, bits: int, per_unit: int, per_nonzero: int, line: Array, words: Array, offsets: Array
+        weights: Array,
+        bits: int,
+        per_weight: int,
+        per_nonzero: int,
+        line: Array,
+        words: Array,
+        offsets: Array,
     ) -> None:
         groups, cells, values, columns = weights.shape
         _, vectors, steps, planes, lanes = words.shape
@@ -68,15 +71,14 @@ def packer(floating: bool) -> Kernel:
                         row = weights[group, cell, first + place]
                         for column in range(columns):
                             line[column] |= (row[column] >> shift & mask) << place * bits
-                        if plane == 0 and (per_unit or per_nonzero):
+                        if plane == 0 and (per_weight or per_nonzero):
                             for column in range(columns):
-                                offsets[group, column] += per_unit * row[column] + per_nonzero * (
-                                    row[column] & 1
-                                )
+                                weight = row[column]
+                                offsets[group, column] += per_weight * weight + per_nonzero * (weight & 1)
                     for vector in range(vectors):
                         for lane in range(lanes):
                             words[group, vector, step, plane, lane] = line[vector * lanes + lane]
 
-    plain = types.Array(types.int32 if floating else types.int8, 4, "C", readonly=True)
+    unpacked = types.Array(types.int32 if is_float else types.int8, 4, "C", readonly=True)
     arrays = (types.Array(types.int32, axes, "C") for axes in (1, 5, 2))
-    return compile_kernel(pack_words, str(plain.dtype), plain, *[types.int64] * 3, *arrays)
+    return compile_kernel(pack_words, str(unpacked.dtype), unpacked, *[types.int64] * 3, *arrays)

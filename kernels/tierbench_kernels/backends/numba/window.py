@@ -30,7 +30,7 @@ from tierbench_kernels.backends.numba.vectors import (
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import ConvProblem
 
-_THIN_CHANNELS = 32
+_FEW_CHANNELS = 32
 
 
 class Window(NamedTuple):
@@ -60,8 +60,8 @@ class Window(NamedTuple):
 def lay_out(problem: ConvProblem, arithmetic: Arithmetic) -> tuple[Window, Array]:
     """Returns the window, and each step's byte offset within a patch, as (cells, steps in a cell)."""
     channels = problem.channels if arithmetic.lanewise else problem.channels // problem.groups
-    thin = problem.groups == 1 and problem.dilation[1] == 1 and channels < _THIN_CHANNELS
-    span = problem.kernel[1] if thin else 1
+    has_few_channels = problem.groups == 1 and problem.dilation[1] == 1 and channels < _FEW_CHANNELS
+    span = problem.kernel[1] if has_few_channels else 1
     row_step, rows, stride_rows, row_taps = _axis(problem, 0, problem.kernel[0])
     column_step, cells, stride_cells, cell_taps = _axis(problem, 1, problem.kernel[1] // span)
 
@@ -138,21 +138,21 @@ def stage_routine(arithmetic: Arithmetic) -> Kernel:
             source = images + ((image * w.height + y) * w.width - w.left) * w.pixel_bytes
             inside = 0 <= y < w.height
             inner_last = w.inner_last if inside else 0
-            room = end - source - w.source_bytes - CHUNK_BYTES  # a cell beyond this would read past the end
-            while inner_last > 0 and (inner_last - 1) * source_step > room:
+            readable_bytes = end - source - w.source_bytes - CHUNK_BYTES
+            while inner_last > 0 and (inner_last - 1) * source_step > readable_bytes:
                 inner_last -= 1
             for cell in range(w.cells):
-                plain = source
+                cell_source = source
                 if not w.inner_first <= cell < inner_last:
                     x = cell * w.column_step - w.left
                     low = max(-x, 0) * w.pixel_bytes
                     high = min((w.width - x) * w.pixel_bytes, w.source_bytes)
-                    plain = pad
+                    cell_source = pad
                     if inside and low < high:
                         copy_bytes(spare, pad, w.source_bytes)
                         copy_bytes(spare + low, source + low, high - low)
-                        plain = spare
-                convert_cell(target, plain, w.source_bytes)
+                        cell_source = spare
+                convert_cell(target, cell_source, w.source_bytes)
                 source += source_step
                 target += w.cell_bytes
             row += 1

@@ -25,8 +25,10 @@ def prepare(gpu: Gpu, request: Request) -> Step:
             raise NotImplementedError(f"cuda: a pass takes 1 to {_MAX_VALUES} values, not {operand.size}")
         if operand.element.dtype_name not in ("float32", "int32", "int8"):
             raise NotImplementedError(f"cuda: no pass over {operand.element.name}")
-    computes = isinstance(problem, ElementwiseProblem) or getattr(problem, "operation", None) == "average"
-    if computes and problem.epilogue is None and problem.precision != "fp32":
+    does_arithmetic = (
+        isinstance(problem, ElementwiseProblem) or getattr(problem, "operation", None) == "average"
+    )
+    if does_arithmetic and problem.epilogue is None and problem.precision != "fp32":
         raise NotImplementedError(f"cuda: {problem.precision} {problem} needs an epilogue to be stored")
 
     if isinstance(problem, PoolProblem):

@@ -9,10 +9,10 @@ from tierbench_kernels.backends.cuda.structs import DIVISOR, divisor, struct
 from tierbench_kernels.backends.walks import join_axes
 from tierbench_kernels.problem import Shape
 
-THREADS = 256
-ITEMS = 4
-_AXES = 8
-_WALK = np.dtype([("last", np.int32), ("sizes", DIVISOR, _AXES), ("strides", np.uint32, (_AXES, 2))])
+THREADS = 256  # in a block
+THREAD_ITEMS = 4  # the items that a thread takes; an item is one value or one vector
+_MAX_AXES = 8
+_WALK = np.dtype([("last", np.int32), ("sizes", DIVISOR, _MAX_AXES), ("strides", np.uint32, (_MAX_AXES, 2))])
 
 Axis = tuple[int, int, int]  # a size, and a stride in each of two arrays
 
@@ -25,11 +25,11 @@ def divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def next_power_of_two(minimum: int) -> int:
+    return 1 << (minimum - 1).bit_length()
 
 
-def busy_threads(card: Card) -> int:
+def saturating_threads(card: Card) -> int:
     """Returns about how many threads it takes to saturate the GPU's memory bandwidth."""
     return card.multiprocessors * 1024
 
@@ -39,7 +39,7 @@ def launch(kernel: Kernel, count: int, *arguments: Argument, items: int = 1) -> 
     return Launch(kernel, (divide_up(count, THREADS * items), 1, 1), (THREADS, 1, 1), arguments)
 
 
-def fewest_axes(shape: Shape, first: Shape, second: Shape) -> list[Axis]:
+def merged_axes(shape: Shape, first: Shape, second: Shape) -> list[Axis]:
     """Returns the merged axes of a loop over two arrays with these strides, innermost first; at least one."""
     sizes, strides = join_axes(shape, [first, second], 0)
     axes: list[Axis] = [(size, a, b) for size, a, b in zip(sizes, *strides, strict=True) if size > 1]
@@ -47,8 +47,8 @@ def fewest_axes(shape: Shape, first: Shape, second: Shape) -> list[Axis]:
 
 
 def walk(axes: Sequence[Axis]) -> np.generic:
-    if len(axes) > _AXES:
-        raise NotImplementedError(f"cuda: a pass walks {_AXES} axes at most, not {len(axes)}")
-    padded = [*axes, *[(1, 0, 0)] * (_AXES - len(axes))]
+    if len(axes) > _MAX_AXES:
+        raise NotImplementedError(f"cuda: a pass walks {_MAX_AXES} axes at most, not {len(axes)}")
+    padded = [*axes, *[(1, 0, 0)] * (_MAX_AXES - len(axes))]
     sizes, strides = [divisor(axis[0]) for axis in padded], [axis[1:] for axis in padded]
     return struct(_WALK, max(len(axes) - 1, 0), sizes, strides)

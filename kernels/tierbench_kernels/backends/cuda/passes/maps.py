@@ -8,7 +8,13 @@ import numpy as np
 from tierbench_kernels.backend import PACKED_CHANNELS, Constants, Request, Step
 from tierbench_kernels.backends.cuda.epilogue import DeviceEpilogue
 from tierbench_kernels.backends.cuda.gpu import Buffer, Gpu, Launch
-from tierbench_kernels.backends.cuda.passes.geometry import ITEMS, fewest_axes, kernels_of, launch, walk
+from tierbench_kernels.backends.cuda.passes.geometry import (
+    THREAD_ITEMS,
+    kernels_of,
+    launch,
+    merged_axes,
+    walk,
+)
 from tierbench_kernels.backends.cuda.structs import DIVISOR, divisor, struct
 from tierbench_kernels.backends.cuda.tensors import Launcher, device_step
 from tierbench_kernels.backends.packing import asked_packed
@@ -31,7 +37,7 @@ _SOURCE = np.dtype(
     ]
 )
 _STORAGES = ("float32", "int8", "int32")
-_ABSENT = struct(_SOURCE, 0, 0, 0, 0, 0, 0)
+_NO_SOURCE = struct(_SOURCE, 0, 0, 0, 0, 0, 0)
 
 
 def elementwise(gpu: Gpu, problem: ElementwiseProblem, constants: Constants) -> Step:
@@ -41,29 +47,26 @@ def elementwise(gpu: Gpu, problem: ElementwiseProblem, constants: Constants) -> 
 
 
 def conversion(gpu: Gpu, problem: ConversionProblem, request: Request) -> Step:
-    """Prepares a conversion.
-
-    Either side may be packed, so it runs up to three stages: unpack, convert, pack.
-    """
+    """Prepares a conversion. Either side may be packed, so it may unpack, convert and pack in turn."""
     source, target = problem.inputs[0], problem.output
     if target.element.name not in ("fp32", "int8", "ternary", "binary"):
         raise NotImplementedError(f"cuda: no conversion to {problem.target}")
-    reads, writes = asked_packed(request)
-    reads, writes = reads and _is_packable(source), writes and _is_packable(target)
+    unpacks, packs = asked_packed(request)
+    unpacks, packs = unpacks and _is_packable(source), packs and _is_packable(target)
     stages = {}
-    if reads:
+    if unpacks:
         stages["unpack"] = bit_conversion(gpu, "unpack_bits", source)
-    if problem.epilogue or source.element != target.element or not (reads or writes):
+    if problem.epilogue or source.element != target.element or not (unpacks or packs):
         stages["convert"] = _map(gpu, problem, "identity", request.constants)
-    if writes:
+    if packs:
         stages["pack"] = bit_conversion(gpu, "pack_bits", target)
-    between = [gpu.allocate(source.size) for _ in range(len(stages) - 1)]
+    scratch = [gpu.allocate(source.size) for _ in range(len(stages) - 1)]
 
     def launcher(inputs: Sequence[Buffer], output: Buffer) -> list[Launch]:
-        sides = zip(stages.values(), [inputs[0], *between], [*between, output], strict=True)
+        sides = zip(stages.values(), [inputs[0], *scratch], [*scratch, output], strict=True)
         return [each for stage, first, result in sides for each in stage([first, *inputs[1:]], result)]
 
-    return device_step(gpu, problem, launcher, ", ".join(stages), packed=(reads, writes))
+    return device_step(gpu, problem, launcher, ", ".join(stages), packed=(unpacks, packs))
 
 
 def _is_packable(operand: Operand) -> bool:
@@ -79,27 +82,27 @@ def bit_conversion(gpu: Gpu, name: str, operand: Operand) -> Launcher:
 
 
 def _map(gpu: Gpu, problem: Problem, operation: str, constants: Constants) -> Launcher:
-    operands, whole = problem.inputs[: ARITY[operation]], problem.output.shape or (1,)
-    grids = constants.grids or [(1.0, 0)] * len(operands)
-    strides = [broadcast_strides(operand.shape, whole) for operand in operands]
-    axes = fewest_axes(whole, strides[0], strides[-1])
+    operands, shape = problem.inputs[: ARITY[operation]], problem.output.shape or (1,)
+    qparams = constants.grids or [(1.0, 0)] * len(operands)
+    strides = [broadcast_strides(operand.shape, shape) for operand in operands]
+    axes = merged_axes(shape, strides[0], strides[-1])
     fields = [
-        (step, step, zero, _STORAGES.index(operand.element.dtype_name), stride == 0)
-        for operand, (step, zero), stride in zip(operands, grids, axes[0][1:], strict=False)
+        (scale, scale, zero, _STORAGES.index(operand.element.dtype_name), stride == 0)
+        for operand, (scale, zero), stride in zip(operands, qparams, axes[0][1:], strict=False)
     ]
-    fused = DeviceEpilogue(gpu, problem, constants)
-    run = math.gcd(axes[0][0], whole[-1] if fused.by_channel else 0)
+    epilogue = DeviceEpilogue(gpu, problem, constants)
+    run_length = math.gcd(axes[0][0], shape[-1] if epilogue.has_channel_constants else 0)
     all_bytes = all(operand.element.dtype.itemsize == 1 for operand in (*operands, problem.output))
-    width = 16 if run % 16 == 0 and all_bytes and all(axes[0][1:]) else 1 if run % 4 else 4
-    items = 1 if width == 16 else ITEMS
+    width = 16 if run_length % 16 == 0 and all_bytes and all(axes[0][1:]) else 1 if run_length % 4 else 4
+    items = 1 if width == 16 else THREAD_ITEMS
     kernel, count, walk_struct = KERNELS[f"map_{width}"], problem.output.size // width, walk(axes)
     gpu.load(kernel)
-    scalars = struct(DIVISOR, *divisor(whole[-1])), np.uint32(count), np.int32(list(ARITY).index(operation))
+    scalars = struct(DIVISOR, *divisor(shape[-1])), np.uint32(count), np.int32(list(ARITY).index(operation))
 
     def launcher(inputs: Sequence[Buffer], output: Buffer) -> list[Launch]:
-        sources = [struct(_SOURCE, each.address, *rest) for each, rest in zip(inputs, fields, strict=False)]
-        left, right = (*sources, _ABSENT)[:2]
-        epilogue = fused.struct(inputs, output)
-        return [launch(kernel, count, left, right, walk_struct, epilogue, *scalars, items=items)]
+        sources = [struct(_SOURCE, each.address, *own) for each, own in zip(inputs, fields, strict=False)]
+        left, right = (*sources, _NO_SOURCE)[:2]
+        stores = epilogue.struct(inputs, output)
+        return [launch(kernel, count, left, right, walk_struct, stores, *scalars, items=items)]
 
     return launcher

@@ -8,14 +8,14 @@ import numpy as np
 from tierbench_kernels.backend import Step
 from tierbench_kernels.backends.cuda.gpu import Buffer, Gpu, Launch
 from tierbench_kernels.backends.cuda.passes.geometry import (
-    ITEMS,
+    THREAD_ITEMS,
     THREADS,
     Axis,
     divide_up,
-    fewest_axes,
     kernels_of,
     launch,
-    power_of_two,
+    merged_axes,
+    next_power_of_two,
     walk,
 )
 from tierbench_kernels.backends.cuda.structs import DIVISOR, divisor, struct
@@ -29,7 +29,7 @@ KERNELS = kernels_of(
     *(f"{name}_{unit}" for name in ("gather", "concat") for unit in _COPY_UNIT_BYTES),
     *(f"transpose_{cells}" for cells in ("bytes", "squares", "words")),
 )
-_TILE_CELLS = THREADS * ITEMS
+_TILE_CELLS = THREADS * THREAD_ITEMS
 _TILE_AXIS = np.dtype([("tiles", DIVISOR), *((name, np.uint32) for name in ("size", "stride", "shift"))])
 _MAX_CONCAT_INPUTS = 8
 _PARTS = np.dtype(
@@ -44,7 +44,7 @@ _PARTS = np.dtype(
 def transposition(gpu: Gpu, problem: TransposeProblem) -> Step:
     shape, itemsize = problem.output.shape, problem.output.element.dtype.itemsize
     strides = broadcast_strides(problem.shape, problem.shape)
-    axes = fewest_axes(shape, tuple(strides[axis] for axis in problem.order), broadcast_strides(shape, shape))
+    axes = merged_axes(shape, tuple(strides[axis] for axis in problem.order), broadcast_strides(shape, shape))
     if axes[0][1] == 1:
         return device_step(gpu, problem, _gather(gpu, axes, itemsize), "copy of rows")
     return device_step(gpu, problem, _tiled_transpose(gpu, axes, itemsize), "tiled transposition")
@@ -56,25 +56,28 @@ def _widest_copy_unit(row_bytes: int) -> int:
 
 def _gather(gpu: Gpu, axes: Sequence[Axis], itemsize: int) -> Launcher:
     unit = _widest_copy_unit(axes[0][0] * itemsize)
-    values = unit // itemsize
-    axes = [(axes[0][0] // values, 1, 0), *((size, stride // values, 0) for size, stride, _ in axes[1:])]
+    unit_values = unit // itemsize
+    axes = [
+        (axes[0][0] // unit_values, 1, 0),
+        *((size, stride // unit_values, 0) for size, stride, _ in axes[1:]),
+    ]
     kernel, count, walk_struct = KERNELS[f"gather_{unit}"], math.prod(axis[0] for axis in axes), walk(axes)
     gpu.load(kernel)
     return lambda inputs, out: [
-        launch(kernel, count, inputs[0], out, walk_struct, np.uint32(count), items=ITEMS)
+        launch(kernel, count, inputs[0], out, walk_struct, np.uint32(count), items=THREAD_ITEMS)
     ]
 
 
 def _tiled_transpose(gpu: Gpu, axes: Sequence[Axis], itemsize: int) -> Launcher:
     written, *others = axes
     read = others.pop([axis[1] for axis in others].index(1))
-    side = 4 if itemsize == 1 and read[0] % 4 == written[0] % 4 == 0 else 1
-    kernel = KERNELS["transpose_" + ("squares" if side == 4 else "bytes" if itemsize == 1 else "words")]
+    cell_side = 4 if itemsize == 1 and read[0] % 4 == written[0] % 4 == 0 else 1
+    kernel = KERNELS["transpose_" + ("squares" if cell_side == 4 else "bytes" if itemsize == 1 else "words")]
     gpu.load(kernel)
 
-    read_size, written_size = read[0] // side, written[0] // side
-    short = max(2, min(power_of_two(min(read_size, written_size)), math.isqrt(_TILE_CELLS)))
-    read_length = short if read_size < written_size else _TILE_CELLS // short
+    read_size, written_size = read[0] // cell_side, written[0] // cell_side
+    short_side = max(2, min(next_power_of_two(min(read_size, written_size)), math.isqrt(_TILE_CELLS)))
+    read_length = short_side if read_size < written_size else _TILE_CELLS // short_side
     blocks, tile_axes = math.prod(axis[0] for axis in others), []
     for size, stride, length in [
         (read_size, read[2], read_length),
@@ -82,8 +85,10 @@ def _tiled_transpose(gpu: Gpu, axes: Sequence[Axis], itemsize: int) -> Launcher:
     ]:
         tiles = divide_up(size, length)
         blocks *= tiles
-        tile_axes.append(struct(_TILE_AXIS, divisor(tiles), size, stride // side, length.bit_length() - 1))
-    walk_struct = walk([(size, first // side, second // side) for size, first, second in others])
+        tile_axes.append(
+            struct(_TILE_AXIS, divisor(tiles), size, stride // cell_side, length.bit_length() - 1)
+        )
+    walk_struct = walk([(size, first // cell_side, second // cell_side) for size, first, second in others])
     return lambda inputs, output: [
         launch(kernel, blocks * THREADS, inputs[0], output, *tile_axes, walk_struct)
     ]
@@ -96,12 +101,14 @@ def concatenation(gpu: Gpu, problem: ConcatProblem) -> Step:
     gpu.load(kernel)
 
     def launch_from(inputs: Sequence[Buffer], output: Buffer, first: int) -> Launch:
-        own = widths[first : first + _MAX_CONCAT_INPUTS]
-        each = [(inputs[first + i].address, sum(own[:i]), width) for i, width in enumerate(own)]
-        each += each[-1:] * (_MAX_CONCAT_INPUTS - len(each))
-        count = problem.rows * sum(own)
-        parts = struct(_PARTS, each, divisor(sum(own)), sum(widths[:first]), sum(widths), count)
-        return launch(kernel, count, parts, output, items=ITEMS)
+        own_widths = widths[first : first + _MAX_CONCAT_INPUTS]
+        sources = [
+            (inputs[first + i].address, sum(own_widths[:i]), width) for i, width in enumerate(own_widths)
+        ]
+        sources += sources[-1:] * (_MAX_CONCAT_INPUTS - len(sources))
+        count = problem.rows * sum(own_widths)
+        parts = struct(_PARTS, sources, divisor(sum(own_widths)), sum(widths[:first]), sum(widths), count)
+        return launch(kernel, count, parts, output, items=THREAD_ITEMS)
 
     def launcher(inputs: Sequence[Buffer], output: Buffer) -> list[Launch]:
         return [launch_from(inputs, output, first) for first in range(0, len(widths), _MAX_CONCAT_INPUTS)]

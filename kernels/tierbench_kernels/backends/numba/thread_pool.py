@@ -24,7 +24,7 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-class Team:
+class ThreadPool:
     """A thread pool in which the calling thread works too.
 
     With `cpus`, the first CPU is left for the caller, and each other thread is pinned to one of the rest.
@@ -39,18 +39,20 @@ class Team:
         job = (kernel, scratch_bytes, (*arguments, np.zeros(1, np.int64)))
         if threads == 1:
             return _work(*job)
-        pool = self._pool()
+        pool = self._executor()
         helpers = [pool.submit(_work, *job) for _ in range(threads - 1)]
         _work(*job)
         for helper in helpers:
             if not helper.cancel():  # a thread that has not started yet would find no task left
                 helper.result()
 
-    def _pool(self) -> ThreadPoolExecutor:
+    def _executor(self) -> ThreadPoolExecutor:
         process = os.getpid()
         if process not in self._pools:
-            free = iter(self._cpus[1:])
-            self._pools[process] = ThreadPoolExecutor(self._threads - 1, "tierbench-numba", _pin, (free,))
+            free_cpus = iter(self._cpus[1:])
+            self._pools[process] = ThreadPoolExecutor(
+                self._threads - 1, "tierbench-numba", _pin, (free_cpus,)
+            )
         return self._pools[process]
 
 
@@ -60,8 +62,8 @@ def _work(kernel: Kernel, scratch_bytes: int, arguments: tuple[object, ...]) -> 
     kernel(*arguments, _scratch.memory)
 
 
-def _pin(free: Iterator[int]) -> None:
-    cpu = next(free, None)
+def _pin(free_cpus: Iterator[int]) -> None:
+    cpu = next(free_cpus, None)
     if cpu is not None and hasattr(os, "sched_setaffinity"):
         with suppress(OSError):  # if refused, the thread runs unpinned
             os.sched_setaffinity(0, [cpu])
