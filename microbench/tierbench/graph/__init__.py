@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -89,7 +89,7 @@ class Layer:
     effect: Effect | None = None  # None where no epilogue can express it
     operands: tuple[Value | None, ...] = ()  # all inputs, constant or not, named as in the model file
     attributes: Attributes | None = field(default=None, compare=False)
-    # By a lookup table's name, how many of its elements a run reads.
+    # How many elements a run reads of each table that it reads only in part, keyed by the table's name.
     picked: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -221,6 +221,11 @@ def without_subnormals(weights: Array) -> Array:
 def numbers_text(numbers: Numbers) -> str:
     """Formats the numbers in the syntax of --value."""
     return ",".join(map(str, numbers if isinstance(numbers, tuple) else [numbers]))
+
+
+def shape_text(shape: Iterable[object]) -> str:
+    """Formats a shape as users type it, such as 1x3x224x224."""
+    return "x".join(map(str, shape)) or "a scalar"
 
 
 def shape_of(layers: Sequence[Layer]) -> str:

@@ -89,14 +89,14 @@ def _with_quantized_weights(graph: Graph, precision: str) -> Iterator[Layer]:
     Each such product reads a quantized copy of its input, and scales its accumulators back to floats.
     """
     head = precision_named(head_precision(precision))
-    quantized: set[str] = set()
+    quantized_names: set[str] = set()
     for layer in graph.layers:
         if layer.matrices:
             target = head if layer.outputs[0] in graph.outputs else precision_named(precision)
             source = layer.inputs[0]
             codes = replace(_with_element(source, target.activations), name=f"{source.name}/quantize")
-            if codes.name not in quantized:
-                quantized.add(codes.name)
+            if codes.name not in quantized_names:
+                quantized_names.add(codes.name)
                 yield _quantizer(source, codes)
             yield replace(
                 _layer_in_precision(layer, target.name),
@@ -130,9 +130,9 @@ def _quantizer(source: Value, codes: Value) -> Layer:
 class _Retyper:
     def __init__(self, graph: Graph, target: Precision) -> None:
         self.target = target
-        self.quantized = target.activations.name in QUANTIZED
+        self.is_quantized = target.activations.name in QUANTIZED
         self.weightless_precision = precision_for(target.activations.name, target.activations.name)
-        self.float_outputs = {value.name for value in graph.outputs} if self.quantized else set()
+        self.float_outputs = {value.name for value in graph.outputs} if self.is_quantized else set()
         for layer in reversed(graph.layers):
             if _becomes_view(layer) and layer.outputs[0].name in self.float_outputs:
                 self.float_outputs.add(layer.inputs[0].name)
@@ -148,7 +148,7 @@ class _Retyper:
             layer = self._product(layer)
         elif layer.selects:  # an embedding table gets the type of the activations
             layer = replace(layer, constants=self.values(layer.constants))
-        elif layer.effect and self.quantized:
+        elif layer.effect and self.is_quantized:
             layer = replace(layer, effect=self._without_redundant_clip(layer.effect))
         precision = self.target.name if layer.matrices else self.weightless_precision
         return replace(layer, precision=precision, work=tuple(map(self._work, layer.work)))
@@ -156,7 +156,7 @@ class _Retyper:
     def _product(self, layer: Layer) -> Layer:
         effect = layer.effect and replace(
             layer.effect,
-            epilogue=replace(layer.effect.epilogue, scale=self.quantized, output="fp32"),
+            epilogue=replace(layer.effect.epilogue, scale=self.is_quantized, output="fp32"),
             qparams=None,
         )
         matrices = tuple(_with_element(value, self.target.weights) for value in layer.matrices)
@@ -176,8 +176,10 @@ class _Retyper:
 
     def _work(self, work: Work) -> Work:
         problem = work.problem
-        weighted = isinstance(problem, ConvProblem) or (isinstance(problem, GemmProblem) and problem.constant)
-        return _work_in_precision(work, self.target.name if weighted else self.weightless_precision)
+        has_weights = isinstance(problem, ConvProblem) or (
+            isinstance(problem, GemmProblem) and problem.constant
+        )
+        return _work_in_precision(work, self.target.name if has_weights else self.weightless_precision)
 
 
 def _becomes_view(layer: Layer) -> bool:

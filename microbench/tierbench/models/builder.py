@@ -69,7 +69,7 @@ class NetworkBuilder:
         self._name_counts: Counter[str] = Counter()
         self._types = {"": onnx.TypeProto()}  # an omitted input has the empty name
         self._constants: dict[str, TensorProto] = {}
-        self._inferred_nodes = 0
+        self._next_to_infer = 0
 
     def input(self, name: str, *axes: int | str, dtype: int = TensorProto.FLOAT) -> Tensor:
         """Adds a graph input of shape (batch, *axes)."""
@@ -96,8 +96,8 @@ class NetworkBuilder:
     def shape(self, name: str) -> Shape:
         """Infers a tensor's shape, with each named axis at its default size."""
         while name not in self._types:
-            node = self._graph.node[self._inferred_nodes]
-            self._inferred_nodes += 1
+            node = self._graph.node[self._next_to_infer]
+            self._next_to_infer += 1
             if node.op_type in _SHAPE_PRESERVING_OPS:
                 self._types[node.output[0]] = self._types[node.input[0]]
             else:
@@ -227,9 +227,9 @@ class NetworkBuilder:
 
     def batch_norm(self, x: Tensor, variance: float = 1.0) -> Tensor:
         """Adds a batch norm that brings an input of the given `variance` to a variance of about 1."""
-        count = x.channels
-        statistics = self.random(count), self.random(count, mean=variance, deviation=0.05 * variance)
-        return self.node("BatchNormalization", x, *self.gain_and_bias(count), *statistics)
+        channels = x.channels
+        statistics = self.random(channels), self.random(channels, mean=variance, deviation=0.05 * variance)
+        return self.node("BatchNormalization", x, *self.gain_and_bias(channels), *statistics)
 
     def layer_norm(self, x: str, *shape: int, **attributes: Any) -> Tensor:
         """Adds a layer norm over trailing axes of the given `shape`."""
@@ -250,10 +250,7 @@ class NetworkBuilder:
         return self.node("Mul", x, self.node("Sigmoid", x), name=name)
 
     def gelu_gate(self, x: str) -> Tensor:
-        """Adds 1 + erf(x / sqrt(2)).
-
-        GELU is this times x / 2, which exporters multiply in different orders.
-        """
+        """Adds 1 + erf(x / sqrt(2)). GELU is this times x / 2, multiplied in an exporter's own order."""
         erf = self.node("Erf", self.node("Div", x, self.constant(math.sqrt(2))))
         return self.node("Add", erf, self.constant(1))
 

@@ -107,10 +107,10 @@ def _ignored_columns(columns: frozenset[str]) -> list[str]:
     return sorted(columns - read - {"", *_SHARED_COLUMNS})
 
 
-def _read_size(row: Row, column: str, default: int | None = None, least: int = 1) -> int:
+def _read_size(row: Row, column: str, default: int | None = None, minimum: int = 1) -> int:
     size = row.integer(column, default)
-    if not least <= size <= MAX_SIZE:
-        raise row.error(f"{column} is {size}; it must be from {least} to {MAX_SIZE:,}")
+    if not minimum <= size <= MAX_SIZE:
+        raise row.error(f"{column} is {size}; it must be from {minimum} to {MAX_SIZE:,}")
     return size
 
 
@@ -123,15 +123,15 @@ def _read_gemm(row: Row) -> Problem:
 
 def _read_conv(row: Row) -> Problem:
     # Ignoring such a column would time a different problem.
-    if stray := _UNSUPPORTED_COLUMNS.intersection(row.columns):
+    if unknown := _UNSUPPORTED_COLUMNS.intersection(row.columns):
         raise InputError(
-            f"{row.path}: unknown column {min(stray)!r}; the optional ones are {', '.join(_CONV_OPTIONS)}"
+            f"{row.path}: unknown column {min(unknown)!r}; the optional ones are {', '.join(_CONV_OPTIONS)}"
         )
     if {"n", "batch"} <= row.columns:
         raise InputError(f"{row.path}: n and batch both give the batch; keep one")
 
-    def pair(stem: str, default: int | None = None, least: int = 1) -> tuple[int, int]:
-        return _read_size(row, f"{stem}_h", default, least), _read_size(row, f"{stem}_w", default, least)
+    def pair(stem: str, default: int | None = None, minimum: int = 1) -> tuple[int, int]:
+        return _read_size(row, f"{stem}_h", default, minimum), _read_size(row, f"{stem}_w", default, minimum)
 
     height, width, channels, filters = (_read_size(row, column) for column in "hwck")
     batch, groups = _read_size(row, "n" if "n" in row.columns else "batch", 1), _read_size(row, "groups", 1)

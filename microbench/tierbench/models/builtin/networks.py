@@ -37,10 +37,10 @@ def dense_layers(x: Tensor, *widths: int) -> NetworkBuilder:
     """Ends the network with fully connected layers, with ReLU between them."""
     net = x.builder
     for index, width in enumerate(widths, 1):
-        net.scope, hidden = f"fc{index}", index < len(widths)
-        weights = net.weights(x.channels, width, fan_in=x.channels, gain=2 if hidden else 1)
+        net.scope, is_hidden = f"fc{index}", index < len(widths)
+        weights = net.weights(x.channels, width, fan_in=x.channels, gain=2 if is_hidden else 1)
         x = net.node("Gemm", x, weights, net.random(width))
-        x = net.node("Relu", x) if hidden else x
+        x = net.node("Relu", x) if is_hidden else x
     return net.output(x, widths[-1])
 
 
@@ -229,8 +229,8 @@ def bert_base() -> NetworkBuilder:
         probabilities = net.softmax(net.node("MatMul", query, key, name="scores"), head_size**-0.5, mask)
         context = net.node("MatMul", probabilities, project(x, "value", 0, 2, 1, 3), name="context")
         x = add_and_norm(net.linear(net.merge_heads(context, 0, 0, hidden), hidden, hidden, "output"), x)
-        wide = net.node("Gelu", net.linear(x, hidden, 4 * hidden, "up"))
-        x = add_and_norm(net.linear(wide, 4 * hidden, hidden, "down"), x)
+        expanded = net.node("Gelu", net.linear(x, hidden, 4 * hidden, "up"))
+        x = add_and_norm(net.linear(expanded, 4 * hidden, hidden, "down"), x)
 
     net.scope = "pooler"
     first = net.node("Gather", x, net.constant(0, np.int64), axis=1)

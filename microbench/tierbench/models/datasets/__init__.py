@@ -22,7 +22,7 @@ __all__ = ["PREPROCESSINGS", "Dataset", "Part", "load_dataset"]
 
 Part: TypeAlias = Literal["calibration", "held out"]
 
-_MOST_CALIBRATION_INPUTS = 256
+_MAX_CALIBRATION_INPUTS = 256
 _EXPECTED_DATA = f"an IDX file, a .npz or a folder of images, or the name {trained.TEST_DATA}"
 
 
@@ -70,15 +70,13 @@ def load_dataset(
 
 
 def _select_indices(count: int, limit: int | None, part: Part | None) -> Array:
-    # Shuffle, because data is often sorted by class. NumPy guarantees that RandomState's stream never
-    # changes.
+    # Data is often sorted by class, so shuffle it. NumPy never changes RandomState's stream.
     order = np.random.RandomState(0).permutation(count)
     if part is None:
         return np.sort(order[:limit])
-    # Calibration inputs come from the end, so that `limit` picks the same inputs with or without the split,
-    # if there are enough.
-    calibration = min(_MOST_CALIBRATION_INPUTS, math.ceil(count / 4))
-    return np.sort(order[-calibration:] if part == "calibration" else order[:-calibration][:limit])
+    # Calibration takes the last inputs, so that a small `limit` picks the same ones with or without `part`.
+    reserved = min(_MAX_CALIBRATION_INPUTS, math.ceil(count / 4))
+    return np.sort(order[-reserved:] if part == "calibration" else order[:-reserved][:limit])
 
 
 def _read_samples_and_labels(

@@ -64,9 +64,9 @@ def pop_labels(arrays: dict[str, Array]) -> Array | None:
 
 
 def _read_npy_or_npz(path: Path, file: BinaryIO) -> dict[str, Array]:
-    single = file.read(len(_NPY_MAGIC)) == _NPY_MAGIC
+    is_npy = file.read(len(_NPY_MAGIC)) == _NPY_MAGIC
     file.seek(0)
-    if single:
+    if is_npy:
         return {"x": _read_npy(path, file, path.stat().st_size)}
     arrays = {}
     with zipfile.ZipFile(file) as archive:
@@ -108,11 +108,11 @@ def is_idx(head: bytes) -> bool:
 
 def read_idx(path: Path) -> Array:
     with open_input(path, "an IDX file", MAX_IDX_BYTES) as file:
-        zipped = file.read(2) == _GZIP_MAGIC
+        is_gzip = file.read(2) == _GZIP_MAGIC
         file.seek(0)
         assert isinstance(file, io.BufferedIOBase)
         try:
-            return _parse_idx(path, gzip.GzipFile(fileobj=file) if zipped else file)
+            return _parse_idx(path, gzip.GzipFile(fileobj=file) if is_gzip else file)
         except (EOFError, struct.error, zlib.error, gzip.BadGzipFile):
             raise InputError(f"{path}: the file is damaged or cut short; download it again") from None
 

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from tierbench.errors import InputError
+from tierbench.graph import shape_text
 from tierbench.models.datasets.labels import Labels
 from tierbench.models.feeds import Feed
 from tierbench_kernels.precision import Array
@@ -63,10 +64,7 @@ class Dataset:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the selected inputs and their labels, but not of file names.
-
-        It reads all those inputs.
-        """
+        """A hash of the selected inputs, which it reads, and of their labels, but not of file names."""
         digest = hashlib.sha256()
         for content in self._samples.content(self._indices):
             digest.update(content)
@@ -133,10 +131,6 @@ def _batch_first(feeds: Sequence[Feed]) -> list[Feed]:
 
 def _to_feed_layout(rows: Array, feed: Feed) -> Array:
     return np.ascontiguousarray(np.moveaxis(rows, 0, feed.batch_axis or 0)).reshape(feed.shape)
-
-
-def shape_text(shape: Shape) -> str:
-    return "x".join(map(str, shape)) or "a scalar"
 
 
 def _class_count(source: str, output_shape: Shape, batch: int) -> int:
@@ -228,11 +222,11 @@ def _mismatch_reason(array: Array, feed: Feed) -> str | None:
         fix = ", or choose a preprocessing if they are pixels" if array.dtype == np.uint8 else ""
         return f"holds {array.dtype}, but {takes} {feed.dtype}; save it as that{fix}"
     if array.size:
-        ends = np.array([array.min(), array.max()])
+        span = np.array([array.min(), array.max()])
         with np.errstate(over="ignore"):
-            cast = ends.astype(feed.dtype)
-        if cast.tolist() != ends.tolist() if is_int else (np.isinf(cast) & np.isfinite(ends)).any():
-            return f"ranges from {ends[0]} to {ends[1]}, but {takes} {feed.dtype}; save values that it holds"
+            cast = span.astype(feed.dtype)
+        if cast.tolist() != span.tolist() if is_int else (np.isinf(cast) & np.isfinite(span)).any():
+            return f"ranges from {span[0]} to {span[1]}, but {takes} {feed.dtype}; save values that it holds"
     return None
 
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from tierbench.errors import InputError
-from tierbench.models.datasets.dataset import array_content, shape_text
+from tierbench.graph import shape_text
+from tierbench.models.datasets.dataset import array_content
 from tierbench.models.feeds import Feed
 from tierbench.reading import open_input
 from tierbench_kernels.precision import Array
@@ -26,7 +27,7 @@ MAX_PIXELS = 2**26
 # Pillow opens some other formats by starting external programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 Size: TypeAlias = tuple[int, int]  # height and width
-_CHANNELS = (1, 3)
+_CHANNEL_COUNTS = (1, 3)
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Preprocessing:
     divisor: float = 255
     mean: tuple[float, ...] = (0.0,)  # one value per channel, or a single value for all
     deviation: tuple[float, ...] = (1.0,)
-    # Maps the model's size to the size before the centre crop. With None, only image files are resized.
-    resized: Callable[[Size], Size] | None = None
+    # It takes the model's size. With None, there is no centre crop, and only image files are resized.
+    size_before_crop: Callable[[Size], Size] | None = None
     keeps_aspect: bool = False  # resize to cover that size, instead of stretching to it
     round_margin: Callable[[float], int] = round  # libraries differ where the crop cannot be centred
     resample: str = "bilinear"
@@ -60,7 +61,7 @@ PREPROCESSINGS = {
             "imagenet",
             mean=(0.485, 0.456, 0.406),
             deviation=(0.229, 0.224, 0.225),
-            resized=_imagenet_size,
+            size_before_crop=_imagenet_size,
             keeps_aspect=True,
         ),
     )
@@ -75,15 +76,19 @@ class Converter:
     feed: Feed
     shape: Shape  # height, width, channels
     layout: str  # NCHW, NHWC or flat
-    steps: Preprocessing
+    preprocessing: Preprocessing
 
     @property
     def _size_before_crop(self) -> Size:
         size = self.shape[0], self.shape[1]
-        return self.steps.resized(size) if self.steps.resized else size
+        return self.preprocessing.size_before_crop(size) if self.preprocessing.size_before_crop else size
 
     def reshaping_text(self) -> str:
-        size, uncropped, steps = shape_text(self.shape[:2]), shape_text(self._size_before_crop), self.steps
+        size, uncropped, steps = (
+            shape_text(self.shape[:2]),
+            shape_text(self._size_before_crop),
+            self.preprocessing,
+        )
         colour = "grey" if self.shape[2] == 1 else "BGR" if steps.bgr else "RGB"
         if steps.keeps_aspect:
             return f"{colour}, resized ({steps.resample}) to cover {uncropped}, centre {size} cropped"
@@ -92,7 +97,7 @@ class Converter:
         return f"{colour}, stretched ({steps.resample}) to {size} if another size"
 
     def scaling_text(self) -> str:
-        steps = self.steps
+        steps = self.preprocessing
         text = "pixel" if steps.divisor == 1 else f"pixel / {steps.divisor:g}"
         if any(steps.mean):
             text += f" - {_channels_text(steps.mean)}"
@@ -109,12 +114,12 @@ class Converter:
         image = image.convert("L" if channels == 1 else "RGB")
         resized_height, resized_width = self._size_before_crop
         size = resized_width, resized_height
-        if self.steps.keeps_aspect:
+        if self.preprocessing.keeps_aspect:
             size = (
                 max(resized_width, resized_height * image.width // image.height),
                 max(resized_height, resized_width * image.height // image.width),
             )
-        left, top = map(self.steps.round_margin, ((size[0] - width) / 2, (size[1] - height) / 2))
+        left, top = map(self.preprocessing.round_margin, ((size[0] - width) / 2, (size[1] - height) / 2))
         # Only the part that is kept is resized, since all of a very narrow image could fill the memory.
         x_scale, y_scale = image.width / size[0], image.height / size[1]
         box = (
@@ -123,12 +128,12 @@ class Converter:
             min((left + width) * x_scale, image.width),
             min((top + height) * y_scale, image.height),
         )
-        resample = Resampling[self.steps.resample.upper()]
+        resample = Resampling[self.preprocessing.resample.upper()]
         return np.asarray(image.resize((width, height), resample, box)).reshape(self.shape)
 
     def scale(self, pixels: Array) -> Array:
         """Normalizes a batch of NHWC pixels, and converts it to the layout and type of the model's input."""
-        steps, channels = self.steps, self.shape[2]
+        steps, channels = self.preprocessing, self.shape[2]
         mean, deviation = (np.array(each[:channels], np.float32) for each in (steps.mean, steps.deviation))
         values: Array = (pixels.astype(np.float32) / np.float32(steps.divisor) - mean) / deviation
         if steps.bgr:
@@ -162,7 +167,7 @@ def _make_converter(
     shape, layout = found
     steps = preprocessing or PREPROCESSINGS["unit" if feed.dtype != np.uint8 else "raw"]
     for values in (steps.mean, steps.deviation):
-        if len(values) != shape[2] and (len(set(values)) != 1 or len(values) not in _CHANNELS):
+        if len(values) != shape[2] and (len(set(values)) != 1 or len(values) not in _CHANNEL_COUNTS):
             colours = "RGB" if len(values) == 3 else f"{len(values)} channels"
             raise InputError(
                 f"{source}: the {steps.name} preprocessing is for {colours}, but {takes}; "
@@ -181,9 +186,9 @@ def channels_last(shape: Shape) -> tuple[Shape, str] | None:
     """Returns a 2-D or 3-D image shape as (height, width, channels), with its layout; or else None."""
     if len(shape) == 2:
         return (*shape, 1), "NHWC"
-    if len(shape) == 3 and shape[0] in _CHANNELS:
+    if len(shape) == 3 and shape[0] in _CHANNEL_COUNTS:
         return (*shape[1:], shape[0]), "NCHW"
-    if len(shape) == 3 and shape[2] in _CHANNELS:
+    if len(shape) == 3 and shape[2] in _CHANNEL_COUNTS:
         return shape, "NHWC"
     return None
 
@@ -191,7 +196,7 @@ def channels_last(shape: Shape) -> tuple[Shape, str] | None:
 def _image_shape(wanted: Shape, stored: Shape) -> tuple[Shape, str] | None:
     if len(wanted) != 1:
         return channels_last(wanted)
-    squares = [(side := math.isqrt(wanted[0] // channels), side, channels) for channels in _CHANNELS]
+    squares = [(side := math.isqrt(wanted[0] // channels), side, channels) for channels in _CHANNEL_COUNTS]
     return next(
         ((shape, "flat") for shape in (stored, *squares) if shape and math.prod(shape) == wanted[0]), None
     )
@@ -214,7 +219,7 @@ class ImageArray:
         _, converter = self._nhwc_and_converter(feeds)
         return (
             f"{converter.reshaping_text()}; {converter.scaling_text()}"
-            if converter.steps.resized
+            if converter.preprocessing.size_before_crop
             else converter.scaling_text()
         )
 
@@ -224,7 +229,7 @@ class ImageArray:
     def take(self, indices: Array, feeds: Sequence[Feed]) -> list[Array]:
         images, converter = self._nhwc_and_converter(feeds)
         images = images[indices]
-        if converter.steps.resized:
+        if converter.preprocessing.size_before_crop:
             from PIL.Image import fromarray
 
             planes = images[..., 0] if images.shape[3] == 1 else images
@@ -242,7 +247,7 @@ class ImageArray:
         height, width, channels = converter.shape
         if channels == 1 and stored == (height * width,):  # a flattened grey image
             shape = converter.shape
-        if shape != converter.shape and (not converter.steps.resized or layout == "flat"):
+        if shape != converter.shape and (not converter.preprocessing.size_before_crop or layout == "flat"):
             raise InputError(
                 f"{self.source}: its images are {shape_text(stored)}, but the model's input "
                 f"{converter.feed.name!r} takes {shape_text(converter.feed.shape[1:])}; "

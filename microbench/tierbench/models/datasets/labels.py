@@ -85,11 +85,11 @@ def array_labels(source: str, values: Array) -> Labels:
     )
 
 
-def named_labels(source: str, names: Sequence[str], known: Collection[str]) -> Labels:
-    """Numbers the classes in the sorted order of `known`, unless their names are all numbers already."""
-    if all(name.isdecimal() and len(name) < 10 for name in known):
+def named_labels(source: str, names: Sequence[str], all_names: Collection[str]) -> Labels:
+    """Numbers the classes in the sorted order of `all_names`, unless their names are all numbers already."""
+    if all(name.isdecimal() and len(name) < 10 for name in all_names):
         return Labels(source, np.array([int(name) for name in names], np.int64))
-    classes = tuple(sorted(known))
+    classes = tuple(sorted(all_names))
     numbers = {name: number for number, name in enumerate(classes)}
     return Labels(source, np.array([numbers[name] for name in names], np.int64), classes)
 
@@ -164,33 +164,27 @@ def read_folder(folder: Path, labels: Path | None) -> tuple[list[Path], Labels |
             f"{folder}: found no IDX file, and no image that ends in {', '.join(IMAGE_SUFFIXES)}"
         )
     in_subfolders = [image for image in images if len(image.parts) > 1]
-    by_class = labels is None and len({image.parts[0] for image in in_subfolders}) > 1
-    if labels is None and not by_class:
+    has_class_folders = labels is None and len({image.parts[0] for image in in_subfolders}) > 1
+    if labels is None and not has_class_folders:
         labels = next((folder / file for file in files if str(file).lower() in _LABEL_FILES), None)
 
     loaded_labels, notes = None, []
-    if by_class:
+    if has_class_folders:
         # An empty subfolder is a class too: leaving it out would shift the numbers of those after it.
         classes = [path.name for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name)]
-        images, loaded_labels = (
-            in_subfolders,
-            named_labels(str(folder), [image.parts[0] for image in in_subfolders], classes),
-        )
+        images = in_subfolders
+        loaded_labels = named_labels(str(folder), [image.parts[0] for image in images], classes)
     elif labels is not None:
         loaded_labels = read_labels(labels)
         if loaded_labels.files is not None:
-            loaded_labels = replace(
-                loaded_labels,
-                values=loaded_labels.values[
-                    _match_rows_to_images(loaded_labels.source, loaded_labels.files, images)
-                ],
-            )
+            rows = _match_rows_to_images(loaded_labels.source, loaded_labels.files, images)
+            loaded_labels = replace(loaded_labels, values=loaded_labels.values[rows])
         else:
             notes.append("labels taken in the order of the files' names")
     if loaded_labels is not None and loaded_labels.classes is not None:
         notes.append("classes numbered in the sorted order of their names")
-    if others := len(set(files) - set(images) - {file for file in files if folder / file == labels}):
-        notes.append(f"other files left out: {others:,}")
+    if left_out := len(set(files) - set(images) - {file for file in files if folder / file == labels}):
+        notes.append(f"other files left out: {left_out:,}")
     return [folder / image for image in images], loaded_labels, notes
 
 

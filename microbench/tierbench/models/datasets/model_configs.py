@@ -18,7 +18,7 @@ _HUGGING_FACE_FILE, _TIMM_FILE = "preprocessor_config.json", "config.json"
 _MAX_BYTES = 2**26  # a config.json may list thousands of classes
 _Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 _FILTERS = get_args(_Filter)  # in the order of Pillow's filter numbers
-_LEAST_CROP_SHARE = 0.1
+_MIN_CROP_FRACTION = 0.1
 # The processors for which a plain number as `size` is the shortest edge, and not both edges.
 _SHORTEST_EDGE_PROCESSORS = (
     "Bit",
@@ -113,19 +113,19 @@ def _without_nulls(config: object) -> dict[str, Any]:
 
 
 def _from_timm(config: _Timm) -> Preprocessing:
-    test_share = config.test_crop_pct or config.crop_pct
-    _check_crop(config.crop_pct, test_share)
+    test_fraction = config.test_crop_pct or config.crop_pct
+    _check_crop(config.crop_pct, test_fraction)
 
     def resized(size: Size) -> Size:
         is_test_size = size == config.test_input_size[1:] != config.input_size[1:]
-        share = test_share if is_test_size else config.crop_pct
-        return math.floor(size[0] / share), math.floor(size[1] / share)
+        fraction = test_fraction if is_test_size else config.crop_pct
+        return math.floor(size[0] / fraction), math.floor(size[1] / fraction)
 
     return Preprocessing(
         _TIMM_FILE,
         mean=config.mean,
         deviation=config.std,
-        resized=resized,
+        size_before_crop=resized,
         keeps_aspect=config.crop_mode == "center",
         resample=config.interpolation,
     )
@@ -150,7 +150,10 @@ def _from_image_processor(config: _ImageProcessor) -> Preprocessing:
         divisor=1 / config.rescale_factor if config.do_rescale else 1,
         mean=mean,
         deviation=deviation,
-        resized=lambda size: (size[0] * resized[0] // cropped[0], size[1] * resized[1] // cropped[1]),
+        size_before_crop=lambda size: (
+            size[0] * resized[0] // cropped[0],
+            size[1] * resized[1] // cropped[1],
+        ),
         keeps_aspect=keeps_aspect,
         round_margin=math.floor,
         resample=_FILTERS[config.resample],
@@ -172,12 +175,12 @@ def _resize_and_crop_sizes(config: _ImageProcessor) -> tuple[Size, Size, bool]:
         keeps_aspect = config.kind.startswith(_SHORTEST_EDGE_PROCESSORS) or config.crop_pct is not None
     if config.crop_pct and not crops and size[0] >= _CONVNEXT_MIN_UNCROPPED_SIZE:
         return size, size, False
-    share = 224 / 256 if config.kind.startswith("Levit") and keeps_aspect else config.crop_pct
-    if keeps_aspect and not (crops or share):
+    fraction = 224 / 256 if config.kind.startswith("Levit") and keeps_aspect else config.crop_pct
+    if keeps_aspect and not (crops or fraction):
         raise ValueError("it gives each image a size of its own, and the model takes one size")
-    _check_crop(share or 1)
-    resized = (int(size[0] / share), int(size[1] / share)) if share else size
-    return resized, _edges(config.crop_size, "crop_size") if crops else size, keeps_aspect or bool(share)
+    _check_crop(fraction or 1)
+    resized = (int(size[0] / fraction), int(size[1] / fraction)) if fraction else size
+    return resized, _edges(config.crop_size, "crop_size") if crops else size, keeps_aspect or bool(fraction)
 
 
 def _edges(size: int | _Edges | None, name: str) -> Size:
@@ -194,6 +197,6 @@ def _per_channel(values: float | tuple[float, ...] | None) -> tuple[float, ...]:
     return (values,) if isinstance(values, int | float) else values or ()
 
 
-def _check_crop(*shares: float) -> None:
-    if not all(_LEAST_CROP_SHARE <= share <= 1 for share in shares):
-        raise ValueError(f"its crop must keep from {_LEAST_CROP_SHARE:.0%} to all of each edge")
+def _check_crop(*fractions: float) -> None:
+    if not all(_MIN_CROP_FRACTION <= fraction <= 1 for fraction in fractions):
+        raise ValueError(f"its crop must keep from {_MIN_CROP_FRACTION:.0%} to all of each edge")

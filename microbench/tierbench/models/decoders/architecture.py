@@ -28,8 +28,7 @@ class Storage:
     kv_cache: str | None = None  # the KV cache's type, if the checkpoint gives one narrower than `floats`
     # Keyed by (block, matrix name).
     exceptions: Mapping[tuple[int, str], Precision] = field(default_factory=dict)
-    # If the checkpoint's format is unknown, the message that says so; the other fields then ignore its
-    # quantization.
+    # A message if the checkpoint's format is unknown. The other fields then ignore its quantization.
     unknown: str | None = None
 
     @classmethod
@@ -68,7 +67,7 @@ class Architecture:
     name: str
     family: str
     hidden: int
-    wide: int  # the inner width of a block's MLP
+    mlp_width: int
     heads: int
     kv_heads: int
     head_size: int
@@ -77,9 +76,9 @@ class Architecture:
     # Each block's attention window in tokens, including the current one; None means no limit.
     windows: tuple[int | None, ...]
     activation: str
-    tied: bool  # the output head shares the embedding table's weights
+    tied_embeddings: bool  # the output head shares the embedding table's weights
     storage: Storage
-    biased: frozenset[str] = frozenset()  # the names of the `linears` that add a bias
+    linears_with_bias: frozenset[str] = frozenset()
     dtype: str | None = None  # the type of the checkpoint's unquantized tensors, if the config gives it
     notes: tuple[str, ...] = ()
 
@@ -97,12 +96,16 @@ class Architecture:
         """A block's fully connected layers, by name."""
         hidden, queries, keys = self.hidden, self.heads * self.head_size, self.kv_heads * self.head_size
         if self.family == "gpt2":
-            own = {"qkv": (hidden, 3 * hidden)}
+            family_sizes = {"qkv": (hidden, 3 * hidden)}
         else:
-            own = {"query": (hidden, queries), "key": (hidden, keys), "value": (hidden, keys)}
-            own["gate"] = (hidden, self.wide)
-        sizes = own | {"output": (queries, hidden), "up": (hidden, self.wide), "down": (self.wide, hidden)}
-        return {name: Linear(k, n, name in self.biased) for name, (k, n) in sizes.items()}
+            family_sizes = {"query": (hidden, queries), "key": (hidden, keys), "value": (hidden, keys)}
+            family_sizes["gate"] = (hidden, self.mlp_width)
+        sizes = family_sizes | {
+            "output": (queries, hidden),
+            "up": (hidden, self.mlp_width),
+            "down": (self.mlp_width, hidden),
+        }
+        return {name: Linear(k, n, name in self.linears_with_bias) for name, (k, n) in sizes.items()}
 
     def converted(self, precision: str) -> "Architecture":
         """Returns the model in the format `precision`.
@@ -161,14 +164,16 @@ class Architecture:
     @property
     def weight_bytes(self) -> int:
         """The size of all the model's parameters in memory."""
-        table_bytes = 0 if self.tied else self.storage.embeddings.matrix_bytes(self.hidden, self.vocabulary)
+        table_bytes = (
+            0 if self.tied_embeddings else self.storage.embeddings.matrix_bytes(self.hidden, self.vocabulary)
+        )
         other_bytes = FORMATS[self.storage.floats].weights.dense_bytes(self._other_parameters)
         return self.block_bytes + self.head_bytes + table_bytes + other_bytes
 
     @property
     def network_bytes(self) -> int:
         """The size of its weights as an fp32 network, which stores a tied embedding table twice."""
-        return replace(self, tied=False).converted("fp32").weight_bytes
+        return replace(self, tied_embeddings=False).converted("fp32").weight_bytes
 
     def kv_bytes(self, tokens: int, precision: str) -> int:
         """Returns the size of one sequence's KV cache. A block caches no more than its sliding window."""
@@ -182,5 +187,7 @@ class Architecture:
         norms = (2 * self.blocks + 1) * self.hidden
         if self.family == "gpt2":
             return biases + 2 * norms + self.longest_context * self.hidden
-        inner_norms = {"qwen3": 2 * self.head_size, "bitnet": self.hidden + self.wide}.get(self.family, 0)
+        inner_norms = {"qwen3": 2 * self.head_size, "bitnet": self.hidden + self.mlp_width}.get(
+            self.family, 0
+        )
         return biases + norms + self.blocks * inner_norms

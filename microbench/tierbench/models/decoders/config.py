@@ -18,7 +18,7 @@ _FILE_NAME = "config.json"
 # The files in which ModelOpt, AutoGPTQ and AutoAWQ state a quantization, and the method that each implies.
 _SIDECARS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _MAX_FILE_BYTES = 2**22
-_LARGEST_SIZE = 2**24
+_MAX_SIZE = 2**24
 _USE_ORIGINAL_ADVICE = "use the config.json that comes with the model"
 
 
@@ -55,17 +55,15 @@ class _Fields(dict[str, Any]):
             raise self.error("this JSON is not a table of fields")
         super().__init__(values)
 
-    def size(
-        self, *spellings: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE
-    ) -> int:
+    def size(self, *spellings: str, default: int | None = None, low: int = 1, high: int = _MAX_SIZE) -> int:
         key = next((key for key in spellings if self.get(key) is not None), None)
         if key is None:
             if default is None:
                 raise self.error(f"{spellings[0]!r} is missing")
             return default
         value = self[key]
-        if type(value) not in (int, float) or not least <= value <= most or value != int(value):
-            raise self.invalid(key, f"a whole number from {least} to {most:,}")
+        if type(value) not in (int, float) or not low <= value <= high or value != int(value):
+            raise self.invalid(key, f"a whole number from {low} to {high:,}")
         return int(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -110,7 +108,7 @@ def read_architecture(model: str | Path) -> Architecture:
     hidden = fields.size("hidden_size", "n_embd")
     heads, kv_heads, head_size = _heads(fields, family, hidden)
     context_keys = ("max_position_embeddings", "n_positions")
-    longest_context = fields.size(*context_keys, default=_FAMILIES[family].longest_context, most=2**30)
+    longest_context = fields.size(*context_keys, default=_FAMILIES[family].longest_context, high=2**30)
     dtype = _DTYPES.get((fields.string("dtype", "torch_dtype") or "").removeprefix("torch."))
     notes: tuple[str, ...] = ()
     if not any(map(fields.get, context_keys)):
@@ -120,7 +118,7 @@ def read_architecture(model: str | Path) -> Architecture:
         name=_model_name(fields.path),
         family=family,
         hidden=hidden,
-        wide=fields.size("n_inner", default=4 * hidden) if is_gpt2 else fields.size("intermediate_size"),
+        mlp_width=fields.size("n_inner", default=4 * hidden) if is_gpt2 else fields.size("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -128,8 +126,8 @@ def read_architecture(model: str | Path) -> Architecture:
         longest_context=longest_context,
         windows=_windows(fields, family),
         activation=_activation(fields, family),
-        tied=fields.flag("tie_word_embeddings", default=is_gpt2),
-        biased=frozenset(_linears_with_bias(fields, family)),
+        tied_embeddings=fields.flag("tie_word_embeddings", default=is_gpt2),
+        linears_with_bias=frozenset(_linears_with_bias(fields, family)),
         dtype=dtype,
         storage=Storage.of(dtype or "fp32", dtype),
         notes=notes,
@@ -166,17 +164,17 @@ def _family(fields: _Fields) -> str:
 def _heads(fields: _Fields, family: str, hidden: int) -> tuple[int, int, int]:
     """Returns the number of query heads, the number of KV heads, and the head size."""
     heads = fields.size("num_attention_heads", "n_head")
-    stated_size = family != "gpt2" and (fields.get("head_dim") is not None or family == "qwen3")
-    if hidden % heads and not stated_size:
+    has_head_dim = family != "gpt2" and (fields.get("head_dim") is not None or family == "qwen3")
+    if hidden % heads and not has_head_dim:
         raise fields.error(f"a hidden size of {hidden} does not divide among {heads} attention heads")
     if family == "gpt2":
         return heads, heads, hidden // heads
     # Except for llama, transformers' default is just one model's count, so the field is required.
-    optional = family == "llama" or "num_key_value_heads" in fields
-    kv_heads = fields.size("num_key_value_heads", default=heads if optional else None)
+    has_default = family == "llama" or "num_key_value_heads" in fields
+    kv_heads = fields.size("num_key_value_heads", default=heads if has_default else None)
     if heads % kv_heads:
         raise fields.error(f"{heads} attention heads do not divide among {kv_heads} 'num_key_value_heads'")
-    head_size = fields.size("head_dim", default=128 if family == "qwen3" else hidden // heads, most=2**16)
+    head_size = fields.size("head_dim", default=128 if family == "qwen3" else hidden // heads, high=2**16)
     if head_size % 2:
         raise fields.error(f"rotary positions need heads of an even size, not {head_size}")
     if family == "bitnet" and heads * head_size != hidden:
@@ -185,17 +183,17 @@ def _heads(fields: _Fields, family: str, hidden: int) -> tuple[int, int, int]:
 
 
 def _windows(fields: _Fields, family: str) -> tuple[int | None, ...]:
-    blocks = fields.size("num_hidden_layers", "n_layer", most=_MAX_BLOCKS)
-    slides = family == "mistral" or (family.startswith("qwen") and fields.flag("use_sliding_window"))
-    if not slides or fields.get("sliding_window", 4096) is None:
+    blocks = fields.size("num_hidden_layers", "n_layer", high=_MAX_BLOCKS)
+    is_sliding = family == "mistral" or (family.startswith("qwen") and fields.flag("use_sliding_window"))
+    if not is_sliding or fields.get("sliding_window", 4096) is None:
         return (None,) * blocks
-    window = fields.size("sliding_window", default=4096, most=2**30)
+    window = fields.size("sliding_window", default=4096, high=2**30)
     if kinds := fields.strings("layer_types"):
         if len(kinds) != blocks or not set(kinds) <= {"full_attention", "sliding_attention"}:
             raise fields.invalid("layer_types", f"{blocks} of full_attention or sliding_attention")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    first = 0 if family == "mistral" else fields.size("max_window_layers", default=28, least=0)
-    return tuple(window if block >= first else None for block in range(blocks))
+    first_sliding = 0 if family == "mistral" else fields.size("max_window_layers", default=28, low=0)
+    return tuple(window if block >= first_sliding else None for block in range(blocks))
 
 
 def _activation(fields: _Fields, family: str) -> str:
@@ -221,18 +219,18 @@ def _quantization_settings(fields: _Fields, family: str) -> Mapping[str, Any]:
     if family == "bitnet":
         return {"quant_method": "bitnet"}
     for key in ("quantization", "quantization_config", "compression_config"):
-        if stated := fields.get(key):
-            if not isinstance(stated, dict):
+        if settings := fields.get(key):
+            if not isinstance(settings, dict):
                 raise fields.invalid(key, "a table of fields")
-            return {"quant_method": "mlx", **stated} if key == "quantization" else stated
+            return {"quant_method": "mlx", **settings} if key == "quantization" else settings
     for name, method in _SIDECARS.items():
         path = fields.path.with_name(name)
         if fields.path.name.lower() == _FILE_NAME and path.is_file():
-            beside = read_json(path, "a checkpoint's quantization settings", _MAX_FILE_BYTES)
-            stated = beside.get("quantization", beside) if isinstance(beside, dict) else None
-            if not isinstance(stated, dict):
+            sidecar = read_json(path, "a checkpoint's quantization settings", _MAX_FILE_BYTES)
+            settings = sidecar.get("quantization", sidecar) if isinstance(sidecar, dict) else None
+            if not isinstance(settings, dict):
                 raise InputError(f"{path}: this JSON is not a table of fields; use the model's own file")
-            return {"quant_method": method, **stated}
+            return {"quant_method": method, **settings}
     return {}
 
 

@@ -62,9 +62,9 @@ def read_pass(config: str | Path, inputs: Mapping[str, Shape], dims: Mapping[str
     """Reads a config, and returns its forward pass at the sizes that --dim gives."""
     model = read_architecture(config)
 
-    def size(name: str, default: int, least: int, most: int) -> int:
-        if dims.get(name, default) not in range(least, most + 1):
-            raise InputError(f"{config}: --dim {name}={dims[name]}: give a number from {least} to {most:,}")
+    def size(name: str, default: int, low: int, high: int) -> int:
+        if dims.get(name, default) not in range(low, high + 1):
+            raise InputError(f"{config}: --dim {name}={dims[name]}: give a number from {low} to {high:,}")
         return int(dims.get(name, default))
 
     if inputs:
@@ -131,7 +131,7 @@ class _Decoder(NetworkBuilder):
         self.scope = "head"
         x = self._norm(x, hidden)
         x = self.slice(x, 1, -sizes.logits, _SLICE_END) if sizes.logits < sizes.sequence else x
-        head = table if config.tied else self.weights(config.vocabulary, hidden, fan_in=hidden)
+        head = table if config.tied_embeddings else self.weights(config.vocabulary, hidden, fan_in=hidden)
         logits = self.node("MatMul", x, self.node("Transpose", head), name="logits")
         self.output(logits, sizes.logits, config.vocabulary)
         for name, length in self.caches:
@@ -202,7 +202,9 @@ class _Decoder(NetworkBuilder):
         if self.is_gpt2:
             return self._project(self._activation(self._project(x, "up")), "down")
         y = self.node("Mul", self._activation(self._project(x, "gate")), self._project(x, "up"), name="gated")
-        return self._project(self._norm(y, self.config.wide) if self.config.family == "bitnet" else y, "down")
+        return self._project(
+            self._norm(y, self.config.mlp_width) if self.config.family == "bitnet" else y, "down"
+        )
 
     def _activation(self, x: str) -> Tensor:
         activation = self.config.activation

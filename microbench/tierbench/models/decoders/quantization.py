@@ -20,7 +20,7 @@ from tierbench_kernels.precision import ELEMENTS, FLOATS, FORMATS, Precision, Sc
 Settings: TypeAlias = Mapping[str, Any]
 
 _HEAD, _EMBEDDINGS = "lm_head", "model.embed_tokens"
-_BLOCKS = ("layers", "h")  # every module of a transformer block has one of these in its dotted name
+_BLOCK_MODULES = ("layers", "h")  # every module of a transformer block has one of these in its dotted name
 _MODULES = {
     **{name: f"model.layers.{{}}.self_attn.{name[0]}_proj" for name in ("query", "key", "value", "output")},
     **{name: f"model.layers.{{}}.mlp.{name}_proj" for name in ("gate", "up", "down")},
@@ -38,8 +38,7 @@ _SKIP_LISTS = (
     "exclude_modules",
     "llm_int8_skip_modules",
 )
-# The limit on `*`, `+` and `{` in one regular expression; with more, or with a repeated group, matching may
-# never end.
+# The limit on `*`, `+` and `{` in a regular expression. With more, or a repeated group, matching may hang.
 _MAX_REPEATS = 5
 _ROW_SCALES = Scales(ELEMENTS["fp32"], block=None)
 _BLOCK_FLOATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4-fp4", "mxfp8": "mxfp8"}
@@ -86,14 +85,14 @@ def _storage(model: Architecture, settings: Settings) -> Storage:
         for name, module in modules.items()
     }
     sizes = {name: linear.features * linear.width for name, linear in model.linears.items()}
-    weights: Counter[Precision] = Counter()
+    weight_counts: Counter[Precision] = Counter()
     for (_, name), stored in formats.items():
-        weights[stored] += 0 if stored.name in FLOATS else sizes[name]
-    main = max(weights, key=weights.__getitem__)
+        weight_counts[stored] += 0 if stored.name in FLOATS else sizes[name]
+    main = max(weight_counts, key=weight_counts.__getitem__)
     embeddings = format_of(_EMBEDDINGS)
     return Storage(
         main=main,
-        head=embeddings if model.tied else format_of(_HEAD),
+        head=embeddings if model.tied_embeddings else format_of(_HEAD),
         embeddings=embeddings,
         floats=floats.name,
         kv_cache=_kv_cache_type(settings),
@@ -102,7 +101,7 @@ def _storage(model: Architecture, settings: Settings) -> Storage:
 
 
 def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
-    plain, expressions = set(), []
+    literals, expressions = set(), []
     for pattern in patterns:
         if pattern.startswith("re:"):
             if len(re.findall(r"[*+{]", pattern)) > _MAX_REPEATS or re.search(r"\)[*+{]", pattern):
@@ -111,12 +110,12 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
         elif "*" in pattern:
             expressions += [re.compile(fnmatch.translate(each)) for each in (pattern, f"{pattern}.*")]
         else:
-            plain.add(pattern.strip("."))
+            literals.add(pattern.strip("."))
 
     def matches(module: str) -> bool:
         parts = module.split(".")
         runs = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
-        return not plain.isdisjoint(runs) or any(each.match(module) for each in expressions)
+        return not literals.isdisjoint(runs) or any(each.match(module) for each in expressions)
 
     return matches
 
@@ -133,7 +132,7 @@ def _rules(settings: Settings) -> list[_Rule]:
         return []  # only the KV cache is quantized
     if method == "mlx" or (not method and {"bits", "group_size"} <= settings.keys()):
         return _mlx_rules(settings)
-    modules = (*_BLOCKS, _HEAD) if settings.get("lm_head") else _BLOCKS
+    modules = (*_BLOCK_MODULES, _HEAD) if settings.get("lm_head") else _BLOCK_MODULES
     return [*_gptq_overrides(method, settings), _Rule(modules, _single_format(method, settings))]
 
 
@@ -200,13 +199,13 @@ def _mlx_rules(settings: Settings) -> list[_Rule]:
 
     listed = {name: own for name, own in settings.items() if own is False or isinstance(own, dict)}
     rules = _rules_by_format({name: stored(own) if own else None for name, own in listed.items()})
-    return [*rules, _Rule((*_BLOCKS, _HEAD, _EMBEDDINGS), stored(settings))]
+    return [*rules, _Rule((*_BLOCK_MODULES, _HEAD, _EMBEDDINGS), stored(settings))]
 
 
 def _compressed_tensors_rules(settings: Settings) -> list[_Rule]:
     """Returns the rules for compressed-tensors. Targets that name modules take priority over classes."""
     named, by_class = [], []
-    classes = {"Linear": (*_BLOCKS, _HEAD), "Embedding": (_EMBEDDINGS,)}
+    classes = {"Linear": (*_BLOCK_MODULES, _HEAD), "Embedding": (_EMBEDDINGS,)}
     for group in settings["config_groups"].values():
         stored = _group_format(group) if group.get("weights") else None
         targets = group.get("targets") or ["Linear"]
@@ -271,11 +270,11 @@ def _rules_by_format(formats: Mapping[str, Precision | None]) -> list[_Rule]:
     return [_Rule(names, stored) for stored, names in modules.items()]
 
 
-def _integer_format(usual: Precision, bits: int, block: int | None, zero_bits: int) -> Precision:
-    """Returns the weight-only format `usual`, with the checkpoint's own bit width and group size."""
+def _integer_format(base: Precision, bits: int, block: int | None, zero_bits: int) -> Precision:
+    """Returns the weight-only format `base`, with the checkpoint's own bit width and group size."""
     return replace(
-        usual,
-        name=usual.name if bits == usual.weight_bits else f"{usual.name}-{bits}bit",
+        base,
+        name=base.name if bits == base.weight_bits else f"{base.name}-{bits}bit",
         weights=ELEMENTS["int4" if bits <= 4 else "int8"],
         packed_bits=bits,
         scales=Scales(ELEMENTS["fp16"], block, zero_bits),

@@ -29,17 +29,15 @@ _CYCLE = """
     recurrent elementwise movement signal rarepairs deep spatial separable transformer stem branches
     residual tiny dense wide large cached medley medley medley medley phrases
 """.split()  # noqa: SIM905
-# Kits use this cycle instead, since a kit has no profiler to show fusions, and each of its networks is a file
-# to be sent.
+# Kits use this cycle, since they have no profiler to show fusions, and each network is a file to send.
 _KIT_CYCLE = """
     tower stem spatial tower pointwise separable tower dense transformer residual tower grouped branches
     tower pools tiny tower elementwise movement tower recurrent signal transformer tower dense medley
 """.split()  # noqa: SIM905
 _KIT_CYCLES = 13
 _KIT_RARE_FAMILIES = ("wide", "deep", "wide", "large")  # each cycle ends with the next of these
-# The size limit for one network.
-_KIT_MAX_MEGABYTES = {"tower": 12, "transformer": 12, "large": 12, "deep": 40, "wide": 140}
-_DEFAULT_KIT_MAX_MEGABYTES = 5
+_MAX_NETWORK_MEGABYTES = {"tower": 12, "transformer": 12, "large": 12, "deep": 40, "wide": 140}
+_DEFAULT_MAX_NETWORK_MEGABYTES = 5
 _QUANTIZED_PER_CYCLE = 4
 _NUMBERS_PER_SEED = 10_000
 _NAME = re.compile(r"generic-([a-z0-9]+)-([0-9]{1,24})")
@@ -75,7 +73,7 @@ def kit_names(seed: int = 0) -> list[str]:
     numbers = {family: itertools.count(seed * _NUMBERS_PER_SEED) for family in FAMILIES}
 
     def next_name(family: str) -> str:
-        max_bytes = 1e6 * _KIT_MAX_MEGABYTES.get(family, _DEFAULT_KIT_MAX_MEGABYTES)
+        max_bytes = 1e6 * _MAX_NETWORK_MEGABYTES.get(family, _DEFAULT_MAX_NETWORK_MEGABYTES)
         names = (f"generic-{family}-{number}" for number in numbers[family])
         return next(name for name in names if _disk_bytes(name) <= max_bytes)
 

@@ -49,8 +49,8 @@ def _inverted_residual(net: RandomNetwork, x: Tensor) -> Tensor:
 
 def _grouped(net: RandomNetwork, x: Tensor) -> Tensor:
     rng = net.rng
-    counts = [count for count in (2, 2, 2, 3, 4, 4, 5, 6, 8, 16, 32) if x.channels % count == 0]
-    groups, kernel = rng.pick(counts or [1]), rng.pick((1, 1, 1, 3, 3, 5))
+    divisors = [count for count in (2, 2, 2, 3, 4, 4, 5, 6, 8, 16, 32) if x.channels % count == 0]
+    groups, kernel = rng.pick(divisors or [1]), rng.pick((1, 1, 1, 3, 3, 5))
     filters = round_to_multiple(
         net.filters(x, max(kernel**2 // groups, 1), 2), groups * rng.pick((1, 2, 8, 16))
     )
@@ -114,10 +114,10 @@ def _lrn(net: RandomNetwork, x: Tensor) -> Tensor:
 
 def _random_blocks(net: RandomNetwork, x: Tensor, blocks: Sequence[Block], max_blocks: int = 6) -> Tensor:
     """Adds random blocks, until there are `max_blocks` or a random budget of MACs is spent."""
-    enough_macs = net.conv_macs + net.rng.size(3e7, 3e8)
+    mac_budget = net.conv_macs + net.rng.size(3e7, 3e8)
     for _ in range(max_blocks):
         x = net.rng.pick(blocks)(net, x)
-        if net.conv_macs > enough_macs:
+        if net.conv_macs > mac_budget:
             break
     return x
 
@@ -251,7 +251,7 @@ def tower(net: RandomNetwork) -> Tensor:
     kinds = (_spatial, _residual, _inception, _densenet, _grouped, _separable, _inverted_residual, _pointwise)
     rng = net.rng
     blocks = [kinds[net.number % len(kinds)]] * 5 + [rng.pick(kinds)]
-    enough_macs, has_lrn = rng.size(8e7, 1.2e9), rng.chance(0.2)
+    mac_budget, has_lrn = rng.size(8e7, 1.2e9), rng.chance(0.2)
     x = _first_conv(net, rng.size(96, 256))
     for stage in range(4):
         x = _lrn(net, x) if has_lrn and stage < 2 and x.size < 1.5e6 else x
@@ -262,7 +262,7 @@ def tower(net: RandomNetwork) -> Tensor:
         x = net.conv_block(x, width)
         for _ in range(rng.between(1, 4)):
             x = rng.pick(blocks)(net, x)
-            if net.conv_macs > enough_macs * (stage + 1) / 4:
+            if net.conv_macs > mac_budget * (stage + 1) / 4:
                 break
         if x.side < 10:
             break

@@ -76,10 +76,10 @@ _PRODUCERS: Sequence[Block] = (
 def _every_pair(net: RandomNetwork, consumers: Sequence[Block]) -> Tensor:
     """Puts one producer, chosen by the network's number, before each of the consumers in turn."""
     index, rng = net.number % len(_PRODUCERS), net.rng
-    on_rows = index >= len(_PRODUCERS) - 2
-    x = net.start(rng.size(1, 32), 96) if on_rows else net.image(32, rng.size(2e3, 3e4))
+    is_matrix = index >= len(_PRODUCERS) - 2
+    x = net.start(rng.size(1, 32), 96) if is_matrix else net.image(32, rng.size(2e3, 3e4))
     for consumer in consumers:
-        x = _PRODUCERS[index](net, x if on_rows or x.channels == 32 else net.conv(x, 32))
+        x = _PRODUCERS[index](net, x if is_matrix or x.channels == 32 else net.conv(x, 32))
         x = consumer(net, x)
     return x
 
@@ -108,9 +108,9 @@ def elementwise(net: RandomNetwork) -> Tensor:
 
 
 def _dense_between_transposes(net: RandomNetwork, x: Tensor) -> Tensor:
-    there, back = net.rng.pick((((0, 2, 3, 1), (0, 3, 1, 2)), ((0, 2, 1, 3),) * 2, ((0, 1, 3, 2),) * 2))
-    y = net.transpose(x, *there)
-    return net.transpose(net.dense(y, y.shape[-1], bias=False), *back)
+    order, inverse = net.rng.pick((((0, 2, 3, 1), (0, 3, 1, 2)), ((0, 2, 1, 3),) * 2, ((0, 1, 3, 2),) * 2))
+    y = net.transpose(x, *order)
+    return net.transpose(net.dense(y, y.shape[-1], bias=False), *inverse)
 
 
 def _swap_halves(net: RandomNetwork, x: Tensor) -> Tensor:

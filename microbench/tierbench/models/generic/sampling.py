@@ -72,8 +72,8 @@ class RandomNetwork(NetworkBuilder):
         """Adds an input image, usually square, with about `elements` values."""
         batch = self.random_batch()
         side = min(max(round(math.sqrt(elements / channels / batch)), 4), 240)
-        other = self.rng.size(max(side / 3, 2), side) if self.rng.chance(0.1) else side
-        return self.start(batch, channels, side, other)
+        other_side = self.rng.size(max(side / 3, 2), side) if self.rng.chance(0.1) else side
+        return self.start(batch, channels, side, other_side)
 
     def conv(
         self,
@@ -105,17 +105,17 @@ class RandomNetwork(NetworkBuilder):
 
     def conv_block(self, x: Tensor, *sizes: Any, linear: bool = False, **options: Any) -> Tensor:
         """Adds a `conv` with a bias or a norm, and then an activation unless `linear` is set."""
-        normed = self.rng.chance(0.3)
-        y = self.conv(x, *sizes, bias=not normed, **options)
-        y = self.random_norm(y) if normed else y
+        has_norm = self.rng.chance(0.3)
+        y = self.conv(x, *sizes, bias=not has_norm, **options)
+        y = self.random_norm(y) if has_norm else y
         if linear:
             return y
         return self.relu6(y) if self.rng.chance(0.2) else self.node("Relu", y)
 
     def filters(self, x: Tensor, taps: int = 1, spread: float = 2.5) -> int:
         """Draws a filter count within a factor of `spread` of x's channels, or fewer to limit run time."""
-        most = min(_MAX_CONV_MACS / (x.size * taps), 3e6 * x.channels / x.size, 2560)
-        high = max(min(x.channels * spread, most), 8)
+        max_filters = min(_MAX_CONV_MACS / (x.size * taps), 3e6 * x.channels / x.size, 2560)
+        high = max(min(x.channels * spread, max_filters), 8)
         return self.rng.width(max(min(x.channels / spread, high / 2), 6), high)
 
     def pooled(self, x: Tensor, operator: str, kernel: int, stride: int, padded: bool = False) -> Tensor:

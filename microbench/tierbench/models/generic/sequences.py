@@ -8,8 +8,7 @@ from onnx import TensorProto
 from tierbench.models.builder import GATES, Tensor
 from tierbench.models.generic.sampling import RandomNetwork, round_to_multiple
 
-# Successive `wide` networks scale their weights by these in turn, since there is time for only a few of the
-# largest.
+# Successive `wide` networks scale their weight count by these. Large ones are slow, and so are rare.
 _WEIGHT_FACTORS = (1, 8, 2, 4, 2, 16, 1, 4)
 
 
@@ -31,13 +30,12 @@ def wide(net: RandomNetwork) -> Tensor:
     """Builds fully connected layers on few rows, with weights from last-level cache size to far beyond."""
     rng = net.rng
     factor = _WEIGHT_FACTORS[net.number % len(_WEIGHT_FACTORS)]
-    weights, count = rng.size(2e6 * factor, 4e6 * factor), rng.between(1, 3)
-    side = math.sqrt(weights / count)
+    weight_count, layers = rng.size(2e6 * factor, 4e6 * factor), rng.between(1, 3)
+    side = math.sqrt(weight_count / layers)
     x = net.start(1 if rng.chance(0.8) else rng.size(2, 16), rng.width(side / 1.5, side * 3, unaligned=0))
-    for _ in range(count):
-        x = net.node(
-            "Relu", net.dense(x, round_to_multiple(weights / count / x.shape[1], rng.pick((8, 64, 512))))
-        )
+    for _ in range(layers):
+        width = round_to_multiple(weight_count / layers / x.shape[1], rng.pick((8, 64, 512)))
+        x = net.node("Relu", net.dense(x, width))
     return x
 
 

@@ -74,7 +74,7 @@ def _bind_and_trace(
     given = binding if batch is None else bind_inputs(source, inputs, dims, None)
     trial = next(filter(is_ambiguous, (given, binding)), None)
     if trial is None:
-        if binding.assumed_batch and not binding.named_batch:
+        if binding.is_batch_assumed and not binding.has_named_batch:
             binding = bind_inputs(source, inputs, dims, batch, _probe_batch_axes(source, inputs, dims))
         return Outline(source, binding, trace(source, binding))
     traced = trace(source, trial)

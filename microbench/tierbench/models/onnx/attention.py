@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from tierbench.graph import Work
+from tierbench.graph import Work, shape_text
 from tierbench.models.onnx.products import Products, check_depth, gemm
-from tierbench.models.onnx.tensors import ConflictError, Node, shape_text
+from tierbench.models.onnx.tensors import ConflictError, Node
 from tierbench_kernels.precision import precision_for
 from tierbench_kernels.problem import Shape
 
@@ -43,19 +43,19 @@ def attention(node: Node) -> Products:
 
 def attention_shapes(node: Node) -> list[Shape]:
     """Returns the shapes of the result, the updated caches and the scores."""
-    heads = _SIZE_READERS[node.op](node)
-    result = (heads.batch, heads.queries, heads.heads * heads.value_size)
+    sizes = _SIZE_READERS[node.op](node)
+    result = (sizes.batch, sizes.queries, sizes.heads * sizes.value_size)
     keys, values = (
-        (heads.batch, heads.kv_heads, heads.keys, size) for size in (heads.key_size, heads.value_size)
+        (sizes.batch, sizes.kv_heads, sizes.keys, size) for size in (sizes.key_size, sizes.value_size)
     )
     if node.op == "ProjectedAttention":
         return [result, (2, *keys)]
     if node.op == "GroupQueryAttention":
         # A cache with room for the new tokens keeps its size. A 4-bit one has half the head size.
-        *_, room, size = past.shape if (past := node.optional(3)) else (0, heads.key_size)
-        length = room if node.attributes.get("sliding_window_cache") else max(room, heads.keys)
-        keys = values = (heads.batch, heads.kv_heads, length, size)
-    return [result, keys, values, (heads.batch, heads.heads, heads.queries, heads.keys)]
+        *_, capacity, size = past.shape if (past := node.optional(3)) else (0, sizes.key_size)
+        length = capacity if node.attributes.get("sliding_window_cache") else max(capacity, sizes.keys)
+        keys = values = (sizes.batch, sizes.kv_heads, length, size)
+    return [result, keys, values, (sizes.batch, sizes.heads, sizes.queries, sizes.keys)]
 
 
 def total_tokens(node: Node) -> int:
@@ -85,59 +85,59 @@ def _standard_sizes(node: Node) -> _AttentionSizes:
         shape = node[index].shape
         if len(shape) == 4:
             return shape
-        count = node.attributes[attribute]
-        return (shape[0], count, shape[1], shape[2] // count)
+        heads = node.attributes[attribute]
+        return (shape[0], heads, shape[1], shape[2] // heads)
 
-    batch, count, queries, key_size = split(0, "q_num_heads")
-    _, kv_count, keys, value_size = split(2, "kv_num_heads")
+    batch, heads, queries, key_size = split(0, "q_num_heads")
+    _, kv_heads, keys, value_size = split(2, "kv_num_heads")
     cached = past.shape[2] if (past := node.optional(4)) else 0
-    return _AttentionSizes(batch, count, kv_count, queries, cached + keys, key_size, value_size)
+    return _AttentionSizes(batch, heads, kv_heads, queries, cached + keys, key_size, value_size)
 
 
 def _group_query_sizes(node: Node) -> _AttentionSizes:
     (batch, tokens, width), key = node[0].shape, node.optional(1)
-    count, kv_count = node.attributes["num_heads"], node.attributes["kv_num_heads"]
-    size, rest = divmod(width, count if key else count + 2 * kv_count)  # without keys, all three are packed
-    if rest or count % kv_count or (key and key.shape[2] != kv_count * size):
-        raise ConflictError(f"its inputs don't split into {count} heads that share {kv_count} key heads")
+    heads, kv_heads = node.attributes["num_heads"], node.attributes["kv_num_heads"]
+    # Without a key input, the first input holds queries, keys and values side by side.
+    size, remainder = divmod(width, heads if key else heads + 2 * kv_heads)
+    if remainder or heads % kv_heads or (key and key.shape[2] != kv_heads * size):
+        raise ConflictError(f"its inputs don't split into {heads} heads that share {kv_heads} key heads")
     if past := node.optional(3):
         stored = size // 2 if node.attributes.get("kv_cache_bit_width") == 4 else size
-        if past.shape != (wanted := (batch, kv_count, past.shape[2], stored)):
+        if past.shape != (wanted := (batch, kv_heads, past.shape[2], stored)):
             raise ConflictError(f"its past is {past.shape_text}, and not {shape_text(wanted)}")
     if node[5].size != batch:
         raise ConflictError(f"it has {node[5].size} sequence lengths for a batch of {batch}")
-    return _AttentionSizes(batch, count, kv_count, tokens, total_tokens(node), size, size)
+    return _AttentionSizes(batch, heads, kv_heads, tokens, total_tokens(node), size, size)
 
 
 def _projected_sizes(node: Node) -> _AttentionSizes:
     (batch, tokens, _), (depth, columns) = node[0].shape, node[1].shape
     check_depth(node[0], depth)
-    count, past = node.attributes["num_heads"], node.optional(2)
+    heads, past = node.attributes["num_heads"], node.optional(2)
     _, key_width, value_width = node.attributes.get("qkv_hidden_sizes") or [columns // 3] * 3
     # Its cache is a fixed buffer, taken as full once the new token is in.
     is_buffer = past and node.operator == "DecoderMaskedSelfAttention"
     keys = (0 if is_buffer else tokens) + (past.shape[3] if past else 0)
-    return _AttentionSizes(batch, count, count, tokens, keys, key_width // count, value_width // count)
+    return _AttentionSizes(batch, heads, heads, tokens, keys, key_width // heads, value_width // heads)
 
 
 def _multi_head_sizes(node: Node) -> _AttentionSizes:
-    count, query, past = node.attributes["num_heads"], node[0].shape, node.optional(3)
+    heads, query, past = node.attributes["num_heads"], node[0].shape, node.optional(3)
     if len(query) == 5:  # (batch, tokens, heads, 3, size) holds queries, keys and values
         keys, key_size, value_size = query[1], query[4], query[4]
     elif not node.optional(1):  # queries, keys and values are side by side in the last axis
-        keys, key_size, value_size = query[1], query[2] // count // 3, query[2] // count // 3
+        keys, key_size, value_size = query[1], query[2] // heads // 3, query[2] // heads // 3
     elif len(key := node[1].shape) == 5:  # (batch, tokens, heads, 2, size) holds keys and values
         keys, key_size, value_size = key[1], key[4], key[4]
     elif len(key) == 4:  # already split into heads
         keys, key_size, value_size = key[2], key[3], node[2].shape[3]
     else:
-        keys, key_size, value_size = key[1], key[2] // count, node[2].shape[2] // count
-    # With a past_sequence_length input, the cache is a fixed buffer, taken as full once the new tokens are
-    # in.
+        keys, key_size, value_size = key[1], key[2] // heads, node[2].shape[2] // heads
+    # With a past_sequence_length input, the cache is a fixed buffer, which the new tokens are taken to fill.
     if past:
         length = node.input(8 if node.operator == "MultiHeadAttention" else 7)
         keys = past.shape[2] + (0 if length else keys)
-    return _AttentionSizes(query[0], count, count, query[1], keys, key_size, value_size)
+    return _AttentionSizes(query[0], heads, heads, query[1], keys, key_size, value_size)
 
 
 def linear_attention(node: Node) -> Products:

@@ -41,7 +41,7 @@ class _Span(NamedTuple):
 
 def is_ambiguous(binding: Binding) -> bool:
     """Whether it matters which axis is the batch. If its size is 1, the batch is 1 either way."""
-    return not binding.named_batch and any(
+    return not binding.has_named_batch and any(
         binding.shapes[name][axis] > 1 for name, axis in binding.batch_axes.items()
     )
 
@@ -57,12 +57,12 @@ def find_batch_axes(binding: Binding, traced: Trace) -> dict[str, int]:
             with suppress(UncountableError), malformed_is_uncountable():
                 tracker.visit(node)
     mixed, found = reachable(tracker.mixed, tracker.aligned), {}
-    second = reachable(tracker.multiplied, tracker.aligned) - mixed
-    for name, usual in binding.batch_axes.items():
+    candidates = reachable(tracker.kept_by_products, tracker.aligned) - mixed
+    for name, usual_axis in binding.batch_axes.items():
         shape = binding.shapes[name]
-        if (name, usual) not in mixed:
-            found[name] = usual
-        elif usual == 0 and ((name, 1) in second or (shape[1] == 1 and len(shape) > 2)):
+        if (name, usual_axis) not in mixed:
+            found[name] = usual_axis
+        elif usual_axis == 0 and ((name, 1) in candidates or (shape[1] == 1 and len(shape) > 2)):
             found[name] = 1
     return found
 
@@ -76,16 +76,15 @@ class _AxisTracker:
             self.spans[name] = {
                 _Span((name, axis), axis, 1, shape[axis]) for axis in (0, 1) if shape[axis] > 1
             }
-        # For each tensor that lost an input axis to slicing or a reduction, this names the slice that it came
-        # from.
+        # For each tensor that lost an input axis to slicing or a reduction, the slice that it came from.
         self.slices: dict[str, dict[InputAxis, str]] = defaultdict(dict)
         self.aligned: dict[InputAxis, set[InputAxis]] = defaultdict(set)  # axes that share a position
         self.mixed: set[InputAxis] = set()  # axes along which some layer combines values
-        self.multiplied: set[InputAxis] = set()  # axes that passed through a product unmixed
+        self.kept_by_products: set[InputAxis] = set()  # axes that passed through a product unmixed
 
     def visit(self, node: Node) -> None:
         activations = [tensor for tensor in node.present_operands if not tensor.constant]
-        entering = {span.source for tensor in activations for span in self.spans[tensor.name]}
+        input_axes = {span.source for tensor in activations for span in self.spans[tensor.name]}
         slices: dict[InputAxis, str] = {}
         for tensor in activations:
             for source, name in self.slices[tensor.name].items():
@@ -96,23 +95,23 @@ class _AxisTracker:
         # A product of several slices mixes them, as a recurrent cell mixes one step with the earlier ones.
         if is_product:
             self.mixed.update(
-                source for source in slices.keys() - entering if slices[source] == _SEVERAL_SLICES
+                source for source in slices.keys() - input_axes if slices[source] == _SEVERAL_SLICES
             )
 
         for index, output in enumerate(node.outputs):
-            places: dict[tuple[int, ...], _Span] = {}
+            by_position: dict[tuple[int, ...], _Span] = {}
             for span in self._output_spans(node, index):
-                first = places.setdefault(span[1:], span)
+                first = by_position.setdefault(span[1:], span)
                 self.aligned[first.source].add(span.source)
                 self.aligned[span.source].add(first.source)
-            self.spans[output.name] = set(places.values())
-            kept = reachable((span.source for span in places.values()), self.aligned)
+            self.spans[output.name] = set(by_position.values())
+            kept = reachable((span.source for span in by_position.values()), self.aligned)
             if is_product:
-                self.multiplied |= kept
+                self.kept_by_products |= kept
             if node.op in ("Gather", "Slice", "Split"):
                 lost = dict.fromkeys((span.source for span in self.spans[node[0].name]), output.name)
             else:
-                lost = dict.fromkeys(entering if KINDS[node.op] == "pool" else (), _SEVERAL_SLICES)
+                lost = dict.fromkeys(input_axes if KINDS[node.op] == "pool" else (), _SEVERAL_SLICES)
             self.slices[output.name] = {key: name for key, name in (slices | lost).items() if key not in kept}
 
     def _output_spans(self, node: Node, index: int) -> Iterator[_Span]:
@@ -159,10 +158,10 @@ def _output_axis(node: Node, position: int, axis: int, index: int) -> int | None
     if node.op == "Transpose":
         return node.permutation.index(axis)
     if node.op in ("Gather", "GatherBlockQuantized"):
-        picked: int = node.attributes.get("axis", 0) % len(node[0].shape)
+        gather_axis: int = node.attributes.get("axis", 0) % len(node[0].shape)
         if position == 1:
-            return picked + axis
-        return None if axis == picked else axis if axis < picked else axis + output_rank - rank
+            return gather_axis + axis
+        return None if axis == gather_axis else axis if axis < gather_axis else axis + output_rank - rank
     if node.op == "EmbedLayerNormalization":
         return axis
     if kind == "movement" and node.op not in ("Concat", "Expand"):

@@ -130,24 +130,32 @@ class Loop:
 
     @classmethod
     def of(cls, node: onnx.NodeProto) -> "Loop | None":
-        """Wraps a node.
-
-        Returns None for other operators, malformed loops, and the batched Scan of opset 8.
-        """
+        """Wraps a node. Returns None for other operators, malformed loops, and opset 8's batched Scan."""
         if node.op_type not in ("Loop", "Scan") or node.domain not in ("", "ai.onnx"):
             return None
-        body, count = _subgraph(node, "body"), len(node.input)
-        if not body or len(body.input) != count or not any(node.output) or not is_topologically_sorted(body):
+        body, input_count = _subgraph(node, "body"), len(node.input)
+        if (
+            not body
+            or len(body.input) != input_count
+            or not any(node.output)
+            or not is_topologically_sorted(body)
+        ):
             return None
         if node.op_type == "Loop":
-            fits = 0 <= count - 2 <= len(node.output) == len(body.output) - 1 and all(node.input[2:])
-            return cls(node, body, range(2, count)) if fits else None
-        states = count - int_attribute(node, "num_scan_inputs")
-        fits = 0 <= states < count and states <= len(node.output) == len(body.output) and all(node.input)
-        return cls(node, body, range(states)) if fits else None
+            is_valid = 0 <= input_count - 2 <= len(node.output) == len(body.output) - 1 and all(
+                node.input[2:]
+            )
+            return cls(node, body, range(2, input_count)) if is_valid else None
+        states = input_count - int_attribute(node, "num_scan_inputs")
+        is_valid = (
+            0 <= states < input_count and states <= len(node.output) == len(body.output) and all(node.input)
+        )
+        return cls(node, body, range(states)) if is_valid else None
 
-    def trip_count(self, tensors: Mapping[str, Tensor], visit: BodyTracer, most: int) -> float | None:
-        """Returns the trip count, or None if it depends on data. A count above `most` may not be exact."""
+    def trip_count(
+        self, tensors: Mapping[str, Tensor], trace_body: BodyTracer, max_trips: int
+    ) -> float | None:
+        """Returns the trip count, or None if it depends on data. Above `max_trips`, it may be inexact."""
         node, body = self.node, self.body
         if node.op_type == "Scan":
             shape, axis = tensors[node.input[len(self.carried)]].shape, self._scan_option("input_axes", 0)
@@ -156,24 +164,24 @@ class Loop:
         limit = tensors[node.input[0]].number if node.input[0] else math.inf
         if limit is None or math.isnan(limit):
             return None
-        always = Tensor.stored("", _scalar("", np.True_, body.input[1]))
+        true = Tensor.stored("", _scalar("", np.True_, body.input[1]))
         nodes, needed = _condition_nodes(body)
         counter, *names = (value.name for value in body.input)
-        state = [tensors[name] if name else always for name in node.input[1:]]
-        for trip in range(most + 1):
+        state = [tensors[name] if name else true for name in node.input[1:]]
+        for trip in range(max_trips + 1):
             if trip >= limit or state[0].number == 0:
                 return trip
             if state[0].number is None:
                 return None
             index = Tensor.stored(counter, _scalar(counter, np.int64(trip), body.input[0]))
-            found = visit(nodes, {counter: index, **dict(zip(names, state, strict=True))})
+            found = trace_body(nodes, {counter: index, **dict(zip(names, state, strict=True))})
             before, state = state, list(state)
             for place, name in enumerate(names):
                 if name in needed or place == 0:
                     state[place] = found[body.output[place].name]
             if counter not in needed and all(map(_is_unchanged, before, state)):
                 return limit
-        return most + 1
+        return max_trips + 1
 
     def initial_states(self) -> dict[int, str]:
         """Returns the name that `unrolled` gives each carried value before the first trip, by input position.

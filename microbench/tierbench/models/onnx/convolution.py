@@ -40,7 +40,7 @@ def convolution(node: Node) -> Products:
         positions = output.shape[0] * math.prod(output.shape[2:])
         filters, depth = weights.shape[0] // groups, math.prod(weights.shape[1:])
         work = gemm(precision, batch=groups, m=positions, n=filters, k=depth, constant=weights.constant)
-        return Products(precision, work, (weights,), direct=groups == 1, channel_axis=channel_axis)
+        return Products(precision, work, (weights,), takes_epilogue=groups == 1, channel_axis=channel_axis)
     window = _window_fields(node, weights.shape[2:])
     padded_int8 = any(window["padding"]) and FORMATS[precision].activations.name == "int8"
     problem = ConvProblem(
@@ -50,7 +50,7 @@ def convolution(node: Node) -> Products:
         pad_value=_zero_point(node) if padded_int8 else 0,
         **window,
     )
-    return Products(precision, (Work(problem),), (weights,), direct=True, channel_axis=channel_axis)
+    return Products(precision, (Work(problem),), (weights,), takes_epilogue=True, channel_axis=channel_axis)
 
 
 def transposed_convolution(node: Node) -> Products:
@@ -144,18 +144,18 @@ def _window_fields(node: Node, kernel: Shape) -> dict[str, Any]:
     strides, dilations, pads = window.strides, window.dilations, list(window.pads)
     for axis, needed in enumerate(_needed_padding(node, window) if node.op in _SLIDING_WINDOW_OPS else ()):
         # The far side gains what ceil_mode needs, and loses what no window reaches.
-        least = needed - pads[axis]
-        pads[axis + rank] = max(min(max(pads[axis + rank], least), least + strides[axis] - 1), 0)
-    flat = (1,) * (2 - rank)
-    height, width = (*flat, *image)
+        min_pad = needed - pads[axis]
+        pads[axis + rank] = max(min(max(pads[axis + rank], min_pad), min_pad + strides[axis] - 1), 0)
+    unit_axes = (1,) * (2 - rank)
+    height, width = (*unit_axes, *image)
     return {
         "batch": batch,
         "height": height,
         "width": width,
         "channels": channels,
-        "kernel": (*flat, *kernel),
-        "stride": (*flat, *strides),
-        "dilation": (*flat, *dilations),
+        "kernel": (*unit_axes, *kernel),
+        "stride": (*unit_axes, *strides),
+        "dilation": (*unit_axes, *dilations),
         "padding": tuple(pads) if rank == 2 else (0, pads[0], 0, pads[1]),
     }
 
@@ -211,11 +211,11 @@ def annotate_channel_padding(graph: onnx.GraphProto) -> None:
                 node.attribute.append(onnx.helper.make_attribute(PADDING_ATTRIBUTE, padding))
 
 
-def padded(node: Node) -> Node:
+def with_channel_padding(node: Node) -> Node:
     """Pads the input channels of an NCHWc convolution to the number that its weights take."""
     batch, channels, *image = node[0].shape
-    taken = node[1].shape[1] * node.attributes.get("group", 1)
-    shape = batch, taken if 0 < taken - channels < max(_NCHWC_BLOCK_SIZES) else channels, *image
+    wanted = node[1].shape[1] * node.attributes.get("group", 1)
+    shape = batch, wanted if 0 < wanted - channels < max(_NCHWC_BLOCK_SIZES) else channels, *image
     return replace(node, operands=(replace(node[0], shape=shape), *node.operands[1:]))
 
 
@@ -223,7 +223,7 @@ def _without_channel_padding(node: Node) -> Node:
     """Removes an NCHWc convolution's padded channels. Other nodes are unchanged."""
     if node.operator != "nchwc.Conv":
         return node
-    node = padded(node)
+    node = with_channel_padding(node)
     image, weights, groups = node[0], node[1], node.attributes.get("group", 1)
     filters, depth = map(int.__sub__, weights.shape[:2], node.attributes.get(PADDING_ATTRIBUTE, (0, 0)))
     if groups == weights.shape[0]:  # depthwise
@@ -252,9 +252,9 @@ def _padded_channel_counts(weights: Array) -> list[int]:
         for block in blocks
         if depth % block == 0
     )
-    return [_most_trailing_zeros(outputs), _most_trailing_zeros(inputs)]
+    return [_max_trailing_zeros(outputs), _max_trailing_zeros(inputs)]
 
 
-def _most_trailing_zeros(blocks: Iterable[Array]) -> int:
+def _max_trailing_zeros(blocks: Iterable[Array]) -> int:
     """Returns the most trailing zeros in any of these blocks. A block of only zeros counts as unpadded."""
     return max((int(np.argmax(used[::-1])) for used in blocks), default=0)

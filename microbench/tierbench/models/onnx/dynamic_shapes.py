@@ -42,8 +42,7 @@ from tierbench.wording import listing
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
-# Only an input this small, or one with an integer for each item of the batch, can be a parameter such as a
-# length. A larger one is data.
+# A parameter, such as a length, is an input this small or with one integer per item. Others are data.
 _MAX_PARAMETER_INTEGERS = 8
 _MAX_PARAMETER_FLOATS = 4
 _LENGTH_NAME = re.compile(r"len(gth)?s?(_|$|\b)", re.IGNORECASE)
@@ -53,8 +52,8 @@ _MAX_NOISE_ELEMENTS = 2**24
 _RunShapes: TypeAlias = dict[str, tuple[Shape, int]]  # each tensor's shape and ONNX type
 
 _MAX_CPU_SECONDS = 120  # CPU time, so that the limit is the same on a busy machine and a quiet one
-_LONGEST_WAIT_SECONDS = 10 * _MAX_CPU_SECONDS
-_MAX_BYTES = 2**33
+_TIMEOUT_SECONDS = 10 * _MAX_CPU_SECONDS
+_MAX_MEMORY_BYTES = 2**33
 _CHILD_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # Keyed by a digest of the request, since a command reads a model many times.
 _run_cache: dict[bytes, _RunShapes | str] = {}
@@ -77,13 +76,13 @@ def read_outline(
     given = {name: numbers for name, numbers in values.items() if name not in switches}
     examples = {name: example for name, example in examples.items() if _has_real_values(name, example)}
     binding = _bind_values(outline, given, examples)
-    sets_work = binding.values or binding.unset
+    sets_work = binding.values or binding.missing_values
     outline = _retraced(outline, binding) if sets_work else outline._replace(binding=binding)
-    if binding.unset or all(tensor.known for tensor in outline.trace.tensors.values()):
+    if binding.missing_values or all(tensor.known for tensor in outline.trace.tensors.values()):
         return outline
-    uses = InputAnalysis(outline)
+    analysis = InputAnalysis(outline)
     is_file = source.weight_files is not None
-    return _with_run_shapes(outline, uses) if is_file and uses.is_sized_by_data() else outline
+    return _with_run_shapes(outline, analysis) if is_file and analysis.is_sized_by_data() else outline
 
 
 def _has_real_values(name: str, example: Array) -> bool:
@@ -99,28 +98,28 @@ def _bind_values(outline: Outline, given: Mapping[str, Numbers], examples: Mappi
         values = {name: _given_value(name, numbers, outline) for name, numbers in given.items()}
     except InputError as error:
         raise InputError(f"{outline.source.label}: {error}") from None
-    others, unset = (tensors[name] for name in binding.shapes if name not in given), []
+    others, missing = (tensors[name] for name in binding.shapes if name not in given), []
     if parameters := [tensor for tensor in others if _is_parameter(tensor, binding)]:
-        uses = InputAnalysis(outline)
+        analysis = InputAnalysis(outline)
         for tensor in parameters:
-            if not _sets_work(tensor, use := uses.constraints(tensor.name), uses):
+            if not _sets_work(tensor, use := analysis.constraints(tensor.name), analysis):
                 continue
             if tensor.name in examples:
                 values[tensor.name] = tile_to_shape(examples[tensor.name], tensor.shape)
             elif (default := _default_value(tensor, use, outline)) is not None:
                 values[tensor.name] = np.full(tensor.shape, default, tensor.numpy_dtype)
             else:
-                unset.append(tensor.name)
+                missing.append(tensor.name)
     notes = [
         f"input {name!r} is fed {numbers_text(numbers_of(value))}"
         + ("" if name in given or name in examples else f"; set it with --value {shlex.quote(name)}=N")
         for name, value in values.items()
     ]
-    notes += [f"input {name!r} sets the work; give it with --value {shlex.quote(name)}=N" for name in unset]
+    notes += [f"input {name!r} sets the work; give it with --value {shlex.quote(name)}=N" for name in missing]
     binding = replace(
         binding, sizes_chosen=binding.sizes_chosen or bool(given), notes=(*binding.notes, *notes)
     )
-    return replace(binding, values=values, unset=tuple(unset), examples=examples)
+    return replace(binding, values=values, missing_values=tuple(missing), examples=examples)
 
 
 def _given_value(name: str, numbers: Numbers, outline: Outline) -> Array:
@@ -137,9 +136,9 @@ def _given_value(name: str, numbers: Numbers, outline: Outline) -> Array:
     if len(listed) not in (1, tensor.size, *tensor.shape[-1:]):
         raise InputError(f"{flag}: that input is {tensor.shape_text}; give one number, or {tensor.size:,}")
     if dtype.kind in "biu":
-        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not all(least <= each <= most and each == int(each) for each in listed):
-            raise InputError(f"{flag}: that input takes whole numbers from {least:,} to {most:,}")
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not all(low <= each <= high and each == int(each) for each in listed):
+            raise InputError(f"{flag}: that input takes whole numbers from {low:,} to {high:,}")
     with np.errstate(over="ignore"):
         values = np.array(listed, dtype)
     if not np.isfinite(values).all():
@@ -160,16 +159,18 @@ def _is_parameter(tensor: Tensor, binding: Binding) -> bool:
     )
 
 
-def _sets_work(tensor: Tensor, use: InputConstraints, uses: InputAnalysis) -> bool:
+def _sets_work(tensor: Tensor, use: InputConstraints, analysis: InputAnalysis) -> bool:
     """Whether the input's value changes how much work a run does."""
     if not tensor.value.integer:
-        return tensor.name in uses.tensors_affecting_shapes()
+        return tensor.name in analysis.tensors_affecting_shapes()
     is_position = POSITION_NAME.search(tensor.name)
-    if use.steps is not None or (is_position and (use.rows is not None or tensor.size > 1)):
+    if use.sequence_length is not None or (is_position and (use.index_limits is not None or tensor.size > 1)):
         return False  # its values follow from the shapes
     if use.extent is not None:
         return True
-    return use.rows is None and (use.is_size or (use.is_compared and bool(_LENGTH_NAME.search(tensor.name))))
+    return use.index_limits is None and (
+        use.is_size or (use.is_compared and bool(_LENGTH_NAME.search(tensor.name)))
+    )
 
 
 def _default_value(tensor: Tensor, use: InputConstraints, outline: Outline) -> Array | float | None:
@@ -177,7 +178,7 @@ def _default_value(tensor: Tensor, use: InputConstraints, outline: Outline) -> A
     if not tensor.value.integer and use.extent is None:
         return 0.5 if _THRESHOLD_NAME.search(tensor.name) else 1.0  # a speed or a scale that changes nothing
     if use.extent is not None:
-        return use.extent if use.rows is None else np.minimum(use.extent, use.rows - 1)
+        return use.extent if use.index_limits is None else np.minimum(use.extent, use.index_limits - 1)
     return _sequence_length(outline) if _LENGTH_NAME.search(tensor.name) else None
 
 
@@ -208,8 +209,8 @@ def _switch_values(source: Source, values: Mapping[str, Numbers]) -> dict[str, i
     return switches
 
 
-def _with_run_shapes(outline: Outline, uses: InputAnalysis) -> Outline:
-    binding = replace(outline.binding, noise=_fixed_noise(outline, uses))
+def _with_run_shapes(outline: Outline, analysis: InputAnalysis) -> Outline:
+    binding = replace(outline.binding, noise=_fixed_noise(outline, analysis))
     try:
         shapes = _shapes_from_run(outline._replace(binding=binding))
     except InputError as error:
@@ -239,19 +240,24 @@ def _retraced(outline: Outline, binding: Binding) -> Outline:
     return Outline(outline.source, binding, trace(outline.source, binding, outline.trace.original))
 
 
-def _fixed_noise(outline: Outline, uses: InputAnalysis) -> dict[str, Array]:
+def _fixed_noise(outline: Outline, analysis: InputAnalysis) -> dict[str, Array]:
     """Draws the random tensors that affect a shape once, so that every run does the counted work."""
-    deciding, generator, noise = uses.tensors_affecting_shapes(), np.random.default_rng(0), {}
-    for node in uses.nodes:
-        if node.op_type not in _NOISE_OPS or deciding.isdisjoint(node.output[:1]):
+    shape_sources, generator, noise = analysis.tensors_affecting_shapes(), np.random.default_rng(0), {}
+    for node in analysis.nodes:
+        if node.op_type not in _NOISE_OPS or shape_sources.isdisjoint(node.output[:1]):
             continue
-        tensor, given = outline.trace.tensors[node.output[0]], {each.name: each.f for each in node.attribute}
+        tensor, attributes = (
+            outline.trace.tensors[node.output[0]],
+            {each.name: each.f for each in node.attribute},
+        )
         if not tensor.known or tensor.size > _MAX_NOISE_ELEMENTS:
             continue
         if "Normal" in node.op_type:
-            drawn = given.get("mean", 0) + given.get("scale", 1) * generator.standard_normal(tensor.shape)
+            drawn = attributes.get("mean", 0) + attributes.get("scale", 1) * generator.standard_normal(
+                tensor.shape
+            )
         else:
-            low, high = given.get("low", 0), given.get("high", 1)
+            low, high = attributes.get("low", 0), attributes.get("high", 1)
             drawn = low + (high - low) * generator.random(tensor.shape)
         noise[tensor.name] = np.asarray(drawn, tensor.numpy_dtype)
     return noise
@@ -270,12 +276,14 @@ def _run_in_a_process(request: bytes) -> _RunShapes | str:
     command = [sys.executable, "-c", _CHILD_PROGRAM, *sys.path]
     try:
         done = subprocess.run(
-            command, input=request, capture_output=True, timeout=_LONGEST_WAIT_SECONDS, check=False
+            command, input=request, capture_output=True, timeout=_TIMEOUT_SECONDS, check=False
         )
     except subprocess.TimeoutExpired:
-        return f"it took over {_LONGEST_WAIT_SECONDS} s; choose smaller inputs"
+        return f"it took over {_TIMEOUT_SECONDS} s; choose smaller inputs"
     if done.returncode:
-        return f"it crashed, or needed over {_MAX_CPU_SECONDS} s of CPU time or {_MAX_BYTES // 2**30} GiB"
+        return (
+            f"it crashed, or needed over {_MAX_CPU_SECONDS} s of CPU time or {_MAX_MEMORY_BYTES // 2**30} GiB"
+        )
     answer: _RunShapes | str = pickle.loads(done.stdout)  # written by `serve`
     return answer
 
@@ -286,13 +294,13 @@ def serve() -> None:
         import resource
 
         limits = {
-            resource.RLIMIT_DATA: _MAX_BYTES,
+            resource.RLIMIT_DATA: _MAX_MEMORY_BYTES,
             resource.RLIMIT_CPU: _MAX_CPU_SECONDS,
             resource.RLIMIT_CORE: 0,
         }
-        for kind, most in limits.items():
-            if not 0 <= resource.getrlimit(kind)[0] <= most:
-                resource.setrlimit(kind, (most, most))
+        for kind, limit in limits.items():
+            if not 0 <= resource.getrlimit(kind)[0] <= limit:
+                resource.setrlimit(kind, (limit, limit))
     content, inputs, names = pickle.load(sys.stdin.buffer)
     answer: _RunShapes | str
     try:
@@ -309,9 +317,9 @@ def _record_shapes(model: onnx.ModelProto, inputs: Mapping[str, Array], names: S
     A first session gives the types. A second outputs only shapes, so that tensors are freed as usual.
     """
     graph = model.graph
-    made = {name for node in graph.node for name in node.output}
+    produced = {name for node in graph.node for name in node.output}
     graph.ClearField("output")
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name and name in made)
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name and name in produced)
     types = {
         value.name: TensorProto.DataType.Value(value.type.removeprefix("tensor(").removesuffix(")").upper())
         for value in plain_session(model).get_outputs()

@@ -141,12 +141,12 @@ class Editor:
         """
         self._nodes = []
         for node in self.graph.node:
-            self._name_prefix, count = node.name, len(self._nodes)
+            self._name_prefix, count_before = node.name, len(self._nodes)
             result = visit(node)
             if result is None:
                 self._nodes.append(node)
                 continue
-            if len(self._nodes) == count or self._nodes[-1].output[0] != result:
+            if len(self._nodes) == count_before or self._nodes[-1].output[0] != result:
                 self.node("Identity", result)
             self._nodes[-1].name, self._nodes[-1].output[0] = node.name, node.output[0]
         self._remove_dead_code()
@@ -171,13 +171,13 @@ class Editor:
 
     def _remove_dead_code(self) -> None:
         needed = {value.name for value in self.graph.output}
-        kept = []
+        live_nodes = []
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.output):
                 needed.update(reads(node))
-                kept.append(node)
+                live_nodes.append(node)
         self.graph.ClearField("node")
-        self.graph.node.extend(reversed(kept))
+        self.graph.node.extend(reversed(live_nodes))
         for index in reversed(range(len(self.graph.initializer))):
             if self.graph.initializer[index].name not in needed:
                 del self.graph.initializer[index]
@@ -210,14 +210,14 @@ def plain_session(
 def quietly() -> Iterator[None]:
     """Silences a library that prints, or that gives advice through the root logger."""
     root, handler = logging.getLogger(), logging.NullHandler()
-    disabled = root.manager.disable
+    disabled_level = root.manager.disable
     root.addHandler(handler)  # without a handler, the library's first message would install a permanent one
     logging.disable(logging.ERROR)
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield
     finally:
-        logging.disable(disabled)
+        logging.disable(disabled_level)
         root.removeHandler(handler)
 
 
@@ -229,7 +229,6 @@ def errors_as_unsupported(library: str, verb: str = "run") -> Iterator[None]:
     except (InputError, MemoryError, NotImplementedError):
         raise
     except Exception as error:  # ONNX Runtime's errors have no other base class
-        cause = " ".join(_ERROR_BOILERPLATE.sub("", LAYER_NUMBER_TAG.sub("", str(error))).split())[
-            :_MAX_CAUSE_CHARACTERS
-        ]
+        message = _ERROR_BOILERPLATE.sub("", LAYER_NUMBER_TAG.sub("", str(error)))
+        cause = " ".join(message.split())[:_MAX_CAUSE_CHARACTERS]
         raise NotImplementedError(f"{library} cannot {verb} the model: {cause}") from error

@@ -62,13 +62,13 @@ POSITION_NAME = re.compile(r"position|(^|_)pos(_|$)", re.IGNORECASE)
 class InputConstraints:
     """The constraints on one input. Each array holds one number, or one for each column of the input."""
 
-    rows: Array | None = None  # the input holds indices, which must be below these
-    distinct: bool = False  # the indices are written to, so a repeated one would leave the result undefined
-    steps: int | None = None  # the input must equal this length of a recurrence or of a KV cache
+    index_limits: Array | None = None  # set if the input holds indices, which must be below these
+    must_be_distinct: bool = False  # a scatter's result is undefined if an index repeats
+    sequence_length: int | None = None  # the input must equal this length of a recurrence or of a KV cache
     extent: Array | None = None  # the value at which the input cuts off or masks no data
     image_size: Array | None = None  # the input holds boxes to pool, within this width and height
-    is_compared: bool = False
-    is_size: bool = False
+    is_compared: bool = False  # it is an operand of Less, Greater or the like
+    is_size: bool = False  # it sets a tensor's size or a loop's trip count
 
 
 @dataclass(frozen=True)
@@ -90,13 +90,13 @@ class InputAnalysis:
     """
 
     def __init__(self, outline: Outline) -> None:
-        traced, seen = outline.trace, outline.binding.run_shapes
+        traced, run_shapes = outline.trace, outline.binding.run_shapes
         graph, expand = outline.source.model.graph, traced.expansions.graph
         self.nodes = list(
             executed_nodes(graph, lambda n: traced.conditions.get(n.input[0]), expand, lambda _: None)
         )
         self._traced_nodes = {n.outputs[0].name: n for n in traced.nodes if isinstance(n, Node) and n.outputs}
-        self._tensors = {name: t for name, t in traced.tensors.items() if t.known and name not in seen}
+        self._tensors = {name: t for name, t in traced.tensors.items() if t.known and name not in run_shapes}
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in nested_nodes(self.nodes):
             for index, name in enumerate(node.input):
@@ -132,11 +132,11 @@ class InputAnalysis:
         return False
 
     def tensors_affecting_shapes(self) -> set[str]:
-        deciding: set[str] = set()
+        names: set[str] = set()
         for node in reversed(self.nodes):
-            passes_on = node.op_type not in ("Shape", "Size") and not deciding.isdisjoint(node.output)
-            deciding.update(reads(node) if passes_on or node.op_type in SIZED_BY_DATA else _size_inputs(node))
-        return deciding
+            passes_on = node.op_type not in ("Shape", "Size") and not names.isdisjoint(node.output)
+            names.update(reads(node) if passes_on or node.op_type in SIZED_BY_DATA else _size_inputs(node))
+        return names
 
     def _add_constraints(
         self, use: InputConstraints, shape: Shape, derived: _Derived, node: onnx.NodeProto, index: int
@@ -146,30 +146,26 @@ class InputAnalysis:
         use.is_compared |= op in _COMPARISON_OPS
         if not derived.exact:
             return
-        if (
-            table := _INDEX_TO_TABLE.get(f"{node.domain}.{op}", _INDEX_TO_TABLE.get(op, {})).get(index)
-        ) is not None:
+        tables = _INDEX_TO_TABLE.get(f"{node.domain}.{op}", _INDEX_TO_TABLE.get(op, {}))
+        if (table := tables.get(index)) is not None:
             rows = np.ceil(_input_limits(self._table_sizes(node, index, table), derived, shape))
-            use.rows = _minimum(use.rows, np.maximum(rows, 1))
-            use.distinct |= op in _SCATTER_OPS
+            use.index_limits = _minimum(use.index_limits, np.maximum(rows, 1))
+            use.must_be_distinct |= op in _SCATTER_OPS
         elif op in ("RoiAlign", "MaxRoiPool") and index == 1:
             scale = next((each.f for each in node.attribute if each.name == "spatial_scale"), 1.0)
             height, width = self._input(node, 0).shape[2:]
             use.image_size = np.array([width / scale, height / scale])
         elif op in ("RNN", "LSTM", "GRU") and index == 4:
-            use.steps = self._input(node, 0).shape[int_attribute(node, "layout")]
+            use.sequence_length = self._input(node, 0).shape[int_attribute(node, "layout")]
         elif op == "GroupQueryAttention" and index in (5, 6):
             # seqlens_k is the position of the last token.
-            use.steps = total_tokens(self._traced_nodes[node.output[0]]) - (index == 5)
+            use.sequence_length = total_tokens(self._traced_nodes[node.output[0]]) - (index == 5)
         elif extent := self._extent(node, index):
             use.extent = _minimum(use.extent, np.maximum(np.floor(_input_limits(extent, derived, shape)), 0))
 
-    def _table_sizes(self, node: onnx.NodeProto, index: int, place: int) -> Shape:
-        """Returns the size of each table axis that the indices address.
-
-        An unknown table allows only row 0.
-        """
-        op, table = node.op_type, self._tensors.get(node.input[place])
+    def _table_sizes(self, node: onnx.NodeProto, index: int, table_index: int) -> Shape:
+        """Returns the size of each table axis that the indices address, or (1,) for an unknown table."""
+        op, table = node.op_type, self._tensors.get(node.input[table_index])
         if table is None:
             return (1,)
         if op in ("GatherND", "ScatterND"):
@@ -237,11 +233,11 @@ class InputAnalysis:
     def _after_arithmetic(self, derived: _Derived, node: onnx.NodeProto, index: int) -> _Derived:
         other = self._tensors.get(node.input[1 - index]) if len(node.input) == 2 else None
         if other and other.constant and other.data is not None and other.size:
-            op, least, most = node.op_type, float(other.data.min()), float(other.data.max())
+            op, low, high = node.op_type, float(other.data.min()), float(other.data.max())
             if op == "Add" or (op == "Sub" and index == 0):
-                return replace(derived, offset=derived.offset + (most if op == "Add" else -least))
-            if least > 0 and (op == "Mul" or (op == "Div" and index == 0)):
-                factor = most if op == "Mul" else 1 / least
+                return replace(derived, offset=derived.offset + (high if op == "Add" else -low))
+            if low > 0 and (op == "Mul" or (op == "Div" and index == 0)):
+                factor = high if op == "Mul" else 1 / low
                 return replace(derived, scale=derived.scale * factor, offset=derived.offset * factor)
         return replace(derived, exact=False)
 
@@ -287,14 +283,14 @@ def valid_inputs(outline: Outline, seed: int) -> list[Array]:
     A model whose shapes depend on data gets the inputs that it was counted on, whatever the seed.
     """
     binding = outline.binding
-    for name in binding.unset:
+    for name in binding.missing_values:
         raise InputError(
             f"{outline.source.label}: the value of input {name!r} sets how much work a run does; "
             f"give it with --value {shlex.quote(name)}=N"
         )
     # The 1 selects a different random stream from the one that draws the weights.
     generator = np.random.default_rng([0 if binding.run_shapes else seed, 1])
-    uses, inputs = InputAnalysis(outline), []
+    analysis, inputs = InputAnalysis(outline), []
     for tensor in input_tensors(outline):
         name, dtype, is_mask = tensor.name, tensor.numpy_dtype, bool(MASK_NAME.search(tensor.name))
         if name in binding.values:
@@ -302,17 +298,16 @@ def valid_inputs(outline: Outline, seed: int) -> list[Array]:
         elif name in binding.examples:
             values = tile_to_shape(binding.examples[name], tensor.shape)
         elif dtype.kind == "b":  # if the input selects data, false would leave nothing to compute
-            values = np.full(tensor.shape, is_mask or name in uses.tensors_affecting_shapes())
+            values = np.full(tensor.shape, is_mask or name in analysis.tensors_affecting_shapes())
         else:
-            use = uses.constraints(name, arithmetic=dtype.kind in "iu" and not is_mask)
+            use = analysis.constraints(name, arithmetic=dtype.kind in "iu" and not is_mask)
             values = _random_values(tensor, use, generator)
             if (
-                use.rows is None
+                use.index_limits is None
                 and _is_embedding(tensor, binding)
-                and name in uses.tensors_affecting_shapes()
+                and name in analysis.tensors_affecting_shapes()
             ):
-                # At unit variance, a text-to-speech model's speaker embedding makes its output up to twenty
-                # times too long.
+                # At unit variance, a speaker embedding makes generated speech up to twenty times too long.
                 values = values / math.sqrt(tensor.shape[-1])
             values = np.asarray(values, dtype)
         inputs.append(values)
@@ -323,14 +318,14 @@ def shuffled_inputs(outline: Outline, inputs: Sequence[Array]) -> list[Array]:
     """Returns the same values in another order, wherever that keeps them valid and the work the same."""
     if outline.binding.run_shapes:
         return list(inputs)
-    uses, others = InputAnalysis(outline), []
+    analysis, others = InputAnalysis(outline), []
     for name, values in zip(outline.binding.shapes, inputs, strict=True):
         other = values if name in outline.binding.values else np.roll(values, 1)
-        use = uses.constraints(name, arithmetic=values.dtype.kind in "iu")
+        use = analysis.constraints(name, arithmetic=values.dtype.kind in "iu")
         if use.image_size is not None:  # a box's columns are not interchangeable
             other = values
-        elif values.dtype.kind in "iu" and use.rows is not None:
-            other = np.where(other < use.rows, other, values)
+        elif values.dtype.kind in "iu" and use.index_limits is not None:
+            other = np.where(other < use.index_limits, other, values)
         others.append(other)
     return others
 
@@ -349,7 +344,7 @@ def _is_embedding(tensor: Tensor, binding: Binding) -> bool:
 
 
 def _random_values(tensor: Tensor, use: InputConstraints, generator: np.random.Generator) -> Array:
-    rows, dtype = use.rows, tensor.numpy_dtype
+    rows, dtype = use.index_limits, tensor.numpy_dtype
     if use.image_size is not None and tensor.shape[-1:] in ((4,), (5,)):
         return _random_boxes(tensor.shape, use.image_size, rows, generator)
     if rows is None and MASK_NAME.search(tensor.name):
@@ -358,7 +353,7 @@ def _random_values(tensor: Tensor, use: InputConstraints, generator: np.random.G
         return generator.standard_normal(tensor.shape, np.float32)
     if rows is not None and dtype.kind in "iu" and dtype.itemsize < 8:
         rows = np.minimum(rows, np.iinfo(dtype).max + 1)
-    if rows is not None and use.distinct:
+    if rows is not None and use.must_be_distinct:
         return _distinct_indices(tensor.shape, rows, generator)
     if POSITION_NAME.search(tensor.name) and tensor.shape:
         positions = np.arange(tensor.shape[-1])
@@ -368,7 +363,8 @@ def _random_values(tensor: Tensor, use: InputConstraints, generator: np.random.G
     if dtype.itemsize == 1:
         limits = np.iinfo(dtype)
         return generator.integers(limits.min, limits.max, tensor.shape, endpoint=True)
-    return np.full(tensor.shape, 1 if use.steps is None else use.steps)  # 1 will do for a flag or a divisor
+    value = 1 if use.sequence_length is None else use.sequence_length  # 1 will do for a flag or a divisor
+    return np.full(tensor.shape, value)
 
 
 def _random_boxes(

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 from tierbench.errors import InputError
-from tierbench.graph import Uncounted, Value
+from tierbench.graph import Uncounted, Value, shape_text
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.control_flow import (
     BodyTracer,
@@ -45,7 +45,6 @@ from tierbench.models.onnx.tensors import (
     UncountableError,
     is_small,
     malformed_is_uncountable,
-    shape_text,
 )
 from tierbench_kernels.precision import Array
 
@@ -68,10 +67,7 @@ class Trace:
 
 
 def trace(source: Source, binding: Binding, original: Trace | None = None) -> Trace:
-    """Infers every tensor.
-
-    If `binding` changes a fixed batch size, `original` is the trace at the old one.
-    """
+    """Infers every tensor. If `binding` changes a fixed batch size, `original` is the trace before that."""
     with within_limits(source.label):
         tracer = _Tracer(source, binding, original)
         protos = executed_nodes(source.model.graph, tracer.decide, tracer.expand, tracer.enter)
@@ -100,7 +96,7 @@ class _Tracer:
         # Loops' initial states are never folded, so that the first trip is counted too.
         self.loop_states: set[str] = set()
         # Maps an operation and its operands to the first large constant that it computed.
-        self.first_by_recipe: dict[object, str] = {}
+        self.first_by_operation: dict[object, str] = {}
         # Maps each large computed constant to the first one that equals it.
         self.first_equal: dict[str, str] = {}
         types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
@@ -127,12 +123,14 @@ class _Tracer:
         """Returns a loop unrolled, or the standard's definition of an operator that has no counting rule."""
         key = tuple(proto.output)
         if loop := Loop.of(proto):
-            size = len(proto.input) + len(key) + sum(len(graph.node) for graph in nested_graphs(loop.body))
-            trips = loop.trip_count(self.tensors, self._body_tracer(loop.body), self.nodes_left // size)
-            if trips is not None and trips * size > self.nodes_left:
+            trip_nodes = (
+                len(proto.input) + len(key) + sum(len(graph.node) for graph in nested_graphs(loop.body))
+            )
+            trips = loop.trip_count(self.tensors, self._body_tracer(loop.body), self.nodes_left // trip_nodes)
+            if trips is not None and trips * trip_nodes > self.nodes_left:
                 self.too_long_to_unroll.add(key)
             elif trips is not None:
-                self.nodes_left -= int(trips) * size
+                self.nodes_left -= int(trips) * trip_nodes
                 self.expansions.trips[key] = int(trips)
                 for place, name in loop.initial_states().items():
                     if (start := self.tensors[proto.input[place]]).element != "index" and start.size > 1:
@@ -148,7 +146,7 @@ class _Tracer:
         """Returns a function that traces nodes of a loop's body without changing this tracer's state."""
         trial = copy.copy(self)
         trial.tensors = ChainMap({}, self.tensors)  # type: ignore[assignment]
-        trial.declared, trial.first_by_recipe, trial.first_equal, trial.original = {}, {}, {}, None
+        trial.declared, trial.first_by_operation, trial.first_equal, trial.original = {}, {}, {}, None
         trial.enter(body)
 
         def visit(nodes: Sequence[onnx.NodeProto], given: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -230,8 +228,10 @@ class _Tracer:
             check_constant_bytes(self.folded_bytes)
         outputs = [t if t.known or not t.name else self._fallback_tensor(t.name, constant) for t in outputs]
         if not all(tensor.known for tensor in outputs if tensor.name):
-            sized = node.op in KINDS or node.op in SIZED_BY_DATA or constant
-            raise UncountableError(_unknown_shape_reason(node) if sized else self._why_uncounted(proto, read))
+            has_rule = node.op in KINDS or node.op in SIZED_BY_DATA or constant
+            raise UncountableError(
+                _unknown_shape_reason(node) if has_rule else self._why_uncounted(proto, read)
+            )
         results = with_quantized_widths(node, outputs, self.outputs)
         return self._share_duplicate_weights(proto, results) if constant else results
 
@@ -248,9 +248,11 @@ class _Tracer:
             else (data.shape, data.dtype, data.tobytes())
             for name in reads(proto)
         )
-        recipe = proto.op_type, operands, *(entry.SerializeToString() for entry in proto.attribute)
+        operation = proto.op_type, operands, *(entry.SerializeToString() for entry in proto.attribute)
         for index, tensor in enumerate(outputs):
-            self.first_equal[tensor.name] = self.first_by_recipe.setdefault((index, recipe), tensor.name)
+            self.first_equal[tensor.name] = self.first_by_operation.setdefault(
+                (index, operation), tensor.name
+            )
         return tuple(replace(t, origin=t.origin or self.first_equal[t.name]) for t in outputs)
 
     def _why_uncounted(self, proto: onnx.NodeProto, read: Sequence[Tensor]) -> str:
@@ -258,10 +260,12 @@ class _Tracer:
             return f"control flow: unrolled, it is over the limit of {MAX_UNROLLED_NODES:,} nodes"
         if not subgraphs(proto):
             return _no_rule_reason(proto)
-        deciding = proto.input[: 2 if proto.op_type == "Loop" else 1]
-        if absent := next((t.missing_reason for t in read if t.name in deciding and t.missing_reason), None):
-            return f"control flow: what runs depends on {absent}"
-        if flags := " ".join(f"--value {shlex.quote(name)}=N" for name in self.binding.unset):
+        control_inputs = proto.input[: 2 if proto.op_type == "Loop" else 1]
+        if reason := next(
+            (t.missing_reason for t in read if t.name in control_inputs and t.missing_reason), None
+        ):
+            return f"control flow: what runs depends on {reason}"
+        if flags := " ".join(f"--value {shlex.quote(name)}=N" for name in self.binding.missing_values):
             return f"control flow: an input that sets the work has no value; give {flags}"
         return "control flow: its branches or its body are not counted"
 
@@ -273,7 +277,7 @@ class _Tracer:
         axes = None if self.original else declared_axes(type_)
         sizes = [self.binding.dims.get(axis) if isinstance(axis, str) else axis for axis in axes or ()]
         # A model whose batch axis was made dynamic after export still declares shapes for its old batch.
-        stale = self.binding.open_batch and self.binding.batch not in (1, *sizes) and not constant
+        stale = self.binding.has_dynamic_batch and self.binding.batch not in (1, *sizes) and not constant
         stale = stale and not any(isinstance(axis, str) for axis in axes or ())
         shape = None if axes is None or stale else [-1 if size is None else size for size in sizes]
         return Tensor.of(name, shape, type_.tensor_type.elem_type, constant=constant)

@@ -16,11 +16,12 @@ import numpy as np
 import onnx
 
 from tierbench.errors import InputError
+from tierbench.graph import shape_text
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.nodes import int_attribute, is_if, nested_nodes, reachable, reads, stored_names
 from tierbench.models.onnx.operators import EQUIVALENTS
 from tierbench.models.onnx.source import Source
-from tierbench.models.onnx.tensors import TYPES, shape_text
+from tierbench.models.onnx.tensors import TYPES
 from tierbench.wording import listing
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
@@ -32,8 +33,7 @@ _AxisKey: TypeAlias = str | tuple[str, int]  # an axis's name, or (input, positi
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _LENGTH_NAME = re.compile(r"seq|len|time|step|token|frame|height|width|^t$", re.IGNORECASE)
-# Exporters give the attention mask's length these names. Optimum writes "+ 1" whatever the number of new
-# tokens.
+# Exporters' names for the attention mask's length. Optimum writes "+ 1" for any number of new tokens.
 _TOTAL_LENGTH_NAMES = (
     "attention_mask_sequence_length",
     "total_sequence_length",
@@ -57,15 +57,15 @@ class Binding:
     dims: Mapping[str, int]  # by axis name
     batch: int
     batch_axes: Mapping[str, int]  # the position of the batch axis, for each input that can have one
-    open_batch: bool  # the model's batch size is dynamic
+    has_dynamic_batch: bool
     sizes_chosen: bool  # some size came from the user or a default, so a shape conflict is an input error
-    named_batch: bool  # the model names one of its axes as the batch
+    has_named_batch: bool  # the model names one of its axes as the batch
     notes: tuple[str, ...] = ()
-    assumed_batch: bool = False  # neither the model nor a given shape sets the batch size
+    is_batch_assumed: bool = False  # neither the model nor a given shape sets the batch size
     switches: Mapping[str, Array] = field(default_factory=dict)
     # Inputs that are fed the same value in every run.
     values: Mapping[str, Array] = field(default_factory=dict)
-    unset: tuple[str, ...] = ()  # inputs whose value sets the work, but that were given none
+    missing_values: tuple[str, ...] = ()  # inputs whose value sets the work, but that were given none
     examples: Mapping[str, Array] = field(default_factory=dict)  # the inputs that came with a PyTorch module
     # The shape and type of each data-dependent tensor, as seen in a run.
     run_shapes: Mapping[str, tuple[Shape, int]] = field(default_factory=dict)
@@ -79,10 +79,7 @@ class Binding:
 
 
 def declared_axes(type_: onnx.TypeProto) -> Axes | None:
-    """Returns a type's axes, or None if its rank is unknown.
-
-    Exporters may write a dynamic axis as -1 or ?.
-    """
+    """Returns a type's axes, or None if its rank is unknown. Exporters write dynamic axes as -1 or ? too."""
     if not type_.tensor_type.HasField("shape"):
         return None
     return tuple(
@@ -212,18 +209,18 @@ class _Binder:
             size = max(fixed.pop(), 1) if len(fixed) == 1 else 1
         dims = {key: value for key, value in self.sizes.items() if isinstance(key, str)}
         named = next(_named_batch_axes(batch_keys), None) is not None
-        switched, notes = _set_switches(self.switches, self.dims, shapes)
+        switch_values, notes = _set_switches(self.switches, self.dims, shapes)
         return Binding(
-            {name: shape for name, shape in shapes.items() if name not in switched},
+            {name: shape for name, shape in shapes.items() if name not in switch_values},
             dims,
             size,
-            {name: axis for name, axis in self.batch_axes.items() if name not in switched},
-            open_batch=bool(batch_keys),
+            {name: axis for name, axis in self.batch_axes.items() if name not in switch_values},
+            has_dynamic_batch=bool(batch_keys),
             sizes_chosen=bool(self.sizes),
-            named_batch=named,
+            has_named_batch=named,
             notes=(*self.notes, *notes),
-            assumed_batch=assumed,
-            switches=switched,
+            is_batch_assumed=assumed,
+            switches=switch_values,
         )
 
     def _bind_shape(self, name: str, shape: Shape) -> None:
@@ -310,9 +307,9 @@ def _named_batch_axes(axes: Sequence[object]) -> Iterator[int]:
     return (index for index, axis in enumerate(axes) if isinstance(axis, str) and "batch" in axis.lower())
 
 
-def _check_size(size: object, least: int, flag: str) -> None:
-    if not isinstance(size, numbers.Integral) or not least <= int(size) <= MAX_AXIS:
-        raise InputError(f"{flag}: a size must be a whole number from {least} to {MAX_AXIS:,}")
+def _check_size(size: object, minimum: int, flag: str) -> None:
+    if not isinstance(size, numbers.Integral) or not minimum <= int(size) <= MAX_AXIS:
+        raise InputError(f"{flag}: a size must be a whole number from {minimum} to {MAX_AXIS:,}")
 
 
 def _input_flag(name: str, shape: str) -> str:
@@ -325,13 +322,13 @@ def _head_sizes(graph: onnx.GraphProto) -> dict[_AxisKey, int]:
     ONNX Runtime GenAI exports caches that way, but the attention's output gives the size.
     """
     values = (*graph.input, *graph.value_info, *graph.output)
-    last = {value.name: dims[-1] for value in values if (dims := value.type.tensor_type.shape.dim)}
+    last_axes = {value.name: dims[-1] for value in values if (dims := value.type.tensor_type.shape.dim)}
     sizes: dict[_AxisKey, int] = {}
     for node in nested_nodes(graph.node):
         if node.op_type == "GroupQueryAttention" and len(node.input) > 3 and node.output:
             values_per_element = 2 if int_attribute(node, "kv_cache_bit_width") == 4 else 1
             parts = int_attribute(node, "num_heads") * values_per_element
-            axis, width = last.get(node.input[3]), last.get(node.output[0])
+            axis, width = last_axes.get(node.input[3]), last_axes.get(node.output[0])
             if axis and axis.dim_param and width and width.dim_value > 0 and parts > 0:
                 sizes[axis.dim_param] = width.dim_value // parts
     return sizes
@@ -366,41 +363,42 @@ def find_switches(graph: onnx.GraphProto) -> dict[str, Array]:
     for node in nodes:
         if node.op_type in _CONDITION_OPS and node.output:
             sources[node.output[0]] += node.input
-    deciding = reachable((node.input[0] for node in nodes if is_if(node)), sources) - stored_names(graph)
+    condition_sources = reachable((node.input[0] for node in nodes if is_if(node)), sources) - stored_names(
+        graph
+    )
     return {
         value.name: np.ones([1] * len(type_.shape.dim), onnx.helper.tensor_dtype_to_np_dtype(type_.elem_type))
         for value in graph.input
-        if value.name in deciding and _is_one_integer(type_ := value.type.tensor_type)
+        if value.name in condition_sources and _is_one_integer(type_ := value.type.tensor_type)
     }
 
 
 def _set_switches(
     switches: Mapping[str, Array], dims: Mapping[str, int], shapes: Mapping[str, Shape]
 ) -> tuple[dict[str, Array], list[str]]:
-    """Returns the switches' values, and notes.
-
-    A Boolean defaults to true unless it enables an empty cache.
-    """
-    empty = any(0 in shape for name, shape in shapes.items() if _CACHE_NAME.search(name))
+    """Returns the switches' values, and notes. A Boolean is true by default, unless its cache is empty."""
+    is_cache_empty = any(0 in shape for name, shape in shapes.items() if _CACHE_NAME.search(name))
     values, notes = {}, []
     for name, ones in switches.items():
         flag = f"--dim {shlex.quote(name)}"
         if name in dims:
-            most = 1 if ones.dtype.kind == "b" else np.iinfo(ones.dtype).max
-            if dims[name] > most:
-                raise InputError(f"{flag}={dims[name]}: that input takes a value from 0 to {most}")
+            maximum = 1 if ones.dtype.kind == "b" else np.iinfo(ones.dtype).max
+            if dims[name] > maximum:
+                raise InputError(f"{flag}={dims[name]}: that input takes a value from 0 to {maximum}")
             values[name] = np.full_like(ones, dims[name])
             notes.append(f"input {name!r} is set to {dims[name]}, and only the branch that then runs counts")
         elif ones.dtype.kind == "b":
-            on = not (empty and _CACHE_NAME.search(name))
+            on = not (is_cache_empty and _CACHE_NAME.search(name))
             values[name] = np.full_like(ones, on)
-            taken = "true" if on else "false, as the past is empty"
-            notes.append(f"input {name!r} is taken as {taken}; count the other branch with {flag}={1 - on}")
+            value_text = "true" if on else "false, as the past is empty"
+            notes.append(
+                f"input {name!r} is taken as {value_text}; count the other branch with {flag}={1 - on}"
+            )
         else:
             notes.append(f"input {name!r} chooses a branch; give its value with {flag}=N")
     return values, notes
 
 
 def _is_one_integer(type_: onnx.TypeProto.Tensor) -> bool:
-    single = type_.HasField("shape") and all(dim.dim_value == 1 for dim in type_.shape.dim)
-    return single and type_.elem_type in TYPES and TYPES[type_.elem_type][0] == "index"
+    has_one_element = type_.HasField("shape") and all(dim.dim_value == 1 for dim in type_.shape.dim)
+    return has_one_element and type_.elem_type in TYPES and TYPES[type_.elem_type][0] == "index"

@@ -50,8 +50,7 @@ _ELEMENTS_READ: dict[str, Callable[[Node], dict[str, int]]] = {
 }
 _DEFAULT_ALPHA_BETA = {"LeakyRelu": (0.01, 0.0), "Elu": (1.0, 0.0), "HardSigmoid": (0.2, 0.5)}
 _FLOAT_MAX = 3.4e38  # what older opsets write for a Clip with no bound
-# Only these can take an epilogue. Other products scale each block of a sum, or do more to their sums than an
-# epilogue can.
+# Only these can take an epilogue. Other products scale each block of a sum, or process their sums further.
 _FUSIBLE_PRODUCTS = frozenset(
     """Conv Gemm MatMul Einsum ConvInteger MatMulInteger QLinearConv QLinearMatMul QGemm DynamicQuantizeMatMul
     MatMulIntegerToFloat FusedConv FusedGemm FusedMatMul TransposeMatMul""".split()  # noqa: SIM905
@@ -66,7 +65,7 @@ def make_layers(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...],
     layers: list[Layer] = []
     uncounted: list[Uncounted] = []
     counted_weights: set[str] = set()
-    too_wide = 0
+    wide_products = 0
     for node in trace.nodes:
         if isinstance(node, Uncounted):
             uncounted.append(node)
@@ -81,9 +80,9 @@ def make_layers(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...],
         weights = sum(value.size for value in layer.matrices if value.name not in counted_weights)
         counted_weights.update(value.name for value in layer.matrices)
         layers.append(replace(layer, weights=weights))
-        too_wide += bool(layer.macs) and (node[0].bits > 32 or node[0].element == "index")
-    note = f"{too_wide} of its products are on doubles or wide integers, and are taken as fp32"
-    return tuple(layers), tuple(uncounted), (note,) if too_wide else ()
+        wide_products += bool(layer.macs) and (node[0].bits > 32 or node[0].element == "index")
+    note = f"{wide_products} of its products are on doubles or wide integers, and are taken as fp32"
+    return tuple(layers), tuple(uncounted), (note,) if wide_products else ()
 
 
 def _layer(node: Node, used: set[str]) -> Layer:
@@ -97,14 +96,16 @@ def _layer(node: Node, used: set[str]) -> Layer:
     matrices = _values(tensor for tensor in products.matrices if tensor.constant) if products else ()
     # int64 constants are axes, shapes and offsets: attributes, not data.
     stored = _values(tensor for tensor in read if tensor.constant and tensor.dtype != TensorProto.INT64)
-    weights = {value.name for value in matrices}
+    matrix_names = {value.name for value in matrices}
     if products:
         kind, precision, work = KINDS[node.op], products.precision, products.work
+        effect = _product_effect(node, products)
     else:
-        numbers = [value.element for value in inputs if value.element != "index"]
-        element = common_element(*numbers or [outputs[0].element])
+        elements = [value.element for value in inputs if value.element != "index"]
+        element = common_element(*elements or [outputs[0].element])
         kind, precision = _kind(node), precision_for(element, element)
         work = _work(node, kind, precision)
+        effect = None if kind == "view" else _weightless_effect(node)
     return Layer(
         name=node.name,
         operator=node.operator,
@@ -114,13 +115,9 @@ def _layer(node: Node, used: set[str]) -> Layer:
         outputs=outputs,
         work=work,
         matrices=matrices,
-        constants=() if kind == "view" else tuple(each for each in stored if each.name not in weights),
+        constants=() if kind == "view" else tuple(each for each in stored if each.name not in matrix_names),
         selects=node.op in SELECTING_OPS,
-        effect=_product_effect(node, products)
-        if products
-        else None
-        if kind == "view"
-        else _weightless_effect(node),
+        effect=effect,
         operands=tuple(_operand(each) if each else None for each in node.inputs),
         attributes=_attributes(node),
         picked=_ELEMENTS_READ[node.op](node) if node.op in _ELEMENTS_READ else {},
@@ -149,8 +146,8 @@ def _attributes(node: Node) -> operators.Attributes | None:
         groups = int(get("num_groups", 1))
         return operators.Normalization(get("epsilon", 1e-5), groups, get("axis", -1), get("p", 2))
     if kind == "recurrent":
-        usual = {b"Sigmoid", b"Tanh"}.issuperset(get("activations", ()))
-        plain = usual and not any(map(get, ("layout", "clip", "input_forget")))
+        has_default_activations = {b"Sigmoid", b"Tanh"}.issuperset(get("activations", ()))
+        plain = has_default_activations and not any(map(get, ("layout", "clip", "input_forget")))
         direction = get("direction", b"forward").decode(errors="replace")
         states = tuple(tensor.name for tensor in node.outputs[1:])
         return operators.Recurrence(direction, plain, bool(get("linear_before_reset")), states)
@@ -254,7 +251,7 @@ def _input_names(node: Node) -> tuple[str, ...]:
 
 def _product_effect(node: Node, products: Products) -> Effect | None:
     """Returns the epilogue that a convolution or a GEMM already applies, or None if it cannot take one."""
-    if not products.direct or len(products.work) != 1 or "activation" in node.attributes:
+    if not products.takes_epilogue or len(products.work) != 1 or "activation" in node.attributes:
         return None
     if node.operator not in _FUSIBLE_PRODUCTS:
         return None
@@ -303,8 +300,8 @@ def _arithmetic_effect(node: Node) -> Effect | None:
     first, second, output = node[0], node[1], node.outputs[0]
     adds = node.op in ("Add", "Sum")
     if not first.constant and not second.constant:
-        pair = first.name != second.name and first.shape == second.shape == output.shape
-        return Effect(Epilogue(residual=True)) if adds and pair else None
+        is_residual = first.name != second.name and first.shape == second.shape == output.shape
+        return Effect(Epilogue(residual=True)) if adds and is_residual else None
     activations, constant = (second, first) if first.constant else (first, second)
     axes = _varying_axes(constant, output)
     if activations.shape != output.shape or len(axes) > 1 or (node.op == "Div" and first.constant):

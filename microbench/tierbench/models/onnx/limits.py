@@ -210,8 +210,8 @@ class _InlinedSizes:
                 size_bytes += _ITEM_BYTES * len(items) + (sum(map(len, items)) if is_text else 0)
         if isinstance(message, onnx.GraphProto):
             inner = inner._replace(subgraph_depth=inner.subgraph_depth + 1)
-        refers = isinstance(message, onnx.AttributeProto) and bool(message.ref_attr_name)
-        return inner.plus(_Size(int(is_node), 1, size_bytes, int(refers)))
+        is_reference = isinstance(message, onnx.AttributeProto) and bool(message.ref_attr_name)
+        return inner.plus(_Size(int(is_node), 1, size_bytes, int(is_reference)))
 
     def _call_size(self, node: onnx.NodeProto, callee: tuple[str, str, str], level: int) -> _Size:
         if callee not in self.bodies:
@@ -219,21 +219,21 @@ class _InlinedSizes:
             body = self.total_size((*function.node, *function.value_info), level + 2)
             self.bodies[callee] = body, self._largest_attribute(function.attribute_proto, _Size(), level)
         body, default = self.bodies[callee]
-        given, copies = self._largest_attribute(node.attribute, default, level), body.references
+        attribute, copies = self._largest_attribute(node.attribute, default, level), body.references
         return _Size(
-            nodes=max(body.nodes, 1) + copies * given.nodes,
-            messages=body.messages + copies * given.messages,
-            size_bytes=body.size_bytes + copies * given.size_bytes,
-            references=copies * given.references,
-            subgraph_depth=body.subgraph_depth + given.subgraph_depth,
-            function_depth=1 + body.function_depth + given.function_depth,
+            nodes=max(body.nodes, 1) + copies * attribute.nodes,
+            messages=body.messages + copies * attribute.messages,
+            size_bytes=body.size_bytes + copies * attribute.size_bytes,
+            references=copies * attribute.references,
+            subgraph_depth=body.subgraph_depth + attribute.subgraph_depth,
+            function_depth=1 + body.function_depth + attribute.function_depth,
         )
 
     def _largest_attribute(
-        self, attributes: Iterable[onnx.AttributeProto], least: _Size, level: int
+        self, attributes: Iterable[onnx.AttributeProto], default: _Size, level: int
     ) -> _Size:
         sizes = [self.total_size([attribute], level + 1) for attribute in attributes]
-        return _Size(*map(max, zip(least, *sizes, strict=True)))
+        return _Size(*map(max, zip(default, *sizes, strict=True)))
 
 
 def _function_key(domain: str, name: str, overload: str) -> tuple[str, str, str]:

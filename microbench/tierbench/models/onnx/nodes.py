@@ -52,19 +52,19 @@ def reads(node: onnx.NodeProto) -> list[str]:
 
 
 def dependents(
-    graph: onnx.GraphProto, names: Iterable[str], starts: Callable[[onnx.NodeProto], bool] = lambda _: False
+    graph: onnx.GraphProto, names: Iterable[str], is_root: Callable[[onnx.NodeProto], bool] = lambda _: False
 ) -> set[str]:
-    """Returns `names`, the outputs of the nodes that `starts` accepts, and all tensors computed from them."""
+    """Returns `names`, the outputs of nodes that `is_root` accepts, and all tensors computed from them."""
     found = set(names)
     for node in graph.node:
-        if not found.isdisjoint(reads(node)) or starts(node):
+        if not found.isdisjoint(reads(node)) or is_root(node):
             found.update(filter(None, node.output))
     return found
 
 
-def reachable(starts: Iterable[_Key], links: Mapping[_Key, Iterable[_Key]]) -> set[_Key]:
-    """Returns `starts`, and every key that a chain of `links` leads to from them."""
-    found, pending = set[_Key](), list(starts)
+def reachable(roots: Iterable[_Key], links: Mapping[_Key, Iterable[_Key]]) -> set[_Key]:
+    """Returns `roots`, and every key that a chain of `links` leads to from them."""
+    found, pending = set[_Key](), list(roots)
     while pending:
         if (key := pending.pop()) not in found:
             found.add(key)
@@ -73,7 +73,7 @@ def reachable(starts: Iterable[_Key], links: Mapping[_Key, Iterable[_Key]]) -> s
 
 
 def stored_tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Yields every tensor in a model. It walks ONNX's own schema, so no external data path goes unchecked."""
+    """Yields every tensor at any depth. Callers check each one's external path, so none may be missed."""
     for field, value in message.ListFields():
         if field.message_type and field.message_type.name != "ValueInfoProto":
             for inner in [value] if isinstance(value, Message) else value:
@@ -93,11 +93,11 @@ def defined_names(graph: onnx.GraphProto) -> set[str]:
 
 
 def is_topologically_sorted(graph: onnx.GraphProto) -> bool:
-    to_come = {name for node in graph.node for name in node.output}
+    not_yet_made = {name for node in graph.node for name in node.output}
     for node in graph.node:
-        if not to_come.isdisjoint(reads(node)):
+        if not not_yet_made.isdisjoint(reads(node)):
             return False
-        to_come.difference_update(node.output)
+        not_yet_made.difference_update(node.output)
     return True
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from tierbench.graph import shape_text
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx import attention, convolution, products, quantization
 from tierbench.models.onnx.inputs import declared_axes
@@ -18,7 +19,6 @@ from tierbench.models.onnx.tensors import (
     UncountableError,
     malformed_is_uncountable,
     one_line,
-    shape_text,
 )
 from tierbench_kernels.problem import Shape
 
@@ -33,13 +33,14 @@ def infer_outputs(node: Node, proto: onnx.NodeProto, read: Sequence[Tensor]) -> 
             node.op not in _SHAPE_RULES and node.equivalent and node.attributes.get("channels_last")
         )
         node = convolution.channels_first(node) if is_channels_last else node
-        node = convolution.padded(node) if node.operator == "nchwc.Conv" and node.op == "Conv" else node
+        if node.operator == "nchwc.Conv" and node.op == "Conv":
+            node = convolution.with_channel_padding(node)
         if node.op in _SHAPE_RULES and (node.equivalent or node.op in ("Einsum", "GroupNormalization")):
             outputs = _output_tensors(proto, _SHAPE_RULES[node.op](node), node[0].dtype)
         elif node.equivalent and node.op == "MatMul":
             shape = products.product_shape(node)
-            labelled = node.operator == "LinearClassifier"  # its labels come before its scores
-            outputs = _output_tensors(proto, [shape[:1], shape] if labelled else [shape], node[0].dtype)
+            has_labels = node.operator == "LinearClassifier"  # its labels come before its scores
+            outputs = _output_tensors(proto, [shape[:1], shape] if has_labels else [shape], node[0].dtype)
         elif node.equivalent:
             outputs = _infer_equivalent(node, proto)
         else:
@@ -123,8 +124,8 @@ def _equivalent_dtype(node: Node, index: int) -> int:
         return TensorProto.INT64
     if node.operator == "GemmFloat8":
         return int(node.attributes.get("dtype", TensorProto.FLOAT))
-    looks_up = node.op in ("EmbedLayerNormalization", "GatherBlockQuantized")
-    return node.equivalent.dtype or node[2 if looks_up else 0].dtype
+    is_lookup = node.op in ("EmbedLayerNormalization", "GatherBlockQuantized")
+    return node.equivalent.dtype or node[2 if is_lookup else 0].dtype
 
 
 def _check_shapes(node: Node, outputs: list[Tensor]) -> None:

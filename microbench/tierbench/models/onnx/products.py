@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tierbench.graph import Work
+from tierbench.graph import Work, shape_text
+from tierbench.models.builder import GATES
 from tierbench.models.onnx.quantization import packed_matrix
-from tierbench.models.onnx.tensors import ConflictError, Node, Tensor, UncountableError, shape_text
+from tierbench.models.onnx.tensors import ConflictError, Node, Tensor, UncountableError
 from tierbench_kernels.problem import GemmProblem, Shape
 
 Labels: TypeAlias = list[str]
-_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Products:
     precision: str
     work: tuple[Work, ...]
     matrices: tuple[Tensor, ...]  # the operands that are weights if they are constant
-    direct: bool = False  # the node's output is one problem's result, so an epilogue can act on it
+    takes_epilogue: bool = False  # true if the node's output is exactly one problem's result
     channel_axis: int | None = None  # the output axis that matches the last axis of that result
 
 
@@ -63,8 +63,8 @@ def labels(node: Node) -> tuple[list[Labels], Labels]:
 def contraction(node: Node) -> Products | None:
     """Counts a MatMul, Gemm or Einsum. Returns None for an Einsum that sums no products."""
     terms, result = labels(node)
-    shared = Counter(label for term in terms for label in set(term))
-    if all(count == 1 or label in result for label, count in shared.items()):
+    label_counts = Counter(label for term in terms for label in set(term))
+    if all(count == 1 or label in result for label, count in label_counts.items()):
         return None
     return _contract(node, node.present_operands[: len(terms)], terms, result)
 
@@ -160,7 +160,7 @@ def check_recurrent_weights(node: Node) -> None:
     directions, _, depth = node[1].shape
     check_depth(node[0], depth)
     hidden = node.attributes.get("hidden_size", node[2].shape[2])
-    rows = _GATES[node.op] * hidden
+    rows = GATES[node.op] * hidden
     for weights, wanted in ((node[1], (directions, rows, depth)), (node[2], (directions, rows, hidden))):
         if weights.shape != wanted:
             raise UncountableError(
@@ -176,7 +176,7 @@ def recurrence(node: Node) -> Products:
     if node.attributes.get("layout"):
         steps, batch = batch, steps
     directions, hidden = weights.shape[0], min(recurrent.shape[1:])  # DynamicQuantizeLSTM transposes it
-    precision, n = node.precision(sequence, weights), _GATES[node.op] * hidden
+    precision, n = node.precision(sequence, weights), GATES[node.op] * hidden
     inputs = gemm(precision, m=steps * batch, n=n, k=features, constant=weights.constant, calls=directions)
     states = gemm(precision, m=batch, n=n, k=hidden, constant=recurrent.constant, calls=directions * steps)
     return Products(precision, inputs + states, (weights, recurrent))
@@ -194,18 +194,18 @@ def projections(node: Node) -> Products:
 def projection_shapes(node: Node) -> list[Shape]:
     """Returns the output shapes of fused projections. The last is the input plus its skip connection."""
     widths = [weights.shape[1] for weights in _projection_weights(node)]
-    given = widths if node.operator == "MatMulNBitsQkv" else widths[:1]
-    return [*((*node[0].shape[:-1], width) for width in given), node[0].shape]
+    output_widths = widths if node.operator == "MatMulNBitsQkv" else widths[:1]
+    return [*((*node[0].shape[:-1], width) for width in output_widths), node[0].shape]
 
 
 def experts(node: Node) -> Products:
     """Counts a mixture of experts, in which each token is multiplied by the matrices of its top k experts."""
-    matrices, chosen = tuple(_expert_weights(node)), _experts_per_token(node)
+    matrices, top_k = tuple(_expert_weights(node)), _experts_per_token(node)
     precision, tokens = node.precision(node[0], matrices[0]), math.prod(node[0].shape[:-1])
     work: tuple[Work, ...] = ()
     for weights in matrices:
         _, columns, depth = weights.shape
-        work += gemm(precision, m=tokens, n=columns, k=depth, constant=weights.constant, calls=chosen)
+        work += gemm(precision, m=tokens, n=columns, k=depth, constant=weights.constant, calls=top_k)
     return Products(precision, work, matrices)
 
 
@@ -218,11 +218,13 @@ def expert_shapes(node: Node) -> list[Shape]:
 def expert_elements(node: Node) -> dict[str, int]:
     """Returns the fewest elements that a run reads of each tensor: all tokens choose the same experts."""
     matrices = list(_expert_weights(node))
-    count, names = matrices[0].shape[0], {weights.name for weights in matrices}
+    experts, names = matrices[0].shape[0], {weights.name for weights in matrices}
     others = [
-        t for t in node.present_operands[2:] if t.constant and t.shape[:1] == (count,) and t.name not in names
+        t
+        for t in node.present_operands[2:]
+        if t.constant and t.shape[:1] == (experts,) and t.name not in names
     ]
-    return {each.value.name: each.size // count * _experts_per_token(node) for each in (*matrices, *others)}
+    return {each.value.name: each.size // experts * _experts_per_token(node) for each in (*matrices, *others)}
 
 
 def _projection_weights(node: Node) -> tuple[Tensor, ...]:
@@ -230,8 +232,8 @@ def _projection_weights(node: Node) -> tuple[Tensor, ...]:
     attributes = node.attributes
     depth, bits = attributes["K"], attributes.get("bits", 4)
     if node.operator == "MatMulNBitsQLoRA":
-        rank, width, narrow = node[3].shape[0], attributes["N"], attributes.get("lora_bits", 8)
-        parts = [(1, depth, width, bits), (3, depth, rank, narrow), (5, rank, width, narrow)]
+        rank, width, lora_bits = node[3].shape[0], attributes["N"], attributes.get("lora_bits", 8)
+        parts = [(1, depth, width, bits), (3, depth, rank, lora_bits), (5, rank, width, lora_bits)]
     elif node.operator == "MatMulNBitsMlp":
         parts = [(index, depth, attributes["N"], bits) for index in (3, 6)]
     else:
@@ -240,10 +242,10 @@ def _projection_weights(node: Node) -> tuple[Tensor, ...]:
 
 
 def _experts_per_token(node: Node) -> int:
-    chosen: int = node[2].shape[1] if node.operator == "GroupedMatMul" else node.attributes.get("k", 1)
-    if node.operator != "GroupedMatMul" and not 0 < chosen <= node[2].shape[0]:
-        raise UncountableError(f"a token cannot choose {chosen} of {node[2].shape[0]} experts")
-    return chosen
+    top_k: int = node[2].shape[1] if node.operator == "GroupedMatMul" else node.attributes.get("k", 1)
+    if node.operator != "GroupedMatMul" and not 0 < top_k <= node[2].shape[0]:
+        raise UncountableError(f"a token cannot choose {top_k} of {node[2].shape[0]} experts")
+    return top_k
 
 
 def _expert_weights(node: Node) -> Iterator[Tensor]:
@@ -260,10 +262,10 @@ def _expert_weights(node: Node) -> Iterator[Tensor]:
         for number, stack in enumerate(filter(None, (node[2], node[5], node.optional(8))), start=1):
             bits = node.attributes.get(f"fc{number}_expert_weight_bits")
             bits = bits or node.attributes.get("expert_weight_bits", 4)
-            count = stack.shape[0]
-            stacks.append(packed_matrix(stack, (count, stack.size // count * 8 // bits), bits))
+            experts = stack.shape[0]
+            stacks.append(packed_matrix(stack, (experts, stack.size // experts * 8 // bits), bits))
     for index, stack in enumerate(stacks):
-        inner, rest = divmod(stack.size, stack.shape[0] * hidden)
-        if rest:
+        inner, remainder = divmod(stack.size, stack.shape[0] * hidden)
+        if remainder:
             raise ConflictError(f"its experts' weights do not take {hidden} features")
         yield replace(stack, shape=(stack.shape[0], *((hidden, inner) if index == 1 else (inner, hidden))))

@@ -47,7 +47,7 @@ class _QuantizerRewriter:
 
     def _bipolar(self) -> str:
         x, scale = self.node.input
-        return self._add_unless_identity("Mul", self._sign(x), scale)
+        return self._add_unless_noop("Mul", self._sign(x), scale)
 
     def _quant(self) -> str:
         _, scale, zero, _ = self.node.input
@@ -56,24 +56,22 @@ class _QuantizerRewriter:
             codes = self._sign(self._unrounded_codes())
         else:
             codes = self._round(self._clamp(self._unrounded_codes(), bits), b"ROUND")
-        return self._add_unless_identity("Mul", self._add_unless_identity("Sub", codes, zero), scale)
+        return self._add_unless_noop("Mul", self._add_unless_noop("Sub", codes, zero), scale)
 
     def _trunc(self) -> str:
         """Rewrites a Trunc. Version 1 has five inputs; version 2 also has an output scale, and clamps."""
         scale, zero = self.node.input[1:3]
         codes = self.add("Round", self._unrounded_codes())
         if len(self.node.input) == 5:
-            codes = self.add(
-                "Div", codes, self.editor.constant(2.0 ** (self._constant_input(3) - self._constant_input(4)))
-            )
+            dropped_bits = self._constant_input(3) - self._constant_input(4)
+            codes = self.add("Div", codes, self.editor.constant(2.0**dropped_bits))
         else:
-            shift = self.editor.constant(
-                2.0 ** np.round(np.log2(self._constant_input(4) / self._constant_input(1)))
-            )
+            scale_ratio = self._constant_input(4) / self._constant_input(1)
+            shift = self.editor.constant(2.0 ** np.round(np.log2(scale_ratio)))
             codes = self._clamp(self.add("Div", codes, shift), self._constant_input(5))
             scale, zero = self.node.input[4], self.add("Div", zero, shift)
-        return self._add_unless_identity(
-            "Mul", self._add_unless_identity("Sub", self._round(codes, b"FLOOR"), zero), scale
+        return self._add_unless_noop(
+            "Mul", self._add_unless_noop("Sub", self._round(codes, b"FLOOR"), zero), scale
         )
 
     def _multi_threshold(self) -> str:
@@ -90,16 +88,14 @@ class _QuantizerRewriter:
             thresholds = self.add("Unsqueeze", thresholds, axes)
         reached = self.add("GreaterOrEqual", self.add("Unsqueeze", x, last), thresholds)
         counts = self.add("ReduceSum", self.add("Cast", reached, to=onnx.TensorProto.FLOAT), last, keepdims=0)
-        scaled = self._add_unless_identity(
+        scaled = self._add_unless_noop(
             "Mul", counts, self.editor.constant(self.attributes.get("out_scale", 1))
         )
-        return self._add_unless_identity(
-            "Add", scaled, self.editor.constant(self.attributes.get("out_bias", 0))
-        )
+        return self._add_unless_noop("Add", scaled, self.editor.constant(self.attributes.get("out_bias", 0)))
 
     def _unrounded_codes(self) -> str:
         x, scale, zero = self.node.input[:3]
-        return self._add_unless_identity("Add", self._add_unless_identity("Div", x, scale), zero)
+        return self._add_unless_noop("Add", self._add_unless_noop("Div", x, scale), zero)
 
     def _sign(self, x: str) -> str:
         """Adds a sign function that maps 0 to 1, unlike ONNX's Sign."""
@@ -126,11 +122,11 @@ class _QuantizerRewriter:
             raise self._unsupported(f"its rounding mode {mode!r} is unknown")
         operator, offset = magnitude_roundings[mode]
         magnitude = self.add(
-            operator, self._add_unless_identity("Add", self.add("Abs", x), self.editor.constant(offset))
+            operator, self._add_unless_noop("Add", self.add("Abs", x), self.editor.constant(offset))
         )
         return self.add("Mul", self.add("Sign", x), magnitude)
 
-    def _add_unless_identity(self, operator: str, x: str, operand: str) -> str:
+    def _add_unless_noop(self, operator: str, x: str, operand: str) -> str:
         """Adds a binary operator, unless it is a no-op like x + 0, which would only add to the timing."""
         values = self.editor.stored(operand)
         if values is not None and values.size == 1 and values.item() == (operator in ("Mul", "Div")):

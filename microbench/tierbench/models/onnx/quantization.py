@@ -13,7 +13,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from tierbench.graph import QParams
+from tierbench.graph import QParams, shape_text
 from tierbench.graph.operators import KINDS
 from tierbench.models.onnx.tensors import (
     ConflictError,
@@ -21,7 +21,6 @@ from tierbench.models.onnx.tensors import (
     Tensor,
     UncountableError,
     malformed_is_uncountable,
-    shape_text,
 )
 from tierbench_kernels.precision import QUANTIZED, SMALL_FLOATS, common_element
 from tierbench_kernels.problem import Shape
@@ -44,19 +43,16 @@ def with_quantized_widths(
         first = _first_output(node, outputs[0], graph_outputs)
         if first.constant and _is_same_weights(node, first):
             first = replace(first, origin=node[0].origin or node[0].name)
-        rest = outputs[1:]
+        others = outputs[1:]
         if node.op == "Split":
-            rest = [_quantized_like(tensor, node[0]) for tensor in rest]
+            others = [_quantized_like(tensor, node[0]) for tensor in others]
         elif node.op == "DynamicQuantizeLinear":  # so that arithmetic on its scale is not counted as a layer
-            rest = [replace(tensor, constant=True) for tensor in rest]
-    return (first, *rest)
+            others = [replace(tensor, constant=True) for tensor in others]
+    return (first, *others)
 
 
 def signed_zero_point(zero: Tensor | None, dtype: int) -> int | None:
-    """Returns a scalar zero point, less 128 for uint8, which is held as int8.
-
-    Returns None if it is unknown.
-    """
+    """Returns a scalar zero point, less 128 for uint8 (which is held as int8), or None if it is unknown."""
     number = 0 if zero is None else zero.number
     return None if number is None else int(number) - (128 if dtype == TensorProto.UINT8 else 0)
 
@@ -137,8 +133,8 @@ def _qonnx_output(node: Node, output: Tensor) -> Tensor:
         return replace(
             binary, qparams=_qparams(node[1], None, TensorProto.INT8) if node[2].number == 0 else None
         )
-    shifted = TensorProto.UINT8 if high > 127 else TensorProto.INT8
-    return replace(_with_range(output, low, high), qparams=_qparams(node[1], node[2], shifted))
+    dtype = TensorProto.UINT8 if high > 127 else TensorProto.INT8
+    return replace(_with_range(output, low, high), qparams=_qparams(node[1], node[2], dtype))
 
 
 def _with_range(tensor: Tensor, low: int, high: int) -> Tensor:
@@ -173,8 +169,8 @@ def _is_zero_padding(node: Node) -> bool:
 
 
 def _is_same_weights(node: Node, output: Tensor) -> bool:
-    keeps = KINDS.get(node.op) in ("view", "conversion") or node.op in ("Transpose", "Clip")
-    return keeps and output.size == node[0].size
+    keeps_values = KINDS.get(node.op) in ("view", "conversion") or node.op in ("Transpose", "Clip")
+    return keeps_values and output.size == node[0].size
 
 
 def with_unpacked_weights(node: Node) -> Node:
@@ -214,9 +210,9 @@ def gathered_shapes(node: Node) -> list[Shape]:
 
 def gathered_elements(node: Node) -> dict[str, int]:
     """Returns how many elements a GatherBlockQuantized reads of its table, scales and zero points."""
-    share = node.outputs[0].size / node[0].size
+    fraction = node.outputs[0].size / node[0].size
     tables = (node[0], *node.present_operands[2:])
-    return {table.value.name: math.ceil(table.size * share) for table in tables}
+    return {table.value.name: math.ceil(table.size * fraction) for table in tables}
 
 
 def packed_matrix(packed: Tensor, shape: Shape, bits: int) -> Tensor:

@@ -161,22 +161,22 @@ def fold_constants(model: LazyModel) -> None:
     """Folds constants in place, or else a library would keep quantized weights as integers and use those."""
     graph = model.proto.graph
     activations = dependents(graph, (value.name for value in graph.input))
-    fixed = [node for node in graph.node if activations.isdisjoint(node.output)]
-    kept = [node for node in graph.node if not activations.isdisjoint(node.output)]
-    wanted = {value.name for value in graph.output}.union(*map(reads, kept))
-    names = [name for node in fixed for name in node.output if name in wanted]
+    constant_nodes = [node for node in graph.node if activations.isdisjoint(node.output)]
+    other_nodes = [node for node in graph.node if not activations.isdisjoint(node.output)]
+    wanted = {value.name for value in graph.output}.union(*map(reads, other_nodes))
+    names = [name for node in constant_nodes for name in node.output if name in wanted]
     if not names:
         return
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
     constants = helper.make_model(
-        helper.make_graph(fixed, "constants", [], outputs, graph.initializer),
+        helper.make_graph(constant_nodes, "constants", [], outputs, graph.initializer),
         opset_imports=model.proto.opset_import,
         ir_version=model.proto.ir_version,
     )
     with errors_as_unsupported("onnxruntime"):
         values = plain_session(LazyModel(constants, model.read, model.label)).run(None, {})
     graph.ClearField("node")
-    graph.node.extend(kept)
+    graph.node.extend(other_nodes)
     graph.initializer.extend(map(numpy_helper.from_array, values, names))
     model.editor().rewrite(lambda node: None)  # this removes the constants that nothing reads now
 
@@ -193,8 +193,7 @@ class _QuantizerRemover:
                 _only_moves_data(node) and self.fixed_type.isdisjoint(node.output)
             ):
                 self.fixed_type.update(node.input)
-        # These are the tensors that are computed from a convolution or a GEMM.
-        self.after_products = dependents(
+        self.product_dependents = dependents(
             editor.graph, (), lambda node: KINDS.get(node.op_type) in PRODUCT_KINDS
         )
 
@@ -219,7 +218,7 @@ class _QuantizerRemover:
         x = node.input[0]
         producer = self.producers.get(x, "")
         is_linear = KINDS.get(producer) in PRODUCT_KINDS or producer in ("BatchNormalization", "Add", "Mul")
-        if not is_linear or x not in self.after_products or node.output[0] in self.graph_outputs:
+        if not is_linear or x not in self.product_dependents or node.output[0] in self.graph_outputs:
             return x
         # A MultiThreshold has absorbed the norm that kept the sums from growing.
         if node.op_type == "MultiThreshold":

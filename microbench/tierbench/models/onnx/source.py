@@ -51,8 +51,7 @@ class Source:
     tensor_reader: Callable[[int], TensorReader]  # takes a seed, which only generated models use
     notes: tuple[str, ...] = ()
     default_dims: Mapping[str, int] = field(default_factory=dict)
-    # The external data files that exist, keyed by the model's names for them. It is None for a generated
-    # model.
+    # The external data files that exist, by the model's names for them; None for a generated model.
     weight_files: dict[str, Path] | None = None
 
     @classmethod
@@ -140,14 +139,11 @@ class _ModelFiles:
         self._loaded_bytes = 0
 
     def find(self, location: str) -> Path | None:
-        """Returns the path of a data file, or None if it is absent.
-
-        Raises InputError if it leaves the folder.
-        """
+        """Returns a data file's path, or None if absent. Raises InputError if it leaves the folder."""
         try:
             path = (self._folder / location).resolve()
-            below = not Path(location).is_absolute() and ".." not in Path(location).parts
-            if any(map(path.is_relative_to, [self._folder, *(self._link_folders if below else ())])):
+            stays_inside = not Path(location).is_absolute() and ".." not in Path(location).parts
+            if any(map(path.is_relative_to, [self._folder, *(self._link_folders if stays_inside else ())])):
                 return path if path.is_file() else None
         except (OSError, ValueError, TypeError, RuntimeError):  # not a path, or a loop of links
             return None
@@ -196,19 +192,19 @@ class _ModelFiles:
         entries = _external_data_entries(tensor)
         is_external = tensor.data_location == TensorProto.EXTERNAL
         place = repr(entries.get("location", "")) if is_external else "the file itself"
-        about = f"{self._path}: its weights {tensor.name!r} are in {place}"
+        prefix = f"{self._path}: its weights {tensor.name!r} are in {place}"
         try:
             if not is_external:
                 return self._read_embedded(tensor, entries)
-            if store := self.find(entries.get("location", "")):
-                return _read_external(tensor, store, int(entries.get("offset", 0)))
+            if path := self.find(entries.get("location", "")):
+                return _read_external(tensor, path, int(entries.get("offset", 0)))
         except OSError as error:
-            raise InputError(f"{about}, which cannot be read: {error.strerror}") from None
+            raise InputError(f"{prefix}, which cannot be read: {error.strerror}") from None
         except InputError:
             raise
         except (ValueError, TypeError, LookupError, OverflowError):
-            raise InputError(f"{about}, which is cut short or damaged; download it again") from None
-        raise InputError(f"{about}, which is absent; put that file beside the model")
+            raise InputError(f"{prefix}, which is cut short or damaged; download it again") from None
+        raise InputError(f"{prefix}, which is absent; put that file beside the model")
 
     def _read_embedded(self, tensor: TensorProto, entries: Mapping[str, str]) -> Array:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)

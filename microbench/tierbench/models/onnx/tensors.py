@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from tierbench.graph import QParams, Value
+from tierbench.graph import QParams, Value, shape_text
 from tierbench.models.onnx.limits import MAX_ELEMENTS, MAX_RANK, LimitError
 from tierbench.models.onnx.operators import Equivalent
 from tierbench_kernels.precision import Array, precision_for
@@ -37,8 +37,7 @@ _TYPES_BY_NAME = {
     **{f"{sign}INT{bits}": ("index", bits) for sign in ("", "U") for bits in (16, 32, 64)},
     **{f"{sign}INT{bits}": (f"int{max(bits, 4)}", bits) for sign in ("", "U") for bits in (2, 4, 8)},
 }
-# Maps an ONNX type to its element name and bits. Strings are left out, and older onnx packages lack the newer
-# types.
+# Maps an ONNX type to its element name and bits. It omits strings, and types that this onnx lacks.
 TYPES = {code: _TYPES_BY_NAME[name] for name, code in TensorProto.DataType.items() if name in _TYPES_BY_NAME}
 _INTEGERS = frozenset(code for name, code in TensorProto.DataType.items() if "INT" in name)
 
@@ -66,29 +65,29 @@ class Tensor:
     scale_bits: float = 0  # each value's share of the scales and zero points of its block
 
     @classmethod
-    def of(cls, name: str, shape: Iterable[int] | None, dtype: int, **facts: Any) -> "Tensor":
+    def of(cls, name: str, shape: Iterable[int] | None, dtype: int, **fields: Any) -> "Tensor":
         sizes = None if shape is None else tuple(map(int, shape))
         if sizes is None or dtype not in TYPES or min(sizes, default=0) < 0:
-            return cls(name, constant=facts.get("constant", False))
+            return cls(name, constant=fields.get("constant", False))
         if len(sizes) > MAX_RANK:
             raise LimitError(f"{name!r} has over {MAX_RANK} axes")
         if math.prod(filter(None, sizes)) > MAX_ELEMENTS:
             raise LimitError(f"{name!r}, of {shape_text(sizes)}, has over {MAX_ELEMENTS:.1e} elements")
-        return cls(name, sizes, dtype, *TYPES[dtype], **facts)
+        return cls(name, sizes, dtype, *TYPES[dtype], **fields)
 
     @classmethod
     def stored(cls, name: str, proto: TensorProto) -> "Tensor":
-        data = absent = None
+        data = reason = None
         small = is_small(tuple(proto.dims), proto.data_type)
         if small and proto.data_location == TensorProto.EXTERNAL:
             location = next((entry.value for entry in proto.external_data if entry.key == "location"), "")
-            absent = f"{name!r}, which is in the absent or unreadable file {location!r}"
+            reason = f"{name!r}, which is in the absent or unreadable file {location!r}"
         elif small:
             try:
                 data = onnx.numpy_helper.to_array(proto)
             except (ValueError, TypeError):  # the shape is usually all that counts
-                absent = f"{name!r}, whose values are missing or cut short"
-        return cls.of(name, proto.dims, proto.data_type, constant=True, data=data, missing_reason=absent)
+                reason = f"{name!r}, whose values are missing or cut short"
+        return cls.of(name, proto.dims, proto.data_type, constant=True, data=data, missing_reason=reason)
 
     @property
     def known(self) -> bool:
@@ -179,11 +178,6 @@ def is_small(shape: Shape, dtype: int) -> bool:
 def stored_bytes(tensor: TensorProto) -> int:
     """Returns a tensor's size in bytes, or 0 for strings and unknown types."""
     return -(-math.prod(tensor.dims) * TYPES.get(tensor.data_type, ("", 0))[1] // 8)
-
-
-def shape_text(shape: Iterable[object]) -> str:
-    """Formats a shape as users type it, such as 1x3x224x224."""
-    return "x".join(map(str, shape)) or "a scalar"
 
 
 @contextmanager

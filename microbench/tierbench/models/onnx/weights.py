@@ -23,27 +23,27 @@ from tierbench_kernels.precision import Array
 _ROUNDINGS = {"ROUND": np.rint, "HALF_EVEN": np.rint, "FLOOR": np.floor, "CEIL": np.ceil, "DOWN": np.trunc}
 
 
-def runnable_model(outlined: Outline, seed: int = 0, expanded: bool = True) -> LazyModel:
+def runnable_model(outline: Outline, seed: int = 0, expanded: bool = True) -> LazyModel:
     """Returns the model as it was counted: flat, with fixed input shapes, and nodes named as its layers.
 
     `seed` draws a generated network's weights. Without `expanded`, loops and the standard's functions stay as
     they are, for a library to run.
     """
-    model = copy.deepcopy(outlined.source.model)
+    model = copy.deepcopy(outline.source.model)
     model.ir_version = max(model.ir_version, 4)  # before that, weights had to be listed as inputs
-    inline_branches(model.graph, outlined.trace.conditions, outlined.trace.expansions if expanded else None)
-    for name, value in outlined.binding.switches.items():
+    inline_branches(model.graph, outline.trace.conditions, outline.trace.expansions if expanded else None)
+    for name, value in outline.binding.switches.items():
         model.graph.initializer.append(numpy_helper.from_array(value, name))
     for node in model.graph.node:
-        if node.output and (noise := outlined.binding.noise.get(node.output[0])) is not None:
+        if node.output and (noise := outline.binding.noise.get(node.output[0])) is not None:
             node.CopyFrom(helper.make_node("Constant", [], node.output, value=numpy_helper.from_array(noise)))
     for node in nested_nodes(model.graph.node):
         # The reader added this attribute, and libraries don't know it.
         if node.attribute and node.attribute[-1].name == PADDING_ATTRIBUTE:
             del node.attribute[-1]
-    _name_nodes(model.graph, outlined.trace)
-    _fix_shapes(model, outlined)
-    return LazyModel(model, outlined.source.tensor_reader(seed), outlined.source.label)
+    _name_nodes(model.graph, outline.trace)
+    _fix_shapes(model, outline)
+    return LazyModel(model, outline.source.tensor_reader(seed), outline.source.label)
 
 
 def _name_nodes(graph: onnx.GraphProto, traced: Trace) -> None:
@@ -54,15 +54,15 @@ def _name_nodes(graph: onnx.GraphProto, traced: Trace) -> None:
         node.name = layers.get(first) or claim_name(node.name or first, taken)
 
 
-def _fix_shapes(model: onnx.ModelProto, outlined: Outline) -> None:
-    graph, tensors = model.graph, outlined.trace.tensors
+def _fix_shapes(model: onnx.ModelProto, outline: Outline) -> None:
+    graph, tensors = model.graph, outline.trace.tensors
     graph.ClearField("value_info")  # it may describe another batch size
     inputs = {value.name: value.type for value in graph.input}
     graph.ClearField("input")
-    for name, shape in outlined.binding.shapes.items():
+    for name, shape in outline.binding.shapes.items():
         graph.input.append(helper.make_tensor_value_info(name, inputs[name].tensor_type.elem_type, shape))
     # Output shapes are fixed only if no input's values can change them.
-    is_static = not (outlined.binding.values or outlined.binding.run_shapes)
+    is_static = not (outline.binding.values or outline.binding.run_shapes)
     for value in graph.output:
         if is_static and value.name in tensors and tensors[value.name].known:
             tensor = tensors[value.name]
@@ -81,11 +81,11 @@ def _fix_shapes(model: onnx.ModelProto, outlined: Outline) -> None:
 class OnnxWeights(Weights):
     """Loads the constants that a model stores, and evaluates those that its nodes compute from them."""
 
-    def __init__(self, outlined: Outline, seed: int) -> None:
-        self._model = model = runnable_model(outlined, seed)
+    def __init__(self, outline: Outline, seed: int) -> None:
+        self._model = model = runnable_model(outline, seed)
         self._stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
         self._producers = {name: node for node in model.proto.graph.node for name in node.output}
-        self._traced = outlined.trace.tensors
+        self._traced = outline.trace.tensors
 
     def __getitem__(self, name: str) -> Array:
         if name in self._stored:
@@ -125,7 +125,7 @@ class OnnxWeights(Weights):
 
     def _linear_operands(self, node: onnx.NodeProto) -> tuple[Array, Array, Array]:
         """Returns the operands of a Q or DQ node, with its scale and zero point made broadcastable."""
-        values, scale, *rest = (self[name] for name in node.input if name)
+        values, scale, *zeros = (self[name] for name in node.input if name)
         attributes = attributes_of(node)
         axis, block = attributes.get("axis", 1) % max(values.ndim, 1), attributes.get("block_size")
 
@@ -134,7 +134,7 @@ class OnnxWeights(Weights):
                 return np.repeat(numbers, block, axis).take(range(values.shape[axis]), axis)
             return numbers.reshape((-1, *[1] * (values.ndim - 1 - axis)) if numbers.size > 1 else ())
 
-        return values, spread(scale), spread(rest[0]) if rest else np.zeros((), np.uint8)
+        return values, spread(scale), spread(zeros[0]) if zeros else np.zeros((), np.uint8)
 
     def _evaluate_node(self, node: onnx.NodeProto, output: str, feeds: Mapping[str, Array]) -> Array:
         attributes = attributes_of(node)

@@ -123,24 +123,24 @@ def _share_weights(graph: onnx.GraphProto, root: Any) -> None:
     """
     modules = dict(root.named_modules())
     readers = {name: module_of(node.name) for node in reversed(graph.node) for name in reads(node)}
-    inner = readers.keys() - {value.name for value in graph.output}
-    alike: dict[Hashable, list[onnx.TensorProto]] = defaultdict(list)
+    internal = readers.keys() - {value.name for value in graph.output}
+    by_signature: dict[Hashable, list[onnx.TensorProto]] = defaultdict(list)
     for tensor in graph.initializer:
-        if len(tensor.dims) and tensor.name in inner:
-            alike[tensor.data_type, tuple(sorted(tensor.dims)), tensor.raw_data[:1]].append(tensor)
+        if len(tensor.dims) and tensor.name in internal:
+            by_signature[tensor.data_type, tuple(sorted(tensor.dims)), tensor.raw_data[:1]].append(tensor)
 
     renamed, transposes = {}, {}
-    for tensors in (each for each in alike.values() if len(each) > 1):
-        firsts: dict[Hashable, list[tuple[str, Array]]] = defaultdict(list)
+    for tensors in (each for each in by_signature.values() if len(each) > 1):
+        originals: dict[Hashable, list[tuple[str, Array]]] = defaultdict(list)
         for tensor in tensors:
             values = onnx.numpy_helper.to_array(tensor)
             if not (owner := _source_parameters(values, readers[tensor.name], modules)):
                 continue
             name, first = next(
-                (each for each in firsts[owner] if _equal_or_transposed(values, each[1])), ("", values)
+                (each for each in originals[owner] if _equal_or_transposed(values, each[1])), ("", values)
             )
             if not name:
-                firsts[owner].append((tensor.name, values))
+                originals[owner].append((tensor.name, values))
             elif np.array_equal(values, first):
                 renamed[tensor.name] = name
             else:
@@ -203,17 +203,19 @@ def _unrolled_lstm(
 ) -> tuple[Any, Any, Any]:
     """Computes torch.lstm with a projection, step by step, in eval mode."""
     sequence = sequence.transpose(0, 1) if batch_first else sequence
-    directions, count, ends = 1 + bidirectional, 5 if has_bias else 3, []
+    directions, weight_count, final_states = 1 + bidirectional, 5 if has_bias else 3, []
     for layer in range(layers):
         outputs = []
         for direction in range(directions):
             index = layer * directions + direction
-            own = weights[index * count : (index + 1) * count]
-            output, *end = _lstm_direction(sequence, state[0][index], state[1][index], own, direction == 1)
+            layer_weights = weights[index * weight_count : (index + 1) * weight_count]
+            output, *final_state = _lstm_direction(
+                sequence, state[0][index], state[1][index], layer_weights, direction == 1
+            )
             outputs.append(output)
-            ends.append(end)
+            final_states.append(final_state)
         sequence = torch.cat(outputs, -1) if bidirectional else outputs[0]
-    hidden, cell = (torch.stack(each) for each in zip(*ends, strict=True))
+    hidden, cell = (torch.stack(each) for each in zip(*final_states, strict=True))
     return sequence.transpose(0, 1) if batch_first else sequence, hidden, cell
 
 

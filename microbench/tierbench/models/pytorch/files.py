@@ -130,14 +130,14 @@ def _is_importable(name: str) -> bool:
 @contextmanager
 def _export_mode() -> Iterator[None]:
     """Turns off fused attention, which has no ONNX form, and preserves the user's random state."""
-    fused = torch.backends.mha.get_fastpath_enabled()
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
             warnings.simplefilter("ignore")
             yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 @contextmanager
