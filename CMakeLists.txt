@@ -14,8 +14,8 @@ endif()
 find_package(Threads REQUIRED)
 
 add_library(core STATIC csrc/blocks.cpp csrc/buffer.cpp csrc/cpu_features.cpp csrc/direct.cpp csrc/driver.cpp
-            csrc/isa.cpp csrc/lanewise.cpp csrc/panels.cpp csrc/pass.cpp csrc/probes.cpp csrc/staging.cpp
-            csrc/thread_pool.cpp csrc/winograd.cpp)
+            csrc/isa.cpp csrc/lanewise.cpp csrc/matrix.cpp csrc/panels.cpp csrc/pass.cpp csrc/planes.cpp
+            csrc/probes.cpp csrc/staging.cpp csrc/thread_pool.cpp csrc/winograd.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PUBLIC -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -38,6 +38,7 @@ if(TIERBENCH_SIMDE OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(csrc/avx2/kernels.cpp avx2 32 16 ${avx2})
   add_kernels(csrc/avx2/vnni.cpp avx2 32 16 ${avx2} -mavxvnni)
   add_kernels(csrc/avx512/bf16.cpp avx512 64 32 ${avx512} -mavx512bf16)
+  add_kernels(csrc/amx/kernels.cpp avx512 64 32 ${avx512} -mamx-tile -mamx-int8 -mamx-bf16)
   add_kernels(csrc/avx512/vnni.cpp avx512 64 32 ${avx512} -mavx512vnni)
   add_kernels(csrc/avx512/popcount.cpp avx512 64 32 ${avx512} -mavx512vpopcntdq)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
@@ -47,6 +48,7 @@ endif()
 add_kernels(csrc/portable/kernels.cpp portable 16 16)
 if(TIERBENCH_SIMDE)
   target_compile_definitions(core PRIVATE TIERBENCH_SIMDE)
+  target_include_directories(core PRIVATE tests/support)
 endif()
 
 if(TIERBENCH_HARNESS)

@@ -118,7 +118,7 @@ PYBIND11_MODULE(_native, module) {
       }))
       .def("variant",
            [](const Machine& machine, const std::string& precision) {
-             return machine.kernels.product[precision_named(precision)].name;
+             return compute_probe_name(machine, precision_named(precision));
            })
       .def(
           "compute",

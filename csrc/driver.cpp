@@ -52,6 +52,9 @@ std::unique_ptr<Driver> make_driver(const Machine& machine, const Problem& probl
   if (const int size = winograd_size(problem)) return make_winograd(machine, problem, size);
   if (const auto* kernel = lanewise_kernel(machine.kernels, problem))
     return make_lanewise(machine, problem, *kernel);
+  if (const MatrixKernel& kernel = machine.kernels.matrix[problem.precision]; kernel.name) {
+    if (auto driver = make_matrix(machine, problem, kernel)) return driver;
+  }
   return make_direct(machine, problem, machine.kernels.product[problem.precision]);
 }
 

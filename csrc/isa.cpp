@@ -45,12 +45,14 @@ std::vector<InstructionSet> sets_of_this_build() {
   const Extension vnni{add_avx512_vnni, {"avx512_vnni"}};
   const Extension popcount{add_avx512_popcount, {"avx512_vpopcntdq"}};
   const Extension bf16{add_avx512_bf16, {"avx512_bf16"}};
+  const Extension amx{add_amx, {"amx_int8", "amx_bf16"}};
   return {portable,
           {"avx2", {avx2}},
           {"avx2-vnni", {avx2, avx_vnni}},
           {"avx512-base", {avx512}},
           {"avx512-vnni", {avx512, vnni}},
-          {"avx512", {avx512}, {vnni, popcount, bf16}}};
+          {"avx512", {avx512}, {vnni, popcount, bf16}},
+          {"amx", {avx512, amx}, {vnni, popcount, bf16}}};
 #elif defined(__aarch64__)
   const Extension neon{add_neon, {}};
   const Extension dot{add_neon_dot, {"asimddp"}};

@@ -106,6 +106,42 @@ struct MicroKernel : Layouts {
   std::int64_t (*peak)(Index repeats);
 };
 
+constexpr int kMatrixRows = 16;  // in one register of a matrix unit; each holds a cache line of a step
+
+// Copies rows of host input to where a matrix unit loads them. Each row's steps go `step_stride` apart, and
+// the rows of one step follow one another. A last step is filled up with zeros.
+struct Spread {
+  const Byte* source;
+  Index source_stride;
+  Index rows;
+  Index bytes;  // of a row, as the unit reads it
+  Byte* target;
+  Index step_stride;
+};
+
+// One shape of a matrix unit's tile. Its sums stay in the unit from call to call, so a driver can do other
+// work between two steps.
+struct MatrixTile {
+  void (*start)(const Byte* sums, Index stride);  // from zero if `sums` is null
+  // The first keeps the inputs in L1 and streams the weights from L2, and the second does the reverse.
+  void (*multiply[2])(const Byte* rows, Index stride, const Index* step_offsets, Index steps,
+                      const Byte* weights);
+  void (*store)(Byte* sums, Index stride);
+};
+
+struct MatrixKernel : Layouts {
+  int speedup;  // of its peak over that of the vector kernel for the same precision
+  void (*spread)(const Spread&);
+  void (*spread_packed)(const Spread&);  // of a binary or ternary kernel
+  // Set if weights are stored in fewer bits than the unit reads. It widens a number of vectors of a step.
+  void (*widen)(const Byte* source, Index vectors, Byte* target);
+  // A thread configures the unit before it uses a tile, and releases it afterwards.
+  void (*configure)();
+  void (*release)();
+  MatrixTile tile[2][2];  // [registers of rows - 1][vectors - 1]
+  std::int64_t (*peak)(Index repeats);
+};
+
 // A window's taps along one axis.
 struct Taps {
   Index count;
@@ -232,6 +268,7 @@ constexpr int kReadStyles = 3;
 
 struct KernelSet {
   MicroKernel product[kPrecisions];
+  MatrixKernel matrix[kPrecisions];  // unnamed where the processor has no matrix unit for a precision
   LanewiseKernel lanewise[kInt8 + 1][kLanewiseSizes];  // kInt8 serves all integers; unnamed where too wide
   Transforms winograd[2];                              // F(2x2), F(4x4)
   void (*finish)(const Finish&);
@@ -251,6 +288,7 @@ void add_avx512(KernelSet&);
 void add_avx512_vnni(KernelSet&);
 void add_avx512_popcount(KernelSet&);
 void add_avx512_bf16(KernelSet&);
+void add_amx(KernelSet&);
 void add_neon(KernelSet&);
 void add_neon_dot(KernelSet&);
 

@@ -8,6 +8,9 @@
 
 namespace tierbench {
 
+// The kernel whose arithmetic is the roof of a precision: the matrix unit's, if there is one.
+const char* compute_probe_name(const Machine& machine, Precision precision);
+
 // Returns the multiply-accumulates done. `repeats` are per thread, and a fast core takes over from a slow
 // one.
 std::int64_t run_compute_probe(const Machine& machine, Precision precision, Index repeats);
