@@ -120,7 +120,7 @@ define harness
 	$(BIN)/cmake -S . -B build/$(1) -DTIERBENCH_HARNESS=ON $(2)
 	$(BIN)/cmake --build build/$(1) --parallel 2 -- --no-print-directory
 endef
-CONTRACT := $(BIN)/pytest -q tests/kernels/test_contract.py
+CONTRACT := $(BIN)/pytest -q tests/kernels/test_contract.py tests/kernels/test_matrix_units.py
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
@@ -130,7 +130,7 @@ test-sanitized: $(DEV)
 
 test-simde: $(DEV)
 	$(call harness,simde,-DTIERBENCH_SIMDE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1)
-	TIERBENCH_HARNESS=build/simde/harness $(CONTRACT) -k avx
+	TIERBENCH_HARNESS=build/simde/harness $(CONTRACT) -k "avx or amx or matrix_units"
 
 # A Cortex-A76 has sdot. A Cortex-A53 would fault on it, so it shows that the choice at run time is right.
 test-arm: $(DEV)

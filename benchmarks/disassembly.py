@@ -47,7 +47,7 @@ class Loop:
                 kept.append(f"vmovups (%rax), {copy[1]}")
             elif copy := re.match(rf"(?:{needless}) (?:\{{ )?v(\d+)\.", each):
                 kept.append(f"ldr q{copy[1]}, [x0]")
-            elif re.search(r"%[xyz]mm\d|\b[vqds]\d", each) and each not in self.spills:
+            elif re.search(r"%[xyzt]mm\d|\b[vqds]\d", each) and each not in self.spills:
                 kept.append(each)
         return replace(self, instructions=tuple(kept))
 

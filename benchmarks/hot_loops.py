@@ -35,6 +35,9 @@ _WITH_VPOPCNT = ("icelake-server", "sapphirerapids", "znver4", "znver5")
 # For each source file, the processors that would choose a kernel. The first word in its name counts.
 CHOSEN_BY: dict[str, dict[str, tuple[str, ...]]] = {
     "avx2/kernels.cpp": {"": ("haswell", "skylake", "alderlake", "znver3")},
+    "avx2/vnni.cpp": {"": ("alderlake",)},
+    "avx512/bf16.cpp": {"": ("znver4", "znver5")},
+    "amx/kernels.cpp": {"": ("sapphirerapids",)},
     "avx512/kernels.cpp": {
         "Pairs": ("skylake-avx512",),
         "Lookup": ("skylake-avx512", "cascadelake"),
@@ -48,7 +51,7 @@ CHOSEN_BY: dict[str, dict[str, tuple[str, ...]]] = {
 UNCHECKED = "portable/kernels.cpp"  # plain C++ for processors whose registers are unknown
 
 _HOT = re.compile(r"(multiply_\w+|Strips|peak)<")
-_MULTIPLIES = re.compile(r"vfmadd|vpmadd|vpdp|vpshufb|vpopcnt|fmla|sdot|cnt")
+_MULTIPLIES = re.compile(r"vfmadd|vpmadd|vpdp|vdpbf16|tdp|vpshufb|vpopcnt|fmla|sdot|cnt")
 _TILE = re.compile(r"multiply_\w+<(.*), (\d), (\d)(?:, \w+)?>$")
 
 

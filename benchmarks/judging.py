@@ -49,10 +49,16 @@ class Judgement:
         return max(score.bits_per_weight for score in self.scores)
 
     @property
+    def least(self) -> float:
+        """The target for the mean, on the instruction set that was measured."""
+        has_avx512 = any((score.subject.isa or "").startswith(("avx512", "amx")) for score in self.scores)
+        return (self.row.least_with_avx512 if has_avx512 else None) or self.row.least
+
+    @property
     def met(self) -> bool:
         row = self.row
         dense = row.most_bits_per_weight is None or self.bits_per_weight <= row.most_bits_per_weight
-        return self.ratio >= row.least and self.worst.ratio >= row.least_for_any_shape and dense
+        return self.ratio >= self.least and self.worst.ratio >= row.least_for_any_shape and dense
 
 
 def judge(row: Row, shapes: Sequence[NamedProblem], results: Results) -> Judgement:
@@ -71,7 +77,8 @@ def judge(row: Row, shapes: Sequence[NamedProblem], results: Results) -> Judgeme
 def _score(
     row: Row, name: str, ours: Problem, theirs: Problem, yardsticks: Sequence[Problem], results: Results
 ) -> Score:
-    subject = _fastest_correct(_records(results, ours, (row.backend,)))
+    own_records = _records(results, ours, (row.backend,))
+    subject = _fastest_correct([record for record in own_records if row.isa in (None, record.isa)])
     peers: list[Record] = []
     if isinstance(row.against, Rival):
         peers = _records(results, theirs, row.against.backends)
@@ -79,7 +86,7 @@ def _score(
     elif row.against == "its own GEMM rate":
         gemms = [_fastest_correct(_records(results, gemm, (row.backend,))) for gemm in yardsticks]
         ratio = subject.ops / _seconds(subject) / geometric_mean(gemm.ops / _seconds(gemm) for gemm in gemms)
-    elif row.against == "the DRAM roof":
+    elif row.against in ("the DRAM roof", "its own roof"):
         ratio = _roof_share(subject, results)
     else:
         assert results.host

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tierbench.results import Cache
+from tierbench_kernels.backends.native import _native
+from tierbench_kernels.precision import NETWORK_PRECISIONS
 from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem, Problem
 
 PEERS = ("numpy", "onnxruntime", "openvino", "torch", "ggml")
-ROOF_BAR = 0.65  # of the compute roof: what stands in for a ratio on hardware other than AVX2
 
 
 class Session(NamedTuple):
@@ -38,17 +39,24 @@ class Row:
     key: str
     precisions: tuple[str, ...]
     shapes: Shapes
-    against: Rival | Literal["the DRAM roof", "the probe's scaling", "its own GEMM rate"]
+    against: Rival | Literal["the DRAM roof", "the probe's scaling", "its own GEMM rate", "its own roof"]
     least: float  # for the geometric mean
     least_for_any_shape: float = 0.0
+    least_with_avx512: float | None = None  # in place of `least`
     most_bits_per_weight: float | None = None
     epilogue: Epilogue | None = None
     backend: str = "native"
+    isa: str | None = None  # by default the processor's best
+
+    @property
+    def spec(self) -> str:
+        return f"{self.backend}:{self.isa}" if self.isa else self.backend
 
     @property
     def title(self) -> str:
-        whose = "" if self.backend == "native" else f"`{self.backend}` "
-        return f"{whose}{', '.join(self.precisions)} {self.shapes.title}"
+        whose = "" if self.spec == "native" else f"`{self.spec}` "
+        precisions = "every precision's" if self.isa else ", ".join(self.precisions)
+        return f"{whose}{precisions} {self.shapes.title}"
 
     def problems(self, shape: Problem) -> list[tuple[Problem, Problem]]:
         """For each precision, native's problem and the rival's; none if the row does not take this shape."""
@@ -87,6 +95,8 @@ _CONVS = Session("convolution", "warm", 1.2)
 _COLD = Session("cold weights", "cold", 2.5)
 _SCALING = Session("all cores", "warm", 4.0, all_cores=True)
 
+_SETS = Session("instruction sets", "warm", 1.5)
+
 _COMPILERS = Session("compilers", "warm", 1.0)
 
 _GEMM = Shapes("GEMM", _GEMMS, _rows_from(32, float("inf")))
@@ -107,16 +117,28 @@ _ALL_CORES = Shapes("GEMM, 1024 cubed, all cores", _SCALING, _is_cube)
 _RUNTIMES = ("onnxruntime", "openvino", "torch")
 _FP32 = Rival("fastest fp32 peer", ("numpy", *_RUNTIMES), "fp32")
 _FP32_CONV = Rival("fastest fp32 peer", _RUNTIMES)
+_BF16 = Rival("fastest bf16 peer", ("openvino", "torch"))
 _INT8 = Rival("fastest exact int8 peer", _RUNTIMES)
 _BLAS = Rival("NumPy's OpenBLAS, fp32", ("numpy",), "fp32")
 
 
+def _vector_set_rows() -> list[Row]:
+    """Returns a row for each vector instruction set that this processor has."""
+    cube = _CUBE._replace(session=_SETS)
+    return [
+        Row(f"roof-{isa}", tuple(NETWORK_PRECISIONS), cube, "its own roof", 0.65, 0.65, isa=isa)
+        for isa in _native.instruction_sets()
+        if isa not in ("portable", "amx")
+    ]
+
+
 ROWS = (
-    Row("gemm-fp32", ("fp32",), _GEMM, _FP32, 1.0, least_for_any_shape=0.85),
-    Row("conv-fp32", ("fp32",), _CONV, _FP32_CONV, 1.0),
+    Row("gemm-fp32", ("fp32",), _GEMM, _FP32, 1.0, least_for_any_shape=0.9),
+    Row("gemm-bf16", ("bf16",), _GEMM, _BF16, 1.0),
+    Row("conv-fp32", ("fp32",), _CONV, _FP32_CONV, 1.4, least_for_any_shape=0.9),
     Row("conv-fp32-3x3", ("fp32",), _3X3_STRIDE_1, _FP32_CONV, 1.4),
     Row("gemm-int8", ("int8",), _GEMM, _INT8, 1.0),
-    Row("conv-int8", ("int8",), _CONV, _INT8, 1.0),
+    Row("conv-int8", ("int8",), _CONV, _INT8, 1.15, least_for_any_shape=0.9),
     Row(
         "conv-requantized",
         ("int8",),
@@ -129,21 +151,26 @@ ROWS = (
     Row("gemm-ternary", ("ternary",), _GEMM, _FP32, 4.0),
     Row("gemm-ternary-int8", ("ternary-int8",), _GEMM, _FP32, 2.3),
     Row("gemm-int4-int8", ("int4-int8",), _GEMM, _FP32, 2.3),
-    Row("conv-binary", ("binary",), _3X3, Rival("OpenVINO's BinaryConvolution", ("openvino",)), 1.7),
+    Row("conv-binary", ("binary",), _3X3, Rival("OpenVINO's BinaryConvolution", ("openvino",)), 1.7, least_with_avx512=1.3),
     Row("gemv-ggml", ("ternary-int8",), _GEMV, Rival("ggml's TQ2_0", ("ggml",)), 1.0),
-    Row("small-fp32", ("fp32",), _UP_TO_8, _FP32, 1.0),
+    Row("small-fp32", ("fp32",), _UP_TO_8, _FP32, 1.0, least_for_any_shape=0.9),
     Row("small-int8", ("int8",), _UP_TO_8, _INT8, 1.0),
-    Row("medium-fp32", ("fp32",), _UP_TO_31, _FP32, 1.0),
+    Row("medium-fp32", ("fp32",), _UP_TO_31, _FP32, 1.0, least_for_any_shape=0.9),
     Row("medium-int8", ("int8",), _UP_TO_31, _INT8, 1.0),
     Row("dram-fp32", ("fp32",), _GEMV, "the DRAM roof", 0.8),
+    Row("dram-fp16", ("fp16",), _GEMV, "the DRAM roof", 0.8),
+    Row("dram-bf16", ("bf16",), _GEMV, "the DRAM roof", 0.8),
     Row("dram-int8", ("int8",), _GEMV, "the DRAM roof", 0.8),
     Row("dram-int4-int8", ("int4-int8",), _GEMV, "the DRAM roof", 0.8),
     Row("dram-ternary-int8", ("ternary-int8",), _GEMV, "the DRAM roof", 0.8, most_bits_per_weight=2.1),
+    Row("dram-ternary", ("ternary",), _GEMV, "the DRAM roof", 0.8),
+    Row("dram-binary", ("binary",), _GEMV, "the DRAM roof", 0.8),
     Row("scaling", ("fp32", "int8", "ternary", "binary"), _ALL_CORES, "the probe's scaling", 0.9),
     Row("cube-fp32", ("fp32",), _CUBE, _BLAS, 0.9),
     Row("cube-int8", ("int8",), _CUBE, _BLAS, 1.3),
     Row("cube-ternary", ("ternary",), _CUBE, _BLAS, 3.5),
     Row("cube-binary", ("binary",), _CUBE, _BLAS, 7.0),
+    *_vector_set_rows(),
 )
 
 

@@ -4,22 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from judging import Judgement, Score
-from rows import ROOF_BAR, Rival, Row
+from rows import Rival, Row
 from tables import table
 from tierbench.results import Record, Results
 
 
 def summary(judgements: Sequence[Judgement]) -> str:
-    head = (
-        "problem",
-        "against",
-        "mean",
-        "worst shape",
-        "target",
-        "verdict",
-        "of the roof",
-        f"{ROOF_BAR:.0%} bar",
-    )
+    head = ("problem", "against", "mean", "worst shape", "target", "verdict", "of the roof")
     gaps = [f"- Unmeasured in {each.row.title}: {each.gaps[0]}" for each in judgements if each.gaps]
     return "\n".join([table(head, map(_summary_cells, judgements)), *(["", *gaps] if gaps else [])])
 
@@ -27,24 +18,20 @@ def summary(judgements: Sequence[Judgement]) -> str:
 def _summary_cells(judgement: Judgement) -> list[str]:
     row = judgement.row
     against = row.against.title if isinstance(row.against, Rival) else row.against
-    target = _figure(row, row.least)
+    target = _figure(row, judgement.least)
     if row.least_for_any_shape:
         target += f", each {_figure(row, row.least_for_any_shape)}"
     if row.most_bits_per_weight:
         target += f", {row.most_bits_per_weight} bits"
     if judgement.gaps:
-        return [row.title, against, "", "", target, "unmeasured", "", ""]
+        return [row.title, against, "", "", target, "unmeasured", ""]
 
     mean, worst = _figure(row, judgement.ratio), judgement.worst
     if row.against == "the DRAM roof":
         mean += f" at {judgement.bits_per_weight:.2f} bits a weight"
-    share, bar = f"{judgement.roof_share:.0%}", ""
-    if row.shapes.session.cache == "cold":
-        share += " of DRAM"
-    elif isinstance(row.against, Rival) and row.backend == "native":
-        bar = _verdict(judgement.roof_share >= ROOF_BAR)
+    share = f"{judgement.roof_share:.0%}" + (" of DRAM" if row.shapes.session.cache == "cold" else "")
     worst_shape = f"{_figure(row, worst.ratio)} {worst.name}" if len(judgement.scores) > 1 else ""
-    return [row.title, against, mean, worst_shape, target, _verdict(judgement.met), share, bar]
+    return [row.title, against, mean, worst_shape, target, _verdict(judgement.met), share]
 
 
 def detail(judgement: Judgement) -> str:
@@ -66,14 +53,10 @@ def circumstances(runs: Mapping[str, Results]) -> list[str]:
     records = [record for results in runs.values() for record in results.records]
     versions = {name: version for entry in backends.values() for name, version in entry.versions.items()}
     isa = next((roof.isa for results in runs.values() for roof in results.roofs), None)
-    binding = (
-        "ratios" if isa == "avx2" else f"{ROOF_BAR:.0%} bar where a row has one; the ratios were set for AVX2"
-    )
     host = next(iter(runs.values())).host
     assert host
     lines = [
         f"Measured on {host.cpu}, {host.threads} cores, with the roofs of {isa}.",
-        f"The targets here are the {binding}.",
         "Means are geometric. Shares of a roof count operations executed, or for cold weights, bytes stored.",
         "Versions: " + ", ".join(f"{name} {version}" for name, version in versions.items()) + ".",
         "Rounds: " + ", ".join(f"{results.rounds} for {name}" for name, results in runs.items()) + ".",

@@ -21,7 +21,7 @@ from tierbench.render.terminal import progress_display
 from tierbench.results import Results
 from tierbench_kernels.problem import Problem
 
-_FULL_BUDGET_SECONDS = 190.0  # of measuring; preparing and verifying come on top
+_FULL_BUDGET_SECONDS = 230.0  # of measuring; preparing and verifying come on top
 _LEAST_BUDGET_SECONDS = 5.0
 _AVX2_SWITCHES = {
     "TIERBENCH_ISA": "avx2",
@@ -89,7 +89,7 @@ def _measure(
             runs[session.name] = tierbench.kernels(
                 problems=_problems(members, shapes),
                 backends=[
-                    *dict.fromkeys(row.backend for row in members),
+                    *dict.fromkeys(row.spec for row in members),
                     *(peer for peer in arguments.peers if peer in rivals),
                 ],
                 threads=[1, read_host().threads] if session.all_cores else [1],

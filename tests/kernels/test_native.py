@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,12 +28,31 @@ def prepare(problem, spec="native"):
 def test_weights_are_stored_densely(isa, precision, bits):
     step = prepare(GemmProblem(m=1, n=256, k=256, precision=precision), f"native:{isa}")
     assert step.weight_bytes == 256 * 256 * bits // 8
-    assert step.variant.startswith(isa.partition("-")[0])
+    assert step.variant.startswith("avx512" if isa == "amx" else isa.partition("-")[0])
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_half_width_floats_say_that_they_are_widened(precision):
-    assert "widened to fp32" in prepare(GemmProblem(m=8, n=8, k=8, precision=precision)).variant
+def test_half_width_floats_say_when_they_are_widened(precision):
+    problem = GemmProblem(m=8, n=8, k=8, precision=precision)
+    assert "widened to fp32" in prepare(problem, "native:portable").variant
+
+
+@every_isa
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4-int8", "ternary-int8", "ternary", "binary"])
+def test_only_the_amx_set_uses_amx_and_not_for_a_lone_row(isa, precision):
+    many, one = (prepare(GemmProblem(m=m, n=256, k=256, precision=precision), f"native:{isa}") for m in (64, 1))
+    assert many.variant.startswith("amx") == (isa == "amx")
+    assert not one.variant.startswith("amx")
+    assert machine(isa, 1, None).variant(precision) == many.variant
+
+
+def test_the_features_are_those_that_linux_lists():
+    cpuinfo = Path("/proc/cpuinfo")
+    if not cpuinfo.exists():
+        pytest.skip("hardware: there is no /proc/cpuinfo")
+    listed = set(cpuinfo.read_text().split())
+    assert _native.cpu_features() <= listed
+    assert listed & {"avx2", "avx_vnni", "avx512_bf16", "amx_int8", "asimddp"} <= _native.cpu_features()
 
 
 def test_winograd_reports_the_operations_that_it_executes():
