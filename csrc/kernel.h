@@ -150,10 +150,13 @@ struct Taps {
 
 // One call of a lanewise kernel: a few pixels of an output row, over one panel of channels.
 struct Strip {
-  const Byte* input;    // the first tap of the first pixel
-  const Byte* weights;  // of that tap
+  const Byte* input;    // the first pixel's first tap that is not padding
+  const Byte* weights;  // of the first of the taps below
   Index pixel_stride;
   Taps down, across;
+  // Only for depthwise rows of three adjacent taps at stride 1: whether the first pixel's first tap and the
+  // last pixel's last tap are zero padding, and must not be read.
+  bool pads_first, pads_last;
   const std::int32_t* column_offsets;
   Index kernel_width;  // the weights' taps per row, which `across` may not use all of
   Byte* out;           // whole vectors are stored

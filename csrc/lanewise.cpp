@@ -23,6 +23,12 @@ bool never_all_padding(const Axis& axis) {
   return true;
 }
 
+// Whether each window is three adjacent pixels at stride 1, and the middle one is always inside the input.
+bool slides(const Axis& axis) {
+  return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1 && axis.source(0, 1) >= 0 &&
+         axis.source(axis.outputs - 1, 1) < axis.size;
+}
+
 class Lanewise final : public Driver {
  public:
   Lanewise(const Machine& machine, const Problem& problem, const LanewiseKernel& kernel)
@@ -32,9 +38,10 @@ class Lanewise final : public Driver {
         panels_(problem, kernel),
         in_place_(kernel.stage_copies && problem.channels % kernel.vector_columns == 0 &&
                   never_all_padding(problem.y) && never_all_padding(problem.x)),
+        pads_ends_(in_place_ && problem.group_channels() == 1 && slides(problem.x)),
         threads_(machine.useful_threads(1.0 * problem.macs() / kernel.vector_columns)),
         staging_(problem, kernel, in_place_, block_pixels(), threads_),
-        strip_(round_up(divide_up(kStripBytes, 4 * problem.channels * problem.x.stride), kernel.rows)) {}
+        strip_calls_(divide_up(kStripBytes, kernel.unit_bytes * problem.channels * problem.x.stride * kernel.rows)) {}
 
   std::string variant() const override { return kernel_.name; }
   std::string layout() const override { return panels_.layout(); }
@@ -57,53 +64,66 @@ class Lanewise final : public Driver {
     return std::min(fitting, divide_up(problem_.pixels(), threads_));
   }
 
+  TapRange taps(const Axis& axis, Index output) const {
+    return in_place_ ? taps_inside(axis, output) : TapRange{0, axis.kernel};
+  }
+  TapRange taps_across(Index x) const { return pads_ends_ ? TapRange{0, 3} : taps(problem_.x, x); }
+
+  // Cuts a block into strips of about equal width, in each of which all pixels have the same taps across.
   void run_block(const PackedWeights& weights, const Operands& operands, const Block& block) const {
     const Window window = staging_.stage(block, operands.input);
-    const auto taps = [&](const Axis& axis, Index output) {
-      return in_place_ ? taps_inside(axis, output) : TapRange{0, axis.kernel};
-    };
     for (Index image = 0; image < block.images; ++image) {
-      for (Index x = 0, width = 0; x < block.width; x += width) {
-        const TapRange across = taps(problem_.x, block.x + x);
-        for (width = 1; width < std::min(strip_, block.width - x); ++width) {
-          if (!(taps(problem_.x, block.x + x + width) == across)) break;
+      for (Index x = 0, end = 0; x < block.width;) {
+        const TapRange across = taps_across(block.x + x);
+        while (end < block.width && taps_across(block.x + end) == across) {
+          ++end;
         }
-        for (Index y = 0; y < block.height; ++y) {
-          const TapRange down = taps(problem_.y, block.y + y);
-          Strip strip{};
-          strip.input = window.at(image, y, x, down.first, across.first);
-          strip.pixel_stride = window.x.output_bytes;
-          strip.down = {down.count(), window.y.tap_bytes};
-          strip.across = {across.count(), window.x.tap_bytes};
-          strip.kernel_width = problem_.x.kernel;
-          const Index pixel = block.first_pixel + (image * block.height + y) * block.width + x;
-          run_row(weights, operands, strip, down.first * problem_.x.kernel + across.first, pixel, width);
-        }
+        const Index calls = divide_up(end - x, kernel_.rows);
+        const Index strip_calls = divide_up(calls, divide_up(calls, strip_calls_));
+        const Index width = divide_up((end - x) * strip_calls, calls);
+        run_strip(weights, operands, block, window, image, x, width);
+        x += width;
       }
     }
   }
 
-  void run_row(const PackedWeights& weights, const Operands& operands, Strip strip, Index first_tap,
-               Index pixel, Index pixels) const {
+  void run_strip(const PackedWeights& weights, const Operands& operands, const Block& block,
+                 const Window& window, Index image, Index first_x, Index width) const {
     alignas(kCacheLine) Byte sums[kMaxTileRows][4 * kMaxPanelColumns];
-    const Byte* input = strip.input;
-    for (Index done = 0; done < pixels; done += kernel_.rows) {
-      const int count = std::min<Index>(kernel_.rows, pixels - done);
-      for (Index p = 0; p < panels_.count(); ++p) {
-        const Panel& panel = panels_[p];
-        const bool fused = fusable(problem_) && !panel.ragged;
-        const bool straight = fused || (problem_.output == Output::kSums && !panel.ragged);
-        strip.fused = fused ? fused_at(problem_, operands, pixel + done, panel.filter) : Fused{};
-        strip.input = input + done * strip.pixel_stride + 4 * panel.filter;
-        strip.weights = weights.panels.data() + panel.start + first_tap * panel.step_bytes;
-        strip.out =
-            straight ? operands.output + 4 * ((pixel + done) * problem_.filters + panel.filter) : sums[0];
-        strip.column_offsets = weights.column_offsets.data() + panel.column;
-        strip.out_stride = straight ? 4 * problem_.filters : sizeof sums[0];
-        kernel_.strip[count - 1][panel.vectors - 1](strip);
-        if (straight) continue;
-        machine_.finish(problem_, operands, sums[0], sizeof sums[0], pixel + done, count, panel.filter,
-                        panel.columns);
+    const TapRange across = taps_across(block.x + first_x);
+    const Index calls = divide_up(width, kernel_.rows);
+    const Index short_count = width / calls;  // the first calls take one more, so that none is a sliver
+    const Index long_calls = width % calls;
+    Strip strip{};
+    strip.pixel_stride = window.x.output_bytes;
+    strip.across = {across.count(), window.x.tap_bytes};
+    strip.kernel_width = problem_.x.kernel;
+    for (Index y = 0; y < block.height; ++y) {
+      const TapRange down = taps(problem_.y, block.y + y);
+      const Index first_tap = down.first * problem_.x.kernel + across.first;
+      strip.down = {down.count(), window.y.tap_bytes};
+      for (Index call = 0, x = first_x; call < calls; ++call) {
+        const int count = short_count + (call < long_calls);
+        const Index pixel = block.first_pixel + (image * block.height + y) * block.width + x;
+        strip.pads_first = pads_ends_ && problem_.x.source(block.x + x, 0) < 0;
+        strip.pads_last = pads_ends_ && problem_.x.source(block.x + x + count - 1, 2) >= problem_.x.size;
+        const Byte* input = window.at(image, y, x, down.first, across.first + strip.pads_first);
+        for (Index p = 0; p < panels_.count(); ++p) {
+          const Panel& panel = panels_[p];
+          const bool fused = fusable(problem_) && !panel.ragged;
+          const bool straight = fused || (problem_.output == Output::kSums && !panel.ragged);
+          strip.fused = fused ? fused_at(problem_, operands, pixel, panel.filter) : Fused{};
+          strip.input = input + kernel_.unit_bytes * panel.filter;
+          strip.weights = weights.panels.data() + panel.start + first_tap * panel.step_bytes;
+          strip.out = straight ? operands.output + 4 * (pixel * problem_.filters + panel.filter) : sums[0];
+          strip.column_offsets = weights.column_offsets.data() + panel.column;
+          strip.out_stride = straight ? 4 * problem_.filters : sizeof sums[0];
+          kernel_.strip[count - 1][panel.vectors - 1](strip);
+          if (straight) continue;
+          machine_.finish(problem_, operands, sums[0], sizeof sums[0], pixel, count, panel.filter,
+                          panel.columns);
+        }
+        x += count;
       }
     }
   }
@@ -113,9 +133,10 @@ class Lanewise final : public Driver {
   const LanewiseKernel& kernel_;
   Panels panels_;
   bool in_place_;
+  bool pads_ends_;  // the kernel pads a row's two ends itself, so they need no strips of their own
   int threads_;
   Staging staging_;
-  Index strip_;  // in output pixels
+  Index strip_calls_;  // the width of a strip, in calls of the kernel
 };
 
 }  // namespace

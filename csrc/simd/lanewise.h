@@ -2,7 +2,8 @@
 //
 // Each lane reads its own channel. With groups of G, sum d of lane i collects the products from channel i to
 // channel i ^ d, so all lanes do useful work, and G - 1 shuffles at the end bring the sums to their outputs.
-// Integers go through fp32, which is exact for the at most 1024 products of 2^14 that the driver allows.
+// Without the byte dot products of lanewise_bytes.h, integers go through fp32, which is exact for the at most
+// 1024 products of 2^14 that the driver allows.
 #pragma once
 
 #include "simd/floats.h"
@@ -42,6 +43,9 @@ TIERBENCH_INLINE V gather_diagonals(const V* sums) {
 template <bool kInteger>
 struct FloatLanes {
   using Lane = F32;
+  static constexpr int kInputBytes = kVectorBytes;
+
+  static TIERBENCH_INLINE F32 input(const Byte* source) { return load<F32>(source); }
   static TIERBENCH_INLINE F32 mac(F32 sum, F32 input, F32 weights) {
     return multiply_add(sum, input, weights);
   }
@@ -54,7 +58,11 @@ struct FloatLanes {
   }
 };
 
-// The loops. `Lanes` gives mac(sum, input, weights) and result(sum, its column offsets).
+// What a tap reads where it lies in the padding.
+alignas(kCacheLine) constexpr Byte kZeroTaps[kMaxTileVectors * kVectorBytes] = {};
+
+// The loops. `Lanes` gives input(kInputBytes of channels), mac(sum, input, weights) and result(sum, its
+// column offsets).
 template <class Lanes, int kDiagonals>
 struct Strips {
   using Lane = typename Lanes::Lane;
@@ -70,7 +78,7 @@ struct Strips {
     do {
       TIERBENCH_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Byte* channels = hidden(input + v * kVectorBytes);
+        const Byte* channels = hidden(input + v * Lanes::kInputBytes);
         Lane values[kPixels];
         Lane taps[kDiagonals];
         TIERBENCH_UNROLL
@@ -79,7 +87,7 @@ struct Strips {
           const int p = kPixels < kDiagonals ? i % kPixels : i / kDiagonals;
           const int d = kPixels < kDiagonals ? i / kPixels : i % kDiagonals;
           if (p == 0) taps[d] = load<Lane>(weights + v * kWeightBytes + d * kVectorBytes);
-          if (d == 0) values[p] = load<Lane>(channels + p * pixel_stride);
+          if (d == 0) values[p] = Lanes::input(channels + p * pixel_stride);
           sums[p][v][d] = Lanes::mac(sums[p][v][d], values[p], taps[d]);
           order_loads();
         }
@@ -90,12 +98,15 @@ struct Strips {
   }
 
   // The commonest row, three adjacent taps at stride 1, loads each input once for all the pixels that use it.
+  // The inputs are `first`, one for each pixel from `middle` on, and `last`.
   template <int kPixels, int kVectors>
-  static TIERBENCH_INLINE void slide_taps(Lane (&sums)[kPixels][kVectors][1], const Byte* input,
-                                          Index pixel_stride, const Byte* weights, int step_bytes) {
+  static TIERBENCH_INLINE void slide_taps(Lane (&sums)[kPixels][kVectors][1], const Byte* first,
+                                          const Byte* middle, const Byte* last, Index pixel_stride,
+                                          const Byte* weights, int step_bytes) {
     TIERBENCH_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Byte* channels = hidden(input + v * kVectorBytes);
+      const int offset = v * Lanes::kInputBytes;
+      const Byte* channels = hidden(middle + offset);
       Lane taps[3];
       TIERBENCH_UNROLL
       for (int t = 0; t < 3; ++t) {
@@ -103,7 +114,8 @@ struct Strips {
       }
       TIERBENCH_UNROLL
       for (int x = 0; x < kPixels + 2; ++x) {
-        const Lane value = load<Lane>(channels + x * pixel_stride);
+        const Byte* end = (x == 0 ? first : last) + offset;
+        const Lane value = Lanes::input(x == 0 || x > kPixels ? end : channels + (x - 1) * pixel_stride);
         TIERBENCH_UNROLL
         for (int t = 0; t < 3; ++t) {
           if (x >= t && x - t < kPixels) sums[x - t][v][0] = Lanes::mac(sums[x - t][v][0], value, taps[t]);
@@ -117,21 +129,32 @@ struct Strips {
   template <int kPixels, int kVectors, bool kSlide = false>
   static TIERBENCH_INLINE void part(const Strip& strip, int first_pixel, int first_vector, int step_bytes) {
     Lane sums[kPixels][kVectors][kDiagonals] = {};
-    const Byte* input = strip.input + first_pixel * strip.pixel_stride + first_vector * kVectorBytes;
+    const Byte* input = strip.input + first_pixel * strip.pixel_stride + first_vector * Lanes::kInputBytes;
     const Byte* weights = strip.weights + first_vector * kWeightBytes;
     const Index pixel_stride = strip.pixel_stride;
     const Index row_bytes = strip.down.bytes;
     const Index row_weight_bytes = strip.kernel_width * step_bytes;
     Index rows_left = strip.down.count;
-    do {
-      if constexpr (kSlide) {
-        slide_taps(sums, input, pixel_stride, weights, step_bytes);
-      } else {
+    if constexpr (kSlide) {
+      const Byte* first = strip.pads_first ? kZeroTaps : input;
+      if (!strip.pads_first) input += pixel_stride;
+      const Byte* last = strip.pads_last ? kZeroTaps : input + kPixels * pixel_stride;
+      const Index first_row_bytes = hidden(strip.pads_first ? 0 : row_bytes);
+      const Index last_row_bytes = hidden(strip.pads_last ? 0 : row_bytes);
+      do {
+        slide_taps(sums, first, input, last, pixel_stride, weights, step_bytes);
+        first += first_row_bytes;
+        input += row_bytes;
+        last += last_row_bytes;
+        weights += row_weight_bytes;
+      } while (--rows_left);
+    } else {
+      do {
         add_taps(sums, input, pixel_stride, strip.across, weights, step_bytes);
-      }
-      input += row_bytes;
-      weights += row_weight_bytes;
-    } while (--rows_left);
+        input += row_bytes;
+        weights += row_weight_bytes;
+      } while (--rows_left);
+    }
     hand_over(sums);
 
     if constexpr (std::is_same_v<decltype(Lanes::result(Lane{}, nullptr)), F32>) {

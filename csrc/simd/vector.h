@@ -48,11 +48,24 @@ TIERBENCH_INLINE void store(void* target, V value) {
   __builtin_memcpy(target, &value, sizeof value);
 }
 
+// AVX-512 can mask a load or a store byte by byte. The sanitizer does not see into assembly, so its builds
+// keep the plain code.
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && !defined(__SANITIZE_ADDRESS__)
+#define TIERBENCH_BYTE_MASKS
+#endif
+
 // The first `bytes` of a vector, where the rest would lie past the end of an array.
 template <class V>
 TIERBENCH_INLINE V load_first(const void* source, Index bytes) {
   if (bytes >= Index{sizeof(V)}) return load<V>(source);
   V value{};
+#ifdef TIERBENCH_BYTE_MASKS
+  if constexpr (sizeof(V) >= 16) {
+    const std::uint64_t mask = (std::uint64_t{1} << bytes) - 1;
+    asm volatile("vmovdqu8 (%1), %0%{%2%}%{z%}" : "=v"(value) : "r"(source), "Yk"(mask) : "memory");
+    return value;
+  }
+#endif
   __builtin_memcpy(&value, source, bytes);
   return value;
 }
@@ -60,6 +73,13 @@ TIERBENCH_INLINE V load_first(const void* source, Index bytes) {
 template <class V>
 TIERBENCH_INLINE void store_first(void* target, V value, Index bytes) {
   if (bytes >= Index{sizeof(V)}) return store(target, value);
+#ifdef TIERBENCH_BYTE_MASKS
+  if constexpr (sizeof(V) >= 16) {
+    const std::uint64_t mask = (std::uint64_t{1} << bytes) - 1;
+    asm volatile("vmovdqu8 %0, (%1)%{%2%}" : : "v"(value), "r"(target), "Yk"(mask) : "memory");
+    return;
+  }
+#endif
   Byte source[sizeof(V)];
   store(source, value);
   Index done = 0;
