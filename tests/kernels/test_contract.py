@@ -18,6 +18,7 @@ from tierbench_kernels.reference import random_values
 from tierbench_kernels.registry import open_backend
 from tierbench_kernels.testing import Contract
 from tierbench_kernels.testing.checks import check, run
+from tierbench_kernels.testing.problems import conv
 
 every_native = pytest.mark.parametrize("name", [name for name in target_names() if name.startswith("native")])
 
@@ -85,6 +86,23 @@ def test_a_lone_row_goes_through_the_epilogue_in_every_stream(name, precision):
     for batch, threads in [(1, 1), (1, 3), (2, 1)]:
         problem = GemmProblem(m=1, n=1601, k=333, batch=batch, precision=precision, epilogue=epilogue)
         check(open_target(name, threads), problem)
+
+
+@every_native
+@pytest.mark.parametrize(("left", "right"), [(1, 1), (0, 1), (1, 0), (2, 1)])
+def test_a_depthwise_row_of_any_width_is_padded_at_its_ends(name, left, right):
+    for width in (1, 2, 6, 7, 14, 41):
+        if left + width + right >= 3:
+            problem = conv("fp32", (3, width), 80, 80, groups=80, padding=(1, left, 1, right))
+            check(open_target(name, 1), problem)
+
+
+@every_native
+@pytest.mark.parametrize("group_channels", [1, 2, 4, 8])
+def test_narrow_int8_groups_keep_their_channels_apart(name, group_channels):
+    for stride in (1, 2):
+        window = {"stride": (stride, stride), "padding": (1, 1, 1, 1), "pad_value": -128}
+        check(open_target(name, 1), conv("int8", (4, 15), 88, 88, groups=88 // group_channels, **window))
 
 
 @every_native
