@@ -11,6 +11,7 @@
 #include "isa.h"
 #include "pass.h"
 #include "probes.h"
+#include "processor_probes.h"
 
 namespace py = pybind11;
 
@@ -103,6 +104,47 @@ py::cpp_function bind_pass(const Machine& machine, const Pass& pass, const std::
                           Unlocked());
 }
 
+// Each thread's buffer, as an array that keeps the probe alive.
+std::vector<py::array> buffers_of(const py::object& probe) {
+  std::vector<py::array> arrays;
+  for (const Buffer& buffer : probe.cast<const ReadProbe&>().buffers()) {
+    arrays.push_back(py::array_t<Byte>(buffer.size(), buffer.data(), probe));
+  }
+  return arrays;
+}
+
+const Byte* working_set_in(const py::array& array, Index bytes) {
+  const Byte* memory = memory_of(array, bytes, "a working set");
+  if (bytes == 0 || bytes % kReadBlock || reinterpret_cast<std::uintptr_t>(memory) % kCacheLine) {
+    throw py::value_error("a working set must be whole pages, aligned to a cache line");
+  }
+  return memory;
+}
+
+double time_reads_of(const Machine& machine, const std::vector<py::array>& arrays, int style, Index repeats) {
+  const Index bytes = arrays.at(0).nbytes();
+  std::vector<const Byte*> buffers;
+  for (const py::array& array : arrays) {
+    buffers.push_back(working_set_in(array, bytes));
+  }
+  py::gil_scoped_release unlocked;
+  return time_reads(machine, buffers, bytes, style % kReadStyles, repeats);
+}
+
+double time_dependent_load_in(py::array array) {
+  const Index bytes = array.nbytes();
+  working_set_in(array, bytes);
+  auto* memory = static_cast<Byte*>(array.mutable_data());
+  py::gil_scoped_release unlocked;
+  return time_dependent_load(memory, bytes);
+}
+
+std::pair<double, double> clock_under(const Machine& machine, const std::optional<std::string>& precision) {
+  const ClockReading reading =
+      measure_clock(machine, precision ? std::optional(precision_named(*precision)) : std::nullopt);
+  return {reading.hertz, reading.macs_per_cycle};
+}
+
 }  // namespace
 }  // namespace tierbench
 
@@ -129,7 +171,11 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<ReadProbe>(module, "ReadProbe")
       .def(py::init<const Machine&, Index>())
-      .def("read", &ReadProbe::read, Unlocked());
+      .def("read", &ReadProbe::read, Unlocked())
+      .def("buffers", buffers_of);
+  module.def("time_reads", time_reads_of);
+  module.def("time_dependent_load", time_dependent_load_in);
+  module.def("measure_clock", clock_under, Unlocked());
 
   py::class_<PackedWeights, std::shared_ptr<PackedWeights>>(module, "PackedWeights");
 

@@ -24,6 +24,8 @@ class ReadProbe {
   // all.
   std::int64_t read(int style, Index bytes, Index repeats);
 
+  const std::vector<Buffer>& buffers() const { return buffers_; }
+
  private:
   Machine machine_;
   Index size_;

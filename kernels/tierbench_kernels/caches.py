@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from tierbench_kernels.code_cache import cache_folder, keep
 
@@ -35,6 +36,14 @@ class CacheLevel:
     name: str
     capacity_bytes: int
     measured: bool = False
+
+
+class Cache(NamedTuple):
+    """One physical cache."""
+
+    level: int
+    capacity_bytes: int
+    cpu_list: str  # the CPUs that share it, such as "0-3,8"
 
 
 def allowed_cpus() -> list[int]:
@@ -68,22 +77,41 @@ def cache_levels(cpus: Sequence[int], sysfs: Path = _SYSFS) -> list[CacheLevel]:
 
 def stated_cache_levels(cpus: Sequence[int], sysfs: Path = _SYSFS) -> list[CacheLevel]:
     """Returns only the cache levels whose size the operating system reports."""
-    sizes: dict[int, dict[str, int]] = {}
-    for cpu in cpus:
-        for index in (sysfs / f"devices/system/cpu/cpu{cpu}/cache").glob("index*"):
-            try:
-                kind, level, size, sharers = (
-                    (index / name).read_text().strip()
-                    for name in ("type", "level", "size", "shared_cpu_list")
-                )
-                size_bytes = int(size.rstrip("KMG")) * _UNITS.get(size[-1:], 1)
-                if kind != "Instruction" and size_bytes:
-                    sizes.setdefault(int(level), {})[sharers] = size_bytes
-            except (OSError, ValueError):
-                continue  # some Arm boards list a cache without its size
-    if not sizes and sys.platform == "darwin":
-        return _apple_levels(len(cpus))
-    return [CacheLevel(f"L{level}", sum(sizes[level].values())) for level in sorted(sizes)]
+    caches = {each for cpu in cpus for each in _listed_caches(cpu, sysfs)}
+    if not caches and sys.platform == "darwin":
+        return [
+            CacheLevel(f"L{level}", size_bytes * -(-len(cpus) // sharers))
+            for level, size_bytes, sharers in _apple_caches()
+        ]
+    return [
+        CacheLevel(f"L{level}", sum(each.capacity_bytes for each in caches if each.level == level))
+        for level in sorted({each.level for each in caches})
+    ]
+
+
+def caches_of_cpu(cpu: int, sysfs: Path = _SYSFS) -> list[Cache]:
+    """Returns the data caches that the system states for one CPU. macOS states those of its fastest cores."""
+    caches = _listed_caches(cpu, sysfs)
+    if not caches and sys.platform == "darwin":
+        return [
+            Cache(level, size_bytes, f"0-{sharers - 1}") for level, size_bytes, sharers in _apple_caches()
+        ]
+    return caches
+
+
+def _listed_caches(cpu: int, sysfs: Path) -> list[Cache]:
+    caches = []
+    for index in (sysfs / f"devices/system/cpu/cpu{cpu}/cache").glob("index*"):
+        try:
+            kind, level, size, sharers = (
+                (index / name).read_text().strip() for name in ("type", "level", "size", "shared_cpu_list")
+            )
+            size_bytes = int(size.rstrip("KMG")) * _UNITS.get(size[-1:], 1)
+            if kind != "Instruction" and size_bytes:
+                caches.append(Cache(int(level), size_bytes, sharers))
+        except (OSError, ValueError):
+            continue  # some Arm boards list a cache without its size
+    return sorted(caches)
 
 
 def cache_bytes(cpus: Sequence[int]) -> int:
@@ -157,11 +185,12 @@ def _parse_rates(content: bytes) -> dict[int, float]:
     return {int(size): float(rate) for size, rate in json.loads(content).items()}
 
 
-def _apple_levels(cpus: int) -> list[CacheLevel]:
+def _apple_caches() -> list[tuple[int, int, int]]:
+    """Returns each cache's level, its bytes, and the number of CPUs that share it."""
     names = [f"hw.perflevel0.{name}" for name in ("l1dcachesize", "l2cachesize", "cpusperl2")]
     try:
         output = subprocess.run(["/usr/sbin/sysctl", "-n", *names], capture_output=True, check=True).stdout
         l1_bytes, l2_bytes, sharers = map(int, output.split())
     except (OSError, ValueError, subprocess.CalledProcessError):
         return []
-    return [CacheLevel("L1", l1_bytes * cpus), CacheLevel("L2", l2_bytes * -(-cpus // sharers))]
+    return [(1, l1_bytes, 1), (2, l2_bytes, sharers)]

@@ -62,7 +62,7 @@ def roofs(
     resume: bool = options.RESUME,
     as_json: bool = options.JSON,
 ) -> int:
-    """Measure peak compute and memory bandwidth, by thread count."""
+    """Measure peak compute, the clock, and memory bandwidth and latency."""
     return _measure(ctx, tierbench.roofs)
 
 

@@ -19,10 +19,10 @@ from typing import NamedTuple
 import psutil
 
 from tierbench.host import limits
-from tierbench.host.topology import read_topology, working_order
+from tierbench.host.topology import parse_cpu_list, read_topology, working_order
 from tierbench.results import Host
-from tierbench.results.machine import CacheSize, MatrixUnit
-from tierbench_kernels.caches import allowed_cpus, cache_levels
+from tierbench.results.machine import CacheSize, CoreCache, Cpu, MatrixUnit
+from tierbench_kernels.caches import allowed_cpus, cache_levels, caches_of_cpu
 
 _INT8_PRECISIONS = ("int8", "int4-int8", "ternary-int8")  # narrower weights can be widened to int8
 _ASSUMED_FREE_BYTES = 2**31  # used if the free memory cannot be read
@@ -140,6 +140,28 @@ _SYSCTL_AS_CPUINFO = {
     "machdep.cpu.model": "model",
     "hw.cpufamily": "hw.cpufamily",
 }
+# Each hypervisor or cloud, by a word in the firmware's names for the machine or in a clock source's name.
+_HYPERVISORS = {
+    "amazon ec2": "Amazon EC2",
+    "google compute engine": "Google Compute Engine",
+    "vmware": "VMware",
+    "virtualbox": "VirtualBox",
+    "parallels": "Parallels",
+    "apple virtualization": "Apple Virtualization",
+    "hyper-v": "Hyper-V",
+    "hyperv": "Hyper-V",
+    "bhyve": "bhyve",
+    "xen": "Xen",
+    "kvm": "KVM",
+    "openstack": "KVM",
+    "qemu": "QEMU",
+}
+_HYPERVISOR_FILES = (
+    *(f"class/dmi/id/{name}" for name in ("sys_vendor", "product_name", "product_version")),
+    "hypervisor/type",
+    "firmware/devicetree/base/hypervisor/compatible",
+    "devices/system/clocksource/clocksource0/available_clocksource",
+)
 _PRODUCT_NUMBER = re.compile(r"\d\w?\d\d")  # as in "EPYC 7763", "EPYC 9R14" or "Ultra 7 155H"
 
 
@@ -162,10 +184,14 @@ def read_host(root: Path = Path("/"), allowed: Sequence[int] | None = None) -> H
     ceilings = [unused_bytes, limits.memory_headroom_bytes(root)]
     if (address_space_bytes := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         ceilings.append(address_space_bytes)
+    is_virtual, hypervisor = virtual_machine(cpuinfo_fields(cpuinfo), root / "sys")
     return Host(
         cpu=processor.name,
         cpu_id=processor.identifier,
         microarchitecture=processor.microarchitecture,
+        virtual_machine=is_virtual,
+        hypervisor=hypervisor,
+        core_caches=core_caches(cpus, topology, root / "sys"),
         machine=platform.machine(),
         system=f"{platform.system()} {platform.release()}",
         python=platform.python_version(),
@@ -191,6 +217,49 @@ def read_host(root: Path = Path("/"), allowed: Sequence[int] | None = None) -> H
 
 def free_bytes(host: Host) -> int:
     return _ASSUMED_FREE_BYTES if host.available_memory_bytes is None else host.available_memory_bytes
+
+
+def virtual_machine(cpuinfo: Mapping[str, str], sysfs: Path) -> tuple[bool | None, str | None]:
+    """Returns whether this is a virtual machine, and its hypervisor's name. Either may be unknown.
+
+    An x86 processor says so itself. An Arm one does not, so there it is judged from the firmware.
+    """
+    if not cpuinfo and sys.platform == "darwin":
+        return {"0": False, "1": True}.get(
+            _sysctl("kern.hv_vmm_present").get("kern.hv_vmm_present", "")
+        ), None
+    names = " ".join(limits.read(sysfs / file) for file in _HYPERVISOR_FILES).lower()
+    named = (name for word, name in _HYPERVISORS.items() if re.search(rf"\b{word}(?![a-z])", names))
+    hypervisor = next(named, None)
+    if "flags" in cpuinfo:
+        return (True, hypervisor) if "hypervisor" in cpuinfo["flags"].split() else (False, None)
+    if ".metal" in names:  # EC2 gives its own name to whole machines too, such as c7g.metal
+        return False, None
+    # A device tree names a real board, or else a made-up one such as "linux,dummy-virt".
+    board = limits.read(sysfs / "firmware/devicetree/base/compatible")
+    if hypervisor or "virt" in board:
+        return True, hypervisor
+    return (False if board else None), None
+
+
+def core_caches(cpus: Sequence[int], topology: Sequence[Cpu], sysfs: Path) -> list[CoreCache]:
+    """Returns the caches of the first of these CPUs of each core type."""
+    known = {cpu.number: cpu for cpu in topology}
+    firsts: dict[str | None, int] = {}
+    for number in cpus:
+        firsts.setdefault(known[number].core_type if number in known else None, number)
+
+    def cores_in(cpu_list: str) -> int | None:
+        try:
+            return len({known[cpu].core if cpu in known else cpu for cpu in parse_cpu_list(cpu_list)}) or None
+        except ValueError:
+            return None
+
+    return [
+        CoreCache(core_type=core_type, name=f"L{level}", capacity_bytes=size_bytes, cores=cores_in(cpu_list))
+        for core_type, number in firsts.items()
+        for level, size_bytes, cpu_list in caches_of_cpu(number, sysfs)
+    ]
 
 
 def _memory_bytes() -> tuple[int | None, int | None]:

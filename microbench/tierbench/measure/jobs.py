@@ -75,7 +75,27 @@ class NetworkJob:
     identity: str = ""  # a key that is stable across runs, unlike `spec`, which may hold a temporary path
 
 
-Job: TypeAlias = KernelJob | NetworkJob | ProbeJob
+@dataclass(frozen=True)
+class ClockJob:
+    """A reading of the clock under one precision's compute probe, or under scalar code."""
+
+    precision: str | None
+    cores: int  # one thread runs on each
+
+
+@dataclass(frozen=True)
+class WorkingSetJob:
+    """One point of a curve of memory bandwidth or latency."""
+
+    kind: Literal["bandwidth", "latency"]
+    thread_bytes: int
+    is_main_memory: bool  # whether it is the curve's last point
+    # It may differ in a resumed run, so it is not in the repr, which `Task.name` hashes.
+    huge_pages: bool | None = field(default=None, repr=False)
+
+
+ProcessorJob: TypeAlias = ClockJob | WorkingSetJob
+Job: TypeAlias = KernelJob | NetworkJob | ProbeJob | ProcessorJob
 
 
 @dataclass(frozen=True)
@@ -193,6 +213,7 @@ class Visit:
     system: "Visit | None" = None  # a network's samples with input loading and output fetching
     profile: Profile | None = None
     shares: Shares | None = None
+    ops_per_cycle: float | None = None  # from a reading of the clock
 
 
 @dataclass(eq=False)

@@ -76,6 +76,7 @@ class Outcome:
     dropped_profiles: int = 0
     shares: Shares | None = None  # from the visit in which an FPGA engine was busiest
     conditions: list[Conditions] = field(default_factory=list)  # an accelerator's state after each visit
+    ops_per_cycle: list[float] = field(default_factory=list)  # from each reading of the clock
 
     # These are filled in after the rounds, when the task runs alone.
     ran_alone: bool = False
@@ -99,6 +100,8 @@ class Outcome:
         self.samples.add(visit)
         if visit.system:
             self.system_samples.add(visit.system)
+        if visit.ops_per_cycle:
+            self.ops_per_cycle.append(visit.ops_per_cycle)
         if visit.shares:
             self.shares = max(visit.shares, self.shares or visit.shares)
         if visit.profile and visit.profile.lost_share > MAX_PREEMPTED_SHARE:

@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from tierbench.measure.cases import Cases, overhead_task
-from tierbench.measure.jobs import KernelJob, ProbeJob, Task, Tuned
+from tierbench.measure.jobs import KernelJob, NetworkJob, ProcessorJob, Task, Tuned
 from tierbench.measure.log import Group, Log
+from tierbench.measure.processor_cases import with_room_in_round
 from tierbench.measure.request import Progress
 from tierbench.measure.worker.sampling import LONG_CALL_SECONDS
 from tierbench.results.statistics import quantile
@@ -103,7 +104,7 @@ class Loop:
 
     def _load_one(self, task: Task) -> None:
         """Prepares a kernel or a network, and checks its output."""
-        if not isinstance(task.job, ProbeJob):
+        if isinstance(task.job, KernelJob | NetworkJob):
             with self.log.attempting(task) as outcome:
                 outcome.prepared = self._pool.load(task)
                 outcome.mismatch = outcome.mismatch or outcome.prepared.mismatch
@@ -122,7 +123,8 @@ class Loop:
         # It stops when one more round would end further from the budget than stopping does.
         while group.rounds < min_rounds or (self.clock() - start) * (1 + 0.5 / group.rounds) < budget_seconds:
             self._sleep_until(start + group.rounds * budget_seconds / MOST_ROUNDS)
-            self._round(self._tasks_due(tasks, group.rounds), f"round {group.rounds + 1}{label}", done)
+            due = with_room_in_round(self._tasks_due(tasks, group.rounds), self.log, group)
+            self._round(due, f"round {group.rounds + 1}{label}", done)
             group.rounds += 1
             group.spent_seconds = self.clock() - start
             yield
@@ -135,6 +137,7 @@ class Loop:
                 t
                 for t in self.log.without_errors(tasks)
                 if t in slowed_tasks or self.log[t].lacks_samples(group.rounds)
+                if not isinstance(t.job, ProcessorJob)  # these make do with their share of the budget
             ]
             if not due or self.clock() >= ended + limit_seconds:
                 break

@@ -10,6 +10,7 @@ from tierbench.host.topology import cpu_list_text
 from tierbench.measure.backends import CpuSet, cpu_set
 from tierbench.measure.cases import Cases
 from tierbench.measure.jobs import ProbeJob, Target, Task
+from tierbench.measure.processor_cases import processor_tasks
 from tierbench.measure.records import roofs
 from tierbench.measure.request import ProblemToTime, ThreadCount
 from tierbench.results import Host
@@ -119,6 +120,8 @@ def list_roof_cases(cases: Cases) -> None:
             ]
             tasks = backends.probe_tasks(probing, probe_precisions[:1] if on_curve else probe_precisions)
             probes += filter(_belongs_on_curve, tasks) if on_curve else tasks
+            if purposes[cpus] in ("asked", "part"):
+                probes += processor_tasks(backends, probing, tasks)
             for spec in libraries_on[cpus]:
                 gemms = [large_gemm(name, cpus.threads) for name in unprobed]
                 _add_gemms(cases, backends.open(spec, cpus).target, gemms)

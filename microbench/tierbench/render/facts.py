@@ -8,12 +8,12 @@ from tierbench.host.topology import cpu_list_text
 from tierbench.render.text import capacity, duration
 from tierbench.results import Host, Network, Record, Results, Roof
 from tierbench.results.machine import AcceleratorEntry
-from tierbench.results.schema import Decode
+from tierbench.results.schema import Decode, ProcessorFigure
 from tierbench.wording import listing, plural
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import PRECISIONS
 
-_Entry: TypeAlias = Record | Roof | Network | Decode
+_Entry: TypeAlias = Record | Roof | Network | Decode | ProcessorFigure
 _Case = TypeVar("_Case")
 _Namer: TypeAlias = Callable[[_Case], str]
 
@@ -56,12 +56,12 @@ def stack_name(record: Record) -> str:
 
 def placement_text(entry: _Entry) -> str:
     """Says where an entry ran, such as "8 threads, 4 P-cores", or an accelerator's device and name."""
-    if entry.accelerator:
+    if not isinstance(entry, ProcessorFigure) and entry.accelerator:
         return f"{entry.device}, {entry.accelerator}"
     return ", ".join(filter(None, (plural(entry.threads, "thread"), entry.placement)))
 
 
-def backend_and_placement(entry: _Entry, peers: Iterable[_Entry]) -> str:
+def backend_and_placement(entry: Record | Roof | Network | Decode, peers: Iterable[_Entry]) -> str:
     """Joins a backend's label to where it ran. The label is dropped if the device's name includes it."""
     if entry.accelerator and _device_names_backend(entry):
         return placement_text(entry)

@@ -30,6 +30,15 @@ class CacheSize(Model):
     measured: bool = False  # found by timing reads, as the system does not state it
 
 
+class CoreCache(Model):
+    """A data cache of one type of core, as the system states it."""
+
+    core_type: str | None
+    name: str
+    capacity_bytes: Count
+    cores: Count | None  # the number that share it
+
+
 class Cpu(Model):
     """One logical CPU."""
 
@@ -69,6 +78,9 @@ class Host(Model):
     matrix_units: list[MatrixUnit] | None = None
     cpu_id: str | None = None  # such as "AuthenticAMD family 25 model 1" or "MIDR 0x411fd401"
     microarchitecture: str | None = None
+    virtual_machine: bool | None = None
+    hypervisor: str | None = None
+    core_caches: list[CoreCache] = []  # of each core type that the run may use, from L1 outwards
 
 
 class AcceleratorEntry(Model):

@@ -11,7 +11,14 @@ from pydantic import NonNegativeFloat, model_validator
 from tierbench.results.base import BaseDocument, Count, Model, Positive, Share, Text, WithMessages
 from tierbench.results.costs import CostModel
 from tierbench.results.datasheets import Datasheet
-from tierbench.results.machine import AcceleratorEntry, BackendEntry, DeviceState, Host, PowerSource
+from tierbench.results.machine import (
+    AcceleratorEntry,
+    BackendEntry,
+    CacheSize,
+    DeviceState,
+    Host,
+    PowerSource,
+)
 from tierbench_kernels.backend import TF32, ProbeKind
 from tierbench_kernels.problem import Problem
 
@@ -150,6 +157,50 @@ class ScalingPoint(Roof):
 
     speedup: Positive | None = None  # relative to one thread
     efficiency: Positive | None = None  # the speed-up per thread
+
+
+class ProcessorFigure(Model):
+    """Says where a figure that describes the processor was measured."""
+
+    device: str
+    backend: str
+    isa: str | None = None
+    threads: int
+    cpus: list[int]
+    placement: str | None = None
+    basis: Basis
+
+
+class Clock(ProcessorFigure):
+    """The clock of the first core of a set of CPUs, while one thread on each of its cores runs one load."""
+
+    precision: str | None  # the load is this precision's compute probe, or if None scalar code
+    core_type: str | None = None
+    busy_cores: int
+    status: Status
+    reason: str | None = None
+    hertz: Positive | None = None  # the highest reading, as a roof is the fastest sample
+    median_hertz: Positive | None = None
+    ops_per_cycle: Positive | None = None  # of that core, in cycles that were counted under this load
+    samples: list[Positive] = []  # the seconds of one cycle
+
+
+class MemoryPoint(Model):
+    working_set_bytes: Count  # of all threads together
+    status: Status
+    reason: str | None = None
+    bytes_per_second: Positive | None = None
+    latency_seconds: Positive | None = None
+    samples: list[Positive] = []  # the seconds of one load, or of reading the working set once
+
+
+class MemoryCurve(ProcessorFigure):
+    """Read bandwidth, or the latency of a dependent load, against the size of the working set."""
+
+    kind: Literal["bandwidth", "latency"]
+    caches: list[CacheSize]  # each level's capacity over these CPUs
+    huge_pages: bool | None = None  # whether the working sets were on huge pages, and so had fewer TLB misses
+    points: list[MemoryPoint]  # from the smallest working set to the largest
 
 
 class Record(Model):
@@ -414,6 +465,8 @@ class Results(BaseDocument, WithMessages):
     roofs: list[Roof]
     links: list[Roof] = []  # between the host and an accelerator: transfers and launches
     scaling: list[ScalingPoint] = []
+    clocks: list[Clock] = []  # only `roofs` measures these and the memory curves
+    memory_curves: list[MemoryCurve] = []
     records: list[Record]
     networks: list[Network] = []
     decodes: list[Decode] = []

@@ -1,13 +1,15 @@
-"""Calls that measure the processor itself: its roofs, and whether it is running at full speed."""
+"""Calls that measure the processor itself: its roofs, clock and memory, and whether it is at full speed."""
 
+import re
 from collections.abc import Sequence
 from functools import cache, partial
+from pathlib import Path
 
 from tierbench_kernels.backend import Call, Probe
 from tierbench_kernels.backends.native import _native
 from tierbench_kernels.backends.native.machine import choose_isa, cpus_in_use, machine
 from tierbench_kernels.caches import LEAST_DRAM_BYTES, cache_bytes, cache_levels, dram_buffer_bytes
-from tierbench_kernels.precision import NETWORK_PRECISIONS
+from tierbench_kernels.precision import NETWORK_PRECISIONS, Array
 
 _READ_STYLES = ("read", "read, four streams", "read, prefetched")  # the order of KernelSet::read
 _COMPUTE_REPEATS = 1 << 16  # of a tile's 12 or 24 multiplications: about half a millisecond
@@ -15,6 +17,9 @@ _CANARY_REPEATS = 1 << 13
 _CACHE_READ_BYTES = 64 << 20  # per thread and call
 _DRAM_READ_BYTES = 32 << 20
 _EVICTION_OVER_CACHES = 3
+_WORKING_SET_READ_BYTES = 16 << 20  # per thread: a smaller working set is read several times over
+_HUGE_PAGES_SHARE = 0.9  # a buffer with this much of it on huge pages counts as being on them
+_MEMORY_SUMMARY = Path("/proc/self/smaps_rollup")
 
 
 def roof_probes(isa: str, threads: int, cpus: tuple[int, ...] | None) -> list[Probe]:
@@ -41,6 +46,54 @@ def roof_probes(isa: str, threads: int, cpus: tuple[int, ...] | None) -> list[Pr
         nearer.append(level.capacity_bytes)
     add_reads("DRAM", _dram(isa, threads, cpus), _DRAM_READ_BYTES, 1, None)
     return probes
+
+
+def measure_clock(isa: str, cpus: tuple[int, ...], precision: str | None) -> tuple[float, float | None]:
+    """Returns the first CPU's hertz and operations per cycle, while all of them compute in this precision.
+
+    Without a precision they run scalar code, and there are no operations to count.
+    """
+    hertz, macs_per_cycle = _native.measure_clock(machine(isa, len(cpus), cpus), precision)
+    return hertz, 2 * macs_per_cycle if precision else None
+
+
+class WorkingSets:
+    """Times memory with a working set of any size, which is the start of each thread's DRAM buffer."""
+
+    def __init__(self, isa: str, threads: int, cpus: tuple[int, ...] | None) -> None:
+        self._machine = machine(isa, threads, cpus)
+        self._buffers = _dram(isa, threads, cpus).buffers()
+
+    def wake_threads(self) -> None:
+        self._machine.compute("fp32", _CANARY_REPEATS)
+
+    def read_seconds(self, thread_bytes: int) -> float:
+        """Returns the time in which every thread reads its working set once, in the fastest style."""
+        sets, repeats = self._first(thread_bytes), max(_WORKING_SET_READ_BYTES // thread_bytes, 1)
+        _native.time_reads(self._machine, sets, 0, repeats)  # fills the caches
+        styles = range(len(_READ_STYLES))
+        return min(_native.time_reads(self._machine, sets, style, repeats) for style in styles) / repeats
+
+    def load_seconds(self, thread_bytes: int) -> float:
+        """Returns the latency of one load at a random place in the calling thread's working set."""
+        return _native.time_dependent_load(self._first(thread_bytes)[0])
+
+    def has_huge_pages(self) -> bool | None:
+        """Whether Linux gave the buffers the huge pages that they asked for, or None if it does not say.
+
+        It is judged from the whole process, in which nothing else is nearly as large.
+        """
+        try:
+            huge = re.search(r"^AnonHugePages:\s*(\d+) kB", _MEMORY_SUMMARY.read_text(), re.MULTILINE)
+        except OSError:
+            return None
+        buffer_bytes = sum(buffer.nbytes for buffer in self._buffers)
+        return 1024 * int(huge[1]) >= _HUGE_PAGES_SHARE * buffer_bytes if huge else None
+
+    def _first(self, thread_bytes: int) -> list[Array]:
+        if thread_bytes > self._buffers[0].nbytes:
+            raise ValueError(f"a working set of {thread_bytes} bytes is larger than the buffer")
+        return [buffer[:thread_bytes] for buffer in self._buffers]
 
 
 def canary() -> Call:

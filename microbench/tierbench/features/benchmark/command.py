@@ -74,8 +74,9 @@ def roofs(
 ) -> Results:
     """Tier 0: peak compute per precision and bandwidth per memory level, also by core type and NUMA node.
 
-    Without `threads`, it measures on one thread and on all of them, and the scaling curve in between. The
-    default budget is 10 seconds, or 10 rounds if they take longer.
+    It also measures the processor's clock and operations per cycle, and its memory's bandwidth and latency
+    against the working set. Without `threads`, it measures on one thread and on all of them, and the scaling
+    curve in between. The default budget is 10 seconds, or 10 rounds if they take longer.
     """
     precisions = [FORMATS[name].arithmetic if name in BLOCK_PRECISIONS else name for name in precisions]
     request = Request(

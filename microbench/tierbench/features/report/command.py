@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, get_args
 
 from tierbench.errors import InputError
 from tierbench.features.benchmark.view.kernels import precision_plots
+from tierbench.features.benchmark.view.processor import memory_plots
 from tierbench.features.compare.document import Comparison
 from tierbench.features.compare.view import comparison_view
 from tierbench.features.diagnose.document import Diagnoses
@@ -60,7 +61,8 @@ _FORMATS = {"csv": "csv", "md": "md", "markdown": "md", "json": "json"}
 def report(*files: Document | PathLike, output: PathLike = "report.html") -> Path:
     """Draw documents, or their saved files, as one offline HTML page, and return its path.
 
-    An `output` that ends in .png or .svg gets the page's first plot of speed by precision, alone.
+    An `output` that ends in .png or .svg gets the page's first plot of speed by precision, alone, or for
+    the results of `roofs` its first plot of memory.
     """
     if not files:
         raise InputError("report: name at least one results file")
@@ -92,6 +94,7 @@ def cell_html(document: object) -> str:
 def _plot_image(documents: Sequence[Document], kind: str, output: PathLike) -> bytes:
     runs = [without_paths(each) for each in documents if isinstance(each, Results)]
     found = [plot for each in runs for plot in precision_plots(each)]
+    found += [plot for each in runs for plot in memory_plots(each)]
     if not found:
         raise InputError(
             f"{output}: a picture shows one shape in several precisions, which these files lack; "

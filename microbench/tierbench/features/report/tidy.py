@@ -171,6 +171,10 @@ TABLES: Mapping[type[BaseModel], Mapping[str, TidyTable]] = {
         "samples": TidyTable(lambda run: (row for record in run.records for row in _sample_rows(record))),
         "roofs": TidyTable(lambda run: map(_roof_row, [*run.roofs, *run.links]), _ROOF_COLUMNS),
         "scaling": TidyTable(lambda run: map(_roof_row, run.scaling), f"{_ROOF_COLUMNS} speedup efficiency"),
+        "clocks": TidyTable(lambda run: map(_flatten, run.clocks)),
+        "memory": TidyTable(
+            lambda run: (_flatten(c) | _flatten(point) for c in run.memory_curves for point in c.points)
+        ),
         "steps": TidyTable(_step_rows),
         "decodes": TidyTable(_decode_rows),
         "costs": TidyTable(_cost_rows),

@@ -15,6 +15,7 @@ from tierbench.measure.records import layers
 from tierbench.measure.records.decodes import decodes_of
 from tierbench.measure.records.kernels import device_state, kernel_record
 from tierbench.measure.records.networks import network_record
+from tierbench.measure.records.processor import clocks, memory_curves
 from tierbench.measure.records.roofs import library_roofs, probed_roofs, scaling_points, with_caveats
 from tierbench.results import Network, Record, Results, Roof
 from tierbench.results.machine import AcceleratorEntry, PowerSource
@@ -63,6 +64,8 @@ def gather(cases: Cases, log: Log, complete: bool) -> Results:
         roofs=roofs,
         links=links,
         scaling=scaling_points((roof for _, roof in probed), host.cpus),
+        clocks=clocks(cases, log),
+        memory_curves=memory_curves(cases, log),
         records=list(map(_without_constant_canary, [*records.values(), *run_records])),
         networks=networks,
         decodes=list(decodes_of(cases, records)),

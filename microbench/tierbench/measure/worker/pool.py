@@ -189,6 +189,10 @@ class WorkerPool:
     def probes(self, target: Target) -> list[ProbeJob]:
         return list(self._built_worker(target).ask(_START_SECONDS, "probes"))
 
+    def has_huge_pages(self, target: Target) -> bool | None:
+        """Whether a native worker's working sets are on huge pages, or None if that is unknown."""
+        return cast(bool | None, self._worker(target).ask(_START_SECONDS, "has_huge_pages"))
+
     def simulating_seconds(self, target: Target, problems: Sequence[Problem]) -> float:
         """Estimates the time to simulate one call of each problem, without building the simulator."""
         return float(self._worker(target).ask(_START_SECONDS, "simulating_seconds", problems))
@@ -285,7 +289,7 @@ class WorkerPool:
 
     def _ask_about_task(self, task: Task, method: str, *arguments: object, extra_seconds: float = 0.0) -> Any:
         """Sends a request about a task. If its worker is a replacement, the task is loaded again first."""
-        if not isinstance(task.job, ProbeJob):
+        if isinstance(task.job, KernelJob | NetworkJob):
             self.load(task)
         worker = self._built_worker(task.target)
         return worker.ask(self._time_limit(task) + extra_seconds, method, task.job, *arguments)
@@ -333,7 +337,7 @@ class WorkerPool:
 
 
 def _size_allowance_seconds(job: jobs.Job) -> float:
-    if isinstance(job, ProbeJob):
+    if not isinstance(job, KernelJob | NetworkJob):
         return 0.0
     size = job.problem if isinstance(job, KernelJob) else job
     moved_bytes = size.weight_bytes + size.activation_bytes

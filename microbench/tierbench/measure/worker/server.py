@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from tierbench.errors import InputError, Message
 from tierbench.host.preemption import PreemptionDetector, preemption_detector
 from tierbench.measure import jobs
-from tierbench.measure.jobs import Job, JobError, KernelJob, NetworkJob, ProbeJob, Target
+from tierbench.measure.jobs import Job, JobError, KernelJob, NetworkJob, ProbeJob, ProcessorJob, Target
 from tierbench.measure.worker.kernel import Kernel, Operands, simulate_kernel
 from tierbench.measure.worker.sampling import Sampler, SustainedRun, time_canary
 from tierbench.runtimes.registry import open_backend, open_session
@@ -27,6 +27,7 @@ from tierbench_kernels.reference import random_operands
 
 if TYPE_CHECKING:  # ONNX and its runtimes are imported only by a worker that runs a network
     from tierbench.measure.worker.network import LoadedNetwork
+    from tierbench.measure.worker.processor import ProcessorProbes
     from tierbench.results.schema import Scenario
 
 _PROBE_SAMPLES = 2
@@ -80,6 +81,9 @@ class Server:
     def probes(self) -> list[ProbeJob]:
         self._move_to_first_cpu()
         return list(self._probes)
+
+    def has_huge_pages(self) -> bool | None:
+        return self._processor.working_sets.has_huge_pages()
 
     def tune(self, job: KernelJob, seed: int, trials: int) -> jobs.Tuned:
         """Searches for a schedule, which the backend stores for `load` to find."""
@@ -191,6 +195,8 @@ class Server:
         if isinstance(job, ProbeJob):
             probe = self._probes[job]
             return probe.once() if self._backend.basis == "simulated" else probe.visit(_PROBE_SAMPLES)
+        if isinstance(job, ProcessorJob):
+            return self._processor.visit(job)
         if isinstance(job, NetworkJob):
             return self._networks[job].visit()
         return self._kernels[job].visit(lambda: self._evictor)
@@ -231,6 +237,13 @@ class Server:
             timer = self._backend.time_on_host if job.is_link else self._backend.time
             samplers[job] = Sampler(timer, probe.call, self._canary, self._detector())
         return samplers
+
+    @cached_property
+    def _processor(self) -> "ProcessorProbes":
+        from tierbench.measure.worker.processor import ProcessorProbes
+
+        assert self._backend.isa  # only the native backend gets these jobs
+        return ProcessorProbes(self._backend.isa, self._target, self._detector())
 
     @cached_property
     def _canary(self) -> Callable[[], float]:

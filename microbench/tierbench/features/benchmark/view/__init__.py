@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tierbench.features.benchmark.view import decodes, kernels, layers, networks, roofs
+from tierbench.features.benchmark.view import decodes, kernels, layers, networks, processor, roofs
 from tierbench.features.benchmark.view.records import (
     power_sources,
     power_table,
@@ -27,10 +27,12 @@ def run_view(results: Results, page: bool) -> Sections:
         return
     network_runs, timed_layers = records_of_tier(results, 3), layers.layer_times(results)
     yield Text(run_facts(results))
+    yield processor.processor_summary(results)
     if network_runs or timed_layers:
         yield from roofs.accelerator_tables(results)
     else:
         yield from roofs.roof_tables(results)
+        yield from processor.processor_sections(results, page)
         yield from roofs.scaling_sections(results.scaling)
         yield from kernels.kernel_tables(records_of_tier(results, 1))
         yield power_table(results, of_networks=False)
@@ -85,6 +87,9 @@ def _page(results: Results) -> Sections:
     main_models = {record.model for record in main}
     shipped = [record for record in network_runs if record.model not in main_models]
 
+    yield Heading("The processor")
+    yield processor.processor_summary(results)
+    yield from processor.processor_sections(results, page=True)
     yield Heading("Language models")
     yield from decodes.decode_tables(results.decodes)
     yield Heading("Whole networks", "The compute latency of one batch, without copying inputs and outputs.")
