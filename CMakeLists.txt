@@ -15,7 +15,8 @@ find_package(Threads REQUIRED)
 
 add_library(core STATIC csrc/blocks.cpp csrc/buffer.cpp csrc/cpu_features.cpp csrc/direct.cpp csrc/driver.cpp
             csrc/isa.cpp csrc/lanewise.cpp csrc/matrix.cpp csrc/panels.cpp csrc/pass.cpp csrc/planes.cpp
-            csrc/probes.cpp csrc/processor_probes.cpp csrc/staging.cpp csrc/thread_pool.cpp csrc/winograd.cpp)
+            csrc/probes.cpp csrc/processor_probes.cpp csrc/self_check.cpp csrc/staging.cpp csrc/thread_pool.cpp
+            csrc/winograd.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PUBLIC -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -44,6 +45,10 @@ if(TIERBENCH_SIMDE OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(csrc/neon/kernels.cpp neon 16 32)
   add_kernels(csrc/neon/dot.cpp neon 16 32 -march=armv8.2-a+dotprod)
+  add_kernels(csrc/neon/i8mm.cpp neon 16 32 -march=armv8.2-a+dotprod+i8mm)
+  add_kernels(csrc/neon/bf16.cpp neon 16 32 -march=armv8.2-a+bf16)
+  add_kernels(csrc/neon/fmlal.cpp neon 16 32 -march=armv8.2-a+fp16+fp16fml)
+  add_kernels(csrc/neon/fp16.cpp neon 16 32 -march=armv8.2-a+fp16)
 endif()
 add_kernels(csrc/portable/kernels.cpp portable 16 16)
 if(TIERBENCH_SIMDE)

@@ -132,11 +132,16 @@ test-simde: $(DEV)
 	$(call harness,simde,-DTIERBENCH_SIMDE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1)
 	TIERBENCH_HARNESS=build/simde/harness $(CONTRACT) -k "avx or amx or matrix_units"
 
-# A Cortex-A76 has sdot. A Cortex-A53 would fault on it, so it shows that the choice at run time is right.
+# A Cortex-A76 has sdot, and `max` adds i8mm, bf16 and fmlal, so only their products run there. A Cortex-A53 would
+# fault on them all, so it shows that the choice at run time is right.
+PASSES := pooling or elementwise or conversion or norms or transposition or concatenation
 test-arm: $(DEV)
 	$(call harness,arm,$(ARM) -DCMAKE_EXE_LINKER_FLAGS=-static)
-	TIERBENCH_HARNESS="qemu-aarch64 -cpu cortex-a76 build/arm/harness" $(CONTRACT) -k "not neon-base"
+	TIERBENCH_HARNESS="qemu-aarch64 -cpu cortex-a76 build/arm/harness" $(CONTRACT) -k "not neon-base and not neon-sdot"
+	TIERBENCH_HARNESS="qemu-aarch64 -cpu max build/arm/harness" $(CONTRACT) \
+		-k "neon and not (neon-base or neon-sdot or $(PASSES)) and (int8 or fp16 or bf16 or nan)"
 	TIERBENCH_HARNESS="qemu-aarch64 -cpu cortex-a53 build/arm/harness" $(CONTRACT) -k "neon and int8"
+	$(BIN)/pytest -q tests/kernels/arm_cores.py
 
 # The CUDA tests on the architectures and tiles that `test` leaves out.
 test-cuda: $(DEV)

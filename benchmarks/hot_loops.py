@@ -31,6 +31,7 @@ TOOLCHAINS = {
 
 # LLVM has no model of the Cortex-A76 but the A57's, so its server version, the Neoverse N1, stands for it.
 _WITH_SDOT = ("neoverse-n1", "neoverse-v1", "neoverse-v2")
+_WITH_I8MM = ("neoverse-v1", "neoverse-v2", "neoverse-n2")  # and with bfmmla and fmlal
 _WITH_VPOPCNT = ("icelake-server", "sapphirerapids", "znver4", "znver5")
 # For each source file, the processors that would choose a kernel. The first word in its name counts.
 CHOSEN_BY: dict[str, dict[str, tuple[str, ...]]] = {
@@ -47,11 +48,15 @@ CHOSEN_BY: dict[str, dict[str, tuple[str, ...]]] = {
     "avx512/popcount.cpp": {"": _WITH_VPOPCNT},
     "neon/kernels.cpp": {"ThroughFloat": ("cortex-a72",), "": ("cortex-a72", *_WITH_SDOT)},
     "neon/dot.cpp": {"": _WITH_SDOT},
+    "neon/i8mm.cpp": {"": _WITH_I8MM},
+    "neon/bf16.cpp": {"": _WITH_I8MM},
+    "neon/fmlal.cpp": {"": _WITH_I8MM},
+    "neon/fp16.cpp": {"": _WITH_SDOT},
 }
 UNCHECKED = "portable/kernels.cpp"  # plain C++ for processors whose registers are unknown
 
 _HOT = re.compile(r"(multiply_\w+|Strips|peak)<")
-_MULTIPLIES = re.compile(r"vfmadd|vpmadd|vpdp|vdpbf16|tdp|vpshufb|vpopcnt|fmla|sdot|cnt")
+_MULTIPLIES = re.compile(r"vfmadd|vpmadd|vpdp|vdpbf16|tdp|vpshufb|vpopcnt|fmla|(u?s|bf)(dot|mmla)|cnt")
 _TILE = re.compile(r"multiply_\w+<(.*), (\d), (\d)(?:, \w+)?>$")
 
 

@@ -12,6 +12,7 @@
 #include "pass.h"
 #include "probes.h"
 #include "processor_probes.h"
+#include "self_check.h"
 
 namespace py = pybind11;
 
@@ -153,6 +154,12 @@ PYBIND11_MODULE(_native, module) {
   module.attr("compiler") = TIERBENCH_COMPILER;
   module.def("cpu_features", cpu_features);
   module.def("instruction_sets", instruction_sets);
+  module.def("only_emulated", [](const std::string& isa, const std::string& precision) {
+    return only_emulated(isa, precision_named(precision));
+  });
+  module.def("agrees_with_portable", [](const std::string& isa, const std::string& precision) {
+    return agrees_with_portable(kernels_for(isa), precision_named(precision));
+  });
 
   py::class_<Machine>(module, "Machine")
       .def(py::init([](const std::string& isa, int threads, std::vector<int> cpus, Index l2_bytes) {
@@ -160,12 +167,24 @@ PYBIND11_MODULE(_native, module) {
       }))
       .def("variant",
            [](const Machine& machine, const std::string& precision) {
-             return compute_probe_name(machine, precision_named(precision));
+             return machine.kernels.product[precision_named(precision)].name;
            })
       .def(
           "compute",
           [](const Machine& machine, const std::string& precision, Index repeats) {
-            return run_compute_probe(machine, precision_named(precision), repeats);
+            return run_compute_probe(machine, machine.kernels.product[precision_named(precision)].peak, repeats);
+          },
+          Unlocked())
+      .def("second_variant",
+           [](const Machine& machine, const std::string& precision) {
+             return machine.kernels.second_probe[precision_named(precision)].name;
+           })
+      .def(
+          "second_compute",
+          [](const Machine& machine, const std::string& precision, Index repeats) {
+            const SecondProbe& probe = machine.kernels.second_probe[precision_named(precision)];
+            if (!probe.name) throw py::value_error(precision + " has no second probe");
+            return run_compute_probe(machine, probe.peak, repeats);
           },
           Unlocked());
 

@@ -77,7 +77,10 @@ struct Feature {
   const char* sysctl;  // in macOS
 };
 
-constexpr Feature kFeatures[] = {{"asimddp", 1, 20, "hw.optional.arm.FEAT_DotProd"}};
+constexpr Feature kFeatures[] = {
+    {"asimdhp", 1, 10, "hw.optional.arm.FEAT_FP16"}, {"asimddp", 1, 20, "hw.optional.arm.FEAT_DotProd"},
+    {"asimdfhm", 1, 23, "hw.optional.arm.FEAT_FHM"}, {"i8mm", 2, 13, "hw.optional.arm.FEAT_I8MM"},
+    {"bf16", 2, 14, "hw.optional.arm.FEAT_BF16"},    {"sme", 2, 23, "hw.optional.arm.FEAT_SME"}};
 
 bool supported([[maybe_unused]] const Feature& feature) {
 #if defined(__aarch64__) && defined(__APPLE__)
@@ -105,6 +108,19 @@ const Features& cpu_features() {
     return found;
   }();
   return features;
+}
+
+ArmDesigner arm_designer() {
+#if defined(__aarch64__) && defined(__APPLE__)
+  return ArmDesigner::kApple;
+#elif defined(__aarch64__) && defined(__linux__)
+  constexpr int kReadsIdRegisters = 11;  // HWCAP_CPUID
+  std::uint64_t id = 0;
+  if (getauxval(AT_HWCAP) >> kReadsIdRegisters & 1) asm volatile("mrs %0, midr_el1" : "=r"(id));
+  return ArmDesigner(id >> 24 & 0xff);
+#else
+  return ArmDesigner::kUnknown;
+#endif
 }
 
 }  // namespace tierbench

@@ -13,4 +13,8 @@ using Features = std::set<std::string>;
 // Linux's /proc/cpuinfo.
 const Features& cpu_features();
 
+// Who designed an Arm core, by the implementer's code in MIDR_EL1. Any other code may come too.
+enum class ArmDesigner { kUnknown = 0, kQualcomm = 0x51, kApple = 0x61 };
+ArmDesigner arm_designer();
+
 }  // namespace tierbench

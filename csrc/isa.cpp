@@ -9,10 +9,14 @@
 namespace tierbench {
 namespace {
 
+// Where an extension's kernels have passed their tests.
+enum class Tested { kOnHardware, kOnlyEmulated };
+
 // One translation unit's kernels. They replace those of the extensions before them in a set.
 struct Extension {
   void (*add)(KernelSet&);
   Features needs;
+  Tested tested = Tested::kOnHardware;
 
   bool supported() const {
     return std::includes(cpu_features().begin(), cpu_features().end(), needs.begin(), needs.end());
@@ -54,9 +58,19 @@ std::vector<InstructionSet> sets_of_this_build() {
           {"avx512", {avx512}, {vnni, popcount, bf16}},
           {"amx", {avx512, amx}, {vnni, popcount, bf16}}};
 #elif defined(__aarch64__)
-  const Extension neon{add_neon, {}};
-  const Extension dot{add_neon_dot, {"asimddp"}};
-  return {portable, {"neon-base", {neon}}, {"neon", {neon}, {dot}}};
+  const Extension neon{add_neon, {}, Tested::kOnlyEmulated};
+  const Extension dot{add_neon_dot, {"asimddp"}, Tested::kOnlyEmulated};
+  const Extension fp16{add_neon_fp16, {"asimdhp"}, Tested::kOnlyEmulated};
+  const Extension fmlal{add_neon_fmlal, {"asimdhp", "asimdfhm"}, Tested::kOnlyEmulated};
+  const Extension i8mm{add_neon_i8mm, {"asimddp", "i8mm"}, Tested::kOnlyEmulated};
+  const Extension bf16{add_neon_bf16, {"bf16"}, Tested::kOnlyEmulated};
+  // Some cores have an instruction and are faster without it. By cpufp's published peaks, smmla is no faster
+  // than sdot on Apple's M2 and M4 or Qualcomm's Oryon, and Apple's bfmmla and bfdot are slower than fp32.
+  const ArmDesigner designer = arm_designer();
+  std::vector<Extension> later{dot, fp16, fmlal};
+  if (designer != ArmDesigner::kApple && designer != ArmDesigner::kQualcomm) later.push_back(i8mm);
+  if (designer != ArmDesigner::kApple) later.push_back(bf16);
+  return {portable, {"neon-base", {neon}}, {"neon-sdot", {neon, dot}}, {"neon", {neon}, later}};
 #else
   return {portable};
 #endif
@@ -86,6 +100,13 @@ const std::vector<SupportedSet>& supported_sets() {
   return sets;
 }
 
+const SupportedSet& set_named(const std::string& name) {
+  for (const SupportedSet& set : supported_sets()) {
+    if (set.name == name) return set;
+  }
+  throw std::invalid_argument("this processor cannot run " + name);
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -96,11 +117,14 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-const KernelSet& kernels_for(const std::string& name) {
-  for (const SupportedSet& set : supported_sets()) {
-    if (set.name == name) return set.kernels;
+const KernelSet& kernels_for(const std::string& name) { return set_named(name).kernels; }
+
+bool only_emulated(const std::string& name, Precision precision) {
+  KernelSet emulated{};
+  for (const Extension& extension : set_named(name).extensions) {
+    if (extension.tested == Tested::kOnlyEmulated) extension.add(emulated);
   }
-  throw std::invalid_argument("this processor cannot run " + name);
+  return emulated.product[precision].name != nullptr;
 }
 
 Precision precision_named(const std::string& name) {

@@ -15,6 +15,9 @@ std::vector<std::string> instruction_sets();
 // Throws std::invalid_argument for a name that instruction_sets() lacks.
 const KernelSet& kernels_for(const std::string& name);
 
+// Whether this set has kernels of this precision that have never been tested on real hardware.
+bool only_emulated(const std::string& name, Precision precision);
+
 // Throws std::invalid_argument for a number format that has no kernels here.
 Precision precision_named(const std::string& name);
 

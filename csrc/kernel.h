@@ -139,7 +139,6 @@ struct MatrixKernel : Layouts {
   void (*configure)();
   void (*release)();
   MatrixTile tile[2][2];  // [registers of rows - 1][vectors - 1]
-  std::int64_t (*peak)(Index repeats);
 };
 
 // A window's taps along one axis.
@@ -269,9 +268,16 @@ constexpr int kLanewiseSizes = 4;  // groups of 1, 2, 4 and 8 channels
 
 constexpr int kReadStyles = 3;
 
+// The peak of an instruction that may be faster than the kernel's own. The higher of the two is the roof.
+struct SecondProbe {
+  const char* name;  // null where there is none
+  std::int64_t (*peak)(Index repeats);
+};
+
 struct KernelSet {
   MicroKernel product[kPrecisions];
   MatrixKernel matrix[kPrecisions];  // unnamed where the processor has no matrix unit for a precision
+  SecondProbe second_probe[kPrecisions];
   LanewiseKernel lanewise[kInt8 + 1][kLanewiseSizes];  // kInt8 serves all integers; unnamed where too wide
   Transforms winograd[2];                              // F(2x2), F(4x4)
   void (*finish)(const Finish&);
@@ -294,5 +300,9 @@ void add_avx512_bf16(KernelSet&);
 void add_amx(KernelSet&);
 void add_neon(KernelSet&);
 void add_neon_dot(KernelSet&);
+void add_neon_i8mm(KernelSet&);
+void add_neon_bf16(KernelSet&);
+void add_neon_fmlal(KernelSet&);
+void add_neon_fp16(KernelSet&);
 
 }  // namespace tierbench

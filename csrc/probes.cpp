@@ -5,18 +5,12 @@
 
 namespace tierbench {
 
-const char* compute_probe_name(const Machine& machine, Precision precision) {
-  const MatrixKernel& matrix = machine.kernels.matrix[precision];
-  return matrix.name ? matrix.name : machine.kernels.product[precision].name;
-}
-
-std::int64_t run_compute_probe(const Machine& machine, Precision precision, Index repeats) {
+std::int64_t run_compute_probe(const Machine& machine, std::int64_t (*peak)(Index), Index repeats) {
   const int threads = machine.pool->threads();
   const Index shares = threads == 1 ? 1 : 32;
   std::atomic<std::int64_t> macs{0};
-  const MatrixKernel& matrix = machine.kernels.matrix[precision];
-  const auto peak = matrix.name ? matrix.peak : machine.kernels.product[precision].peak;
-  machine.pool->run(threads * shares, [&](Index) { macs += peak(repeats / shares); });
+  machine.pool->run(threads * shares,
+                    [&](Index) { macs += peak(repeats / shares); });
   return macs;
 }
 

@@ -8,12 +8,9 @@
 
 namespace tierbench {
 
-// The kernel whose arithmetic is the roof of a precision: the matrix unit's, if there is one.
-const char* compute_probe_name(const Machine& machine, Precision precision);
-
 // Returns the multiply-accumulates done. `repeats` are per thread, and a fast core takes over from a slow
 // one.
-std::int64_t run_compute_probe(const Machine& machine, Precision precision, Index repeats);
+std::int64_t run_compute_probe(const Machine& machine, std::int64_t (*peak)(Index), Index repeats);
 
 // Each thread reads a buffer of its own, which it was also the first to touch.
 class ReadProbe {

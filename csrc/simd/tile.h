@@ -254,16 +254,21 @@ __attribute__((noinline)) void multiply_short_bursts(U32* results, const Tile& t
   }
 }
 
-template <class Op, int kRows, int kVectors>
-void multiply_tile(const Tile& tile) {
+template <int kRows, int kColumns>
+TIERBENCH_INLINE void prefetch_output(const Tile& tile) {
   TIERBENCH_UNROLL
   for (int r = 0; r < kRows; ++r) {
     TIERBENCH_UNROLL
-    for (int line = 0; line < kVectors * Op::kColumns * 4; line += kCacheLine) {
+    for (int line = 0; line < kColumns * 4; line += kCacheLine) {
       __builtin_prefetch(tile.out + r * tile.out_stride + line, 1);
       if (tile.fused.residual) __builtin_prefetch(tile.fused.residual + (r * tile.out_stride + line) / 4);
     }
   }
+}
+
+template <class Op, int kRows, int kVectors>
+void multiply_tile(const Tile& tile) {
+  prefetch_output<kRows, kVectors * Op::kColumns>(tile);
   Cursor cursor{tile.weights, tile.prefetch.start};
   if constexpr (Op::kFlushSteps == 0) {
     typename Op::Sum sums[kRows][kVectors] = {};

@@ -14,6 +14,7 @@
 #include "isa.h"
 #include "pass.h"
 #include "probes.h"
+#include "self_check.h"
 
 namespace {
 
@@ -147,10 +148,22 @@ void serve_pass(const Machine& machine, bool guard_end) {
   arrays.back().send();
 }
 
+// Replies with a line of JSON about one precision's kernel, its probes and its self-check.
+void serve_facts(const Machine& machine, const std::string& isa) {
+  const Precision precision = precision_named(word());
+  const MicroKernel& kernel = machine.kernels.product[precision];
+  const SecondProbe& second = machine.kernels.second_probe[precision];
+  std::cout << std::boolalpha << "[{\"" << kernel.name << "\": " << kernel.peak(1);
+  if (second.name) std::cout << ", \"" << second.name << "\": " << second.peak(1);
+  std::cout << "}, " << only_emulated(isa, precision) << ", " << agrees_with_portable(machine.kernels, precision)
+            << "]" << std::endl;
+}
+
 // The probes have no result to check, but they must run and stay within their buffers.
 void run_probes(const Machine& machine) {
   for (int precision = 0; precision < kPrecisions; ++precision) {
-    run_compute_probe(machine, Precision(precision), 64);
+    run_compute_probe(machine, machine.kernels.product[precision].peak, 64);
+    if (const auto peak = machine.kernels.second_probe[precision].peak) run_compute_probe(machine, peak, 64);
   }
   ReadProbe memory(machine, 3 * kReadBlock);
   for (int style = 0; style < kReadStyles; ++style) {
@@ -175,6 +188,11 @@ int main() {
   std::string isa;
   for (bool guard_end = true; std::cin >> isa; guard_end = !guard_end) {
     const Machine chosen = machine(isa, field<int>());
-    (word() == "pass" ? serve_pass : serve_product)(chosen, guard_end);
+    const std::string kind = word();
+    if (kind == "facts") {
+      serve_facts(chosen, isa);
+    } else {
+      (kind == "pass" ? serve_pass : serve_product)(chosen, guard_end);
+    }
   }
 }

@@ -65,7 +65,8 @@ def test_winograd_reports_the_operations_that_it_executes():
 @every_isa
 def test_there_is_a_probe_for_every_precision_and_for_dram(isa):
     probes = open_backend(f"native:{isa}").probes()
-    assert [probe.name for probe in probes if probe.kind == "compute"] == list(NETWORK_PRECISIONS)
+    computing = [(probe.name, probe.variant) for probe in probes if probe.kind == "compute"]
+    assert list(dict(computing)) == list(NETWORK_PRECISIONS) and len(set(computing)) == len(computing)
     assert (probes[-1].name, probes[-1].capacity_bytes) == ("DRAM", None)
     assert all(probe.work > 0 for probe in probes)
 

@@ -1,8 +1,10 @@
 """A backend that runs the native drivers in another program: see kernels/harness.cpp."""
 
+import json
 import shlex
 import subprocess
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +24,20 @@ def _start(command):
 
 def instruction_sets(command):
     return _start(command)[1]
+
+
+class Facts(NamedTuple):
+    probes: dict[str, int]  # the multiply-accumulates in one repeat of each, with the kernel's own first
+    only_emulated: bool
+    agrees_with_portable: bool
+
+
+@cache
+def facts(command, isa, precision):
+    process, _ = _start(command)
+    process.stdin.write(f"{isa} 1 facts {precision}\n".encode())
+    process.stdin.flush()
+    return Facts(*json.loads(process.stdout.readline()))
 
 
 def _words(field):

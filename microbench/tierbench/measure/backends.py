@@ -237,7 +237,12 @@ class OpenBackends(dict[Target, OpenBackend]):
             return backend
         device, cpu_set = backend.facts.device, CpuSet(backend.target.threads, backend.target.cpus)
         if device == "cpu":
-            return self.open(NATIVE, cpu_set)
+            prober = self.open(NATIVE, cpu_set)
+            if prober.error:  # as when the widest instruction set fails its self-check
+                prober = self.open(with_forced_isa(NATIVE), cpu_set)
+            if prober.error and not backend.error:
+                self.warnings.append(Message(f"The CPU has no roofs: {prober.error.reason}", "no-roofs"))
+            return prober
         if not backend.facts.accelerator:
             return None
         try:

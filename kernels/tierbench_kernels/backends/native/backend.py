@@ -7,7 +7,7 @@ from tierbench_kernels.backend import Call, Capabilities, Options, Probe, Reques
 from tierbench_kernels.backends.host import checked_weights, host_step
 from tierbench_kernels.backends.native import _native, passes
 from tierbench_kernels.backends.native.fields import product_fields
-from tierbench_kernels.backends.native.machine import choose_isa, machine
+from tierbench_kernels.backends.native.machine import check_isa, choose_isa, machine
 from tierbench_kernels.backends.native.probes import roof_probes
 from tierbench_kernels.backends.native.tensors import PackingBackend
 from tierbench_kernels.backends.packing import packed_sides, stored_bytes, with_packing
@@ -35,6 +35,7 @@ class NativeBackend(PackingBackend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.isa = choose_isa(options.selector)
+        check_isa(self.isa)
         self._machine = machine(self.isa, options.threads, options.cpus)
 
     def _prepare(self, request: Request) -> Step:

@@ -7,6 +7,7 @@ from functools import cache
 from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.backends.native import _native
 from tierbench_kernels.caches import allowed_cpus, stated_cache_levels
+from tierbench_kernels.precision import NETWORK_PRECISIONS
 
 _KNOWN_SETS = (
     "portable",
@@ -27,6 +28,25 @@ def choose_isa(selector: str | None, backend: str = "native") -> str:
     if name not in supported:
         raise UnavailableError(f"{source}: this processor runs only {', '.join(supported)}")
     return name
+
+
+def check_isa(isa: str) -> None:
+    """Raises UnavailableError if kernels that have only ever been emulated are wrong on this processor."""
+    if wrong := _wrong_precisions(isa):
+        right = next(name for name in reversed(_native.instruction_sets()) if not _wrong_precisions(name))
+        raise UnavailableError(
+            f"the {isa} kernels give wrong results in {', '.join(wrong)} on this processor, which is a bug in "
+            f"tierbench; set TIERBENCH_ISA={right} to use slower kernels that are right"
+        )
+
+
+@cache
+def _wrong_precisions(isa: str) -> list[str]:
+    return [
+        precision
+        for precision in NETWORK_PRECISIONS
+        if _native.only_emulated(isa, precision) and not _native.agrees_with_portable(isa, precision)
+    ]
 
 
 def cpus_in_use(threads: int, cpus: Sequence[int] | None) -> Sequence[int]:

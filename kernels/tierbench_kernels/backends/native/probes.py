@@ -28,6 +28,9 @@ def roof_probes(isa: str, threads: int, cpus: tuple[int, ...] | None) -> list[Pr
     for precision in NETWORK_PRECISIONS:
         call = partial(processor.compute, precision, _COMPUTE_REPEATS)
         probes.append(Probe("compute", precision, call, 2 * call(), processor.variant(precision)))
+        if variant := processor.second_variant(precision):
+            call = partial(processor.second_compute, precision, _COMPUTE_REPEATS)
+            probes.append(Probe("compute", precision, call, 2 * call(), variant))
 
     def add_reads(name: str, memory: _native.ReadProbe, size: int, repeats: int, holds: int | None) -> None:
         # The plain loop is enough for the nearest caches. Beyond them, the best style varies by processor.

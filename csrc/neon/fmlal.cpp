@@ -1,0 +1,37 @@
+// Products of fp16 by fmlal, which sums in fp32. It has fp32's rate, and spares the conversion of both operands.
+#include "simd/describe.h"
+
+namespace tierbench {
+namespace {
+
+struct FmlalOp : OpDefaults {
+  using Weight = std::uint16_t;
+  using Weights = Vector<Weight, kLanes>;
+  using Sum = F32;
+  using Result = F32;
+  static constexpr const char* kName = "neon fmlal";
+  static constexpr int kDepth = 1;
+  static constexpr int kWeightBytes = sizeof(Weights);
+  static constexpr int kUnitBytes = sizeof(Weight);
+  static constexpr bool kStageCopies = true;
+
+  static void stage(const Byte* source, Index values, Byte* target) {
+    __builtin_memcpy(target, source, values * sizeof(Weight));
+  }
+  static void encode(const Weight (&block)[1][kLanes], Byte* target) {
+    __builtin_memcpy(target, block, sizeof block);
+  }
+  static TIERBENCH_INLINE __fp16 input(const Byte* step, int) { return load<__fp16>(step); }
+  static TIERBENCH_INLINE Weights weights(const Byte* step, int) { return load<Weights>(step); }
+  // Only the first 16 registers can give a 16-bit lane, and "x" asks for one of those.
+  static TIERBENCH_INLINE F32 mac(F32 sum, __fp16 input, Weights weights) {
+    asm volatile("fmlal %0.4s, %1.4h, %2.h[0]" : "+w"(sum) : "w"(weights), "x"(input));
+    return sum;
+  }
+};
+
+}  // namespace
+
+void add_neon_fmlal(KernelSet& set) { set.product[kFp16] = describe<FmlalOp>(); }
+
+}  // namespace tierbench

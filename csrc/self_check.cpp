@@ -1,0 +1,131 @@
+#include "self_check.h"
+
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "driver.h"
+#include "isa.h"
+
+namespace tierbench {
+namespace {
+
+constexpr Index kL2Bytes = 4 << 10;  // so small that a sum of a few dozen steps is cut into slices
+constexpr float kTolerance = 1e-3f;  // for Winograd's roundings; every other sum here is exact
+
+Problem gemm(Precision precision, Index m, Index n, Index k) {
+  Problem problem{};
+  problem.precision = precision;
+  problem.images = problem.groups = 1;
+  problem.y = {1, 1, 1, 1, 0, 1};
+  problem.x = {m, 1, 1, 1, 0, m};
+  problem.channels = k;
+  problem.filters = n;
+  problem.output = Output::kSums;
+  return problem;
+}
+
+// It is 3x3 and padded, and ends in a scale, a bias and a ReLU.
+Problem convolution(Precision precision, Index size, Index channels, Index filters, Index groups) {
+  Problem problem = gemm(precision, size, filters, channels);
+  problem.y = problem.x = {size, 3, 1, 1, 1, size};
+  problem.groups = groups;
+  problem.output = Output::kFloat;
+  problem.high = INFINITY;
+  return problem;
+}
+
+std::vector<Problem> problems_for(const Layouts& kernel, Precision precision) {
+  const Index panel = kernel.vectors * kernel.vector_columns;
+  const Index depth = 4 * kernel.depth + 1;  // an odd number of steps, of which the last is ragged
+  std::vector<Problem> problems{gemm(precision, 1, kStreams * panel + 1, depth),
+                                gemm(precision, 2 * kernel.rows, panel + 1, 40 * kernel.depth),
+                                convolution(precision, 3, 3, panel + 1, 1),
+                                convolution(precision, 7, 17, 17, 17)};
+  if (precision == kFp32) problems.push_back(convolution(precision, 12, 16, 16, 1));  // by Winograd
+  for (int rows = 1; rows <= kernel.rows; ++rows) {
+    for (int vectors = 1; vectors <= kernel.vectors; ++vectors) {
+      problems.push_back(gemm(precision, rows, vectors * kernel.vector_columns, depth));
+    }
+  }
+  return problems;
+}
+
+// The bits of a value, in the low bytes. Integers cover their range, and floats are multiples of 1/128 from -1
+// to 1, which every format holds exactly.
+std::uint32_t random_bits(Precision precision, bool is_weight, std::minstd_rand& random) {
+  const int byte = static_cast<std::int8_t>(random() >> 8);
+  if (precision == kBinary) return byte < 0 ? -1 : 1;
+  if (precision == kTernary || (precision == kTernaryInt8 && is_weight)) return byte % 2;
+  if (precision == kInt4Int8 && is_weight) return byte >> 4;
+  if (precision >= kInt8 || byte == 0) return byte;
+  const float value = byte / 128.0f;
+  std::uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  if (precision == kFp32) return bits;
+  if (precision == kBf16) return bits >> 16;
+  return (bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10));  // the bias goes from 127 to 15
+}
+
+std::vector<Byte> random_values(const Problem& problem, Index count, bool is_weight,
+                                std::minstd_rand& random) {
+  std::vector<Byte> values;
+  values.reserve(count * problem.value_bytes());
+  for (Index i = 0; i < count; ++i) {
+    const std::uint32_t bits = random_bits(problem.precision, is_weight, random);
+    for (Index byte = 0; byte < problem.value_bytes(); ++byte) {
+      values.push_back(bits >> 8 * byte);
+    }
+  }
+  return values;
+}
+
+// The output is as wide as a float, whether it holds floats or integer sums.
+std::vector<float> output_of(const Machine& machine, const Problem& problem, const Byte* input,
+                             const Byte* weights) {
+  std::vector<float> output(problem.pixels() * problem.filters), scale, bias;
+  Operands operands{};
+  operands.input = input;
+  operands.output = reinterpret_cast<Byte*>(output.data());
+  if (problem.output == Output::kFloat) {
+    for (Index i = 0; i < problem.filters; ++i) {
+      scale.push_back(i % 3 == 0 ? 0.5f : -1.0f);
+      bias.push_back(i / 4.0f);
+    }
+    operands.scale = scale.data();
+    operands.bias = bias.data();
+  }
+  const auto driver = make_driver(machine, problem);
+  PackedWeights packed;
+  driver->pack(weights, packed);
+  driver->run(packed, operands);
+  return output;
+}
+
+bool same(const Problem& problem, const std::vector<float>& left, const std::vector<float>& right) {
+  if (problem.integer() && problem.output == Output::kSums) {
+    return std::memcmp(left.data(), right.data(), left.size() * sizeof(float)) == 0;
+  }
+  return std::equal(left.begin(), left.end(), right.begin(),
+                    [](float a, float b) { return std::abs(a - b) <= kTolerance; });
+}
+
+}  // namespace
+
+bool agrees_with_portable(const KernelSet& kernels, Precision precision) {
+  const auto pool = std::make_shared<ThreadPool>(1, std::vector<int>());
+  const Machine checked{kernels, pool, kL2Bytes};
+  const Machine portable{kernels_for("portable"), pool, kL2Bytes};
+  std::minstd_rand random;
+  for (const Problem& problem : problems_for(kernels.product[precision], precision)) {
+    const auto input = random_values(problem, problem.pixels() * problem.channels, false, random);
+    const auto weights = random_values(problem, problem.macs() / problem.pixels(), true, random);
+    if (!same(problem, output_of(checked, problem, input.data(), weights.data()),
+              output_of(portable, problem, input.data(), weights.data()))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace tierbench

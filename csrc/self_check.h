@@ -1,0 +1,14 @@
+// Holds an instruction set's kernels to the portable ones, on the processor in hand.
+//
+// An emulator can be wrong where the hardware is not, and a user's compiler is not ours. So kernels that have
+// only ever been emulated are checked before their first use. All precisions together take milliseconds.
+#pragma once
+
+#include "kernel.h"
+
+namespace tierbench {
+
+// Runs small problems through the drivers, which reach every size of tile and every algorithm.
+bool agrees_with_portable(const KernelSet& kernels, Precision precision);
+
+}  // namespace tierbench
