@@ -32,6 +32,9 @@ PACKED_CHANNELS = 32  # the last axis of a packed tensor must be a multiple of t
 # The name of the algorithm that multiplies fp32 operands at 10 bits of mantissa. It is never the default. It
 # has its own tolerance and its own compute roof of the same name, and its results never count as fp32's.
 TF32 = "tf32"
+# The name of the algorithm that also keeps its running sums in fp16, as libraries do on Arm. It has its own
+# tolerance.
+FP16_SUMS = "fp16-sums"
 
 ProbeKind: TypeAlias = Literal["compute", "bandwidth", "transfer", "launch"]
 

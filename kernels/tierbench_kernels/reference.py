@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierbench_kernels import blocks
-from tierbench_kernels.backend import TF32, Constants
+from tierbench_kernels.backend import FP16_SUMS, TF32, Constants
 from tierbench_kernels.backends.host import aligned_copy, aligned_empty
 from tierbench_kernels.precision import ELEMENTS, Array, Element
 from tierbench_kernels.problem import THRESHOLD_LEVELS, ConvProblem, Epilogue, Operand, Problem
@@ -123,6 +123,10 @@ def answer(
     TF32 may be off by a further 2^-10 x |the sum| + 2^-8 x max|input| x sqrt(sum of its squared weights). For
     operands of random sign that admits both rounding and truncating them, and still refuses bf16.
 
+    With FP16_SUMS, each addition rounds the running sum by up to 2^-11 of its size. Those errors cancel like
+    a random walk, so the sum may be off by a further 2^-11 x (2 + sqrt K) x (|the sum| + max|input| x
+    sqrt(sum of its squared weights)). Up to a depth of about 2,000, that still refuses one dropped product.
+
     The fp8 tensor cores of Ada and Hopper align 16 or 32 products and the running sum to the largest of them,
     and truncate each to 13 bits of mantissa (DeepSeek-V3's report, 3.5.2). The products' errors cancel as
     their signs do, while the running sum's add up. So fp8 may be off by a further 2^-13 x (sqrt K + K / 32)
@@ -174,11 +178,13 @@ def _sums(
     largest = np.abs(left).max()
     weight_l1_norms = _by_columns(lambda part: np.abs(part, out=part).sum(axis=-2, keepdims=True), right)
     roundoffs = (64 + math.sqrt(problem.depth)) * largest * weight_l1_norms
-    if algorithm != TF32 and problem.precision != "fp8":
+    if algorithm not in (TF32, FP16_SUMS) and problem.precision != "fp8":
         return sums, roundoffs
     spread = largest * _by_columns(lambda part: np.linalg.norm(part, axis=-2, keepdims=True), right)
     if algorithm == TF32:
         return sums, roundoffs + 2.0**14 * np.abs(sums) + 2.0**16 * spread
+    if algorithm == FP16_SUMS:
+        return sums, roundoffs + 2.0**13 * (2 + math.sqrt(problem.depth)) * (np.abs(sums) + spread)
     truncations = math.sqrt(problem.depth) + problem.depth / 32
     return sums, roundoffs + 2.0**11 * truncations * (np.abs(sums) + spread)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import platform
 import subprocess
 import sys
 
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 
 import tierbench_kernels as tk
 from support import OLD_ONNXRUNTIME
-from tierbench_kernels.backend import Constants, Format, Request
+from tierbench_kernels.backend import FP16_SUMS, Constants, Format, Request
+from tierbench_kernels.backends import peer as peer_helpers
 from tierbench_kernels.backends.layouts import from_stored, stored_shape, to_stored
 from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem
 from tierbench_kernels.reference import answer, random_operands
@@ -77,6 +79,78 @@ def test_fast_int8_paths_are_exact_where_they_cannot_saturate(name, algorithm, p
     constants = Constants(constants.weights // 4 * 2)
     result = checks.run(peer(name), problem, inputs, constants, algorithm)
     assert answer(problem, inputs, constants).mismatch(result) is None
+
+
+@settings(max_examples=25)
+@given(data=st.data(), requantizes=st.booleans())
+def test_onnxruntime_multiplies_signed_bytes_exactly(data, requantizes):
+    epilogue = st.just(Epilogue(scale=True, output="int8") if requantizes else None)
+    gemms = problems.gemms("int8", epilogue).filter(lambda problem: problem.constant or not requantizes)
+    problem = data.draw(gemms | problems.convs("int8", epilogue))
+    assume(not (OLD_ONNXRUNTIME and problem.kind == "conv" and not requantizes))
+    backend = peer("onnxruntime")
+    checks.check(backend, problem, algorithm="s8s8")
+    assert prepared(backend, problem, "s8s8")[0].inputs[0].element == "int8"
+
+
+@pytest.mark.parametrize(("machine", "default"), [("x86_64", "u8u8"), ("aarch64", "s8s8"), ("arm64", "s8s8")])
+def test_onnxruntime_s_default_is_signed_on_arm(monkeypatch, machine, default):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert prepared(peer("onnxruntime"), typed(GEMM, "int8"))[0].variant == f"MatMulInteger {default}"
+
+
+def peer_with(name, precision):
+    backend = peer(name)
+    if precision not in backend.capabilities.precisions["conv"]:
+        pytest.skip(f"hardware: {name} has no {precision} kernels for this processor")
+    return backend
+
+
+@pytest.mark.parametrize("name", ["openvino", "torch"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("problem", [GEMM, CONV], ids=["gemm", "conv"])
+def test_rounded_results_pass_and_a_dropped_product_does_not(name, precision, problem):
+    backend, problem = peer_with(name, precision), typed(problem, precision)
+    inputs, constants = random_operands(problem, seed=1)
+    step = backend.prepare(problem, constants)
+    assert (step.output.element, step.weight_bytes // problem.weights.size) == (precision, 2)
+    algorithm = next(iter(backend.capabilities.algorithms.get(precision, ())), None)
+    right = answer(problem, inputs, constants, algorithm).stored_as(precision)
+    assert right.mismatch(checks.run(backend, problem, inputs, constants)) is None
+    constants.weights.reshape(problem.depth, -1)[-1] = 0
+    assert right.mismatch(checks.run(backend, problem, inputs, constants))
+
+
+@pytest.mark.parametrize("name", ["openvino", "torch"])
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="hardware: it holds oneDNN to AVX2")
+def test_a_type_that_the_processor_lacks_is_not_offered(name):
+    peer(name)
+    printed = python(f"""
+import os
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+from tierbench_kernels.registry import open_backend
+print(*open_backend({name!r}).capabilities.precisions["gemm"])
+""")
+    assert printed.split() == ["fp32", "int8"]
+
+
+@pytest.mark.parametrize("depth", [1, 7, 64, 1024])
+def test_fp16_sums_have_a_tolerance_of_their_own_that_a_dropped_product_fails(depth):
+    problem = GemmProblem(m=128, n=128, k=depth, precision="fp16")
+    (x,), constants = random_operands(problem, seed=1)
+    sums = before = np.zeros(problem.output.shape, np.float16)
+    for column, row in zip(x.T.astype(np.float64), constants.weights.astype(np.float64), strict=True):
+        before, sums = sums, (sums + np.outer(column, row)).astype(np.float16)
+    right = answer(problem, [x], constants, FP16_SUMS).stored_as("fp16")
+    assert right.mismatch(sums) is None
+    assert right.mismatch(before)
+    assert depth == 1 or answer(problem, [x], constants).stored_as("fp16").mismatch(sums)
+
+
+@pytest.mark.parametrize(("machine", "algorithms"), [("x86_64", {}), ("aarch64", {"fp16": (FP16_SUMS,)})])
+def test_libraries_are_allowed_fp16_sums_only_on_arm(monkeypatch, machine, algorithms):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert peer_helpers.fp16_algorithms() == algorithms
 
 
 def test_a_kernel_that_onnxruntime_lacks_is_unsupported(monkeypatch):
@@ -208,6 +282,10 @@ def test_onnxruntime_times_one_node(problem, monkeypatch, tmp_path):
         (GEMM, None, ["FullyConnected f32"]),
         (CONV, None, ["Convolution f32"]),
         (dataclasses.replace(CONV, channels=48, groups=48), None, ["GroupConvolution f32"]),
+        (typed(GEMM, "bf16"), None, ["FullyConnected bf16"]),
+        (typed(CONV, "bf16"), None, ["Convolution bf16"]),
+        (typed(GEMM, "fp16"), None, ["FullyConnected f16"]),
+        (typed(CONV, "fp16"), None, ["Convolution f16"]),
         (typed(GEMM, "int8"), "quantized", ["FullyConnected i8"]),
         (typed(CONV, "int8"), "quantized", ["Convolution i8"]),
         (typed(CONV, "binary"), None, ["BinaryConvolution u1", "FakeQuantize f32"]),
@@ -215,9 +293,10 @@ def test_onnxruntime_times_one_node(problem, monkeypatch, tmp_path):
 )
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="hardware: the kernels' names are those of x86")
 def test_openvino_times_only_the_kernel_in_its_precision(problem, algorithm, expected):
-    backend = peer("openvino")
+    backend = peer_with("openvino", problem.precision)
     model, _ = backend._compile(Request(problem, random_operands(problem, seed=1)[1], None, None, algorithm))
-    request = backend._core.compile_model(model.model, "CPU", backend.settings | {"PERF_COUNT": True})
+    settings = backend.settings(model.output.element) | {"PERF_COUNT": True}
+    request = backend._core.compile_model(model.model, "CPU", settings)
     request = request.create_infer_request()
     request.infer()
     ran = [
@@ -228,9 +307,10 @@ def test_openvino_times_only_the_kernel_in_its_precision(problem, algorithm, exp
     assert sorted(ran) == expected
 
 
-@pytest.mark.parametrize("problem", [GEMM, CONV, typed(GEMM, "int8"), typed(CONV, "int8")], ids=repr)
-def test_torch_times_one_primitive_and_no_reorder(problem, capfd):
-    backend = peer("torch")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "int8"])
+@pytest.mark.parametrize("problem", [GEMM, CONV], ids=["gemm", "conv"])
+def test_torch_times_one_primitive_and_no_reorder(problem, precision, capfd):
+    backend, problem = peer_with("torch", precision), typed(problem, precision)
     import torch
 
     _, call = prepared(backend, problem, "quantized" if problem.precision == "int8" else None)

@@ -153,7 +153,8 @@ def test_the_table_of_libraries_matches_what_they_offer(name):
         backend = open_backend(name)
     except UnavailableError as error:
         pytest.skip(str(error))
-    assert set(backend.capabilities.precisions["gemm"]) == set(roofs.LIBRARIES[name])
+    offered, listed = set(backend.capabilities.precisions["gemm"]), set(roofs.LIBRARIES[name])
+    assert listed - {"bf16", "fp16"} <= offered <= listed  # 16-bit floats depend on the processor
 
 
 def test_the_large_gemm_grows_with_the_threads_up_to_a_limit():

@@ -1,16 +1,30 @@
 """Helpers for backends that wrap inference libraries: importing them, and giving them integer problems."""
 
 import importlib
+import platform
 from types import ModuleType
 
 import numpy as np
 
-from tierbench_kernels.backend import Options, Request, UnavailableError
+from tierbench_kernels.backend import FP16_SUMS, Options, Request, UnavailableError
 from tierbench_kernels.backends.host import checked_weights
 from tierbench_kernels.precision import Array
-from tierbench_kernels.problem import ConvProblem
+from tierbench_kernels.problem import ConvProblem, Problem
 
 _LARGEST_EXACT_IN_FP32 = 2**24
+HALF_FLOATS = ("bf16", "fp16")
+
+
+def on_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
+def fp16_algorithms() -> dict[str, tuple[str, ...]]:
+    """Names how OpenVINO and PyTorch sum fp16 products.
+
+    On x86 both sum in fp32. On Arm both use the Arm Compute Library, whose kernels sum in fp16.
+    """
+    return {"fp16": (FP16_SUMS,)} if on_arm() else {}
 
 
 def require(package: str, options: Options, install: str) -> ModuleType:
@@ -28,6 +42,11 @@ def weights_of(request: Request) -> Array:
     problem, weights = request.problem, checked_weights(request.problem, request.constants)
     assert weights is not None
     return weights.transpose(3, 2, 0, 1) if isinstance(problem, ConvProblem) else weights
+
+
+def float_type(problem: Problem) -> str:
+    """Returns the type of a library's float tensors. It is fp32 for an integer problem that runs in floats."""
+    return problem.precision if problem.precision in HALF_FLOATS else "fp32"
 
 
 def pad_value_of(request: Request) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierbench_kernels.backend import Backend, Constants, Format, Step
+from tierbench_kernels.backend import FP16_SUMS, Backend, Constants, Format, Step
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Problem
 from tierbench_kernels.reference import answer, random_operands
@@ -46,5 +46,7 @@ def check(
     inputs, constants = operands or random_operands(problem, seed=1)
     step = backend.prepare(problem, constants, inputs=formats[0], output=formats[1], algorithm=algorithm)
     result = _result(backend, problem, step, inputs)
-    if mismatch := answer(problem, inputs, constants).stored_as(step.output.element).mismatch(result):
+    chosen = algorithm or next(iter(backend.capabilities.algorithms.get(problem.precision, ())), None)
+    right = answer(problem, inputs, constants, chosen if chosen == FP16_SUMS else None)
+    if mismatch := right.stored_as(step.output.element).mismatch(result):
         raise AssertionError(f"{backend.name}: {mismatch}, in {problem!r}")

@@ -41,7 +41,7 @@ class OpenVinoSession(Session):
     def __init__(self, options: Options, model: Model) -> None:
         backend: Any = create_backend(options)  # which imports OpenVINO without its telemetry
         # By default it quantizes the inputs of fp32 products whose weights are stored as integers.
-        self._settings = backend.settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        self._settings = backend.settings() | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         self._model, self._profiled_files = model, ExitStack()
         onnx_model = model.lazy_onnx()
         with onnx_model.serialized() as content:

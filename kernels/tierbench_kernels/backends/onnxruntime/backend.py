@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernelError
 
-from tierbench_kernels.backend import Call, Capabilities, Request, Step
+from tierbench_kernels.backend import Call, Capabilities, Options, Request, Step
 from tierbench_kernels.backends.layouts import LayoutBackend, Stored, stored_step
 from tierbench_kernels.backends.onnxruntime.blocking import blocked
 from tierbench_kernels.backends.onnxruntime.graphs import INPUTS, OUTPUT, graph_for
+from tierbench_kernels.backends.peer import on_arm
 
 # Each session has its own thread pool. Spinning this long keeps its threads awake between two calls, and ends
 # before another step is timed.
@@ -17,11 +18,17 @@ _SPIN_MICROSECONDS = 500
 
 class OnnxRuntimeBackend(LayoutBackend):
     name = "onnxruntime"
-    capabilities = Capabilities(
-        precisions={"gemm": ("fp32", "int8"), "conv": ("fp32", "int8")},
-        fusions=("scale", "quantize"),
-        algorithms={"int8": ("u8u8", "u8s8")},  # the second saturates on x86 without VNNI
-    )
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        # Each algorithm names the activations' type and then the weights'. s8s8 is ONNX Runtime's own
+        # choice on Arm, but is slow on x86, where u8s8 is the fastest. That saturates without VNNI.
+        int8 = ("s8s8", "u8u8", "u8s8") if on_arm() else ("u8u8", "u8s8", "s8s8")
+        self.capabilities = Capabilities(
+            precisions={"gemm": ("fp32", "int8"), "conv": ("fp32", "int8")},
+            fusions=("scale", "quantize"),
+            algorithms={"int8": int8},
+        )
 
     def _prepare(self, request: Request) -> Step:
         problem, graph = request.problem, graph_for(request)

@@ -81,7 +81,9 @@ def _integer_graph(request: Request) -> Graph:
     if pad_value_of(request):
         constants["bias"] = pad_bias(request).reshape(-1, 1, 1)
         nodes.append(helper.make_node("Add", [sums, "bias"], [OUTPUT]))
-    return Graph(nodes, constants, (Format("uint8", layout), *right), Format("int32", layout))
+    return Graph(
+        nodes, constants, (Format(_activation_type(request), layout), *right), Format("int32", layout)
+    )
 
 
 def _requantizing_graph(request: Request) -> Graph:
@@ -90,7 +92,8 @@ def _requantizing_graph(request: Request) -> Graph:
     if problem.precision != "int8" or not fits or len(problem.inputs) > 1:
         raise NotImplementedError("onnxruntime: fuses only the scaling of int8 sums back to int8")
     constants, _ = _quantized_operands(request)
-    constants |= {"one": np.float32(1), "y_zero": np.uint8(UINT8_ZERO)}
+    form = Format(_activation_type(request))
+    constants |= {"one": np.float32(1), "y_zero": _zero_point(form)}
     constants["scale"] = np.float32(1) if scale is None else scale
     names = ["x", "one", "x_zero", "w", "scale", "w_zero", "one", "y_zero"]
     if isinstance(problem, ConvProblem):
@@ -104,20 +107,28 @@ def _requantizing_graph(request: Request) -> Graph:
             shape = weights.shape[-1:] if weights.ndim == 2 else (len(weights), 1, len(scale))
             constants |= {name: np.broadcast_to(constants[name], shape) for name in ("scale", "w_zero")}
         node = helper.make_node("QLinearMatMul", names, [OUTPUT])
-    return Graph([node], constants, (Format("uint8"),), Format("uint8"))
+    return Graph([node], constants, (form,), form)
 
 
 def _quantized_operands(request: Request) -> tuple[dict[str, Any], tuple[Format, ...]]:
     """Returns every int8 operator's constants, and the right operand's format if it is an input."""
-    unsigned = request.algorithm == "u8u8"
-    right = Format("uint8" if unsigned else "int8")
-    zero_points = {
-        "x_zero": np.uint8(UINT8_ZERO + pad_value_of(request)),
-        "w_zero": np.uint8(UINT8_ZERO) if unsigned else np.int8(0),
-    }
+    left, right = (
+        Format(_activation_type(request)),
+        Format("uint8" if request.algorithm == "u8u8" else "int8"),
+    )
+    zero_points = {"x_zero": _zero_point(left, pad_value_of(request)), "w_zero": _zero_point(right)}
     if request.problem.weights is None:
         return zero_points, (right,)
     return {"w": to_stored(weights_of(request), right), **zero_points}, ()
+
+
+def _activation_type(request: Request) -> str:
+    return "int8" if request.algorithm == "s8s8" else "uint8"
+
+
+def _zero_point(form: Format, value: int = 0) -> np.int8 | np.uint8:
+    """Returns a signed value as this format stores it."""
+    return np.uint8(UINT8_ZERO + value) if form.element == "uint8" else np.int8(value)
 
 
 def _conv_attributes(problem: Problem) -> dict[str, Any]:

@@ -5,38 +5,56 @@ from typing import Any
 
 import openvino as ov
 
-from tierbench_kernels.backend import Call, Capabilities, Format, Options, Request, Step
+from tierbench_kernels.backend import Call, Capabilities, Options, Request, Step
 from tierbench_kernels.backends.layouts import LayoutBackend, Stored, stored_step
-from tierbench_kernels.backends.openvino.models import Model, model_for
+from tierbench_kernels.backends.openvino.models import FLOAT_TYPES, Model, model_for, shared_tensor
+from tierbench_kernels.backends.peer import HALF_FLOATS, fp16_algorithms
 
 _PRODUCT_LAYER_TYPES = ("Convolution", "FullyConnected", "MatMul")
+_PRECISION_HINT = "INFERENCE_PRECISION_HINT"
 
 
 class OpenVinoBackend(LayoutBackend):
     name = "openvino"
-    capabilities = Capabilities(
-        precisions={"gemm": ("fp32", "int8"), "conv": ("fp32", "int8", "binary")},
-        algorithms={"int8": ("exact", "quantized")},  # the second rounds past 2^24, and may saturate
-    )
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._core = ov.Core()
-        self.settings: dict[str, Any] = {
+        # Left to itself, it runs an fp32 model in bf16 on some x86 processors, and in fp16 on Arm.
+        default_type = self._core.get_property("CPU", _PRECISION_HINT)
+        self.default_floats = next(
+            (name for name in FLOAT_TYPES if FLOAT_TYPES[name] == default_type), "fp32"
+        )
+        floats = ("fp32", *filter(self._computes_in, HALF_FLOATS))
+        self.capabilities = Capabilities(
+            precisions={"gemm": (*floats, "int8"), "conv": (*floats, "int8", "binary")},
+            # `quantized` rounds past 2^24, and may saturate.
+            algorithms={"int8": ("exact", "quantized"), **fp16_algorithms()},
+        )
+
+    def settings(self, floats: str = "fp32") -> dict[str, Any]:
+        """Returns the properties that compile a model for latency, with its floats in this type."""
+        return {
             "PERFORMANCE_HINT": "LATENCY",
             "NUM_STREAMS": 1,
-            "INFERENCE_NUM_THREADS": options.threads,
+            "INFERENCE_NUM_THREADS": self.options.threads,
+            "ENABLE_HYPER_THREADING": True,  # or it would use fewer threads than it was given
             "ENABLE_CPU_PINNING": False,  # it would pin the caller's thread too
-            "INFERENCE_PRECISION_HINT": "f32",  # the default is bf16 wherever the processor has it
+            _PRECISION_HINT: FLOAT_TYPES[floats],
         }
+
+    def _computes_in(self, floats: str) -> bool:
+        """Whether the plugin takes this type as a hint. Where the processor lacks it, it silently keeps another."""
+        self._core.set_property("CPU", {_PRECISION_HINT: FLOAT_TYPES[floats]})
+        return bool(self._core.get_property("CPU", _PRECISION_HINT) == FLOAT_TYPES[floats])
 
     def _prepare(self, request: Request) -> Step:
         problem = request.problem
-        (_, form, weight_bytes), compiled = self._compile(request)
+        (_, form, output_form, weight_bytes), compiled = self._compile(request)
 
         def bind(inputs: Sequence[Stored], output: Stored) -> Call:
             infer_request = compiled.create_infer_request()
-            tensors = [ov.Tensor(tensor.values, shared_memory=True) for tensor in (*inputs, output)]
+            tensors = [shared_tensor(tensor.values) for tensor in (*inputs, output)]
             infer_request.set_input_tensors(dict(enumerate(tensors[:-1])))
             infer_request.set_output_tensor(tensors[-1])
             # This calls the base class's method, since the subclass spends microseconds on dispatching its
@@ -50,16 +68,17 @@ class OpenVinoBackend(LayoutBackend):
 
         inputs = [form] * len(problem.inputs)
         return stored_step(
-            problem, bind, inputs, Format("fp32"), _kernel_name(compiled), weight_bytes, skips_padding=True
+            problem, bind, inputs, output_form, _kernel_name(compiled), weight_bytes, skips_padding=True
         )
 
     def _compile(self, request: Request) -> tuple[Model, ov.CompiledModel]:
         model = model_for(request)
-        compiled = self._core.compile_model(model.model, "CPU", self.settings)
+        settings = self.settings(model.output.element)
+        compiled = self._core.compile_model(model.model, "CPU", settings)
         # With AMX the plugin wants signed activations, and would spend a quarter of the time converting.
         if model.input.element == "uint8" and _converts_input(compiled):
             model = model_for(request, signed=True)
-            compiled = self._core.compile_model(model.model, "CPU", self.settings)
+            compiled = self._core.compile_model(model.model, "CPU", settings)
         return model, compiled
 
     def versions(self) -> dict[str, str]:

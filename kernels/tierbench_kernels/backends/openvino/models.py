@@ -8,19 +8,34 @@ from openvino import opset13 as ops
 
 from tierbench_kernels.backend import Format, Request
 from tierbench_kernels.backends.layouts import UINT8_ZERO, stored_dtype
-from tierbench_kernels.backends.peer import pad_bias, pad_value_of, require_exact_in_fp32, weights_of
-from tierbench_kernels.precision import Array
+from tierbench_kernels.backends.peer import (
+    float_type,
+    pad_bias,
+    pad_value_of,
+    require_exact_in_fp32,
+    weights_of,
+)
+from tierbench_kernels.precision import ELEMENTS, Array
 from tierbench_kernels.problem import ConvProblem, Problem
 
 Node = Any
+FLOAT_TYPES = {"fp32": ov.Type.f32, "bf16": ov.Type.bf16, "fp16": ov.Type.f16}
 
 
 class Model(NamedTuple):
-    """An OpenVINO model and the format of its inputs. Its output is always fp32."""
+    """An OpenVINO model and the formats of its inputs and its output."""
 
     model: ov.Model
     input: Format
+    output: Format  # a 16-bit product keeps its type, as inside a network; any other gives fp32
     weight_bytes: int
+
+
+def shared_tensor(values: Array) -> ov.Tensor:
+    """Returns a tensor that shares the array's memory. OpenVINO takes bf16 only as raw bits."""
+    if values.dtype.name == "bfloat16":
+        return ov.Tensor(values.view(np.uint16), ov.Shape(values.shape), ov.Type.bf16)
+    return ov.Tensor(values, shared_memory=True)
 
 
 def model_for(request: Request, signed: bool = False) -> Model:
@@ -30,6 +45,7 @@ def model_for(request: Request, signed: bool = False) -> Model:
     int8.
     """
     problem = request.problem
+    floats = float_type(problem)
     if problem.precision == "binary":
         build, element, weight_bytes = _binary_convolution, "fp32", problem.weight_bytes
     elif request.algorithm == "quantized":
@@ -37,20 +53,18 @@ def model_for(request: Request, signed: bool = False) -> Model:
         element = "uint8" if isinstance(problem, ConvProblem) and not signed else "int8"
         build, weight_bytes = _quantized_product, problem.weight_bytes
     else:
-        build, element, weight_bytes = (
-            _float_product,
-            "fp32",
-            4 * problem.weights.size if problem.weights else 0,
-        )
+        build, element = _float_product, floats
+        weight_bytes = ELEMENTS[floats].dense_bytes(problem.weights.size if problem.weights else 0)
     form = Format(element)
-    parameters = [ops.parameter(operand.shape, stored_dtype(form)) for operand in problem.inputs]
+    input_type = FLOAT_TYPES.get(element, stored_dtype(form))
+    parameters = [ops.parameter(operand.shape, input_type) for operand in problem.inputs]
     if isinstance(problem, ConvProblem):
         # The plugin's kernels work in NHWC, so these two transpositions cancel its own reorders.
         result = build(request, [ops.transpose(parameters[0], np.array([0, 3, 1, 2]))])
         result = ops.transpose(result, np.array([0, 2, 3, 1]))
     else:
         result = build(request, parameters)
-    return Model(ov.Model([result], parameters), form, weight_bytes)
+    return Model(ov.Model([result], parameters), form, Format(floats), weight_bytes)
 
 
 def _float_product(request: Request, inputs: list[Node]) -> Node:
@@ -59,7 +73,8 @@ def _float_product(request: Request, inputs: list[Node]) -> Node:
         require_exact_in_fp32(request, "openvino")
     if problem.weights is None:
         return ops.matmul(*inputs, False, False)
-    weights = ops.constant(_arranged_weights(request).astype(np.float32))
+    values = _arranged_weights(request).astype(ELEMENTS[float_type(problem)].dtype)
+    weights = ov.op.Constant(shared_tensor(values), shared_memory=False)
     if not pad_value_of(request):
         return _product(problem, inputs[0], weights)
     sums = _product(problem, ops.subtract(inputs[0], _scalar(pad_value_of(request))), weights)

@@ -7,7 +7,8 @@ import torch
 
 from tierbench_kernels.backend import Call, Capabilities, Options, Request, Step, UnavailableError
 from tierbench_kernels.backends.layouts import Stored, stored_step
-from tierbench_kernels.backends.torch.operators import operator_for
+from tierbench_kernels.backends.peer import fp16_algorithms
+from tierbench_kernels.backends.torch.operators import operator_for, packed_floats
 from tierbench_kernels.backends.torch.tensors import SlotBackend
 
 
@@ -17,10 +18,11 @@ class TorchBackend(SlotBackend):
         if not torch.backends.mkldnn.is_available():
             raise UnavailableError("this build of torch lacks oneDNN, which its packed operators need")
         self.capabilities = Capabilities(
-            precisions={"gemm": ("fp32", "int8"), "conv": ("fp32", "int8")},
+            precisions=dict.fromkeys(("gemm", "conv"), (*packed_floats(), "int8")),
             algorithms={
                 "fp32": ("onednn", "mkl") if torch.backends.mkl.is_available() else ("onednn",),
                 "int8": ("exact", "quantized"),  # the second rounds past 2^24, and may saturate
+                **fp16_algorithms(),
             },
         )
         self._settings_applied = False

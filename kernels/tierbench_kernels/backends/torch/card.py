@@ -28,8 +28,8 @@ from tierbench_kernels.backends.cuda.cards import require_card
 from tierbench_kernels.backends.layouts import Stored, stored_step
 from tierbench_kernels.backends.peer import weights_of
 from tierbench_kernels.backends.torch.graphs import TimedGraph, graph_of, trial_seconds
-from tierbench_kernels.backends.torch.operators import CHANNELS_LAST, bordered, split_padding, with_weights
-from tierbench_kernels.backends.torch.tensors import SlotBackend, from_numpy
+from tierbench_kernels.backends.torch.operators import bordered, split_padding, with_weights
+from tierbench_kernels.backends.torch.tensors import CHANNELS_LAST, SlotBackend, from_numpy
 from tierbench_kernels.problem import ConvProblem, Problem
 
 _MAX_CACHED_GRAPHS = 4  # enough for one case's samples; each keeps its results and workspace in memory

@@ -9,11 +9,17 @@ import torch
 from tierbench_kernels.backend import Format, Request
 from tierbench_kernels.backends.host import aligned_copy
 from tierbench_kernels.backends.layouts import UINT8_ZERO
-from tierbench_kernels.backends.peer import pad_bias, pad_value_of, require_exact_in_fp32, weights_of
-from tierbench_kernels.precision import Array
+from tierbench_kernels.backends.peer import (
+    float_type,
+    pad_bias,
+    pad_value_of,
+    require_exact_in_fp32,
+    weights_of,
+)
+from tierbench_kernels.backends.torch.tensors import CHANNELS_LAST, from_numpy
+from tierbench_kernels.precision import ELEMENTS, Array
 from tierbench_kernels.problem import ConvProblem, GemmProblem
 
-CHANNELS_LAST = "channels-last"  # NHWC in memory, under NCHW axes
 _NOTHING_FUSED: tuple[object, ...] = ("none", [], "")
 _FP32_SUMS = (1.0, 0, torch.float32)  # the output's scale, zero point and type
 
@@ -24,6 +30,19 @@ class Operator(NamedTuple):
     output: Format
     variant: str
     weight_bytes: int
+
+
+def packed_floats() -> tuple[str, ...]:
+    """Returns the float types for which oneDNN has kernels on this processor.
+
+    Its 16-bit operators round their results to the type of their operands.
+    """
+    supported = {
+        "fp32": True,
+        "bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        "fp16": torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }
+    return tuple(filter(supported.get, supported))
 
 
 def operator_for(request: Request) -> Operator:
@@ -37,22 +56,23 @@ def operator_for(request: Request) -> Operator:
         return _integer_matmul(request, problem)
     if problem.constant and problem.batch == 1:
         return _packed_linear(request, problem)
-    if algorithm != "onednn":
+    if algorithm in ("mkl", "quantized"):
         raise NotImplementedError(f"torch: the {algorithm} path needs one matrix of constant weights")
     run = (
         with_weights(torch.matmul, _copy_to_tensor(weights_of(request))) if problem.constant else torch.matmul
     )
-    return Operator(run, Format("fp32"), Format("fp32"), "matmul", problem.weight_bytes)
+    form = Format(problem.precision)
+    return Operator(run, form, form, "matmul", problem.weight_bytes)
 
 
 def _packed_linear(request: Request, problem: GemmProblem) -> Operator:
-    weights, rows, form = _copy_to_tensor(weights_of(request).T), problem.m, Format("fp32")
+    weights, rows, form = _copy_to_tensor(weights_of(request).T), problem.m, Format(float_type(problem))
     if request.algorithm == "mkl":
         packed = torch.ops.mkl._mkl_reorder_linear_weight(weights, rows)
         # It takes the plain weights too, for their shape, and its buffer is far larger than what it reads.
         run = with_weights(torch.ops.mkl._mkl_linear.default, packed, weights, None, rows)
         return Operator(run, form, form, "mkl linear", problem.weight_bytes)
-    if request.algorithm == "onednn":
+    if request.algorithm != "quantized":
         packed = torch.ops.mkldnn._reorder_linear_weight(weights, rows)
         run = with_weights(torch.ops.mkldnn._linear_pointwise.default, packed, None, *_NOTHING_FUSED)
         return Operator(run, form, form, "onednn linear", _packed_bytes(packed))
@@ -86,12 +106,13 @@ def _float_conv(request: Request, problem: ConvProblem) -> Operator:
         require_exact_in_fp32(request, "torch")
     padding, shape, border = split_padding(problem, by_kernel=not pad_value_of(request))
     window = (padding, problem.stride, problem.dilation, problem.groups)
-    weights = _copy_to_tensor(weights_of(request).astype(np.float32))
+    floats = float_type(problem)
+    weights = _copy_to_tensor(weights_of(request).astype(ELEMENTS[floats].dtype))
     packed = torch.ops.mkldnn._reorder_convolution_weight(weights, *window, shape)
     convolve = torch.ops.mkldnn._convolution_pointwise.default
     run = bordered(with_weights(convolve, packed, None, *window, *_NOTHING_FUSED), border, problem.pad_value)
-    form = Format("fp32", CHANNELS_LAST)
-    return Operator(run, form, form, "onednn conv fp32", _packed_bytes(packed))
+    form = Format(floats, CHANNELS_LAST)
+    return Operator(run, form, form, f"onednn conv {floats}", _packed_bytes(packed))
 
 
 def _quantized_conv(request: Request, problem: ConvProblem) -> Operator:
@@ -136,7 +157,7 @@ def with_weights(function: Callable[..., torch.Tensor], *rest: object) -> Callab
 
 
 def _copy_to_tensor(values: Array) -> torch.Tensor:
-    return torch.from_numpy(aligned_copy(values))
+    return from_numpy(aligned_copy(values))
 
 
 def _unit_scales(channels: int) -> tuple[torch.Tensor, torch.Tensor]:

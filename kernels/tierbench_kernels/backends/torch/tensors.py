@@ -5,9 +5,10 @@ import torch
 
 from tierbench_kernels.backend import Backend, Format
 from tierbench_kernels.backends.layouts import Stored, from_stored, to_stored
-from tierbench_kernels.backends.torch.operators import CHANNELS_LAST
 from tierbench_kernels.precision import ELEMENTS, Array
 from tierbench_kernels.problem import Shape
+
+CHANNELS_LAST = "channels-last"  # NHWC in memory, under NCHW axes
 
 
 class SlotBackend(Backend):

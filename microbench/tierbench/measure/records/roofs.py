@@ -19,12 +19,12 @@ from tierbench.results.schema import ScalingPoint
 from tierbench.results.statistics import quantile, roof_seconds
 from tierbench.roofline.bound import BackendKey, backend_key, ceilings_for
 
-# The GEMM precisions of each library backend, known here so that none is imported just to ask.
+# The GEMM precisions that each library may offer, known here so that none is imported just to ask.
 LIBRARIES = {
     "numpy": ("fp32",),
     "onnxruntime": ("fp32", "int8"),
-    "openvino": ("fp32", "int8"),
-    "torch": ("fp32", "int8"),
+    "openvino": ("fp32", "bf16", "fp16", "int8"),
+    "torch": ("fp32", "bf16", "fp16", "int8"),
 }
 _OPTIONAL_LIBRARIES = ("openvino", "torch")  # each is also the name of the pip extra that installs it
 _FIELDS_FROM_RECORD = {

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from tierbench.measure.jobs import NO_CANARY, KernelJob, Prepared, Visit
 from tierbench.measure.memory import max_cold_copies
 from tierbench.measure.worker.sampling import CycleCounter, Sampler, cold_copies_needed
 from tierbench_kernels import reference
-from tierbench_kernels.backend import TF32, Backend, Call, Step
+from tierbench_kernels.backend import FP16_SUMS, TF32, Backend, Call, Step
 from tierbench_kernels.backends.host import aligned_empty
 from tierbench_kernels.precision import ELEMENTS, Array
 from tierbench_kernels.problem import Problem
@@ -26,14 +25,14 @@ class Operands:
         self.inputs, self.constants = reference.random_operands(problem, seed)
         self._problem = problem
         self.answer = reference.answer(problem, self.inputs, self.constants)
+        self._wider_answers: dict[str | None, reference.Answer] = {}
 
     def mismatch(self, output: Array, algorithm: str | None, step: Step) -> str | None:
-        answer = self._tf32_answer if algorithm == TF32 else self.answer
+        if algorithm in (TF32, FP16_SUMS) and algorithm not in self._wider_answers:
+            wider = reference.answer(self._problem, self.inputs, self.constants, algorithm)
+            self._wider_answers[algorithm] = wider
+        answer = self._wider_answers.get(algorithm, self.answer)
         return answer.stored_as(step.output.element).mismatch(output)
-
-    @cached_property
-    def _tf32_answer(self) -> reference.Answer:
-        return reference.answer(self._problem, self.inputs, self.constants, TF32)
 
     def poison_output(self, output: Array) -> None:
         """Fills the output with wrong values, so that a kernel that writes nothing fails the check."""
