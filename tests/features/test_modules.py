@@ -182,6 +182,37 @@ def test_layers_are_timed_by_module_name_in_pytorch_and_beside_it():
     assert tempfile.tempdir not in to_json(results)
 
 
+class MakesFp32(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.dense(x.float().relu())
+
+
+@pytest.mark.parametrize(
+    ("make", "variant"), [(lambda: nn.Linear(16, 16), "eager"), (MakesFp32, "eager, autocast")]
+)
+def test_a_module_runs_in_bf16_converted_or_else_under_autocast(tmp_path, make, variant):
+    from tierbench.models.feeds import generated_inputs
+    from tierbench.models.pytorch.files import export_module
+    from tierbench.models.spec import ModelSpec
+    from tierbench.runtimes.reference import Reference, mismatch
+    from tierbench.runtimes.registry import open_backend, open_session
+
+    files = export_module(make(), torch.randn(4, 16), tmp_path / "module.onnx", timed=True)
+    spec = ModelSpec(str(files.onnx_path), module=files, retyped="bf16")
+    session, inputs = (
+        open_session(open_backend("torch", torch.get_num_threads()), spec),
+        generated_inputs(spec),
+    )
+    outputs, expected = session.run(inputs), Reference(spec).expected(inputs)
+    assert (session.facts.variant, session.facts.floats) == (variant, "bf16")
+    assert mismatch(outputs, expected, floats="bf16") is None
+    assert mismatch(outputs, expected)  # fp32's tolerance refuses it, so it did compute in bf16
+
+
 def test_pytorch_keeps_its_fused_encoder_while_it_is_profiled(tmp_path):
     from tierbench.models.pytorch.files import export_module
     from tierbench.models.spec import ModelSpec

@@ -1,6 +1,7 @@
 """QONNX in standard operators, retyped twins, and --quantize."""
 
 import logging
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -120,6 +121,16 @@ def test_what_has_no_twin_says_why(tmp_path):
 def test_the_int8_twin_has_only_int8_products(tmp_path):
     twin = library_model(saved(residual_network(), tmp_path, retyped="int8"))
     assert {layer.precision for layer in saved(twin, tmp_path).graph().layers if layer.macs} == {"int8"}
+
+
+@pytest.mark.parametrize(("machine", "dtype"), [("x86_64", np.uint8), ("aarch64", np.int8)])
+def test_quantized_activations_are_signed_on_arm(tmp_path, monkeypatch, machine, dtype):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    copy = library_model(saved(residual_network(), tmp_path, retyped="int8"))
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in copy.graph.initializer}
+    zeros = [stored[node.input[2]] for node in copy.graph.node if node.op_type == "QuantizeLinear"]
+    assert {each.dtype for each in zeros} == {np.dtype(dtype)}
+    assert {layer.precision for layer in saved(copy, tmp_path).graph().layers if layer.macs} == {"int8"}
 
 
 def test_quantize_quietly_makes_a_close_int8_model(tmp_path, capfd, caplog):

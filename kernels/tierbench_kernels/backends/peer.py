@@ -45,7 +45,7 @@ def weights_of(request: Request) -> Array:
 
 
 def float_type(problem: Problem) -> str:
-    """Returns the type of a library's float tensors. It is fp32 for an integer problem that runs in floats."""
+    """Returns the type of a library's float tensors, which is fp32 for an integer problem."""
     return problem.precision if problem.precision in HALF_FLOATS else "fp32"
 
 

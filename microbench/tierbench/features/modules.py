@@ -12,6 +12,7 @@ from tierbench.errors import FixedBatchError, InputError
 from tierbench.measure.models import Model
 from tierbench.models.pytorch import BACKEND, is_module
 from tierbench.scratch import scratch_folder
+from tierbench_kernels.precision import FLOATS
 
 if TYPE_CHECKING:
     import torch
@@ -68,7 +69,10 @@ def takes_modules(function: Callable[_Arguments, _Result]) -> Callable[_Argument
 
 def with_pytorch(backends: Sequence[str], models: Iterable[Model]) -> list[str]:
     """Returns a command's default backends, plus PyTorch if there is a module for it to run."""
-    return [*backends, *[BACKEND] * any(model.spec.module and not model.retyped for model in models)]
+    return [
+        *backends,
+        *[BACKEND] * any(model.spec.module and model.retyped in (None, *FLOATS) for model in models),
+    ]
 
 
 def _check_models(models: Sequence[object], modules: Sequence[object], examples: object) -> None:

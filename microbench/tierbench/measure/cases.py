@@ -29,6 +29,7 @@ from tierbench.results import Cache
 from tierbench.results.schema import case_key, non_default_fields
 from tierbench.roofline.bound import wider_precisions
 from tierbench.runtimes.onnxruntime import providers
+from tierbench.runtimes.registry import runs_in_pytorch
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import FLOATS
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
@@ -98,23 +99,16 @@ class Run:
     plan: Plan  # our executor's plan; a library makes its own
     cache: Cache  # follows from the model's footprint; no flag changes it
     request: Request
+    on_library: bool  # false on our executor
 
     @property
     def task(self) -> Task:
         return Task(self.backend.target, self.job)
 
     @property
-    def on_library(self) -> bool:
-        return self.backend.is_library or self.is_eager
-
-    @property
     def is_eager(self) -> bool:
-        """Whether PyTorch itself runs it.
-
-        If any model is a PyTorch module, `torch` on the CPU means PyTorch's eager mode, and not our executor.
-        """
-        on_cpu = self.backend.facts.name == BACKEND and not self.backend.is_gpu_library
-        return on_cpu and any(each.spec.module for each in self.request.runs)
+        """Whether the backend is PyTorch on the CPU, and some model of the request is a module."""
+        return _is_cpu_pytorch(self.backend) and any(each.spec.module for each in self.request.runs)
 
     @property
     def may_sum_in_fp16(self) -> bool:
@@ -131,8 +125,8 @@ class Run:
         """Why it cannot run, where that is known without trying."""
         if self.backend.error:
             return self.backend.error
-        if self.is_eager and (self.model.retyped or not self.model.spec.module):
-            return JobError("unsupported", "PyTorch runs only a torch.nn.Module, in its own precision")
+        if self.is_eager and not (self.on_library and self.model.retyped in (None, *FLOATS)):
+            return JobError("unsupported", "PyTorch itself runs a model only in fp32, bf16 or fp16")
         on_card = self.backend.facts.name == BACKEND and self.backend.is_gpu_library
         if on_card and self.model.precision not in FLOATS:
             return JobError("unsupported", f"PyTorch has no {self.model.precision} kernels for a card")
@@ -196,6 +190,10 @@ class Run:
         }
         given = ", ".join(f"{key}={value!r}" for key, value in keywords.items() if value)
         return f"tierbench.{name}(module, example_inputs=inputs, {given})"
+
+
+def _is_cpu_pytorch(backend: OpenBackend) -> bool:
+    return backend.facts.name == BACKEND and not backend.is_gpu_library
 
 
 def _flag_words(flags: dict[str, object]) -> list[str]:
@@ -431,6 +429,7 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
     largest = max(
         (each.size for layer in graph.layers for each in (*layer.inputs, *layer.outputs)), default=0
     )
+    on_library = backend.is_library or (_is_cpu_pytorch(backend) and runs_in_pytorch(model.spec))
     job = NetworkJob(
         spec=model.spec,
         ops=2 * graph.macs,
@@ -439,7 +438,7 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
         provider=_provider(model, backend, request),
         streams=streams,
         profiled=profiled and streams == 1,
-        has_reference=backend.is_library or not model.retyped,
+        has_reference=on_library or not model.retyped,
         compile_seconds=_TUNING_SECONDS * backend.is_gpu_library,
         identity=f"{graph.name} {graph.digest} {model.retyped} {streams}",
     )
@@ -453,6 +452,7 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
         plan,
         _cache_for_footprint(plan, backend.cache_bytes // streams),
         request,
+        on_library,
     )
 
 

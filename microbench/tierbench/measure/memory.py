@@ -135,7 +135,7 @@ def _network_need(target: Target, job: NetworkJob) -> MemoryNeed:
     # A library may keep the model's own weights beside the packed ones. Our executor keeps only the packed
     # ones, which padding and Winograd's transform enlarge in the convolutions of smaller networks.
     weight_bytes, is_library = job.weight_bytes, target.spec.partition(":")[0] in runtime_names()
-    is_library |= job.spec.module is not None
+    is_library |= job.spec.module is not None or target.spec == "torch"
     session_bytes = weight_bytes + (weight_bytes if is_library else min(weight_bytes, _PACKING_BYTES))
     sessions = job.streams + (job.profiled and is_library)  # a library profiles with a session of its own
     is_embedded = weight_bytes <= MAX_EMBEDDED_BYTES or (job.spec.retyped and job.has_reference)

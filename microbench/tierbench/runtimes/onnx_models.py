@@ -49,7 +49,8 @@ def standard_model(spec: ModelSpec, seed: int = 0, for_tensorrt: bool = False) -
     A model retyped to int8 is calibrated on generated inputs, so it is for timing only.
     """
     if spec.retyped not in (None, "fp32", "int8"):
-        raise NotImplementedError(f"a library's network can be retyped to fp32 or int8, not {spec.retyped}")
+        advice = "; openvino and torch convert it themselves" if spec.retyped in FLOATS else ""
+        raise NotImplementedError(f"an ONNX model can be retyped to fp32 or int8, not {spec.retyped}{advice}")
     outlined = spec.format.outline()
     model = runnable_model(outlined, seed, expanded=bool(spec.retyped))
     has_qonnx = any(map(is_qonnx, model.proto.graph.node))
@@ -79,7 +80,7 @@ def standard_model(spec: ModelSpec, seed: int = 0, for_tensorrt: bool = False) -
 
 
 def unconverted_spec(spec: ModelSpec) -> ModelSpec:
-    """Returns the spec that a GPU library converts to fp16 or bf16, or `spec` if neither is requested."""
+    """Returns the spec that a library converts to fp16 or bf16, or `spec` if neither is requested."""
     if spec.retyped not in ("fp16", "bf16"):
         return spec
     own = replace(spec, retyped=None)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +13,12 @@ import numpy as np
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.onnx.editing import errors_as_unsupported
 from tierbench.runtimes.attribution import attribute, precision_notes
-from tierbench.runtimes.onnx_models import has_wide_weights, saturates
+from tierbench.runtimes.onnx_models import has_wide_weights, saturates, unconverted_spec
 from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
 from tierbench.runtimes.steps import Executed
 from tierbench_kernels.backend import Options
 from tierbench_kernels.backends.openvino import create as create_backend
+from tierbench_kernels.backends.peer import HALF_FLOATS
 from tierbench_kernels.precision import Array
 
 _WINDOW_SECONDS = 0.005  # a faster network is profiled over enough runs to fill this time
@@ -40,10 +42,13 @@ create = OpenVino
 class OpenVinoSession(Session):
     def __init__(self, options: Options, model: Model) -> None:
         backend: Any = create_backend(options)  # which imports OpenVINO without its telemetry
+        wanted = _wanted_floats(model)
+        floats = wanted if wanted in backend.capabilities.precisions["conv"] else "fp32"
         # By default it quantizes the inputs of fp32 products whose weights are stored as integers.
-        self._settings = backend.settings() | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-        self._model, self._profiled_files = model, ExitStack()
-        onnx_model = model.lazy_onnx()
+        self._settings = backend.settings(floats) | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        # OpenVINO itself converts a float model to 16 bits, as it compiles it.
+        self._model, self._profiled_files = replace(model, spec=unconverted_spec(model.spec)), ExitStack()
+        onnx_model = self._model.lazy_onnx()
         with onnx_model.serialized() as content:
             start = time.perf_counter()
             compiled = _compiled(content, self._settings)
@@ -55,17 +60,21 @@ class OpenVinoSession(Session):
         with errors_as_unsupported("openvino"):
             self.run(generated_inputs(model.spec, model.seed))
         nodes = _executed_nodes(compiled)
-        self._attribution = attribute(model.graph, nodes, floats="fp32")  # as its precision hint asks
+        self._attribution = attribute(model.graph, nodes, floats)
         self._counters: _NodeTimer | None = None
         is_integer = any(node.precision == "int8" for node in nodes)
         notes = precision_notes(model.graph, self._attribution.steps)
         if is_integer and has_wide_weights(onnx_model) and saturates():
             notes += (_SATURATION_NOTE,)
+        default = backend.default_floats
+        if default != floats and model.graph.precision == "fp32" and not model.spec.retyped:
+            notes += (f"it was held to fp32; --precision {default} times its own default on this processor",)
         self.facts = SessionFacts(
             variant="latency u8s8" if is_integer else "latency",
             steps=self._attribution.steps,
             compile_seconds=compile_seconds,
             notes=notes,
+            floats=floats if wanted in HALF_FLOATS else None,
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
@@ -90,6 +99,13 @@ class OpenVinoSession(Session):
     def _serialized_model(self) -> bytes | str:
         """The serialized model, built on first use so that only profiling pays for the memory."""
         return self._profiled_files.enter_context(self._model.lazy_onnx().serialized())
+
+
+def _wanted_floats(model: Model) -> str:
+    """Returns the type to compute floats in. An fp16 file is widened, as OpenVINO does on x86."""
+    if model.spec.retyped == "fp16":
+        return "fp16"
+    return "bf16" if model.graph.precision == "bf16" else "fp32"
 
 
 class _NodeTimer:

@@ -7,6 +7,7 @@ name supplies its kernels, but is optional. A kernel backend without a runtime g
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +16,7 @@ from tierbench.runtimes.session import Model, Runtime, Session
 from tierbench_kernels import registry as kernels
 from tierbench_kernels.backend import Backend, Capabilities, Options, Request, Step, UnavailableError
 from tierbench_kernels.backends.host import HostBackend
+from tierbench_kernels.precision import FLOATS
 
 if TYPE_CHECKING:
     from tierbench.models.spec import ModelSpec
@@ -22,13 +24,13 @@ if TYPE_CHECKING:
 
 class _Entry(NamedTuple):
     module: str
-    modules_only: bool = False  # on the CPU it runs only PyTorch modules, and leaves files to the executor
+    floats_only: bool = False  # on the CPU it leaves quantized models to the executor; see `runs_in_pytorch`
 
 
 _BUILT_IN = {
     "onnxruntime": _Entry("tierbench.runtimes.onnxruntime"),
     "openvino": _Entry("tierbench.runtimes.openvino"),
-    "torch": _Entry("tierbench.runtimes.pytorch", modules_only=True),
+    "torch": _Entry("tierbench.runtimes.pytorch", floats_only=True),
 }
 # The runtimes that run on a GPU when given a selector, as in torch:cuda.
 CARD_RUNTIMES = ("torch", "onnxruntime")
@@ -42,8 +44,17 @@ def _entries() -> dict[str, _Entry]:
 
 
 def runtime_names() -> list[str]:
-    """Returns the backends that run model files in their own runtime."""
-    return sorted(name for name, entry in _entries().items() if not entry.modules_only)
+    """Returns the backends that run every model in their own runtime."""
+    return sorted(name for name, entry in _entries().items() if not entry.floats_only)
+
+
+def runs_in_pytorch(spec: "ModelSpec") -> bool:
+    """Whether `torch` on the CPU runs this model itself. Otherwise our executor calls its kernels."""
+    if spec.retyped not in (None, *FLOATS):
+        return bool(spec.module)
+    return bool(spec.module) or all(
+        each.precision in FLOATS for each in replace(spec, retyped=None).graph().layers
+    )
 
 
 def backend_names() -> list[str]:
@@ -70,7 +81,7 @@ def open_session(backend: Backend, spec: "ModelSpec", seed: int = 0, provider: s
     `seed` seeds the weights of a built-in or retyped model. `provider` is ONNX Runtime's execution provider.
     """
     entry = _entries().get(backend.name)
-    if entry is None or (entry.modules_only and not (spec.module or backend.accelerator)):
+    if entry is None or (entry.floats_only and not (backend.accelerator or runs_in_pytorch(spec))):
         from tierbench.runtimes.executor.session import Executor
 
         return Executor(backend, spec.graph(), seed)

@@ -44,7 +44,7 @@ class OpenVinoBackend(LayoutBackend):
         }
 
     def _computes_in(self, floats: str) -> bool:
-        """Whether the plugin takes this type as a hint. Where the processor lacks it, it silently keeps another."""
+        """Whether the plugin accepts this type as a hint. It ignores one that the processor lacks."""
         self._core.set_property("CPU", {_PRECISION_HINT: FLOAT_TYPES[floats]})
         return bool(self._core.get_property("CPU", _PRECISION_HINT) == FLOAT_TYPES[floats])
 

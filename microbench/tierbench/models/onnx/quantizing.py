@@ -17,6 +17,7 @@ from tierbench.models.onnx.nodes import attributes_of, dependents, reads
 from tierbench.models.onnx.qonnx import is_qonnx
 from tierbench.models.onnx.tensors import Node
 from tierbench.scratch import scratch_tempdir
+from tierbench_kernels.backends.peer import on_arm
 from tierbench_kernels.precision import Array
 
 QUANTIZED_PRODUCTS = ("Conv", "Gemm", "MatMul")
@@ -51,7 +52,10 @@ def quantized_model(
     reduce_range: bool = True,
     for_tensorrt: bool = False,
 ) -> onnx.ModelProto:
-    """Returns a QDQ copy, with symmetric int8 weights and uint8 activations calibrated on `batches`.
+    """Returns a QDQ copy, with symmetric int8 weights and 8-bit activations calibrated on `batches`.
+
+    The activations are signed on Arm, as ONNX Runtime advises. On x86 they are unsigned, because it has fast
+    kernels only for those. It converts a signed tensor only if one layer reads it, and otherwise uses floats.
 
     `spared` names nodes to leave in floats. With `reduce_range` the weights stay within 64 of zero, which
     costs one bit, so that no library's products saturate on x86 without VNNI.
@@ -63,6 +67,7 @@ def quantized_model(
 
     names = [value.name for value in model.proto.graph.input]
     feeds = (dict(zip(names, _checked_finite(batch), strict=True)) for batch in batches)
+    is_signed = for_tensorrt or on_arm()
     with scratch_tempdir() as folder, quietly(), errors_as_unsupported("onnxruntime", "quantize"):
         path = folder / "model.onnx"
         model.require_opset_13()
@@ -78,7 +83,7 @@ def quantized_model(
             nodes_to_exclude=list(spared),
             per_channel=per_channel,
             reduce_range=reduce_range,
-            activation_type=quantization.QuantType.QInt8 if for_tensorrt else quantization.QuantType.QUInt8,
+            activation_type=quantization.QuantType.QInt8 if is_signed else quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
             extra_options=dict(_TENSORRT_OPTIONS) if for_tensorrt else {},
         )

@@ -1,4 +1,4 @@
-"""PyTorch as a runtime: a user's module on the CPU, or any model on a card."""
+"""PyTorch as a runtime: a user's module or a float model, on the CPU or on a card."""
 
 from tierbench.runtimes.session import Model, Runtime, Session
 
@@ -9,9 +9,13 @@ class PyTorch(Runtime):
             from tierbench.runtimes.pytorch.card import CardSession
 
             return CardSession(self.options, model)
-        from tierbench.runtimes.pytorch.eager import EagerSession
+        if model.spec.module:
+            from tierbench.runtimes.pytorch.eager import EagerSession
 
-        return EagerSession(self.options, model.spec, model.seed)
+            return EagerSession(self.options, model.spec, model.seed)
+        from tierbench.runtimes.pytorch.cpu import CpuSession
+
+        return CpuSession(self.options, model)
 
 
 create = PyTorch

@@ -4,7 +4,7 @@ import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +19,11 @@ from tierbench.runtimes.pytorch.operators import FLOAT_TYPES, Tensor
 from tierbench.runtimes.session import Session, SessionFacts
 from tierbench.runtimes.steps import StepFacts
 from tierbench_kernels.backend import Options
+from tierbench_kernels.backends.peer import HALF_FLOATS
 from tierbench_kernels.precision import Array
 
 _EAGER_NOTE = "torch ran the module itself: eager, in eval and inference mode, neither compiled nor exported"
+_AUTOCAST_NOTE = "it ran under torch.autocast, since its code fails once its weights are converted to 16 bits"
 _ROOT_STEP_NAME = "forward"
 
 
@@ -29,13 +31,33 @@ class EagerSession(Session):
     """Runs the module on the CPU. A step is one submodule's `forward`, excluding the steps inside it."""
 
     def __init__(self, options: Options, spec: ModelSpec, seed: int) -> None:
-        self._call, self._threads = _load_call(spec), options.threads
-        self._names = [feed.name for feed in feeds(spec)]
+        self._threads, self._names = options.threads, [feed.name for feed in feeds(spec)]
+        self._dtype = FLOAT_TYPES.get(spec.retyped or "")  # of its weights and inputs, if they are converted
+        self._autocast_dtype: torch.dtype | None = None
+        try:
+            called = self._start(spec, seed)
+        except RuntimeError:  # as when its code makes fp32 tensors, and multiplies them by its weights
+            if spec.retyped not in HALF_FLOATS:
+                raise
+            self._dtype, self._autocast_dtype = None, self._dtype
+            called = self._start(spec, seed)
+        steps = _steps(spec.graph(), self._modules, called)
+        self._timed = list(steps)
+        self.facts = SessionFacts(
+            variant="eager, autocast" if self._autocast_dtype else "eager",
+            steps=tuple(replace(step, precision=spec.retyped) for step in steps.values()),
+            notes=(_EAGER_NOTE, _AUTOCAST_NOTE) if self._autocast_dtype else (_EAGER_NOTE,),
+            floats=spec.retyped,
+        )
+
+    def _start(self, spec: ModelSpec, seed: int) -> list[str]:
+        """Loads the module and runs it once. Returns the names of the modules that were called."""
+        self._call = _load_call(spec)
+        if self._dtype:
+            self._call.module.to(self._dtype)
         self._modules = dict(self._call.module.named_modules())
         self.load(generated_inputs(spec, seed))
-        steps = _steps(spec.graph(), self._modules, self._own_seconds(list(self._modules)))
-        self._timed = list(steps)
-        self.facts = SessionFacts(variant="eager", steps=tuple(steps.values()), notes=(_EAGER_NOTE,))
+        return list(self._own_seconds(list(self._modules)))
 
     def load(self, inputs: Sequence[Array]) -> None:
         torch.set_num_threads(self._threads)
@@ -43,6 +65,8 @@ class EagerSession(Session):
             name: torch.from_numpy(each.copy()) for name, each in zip(self._names, inputs, strict=True)
         }
         for name, tensor in tensors.items():
+            if self._dtype and tensor.is_floating_point():
+                tensors[name] = tensor = tensor.to(self._dtype)
             if tensor.dim() == 4 and not (example := self._call.leaves[name]).is_contiguous():
                 is_last = example.is_contiguous(memory_format=torch.channels_last)
                 tensors[name] = tensor.contiguous(memory_format=torch.channels_last) if is_last else tensor
@@ -50,15 +74,20 @@ class EagerSession(Session):
 
     def compute(self) -> None:
         self._result = None  # free it first, so that the next result reuses the same warm memory
-        with torch.inference_mode():
+        with torch.inference_mode(), self._autocast():
             self._result = self._call.module(*self._args, **self._keywords)
 
     def fetch(self) -> list[Array]:
-        return [tensor.detach().numpy() for tensor in tensors_in(self._result)]
+        converted = self._dtype or self._autocast_dtype
+        tensors = (each.float() if each.dtype == converted else each for each in tensors_in(self._result))
+        return [tensor.detach().numpy() for tensor in tensors]
 
     def profile(self) -> list[float]:
         seconds = self._own_seconds(self._timed)
         return [seconds.get(name, 0.0) for name in self._timed]
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast("cpu", self._autocast_dtype) if self._autocast_dtype else nullcontext()
 
     def _own_seconds(self, names: Sequence[str]) -> dict[str, float]:
         """Runs once, and returns each called module's own seconds, in the order that they first finish."""

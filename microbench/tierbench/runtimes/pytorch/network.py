@@ -1,7 +1,8 @@
 """Runs a graph as PyTorch calls, with the fusions that are usual in deployment.
 
 The planner groups the layers. Norms, scales and biases are folded into the weights of the product before
-them. A convolution is fused with its residual and ReLU where cuDNN's fused kernel is faster.
+them. A convolution is fused with its residual and ReLU where cuDNN's fused kernel is faster, and on a
+CPU wherever oneDNN has one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ from tierbench.runtimes.pytorch.operators import (
     padded,
     split_window,
 )
+from tierbench.runtimes.pytorch.packed import can_pack, packed_convolution, packed_linear
 from tierbench.runtimes.pytorch.patterns import find_patterns
 from tierbench.runtimes.steps import StepFacts
 from tierbench_kernels.backend import Call, Capabilities
@@ -49,17 +51,24 @@ class _Operation:
 class Network:
     """A graph as PyTorch operations.
 
-    `floats` is the type of all float tensors, or None for the model's own.
+    `floats` is the type of all float tensors, or None for the model's own. `packed` chooses the CPU's
+    operators, whose weights are packed once.
     """
 
     def __init__(
-        self, graph: Graph, seed: int, place: torch.device, floats: str | None, channels_last: bool
+        self,
+        graph: Graph,
+        seed: int,
+        place: torch.device,
+        floats: str | None,
+        channels_last: bool,
+        packed: bool = False,
     ) -> None:
         for node in graph.uncounted:
             raise NotImplementedError(f"cannot run {node.operator} {node.name!r}: {node.reason}")
         if graph.open_weights is None:
             raise NotImplementedError(f"{graph.name} has no weights to run with")
-        self._graph, self._floats = graph, floats
+        self._graph, self._floats, self._packed = graph, floats, packed
         self._constants = constants = Constants(graph.open_weights(seed).__getitem__, place, floats)
         self._format = torch.channels_last if channels_last else torch.contiguous_format
         self._has_images = any(layer.kind == "conv" for layer in graph.layers)
@@ -179,14 +188,25 @@ class Network:
         folded = list(iter(partial(take, lambda _, features: bool(features) and features <= _FOLDABLE), None))
         weights, bias = self._folded_weights(lead, folded)
         source = lead.inputs[0]
+        packs = self._packed and can_pack(weights) and source.size > 0
         if lead.kind != "conv":
-            linear = {"linear": lambda x: functional.linear(x, weights, bias)}
+            linear: dict[str, Function] = {"linear": lambda x: functional.linear(x, weights, bias)}
+            if packs and len(source.shape) > 1:
+                linear = packed_linear(lead, weights, bias)
             return _Operation(lead, [source], last.outputs, linear)
         sums = last.outputs[0]
         added = take(lambda _, features: features == {"residual"})
         residuals = [value for value in added.inputs if value != sums] if added else []
-        has_relu = bool(take(lambda layer, _: layer.operator == "Relu"))
-        variants = _convolution_variants(lead, weights, bias, bool(added), has_relu, self._constants)
+        clip = take(lambda layer, _: layer.operator == "Relu")
+        if packs and weights.dim() == 4:
+            if not (added or clip):
+                clip = take(lambda layer, _: layer.operator == "Clip")
+            limits = clip.effect.epilogue if clip and clip.effect else None
+            variants = packed_convolution(lead, weights, bias, bool(added), limits)
+        else:
+            variants = _convolution_variants(lead, weights, bias, bool(added), bool(clip), self._constants)
+            if self._packed:  # the others are cuDNN's
+                variants = dict([next(iter(variants.items()))])
         tuning_key = (lead.work, lead.attributes, tuple(variants))
         return _Operation(lead, [source, *residuals], last.outputs, variants, tuning_key)
 
