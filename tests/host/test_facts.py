@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 import tierbench
-from fake_machines import CORTEX_A55, CORTEX_A76, arm_cpuinfo, caches, cpuinfo, tree, x86_cpuinfo
+from fake_machines import CORTEX_A55, CORTEX_A76, arm_cpuinfo, caches, cpuinfo, features, tree, x86_cpuinfo
 from fake_runs import run
 from tierbench.host.facts import matrix_units, read_host
+from tierbench.render.facts import run_facts
 from tierbench.results import Host, to_json
+from tierbench_kernels.backends.native import _native
 
 ZEN_3 = x86_cpuinfo("AMD EPYC", 25, 1) | caches(1, 32, 512, 32768)
 ZEN_4 = x86_cpuinfo("AMD EPYC", 25, 17, "avx512_bf16") | caches(1, 32, 1024, 32768)
@@ -44,7 +46,7 @@ DESIGNS = [
 
 @pytest.fixture
 def host_of(tmp_path_factory):
-    return lambda files: read_host(tree(tmp_path_factory.mktemp("root"), files), [0])
+    return lambda files: read_host(tree(tmp_path_factory.mktemp("root"), files), [0], features(files))
 
 
 @pytest.fixture
@@ -128,33 +130,41 @@ def test_criteria_may_leave_out_the_design(host_of, saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("field", "flags", "names"),
+    ("flags", "probed", "unprobed"),
     [
-        ("flags", "avx2 fma", []),
-        ("flags", "avx2 avx_vnni", ["AVX-VNNI"]),
-        ("flags", "avx512_vnni avx512_bf16", ["AVX-512 BF16"]),
+        ("avx2 fma", [], []),
+        ("avx2 avx_vnni", ["AVX-VNNI"], []),
+        ("avx512_vnni avx512_bf16", ["AVX-512 BF16"], []),
         (
-            "flags",
-            "avx_vnni avx512_vnni avx512_fp16 amx_tile amx_int8 amx_bf16 amx_fp16",
-            ["AMX-INT8", "AMX-BF16", "AMX-FP16", "AVX-512 FP16"],
+            "avx_vnni avx512_vnni avx512_fp16 amx_int8 amx_bf16 amx_fp16",
+            ["AMX-INT8", "AMX-BF16"],
+            ["AMX-FP16", "AVX-512 FP16"],
         ),
-        ("flags", "avx2 sme sev smep", []),  # AMD's memory encryption
-        ("Features", "asimd asimddp svei8mm i8mm bf16", ["i8mm", "Arm BF16"]),
-        ("Features", "asimd sme smei8i32", ["SME"]),
+        ("asimddp i8mm bf16", ["i8mm", "Arm BF16"], []),
+        ("asimddp i8mm sme", ["i8mm"], ["SME"]),
     ],
 )
-def test_units_come_from_the_feature_flags(tmp_path, field, flags, names):
-    units = read_host(tree(tmp_path, cpuinfo(flags, field)), [0]).matrix_units
-    assert [unit.name for unit in units] == names
+def test_units_come_from_the_features_and_only_the_unprobed_are_owned_up_to(host_of, flags, probed, unprobed):
+    host = host_of(cpuinfo(flags))
+    assert [unit.name for unit in host.matrix_units if unit.probed] == probed
+    assert [unit.name for unit in host.matrix_units if not unit.probed] == unprobed
+    facts = run_facts(run(0).model_copy(update={"host": host}))[1]
+    assert facts.partition("peak not measured for ")[2] == ", ".join(unprobed)
 
 
-def test_no_flags_means_unknown_and_not_none_present(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "linux")
-    assert matrix_units({}) is None
+def test_the_features_are_those_that_the_kernels_detect_whatever_the_system_lists(tmp_path, monkeypatch):
+    monkeypatch.setattr(_native, "cpu_features", lambda: {"avx2", "avx_vnni"})
+    units = read_host(tree(tmp_path, cpuinfo("amx_int8 sme")), [0]).matrix_units
+    assert [unit.name for unit in units] == ["AVX-VNNI"]
 
 
-def test_macos_is_asked_through_sysctl(monkeypatch):
-    listing = "hw.optional.arm.FEAT_I8MM: 1\nhw.optional.arm.FEAT_BF16: 0\nhw.optional.arm.FEAT_SME: 1\n"
-    monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(subprocess, "run", lambda words, **_: subprocess.CompletedProcess(words, 0, listing))
-    assert [unit.name for unit in matrix_units({})] == ["SME", "i8mm"]
+def test_unknown_features_do_not_mean_that_no_unit_is_present():
+    assert matrix_units(None) is None
+
+
+def test_an_old_file_s_units_are_still_unprobed_and_still_match_a_new_file(host_of, saved):
+    host = host_of(ZEN_4)
+    fields = as_first_version_wrote(host, "AMD EPYC").model_dump()
+    old = Host.model_validate(fields | {"matrix_units": [{"name": "AVX-512 BF16", "precisions": ["bf16"]}]})
+    assert "peak not measured for AVX-512 BF16" in run_facts(run(0).model_copy(update={"host": old}))[1]
+    assert devices(saved(0, old), saved(1, host)) == {f"{host.cpu} x1"}

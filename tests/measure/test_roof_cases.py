@@ -11,7 +11,7 @@ import tierbench
 from fake_backend import CURSED_M, OPS_PER_SECOND, UNIT_OPS_PER_SECOND
 from tierbench.cli import main
 from tierbench.measure import backends, roof_cases
-from tierbench.measure.records import roofs
+from tierbench.measure.records import gather, roofs
 from tierbench.results import read_results
 from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.caches import allowed_cpus
@@ -25,7 +25,7 @@ FIRST, SECOND = (allowed_cpus() * 2)[:2]
 PLAIN = fake_machines.sockets([[FIRST], [SECOND]])
 HYBRID = PLAIN | {"sys/devices/cpu_core/cpus": SECOND, "sys/devices/cpu_atom/cpus": FIRST}
 NUMA = fake_machines.sockets([[FIRST]], [[SECOND]])
-AMX = PLAIN | fake_machines.cpuinfo("amx_int8")
+SME = PLAIN | fake_machines.cpuinfo("sme", "Features")
 QUICK = {"precisions": ["int8"], "budget_seconds": 0.01}
 
 
@@ -119,30 +119,82 @@ def test_a_case_is_pinned_keyed_bounded_and_reproduced_by_its_own_cpus(machine, 
     assert (again.key, again.cpus) == (slow.key, slow.cpus)
 
 
-def test_roofs_times_a_large_gemm_whose_rate_is_the_roof_for_libraries(machine, monkeypatch):
-    machine(AMX)
-    monkeypatch.setattr(roofs, "LIBRARIES", {"fake:unit": ("int8",), "absent": ("int8",)})
-    monkeypatch.setattr(roofs, "installed", lambda name: name != "absent")
-    results = tierbench.roofs(threads=[1], precisions=["fp32", "int8"], budget_seconds=0.01)
+@pytest.fixture
+def fast_library(monkeypatch):
+    monkeypatch.setitem(roofs.LIBRARIES, "fake:unit", ("int8",))
+    monkeypatch.setattr(roofs, "installed", lambda name: name == "fake:unit")
+
+
+@pytest.mark.usefixtures("fast_library")
+@pytest.mark.parametrize(("files", "units"), [(SME, ["SME"]), (PLAIN, [])], ids=["a unit", "none detected"])
+def test_roofs_times_a_large_gemm_whose_rate_is_the_device_s_roof(machine, files, units):
+    machine(files)
+    results = tierbench.roofs(threads=[1], precisions=["int8"], budget_seconds=0.01)
     (record,), (probe,), (shown,) = results.records, int8_roofs(results), int8_roofs(results, "library")
     assert (record.shape, record.precision, record.status) == ("1024x1024x1024", "int8", "ok")
-    assert (shown.backend, shown.record_key, shown.unprobed_units) == ("fake", record.key, ["AMX-INT8"])
+    assert (shown.backend, shown.record_key, shown.unprobed_units) == ("fake", record.key, units)
     assert shown.work_per_second == pytest.approx(UNIT_OPS_PER_SECOND)
-    assert (probe.backend, probe.unprobed_units, probe.caveat) == ("native", ["AMX-INT8"], None)
+    assert (probe.backend, probe.unprobed_units, probe.caveat) == ("native", units, None)
+
+    def bound(device):
+        return tierbench.predict("resnet18", precisions=["int8"], device=device).predictions[0].bound_seconds
+
+    probes_alone = [roof for roof in results.roofs if roof.source == "probe"]
+    assert bound(results) < bound(results.model_copy(update={"roofs": probes_alone}))
 
 
-def test_native_stays_held_to_its_probe_and_an_inexact_library_sets_no_roof(machine):
+@pytest.mark.usefixtures("fast_library")
+def test_a_profile_has_the_library_s_roof_which_lowers_its_bounds_and_leaves_its_estimates(machine):
+    machine(PLAIN)
+    profile = tierbench.calibrate(backends=["native"], threads=[1], **QUICK)
+    (shown,) = int8_roofs(profile, "library")
+    assert shown.work_per_second == pytest.approx(UNIT_OPS_PER_SECOND)
+    assert {record.tier for record in profile.records} == {3}
+    plain = profile.model_copy(update={"roofs": [roof for roof in profile.roofs if roof.source == "probe"]})
+    raised, probed = (
+        tierbench.predict(
+            profile.records[0].model, precisions=["int8"], batches=[64], device=each
+        ).predictions[0]
+        for each in (profile, plain)
+    )
+    assert raised.bound_seconds < probed.bound_seconds
+    assert raised.estimate_seconds == pytest.approx(probed.estimate_seconds, rel=0.05)
+
+
+def test_a_library_s_network_that_beats_its_bound_has_the_library_s_gemm_timed(machine, monkeypatch):
+    """ONNX Runtime is real, and the probes are made to look a thousand times too slow."""
+
+    def slowed(cases, log):
+        return [
+            (target, roof.model_copy(update={"work_per_second": roof.work_per_second / 1e3}))
+            if roof.kind == "compute"
+            else (target, roof)
+            for target, roof in roofs.probed_roofs(cases, log)
+        ]
+
+    machine(PLAIN)
+    monkeypatch.setattr(roofs, "installed", lambda name: True)
+    monkeypatch.setattr(gather, "probed_roofs", slowed)
+    results = tierbench.network("mlp", backends=["onnxruntime"], threads=[1], budget_seconds=0.01)
+    (record,), (shown,) = results.records, (roof for roof in results.roofs if roof.source == "library")
+    assert (shown.backend, shown.name) == ("onnxruntime", "fp32")
+    assert record.bound_seconds < 10 * record.seconds
+
+
+def test_native_is_held_to_a_faster_library_s_roof_and_an_inexact_library_sets_no_roof(machine):
     def timed(files, m):
         machine(files)
         problems = [GemmProblem(m=m, n=256, k=256)]
         return tierbench.kernels(problems=problems, backends=["native", "fake:unit"], threads=[1], **QUICK)
 
-    results = timed(AMX, 256)
+    results = timed(PLAIN, 256)
     (native, library), (probe,) = results.records, int8_roofs(results)
-    assert native.bound_seconds >= native.executed_ops / probe.work_per_second > library.bound_seconds
-    assert len(int8_roofs(results, "library")) == 1
+    (shown,) = int8_roofs(results, "library")
+    assert shown.work_per_second > probe.work_per_second
+    for record in (native, library):  # the roof is so high that memory is their limit
+        assert record.limit != "compute"
 
-    wrong = timed(AMX, CURSED_M)
+    wrong = timed(SME, CURSED_M)
     assert (wrong.records[1].status, int8_roofs(wrong, "library")) == ("inexact", [])
     assert "Install the openvino or torch extra" in int8_roofs(wrong)[0].caveat
 

@@ -14,7 +14,15 @@ def tree(root, files):
 
 
 def host(root, files, allowed=None):
-    return read_host(tree(root, files), allowed or map(int, files[f"{CPUS}/online"].split(",")))
+    return read_host(
+        tree(root, files), allowed or map(int, files[f"{CPUS}/online"].split(",")), features(files)
+    )
+
+
+def features(files):
+    """What the kernels would detect on the processor that this /proc/cpuinfo describes."""
+    lines = files.get("proc/cpuinfo", "").splitlines()
+    return {flag for line in lines if line.startswith(("flags", "Features")) for flag in line.split()[2:]}
 
 
 def listing(cpus):

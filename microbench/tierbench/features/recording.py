@@ -13,6 +13,7 @@ from tierbench.errors import InputError, Message, UnsavedError
 from tierbench.features.saving import JSON, check_format, check_not_an_input, selected_files
 from tierbench.features.settings import OnProgress
 from tierbench.measure.cases import Cases, list_cases, now, open_cases
+from tierbench.measure.library_roofs import libraries_above_their_bounds, time_large_gemms
 from tierbench.measure.log import Log, ResumeError
 from tierbench.measure.models import PathLike
 from tierbench.measure.records.gather import gather
@@ -171,7 +172,10 @@ def measure(command: str, request: Request, progress: OnProgress, writer: Result
             save = rate_limited(
                 lambda: writer.save_unfinished(lambda: gather(cases, log, complete=False), log)
             )
-            return writer.save(run_cases(cases, log, save))
+            results = run_cases(cases, log, save)
+            if large_gemms := time_large_gemms(cases, results.roofs, libraries_above_their_bounds(results)):
+                results = gather(cases, log, complete=True, large_gemms=large_gemms)
+            return writer.save(results)
 
 
 def rate_limited(

@@ -12,7 +12,7 @@ import resource
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,26 +28,24 @@ _INT8_PRECISIONS = ("int8", "int4-int8", "ternary-int8")  # narrower weights can
 _ASSUMED_FREE_BYTES = 2**31  # used if the free memory cannot be read
 
 
-class _MatrixUnitFlag(NamedTuple):
+class _KnownUnit(NamedTuple):
     name: str
-    flag: str  # as in /proc/cpuinfo
+    feature: str  # its name among `cpu_features`
     precisions: tuple[str, ...]
-    superseded_by: str | None = None  # the flag of a unit that has a probe and is at least as fast
+    probed: bool  # whether `native` has a probe for it
+    superseded_by: str | None = None  # the feature of a unit that is at least as fast
 
 
-_X86_UNITS = (
-    _MatrixUnitFlag("AMX-INT8", "amx_int8", _INT8_PRECISIONS),
-    _MatrixUnitFlag("AMX-BF16", "amx_bf16", ("bf16",)),
-    _MatrixUnitFlag("AMX-FP16", "amx_fp16", ("fp16",)),
-    _MatrixUnitFlag("AVX-512 BF16", "avx512_bf16", ("bf16",)),
-    _MatrixUnitFlag("AVX-512 FP16", "avx512_fp16", ("fp16",)),
-    _MatrixUnitFlag("AVX-VNNI", "avx_vnni", _INT8_PRECISIONS, superseded_by="avx512_vnni"),
-)
-# These are kept apart from x86's flags, among which "sme" is AMD's memory encryption.
-_ARM_UNITS = (
-    _MatrixUnitFlag("SME", "sme", ("fp32", "fp16", "bf16", *_INT8_PRECISIONS)),
-    _MatrixUnitFlag("i8mm", "i8mm", _INT8_PRECISIONS),
-    _MatrixUnitFlag("Arm BF16", "bf16", ("bf16",)),
+_MATRIX_UNITS = (
+    _KnownUnit("AMX-INT8", "amx_int8", (*_INT8_PRECISIONS, "ternary", "binary"), probed=True),
+    _KnownUnit("AMX-BF16", "amx_bf16", ("bf16",), probed=True),
+    _KnownUnit("AMX-FP16", "amx_fp16", ("fp16",), probed=False),
+    _KnownUnit("AVX-512 BF16", "avx512_bf16", ("bf16",), probed=True),
+    _KnownUnit("AVX-512 FP16", "avx512_fp16", ("fp16",), probed=False),
+    _KnownUnit("AVX-VNNI", "avx_vnni", _INT8_PRECISIONS, probed=True, superseded_by="avx512_vnni"),
+    _KnownUnit("SME", "sme", ("fp32", "fp16", "bf16", *_INT8_PRECISIONS), probed=False),
+    _KnownUnit("i8mm", "i8mm", _INT8_PRECISIONS, probed=True),
+    _KnownUnit("Arm BF16", "bf16", ("bf16",), probed=True),
 )
 # AMD's microarchitectures by CPUID family, each with its ranges of model numbers (inclusive).
 _AMD_MICROARCHITECTURES = {
@@ -171,8 +169,10 @@ class Processor(NamedTuple):
     microarchitecture: str | None = None
 
 
-def read_host(root: Path = Path("/"), allowed: Sequence[int] | None = None) -> Host:
-    """Describes this machine. `allowed` overrides the affinity mask, and tests pass a fake `root`."""
+def read_host(
+    root: Path = Path("/"), allowed: Sequence[int] | None = None, features: Collection[str] | None = None
+) -> Host:
+    """Describes this machine. `allowed` overrides the affinity mask. Tests invent `root` and `features`."""
     cpuinfo, topology = limits.read(root / "proc/cpuinfo"), read_topology(root / "sys")
     processor = identify_processor(cpuinfo, root / "sys")
     cpus = working_order(allowed_cpus() if allowed is None else allowed, topology)
@@ -211,7 +211,7 @@ def read_host(root: Path = Path("/"), allowed: Sequence[int] | None = None) -> H
         numa_nodes=len({cpu.node for cpu in topology} - {None}) or None,
         core_types=dict(core_types) or None,
         topology=topology,
-        matrix_units=matrix_units(cpuinfo_fields(cpuinfo)),
+        matrix_units=matrix_units(cpu_features() if features is None else features),
     )
 
 
@@ -271,20 +271,23 @@ def _memory_bytes() -> tuple[int | None, int | None]:
     return memory.total, memory.available
 
 
-def matrix_units(cpuinfo: Mapping[str, str]) -> list[MatrixUnit] | None:
-    """Lists the CPU's matrix units from /proc/cpuinfo or macOS's sysctl. None if neither can be read."""
-    known, field = (_X86_UNITS, "flags") if "flags" in cpuinfo else (_ARM_UNITS, "Features")
-    flags: Collection[str] = cpuinfo.get(field, "").split()
-    if not flags and sys.platform == "darwin":
-        # A line such as `hw.optional.arm.FEAT_I8MM: 1` gives the flag i8mm.
-        present = (name for name, value in _sysctl("hw.optional").items() if value == "1")
-        flags = {name.rpartition(".")[2].removeprefix("FEAT_").lower() for name in present}
-    if not flags:
+def cpu_features() -> Collection[str] | None:
+    """Returns the features that the kernels detected, or None if their module cannot be loaded."""
+    try:
+        from tierbench_kernels.backends.native import _native
+    except ImportError:
+        return None
+    return _native.cpu_features()
+
+
+def matrix_units(features: Collection[str] | None) -> list[MatrixUnit] | None:
+    """Lists the matrix units among a CPU's features, or gives None if those are unknown."""
+    if features is None:
         return None
     return [
-        MatrixUnit(name=unit.name, precisions=list(unit.precisions))
-        for unit in known
-        if unit.flag in flags and unit.superseded_by not in flags
+        MatrixUnit(name=unit.name, precisions=list(unit.precisions), probed=unit.probed)
+        for unit in _MATRIX_UNITS
+        if unit.feature in features and unit.superseded_by not in features
     ]
 
 

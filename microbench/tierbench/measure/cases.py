@@ -286,14 +286,16 @@ class Cases:
             self.progress(Progress(phase, index / len(items)))
             yield item
 
-    def add_kernel(self, subject: ProblemToTime, backend: OpenBackend, cache: Cache) -> list[Task]:
-        """Adds a case for each of the backend's algorithms, and returns their tasks."""
+    def add_kernel(
+        self, subject: ProblemToTime, backend: OpenBackend, cache: Cache, skipped: Sequence[str] = ()
+    ) -> list[Task]:
+        """Adds a case for each of the backend's algorithms but `skipped`, and returns their tasks."""
         offered = backend.facts.capabilities.algorithms.get(subject.problem.precision, ())
         wanted = self.request.algorithms
         # If none of the requested algorithms is offered, the case is kept and reported as unsupported.
         chosen: Sequence[str | None] = [name for name in offered if name in wanted] or wanted or offered
         tasks = []
-        for algorithm in chosen if offered else [None]:
+        for algorithm in [name for name in chosen if name not in skipped] if offered else [None]:
             job = KernelJob(subject.problem, algorithm, cache if subject.problem.weights else "warm")
             case = KernelCase(backend, job, subject.batch, self.request)
             self.kernels.setdefault(case.task, case).names[subject.name] = None

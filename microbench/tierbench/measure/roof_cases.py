@@ -1,4 +1,4 @@
-"""Lists the cases of `roofs`: probes on each set of CPUs, and a large GEMM for matrix units with no probe."""
+"""Lists the cases of `roofs`: probes on each set of CPUs, and a large GEMM in case a library beats them."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from tierbench.errors import Message
 from tierbench.host.facts import free_bytes
 from tierbench.host.topology import cpu_list_text
-from tierbench.measure.backends import CpuSet, cpu_set
+from tierbench.measure.backends import NATIVE, CpuSet, OpenBackend, cpu_set
 from tierbench.measure.cases import Cases
 from tierbench.measure.jobs import ProbeJob, Target, Task
 from tierbench.measure.processor_cases import processor_tasks
@@ -16,6 +16,7 @@ from tierbench.measure.request import ProblemToTime, ThreadCount
 from tierbench.results import Host
 from tierbench.results.machine import Cpu
 from tierbench_kernels.backend import TF32
+from tierbench_kernels.backends.peer import on_arm
 from tierbench_kernels.caches import cache_bytes, dram_buffer_bytes
 from tierbench_kernels.precision import FORMATS, LAYER_PRECISIONS, PRECISIONS
 from tierbench_kernels.problem import GemmProblem
@@ -95,16 +96,15 @@ def list_roof_cases(cases: Cases) -> None:
     request, backends, host = cases.request, cases.backends, cases.backends.host
     purposes = cpu_sets_to_measure(host, request.threads)
     precisions = list(dict.fromkeys(FORMATS[name].arithmetic for name in request.roof_precisions))
-    unprobed = [name for name in precisions if roofs.units_for_precision(name, host.matrix_units)]
     # Each backend is opened on the first set of CPUs, to learn what it is.
     opened = backends.open_all(request.backends, list(purposes)[:1])
-    if any(backend.facts.device == "cpu" for backend in opened):
-        specs = [*request.backends, *filter(roofs.installed, roofs.libraries_for_precisions(unprobed))]
+    if any(prober and prober.facts.name == NATIVE for prober in map(backends.prober, opened)):
+        specs = [*request.backends, *filter(roofs.installed, roofs.libraries_for_precisions(precisions))]
         opened = backends.open_all(specs, list(purposes)[:1])
     probers = {prober.target.spec: prober for prober in map(backends.prober, opened) if prober}
     cpu_probers = [spec for spec, prober in probers.items() if prober.facts.device == "cpu"]
     libraries = [each for each in opened if each.target.spec not in probers]
-    cpu_libraries = [each.target.spec for each in libraries if each.facts.device == "cpu" and unprobed]
+    cpu_libraries = [each.target.spec for each in libraries if each.facts.device == "cpu"]
     libraries_on = {cpus: cpu_libraries if why in ("asked", "part") else [] for cpus, why in purposes.items()}
 
     wanted = {cpus: libraries_on[cpus] for cpus, why in purposes.items() if why == "asked" or cpu_probers}
@@ -123,8 +123,7 @@ def list_roof_cases(cases: Cases) -> None:
             if purposes[cpus] in ("asked", "part"):
                 probes += processor_tasks(backends, probing, tasks)
             for spec in libraries_on[cpus]:
-                gemms = [large_gemm(name, cpus.threads) for name in unprobed]
-                _add_gemms(cases, backends.open(spec, cpus).target, gemms)
+                add_large_gemms(cases, backends.open(spec, cpus), precisions)
         if len(turns) > 1:  # a worker is restarted when its turn begins
             for target in backends:
                 backends.pool.kill_worker(target)
@@ -133,7 +132,7 @@ def list_roof_cases(cases: Cases) -> None:
     if cases.probes and precisions != list(LAYER_PRECISIONS):  # warn only if precisions were chosen
         _warn_of_unprobed(cases, precisions)
     for library in (each for each in libraries if each.facts.accelerator):
-        side, precisions = _LARGEST_SIDE, _precisions_with_unreached_units(cases, library.facts.device)
+        side, precisions = _LARGEST_SIDE, _probed_precisions(cases, library.facts.device)
         _add_gemms(
             cases, library.target, [GemmProblem(m=side, n=side, k=side, precision=p) for p in precisions]
         )
@@ -153,10 +152,20 @@ def large_gemm(precision: str, threads: int) -> GemmProblem:
     return GemmProblem(m=side, n=side, k=_GEMM_DEPTH, precision=precision)
 
 
+def add_large_gemms(cases: Cases, library: OpenBackend, precisions: Iterable[str]) -> None:
+    _add_gemms(cases, library.target, [large_gemm(name, library.target.threads) for name in precisions])
+
+
 def _add_gemms(cases: Cases, target: Target, problems: Iterable[GemmProblem]) -> None:
     for problem in problems:
         if not cases.backends[target].facts.capabilities.lacks(problem):
-            cases.add_kernel(ProblemToTime(str(problem), problem, 1), cases.backends[target], "warm")
+            subject = ProblemToTime(str(problem), problem, 1)
+            cases.add_kernel(subject, cases.backends[target], "warm", skipped=_slow_algorithms())
+
+
+def _slow_algorithms() -> tuple[str, ...]:
+    """Returns the libraries' int8 algorithms that give up speed, and so cannot set a roof."""
+    return ("exact", "u8u8") if on_arm() else ("exact", "u8u8", "s8s8")
 
 
 def _warn_of_unprobed(cases: Cases, precisions: Sequence[str]) -> None:
@@ -166,12 +175,12 @@ def _warn_of_unprobed(cases: Cases, precisions: Sequence[str]) -> None:
         cases.backends.warnings.append(Message(text, "no-roofs"))
 
 
-def _precisions_with_unreached_units(cases: Cases, device: str) -> list[str]:
-    """Returns the GEMM precisions for which this device has a faster unit than its probe can reach."""
+def _probed_precisions(cases: Cases, device: str) -> list[str]:
+    """Returns the GEMM precisions in which this device is probed."""
     names = (
         "fp32" if name == TF32 else name
         for target, job in cases.probes
-        if isinstance(job, ProbeJob) and job.unreached and cases.backends[target].facts.device == device
+        if isinstance(job, ProbeJob) and cases.backends[target].facts.device == device
         for name in job.roofs(cases.backends.probed_precisions)
     )
     return [name for name in dict.fromkeys(names) if name in PRECISIONS]

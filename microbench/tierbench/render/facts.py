@@ -101,8 +101,8 @@ def _processor_facts(host: Host) -> str:
     if host.threads_per_core:
         parts.append(f"{host.threads_per_core}-way SMT" if host.threads_per_core > 1 else "no SMT")
     facts = [", ".join(parts) or "layout unknown", f"CPUs {cpu_list_text(host.cpus)}"]
-    if host.matrix_units:
-        facts.append(f"peak not measured for {', '.join(unit.name for unit in host.matrix_units)}")
+    if unprobed := [unit.name for unit in host.matrix_units or () if not unit.probed]:
+        facts.append(f"peak not measured for {', '.join(unprobed)}")
     return "; ".join(facts)
 
 

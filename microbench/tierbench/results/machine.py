@@ -50,10 +50,11 @@ class Cpu(Model):
 
 
 class MatrixUnit(Model):
-    """A matrix unit of the processor, such as AMX, whose peak rate tierbench's own kernels cannot measure."""
+    """A matrix unit of the processor, such as AMX, or an extension that multiplies one precision faster."""
 
     name: str
     precisions: list[str]
+    probed: bool = False  # whether the tierbench that wrote this has a probe for its peak rate
 
 
 class Host(Model):

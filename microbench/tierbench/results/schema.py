@@ -125,7 +125,7 @@ class Roof(Model):
 
     kind: ProbeKind
     name: str  # a precision, a memory level, or a kind of transfer or launch
-    source: Literal["probe", "library"] = "probe"  # a "library" roof is used only for libraries' bounds
+    source: Literal["probe", "library"] = "probe"  # a "library" roof replaces the probes that it beat
     device: str
     backend: str
     isa: str | None = None

@@ -40,10 +40,30 @@ class Ceilings:
     levels: tuple[Level, ...]  # nearest first
     libraries: Mapping[str, str] = field(default_factory=dict)  # by precision, the library that set the roof
     on_chip_bytes: int = 0  # memory nearer than the first level, taken to have infinite bandwidth
+    probe_rates: Mapping[str, float] = field(default_factory=dict)  # the lower rates that libraries replaced
 
     @property
     def cache_bytes(self) -> int:
         return self.on_chip_bytes + sum(level.capacity_bytes or 0 for level in self.levels)
+
+    def as_probed(self) -> "Ceilings":
+        """Returns the roofs as the probes found them. Cost models scale by these, and bounds never do."""
+        rates = {**self.ops_per_second, **self.probe_rates}
+        return replace(self, ops_per_second=rates, libraries={}, probe_rates={})
+
+    def raised_by(self, library_roofs: Iterable[Roof]) -> "Ceilings":
+        """Raises each compute roof to the best rate of a library, in its precision or one that holds it."""
+        rates, libraries, probe_rates = (
+            dict(self.ops_per_second),
+            dict(self.libraries),
+            dict(self.probe_rates),
+        )
+        for roof in library_roofs:
+            for name in rates.keys() & {roof.name, *narrower_arithmetics(roof.name)}:
+                if roof.work_per_second and roof.work_per_second > rates[name]:
+                    probe_rates.setdefault(name, rates[name])
+                    rates[name], libraries[name] = roof.work_per_second, roof.backend
+        return replace(self, ops_per_second=rates, libraries=libraries, probe_rates=probe_rates)
 
     def scaled(self, factor: float) -> "Ceilings":
         """Returns the highest roofs that `factor` times as many threads could reach.
@@ -55,8 +75,11 @@ class Ceilings:
             Level(name, rate * (factor if capacity else growth), capacity and int(capacity * growth))
             for name, rate, capacity in self.levels
         )
-        rates = {precision: rate * factor for precision, rate in self.ops_per_second.items()}
-        return replace(self, ops_per_second=rates, levels=levels)
+        rates, probe_rates = (
+            {precision: rate * factor for precision, rate in each.items()}
+            for each in (self.ops_per_second, self.probe_rates)
+        )
+        return replace(self, ops_per_second=rates, levels=levels, probe_rates=probe_rates)
 
 
 class BackendKey(NamedTuple):
@@ -78,10 +101,13 @@ def backend_key(entry: Roof | Record | CostModel) -> BackendKey:
 
 
 def ceilings_for(roofs: Iterable[Roof], key: BackendKey) -> Ceilings:
-    """Returns the backend's own probed roofs, or if it has none, the highest on the same hardware."""
+    """Returns the backend's own probed roofs, or if it has none, the highest on the same hardware.
+
+    Where a library beat every probe, its rate is the roof of every backend on that hardware.
+    """
     shared = [roof for roof in roofs if backend_key(roof).shares_hardware(key)]
-    chosen = [roof for roof in shared if roof.source == "probe" and backend_key(roof) == key] or shared
-    libraries = {roof.name: roof.backend for roof in chosen if roof.source == "library"}
+    probed = [roof for roof in shared if roof.source == "probe"]
+    chosen = [roof for roof in probed if backend_key(roof) == key] or probed
     compute: dict[str, float] = {}
     levels: dict[str, Level] = {}
     for roof in sorted(chosen, key=lambda roof: roof.work_per_second or 0):
@@ -89,15 +115,13 @@ def ceilings_for(roofs: Iterable[Roof], key: BackendKey) -> Ceilings:
             continue
         if roof.kind == "compute":
             compute[roof.name] = roof.work_per_second
-            if roof.source == "library" and roof.accelerator:  # narrower types run at least as fast
-                for name in compute.keys() & narrower_arithmetics(roof.name):
-                    compute[name], libraries[name] = roof.work_per_second, roof.backend
         else:
             levels[roof.name] = Level(roof.name, roof.work_per_second, roof.capacity_bytes)
     if any(roof.kind == "bandwidth" and roof.name not in levels for roof in chosen):
         # A level whose probe failed still holds data. Leaving it out would make the bound too long.
-        return Ceilings(compute, (), libraries)
-    return Ceilings(compute, _nearest_first(levels.values()), libraries)
+        levels = {}
+    ceilings = Ceilings(compute, _nearest_first(levels.values()))
+    return ceilings.raised_by(roof for roof in shared if roof.source == "library")
 
 
 def _nearest_first(levels: Iterable[Level]) -> tuple[Level, ...]:

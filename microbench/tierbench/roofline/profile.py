@@ -295,10 +295,15 @@ def _calibrated_devices(name: str, results: Results) -> dict[str, dict[int, Prof
         first, *_ = models = [model for model in groups[label] if model.threads == threads]
         basis: Basis = next((roof.basis for roof in results.roofs if roof.device == first.device), "measured")
         probed = _device(name, label, backend_key(first), "imported" if first.reported else basis, results)
-        rates = dict(probed.ceilings.ops_per_second)
+        rates = dict(probed.ceilings.as_probed().ops_per_second)
         for model in models:  # each has the roofs of its own precisions only
             rates |= model.ops_per_second
-        return replace(probed, ceilings=Ceilings(rates, ceilings_of(first).levels), cost_models=groups[label])
+        ceilings = Ceilings(rates, ceilings_of(first).levels).raised_by(
+            roof
+            for roof in results.roofs
+            if roof.source == "library" and backend_key(roof).shares_hardware(backend_key(first))
+        )
+        return replace(probed, ceilings=ceilings, cost_models=groups[label])
 
     return {label: {m.threads: device(label, m.threads) for m in models} for label, models in groups.items()}
 

@@ -80,7 +80,7 @@ def test_roofs_are_told_apart_by_their_cpus_and_their_source(printed):
     rows = [" ".join(line.split()) for line in lines]
     assert max(map(len, lines)) <= 80
     assert rows.count("int8 GOP/s 100 150 50.0 avx2") == rows.count("bf16: May understate.") == 1
-    assert "Roofs for libraries: the best verified library rate (measured)" in rows
+    assert "Roofs from libraries that beat the probe (measured)" in rows
     assert any(row.startswith("int8 1 thread, 1 P-core 800 100 lib") for row in rows)
     assert "2 1 P-core, 1 E-core 150 1.50x 75% 30.0 1.50x 75%" in rows
     assert "Kernels on 1 thread, 1 E-core, weights warm (measured)" in rows

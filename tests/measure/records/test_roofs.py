@@ -15,39 +15,50 @@ def case(rate, **changes):
     return record(**fields | changes)
 
 
-def test_the_best_rate_on_the_same_cpus_is_the_roof_of_every_library_and_not_of_native():
+@pytest.mark.parametrize("units", [UNITS, [], None], ids=["a unit", "no unit", "unknown"])
+def test_the_best_rate_on_the_same_cpus_is_the_roof_of_every_backend(units):
     cases = [case(5e9), case(7e9, backend="best"), case(6e9), case(7.5e9, threads=2)]
-    (shown,) = library_roofs(PROBED, cases, UNITS)
+    (shown,) = library_roofs(PROBED, cases, units)
     assert (shown.source, shown.backend, shown.work_per_second) == ("library", "best", pytest.approx(7e9))
-    for held in cases[:2]:
+    for held in (*cases[:2], record()):
         ceilings = ceilings_for([*PROBED, shown], backend_key(held))
         assert ceilings.ops_per_second == {"fp32": 1e9, "int8": pytest.approx(7e9)}
         assert ceilings.libraries == {"int8": "best"}
-    native = ceilings_for([*PROBED, shown], backend_key(record()))
-    assert (native.ops_per_second["int8"], native.libraries) == (4e9, {})
+        assert ceilings.as_probed() == ceilings_for(PROBED, backend_key(held))
+
+
+def test_a_library_also_raises_the_slower_roofs_of_the_precisions_that_its_own_holds():
+    probed = [*PROBED, roof("bf16", 1e9), roof("ternary", 5e9), roof("binary", 9e9)]
+    found = ceilings_for([*probed, *library_roofs(probed, [case(7e9)], [])], backend_key(record()))
+    assert found.ops_per_second == pytest.approx(
+        {"fp32": 1e9, "bf16": 1e9, "int8": 7e9, "ternary": 7e9, "binary": 9e9}
+    )
 
 
 @pytest.mark.parametrize(
     ("fast", "units"),
     [
-        (case(9e9), []),
-        (case(9e9), None),
         (case(3e9), UNITS),
-        (case(9e9, precision="fp32"), UNITS),
+        (case(9e9, precision="bf16"), UNITS),
         (case(9e9, status="inexact"), UNITS),
         (case(9e9, backend="native", isa="avx2"), UNITS),
         (case(9e9, device="card"), UNITS),
         (case(9e9, threads=3), UNITS),
         (case(6e9, executed_ops=10**6), UNITS),
     ],
-    ids=["no unit", "unknown", "slow", "unserved", "inexact", "native", "card", "no probe", "shortcut"],
+    ids=["slow", "unprobed", "inexact", "native", "card", "no probe", "shortcut"],
 )
 def test_what_sets_no_roof(fast, units):
     assert library_roofs(PROBED, [fast], units) == []
 
 
 HOST = results().host.model_copy(
-    update={"matrix_units": [MatrixUnit(name="SME", precisions=["int8", "ternary-int8"])]}
+    update={
+        "matrix_units": [
+            MatrixUnit(name="SME", precisions=["int8", "ternary-int8"]),
+            MatrixUnit(name="AMX-INT8", precisions=["int8", "binary"], probed=True),
+        ]
+    }
 )
 
 

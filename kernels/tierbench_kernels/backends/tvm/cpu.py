@@ -1,8 +1,10 @@
 """The processor's instruction sets, and the LLVM target for each."""
 
-import importlib
 from dataclasses import dataclass
 from typing import Any
+
+from tierbench_kernels.backends.native import _native
+from tierbench_kernels.backends.peer import on_arm
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,17 @@ PORTABLE = Cpu("portable", 4, 16)
 
 def runnable_cpus() -> list[Cpu]:
     """Returns every level that this processor can run, best first."""
-    has = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    has = _native.cpu_features()
 
     def present(**features: str) -> tuple[str, ...]:
-        return tuple(name for name, numpy_name in features.items() if has.get(numpy_name))
+        return tuple(llvm_name for llvm_name, name in features.items() if name in has)
 
     levels = []
-    if has.get("AVX512_SKX"):
-        extras = present(avx512vnni="AVX512VNNI", avx512vpopcntdq="AVX512VPOPCNTDQ")
+    if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= has:
+        extras = present(avx512vnni="avx512_vnni", avx512vpopcntdq="avx512_vpopcntdq")
         levels.append(Cpu("avx512", 16, 32, "x86-64-v4", extras))
-    if has.get("AVX2") and has.get("FMA3"):
+    if {"avx2", "fma", "f16c"} <= has:
         levels.append(Cpu("avx2", 8, 16, "x86-64-v3"))
-    if has.get("ASIMD"):
-        levels.append(Cpu("neon", 4, 32, features=present(dotprod="ASIMDDP")))
+    if on_arm():
+        levels.append(Cpu("neon", 4, 32, features=present(dotprod="asimddp")))
     return [*levels, PORTABLE]

@@ -18,12 +18,14 @@ from tierbench.host.facts import free_bytes, read_host
 from tierbench.measure.backends import OpenBackend, cpu_set
 from tierbench.measure.cases import Cases, Run, plan_run
 from tierbench.measure.jobs import JobError, Target, Task
+from tierbench.measure.library_roofs import time_large_gemms
 from tierbench.measure.log import Group, Outcome
 from tierbench.measure.loop import Loop
 from tierbench.measure.memory import need
 from tierbench.measure.models import Model
 from tierbench.measure.records.gather import gather
 from tierbench.measure.records.kernels import DISTURBED
+from tierbench.measure.records.roofs import LIBRARIES, probed_roofs
 from tierbench.measure.request import Progress
 from tierbench.models.generic import QUANTIZED_FAMILIES, family_of, generic_names
 from tierbench.models.spec import ModelSpec
@@ -91,7 +93,8 @@ def measure_profile(cases: Cases, precisions: Sequence[str], writer: ResultsWrit
             time_generic(loop, targets[index])
         cases.progress(Progress(f"fitting, {targets[index].label}", 0))
         fitted.add(loop, targets[index], log.groups[index])
-    return fitted.merged_with(gather(cases, log, complete=True))
+    large_gemms = time_large_gemms(cases, [roof for _, roof in probed_roofs(cases, log)], LIBRARIES)
+    return fitted.merged_with(gather(cases, log, complete=True, large_gemms=large_gemms))
 
 
 def cost_model_targets(cases: Cases, precisions: Sequence[str]) -> list[CostModelTarget]:

@@ -295,7 +295,7 @@ def _processor_name(host: Host, others: Sequence[Host]) -> str:
         return matches.pop()
     if any(other.cpu == host.cpu and _caches_or_units_differ(host, other) for other in others):
         caches = [f"{level.name} {level.capacity_bytes >> 10} KiB" for level in _stated_caches(host)]
-        if traits := ", ".join([*caches, *(unit.name for unit in host.matrix_units or ())]):
+        if traits := ", ".join([*caches, *_unit_names(host)]):
             return f"{host.cpu} ({traits})"
     return host.cpu
 
@@ -310,10 +310,18 @@ def _is_same_machine(host: Host, identified: Host) -> bool:
 
 
 def _caches_or_units_differ(one: Host, other: Host) -> bool:
-    """Cache sizes are totals over the threads, so they are compared only if the thread counts are equal."""
-    if None not in (one.matrix_units, other.matrix_units) and one.matrix_units != other.matrix_units:
+    """Whether two hosts' caches or matrix units differ.
+
+    Cache sizes are totals, so they are compared only if the thread counts are equal.
+    """
+    both_known = one.matrix_units is not None and other.matrix_units is not None
+    if both_known and _unit_names(one) != _unit_names(other):
         return True
     return one.threads == other.threads and _stated_caches(one) != _stated_caches(other)
+
+
+def _unit_names(host: Host) -> list[str]:
+    return [unit.name for unit in host.matrix_units or ()]
 
 
 def _stated_caches(host: Host) -> list[CacheSize]:

@@ -1,7 +1,7 @@
 """Computes a run's results from its cases and its log, with warnings that say what to try."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -32,14 +32,16 @@ _THROTTLED_SHARE = 0.05
 _QUIET_MACHINE_ADVICE = "Stop other programs, or raise --budget so that some rounds fall in a quiet period."
 
 
-def gather(cases: Cases, log: Log, complete: bool) -> Results:
+def gather(cases: Cases, log: Log, complete: bool, large_gemms: Sequence[Record] = ()) -> Results:
+    """`large_gemms` were timed apart from these cases. They may set a roof, and are not listed."""
     host, probed, quiet_seconds = cases.backends.host, probed_roofs(cases, log), _quiet_seconds(cases, log)
     roofs = [roof for target, roof in probed if target not in cases.scaling_only]
     links = [roof for roof in roofs if roof.kind in ("transfer", "launch")]
     roofs = [roof for roof in roofs if roof not in links]
     records = _kernel_records(cases, log, roofs, quiet_seconds)
-    from_libraries = library_roofs(roofs, records.values(), host.matrix_units)
-    roofs = [*with_caveats(roofs, from_libraries, host, cases.request.roofs_only), *from_libraries]
+    from_libraries = library_roofs(roofs, [*records.values(), *large_gemms], host.matrix_units)
+    tried_libraries = cases.request.roofs_only or bool(large_gemms)
+    roofs = [*with_caveats(roofs, from_libraries, host, tried_libraries), *from_libraries]
     if from_libraries:
         records = _kernel_records(cases, log, roofs, quiet_seconds)
     networks = [

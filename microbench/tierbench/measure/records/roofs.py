@@ -1,7 +1,7 @@
 """Builds the tier-0 results: the roofs, and how they scale with threads.
 
-A roof is the rate of its best probe. Where a device has a unit that no probe reaches, such as AMX, the best
-verified rate of a library is a roof too.
+A roof is the rate of its best probe. Where a verified library beats every probe, as Accelerate does on Apple's
+matrix unit, its rate is the device's roof.
 """
 
 import importlib.util
@@ -69,26 +69,27 @@ def _rates(work: int, samples: Sequence[float]) -> dict[str, Any]:
     }
 
 
-def units_for_precision(precision: str, units: Iterable[MatrixUnit] | None) -> list[str]:
-    return [unit.name for unit in units or () if precision in unit.precisions]
+def unprobed_units(precision: str, units: Iterable[MatrixUnit] | None) -> list[str]:
+    """Returns the CPU's units for this precision that no probe reaches."""
+    return [unit.name for unit in units or () if precision in unit.precisions and not unit.probed]
 
 
 def library_roofs(
     probed: Sequence[Roof], records: Iterable[Record], units: Sequence[MatrixUnit] | None
 ) -> list[Roof]:
-    """Returns a roof for each device and precision with an unprobed unit, if a library beat the probes."""
+    """Returns a roof for each device, set of CPUs and precision in which a library beat the probes."""
     probe_backends = {(roof.backend, roof.isa) for roof in probed}
     unprobed_by_roof = {(roof.device, roof.name): roof.unprobed_units for roof in probed}
     best: dict[tuple[BackendKey, str], Roof] = {}
     for record in records:
         precision = record.arithmetic
-        unprobed_units = (
-            units_for_precision(precision, units)
+        unreached = (
+            unprobed_units(precision, units)
             if record.device == "cpu"
-            else unprobed_by_roof.get((record.device, precision))
+            else unprobed_by_roof.get((record.device, precision), [])
         )
         from_library = (record.backend, record.isa) not in probe_backends
-        if not (unprobed_units and from_library and record.status == "ok" and record.executed_ops):
+        if not (from_library and record.status == "ok" and record.executed_ops):
             continue
         owner, rate = backend_key(record), record.executed_ops / roof_seconds(record.samples)
         key = owner._replace(backend="", isa=None), precision
@@ -99,7 +100,7 @@ def library_roofs(
                 kind="compute",
                 name=precision,
                 source="library",
-                unprobed_units=unprobed_units,
+                unprobed_units=unreached,
                 record_key=record.key,
                 variant=f"{record.variant} on {record.shape}",
                 work=record.executed_ops,
@@ -120,15 +121,13 @@ def libraries_for_precisions(precisions: Collection[str]) -> list[str]:
 def with_caveats(
     probed: Sequence[Roof], from_libraries: Sequence[Roof], host: Host, tried_libraries: bool
 ) -> list[Roof]:
-    """Adds to each probed roof the matrix units that it does not use, and a caveat if no library roof does.
+    """Adds to each probed roof the matrix units that no probe uses, and a caveat if no library roof does.
 
     `tried_libraries` says whether the installed libraries were timed on the large GEMM.
     """
     marked = []
     for roof in probed:
-        units = (
-            units_for_precision(roof.name, host.matrix_units) if roof.device == "cpu" else roof.unprobed_units
-        )
+        units = unprobed_units(roof.name, host.matrix_units) if roof.device == "cpu" else roof.unprobed_units
         may_understate = units and all(
             (other.device, other.name) != (roof.device, roof.name) for other in from_libraries
         )

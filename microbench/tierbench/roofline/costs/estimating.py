@@ -71,7 +71,7 @@ def estimate(
     else:
         return prediction_of(graph, model.device, status="unsupported", reason=plan.refusal)
 
-    prices = list(starmap(_Pricer(model, ceilings).price, with_features(kernels, calibrated)))
+    prices = list(starmap(_Pricer(model, ceilings.as_probed()).price, with_features(kernels, calibrated)))
     bounds = _bounds(graph, kernels, model, ceilings)
     thread_widening = _OTHER_THREADS_WIDENING ** abs(math.log2(thread_ratio))
     disturbance = model.disturbance or Disturbance()

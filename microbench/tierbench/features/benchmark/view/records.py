@@ -19,7 +19,7 @@ _FLAG_TEXTS = {
         "fewer operations",
         "GOP/s counts direct convolution's operations, and the bound the fewer that were executed",
     ),
-    "library-roof": ("library's roof", "the roof is the best library's rate, as no probe uses matrix units"),
+    "library-roof": ("library's roof", "the roof is the rate of a library that beat tierbench's own probe"),
     "not-checkable": ("not checked", "not checked, as the outputs are random or a loop magnifies rounding"),
 }
 _MOST_REASONS = 3

@@ -58,9 +58,8 @@ def _library_table(roofs: Sequence[Roof], probed: Sequence[Roof]) -> Table[Roof]
         rate = ceilings_for(probed, backend_key(roof)).ops_per_second.get(roof.name)
         return figure(rate and rate / 1e9)
 
-    probers = " and ".join(dict.fromkeys(r.backend for r in probed if r.device in {s.device for s in roofs}))
-    note = f"Libraries are compared with these, and {probers} with its probes. The real peak may be higher."
-    table = Table(f"Roofs for libraries: the best verified library rate ({bases(roofs)})", roofs, [note])
+    note = "These replace the probes' rates in every bound. The real peak may be higher."
+    table = Table(f"Roofs from libraries that beat the probe ({bases(roofs)})", roofs, [note])
     table.add("roof", lambda roof: roof.name, "word")
     table.add("run on", placement_text, "prose")
     table.add("GOP/s", _rate)
@@ -167,7 +166,7 @@ def _megahertz(hertz: float | None) -> str:
 
 def rooflines(roofs: Sequence[Roof], kernels: Sequence[Record]) -> Iterator[Plot]:
     """Yields a plot for each set of roofs. All but the first are folded if they have no verified kernel."""
-    roofs_by_key = grouped(roofs, _plot_key)
+    roofs_by_key = grouped((roof for roof in roofs if roof.source == "probe"), backend_key)
     ceilings = {key: ceilings_for(roofs, key) for key in roofs_by_key}
     points: dict[BackendKey, list[Record]] = {key: [] for key in roofs_by_key}
     for key, records in grouped((each for each in kernels if each.status == "ok"), backend_key).items():
@@ -180,12 +179,6 @@ def rooflines(roofs: Sequence[Roof], kernels: Sequence[Record]) -> Iterator[Plot
         title = f"{owner}, {placement_text(first)} ({bases([*roofs_by_key[key], *points[key]])})"
         draw = partial(_draw_roofline, ceilings[key], points[key])
         yield Plot(title, (10, 5.2), draw, folded=number > 0 and not points[key])
-
-
-def _plot_key(roof: Roof) -> BackendKey:
-    """Returns the key of a roof's plot. Roofs measured from libraries apply to all of them, so share one."""
-    key = backend_key(roof)
-    return key._replace(backend="libraries", isa=None) if roof.source == "library" else key
 
 
 def _roofline_point(record: Record) -> Point | None:
