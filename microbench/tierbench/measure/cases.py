@@ -20,6 +20,7 @@ from tierbench.host.sensors.meter import Meter
 from tierbench.host.topology import cpu_list_text
 from tierbench.measure.backends import OpenBackend, OpenBackends, can_pin, chosen_host, cpu_set
 from tierbench.measure.jobs import JobError, KernelJob, NetworkJob, Target, Task
+from tierbench.measure.library_threads import default_threads
 from tierbench.measure.models import Model, binding_flags
 from tierbench.measure.request import ProblemToTime, Progress, Request, has_kernel
 from tierbench.measure.worker.pool import WorkerPool
@@ -270,6 +271,7 @@ class Cases:
     worker_sets: Sequence[set[Target]] = ()
     reserved_bytes: int = 0  # for workers that are not open yet
     scaling_only: set[Target] = field(default_factory=set)  # workers that run only the scaling curve's probes
+    on_library_threads: set[Target] = field(default_factory=set)  # workers that `on_default_threads` added
 
     @property
     def tasks(self) -> list[Task]:
@@ -301,6 +303,18 @@ class Cases:
             self.kernels.setdefault(case.task, case).names[subject.name] = None
             tasks.append(case.task)
         return tasks
+
+    def on_default_threads(self, backends: Sequence[OpenBackend], precision: str) -> list[OpenBackend]:
+        """Returns the backends, each followed by itself on its own default thread count if that is lower."""
+        host, found = self.backends.host, []
+        for backend in backends:
+            found.append(backend)
+            if self.request.library_threads and not self.request.threads and backend.facts.device == "cpu":
+                count = default_threads(backend.facts.name, host, precision)
+                if count < backend.target.threads:
+                    found.append(self.backends.open(backend.target.spec, cpu_set(host, count)))
+                    self.on_library_threads.add(found[-1].target)
+        return found
 
     def add_network(self, model: Model, backend: OpenBackend, with_kernels: bool = True) -> None:
         """Plans the model for each cache state, and adds the kernels of its steps."""
@@ -360,11 +374,13 @@ def list_cases(cases: Cases) -> None:
 
     # A runtime without kernels is reported as unsupported only where kernels are all that was asked for.
     with_kernels = [each for each in main if not (cases.runs and each.is_runtime_only)]
-    for model, backend in itertools.product(request.models, main):
-        cases.add_network(model, backend, backend in with_kernels)
-    for subject, backend in itertools.product(request.subjects, [*with_kernels, *gemm_only]):
-        for cache in request.caches or ["warm"]:
-            cases.add_kernel(subject, backend, cache)
+    for model in request.models:
+        for backend in cases.on_default_threads(main, model.precision):
+            cases.add_network(model, backend, not (cases.runs and backend.is_runtime_only))
+    for subject in request.subjects:
+        for backend in cases.on_default_threads([*with_kernels, *gemm_only], subject.problem.precision):
+            for cache in request.caches or ["warm"]:
+                cases.add_kernel(subject, backend, cache)
     if request.models and not cases.kernels and not cases.runs:
         graph = request.models[0].graph
         unknown = ", ".join(sorted({node.operator for node in graph.uncounted}))
@@ -372,7 +388,9 @@ def list_cases(cases: Cases) -> None:
         raise InputError(
             f"{graph.name}: has no convolution or matrix product{cause}; `inspect` lists its layers"
         )
-    _add_probes(cases, [*main, *gemm_only, *(run.backend for run in cases.runs.values() if not run.refusal)])
+    used = [*main, *gemm_only, *(case.backend for case in cases.kernels.values())]
+    used += [run.backend for run in cases.runs.values() if not run.refusal]
+    _add_probes(cases, list({backend.target: backend for backend in used}.values()))
 
 
 def _check_algorithms(wanted: Sequence[str], backends: Sequence[OpenBackend]) -> None:
@@ -415,7 +433,8 @@ def _add_runs(cases: Cases, specs: Sequence[str]) -> None:
         profiled = any(model.spec == other.spec for other in request.models)
         for count, streams in itertools.product(request.threads or ["all"], request.streams or [1]):
             threads = max(1, host.threads // streams) if count == "all" else int(count)  # of each stream
-            for backend in cases.backends.open_all(specs, [cpu_set(host, threads * streams)]):
+            backends = cases.backends.open_all(specs, [cpu_set(host, threads * streams)])
+            for backend in cases.on_default_threads(backends, model.precision) if streams == 1 else backends:
                 run = plan_run(model, backend, request, streams, profiled)
                 if not (run.is_extra and (run.is_eager or backend.is_gpu_library)):
                     runs.setdefault(run.key(3, model.graph.digest), run)

@@ -55,6 +55,7 @@ class Request:
     backends: Sequence[str]
     gemm_only: Sequence[str] = ()  # backends that time only `subjects`, and only if available
     threads: Sequence[ThreadCount] = ()  # empty means the command's default
+    library_threads: bool = False  # without `threads`, each library also runs on its own default count
     cpus: CpuChoice = None
     subjects: Sequence[ProblemToTime] = ()
     decodes: Sequence[DecodePass] = ()  # totalled from the times of `subjects`

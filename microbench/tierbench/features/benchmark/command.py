@@ -138,6 +138,7 @@ def kernels(
         caches=caches,
         algorithms=algorithms,
         tune_trials=tune_trials,
+        library_threads=True,
         budget_seconds=budget_seconds,
         **checked(settings),
     )
@@ -213,6 +214,7 @@ def layers(
         models=loaded,  # their kernels are timed alone
         runs=loaded,  # and they are run whole
         provider=provider,
+        library_threads=True,
         **budget(budget_seconds, _BUDGET_SECONDS, _NETWORK_ROUNDS),
         **checked(settings),
     )
@@ -261,6 +263,7 @@ def network(
         scenarios=list(dict.fromkeys(_SCENARIOS.get(name.lower(), name) for name in loadgen)),
         sustained_share=_SUSTAINED_SHARE,
         sustain_seconds=sustain_seconds,
+        library_threads=True,
         **budget(budget_seconds, _BUDGET_SECONDS, _NETWORK_ROUNDS),
         **checked(settings),
     )
@@ -319,6 +322,7 @@ def run(
         subjects=subjects([NamedProblem(str(_TABLE_GEMM), _TABLE_GEMM)], list(NETWORK_PRECISIONS), []),
         caches=caches,
         roof_threads=[1],
+        library_threads=True,
         sustained_share=_SUSTAINED_SHARE,
         **budget(budget_seconds, _BUDGET_SECONDS, _RUN_ROUNDS),
         **checked(settings),

@@ -140,6 +140,9 @@ def _run_records(
     for task, run in cases.runs.items():
         ceilings = ceilings_for(roofs, run.backend.key)
         whole = network_record(run, log[task], ceilings, quiet_seconds.get(task.target))
+        if task.target in cases.on_library_threads and run.job.streams == 1:
+            note = f"{whole.backend} takes {plural(whole.threads, 'thread')} by default on this machine"
+            whole = whole.model_copy(update={"notes": [*whole.notes, note]})
         planned = {
             each.cache: index
             for index, each in enumerate(cases.networks)
