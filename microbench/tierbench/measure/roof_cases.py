@@ -98,7 +98,8 @@ def list_roof_cases(cases: Cases) -> None:
     precisions = list(dict.fromkeys(FORMATS[name].arithmetic for name in request.roof_precisions))
     # Each backend is opened on the first set of CPUs, to learn what it is.
     opened = backends.open_all(request.backends, list(purposes)[:1])
-    if any(prober and prober.facts.name == NATIVE for prober in map(backends.prober, opened)):
+    # The libraries use the whole processor, so they are left out if `native` is held to an instruction set.
+    if any(prober and prober.target.spec == NATIVE for prober in map(backends.prober, opened)):
         specs = [*request.backends, *filter(roofs.installed, roofs.libraries_for_precisions(precisions))]
         opened = backends.open_all(specs, list(purposes)[:1])
     probers = {prober.target.spec: prober for prober in map(backends.prober, opened) if prober}
@@ -132,7 +133,7 @@ def list_roof_cases(cases: Cases) -> None:
     if cases.probes and precisions != list(LAYER_PRECISIONS):  # warn only if precisions were chosen
         _warn_of_unprobed(cases, precisions)
     for library in (each for each in libraries if each.facts.accelerator):
-        side, precisions = _LARGEST_SIDE, _probed_precisions(cases, library.facts.device)
+        side, precisions = _LARGEST_SIDE, _precisions_with_unreached_units(cases, library.facts.device)
         _add_gemms(
             cases, library.target, [GemmProblem(m=side, n=side, k=side, precision=p) for p in precisions]
         )
@@ -175,12 +176,12 @@ def _warn_of_unprobed(cases: Cases, precisions: Sequence[str]) -> None:
         cases.backends.warnings.append(Message(text, "no-roofs"))
 
 
-def _probed_precisions(cases: Cases, device: str) -> list[str]:
-    """Returns the GEMM precisions in which this device is probed."""
+def _precisions_with_unreached_units(cases: Cases, device: str) -> list[str]:
+    """Returns the GEMM precisions for which this device has a faster unit than its probe can reach."""
     names = (
         "fp32" if name == TF32 else name
         for target, job in cases.probes
-        if isinstance(job, ProbeJob) and cases.backends[target].facts.device == device
+        if isinstance(job, ProbeJob) and job.unreached and cases.backends[target].facts.device == device
         for name in job.roofs(cases.backends.probed_precisions)
     )
     return [name for name in dict.fromkeys(names) if name in PRECISIONS]

@@ -1,7 +1,7 @@
 """Builds the tier-0 results: the roofs, and how they scale with threads.
 
-A roof is the rate of its best probe. Where a verified library beats every probe, as Accelerate does on Apple's
-matrix unit, its rate is the device's roof.
+A roof is the rate of its best probe. Where a verified library beats every probe, as Accelerate should on
+Apple's matrix unit, its rate is the device's roof.
 """
 
 import importlib.util
