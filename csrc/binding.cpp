@@ -61,7 +61,7 @@ struct Step {
         memory_of(input, problem.input_bytes(inputs), "input"),
         memory_of<float>(scale, 4 * problem.filters, "scale"),
         memory_of<float>(bias, 4 * problem.filters, "bias"),
-        memory_of<float>(residual, 4 * outputs, "residual"),
+        memory_of(residual, problem.residual_bytes(outputs), "residual"),
         memory_of<std::int32_t>(thresholds, 4 * problem.levels() * problem.filters, "thresholds"),
         memory_of<double>(exact, 16 * problem.filters, "exact"),
         static_cast<Byte*>(output.mutable_data())};
@@ -93,7 +93,7 @@ py::cpp_function bind_pass(const Machine& machine, const Pass& pass, const std::
   PassOperands operands{{},
                         memory_of<float>(scale, row_bytes, "scale"),
                         memory_of<float>(bias, row_bytes, "bias"),
-                        memory_of<float>(residual, 4 * output.size(), "residual"),
+                        memory_of(residual, residual_bytes(pass.output) * output.size(), "residual"),
                         memory_of<double>(exact, 4 * row_bytes, "exact"),
                         static_cast<Byte*>(output.mutable_data())};
   memory_of(output, output.nbytes(), "output");

@@ -148,6 +148,7 @@ class Direct final : public Driver {
     const bool prefetches_rows = !sliced && piece_panels_ >= panels_.count() && splits_ == 1 &&
                                  !problem_.weights_per_image && panels_.steps() >= RowsAhead::kLeastSteps;
     RowsAhead rows_ahead = rows_of(operands);
+    const Index value_bytes = output_bytes(problem_.output);
     Tile tile{};
     for (Index piece = first_panel; piece < end_panel; piece += piece_panels_) {
       const Index piece_end = std::min(piece + piece_panels_, end_panel);
@@ -177,12 +178,12 @@ class Direct final : public Driver {
                                                     whole_runs_.data() + whole_runs_.size());
               }
             }
-            const bool fused = fusable(problem_) && !sliced && !panel.ragged;
+            const bool fused = fusable(problem_, kernel_) && !sliced && !panel.ragged;
             const bool straight = fused || (problem_.output == Output::kSums && !panel.ragged);
             tile.fused = fused ? fused_at(problem_, operands, pixel, panel.filter) : Fused{};
-            tile.out = straight ? operands.output + 4 * (pixel * problem_.filters + panel.filter)
+            tile.out = straight ? operands.output + value_bytes * (pixel * problem_.filters + panel.filter)
                                 : sums + (sliced ? row : 0) * sums_stride;
-            tile.out_stride = straight ? 4 * problem_.filters : sums_stride;
+            tile.out_stride = straight ? value_bytes * problem_.filters : sums_stride;
             tile.weights = packed + panel.start + slice.first_step * panel.step_bytes;
             tile.column_offsets = column_offsets + panel.column;
             if (tiles == 1) {
@@ -214,7 +215,7 @@ class Direct final : public Driver {
       rows.add(operands.input, problem_.input_bytes(problem_.channels));
     }
     rows.add(operands.output, problem_.output_bytes(problem_.filters));
-    rows.add(operands.residual, 4 * problem_.filters);
+    rows.add(operands.residual, problem_.residual_bytes(problem_.filters));
     return rows;
   }
 

@@ -29,12 +29,17 @@ struct Run {
   Index steps;
 };
 
+// In the order of _OUTPUTS in fields.py. The residual of an fp16 or bf16 output has that type, and any other
+// is fp32.
+enum class Output { kSums, kFloat, kFp16, kBf16, kInt8, kTernary, kBinary };
+constexpr int kOutputs = 7;
+
 // An epilogue from floats to floats, which a kernel applies to its sums while they are in registers.
 struct Fused {
   bool active;
   const float* scale;  // these three may be null, and start at the kernel's first output
   const float* bias;
-  const float* residual;  // its rows are as far apart as the output's
+  const Byte* residual;  // its rows are as far apart as the output's
   float low;
   float high;
 };
@@ -81,6 +86,7 @@ struct Layouts {
   int vectors;       // per full panel
   int weight_bytes;  // per vector and step
   bool lanewise;     // each lane reads its own channel, where other kernels broadcast one to all
+  Output fused_output;  // the one type that a kernel with float sums stores through a Fused epilogue
 
   // Inputs are staged in whole units, each `unit_bytes` long and holding `unit_values`.
   int unit_values;
@@ -167,17 +173,14 @@ struct LanewiseKernel : Layouts {
   void (*strip[kMaxTileRows][kMaxTileVectors])(const Strip&);  // [pixels - 1][vectors - 1]
 };
 
-enum class Output { kSums, kFloat, kInt8, kTernary, kBinary };
-
 // Gives one output of a tile in double precision, before the clip.
 struct Exact {
   double (*value)(const void* context, int row, int column);
   const void* context;
 };
 
-// Moves a tile of sums to the output, through the epilogue unless `output` is kSums.
+// Moves a tile of sums to the output, through the epilogue unless the output is kSums.
 struct Finish {
-  Output output;
   bool integer_sums;
   const Byte* sums;  // readable in whole vectors
   Index sums_stride;
@@ -185,7 +188,7 @@ struct Finish {
   int columns;
   const float* scale;  // these three may be null
   const float* bias;
-  const float* residual;
+  const Byte* residual;
   float low;
   float high;
   Byte* out;
@@ -228,7 +231,7 @@ enum class Operation {
   kConcat
 };
 
-enum class Storage { kFloat, kInt8, kPackedWords, kInt32 };
+enum class Storage { kFloat, kFp16, kBf16, kInt8, kPackedWords, kInt32 };
 
 struct Lrn {
   Index size;
@@ -244,13 +247,14 @@ struct Patch {
 
 // Float targets are written in whole vectors, and need room for that. A pool's target needs none.
 struct RowKernels {
-  void (*widen)(const Byte* source, Index values, int zero, float step, float* target);
+  // By Storage, from kFp16 on. Only kInt8 has a zero and a step.
+  void (*widen[4])(const Byte* source, Index values, int zero, float step, float* target);
   void (*combine)(Operation, const float* left, const float* right, Index values, float* target);
   void (*softmax)(const float* source, Index values, float* target);
   void (*lrn)(const float* source, Index values, Lrn, float* squares, float* target);
   // By Storage. A maximum is stored as its input is, and a mean as floats.
-  void (*maximum[3])(const Patch&, Index values, Byte* target);
-  void (*mean[2])(const Patch&, Index values, Byte* target);
+  void (*maximum[5])(const Patch&, Index values, Byte* target);
+  void (*mean[4])(const Patch&, Index values, Byte* target);
 };
 
 // Winograd's F(size x size, 3x3) for one patch. Its (size + 2)^2 planes lie `stride` floats apart.
@@ -280,7 +284,7 @@ struct KernelSet {
   SecondProbe second_probe[kPrecisions];
   LanewiseKernel lanewise[kInt8 + 1][kLanewiseSizes];  // kInt8 serves all integers; unnamed where too wide
   Transforms winograd[2];                              // F(2x2), F(4x4)
-  void (*finish)(const Finish&);
+  void (*finish[kOutputs])(const Finish&);  // by Output
   void (*compare)(const Compare&);
   RowKernels rows;
   // One stream, four streams, and one with software prefetch. `bytes` is a multiple of kReadBlock.

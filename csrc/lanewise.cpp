@@ -110,7 +110,7 @@ class Lanewise final : public Driver {
         const Byte* input = window.at(image, y, x, down.first, across.first + strip.pads_first);
         for (Index p = 0; p < panels_.count(); ++p) {
           const Panel& panel = panels_[p];
-          const bool fused = fusable(problem_) && !panel.ragged;
+          const bool fused = fusable(problem_, kernel_) && !panel.ragged;
           const bool straight = fused || (problem_.output == Output::kSums && !panel.ragged);
           strip.fused = fused ? fused_at(problem_, operands, pixel, panel.filter) : Fused{};
           strip.input = input + kernel_.unit_bytes * panel.filter;

@@ -15,7 +15,10 @@ constexpr Index kChunkValues = 1024;            // of a row; its fp32 copies sta
 constexpr Index kSpareValues = kCacheLine / 4;  // kernels write scratch rows in whole vectors
 constexpr Index kValuesPerMultiplication = 4;   // in the cost that decides how many threads to wake
 
-Index value_bytes(Storage storage) { return storage == Storage::kInt8 ? 1 : 4; }
+Index value_bytes(Storage storage) {
+  if (storage == Storage::kFp16 || storage == Storage::kBf16) return 2;
+  return storage == Storage::kInt8 ? 1 : 4;
+}
 
 class Runner {
  public:
@@ -50,8 +53,10 @@ class Runner {
     share(rows_, 4 * rows_ * columns_, [&](Index first, Index end) {
       std::vector<float> result(columns_ + kSpareValues);
       std::vector<float> squares(pass_.operation == Operation::kLrn ? result.size() + pass_.lrn.size : 0);
+      const Index bytes = value_bytes(pass_.sources[0].storage);
+      std::vector<float> widened(bytes < 4 ? result.size() : 0);
       for (Index row = first; row < end; ++row) {
-        const float* source = reinterpret_cast<const float*>(operands_.inputs[0]) + row * columns_;
+        const float* source = as_floats(0, operands_.inputs[0] + row * columns_ * bytes, columns_, widened.data());
         if (pass_.operation == Operation::kLrn) {
           kernels_.lrn(source, columns_, pass_.lrn, squares.data(), result.data());
         } else {
@@ -90,9 +95,7 @@ class Runner {
           }
           auto* bytes = reinterpret_cast<Byte*>(pooled.data());
           fold(patch, columns_, bytes);
-          const bool narrow = maximum && storage == Storage::kInt8;
-          if (narrow) kernels_.widen(bytes, columns_, 0, 1, widened.data());
-          const float* values = narrow ? widened.data() : pooled.data();
+          const float* values = maximum ? as_floats(0, bytes, columns_, widened.data()) : pooled.data();
           finish(values, pixel, 0, columns_, [&](int i) {
             return storage == Storage::kInt8 ? std::rint(1.0 * values[i] * taps) / taps : values[i];
           });
@@ -167,17 +170,21 @@ class Runner {
     return at + row * strides[0];
   }
 
-  // 32-bit values: where they lie, or else in `scratch`.
+  // Gives values of a source's type in 32 bits: where they lie, or else widened in `scratch`.
+  const float* as_floats(int index, const Byte* values, Index count, float* scratch) const {
+    const Source& source = pass_.sources[index];
+    if (value_bytes(source.storage) == 4) return reinterpret_cast<const float*>(values);
+    kernels_.widen[static_cast<int>(source.storage)](values, count, source.zero, source.step, scratch);
+    return scratch;
+  }
+
+  // The same for a part of one row of the output, which the source may be broadcast to.
   const float* read(int index, Index row, Index column, Index count, float* scratch) const {
     const Source& source = pass_.sources[index];
     const bool repeats = source.strides.back() == 0;
     const Byte* at =
         operands_.inputs[index] + (offset(index, row) + (repeats ? 0 : column)) * value_bytes(source.storage);
-    const float* values = reinterpret_cast<const float*>(at);
-    if (source.storage == Storage::kInt8) {
-      kernels_.widen(at, repeats ? 1 : count, source.zero, source.step, scratch);
-      values = scratch;
-    }
+    const float* values = as_floats(index, at, repeats ? 1 : count, scratch);
     if (!repeats) return values;
     std::fill_n(scratch, count, float{*values});
     return scratch;
@@ -189,9 +196,10 @@ class Runner {
       const Source& source = pass_.sources[index];
       const Index at = offset(index, row) + column * source.strides.back();
       const Byte* input = operands_.inputs[index];
-      if (source.storage == Storage::kFloat) return reinterpret_cast<const float*>(input)[at];
       if (source.storage == Storage::kInt32) return reinterpret_cast<const std::int32_t*>(input)[at];
-      return (static_cast<std::int8_t>(input[at]) - source.zero) * source.step;
+      if (source.storage == Storage::kInt8) return (static_cast<std::int8_t>(input[at]) - source.zero) * source.step;
+      float widened[kSpareValues];
+      return *as_floats(index, input + at * value_bytes(source.storage), 1, widened);
     };
     switch (pass_.operation) {
       case Operation::kIdentity:
@@ -213,12 +221,13 @@ class Runner {
     const Index at = row * columns_ + column;
     const auto exact = [&](int, int i) {
       const double* scale = operands_.exact + column + i;
-      return precise(i) * scale[0] + scale[columns_] + (operands_.residual ? operands_.residual[at + i] : 0);
+      const auto* residual = reinterpret_cast<const float*>(operands_.residual);
+      return precise(i) * scale[0] + scale[columns_] + (residual ? residual[at + i] : 0);
     };
-    machine_.kernels.finish({pass_.output, pass_.sources[0].storage == Storage::kInt32,
+    machine_.kernels.finish[static_cast<int>(pass_.output)]({pass_.sources[0].storage == Storage::kInt32,
                              reinterpret_cast<const Byte*>(values), 0, 1, static_cast<int>(count),
                              advanced(operands_.scale, column), advanced(operands_.bias, column),
-                             advanced(operands_.residual, at), pass_.low, pass_.high,
+                             advanced(operands_.residual, at * residual_bytes(pass_.output)), pass_.low, pass_.high,
                              operands_.output + at * output_bytes(pass_.output), columns_,
                              operands_.exact ? exact_from(exact) : Exact{}});
   }
@@ -244,7 +253,14 @@ void run_pass(const Machine& machine, const Pass& pass, const PassOperands& oper
     case Operation::kConcat:
       return runner.concatenate();
     case Operation::kCopy:
-      return value_bytes(pass.sources[0].storage) == 1 ? runner.copy<Byte>() : runner.copy<std::uint32_t>();
+      switch (value_bytes(pass.sources[0].storage)) {
+        case 1:
+          return runner.copy<Byte>();
+        case 2:
+          return runner.copy<std::uint16_t>();
+        default:
+          return runner.copy<std::uint32_t>();
+      }
     default:
       return runner.map();
   }

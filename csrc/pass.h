@@ -34,7 +34,7 @@ struct PassOperands {
   std::vector<const Byte*> inputs;
   const float* scale;  // these four may be null
   const float* bias;
-  const float* residual;
+  const Byte* residual;
   const double* exact;  // as in Operands
   Byte* output;
 };

@@ -38,11 +38,15 @@ inline TapRange taps_inside(const Axis& axis, Index output) {
   return taps;
 }
 
+// These two are of one value.
 inline Index output_bytes(Output output) {
-  return output == Output::kSums || output == Output::kFloat ? 4 : 1;
+  return output <= Output::kFloat ? 4 : (output <= Output::kBf16 ? 2 : 1);
 }
 
-inline const float* advanced(const float* optional, Index offset) {
+inline Index residual_bytes(Output output) { return output_bytes(output) == 2 ? 2 : 4; }
+
+template <class T>
+const T* advanced(const T* optional, Index offset) {
   return optional ? optional + offset : nullptr;
 }
 
@@ -76,6 +80,7 @@ struct Problem {
   Index output_bytes(Index values) const {
     return packed_output ? values * levels() / 8 : values * tierbench::output_bytes(output);
   }
+  Index residual_bytes(Index values) const { return values * tierbench::residual_bytes(output); }
   bool padded() const {
     const auto overhangs = [](const Axis& a) {
       return a.padding > 0 || (a.outputs - 1) * a.stride + (a.kernel - 1) * a.dilation >= a.size;
@@ -89,20 +94,22 @@ struct Operands {
   const Byte* input;
   const float* scale;
   const float* bias;
-  const float* residual;
+  const Byte* residual;
   const std::int32_t* thresholds;
   const double* exact;  // the scale and then the bias, before they were rounded to fp32
   Byte* output;
 };
 
 // Whether a kernel that has whole sums can store them itself, epilogue and all.
-inline bool fusable(const Problem& problem) { return problem.output == Output::kFloat && !problem.integer(); }
+inline bool fusable(const Problem& problem, const Layouts& kernel) {
+  return problem.output == kernel.fused_output && !problem.integer();
+}
 
 inline Fused fused_at(const Problem& problem, const Operands& operands, Index pixel, Index filter) {
   return {true,
           advanced(operands.scale, filter),
           advanced(operands.bias, filter),
-          advanced(operands.residual, pixel * problem.filters + filter),
+          advanced(operands.residual, problem.residual_bytes(pixel * problem.filters + filter)),
           problem.low,
           problem.high};
 }
@@ -137,12 +144,13 @@ struct Machine {
     const auto exact = [&](int row, int column) {
       const std::int32_t sum = reinterpret_cast<const std::int32_t*>(sums + row * sums_stride)[column];
       const double* scale = operands.exact + filter + column;
+      const auto* residual = reinterpret_cast<const float*>(operands.residual);
       return sum * scale[0] + scale[problem.filters] +
-             (operands.residual ? operands.residual[at + row * problem.filters + column] : 0);
+             (residual ? residual[at + row * problem.filters + column] : 0);
     };
-    kernels.finish({problem.output, problem.integer(), sums, sums_stride, rows, columns,
+    kernels.finish[static_cast<int>(problem.output)]({problem.integer(), sums, sums_stride, rows, columns,
                     advanced(operands.scale, filter), advanced(operands.bias, filter),
-                    advanced(operands.residual, at), problem.low, problem.high,
+                    advanced(operands.residual, problem.residual_bytes(at)), problem.low, problem.high,
                     operands.output + problem.output_bytes(at), problem.filters,
                     operands.exact && problem.integer() ? exact_from(exact) : Exact{}});
   }

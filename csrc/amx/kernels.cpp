@@ -133,7 +133,6 @@ MatrixKernel describe_matrix(const char* name, int speedup) {
   kernel.tile[0][1] = describe_tile<Product, 1, 2>();
   kernel.tile[1][0] = describe_tile<Product, 2, 1>();
   kernel.tile[1][1] = describe_tile<Product, 2, 2>();
-  kernel.peak = peak<Product>;
   return kernel;
 }
 
@@ -149,6 +148,10 @@ void add_amx(KernelSet& set) {
   set.matrix[kTernary].spread_packed = spread<PackedInputs<2>>;
   set.matrix[kBinary] = describe_matrix<Int8Product, SignWeights>(kWidened, 3);
   set.matrix[kBinary].spread_packed = spread<PackedInputs<1>>;
+  for (int precision = 0; precision < kPrecisions; ++precision) {
+    const char* name = set.matrix[precision].name;
+    if (name) set.second_probe[precision] = {name, precision == kBf16 ? peak<Bf16Product> : peak<Int8Product>};
+  }
 }
 
 }  // namespace tierbench

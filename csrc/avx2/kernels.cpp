@@ -19,6 +19,17 @@ struct Avx2 {
     return _mm_cvtsi128_si64(
         _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
   }
+  // Each lane is below 2^16, so that nothing saturates.
+  static TIERBENCH_INLINE Halves low_halves(U32 value) {
+    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1)));
+  }
+  static TIERBENCH_INLINE Halves to_fp16(F32 value) {
+#ifdef TIERBENCH_SIMDE  // its conversion ignores the rounding mode
+    return low_halves(round_to_fp16(value));
+#else
+    return Halves(_mm256_cvtps_ph(__m256(value), _MM_FROUND_TO_NEAREST_INT));
+#endif
+  }
 
   static TIERBENCH_INLINE unsigned below(I32 a, I32 b) { return _mm256_movemask_ps(__m256(a < b)); }
 

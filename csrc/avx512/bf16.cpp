@@ -1,14 +1,33 @@
 // AVX-512 BF16: Cooper Lake, Sapphire Rapids, Zen 4 and later. vdpbf16ps adds two products to each fp32 sum.
 #include "simd/describe.h"
+#include "x86/intrinsics.h"
 
 namespace tierbench {
 namespace {
+
+#ifdef TIERBENCH_SIMDE  // which lacks these conversions
+struct Extend {
+  static U32 halves(const Byte* source) { return __builtin_convertvector(load<Halves>(source), U32); }
+  static Halves low_halves(U32 value) { return __builtin_convertvector(value, Halves); }
+};
+using ConvertToBf16 = ToBf16<Extend>;
+#else
+struct Extend {
+  static TIERBENCH_INLINE U32 halves(const Byte* source) { return U32(_mm512_cvtepu16_epi32(load<__m256i>(source))); }
+};
+
+// The instruction rounds half to even and keeps a NaN. Like vdpbf16ps, it flushes subnormals to zero.
+struct ConvertToBf16 : ToBf16<Extend> {
+  static TIERBENCH_INLINE Halves narrow(F32 value) { return Halves(_mm512_cvtneps_pbh(__m512(value))); }
+};
+#endif
 
 // A pair is the unit of staging, so an odd last channel is paired with zero and never with a neighbour's NaN.
 struct Bf16PairsOp : OpDefaults {
   using Weight = std::uint16_t;
   using Sum = F32;
   using Result = F32;
+  using Target = ConvertToBf16;
   static constexpr const char* kName = "avx512 vdpbf16ps";
   static constexpr int kDepth = 2;
   static constexpr int kUnitValues = 2;
@@ -40,6 +59,9 @@ struct Bf16PairsOp : OpDefaults {
 
 }  // namespace
 
-void add_avx512_bf16(KernelSet& set) { set.product[kBf16] = describe<Bf16PairsOp>(); }
+void add_avx512_bf16(KernelSet& set) {
+  set.product[kBf16] = describe<Bf16PairsOp>();
+  add_finishes<ConvertToBf16>(set);
+}
 
 }  // namespace tierbench

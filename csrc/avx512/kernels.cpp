@@ -20,6 +20,8 @@ struct Avx512 {
     return load<F32>(both);
   }
   static auto low_bytes(I32 value) { return __builtin_convertvector(value, Vector<Byte, kLanes>); }
+  static Halves low_halves(U32 value) { return __builtin_convertvector(value, Halves); }
+  static Halves to_fp16(F32 value) { return low_halves(round_to_fp16(value)); }
 #else
   static TIERBENCH_INLINE U32 halves(const Byte* source) {
     return U32(_mm512_cvtepu16_epi32(load<__m256i>(source)));
@@ -29,6 +31,10 @@ struct Avx512 {
   }
   static TIERBENCH_INLINE F32 fp16(const Byte* source) { return F32(_mm512_cvtph_ps(load<__m256i>(source))); }
   static TIERBENCH_INLINE __m128i low_bytes(I32 value) { return _mm512_cvtepi32_epi8(__m512i(value)); }
+  static TIERBENCH_INLINE Halves low_halves(U32 value) { return Halves(_mm512_cvtepi32_epi16(__m512i(value))); }
+  static TIERBENCH_INLINE Halves to_fp16(F32 value) {
+    return Halves(_mm512_cvtps_ph(__m512(value), _MM_FROUND_TO_NEAREST_INT));
+  }
 #endif
 
   static TIERBENCH_INLINE unsigned below(I32 a, I32 b) {

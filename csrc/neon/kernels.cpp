@@ -20,6 +20,8 @@ struct Extend {
   static TIERBENCH_INLINE std::uint32_t low_bytes(I32 value) {
     return U32(vqtbl1q_u8(uint8x16_t(value), uint8x16_t(0x0c080400 + U32{})))[0];
   }
+  static TIERBENCH_INLINE Halves low_halves(U32 value) { return Halves(vmovn_u32(uint32x4_t(value))); }
+  static TIERBENCH_INLINE Halves to_fp16(F32 value) { return Halves(vcvt_f16_f32(float32x4_t(value))); }
   static TIERBENCH_INLINE unsigned below(I32 a, I32 b) {
     return vaddvq_u32(uint32x4_t((a < b) & I32{1, 2, 4, 8}));
   }

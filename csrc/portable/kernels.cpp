@@ -18,6 +18,8 @@ struct Extend {
   static TIERBENCH_INLINE auto low_bytes(I32 value) {
     return __builtin_convertvector(value, Vector<Byte, kLanes>);
   }
+  static TIERBENCH_INLINE Halves low_halves(U32 value) { return __builtin_convertvector(value, Halves); }
+  static TIERBENCH_INLINE Halves to_fp16(F32 value) { return low_halves(round_to_fp16(value)); }
   static TIERBENCH_INLINE unsigned below(I32 a, I32 b) {
     const I32 bits = (a < b) & I32{1, 2, 4, 8};
     return bits[0] | bits[1] | bits[2] | bits[3];

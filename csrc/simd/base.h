@@ -35,11 +35,12 @@ void read_memory(const Byte* data, Index bytes, Index repeats) {
   }
 }
 
-// `Extend` converts between a vector's lanes and narrower values: halves, bytes, fp16 and low_bytes.
-// Its below(a, b) has a bit set for each lane where a < b.
+// `Extend` converts between a vector's lanes and narrower values: halves, bytes and fp16 read them, and
+// low_halves, low_bytes and to_fp16 make them. Its below(a, b) has a bit set for each lane where a < b.
 template <class Extend>
 struct FromFp16 {
   using Value = std::uint16_t;
+  using Target = ToFp16<Extend>;
   static TIERBENCH_INLINE F32 widen(const Byte* source) { return Extend::fp16(source); }
 };
 
@@ -54,7 +55,9 @@ void add_base(KernelSet& set) {
   add_lanewise<FromInt8<Extend>>(set.lanewise[kInt8]);
   set.winograd[0] = {transform_input<TwoByThree>, transform_output<TwoByThree>};
   set.winograd[1] = {transform_input<FourByThree>, transform_output<FourByThree>};
-  set.finish = finish<Extend>;
+  set.finish[static_cast<int>(Output::kSums)] = copy_sums;
+  add_finishes<ToFp32, ToFp16<Extend>, ToBf16<Extend>, ToBytes<Output::kInt8, Extend>,
+               ToBytes<Output::kTernary, Extend>, ToBytes<Output::kBinary, Extend>>(set);
   set.compare = compare<Extend>;
   set.rows = row_kernels<Extend>();
   set.read[0] = read_memory<1, 0>;

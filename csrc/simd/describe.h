@@ -81,6 +81,7 @@ void describe_layouts(Layouts& layouts) {
   layouts.vector_columns = Op::kColumns;
   layouts.vectors = Op::kVectors;
   layouts.weight_bytes = Op::kWeightBytes;
+  layouts.fused_output = Op::Target::kOutput;
   layouts.unit_values = Op::kUnitValues;
   layouts.unit_bytes = Op::kUnitBytes;
   layouts.stage_copies = Op::kStageCopies;

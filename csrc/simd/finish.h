@@ -1,13 +1,10 @@
 // The epilogue, applied to a tile of sums while it is still in L1.
 #pragma once
 
-#include "simd/vector.h"
+#include "simd/targets.h"
 
 namespace tierbench {
 namespace {
-
-// Next to 1.5 x 2^23 floats are whole numbers, so adding this rounds half to even into the low bits.
-constexpr float kRounder = 12582912.0f;
 
 TIERBENCH_INLINE F32 magnitude(F32 value) { return F32(U32(value) & 0x7fffffff); }
 
@@ -18,7 +15,7 @@ TIERBENCH_INLINE F32 clip(F32 value, F32 low, F32 high) {
 }
 
 // Stores a block of float sums, `column` outputs and `row` rows from where `fused` starts.
-template <int kRows, int kVectors>
+template <class Target = ToFp32, int kRows, int kVectors>
 TIERBENCH_INLINE void store_fused(const Fused fused, const F32 (&sums)[kRows][kVectors], Byte* out,
                                   Index stride, int row = 0, int column = 0) {
   const F32 low = splat(fused.low);
@@ -31,13 +28,13 @@ TIERBENCH_INLINE void store_fused(const Fused fused, const F32 (&sums)[kRows][kV
       const F32 bias = fused.bias ? load<F32>(fused.bias + first) : F32{};
       TIERBENCH_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Index at = (row + r) * stride + 4 * first;
-        store(out + at, clip(sums[r][v] * scale + bias + addend(at), low, high));
+        const Index at = (row + r) * stride + Target::kBytes * first;
+        store(out + at, Target::narrow(clip(sums[r][v] * scale + bias + addend(at), low, high)));
       }
     }
   };
   if (!fused.residual) return write([](Index) { return -F32{}; });  // adding -0.0 compiles to nothing
-  write([&](Index at) { return load<F32>(reinterpret_cast<const Byte*>(fused.residual) + at); });
+  write([&](Index at) { return Target::read(fused.residual + at); });
 }
 
 // Saturating the limits beforehand saves clipping each value twice.
@@ -46,12 +43,6 @@ TIERBENCH_INLINE F32 saturated(float limit) {
   if constexpr (kOutput == Output::kInt8) return clip(splat(limit), splat(-128), splat(127));
   if constexpr (kOutput == Output::kTernary) return clip(splat(limit), splat(-1), splat(1));
   return splat(limit);
-}
-
-template <Output kOutput>
-TIERBENCH_INLINE I32 quantize(F32 value) {
-  if constexpr (kOutput == Output::kBinary) return (value < 0) | 1;
-  return I32(value + kRounder);
 }
 
 // Off a tie by less than double precision's own errors is on it.
@@ -69,11 +60,8 @@ __attribute__((noinline, cold, unused)) void settle(const Finish& job, int row, 
 }
 
 // kVectors of columns, down all rows. `columns`, those of each vector, is a constant unless it is the last.
-template <Output kOutput, class Extend, bool kExact, int kVectors>
-TIERBENCH_INLINE void finish_columns(const Finish& original, int first, int columns) {
-  const Finish job = original;  // or each store through a byte pointer might have changed it
-  const F32 low = saturated<kOutput>(job.low);
-  const F32 high = saturated<kOutput>(job.high);
+template <class Target, bool kExact, int kVectors>
+TIERBENCH_INLINE void finish_columns(const Finish& job, F32 low, F32 high, int first, int columns) {
   F32 scale[kVectors];
   F32 bias[kVectors];
   TIERBENCH_UNROLL
@@ -81,62 +69,78 @@ TIERBENCH_INLINE void finish_columns(const Finish& original, int first, int colu
     scale[v] = job.scale ? load_first<F32>(job.scale + first + v * kLanes, 4 * columns) : splat(1);
     bias[v] = job.bias ? load_first<F32>(job.bias + first + v * kLanes, 4 * columns) : F32{};
   }
-  for (int r = 0; r < job.rows; ++r) {
+  // Copies, since a store through a byte pointer could otherwise be changing the job.
+  const bool integer_sums = job.integer_sums;
+  const int rows = job.rows;
+  const Index sums_stride = job.sums_stride, row_length = job.row_length;
+  const Byte* sums = job.sums + 4 * first;
+  const Byte* const residual = job.residual;
+  Byte* const out = job.out;
+  Index at = first;
+  for (int r = 0; r < rows; ++r, sums += sums_stride, at += row_length) {
+    F32 values[kVectors];
     TIERBENCH_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const I32 sums = load<I32>(job.sums + r * job.sums_stride + 4 * first + v * kVectorBytes);
-      const Index at = r * job.row_length + first + v * kLanes;
-      if constexpr (kOutput == Output::kSums) {
-        store_first(job.out + 4 * at, sums, 4 * columns);
-      } else {
-        F32 value = (job.integer_sums ? __builtin_convertvector(sums, F32) : F32(sums)) * scale[v] + bias[v];
-        if (job.residual) value += load_first<F32>(job.residual + at, 4 * columns);
-        value = clip(value, low, high);
-        if constexpr (kOutput == Output::kFloat) {
-          store_first(job.out + 4 * at, value, 4 * columns);
-        } else {
-          store_first(job.out + at, Extend::low_bytes(quantize<kOutput>(value)), columns);
-          if constexpr (kExact) {
-            // The roundings so far are each relative to a term of at most the bias and a few hundred.
-            const F32 doubt = (magnitude(bias[v]) + 512) * 0x1p-21f;
-            const F32 off = magnitude(value - ((value + kRounder) - kRounder));
-            const unsigned near = Extend::below(I32(0.5f - doubt), I32(off));
-            if (__builtin_expect(near, 0)) settle(original, r, first + v * kLanes, columns, near);
-          }
-        }
+      const I32 sum = load<I32>(sums + v * kVectorBytes);
+      values[v] = (integer_sums ? __builtin_convertvector(sum, F32) : F32(sum)) * scale[v] + bias[v];
+    }
+    if (residual) {
+      TIERBENCH_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        values[v] += read_first<Target>(residual + (at + v * kLanes) * Target::kFloatBytes, columns);
+      }
+    }
+    TIERBENCH_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const F32 value = clip(values[v], low, high);
+      store_first(out + (at + v * kLanes) * Target::kBytes, Target::narrow(value), columns * Target::kBytes);
+      if constexpr (kExact) {
+        // The roundings so far are each relative to a term of at most the bias and a few hundred.
+        const F32 doubt = (magnitude(bias[v]) + 512) * 0x1p-21f;
+        const F32 off = magnitude(value - ((value + kRounder) - kRounder));
+        const unsigned near = Target::below(I32(0.5f - doubt), I32(off));
+        if (__builtin_expect(near, 0)) settle(job, r, first + v * kLanes, columns, near);
       }
     }
   }
 }
 
-template <Output kOutput, class Extend, bool kExact = false>
-void finish_as(const Finish& job) {
-  constexpr int kWide = kRegisters / 8;  // a full tile's vectors
+// Goes through the columns a full tile's vectors at a time, then two, which is a matrix unit's tile, then one.
+template <class Target, bool kExact = false>
+void finish(const Finish& job) {
+  if constexpr (Target::kOutput == Output::kInt8 && !kExact) {
+    if (job.exact.value) return finish<Target, true>(job);
+  }
+  const F32 low = saturated<Target::kOutput>(job.low);
+  const F32 high = saturated<Target::kOutput>(job.high);
+  const int columns = job.columns;
   int first = 0;
-  for (; first + kWide * kLanes <= job.columns; first += kWide * kLanes) {
-    finish_columns<kOutput, Extend, kExact, kWide>(job, first, kLanes);
+  for (; kRegisters > 16 && first + 4 * kLanes <= columns; first += 4 * kLanes) {
+    finish_columns<Target, kExact, 4>(job, low, high, first, kLanes);
   }
-  for (; first + kLanes <= job.columns; first += kLanes) {
-    finish_columns<kOutput, Extend, kExact, 1>(job, first, kLanes);
+  for (; first + 2 * kLanes <= columns; first += 2 * kLanes) {
+    finish_columns<Target, kExact, 2>(job, low, high, first, kLanes);
   }
-  if (first < job.columns) finish_columns<kOutput, Extend, kExact, 1>(job, first, job.columns % kLanes);
+  if (first + kLanes <= columns) {
+    finish_columns<Target, kExact, 1>(job, low, high, first, kLanes);
+    first += kLanes;
+  }
+  if (first < columns) finish_columns<Target, kExact, 1>(job, low, high, first, columns % kLanes);
 }
 
-template <class Extend>
-void finish(const Finish& job) {
-  switch (job.output) {
-    case Output::kSums:
-      return finish_as<Output::kSums, Extend>(job);
-    case Output::kFloat:
-      return finish_as<Output::kFloat, Extend>(job);
-    case Output::kInt8:
-      return (job.exact.value ? finish_as<Output::kInt8, Extend, true>
-                              : finish_as<Output::kInt8, Extend>)(job);
-    case Output::kTernary:
-      return finish_as<Output::kTernary, Extend>(job);
-    case Output::kBinary:
-      return finish_as<Output::kBinary, Extend>(job);
+__attribute__((unused)) void copy_sums(const Finish& original) {
+  const Finish job = original;  // or each store through a byte pointer might have changed it
+  for (int r = 0; r < job.rows; ++r) {
+    for (int first = 0; first < job.columns; first += kLanes) {
+      store_first(job.out + 4 * (r * job.row_length + first),
+                  load<I32>(job.sums + r * job.sums_stride + 4 * first), 4 * (job.columns - first));
+    }
   }
+}
+
+template <class... Targets>
+void add_finishes(KernelSet& set) {
+  ((set.finish[static_cast<int>(Targets::kOutput)] = finish<Targets>), ...);
 }
 
 }  // namespace

@@ -6,9 +6,11 @@
 namespace tierbench {
 namespace {
 
-// A Source names a host type, and widens a vector's worth of it to fp32.
+// A Source names a host type, and widens a vector's worth of it to fp32. A float one has the Target
+// that stores the same type.
 struct FromFp32 {
   using Value = float;
+  using Target = ToFp32;
   static TIERBENCH_INLINE F32 widen(const Byte* source) { return load<F32>(source); }
 };
 
@@ -16,6 +18,7 @@ struct FromFp32 {
 template <class Extend>
 struct FromBf16 {
   using Value = std::uint16_t;
+  using Target = ToBf16<Extend>;
   static TIERBENCH_INLINE F32 widen(const Byte* source) { return F32(Extend::halves(source) << 16); }
 };
 
@@ -51,6 +54,7 @@ struct FloatOp : FloatInputs<Source> {
   using Weight = typename Source::Value;
   using Sum = F32;
   using Result = F32;
+  using Target = typename Source::Target;
   static constexpr const char* kName =
       sizeof(Weight) == 4 ? TIERBENCH_ISA " fma" : TIERBENCH_ISA " fma, widened to fp32";
   static constexpr int kDepth = 1;

@@ -31,6 +31,13 @@ void widen_row(const Byte* source, Index values, int zero, float step, float* ta
   });
 }
 
+template <class Type>
+void widen_halves(const Byte* source, Index values, int, float, float* target) {
+  each_vector(values, [&](Index at, Index count) __attribute__((always_inline)) {
+    store(target + at, read_first<Type>(source + 2 * at, count));
+  });
+}
+
 // 2^n x e^r, with |r| at most ln(2) / 2, where seven terms of the series leave 1.2e-7. Flushes to zero.
 TIERBENCH_INLINE F32 exponential(F32 x) {
   const F32 held = clip(x, splat(-87), splat(88));
@@ -187,7 +194,20 @@ struct PackedMaximum : Maximum<std::uint32_t, 1> {
   static TIERBENCH_INLINE V join(V a, V b) { return a & b; }
 };
 
-struct FloatMean : Maximum<float> {
+// With a negative value's other bits inverted, fp16 and bf16 values are in the order of signed integers.
+struct HalfMaximum : Maximum<std::int16_t> {
+  static TIERBENCH_INLINE V ordered(V value) { return value ^ (value >> 15 & 0x7fff); }
+  static TIERBENCH_INLINE V read(const Byte* source, Index count) { return ordered(Maximum::read(source, count)); }
+  static TIERBENCH_INLINE void write(Byte* target, Index at, V value, Index count, float share) {
+    Maximum::write(target, at, ordered(value), count, share);
+  }
+};
+
+template <class Type>
+struct FloatMean {
+  static constexpr int kValues = kLanes;
+  static constexpr int kBytes = Type::kBytes;
+  static constexpr auto read = read_first<Type>;
   static TIERBENCH_INLINE F32 join(F32 a, F32 b) { return a + b; }
   static TIERBENCH_INLINE void write(Byte* target, Index at, F32 sum, Index count, float share) {
     store_first(target + 4 * at, sum * share, 4 * count);
@@ -201,18 +221,18 @@ struct ByteMean {
   static constexpr auto read = bytes_first<Extend>;
   static TIERBENCH_INLINE I32 join(I32 a, I32 b) { return I32(U32(a) + U32(b)); }
   static TIERBENCH_INLINE void write(Byte* target, Index at, I32 sum, Index count, float share) {
-    FloatMean::write(target, at, __builtin_convertvector(sum, F32), count, share);
+    FloatMean<ToFp32>::write(target, at, __builtin_convertvector(sum, F32), count, share);
   }
 };
 
 template <class Extend>
 RowKernels row_kernels() {
-  return {widen_row<Extend>,
+  return {{nullptr, widen_halves<ToFp16<Extend>>, widen_halves<ToBf16<Extend>>, widen_row<Extend>},
           combine_rows,
           softmax_row,
           lrn_row,
-          {pool_pixel<Maximum<float>>, pool_pixel<Maximum<std::int8_t>>, pool_pixel<PackedMaximum>},
-          {pool_pixel<FloatMean>, pool_pixel<ByteMean<Extend>>}};
+          {pool_pixel<Maximum<float>>, pool_pixel<HalfMaximum>, pool_pixel<HalfMaximum>, pool_pixel<Maximum<std::int8_t>>, pool_pixel<PackedMaximum>},
+          {pool_pixel<FloatMean<ToFp32>>, pool_pixel<FloatMean<ToFp16<Extend>>>, pool_pixel<FloatMean<ToBf16<Extend>>>, pool_pixel<ByteMean<Extend>>}};
 }
 
 }  // namespace

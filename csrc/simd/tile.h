@@ -23,6 +23,7 @@ constexpr int kTileRows = 6;
 struct OpDefaults {
   using Sum = U32;     // held in a register
   using Result = U32;  // stored
+  using Target = ToFp32;  // what a fused epilogue stores, if the Result is F32
   static constexpr int kVectors = kRegisters == 32 ? 4 : 2;
   static constexpr int kColumns = kLanes;
   static constexpr int kWeightBytes = kVectorBytes;
@@ -82,7 +83,7 @@ TIERBENCH_INLINE void store_results(const Tile& tile, const typename Op::Result 
   Byte* out = tile.out;
   const Index stride = hidden(tile.out_stride);  // or the prefetches' addresses are kept all through the loop
   if constexpr (std::is_same_v<Result, F32>) {
-    if (tile.fused.active) return store_fused(tile.fused, results, out, stride);
+    if (tile.fused.active) return store_fused<typename Op::Target>(tile.fused, results, out, stride);
   }
   const auto write = [&](auto start) __attribute__((always_inline)) {
     TIERBENCH_UNROLL
@@ -261,7 +262,7 @@ TIERBENCH_INLINE void prefetch_output(const Tile& tile) {
     TIERBENCH_UNROLL
     for (int line = 0; line < kColumns * 4; line += kCacheLine) {
       __builtin_prefetch(tile.out + r * tile.out_stride + line, 1);
-      if (tile.fused.residual) __builtin_prefetch(tile.fused.residual + (r * tile.out_stride + line) / 4);
+      if (tile.fused.residual) __builtin_prefetch(tile.fused.residual + r * tile.out_stride + line);
     }
   }
 }

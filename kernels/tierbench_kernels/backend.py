@@ -64,7 +64,9 @@ class Capabilities:
     """What a backend can run, as plain data, so that a plan can be made where the backend is absent."""
 
     precisions: Mapping[str, tuple[str, ...]]  # by problem kind
-    fusions: tuple[str, ...] = ()  # a subset of scale, bias, residual, clip, quantize and thresholds
+    # A subset of scale, bias, residual, clip, quantize and thresholds, and of fp16 and bf16, the 16-bit types
+    # that an epilogue can store. A network in either of those runs only on a backend that lists it.
+    fusions: tuple[str, ...] = ()
     # Each precision's alternative algorithms. Each is measured as its own case; the first is the default.
     algorithms: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     tunable: bool = False

@@ -243,6 +243,7 @@ ARITHMETICS = tuple(name for name, row in FORMATS.items() if row.scales is None)
 # FLOATS and QUANTIZED are the element types that networks multiply. Each type in QUANTIZED can represent all
 # the values of the types before it.
 FLOATS = tuple(name for name, row in NETWORK_PRECISIONS.items() if row.weights.limits is None)
+HALF_FLOATS = tuple(name for name in FLOATS if ELEMENTS[name].bits == 16)
 QUANTIZED = tuple(
     name
     for name, element in reversed(ELEMENTS.items())

@@ -145,7 +145,7 @@ def answer(
     slack, element = roundoffs * _ROUNDOFF, problem.output.element
     if problem.epilogue is None:
         if element.limits is None:
-            return Answer((sums - slack).astype(element.dtype), (sums + slack).astype(element.dtype))
+            return Answer(_store(element, sums - slack), _store(element, sums + slack))
         exact = sums.astype(np.int32) if element.name == "int32" else _store(element, sums)
         return Answer(exact, exact)
     if constants.thresholds is not None:
@@ -155,7 +155,7 @@ def answer(
 
     scale = 1.0 if constants.scale is None else constants.scale
     bias = 0.0 if constants.bias is None else constants.bias
-    residual = inputs[-1] if problem.epilogue.residual else 0.0
+    residual = inputs[-1].astype(np.float32, copy=False) if problem.epilogue.residual else 0.0
     values = sums * scale + bias + residual
     slack = slack * np.abs(scale) + 4 * _ROUNDOFF * (np.abs(sums * scale) + np.abs(bias) + np.abs(residual))
     least = -np.inf if problem.epilogue.low is None else problem.epilogue.low
@@ -221,4 +221,5 @@ def _store(element: Element, values: Array) -> Array:
         values = np.where(values >= 0, 1, -1)
     elif element.limits is not None:
         values = np.clip(np.rint(values), *element.limits)
-    return values.astype(element.dtype)
+    with np.errstate(over="ignore"):  # what fp16 cannot hold becomes infinite, as it does in a kernel
+        return values.astype(element.dtype)

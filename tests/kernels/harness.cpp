@@ -109,7 +109,7 @@ void serve_product(const Machine& machine, bool guard_end) {
   PackedWeights packed;
   driver->pack(arrays[4].data(), packed);
   driver->run(packed,
-              {arrays[5].data(), arrays[0].data<float>(), arrays[1].data<float>(), arrays[2].data<float>(),
+              {arrays[5].data(), arrays[0].data<float>(), arrays[1].data<float>(), arrays[2].data(),
                arrays[3].data<std::int32_t>(), arrays[6].data<double>(), arrays.back().data()});
   arrays.back().send();
 }
@@ -138,7 +138,7 @@ void serve_pass(const Machine& machine, bool guard_end) {
   PassOperands operands{{},
                         arrays[0].data<float>(),
                         arrays[1].data<float>(),
-                        arrays[2].data<float>(),
+                        arrays[2].data(),
                         arrays[3].data<double>(),
                         arrays.back().data()};
   for (std::size_t i = 0; i < pass.sources.size(); ++i) {

@@ -7,6 +7,7 @@ from targets import may_decline, open_target, target_names
 from tierbench_kernels.backend import PACKED, Constants, Format
 from tierbench_kernels.precision import ELEMENTS, NETWORK_PRECISIONS
 from tierbench_kernels.problem import (
+    ConversionProblem,
     ElementwiseProblem,
     Epilogue,
     GemmProblem,
@@ -57,6 +58,34 @@ def test_every_half_width_value_widens_exactly(name, precision):
         problem = GemmProblem(m=len(x), n=w.shape[1], k=1, precision=precision)
         result = run(open_target(name, 1), problem, [x], Constants(w))
         np.testing.assert_array_equal(result.ravel(), values.astype(np.float32))
+
+
+@every_native
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_width_outputs_round_half_to_even(name, precision):
+    """The inputs are each value of the type, the tie above it, and the floats on either side of that."""
+    dtype = ELEMENTS[precision].dtype
+    with np.errstate(all="ignore"):
+        values = np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32)
+        ties = values.view(np.uint32) + np.uint32(1 << (15 if precision == "bf16" else 12))
+        x = np.concatenate([values.view(np.uint32), ties - 1, ties, ties + 1]).view(np.float32)
+        x = np.concatenate([x, np.float32([1e30, -1e5, *np.arange(40) * 2.0**-26])])
+        x = x[~(np.abs(x) < np.finfo(np.float32).tiny)]  # an instruction may flush these to zero
+        wanted = x.astype(dtype).astype(np.float32)
+    problem = ConversionProblem(shape=(len(x), 1), source="fp32", target=precision)
+    result = run(open_target(name, 1), problem, [x[:, None]], Constants())
+    np.testing.assert_array_equal(result.ravel().astype(np.float32), wanted)
+
+
+@every_native
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_nan_survives_an_epilogue_that_stores_16_bits(name, precision):
+    dtype, epilogue = ELEMENTS[precision].dtype, Epilogue(low=0.0, high=6.0, output=precision)
+    x = np.ones((40, 32), dtype)
+    x[4, 0] = np.nan
+    problem = GemmProblem(m=40, n=67, k=32, precision=precision, epilogue=epilogue)
+    result = run(open_target(name, 1), problem, [x], Constants(np.ones((32, 67), dtype))).astype(np.float32)
+    assert np.isnan(result[4]).all() and (np.delete(result, 4, axis=0) == 6).all()
 
 
 @every_native

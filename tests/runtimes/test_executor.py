@@ -1,6 +1,7 @@
 """Float networks: right answers in any layout, on any backend, with honest steps."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from tierbench.models.feeds import generated_inputs
 from tierbench.models.spec import ModelSpec
 from tierbench.plan import make_plan
 from tierbench.runtimes.executor.session import Executor
+from tierbench.runtimes.reference import Reference, mismatch
 
 CONSTANTS = {
     "w": (4, 4, 3, 3),
@@ -68,8 +70,7 @@ def kinds(session):
     return " ".join(step.kind for step in session.facts.steps)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
-@pytest.mark.parametrize(
+every_layer = pytest.mark.parametrize(
     "body",
     [
         "b = BatchNormalization<epsilon=0.1>(a, vector, vector, vector, variance) c = Add(b, x) y = Relu(c)",
@@ -99,8 +100,26 @@ def kinds(session):
         "y = Identity(x)",
     ],
 )
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@every_layer
 def test_layers_match_onnx_runtime(tmp_path, body, name):
     check(name, small(tmp_path, f"{CONV} {body}"))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@every_layer
+def test_layers_in_16_bits_need_no_more_steps_and_match_the_reference(tmp_path, body, precision):
+    own = small(tmp_path, f"{CONV} {body}")
+    spec, inputs = replace(own, retyped=precision), [normal(2, 4, 5, 6)]
+    session = Executor(backend("native"), spec.graph())
+    assert mismatch(session.run(inputs), Reference(spec, 0, precision).expected(inputs)) is None
+    assert session.check_steps() is None
+    wide = Executor(backend("native"), own.graph())
+    assert [(step.name, 2 * step.written_bytes) for step in session.facts.steps] == [
+        (step.name, step.written_bytes) for step in wide.facts.steps
+    ]
 
 
 def test_an_old_softmax_spans_all_later_axes(tmp_path):

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
-from tierbench_kernels.precision import ARITHMETICS, ELEMENTS, FORMATS, Element, Precision, precision_named
+from tierbench_kernels.precision import (
+    ARITHMETICS,
+    ELEMENTS,
+    FLOATS,
+    FORMATS,
+    HALF_FLOATS,
+    Element,
+    Precision,
+    precision_named,
+)
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -32,8 +41,9 @@ class Operand(NamedTuple):
 class Epilogue:
     """Computes clip(sums x scale + bias + residual, low, high) in fp32, and stores it as `output`.
 
-    Scale and bias hold one value per output channel. The residual is one more fp32 input, shaped like the
-    output. int8 and ternary outputs round half to even and saturate; binary is 1 from zero up, else -1.
+    Scale and bias hold one value per output channel. The residual is one more input, shaped like the
+    output, and of `residual_element`. fp16 and bf16 outputs round half to even, and a bf16 subnormal may
+    become zero. int8 and ternary outputs round so too, and saturate; binary is 1 from zero up, else -1.
 
     With `thresholds`, integer sums are compared instead, and nothing else applies. A binary output is 1 from
     its channel's threshold up. A ternary one has two, in rising order: 0 from the first, 1 from the second.
@@ -44,7 +54,7 @@ class Epilogue:
     residual: bool = False
     low: float | None = None
     high: float | None = None
-    output: Literal["fp32", "int8", "ternary", "binary"] = "fp32"
+    output: Literal["fp32", "fp16", "bf16", "int8", "ternary", "binary"] = "fp32"
     thresholds: bool = False
 
     def __post_init__(self) -> None:
@@ -54,6 +64,11 @@ class Epilogue:
             raise ValueError(f"epilogue: low {self.low} is above high {self.high}")
 
     @property
+    def residual_element(self) -> str:
+        """The output's type if that is a float, and otherwise fp32."""
+        return self.output if self.output in FLOATS else "fp32"
+
+    @property
     def features(self) -> frozenset[str]:
         """The fusions that a backend needs for this epilogue, named as in `Capabilities.fusions`."""
         used = {
@@ -61,7 +76,8 @@ class Epilogue:
             "bias": self.bias,
             "residual": self.residual,
             "clip": self.low is not None or self.high is not None,
-            "quantize": self.output != "fp32",
+            "quantize": self.output not in FLOATS,
+            self.output: self.output in HALF_FLOATS,
             "thresholds": self.thresholds,
         }
         return frozenset(name for name, present in used.items() if present)
@@ -91,7 +107,7 @@ class Problem:
     def inputs(self) -> tuple[Operand, ...]:
         """The tensors that a step takes on each call; a residual comes last."""
         if self.epilogue and self.epilogue.residual:
-            return (*self._sources(), Operand(self._result().shape, ELEMENTS["fp32"]))
+            return (*self._sources(), Operand(self._result().shape, ELEMENTS[self.epilogue.residual_element]))
         return self._sources()
 
     @property

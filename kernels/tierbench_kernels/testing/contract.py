@@ -19,7 +19,16 @@ from tierbench_kernels.reference import random_operands
 from tierbench_kernels.registry import open_backend
 from tierbench_kernels.testing.checks import check, run
 from tierbench_kernels.testing.passes import concats, conversions, elementwise, norms, pools, transposes
-from tierbench_kernels.testing.problems import conv, convs, epilogues, gemm, gemms, packable, thresholds
+from tierbench_kernels.testing.problems import (
+    conv,
+    convs,
+    epilogues,
+    epilogues_to,
+    gemm,
+    gemms,
+    packable,
+    thresholds,
+)
 
 _Test = TypeVar("_Test", bound=Callable[..., None])
 _Condition = Callable[[Capabilities, str], object]
@@ -131,6 +140,14 @@ class Contract:
         deep = gemm(case.precision, 13, 70, 20011, epilogue=_EVERY_FUSION)
         for threads in () if offered.lacks(deep) else (1, 3):
             self._check(case, deep, threads)
+
+    @_where(lambda offered, precision: precision in offered.fusions and _has_every_fusion(offered, precision))
+    def test_epilogue_that_stores_16_bits(self, case: Case) -> None:
+        storing = epilogues_to(case.precision)
+        self._check_many(case, gemms(case.precision, storing) | convs(case.precision, storing))
+        every = dataclasses.replace(_EVERY_FUSION, output=case.precision)  # type: ignore[arg-type]
+        for m, n, k in [(1, 700, 333), (13, 70, 20011), (200, 128, 64)]:
+            self._check(case, gemm(case.precision, m, n, k, epilogue=every), 1)
 
     @_where(_has("pool"))
     def test_pooling(self, case: Case) -> None:

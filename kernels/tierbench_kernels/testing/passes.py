@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hypothesis import strategies as st
 
-from tierbench_kernels.precision import PRECISIONS
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS, PRECISIONS
 from tierbench_kernels.problem import (
     ConcatProblem,
     ConversionProblem,
@@ -14,15 +14,19 @@ from tierbench_kernels.problem import (
     PoolProblem,
     TransposeProblem,
 )
-from tierbench_kernels.testing.problems import EDGES, epilogues
+from tierbench_kernels.testing.problems import EDGES, epilogues, epilogues_to
 
 _channels = st.sampled_from([*EDGES, 260, 1030])
 _shapes = st.builds(lambda outer, last: (*outer, last), st.lists(st.integers(1, 7), max_size=3), _channels)
 
 
+def _epilogues(precision: str) -> st.SearchStrategy[Epilogue]:
+    return epilogues_to(precision) | epilogues if precision in HALF_FLOATS else epilogues
+
+
 def _valid_epilogues(precision: str) -> st.SearchStrategy[Epilogue | None]:
-    """Generates epilogues, and also None for fp32. Arithmetic on integers always needs an epilogue."""
-    return st.none() | epilogues if precision == "fp32" else epilogues
+    """Generates epilogues, and also None for floats. Arithmetic on integers always needs an epilogue."""
+    return st.none() | _epilogues(precision) if precision in FLOATS else epilogues
 
 
 @st.composite
@@ -44,7 +48,7 @@ def pools(draw: st.DrawFn, precision: str) -> PoolProblem:
         dilation=dilation,
         padding=(top, left, bottom, right),
         precision=precision,
-        epilogue=draw(st.none() | epilogues if maximum else _valid_epilogues(precision)),
+        epilogue=draw(st.none() | _epilogues(precision) if maximum else _valid_epilogues(precision)),
     )
 
 
@@ -71,7 +75,7 @@ def conversions(draw: st.DrawFn, precision: str) -> ConversionProblem:
     source = draw(
         st.sampled_from([PRECISIONS[precision].activations.name, PRECISIONS[precision].result.name])
     )
-    epilogue = draw(st.none() | epilogues)
+    epilogue = draw(st.none() | _epilogues(precision))
     target = epilogue.output if epilogue else draw(st.sampled_from(["fp32", "int8"]))
     return ConversionProblem(
         shape=draw(_shapes), source=source, target=target, precision=precision, epilogue=epilogue

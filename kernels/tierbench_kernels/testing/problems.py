@@ -1,5 +1,6 @@
 """Hypothesis strategies for GEMMs and convolutions whose sizes do not fill whole tiles."""
 
+from dataclasses import replace
 from typing import Any
 
 from hypothesis import strategies as st
@@ -21,6 +22,10 @@ epilogues = st.builds(
     output=st.sampled_from(["fp32", "int8", "ternary", "binary"]),
 )
 thresholds = st.builds(Epilogue, thresholds=st.just(True), output=st.sampled_from(["ternary", "binary"]))
+
+
+def epilogues_to(output: str) -> st.SearchStrategy[Epilogue]:
+    return st.builds(replace, epilogues, output=st.just(output))
 
 
 def gemms(

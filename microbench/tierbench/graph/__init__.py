@@ -207,15 +207,15 @@ class Graph:
 
 
 def without_subnormals(weights: Array) -> Array:
-    """Flushes subnormal fp32 weights to zero. Returns the same array if there are none.
+    """Flushes subnormal fp32 or bf16 weights to zero. Returns the same array if there are none.
 
     Weight decay leaves subnormals behind, and they can slow a product tenfold.
     """
-    if weights.dtype != np.float32:
+    if weights.dtype.name not in ("float32", "bfloat16"):
         return weights
     tiny = np.finfo(np.float32).tiny
     subnormal = (-tiny < weights) & (weights < tiny) & (weights != 0)
-    return np.where(subnormal, np.float32(0), weights) if subnormal.any() else weights
+    return np.where(subnormal, np.zeros((), weights.dtype), weights) if subnormal.any() else weights
 
 
 def numbers_text(numbers: Numbers) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tierbench.graph import Graph, Layer, Value
-from tierbench_kernels.precision import FLOATS, FORMATS, QUANTIZED
+from tierbench_kernels.precision import FLOATS, FORMATS, HALF_FLOATS, QUANTIZED
 
 # ONNX Runtime's products that take the scales and zero points of their blocks as further operands.
 _BLOCK_PRODUCTS = ("MatMulNBits", "MatMulBnb4", "MatMulBlockQuantized")
@@ -50,6 +50,18 @@ def deployed_floats(graph: Graph, retyped: str | None) -> str | None:
     Unless `retyped` asks for another type, an fp32 model runs in fp16, as is usual for GPU inference.
     """
     return retyped or ("fp16" if graph.precision == "fp32" else None)
+
+
+def half_floats(graph: Graph) -> str | None:
+    """Returns the 16-bit float type of the graph's activations, if any. Of two, it is the coarser."""
+    elements = {value.element for layer in graph.layers for value in (*layer.inputs, *layer.outputs)}
+    return next((name for name in reversed(HALF_FLOATS) if name in elements), None)
+
+
+def is_unquantized(graph: Graph) -> bool:
+    """Whether the model was written with no quantized tensor or double, whatever it has been retyped to."""
+    operands = (operand for layer in graph.layers for operand in layer.operands if operand)
+    return all(each.element == "index" or (each.element in FLOATS and each.bits <= 32) for each in operands)
 
 
 def main_precision(graph: Graph) -> str:

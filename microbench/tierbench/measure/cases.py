@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from tierbench.errors import InputError
 from tierbench.graph import Graph
-from tierbench.graph.precisions import deployed_floats, is_weight_only
+from tierbench.graph.precisions import deployed_floats, half_floats, is_unquantized, is_weight_only
 from tierbench.graph.retyping import retype, widen_small_floats
 from tierbench.host.sensors import open_meter
 from tierbench.host.sensors.meter import Meter
@@ -32,7 +32,7 @@ from tierbench.roofline.bound import wider_precisions
 from tierbench.runtimes.onnxruntime import providers
 from tierbench.runtimes.registry import runs_in_pytorch
 from tierbench_kernels.backend import TF32
-from tierbench_kernels.precision import FLOATS
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS
 from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
 
 _TUNING_SECONDS = 900.0  # the time allowed for cuDNN's search or TensorRT's build, per network
@@ -451,6 +451,9 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
         (each.size for layer in graph.layers for each in (*layer.inputs, *layer.outputs)), default=0
     )
     on_library = backend.is_library or (_is_cpu_pytorch(backend) and runs_in_pytorch(model.spec))
+    halves = half_floats(graph)
+    # A float model that is retyped to 16 bits still computes the same function, from the same weights.
+    only_rounded = model.retyped in HALF_FLOATS and model.spec.format.has_onnx and is_unquantized(graph)
     job = NetworkJob(
         spec=model.spec,
         ops=2 * graph.macs,
@@ -459,7 +462,8 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
         provider=_provider(model, backend, request),
         streams=streams,
         profiled=profiled and streams == 1,
-        has_reference=on_library or not model.retyped,
+        has_reference=on_library or not model.retyped or only_rounded,
+        half_floats=halves if halves in backend.facts.capabilities.fusions else None,
         compile_seconds=_TUNING_SECONDS * backend.is_gpu_library,
         identity=f"{graph.name} {graph.digest} {model.retyped} {streams}",
     )

@@ -68,11 +68,17 @@ class NetworkJob:
     provider: str | None = None
     streams: int = 1
     profiled: bool = False  # whether its steps are timed too
-    has_reference: bool = True  # false for a retyped model on our executor, which is checked step by step
+    has_reference: bool = True  # false where our executor has a retyped model that no library would match
+    half_floats: str | None = None  # the 16-bit type in which our executor stores its tensors
     brief: bool = False  # skips the system latency and sustained run, and profiles only some visits
     settle_seconds: float = 0.0  # the time limit for extra warm-up runs at the start of each visit
     compile_seconds: float = 0.0  # added to the time limits, for a library that tunes or builds an engine
     identity: str = ""  # a key that is stable across runs, unlike `spec`, which may hold a temporary path
+
+    @property
+    def checks_steps(self) -> bool:
+        """Whether each step is checked on its own inputs, as the outputs could hide a small fault."""
+        return not self.has_reference or self.half_floats is not None
 
 
 @dataclass(frozen=True)

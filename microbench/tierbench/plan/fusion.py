@@ -12,10 +12,12 @@ from typing import Generic, Protocol, TypeVar
 from tierbench.graph import PRODUCT_KINDS, Effect, Graph, Layer, Value
 from tierbench.plan.patterns import Dataflow, find_functions, merge
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.precision import FLOATS
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS
 from tierbench_kernels.problem import Epilogue
 
-IDEAL = Capabilities({}, fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds"))
+IDEAL = Capabilities(
+    {}, fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds", *HALF_FLOATS)
+)
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from functools import cache
 from tierbench.graph import UNIT_QPARAMS, Layer, QParams, Value
 from tierbench.graph.operators import Kind
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.precision import Array
+from tierbench_kernels.precision import FLOATS, Array
 from tierbench_kernels.problem import (
     ConversionProblem,
     Epilogue,
@@ -212,7 +212,7 @@ class Builder:
         if value.name not in self.stored:
             raise NotImplementedError(f"its input {value.name!r} is a constant, which its kernel cannot take")
         stored = self.stored[value.name]
-        if stored.element == "fp32":
+        if stored.element in FLOATS:
             return stored
         if value.qparams is None:
             raise NotImplementedError(f"{value.name!r} has more than one scale or zero point")
@@ -222,14 +222,16 @@ class Builder:
         """Returns the axis order in which a value is stored, or the model's order if none describes it."""
         return self.find(value).layout.axis_order(value.shape) or tuple(range(len(value.shape)))
 
-    def read(self, value: Value, layout: Layout | None = None, floats: bool = False) -> Stored:
-        """Returns the value in `layout`, dequantized if `floats`. Readers share each converted copy."""
+    def read(self, value: Value, layout: Layout | None = None, floats: str | None = None) -> Stored:
+        """Returns the value in `layout` and the float type `floats`. Readers share each converted copy."""
         stored = self.find(value)
         if layout is not None and layout != stored.layout:
             stored = self._change_layout(value, stored, layout)
-        if floats and stored.element != "fp32":
-            problem = conversion((value.size,), stored.element, dequantizing(Epilogue(), stored.qparams))
-            stored = self._copy(f"{value.name}:dequantize", problem, stored, stored.layout)
+        if floats and stored.element != floats:
+            epilogue = dequantizing(Epilogue(output=floats), stored.qparams)  # type: ignore[arg-type]
+            problem = conversion((value.size,), stored.element, epilogue)
+            verb = "convert" if stored.element in FLOATS else "dequantize"
+            stored = self._copy(f"{value.name}:{verb}", problem, stored, stored.layout)
         return stored
 
     def _change_layout(self, value: Value, stored: Stored, layout: Layout) -> Stored:

@@ -23,7 +23,7 @@ from tierbench.plan.launches import (
     permuted,
 )
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.precision import QUANTIZED, common_element
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS, QUANTIZED, common_element
 from tierbench_kernels.problem import (
     ConcatProblem,
     ConvProblem,
@@ -61,8 +61,8 @@ def lower(graph: Graph, groups: Sequence[Group], capabilities: Capabilities) -> 
     outputs = []
     for value in graph.outputs:
         with _errors_about(f"the output {value.name!r}"):
-            _stored_element(value)
-            outputs.append(builder.read(value, Layout(), floats=not value.integer))
+            _require_storage(builder, value)
+            outputs.append(builder.read(value, Layout(), None if value.integer else _float_type(value)))
     packed = packed_tensors(builder.launches, outputs, capabilities)
     return Program(tuple(builder.launches), inputs, tuple(outputs), packed)
 
@@ -84,14 +84,17 @@ def _alias_view(builder: Builder, view: Layer) -> None:
 
 def _load_input(builder: Builder, graph: Graph, value: Value, image: Value | None) -> Stored:
     """Returns the input as the caller supplies it, and adds launches that convert it for its readers."""
-    given = Stored(value.name, "int8" if value.integer else "fp32")
-    if value.element not in ("fp32", "int8", "ternary", "binary"):
+    floats = "fp32" if graph.retyped else _float_type(value)
+    given = Stored(value.name, "int8" if value.integer else floats)
+    if value.element not in (*_float_types(builder), "int8", "ternary", "binary"):
         # Let its first reader raise the error, since an operator's name tells the user more than an input's.
         builder.stored[value.name] = Stored(value.name, value.element)
         return given
     stored = builder.stored[value.name] = given
     with _errors_about(f"the input {value.name!r}"):
-        if graph.retyped and value.element != "fp32":
+        if value.element in HALF_FLOATS:
+            builder.stored[value.name] = builder.read(value, floats=value.element)
+        elif graph.retyped and value.element != "fp32":
             epilogue = Epilogue(scale=True, output=_stored_element(value))  # type: ignore[arg-type]
             problem = conversion((value.size,), "fp32", epilogue)
             stored = builder.launch(f"{value.name}:quantize", "conversion", problem, [stored], Layout())
@@ -118,12 +121,28 @@ def _input_images(graph: Graph) -> dict[str, Value]:
     return images
 
 
+def _float_type(value: Value) -> str:
+    """Returns the float type in which to hold a value: its own, or fp32 if it is quantized."""
+    return value.element if value.element in FLOATS else "fp32"
+
+
+def _float_types(builder: Builder) -> tuple[str, ...]:
+    """Returns the float types that the backend stores tensors in."""
+    return "fp32", *(name for name in HALF_FLOATS if name in builder.capabilities.fusions)
+
+
+def _require_storage(builder: Builder, value: Value) -> None:
+    # `native` could store each product's sums instead, but that would time `native` and the transfers.
+    if _stored_element(value) in HALF_FLOATS and value.element not in _float_types(builder):
+        raise NotImplementedError(f"the backend stores no {value.element} tensors, and {value.name!r} is one")
+
+
 def _stored_element(value: Value) -> str:
     """Returns the element type in which kernels store a tensor.
 
     Activations of 2 to 4 bits take a byte each.
     """
-    if value.element not in ("fp32", *QUANTIZED) or value.bits > 32:
+    if value.element not in (*FLOATS, *QUANTIZED) or value.bits > 32:
         names = {"index": "index or mask", "fp32": "fp64"}
         element = names.get(value.element, value.element)
         raise NotImplementedError(
@@ -136,7 +155,8 @@ def _stored_element(value: Value) -> str:
 def _lower_group(builder: Builder, group: Group) -> Stored:
     lead = group.lead
     rule = _RULES.get(lead.operator)
-    if is_pointwise(lead):
+    only_floats = all(value.element in FLOATS for value in (*lead.inputs, *lead.outputs))
+    if is_pointwise(lead) or (lead.operator == "Cast" and only_floats):
         rule = _pointwise
     elif rule is None and lead.kind == "elementwise":
         rule = _elementwise
@@ -148,7 +168,7 @@ def _lower_group(builder: Builder, group: Group) -> Stored:
         known = rule or lead.operator in ("Pad", "Cast", "Quant", "QuantizeLinear", "DequantizeLinear")
         raise _unsupported_form(lead) if known else NotImplementedError(f"no {lead.operator} kernel")
     for value in (*lead.inputs, *group.outputs):
-        _stored_element(value)
+        _require_storage(builder, value)
     if any(layer.operator in _ARITHMETIC and layer.outputs[0].integer for layer in group.layers):
         raise NotImplementedError("no kernel for arithmetic on integer types, which wraps and truncates")
     return rule(builder, group)
@@ -164,11 +184,11 @@ def _epilogue(group: Group) -> tuple[Epilogue, QParams]:
     own = lead.effect.epilogue if lead.effect else Epilogue()
     is_add = lead.kind == "elementwise" and own.residual  # the addition is its arithmetic, not its epilogue
     epilogue = group.epilogue or (Epilogue() if is_add else own)
-    if epilogue.output != "fp32":
+    if epilogue.output not in FLOATS:
         found = [layer.effect.qparams for layer in group.layers if layer.effect and layer.effect.qparams]
         return epilogue, found[-1] if found else UNIT_QPARAMS
-    if result.element == "fp32" or result.qparams is None:
-        return epilogue, UNIT_QPARAMS
+    if result.element in FLOATS or result.qparams is None:
+        return replace(epilogue, output=_float_type(result)), UNIT_QPARAMS  # type: ignore[arg-type]
     quantizer = dequantizing(Epilogue(output=_stored_element(result)), result.qparams)  # type: ignore[arg-type]
     if (quantized := compose(epilogue, Effect(quantizer, qparams=result.qparams))) is None:
         raise NotImplementedError(f"its kernel cannot quantize the result to {quantizer.output}")
@@ -210,7 +230,7 @@ def _product(builder: Builder, group: Group) -> Stored:
     else:
         raise _unsupported_form(lead)
 
-    operand = builder.read(source, input_layout, floats=problem.precision == "fp32")
+    operand = builder.read(source, input_layout, problem.precision if problem.precision in FLOATS else None)
     if common_element(operand.element, kernel_element := problem.types.activations.name) != kernel_element:
         raise NotImplementedError(f"its input is {operand.element}, but its kernel takes {kernel_element}")
     if lead.attributes_of(operators.MatMul).transpose_a:
@@ -222,7 +242,9 @@ def _product(builder: Builder, group: Group) -> Stored:
     inside = {value.name for layer in group.layers for value in layer.outputs}
     others = [value for layer in group.layers for value in layer.inputs if value.name not in inside][1:]
     residuals = [
-        builder.read(value, layout, floats=True) for value in others or [source] if epilogue.residual
+        builder.read(value, layout, epilogue.residual_element)
+        for value in others or [source]
+        if epilogue.residual
     ]
     fused = replace(problem, epilogue=epilogue if epilogue.features else None)
     if builder.capabilities.lacks(problem) or not builder.capabilities.lacks(fused):
@@ -248,10 +270,11 @@ def _pool(builder: Builder, group: Group) -> Stored:
     assert isinstance(problem, PoolProblem)
     input_layout, layout = _image_layouts(problem)
     counts = _counts_padding(lead, problem)
-    operand = builder.read(value, input_layout, floats=counts and builder.find(value).qparams.zero_point != 0)
+    pads_with_zero_point = counts and builder.find(value).qparams.zero_point != 0
+    operand = builder.read(value, input_layout, "fp32" if pads_with_zero_point else None)
     problem = replace(problem, precision=operand.element, counts_padding=counts)
     unchanged = _stored_element(group.outputs[0]) == operand.element and group.outputs == lead.outputs
-    if unchanged and (problem.operation == "max" or operand.element == "fp32"):
+    if unchanged and (problem.operation == "max" or operand.element in FLOATS):
         return _launch(builder, group, problem, [operand], layout, operand.qparams)
     epilogue, qparams = _epilogue(group)
     problem = replace(problem, epilogue=dequantizing(epilogue, operand.qparams))
@@ -325,6 +348,7 @@ def _norm(builder: Builder, group: Group) -> Stored:
     width = math.prod(value.shape[axis] for axis in axes)
     epilogue, qparams = _epilogue(group)
     problem = NormProblem(
+        precision=_float_type(value),
         operation="softmax",
         shape=(value.size // max(width, 1), width),
         epilogue=epilogue if epilogue.features else None,
@@ -334,7 +358,7 @@ def _norm(builder: Builder, group: Group) -> Stored:
         problem = replace(
             problem, operation="lrn", size=lrn.size, alpha=lrn.alpha, beta=lrn.beta, offset=lrn.bias
         )
-    return _launch(builder, group, problem, [builder.read(value, layout, floats=True)], layout, qparams)
+    return _launch(builder, group, problem, [builder.read(value, layout, problem.precision)], layout, qparams)
 
 
 def _concat(builder: Builder, group: Group) -> Stored:
@@ -343,11 +367,12 @@ def _concat(builder: Builder, group: Group) -> Stored:
     parts: list[Value] = [activations.get(value.name, value) for value in filter(None, lead.operands)]
     found = list(map(builder.find, parts))
     element = common_element(*(stored.element for stored in found))
-    if lead.outputs[0].element == "fp32" or len({stored.qparams for stored in found}) > 1:
-        element = "fp32"
+    if lead.outputs[0].element in FLOATS or len({stored.qparams for stored in found}) > 1:
+        element = _float_type(lead.outputs[0])
     order = builder.order(parts[0])
     rows = math.prod(permuted(shape, order)[: order.index(lead.attributes_of(operators.Concat).axis)])
-    inputs = [builder.read(part, Layout.of(part.shape, order), element == "fp32") for part in parts]
+    floats = element if element in FLOATS else None
+    inputs = [builder.read(part, Layout.of(part.shape, order), floats) for part in parts]
     widths = tuple(part.size // max(rows, 1) for part in parts)
     problem = ConcatProblem(precision=element, rows=rows, widths=widths)
     return _launch(builder, group, problem, inputs, Layout.of(shape, order), inputs[0].qparams)

@@ -11,6 +11,7 @@ from tierbench.plan.lowering import lower
 from tierbench.plan.memory import peak_activation_bytes
 from tierbench.plan.patterns import fold_padding
 from tierbench_kernels.backend import Capabilities
+from tierbench_kernels.precision import HALF_FLOATS
 from tierbench_kernels.problem import THRESHOLD_LEVELS, Epilogue, WindowProblem
 
 
@@ -156,6 +157,9 @@ def _epilogue(group: Group, capabilities: Capabilities) -> Epilogue | None:
         for element in ("int8", "ternary", "binary"):
             if element == group.outputs[0].element:
                 epilogue = replace(epilogue, output=element)
+    element = group.outputs[0].element
+    if group.lead.kind in PRODUCT_KINDS and element in HALF_FLOATS and element in capabilities.fusions:
+        epilogue = replace(epilogue, output=element)  # type: ignore[arg-type]
     if "thresholds" in capabilities.fusions and _suits_thresholds(group.lead, epilogue):
         return Epilogue(output=epilogue.output, thresholds=True)
     return epilogue if epilogue.features or group.outputs != group.lead.outputs else None

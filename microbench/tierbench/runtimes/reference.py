@@ -7,6 +7,9 @@ A value that lies within rounding error of a quantizer's boundary may rightly fa
 deep network one such flip spreads to many. No fixed tolerance suits that. So the reference is run again with
 those values nudged up and down, and a session's error may be a few times the resulting change in the output.
 
+A network whose tensors are stored in 16 bits is treated alike. Its reference computes in fp32, and is run
+again with each stored tensor rounded, to see how far that moves the outputs of this network on these inputs.
+
 An output is checked only for its rank and for finite values if it depends on random numbers, or if a loop
 magnifies its rounding errors without limit.
 """
@@ -24,9 +27,10 @@ from tierbench.models.onnx.editing import Editor, LazyModel, errors_as_unsupport
 from tierbench.models.onnx.nodes import dependents, nested_nodes
 from tierbench.models.onnx.operators import is_random
 from tierbench.models.spec import ModelSpec
+from tierbench.runtimes.half_floats import DITHERS, add_rounding, roundoff, widen_floats
 from tierbench.runtimes.onnx_models import make_weights_unsigned, saturates, standard_model, unconverted_spec
 from tierbench.runtimes.rounding import add_nudge, keep_activations, round_activations
-from tierbench_kernels.precision import Array
+from tierbench_kernels.precision import HALF_FLOATS, Array
 
 FP32_ERROR = 3e-4  # relative to an output's largest value; it admits Winograd and folded norms, not bf16
 HALF_ERROR = 2e-2  # the same, for a model that computes in 16 bits
@@ -58,11 +62,15 @@ class Expected:
 
 
 class Reference:
-    def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
-        self._spec, self._seed = unconverted_spec(spec), seed
-        model, outlined = self._model(), spec.format.outline()
-        editor, is_half = model.editor(), _is_half(model.proto)
-        self._inputs = [value.name for value in editor.graph.input]
+    def __init__(self, spec: ModelSpec, seed: int = 0, half_floats: str | None = None) -> None:
+        """`half_floats` is the 16-bit type in which our executor stores tensors, if it is to be checked."""
+        self._spec, self._seed, self._half_floats = unconverted_spec(spec), seed, half_floats
+        self._graph = spec.graph() if half_floats else None
+        written, outlined = standard_model(self._spec, seed), spec.format.outline()
+        is_half = _is_half(written.proto) and not half_floats
+        model = self._as_reference(written)
+        editor = model.editor()
+        self._inputs = {value.name: value.type.tensor_type.elem_type for value in editor.graph.input}
         self._random, self._scales = _random_tensors(editor), _output_scales(editor)
         self._error = HALF_ERROR if is_half else FP32_ERROR
         self._nudge = None if is_half else add_nudge(model.proto, outlined.trace)
@@ -86,15 +94,20 @@ class Reference:
             self._run(_perturbed(inputs, seed), 0) for seed in range(_PERTURBED_RUNS * self._has_loops)
         ]
         rounded_errors, expected = self._rounded_errors(inputs, runs[0]), []
+        storage_errors = self._storage_errors(inputs, runs[0])
         for index, (name, scale) in enumerate(self._scales.items()):
             values, *moved = (run[index] for run in (*runs, *perturbed))
             random = name in self._random or any(_is_chaotic(run[index], values) for run in perturbed)
-            allowed = self._allowed_error(values, moved, scale)
+            allowed = np.asarray(self._allowed_error(values, moved, scale) + storage_errors[index])
             expected.append(Expected(name, values, allowed, rounded_errors[index], random))
         return tuple(expected)
 
     def _model(self) -> LazyModel:
-        model = standard_model(self._spec, self._seed)
+        return self._as_reference(standard_model(self._spec, self._seed))
+
+    def _as_reference(self, model: LazyModel) -> LazyModel:
+        # ONNX Runtime has almost no bf16 operators for a CPU.
+        model = widen_floats(model, HALF_FLOATS if self._half_floats else ("bf16",))
         keep_activations(model.proto)
         if saturates():
             make_weights_unsigned(model)
@@ -107,8 +120,31 @@ class Reference:
         model = self._model()
         round_activations(model.proto, self._weight_only)
         with errors_as_unsupported("the reference"):
-            rounded = plain_session(model).run(None, dict(zip(self._inputs, inputs, strict=True)))
+            rounded = plain_session(model).run(None, self._feed(inputs))
         return list(map(_tolerance_for, rounded, outputs))
+
+    def _storage_errors(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[float]:
+        """Returns each output's tolerance for storing the weights, the activations and itself in 16 bits."""
+        if not (self._half_floats and self._graph):
+            return [0.0] * len(outputs)
+        model, feed = self._model(), self._feed(inputs)
+        dither = add_rounding(model, self._graph, self._half_floats)
+        with errors_as_unsupported("the reference"):
+            session = plain_session(model)
+            runs = [session.run(None, feed | {dither: np.array(each, np.float32)}) for each in DITHERS]
+        own_errors = [
+            roundoff(self._half_floats) * _max_abs(each) * (each.dtype.kind == "f") for each in outputs
+        ]
+        return [
+            own_error + max(_tolerance_for(each, values) for each in rounded)
+            for own_error, values, *rounded in zip(own_errors, outputs, *runs, strict=True)
+        ]
+
+    def _feed(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        return {
+            name: values.astype(np.float32, copy=False) if dtype == TensorProto.FLOAT else values
+            for (name, dtype), values in zip(self._inputs.items(), inputs, strict=True)
+        }
 
     def _allowed_error(self, values: Array, nudged: Sequence[Array], scale: float) -> Array:
         rounding = 0 if values.dtype.kind in "biu" else self._error * _max_abs(values)
@@ -122,7 +158,7 @@ class Reference:
         return np.where(by_input > rounding, rounding + ties, rounding)
 
     def _run(self, inputs: Sequence[Array], nudge: float) -> list[Array]:
-        feed = dict(zip(self._inputs, inputs, strict=True))
+        feed = self._feed(inputs)
         if self._nudge:
             feed[self._nudge] = np.array(nudge, np.float32)
         with errors_as_unsupported("the reference"):

@@ -201,9 +201,7 @@ def test_a_lookup_takes_indices_within_its_table(built, precision):
 
 
 @pytest.mark.parametrize(
-    ("backend", "precision"),
-    # Our executor runs no fp16 file.
-    [*product(("onnxruntime", "openvino"), PRECISIONS), ("native", "fp32"), ("native", "int8")],
+    ("backend", "precision"), [*product(("onnxruntime", "openvino", "native"), PRECISIONS)]
 )
 def test_every_runtime_does_every_product_and_gives_the_same_outputs(built, backend, precision):
     if backend == "openvino":

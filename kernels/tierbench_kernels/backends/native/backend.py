@@ -11,22 +11,18 @@ from tierbench_kernels.backends.native.machine import check_isa, choose_isa, mac
 from tierbench_kernels.backends.native.probes import roof_probes
 from tierbench_kernels.backends.native.tensors import PackingBackend
 from tierbench_kernels.backends.packing import packed_sides, stored_bytes, with_packing
-from tierbench_kernels.precision import NETWORK_PRECISIONS, Array
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS, NETWORK_PRECISIONS, Array
 from tierbench_kernels.problem import Problem
 
-_STORED = ("fp32", "int8", "int4-int8", "ternary-int8", "ternary", "binary")  # as fp32 or in bytes
+_KINDS = ("gemm", "conv", "pool", "elementwise", "conversion", "transpose", "concat")
 
 
 class NativeBackend(PackingBackend):
     name = "native"
     isa: str
     capabilities = Capabilities(
-        precisions={
-            **dict.fromkeys(("gemm", "conv"), tuple(NETWORK_PRECISIONS)),
-            **dict.fromkeys(("pool", "elementwise", "conversion", "transpose", "concat"), _STORED),
-            "norm": ("fp32",),
-        },
-        fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds"),
+        precisions={**dict.fromkeys(_KINDS, tuple(NETWORK_PRECISIONS)), "norm": FLOATS},
+        fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds", *HALF_FLOATS),
         always_exact=True,
         operations=passes.ELEMENTWISE,
         packs=True,

@@ -4,7 +4,8 @@ import math
 
 from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem, Problem, Shape, WindowProblem
 
-_OUTPUTS = ("sums", "fp32", "int8", "ternary", "binary")  # the order of Output in csrc/kernel.h
+# In the order of Output in csrc/kernel.h.
+_OUTPUTS = ("sums", "fp32", "fp16", "bf16", "int8", "ternary", "binary")
 
 
 def product_fields(problem: Problem, packed_input: bool, packed_output: bool) -> tuple[object, ...]:

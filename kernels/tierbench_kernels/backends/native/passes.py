@@ -9,7 +9,7 @@ from tierbench_kernels.backend import PACKED_CHANNELS, Constants
 from tierbench_kernels.backends.native.fields import axes, epilogue_fields
 from tierbench_kernels.backends.walks import ARITY, broadcast_strides, join_axes
 from tierbench_kernels.backends.windows import has_empty_window
-from tierbench_kernels.precision import Array
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS, Array
 from tierbench_kernels.problem import (
     THRESHOLD_LEVELS,
     ConcatProblem,
@@ -26,7 +26,7 @@ from tierbench_kernels.problem import (
 
 ELEMENTWISE = tuple(ARITY)
 OPERATIONS = (*ELEMENTWISE, "softmax", "lrn", "max pool", "average pool", "copy", "concat")
-_FLOAT, _INT8, _PACKED_WORDS, _INT32 = range(4)  # Storage in csrc/kernel.h
+_FP32, _FP16, _BF16, _INT8, _PACKED_WORDS, _INT32 = range(6)  # Storage in csrc/kernel.h
 _LONG_ROW = 1024  # values; shorter rows are joined, since each costs a few calls
 _NO_AXIS = (1, 1, 1, 1, 0, 1)
 
@@ -63,7 +63,7 @@ def describe(problem: Problem, constants: Constants, packed: bool = False) -> Pa
     if isinstance(problem, NormProblem):
         shape = (first.size // first.shape[-1], first.shape[-1])
         lrn = (problem.size, problem.alpha, problem.beta, problem.offset)
-        return Pass(problem.operation, shape, [Source(_FLOAT)], problem.epilogue, lrn=lrn)
+        return Pass(problem.operation, shape, [Source(_storage(first))], _storing_epilogue(problem), lrn=lrn)
     if isinstance(problem, ConcatProblem):
         sources = [Source(_storage(first), (width,)) for width in problem.widths]
         return Pass("concat", problem.output.shape, sources)
@@ -74,7 +74,7 @@ def describe(problem: Problem, constants: Constants, packed: bool = False) -> Pa
         )
         return Pass("copy", shape, [Source(_storage(first), joined)])
     if isinstance(problem, ConversionProblem):
-        if problem.target not in ("fp32", "int8", "ternary", "binary"):
+        if problem.target not in (*FLOATS, "int8", "ternary", "binary"):
             raise NotImplementedError(f"native: no conversion to {problem.target}")
         epilogue = problem.epilogue or Epilogue(output=problem.target)  # type: ignore[arg-type]
         return _map("identity", problem, [first], ((1.0, 0),), epilogue)
@@ -82,9 +82,8 @@ def describe(problem: Problem, constants: Constants, packed: bool = False) -> Pa
     operands = problem.inputs[: len(problem.input_shapes)]
     if len(operands) != ARITY[problem.operation] or _INT32 in map(_storage, operands):
         raise NotImplementedError(f"native: no {problem.operation} of these {len(operands)} inputs")
-    _require_stored(problem)
     grids = constants.grids or [(1.0, 0)] * len(operands)
-    return _map(problem.operation, problem, operands, grids, problem.epilogue)
+    return _map(problem.operation, problem, operands, grids, _storing_epilogue(problem))
 
 
 def _map(
@@ -111,8 +110,7 @@ def _map(
 
 
 def _pool(problem: PoolProblem, packed: bool) -> Pass:
-    if problem.operation == "average":
-        _require_stored(problem)
+    epilogue = _storing_epilogue(problem) if problem.operation == "average" else problem.epilogue
     y, x = axes(problem)
     if has_empty_window(problem):
         raise NotImplementedError(f"native: a window of pool {problem} holds nothing but padding")
@@ -121,16 +119,20 @@ def _pool(problem: PoolProblem, packed: bool) -> Pass:
         channels = channels // PACKED_CHANNELS * THRESHOLD_LEVELS[image.element.name]
     source = Source(_PACKED_WORDS if packed else _storage(image))
     window = (y, x, problem.counts_padding)
-    return Pass(f"{problem.operation} pool", (problem.batch, channels), [source], problem.epilogue, window)
+    return Pass(f"{problem.operation} pool", (problem.batch, channels), [source], epilogue, window)
 
 
-def _require_stored(problem: Problem) -> None:
-    if problem.epilogue is None and problem.precision != "fp32":
+def _storing_epilogue(problem: Problem) -> Epilogue | None:
+    """Returns the epilogue that stores values computed in fp32 as the problem's output, if they need one."""
+    if problem.epilogue or problem.precision == "fp32":
+        return problem.epilogue
+    if problem.precision not in HALF_FLOATS:
         raise NotImplementedError(f"native: {problem.precision} {problem} needs an epilogue to be stored")
+    return Epilogue(output=problem.precision)  # type: ignore[arg-type]
 
 
 def _storage(operand: Operand) -> int:
-    storages = {"float32": _FLOAT, "int8": _INT8, "int32": _INT32}
+    storages = {"float32": _FP32, "float16": _FP16, "bfloat16": _BF16, "int8": _INT8, "int32": _INT32}
     if operand.element.dtype_name not in storages:
         raise NotImplementedError(f"native: only products take {operand.element.name}")
     return storages[operand.element.dtype_name]

@@ -155,7 +155,9 @@ def _disturbance(loop: Loop, group: Group) -> Disturbance | None:
 def plan_network(cases: Cases, target: CostModelTarget, model: Model) -> Run:
     """Plans a run that is timed whole and by step, with no system latency or sustained run."""
     run = plan_run(model, target.backend, cases.request, streams=1, profiled=True)
-    return replace(run, job=replace(run.job, brief=True))
+    # Checking each step shows that the timed kernels are right. A 16-bit reference would take many more runs.
+    has_reference = run.job.has_reference and not run.job.half_floats
+    return replace(run, job=replace(run.job, brief=True, has_reference=has_reference))
 
 
 def _add_cases(cases: Cases, target: CostModelTarget, runs: Sequence[Run]) -> list[Task]:
@@ -249,7 +251,7 @@ def _load_within_budget(loop: Loop, target: CostModelTarget) -> tuple[list[Run],
             if refusal := run.refusal:
                 raise refusal
             start, opened = loop.clock(), pool.load(run.task)
-            if not run.job.has_reference:  # each check then recomputes every step in NumPy
+            if run.job.checks_steps:  # each check then recomputes every step in NumPy
                 checking_seconds += max(loop.clock() - start - (opened.prepare_seconds or 0), 0)
             visit = pool.visit(run.task)
         except JobError as error:

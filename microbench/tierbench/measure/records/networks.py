@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tierbench.graph import numbers_text
+from tierbench.graph.precisions import half_floats
 from tierbench.host.sensors.sysfs import Conditions
 from tierbench.measure.cases import Run, as_computed
 from tierbench.measure.jobs import Opened
@@ -87,9 +88,9 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
     fields = outcome_fields(run.backend, outcome, quiet_seconds)
     fields.update(threads=run.threads, variant=run.backend.facts.isa or "", precision=run.model.precision)
     if fields["status"] == "unsupported" and not (run.on_library or run.backend.is_simulated):
-        fields["reason"] += (
-            f"; try --backend {'openvino' if run.model.precision == 'bf16' else 'onnxruntime'}"
-        )
+        library = "openvino" if run.model.precision == "bf16" else "onnxruntime"
+        lacks_halves = half_floats(graph) and not job.half_floats
+        fields["reason"] += f"; try --backend {'native or ' if lacks_halves else ''}{library}"
     if "seconds" in fields:
         if job.brief:
             fields["steps"] = _step_times(outcome)

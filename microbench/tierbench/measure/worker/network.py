@@ -205,8 +205,12 @@ class LoadedNetwork:
         # Other inputs go first, so that a session cannot pass with the outputs of an earlier run.
         session.run(others)
         outputs = session.run(inputs)
-        if expected is not None:
-            return mismatch(outputs, expected, session.facts.rounds_activations, session.facts.floats)
+        facts = session.facts
+        fault = (
+            None if expected is None else mismatch(outputs, expected, facts.rounds_activations, facts.floats)
+        )
+        if fault or not self._job.checks_steps:
+            return fault
         assert isinstance(session, Executor)
         return session.check_steps()
 

@@ -168,7 +168,7 @@ class WorkerPool:
         self._facts: dict[Target, jobs.BackendFacts] = {}
         self._build_errors: dict[Target, JobError] = {}
         self._awake: Worker | None = None
-        self._test_vectors: dict[tuple[ModelSpec, bool], jobs.TestVectors | JobError] = {}
+        self._test_vectors: dict[tuple[ModelSpec, bool, str | None], jobs.TestVectors | JobError] = {}
 
     def __enter__(self) -> "WorkerPool":
         return self
@@ -261,7 +261,7 @@ class WorkerPool:
 
     def _vectors(self, job: NetworkJob) -> jobs.TestVectors:
         """Returns the test vectors, computed once for all backends, thread counts and streams."""
-        key = job.spec, job.has_reference
+        key = job.spec, job.has_reference, job.half_floats
         if key not in self._test_vectors:
             try:
                 self._test_vectors[key] = self._ask_with_session(

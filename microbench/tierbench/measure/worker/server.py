@@ -166,7 +166,7 @@ class Server:
         from tierbench.runtimes.reference import Reference
 
         inputs = generated_inputs(job.spec, seed)
-        expected = Reference(job.spec, seed).expected(inputs) if job.has_reference else None
+        expected = Reference(job.spec, seed, job.half_floats).expected(inputs) if job.has_reference else None
         return jobs.TestVectors(inputs, expected, other_inputs(job.spec, inputs))
 
     def unload(self) -> None:

@@ -239,7 +239,7 @@ def _product_weights(launch: Launch, values: Weights) -> tuple[Array, _Affine]:
         weights = columns.arranged(weights, problem.n)
     bias: Array | float = 0
     if addend and addend.name not in (value.name for value in layer.inputs):
-        bias = values[addend.name] * product.beta
+        bias = values[addend.name].astype(np.float32, copy=False) * product.beta
     return (
         # Always a copy, so that no backend is timed on the pages of a mapped file.
         np.array(weights, operand.element.dtype, order="C").reshape(operand.shape),
