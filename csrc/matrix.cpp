@@ -12,12 +12,15 @@
 #include "driver.h"
 #include "panels.h"
 #include "planes.h"
-#include "tune.h"
 
 namespace tierbench {
 namespace {
 
 constexpr Index kMostScratchBytes = Index{4} << 20;
+constexpr Index kMostBlockPixels = 2048;
+constexpr Index kL1Bytes = 36 << 10;  // the part of it that a piece of the weights may fill
+constexpr Index kBurstSteps = 2;      // between two turns of other work; the unit takes 128 cycles for them
+constexpr Index kSegmentRows = 16;    // that go through the epilogue in one turn
 constexpr Index kVectorBytes = kMatrixRows * kCacheLine;  // of one step of weights, as the unit reads them
 constexpr Index kSumsStride = 2 * kCacheLine;
 constexpr Index kSumsBytes = 2 * kMatrixRows * kSumsStride;  // of a full tile
@@ -41,13 +44,13 @@ struct Ahead {
   std::uintptr_t address = 0;
   Index stride = 0, row_bytes = 0, rows = 0;
 
-  template <int kLocality>
   void prefetch(Index count) {
+    constexpr int kIntoL2 = 2;
     count = std::min(count, rows);
     rows -= count;
     for (; count > 0; --count, address += stride) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
-      if (row_bytes > kCacheLine) __builtin_prefetch(reinterpret_cast<const void*>(address + kCacheLine), 0, kLocality);
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kIntoL2);
+      if (row_bytes > kCacheLine) __builtin_prefetch(reinterpret_cast<const void*>(address + kCacheLine), 0, kIntoL2);
     }
   }
 };
@@ -88,13 +91,16 @@ class Matrix final : public Driver {
   Index packed_bytes() const override { return panels_.matrices() * panels_.bytes(); }
   std::int64_t executed_macs() const override { return problem_.macs(); }
 
+  // Costs are in units of the time that one row takes for one step of one vector of weights.
   bool beats_vectors() const {
+    constexpr double kOverhead = 1.25;        // of the loads and the epilogue, over the multiplications alone
+    constexpr double kLoad = 8, kWiden = 32;  // of a vector of weights
     const Block block = blocks_.largest();
     const double step_vectors = 1.0 * panels_.steps() * panels_.columns() / kernel_.vector_columns;
-    const double loading = step_vectors * (kernel_.widen ? 32 : 8);
-    const double useful = 1.0 * block.pixels() * problem_.macs() / problem_.pixels() / kernel_.depth / kernel_.vector_columns;
-    return planes_.staged_bytes(block) <= kMostScratchBytes &&
-           TUNE(FORCE, planes_.cost(block) * 1.25 + loading < useful * kernel_.speedup);
+    const double cost = planes_.cost(block) * kOverhead + step_vectors * (kernel_.widen ? kWiden : kLoad);
+    const double macs = 1.0 * block.pixels() * problem_.macs() / problem_.pixels();
+    const double cost_on_vectors = macs / kernel_.depth / kernel_.vector_columns * kernel_.speedup;
+    return planes_.staged_bytes(block) <= kMostScratchBytes && cost < cost_on_vectors;
   }
 
   void pack(const Byte* weights, PackedWeights& packed) const override {
@@ -116,8 +122,8 @@ class Matrix final : public Driver {
     const Index share = divide_up(problem_.pixels(), threads_);
     // Threads share out rows while each gets enough of them, or while there are too few panels to share.
     const bool by_panels = share < 2 * least && panels_.count() >= threads_;
-    Index pixels = std::min<Index>(by_panels ? problem_.pixels() : std::max(share, least), TUNE(PIXELS, 2048));
-    const Index room = TUNE(BLOCK, machine_.l2_bytes / 4 >> 10) << 10;
+    Index pixels = std::min<Index>(by_panels ? problem_.pixels() : std::max(share, least), kMostBlockPixels);
+    const Index room = machine_.l2_bytes / 4;
     for (;;) {
       const Blocks blocks(problem_, pixels, by_panels ? 1 : threads_);
       const Index bytes = planes_.staged_bytes(blocks.largest());
@@ -128,16 +134,12 @@ class Matrix final : public Driver {
 
   void plan_pieces() {
     const Index tiles = divide_up(planes_.positions(blocks_.largest()), kernel_.rows);
-    const Index piece_bytes = TUNE(PIECE, std::min(machine_.l2_bytes / 4, tiles * (32 << 10)) >> 10) << 10;
+    const Index piece_bytes = std::min(machine_.l2_bytes / 4, tiles * (32 << 10));
     const Index panel_bytes = panels_.steps() * panels_[0].vectors * kVectorBytes;
     const Index slices = divide_up(panel_bytes, piece_bytes);
     slice_steps_ = divide_up(panels_.steps(), slices);
     piece_panels_ = std::max<Index>(piece_bytes / panel_bytes, 1);
-    streams_inputs_ = TUNE(STREAM, std::min(piece_panels_, panels_.count()) * slice_steps_ * 2 * kVectorBytes <= (36 << 10));
-    burst_ = TUNE(BURST, 1);
-    segment_rows_ = TUNE(SEGMENT, 16);
-    ahead_ = TUNE(AHEAD, 7);
-    straight_ = TUNE(STRAIGHT, 1);
+    streams_inputs_ = std::min(piece_panels_, panels_.count()) * slice_steps_ * 2 * kVectorBytes <= kL1Bytes;
   }
 
   // The last tile ends with the last position, and so may repeat rows of the one before.
@@ -154,7 +156,7 @@ class Matrix final : public Driver {
       RowTile tile{std::max<Index>(start, 0), registers, Index(scratch.segments.size()), 0, pixel, 0, dense && start >= 0};
       for (Index at = std::max(first, line_start); at < end;) {
         const Index line_end = dense ? positions.count : line_start + block.width;
-        const int rows = std::min({end, line_end, at + segment_rows_}) - at;
+        const int rows = std::min({end, line_end, at + kSegmentRows}) - at;
         scratch.segments.push_back({pixel, int(at - tile.position), rows});
         pixel += rows;
         at += rows;
@@ -212,8 +214,8 @@ class Matrix final : public Driver {
     Unfinished unfinished;
     const Byte* packed = weights.panels.data() + (problem_.weights_per_image ? block.image : 0) * panels_.bytes();
     const Index output_stride = problem_.output_bytes(problem_.filters);
-    Ahead next_input = ahead_ & 4 ? input_of(index + threads_, operands.input) : Ahead{};
-    const Index input_lines = divide_up(next_input.rows, tiles * (end_panel - first_panel) * divide_up(panels_.steps(), burst_));
+    Ahead next_input = input_of(index + threads_, operands.input);
+    const Index input_lines = divide_up(next_input.rows, tiles * (end_panel - first_panel) * divide_up(panels_.steps(), kBurstSteps));
 
     kernel_.configure();
     for (Index piece = first_panel; piece < end_panel; piece += piece_panels_) {
@@ -226,8 +228,8 @@ class Matrix final : public Driver {
         const Byte* stored_end = packed + last_panel.start + (first_step + steps) * last_panel.step_bytes;
         if (kernel_.widen) kernel_.widen(stored, (stored_end - stored) / kernel_.weight_bytes, widened);
 
-        const Index bursts = divide_up(steps, burst_);
-        const Index next_bytes = ahead_ & 1 ? std::min(stored_end - stored, packed + panels_.bytes() - stored_end) : 0;
+        const Index bursts = divide_up(steps, kBurstSteps);
+        const Index next_bytes = std::min(stored_end - stored, packed + panels_.bytes() - stored_end);
         Ahead next_piece{reinterpret_cast<std::uintptr_t>(stored_end), kCacheLine, kCacheLine, next_bytes / kCacheLine};
         const Index piece_lines = divide_up(next_piece.rows, tiles * (piece_end - piece) * bursts);
         const Index output_rows = divide_up(kernel_.rows, bursts);
@@ -240,30 +242,31 @@ class Matrix final : public Driver {
             const Panel& panel = panels_[p];
             const MatrixTile& tile = kernel_.tile[rows.registers - 1][panel.vectors - 1];
             const Byte* inputs = positions.base + rows.position * positions.stride + panel.group * positions.group_bytes;
-            Byte* out = operands.output + problem_.output_bytes(rows.pixel * problem_.filters + panel.filter);
+const Index first_output = rows.pixel * problem_.filters + panel.filter;
+Byte* out = operands.output + problem_.output_bytes(first_output);
             Ahead output{reinterpret_cast<std::uintptr_t>(out), output_stride, problem_.output_bytes(panel.columns),
-                         last && ahead_ & 2 ? rows.pixels : 0};
+                         last ? rows.pixels : 0};
             Ahead residual;
             if (operands.residual && last) {
-              residual = {reinterpret_cast<std::uintptr_t>(operands.residual + rows.pixel * problem_.filters + panel.filter),
-                          4 * problem_.filters, 4 * panel.columns, rows.pixels};
+              residual = {reinterpret_cast<std::uintptr_t>(operands.residual + problem_.residual_bytes(first_output)),
+ problem_.residual_bytes(problem_.filters), problem_.residual_bytes(panel.columns), rows.pixels};
             }
             tile.start(first_step > 0 ? partial_sums + t * kSumsBytes : nullptr, kSumsStride);
-            for (Index step = 0; step < steps; step += burst_) {
-              const Index count = std::min(burst_, steps - step);
+            for (Index step = 0; step < steps; step += kBurstSteps) {
+              const Index count = std::min(kBurstSteps, steps - step);
               tile.multiply[streams_inputs_](inputs, positions.stride, positions.step_offsets + first_step + step,
                                              count, step_weights);
               step_weights += count * panel.vectors * kVectorBytes;
-              next_piece.prefetch<2>(piece_lines);
-              next_input.prefetch<2>(input_lines);
-              if (ahead_ & 8) output.prefetch<3>(output_rows); else output.prefetch<2>(output_rows);
-              residual.prefetch<2>(output_rows);
+              next_piece.prefetch(piece_lines);
+              next_input.prefetch(input_lines);
+              output.prefetch(output_rows);
+              residual.prefetch(output_rows);
               finish(operands, unfinished, segments);
             }
             finish(operands, unfinished, kernel_.rows);
             if (!last) {
               tile.store(partial_sums + t * kSumsBytes, kSumsStride);
-            } else if (straight_ && problem_.output == Output::kSums && rows.dense && !panel.ragged) {
+            } else if (problem_.output == Output::kSums && rows.dense && !panel.ragged) {
               tile.store(out - (rows.registers * kMatrixRows - rows.pixels) * output_stride, output_stride);
             } else {
               turn ^= 1;
@@ -290,7 +293,6 @@ class Matrix final : public Driver {
   Index piece_panels_ = 1;
   Index slice_steps_ = 0;
   bool streams_inputs_ = false;
-  Index burst_, segment_rows_, ahead_, straight_;
 };
 
 }  // namespace

@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <cstring>
 
-#include "tune.h"
-
 namespace tierbench {
 namespace {
 
 // Staging a cache line takes about as long as multiplying this many by a vector of weights.
-#define kStagingCost TUNE(STAGING, 4)
+constexpr Index kStagingCost = 4;
 // With more vectors of weights than this, an input is read often enough to repay a copy that loads faster.
-#define kMostVectorsInPlace in_place_vectors_
+constexpr Index kMostVectorsInPlace = 8;
 
 }  // namespace
 
@@ -35,7 +33,7 @@ Planes::Planes(const Problem& problem, const MatrixKernel& kernel, const Panels&
       pixel_bytes_(problem.group_channels() * kernel.unit_bytes),
       run_pixels_(pixel_bytes_ % kCacheLine == 0 ? 1 : panels.run_taps()),
       run_steps_(divide_up(run_pixels_ * pixel_bytes_, kCacheLine)),
-      steps_(panels.steps()),in_place_vectors_(TUNE(INPLACE,8)),
+      steps_(panels.steps()),
       vectors_(panels.columns() / kernel.vector_columns),
       padding_(run_pixels_ * pixel_bytes_, Byte(problem.pad_value)) {
   const auto share = [&](int axes) {
@@ -44,7 +42,7 @@ Planes::Planes(const Problem& problem, const MatrixKernel& kernel, const Panels&
     return cost(typical);
   };
   const double costs[] = {share(0), share(1), share(2)};
-  share(TUNE(SHARE, std::min_element(costs, costs + 3) - costs));
+  share(std::min_element(costs, costs + 3) - costs);
 }
 
 Index Planes::positions(const Block& block) const {

@@ -65,7 +65,6 @@ class Planes {
   Index run_pixels_;   // in one position: a row of taps lies side by side where pixels do not fill whole steps
   Index run_steps_;
   Index steps_;
-  Index in_place_vectors_;
   Index vectors_;  // of weights, in one step of all the panels
   Fold y_, x_;
   std::vector<Byte> padding_;  // one position of the pad value

@@ -51,6 +51,13 @@ std::vector<Problem> problems_for(const Layouts& kernel, Precision precision) {
   return problems;
 }
 
+// A matrix unit gets only problems that fill it. These reach each shape of its tile, and shared planes.
+std::vector<Problem> matrix_problems_for(const MatrixKernel& kernel, Precision precision) {
+  const Index columns = 3 * kernel.vector_columns - 1;
+  return {gemm(precision, 7 * kMatrixRows - 1, columns, 8 * kernel.depth - 1),
+          convolution(precision, 12, kernel.depth, columns, 1)};
+}
+
 // The bits of a value, in the low bytes. Integers cover their range, and floats are multiples of 1/128 from -1
 // to 1, which every format holds exactly.
 std::uint32_t random_bits(Precision precision, bool is_weight, std::minstd_rand& random) {
@@ -117,7 +124,13 @@ bool agrees_with_portable(const KernelSet& kernels, Precision precision) {
   const Machine checked{kernels, pool, kL2Bytes};
   const Machine portable{kernels_for("portable"), pool, kL2Bytes};
   std::minstd_rand random;
-  for (const Problem& problem : problems_for(kernels.product[precision], precision)) {
+  std::vector<Problem> problems = problems_for(kernels.product[precision], precision);
+  if (const MatrixKernel& matrix = kernels.matrix[precision]; matrix.name) {
+    for (const Problem& problem : matrix_problems_for(matrix, precision)) {
+      problems.push_back(problem);
+    }
+  }
+  for (const Problem& problem : problems) {
     const auto input = random_values(problem, problem.pixels() * problem.channels, false, random);
     const auto weights = random_values(problem, problem.macs() / problem.pixels(), true, random);
     if (!same(problem, output_of(checked, problem, input.data(), weights.data()),
