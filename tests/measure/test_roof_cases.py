@@ -9,9 +9,13 @@ import fake_backend
 import fake_machines
 import tierbench
 from fake_backend import CURSED_M, OPS_PER_SECOND, UNIT_OPS_PER_SECOND
+from fake_results import roof as fake_roof
 from tierbench.cli import main
 from tierbench.measure import backends, roof_cases
+from tierbench.measure.cases import open_cases
+from tierbench.measure.library_roofs import time_large_gemms
 from tierbench.measure.records import gather, roofs
+from tierbench.measure.request import Request
 from tierbench.results import read_results
 from tierbench_kernels.backend import UnavailableError
 from tierbench_kernels.caches import allowed_cpus
@@ -159,6 +163,15 @@ def test_a_profile_has_the_library_s_roof_which_lowers_its_bounds_and_leaves_its
     )
     assert raised.bound_seconds < probed.bound_seconds
     assert raised.estimate_seconds == pytest.approx(probed.estimate_seconds, rel=0.05)
+
+
+@pytest.mark.usefixtures("fast_library")
+@pytest.mark.parametrize(("spec", "gemms"), [("native", 1), ("native:portable", 0)])
+def test_no_library_is_timed_for_native_held_to_an_instruction_set(machine, spec, gemms):
+    machine(PLAIN)
+    with open_cases(Request(backends=[spec], budget_seconds=0.01), None) as cases:
+        cases.backends.open(spec, backends.CpuSet(1, (FIRST,)))
+        assert len(time_large_gemms(cases, [fake_roof("int8", 1e9, cpus=[FIRST])], ["fake:unit"])) == gemms
 
 
 def test_a_library_s_network_that_beats_its_bound_has_the_library_s_gemm_timed(machine, monkeypatch):

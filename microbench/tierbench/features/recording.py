@@ -13,7 +13,7 @@ from tierbench.errors import InputError, Message, UnsavedError
 from tierbench.features.saving import JSON, check_format, check_not_an_input, selected_files
 from tierbench.features.settings import OnProgress
 from tierbench.measure.cases import Cases, list_cases, now, open_cases
-from tierbench.measure.library_roofs import libraries_above_their_bounds, time_large_gemms
+from tierbench.measure.library_roofs import libraries_that_beat_their_bounds, time_large_gemms
 from tierbench.measure.log import Log, ResumeError
 from tierbench.measure.models import PathLike
 from tierbench.measure.records.gather import gather
@@ -173,7 +173,8 @@ def measure(command: str, request: Request, progress: OnProgress, writer: Result
                 lambda: writer.save_unfinished(lambda: gather(cases, log, complete=False), log)
             )
             results = run_cases(cases, log, save)
-            if large_gemms := time_large_gemms(cases, results.roofs, libraries_above_their_bounds(results)):
+            too_fast = libraries_that_beat_their_bounds(results)
+            if large_gemms := time_large_gemms(cases, results.roofs, too_fast):
                 results = gather(cases, log, complete=True, large_gemms=large_gemms)
             return writer.save(results)
 

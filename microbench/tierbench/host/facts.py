@@ -12,7 +12,7 @@ import resource
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -172,7 +172,7 @@ class Processor(NamedTuple):
 def read_host(
     root: Path = Path("/"), allowed: Sequence[int] | None = None, features: Collection[str] | None = None
 ) -> Host:
-    """Describes this machine. `allowed` overrides the affinity mask. Tests invent `root` and `features`."""
+    """Describes this machine. `allowed` overrides the affinity mask. Tests fake `root` and `features`."""
     cpuinfo, topology = limits.read(root / "proc/cpuinfo"), read_topology(root / "sys")
     processor = identify_processor(cpuinfo, root / "sys")
     cpus = working_order(allowed_cpus() if allowed is None else allowed, topology)
@@ -225,9 +225,8 @@ def virtual_machine(cpuinfo: Mapping[str, str], sysfs: Path) -> tuple[bool | Non
     An x86 processor says so itself. An Arm one does not, so there it is judged from the firmware.
     """
     if not cpuinfo and sys.platform == "darwin":
-        return {"0": False, "1": True}.get(
-            _sysctl("kern.hv_vmm_present").get("kern.hv_vmm_present", "")
-        ), None
+        present = _sysctl("kern.hv_vmm_present").get("kern.hv_vmm_present")
+        return (None if present is None else present == "1"), None
     names = " ".join(limits.read(sysfs / file) for file in _HYPERVISOR_FILES).lower()
     named = (name for word, name in _HYPERVISORS.items() if re.search(rf"\b{word}(?![a-z])", names))
     hypervisor = next(named, None)

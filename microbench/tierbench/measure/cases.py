@@ -100,7 +100,7 @@ class Run:
     plan: Plan  # our executor's plan; a library makes its own
     cache: Cache  # follows from the model's footprint; no flag changes it
     request: Request
-    on_library: bool  # false on our executor
+    on_library: bool  # whether a library runs the whole model, and not our executor
 
     @property
     def task(self) -> Task:
@@ -305,7 +305,7 @@ class Cases:
         return tasks
 
     def on_default_threads(self, backends: Sequence[OpenBackend], precision: str) -> list[OpenBackend]:
-        """Returns the backends, each followed by itself on its own default thread count if that is lower."""
+        """Returns the backends, plus each library on its own default thread count where that is lower."""
         host, found = self.backends.host, []
         for backend in backends:
             found.append(backend)

@@ -19,7 +19,7 @@ from tierbench.roofline.bound import backend_key
 _MOST_SECONDS = 3.0
 
 
-def libraries_above_their_bounds(results: Results) -> list[str]:
+def libraries_that_beat_their_bounds(results: Results) -> list[str]:
     """Returns the CPU libraries with a verified layer or network that beat its bound."""
     beaten = (
         record.backend
@@ -39,7 +39,9 @@ def time_large_gemms(cases: Cases, probed: Sequence[Roof], libraries: Collection
         if (roof.backend, roof.kind) == (NATIVE, "compute"):
             precisions_by_cpus.setdefault((roof.threads, backend_key(roof).cpus), []).append(roof.name)
     specs = list(filter(roofs.installed, libraries))
-    if not (specs and precisions_by_cpus):
+    # The libraries use the whole processor, so they are left out if `native` is held to an instruction set.
+    is_held = all(target.spec.startswith(f"{NATIVE}:") for target in cases.backends)
+    if is_held or not (specs and precisions_by_cpus):
         return []
     request = Request(
         backends=specs,
@@ -53,8 +55,8 @@ def time_large_gemms(cases: Cases, probed: Sequence[Roof], libraries: Collection
     def report(progress: Progress) -> None:
         cases.progress(Progress(f"{progress.phase}, the libraries' roofs", progress.done))
 
-    with open_cases(request, report, Meter(reason="it was not asked for")) as own:
+    with open_cases(request, report, Meter(reason="it was not asked for")) as gemm_cases:
         for (threads, cpus), precisions in precisions_by_cpus.items():
             for spec in specs:
-                add_large_gemms(own, own.backends.open(spec, CpuSet(threads, cpus)), precisions)
-        return run_cases(own, Log()).records
+                add_large_gemms(gemm_cases, gemm_cases.backends.open(spec, CpuSet(threads, cpus)), precisions)
+        return run_cases(gemm_cases, Log()).records

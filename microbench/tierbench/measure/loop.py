@@ -137,7 +137,7 @@ class Loop:
                 t
                 for t in self.log.without_errors(tasks)
                 if t in slowed_tasks or self.log[t].lacks_samples(group.rounds)
-                if not isinstance(t.job, ProcessorJob)  # these make do with their share of the budget
+                if not isinstance(t.job, ProcessorJob)  # clocks and working sets get no overtime
             ]
             if not due or self.clock() >= ended + limit_seconds:
                 break

@@ -52,7 +52,7 @@ def run_cases(cases: Cases, log: Log, save: Callable[[], object] = lambda: None)
     for index, group in enumerate(log.groups):
         if not group.finished:
             if index:
-                _dismiss_workers(cases, log.groups[index - 1], group)
+                _kill_unneeded_workers(cases, log.groups[index - 1], group)
             spent_seconds = sum(each.spent_seconds for each in log.groups)
             left_seconds = max(request.budget_seconds - request.seconds_after_rounds - spent_seconds, 0)
             label = f", group {index + 1} of {count}" if count > 1 else ""
@@ -72,7 +72,7 @@ def run_cases(cases: Cases, log: Log, save: Callable[[], object] = lambda: None)
     return gather(cases, log, complete=True)
 
 
-def _dismiss_workers(cases: Cases, previous: Group, group: Group) -> None:
+def _kill_unneeded_workers(cases: Cases, previous: Group, group: Group) -> None:
     """Ends the workers that the next group does not need, and those of accelerators.
 
     An accelerator's driver gives memory back only when its process ends.

@@ -160,7 +160,7 @@ class ScalingPoint(Roof):
 
 
 class ProcessorFigure(Model):
-    """Says where a figure that describes the processor was measured."""
+    """The fields that a clock and a memory curve share: the backend and CPUs that measured them."""
 
     device: str
     backend: str

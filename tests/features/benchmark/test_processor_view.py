@@ -4,7 +4,7 @@ import csv
 import io
 
 import tierbench
-from fake_results import results, roof
+from fake_results import record, results, roof
 from tierbench.features.benchmark.view.processor import memory_plots, processor_summary
 from tierbench.render.sections import Heading, Table, Text
 from tierbench.results import to_json
@@ -119,7 +119,8 @@ def test_the_plot_marks_each_cache_and_states_the_pages():
 
 
 def test_a_saved_file_is_drawn_and_exported(tmp_path):
-    (saved := tmp_path / "roofs.json").write_text(to_json(described()))
+    large_gemms = [record(), record(key="1", precision="int8")]  # these could make a plot of precisions
+    (saved := tmp_path / "roofs.json").write_text(to_json(described(records=large_gemms)))
     assert "latency of a load, ns" in tierbench.report(saved, output=tmp_path / "memory.svg").read_text()
     points, clocks = (
         list(csv.DictReader(io.StringIO(tierbench.export(saved, table=name))))

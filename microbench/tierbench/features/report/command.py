@@ -93,7 +93,8 @@ def cell_html(document: object) -> str:
 
 def _plot_image(documents: Sequence[Document], kind: str, output: PathLike) -> bytes:
     runs = [without_paths(each) for each in documents if isinstance(each, Results)]
-    found = [plot for each in runs for plot in precision_plots(each)]
+    # The only kernels of `roofs` are the libraries' large GEMMs, which are not what it is about.
+    found = [plot for each in runs if not each.memory_curves for plot in precision_plots(each)]
     found += [plot for each in runs for plot in memory_plots(each)]
     if not found:
         raise InputError(

@@ -6,7 +6,7 @@ from tierbench_kernels.backends.native.probes import WorkingSets, measure_clock
 
 
 class ProcessorProbes:
-    """Its visits have no canary, whose vector instructions would lower the clock that is being measured."""
+    """Takes samples without a canary, whose vector instructions would lower the clock being measured."""
 
     def __init__(self, isa: str, target: Target, detector: PreemptionDetector) -> None:
         self._isa, self._cpus, self._detector = isa, target.cpus or (), detector
@@ -14,8 +14,8 @@ class ProcessorProbes:
 
     def visit(self, job: ProcessorJob) -> Visit:
         if isinstance(job, ClockJob):
-            # A reading is made of spans so short that it leaves out the interrupted ones itself. A target
-            # lists one CPU of every core before any SMT sibling.
+            # `measure_clock` discards interrupted timings itself, so it needs no preemption detector. The
+            # first `job.cores` CPUs are on different cores, as a target lists SMT siblings last.
             hertz, ops_per_cycle = measure_clock(self._isa, self._cpus[: job.cores], job.precision)
             return Visit([1 / hertz], [], ops_per_cycle=ops_per_cycle)
         sets = self.working_sets
