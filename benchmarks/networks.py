@@ -57,7 +57,7 @@ def row(race: Race, records: Sequence[Record], peer_names: Sequence[str]) -> lis
     peers = [verified(name, race.peers_retyped) for name in peer_names]
     times = [_time(ours, race.retyped), *(_time(each, race.peers_retyped) for each in peers)]
     title = race.model + (
-        f", against its {race.peers_retyped} twin" if race.peers_retyped != race.retyped else ""
+        f", against its {race.peers_retyped} copy" if race.peers_retyped != race.retyped else ""
     )
     target = f"{race.least:g}x" if race.least else ""
     if not (ours and ours.seconds and ours.system_seconds and all(peers)):

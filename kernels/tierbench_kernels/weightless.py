@@ -45,9 +45,9 @@ def values_of(problem: Problem, inputs: Sequence[Array], constants: Constants) -
         return _lrn(problem, x) if problem.operation == "lrn" else _softmax(x)
     if not isinstance(problem, ElementwiseProblem) or problem.operation not in _FUNCTIONS:
         raise NotImplementedError(f"no reference for {problem}")
-    grids = constants.grids or [(1.0, 0)] * len(problem.input_shapes)
+    qparams = constants.grids or [(1.0, 0)] * len(problem.input_shapes)
     operands = [
-        (each.astype(np.float64) - zero) * step for each, (step, zero) in zip(inputs, grids, strict=False)
+        (x.astype(np.float64) - zero) * scale for x, (scale, zero) in zip(inputs, qparams, strict=False)
     ]
     values = np.broadcast_to(_FUNCTIONS[problem.operation](*operands), problem.shape)
     if problem.operation in ("sigmoid", "tanh"):

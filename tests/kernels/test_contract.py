@@ -135,7 +135,7 @@ def test_narrow_int8_groups_keep_their_channels_apart(name, group_channels):
 
 
 @every_native
-def test_quantized_inputs_are_read_on_their_own_grids(name):
+def test_quantized_inputs_are_read_with_their_own_scales(name):
     shapes = ((2, 3), (1, 3))
     problem = ElementwiseProblem(
         operation="add", shape=(2, 3), input_shapes=shapes, precision="int8", epilogue=Epilogue()

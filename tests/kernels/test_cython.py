@@ -11,6 +11,7 @@ import pytest
 import tierbench_kernels as tk
 from tierbench_kernels.backend import Constants
 from tierbench_kernels.backends.cython import _driver
+from tierbench_kernels.backends.cython.sets import nearest_set
 from tierbench_kernels.backends.native import _native
 from tierbench_kernels.problem import MAX_WINDOW_STEP, ConvProblem, GemmProblem
 from tierbench_kernels.reference import random_operands
@@ -32,10 +33,10 @@ def python(program):
 def test_the_selector_comes_before_the_variable(monkeypatch):
     best = _native.instruction_sets()[-1]
     monkeypatch.delenv("TIERBENCH_ISA", raising=False)
-    assert open_backend("cython").isa == best
+    assert open_backend("cython").isa == nearest_set(best)
     monkeypatch.setenv("TIERBENCH_ISA", "portable")
     assert open_backend("cython").isa == "portable"
-    assert open_backend(f"cython:{best}").isa == best
+    assert open_backend(f"cython:{best}").isa == nearest_set(best)
 
 
 def test_a_bad_selector_is_named():
@@ -59,7 +60,7 @@ def test_weight_bytes_are_those_stored(isa, precision):
     problem = GemmProblem(m=1, n=256, k=256, precision=precision)
     step = prepare(problem, f"cython:{isa}")
     offsets = 0 if precision == "fp32" else 4 * problem.n
-    assert step.variant.startswith(f"{isa} ")
+    assert step.variant.startswith(f"{nearest_set(isa)} ")
     assert step.weight_bytes == problem.weight_bytes * (2 if "vpshufb" in step.variant else 1) + offsets
 
 

@@ -40,7 +40,9 @@ def test_half_width_floats_say_when_they_are_widened(precision):
 @every_isa
 @pytest.mark.parametrize("precision", ["bf16", "int8", "int4-int8", "ternary-int8", "ternary", "binary"])
 def test_only_the_amx_set_uses_amx_and_not_for_a_lone_row(isa, precision):
-    many, one = (prepare(GemmProblem(m=m, n=256, k=256, precision=precision), f"native:{isa}") for m in (64, 1))
+    many, one = (
+        prepare(GemmProblem(m=m, n=256, k=256, precision=precision), f"native:{isa}") for m in (64, 1)
+    )
     assert many.variant.startswith("amx") == (isa == "amx")
     assert not one.variant.startswith("amx")
     assert machine(isa, 1, None).variant(precision) == many.variant

@@ -2,6 +2,7 @@
 
 import platform
 
+import numpy as np
 import pytest
 
 import tierbench
@@ -11,8 +12,9 @@ from saved_specs import drawn, residual_network, saved
 from tierbench.models.feeds import generated_inputs, other_inputs
 from tierbench.models.spec import ModelSpec
 from tierbench.runtimes.executor.session import Executor
-from tierbench.runtimes.reference import Reference, mismatch
+from tierbench.runtimes.reference import FP32_ERROR, Expected, Reference, mismatch
 from tierbench.runtimes.registry import open_backend, open_session
+from tierbench_kernels.precision import ELEMENTS
 
 LIBRARIES = ["openvino", "torch"]
 QUICK = {"threads": [1], "budget_seconds": 0.05}
@@ -109,3 +111,18 @@ def test_torch_leaves_a_quantized_model_to_the_executor(retyped):
     assert isinstance(
         open_session(backend("torch"), ModelSpec("fashion-mlp-64-int8", retyped=retyped)), Executor
     )
+
+
+def test_torch_fuses_a_residual_that_no_relu_follows(tmp_path):
+    text = "(float[1,8,9,9] x) => (float[1,8,9,9] y) { a = Conv<pads=[1,1,1,1]>(x, w) y = Add(a, x) }"
+    spec = saved(model(text, w=drawn(8, 8, 3, 3)), tmp_path)
+    session = open_session(backend("torch"), spec)
+    assert verdict(session, spec) is None
+    assert [step.variant for step in session.facts.steps] == ["onednn conv-add"]
+
+
+def test_an_output_of_type_bf16_gets_the_tolerance_of_bf16():
+    values = np.linspace(-1, 1, 9, dtype=np.float32)
+    expected = [Expected("y", values, np.array(FP32_ERROR))]
+    near, far = ((values * factor).astype(ELEMENTS["bf16"].dtype) for factor in (1.04, 1.2))
+    assert mismatch([near], expected, floats="bf16") is None and mismatch([far], expected, floats="bf16")

@@ -1,7 +1,7 @@
 """The backends that the contract is held against.
 
-By default they are every backend that runs here, `native` and `cython` once per instruction set.
-With TIERBENCH_HARNESS set to a command, they are that program's instruction sets instead.
+By default they are every backend that runs here, `native` once per instruction set, and `cython` once per
+build. With TIERBENCH_HARNESS set to a command, they are that program's instruction sets instead.
 """
 
 import os
@@ -9,6 +9,7 @@ from functools import cache
 
 import harness
 from tierbench_kernels.backend import UnavailableError
+from tierbench_kernels.backends.cython.sets import build_for, nearest_set
 from tierbench_kernels.backends.native import _native
 from tierbench_kernels.registry import backend_names, open_backend
 
@@ -21,7 +22,9 @@ APART = ("fpga",)  # tests/kernels/fpga holds it to the same contract, with stal
 def target_names():
     if HARNESS:
         return [f"native:{isa}" for isa in harness.instruction_sets(HARNESS)]
-    names = [f"{name}:{isa}" for name in BY_INSTRUCTION_SET for isa in _native.instruction_sets()]
+    sets = _native.instruction_sets()
+    cython_sets = {build_for(isa): nearest_set(isa) for isa in sets}.values()
+    names = [*(f"native:{isa}" for isa in sets), *(f"cython:{isa}" for isa in cython_sets)]
     for name in sorted(set(backend_names()) - {*BY_INSTRUCTION_SET, *APART}):
         try:
             open_backend(name)

@@ -8,11 +8,10 @@ import numpy as np
 
 from tierbench_kernels.backend import FP16_SUMS, Options, Request, UnavailableError
 from tierbench_kernels.backends.host import checked_weights
-from tierbench_kernels.precision import Array
+from tierbench_kernels.precision import HALF_FLOATS, Array
 from tierbench_kernels.problem import ConvProblem, Problem
 
 _LARGEST_EXACT_IN_FP32 = 2**24
-HALF_FLOATS = ("bf16", "fp16")
 
 
 def on_arm() -> bool:

@@ -153,12 +153,10 @@ def _epilogue(group: Group, capabilities: Capabilities) -> Epilogue | None:
     if epilogue is None:
         return None
     # A retyped graph has narrow tensors but no quantizers, so each product must quantize its own output.
-    if group.lead.kind in PRODUCT_KINDS and "quantize" in capabilities.fusions:
-        for element in ("int8", "ternary", "binary"):
-            if element == group.outputs[0].element:
-                epilogue = replace(epilogue, output=element)
     element = group.outputs[0].element
-    if group.lead.kind in PRODUCT_KINDS and element in HALF_FLOATS and element in capabilities.fusions:
+    quantizes = element in ("int8", "ternary", "binary") and "quantize" in capabilities.fusions
+    rounds = element in HALF_FLOATS and element in capabilities.fusions
+    if group.lead.kind in PRODUCT_KINDS and (quantizes or rounds):
         epilogue = replace(epilogue, output=element)  # type: ignore[arg-type]
     if "thresholds" in capabilities.fusions and _suits_thresholds(group.lead, epilogue):
         return Epilogue(output=epilogue.output, thresholds=True)

@@ -53,11 +53,8 @@ class Ceilings:
 
     def raised_by(self, library_roofs: Iterable[Roof]) -> "Ceilings":
         """Raises each compute roof to the best rate of a library, in its precision or one that holds it."""
-        rates, libraries, probe_rates = (
-            dict(self.ops_per_second),
-            dict(self.libraries),
-            dict(self.probe_rates),
-        )
+        rates, libraries = dict(self.ops_per_second), dict(self.libraries)
+        probe_rates = dict(self.probe_rates)
         for roof in library_roofs:
             for name in rates.keys() & {roof.name, *narrower_arithmetics(roof.name)}:
                 if roof.work_per_second and roof.work_per_second > rates[name]:

@@ -1,7 +1,7 @@
-"""Edits the reference of a network in fp16 or bf16: to compute in fp32, and to show what 16 bits cost.
+"""Edits a 16-bit network's reference model, to compute in fp32 and to measure the error of rounding.
 
 `add_rounding` adds an input, the dither. Each tensor that our executor stores is multiplied by it, rounded
-to 16 bits, and divided by it again. So every dither gives rounding errors of the same size, but other ones.
+to 16 bits, and divided by it again. Each dither so gives different rounding errors of the same size.
 """
 
 import functools

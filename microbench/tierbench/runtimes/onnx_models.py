@@ -25,7 +25,7 @@ from tierbench.models.onnx.quantizing import (
 )
 from tierbench.models.onnx.weights import runnable_model
 from tierbench.models.spec import ModelSpec
-from tierbench_kernels.precision import FLOATS, Array
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS, Array
 
 _LARGEST_SAFE_WEIGHT = 64
 # By operator, the input indices of each weight tensor and its zero point.
@@ -81,7 +81,7 @@ def standard_model(spec: ModelSpec, seed: int = 0, for_tensorrt: bool = False) -
 
 def unconverted_spec(spec: ModelSpec) -> ModelSpec:
     """Returns the spec that a library converts to fp16 or bf16, or `spec` if neither is requested."""
-    if spec.retyped not in ("fp16", "bf16"):
+    if spec.retyped not in HALF_FLOATS:
         return spec
     own = replace(spec, retyped=None)
     return own if own.graph().precision in FLOATS else replace(spec, retyped="fp32")

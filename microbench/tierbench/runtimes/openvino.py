@@ -18,8 +18,7 @@ from tierbench.runtimes.session import Model, Runtime, Session, SessionFacts
 from tierbench.runtimes.steps import Executed
 from tierbench_kernels.backend import Options
 from tierbench_kernels.backends.openvino import create as create_backend
-from tierbench_kernels.backends.peer import HALF_FLOATS
-from tierbench_kernels.precision import Array
+from tierbench_kernels.precision import HALF_FLOATS, Array
 
 _WINDOW_SECONDS = 0.005  # a faster network is profiled over enough runs to fill this time
 _COUNTER_SECONDS = 1e-6

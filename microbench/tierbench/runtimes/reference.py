@@ -176,7 +176,7 @@ def mismatch(
         return f"there are {len(outputs)} outputs, not {len(expected)}"
     for values, wanted in zip(outputs, expected, strict=True):
         is_comparable_float = (
-            values.shape == wanted.values.shape and values.dtype.kind == "f" and not wanted.random
+            values.shape == wanted.values.shape and wanted.values.dtype.kind == "f" and not wanted.random
         )
         if is_comparable_float and floats and floats != "fp32":
             if fault := _mismatch_in_precision([values], [wanted], floats):

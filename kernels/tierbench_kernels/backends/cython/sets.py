@@ -29,8 +29,12 @@ def nearest_set(isa: str) -> str:
     return _NARROWER.get(isa, isa)
 
 
+def build_for(isa: str) -> str:
+    """Returns the name of the module that holds a set's kernels on this processor."""
+    return next(name for name, needs in _BUILDS[nearest_set(isa)].items() if needs <= _native.cpu_features())
+
+
 @cache
 def kernels_for(isa: str) -> dict[str, Kernel]:
-    build = next(name for name, needs in _BUILDS[isa].items() if needs <= _native.cpu_features())
-    module = importlib.import_module(f"{__package__}.{build}")
+    module = importlib.import_module(f"{__package__}.{build_for(isa)}")
     return {name: Kernel(**fields) for name, fields in module.KERNELS.items()}

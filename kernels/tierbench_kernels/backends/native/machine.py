@@ -35,8 +35,8 @@ def check_isa(isa: str) -> None:
     if wrong := _wrong_precisions(isa):
         right = next(name for name in reversed(_native.instruction_sets()) if not _wrong_precisions(name))
         raise UnavailableError(
-            f"the {isa} kernels give wrong results in {', '.join(wrong)} on this processor, which is a bug in "
-            f"tierbench; set TIERBENCH_ISA={right} to use slower kernels that are right"
+            f"the {isa} kernels give wrong results in {', '.join(wrong)} on this processor, which is a bug "
+            f"in tierbench; set TIERBENCH_ISA={right} to use slower kernels that are right"
         )
 
 

@@ -82,15 +82,15 @@ def describe(problem: Problem, constants: Constants, packed: bool = False) -> Pa
     operands = problem.inputs[: len(problem.input_shapes)]
     if len(operands) != ARITY[problem.operation] or _INT32 in map(_storage, operands):
         raise NotImplementedError(f"native: no {problem.operation} of these {len(operands)} inputs")
-    grids = constants.grids or [(1.0, 0)] * len(operands)
-    return _map(problem.operation, problem, operands, grids, _storing_epilogue(problem))
+    qparams = constants.grids or [(1.0, 0)] * len(operands)
+    return _map(problem.operation, problem, operands, qparams, _storing_epilogue(problem))
 
 
 def _map(
     operation: str,
     problem: Problem,
     operands: Sequence[Operand],
-    grids: Sequence[tuple[float, int]],
+    qparams: Sequence[tuple[float, int]],
     epilogue: Epilogue | None,
 ) -> Pass:
     whole = problem.output.shape or (1,)
@@ -102,10 +102,10 @@ def _map(
         shape = (*shape[:-2], shape[-2] // pixels, shape[-1] * pixels)
         strides = [(*each[:-2], each[-2] * pixels, each[-1]) for each in strides]
     sources = []
-    for operand, each, (step, zero) in zip(operands, strides, grids, strict=True):
-        if _storage(operand) != _INT8 and (step, zero) != (1, 0):
-            raise NotImplementedError(f"native: only 8-bit inputs take a grid, not {operand.element.name}")
-        sources.append(Source(_storage(operand), each, zero, step))
+    for operand, each, (scale, zero) in zip(operands, strides, qparams, strict=True):
+        if _storage(operand) != _INT8 and (scale, zero) != (1, 0):
+            raise NotImplementedError(f"native: only 8-bit inputs take a scale, not {operand.element.name}")
+        sources.append(Source(_storage(operand), each, zero, scale))
     return Pass(operation, shape, sources, epilogue)
 
 

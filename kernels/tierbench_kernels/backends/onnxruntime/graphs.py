@@ -112,10 +112,8 @@ def _requantizing_graph(request: Request) -> Graph:
 
 def _quantized_operands(request: Request) -> tuple[dict[str, Any], tuple[Format, ...]]:
     """Returns every int8 operator's constants, and the right operand's format if it is an input."""
-    left, right = (
-        Format(_activation_type(request)),
-        Format("uint8" if request.algorithm == "u8u8" else "int8"),
-    )
+    left = Format(_activation_type(request))
+    right = Format("uint8" if request.algorithm == "u8u8" else "int8")
     zero_points = {"x_zero": _zero_point(left, pad_value_of(request)), "w_zero": _zero_point(right)}
     if request.problem.weights is None:
         return zero_points, (right,)

@@ -8,7 +8,8 @@ import openvino as ov
 from tierbench_kernels.backend import Call, Capabilities, Options, Request, Step
 from tierbench_kernels.backends.layouts import LayoutBackend, Stored, stored_step
 from tierbench_kernels.backends.openvino.models import FLOAT_TYPES, Model, model_for, shared_tensor
-from tierbench_kernels.backends.peer import HALF_FLOATS, fp16_algorithms
+from tierbench_kernels.backends.peer import fp16_algorithms
+from tierbench_kernels.precision import HALF_FLOATS
 
 _PRODUCT_LAYER_TYPES = ("Convolution", "FullyConnected", "MatMul")
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"

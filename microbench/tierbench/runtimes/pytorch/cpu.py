@@ -13,7 +13,7 @@ from tierbench.runtimes.pytorch.operators import Tensor, declared_type
 from tierbench.runtimes.session import Model, Session, SessionFacts
 from tierbench_kernels.backend import Options
 from tierbench_kernels.backends.torch.tensors import from_numpy, to_numpy
-from tierbench_kernels.precision import Array
+from tierbench_kernels.precision import HALF_FLOATS, Array
 
 
 class CpuSession(Session):
@@ -32,7 +32,7 @@ class CpuSession(Session):
             variant=", ".join(filter(None, ["packed", self._network.variant])),
             steps=self._network.steps,
             compile_seconds=time.perf_counter() - start,
-            floats=floats,
+            floats=floats or (self._graph.precision if self._graph.precision in HALF_FLOATS else None),
         )
 
     def load(self, inputs: Sequence[Array]) -> None:

@@ -19,8 +19,7 @@ from tierbench.runtimes.pytorch.operators import FLOAT_TYPES, Tensor
 from tierbench.runtimes.session import Session, SessionFacts
 from tierbench.runtimes.steps import StepFacts
 from tierbench_kernels.backend import Options
-from tierbench_kernels.backends.peer import HALF_FLOATS
-from tierbench_kernels.precision import Array
+from tierbench_kernels.precision import HALF_FLOATS, Array
 
 _EAGER_NOTE = "torch ran the module itself: eager, in eval and inference mode, neither compiled nor exported"
 _AUTOCAST_NOTE = "it ran under torch.autocast, since its code fails once its weights are converted to 16 bits"

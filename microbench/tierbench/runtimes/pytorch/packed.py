@@ -41,8 +41,8 @@ def packed_convolution(
         x, rest = padded(x, border), (packed, bias, *geometry)
         if residual is None:
             sums: Tensor = convolve(x, *rest, activation, limits, "")
-        else:
-            sums = convolve_and_add(x, residual, *rest, "add", None, activation, limits, "")
+        else:  # this overload refuses the name "none"
+            sums = convolve_and_add(x, residual, *rest, "add", None, activation if clip else None, limits, "")
         return sums
 
     return {"-".join(["onednn conv", *["add"] * has_residual, *[activation] * bool(clip)]): run}
