@@ -120,7 +120,8 @@ define harness
 	$(BIN)/cmake -S . -B build/$(1) -DTIERBENCH_HARNESS=ON $(2)
 	$(BIN)/cmake --build build/$(1) --parallel 2 -- --no-print-directory
 endef
-CONTRACT := $(BIN)/pytest -q tests/kernels/test_contract.py tests/kernels/test_matrix_units.py
+CONTRACT := $(BIN)/pytest -q tests/kernels/test_contract.py tests/kernels/test_matrix_units.py \
+	tests/kernels/test_self_check.py::test_right_kernels_pass
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 

@@ -83,6 +83,8 @@ def cycles(loop: Loop, processor: str) -> float:
     iterations = _SIMULATED_INSTRUCTIONS // len(code)
     command = [MCA, f"-mtriple={loop.architecture}", f"-mcpu={processor}", f"-iterations={iterations}"]
     command += ["-all-views=false", "-summary-view"]
+    if loop.architecture == "aarch64":
+        command.append("-mattr=+fp16fml")  # LLVM may not list fmlal for a core that has it
     report = subprocess.run(command, input="\n".join(code), capture_output=True, text=True)
     total = re.search(r"Total Cycles: +(\d+)", report.stdout)
     if report.returncode or "error" in report.stderr or not total:

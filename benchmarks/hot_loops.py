@@ -55,8 +55,10 @@ CHOSEN_BY: dict[str, dict[str, tuple[str, ...]]] = {
 }
 UNCHECKED = "portable/kernels.cpp"  # plain C++ for processors whose registers are unknown
 
-_HOT = re.compile(r"(multiply_\w+|Strips|peak)<")
-_MULTIPLIES = re.compile(r"vfmadd|vpmadd|vpdp|vdpbf16|tdp|vpshufb|vpopcnt|fmla|(u?s|bf)(dot|mmla)|cnt")
+_HOT = re.compile(r"(multiply_\w+|Strips|(matrix_)?peak)<")
+_MULTIPLIES = re.compile(
+    r"vfmadd|vpmadd|(\{vex\} )?vpdp|vdpbf16|tdp|vpshufb|vpopcnt|fmla|(u?s|bf)(dot|mmla)|cnt"
+)
 _TILE = re.compile(r"multiply_\w+<(.*), (\d), (\d)(?:, \w+)?>$")
 
 
@@ -121,7 +123,7 @@ def _main_loops(loops: Sequence[Loop]) -> list[Loop]:
     for loop in loops:
         if tile := _TILE.match(name(loop)):
             kernel, size = tile[1], (int(tile[2]), int(tile[3]), len(loop.instructions))
-        elif name(loop).startswith("peak"):
+        elif name(loop).startswith(("peak", "matrix_peak")):
             kernel, size = name(loop), (len(loop.instructions),)
         else:
             continue

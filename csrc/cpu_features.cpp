@@ -51,7 +51,7 @@ bool has_bit(unsigned leaf, unsigned subleaf, Word word, int bit) {
 // The tile registers add 8 KB to every signal's frame, so Linux grants them only to a process that asks.
 bool tiles_granted() {
 #ifdef __linux__
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;

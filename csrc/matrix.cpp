@@ -21,6 +21,7 @@ constexpr Index kMostBlockPixels = 2048;
 constexpr Index kL1Bytes = 36 << 10;  // the part of it that a piece of the weights may fill
 constexpr Index kBurstSteps = 2;      // between two turns of other work; the unit takes 128 cycles for them
 constexpr Index kSegmentRows = 16;    // that go through the epilogue in one turn
+constexpr Index kUsualSegments = 4;   // in a tile; any more are finished after the last burst
 constexpr Index kVectorBytes = kMatrixRows * kCacheLine;  // of one step of weights, as the unit reads them
 constexpr Index kSumsStride = 2 * kCacheLine;
 constexpr Index kSumsBytes = 2 * kMatrixRows * kSumsStride;  // of a full tile
@@ -59,6 +60,33 @@ struct Scratch {
   Buffer partial_sums, widened;
   std::vector<Segment> segments;
   std::vector<RowTile> tiles;
+};
+
+// A tile's sums that have yet to go through the epilogue.
+struct Unfinished {
+  const Byte* sums = nullptr;
+  const Panel* panel = nullptr;
+  const Segment *next = nullptr, *end = nullptr;
+};
+
+// What a thread carries from one tile of a block to the next.
+struct Progress {
+  const Operands& operands;
+  const Scratch& scratch;
+  Positions positions;
+  Ahead next_input;
+  Index input_lines = 0;  // that are prefetched after each burst
+  Unfinished unfinished = {};
+  Byte *sums = nullptr, *other_sums = nullptr;  // tiles take these in turn
+};
+
+// Some steps of some panels. The counts say how much of each other job follows a burst.
+struct Piece {
+  Index first_panel, end_panel;
+  Index first_step, steps;
+  const Byte* weights = nullptr;  // as the unit reads them
+  Ahead next = {};
+  Index next_lines = 0, output_rows = 0, segments = 0;
 };
 
 // Pointwise layers take no notice of images and lines, so their blocks can end anywhere.
@@ -170,20 +198,6 @@ class Matrix final : public Driver {
     }
   }
 
-  // A tile's sums that have yet to go through the epilogue.
-  struct Unfinished {
-    const Byte* sums = nullptr;
-    const Panel* panel = nullptr;
-    const Segment *next = nullptr, *end = nullptr;
-  };
-
-  void finish(const Operands& operands, Unfinished& tile, Index segments) const {
-    for (; segments > 0 && tile.next != tile.end; --segments, ++tile.next) {
-      machine_.finish(problem_, operands, tile.sums + tile.next->row * kSumsStride, kSumsStride,
-                      tile.next->pixel, tile.next->rows, tile.panel->filter, tile.panel->columns);
-    }
-  }
-
   Ahead input_of(Index index, const Byte* input) const {
     if (index >= blocks_.count()) return {};
     const Block b = blocks_[index];
@@ -203,83 +217,128 @@ class Matrix final : public Driver {
     static thread_local Scratch thread_scratch;
     Scratch& scratch = thread_scratch;
     const Block block = blocks_[index];
-    const Positions positions = planes_.stage(block, operands.input);
-    list_tiles(block, positions, scratch);
+    Progress progress{operands, scratch, planes_.stage(block, operands.input),
+                      input_of(index + threads_, operands.input)};
+    list_tiles(block, progress.positions, scratch);
     const Index tiles = scratch.tiles.size();
-    const bool sliced = slice_steps_ < panels_.steps();
-    Byte* const partial_sums = scratch.partial_sums.at_least(sliced ? tiles * kSumsBytes : 0);
-    Byte* const widened = scratch.widened.at_least(kernel_.widen ? piece_panels_ * slice_steps_ * 2 * kVectorBytes : 0);
+    const Index steps = panels_.steps();
+    scratch.partial_sums.at_least(slice_steps_ < steps ? tiles * kSumsBytes : 0);
+    scratch.widened.at_least(kernel_.widen ? piece_panels_ * slice_steps_ * 2 * kVectorBytes : 0);
+    const Index bursts = tiles * (end_panel - first_panel) * divide_up(steps, kBurstSteps);
+    progress.input_lines = divide_up(progress.next_input.rows, bursts);
     alignas(kCacheLine) Byte sums[2][kSumsBytes];
-    int turn = 0;
-    Unfinished unfinished;
-    const Byte* packed = weights.panels.data() + (problem_.weights_per_image ? block.image : 0) * panels_.bytes();
-    const Index output_stride = problem_.output_bytes(problem_.filters);
-    Ahead next_input = input_of(index + threads_, operands.input);
-    const Index input_lines = divide_up(next_input.rows, tiles * (end_panel - first_panel) * divide_up(panels_.steps(), kBurstSteps));
+    progress.sums = sums[0];
+    progress.other_sums = sums[1];
+    const Index matrix = problem_.weights_per_image ? block.image : 0;
+    const Byte* packed = weights.panels.data() + matrix * panels_.bytes();
 
     kernel_.configure();
-    for (Index piece = first_panel; piece < end_panel; piece += piece_panels_) {
-      const Index piece_end = std::min(piece + piece_panels_, end_panel);
-      for (Index first_step = 0; first_step < panels_.steps(); first_step += slice_steps_) {
-        const Index steps = std::min(slice_steps_, panels_.steps() - first_step);
-        const bool last = first_step + steps == panels_.steps();
-        const Panel& last_panel = panels_[piece_end - 1];
-        const Byte* stored = packed + panels_[piece].start + first_step * panels_[piece].step_bytes;
-        const Byte* stored_end = packed + last_panel.start + (first_step + steps) * last_panel.step_bytes;
-        if (kernel_.widen) kernel_.widen(stored, (stored_end - stored) / kernel_.weight_bytes, widened);
+    for (Index panel = first_panel; panel < end_panel; panel += piece_panels_) {
+      for (Index step = 0; step < steps; step += slice_steps_) {
+        Piece piece{panel, std::min(panel + piece_panels_, end_panel), step,
+                    std::min(slice_steps_, steps - step)};
+        prepare(piece, packed, scratch);
+        run_piece(piece, progress);
+      }
+    }
+    finish(progress, kernel_.rows);
+    kernel_.release();
+  }
 
-        const Index bursts = divide_up(steps, kBurstSteps);
-        const Index next_bytes = std::min(stored_end - stored, packed + panels_.bytes() - stored_end);
-        Ahead next_piece{reinterpret_cast<std::uintptr_t>(stored_end), kCacheLine, kCacheLine, next_bytes / kCacheLine};
-        const Index piece_lines = divide_up(next_piece.rows, tiles * (piece_end - piece) * bursts);
-        const Index output_rows = divide_up(kernel_.rows, bursts);
-        const Index segments = divide_up(4, bursts);
+  // Finds a piece's weights, widens them if they are narrow, and shares out the other jobs among its bursts.
+  void prepare(Piece& piece, const Byte* packed, Scratch& scratch) const {
+    const Panel &first = panels_[piece.first_panel], &last = panels_[piece.end_panel - 1];
+    const Index start = first.start + piece.first_step * first.step_bytes;
+    const Index end = last.start + (piece.first_step + piece.steps) * last.step_bytes;
+    piece.weights = packed + start;
+    if (kernel_.widen) {
+      kernel_.widen(piece.weights, (end - start) / kernel_.weight_bytes, scratch.widened.data());
+      piece.weights = scratch.widened.data();
+    }
+    const Index next_bytes = std::min(end - start, panels_.bytes() - end);
+    piece.next = {reinterpret_cast<std::uintptr_t>(packed + end), kCacheLine, kCacheLine,
+                  next_bytes / kCacheLine};
+    const Index bursts = divide_up(piece.steps, kBurstSteps);  // of one tile
+    const Index tiles = scratch.tiles.size() * (piece.end_panel - piece.first_panel);
+    piece.next_lines = divide_up(piece.next.rows, tiles * bursts);
+    piece.output_rows = divide_up(kernel_.rows, bursts);
+    piece.segments = divide_up(kUsualSegments, bursts);
+  }
 
-        for (Index t = 0; t < tiles; ++t) {
-          const RowTile& rows = scratch.tiles[t];
-          const Byte* step_weights = kernel_.widen ? widened : stored;
-          for (Index p = piece; p < piece_end; ++p) {
-            const Panel& panel = panels_[p];
-            const MatrixTile& tile = kernel_.tile[rows.registers - 1][panel.vectors - 1];
-            const Byte* inputs = positions.base + rows.position * positions.stride + panel.group * positions.group_bytes;
-const Index first_output = rows.pixel * problem_.filters + panel.filter;
-Byte* out = operands.output + problem_.output_bytes(first_output);
-            Ahead output{reinterpret_cast<std::uintptr_t>(out), output_stride, problem_.output_bytes(panel.columns),
-                         last ? rows.pixels : 0};
-            Ahead residual;
-            if (operands.residual && last) {
-              residual = {reinterpret_cast<std::uintptr_t>(operands.residual + problem_.residual_bytes(first_output)),
- problem_.residual_bytes(problem_.filters), problem_.residual_bytes(panel.columns), rows.pixels};
-            }
-            tile.start(first_step > 0 ? partial_sums + t * kSumsBytes : nullptr, kSumsStride);
-            for (Index step = 0; step < steps; step += kBurstSteps) {
-              const Index count = std::min(kBurstSteps, steps - step);
-              tile.multiply[streams_inputs_](inputs, positions.stride, positions.step_offsets + first_step + step,
-                                             count, step_weights);
-              step_weights += count * panel.vectors * kVectorBytes;
-              next_piece.prefetch(piece_lines);
-              next_input.prefetch(input_lines);
-              output.prefetch(output_rows);
-              residual.prefetch(output_rows);
-              finish(operands, unfinished, segments);
-            }
-            finish(operands, unfinished, kernel_.rows);
-            if (!last) {
-              tile.store(partial_sums + t * kSumsBytes, kSumsStride);
-            } else if (problem_.output == Output::kSums && rows.dense && !panel.ragged) {
-              tile.store(out - (rows.registers * kMatrixRows - rows.pixels) * output_stride, output_stride);
-            } else {
-              turn ^= 1;
-              tile.store(sums[turn], kSumsStride);
-              unfinished = {sums[turn], &panel, scratch.segments.data() + rows.first_segment,
-                            scratch.segments.data() + rows.end_segment};
-            }
-          }
+  void run_piece(Piece& piece, Progress& progress) const {
+    const bool last = piece.first_step + piece.steps == panels_.steps();
+    const Index tiles = progress.scratch.tiles.size();
+    for (Index t = 0; t < tiles; ++t) {
+      const RowTile& rows = progress.scratch.tiles[t];
+      const auto partial_sums = [&] { return progress.scratch.partial_sums.data() + t * kSumsBytes; };
+      const Byte* weights = piece.weights;
+      for (Index p = piece.first_panel; p < piece.end_panel; ++p) {
+        const Panel& panel = panels_[p];
+        tile_of(rows, panel).start(piece.first_step > 0 ? partial_sums() : nullptr, kSumsStride);
+        multiply(rows, panel, weights, last ? rows.pixels : 0, piece, progress);
+        weights += piece.steps * panel.vectors * kVectorBytes;
+        if (last) {
+          store(rows, panel, progress);
+        } else {
+          tile_of(rows, panel).store(partial_sums(), kSumsStride);
         }
       }
     }
-    finish(operands, unfinished, kernel_.rows);
-    kernel_.release();
+  }
+
+  const MatrixTile& tile_of(const RowTile& rows, const Panel& panel) const {
+    return kernel_.tile[rows.registers - 1][panel.vectors - 1];
+  }
+
+  // Takes a tile through a piece's steps. Meanwhile it prefetches `output_rows` of its output, and finishes
+  // the tile before it.
+  void multiply(const RowTile& rows, const Panel& panel, const Byte* weights, Index output_rows, Piece& piece,
+                Progress& progress) const {
+    const Index first_output = rows.pixel * problem_.filters + panel.filter;
+    const Operands& operands = progress.operands;
+    Ahead output{reinterpret_cast<std::uintptr_t>(operands.output) + problem_.output_bytes(first_output),
+                 problem_.output_bytes(problem_.filters), problem_.output_bytes(panel.columns), output_rows};
+    Ahead residual{reinterpret_cast<std::uintptr_t>(operands.residual) + problem_.residual_bytes(first_output),
+                   problem_.residual_bytes(problem_.filters), problem_.residual_bytes(panel.columns),
+                   operands.residual ? output_rows : 0};
+    const Positions& positions = progress.positions;
+    const Byte* inputs = positions.base + rows.position * positions.stride + panel.group * positions.group_bytes;
+    const Index* offsets = positions.step_offsets + piece.first_step;
+    const auto burst = tile_of(rows, panel).multiply[streams_inputs_];
+    for (Index step = 0; step < piece.steps; step += kBurstSteps) {
+      burst(inputs, positions.stride, offsets + step, std::min(kBurstSteps, piece.steps - step),
+            weights + step * panel.vectors * kVectorBytes);
+      piece.next.prefetch(piece.next_lines);
+      progress.next_input.prefetch(progress.input_lines);
+      output.prefetch(piece.output_rows);
+      residual.prefetch(piece.output_rows);
+      finish(progress, piece.segments);
+    }
+    finish(progress, kernel_.rows);
+  }
+
+  // Whole sums go straight to the output where they can. Otherwise they wait for the next tile's bursts.
+  void store(const RowTile& rows, const Panel& panel, Progress& progress) const {
+    const MatrixTile& tile = tile_of(rows, panel);
+    if (problem_.output == Output::kSums && rows.dense && !panel.ragged) {
+      const Index pixel = rows.pixel + rows.pixels - rows.registers * kMatrixRows;
+      tile.store(progress.operands.output + problem_.output_bytes(pixel * problem_.filters + panel.filter),
+                 problem_.output_bytes(problem_.filters));
+      return;
+    }
+    std::swap(progress.sums, progress.other_sums);
+    tile.store(progress.sums, kSumsStride);
+    const Segment* segments = progress.scratch.segments.data();
+    progress.unfinished = {progress.sums, &panel, segments + rows.first_segment, segments + rows.end_segment};
+  }
+
+  // Sends up to this many segments of the unfinished tile through the epilogue.
+  void finish(Progress& progress, Index segments) const {
+    Unfinished& tile = progress.unfinished;
+    for (; segments > 0 && tile.next != tile.end; --segments, ++tile.next) {
+      machine_.finish(problem_, progress.operands, tile.sums + tile.next->row * kSumsStride, kSumsStride,
+                      tile.next->pixel, tile.next->rows, tile.panel->filter, tile.panel->columns);
+    }
   }
 
   Machine machine_;

@@ -1,5 +1,6 @@
 #include "self_check.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -10,7 +11,8 @@
 namespace tierbench {
 namespace {
 
-constexpr Index kL2Bytes = 4 << 10;  // so small that a sum of a few dozen steps is cut into slices
+constexpr Index kSmallL2Bytes = 4 << 10;  // a sum of a few dozen steps is cut into slices
+constexpr Index kLargeL2Bytes = 1 << 20;  // a matrix unit takes several whole panels at a time
 constexpr float kTolerance = 1e-3f;  // for Winograd's roundings; every other sum here is exact
 
 Problem gemm(Precision precision, Index m, Index n, Index k) {
@@ -43,19 +45,16 @@ std::vector<Problem> problems_for(const Layouts& kernel, Precision precision) {
                                 convolution(precision, 3, 3, panel + 1, 1),
                                 convolution(precision, 7, 17, 17, 17)};
   if (precision == kFp32) problems.push_back(convolution(precision, 12, 16, 16, 1));  // by Winograd
+  if (precision == kFp16 || precision == kBf16) {  // a network keeps its tensors in that type
+    problems.push_back(convolution(precision, 3, 3, panel + 1, 1));
+    problems.back().output = precision == kFp16 ? Output::kFp16 : Output::kBf16;
+  }
   for (int rows = 1; rows <= kernel.rows; ++rows) {
     for (int vectors = 1; vectors <= kernel.vectors; ++vectors) {
       problems.push_back(gemm(precision, rows, vectors * kernel.vector_columns, depth));
     }
   }
   return problems;
-}
-
-// A matrix unit gets only problems that fill it. These reach each shape of its tile, and shared planes.
-std::vector<Problem> matrix_problems_for(const MatrixKernel& kernel, Precision precision) {
-  const Index columns = 3 * kernel.vector_columns - 1;
-  return {gemm(precision, 7 * kMatrixRows - 1, columns, 8 * kernel.depth - 1),
-          convolution(precision, 12, kernel.depth, columns, 1)};
 }
 
 // The bits of a value, in the low bytes. Integers cover their range, and floats are multiples of 1/128 from -1
@@ -87,14 +86,14 @@ std::vector<Byte> random_values(const Problem& problem, Index count, bool is_wei
   return values;
 }
 
-// The output is as wide as a float, whether it holds floats or integer sums.
+// The output has room for floats, whatever type it holds.
 std::vector<float> output_of(const Machine& machine, const Problem& problem, const Byte* input,
                              const Byte* weights) {
   std::vector<float> output(problem.pixels() * problem.filters), scale, bias;
   Operands operands{};
   operands.input = input;
   operands.output = reinterpret_cast<Byte*>(output.data());
-  if (problem.output == Output::kFloat) {
+  if (problem.output != Output::kSums) {
     for (Index i = 0; i < problem.filters; ++i) {
       scale.push_back(i % 3 == 0 ? 0.5f : -1.0f);
       bias.push_back(i / 4.0f);
@@ -110,35 +109,46 @@ std::vector<float> output_of(const Machine& machine, const Problem& problem, con
 }
 
 bool same(const Problem& problem, const std::vector<float>& left, const std::vector<float>& right) {
-  if (problem.integer() && problem.output == Output::kSums) {
-    return std::memcmp(left.data(), right.data(), left.size() * sizeof(float)) == 0;
-  }
+  const bool floats = problem.output == Output::kSums ? !problem.integer() : problem.output == Output::kFloat;
+  if (!floats) return std::memcmp(left.data(), right.data(), left.size() * sizeof(float)) == 0;
   return std::equal(left.begin(), left.end(), right.begin(),
                     [](float a, float b) { return std::abs(a - b) <= kTolerance; });
+}
+
+bool agrees(const KernelSet& kernels, Index l2_bytes, const std::vector<Problem>& problems) {
+  const auto pool = std::make_shared<ThreadPool>(1, std::vector<int>());
+  const Machine checked{kernels, pool, l2_bytes};
+  const Machine portable{kernels_for("portable"), pool, l2_bytes};
+  std::minstd_rand random;
+  return std::all_of(problems.begin(), problems.end(), [&](const Problem& problem) {
+    const auto input = random_values(problem, problem.pixels() * problem.channels, false, random);
+    const auto weights = random_values(problem, problem.macs() / problem.pixels(), true, random);
+    return same(problem, output_of(checked, problem, input.data(), weights.data()),
+                output_of(portable, problem, input.data(), weights.data()));
+  });
+}
+
+bool vector_kernels_agree(KernelSet kernels, Precision precision) {
+  kernels.matrix[precision] = {};  // or it would take some of the problems
+  return agrees(kernels, kSmallL2Bytes, problems_for(kernels.product[precision], precision));
+}
+
+// The GEMM has tiles of one and of two registers each way. In slices it streams its inputs, and whole it has
+// too many weights for L1, and streams those. The convolution's taps share planes.
+bool matrix_kernel_agrees(KernelSet kernels, Precision precision) {
+  MatrixKernel& kernel = kernels.matrix[precision];
+  if (!kernel.name) return true;
+  kernel.speedup = 1 << 20;  // or problems this small might go to the vector kernel
+  const Index columns = 3 * kernel.vector_columns - 1;
+  const Problem product = gemm(precision, 3 * kMatrixRows - 1, columns, 11 * kernel.depth - 1);
+  return agrees(kernels, kSmallL2Bytes, {product, convolution(precision, 7, kernel.depth, columns, 1)}) &&
+         agrees(kernels, kLargeL2Bytes, {product});
 }
 
 }  // namespace
 
 bool agrees_with_portable(const KernelSet& kernels, Precision precision) {
-  const auto pool = std::make_shared<ThreadPool>(1, std::vector<int>());
-  const Machine checked{kernels, pool, kL2Bytes};
-  const Machine portable{kernels_for("portable"), pool, kL2Bytes};
-  std::minstd_rand random;
-  std::vector<Problem> problems = problems_for(kernels.product[precision], precision);
-  if (const MatrixKernel& matrix = kernels.matrix[precision]; matrix.name) {
-    for (const Problem& problem : matrix_problems_for(matrix, precision)) {
-      problems.push_back(problem);
-    }
-  }
-  for (const Problem& problem : problems) {
-    const auto input = random_values(problem, problem.pixels() * problem.channels, false, random);
-    const auto weights = random_values(problem, problem.macs() / problem.pixels(), true, random);
-    if (!same(problem, output_of(checked, problem, input.data(), weights.data()),
-              output_of(portable, problem, input.data(), weights.data()))) {
-      return false;
-    }
-  }
-  return true;
+  return vector_kernels_agree(kernels, precision) && matrix_kernel_agrees(kernels, precision);
 }
 
 }  // namespace tierbench

@@ -1,7 +1,7 @@
 // Holds an instruction set's kernels to the portable ones, on the processor in hand.
 //
 // An emulator can be wrong where the hardware is not, and a user's compiler is not ours. So kernels that have
-// only ever been emulated are checked before their first use. All precisions together take milliseconds.
+// only ever been emulated are checked before their first use. Each precision takes a few milliseconds.
 #pragma once
 
 #include "kernel.h"

@@ -83,7 +83,7 @@ void multiply_steps(const Byte* rows, Index stride, const Index* offset, Index s
 
 // The multiplications alone, on operands with dense bits, as they cost the most power.
 template <class Product>
-std::int64_t peak(Index repeats) {
+std::int64_t matrix_peak(Index repeats) {
   alignas(kCacheLine) Byte operand[kTileBytes];
   for (int i = 0; i < kTileBytes; ++i) {
     operand[i] = i % 2 ? (i % 8 < 4 ? 0x3a : 0xba) : 37 * i + 16;  // as floats, about 0.001 of either sign
@@ -150,7 +150,7 @@ void add_amx(KernelSet& set) {
   set.matrix[kBinary].spread_packed = spread<PackedInputs<1>>;
   for (int precision = 0; precision < kPrecisions; ++precision) {
     const char* name = set.matrix[precision].name;
-    if (name) set.second_probe[precision] = {name, precision == kBf16 ? peak<Bf16Product> : peak<Int8Product>};
+    if (name) set.second_probe[precision] = {name, precision == kBf16 ? matrix_peak<Bf16Product> : matrix_peak<Int8Product>};
   }
 }
 

@@ -60,6 +60,9 @@ struct Bf16PairsOp : OpDefaults {
 }  // namespace
 
 void add_avx512_bf16(KernelSet& set) {
+  // On Intel's cores vdpbf16ps is no faster than widening to fp32, so that is probed too, unless AMX is.
+  const MicroKernel& widened = set.product[kBf16];
+  if (!set.second_probe[kBf16].name) set.second_probe[kBf16] = {widened.name, widened.peak};
   set.product[kBf16] = describe<Bf16PairsOp>();
   add_finishes<ConvertToBf16>(set);
 }

@@ -1,4 +1,5 @@
 // Products of bf16 by bfmmla and bfdot. They sum in fp32, but round to odd and take subnormal values for zero.
+#include "neon/extend.h"
 #include "neon/pairs.h"
 
 namespace tierbench {
@@ -7,6 +8,7 @@ namespace {
 struct BfmmlaOp : PairsOp<std::uint16_t> {
   using Sum = F32;
   using Result = F32;
+  using Target = ToBf16<Extend>;
   static constexpr const char* kName = "neon bfmmla";
   static constexpr const char* kDotName = "neon bfdot";
 

@@ -1,4 +1,5 @@
 // Products of fp16 by fmlal, which sums in fp32. It has fp32's rate, and spares the conversion of both operands.
+#include "neon/extend.h"
 #include "simd/describe.h"
 
 namespace tierbench {
@@ -9,6 +10,7 @@ struct FmlalOp : OpDefaults {
   using Weights = Vector<Weight, kLanes>;
   using Sum = F32;
   using Result = F32;
+  using Target = ToFp16<Extend>;
   static constexpr const char* kName = "neon fmlal";
   static constexpr int kDepth = 1;
   static constexpr int kWeightBytes = sizeof(Weights);

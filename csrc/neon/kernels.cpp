@@ -1,31 +1,13 @@
 // NEON as every 64-bit Arm core has it. Without sdot, int8 inputs go through fp32.
 #include <arm_neon.h>
 
+#include "neon/extend.h"
 #include "simd/base.h"
 #include "simd/bits.h"
 #include "simd/through_float.h"
 
 namespace tierbench {
 namespace {
-
-struct Extend {
-  static TIERBENCH_INLINE U32 halves(const Byte* source) { return U32(vmovl_u16(load<uint16x4_t>(source))); }
-  static TIERBENCH_INLINE F32 fp16(const Byte* source) {
-    return F32(vcvt_f32_f16(load<float16x4_t>(source)));
-  }
-  static TIERBENCH_INLINE I32 bytes(const Byte* source) {
-    const int8x8_t values = vreinterpret_s8_u32(vdup_n_u32(load<std::uint32_t>(source)));
-    return I32(vmovl_s16(vget_low_s16(vmovl_s8(values))));
-  }
-  static TIERBENCH_INLINE std::uint32_t low_bytes(I32 value) {
-    return U32(vqtbl1q_u8(uint8x16_t(value), uint8x16_t(0x0c080400 + U32{})))[0];
-  }
-  static TIERBENCH_INLINE Halves low_halves(U32 value) { return Halves(vmovn_u32(uint32x4_t(value))); }
-  static TIERBENCH_INLINE Halves to_fp16(F32 value) { return Halves(vcvt_f16_f32(float32x4_t(value))); }
-  static TIERBENCH_INLINE unsigned below(I32 a, I32 b) {
-    return vaddvq_u32(uint32x4_t((a < b) & I32{1, 2, 4, 8}));
-  }
-};
 
 struct Cnt {
   static constexpr const char* kName = "neon cnt";

@@ -94,6 +94,27 @@ def test_needless_work_is_a_fault_without_any_spill(check, triple, processor, li
     assert outcome.timings[0].share < 0.85 and outcome.faults
 
 
+@pytest.mark.parametrize(
+    ("triple", "processor", "instruction"),
+    [
+        ("x86_64", "alderlake", "{vex} vpdpbusd %ymm1, %ymm2, %ymm0"),
+        ("x86_64", "znver4", "vdpbf16ps %zmm1, %zmm2, %zmm0"),
+        ("x86_64", "sapphirerapids", "tdpbssd %tmm6, %tmm4, %tmm0"),
+        ("x86_64", "sapphirerapids", "tdpbf16ps %tmm6, %tmm4, %tmm0"),
+        ("aarch64", "neoverse-n2", "usmmla v0.4s, v1.16b, v2.16b"),
+        ("aarch64", "neoverse-n2", "bfmmla v0.4s, v1.8h, v2.8h"),
+        ("aarch64", "neoverse-n2", "fmlal v0.4s, v1.4h, v2.h[0]"),
+    ],
+)
+def test_a_loop_of_each_extension_is_found_and_timed(check, triple, processor, instruction):
+    if triple == "aarch64":
+        lines = [".arch armv8.6-a+fp16+fp16fml", "1:", *[instruction] * 8, "b.ne 1b", "ret"]
+    else:
+        lines = ["1:", *[instruction] * 8, "jne 1b", "retq"]
+    (timing,) = check(triple, processor, lines).timings
+    assert timing.limit_cycles >= 8  # each waits for the sum before it
+
+
 def test_finding_no_loop_is_no_pass(check):
     with pytest.raises(RuntimeError, match="no full tile"):
         check("x86_64", "znver4", x86_tile(), function="renamed(Tile const&)")

@@ -4,7 +4,9 @@ import os
 
 import pytest
 
+import harness
 import tierbench
+from targets import HARNESS
 from tierbench_kernels.backends.native import _native
 from tierbench_kernels.precision import NETWORK_PRECISIONS
 
@@ -24,9 +26,15 @@ def wrong_widest_set(tmp_path, monkeypatch):
     monkeypatch.delenv("TIERBENCH_ISA", raising=False)
 
 
-@pytest.mark.parametrize("isa", _native.instruction_sets())
+def agrees_with_portable(isa, precision):
+    if HARNESS:
+        return harness.facts(HARNESS, isa, precision).agrees_with_portable
+    return _native.agrees_with_portable(isa, precision)
+
+
+@pytest.mark.parametrize("isa", harness.instruction_sets(HARNESS) if HARNESS else _native.instruction_sets())
 def test_right_kernels_pass(isa):
-    assert [name for name in NETWORK_PRECISIONS if not _native.agrees_with_portable(isa, name)] == []
+    assert [name for name in NETWORK_PRECISIONS if not agrees_with_portable(isa, name)] == []
 
 
 def test_a_wrong_set_is_unavailable_and_the_error_gives_a_way_out(wrong_widest_set, monkeypatch):
