@@ -172,7 +172,8 @@ PYBIND11_MODULE(_native, module) {
       .def(
           "compute",
           [](const Machine& machine, const std::string& precision, Index repeats) {
-            return run_compute_probe(machine, machine.kernels.product[precision_named(precision)].peak, repeats);
+            return run_compute_probe(machine, machine.kernels.product[precision_named(precision)].peak,
+                                     repeats);
           },
           Unlocked())
       .def("second_variant",

@@ -42,7 +42,8 @@ std::unique_ptr<Driver> make_lanewise(const Machine& machine, const Problem& pro
                                       const LanewiseKernel& kernel);
 std::unique_ptr<Driver> make_winograd(const Machine& machine, const Problem& problem, int size);
 // Null if the problem would leave so much of the unit idle that the vector kernel is faster.
-std::unique_ptr<Driver> make_matrix(const Machine& machine, const Problem& problem, const MatrixKernel& kernel);
+std::unique_ptr<Driver> make_matrix(const Machine& machine, const Problem& problem,
+                                    const MatrixKernel& kernel);
 
 // How many ways to split `panels` so that `blocks` of rows, each split that way, keep all threads busy.
 // Every split stages its block again, so this is the fewest that balances.

@@ -83,9 +83,9 @@ struct Layouts {
   int depth;
   int rows;  // of a full tile
   int vector_columns;
-  int vectors;       // per full panel
-  int weight_bytes;  // per vector and step
-  bool lanewise;     // each lane reads its own channel, where other kernels broadcast one to all
+  int vectors;          // per full panel
+  int weight_bytes;     // per vector and step
+  bool lanewise;        // each lane reads its own channel, where other kernels broadcast one to all
   Output fused_output;  // the one type that a kernel with float sums stores through a Fused epilogue
 
   // Inputs are staged in whole units, each `unit_bytes` long and holding `unit_values`.
@@ -284,7 +284,7 @@ struct KernelSet {
   SecondProbe second_probe[kPrecisions];
   LanewiseKernel lanewise[kInt8 + 1][kLanewiseSizes];  // kInt8 serves all integers; unnamed where too wide
   Transforms winograd[2];                              // F(2x2), F(4x4)
-  void (*finish[kOutputs])(const Finish&);  // by Output
+  void (*finish[kOutputs])(const Finish&);             // by Output
   void (*compare)(const Compare&);
   RowKernels rows;
   // One stream, four streams, and one with software prefetch. `bytes` is a multiple of kReadBlock.

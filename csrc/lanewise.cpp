@@ -41,7 +41,8 @@ class Lanewise final : public Driver {
         pads_ends_(in_place_ && problem.group_channels() == 1 && slides(problem.x)),
         threads_(machine.useful_threads(1.0 * problem.macs() / kernel.vector_columns)),
         staging_(problem, kernel, in_place_, block_pixels(), threads_),
-        strip_calls_(divide_up(kStripBytes, kernel.unit_bytes * problem.channels * problem.x.stride * kernel.rows)) {}
+        strip_calls_(
+            divide_up(kStripBytes, kernel.unit_bytes * problem.channels * problem.x.stride * kernel.rows)) {}
 
   std::string variant() const override { return kernel_.name; }
   std::string layout() const override { return panels_.layout(); }

@@ -4,9 +4,10 @@
 //     for each piece of the weights         a few whole panels, or a slice of a deep one
 //       for each tile of rows, and each panel of the piece
 //
-// The unit multiplies about ten times as fast as the vector kernels, so the rest of the work would take longer
-// than the arithmetic if it came before or after it. It is done between the steps instead: each tile sends the
-// previous tile's sums through the epilogue, and prefetches its own output and the next piece of the weights.
+// The unit multiplies about ten times as fast as the vector kernels, so the rest of the work would take
+// longer than the arithmetic if it came before or after it. It is done between the steps instead: each tile
+// sends the previous tile's sums through the epilogue, and prefetches its own output and the next piece of
+// the weights.
 #include <algorithm>
 
 #include "driver.h"
@@ -51,7 +52,8 @@ struct Ahead {
     rows -= count;
     for (; count > 0; --count, address += stride) {
       __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kIntoL2);
-      if (row_bytes > kCacheLine) __builtin_prefetch(reinterpret_cast<const void*>(address + kCacheLine), 0, kIntoL2);
+      if (row_bytes > kCacheLine)
+        __builtin_prefetch(reinterpret_cast<const void*>(address + kCacheLine), 0, kIntoL2);
     }
   }
 };
@@ -181,7 +183,8 @@ class Matrix final : public Driver {
       const Index end = std::min(first + kernel_.rows, positions.count);
       const int registers = divide_up(end - first, kMatrixRows);
       const Index start = end - registers * kMatrixRows;
-      RowTile tile{std::max<Index>(start, 0), registers, Index(scratch.segments.size()), 0, pixel, 0, dense && start >= 0};
+      RowTile tile{std::max<Index>(start, 0), registers, Index(scratch.segments.size()), 0, pixel, 0,
+                   dense && start >= 0};
       for (Index at = std::max(first, line_start); at < end;) {
         const Index line_end = dense ? positions.count : line_start + block.width;
         const int rows = std::min({end, line_end, at + kSegmentRows}) - at;
@@ -190,7 +193,8 @@ class Matrix final : public Driver {
         at += rows;
         if (at < line_end || dense) continue;
         ++line;
-        at = line_start = line / block.height * positions.per_image + line % block.height * positions.per_line;
+        at = line_start =
+            line / block.height * positions.per_image + line % block.height * positions.per_line;
       }
       tile.end_segment = scratch.segments.size();
       tile.pixels = pixel - tile.pixel;
@@ -207,9 +211,11 @@ class Matrix final : public Driver {
       return problem_.input_bytes(((image * problem_.y.size + y) * problem_.x.size + x) * problem_.channels);
     };
     const Index first = pixel(b.image, problem_.y.source(b.y, 0), problem_.x.source(b.x, 0));
-    const Index end = pixel(b.image + b.images - 1, problem_.y.source(b.y + b.height - 1, problem_.y.kernel - 1),
-                            problem_.x.source(b.x + b.width - 1, problem_.x.kernel - 1) + 1);
-    return {reinterpret_cast<std::uintptr_t>(input) + first, kCacheLine, kCacheLine, (end - first) / kCacheLine};
+    const Index end =
+        pixel(b.image + b.images - 1, problem_.y.source(b.y + b.height - 1, problem_.y.kernel - 1),
+              problem_.x.source(b.x + b.width - 1, problem_.x.kernel - 1) + 1);
+    return {reinterpret_cast<std::uintptr_t>(input) + first, kCacheLine, kCacheLine,
+            (end - first) / kCacheLine};
   }
 
   void run_block(const PackedWeights& weights, const Operands& operands, Index index, Index first_panel,
@@ -298,11 +304,13 @@ class Matrix final : public Driver {
     const Operands& operands = progress.operands;
     Ahead output{reinterpret_cast<std::uintptr_t>(operands.output) + problem_.output_bytes(first_output),
                  problem_.output_bytes(problem_.filters), problem_.output_bytes(panel.columns), output_rows};
-    Ahead residual{reinterpret_cast<std::uintptr_t>(operands.residual) + problem_.residual_bytes(first_output),
-                   problem_.residual_bytes(problem_.filters), problem_.residual_bytes(panel.columns),
-                   operands.residual ? output_rows : 0};
+    Ahead residual{
+        reinterpret_cast<std::uintptr_t>(operands.residual) + problem_.residual_bytes(first_output),
+        problem_.residual_bytes(problem_.filters), problem_.residual_bytes(panel.columns),
+        operands.residual ? output_rows : 0};
     const Positions& positions = progress.positions;
-    const Byte* inputs = positions.base + rows.position * positions.stride + panel.group * positions.group_bytes;
+    const Byte* inputs =
+        positions.base + rows.position * positions.stride + panel.group * positions.group_bytes;
     const Index* offsets = positions.step_offsets + piece.first_step;
     const auto burst = tile_of(rows, panel).multiply[streams_inputs_];
     for (Index step = 0; step < piece.steps; step += kBurstSteps) {
@@ -356,7 +364,8 @@ class Matrix final : public Driver {
 
 }  // namespace
 
-std::unique_ptr<Driver> make_matrix(const Machine& machine, const Problem& problem, const MatrixKernel& kernel) {
+std::unique_ptr<Driver> make_matrix(const Machine& machine, const Problem& problem,
+                                    const MatrixKernel& kernel) {
   auto driver = std::make_unique<Matrix>(machine, problem, kernel);
   return driver->beats_vectors() ? std::move(driver) : nullptr;
 }

@@ -56,7 +56,8 @@ class Runner {
       const Index bytes = value_bytes(pass_.sources[0].storage);
       std::vector<float> widened(bytes < 4 ? result.size() : 0);
       for (Index row = first; row < end; ++row) {
-        const float* source = as_floats(0, operands_.inputs[0] + row * columns_ * bytes, columns_, widened.data());
+        const float* source =
+            as_floats(0, operands_.inputs[0] + row * columns_ * bytes, columns_, widened.data());
         if (pass_.operation == Operation::kLrn) {
           kernels_.lrn(source, columns_, pass_.lrn, squares.data(), result.data());
         } else {
@@ -197,7 +198,8 @@ class Runner {
       const Index at = offset(index, row) + column * source.strides.back();
       const Byte* input = operands_.inputs[index];
       if (source.storage == Storage::kInt32) return reinterpret_cast<const std::int32_t*>(input)[at];
-      if (source.storage == Storage::kInt8) return (static_cast<std::int8_t>(input[at]) - source.zero) * source.step;
+      if (source.storage == Storage::kInt8)
+        return (static_cast<std::int8_t>(input[at]) - source.zero) * source.step;
       float widened[kSpareValues];
       return *as_floats(index, input + at * value_bytes(source.storage), 1, widened);
     };
@@ -224,12 +226,12 @@ class Runner {
       const auto* residual = reinterpret_cast<const float*>(operands_.residual);
       return precise(i) * scale[0] + scale[columns_] + (residual ? residual[at + i] : 0);
     };
-    machine_.kernels.finish[static_cast<int>(pass_.output)]({pass_.sources[0].storage == Storage::kInt32,
-                             reinterpret_cast<const Byte*>(values), 0, 1, static_cast<int>(count),
-                             advanced(operands_.scale, column), advanced(operands_.bias, column),
-                             advanced(operands_.residual, at * residual_bytes(pass_.output)), pass_.low, pass_.high,
-                             operands_.output + at * output_bytes(pass_.output), columns_,
-                             operands_.exact ? exact_from(exact) : Exact{}});
+    machine_.kernels.finish[static_cast<int>(pass_.output)](
+        {pass_.sources[0].storage == Storage::kInt32, reinterpret_cast<const Byte*>(values), 0, 1,
+         static_cast<int>(count), advanced(operands_.scale, column), advanced(operands_.bias, column),
+         advanced(operands_.residual, at * residual_bytes(pass_.output)), pass_.low, pass_.high,
+         operands_.output + at * output_bytes(pass_.output), columns_,
+         operands_.exact ? exact_from(exact) : Exact{}});
   }
 
   const Machine& machine_;

@@ -63,7 +63,8 @@ double Planes::cost(const Block& block) const {
 
 bool Planes::reads_in_place(const Block& block, const Byte* input) const {
   const bool pointwise = problem_.taps() == 1 && problem_.y.stride == 1 && problem_.x.stride == 1;
-  const bool aligned = pixel_bytes_ % kCacheLine == 0 && reinterpret_cast<std::uintptr_t>(input) % kCacheLine == 0;
+  const bool aligned =
+      pixel_bytes_ % kCacheLine == 0 && reinterpret_cast<std::uintptr_t>(input) % kCacheLine == 0;
   return pointwise && aligned && !problem_.padded() && !problem_.packed_input &&
          block.pixels() >= kernel_.rows && vectors_ / problem_.groups <= kMostVectorsInPlace;
 }
@@ -87,7 +88,8 @@ Positions Planes::stage(const Block& block, const Byte* input) const {
       }
     }
   }
-  Positions found{nullptr, kCacheLine, group_bytes, step_offsets, per_line, lines * per_line, positions(block)};
+  Positions found{nullptr,  kCacheLine,       group_bytes,     step_offsets,
+                  per_line, lines * per_line, positions(block)};
   if (in_place) {
     found.stride = plane_bytes;
     found.base = input + block.first_pixel * plane_bytes;
@@ -102,7 +104,8 @@ Positions Planes::stage(const Block& block, const Byte* input) const {
       for (const Index y_phase : y_.phases) {
         const Index y = problem_.y.source(block.y + line, 0) + y_phase;
         const bool inside = 0 <= y && y < problem_.y.size;
-        const Byte* row = inside ? input + ((block.image + image) * problem_.y.size + y) * row_bytes : nullptr;
+        const Byte* row =
+            inside ? input + ((block.image + image) * problem_.y.size + y) * row_bytes : nullptr;
         for (const Index x_phase : x_.phases) {
           stage_line(row, problem_.x.source(block.x, 0) + x_phase, per_line, target, slab);
           target += plane_bytes;
@@ -127,7 +130,8 @@ void Planes::stage_line(const Byte* row, Index first_x, Index count, Byte* targe
     for (Index group = 0; group < problem_.groups; ++group) {
       Byte* to = target + done * kCacheLine + group * run_steps_ * slab;
       if (inside) {
-        const Byte* from = row + problem_.input_bytes(x * problem_.channels + group * problem_.group_channels());
+        const Byte* from =
+            row + problem_.input_bytes(x * problem_.channels + group * problem_.group_channels());
         spread_({from, problem_.input_bytes(axis.stride * problem_.channels), rows, bytes, to, slab});
       } else if (outside) {
         kernel_.spread({padding_.data(), 0, rows, bytes, to, slab});

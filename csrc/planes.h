@@ -1,10 +1,10 @@
 // Lays out the input under a block of output pixels for a matrix unit, which loads evenly spaced rows.
 //
 // The input is copied into planes of positions, with one position for each output pixel, in order. A position
-// holds 64 bytes, so a pixel with more channels takes several slabs of its plane. Taps that are a whole number
-// of strides apart can share a plane, which they read at different shifts: a 3x3 convolution of stride 1 then
-// copies its input once, and not nine times. A shared plane has a margin at the end of each line and each
-// image. The unit multiplies those positions too, and their sums are dropped.
+// holds 64 bytes, so a pixel with more channels takes several slabs of its plane. Taps that are a whole
+// number of strides apart can share a plane, which they read at different shifts: a 3x3 convolution of stride
+// 1 then copies its input once, and not nine times. A shared plane has a margin at the end of each line and
+// each image. The unit multiplies those positions too, and their sums are dropped.
 #pragma once
 
 #include <vector>
@@ -62,7 +62,7 @@ class Planes {
   const MatrixKernel& kernel_;
   void (*spread_)(const Spread&);
   Index pixel_bytes_;  // of one group, as the unit reads it
-  Index run_pixels_;   // in one position: a row of taps lies side by side where pixels do not fill whole steps
+  Index run_pixels_;  // in one position: a row of taps lies side by side where pixels do not fill whole steps
   Index run_steps_;
   Index steps_;
   Index vectors_;  // of weights, in one step of all the panels

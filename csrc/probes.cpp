@@ -9,8 +9,7 @@ std::int64_t run_compute_probe(const Machine& machine, std::int64_t (*peak)(Inde
   const int threads = machine.pool->threads();
   const Index shares = threads == 1 ? 1 : 32;
   std::atomic<std::int64_t> macs{0};
-  machine.pool->run(threads * shares,
-                    [&](Index) { macs += peak(repeats / shares); });
+  machine.pool->run(threads * shares, [&](Index) { macs += peak(repeats / shares); });
   return macs;
 }
 

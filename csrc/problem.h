@@ -148,11 +148,11 @@ struct Machine {
       return sum * scale[0] + scale[problem.filters] +
              (residual ? residual[at + row * problem.filters + column] : 0);
     };
-    kernels.finish[static_cast<int>(problem.output)]({problem.integer(), sums, sums_stride, rows, columns,
-                    advanced(operands.scale, filter), advanced(operands.bias, filter),
-                    advanced(operands.residual, problem.residual_bytes(at)), problem.low, problem.high,
-                    operands.output + problem.output_bytes(at), problem.filters,
-                    operands.exact && problem.integer() ? exact_from(exact) : Exact{}});
+    kernels.finish[static_cast<int>(problem.output)](
+        {problem.integer(), sums, sums_stride, rows, columns, advanced(operands.scale, filter),
+         advanced(operands.bias, filter), advanced(operands.residual, problem.residual_bytes(at)),
+         problem.low, problem.high, operands.output + problem.output_bytes(at), problem.filters,
+         operands.exact && problem.integer() ? exact_from(exact) : Exact{}});
   }
 };
 

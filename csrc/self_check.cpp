@@ -13,7 +13,7 @@ namespace {
 
 constexpr Index kSmallL2Bytes = 4 << 10;  // a sum of a few dozen steps is cut into slices
 constexpr Index kLargeL2Bytes = 1 << 20;  // a matrix unit takes several whole panels at a time
-constexpr float kTolerance = 1e-3f;  // for Winograd's roundings; every other sum here is exact
+constexpr float kTolerance = 1e-3f;       // for Winograd's roundings; every other sum here is exact
 
 Problem gemm(Precision precision, Index m, Index n, Index k) {
   Problem problem{};
@@ -57,8 +57,8 @@ std::vector<Problem> problems_for(const Layouts& kernel, Precision precision) {
   return problems;
 }
 
-// The bits of a value, in the low bytes. Integers cover their range, and floats are multiples of 1/128 from -1
-// to 1, which every format holds exactly.
+// The bits of a value, in the low bytes. Integers cover their range, and floats are multiples of 1/128 from
+// -1 to 1, which every format holds exactly.
 std::uint32_t random_bits(Precision precision, bool is_weight, std::minstd_rand& random) {
   const int byte = static_cast<std::int8_t>(random() >> 8);
   if (precision == kBinary) return byte < 0 ? -1 : 1;

@@ -49,8 +49,9 @@ TIERBENCH_INLINE void for_each_sum(Visit visit) {
 template <int kRows, int kVectors>
 void start_sums(const Byte* source, Index stride) {
   if (!source) return for_each_sum<kRows, kVectors>([](auto tile, int, int) { tilezero<tile()>(); });
-  for_each_sum<kRows, kVectors>(
-      [&](auto tile, int row, int column) { tileloadd<tile(), true>(source + row * stride + column, stride); });
+  for_each_sum<kRows, kVectors>([&](auto tile, int row, int column) {
+    tileloadd<tile(), true>(source + row * stride + column, stride);
+  });
 }
 
 template <int kRows, int kVectors>
@@ -150,7 +151,9 @@ void add_amx(KernelSet& set) {
   set.matrix[kBinary].spread_packed = spread<PackedInputs<1>>;
   for (int precision = 0; precision < kPrecisions; ++precision) {
     const char* name = set.matrix[precision].name;
-    if (name) set.second_probe[precision] = {name, precision == kBf16 ? matrix_peak<Bf16Product> : matrix_peak<Int8Product>};
+    if (name)
+      set.second_probe[precision] = {
+          name, precision == kBf16 ? matrix_peak<Bf16Product> : matrix_peak<Int8Product>};
   }
 }
 

@@ -21,7 +21,8 @@ struct Avx2 {
   }
   // Each lane is below 2^16, so that nothing saturates.
   static TIERBENCH_INLINE Halves low_halves(U32 value) {
-    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1)));
+    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(value)),
+                                   _mm256_extracti128_si256(__m256i(value), 1)));
   }
   static TIERBENCH_INLINE Halves to_fp16(F32 value) {
 #ifdef TIERBENCH_SIMDE  // its conversion ignores the rounding mode

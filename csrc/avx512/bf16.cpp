@@ -13,7 +13,9 @@ struct Extend {
 using ConvertToBf16 = ToBf16<Extend>;
 #else
 struct Extend {
-  static TIERBENCH_INLINE U32 halves(const Byte* source) { return U32(_mm512_cvtepu16_epi32(load<__m256i>(source))); }
+  static TIERBENCH_INLINE U32 halves(const Byte* source) {
+    return U32(_mm512_cvtepu16_epi32(load<__m256i>(source)));
+  }
 };
 
 // The instruction rounds half to even and keeps a NaN. Like vdpbf16ps, it flushes subnormals to zero.

@@ -31,7 +31,9 @@ struct Avx512 {
   }
   static TIERBENCH_INLINE F32 fp16(const Byte* source) { return F32(_mm512_cvtph_ps(load<__m256i>(source))); }
   static TIERBENCH_INLINE __m128i low_bytes(I32 value) { return _mm512_cvtepi32_epi8(__m512i(value)); }
-  static TIERBENCH_INLINE Halves low_halves(U32 value) { return Halves(_mm512_cvtepi32_epi16(__m512i(value))); }
+  static TIERBENCH_INLINE Halves low_halves(U32 value) {
+    return Halves(_mm512_cvtepi32_epi16(__m512i(value)));
+  }
   static TIERBENCH_INLINE Halves to_fp16(F32 value) {
     return Halves(_mm512_cvtps_ph(__m512(value), _MM_FROUND_TO_NEAREST_INT));
   }

@@ -1,4 +1,5 @@
-// Products of bf16 by bfmmla and bfdot. They sum in fp32, but round to odd and take subnormal values for zero.
+// Products of bf16 by bfmmla and bfdot. They sum in fp32, but round to odd and take subnormal values for
+// zero.
 #include "neon/extend.h"
 #include "neon/pairs.h"
 

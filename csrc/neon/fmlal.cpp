@@ -1,4 +1,5 @@
-// Products of fp16 by fmlal, which sums in fp32. It has fp32's rate, and spares the conversion of both operands.
+// Products of fp16 by fmlal, which sums in fp32. It has fp32's rate, and spares the conversion of both
+// operands.
 #include "neon/extend.h"
 #include "simd/describe.h"
 

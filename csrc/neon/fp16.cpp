@@ -1,7 +1,7 @@
 // The fp16 roof of a core that has fp16 arithmetic.
 //
-// An fmla of eight fp16 lanes issues as often as one of four fp32 lanes, so sums in fp16 have twice the peak of
-// sums in fp32. Our kernels must sum in fp32, but libraries need not, and nothing may beat a bound.
+// An fmla of eight fp16 lanes issues as often as one of four fp32 lanes, so sums in fp16 have twice the peak
+// of sums in fp32. Our kernels must sum in fp32, but libraries need not, and nothing may beat a bound.
 #include "simd/tile.h"
 
 namespace tierbench {
@@ -23,6 +23,8 @@ struct Fp16SumsProbe : OpDefaults {
 
 }  // namespace
 
-void add_neon_fp16(KernelSet& set) { set.second_probe[kFp16] = {"neon fmla, fp16 sums", peak<Fp16SumsProbe>}; }
+void add_neon_fp16(KernelSet& set) {
+  set.second_probe[kFp16] = {"neon fmla, fp16 sums", peak<Fp16SumsProbe>};
+}
 
 }  // namespace tierbench

@@ -1,9 +1,10 @@
-// The loops for smmla and bfmmla, which multiply a pair of rows by a pair of columns into a 2 x 2 block of sums.
+// The loops for smmla and bfmmla, which multiply a pair of rows by a pair of columns into a 2 x 2 block of
+// sums.
 //
-// A step is 8 bytes of each row. A full tile is 6 rows by 16 columns: 24 registers of sums, 6 of inputs (three
-// pairs of rows, for two steps) and 2 of weights. Rows are paired as they are loaded, which costs one zip for
-// every 8 multiplications, and saves packing the input. A row without a partner takes the dot product of the
-// same type, on the same weights.
+// A step is 8 bytes of each row. A full tile is 6 rows by 16 columns: 24 registers of sums, 6 of inputs
+// (three pairs of rows, for two steps) and 2 of weights. Rows are paired as they are loaded, which costs one
+// zip for every 8 multiplications, and saves packing the input. A row without a partner takes the dot product
+// of the same type, on the same weights.
 //
 // Of every four columns, one pair is the first and third, and the other the second and fourth. A pair's sums
 // lie as (column, row), so transposing the two pairs' registers gives each row's four sums in order.
@@ -194,8 +195,9 @@ TIERBENCH_INLINE void prefetch_stream(const Byte* step, int ahead_bytes) {
   }
 }
 
-// One row of integers times all the streams at once. The row is paired with zeros, after it for the even pairs
-// of columns and before it for the odd ones. Two pairs then share a register, as four columns do with sdot.
+// One row of integers times all the streams at once. The row is paired with zeros, after it for the even
+// pairs of columns and before it for the odd ones. Two pairs then share a register, as four columns do with
+// sdot.
 template <class Op>
 void multiply_integer_streams(const Tile (&tiles)[kStreams]) {
   constexpr int kResults = Op::kVectors * Op::kColumns / kLanes;
@@ -232,7 +234,8 @@ void multiply_integer_streams(const Tile (&tiles)[kStreams]) {
 }
 
 // Floats cannot share registers so, as zero times one column's infinity would spoil another. That leaves
-// registers for half of the streams at a time, and they prefetch twice as far to keep as many bytes in flight.
+// registers for half of the streams at a time, and they prefetch twice as far to keep as many bytes in
+// flight.
 template <class Op>
 void multiply_float_streams(const Tile (&tiles)[kStreams]) {
   constexpr int kAbreast = kStreams / 2;

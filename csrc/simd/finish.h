@@ -105,7 +105,8 @@ TIERBENCH_INLINE void finish_columns(const Finish& job, F32 low, F32 high, int f
   }
 }
 
-// Goes through the columns a full tile's vectors at a time, then two, which is a matrix unit's tile, then one.
+// Goes through the columns a full tile's vectors at a time, then two, which is a matrix unit's tile, then
+// one.
 template <class Target, bool kExact = false>
 void finish(const Finish& job) {
   if constexpr (Target::kOutput == Output::kInt8 && !kExact) {

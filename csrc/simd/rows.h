@@ -197,7 +197,9 @@ struct PackedMaximum : Maximum<std::uint32_t, 1> {
 // With a negative value's other bits inverted, fp16 and bf16 values are in the order of signed integers.
 struct HalfMaximum : Maximum<std::int16_t> {
   static TIERBENCH_INLINE V ordered(V value) { return value ^ (value >> 15 & 0x7fff); }
-  static TIERBENCH_INLINE V read(const Byte* source, Index count) { return ordered(Maximum::read(source, count)); }
+  static TIERBENCH_INLINE V read(const Byte* source, Index count) {
+    return ordered(Maximum::read(source, count));
+  }
   static TIERBENCH_INLINE void write(Byte* target, Index at, V value, Index count, float share) {
     Maximum::write(target, at, ordered(value), count, share);
   }
@@ -231,8 +233,10 @@ RowKernels row_kernels() {
           combine_rows,
           softmax_row,
           lrn_row,
-          {pool_pixel<Maximum<float>>, pool_pixel<HalfMaximum>, pool_pixel<HalfMaximum>, pool_pixel<Maximum<std::int8_t>>, pool_pixel<PackedMaximum>},
-          {pool_pixel<FloatMean<ToFp32>>, pool_pixel<FloatMean<ToFp16<Extend>>>, pool_pixel<FloatMean<ToBf16<Extend>>>, pool_pixel<ByteMean<Extend>>}};
+          {pool_pixel<Maximum<float>>, pool_pixel<HalfMaximum>, pool_pixel<HalfMaximum>,
+           pool_pixel<Maximum<std::int8_t>>, pool_pixel<PackedMaximum>},
+          {pool_pixel<FloatMean<ToFp32>>, pool_pixel<FloatMean<ToFp16<Extend>>>,
+           pool_pixel<FloatMean<ToBf16<Extend>>>, pool_pixel<ByteMean<Extend>>}};
 }
 
 }  // namespace

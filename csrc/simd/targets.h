@@ -73,7 +73,8 @@ struct ToBytes : ToFp32 {
 template <class Target>
 TIERBENCH_INLINE F32 read_first(const Byte* source, Index count) {
   if (count == kLanes) return Target::read(source);
-  const auto last = load_first<Vector<Byte, kLanes * Target::kFloatBytes>>(source, count * Target::kFloatBytes);
+  const auto last =
+      load_first<Vector<Byte, kLanes * Target::kFloatBytes>>(source, count * Target::kFloatBytes);
   return Target::read(reinterpret_cast<const Byte*>(&last));
 }
 

@@ -21,8 +21,8 @@ constexpr int kTileRows = 6;
 //   encode(block[kDepth][kColumns], to) host weights to the layout that weights() reads
 //   input(step, field), weights(step, field), and mac(sum, input, weights)
 struct OpDefaults {
-  using Sum = U32;     // held in a register
-  using Result = U32;  // stored
+  using Sum = U32;        // held in a register
+  using Result = U32;     // stored
   using Target = ToFp32;  // what a fused epilogue stores, if the Result is F32
   static constexpr int kVectors = kRegisters == 32 ? 4 : 2;
   static constexpr int kColumns = kLanes;

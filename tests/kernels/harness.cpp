@@ -108,9 +108,8 @@ void serve_product(const Machine& machine, bool guard_end) {
   const auto driver = make_driver(machine, problem);
   PackedWeights packed;
   driver->pack(arrays[4].data(), packed);
-  driver->run(packed,
-              {arrays[5].data(), arrays[0].data<float>(), arrays[1].data<float>(), arrays[2].data(),
-               arrays[3].data<std::int32_t>(), arrays[6].data<double>(), arrays.back().data()});
+  driver->run(packed, {arrays[5].data(), arrays[0].data<float>(), arrays[1].data<float>(), arrays[2].data(),
+                       arrays[3].data<std::int32_t>(), arrays[6].data<double>(), arrays.back().data()});
   arrays.back().send();
 }
 
@@ -155,8 +154,8 @@ void serve_facts(const Machine& machine, const std::string& isa) {
   const SecondProbe& second = machine.kernels.second_probe[precision];
   std::cout << std::boolalpha << "[{\"" << kernel.name << "\": " << kernel.peak(1);
   if (second.name) std::cout << ", \"" << second.name << "\": " << second.peak(1);
-  std::cout << "}, " << only_emulated(isa, precision) << ", " << agrees_with_portable(machine.kernels, precision)
-            << "]" << std::endl;
+  std::cout << "}, " << only_emulated(isa, precision) << ", "
+            << agrees_with_portable(machine.kernels, precision) << "]" << std::endl;
 }
 
 // The probes have no result to check, but they must run and stay within their buffers.

@@ -25,7 +25,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 def roundoff(element: str) -> float:
     """Returns the largest relative error of rounding to a float type."""
-    return float(ml_dtypes.finfo(ELEMENTS[element].dtype).eps) / 2
+    return float(ml_dtypes.finfo(ELEMENTS[element].dtype).eps) / 2  # type: ignore[no-untyped-call]
 
 
 def widen_floats(model: LazyModel, elements: Collection[str]) -> LazyModel:
@@ -42,8 +42,8 @@ def widen_floats(model: LazyModel, elements: Collection[str]) -> LazyModel:
         for value in (*graph.input, *graph.output, *graph.value_info):
             if value.type.tensor_type.elem_type in narrow:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
-    for body in (model.proto.graph, *model.proto.functions):
-        for node in nested_nodes(body.node):
+    for nodes in (model.proto.graph.node, *(function.node for function in model.proto.functions)):
+        for node in nested_nodes(nodes):
             for entry in node.attribute:
                 if entry.name in _TYPE_ATTRIBUTES and entry.i in narrow:
                     entry.i = TensorProto.FLOAT

@@ -1,7 +1,7 @@
 """Builds the results that describe the processor: its clocks, and its memory against the working set."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, Literal
 
 from tierbench.measure.backends import OpenBackend
 from tierbench.measure.cases import Cases
@@ -37,7 +37,9 @@ def clocks(cases: Cases, log: Log) -> list[Clock]:
 
 
 def memory_curves(cases: Cases, log: Log) -> list[MemoryCurve]:
-    points: dict[tuple[Target, str, bool | None], list[MemoryPoint]] = defaultdict(list)
+    points: dict[tuple[Target, Literal["bandwidth", "latency"], bool | None], list[MemoryPoint]] = (
+        defaultdict(list)
+    )
     for task in cases.probes:
         if isinstance(job := task.job, WorkingSetJob):
             size_bytes, fields = job.thread_bytes * task.target.threads, _status_fields(log[task])
