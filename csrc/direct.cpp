@@ -154,11 +154,13 @@ class Direct final : public Driver {
       const Index piece_end = std::min(piece + piece_panels_, end_panel);
       for (const Slice& slice : slices_) {
         const Panel& last = panels_[piece_end - 1];
-        const Byte* next_piece = packed + last.start + (slice.first_step + slice.steps) * last.step_bytes;
         const Index steps = (piece_end - piece) * slice.steps;
         const Index step_bytes = panels_[piece].step_bytes;
-        tile.prefetch = spread_over(tiles * steps, step_bytes, reinterpret_cast<std::uintptr_t>(next_piece),
-                                    steps * step_bytes);
+        // After the last piece comes the first again, for the next block.
+        const Index next =
+            (last.start + (slice.first_step + slice.steps) * last.step_bytes) % panels_.bytes();
+        Sweep next_piece(packed + next, std::min(steps * step_bytes, panels_.bytes() - next), tiles * steps,
+                         step_bytes);
         tile.runs = runs_.data() + slice.first_run;
         tile.runs_end = runs_.data() + slice.end_run;
         tile.accumulate = slice.first_step > 0;
@@ -191,10 +193,10 @@ class Direct final : public Driver {
               tile.prefetch = {ahead, step_bytes, 0};
             } else if (prefetches_rows) {
               tile.prefetch = rows_ahead.next(pixel + count, slice.steps, panel.step_bytes);
+            } else {
+              tile.prefetch = next_piece.next(slice.steps);
             }
-
             kernel_.tile[count - 1][panel.vectors - 1](tile);
-            tile.prefetch.start += slice.steps * tile.prefetch.stride;
 
             if (&slice != &slices_.back()) continue;
             if (unpad_) take_out_padding(weights, panel, pixel, count, tile);
@@ -210,7 +212,7 @@ class Direct final : public Driver {
   }
 
   RowsAhead rows_of(const Operands& operands) const {
-    RowsAhead rows(kernel_.rows);
+    RowsAhead rows(kernel_.rows, problem_.pixels());
     if (staging_.in_place() && problem_.taps() == 1 && problem_.y.stride == 1 && problem_.x.stride == 1) {
       rows.add(operands.input, problem_.input_bytes(problem_.channels));
     }

@@ -146,9 +146,8 @@ class Winograd final : public Driver {
     for (Index panel = share_start(panels_, splits_, split); panel < end_panel; ++panel) {
       const Index plane_bytes = problem_.channels * vectors(panel) * kernel_.weight_bytes;
       for (int plane = 0; plane < planes_; ++plane) {
-        multiply(inputs + plane * input_stride, row_floats, count,
-                 weights.panels.data() + 4 * start(panel) + plane * plane_bytes, vectors(panel),
-                 products + plane * product_stride);
+        multiply(inputs + plane * input_stride, row_floats, count, weights.panels,
+                 4 * start(panel) + plane * plane_bytes, vectors(panel), products + plane * product_stride);
       }
       for (Index i = 0; i < count; ++i) {
         transform_output(operands, patch(first + i), panel, products + i * width_, product_stride);
@@ -170,9 +169,9 @@ class Winograd final : public Driver {
     transforms_.input(pixels, problem_.channels, planes, stride);
   }
 
-  // One plane of one panel, while the next plane's weights are prefetched.
-  void multiply(const float* inputs, Index row_floats, Index count, const Byte* weights, int vectors,
-                float* products) const {
+  // One plane of one panel, while the next plane's weights are prefetched. After the last comes the first.
+  void multiply(const float* inputs, Index row_floats, Index count, const Buffer& weights, Index offset,
+                int vectors, float* products) const {
     const Index tiles = divide_up(count, kernel_.rows);
     const Index step_bytes = vectors * kernel_.weight_bytes;
     const Run run{0, problem_.channels};
@@ -181,10 +180,11 @@ class Winograd final : public Driver {
     tile.rows = rows;
     tile.runs = &run;
     tile.runs_end = &run + 1;
-    tile.weights = weights;
+    tile.weights = weights.data() + offset;
     const Index plane_bytes = run.steps * step_bytes;
-    const auto next_plane = reinterpret_cast<std::uintptr_t>(weights + plane_bytes);
-    tile.prefetch = spread_over(tiles * run.steps, step_bytes, next_plane, plane_bytes);
+    const Index next = offset + plane_bytes < weights.size() ? offset + plane_bytes : 0;
+    Sweep next_plane(weights.data() + next, std::min(plane_bytes, weights.size() - next), tiles * run.steps,
+                     step_bytes);
     tile.out_stride = 4 * width_;
     for (Index t = 0, row = 0; t < tiles; ++t) {
       const int height = count / tiles + (t < count % tiles);
@@ -192,8 +192,8 @@ class Winograd final : public Driver {
         rows[r] = reinterpret_cast<const Byte*>(inputs + (row + r) * row_floats);
       }
       tile.out = reinterpret_cast<Byte*>(products + row * width_);
+      tile.prefetch = next_plane.next(run.steps);
       kernel_.tile[height - 1][vectors - 1](tile);
-      tile.prefetch.start += run.steps * tile.prefetch.stride;
       row += height;
     }
   }

@@ -163,7 +163,8 @@ cdef void stage_block(
 
 
 cdef void multiply_panel(
-    const Plan* plan, const Block* block, const Byte* inputs, const Byte* panel, Byte* out, Index out_stride
+    const Plan* plan, const Block* block, const Byte* inputs, const Byte* panel, const Byte* weights_end,
+    Byte* out, Index out_stride
 ) noexcept nogil:
     """A slice of the panel stays in cache for all of the block's tiles, which share prefetching the next."""
     cdef Index pixels = block.end_pixel - block.first_pixel
@@ -171,7 +172,7 @@ cdef void multiply_panel(
     cdef Index step_bytes = plan.layout.step_bytes
     cdef Index out_lines = (4 * plan.layout.panel_columns + CACHE_LINE - 1) // CACHE_LINE
     cdef const Burst* last = plan.bursts + plan.sizes.bursts
-    cdef Index index, pixel, row, line
+    cdef Index index, pixel, row, line, ahead_bytes
     cdef Tile tile
     tile.vectors, tile.inputs, tile.runs, tile.out_stride = plan.layout.vectors, inputs, plan.runs, out_stride
     tile.offsets, tile.weights = panel, panel + plan.layout.header_bytes
@@ -180,7 +181,10 @@ cdef void multiply_panel(
     while tile.bursts != last:
         tile.bursts_end = tile.bursts + min(plan.sizes.slice_bursts, last - tile.bursts)
         tile.ahead = <size_t>tile.weights + tile.bursts_end.step * step_bytes
+        ahead_bytes = (tile.bursts_end.step - tile.bursts.step) * tile.ahead_stride
         for index in range(tiles):
+            # Each prefetch of a page that is not mapped would walk the page tables.
+            tile.ahead = min(tile.ahead, <size_t>weights_end - ahead_bytes - step_bytes)
             pixel = index * TILE_ROWS
             tile.rows = min(<Index>TILE_ROWS, pixels - pixel)
             tile.origins = plan.origins + block.first_pixel + pixel
@@ -189,7 +193,7 @@ cdef void multiply_panel(
                 for line in range(out_lines):
                     prefetch(tile.out + row * out_stride + line * CACHE_LINE, 1, 3)
             plan.kernel.multiply(&tile)
-            tile.ahead += (tile.bursts_end.step - tile.bursts.step) * tile.ahead_stride
+            tile.ahead += ahead_bytes
         tile.bursts = tile.bursts_end
 
 
@@ -227,6 +231,7 @@ cdef int run_share(
     cdef const Block* staged = plan.blocks
     cdef const Byte* inputs
     cdef const Byte* packed
+    cdef const Byte* weights_end = weights + layout.groups * layout.panels * layout.panel_bytes
     cdef Byte* out
     for unit in range(units * share // sizes.threads, units * (share + 1) // sizes.threads):
         group, panel = unit // layout.panels // sizes.blocks, unit % layout.panels
@@ -243,9 +248,9 @@ cdef int run_share(
         packed = weights + (group * layout.panels + panel) * layout.panel_bytes
         out = output + group * sizes.out_group_stride + block.first_pixel * sizes.out_stride + 4 * column
         if columns == layout.panel_columns:
-            multiply_panel(plan, block, inputs, packed, out, sizes.out_stride)
+            multiply_panel(plan, block, inputs, packed, weights_end, out, sizes.out_stride)
         else:
-            multiply_panel(plan, block, inputs, packed, spare_out, spare_stride)
+            multiply_panel(plan, block, inputs, packed, weights_end, spare_out, spare_stride)
             for pixel in range(block.end_pixel - block.first_pixel):
                 copy_few(out + pixel * sizes.out_stride, spare_out + pixel * spare_stride, 4 * columns)
         if plan.borders != NULL:

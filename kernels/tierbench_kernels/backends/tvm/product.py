@@ -75,9 +75,10 @@ def product(
             # A tile's rows past the end read the last row again.
             bases = [let(origin + row_start[tirx.min(row + r, rows - 1)]) for r in range(tile.rows)]
             # The tiles of a block share the prefetching of the next slice, one cache line in each step.
-            prefetch_start = let(
-                start + count * (step_words + nth % -(-step_words // _CACHE_LINE_WORDS) * _CACHE_LINE_WORDS)
-            )
+            # It ends with the weights, as each prefetch of a page that is not mapped walks the page tables.
+            share = nth % -(-step_words // _CACHE_LINE_WORDS) * _CACHE_LINE_WORDS
+            last_start = tirx.max(groups * panels * steps * step_words - count * _CACHE_LINE_WORDS, 0)
+            prefetch_start = let(tirx.min(start + count * (step_words + share), last_start))
 
             sums = local(op.vector, tile.rows * tile.vectors)
             for i in range(tile.rows * tile.vectors):
