@@ -28,7 +28,9 @@ function(add_kernels source isa vector_bytes registers)
   set_property(SOURCE ${source} PROPERTY COMPILE_DEFINITIONS TIERBENCH_ISA="${isa}" TIERBENCH_${upper}
                TIERBENCH_VECTOR_BYTES=${vector_bytes} TIERBENCH_REGISTERS=${registers})
   if(NOT TIERBENCH_SIMDE)
-    set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${ARGN})
+    # GCC would otherwise copy a tile's last sum to another register and back in every step.
+    set(no_copies $<$<CXX_COMPILER_ID:GNU>:-frename-registers>)
+    set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${no_copies} ${ARGN})
   endif()
 endfunction()
 

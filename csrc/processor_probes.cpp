@@ -81,13 +81,13 @@ double lower_quartile(std::array<double, kClockSamples> seconds) {
   return seconds[kClockSamples / 4];
 }
 
-// Alternates bursts of the compute probe with the chain. The chain is over long before the core could raise
-// its clock, so it counts the cycles of the bursts.
-ClockReading clock_of_this_core(const Machine& machine, std::optional<Precision> load) {
+// Alternates bursts of a compute probe, if there is one, with the chain. The chain is over long before the
+// core could raise its clock, so it counts the cycles of the bursts.
+ClockReading clock_under(std::int64_t (*load)(Index repeats)) {
   const Stopwatch stopwatch;
   Index repeats = 16;
   std::int64_t macs = 0;
-  const auto burst = [&] { macs = load ? machine.kernels.product[*load].peak(repeats) : 0; };
+  const auto burst = [&] { macs = load ? load(repeats) : 0; };
   for (const auto start = Time::now(); seconds_since(start) < kSettlingSeconds;) {
     while (load && stopwatch.time(burst) < kLeastBurstSeconds) {
       repeats += repeats / 2;
@@ -101,6 +101,14 @@ ClockReading clock_of_this_core(const Machine& machine, std::optional<Precision>
   }
   const double hertz = kChainCycles / lower_quartile(chain_seconds);
   return {hertz, macs / (lower_quartile(burst_seconds) * hertz)};
+}
+
+// Of a precision's two probes, the faster one is the roof.
+ClockReading clock_of_this_core(const Machine& machine, std::optional<Precision> load) {
+  const ClockReading first = clock_under(load ? machine.kernels.product[*load].peak : nullptr);
+  if (!load || !machine.kernels.second_probe[*load].name) return first;
+  const ClockReading second = clock_under(machine.kernels.second_probe[*load].peak);
+  return second.hertz * second.macs_per_cycle > first.hertz * first.macs_per_cycle ? second : first;
 }
 
 // The latency of memory.

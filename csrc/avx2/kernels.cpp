@@ -7,8 +7,10 @@ namespace tierbench {
 namespace {
 
 struct Avx2 {
-  static TIERBENCH_INLINE U32 halves(const Byte* source) {
-    return U32(_mm256_cvtepu16_epi32(load<__m128i>(source)));
+  // A broadcast is only a load, so this takes one vector instruction where extending and shifting take two.
+  static TIERBENCH_INLINE F32 bf16(const Byte* source) {
+    constexpr U32 kUpperHalves = 0x01008080 + 0x02020000 * U32{0, 1, 2, 3, 4, 5, 6, 7};
+    return F32(look_up(table(source), U8(kUpperHalves)));
   }
   static TIERBENCH_INLINE F32 fp16(const Byte* source) { return F32(_mm256_cvtph_ps(load<__m128i>(source))); }
   static TIERBENCH_INLINE I32 bytes(const Byte* source) {

@@ -7,14 +7,16 @@ namespace {
 
 #ifdef TIERBENCH_SIMDE  // which lacks these conversions
 struct Extend {
-  static U32 halves(const Byte* source) { return __builtin_convertvector(load<Halves>(source), U32); }
+  static F32 bf16(const Byte* source) {
+    return F32(__builtin_convertvector(load<Halves>(source), U32) << 16);
+  }
   static Halves low_halves(U32 value) { return __builtin_convertvector(value, Halves); }
 };
 using ConvertToBf16 = ToBf16<Extend>;
 #else
 struct Extend {
-  static TIERBENCH_INLINE U32 halves(const Byte* source) {
-    return U32(_mm512_cvtepu16_epi32(load<__m256i>(source)));
+  static TIERBENCH_INLINE F32 bf16(const Byte* source) {
+    return F32(U32(_mm512_cvtepu16_epi32(load<__m256i>(source))) << 16);
   }
 };
 

@@ -8,8 +8,8 @@ namespace {
 
 struct Avx512 {
 #ifdef TIERBENCH_SIMDE  // which lacks these conversions
-  static U32 halves(const Byte* source) {
-    return __builtin_convertvector(load<Vector<std::uint16_t, kLanes>>(source), U32);
+  static F32 bf16(const Byte* source) {
+    return F32(__builtin_convertvector(load<Halves>(source), U32) << 16);
   }
   static I32 bytes(const Byte* source) {
     return __builtin_convertvector(load<Vector<std::int8_t, kLanes>>(source), I32);
@@ -23,8 +23,8 @@ struct Avx512 {
   static Halves low_halves(U32 value) { return __builtin_convertvector(value, Halves); }
   static Halves to_fp16(F32 value) { return low_halves(round_to_fp16(value)); }
 #else
-  static TIERBENCH_INLINE U32 halves(const Byte* source) {
-    return U32(_mm512_cvtepu16_epi32(load<__m256i>(source)));
+  static TIERBENCH_INLINE F32 bf16(const Byte* source) {
+    return F32(U32(_mm512_cvtepu16_epi32(load<__m256i>(source))) << 16);
   }
   static TIERBENCH_INLINE I32 bytes(const Byte* source) {
     return I32(_mm512_cvtepi8_epi32(load<__m128i>(source)));

@@ -9,7 +9,9 @@ namespace tierbench {
 namespace {
 
 struct Extend {
-  static TIERBENCH_INLINE U32 halves(const Byte* source) { return U32(vmovl_u16(load<uint16x4_t>(source))); }
+  static TIERBENCH_INLINE F32 bf16(const Byte* source) {
+    return F32(vshll_n_u16(load<uint16x4_t>(source), 16));
+  }
   static TIERBENCH_INLINE F32 fp16(const Byte* source) {
     return F32(vcvt_f32_f16(load<float16x4_t>(source)));
   }

@@ -12,6 +12,7 @@ struct Extend {
   static TIERBENCH_INLINE U32 halves(const Byte* source) {
     return __builtin_convertvector(load<Vector<std::uint16_t, kLanes>>(source), U32);
   }
+  static TIERBENCH_INLINE F32 bf16(const Byte* source) { return F32(halves(source) << 16); }
   static TIERBENCH_INLINE I32 bytes(const Byte* source) {
     return __builtin_convertvector(load<Vector<std::int8_t, kLanes>>(source), I32);
   }

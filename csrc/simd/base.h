@@ -35,7 +35,7 @@ void read_memory(const Byte* data, Index bytes, Index repeats) {
   }
 }
 
-// `Extend` converts between a vector's lanes and narrower values: halves, bytes and fp16 read them, and
+// `Extend` converts between a vector's lanes and narrower values: bf16, bytes and fp16 read them, and
 // low_halves, low_bytes and to_fp16 make them. Its below(a, b) has a bit set for each lane where a < b.
 template <class Extend>
 struct FromFp16 {

@@ -14,12 +14,12 @@ struct FromFp32 {
   static TIERBENCH_INLINE F32 widen(const Byte* source) { return load<F32>(source); }
 };
 
-// `Extend` gives halves(source) and bytes(source): one value per lane, zero- and sign-extended.
+// `Extend` gives bf16(source) and bytes(source), which widen one value to each lane.
 template <class Extend>
 struct FromBf16 {
   using Value = std::uint16_t;
   using Target = ToBf16<Extend>;
-  static TIERBENCH_INLINE F32 widen(const Byte* source) { return F32(Extend::halves(source) << 16); }
+  static TIERBENCH_INLINE F32 widen(const Byte* source) { return Extend::bf16(source); }
 };
 
 template <class Extend>

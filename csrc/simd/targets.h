@@ -39,7 +39,7 @@ struct ToFp32 {
   static TIERBENCH_INLINE F32 narrow(F32 value) { return value; }
 };
 
-// `Extend` gives fp16(source), to_fp16(values), halves(source), low_halves(lanes) and low_bytes(lanes).
+// `Extend` gives fp16(source), to_fp16(values), bf16(source), low_halves(lanes) and low_bytes(lanes).
 template <class Extend>
 struct ToFp16 {
   static constexpr Output kOutput = Output::kFp16;
@@ -54,7 +54,7 @@ struct ToBf16 {
   static constexpr Output kOutput = Output::kBf16;
   static constexpr int kBytes = 2;
   static constexpr int kFloatBytes = 2;
-  static TIERBENCH_INLINE F32 read(const Byte* source) { return F32(Extend::halves(source) << 16); }
+  static TIERBENCH_INLINE F32 read(const Byte* source) { return Extend::bf16(source); }
   static TIERBENCH_INLINE Halves narrow(F32 value) { return Extend::low_halves(round_to_bf16(value)); }
 };
 
