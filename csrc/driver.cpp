@@ -19,7 +19,7 @@ const LanewiseKernel* lanewise_kernel(const KernelSet& kernels, const Problem& p
 }
 
 // The output patch size of the fastest Winograd form, or 0 for the direct method.
-int winograd_size(const Problem& problem) {
+int winograd_size(const Problem& problem, int lanes) {
   constexpr Index kLeastChannels = 16;   // a whole vector on every instruction set
   constexpr Index kMostChannels = 8192;  // keeps a tile's rows of transformed input under 8 MB
   const auto fits = [](const Axis& a) { return a.kernel == 3 && a.stride == 1 && a.dilation == 1; };
@@ -28,16 +28,17 @@ int winograd_size(const Problem& problem) {
     return 0;
   }
   // Costs are in multiply-accumulates per pair of channels. Loading a weight from beyond L2 takes as long as
-  // about 8 of them, overlapped with the arithmetic; transforming a value takes about 10.
-  constexpr double kLoad = 8;
+  // about 6 of them, or 8 with wide vectors, overlapped with the arithmetic; transforming a value takes
+  // about 10.
+  const double load = lanes > 8 ? 8 : 6;
   constexpr double kTransform = 10;
   const double transforms = kTransform / problem.channels + kTransform / problem.filters;
-  double best = 9 * std::max<double>(problem.pixels(), kLoad);
+  double best = 9 * std::max<double>(problem.pixels(), load);
   int choice = 0;
   for (int size : {2, 4}) {
     const double patches =
         problem.images * divide_up(problem.y.outputs, size) * divide_up(problem.x.outputs, size);
-    const double cost = (size + 2) * (size + 2) * (std::max(patches, kLoad) + patches * transforms);
+    const double cost = (size + 2) * (size + 2) * (std::max(patches, load) + patches * transforms);
     if (cost < best) {
       best = cost;
       choice = size;
@@ -49,7 +50,8 @@ int winograd_size(const Problem& problem) {
 }  // namespace
 
 std::unique_ptr<Driver> make_driver(const Machine& machine, const Problem& problem) {
-  if (const int size = winograd_size(problem)) return make_winograd(machine, problem, size);
+  if (const int size = winograd_size(problem, machine.kernels.product[kFp32].vector_columns))
+    return make_winograd(machine, problem, size);
   if (const auto* kernel = lanewise_kernel(machine.kernels, problem))
     return make_lanewise(machine, problem, *kernel);
   if (const MatrixKernel& kernel = machine.kernels.matrix[problem.precision]; kernel.name) {
