@@ -19,6 +19,15 @@ def test_counts_stay_and_widths_change(name, precision):
     assert stored_bits == graph.weights * types.weights.bits
 
 
+@pytest.mark.parametrize("precision", NETWORK_PRECISIONS)
+def test_an_activation_among_the_operands_is_still_found_among_the_inputs(precision):
+    def activations(graph):
+        return [[value in layer.inputs for value in layer.operands] for layer in graph.layers]
+
+    original = load_model("resnet18")
+    assert activations(retype(original, precision)) == activations(original)
+
+
 def test_bytes_of_a_layer():
     first, *_, last = retype(load_model("mlp"), "int4-int8").layers
     assert (first.weight_bytes, first.activation_bytes) == (784 * 2048 // 2 + 4 * 2048, 784 + 2048)

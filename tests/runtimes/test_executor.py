@@ -81,6 +81,7 @@ every_layer = pytest.mark.parametrize(
         "b = Reshape(a, flat) y = Conv<pads=[1,0]>(b, line)",
         "b = Reshape(a, other) y = Conv(b, w)",
         "b = Flatten(a) y = Gemm<alpha=0.5, beta=2.0>(b, dense, seven)",
+        "b = Flatten(a) c = MatMul(b, dense) d = Gemm<alpha=-3.0>(b, dense, c) y = Relu(d)",
         "b = Flatten(a) y = Gemm<transB=1>(b, rows)",
         "b = Flatten(a) y = Gemm<transA=1>(b, tall)",
         "y = MatMul(a, last)",

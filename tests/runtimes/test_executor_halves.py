@@ -81,7 +81,8 @@ def test_a_residual_is_fused_and_read_in_16_bits(tmp_path, precision):
         2 * image_bytes,
         image_bytes,
     )
-    assert next(each for each in session.plan.steps if each.name == "c").activation_bytes == 3 * image_bytes
+    # The residual is also the convolution's input, which the plan counts once.
+    assert next(each for each in session.plan.steps if each.name == "c").activation_bytes == 2 * image_bytes
 
 
 @both
@@ -135,6 +136,14 @@ def test_one_wrong_weight_fails_the_check_of_its_step(tmp_path, monkeypatch):
 def test_a_backend_that_stores_no_bf16_is_refused():
     plan = make_plan(ModelSpec("mlp", retyped="bf16").graph(), backend("numpy").capabilities)
     assert "the backend stores no bf16 tensors" in plan.refusal
+
+
+def test_a_model_that_ends_in_a_quantizer_is_not_held_to_its_original(tmp_path):
+    """Retyping removes the quantizer, so the two compute different functions."""
+    text = "(float[1,32] x) => (uint8[1,10] y) { a = MatMul(x, dense) y = QuantizeLinear(a, scale) }"
+    spec = saved(tmp_path, text, dense=WEIGHTS["dense"], scale=0.1)
+    results = tierbench.network((spec.model, "bf16"), backends=["native"], threads=[1], budget_seconds=0.05)
+    assert [each.status for each in results.records] == ["ok"]
 
 
 def test_saved_and_retyped_models_are_measured_and_checked(tmp_path):

@@ -59,9 +59,9 @@ def half_floats(graph: Graph) -> str | None:
 
 
 def is_unquantized(graph: Graph) -> bool:
-    """Whether the model was written with no quantized tensor or double, whatever it has been retyped to."""
-    operands = (operand for layer in graph.layers for operand in layer.operands if operand)
-    return all(each.element == "index" or (each.element in FLOATS and each.bits <= 32) for each in operands)
+    """Whether the graph has no quantized tensor and no double."""
+    values = (value for layer in graph.layers for value in (*layer.operands, *layer.outputs) if value)
+    return all(each.element == "index" or (each.element in FLOATS and each.bits <= 32) for each in values)
 
 
 def main_precision(graph: Graph) -> str:

@@ -1,10 +1,14 @@
-"""Changes the precision of a graph's layers. No values are converted, so the result is for timing only."""
+"""Changes the precision of a graph's layers. No values are converted, so the result is for timing only.
+
+A float graph that is retyped to other floats must still compute the same function, since it is checked
+against its original.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tierbench.errors import InputError, Message
-from tierbench.graph import PRODUCT_KINDS, UNIT_QPARAMS, Effect, Graph, Layer, Value, Work
+from tierbench.graph import PRODUCT_KINDS, UNIT_QPARAMS, Effect, Graph, Layer, Value, Work, operators
 from tierbench.graph.precisions import head_precision
 from tierbench_kernels.precision import (
     ELEMENTS,
@@ -141,7 +145,12 @@ class _Retyper:
         return tuple(map(self._value, values))
 
     def layer(self, layer: Layer) -> Layer:
-        layer = replace(layer, inputs=self.values(layer.inputs), outputs=self.values(layer.outputs))
+        # An operand that is an activation must stay equal to its entry in `inputs`.
+        inputs = {value.name: self._value(value) for value in layer.inputs}
+        operands = tuple(value and inputs.get(value.name, value) for value in layer.operands)
+        layer = replace(
+            layer, inputs=self.values(layer.inputs), outputs=self.values(layer.outputs), operands=operands
+        )
         if _becomes_view(layer):
             layer = replace(layer, kind="view", work=(), effect=None, outputs=layer.outputs[:1], constants=())
         elif layer.kind in PRODUCT_KINDS:
@@ -154,10 +163,9 @@ class _Retyper:
         return replace(layer, precision=precision, work=tuple(map(self._work, layer.work)))
 
     def _product(self, layer: Layer) -> Layer:
+        scales = self.is_quantized or layer.attributes_of(operators.MatMul).alpha != 1
         effect = layer.effect and replace(
-            layer.effect,
-            epilogue=replace(layer.effect.epilogue, scale=self.is_quantized, output="fp32"),
-            qparams=None,
+            layer.effect, epilogue=replace(layer.effect.epilogue, scale=scales, output="fp32"), qparams=None
         )
         matrices = tuple(_with_element(value, self.target.weights) for value in layer.matrices)
         return replace(layer, effect=effect, matrices=matrices)

@@ -6,7 +6,7 @@ import itertools
 import json
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -453,7 +453,11 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
     on_library = backend.is_library or (_is_cpu_pytorch(backend) and runs_in_pytorch(model.spec))
     halves = half_floats(graph)
     # A float model that is retyped to 16 bits still computes the same function, from the same weights.
-    only_rounded = model.retyped in HALF_FLOATS and model.spec.format.has_onnx and is_unquantized(graph)
+    only_rounded = (
+        model.retyped in HALF_FLOATS
+        and model.spec.format.has_onnx
+        and is_unquantized(replace(model.spec, retyped=None).graph())
+    )
     job = NetworkJob(
         spec=model.spec,
         ops=2 * graph.macs,
