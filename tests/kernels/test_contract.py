@@ -1,5 +1,7 @@
 """One contract, over every backend, precision and instruction set; and what `native` promises beyond it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,7 @@ from tierbench_kernels.reference import random_values
 from tierbench_kernels.registry import open_backend
 from tierbench_kernels.testing import Contract
 from tierbench_kernels.testing.checks import check, run
+from tierbench_kernels.testing.contract import Case
 from tierbench_kernels.testing.problems import conv
 
 every_native = pytest.mark.parametrize("name", [name for name in target_names() if name.startswith("native")])
@@ -46,6 +49,17 @@ def test_an_installed_backend_is_not_left_out_of_the_contract(name):
 def test_only_a_library_may_be_inexact(name):
     backend = open_target(name, 1)
     assert backend.capabilities.always_exact == (backend.name in ("native", "numba", "cython", "tvm", "cuda"))
+
+
+def test_a_backend_that_lists_no_16_bit_output_declines_it_and_passes_the_contract():
+    backend, contract = open_backend("native"), Contract()
+    fusions = tuple(set(backend.capabilities.fusions) - {"fp16", "bf16"})
+    backend.capabilities = replace(backend.capabilities, fusions=fusions)
+    with pytest.raises(NotImplementedError, match="bf16"):
+        check(backend, GemmProblem(m=2, n=3, k=4, precision="bf16", epilogue=Epilogue(output="bf16")))
+    contract.open, contract.examples = lambda *_: backend, lambda _: 15
+    for name in ("fused_epilogue", "pooling", "elementwise", "conversion", "norms"):
+        getattr(contract, f"test_{name}")(Case("native", "bf16"))
 
 
 @every_native

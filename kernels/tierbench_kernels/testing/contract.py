@@ -101,6 +101,9 @@ class Contract:
         ]
         metafunc.parametrize("case", cases, ids="-".join)
 
+    def _offered(self, case: Case) -> Capabilities:
+        return self.open(case.spec, 1).capabilities
+
     def _unless_declined(self, case: Case, problem: Problem) -> AbstractContextManager[Any]:
         return suppress(NotImplementedError) if self.may_decline(case.spec, problem) else nullcontext()
 
@@ -132,38 +135,39 @@ class Contract:
 
     @_where(_has_every_fusion)
     def test_fused_epilogue(self, case: Case) -> None:
-        offered = self.open(case.spec, 1).capabilities
-        problems: st.SearchStrategy[Problem] = gemms(case.precision, epilogues)
+        self._check_epilogues(case, epilogues, _EVERY_FUSION)
+        if case.precision in self._offered(case).fusions:  # it can store this 16-bit type too
+            every = dataclasses.replace(_EVERY_FUSION, output=case.precision)  # type: ignore[arg-type]
+            self._check_epilogues(case, epilogues_to(case.precision), every)
+            for m, n, k in [(1, 700, 333), (200, 128, 64)]:
+                self._check(case, gemm(case.precision, m, n, k, epilogue=every), 1)
+
+    def _check_epilogues(self, case: Case, drawn: st.SearchStrategy[Epilogue], every: Epilogue) -> None:
+        offered = self._offered(case)
+        problems: st.SearchStrategy[Problem] = gemms(case.precision, drawn)
         if _has("conv")(offered, case.precision):
-            problems |= convs(case.precision, epilogues)
+            problems |= convs(case.precision, drawn)
         self._check_many(case, problems.filter(lambda problem: not offered.lacks(problem)))
-        deep = gemm(case.precision, 13, 70, 20011, epilogue=_EVERY_FUSION)
+        deep = gemm(case.precision, 13, 70, 20011, epilogue=every)
         for threads in () if offered.lacks(deep) else (1, 3):
             self._check(case, deep, threads)
 
-    @_where(lambda offered, precision: precision in offered.fusions and _has_every_fusion(offered, precision))
-    def test_epilogue_that_stores_16_bits(self, case: Case) -> None:
-        storing = epilogues_to(case.precision)
-        self._check_many(case, gemms(case.precision, storing) | convs(case.precision, storing))
-        every = dataclasses.replace(_EVERY_FUSION, output=case.precision)  # type: ignore[arg-type]
-        for m, n, k in [(1, 700, 333), (13, 70, 20011), (200, 128, 64)]:
-            self._check(case, gemm(case.precision, m, n, k, epilogue=every), 1)
-
     @_where(_has("pool"))
     def test_pooling(self, case: Case) -> None:
-        self._check_many(case, pools(case.precision))
+        self._check_many(case, pools(case.precision, self._offered(case).fusions))
 
     @_where(_has("elementwise"))
     def test_elementwise(self, case: Case) -> None:
-        self._check_many(case, elementwise(case.precision, self.open(case.spec, 1).capabilities.operations))
+        offered = self._offered(case)
+        self._check_many(case, elementwise(case.precision, offered.operations, offered.fusions))
 
     @_where(_has("conversion"))
     def test_conversion(self, case: Case) -> None:
-        self._check_many(case, conversions(case.precision))
+        self._check_many(case, conversions(case.precision, self._offered(case).fusions))
 
     @_where(_has("norm"))
     def test_norms(self, case: Case) -> None:
-        self._check_many(case, norms(case.precision))
+        self._check_many(case, norms(case.precision, self._offered(case).fusions))
 
     @_where(_has("transpose"))
     def test_transposition(self, case: Case) -> None:

@@ -1,10 +1,13 @@
-"""Problems without weights, as hypothesis strategies."""
+"""Problems without weights, as hypothesis strategies.
+
+`fusions` are the backend's. Only one that lists a 16-bit type there is asked to store its arithmetic in it.
+"""
 
 from collections.abc import Sequence
 
 from hypothesis import strategies as st
 
-from tierbench_kernels.precision import FLOATS, HALF_FLOATS, PRECISIONS
+from tierbench_kernels.precision import PRECISIONS
 from tierbench_kernels.problem import (
     ConcatProblem,
     ConversionProblem,
@@ -20,17 +23,17 @@ _channels = st.sampled_from([*EDGES, 260, 1030])
 _shapes = st.builds(lambda outer, last: (*outer, last), st.lists(st.integers(1, 7), max_size=3), _channels)
 
 
-def _epilogues(precision: str) -> st.SearchStrategy[Epilogue]:
-    return epilogues_to(precision) | epilogues if precision in HALF_FLOATS else epilogues
+def _epilogues(precision: str, fusions: Sequence[str]) -> st.SearchStrategy[Epilogue]:
+    return epilogues_to(precision) | epilogues if precision in fusions else epilogues
 
 
-def _valid_epilogues(precision: str) -> st.SearchStrategy[Epilogue | None]:
+def _valid_epilogues(precision: str, fusions: Sequence[str]) -> st.SearchStrategy[Epilogue | None]:
     """Generates epilogues, and also None for floats. Arithmetic on integers always needs an epilogue."""
-    return st.none() | _epilogues(precision) if precision in FLOATS else epilogues
+    return st.none() | _epilogues(precision, fusions) if precision in ("fp32", *fusions) else epilogues
 
 
 @st.composite
-def pools(draw: st.DrawFn, precision: str) -> PoolProblem:
+def pools(draw: st.DrawFn, precision: str, fusions: Sequence[str] = ()) -> PoolProblem:
     def pair(*choices: int) -> tuple[int, int]:
         return draw(st.sampled_from(choices)), draw(st.sampled_from(choices))
 
@@ -48,12 +51,16 @@ def pools(draw: st.DrawFn, precision: str) -> PoolProblem:
         dilation=dilation,
         padding=(top, left, bottom, right),
         precision=precision,
-        epilogue=draw(st.none() | _epilogues(precision) if maximum else _valid_epilogues(precision)),
+        epilogue=draw(
+            st.none() | _epilogues(precision, fusions) if maximum else _valid_epilogues(precision, fusions)
+        ),
     )
 
 
 @st.composite
-def elementwise(draw: st.DrawFn, precision: str, operations: Sequence[str]) -> ElementwiseProblem:
+def elementwise(
+    draw: st.DrawFn, precision: str, operations: Sequence[str], fusions: Sequence[str] = ()
+) -> ElementwiseProblem:
     operation, shape = draw(st.sampled_from(operations)), draw(_shapes)
     own = PRECISIONS[precision].activations.name
     elements = [own]
@@ -66,23 +73,23 @@ def elementwise(draw: st.DrawFn, precision: str, operations: Sequence[str]) -> E
         input_shapes=tuple(draw(broadcast) for _ in elements),
         input_elements=tuple(elements),
         precision=precision,
-        epilogue=draw(_valid_epilogues(precision)),
+        epilogue=draw(_valid_epilogues(precision, fusions)),
     )
 
 
 @st.composite
-def conversions(draw: st.DrawFn, precision: str) -> ConversionProblem:
+def conversions(draw: st.DrawFn, precision: str, fusions: Sequence[str] = ()) -> ConversionProblem:
     source = draw(
         st.sampled_from([PRECISIONS[precision].activations.name, PRECISIONS[precision].result.name])
     )
-    epilogue = draw(st.none() | _epilogues(precision))
+    epilogue = draw(st.none() | _epilogues(precision, fusions))
     target = epilogue.output if epilogue else draw(st.sampled_from(["fp32", "int8"]))
     return ConversionProblem(
         shape=draw(_shapes), source=source, target=target, precision=precision, epilogue=epilogue
     )
 
 
-def norms(precision: str) -> st.SearchStrategy[NormProblem]:
+def norms(precision: str, fusions: Sequence[str] = ()) -> st.SearchStrategy[NormProblem]:
     return st.builds(
         NormProblem,
         operation=st.sampled_from(["softmax", "lrn"]),
@@ -92,7 +99,7 @@ def norms(precision: str) -> st.SearchStrategy[NormProblem]:
         beta=st.sampled_from([0.75, 0.5]),
         offset=st.sampled_from([1.0, 2.0]),
         precision=st.just(precision),
-        epilogue=_valid_epilogues(precision),
+        epilogue=_valid_epilogues(precision, fusions),
     )
 
 
