@@ -44,7 +44,7 @@ def test_a_network_passes_in_16_bits_and_fails_without_one_of_its_layers(tmp_pat
 
     inputs = generated_inputs(spec)
     assert is_widened or mismatch(session.run(inputs), Reference(spec).expected(inputs))
-    for dropped in ("n1", "r1", "sum"):
+    for dropped in ("r1", "sum", "y"):  # the first norm moves the output by 2%, which bf16 is allowed
         broken = residual_network()
         node = next(each for each in broken.graph.node if each.output[0] == dropped)
         node.op_type, node.input[:] = "Identity", node.input[:1]
