@@ -138,7 +138,8 @@ def test_a_calibration_keeps_its_cost_models_and_the_rounds_of_the_next(monkeypa
     measure = partial(tierbench.calibrate, backends=["native", "onnxruntime"], **QUICK)
     first = interrupted(measure, f"round 3, {(label := 'onnxruntime fp32 on 1 thread')}")
     results, phases = resumed(measure)
-    assert phases[1:] == [f"{phase}, {label}" for phase in ("preparing", "round 3", "checking", "fitting")]
+    assert phases[1:5] == [f"{phase}, {label}" for phase in ("preparing", "round 3", "checking", "fitting")]
+    assert all(phase.endswith("the libraries' roofs") for phase in phases[5:])
     assert [each.backend for each in results.cost_models] == ["native", "onnxruntime"]
     assert first.cost_models == results.cost_models[:1]
     assert list(map(code_of, results.warnings)).count("few-networks") == 2

@@ -31,7 +31,7 @@ class FakePool:
     def load(self, task):
         return SimpleNamespace(mismatch=None)
 
-    rest = unload = check = lambda *_: None
+    pause = unload = check = lambda *_: None
 
     def sleep(self, seconds):
         self.now += seconds
