@@ -84,7 +84,7 @@ def test_roofs_are_told_apart_by_their_cpus_and_their_source(printed):
     assert any(row.startswith("int8 1 thread, 1 P-core 800 100 lib") for row in rows)
     assert "2 1 P-core, 1 E-core 150 1.50x 75% 30.0 1.50x 75%" in rows
     assert "Kernels on 1 thread, 1 E-core, weights warm (measured)" in rows
-    assert "the best library's rate" in " ".join(rows)
+    assert "the roof is the rate of a library" in " ".join(rows)
 
 
 def test_a_run_that_timed_nothing_says_so(printed):
