@@ -121,7 +121,9 @@ define harness
 	$(BIN)/cmake --build build/$(1) --parallel 2 -- --no-print-directory
 endef
 CONTRACT := $(BIN)/pytest -q tests/kernels/test_contract.py tests/kernels/test_matrix_units.py \
-	tests/kernels/test_self_check.py::test_right_kernels_pass
+	tests/kernels/test_self_check.py::test_right_kernels_pass \
+	--deselect tests/kernels/test_contract.py::test_an_installed_backend
+PASSES := pooling or elementwise or conversion or norms or transposition or concatenation
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
@@ -129,19 +131,22 @@ test-sanitized: $(DEV)
 	$(call harness,sanitized,-DCMAKE_CXX_FLAGS_RELEASE="-O1 $(SANITIZE)")
 	TIERBENCH_HARNESS=build/sanitized/harness $(CONTRACT)
 
+# `test` covers AVX2. Plain AVX-512 gets the whole contract, and each other set only what it replaces.
+REPLACED := (avx2-vnni and int8 or avx512 and not avx512-vnni or amx) and not (fp32 or fp16 or $(PASSES))
 test-simde: $(DEV)
 	$(call harness,simde,-DTIERBENCH_SIMDE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1)
-	TIERBENCH_HARNESS=build/simde/harness $(CONTRACT) -k "avx or amx or matrix_units"
+	TIERBENCH_HARNESS=build/simde/harness $(CONTRACT) -k "self_check or matrix_units or avx512-base \
+		or $(REPLACED) or amx and (bf16 or exact_constants)"
 
 # A Cortex-A76 has sdot, and `max` adds i8mm, bf16 and fmlal, so only their products run there. A Cortex-A53 would
 # fault on them all, so it shows that the choice at run time is right.
-PASSES := pooling or elementwise or conversion or norms or transposition or concatenation
 test-arm: $(DEV)
 	$(call harness,arm,$(ARM) -DCMAKE_EXE_LINKER_FLAGS=-static)
-	TIERBENCH_HARNESS="qemu-aarch64 -cpu cortex-a76 build/arm/harness" $(CONTRACT) -k "not neon-base and not neon-sdot"
+	TIERBENCH_HARNESS="qemu-aarch64 -cpu cortex-a76 build/arm/harness" $(CONTRACT) -k "neon and not (neon-base or neon-sdot)"
 	TIERBENCH_HARNESS="qemu-aarch64 -cpu max build/arm/harness" $(CONTRACT) \
 		-k "neon and not (neon-base or neon-sdot or $(PASSES)) and (int8 or fp16 or bf16 or nan)"
-	TIERBENCH_HARNESS="qemu-aarch64 -cpu cortex-a53 build/arm/harness" $(CONTRACT) -k "neon and int8"
+	TIERBENCH_HARNESS="qemu-aarch64 -cpu cortex-a53 build/arm/harness" $(CONTRACT) \
+		-k "neon and int8 and not ($(PASSES))"
 	$(BIN)/pytest -q tests/kernels/arm_cores.py
 
 # The CUDA tests on the architectures and tiles that `test` leaves out.

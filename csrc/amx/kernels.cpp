@@ -82,13 +82,18 @@ void multiply_steps(const Byte* rows, Index stride, const Index* offset, Index s
   } while (++offset != end);
 }
 
-// The multiplications alone, on operands with dense bits, as they cost the most power.
-template <class Product>
-std::int64_t matrix_peak(Index repeats) {
-  alignas(kCacheLine) Byte operand[kTileBytes];
+// Dense bits cost the most power. Inlined, this loop would pass for the probe's in the check of hot loops.
+__attribute__((noinline)) void fill_densely(Byte (&operand)[kTileBytes]) {
   for (int i = 0; i < kTileBytes; ++i) {
     operand[i] = i % 2 ? (i % 8 < 4 ? 0x3a : 0xba) : 37 * i + 16;  // as floats, about 0.001 of either sign
   }
+}
+
+// The multiplications alone.
+template <class Product>
+std::int64_t matrix_peak(Index repeats) {
+  alignas(kCacheLine) Byte operand[kTileBytes];
+  fill_densely(operand);
   configure();
   tileloadd<kInputs>(operand, kCacheLine);
   tileloadd<kInputs + 1>(operand, kCacheLine);

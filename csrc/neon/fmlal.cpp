@@ -6,6 +6,12 @@
 namespace tierbench {
 namespace {
 
+#ifdef __clang__  // whose "x" takes only a whole vector
+using Input = Vector<__fp16>;
+#else
+using Input = __fp16;
+#endif
+
 struct FmlalOp : OpDefaults {
   using Weight = std::uint16_t;
   using Weights = Vector<Weight, kLanes>;
@@ -24,10 +30,10 @@ struct FmlalOp : OpDefaults {
   static void encode(const Weight (&block)[1][kLanes], Byte* target) {
     __builtin_memcpy(target, block, sizeof block);
   }
-  static TIERBENCH_INLINE __fp16 input(const Byte* step, int) { return load<__fp16>(step); }
+  static TIERBENCH_INLINE Input input(const Byte* step, int) { return Input{load<__fp16>(step)}; }
   static TIERBENCH_INLINE Weights weights(const Byte* step, int) { return load<Weights>(step); }
   // Only the first 16 registers can give a 16-bit lane, and "x" asks for one of those.
-  static TIERBENCH_INLINE F32 mac(F32 sum, __fp16 input, Weights weights) {
+  static TIERBENCH_INLINE F32 mac(F32 sum, Input input, Weights weights) {
     asm volatile("fmlal %0.4s, %1.4h, %2.h[0]" : "+w"(sum) : "w"(weights), "x"(input));
     return sum;
   }

@@ -165,15 +165,16 @@ void multiply_pairs(const Tile& tile) {
     Index at = tile.shift + run->offset;
     const Byte* end = weights + run->steps * kStepBytes;
     const auto advance = [&](auto steps) __attribute__((always_inline)) {
+      constexpr int kBytes = steps * kStepBytes;
       TIERBENCH_UNROLL
-      for (int offset = 0; offset < steps * kStepBytes; offset += kCacheLine) {
+      for (int offset = 0; offset < kBytes; offset += kCacheLine) {
         prefetch_line<kStepBytes>(prefetch.start + offset / kStepBytes * prefetch.stride, offset % kStepBytes,
                                   prefetch.gap);
       }
       multiply_steps<Op, kRows, kVectors, steps>(sums, rows, at, weights);
       prefetch.start = hidden(prefetch.start + steps * prefetch.stride);
       at = hidden(at + steps * kPairStepBytes);
-      weights = hidden(weights + steps * kStepBytes);
+      weights = hidden(weights + kBytes);
     };
     if (run->steps % 2) advance(std::integral_constant<int, 1>());
     while (weights != end) {

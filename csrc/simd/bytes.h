@@ -107,10 +107,11 @@ struct TernaryRowOp : NarrowOp<Dot, 2> {
   }
   static TIERBENCH_INLINE U32 weights(const Byte* step, int) { return pinned(load<U32>(step)); }
   static TIERBENCH_INLINE Sum mac(Sum sum, Sum input, U32 weights) {
-    TIERBENCH_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      sum.fields[i] = Dot::mac(sum.fields[i], weights & 0x03030303u << 2 * i, input.fields[i]);
-    }
+    sum.fields[0] = Dot::mac(sum.fields[0], weights & constant<0x03030303>(), input.fields[0]);
+    sum.fields[1] = Dot::mac(sum.fields[1], weights & constant<0x0c0c0c0c>(), input.fields[1]);
+    sum.fields[2] = Dot::mac(sum.fields[2], weights & constant<0x30303030>(), input.fields[2]);
+    sum.fields[3] = Dot::mac(sum.fields[3], weights & constant<0xc0c0c0c0>(), input.fields[3]);
+    order_loads();
     return sum;
   }
   static TIERBENCH_INLINE void widen(Sum sum, U32 (&wide)[1]) {

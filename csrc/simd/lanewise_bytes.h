@@ -21,7 +21,9 @@ struct DotLanes {
   static constexpr int kInputBytes = kLanes;
 
   static TIERBENCH_INLINE U32 input(const Byte* source) { return Dot::quarter(source); }
-  static TIERBENCH_INLINE U32 mac(U32 sum, U32 input, U32 weights) { return Dot::mac(sum, input, weights); }
+  static TIERBENCH_INLINE U32 mac(U32 sum, U32 input, U32 weights) {
+    return pinned(Dot::mac(sum, input, weights));  // or GCC spills a sum where there are 16 registers
+  }
   static TIERBENCH_INLINE U32 result(U32 sum, const std::int32_t* offsets) {
     const auto lane = [](int column) { return column % 4 * kQuarterWords + column / 4; };
     return shuffle(sum, lane) + load<U32>(offsets);

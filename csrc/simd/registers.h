@@ -81,8 +81,11 @@ TIERBENCH_INLINE void hand_over(V (&sums)[kCount]) {
 
 // Every instruction that writes a sum is in assembly, which keeps it in a register and in its turn. Only
 // the portable kernels, and test builds that emulate their vectors, have the compiler's own arithmetic.
-#if defined(TIERBENCH_X86_ASSEMBLY)
+// With AVX2, GCC copies sums that are tied to one register. Elsewhere, a sum that is free to move spills.
+#if defined(TIERBENCH_X86_ASSEMBLY) && defined(TIERBENCH_AVX2) && !defined(__clang__)
 #define TIERBENCH_ADD(x86, arm) asm volatile("vpadd" x86 " %2, %1, %0" : "=v"(sum) : "v"(sum), "v"(addend))
+#elif defined(TIERBENCH_X86_ASSEMBLY)
+#define TIERBENCH_ADD(x86, arm) asm volatile("vpadd" x86 " %1, %0, %0" : "+v"(sum) : "v"(addend))
 #elif defined(TIERBENCH_NEON)
 #define TIERBENCH_ADD(x86, arm) asm volatile("add %0." arm ", %0." arm ", %1." arm : "+w"(sum) : "w"(addend))
 #else

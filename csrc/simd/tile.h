@@ -60,7 +60,7 @@ TIERBENCH_INLINE void multiply_step(typename Op::Sum (&sums)[kRows][kVectors],
     TIERBENCH_UNROLL
     for (int r = 0; r < kRows; ++r) {
       order_loads();
-      const auto input = Op::input(rows[r] + at, field);
+      auto input = Op::input(rows[r] + at, field);  // if const, GCC would keep a struct in memory
       TIERBENCH_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         if constexpr (kStarts) {

@@ -6,7 +6,8 @@
 
 #include "kernel.h"
 
-#ifdef TIERBENCH_SIMDE  // unrolled and inlined, emulated vectors take over ten minutes to compile
+// Unrolled and inlined, emulated vectors or a sanitizer's checks take many minutes to compile.
+#if defined(TIERBENCH_SIMDE) || defined(__SANITIZE_ADDRESS__)
 #define TIERBENCH_INLINE inline
 #define TIERBENCH_UNROLL
 #else
