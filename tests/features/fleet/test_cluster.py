@@ -113,16 +113,16 @@ def site(tmp_path_factory):
 @contextlib.contextmanager
 def stuck_host_that_dies(site, output, monkeypatch):
     """Its worker is killed once a round of it is on disk here. Gives the list that those results go in."""
-    worker, seen, keep = site.add("stuck"), [], dispatch.Tracker.save_results
+    worker, seen, save = site.add("stuck"), [], dispatch.Tracker.save_results
 
-    def keep_then_kill(tracker, attempt, results):
-        keep(tracker, attempt, results)
+    def save_then_kill(tracker, attempt, results):
+        save(tracker, attempt, results)
         if attempt.member.name == "stuck" and attempt.results and not seen:
             seen.append(read_results(output / "hosts" / "stuck.json"))
             assert site.jobs()
             site.kill(worker)
 
-    monkeypatch.setattr(dispatch.Tracker, "keep", keep_then_kill)
+    monkeypatch.setattr(dispatch.Tracker, "save_results", save_then_kill)
     yield seen
     site.assert_nothing_is_left()
 
