@@ -51,13 +51,12 @@ def test_runs_with_nothing_to_plot_still_get_a_page():
     assert any("cut short" in line for line in page.texts)
 
 
-def test_each_set_of_cpus_has_a_roofline_and_libraries_have_their_own():
+def test_each_set_of_cpus_has_a_roofline_that_a_faster_library_raises():
     page = Page(hybrid_results())
     assert {line for line in page.texts if line.startswith("cpu ")} == {
         "cpu avx2, 1 thread, 1 P-core (measured)",
         "cpu avx2, 1 thread, 1 E-core (measured)",
         "cpu avx2, 2 threads, 1 P-core, 1 E-core (measured)",
-        "cpu libraries, 1 thread, 1 P-core (measured)",
     }
     assert page.texts.count("int8 800, best library (lib)") == 1
     assert {"perfect scaling", "1.50x", "75%", "bf16: May understate."} <= set(page.texts)
