@@ -70,8 +70,11 @@ def test_every_half_width_value_widens_exactly(name, precision):
     one = np.ones((1, 1), dtype)
     for x, w in [(values[:, None], one), (one, values[None, :])]:
         problem = GemmProblem(m=len(x), n=w.shape[1], k=1, precision=precision)
-        result = run(open_target(name, 1), problem, [x], Constants(w))
-        np.testing.assert_array_equal(result.ravel(), values.astype(np.float32))
+        result = run(open_target(name, 1), problem, [x], Constants(w)).ravel()
+        wanted = values.astype(np.float32)
+        # vdpbf16ps, bfdot and bfmmla take a subnormal for zero. No fp16 value is that small.
+        kept = ~((np.abs(wanted) < np.finfo(np.float32).tiny) & (result == 0))
+        np.testing.assert_array_equal(result[kept], wanted[kept])
 
 
 @every_native
