@@ -24,8 +24,10 @@ PYTHON313 ?= python3.13
 run: $(VENV)/.built
 	$(BIN)/tierbench run $(MODEL) -o $(OUT)
 
-# A file stays in one process, since its tests share what they compile.
+# A file stays in one process, since its tests share what they compile. The tests start thousands of workers, and
+# where PYTHONDONTWRITEBYTECODE is set, each would compile the source again.
 test: $(DEV)
+	$(BIN)/python -m compileall -q kernels microbench
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SELECT) $(ARGS)
 
 # As a vendor would: a backend and a runtime, each in its own package and found through its entry point. They go
