@@ -6,7 +6,7 @@ import pytest
 import tierbench
 from fake_results import results, roof, whole
 from fake_runs import CANARY_SECONDS, run, timed
-from tierbench.features.calibrate.profiles import _compact
+from tierbench.features.calibrate.profiles import _with_rounded_samples
 from tierbench.features.compare.audit import audit, copies_across_files, summary_of
 from tierbench.results.schema import Latency
 
@@ -145,8 +145,8 @@ def test_a_profiles_rounding_is_no_misstatement():
     """Rounding carries the fifth quiet canary over the line, and the estimator changes with it."""
     samples = [4.00004e-5] * 5 + [6e-5 + 1.23e-9 * number for number in range(75)]
     record = timed(samples, [1e-5] * 4 + [1.0497e-5] + [2e-5] * 75, quiet_seconds=0.9998e-5)
-    assert summary_of(_compact(record)).seconds > 1.4 * record.seconds
-    assert kinds(results(records=[_compact(record)])) == []
+    assert summary_of(_with_rounded_samples(record)).seconds > 1.4 * record.seconds
+    assert kinds(results(records=[_with_rounded_samples(record)])) == []
 
 
 def test_a_real_run_of_all_three_tiers_is_clean():
