@@ -115,7 +115,7 @@ class Launch:
     layers: tuple[Layer, ...]  # the layers that it computes; empty for an added layout or type conversion
     fallback: str | None  # why it falls back to `native`; None if it does not
     product: "Launch | None" = None  # if this is an unfused epilogue, the launch of its product
-    loading: bool = False  # it prepares an input, and so runs once for each input rather than in each run
+    loading: bool = False  # it prepares an input, and so runs in Session.load, not in Session.compute
 
 
 @dataclass(frozen=True)

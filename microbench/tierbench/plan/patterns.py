@@ -40,7 +40,7 @@ class Dataflow:
         readers = self.readers[value.name]
         return readers[0] if len(readers) == 1 else None
 
-    def private_writer(self, value: Value) -> Layer | None:
+    def writer_if_sole_reader(self, value: Value) -> Layer | None:
         """Returns the layer that writes a tensor, or None unless exactly one layer reads the tensor."""
         return self._writers.get(value.name) if self.sole_reader(value) else None
 
@@ -50,11 +50,13 @@ class Dataflow:
         Returns those layers, last first, and the tensor at which the walk stopped.
         """
         passed = []
-        while (layer := self.private_writer(value)) and layer.inputs and passes(layer):
+        while (layer := self.writer_if_sole_reader(value)) and layer.inputs and passes(layer):
             passed.append(layer)
             # Follow the largest input. An attention mask may be as large as the scores, so a tie goes to
             # the input that no other layer reads.
-            value = max(layer.inputs, key=lambda each: (each.size, self.private_writer(each) is not None))
+            value = max(
+                layer.inputs, key=lambda each: (each.size, self.writer_if_sole_reader(each) is not None)
+            )
         return passed, value
 
     def forward(self, value: Value, passes: Callable[[Layer], bool]) -> tuple[list[Layer], Value]:
@@ -139,7 +141,7 @@ def _match_attention(softmax: Layer, flow: Dataflow) -> Pattern | None:
         softmax.inputs[0], lambda x: _is_view_or_conversion(x) or x.operator in _SCALES | _MASKS
     )
     after, probabilities = flow.forward(softmax.outputs[0], _is_view_or_conversion)
-    scores, context = flow.private_writer(raw_scores), flow.sole_reader(probabilities)
+    scores, context = flow.writer_if_sole_reader(raw_scores), flow.sole_reader(probabilities)
     if not (scores and context and _is_activation_gemm(scores) and _is_activation_gemm(context)):
         return None
     first, second = (layer.work[0].problem.to_dict() for layer in (scores, context))

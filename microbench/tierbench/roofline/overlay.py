@@ -4,7 +4,8 @@ In a pipeline, each stage keeps its weights, and takes its rows from the stage b
 design's width. The logic that forms windows, pools and rescales between stages is assumed to keep up.
 
 The engine is an array of processing elements (PEs), each SIMD bits wide. A PE is divided into lanes, each of
-which does one MAC per cycle.
+which does one MAC per cycle. The engine "applies thresholds" when it compares each sum with its channel's
+thresholds, and so sends a binary or ternary activation in place of the 32-bit sum.
 """
 
 import itertools
@@ -196,7 +197,7 @@ def _call(product: Product, found: Estimate, design: Design) -> Call:
         thresholded=tiling.compares,
         terms={
             "compute": least,
-            "lanes": calls * found.busy_cycles - least,
+            "lanes": calls * found.busy_cycles - least,  # lost to lanes that compute on padding
             "reloads": calls * found.load_cycles * reloads,
             "stream": calls * (found.stream_cycles + found.load_cycles * (not reloads)),
             "overhead": calls * found.overhead_cycles,
@@ -432,7 +433,7 @@ class OverlayDevice:
         least = product.least_cycles(stage.design) / batch
         terms = {
             "compute": least,
-            "lanes": stage.busy_cycles - least,
+            "lanes": stage.busy_cycles - least,  # lost to lanes that compute on padding
             "stream": stage.cycles - stage.busy_cycles,
             "overhead": stage.fill_cycles,
         }

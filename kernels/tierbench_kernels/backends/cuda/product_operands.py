@@ -9,7 +9,9 @@ import numpy as np
 from tierbench_kernels.backends.cuda.gpu import Buffer, Kernel, Launch
 from tierbench_kernels.backends.cuda.structs import struct
 
-BIT_COUNT_ARCHITECTURE = 90  # kCountsBits in kernels/mma_arithmetic.cuh
+# From sm_90, 1-bit products use AND in place of XOR, and so need the number of set bits in each column.
+# This must agree with kCountsBits in kernels/mma_arithmetic.cuh.
+BIT_COUNT_ARCHITECTURE = 90
 KERNELS = (_PACK_ROWS, _PACK_PANELS, _COUNT_BITS) = (
     Kernel("operands.cu", "pack_rows"),
     Kernel("operands.cu", "pack_panels"),
@@ -37,7 +39,11 @@ class Arithmetic:
         return math.ceil(values * self.value_bytes / WORD_BYTES)
 
     def filled_with(self, value: int) -> tuple[int, int]:
-        """Returns an even and an odd word of activations that are all `value`, or all +1 for binary."""
+        """Returns the two words that, repeated, fill a convolution's padding with `value`.
+
+        They differ only for ternary, whose two bit planes alternate word by word. Binary is always padded
+        with +1, and a float only with 0.
+        """
         if self.levels == 2:
             return 0xFFFFFFFF * (value < 0), 0xFFFFFFFF * (value < 1)
         word = 0 if self.levels else value % 256 * 0x01010101
@@ -86,10 +92,13 @@ class Rows:
 
 @dataclass(frozen=True)
 class Panels:
-    """The layout of kernels/panels.cuh, for values of (matrices, taps, channels, groups, columns)."""
+    """The right operand, packed in panels of 32 columns as kernels/panels.cuh describes.
+
+    Before packing, its values have the shape (matrices, taps, channels, groups, columns).
+    """
 
     COLUMNS: ClassVar[int] = 32
-    STEP_WORDS: ClassVar[int] = 8
+    STEP_WORDS: ClassVar[int] = 8  # a step is one mma instruction's slice of K: this many words of a left row
     is_plain: ClassVar[bool] = False
 
     arithmetic: Arithmetic

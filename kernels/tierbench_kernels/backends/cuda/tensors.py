@@ -18,7 +18,7 @@ Launcher = Callable[[Sequence[Buffer], Buffer], Sequence[Launch]]  # takes a ste
 
 @dataclass(frozen=True)
 class _PackedBuffer(Buffer):
-    levels: int
+    levels: int  # its bit planes: 1 for binary, 2 for ternary
 
 
 class DeviceBackend(Backend):

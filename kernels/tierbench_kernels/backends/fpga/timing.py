@@ -1,10 +1,11 @@
-"""A platform in whole cycles: all that the simulation assumes outside the engine.
+"""The timing of the host and DRAM around the engine, in clock cycles, as the simulation assumes it.
 
 - A register access takes `register_cycles`, with its handshake at their start. The fabric runs meanwhile.
 - Programming a transfer takes TRANSFER_ACCESSES of those. The channel starts at their end.
 - Sending offers its first beat `latency_cycles` later, then up to one a cycle, and ends with the last.
 - Receiving takes up to one beat a cycle from its start, and ends `latency_cycles` after the last.
-- The two share `dram_bytes_per_cycle`, beat by beat in turn. At most two beats of it are saved up while idle.
+- Sending and receiving share `dram_bytes_per_cycle`, and take turns beat by beat. Bandwidth that goes unused
+  builds up as credit, to at most two beats.
 """
 
 from dataclasses import dataclass

@@ -36,7 +36,10 @@ class Provider:
 
     @property
     def spec(self) -> str:
-        """The --backend value that runs this provider. A GPU provider's has that GPU's roofs and sensors."""
+        """The --backend value that runs this provider.
+
+        For CUDA and TensorRT it selects the card, so that records get that card's roofs and sensors.
+        """
         if self.label not in CARD_PROVIDERS:
             return BACKEND
         return f"{BACKEND}:{self.label}" + f":{self.device_id}" * bool(self.device_id)
@@ -89,10 +92,13 @@ def choose_provider(text: str | None) -> Provider:
     return Provider(installed[label], tuple(options.items()))
 
 
-def card_provider(selector: str, given: str | None, in_fp16: bool) -> str:
-    """Returns the provider text for the backend `onnxruntime:SELECTOR`. It is `given` if that runs there."""
-    if given and choose_provider(given).runs_on(f"{BACKEND}:{selector}"):
-        return given
+def card_provider(selector: str, user_provider: str | None, in_fp16: bool) -> str:
+    """Returns the provider, in the syntax of `--provider`, for the backend `onnxruntime:SELECTOR`.
+
+    That is the user's own if it names the same provider and card. Otherwise it is made from the selector.
+    """
+    if user_provider and choose_provider(user_provider).runs_on(f"{BACKEND}:{selector}"):
+        return user_provider
     label, _, index = selector.partition(":")
     options = [*[f"device_id={index}"] * bool(int(index or 0)), *["fp16=1"] * in_fp16]
     return f"{label}:{','.join(options)}" if options else label

@@ -137,7 +137,8 @@ class PlacedModule:
         """Runs once to find the steps and a memory format that works.
 
         In 16 bits it tries channels last first, which fails if the module's code views tensors as channels
-        first.
+        first. It keeps the first format that works, so it ignores `seconds_of`, the timer with which other
+        programs choose among their variants.
         """
         formats = [torch.channels_last] * ((self._floats or self._graph.precision) != "fp32")
         for format in (*formats, torch.contiguous_format):

@@ -77,16 +77,16 @@ def _match_attention(softmax: Layer, flow: Dataflow, constants: Constants) -> tu
         return None
     assert context
     parts, masks, scale = [softmax, context], list[Value](), 1.0
-    layer = flow.private_writer(softmax.inputs[0])
+    layer = flow.writer_if_sole_reader(softmax.inputs[0])
     if layer and layer.operator == "Add" and layer.operands[0] != layer.operands[1]:
         sides = [value for value in layer.operands if value]
-        sides.sort(key=lambda value: not _computes_scores(flow.private_writer(value), flow))
-        parts, masks, layer = [layer, *parts], sides[1:], flow.private_writer(sides[0])
+        sides.sort(key=lambda value: not _computes_scores(flow.writer_if_sole_reader(value), flow))
+        parts, masks, layer = [layer, *parts], sides[1:], flow.writer_if_sole_reader(sides[0])
     if layer and _is_scalar_scaling(layer):
         factor = _constant_of(layer)
         assert factor
         scale = float(constants.array(factor.name).item()) ** (1 if layer.operator == "Mul" else -1)
-        parts, layer = [layer, *parts], flow.private_writer(layer.inputs[0])
+        parts, layer = [layer, *parts], flow.writer_if_sole_reader(layer.inputs[0])
     if not (layer and _is_activation_matmul(layer)) or context.operands[0] != softmax.outputs[0]:
         return None
     operands = (*layer.inputs, context.inputs[1], *masks)
@@ -123,7 +123,7 @@ def _is_scalar_scaling(layer: Layer) -> bool:
 
 def _computes_scores(layer: Layer | None, flow: Dataflow) -> bool:
     return _is_activation_matmul(
-        flow.private_writer(layer.inputs[0]) if layer and _is_scalar_scaling(layer) else layer
+        flow.writer_if_sole_reader(layer.inputs[0]) if layer and _is_scalar_scaling(layer) else layer
     )
 
 
