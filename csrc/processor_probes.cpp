@@ -75,10 +75,10 @@ void run_chain() {
   }
 }
 
-// An interruption only adds time, and the very shortest sample would be the timer's rounding error.
-double lower_quartile(std::array<double, kClockSamples> seconds) {
-  std::sort(seconds.begin(), seconds.end());
-  return seconds[kClockSamples / 4];
+// An interruption spoils a few samples, and the very shortest would be the timer's rounding error.
+double quartile(std::array<double, kClockSamples> samples, int which) {
+  std::sort(samples.begin(), samples.end());
+  return samples[which * kClockSamples / 4];
 }
 
 // Alternates bursts of a compute probe, if there is one, with the chain. The chain is over long before the
@@ -94,13 +94,14 @@ ClockReading clock_under(std::int64_t (*load)(Index repeats)) {
     }
     run_chain();
   }
-  std::array<double, kClockSamples> burst_seconds, chain_seconds;
+  // Each burst is counted by the chain beside it, since the clock may change between two samples.
+  std::array<double, kClockSamples> burst_cycles, chain_seconds;
   for (int i = 0; i < kClockSamples; ++i) {
-    burst_seconds[i] = stopwatch.time(burst);
+    const double burst_seconds = stopwatch.time(burst);
     chain_seconds[i] = stopwatch.time(run_chain);
+    burst_cycles[i] = burst_seconds / chain_seconds[i] * kChainCycles;
   }
-  const double hertz = kChainCycles / lower_quartile(chain_seconds);
-  return {hertz, macs / (lower_quartile(burst_seconds) * hertz)};
+  return {kChainCycles / quartile(chain_seconds, 1), macs / quartile(burst_cycles, 2)};
 }
 
 // Of a precision's two probes, the faster one is the roof.

@@ -1,4 +1,4 @@
-"""The addresses that a driver gives its tiles to prefetch. One past an array's end costs a page walk a step."""
+"""The addresses that tiles prefetch. Those past an array's end would cost a page walk in every step."""
 
 import itertools
 import subprocess

@@ -29,8 +29,16 @@ def test_the_median_and_tail_still_show_the_disturbance():
 def test_intervals_of_repeats_overlap_and_widen_with_noise():
     quiet, noisy = ([noisy_run(seed, share).interval_seconds for seed in range(20)] for share in (1, 0.05))
     assert max(low for low, _ in quiet) < min(high for _, high in quiet)
-    assert all(high / low < 1.02 for low, high in quiet)
+    assert all(high / low < 1.08 for low, high in quiet)
     assert all(high / low > 1.1 for low, high in noisy)
+
+
+def test_the_interval_of_a_run_with_a_boosted_clock_holds_the_usual_time():
+    rng = np.random.default_rng(0)
+    samples = list(np.where(np.arange(100) % 5, 1.0, 0.85) * (1 + rng.exponential(0.005, 100)))
+    summary = summarize(samples, samples, quiet_canary_seconds(samples))
+    low, high = summary.interval_seconds
+    assert low < summary.seconds < 0.87 and 1 < high < 1.05
 
 
 def test_one_sample_is_its_own_summary():

@@ -17,17 +17,30 @@ ESTIMATE_QUANTILE = 0.10
 _FAST_QUANTILE = 0.02  # not the minimum, which one moment of boost clock would set
 _MIN_QUIET_SAMPLES = 5
 _PERIODS = 5
+_PLACEMENT_FACTOR = 1.03  # processes differ by this much in where their pages lie, which no one run can show
 _Item = TypeVar("_Item")
 
 
 class Summary(NamedTuple):
     seconds: float
-    interval_seconds: tuple[float, float]
+    best_seconds: float
+    slow_period_seconds: float
     median_seconds: float
     p90_seconds: float
     fast_seconds: float  # the 2nd percentile
     quiet_samples: int
     canary_seconds: float | None  # the 10th percentile of the canaries
+
+    @property
+    def interval_seconds(self) -> tuple[float, float]:
+        """The times that a repeat of the run may give.
+
+        It reaches the median, since the best tenth of a run may owe its speed to a boost of the clock that a
+        repeat does not get. Samples that are all equal, as a simulator's are, repeat exactly.
+        """
+        slow_seconds = max(self.slow_period_seconds, self.median_seconds)
+        factor = _PLACEMENT_FACTOR if self.best_seconds < self.p90_seconds else 1
+        return min(self.best_seconds, self.seconds / factor), slow_seconds * factor
 
 
 def quantile(values: Sequence[float], share: float) -> float:
@@ -74,7 +87,8 @@ def summarize(samples: Sequence[float], canaries: Sequence[float], quiet_seconds
             seconds = min(seconds, quantile(quiet, 0.5))
     return Summary(
         seconds=seconds,
-        interval_seconds=(ordered[0], max(seconds, _slow_period_seconds(samples))),
+        best_seconds=ordered[0],
+        slow_period_seconds=max(seconds, _slow_period_seconds(samples)),
         median_seconds=quantile_of_sorted(ordered, 0.5),
         p90_seconds=quantile_of_sorted(ordered, 0.9),
         fast_seconds=quantile_of_sorted(ordered, _FAST_QUANTILE),

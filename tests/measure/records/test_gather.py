@@ -27,6 +27,14 @@ def test_each_trouble_has_its_warning(changes, code):
     assert warning.code == code
 
 
+@pytest.mark.parametrize(
+    ("limit", "virtual", "codes"), [("L3", True, ["shared-cache"]), ("L3", False, []), ("DRAM", True, [])]
+)
+def test_a_cache_that_other_guests_share_has_a_warning(limit, virtual, codes):
+    host = results().host.model_copy(update={"virtual_machine": virtual})
+    assert [each.code for each in warnings_for(results(host=host, records=[record(limit=limit)]))] == codes
+
+
 def test_only_a_right_answer_above_its_roof_casts_doubt_on_the_roofs():
     assert not list(warnings_for(results(records=[record(status="inexact", flags=["above-roof"])])))
     (warning,) = warnings_for(results(records=[record(flags=["above-roof"])]))

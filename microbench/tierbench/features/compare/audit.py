@@ -129,9 +129,8 @@ def summary_of(record: Record) -> Summary:
     if record.tier != 3 or not seconds or seconds != record.sustained_median_seconds:
         return summary
     # A network's time is the median of its sustained run, where that is the shorter.
-    best_seconds, slow_seconds = summary.interval_seconds
     return summary._replace(
-        seconds=min(seconds, summary.seconds), interval_seconds=(min(seconds, best_seconds), slow_seconds)
+        seconds=min(seconds, summary.seconds), best_seconds=min(seconds, summary.best_seconds)
     )
 
 
@@ -167,13 +166,13 @@ def _timings(results: Results, summaries: Mapping[int, Summary]) -> list[Timing 
 def _timing(record: Record, summary: Summary | None, machine: Machine) -> Timing | None:
     if record.seconds is None:
         return None
-    if summary is None or not (summary.interval_seconds[0] > 0 and math.isfinite(sum(record.samples))):
+    if summary is None or not (summary.best_seconds > 0 and math.isfinite(sum(record.samples))):
         return Timing(record.seconds, record.basis)
     samples = len(record.samples)
     return Timing(
         seconds=summary.seconds,
         basis=record.basis,
-        best_seconds=summary.interval_seconds[0],
+        best_seconds=summary.best_seconds,
         fast_seconds=summary.fast_seconds,
         rounds=min(max(record.rounds, math.ceil(samples / 2)), samples),  # a round gives one sample or two
         canary_seconds=summary.canary_seconds,
@@ -267,11 +266,12 @@ def _misstatements(record: Record, summary: Summary | None) -> Iterator[str]:
         return
     if record.canary_samples and not _has_canaries(record):
         yield f"it has {len(record.samples)} samples, but {len(record.canary_samples)} canary samples"
-    low, high = record.interval_seconds or (None, None)
+    # An interval may be wider than its samples, but never narrower.
+    low, high = record.interval_seconds or (0, math.inf)
     figures = (
         ("a time", record.seconds, summary.seconds),
-        ("a best time", low, summary.interval_seconds[0]),
-        ("an upper limit", high, summary.interval_seconds[1]),
+        ("a best time", max(low, summary.best_seconds), summary.best_seconds),
+        ("an upper limit", min(high, summary.slow_period_seconds), summary.slow_period_seconds),
         ("a median", record.median_seconds, summary.median_seconds),
         ("a 90th percentile", record.p90_seconds, summary.p90_seconds),
     )
@@ -317,7 +317,7 @@ def _impossibilities(
 ) -> Iterator[str]:
     """Yields a message for each physically impossible figure. The caller must stop at the first."""
     total_seconds = sum(record.samples)
-    times = (summary.interval_seconds[0], total_seconds) if summary else (seconds,)
+    times = (summary.best_seconds, total_seconds) if summary else (seconds,)
     if not all(0 < each < math.inf for each in times):
         yield "its times are not all finite and above zero"
         return

@@ -218,6 +218,11 @@ def warnings_for(results: Results) -> Iterator[Message]:
     if results.complete and 0 < results.rounds < _FEW_ROUNDS:
         cause = f"Only {results.rounds} rounds fitted the budget"
         yield Message(f"{cause}, so a brief slowdown could affect them all. Raise --budget.", "few-rounds")
+    limited_by_l3 = sum(record.limit == "L3" and not record.accelerator for record in timed)
+    if limited_by_l3 and results.host and results.host.virtual_machine:
+        cause = f"L3 limits {plural(limited_by_l3, 'case')}, and other virtual machines may share that cache"
+        effect = "A repeat may differ by far more than the spread; --cache cold is steadier."
+        yield Message(f"{cause}. {effect}", "shared-cache")
     for entry in results.accelerators:
         if causes := _describe_throttling(entry, results.records):
             effect = "Its figures hold for this cooling and power limit, and may vary more than usual."

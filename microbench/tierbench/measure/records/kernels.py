@@ -113,8 +113,9 @@ def _status(backend: OpenBackend, outcome: Outcome) -> tuple[Status, str | None]
 
 
 def time_fields(samples: Sequence[float], canaries: Sequence[float], quiet_seconds: float) -> dict[str, Any]:
-    summary = summarize(samples, canaries, quiet_seconds)._asdict()
-    return {name: summary[name] for name in ("seconds", "interval_seconds", "median_seconds", "p90_seconds")}
+    summary = summarize(samples, canaries, quiet_seconds)
+    names = "seconds", "interval_seconds", "median_seconds", "p90_seconds"
+    return {name: getattr(summary, name) for name in names}
 
 
 def share_fields(shares: Shares | None) -> dict[str, Any]:
