@@ -266,12 +266,13 @@ def _misstatements(record: Record, summary: Summary | None) -> Iterator[str]:
         return
     if record.canary_samples and not _has_canaries(record):
         yield f"it has {len(record.samples)} samples, but {len(record.canary_samples)} canary samples"
-    # An interval may be wider than its samples, but never narrower.
-    low, high = record.interval_seconds or (0, math.inf)
+    # Each end of an interval lies between the samples' own range, which 0.1.0 stated, and the widened one.
+    low, high = record.interval_seconds or summary.interval_seconds
+    lowest, highest = summary._replace(seconds=summary.best_seconds).interval_seconds
     figures = (
         ("a time", record.seconds, summary.seconds),
-        ("a best time", max(low, summary.best_seconds), summary.best_seconds),
-        ("an upper limit", min(high, summary.slow_period_seconds), summary.slow_period_seconds),
+        ("a best time", low, min(max(low, lowest), summary.best_seconds)),
+        ("an upper limit", high, max(min(high, highest), summary.slow_period_seconds)),
         ("a median", record.median_seconds, summary.median_seconds),
         ("a 90th percentile", record.p90_seconds, summary.p90_seconds),
     )

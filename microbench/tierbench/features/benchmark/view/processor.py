@@ -1,7 +1,7 @@
 """Shows what `roofs` found out about the processor: its design, clock, caches and memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -215,27 +215,27 @@ def _draw_curves(curves: Sequence[MemoryCurve], plot: Figure) -> None:
         axes.set_xticks(ticks, list(map(capacity, ticks)))
         axes.set_xticks([], minor=True)
         axes.grid(axis="y")
-        _mark_caches(axes, curve)
+        _mark_caches(axes, curve, dict(zip(sizes, values, strict=True)))
 
 
-def _mark_caches(axes: Axes, curve: MemoryCurve) -> None:
+def _mark_caches(axes: Axes, curve: MemoryCurve, values: Mapping[int, float]) -> None:
     """Marks each cache's size. The labels are upright, since two levels may be nearly the same size."""
-    largest_bytes = 0
+    largest_bytes, middle = 0, math.sqrt(math.prod(axes.get_ylim()))
     for cache in curve.caches:
         axes.axvline(cache.capacity_bytes, color=GREY, linestyle="--", linewidth=0.8)
-        # Labels go in the corner that the curve leaves empty. That of a level no larger than the last goes
-        # on the other side of its line.
-        is_beside_last = cache.capacity_bytes < 2 * largest_bytes
-        is_left = is_beside_last and cache.capacity_bytes <= largest_bytes
+        # A label goes at the end of its line that is farther from the curve. That of a level no larger than
+        # the last goes on the other side of its line.
+        beyond = (value for size, value in values.items() if size > cache.capacity_bytes)
+        at_top, is_left = next(beyond, 0) < middle, cache.capacity_bytes <= largest_bytes
         axes.annotate(
             canvas.label(f"{cache.name}, {'about ' * cache.measured}{capacity(cache.capacity_bytes)}"),
-            (cache.capacity_bytes, 1),
+            (cache.capacity_bytes, 1 if at_top else 0.02),
             (-2 if is_left else 2, 0),
             xycoords=("data", "axes fraction"),
             textcoords="offset points",
             rotation=90,
             ha="right" if is_left else "left",
-            va="top",
+            va="top" if at_top else "bottom",
             color=GREY,
             size=8,
         )
