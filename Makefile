@@ -52,7 +52,7 @@ $(PYNQ_VENV)/.built:
 
 # The kernels' hot loops as GCC and Clang build them for x86 and Arm. It needs none of those processors.
 test-loops: $(DEV)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/hot_loops.py $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/hot_loops.py $(TOOLCHAINS:%=--toolchain %) $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -91,7 +91,8 @@ $(VENV)/.with-%: $(SOURCES) | $(BIN)/python
 
 # These two install every optional part, and a test that would skip for want of one fails: see tests/support/skips.py.
 ci:
-	TIERBENCH_MAY_SKIP="hardware outside" $(MAKE) EXTRAS=$(EVERY_EXTRA) lint test-example test-pynq test-loops test
+	TIERBENCH_MAY_SKIP="hardware outside" $(MAKE) EXTRAS=$(EVERY_EXTRA) TOOLCHAINS=gcc-x86 \
+		lint test-example test-pynq test-loops test
 
 PARTS ?= test test-example test-pynq test-loops test-fuzz test-packages test-py310 test-py313 \
 	test-sanitized test-simde test-arm test-cuda test-rtl
