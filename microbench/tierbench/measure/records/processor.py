@@ -14,8 +14,8 @@ from tierbench.results.statistics import quantile, roof_seconds
 from tierbench_kernels.caches import cache_levels
 
 # A program on the core's other hardware thread lowers the operations of a cycle, so a high quantile is taken.
-# It is not the highest, since a change of clock within a reading can raise that reading.
-_OPS_PER_CYCLE_QUANTILE = 0.9
+# It leaves out the highest few, since anything that delays the chain of additions raises a reading.
+_OPS_PER_CYCLE_QUANTILE = 0.7
 _NO_ROOM = "the budget had no room for it; raise --budget"
 
 
