@@ -13,7 +13,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
-add_library(core STATIC csrc/blocks.cpp csrc/buffer.cpp csrc/cpu_features.cpp csrc/direct.cpp csrc/driver.cpp
+add_library(core STATIC csrc/blocks.cpp csrc/borders.cpp
+            csrc/buffer.cpp csrc/cpu_features.cpp csrc/direct.cpp csrc/driver.cpp
             csrc/isa.cpp csrc/lanewise.cpp csrc/matrix.cpp csrc/panels.cpp csrc/pass.cpp csrc/planes.cpp
             csrc/probes.cpp csrc/processor_probes.cpp csrc/self_check.cpp csrc/staging.cpp csrc/thread_pool.cpp
             csrc/winograd.cpp)

@@ -6,6 +6,8 @@
 
 namespace tierbench {
 
+constexpr Index kMostScratchBytes = Index{4} << 20;  // for the staged input of one block
+
 // Whole images, whole rows of one image, or part of one row: consecutive output pixels in any case.
 struct Block {
   Index image, images;

@@ -14,7 +14,6 @@ struct PackedWeights {
   std::string layout;
   Buffer panels;
   std::vector<std::int32_t> column_offsets;
-  std::vector<std::int32_t> tap_sums;  // [tap][filter], to take zero padding out of a binary convolution
 };
 
 class Driver {
@@ -48,6 +47,16 @@ std::unique_ptr<Driver> make_matrix(const Machine& machine, const Problem& probl
 // How many ways to split `panels` so that `blocks` of rows, each split that way, keep all threads busy.
 // Every split stages its block again, so this is the fewest that balances.
 Index panel_splits(Index blocks, Index panels, int threads);
+
+// Calls work(block, first_panel, end_panel) for each split of each block.
+template <class Work>
+void run_blocks(const Machine& machine, int threads, Index blocks, Index splits, Index panels,
+                const Work& work) {
+  const auto task = [&](Index i) {
+    work(i / splits, share_start(panels, splits, i % splits), share_start(panels, splits, i % splits + 1));
+  };
+  machine.pool->run(blocks * splits, task, threads > 1);
+}
 
 // The numbers that fix a layout, as text.
 std::string layout_name(const char* kernel, const Problem& problem, Index detail);

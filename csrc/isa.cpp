@@ -44,11 +44,11 @@ std::vector<InstructionSet> sets_of_this_build() {
   const InstructionSet portable{"portable", {{add_portable, {}}}};
 #if defined(__x86_64__) || defined(TIERBENCH_SIMDE)
   const Extension avx2{add_avx2, {"avx2", "fma", "f16c"}};
-  const Extension avx_vnni{add_avx_vnni, {"avx_vnni"}, Tested::kOnlyEmulated};
+  const Extension avx_vnni{add_avx_vnni, {"avx_vnni"}};
   const Extension avx512{add_avx512, {"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"}};
   const Extension vnni{add_avx512_vnni, {"avx512_vnni"}};
   const Extension popcount{add_avx512_popcount, {"avx512_vpopcntdq"}};
-  const Extension bf16{add_avx512_bf16, {"avx512_bf16"}, Tested::kOnlyEmulated};
+  const Extension bf16{add_avx512_bf16, {"avx512_bf16"}};
   const Extension amx{add_amx, {"amx_int8", "amx_bf16"}, Tested::kOnlyEmulated};
   return {portable,
           {"avx2", {avx2}},

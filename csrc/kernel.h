@@ -27,6 +27,7 @@ constexpr Index kMostChainSteps = 2048;  // one longer chain of float additions 
 struct Run {
   Index offset;
   Index steps;
+  Index first_step;  // in the panel
 };
 
 // In the order of _OUTPUTS in fields.py. The residual of an fp16 or bf16 output has that type, and any other
@@ -51,16 +52,20 @@ struct Prefetch {
   Index gap;             // left between the two halves of a step's cache lines
 };
 
-// One call of a micro-kernel: a few rows of input times one panel of packed weights, as 32-bit sums.
+// One call of a micro-kernel: tiles of a few rows of input, times one panel of packed weights, as 32-bit
+// sums.
 struct Tile {
-  const Byte* const* rows;
-  Index shift;  // added to every row, to reach a group's channels
+  int count;                // of tiles
+  const Byte* const* rows;  // of one tile after another
+  Index shift;              // added to every row, to reach a group's channels
   const Run* runs;
   const Run* runs_end;
   const Byte* weights;
   Prefetch prefetch;
-  Byte* out;  // whole vectors are stored
+  Byte* out;              // whole vectors are stored
+  const Index* out_rows;  // the row of `out` that each goes to
   Index out_stride;
+  bool prefetches_out;
   bool accumulate;                     // add to `out`, and ignore the offsets
   const std::int32_t* column_offsets;  // corrections for what the encoding adds to each sum; from `pack`
   const std::int32_t* row_offsets;     // the same, from `row_offset`
@@ -102,6 +107,7 @@ struct Layouts {
 };
 
 struct MicroKernel : Layouts {
+  bool has_column_offsets;
   int longest_run;  // in steps, where narrow sums would overflow in a longer one; else 0
   // Where set, the encoding shifts each row's sums by a constant, and this gives its correction.
   std::int32_t (*row_offset)(const Byte* row, const Run* runs, const Run* runs_end);
@@ -179,6 +185,8 @@ struct Exact {
   const void* context;
 };
 
+constexpr int kMostFinishRows = 96;
+
 // Moves a tile of sums to the output, through the epilogue unless the output is kSums.
 struct Finish {
   bool integer_sums;
@@ -192,8 +200,9 @@ struct Finish {
   float low;
   float high;
   Byte* out;
-  Index row_length;  // of `out` and `residual`, in values
-  Exact exact;       // if set, it settles the int8 outputs that are too near a tie for fp32 to round
+  const Index* out_rows;  // the row of `out` and `residual` that goes with each row of sums
+  Index row_length;       // of those two, in values
+  Exact exact;            // if set, it settles the int8 outputs that are too near a tie for fp32 to round
 };
 
 // Moves a tile of integer sums to the output as binary (one level) or ternary (two) values.
@@ -208,7 +217,8 @@ struct Compare {
   int columns;                     // if packed, a multiple of 8 that fills whole vectors
   const std::int32_t* thresholds;  // of the first column; the second level's are `row_length` further on
   Byte* out;                       // the whole output
-  Index first;                     // the tile's first value in it
+  Index first;                     // the value in it from which `out_rows` count
+  const Index* out_rows;
   Index row_length;
 };
 

@@ -17,7 +17,6 @@
 namespace tierbench {
 namespace {
 
-constexpr Index kMostScratchBytes = Index{4} << 20;
 constexpr Index kMostBlockPixels = 2048;
 constexpr Index kL1Bytes = 36 << 10;  // the part of it that a piece of the weights may fill
 constexpr Index kBurstSteps = 2;      // between two turns of other work; the unit takes 128 cycles for them
@@ -93,8 +92,7 @@ struct Piece {
 
 // Pointwise layers take no notice of images and lines, so their blocks can end anywhere.
 Problem as_one_line(Problem problem) {
-  const bool pointwise = problem.taps() == 1 && problem.y.stride == 1 && problem.x.stride == 1;
-  if (!pointwise || problem.padded() || problem.weights_per_image) return problem;
+  if (!problem.pointwise() || problem.weights_per_image) return problem;
   problem.x = {problem.pixels(), 1, 1, 1, 0, problem.pixels()};
   problem.y = {1, 1, 1, 1, 0, 1};
   problem.images = 1;
@@ -108,8 +106,7 @@ class Matrix final : public Driver {
         problem_(as_one_line(problem)),
         kernel_(kernel),
         panels_(problem_, kernel),
-        threads_(machine.useful_threads(1.0 * problem.pixels() * panels_.steps() * panels_.columns() /
-                                        kernel.vector_columns)),
+        threads_(machine.useful_threads(panels_.multiplications())),
         planes_(problem_, kernel, panels_, Blocks(problem_, 1024, 1).largest()),
         blocks_(plan_blocks()),
         splits_(panel_splits(blocks_.count(), panels_.count(), threads_)) {
@@ -138,12 +135,10 @@ class Matrix final : public Driver {
   }
 
   void run(const PackedWeights& weights, const Operands& operands) const override {
-    const auto task = [&](Index i) {
-      const Index split = i % splits_;
-      run_block(weights, operands, i / splits_, share_start(panels_.count(), splits_, split),
-                share_start(panels_.count(), splits_, split + 1));
-    };
-    machine_.pool->run(blocks_.count() * splits_, task, threads_ > 1);
+    run_blocks(machine_, threads_, blocks_.count(), splits_, panels_.count(),
+               [&](Index block, Index first_panel, Index end_panel) {
+                 run_block(weights, operands, block, first_panel, end_panel);
+               });
   }
 
  private:

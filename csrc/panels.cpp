@@ -7,15 +7,21 @@ namespace tierbench {
 Panels::Panels(const Problem& problem, const Layouts& kernel) : problem_(problem), kernel_(kernel) {
   const bool contiguous = problem.groups == 1 && problem.x.dilation == 1 && !kernel.lanewise;
   run_taps_ = contiguous ? problem.x.kernel : 1;
-  run_steps_ = divide_up(run_taps_ * round_up(problem.group_channels(), kernel.unit_values), kernel.depth);
+  tap_values_ = round_up(problem.group_channels(), kernel.unit_values);
+  run_steps_ = divide_up(run_taps_ * tap_values_, kernel.depth);
   steps_ = problem.taps() / run_taps_ * run_steps_;
 
   const Index groups = kernel.lanewise ? 1 : problem.groups;
   const Index filters = problem.filters / groups;
   const Index width = kernel.vectors * kernel.vector_columns;
   for (Index group = 0; group < groups; ++group) {
-    for (Index first = 0; first < filters; first += width) {
-      const int columns = std::min(width, filters - first);
+    for (Index first = 0; first < filters; first += panels_.back().columns) {
+      // A panel of one vector cannot keep the multipliers busy, so the one before leaves it a second.
+      const Index left = filters - first;
+      const bool leaves =
+          kernel.vectors > 2 && !kernel.lanewise && width < left && left <= width + kernel.vector_columns;
+      const int columns = leaves ? width - kernel.vector_columns : std::min(width, left);
+      full_count_ += columns == width && full_count_ == count();
       const int vectors = divide_up(columns, kernel.vector_columns);
       const Index step_bytes = vectors * kernel.weight_bytes;
       panels_.push_back({group * filters + first, columns, vectors, group, columns_, bytes_, step_bytes,
@@ -26,10 +32,10 @@ Panels::Panels(const Problem& problem, const Layouts& kernel) : problem_(problem
   }
 }
 
-void Panels::pack(const Byte* weights, PackedWeights& packed, ThreadPool& pool) const {
+void Panels::pack(const Byte* weights, PackedWeights& packed, ThreadPool& pool, bool by_tap) const {
   packed.layout = layout();
   Byte* target = packed.panels.at_least(matrices() * bytes_);
-  packed.column_offsets.assign(matrices() * columns_, 0);
+  packed.column_offsets.assign((by_tap ? problem_.taps() : matrices()) * columns_, 0);
   const Index depth = problem_.taps() * problem_.group_channels();
   const Index matrix_bytes = depth * problem_.filters * problem_.value_bytes();
   // Each thread packs the share that it is likeliest to read, which puts it on that thread's memory node.
@@ -40,27 +46,20 @@ void Panels::pack(const Byte* weights, PackedWeights& packed, ThreadPool& pool) 
       const Index matrix = i / count();
       const Panel& panel = panels_[i % count()];
       pack_panel(panel, weights + matrix * matrix_bytes, target + matrix * bytes_ + panel.start,
-                 packed.column_offsets.data() + matrix * columns_ + panel.column);
+                 packed.column_offsets.data() + matrix * columns_ + panel.column, by_tap);
     }
   });
-
-  if (!kernel_.zero_reads_one || !problem_.padded()) return;
-  packed.tap_sums.assign(problem_.taps() * problem_.filters, 0);
-  for (Index k = 0; k < depth; ++k) {
-    std::int32_t* sums = packed.tap_sums.data() + k / problem_.group_channels() * problem_.filters;
-    const auto* row = reinterpret_cast<const std::int8_t*>(weights) + k * problem_.filters;
-    std::transform(row, row + problem_.filters, sums, sums, std::plus<>());
-  }
 }
 
-void Panels::pack_panel(const Panel& panel, const Byte* weights, Byte* target, std::int32_t* offsets) const {
+void Panels::pack_panel(const Panel& panel, const Byte* weights, Byte* target, std::int32_t* offsets,
+                        bool by_tap) const {
   const Index stride = problem_.filters * problem_.value_bytes();
-  // Where staging fills each tap's channels up to whole steps, the taps are packed one by one to match.
-  const Index taps = problem_.group_channels() % kernel_.unit_values == 0 ? run_taps_ : 1;
+  const Index taps = taps_are_whole_steps() ? 1 : run_taps_;
   const Index depth = taps * problem_.group_channels();
   for (Index i = 0; i < problem_.taps() / taps; ++i) {
     kernel_.pack({weights + i * depth * stride + panel.filter * problem_.value_bytes(), stride, depth,
-                  panel.columns, target + i * divide_up(depth, kernel_.depth) * panel.step_bytes, offsets});
+                  panel.columns, target + i * divide_up(depth, kernel_.depth) * panel.step_bytes,
+                  offsets + (by_tap ? i * taps * columns_ : 0)});
   }
 }
 

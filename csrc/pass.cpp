@@ -230,7 +230,7 @@ class Runner {
         {pass_.sources[0].storage == Storage::kInt32, reinterpret_cast<const Byte*>(values), 0, 1,
          static_cast<int>(count), advanced(operands_.scale, column), advanced(operands_.bias, column),
          advanced(operands_.residual, at * residual_bytes(pass_.output)), pass_.low, pass_.high,
-         operands_.output + at * output_bytes(pass_.output), columns_,
+         operands_.output + at * output_bytes(pass_.output), kInOrder.data(), columns_,
          operands_.exact ? exact_from(exact) : Exact{}});
   }
 

@@ -62,11 +62,10 @@ double Planes::cost(const Block& block) const {
 }
 
 bool Planes::reads_in_place(const Block& block, const Byte* input) const {
-  const bool pointwise = problem_.taps() == 1 && problem_.y.stride == 1 && problem_.x.stride == 1;
   const bool aligned =
       pixel_bytes_ % kCacheLine == 0 && reinterpret_cast<std::uintptr_t>(input) % kCacheLine == 0;
-  return pointwise && aligned && !problem_.padded() && !problem_.packed_input &&
-         block.pixels() >= kernel_.rows && vectors_ / problem_.groups <= kMostVectorsInPlace;
+  return problem_.pointwise() && aligned && !problem_.packed_input && block.pixels() >= kernel_.rows &&
+         vectors_ / problem_.groups <= kMostVectorsInPlace;
 }
 
 Positions Planes::stage(const Block& block, const Byte* input) const {

@@ -42,18 +42,20 @@ class Sweep {
 // Weights that stay in L2 need no prefetch, so the tiles take turns at the arrays with a row for each pixel.
 class RowsAhead {
  public:
-  static constexpr Index kLeastSteps = 64;  // a shallower tile loses more to the bookkeeping than it gains
+  static constexpr Index kLeastSteps = 64;  // a shorter call loses more to the bookkeeping than it gains
 
-  RowsAhead(Index tile_rows, Index pixels) : rows_(2 * tile_rows), pixels_(pixels) {}
+  RowsAhead(Index call_rows, Index pixels) : rows_(2 * call_rows), pixels_(pixels) {}
 
-  void add(const Byte* start, Index row_bytes) {
-    if (start) arrays_[count_++] = {start, row_bytes, 0};
+  // An array that is read `lead` rows before the tiles get there is prefetched that much earlier.
+  void add(const Byte* start, Index row_bytes, Index lead = 0) {
+    if (start) arrays_[count_++] = {start, row_bytes, lead, 0};
   }
 
-  // For a tile whose rows end at `end_pixel`.
+  // For a call whose rows end at `end_pixel`.
   Prefetch next(Index end_pixel, Index steps, Index step_bytes) {
     Array& array = arrays_[turn_];
     turn_ = turn_ + 1 == count_ ? 0 : turn_ + 1;
+    end_pixel += array.lead;
     const Index first = std::min(std::max(array.end_pixel, end_pixel), pixels_ - 1);
     array.end_pixel = std::min(end_pixel + rows_, pixels_);
     const Index bytes = (array.end_pixel - first) * array.row_bytes;
@@ -64,6 +66,7 @@ class RowsAhead {
   struct Array {
     const Byte* start;
     Index row_bytes;
+    Index lead;
     Index end_pixel;  // of what has been prefetched
   };
   Index rows_;  // how far ahead to prefetch

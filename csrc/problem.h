@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 
 #include "kernel.h"
@@ -26,6 +27,7 @@ struct TapRange {
   Index first, end;
 
   Index count() const { return end - first; }
+  bool has(Index tap) const { return first <= tap && tap < end; }
   bool operator==(const TapRange& other) const { return first == other.first && end == other.end; }
 };
 
@@ -87,6 +89,8 @@ struct Problem {
     };
     return overhangs(y) || overhangs(x);
   }
+  // Whether each output pixel reads just the input pixel of the same number.
+  bool pointwise() const { return taps() == 1 && y.stride == 1 && x.stride == 1 && !padded(); }
 };
 
 // Host arrays, contiguous. Those of the epilogue may be null.
@@ -123,6 +127,14 @@ Exact exact_from(const Value& value) {
           &value};
 }
 
+inline constexpr auto kInOrder = [] {
+  std::array<Index, kMostFinishRows> rows{};
+  for (int row = 0; row < kMostFinishRows; ++row) {
+    rows[row] = row;
+  }
+  return rows;
+}();
+
 struct Machine {
   const KernelSet& kernels;
   std::shared_ptr<ThreadPool> pool;
@@ -133,25 +145,26 @@ struct Machine {
     return std::clamp<double>(multiplications / (1 << 13), 1, pool->threads());
   }
 
-  // Sends `rows` x `columns` of sums through the epilogue, to output pixel `pixel` and channel `filter`.
+  // Sends `rows` x `columns` of sums through the epilogue, to the output from channel `filter` on. They are
+  // of consecutive pixels from `pixel`, at most kMostFinishRows of them, or of those that `pixels` lists.
   void finish(const Problem& problem, const Operands& operands, const Byte* sums, Index sums_stride,
-              Index pixel, int rows, Index filter, int columns) const {
+              Index pixel, int rows, Index filter, int columns, const Index* pixels = kInOrder.data()) const {
     const Index at = pixel * problem.filters + filter;
     if (operands.thresholds) {
       return kernels.compare({problem.levels(), problem.packed_output, sums, sums_stride, rows, columns,
-                              operands.thresholds + filter, operands.output, at, problem.filters});
+                              operands.thresholds + filter, operands.output, at, pixels, problem.filters});
     }
     const auto exact = [&](int row, int column) {
       const std::int32_t sum = reinterpret_cast<const std::int32_t*>(sums + row * sums_stride)[column];
       const double* scale = operands.exact + filter + column;
       const auto* residual = reinterpret_cast<const float*>(operands.residual);
       return sum * scale[0] + scale[problem.filters] +
-             (residual ? residual[at + row * problem.filters + column] : 0);
+             (residual ? residual[at + pixels[row] * problem.filters + column] : 0);
     };
     kernels.finish[static_cast<int>(problem.output)](
         {problem.integer(), sums, sums_stride, rows, columns, advanced(operands.scale, filter),
          advanced(operands.bias, filter), advanced(operands.residual, problem.residual_bytes(at)),
-         problem.low, problem.high, operands.output + problem.output_bytes(at), problem.filters,
+         problem.low, problem.high, operands.output + problem.output_bytes(at), pixels, problem.filters,
          operands.exact && problem.integer() ? exact_from(exact) : Exact{}});
   }
 };

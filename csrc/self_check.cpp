@@ -43,6 +43,7 @@ std::vector<Problem> problems_for(const Layouts& kernel, Precision precision) {
   std::vector<Problem> problems{gemm(precision, 1, kStreams * panel + 1, depth),
                                 gemm(precision, 2 * kernel.rows, panel + 1, 40 * kernel.depth),
                                 convolution(precision, 3, 3, panel + 1, 1),
+                                convolution(precision, 7, kernel.depth, 1, 1),  // leaves out its padding
                                 convolution(precision, 7, 17, 17, 17)};
   if (precision == kFp32) problems.push_back(convolution(precision, 12, 16, 16, 1));  // by Winograd
   if (precision == kFp16 || precision == kBf16) {  // a network keeps its tensors in that type

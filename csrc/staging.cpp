@@ -6,7 +6,6 @@
 namespace tierbench {
 namespace {
 
-constexpr Index kMostScratchBytes = Index{4} << 20;
 constexpr Index kPaddingBytes = 1024;  // enough for narrow pixels to be padded many at a time
 constexpr Index kNarrowValues = 16;    // in a group; wider ones repay a call each
 constexpr Index kSpreadBytes = 1024;

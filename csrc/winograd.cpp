@@ -13,6 +13,7 @@ namespace tierbench {
 namespace {
 
 constexpr int kMostPlanes = 36;
+constexpr int kMostBlockTiles = 10;
 constexpr Index kMostPlaneBytes = Index{8} << 20;
 constexpr Index kLineFloats = kCacheLine / 4;
 
@@ -57,7 +58,8 @@ class Winograd final : public Driver {
         panels_(divide_up(problem.filters, width_)),
         zeros_(problem.channels) {
     // Small blocks stay in L2; larger ones pay off once the weights come from far away for each.
-    const Index wanted = (packed_bytes() > 4 * machine.l2_bytes ? 10 : 5) * kernel_.rows;
+    const Index wanted =
+        (packed_bytes() > 4 * machine.l2_bytes ? kMostBlockTiles : kMostBlockTiles / 2) * kernel_.rows;
     const Index most =
         std::clamp<Index>(kMostPlaneBytes / (4 * planes_ * problem.channels), kernel_.rows, wanted);
     const int threads = machine.pool->threads();
@@ -174,8 +176,8 @@ class Winograd final : public Driver {
                 int vectors, float* products) const {
     const Index tiles = divide_up(count, kernel_.rows);
     const Index step_bytes = vectors * kernel_.weight_bytes;
-    const Run run{0, problem_.channels};
-    const Byte* rows[kMaxTileRows];
+    const Run run{0, problem_.channels, 0};
+    const Byte* rows[kMostBlockTiles * kMaxTileRows];
     Tile tile{};
     tile.rows = rows;
     tile.runs = &run;
@@ -185,16 +187,21 @@ class Winograd final : public Driver {
     const Index next = offset + plane_bytes < weights.size() ? offset + plane_bytes : 0;
     Sweep next_plane(weights.data() + next, std::min(plane_bytes, weights.size() - next), tiles * run.steps,
                      step_bytes);
+    tile.out_rows = kInOrder.data();
     tile.out_stride = 4 * width_;
-    for (Index t = 0, row = 0; t < tiles; ++t) {
-      const int height = count / tiles + (t < count % tiles);
-      for (int r = 0; r < height; ++r) {
-        rows[r] = reinterpret_cast<const Byte*>(inputs + (row + r) * row_floats);
-      }
-      tile.out = reinterpret_cast<Byte*>(products + row * width_);
-      tile.prefetch = next_plane.next(run.steps);
+    for (Index row = 0; row < count; ++row) {
+      rows[row] = reinterpret_cast<const Byte*>(inputs + row * row_floats);
+    }
+    tile.out = reinterpret_cast<Byte*>(products);
+    // The first tiles take one row more than the others, so that none is a sliver.
+    for (const bool taller : {true, false}) {
+      const int height = count / tiles + taller;
+      tile.count = taller ? count % tiles : tiles - count % tiles;
+      if (tile.count == 0) continue;
+      tile.prefetch = next_plane.next(tile.count * run.steps);
       kernel_.tile[height - 1][vectors - 1](tile);
-      row += height;
+      tile.rows += tile.count * height;
+      tile.out += tile.count * height * tile.out_stride;
     }
   }
 
@@ -204,20 +211,26 @@ class Winograd final : public Driver {
     const int width = std::min<Index>(size_, problem_.x.outputs - at.x);
     const Index first = (at.image * problem_.y.outputs + at.y) * problem_.x.outputs + at.x;
     const bool straight = problem_.output == Output::kSums && columns(panel) % kernel_.vector_columns == 0;
-    alignas(kCacheLine) float spare[4][4][kMaxPanelColumns];  // for the epilogue, and pixels past the edge
-    float* pixels[16];
-    auto* output = reinterpret_cast<float*>(operands.output);
+    // For the epilogue. Pixels past the edge all go to the last row, which no other then needs.
+    alignas(kCacheLine) float spare[16 * kMaxPanelColumns];
+    float* targets[16];
+    Index pixels[16];
+    int count = 0;
+    auto* output = reinterpret_cast<float*>(operands.output) + panel * width_;
     for (int y = 0; y < size_; ++y) {
       for (int x = 0; x < size_; ++x) {
-        const Index offset = (first + y * problem_.x.outputs + x) * problem_.filters + panel * width_;
-        pixels[y * size_ + x] = straight && y < height && x < width ? output + offset : spare[y][x];
+        float*& target = targets[y * size_ + x];
+        target = spare + 15 * width_;
+        if (y >= height || x >= width) continue;
+        pixels[count] = first + y * problem_.x.outputs + x;
+        target = straight ? output + pixels[count] * problem_.filters : spare + count * width_;
+        ++count;
       }
     }
-    transforms_.output(planes, stride, vectors(panel), pixels);
-    for (int y = 0; y < height && !straight; ++y) {
-      machine_.finish(problem_, operands, reinterpret_cast<const Byte*>(spare[y]), sizeof spare[y][0],
-                      first + y * problem_.x.outputs, width, panel * width_, columns(panel));
-    }
+    transforms_.output(planes, stride, vectors(panel), targets);
+    if (straight) return;
+    machine_.finish(problem_, operands, reinterpret_cast<const Byte*>(spare), 4 * width_, 0, count,
+                    panel * width_, columns(panel), pixels);
   }
 
   Machine machine_;

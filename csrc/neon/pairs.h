@@ -148,21 +148,17 @@ TIERBENCH_INLINE void unpair(const Sum (&sums)[(kRows + 1) / 2][2 * kVectors],
 }
 
 template <class Op, int kRows, int kVectors>
-void multiply_pairs(const Tile& tile) {
+TIERBENCH_INLINE void multiply_paired_rows(const Tile& tile, Cursor& cursor) {
   constexpr int kStepBytes = kVectors * Op::kWeightBytes;
-  prefetch_output<kRows, kVectors * Op::kColumns>(tile);
   const Byte* rows[kRows];
-  TIERBENCH_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    rows[r] = tile.rows[r];
-  }
+  find_rows(tile, cursor, rows);
   typename Op::Sum sums[(kRows + 1) / 2][kVectors * Op::kPairs] = {};
-  const Byte* weights = tile.weights;
-  Prefetch prefetch = tile.prefetch;
+  Prefetch prefetch{cursor.prefetch, tile.prefetch.stride, tile.prefetch.gap};
   const Run* run = tile.runs;
   const Run* runs_end = tile.runs_end;
   do {
     Index at = tile.shift + run->offset;
+    const Byte* weights = tile.weights + run->first_step * kStepBytes;
     const Byte* end = weights + run->steps * kStepBytes;
     const auto advance = [&](auto steps) __attribute__((always_inline)) {
       constexpr int kBytes = steps * kStepBytes;
@@ -184,7 +180,17 @@ void multiply_pairs(const Tile& tile) {
   hand_over(sums);
   typename Op::Sum results[kRows][kVectors * Op::kColumns / kLanes];
   unpair<Op>(sums, results);
-  store_results<Op>(tile, results);
+  store_results<Op>(tile, results, cursor.row);
+  cursor.prefetch = prefetch.start;
+}
+
+template <class Op, int kRows, int kVectors>
+void multiply_pairs(const Tile& tile) {
+  Cursor cursor{0, tile.prefetch.start};
+  do {
+    prefetch_output<kRows, kVectors * Op::kColumns>(tile, cursor.row);
+    multiply_paired_rows<Op, kRows, kVectors>(tile, cursor);
+  } while ((cursor.row += kRows) != tile.count * kRows);
 }
 
 // Prefetches what a stream will read `ahead_bytes` from this step.

@@ -15,7 +15,8 @@ void compare_plain(const Compare job) {
     for (int r = 0; r < job.rows; ++r) {
       const I32 sums = load<I32>(job.sums + r * job.sums_stride + 4 * first);
       const I32 value = (sums < low) + (sums < high) + 1;  // a true comparison is -1
-      store_first(job.out + job.first + r * job.row_length + first, Extend::low_bytes(value), count);
+      store_first(job.out + job.first + job.out_rows[r] * job.row_length + first, Extend::low_bytes(value),
+                  count);
     }
   }
 }
@@ -32,14 +33,15 @@ TIERBENCH_INLINE void compare_packed(const Compare job, int first) {
     }
     const std::size_t at = job.first + first;
     Byte* out = job.out + 4 * (at / 32 * job.levels + level) + at % 32 / 8;
-    for (int r = 0; r < job.rows; ++r, out += job.row_length / 8 * job.levels) {
+    const Index row_bytes = job.row_length / 8 * job.levels;
+    for (int r = 0; r < job.rows; ++r) {
       std::uint32_t bits = 0;
       TIERBENCH_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const I32 sums = load<I32>(job.sums + r * job.sums_stride + 4 * (first + v * kLanes));
         bits |= Extend::below(sums, thresholds[v]) << v * kLanes;
       }
-      __builtin_memcpy(out, &bits, kColumns / 8);
+      __builtin_memcpy(out + job.out_rows[r] * row_bytes, &bits, kColumns / 8);
     }
   }
 }

@@ -104,6 +104,7 @@ MicroKernel describe(std::int64_t (*probe)(Index) = peak<Op>) {
   describe_layouts<Op>(kernel);
   add_tiles<ProductTiles<Op>, Op::kVectors>(kernel.tile);
   kernel.streams = multiply_streams<Op>;
+  kernel.has_column_offsets = Op::kColumnOffsets;
   kernel.longest_run = kFlushesInLoop<Op> ? 0 : Op::kFlushSteps;
   kernel.peak = probe;
   if constexpr (Op::kWeightBias != 0) kernel.row_offset = Op::row_offset;

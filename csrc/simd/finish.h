@@ -1,6 +1,7 @@
 // The epilogue, applied to a tile of sums while it is still in L1.
 #pragma once
 
+#include "simd/registers.h"
 #include "simd/targets.h"
 
 namespace tierbench {
@@ -14,27 +15,46 @@ TIERBENCH_INLINE F32 clip(F32 value, F32 low, F32 high) {
   return high < value ? high : value;
 }
 
-// Stores a block of float sums, `column` outputs and `row` rows from where `fused` starts.
-template <class Target = ToFp32, int kRows, int kVectors>
-TIERBENCH_INLINE void store_fused(const Fused fused, const F32 (&sums)[kRows][kVectors], Byte* out,
-                                  Index stride, int row = 0, int column = 0) {
-  const F32 low = splat(fused.low);
-  const F32 high = splat(fused.high);
+// What stands in for a scale or a bias that an epilogue lacks.
+constexpr F32 kOneVectors[kMaxTileVectors] = {1 + F32{}, 1 + F32{}, 1 + F32{}, 1 + F32{}};
+constexpr F32 kZeroVectors[kMaxTileVectors] = {};
+
+// Stores a block of float sums, `column` outputs from where `fused` starts. Row r lies start(r) bytes into
+// the output and the residual. Left to itself, GCC would work out every address ahead, and spill the sums for
+// room.
+template <class Target = ToFp32, int kRows, int kVectors, class Start>
+TIERBENCH_INLINE void store_fused(const Fused& fused, F32 (&sums)[kRows][kVectors], Byte* out, Start start,
+                                  int column = 0) {
   const auto write = [&](auto addend) __attribute__((always_inline)) {
+    hand_over(sums);
+    Byte* rows[kRows];
+    TIERBENCH_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      rows[r] = hidden(out + start(r) + Target::kBytes * column);
+    }
+    const F32 low = splat(fused.low);
+    const F32 high = splat(fused.high);
+    const auto* scales =
+        hidden(fused.scale ? fused.scale + column : reinterpret_cast<const float*>(kOneVectors));
+    const auto* biases =
+        hidden(fused.bias ? fused.bias + column : reinterpret_cast<const float*>(kZeroVectors));
     TIERBENCH_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const int first = column + v * kLanes;
-      const F32 scale = fused.scale ? load<F32>(fused.scale + first) : splat(1);
-      const F32 bias = fused.bias ? load<F32>(fused.bias + first) : F32{};
+      const F32 scale = load<F32>(scales + v * kLanes);
+      const F32 bias = load<F32>(biases + v * kLanes);
       TIERBENCH_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Index at = (row + r) * stride + Target::kBytes * first;
-        store(out + at, Target::narrow(clip(sums[r][v] * scale + bias + addend(at), low, high)));
+        Byte* target = rows[r] + Target::kBytes * v * kLanes;
+        store(target, Target::narrow(clip(sums[r][v] * scale + bias + addend(target), low, high)));
+        order_loads();
       }
     }
   };
-  if (!fused.residual) return write([](Index) { return -F32{}; });  // adding -0.0 compiles to nothing
-  write([&](Index at) { return Target::read(fused.residual + at); });
+  if (!fused.residual) return write([](Byte*) { return -F32{}; });  // adding -0.0 compiles to nothing
+  const std::uintptr_t apart = std::uintptr_t(fused.residual) - std::uintptr_t(out);
+  write([&](Byte* target) {
+    return Target::read(reinterpret_cast<const Byte*>(std::uintptr_t(target) + apart));
+  });
 }
 
 // Saturating the limits beforehand saves clipping each value twice.
@@ -54,7 +74,7 @@ __attribute__((noinline, cold, unused)) void settle(const Finish& job, int row, 
     const double low = job.low < -128 ? -128 : job.low;
     const double high = job.high > 127 ? 127 : job.high;
     const double value = exact < low ? low : (exact > high ? high : exact);
-    job.out[row * job.row_length + column] =
+    job.out[job.out_rows[row] * job.row_length + column] =
         static_cast<int>(__builtin_rint(__builtin_rint(value * 0x1p32) * 0x1p-32));
   }
 }
@@ -69,6 +89,15 @@ TIERBENCH_INLINE void finish_columns(const Finish& job, F32 low, F32 high, int f
     scale[v] = job.scale ? load_first<F32>(job.scale + first + v * kLanes, 4 * columns) : splat(1);
     bias[v] = job.bias ? load_first<F32>(job.bias + first + v * kLanes, 4 * columns) : F32{};
   }
+  // Each of the four roundings before the last is relative to a term of at most the bias and 128, or with a
+  // residual a few hundred.
+  F32 largest{};
+  TIERBENCH_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    largest = largest < magnitude(bias[v]) ? magnitude(bias[v]) : largest;
+  }
+  [[maybe_unused]] const I32 sure =
+      I32(0.5f - (job.residual ? (largest + 512) * 0x1p-21f : (largest + 129) * 0x1.4p-22f));
   // Copies, since a store through a byte pointer could otherwise be changing the job.
   const bool integer_sums = job.integer_sums;
   const int rows = job.rows;
@@ -76,8 +105,9 @@ TIERBENCH_INLINE void finish_columns(const Finish& job, F32 low, F32 high, int f
   const Byte* sums = job.sums + 4 * first;
   const Byte* const residual = job.residual;
   Byte* const out = job.out;
-  Index at = first;
-  for (int r = 0; r < rows; ++r, sums += sums_stride, at += row_length) {
+  const Index* const out_rows = job.out_rows;
+  for (int r = 0; r < rows; ++r, sums += sums_stride) {
+    const Index at = out_rows[r] * row_length + first;
     F32 values[kVectors];
     TIERBENCH_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -90,16 +120,25 @@ TIERBENCH_INLINE void finish_columns(const Finish& job, F32 low, F32 high, int f
         values[v] += read_first<Target>(residual + (at + v * kLanes) * Target::kFloatBytes, columns);
       }
     }
+    F32 off[kVectors];  // from the nearest whole number
     TIERBENCH_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const F32 value = clip(values[v], low, high);
       store_first(out + (at + v * kLanes) * Target::kBytes, Target::narrow(value), columns * Target::kBytes);
-      if constexpr (kExact) {
-        // The roundings so far are each relative to a term of at most the bias and a few hundred.
-        const F32 doubt = (magnitude(bias[v]) + 512) * 0x1p-21f;
-        const F32 off = magnitude(value - ((value + kRounder) - kRounder));
-        const unsigned near = Target::below(I32(0.5f - doubt), I32(off));
-        if (__builtin_expect(near, 0)) settle(job, r, first + v * kLanes, columns, near);
+      off[v] = magnitude(value - ((value + kRounder) - kRounder));
+    }
+    if constexpr (kExact) {
+      I32 farthest = I32(off[0]);
+      TIERBENCH_UNROLL
+      for (int v = 1; v < kVectors; ++v) {
+        farthest = farthest < I32(off[v]) ? I32(off[v]) : farthest;
+      }
+      if (__builtin_expect(Target::below(sure, farthest), 0)) {
+        TIERBENCH_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          if (const unsigned near = Target::below(sure, I32(off[v])))
+            settle(job, r, first + v * kLanes, columns, near);
+        }
       }
     }
   }
@@ -133,7 +172,7 @@ __attribute__((unused)) void copy_sums(const Finish& original) {
   const Finish job = original;  // or each store through a byte pointer might have changed it
   for (int r = 0; r < job.rows; ++r) {
     for (int first = 0; first < job.columns; first += kLanes) {
-      store_first(job.out + 4 * (r * job.row_length + first),
+      store_first(job.out + 4 * (job.out_rows[r] * job.row_length + first),
                   load<I32>(job.sums + r * job.sums_stride + 4 * first), 4 * (job.columns - first));
     }
   }

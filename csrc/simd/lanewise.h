@@ -167,8 +167,8 @@ struct Strips {
             results[p][v] = gather_diagonals<kDiagonals>(sums[p][v]);
           }
         }
-        return store_fused(strip.fused, results, strip.out, strip.out_stride, first_pixel,
-                           first_vector * kLanes);
+        const auto start = [&](int p) { return (first_pixel + p) * strip.out_stride; };
+        return store_fused(strip.fused, results, strip.out, start, first_vector * kLanes);
       }
     }
     // Copies, since a store through a byte pointer could otherwise be changing the strip.

@@ -76,21 +76,26 @@ TIERBENCH_INLINE void multiply_step(typename Op::Sum (&sums)[kRows][kVectors],
   }
 }
 
+// `row` is the tile's first, among those of the call.
 template <class Op, int kRows, int kVectors>
-TIERBENCH_INLINE void store_results(const Tile& tile, const typename Op::Result (&results)[kRows][kVectors]) {
+TIERBENCH_INLINE void store_results(const Tile& tile, typename Op::Result (&results)[kRows][kVectors],
+                                    Index row = 0) {
   using Result = typename Op::Result;
-  // Copies, since a store through a byte pointer could otherwise be changing the tile.
-  Byte* out = tile.out;
-  const Index stride = hidden(tile.out_stride);  // or the prefetches' addresses are kept all through the loop
+  const Index* out_rows = hidden(tile.out_rows + row);
+  const Index stride = tile.out_stride;
   if constexpr (std::is_same_v<Result, F32>) {
-    if (tile.fused.active) return store_fused<typename Op::Target>(tile.fused, results, out, stride);
+    const auto start = [&](int r) { return out_rows[r] * stride; };
+    if (tile.fused.active) return store_fused<typename Op::Target>(tile.fused, results, tile.out, start);
   }
   const auto write = [&](auto start) __attribute__((always_inline)) {
+    if constexpr (Op::kFlushSteps == 0 && kRows > 1) hand_over(results);
+    Byte* out = tile.out;
     TIERBENCH_UNROLL
     for (int r = 0; r < kRows; ++r) {
+      Byte* first = hidden(out + out_rows[r] * stride);
       TIERBENCH_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        Byte* target = out + r * stride + v * kVectorBytes;
+        Byte* target = first + v * kVectorBytes;
         if constexpr (Op::kScale < 0) {
           store(target, start(r, v, target) - results[r][v] * -Op::kScale);
         } else {
@@ -103,17 +108,27 @@ TIERBENCH_INLINE void store_results(const Tile& tile, const typename Op::Result 
   if constexpr (Op::kColumnOffsets) {
     write([offsets = tile.column_offsets](int, int v, Byte*) { return load<U32>(offsets + v * kLanes); });
   } else if constexpr (Op::kWeightBias != 0) {
-    write([offsets = tile.row_offsets](int r, int, Byte*) { return std::uint32_t(offsets[r]) + U32{}; });
+    write(
+        [offsets = tile.row_offsets + row](int r, int, Byte*) { return std::uint32_t(offsets[r]) + U32{}; });
   } else {
     write([](int, int, Byte*) { return -Result{}; });  // adding -0.0 compiles to nothing
   }
 }
 
-// Where a tile has got to in its weights.
+// Where a call has got to.
 struct Cursor {
-  const Byte* weights;
+  Index row;
   std::uintptr_t prefetch;
 };
+
+template <int kRows>
+TIERBENCH_INLINE void find_rows(const Tile& tile, const Cursor& cursor, const Byte* (&rows)[kRows]) {
+  const Byte* const* first = hidden(tile.rows + cursor.row);
+  TIERBENCH_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = first[r];
+  }
+}
 
 // Prefetches the cache line at this offset of a step. The step's second half lies `gap` bytes further on.
 template <int kStepBytes>
@@ -126,16 +141,13 @@ TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], c
                                     const Run* run, const Run* runs_end, Cursor& cursor) {
   constexpr int kStepBytes = kVectors * Op::kWeightBytes;
   const Byte* rows[kRows];
-  TIERBENCH_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    rows[r] = tile.rows[r];
-  }
-  const Byte* weights = cursor.weights;
+  find_rows(tile, cursor, rows);
   std::uintptr_t prefetch = cursor.prefetch;
   const Index prefetch_stride = tile.prefetch.stride;
   const Index prefetch_gap = tile.prefetch.gap;
   do {
     Index at = tile.shift + run->offset;
+    const Byte* weights = tile.weights + run->first_step * kStepBytes;
     const Byte* end = weights + run->steps * kStepBytes;
     const auto step = [&]() __attribute__((always_inline)) {
       // One row leaves no time for more than a nudge, and the hardware follows its single stream anyway.
@@ -165,7 +177,7 @@ TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], c
 #endif
     } while (weights != end);
   } while (++run != runs_end);
-  cursor = {weights, prefetch};
+  cursor.prefetch = prefetch;
 }
 
 // Empties sums into `results`, widening them if they are narrow.
@@ -207,22 +219,19 @@ template <class Op>
 constexpr bool kFlushesInLoop = 0 < Op::kFlushSteps && Op::kFlushSteps <= 4;
 
 template <class Op, int kRows, int kVectors>
-__attribute__((noinline)) void multiply_short_bursts(U32* results, const Tile& tile) {
+__attribute__((noinline)) void multiply_short_bursts(U32* results, const Tile& tile, Cursor& cursor) {
   constexpr int kStepBytes = kVectors * Op::kWeightBytes;
   const Byte* rows[kRows];
-  TIERBENCH_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    rows[r] = tile.rows[r];
-  }
+  find_rows(tile, cursor, rows);
   TIERBENCH_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
     results[i] = pinned(U32{});  // or GCC makes this a `rep stos`, which is slow to start
   }
-  const Byte* weights = tile.weights;
-  std::uintptr_t prefetch = tile.prefetch.start;
+  std::uintptr_t prefetch = cursor.prefetch;
   const Index prefetch_stride = tile.prefetch.stride;
   const Index prefetch_gap = tile.prefetch.gap;
   Index at;
+  const Byte* weights;
   const auto burst = [&](int steps) __attribute__((always_inline)) {
     typename Op::Sum sums[kRows][kVectors];
     TIERBENCH_UNROLL
@@ -245,6 +254,7 @@ __attribute__((noinline)) void multiply_short_bursts(U32* results, const Tile& t
   };
   for (const Run* run = tile.runs; run != tile.runs_end; ++run) {
     at = tile.shift + run->offset;
+    weights = tile.weights + run->first_step * kStepBytes;
     Index steps = run->steps;
     for (; steps >= Op::kFlushSteps; steps -= Op::kFlushSteps) {
       burst(Op::kFlushSteps);
@@ -253,48 +263,57 @@ __attribute__((noinline)) void multiply_short_bursts(U32* results, const Tile& t
       burst(1);
     }
   }
+  cursor.prefetch = prefetch;
 }
 
 template <int kRows, int kColumns>
-TIERBENCH_INLINE void prefetch_output(const Tile& tile) {
-  TIERBENCH_UNROLL
-  for (int r = 0; r < kRows; ++r) {
+TIERBENCH_INLINE void prefetch_output(const Tile& tile, Index row) {
+  const auto prefetch_rows = [&](const Byte* start) __attribute__((always_inline)) {
+    const Index* out_rows = hidden(tile.out_rows + row);
+    const Index stride = tile.out_stride;
     TIERBENCH_UNROLL
-    for (int line = 0; line < kColumns * 4; line += kCacheLine) {
-      __builtin_prefetch(tile.out + r * tile.out_stride + line, 1);
-      if (tile.fused.residual) __builtin_prefetch(tile.fused.residual + r * tile.out_stride + line);
+    for (int r = 0; r < kRows; ++r) {
+      const Byte* first = hidden(start + out_rows[r] * stride);
+      TIERBENCH_UNROLL
+      for (int line = 0; line < kColumns * 4; line += kCacheLine) {
+        __builtin_prefetch(first + line);
+      }
     }
-  }
+  };
+  if (tile.prefetches_out) prefetch_rows(tile.out);
+  if (tile.fused.residual) prefetch_rows(tile.fused.residual);
 }
 
 template <class Op, int kRows, int kVectors>
 void multiply_tile(const Tile& tile) {
-  prefetch_output<kRows, kVectors * Op::kColumns>(tile);
-  Cursor cursor{tile.weights, tile.prefetch.start};
-  if constexpr (Op::kFlushSteps == 0) {
-    typename Op::Sum sums[kRows][kVectors] = {};
-    multiply_runs<Op>(sums, tile, tile.runs, tile.runs_end, cursor);
-    hand_over(sums);
-    store_results<Op>(tile, sums);
-  } else if constexpr (kFlushesInLoop<Op>) {
-    U32 results[kRows][kVectors];
-    multiply_short_bursts<Op, kRows, kVectors>(reinterpret_cast<U32*>(results), tile);
-    store_results<Op>(tile, results);
-  } else {
-    U32 results[kRows][kVectors * Op::kColumns / kLanes];
-    auto burst = multiply_burst<Op, kRows, kVectors, true>;
-    for (const Run* run = tile.runs; run != tile.runs_end;) {
-      const Run* end = run;
-      Index steps = 0;
-      do {
-        steps += end++->steps;
-      } while (end != tile.runs_end && steps + end->steps <= Op::kFlushSteps);
-      burst(reinterpret_cast<U32*>(results), tile, run, end, cursor);
-      burst = multiply_burst<Op, kRows, kVectors, false>;
-      run = end;
+  Cursor cursor{0, tile.prefetch.start};
+  do {
+    prefetch_output<kRows, kVectors * Op::kColumns>(tile, cursor.row);
+    if constexpr (Op::kFlushSteps == 0) {
+      typename Op::Sum sums[kRows][kVectors] = {};
+      multiply_runs<Op>(sums, tile, tile.runs, tile.runs_end, cursor);
+      hand_over(sums);
+      store_results<Op>(tile, sums, cursor.row);
+    } else if constexpr (kFlushesInLoop<Op>) {
+      U32 results[kRows][kVectors];
+      multiply_short_bursts<Op, kRows, kVectors>(reinterpret_cast<U32*>(results), tile, cursor);
+      store_results<Op>(tile, results, cursor.row);
+    } else {
+      U32 results[kRows][kVectors * Op::kColumns / kLanes];
+      auto burst = multiply_burst<Op, kRows, kVectors, true>;
+      for (const Run* run = tile.runs; run != tile.runs_end;) {
+        const Run* end = run;
+        Index steps = 0;
+        do {
+          steps += end++->steps;
+        } while (end != tile.runs_end && steps + end->steps <= Op::kFlushSteps);
+        burst(reinterpret_cast<U32*>(results), tile, run, end, cursor);
+        burst = multiply_burst<Op, kRows, kVectors, false>;
+        run = end;
+      }
+      store_results<Op>(tile, results, cursor.row);
     }
-    store_results<Op>(tile, results);
-  }
+  } while ((cursor.row += kRows) != tile.count * kRows);
 }
 
 // A full tile's multiplications with no loads, unpacking or widening: more than any kernel can reach.
