@@ -91,8 +91,9 @@ struct NarrowOp : ByteInputs<Dot, 0> {
   }
 };
 
-// One row of ternary weights, where unpacking is what stands between the kernel and the speed of memory.
-// Each field is only masked, and keeps a sum of its own, 4^field too large. Needs an unsigned 32-bit Dot.
+// A tile of one row of ternary weights, where unpacking sets the pace. Each field is only masked, and keeps a
+// sum of its own, 4^field too large. That leaves no registers for more panels, so the streams, which gain
+// more from being four, stay with NarrowOp. Needs an unsigned 32-bit Dot.
 template <class Dot>
 struct TernaryRowOp : NarrowOp<Dot, 2> {
   struct Sum {
@@ -124,7 +125,6 @@ template <class Dot>
 void add_ternary_row(KernelSet& set) {
   using Op = TernaryRowOp<Dot>;
   add_tiles<ProductTiles<Op>, Op::kVectors, 1>(set.product[kTernaryInt8].tile);
-  set.product[kTernaryInt8].streams = nullptr;  // this Op has no registers left for more panels
   set.product[kTernaryInt8].longest_run = Op::kFlushSteps;
 }
 

@@ -9,7 +9,30 @@
 namespace tierbench {
 namespace {
 
-constexpr int kStreamAheadBytes = 1024;
+constexpr int kStreamAheadBytes = 1280;
+
+// Prefetches for each cache line that starts in one vector of a step. Narrow weights take too many
+// instructions for their loads to run far ahead, and prefetching only some lines is slower than none.
+template <class Op>
+TIERBENCH_INLINE void prefetch_vector(const Byte* step, int vector) {
+  const auto ahead = reinterpret_cast<std::uintptr_t>(step) + kStreamAheadBytes;
+  TIERBENCH_UNROLL
+  for (int line = 0; line < Op::kVectors * Op::kWeightBytes; line += kCacheLine) {
+    if (line / Op::kWeightBytes == vector) __builtin_prefetch(reinterpret_cast<void*>(ahead + line));
+  }
+}
+
+// The offsets are as cold as the weights, and the streams would stand still while the epilogue waited.
+template <class Op>
+TIERBENCH_INLINE void prefetch_offsets(const Tile (&tiles)[kStreams]) {
+  for (const Tile& tile : tiles) {
+    TIERBENCH_UNROLL
+    for (int column = 0; column < Op::kVectors * Op::kColumns; column += kCacheLine / 4) {
+      __builtin_prefetch(tile.column_offsets + column);
+    }
+    __builtin_prefetch(tile.column_offsets + Op::kVectors * Op::kColumns - 1);  // they need not be aligned
+  }
+}
 
 // One step of each stream. The inputs of a few fields stay in registers while all the weights pass by.
 template <class Op, int kAbreast, int kVectors>
@@ -26,12 +49,9 @@ TIERBENCH_INLINE void multiply_abreast(typename Op::Sum (&sums)[kAbreast][1][kVe
     TIERBENCH_UNROLL
     for (int s = 0; s < kAbreast; ++s) {
       const Byte* stream = weights + s * stream_bytes;
-      if (first == 0) {
-        __builtin_prefetch(
-            reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(stream) + kStreamAheadBytes));
-      }
       TIERBENCH_UNROLL
       for (int v = 0; v < kVectors; ++v) {
+        if (first == 0) prefetch_vector<Op>(stream, v);
         TIERBENCH_UNROLL
         for (int i = 0; i < kHeld; ++i) {
           sums[s][0][v] =
@@ -53,6 +73,7 @@ void multiply_streams(const Tile (&tiles)[kStreams]) {
   const Run run = *tiles[0].runs;
   const Byte* row = tiles[0].rows[0] + run.offset;
   const Index stream_bytes = tiles[1].weights - tiles[0].weights;
+  if constexpr (Op::kColumnOffsets) prefetch_offsets<Op>(tiles);
 
   typename Op::Result results[kStreams][1][kVectors * Op::kColumns / kLanes] = {};
   for (Index start = 0; start < run.steps; start += kBurstSteps) {
