@@ -18,7 +18,7 @@ enum Precision { kFp32, kFp16, kBf16, kInt8, kInt4Int8, kTernaryInt8, kTernary, 
 
 constexpr int kMaxTileRows = 6;
 constexpr int kMaxTileVectors = 4;
-constexpr int kMaxPanelColumns = 128;
+constexpr int kMaxPanelColumns = 256;
 constexpr int kCacheLine = 64;
 constexpr int kStreams = 4;              // panels that a lone row reads side by side
 constexpr Index kMostChainSteps = 2048;  // one longer chain of float additions would gather rounding error
@@ -94,8 +94,9 @@ struct Layouts {
   bool stage_copies;    // staging changes nothing, so host memory may be read in place
   bool zero_reads_one;  // a bit cannot hold zero, so zero padding has to be taken out afterwards
 
-  void (*stage)(const Byte* source, Index values, Byte* target);
-  // Of a binary or ternary kernel: the same from packed values, a multiple of 32 of them.
+  // Fills each group of `values` up to whole units with zeros. It may read and write a cache line too far.
+  void (*stage)(const Byte* source, Index groups, Index values, Byte* target);
+  // Of a binary or ternary kernel: stages packed values, a multiple of 32 of them, and goes no further.
   void (*stage_packed)(const Byte* source, Index values, Byte* target);
   bool reads_packed;  // packed values are its staged layout already
   void (*pack)(const Pack&);

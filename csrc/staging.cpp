@@ -8,8 +8,6 @@ namespace {
 
 constexpr Index kMostScratchBytes = Index{4} << 20;
 constexpr Index kPaddingBytes = 1024;  // enough for narrow pixels to be padded many at a time
-constexpr Index kNarrowValues = 16;    // in a group; wider ones repay a call each
-constexpr Index kSpreadBytes = 1024;
 
 }  // namespace
 
@@ -17,7 +15,8 @@ Staging::Staging(const Problem& problem, const Layouts& kernel, bool in_place, I
                  Index multiple)
     : problem_(problem),
       kernel_(kernel),
-      group_bytes_(divide_up(problem.group_channels(), kernel.unit_values) * kernel.unit_bytes),
+      group_values_(problem.group_channels()),
+      group_bytes_(divide_up(group_values_, kernel.unit_values) * kernel.unit_bytes),
       in_place_(in_place) {
   do {
     blocks_ = Blocks(problem, block_pixels, multiple);
@@ -27,10 +26,11 @@ Staging::Staging(const Problem& problem, const Layouts& kernel, bool in_place, I
 
   if (problem.padded() && !in_place) {
     const Index pixels = divide_up(kPaddingBytes, x_.pitch);
-    const std::vector<Byte> values(pixels * problem.channels * problem.value_bytes(),
+    const std::vector<Byte> values(pixels * problem.channels * problem.value_bytes() + kCacheLine,
                                    Byte(problem.pad_value));
+    padding_.resize(pixels * x_.pitch + kCacheLine);
+    kernel.stage(values.data(), pixels * problem.groups, group_values_, padding_.data());
     padding_.resize(pixels * x_.pitch);
-    convert_plain(values.data(), pixels, padding_.data());
   }
 }
 
@@ -68,6 +68,7 @@ Window Staging::stage(const Block& block, const Byte* input) const {
   static thread_local Buffer buffer;
   Byte* scratch = buffer.at_least(scratch_bytes_);
   const Index row_bytes = problem_.input_bytes(problem_.x.size * problem_.channels);
+  const Byte* input_end = input + problem_.images * problem_.y.size * row_bytes;
   for (Index image = 0; image < block.images; ++image) {
     for (Index position = 0; position < y_.extent(block.height); ++position) {
       Byte* target = scratch + image * image_pitch_ + position * y_.pitch;
@@ -75,16 +76,17 @@ Window Staging::stage(const Block& block, const Byte* input) const {
       if (y < 0 || y >= problem_.y.size) {
         pad(x_.extent(block.width), target);
       } else {
-        stage_row(block, input + ((block.image + image) * problem_.y.size + y) * row_bytes, target);
+        stage_row(block, input + ((block.image + image) * problem_.y.size + y) * row_bytes, input_end,
+                  target);
       }
-      // A ragged step multiplies what follows by zero, which would not cancel a NaN left by an earlier call.
+      // A ragged step multiplies what follows by zero, which would not cancel a NaN that staging left there.
       std::memset(target + x_.extent(block.width) * x_.pitch, 0, kCacheLine);
     }
   }
   return {scratch, 0, image_pitch_, y_.steps(), x_.steps()};
 }
 
-void Staging::stage_row(const Block& block, const Byte* source, Byte* target) const {
+void Staging::stage_row(const Block& block, const Byte* source, const Byte* input_end, Byte* target) const {
   const Index extent = x_.extent(block.width);
   const Index size = problem_.x.size;
   for (Index position = 0, count = 0; position < extent; position += count) {
@@ -95,40 +97,25 @@ void Staging::stage_row(const Block& block, const Byte* source, Byte* target) co
       pad(count, target + position * x_.pitch);
     } else {
       count = std::min(size - x, left);
-      convert(source + problem_.input_bytes(x * problem_.channels), count, target + position * x_.pitch);
+      convert(source + problem_.input_bytes(x * problem_.channels), count, input_end,
+              target + position * x_.pitch);
     }
   }
 }
 
-void Staging::convert(const Byte* source, Index pixels, Byte* target) const {
+void Staging::convert(const Byte* source, Index pixels, const Byte* input_end, Byte* target) const {
   if (problem_.packed_input) return kernel_.stage_packed(source, pixels * problem_.channels, target);
-  convert_plain(source, pixels, target);
-}
-
-void Staging::convert_plain(const Byte* source, Index pixels, Byte* target) const {
-  const Index values = problem_.group_channels();
-  if (values % kernel_.unit_values == 0) return kernel_.stage(source, pixels * problem_.channels, target);
-  // Each group is filled up to whole units with zeros. Narrow groups are filled first, and go many at a time.
   const Index groups = pixels * problem_.groups;
-  const Index bytes = values * problem_.value_bytes();
-  const Index filled = round_up(values, kernel_.unit_values);
-  const Index filled_bytes = filled * problem_.value_bytes();
-  if (values > kNarrowValues) {
-    for (Index i = 0; i < groups; ++i) {
-      kernel_.stage(source + i * bytes, values, target + i * group_bytes_);
-    }
-    return;
-  }
-  Byte spread[kSpreadBytes] = {};
-  for (Index first = 0, count = 0; first < groups; first += count) {
-    count = std::min(groups - first, kSpreadBytes / filled_bytes);
-    for (Index byte = 0; byte < bytes; ++byte) {
-      for (Index i = 0; i < count; ++i) {
-        spread[i * filled_bytes + byte] = source[(first + i) * bytes + byte];
-      }
-    }
-    kernel_.stage(spread, count * filled, target + first * group_bytes_);
-  }
+  const Index bytes = group_values_ * problem_.value_bytes();
+  const Index safe_bytes = input_end - source - kCacheLine;
+  if (groups * bytes <= safe_bytes) return kernel_.stage(source, groups, group_values_, target);
+  // The kernel would read past the caller's array, so the last groups go by way of a copy.
+  const Index safe = std::max<Index>(safe_bytes, 0) / bytes;
+  kernel_.stage(source, safe, group_values_, target);
+  static thread_local Buffer buffer;
+  Byte* copy = buffer.at_least((groups - safe) * bytes + kCacheLine);
+  std::memcpy(copy, source + safe * bytes, (groups - safe) * bytes);
+  kernel_.stage(copy, groups - safe, group_values_, target + safe * group_bytes_);
 }
 
 void Staging::pad(Index pixels, Byte* target) const {

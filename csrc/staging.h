@@ -59,13 +59,14 @@ class Staging {
   };
 
   void lay_out();
-  void stage_row(const Block& block, const Byte* source, Byte* target) const;
-  void convert(const Byte* source, Index pixels, Byte* target) const;
-  void convert_plain(const Byte* source, Index pixels, Byte* target) const;
+  // Staging goes strictly forwards, since each conversion may spoil the cache line that follows it.
+  void stage_row(const Block& block, const Byte* source, const Byte* input_end, Byte* target) const;
+  void convert(const Byte* source, Index pixels, const Byte* input_end, Byte* target) const;
   void pad(Index pixels, Byte* target) const;
 
   Problem problem_;
   const Layouts& kernel_;
+  Index group_values_;
   Index group_bytes_;
   bool in_place_;
   Blocks blocks_;

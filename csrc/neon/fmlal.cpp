@@ -22,11 +22,13 @@ struct FmlalOp : OpDefaults {
   static constexpr int kDepth = 1;
   static constexpr int kWeightBytes = sizeof(Weights);
   static constexpr int kUnitBytes = sizeof(Weight);
+  static constexpr int kChunkValues = kVectorBytes / sizeof(Weight);
   static constexpr bool kStageCopies = true;
 
-  static void stage(const Byte* source, Index values, Byte* target) {
-    __builtin_memcpy(target, source, values * sizeof(Weight));
+  static TIERBENCH_INLINE void stage_chunk(const Byte* source, Byte* target) {
+    store(target, load<U8>(source));
   }
+  static constexpr auto stage = stage_chunks<FmlalOp, Weight>;
   static void encode(const Weight (&block)[1][kLanes], Byte* target) {
     __builtin_memcpy(target, block, sizeof block);
   }

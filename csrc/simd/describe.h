@@ -42,22 +42,41 @@ void pack(const Pack& job) {
   }
 }
 
-// Stages in chunks of Op::kChunkValues with Op::stage_chunk; a short last chunk is filled up with zeros.
+// Stages whole chunks of Op::kChunkValues with Op::stage_chunk. A group's last chunk runs on into the next
+// group, which then overwrites what it left there.
 template <class Op, class Value>
-void stage_chunks(const Byte* source, Index values, Byte* target) {
+void stage_chunks(const Byte* source, Index groups, Index values, Byte* target) {
   constexpr int kSourceBytes = Op::kChunkValues * sizeof(Value);
   constexpr int kTargetBytes = Op::kChunkValues / Op::kUnitValues * Op::kUnitBytes;
-  for (; values >= Op::kChunkValues; values -= Op::kChunkValues) {
-    Op::stage_chunk(source, target);
-    source += kSourceBytes;
-    target += kTargetBytes;
+  static_assert(kSourceBytes <= kCacheLine && kTargetBytes <= kCacheLine);
+  const auto stage_leading = [&](Index chunks) __attribute__((always_inline)) {
+    for (; chunks > 0; --chunks, source += kSourceBytes, target += kTargetBytes) {
+      Op::stage_chunk(source, target);
+    }
+  };
+  if (values % Op::kUnitValues == 0) {
+    return stage_leading((groups * values + Op::kChunkValues - 1) / Op::kChunkValues);
   }
-  if (values == 0) return;
-  Byte last[kSourceBytes] = {};
-  Byte staged[kTargetBytes];
-  __builtin_memcpy(last, source, values * sizeof(Value));
-  Op::stage_chunk(last, staged);
-  __builtin_memcpy(target, staged, (values + Op::kUnitValues - 1) / Op::kUnitValues * Op::kUnitBytes);
+  if constexpr (Op::kUnitValues > 1) {
+    constexpr int kVectors = kSourceBytes / kVectorBytes;
+    const Index rest = values % Op::kChunkValues;
+    const Index rest_bytes = rest * sizeof(Value);
+    Byte ones[kSourceBytes];
+    for (int i = 0; i < kSourceBytes; ++i) {
+      ones[i] = Byte(i) < Byte(rest_bytes) ? 0xff : 0;
+    }
+    for (; groups > 0; --groups) {
+      stage_leading(values / Op::kChunkValues);
+      U8 last[kVectors];
+      TIERBENCH_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        last[v] = load<U8>(source + v * kVectorBytes) & load<U8>(ones + v * kVectorBytes);
+      }
+      Op::stage_chunk(reinterpret_cast<const Byte*>(last), target);
+      source += rest_bytes;
+      target += (rest + Op::kUnitValues - 1) / Op::kUnitValues * Op::kUnitBytes;
+    }
+  }
 }
 
 // Fills in Tiles::run<rows, vectors> for every size up to the full tile.

@@ -34,7 +34,6 @@ struct LookupOp : OpDefaults {
   using Weight = std::int8_t;
   using Sum = U8;
   static constexpr const char* kName = TIERBENCH_ISA " vpshufb";
-  static constexpr int kVectors = 2;
   static constexpr int kColumns = kVectorBytes;
   static constexpr int kUnitValues = kIsBinary ? 4 : 2;
   static constexpr int kDepth = kUnitValues;

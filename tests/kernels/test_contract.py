@@ -1,5 +1,8 @@
 """One contract, over every backend, precision and instruction set; and what `native` promises beyond it."""
 
+import ctypes
+import mmap
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +20,7 @@ from tierbench_kernels.problem import (
     Operand,
     PoolProblem,
 )
-from tierbench_kernels.reference import random_values
+from tierbench_kernels.reference import answer, random_operands, random_values
 from tierbench_kernels.registry import open_backend
 from tierbench_kernels.testing import Contract
 from tierbench_kernels.testing.checks import check, run
@@ -123,6 +126,42 @@ def test_narrow_sums_are_emptied_in_time_across_many_panels(name, precision, row
             assert (
                 run(open_target(name, 1), problem, [x], Constants(weights)) == 1100 * value * weight
             ).all()
+
+
+@every_native
+@pytest.mark.parametrize("precision", ["ternary", "binary"])
+@pytest.mark.parametrize("rows", [1, 6])
+def test_bit_counts_are_emptied_in_time_across_the_widest_panels(name, precision, rows):
+    problem = GemmProblem(m=rows, n=1100, k=600, precision=precision)
+    for weight in (-1, 1):
+        x, weights = np.ones((rows, 600), np.int8), np.full((600, 1100), weight, np.int8)
+        assert (run(open_target(name, 1), problem, [x], Constants(weights)) == 600 * weight).all()
+
+
+def before_an_unreadable_page(values):
+    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+@every_native
+@pytest.mark.skipif(sys.platform != "linux", reason="hardware: maps a guard page through libc")
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "ternary", "binary"])
+def test_staging_reads_nothing_past_the_input(name, precision):
+    problems = [GemmProblem(m=m, n=5, k=k, precision=precision) for m, k in [(1, 1), (7, 33), (2, 145)]]
+    problems += [
+        conv(precision, 9, channels, 6, groups=groups, padding=(1, 1, 1, 1))
+        for channels, groups in [(3, 1), (6, 2), (6, 6), (73, 1)]
+    ]
+    for problem in problems:
+        inputs, constants = random_operands(problem, seed=1)
+        step = open_target(name, 1).prepare(problem, constants)
+        output = np.zeros(problem.output.shape, problem.output.element.dtype)
+        step.bind([before_an_unreadable_page(inputs[0])], output)()
+        assert not answer(problem, inputs, constants).mismatch(output)
 
 
 @every_native
