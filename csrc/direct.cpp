@@ -40,6 +40,7 @@ struct Slice {
 
 // The part of the sum that a zone's pixels take.
 struct Sum {
+  std::vector<Run> runs;
   std::vector<Slice> slices;
   Index steps = 0;
 };
@@ -149,7 +150,6 @@ class Direct final : public Driver {
     piece_panels_ = slices > 1 ? 1 : std::max<Index>(piece_bytes / panel_bytes, 1);
     const Index batch_rows = std::min<Index>(kBatchSumsBytes / sums_stride_, kMostFinishRows);
     batch_tiles_ = std::max<Index>(std::min(kBatchSteps / slice_steps_, batch_rows / kernel_.rows), 1);
-    whole_runs_ = runs_of(borders_.zones()[0]);
     for (const Zone& zone : borders_.zones()) {
       sums_.push_back(sliced(runs_of(zone)));
     }
@@ -172,7 +172,7 @@ class Direct final : public Driver {
   Sum sliced(const std::vector<Run>& runs) const {
     const Index step_bytes = kernel_.depth / kernel_.unit_values * kernel_.unit_bytes;
     const Index longest_run = kernel_.longest_run ? kernel_.longest_run : slice_steps_;
-    Sum sum{std::vector<Slice>(divide_up(panels_.steps(), slice_steps_))};
+    Sum sum{runs, std::vector<Slice>(divide_up(panels_.steps(), slice_steps_))};
     Slice* slice = nullptr;
     for (Run run : runs) {
       while (run.steps > 0) {
@@ -325,10 +325,10 @@ class Direct final : public Driver {
   }
 
   void offset_rows(const Batch& batch, Index shift, const Scratch& scratch) const {
+    const std::vector<Run>& runs = sums_[batch.zone].runs;
     for (Index row = batch.first_row; row < batch.first_row + batch.rows(); ++row) {
-      scratch.row_offsets.data<std::int32_t>()[row] =
-          kernel_.row_offset(scratch.inputs.data<const Byte*>()[row] + shift, whole_runs_.data(),
-                             whole_runs_.data() + whole_runs_.size());
+      scratch.row_offsets.data<std::int32_t>()[row] = kernel_.row_offset(
+          scratch.inputs.data<const Byte*>()[row] + shift, runs.data(), runs.data() + runs.size());
     }
   }
 
@@ -361,11 +361,11 @@ class Direct final : public Driver {
   // Takes a lone row through as many of its panels as make equal streams. Returns the first that is left.
   Index run_streams(const Byte* packed, const std::int32_t* column_offsets, const Operands& operands,
                     Index pixel, const Byte* const* row, Index first_panel, Index end_panel) const {
-    if (!kernel_.streams || problem_.groups > 1 || whole_runs_.size() > 1) return first_panel;
+    if (!kernel_.streams || problem_.groups > 1 || sums_[0].runs.size() > 1) return first_panel;
     const Index length =
         std::max<Index>(std::min(end_panel, panels_.full_count()) - first_panel, 0) / kStreams;
     if (length == 0) return first_panel;
-    const Run* run = whole_runs_.data();
+    const Run* run = sums_[0].runs.data();
     const std::int32_t row_offset = kernel_.row_offset ? kernel_.row_offset(*row, run, run + 1) : 0;
     alignas(kCacheLine) Byte sums[kStreams][4 * kMaxPanelColumns];
     Tile tiles[kStreams] = {};
@@ -401,7 +401,6 @@ class Direct final : public Driver {
   Index piece_panels_ = 1;
   Index slice_steps_ = 0;
   Index batch_tiles_ = 1;
-  std::vector<Run> whole_runs_;
   std::vector<Sum> sums_;  // by zone
 };
 

@@ -97,7 +97,7 @@ struct Layouts {
   int unit_values;
   int unit_bytes;
   bool stage_copies;    // staging changes nothing, so host memory may be read in place
-  bool zero_reads_one;  // a bit cannot hold zero, so zero padding has to be taken out afterwards
+  bool zero_reads_one;  // a bit cannot hold zero, so zero padding must be left out of the sum
 
   // Fills each group of `values` up to whole units with zeros. It may read and write a cache line too far.
   void (*stage)(const Byte* source, Index groups, Index values, Byte* target);

@@ -17,7 +17,7 @@ constexpr int kTileRows = 6;
 
 // What an Op inherits unless it says otherwise. It must add:
 //   Weight, kName, kDepth, kUnitBytes   see Layouts
-//   stage(source, values, target)       host inputs to the layout that input() reads
+//   stage                               host inputs to the layout that input() reads
 //   encode(block[kDepth][kColumns], to) host weights to the layout that weights() reads
 //   input(step, field), weights(step, field), and mac(sum, input, weights)
 struct OpDefaults {

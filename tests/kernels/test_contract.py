@@ -183,6 +183,24 @@ def test_a_depthwise_row_of_any_width_is_padded_at_its_ends(name, left, right):
 
 
 @every_native
+@pytest.mark.parametrize("precision", NETWORK_PRECISIONS)
+def test_taps_that_are_left_out_still_count_as_their_padding(name, precision):
+    """The cases are small images, windows wholly in the padding, taps that share a step, and a sliced sum."""
+    low, high = NETWORK_PRECISIONS[precision].activations.limits or (0, 0)
+    epilogue = Epilogue(scale=True, bias=True, residual=True, low=-50.0)
+    for pad_value in {low, 0, high}:
+        for size, channels, filters, window in [
+            ((7, 7), 64, 80, {"padding": (1, 1, 1, 1), "batch": 2, "epilogue": epilogue}),
+            ((9, 13), 32, 19, {"padding": (4, 0, 3, 5), "dilation": (1, 2)}),
+            ((8, 14), 3, 16, {"padding": (2, 2, 2, 2), "kernel": (5, 5)}),
+            ((2, 6), 1024, 17, {"padding": (1, 1, 1, 1), "epilogue": epilogue}),
+        ]:
+            check(
+                open_target(name, 1), conv(precision, size, channels, filters, pad_value=pad_value, **window)
+            )
+
+
+@every_native
 @pytest.mark.parametrize("group_channels", [1, 2, 4, 8])
 def test_narrow_int8_groups_keep_their_channels_apart(name, group_channels):
     for stride in (1, 2):

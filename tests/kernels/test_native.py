@@ -64,6 +64,22 @@ def test_winograd_reports_the_operations_that_it_executes():
     assert (step.executed_ops, step.weight_bytes) == (problem.ops // 4, problem.weight_bytes * 4)
 
 
+def test_a_direct_convolution_reports_only_the_taps_that_it_takes():
+    shape = {
+        "height": 7,
+        "width": 7,
+        "channels": 64,
+        "filters": 64,
+        "kernel": (3, 3),
+        "padding": (1, 1, 1, 1),
+    }
+    binary, int8 = (
+        prepare(ConvProblem(precision=each, **shape), "native:portable") for each in ("binary", "int8")
+    )
+    assert binary.executed_ops == 2 * 19 * 19 * 64 * 64
+    assert int8.executed_ops == 2 * (49 * 9 - 20 * 3) * 64 * 64  # a corner alone is not worth a tile
+
+
 @every_isa
 def test_there_is_a_probe_for_every_precision_and_for_dram(isa):
     probes = open_backend(f"native:{isa}").probes()
