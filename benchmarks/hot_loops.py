@@ -55,7 +55,7 @@ CHOSEN_BY: dict[str, dict[str, tuple[str, ...]]] = {
 }
 UNCHECKED = "portable/kernels.cpp"  # plain C++ for processors whose registers are unknown
 
-_HOT = re.compile(r"(multiply_\w+|Strips|(matrix_)?peak)<")
+_HOT = re.compile(r"(multiply_\w+|Strips|depthwise_row|(matrix_)?peak)<")
 _MULTIPLIES = re.compile(
     r"vfmadd|vpmadd|(\{vex\} )?vpdp|vdpbf16|tdp|vpshufb|vpopcnt|fmla|(u?s|bf)(dot|mmla)|cnt"
 )

@@ -52,8 +52,10 @@ int winograd_size(const Problem& problem, int lanes) {
 std::unique_ptr<Driver> make_driver(const Machine& machine, const Problem& problem) {
   if (const int size = winograd_size(problem, machine.kernels.product[kFp32].vector_columns))
     return make_winograd(machine, problem, size);
-  if (const auto* kernel = lanewise_kernel(machine.kernels, problem))
+  if (const auto* kernel = lanewise_kernel(machine.kernels, problem)) {
+    if (auto driver = make_depthwise(machine, problem, *kernel)) return driver;
     return make_lanewise(machine, problem, *kernel);
+  }
   if (const MatrixKernel& kernel = machine.kernels.matrix[problem.precision]; kernel.name) {
     if (auto driver = make_matrix(machine, problem, kernel)) return driver;
   }

@@ -40,6 +40,9 @@ std::unique_ptr<Driver> make_direct(const Machine& machine, const Problem& probl
                                     const MicroKernel& kernel);
 std::unique_ptr<Driver> make_lanewise(const Machine& machine, const Problem& problem,
                                       const LanewiseKernel& kernel);
+// Null unless the problem is depthwise, with one of the usual windows.
+std::unique_ptr<Driver> make_depthwise(const Machine& machine, const Problem& problem,
+                                       const LanewiseKernel& kernel);
 std::unique_ptr<Driver> make_winograd(const Machine& machine, const Problem& problem, int size);
 // Null if the problem would leave so much of the unit idle that the vector kernel is faster.
 std::unique_ptr<Driver> make_matrix(const Machine& machine, const Problem& problem,

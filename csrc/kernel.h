@@ -159,9 +159,6 @@ struct Strip {
   const Byte* weights;  // of the first of the taps below
   Index pixel_stride;
   Taps down, across;
-  // Only for depthwise rows of three adjacent taps at stride 1: whether the first pixel's first tap and the
-  // last pixel's last tap are zero padding, and must not be read.
-  bool pads_first, pads_last;
   const std::int32_t* column_offsets;
   Index kernel_width;  // the weights' taps per row, which `across` may not use all of
   Byte* out;           // whole vectors are stored
@@ -169,7 +166,51 @@ struct Strip {
   Fused fused;
 };
 
+constexpr int kMaxDepthwiseTaps = 7;  // along either axis
+constexpr int kDepthwiseWidths = 4;
+
+// One call of a depthwise kernel: a stretch of an output row, over at least a vector of channels.
+struct DepthwiseRow {
+  const Byte* rows[kMaxDepthwiseTaps];  // of input, one for each row of taps that is not left out
+  Index row_count;
+  Index pitch;        // bytes from one position in a row to the next
+  Index inputs;       // pixels in a row. Those outside it are zero, and only fp32 input has any
+  Index first_input;  // the pixel under the first tap
+  Index pixels;       // at least a block. The last block overlaps the one before it
+  Index channels;
+  const Byte* weights;
+  Index weight_stride;  // from one vector of channels to the next
+  bool integer;
+  Byte* out;
+  Index out_stride;
+  Fused fused;  // without a residual
+};
+
+// Converts a stretch of an input row, with its padding, to what a depthwise kernel reads.
+struct DepthwiseStage {
+  const Byte* source;  // of the first pixel that is not padding
+  Index source_stride;
+  const Byte* source_end;  // of the whole input
+  Index pixels;
+  Index first_inside, end_inside;  // the other pixels are padding
+  Index channels;
+  int pad_value;
+  Byte* target;  // takes at most a position for each pixel
+  Index pitch;
+};
+
+struct DepthwiseKernel {
+  int pixels[kDepthwiseWidths];  // of a block, narrowest first
+  // [taps across / 2 - 1][stride - 1][width]
+  void (*row[kMaxDepthwiseTaps / 2][2][kDepthwiseWidths])(const DepthwiseRow&);
+  void (*stage)(const DepthwiseStage&);
+  // These two are of one vector of channels.
+  void (*pack)(const Byte* source, Index tap_stride, int rows, int taps, int stride, Byte* target);
+  Index (*weight_bytes)(int rows, int taps, int stride);
+};
+
 struct LanewiseKernel : Layouts {
+  DepthwiseKernel depthwise;                                   // only for groups of one channel
   void (*strip[kMaxTileRows][kMaxTileVectors])(const Strip&);  // [pixels - 1][vectors - 1]
 };
 

@@ -1,4 +1,4 @@
-// Depthwise and narrow-group convolution: the loops around the kernels of simd/lanewise.h.
+// Narrow groups, and the depthwise windows that depthwise.cpp leaves: the loops around simd/lanewise.h.
 //
 // With so little arithmetic per byte, a padded copy of the input would cost a third of the time. So fp32 is
 // read in place, and pixels at the border leave out the taps that fall outside. Other types are staged,
@@ -23,12 +23,6 @@ bool never_all_padding(const Axis& axis) {
   return true;
 }
 
-// Whether each window is three adjacent pixels at stride 1, and the middle one is always inside the input.
-bool slides(const Axis& axis) {
-  return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1 && axis.source(0, 1) >= 0 &&
-         axis.source(axis.outputs - 1, 1) < axis.size;
-}
-
 class Lanewise final : public Driver {
  public:
   Lanewise(const Machine& machine, const Problem& problem, const LanewiseKernel& kernel)
@@ -38,7 +32,6 @@ class Lanewise final : public Driver {
         panels_(problem, kernel),
         in_place_(kernel.stage_copies && problem.channels % kernel.vector_columns == 0 &&
                   never_all_padding(problem.y) && never_all_padding(problem.x)),
-        pads_ends_(in_place_ && problem.group_channels() == 1 && slides(problem.x)),
         threads_(machine.useful_threads(1.0 * problem.macs() / kernel.vector_columns)),
         staging_(problem, kernel, in_place_, block_pixels(), threads_),
         strip_calls_(
@@ -68,15 +61,14 @@ class Lanewise final : public Driver {
   TapRange taps(const Axis& axis, Index output) const {
     return in_place_ ? taps_inside(axis, output) : TapRange{0, axis.kernel};
   }
-  TapRange taps_across(Index x) const { return pads_ends_ ? TapRange{0, 3} : taps(problem_.x, x); }
 
   // Cuts a block into strips of about equal width, in each of which all pixels have the same taps across.
   void run_block(const PackedWeights& weights, const Operands& operands, const Block& block) const {
     const Window window = staging_.stage(block, operands.input);
     for (Index image = 0; image < block.images; ++image) {
       for (Index x = 0, end = 0; x < block.width;) {
-        const TapRange across = taps_across(block.x + x);
-        while (end < block.width && taps_across(block.x + end) == across) {
+        const TapRange across = taps(problem_.x, block.x + x);
+        while (end < block.width && taps(problem_.x, block.x + end) == across) {
           ++end;
         }
         const Index calls = divide_up(end - x, kernel_.rows);
@@ -91,7 +83,7 @@ class Lanewise final : public Driver {
   void run_strip(const PackedWeights& weights, const Operands& operands, const Block& block,
                  const Window& window, Index image, Index first_x, Index width) const {
     alignas(kCacheLine) Byte sums[kMaxTileRows][4 * kMaxPanelColumns];
-    const TapRange across = taps_across(block.x + first_x);
+    const TapRange across = taps(problem_.x, block.x + first_x);
     const Index calls = divide_up(width, kernel_.rows);
     const Index short_count = width / calls;  // the first calls take one more, so that none is a sliver
     const Index long_calls = width % calls;
@@ -106,9 +98,7 @@ class Lanewise final : public Driver {
       for (Index call = 0, x = first_x; call < calls; ++call) {
         const int count = short_count + (call < long_calls);
         const Index pixel = block.first_pixel + (image * block.height + y) * block.width + x;
-        strip.pads_first = pads_ends_ && problem_.x.source(block.x + x, 0) < 0;
-        strip.pads_last = pads_ends_ && problem_.x.source(block.x + x + count - 1, 2) >= problem_.x.size;
-        const Byte* input = window.at(image, y, x, down.first, across.first + strip.pads_first);
+        const Byte* input = window.at(image, y, x, down.first, across.first);
         for (Index p = 0; p < panels_.count(); ++p) {
           const Panel& panel = panels_[p];
           const bool fused = fusable(problem_, kernel_) && !panel.ragged;
@@ -134,7 +124,6 @@ class Lanewise final : public Driver {
   const LanewiseKernel& kernel_;
   Panels panels_;
   bool in_place_;
-  bool pads_ends_;  // the kernel pads a row's two ends itself, so they need no strips of their own
   int threads_;
   Staging staging_;
   Index strip_calls_;  // the width of a strip, in calls of the kernel

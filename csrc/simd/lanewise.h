@@ -6,7 +6,7 @@
 // 1024 products of 2^14 that the driver allows.
 #pragma once
 
-#include "simd/floats.h"
+#include "simd/depthwise.h"
 
 namespace tierbench {
 namespace {
@@ -58,9 +58,6 @@ struct FloatLanes {
   }
 };
 
-// What a tap reads where it lies in the padding.
-alignas(kCacheLine) constexpr Byte kZeroTaps[kMaxTileVectors * kVectorBytes] = {};
-
 // The loops. `Lanes` gives input(kInputBytes of channels), mac(sum, input, weights) and result(sum, its
 // column offsets).
 template <class Lanes, int kDiagonals>
@@ -97,36 +94,8 @@ struct Strips {
     } while (--taps_left);
   }
 
-  // The commonest row, three adjacent taps at stride 1, loads each input once for all the pixels that use it.
-  // The inputs are `first`, one for each pixel from `middle` on, and `last`.
-  template <int kPixels, int kVectors>
-  static TIERBENCH_INLINE void slide_taps(Lane (&sums)[kPixels][kVectors][1], const Byte* first,
-                                          const Byte* middle, const Byte* last, Index pixel_stride,
-                                          const Byte* weights, int step_bytes) {
-    TIERBENCH_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const int offset = v * Lanes::kInputBytes;
-      const Byte* channels = hidden(middle + offset);
-      Lane taps[3];
-      TIERBENCH_UNROLL
-      for (int t = 0; t < 3; ++t) {
-        taps[t] = load<Lane>(weights + t * step_bytes + v * kVectorBytes);
-      }
-      TIERBENCH_UNROLL
-      for (int x = 0; x < kPixels + 2; ++x) {
-        const Byte* end = (x == 0 ? first : last) + offset;
-        const Lane value = Lanes::input(x == 0 || x > kPixels ? end : channels + (x - 1) * pixel_stride);
-        TIERBENCH_UNROLL
-        for (int t = 0; t < 3; ++t) {
-          if (x >= t && x - t < kPixels) sums[x - t][v][0] = Lanes::mac(sums[x - t][v][0], value, taps[t]);
-        }
-        order_loads();
-      }
-    }
-  }
-
   // As much of a strip as the registers hold.
-  template <int kPixels, int kVectors, bool kSlide = false>
+  template <int kPixels, int kVectors>
   static TIERBENCH_INLINE void part(const Strip& strip, int first_pixel, int first_vector, int step_bytes) {
     Lane sums[kPixels][kVectors][kDiagonals] = {};
     const Byte* input = strip.input + first_pixel * strip.pixel_stride + first_vector * Lanes::kInputBytes;
@@ -135,26 +104,11 @@ struct Strips {
     const Index row_bytes = strip.down.bytes;
     const Index row_weight_bytes = strip.kernel_width * step_bytes;
     Index rows_left = strip.down.count;
-    if constexpr (kSlide) {
-      const Byte* first = strip.pads_first ? kZeroTaps : input;
-      if (!strip.pads_first) input += pixel_stride;
-      const Byte* last = strip.pads_last ? kZeroTaps : input + kPixels * pixel_stride;
-      const Index first_row_bytes = hidden(strip.pads_first ? 0 : row_bytes);
-      const Index last_row_bytes = hidden(strip.pads_last ? 0 : row_bytes);
-      do {
-        slide_taps(sums, first, input, last, pixel_stride, weights, step_bytes);
-        first += first_row_bytes;
-        input += row_bytes;
-        last += last_row_bytes;
-        weights += row_weight_bytes;
-      } while (--rows_left);
-    } else {
-      do {
-        add_taps(sums, input, pixel_stride, strip.across, weights, step_bytes);
-        input += row_bytes;
-        weights += row_weight_bytes;
-      } while (--rows_left);
-    }
+    do {
+      add_taps(sums, input, pixel_stride, strip.across, weights, step_bytes);
+      input += row_bytes;
+      weights += row_weight_bytes;
+    } while (--rows_left);
     hand_over(sums);
 
     if constexpr (std::is_same_v<decltype(Lanes::result(Lane{}, nullptr)), F32>) {
@@ -196,9 +150,7 @@ struct Strips {
   static void run(const Strip& strip) {
     constexpr int kStepBytes = kVectors * kWeightBytes;
     if constexpr (kDiagonals == 1) {
-      const bool slides = strip.across.count == 3 && strip.across.bytes == strip.pixel_stride;
-      slides ? part<kPixels, kVectors, true>(strip, 0, 0, kStepBytes)
-             : part<kPixels, kVectors>(strip, 0, 0, kStepBytes);
+      part<kPixels, kVectors>(strip, 0, 0, kStepBytes);
     } else {
       constexpr int kPart = kSums / kDiagonals < kPixels ? kSums / kDiagonals : kPixels;
       constexpr int kRest = kPixels % kPart;
@@ -247,6 +199,7 @@ void add_lanewise(LanewiseKernel (&kernels)[kLanewiseSizes]) {
   if constexpr (kSize < kLanewiseSizes && (1 << kSize) < kLanes) {
     constexpr bool kInteger = sizeof(typename Source::Value) == 1;
     kernels[kSize] = describe_lanewise<LanewiseOp<Source, 1 << kSize>, FloatLanes<kInteger>>();
+    if constexpr (kSize == 0) kernels[0].depthwise = describe_depthwise<SlidingFloats, WidenedRows<Source>>();
     add_lanewise<Source, kSize + 1>(kernels);
   }
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "simd/bytes.h"
+#include "simd/depthwise_bytes.h"
 #include "simd/lanewise.h"
 
 namespace tierbench {
@@ -56,6 +57,8 @@ void add_lanewise_bytes(KernelSet& set) {
   if constexpr (kSize < kLanewiseSizes) {
     set.lanewise[kInt8][kSize] = describe_lanewise<LanewiseBytesOp<Dot, 1 << kSize>, DotLanes<Dot>>();
     add_lanewise_bytes<Dot, kSize + 1>(set);
+  } else {
+    set.lanewise[kInt8][0].depthwise = describe_depthwise<SlidingBytes<Dot>, SlidingBytes<Dot>>();
   }
 }
 

@@ -35,6 +35,18 @@ struct Vnni {
     return U32(load<std::uint64_t>(source) + Vector<std::uint64_t>{});
 #endif
   }
+  template <int kBytes>
+  static TIERBENCH_INLINE void interleave(U32 first, U32 second, U32 (&both)[2]) {
+#ifdef TIERBENCH_AVX512
+    const auto a = __m512i(first), b = __m512i(second);
+    both[0] = U32(kBytes == 1 ? _mm512_unpacklo_epi8(a, b) : _mm512_unpacklo_epi16(a, b));
+    both[1] = U32(kBytes == 1 ? _mm512_unpackhi_epi8(a, b) : _mm512_unpackhi_epi16(a, b));
+#else
+    const auto a = __m256i(first), b = __m256i(second);
+    both[0] = U32(kBytes == 1 ? _mm256_unpacklo_epi8(a, b) : _mm256_unpacklo_epi16(a, b));
+    both[1] = U32(kBytes == 1 ? _mm256_unpackhi_epi8(a, b) : _mm256_unpackhi_epi16(a, b));
+#endif
+  }
 };
 
 void add_vnni(KernelSet& set) {

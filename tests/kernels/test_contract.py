@@ -135,12 +135,25 @@ def test_a_lone_row_goes_through_the_epilogue_in_every_stream(name, precision):
 
 
 @every_native
-@pytest.mark.parametrize(("left", "right"), [(1, 1), (0, 1), (1, 0), (2, 1)])
-def test_a_depthwise_row_of_any_width_is_padded_at_its_ends(name, left, right):
-    for width in (1, 2, 6, 7, 14, 41):
-        if left + width + right >= 3:
-            problem = conv("fp32", (3, width), 80, 80, groups=80, padding=(1, left, 1, right))
-            check(open_target(name, 1), problem)
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)])
+def test_a_depthwise_row_of_any_width_is_padded_at_its_ends(name, precision, taps, stride):
+    half, pad_value = taps // 2, -77 if precision == "int8" else 0
+    epilogues = [
+        None,
+        Epilogue(bias=True, low=0.0),
+        Epilogue(scale=True, bias=True, high=6.0),
+        Epilogue(residual=True),
+    ]
+    # Each block's width and the overlap of the last, then several strips, then several parts of the channels.
+    shapes = [(3, 16), (4, 17), (7, 72), (8, 24), (10, 48), (14, 88), (15, 16), (101, 40), (9, 300)]
+    for i, (outputs, channels) in enumerate(shapes):
+        left, right = [(half, half), (half - 1, half), (half, 0)][i % 3]
+        size = (taps + 1, (outputs - 1) * stride + taps - left - right)
+        window = {"kernel": (taps, taps), "stride": (stride, stride), "padding": (left, left, right, right)}
+        problem = conv(precision, size, channels, channels, groups=channels, pad_value=pad_value, **window)
+        problem = replace(problem, batch=1 + i % 2, epilogue=epilogues[(i + half) % 4])
+        check(open_target(name, 3 if channels == 300 else 1), problem)
 
 
 @every_native
