@@ -49,18 +49,24 @@ struct SlidingFloats {
       taps[t] = pinned(load<F32>(weights + t * kVectorBytes));
     }
     std::uintptr_t at = reinterpret_cast<std::uintptr_t>(input) - margins.left * pitch;
-    TIERBENCH_UNROLL
-    for (int x = 0; x < kInputs; ++x, at = hidden(at + pitch)) {
-      // Hidden, or the compiler makes a copy of the loop for each pair of margins.
-      if (x < kTaps / 2 && x < hidden(margins.left)) continue;
-      if (kInputs - 1 - x < kTaps / 2 && kInputs - 1 - x < hidden(margins.right)) continue;
+    const auto add_input = [&](int x) __attribute__((always_inline)) {
+      // Hidden, or the compiler may make a copy of the loop for each pair of margins.
+      if (x < kTaps / 2 && x < hidden(margins.left)) return;
+      if (kInputs - 1 - x < kTaps / 2 && kInputs - 1 - x < hidden(margins.right)) return;
       const F32 value = load<F32>(reinterpret_cast<const Byte*>(at));
       TIERBENCH_UNROLL
-      for (int t = x % kStride; t < kTaps; t += kStride) {
+      for (int t = 0; t < kTaps; ++t) {
         const int pixel = (x - t) / kStride;
-        if (x >= t && pixel < kCount) sums[pixel] = multiply_add(sums[pixel], value, taps[t]);
+        if (x >= t && (x - t) % kStride == 0 && pixel < kCount)
+          sums[pixel] = multiply_add(sums[pixel], value, taps[t]);
       }
       order_loads();
+    };
+    add_input(0);  // apart, since the longest row has one more than a loop is unrolled
+    TIERBENCH_UNROLL
+    for (int x = 1; x < kInputs; ++x) {
+      at = hidden(at + pitch);
+      add_input(x);
     }
   }
 
