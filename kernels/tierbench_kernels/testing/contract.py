@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tierbench_kernels.backend import PACKED, Backend, Capabilities, Constants, Format
 from tierbench_kernels.blocks import LAYOUTS, blocks_of
-from tierbench_kernels.precision import BLOCK_PRECISIONS, PRECISIONS
+from tierbench_kernels.precision import BLOCK_PRECISIONS, HALF_FLOATS, PRECISIONS
 from tierbench_kernels.problem import Epilogue, GemmProblem, Problem
 from tierbench_kernels.reference import random_operands
 from tierbench_kernels.registry import open_backend
@@ -222,7 +222,10 @@ class Contract:
         with self._unless_declined(case, problem):
             result = run(self.open(case.spec, 1), problem, [image], Constants(weights))
             taps = np.array([[4, 6, 4], [6, 9, 6], [4, 6, 4]])
-            assert result[0, :, :, 0].tolist() == (channels * taps).tolist()
+            right = [channels * taps]
+            if case.precision in HALF_FLOATS:  # a library rounds its output to that type
+                right.append(right[0].astype(image.dtype))
+            assert result[0, :, :, 0].tolist() in [each.tolist() for each in right]
 
     @_where(lambda _, precision: PRECISIONS[precision].max_depth)
     @pytest.mark.parametrize("ends", [(0, 0), (0, 1), (1, 0), (1, 1)])
