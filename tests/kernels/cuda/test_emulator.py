@@ -7,6 +7,8 @@ import pytest
 
 from cuda_emulator import SM_75, EmulatedGpu, KernelFault
 from tierbench_kernels.backends.cuda.gpu import Kernel, Launch
+from tierbench_kernels.backends.cuda.passes.maps import KERNELS
+from tierbench_kernels.backends.walks import ARITY
 
 WORDS = 192
 
@@ -128,3 +130,9 @@ def test_intrinsics(gpu):
 def test_an_emulated_run_never_gives_a_time(gpu):
     with pytest.raises(RuntimeError, match="has no time"):
         gpu.time([gpu.bind([])])
+
+
+def test_an_elementwise_operation_without_code_does_not_compile():
+    assert KERNELS["map_1"].macros == (("OPERATIONS", len(ARITY)),)
+    with pytest.raises(RuntimeError, match="give each operation"):
+        EmulatedGpu(SM_75).load(Kernel("map.cu", "map_1", (("OPERATIONS", len(ARITY) + 1),)))

@@ -52,6 +52,9 @@ TIERBENCH_DEVICE Vector<float, kCount> decode(const Source& source, const Vector
   return values;
 }
 
+// OPERATIONS is the length of ARITY. The last branches of `combine` and `costly` take whatever is left.
+static_assert(OPERATIONS == 9, "give each operation of ARITY its code in combine() or costly()");
+
 static __device__ __noinline__ float costly(Operation operation, float a, float b) {
   if (operation == kDiv) return a / b;
   return operation == kTanh ? tanhf(a) : 1 / (1 + expf(-a));

@@ -7,7 +7,7 @@ import numpy as np
 
 from tierbench_kernels.backend import PACKED_CHANNELS, Constants, Request, Step
 from tierbench_kernels.backends.cuda.epilogue import DeviceEpilogue
-from tierbench_kernels.backends.cuda.gpu import Buffer, Gpu, Launch
+from tierbench_kernels.backends.cuda.gpu import Buffer, Gpu, Kernel, Launch
 from tierbench_kernels.backends.cuda.passes.geometry import (
     THREAD_ITEMS,
     kernels_of,
@@ -27,7 +27,9 @@ from tierbench_kernels.problem import (
     Problem,
 )
 
-KERNELS = kernels_of("map.cu", "map_1", "map_4", "map_16") | kernels_of("bits.cu", "pack_bits", "unpack_bits")
+KERNELS = {
+    name: Kernel("map.cu", name, (("OPERATIONS", len(ARITY)),)) for name in ("map_1", "map_4", "map_16")
+} | kernels_of("bits.cu", "pack_bits", "unpack_bits")
 _SOURCE = np.dtype(
     [
         ("values", np.uint64),
