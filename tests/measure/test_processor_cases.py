@@ -140,3 +140,12 @@ def test_roofs_saves_them_and_another_command_does_not_measure_them(tmp_path):
         gemms=["8x8x8"], backends=["native"], threads=[1], precisions=["fp32"], budget_seconds=0.01
     )
     assert other.roofs and other.clocks == other.memory_curves == []
+
+
+def test_a_few_outliers_do_not_set_the_operations_per_cycle(tmp_path):
+    backends, log = Backends(tmp_path, 2, (8, 9)), Log()
+    log.add(tasks := [Task(backends.target, ClockJob("int8", 2))])
+    for reading in (64, 128, 190, 70, 128, 128, 80, 128, 160, 128):  # three shared the core, two were delayed
+        log[tasks[0]].add(Visit([1 / 3e9], [], ops_per_cycle=reading))
+    (found,) = clocks(SimpleNamespace(backends=backends, probes=tasks), log)
+    assert found.ops_per_cycle == 128

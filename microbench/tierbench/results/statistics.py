@@ -17,7 +17,7 @@ ESTIMATE_QUANTILE = 0.10
 _FAST_QUANTILE = 0.02  # not the minimum, which one moment of boost clock would set
 _MIN_QUIET_SAMPLES = 5
 _PERIODS = 5
-_PLACEMENT_FACTOR = 1.03  # processes differ by this much in where their pages lie, which no one run can show
+_REPEAT_FACTOR = 1.03  # fitted to repeated runs, which differ by more than the samples of any one run show
 _Item = TypeVar("_Item")
 
 
@@ -39,7 +39,7 @@ class Summary(NamedTuple):
         repeat does not get. Samples that are all equal, as a simulator's are, repeat exactly.
         """
         slow_seconds = max(self.slow_period_seconds, self.median_seconds)
-        factor = _PLACEMENT_FACTOR if self.best_seconds < self.p90_seconds else 1
+        factor = _REPEAT_FACTOR if self.best_seconds < self.p90_seconds else 1
         return min(self.best_seconds, self.seconds / factor), slow_seconds * factor
 
 
