@@ -40,7 +40,7 @@ def test_the_selector_comes_before_the_variable(monkeypatch):
 
 
 def test_a_bad_selector_is_named():
-    with pytest.raises(ValueError, match="cython:mmx names no instruction set"):
+    with pytest.raises(ValueError, match="cython:mmx: no such instruction set"):
         open_backend("cython:mmx")
     absent = "avx2" if "neon" in _native.instruction_sets() else "neon"
     with pytest.raises(tk.UnavailableError, match=f"cython:{absent}"):

@@ -138,7 +138,7 @@ def test_the_instruction_set_can_be_forced(monkeypatch):
     with pytest.raises(tk.UnavailableError, match="this processor runs only"):
         tk.Gemm(np.ones((2, 2)))
     monkeypatch.setenv("TIERBENCH_ISA", "sse9")
-    with pytest.raises(ValueError, match="TIERBENCH_ISA=sse9 names no instruction set"):
+    with pytest.raises(ValueError, match="TIERBENCH_ISA=sse9: no such instruction set"):
         tk.Gemm(np.ones((2, 2)))
 
 

@@ -12,6 +12,7 @@ from tierbench.graph import PRODUCT_KINDS, UNIT_QPARAMS, Effect, Graph, Layer, V
 from tierbench.graph.precisions import head_precision
 from tierbench_kernels.precision import (
     ELEMENTS,
+    FLOATS,
     FORMATS,
     LAYER_PRECISIONS,
     QUANTIZED,
@@ -41,15 +42,24 @@ def retype(graph: Graph, precision: str) -> Graph:
             note += f", and its embeddings and output head are {head_precision(precision)}"
         layers = tuple(_with_quantized_weights(graph, precision))
         return replace(graph, layers=layers, notes=(*graph.notes, note), retyped=precision)
-    retyper = _Retyper(graph, target)
+    retyper, notes = _Retyper(graph, target), graph.notes
+    if not _is_in_floats(graph, precision):
+        notes += (Message(f"retyped to {precision}, for timing only", "retyped"),)
     return replace(
         graph,
         inputs=retyper.values(graph.inputs),
         outputs=retyper.values(graph.outputs),
         layers=tuple(map(retyper.layer, graph.layers)),
-        notes=(*graph.notes, Message(f"retyped to {precision}, for timing only", "retyped")),
+        notes=notes,
         retyped=precision,
     )
+
+
+def _is_in_floats(graph: Graph, precision: str) -> bool:
+    """Whether the graph computes and stores its products in this float type already."""
+    types = {layer.precision for layer in graph.layers if layer.macs}
+    types |= {value.element for layer in graph.layers for value in layer.matrices}
+    return precision in FLOATS and {graph.precision, *types} == {precision}
 
 
 def widen_weights(graph: Graph, elements: Mapping[str, str]) -> Graph:

@@ -17,7 +17,7 @@ from tierbench.measure.jobs import BackendFacts, JobError, ProbeJob, Target, Tas
 from tierbench.measure.request import CpuChoice, ThreadCount
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.results import Host
-from tierbench.results.machine import BackendEntry, Cpu
+from tierbench.results.machine import UNKNOWN_DEVICE, BackendEntry, Cpu
 from tierbench.roofline.bound import BackendKey, Ceilings
 from tierbench.runtimes.onnxruntime import providers
 from tierbench.runtimes.registry import CARD_RUNTIMES, backend_names, runtime_names
@@ -165,7 +165,7 @@ def open_in_worker(pool: WorkerPool, host: Host, spec: str, cpu_set: CpuSet) -> 
         facts = pool.open(target)
     except JobError as caught:
         name, _, selector = spec.partition(":")
-        facts = BackendFacts(name, "unknown", selector or None, "measured", Capabilities({}), {})
+        facts = BackendFacts(name, UNKNOWN_DEVICE, selector or None, "measured", Capabilities({}), {})
         # By the backend protocol, a backend's messages start with its name. Tables show that already.
         error = JobError(caught.status, caught.reason.removeprefix(f"{spec}: "))
     if facts.accelerator:
@@ -223,7 +223,8 @@ class OpenBackends(dict[Target, OpenBackend]):
         backend = open_in_worker(self.pool, self.host, spec, cpu_set)
         if backend.error and backend.error.status == "invalid":
             forced = os.environ.get("TIERBENCH_ISA") and spec in map(with_forced_isa, _ISA_OVERRIDE_BACKENDS)
-            raise InputError(f"{'TIERBENCH_ISA' if forced else f'--backend {spec}'}: {backend.error.reason}")
+            source = f"TIERBENCH_ISA={backend.facts.isa}" if forced else f"--backend {spec}"
+            raise InputError(f"{source}: {backend.error.reason}")
         self.warnings += backend.facts.warnings
         if same := next((other for other in self.values() if other.key == backend.key), None):
             self.pool.kill_worker(backend.target)
@@ -252,6 +253,14 @@ class OpenBackends(dict[Target, OpenBackend]):
         if prober.error:
             self.warnings.append(Message(f"{device} has no roofs: {prober.error.reason}", "no-roofs"))
         return prober if self._probes(prober) else None
+
+    def probes_whole_processor(self) -> bool:
+        """Whether some roofs come from a `native` that is not held to one instruction set.
+
+        A library uses the whole processor, so only then may its rate become a roof.
+        """
+        probers = list(map(self.prober, list(self.values())))
+        return any(spec == NATIVE and backend in probers for (spec, _), backend in self._by_spec.items())
 
     def probe_tasks(self, probers: Sequence[OpenBackend], precisions: Collection[str]) -> list[Task]:
         """Returns tasks for the compute probes of these precisions, and for all probes of other kinds."""

@@ -39,9 +39,7 @@ def time_large_gemms(cases: Cases, probed: Sequence[Roof], libraries: Collection
         if (roof.backend, roof.kind) == (NATIVE, "compute"):
             precisions_by_cpus.setdefault((roof.threads, backend_key(roof).cpus), []).append(roof.name)
     specs = list(filter(roofs.installed, libraries))
-    # The libraries use the whole processor, so they are left out if `native` is held to an instruction set.
-    is_held = all(target.spec.startswith(f"{NATIVE}:") for target in cases.backends)
-    if is_held or not (specs and precisions_by_cpus):
+    if not (specs and precisions_by_cpus and cases.backends.probes_whole_processor()):
         return []
     request = Request(
         backends=specs,

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from tierbench.errors import Message
 from tierbench.host.facts import free_bytes
 from tierbench.host.topology import cpu_list_text
-from tierbench.measure.backends import NATIVE, CpuSet, OpenBackend, cpu_set
+from tierbench.measure.backends import CpuSet, OpenBackend, cpu_set
 from tierbench.measure.cases import Cases
 from tierbench.measure.jobs import ProbeJob, Target, Task
 from tierbench.measure.processor_cases import processor_tasks
@@ -98,8 +98,7 @@ def list_roof_cases(cases: Cases) -> None:
     precisions = list(dict.fromkeys(FORMATS[name].arithmetic for name in request.roof_precisions))
     # Each backend is opened on the first set of CPUs, to learn what it is.
     opened = backends.open_all(request.backends, list(purposes)[:1])
-    # The libraries use the whole processor, so they are left out if `native` is held to an instruction set.
-    if any(prober and prober.target.spec == NATIVE for prober in map(backends.prober, opened)):
+    if backends.probes_whole_processor():
         specs = [*request.backends, *filter(roofs.installed, roofs.libraries_for_precisions(precisions))]
         opened = backends.open_all(specs, list(purposes)[:1])
     probers = {prober.target.spec: prober for prober in map(backends.prober, opened) if prober}

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 from tierbench.host.topology import cpu_list_text
 from tierbench.render.text import capacity, duration
 from tierbench.results import Host, Network, Record, Results, Roof
-from tierbench.results.machine import AcceleratorEntry
+from tierbench.results.machine import UNKNOWN_DEVICE, AcceleratorEntry
 from tierbench.results.schema import Decode, ProcessorFigure
 from tierbench.wording import listing, plural
 from tierbench_kernels.backend import TF32
@@ -33,10 +33,15 @@ def backend_labels(entries: Iterable[_Entry], with_algorithm: bool = False) -> C
 
     def label(entry: _Entry) -> str:
         variants = {(peer.isa, peer.device) for peer in peers if peer.backend == entry.backend}
+        devices = {device for _, device in variants}
         if isinstance(entry, Record) and entry.provider:
             name = f"{entry.backend} {entry.provider.removesuffix('ExecutionProvider')}"
-        elif len({device for _, device in variants}) > 1:
-            name = entry.device if _device_names_backend(entry) else f"{entry.backend} on {entry.device}"
+        elif entry.device == UNKNOWN_DEVICE:
+            name = f"{entry.backend}:{entry.isa}" if entry.isa else entry.backend
+        elif len(devices) > 1 and _device_names_backend(entry):
+            name = entry.device
+        elif len(devices - {UNKNOWN_DEVICE}) > 1:
+            name = f"{entry.backend} on {entry.device}"
         else:
             name = f"{entry.backend}:{entry.isa}" if len(variants) > 1 and entry.isa else entry.backend
         if entry.basis == "simulated" and any(peer.basis != "simulated" for peer in peers):
@@ -127,7 +132,7 @@ def run_facts(results: Results) -> list[str]:
     simulated = any(each.basis == "simulated" and each.samples for each in entries)
     schedules = [rounds] * bool(results.measured_seconds) + ["Simulated cases were timed once"] * simulated
     return [
-        ", ".join([host.cpu, plural(host.threads, "thread"), *caches]),
+        f"{host.cpu}, {plural(host.threads, 'thread')}" + f"; in total {', '.join(caches)}" * bool(caches),
         _processor_facts(host),
         *map(_accelerator_facts, results.accelerators),
         ". ".join(schedules) + cut_short if schedules else "Nothing was timed",

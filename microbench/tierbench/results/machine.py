@@ -13,6 +13,9 @@ class PowerSource(Model):
     reason: str | None = None  # why there is no power sensor
 
 
+UNKNOWN_DEVICE = "unknown"  # the device of a backend that did not open, whose `isa` is then its selector
+
+
 class DeviceState(Model):
     """An accelerator's clock speeds and temperature, summarized over several readings."""
 

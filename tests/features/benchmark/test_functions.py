@@ -55,7 +55,7 @@ def test_a_records_command_carries_a_forced_instruction_set(monkeypatch, backend
     assert (record.isa, record.status) == ("portable", "ok")
     assert f"--backend {backend}:portable " in record.command
     monkeypatch.setenv("TIERBENCH_ISA", "sse9")
-    with pytest.raises(tierbench.InputError, match=r"^TIERBENCH_ISA: .*sse9 names no instruction set"):
+    with pytest.raises(tierbench.InputError, match=r"^TIERBENCH_ISA=sse9: no such instruction set"):
         tierbench.kernels(**case)
 
 
@@ -77,3 +77,8 @@ def test_a_default_run_times_the_peers_in_fp32_on_the_shape_that_compares_precis
     (request,) = stopped.value.args
     assert {"onnxruntime", "numpy"} <= {*request.backends, *request.gemm_only}
     assert {"fp32", "binary"} <= {each.problem.precision for each in request.subjects}
+
+
+def test_a_misspelt_instruction_set_is_named_once():
+    with pytest.raises(tierbench.InputError, match=r"^--backend native:avx3: no such instruction set; this"):
+        tierbench.kernels(gemms=["8x8x8"], backends=["native:avx3"], threads=[1])

@@ -187,3 +187,10 @@ def test_a_selector_that_is_absent_is_given_its_own_reason(printed):
     output = "\n".join(printed(results(records=[record()], backends=[entry])))
     assert "Not available here: fpga:a.bit (no bitstream)." in output
     assert "tierbench backends" not in output
+
+
+def test_a_row_names_the_precision_that_a_library_really_computed_in(printed):
+    widened = whole(backend="openvino", retyped="bf16", precision="fp32", model_precision="bf16")
+    shown = results(records=[whole(retyped="bf16", precision="bf16"), widened])
+    output = " ".join(printed(shown, 120))
+    assert "openvino in fp32" in output and "native in" not in output

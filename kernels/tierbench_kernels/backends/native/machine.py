@@ -24,7 +24,7 @@ def choose_isa(selector: str | None, backend: str = "native") -> str:
     name = (selector or os.environ.get("TIERBENCH_ISA", "")).strip().lower() or supported[-1]
     source = f"{backend}:{selector}" if selector else f"TIERBENCH_ISA={name}"
     if name not in _KNOWN_SETS:
-        raise ValueError(f"{source} names no instruction set; this processor runs {', '.join(supported)}")
+        raise ValueError(f"{source}: no such instruction set; this processor runs {', '.join(supported)}")
     if name not in supported:
         raise UnavailableError(f"{source}: this processor runs only {', '.join(supported)}")
     return name

@@ -15,7 +15,7 @@ from tierbench.features.compare.document import Source
 from tierbench.features.compare.verdicts import Timing, typical_seconds
 from tierbench.results import Basis, Cache, Host, Record, Results, Roof
 from tierbench.results.datasheets import Datasheet
-from tierbench.results.machine import CacheSize
+from tierbench.results.machine import UNKNOWN_DEVICE, CacheSize
 from tierbench.results.schema import Scope, Status
 from tierbench.wording import plural
 
@@ -152,7 +152,7 @@ def datasheet_run(label: str, sheet: Datasheet | None) -> Run:
 
 def hardware_of(measured: Record | Roof, results: Results) -> str:
     """Names the hardware that ran a record or roof. A backend that did not open counts as the host's CPU."""
-    on_host = measured.device in ("cpu", "unknown")
+    on_host = measured.device in ("cpu", UNKNOWN_DEVICE)
     return measured.accelerator or (results.host.cpu if results.host and on_host else measured.device)
 
 

@@ -211,7 +211,7 @@ def remarks(predictions: Sequence[Prediction]) -> tuple[list[str], list[str]]:
             )
 
     general = [sentence(each.reason) for each in predictions if each.reason and each.bound_seconds]
-    if any(each.retyped for each in predictions):
+    if any(code_of(note) == "retyped" for each in predictions for note in each.notes):
         general.append("A network in another precision is retyped, for timing only.")
     return list(merged(_warnings)), [*merged(_notes), *dict.fromkeys(general)]
 

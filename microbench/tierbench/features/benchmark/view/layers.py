@@ -8,6 +8,7 @@ from functools import partial
 
 from tierbench.features.benchmark.view.records import (
     add_fpga_counter_columns,
+    computed_in,
     network_name,
     record_notes,
     records_of_tier,
@@ -63,9 +64,10 @@ def layer_times(results: Results) -> list[LayerTimes]:
     for key, members in timed.items():
         first = members[0]
         batch = f", batch {first.batch}" if first.batch > 1 else ""
-        where = backend_and_placement(first, first_records)
+        whole = networks.get(key or "")
+        where = backend_and_placement(first, first_records) + computed_in(whole)
         title = f"{network_name(first)}{batch} on {where} ({bases(members)})"
-        found.append(LayerTimes(title, networks.get(key or ""), grouped(members, lambda r: str(r.scope))))
+        found.append(LayerTimes(title, whole, grouped(members, lambda r: str(r.scope))))
     return found
 
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from tierbench.features.benchmark.view.records import (
     add_fpga_counter_columns,
+    computed_in,
     network_name,
     record_notes,
     remarks,
@@ -51,7 +52,7 @@ class Labels:
 
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
-        self.backend = backend_labels(records)
+        self._backend_label = backend_labels(records)
         self._applicable = {name: [r for r in records if _applies(name, r)] for name in _FORMATTERS}
         self._varied = [
             name for name, (cell, _) in _FORMATTERS.items() if len(set(map(cell, self._applicable[name]))) > 1
@@ -63,6 +64,9 @@ class Labels:
             lambda r: f"{network_name(r)} on {self.backend(r)}",
             self.label,
         ]
+
+    def backend(self, record: Record) -> str:
+        return self._backend_label(record) + computed_in(record)
 
     def label(self, record: Record, with_backend: bool = True) -> str:
         settings = [_FORMATTERS[name][1](record) for name in self._varied if _applies(name, record)]

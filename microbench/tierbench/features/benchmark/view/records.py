@@ -74,6 +74,11 @@ def network_name(record: Record) -> str:
     return (record.model or record.name) + (f" as {record.retyped}" if record.retyped else "")
 
 
+def computed_in(network: Record | None) -> str:
+    """Returns a suffix such as " in fp32" if a library did not compute in the model's precision."""
+    return f" in {network.precision}" if network and network.model_precision else ""
+
+
 def flag_labels(record: Record) -> str:
     return ", ".join(_FLAG_TEXTS[flag][0] for flag in record.flags if flag in _FLAG_TEXTS)
 
