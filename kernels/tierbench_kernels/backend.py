@@ -148,7 +148,7 @@ class Step:
     inputs: tuple[Format, ...]
     output: Format
     variant: str  # instruction set and algorithm, such as "avx512 winograd-4x4"
-    executed_ops: int  # fewer than the problem's where the algorithm saves multiplications
+    executed_ops: int  # fewer than the problem's where it skips padding, or uses Winograd's algorithm
     weight_bytes: int  # the size in the backend's own storage format
     activation_bytes: int  # the stored size of the output and of the inputs that it must read
     compile_seconds: float = 0.0  # the time that `prepare` spent compiling or loading compiled code

@@ -161,6 +161,30 @@ def test_no_undisturbed_time_exceeds_the_sustained_median(machine, monkeypatch):
     assert found.contests[0].points[0].seconds == RUN_SECONDS
 
 
+def test_the_compute_latency_never_exceeds_the_latency_with_transfers(machine, monkeypatch):
+    """Only the samples without transfers are slowed."""
+    true_visit, true_sustain = server.Server.visit, server.Server.sustain
+
+    def visit(self, job):
+        found = true_visit(self, job)
+        if not found.system:
+            return found
+        system = dataclasses.replace(found.system, samples=[RUN_SECONDS / 2] * len(found.system.samples))
+        return dataclasses.replace(found, system=system)
+
+    def sustain(*arguments):
+        run = true_sustain(*arguments)
+        slow = dict.fromkeys(("p50_seconds", "p90_seconds", "p99_seconds"), RUN_SECONDS)
+        return dataclasses.replace(run, latency=run.latency.model_copy(update=slow))
+
+    monkeypatch.setattr(server.Server, "visit", visit)
+    monkeypatch.setattr(server.Server, "sustain", sustain)
+    results = tierbench.network(machine.model, **QUICK)
+    (record,) = results.records
+    assert record.seconds == record.system_seconds == record.interval_seconds[0] == RUN_SECONDS / 2
+    assert tierbench.compare(results.model_copy(update={"measured_seconds": 9.0})).flags == []
+
+
 def predicted(profile):
     return tierbench.predict(NAMES[0], device=profile).predictions[0]
 

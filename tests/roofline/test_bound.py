@@ -1,9 +1,14 @@
+from dataclasses import replace
+from itertools import product
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fake_results import roof
+from tierbench.graph import Work
 from tierbench.graph.retyping import retype
+from tierbench.models.builder import NetworkBuilder
 from tierbench.models.spec import load_model
 from tierbench.roofline.bound import (
     BackendKey,
@@ -14,11 +19,14 @@ from tierbench.roofline.bound import (
     above_roof,
     bound,
     ceilings_for,
+    fewest_ops,
     step_bounds,
     step_works,
     total_bound,
 )
 from tierbench.runtimes import StepFacts
+from tierbench_kernels.backends.windows import tap_positions
+from tierbench_kernels.problem import ConvProblem
 
 CEILINGS = Ceilings({"fp32": 100.0}, (Level("L1", 80, 100), Level("L2", 40, 10_000), Level("DRAM", 10, None)))
 FAST_MEMORY = (Level("DRAM", 1e30, None),)
@@ -91,6 +99,10 @@ def graph():
     return load_model("resnet18")
 
 
+def unpadded_macs(graph):
+    return sum(layer.macs - layer.padding_macs for layer in graph.layers)
+
+
 def whole_bound(graph, steps, ceilings, streams=1, may_widen=False):
     return total_bound(step_bounds(step_works(graph, steps, streams), ceilings, may_widen))
 
@@ -99,7 +111,7 @@ def test_each_product_counts_once_whether_steps_claim_it_twice_or_never(graph):
     first = StepFacts("a", "conv", (graph.layers[0].name,), "")
     for steps in ([], [first], [first, first]):
         least = whole_bound(graph, steps, Ceilings({"fp32": 1e9}, FAST_MEMORY))
-        assert least == (pytest.approx(2 * graph.macs / 1e9), "compute")
+        assert least == (pytest.approx(2 * unpadded_macs(graph) / 1e9), "compute")
 
 
 def test_executed_operations_and_streams_set_the_bound(graph):
@@ -116,8 +128,9 @@ def test_only_weights_beyond_the_caches_come_from_main_memory(graph):
 
 def test_a_library_is_held_to_the_fastest_precision_that_it_might_use(graph):
     half, ceilings = retype(graph, "fp16"), Ceilings({"fp16": 1e9, "fp32": 2e9, "int8": 8e9}, FAST_MEMORY)
-    assert whole_bound(half, [], ceilings, may_widen=True).seconds == pytest.approx(graph.macs / 1e9)
-    assert whole_bound(half, [], ceilings).seconds == pytest.approx(2 * graph.macs / 1e9)
+    macs = unpadded_macs(graph)
+    assert whole_bound(half, [], ceilings, may_widen=True).seconds == pytest.approx(macs / 1e9)
+    assert whole_bound(half, [], ceilings).seconds == pytest.approx(2 * macs / 1e9)
     assert whole_bound(half, [], Ceilings({}, FAST_MEMORY)) is None
 
 
@@ -136,3 +149,37 @@ def test_weights_may_be_prefetched_as_far_as_the_caches_have_room(steps, seconds
     datasheet = Ceilings({"fp32": 1}, (dram,), on_chip_bytes=100)
     for ceilings in (measured, datasheet):
         assert total_bound(step_bounds(works, ceilings)).seconds == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(("side", "taps_on_image"), [(3, 49), (7, 361)])
+def test_a_bound_leaves_out_the_padding_unless_a_kernel_reports_it(graph, side, taps_on_image):
+    conv = ConvProblem(height=side, width=side, channels=8, filters=8, kernel=(3, 3), padding=(1, 1, 1, 1))
+    layer = replace(graph.layers[0], work=(Work(conv),))
+    steps = [StepFacts("", "conv", (layer.name,), "", ops) for ops in (None, conv.ops, 2)]
+    library, overlay, winograd = (step_works(replace(graph, layers=(layer,)), [s], 2)[0] for s in steps)
+    assert fewest_ops(layer.work) == 2 * 64 * taps_on_image
+    assert (library.ops, library.executed_ops) == (2 * conv.ops, 2 * fewest_ops(layer.work))
+    assert overlay.executed_ops == 2 * conv.ops
+    assert [each.uses_fast_algorithm for each in (library, overlay, winograd)] == [False, False, True]
+
+
+def test_the_macs_on_padding_are_those_that_a_walk_over_the_taps_finds():
+    for side, taps, stride, dilation, before, after in product(
+        (1, 2, 9), (1, 3, 5), *[(1, 3)] * 2, *[(0, 2, 7)] * 2
+    ):
+        if side + before + after > (taps - 1) * dilation:
+            window = {"stride": (stride, 1), "dilation": (dilation, 1), "padding": (before, 1, after, 0)}
+            conv = ConvProblem(
+                height=side, width=4, channels=6, filters=4, groups=2, kernel=(taps, 2), **window
+            )
+            rows, columns = (int((tap_positions(conv, axis) >= 0).sum()) for axis in (0, 1))
+            assert conv.macs - conv.padding_macs == rows * columns * 3 * 4
+
+
+def test_a_separate_pad_may_be_skipped_too(tmp_path):
+    net = NetworkBuilder()
+    padded = net.node("Pad", net.input("x", 8, 3, 3), net.indices(0, 0, 1, 1, 0, 0, 1, 1))
+    model = net.output(net.node("Conv", padded, net.random(8, 8, 3, 3)), 8, 3, 3).model(0)
+    (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString())
+    (work,) = step_works(load_model(path), [], 1)
+    assert (work.ops, work.executed_ops, work.uses_fast_algorithm) == (2 * 64 * 81, 2 * 64 * 49, False)

@@ -77,13 +77,14 @@ def test_an_embedding_table_is_not_read_whole():
 
 def test_the_steps_add_up_on_every_device():
     net = retype(graph("mobilenet-v1"), "ternary")  # which gains nothing from Winograd
+    ops = 2 * sum(layer.macs - layer.padding_macs for layer in net.layers)
     for sheet in catalogue():
         bound = predict(net, sheet)
         assert sum(step.bound_seconds for step in bound.layers) == pytest.approx(bound.bound_seconds)
         assert all(
             step.bound_seconds == max(step.compute_seconds, step.memory_seconds) for step in bound.layers
         )
-        assert bound.bound_seconds >= counted_bound(2 * net.macs, net.weights, "ternary", sheet) * (1 - 1e-9)
+        assert bound.bound_seconds >= counted_bound(ops, net.weights, "ternary", sheet) * (1 - 1e-9)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,9 @@ def test_it_says_what_it_assumed_or_why_it_cannot_run():
 )
 def test_the_bound_allows_for_winograd_in_floats_on_vector_units(precision, peaks, saves):
     net = retype(graph("resnet18"), precision)
-    share = predict(net, device(peaks.items(), bandwidth=None)).bound_seconds / (2 * net.macs / 1e12)
+    found = predict(net, device(peaks.items(), bandwidth=None))
+    share = found.bound_seconds / (2 * sum(layer.macs - layer.padding_macs for layer in net.layers) / 1e12)
+    assert any("Winograd" in note for note in found.notes) == saves
     assert 1 / 4 < share < 1 / 2 if saves else share == pytest.approx(1)
 
 

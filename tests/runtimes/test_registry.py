@@ -49,7 +49,7 @@ def test_a_network_is_checked_and_held_to_the_roofs_of_the_cpu(model):
     assert (right.status, wrong.status, refused.status) == ("ok", "inexact", "unsupported")
     assert "Frobnicate" in refused.reason
     assert {(roof.device, roof.backend) for roof in results.roofs} == {("cpu", "native")}
-    assert right.executed_ops == right.ops and 0 < right.bound_seconds < right.seconds
+    assert 0 < right.executed_ops <= right.ops and 0 < right.bound_seconds < right.seconds
 
 
 def test_without_step_times_layers_gives_the_whole_network_and_says_so(model):

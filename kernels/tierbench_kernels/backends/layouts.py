@@ -13,7 +13,6 @@ import numpy as np
 
 from tierbench_kernels.backend import Backend, Call, Format, Step
 from tierbench_kernels.backends.host import aligned_copy, aligned_empty, host_activation_bytes
-from tierbench_kernels.backends.windows import ops_without_padding
 from tierbench_kernels.precision import ELEMENTS, Array
 from tierbench_kernels.problem import Problem, Shape
 
@@ -69,9 +68,11 @@ def stored_step(
     output: Format,
     variant: str,
     weight_bytes: int,
-    skips_padding: bool,
 ) -> Step:
-    """Returns a step whose activation bytes are counted in the given formats."""
+    """Returns a library's step, whose activation bytes are counted in the given formats.
+
+    A library does not say whether it multiplies the padding, so it is taken to skip it.
+    """
     operands = (*problem.inputs, problem.output)
     host = [operand.size * operand.element.dtype.itemsize for operand in operands]
     stored = [
@@ -80,7 +81,7 @@ def stored_step(
     ]
     skipped_bytes = sum(host) - host_activation_bytes(problem)
     activation_bytes = sum(stored) - skipped_bytes * stored[0] // host[0]
-    executed_ops = ops_without_padding(problem) if skips_padding else problem.ops
+    executed_ops = 2 * (problem.macs - problem.padding_macs)
     return Step(bind, tuple(inputs), output, variant, executed_ops, weight_bytes, activation_bytes)
 
 

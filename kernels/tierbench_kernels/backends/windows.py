@@ -31,15 +31,6 @@ def has_empty_window(problem: WindowProblem) -> bool:
     return any((tap_positions(problem, axis) < 0).all(axis=1).any() for axis in (0, 1))
 
 
-def ops_without_padding(problem: Problem) -> int:
-    """Returns the operations that a kernel executes if it skips the taps that fall on padding."""
-    ops = problem.ops
-    if isinstance(problem, ConvProblem):
-        for taps in (tap_positions(problem, axis) for axis in (0, 1)):
-            ops = ops // taps.size * int(np.count_nonzero(taps >= 0))
-    return ops
-
-
 def pads_with_zeros(conv: ConvProblem) -> bool:
     """Whether the convolution pads with zeros.
 

@@ -130,6 +130,11 @@ class Problem:
         return self.output.size * self.depth
 
     @property
+    def padding_macs(self) -> int:
+        """The part of `macs` that multiplies a convolution's padding. A kernel may skip it."""
+        return 0
+
+    @property
     def ops(self) -> int:
         return 2 * self.macs
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from tierbench_kernels.precision import BYTE, Element
@@ -94,6 +95,20 @@ class ConvProblem(WindowProblem):
     @property
     def depth(self) -> int:
         return math.prod(self.kernel) * self.channels // self.groups
+
+    @cached_property
+    def padding_macs(self) -> int:
+        taps = math.prod((*self.out_size, *self.kernel))
+        return self.macs // taps * (taps - self._taps_on_image(0) * self._taps_on_image(1))
+
+    def _taps_on_image(self, axis: int) -> int:
+        """Counts the taps along one axis, over all of its windows, that do not fall in the padding."""
+        windows, taps = self.out_size[axis], self.kernel[axis]
+        stride, dilation, before = self.stride[axis], self.dilation[axis], self.padding[axis]
+        after = (windows - 1) * stride + (taps - 1) * dilation + 1 - before - (self.height, self.width)[axis]
+        # Each window overhangs an edge by one stride less than the window outside it.
+        overhangs = (each for outermost in (before, after) for each in range(outermost, 0, -stride)[:windows])
+        return windows * taps - sum(min(taps, -(-overhang // dilation)) for overhang in overhangs)
 
     def _result(self) -> Operand:
         return Operand((self.batch, *self.out_size, self.filters), self.types.result)

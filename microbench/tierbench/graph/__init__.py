@@ -97,6 +97,10 @@ class Layer:
         return sum(work.problem.macs * work.calls for work in self.work)
 
     @cached_property
+    def padding_macs(self) -> int:
+        return sum(work.problem.padding_macs * work.calls for work in self.work)
+
+    @cached_property
     def weight_bytes(self) -> int:
         """The bytes of the constants that one run reads."""
         return sum(map(self.read_bytes, (*self.matrices, *self.constants)))

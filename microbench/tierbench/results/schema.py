@@ -308,10 +308,16 @@ class Record(Model):
 
     @property
     def sustained_median_seconds(self) -> float | None:
-        """The lowest median latency of its sustained and LoadGen runs. `seconds` is capped at this."""
+        """The lowest median latency of its sustained and LoadGen runs. `system_seconds` is capped at this."""
         medians = [each.p50_seconds for each in self.scenarios]
         medians += [self.latency.p50_seconds] if self.latency else []
         return min(filter(None, medians), default=None)
+
+    @property
+    def latency_cap_seconds(self) -> float | None:
+        """The cap on `seconds`: the sustained median, or a lower system latency by the same clock."""
+        system_seconds = self.system_seconds if self.system_samples and not self.accelerator else None
+        return min(filter(None, (self.sustained_median_seconds, system_seconds)), default=None)
 
     @property
     def roof_share(self) -> float | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tierbench.graph import Graph, Layer, Work
 from tierbench.graph.precisions import stored_weights
-from tierbench.plan.patterns import internal_tensors
+from tierbench.plan.patterns import fold_padding, internal_tensors
 from tierbench.results import Record, Roof
 from tierbench.results.costs import CostModel
 from tierbench.runtimes import StepFacts
@@ -183,18 +183,24 @@ class StepWork:
     repeated_bytes: int = 0  # the part of `weight_bytes` that an earlier step reads too
     observed: bool = False  # whether a library was seen to compute in `precision`
     spilled_bytes: int = 0  # activations that are known to go to or from main memory
+    padding_ops: int = 0  # the part of `ops` that multiplies padding
+
+    @property
+    def uses_fast_algorithm(self) -> bool:
+        """Whether it saves more operations than skipping the padding would, as Winograd's algorithm does."""
+        return self.executed_ops < self.ops - self.padding_ops
 
 
 def step_works(graph: Graph, steps: Sequence[StepFacts], streams: int) -> list[StepWork]:
     """Returns the work of each step, followed by that of each product that no step lists.
 
-    Our executor reports each step's operations and bytes. A library does not, and may fuse layers or change
-    layouts freely, so its steps are charged only what no runtime can avoid.
+    Our executor reports each step's operations and bytes. A library does not, and may fuse layers, change
+    layouts and skip padding freely, so its steps are charged only what no runtime can avoid.
     """
     unlisted = {layer.name: layer for layer in graph.layers}
     pairs = [(step, tuple(unlisted.pop(name) for name in step.layers if name in unlisted)) for step in steps]
     pairs += [(StepFacts("", "", (), ""), (layer,)) for layer in unlisted.values() if layer.macs]
-    never_stored = internal_tensors(graph)
+    never_stored, padding_macs = internal_tensors(graph), padding_macs_by_layer(graph)
 
     def size(reported: int | None, least: int) -> int:
         return streams * (least if reported is None else reported)
@@ -203,6 +209,7 @@ def step_works(graph: Graph, steps: Sequence[StepFacts], streams: int) -> list[S
     for step, layers in pairs:
         products = [layer for layer in layers if layer.macs]
         ops = 2 * sum(layer.macs for layer in products)
+        padding_ops = 2 * sum(padding_macs[layer.name] for layer in products)
         weights = {each.name: layer.read_bytes(each) for layer in products for each in stored_weights(layer)}
         weight_bytes = size(step.weight_bytes, sum(weights.values()))
         repeated = sum(weights[name] for name in weights if name in seen) / max(sum(weights.values()), 1)
@@ -219,15 +226,21 @@ def step_works(graph: Graph, steps: Sequence[StepFacts], streams: int) -> list[S
                 layers=layers,
                 precision=step.precision or next((each.precision for each in (*products, *layers)), "fp32"),
                 ops=streams * ops,
-                executed_ops=size(step.executed_ops, ops) if products else 0,
+                executed_ops=size(step.executed_ops, ops - padding_ops) if products else 0,
                 weight_bytes=weight_bytes,
                 read_bytes=size(step.read_bytes, read_bytes),
                 written_bytes=size(step.written_bytes, written_bytes),
                 repeated_bytes=round(repeated * weight_bytes),
                 observed=step.precision is not None,
+                padding_ops=streams * padding_ops,
             )
         )
     return works
+
+
+def padding_macs_by_layer(graph: Graph) -> dict[str, int]:
+    """Returns each layer's MACs on padding, including that of a Pad which a runtime can fold into it."""
+    return {layer.name: layer.padding_macs for layer in fold_padding(graph).layers}
 
 
 def stored_bytes(works: Iterable[StepWork]) -> int:
@@ -302,14 +315,15 @@ def wider_precisions(precision: str) -> tuple[str, ...]:
 
 
 def fewest_ops(
-    works: Iterable[Work], precisions: Collection[str], sides: Iterable[int] = WINOGRAD_SIDES
+    works: Iterable[Work], precisions: Collection[str] = (), sides: Iterable[int] = WINOGRAD_SIDES
 ) -> int:
-    """Returns the total operations, using Winograd's algorithm for `precisions` wherever it needs fewer."""
+    """Returns the total operations with padding skipped, or by Winograd in `precisions` if that is fewer."""
 
     def macs(problem: Problem) -> int:
+        direct_macs = problem.macs - problem.padding_macs
         if isinstance(problem, ConvProblem) and problem.precision in precisions and suits_winograd(problem):
-            return min([problem.macs, *(winograd_macs(problem, side) for side in sides)])
-        return problem.macs
+            return min([direct_macs, *(winograd_macs(problem, side) for side in sides)])
+        return direct_macs
 
     return 2 * sum(macs(work.problem) * work.calls for work in works)
 

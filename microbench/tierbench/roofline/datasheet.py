@@ -39,6 +39,7 @@ from tierbench.roofline.device import (
     planned_layer,
     prediction_of,
     qutibench_seconds,
+    winograd_notes,
 )
 from tierbench_kernels.precision import FLOATS, FORMATS, LAYER_PRECISIONS, Array, arithmetics_holding
 
@@ -131,7 +132,8 @@ class DatasheetDevice:
         used = sorted({layer_precision(layer) for layer in graph.layers if layer.macs})
         fields |= self._estimate_fields(graph, precision, total.seconds)
         fields["warnings"][:0] = self._assumption_warnings(used, arithmetic, stored_bytes(works))
-        return prediction_of(graph, self.name, layers=layers, **fields)
+        notes = [*fields.pop("notes", ()), *winograd_notes(works)]
+        return prediction_of(graph, self.name, notes, layers=layers, **fields)
 
     def _steps(self, graph: Graph, main_arithmetic: str) -> tuple[list[PlanStep], list[StepWork]]:
         """Returns the steps, and their work in the device's arithmetic, including activations that spill.

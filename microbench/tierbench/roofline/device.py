@@ -109,6 +109,12 @@ def ideal_steps(graph: Graph, winograd_precisions: Collection[str]) -> tuple[lis
     return steps, step_works(graph, facts, streams=1)
 
 
+def winograd_notes(works: Sequence[StepWork]) -> list[str]:
+    """Returns a note if the bound of these steps counts on Winograd's algorithm."""
+    text = "the bound allows for Winograd convolution, which needs fewer multiplications"
+    return [text] if any(work.uses_fast_algorithm for work in works) else []
+
+
 def with_memory_fit(prediction: Prediction, needed_bytes: int, device: Device) -> Prediction:
     """Adds whether a network of this footprint fits in the device's memory, and a warning if it does not."""
     memory_bytes, warnings = device.memory_bytes, list(prediction.warnings)

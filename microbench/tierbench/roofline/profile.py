@@ -30,6 +30,7 @@ from tierbench.roofline.device import (
     planned_layer,
     prediction_of,
     qutibench_seconds,
+    winograd_notes,
 )
 from tierbench.runtimes.registry import runtime_names
 from tierbench_kernels.backend import TF32
@@ -138,7 +139,7 @@ class ProfiledDevice:
         bounds = step_bounds(works, self.ceilings, may_widen=self.on_library)
         layers = list(map(planned_layer, steps, bounds))
         fields = bound_fields(graph, total_bound(bounds), self.basis)
-        return prediction_of(graph, self.name, reason=reason, layers=layers, **fields)
+        return prediction_of(graph, self.name, winograd_notes(works), reason=reason, layers=layers, **fields)
 
     def _final_bound_fields(self, graph: Graph, found: Prediction) -> dict[str, Any]:
         """Returns the fields that complete a prediction's bound, or that clear it if a roof is missing."""

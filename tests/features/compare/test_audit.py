@@ -9,6 +9,7 @@ from fake_runs import CANARY_SECONDS, run, timed
 from tierbench.features.calibrate.profiles import _with_rounded_samples
 from tierbench.features.compare.audit import audit, copies_across_files, summary_of
 from tierbench.results.schema import Latency
+from tierbench_kernels.problem import ConvProblem
 
 SAMPLES = [4e-5 + 1e-8 * (7 * number % 40) for number in range(40)]
 
@@ -160,3 +161,11 @@ def test_an_imported_file_is_flagged_only_where_it_repeats_itself(tmp_path):
     rows = ["device,model,precision,batch,latency_ms,gop", *(f"box,net,int8,{n},5,1" for n in (1, 2, 1))]
     (tmp_path / "times.csv").write_text("\n".join(rows))
     assert kinds(tierbench.import_(tmp_path / "times.csv")) == [("duplicate", 2)]
+
+
+def test_a_kernel_that_states_no_executed_operations_may_have_skipped_its_padding():
+    conv = ConvProblem(height=3, width=3, channels=256, filters=256, kernel=(3, 3), padding=(1, 1, 1, 1))
+    stated = {"problem": conv.to_dict(), "ops": conv.ops, "executed_ops": None, "bound_seconds": None}
+    for share, is_above in ((50 / 81, False), (45 / 81, True)):
+        record = timed([share * conv.ops / 1e11] * 3, **stated)
+        assert (("above-roof", 0) in kinds(results(records=[record]))) == is_above

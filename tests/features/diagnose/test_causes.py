@@ -48,6 +48,7 @@ def diagnosed(*steps, rivals=()):
         (step(1e-2), "unexplained", None, "10% of the 100 GOP/s roof"),
         (step(1e-3, ops=0, kind="norm"), "unexplained", None, "no roof"),
         (step(0.7e-3, executed_ops=25 * 10**6), "compute", None, "4.00x fewer operations"),
+        (step(0.625e-3, executed_ops=6 * 10**7, padding_ops=4 * 10**7), "compute", None, "padding, is 96%"),
     ],
 )
 def test_each_cause_is_named_with_its_evidence(planted, cause, level, figure):

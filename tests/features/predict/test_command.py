@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 import tierbench
 from fake_results import profile, results, roof
 from tierbench.errors import InputError
+from tierbench.features.predict.view import remarks
 from tierbench.models.builder import NetworkBuilder
 from tierbench.results import to_json
 from tierbench.results.catalogue import catalogue
@@ -42,7 +43,7 @@ def predicted(model, device, **keywords):
 def test_a_profile_gives_a_bound_and_an_estimate_whose_layers_add_up(saved):
     found = predicted(saved([32, 32, 32], 16), profile())
     macs = 2 * 16 * 16 * 9 * 32 * 32
-    assert found.bound_seconds == pytest.approx(2 * macs / 1e11)
+    assert found.bound_seconds == pytest.approx(2 * macs * (46 / 48) ** 2 / 1e11)  # without padding
     assert found.estimate_seconds == pytest.approx(2.5e-11 * macs + 2 * 2e-6 + 3e-6)
     assert found.interval_seconds[0] < found.estimate_seconds < found.interval_seconds[1]
     assert (found.bound_basis, found.estimate_basis, found.coverage) == ("measured", "estimated", 1)
@@ -96,7 +97,8 @@ def test_a_sheet_given_as_a_device_is_sent_to_import(tmp_path):
 def test_roofs_alone_give_a_bound_that_allows_our_kernels_winograd(saved):
     path = saved([32, 32], 16)
     ours, library = predicted(path, results()), predicted(path, results(), backends=["onnxruntime"])
-    assert library.bound_seconds == pytest.approx(4 * ours.bound_seconds)
+    assert library.bound_seconds == pytest.approx(4 * (46 / 48) ** 2 * ours.bound_seconds)  # without padding
+    assert ["Winograd" in " ".join(each.notes) for each in (ours, library)] == [True, False]
     assert ours.estimate_seconds is None and "tierbench calibrate" in ours.reason
 
 
@@ -190,3 +192,10 @@ def test_a_profile_that_kept_its_disturbed_samples_says_so_in_each_estimate(save
     assert busy.interval_seconds == pytest.approx((idle.interval_seconds[0] / 2, idle.interval_seconds[1]))
     assert (idle.disturbance, busy.disturbance.slowdown) == (None, 2)
     assert len(busy.warnings) == len(idle.warnings) + 1
+
+
+@pytest.mark.parametrize(("precision", "is_noted"), [("fp32", False), ("int8", True)])
+def test_a_model_is_said_to_be_retyped_only_if_its_precision_changes(saved, precision, is_noted):
+    found = predicted(saved([32, 32]), results(), precisions=[precision])
+    for notes in (found.notes, remarks([found])[1]):
+        assert any("retyped" in note for note in notes) == is_noted

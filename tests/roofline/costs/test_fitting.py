@@ -135,3 +135,28 @@ def test_copies_to_and_from_a_fallback_are_priced():
     expected = [seconds for facts, seconds in offloading(graph) if facts.kind == "transfer"]
     assert len(copies) == len(expected) > 10
     assert sum(copies) == pytest.approx(sum(expected), rel=0.1)
+
+
+def test_a_backend_that_skips_the_padding_is_priced_so_and_not_taken_for_winograd():
+    def skipping(graph):
+        launches = [
+            each for each in make_plan(graph, devices.CAPABILITIES).program.launches if not each.loading
+        ]
+        macs = [each.problem.macs - each.problem.padding_macs for each in launches]
+        return [
+            (
+                StepFacts(
+                    each.name, each.kind, tuple(layer.name for layer in each.layers), "direct", 2 * count
+                ),
+                devices.CALL_SECONDS
+                + count * devices.MAC_SECONDS
+                + each.problem.output.size * devices.VALUE_SECONDS,
+            )
+            for each, count in zip(launches, macs, strict=True)
+        ]
+
+    model, network = devices.fitted(observe(skipping, graphs()), devices.CAPABILITIES), load_model("resnet18")
+    assert model.rules.winograd == {}
+    estimated = {step.name: step.terms for step in estimate(network, model).layers}
+    last, seconds = [pair for pair in skipping(network) if pair[0].kind == "conv"][-1]  # 18% of it is padding
+    assert sum(estimated[last.name].values()) == pytest.approx(seconds, rel=0.05)

@@ -59,8 +59,7 @@ class OnnxRuntimeBackend(LayoutBackend):
         layout = None if graph.output.layout == "plain" else graph.output.layout
         variant = " ".join(filter(None, (graph.nodes[0].op_type, layout, request.algorithm)))
         weight_bytes = graph.constants["w"].nbytes if problem.weights else 0
-        is_blocked = graph.output.layout.endswith("c")
-        return stored_step(problem, bind, graph.inputs, graph.output, variant, weight_bytes, is_blocked)
+        return stored_step(problem, bind, graph.inputs, graph.output, variant, weight_bytes)
 
     def _session_options(self) -> onnxruntime.SessionOptions:
         options = onnxruntime.SessionOptions()

@@ -1,5 +1,6 @@
 """Compiles each model for latency, and runs it on tensors that are bound once."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import openvino as ov
 from tierbench_kernels.backend import Call, Capabilities, Options, Request, Step
 from tierbench_kernels.backends.layouts import LayoutBackend, Stored, stored_step
 from tierbench_kernels.backends.openvino.models import FLOAT_TYPES, Model, model_for, shared_tensor
-from tierbench_kernels.backends.peer import fp16_algorithms
+from tierbench_kernels.backends.peer import fp16_algorithms, on_arm
 from tierbench_kernels.precision import HALF_FLOATS
 
 _PRODUCT_LAYER_TYPES = ("Convolution", "FullyConnected", "MatMul")
+_SETS_WITHOUT_HALF_FLOATS = ("SSE41", "AVX", "AVX2", "AVX2_VNNI")
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
 
 
@@ -23,10 +25,8 @@ class OpenVinoBackend(LayoutBackend):
         self._core = ov.Core()
         # Left to itself, it runs an fp32 model in bf16 on some x86 processors, and in fp16 on Arm.
         default_type = self._core.get_property("CPU", _PRECISION_HINT)
-        self.default_floats = next(
-            (name for name in FLOAT_TYPES if FLOAT_TYPES[name] == default_type), "fp32"
-        )
         floats = ("fp32", *filter(self._computes_in, HALF_FLOATS))
+        self.default_floats = next((name for name in floats if FLOAT_TYPES[name] == default_type), "fp32")
         self.capabilities = Capabilities(
             precisions={"gemm": (*floats, "int8"), "conv": (*floats, "int8", "binary")},
             # `quantized` rounds past 2^24, and may saturate.
@@ -46,6 +46,10 @@ class OpenVinoBackend(LayoutBackend):
 
     def _computes_in(self, floats: str) -> bool:
         """Whether the plugin accepts this type as a hint. It ignores one that the processor lacks."""
+        # It overlooks a limit on oneDNN's instruction sets, and then finds no kernel for a layer.
+        limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", ""))
+        if limit.upper() in _SETS_WITHOUT_HALF_FLOATS and not on_arm():
+            return False
         self._core.set_property("CPU", {_PRECISION_HINT: FLOAT_TYPES[floats]})
         return bool(self._core.get_property("CPU", _PRECISION_HINT) == FLOAT_TYPES[floats])
 
@@ -68,9 +72,7 @@ class OpenVinoBackend(LayoutBackend):
             return call
 
         inputs = [form] * len(problem.inputs)
-        return stored_step(
-            problem, bind, inputs, output_form, _kernel_name(compiled), weight_bytes, skips_padding=True
-        )
+        return stored_step(problem, bind, inputs, output_form, _kernel_name(compiled), weight_bytes)
 
     def _compile(self, request: Request) -> tuple[Model, ov.CompiledModel]:
         model = model_for(request)

@@ -45,15 +45,7 @@ class TorchBackend(SlotBackend):
 
             return call
 
-        return stored_step(
-            problem,
-            bind,
-            [form] * len(problem.inputs),
-            output_form,
-            variant,
-            weight_bytes,
-            skips_padding=True,
-        )
+        return stored_step(problem, bind, [form] * len(problem.inputs), output_form, variant, weight_bytes)
 
     def time(self, calls: Sequence[Call]) -> float:
         with self._settings():

@@ -104,9 +104,7 @@ class TorchCardBackend(SlotBackend):
         forms, variant = [form] * len(problem.inputs), f"{variant} {TF32 if tf32 else problem.precision}"
         if output_form.element != "fp32":
             variant += ", with rounded sums"
-        return stored_step(
-            problem, bind, forms, output_form, variant, problem.weight_bytes, skips_padding=False
-        )
+        return stored_step(problem, bind, forms, output_form, variant, problem.weight_bytes)
 
     def _product(self, request: Request) -> _Operator:
         problem, run = request.problem, torch.matmul

@@ -25,7 +25,7 @@ from tierbench.results.statistics import (
     summarize,
 )
 from tierbench.roofline.bound import BackendKey, Ceilings, above_roof, backend_key, ceilings_for
-from tierbench_kernels.problem import problem_from_dict
+from tierbench_kernels.problem import Problem, problem_from_dict
 
 _Kind: TypeAlias = Literal[
     "misstated", "wrong-key", "wrong-ops", "impossible", "duplicate", "copied", "above-roof"
@@ -126,9 +126,9 @@ def summary_of(record: Record) -> Summary:
     quiet_seconds = record.quiet_canary_seconds if _has_canaries(record) else None
     summary = summarize(record.samples, record.canary_samples, quiet_seconds)
     seconds = record.seconds
-    if record.tier != 3 or not seconds or seconds != record.sustained_median_seconds:
+    if record.tier != 3 or not seconds or seconds != record.latency_cap_seconds:
         return summary
-    # A network's time is the median of its sustained run, where that is the shorter.
+    # A network's time is its sustained median or its system latency, where that is the shorter.
     return summary._replace(
         seconds=min(seconds, summary.seconds), best_seconds=min(seconds, summary.best_seconds)
     )
@@ -205,8 +205,8 @@ class _CaseChecker:
             if kernel is None:
                 yield "wrong-ops", "its problem is not one that tierbench can time"
                 return
-            key_of, precision, ops = kernel
-            if precision != record.precision:
+            key_of, problem, ops = kernel
+            if (precision := problem.precision) != record.precision:
                 yield "wrong-ops", f"it states {record.precision}, but its problem is in {precision}"
         elif record.tier == 2:
             step = {name: value for name, value in record.problem.items() if name != "layers"}
@@ -241,14 +241,14 @@ class _CaseChecker:
 
 
 @lru_cache(maxsize=1 << 14)
-def _parse_kernel_problem(text: str) -> tuple[_KeyFunction, str, int] | None:
-    """Returns the key function, precision and operation count of a problem's JSON, or None if invalid.
+def _parse_kernel_problem(text: str) -> tuple[_KeyFunction, Problem, int] | None:
+    """Returns the key function, problem and operation count of a problem's JSON, or None if invalid.
 
     The result is cached, because the compared files mostly hold the same cases.
     """
     try:
         problem = problem_from_dict(json.loads(text))
-        return cache(partial(case_key, 1, non_default_fields(problem))), problem.precision, int(problem.ops)
+        return cache(partial(case_key, 1, non_default_fields(problem))), problem, int(problem.ops)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None
 
@@ -346,12 +346,21 @@ def _roof_finding(index: int, record: Record, seconds: float, ceilings: Ceilings
     """
     bound_seconds, is_flagged = record.bound_seconds or 0.0, "above-roof" in record.flags
     if record.tier == 1 and ceilings.levels and (rate := ceilings.ops_per_second.get(record.arithmetic)):
-        bound_seconds = max(bound_seconds, (record.executed_ops or record.ops) / rate)
+        bound_seconds = max(bound_seconds, (record.executed_ops or _unpadded_ops(record)) / rate)
     if above_roof(seconds, bound_seconds):
         excess = bound_seconds / seconds
         kind: _Kind = "impossible" if excess > _FAR_ABOVE_ROOF_RATIO and not is_flagged else "above-roof"
         return Finding(kind, f"it is {excess:.3g} times as fast as its roofs allow", index)
     return Finding("above-roof", "it is faster than its roofs allow", index) if is_flagged else None
+
+
+def _unpadded_ops(record: Record) -> int:
+    """Returns a kernel's operations, less those on padding, which it may have skipped."""
+    kernel = _parse_kernel_problem(json.dumps(record.problem))
+    if kernel is None:
+        return record.ops
+    _, problem, ops = kernel
+    return record.ops - 2 * problem.padding_macs if ops == record.ops else record.ops
 
 
 def _has_distinctive_samples(record: Record) -> bool:

@@ -287,7 +287,7 @@ def _rooflines(comparison: Comparison, palette: _Palette) -> Iterator[Plot]:
     notes = ["Each device's highest compute roof, with the bandwidth of its main memory on the same cores."]
     if points:
         notes.append("A point is a kernel; one whose data stay in cache may lie above the slope.")
-        notes.append("Operations are counted as in a direct convolution, so Winograd may exceed the peak.")
+        notes.append("Winograd, or skipping padding, saves counted operations, and so may exceed the peak.")
     notes += [_FAINT_NOTE] * any(point.excluded for point in points)
     if not all(slope for _, slope in lines):
         notes.append("A roof with no slope has no known bandwidth.")

@@ -179,7 +179,8 @@ def _attribute_losses(step: Step, bound_seconds: float) -> Iterator[Loss]:
     yield attribute("memory", peak_compute_seconds + evidence.memory_seconds - bound_seconds, evidence.level)
 
     # Winograd's bound leaves out its transforms, so such a step is judged by direct convolution's time.
-    direct_seconds = max(evidence.ops / (evidence.roof_ops_per_second or math.inf), peak_compute_seconds)
+    direct_ops = evidence.ops - evidence.padding_ops
+    direct_seconds = max(direct_ops / (evidence.roof_ops_per_second or math.inf), peak_compute_seconds)
     near_roof_seconds = (direct_seconds + evidence.memory_seconds) / _NEAR_ROOF_SHARE
     if working_seconds > near_roof_seconds:  # contention is last, as a quick step may have escaped it
         yield (contention := attribute("contention", evidence.foreign_share * working_seconds))

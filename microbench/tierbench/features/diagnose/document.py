@@ -36,6 +36,7 @@ class Evidence(Model):
     """The figures from which the causes of a step's time are inferred."""
 
     ops: Count = 0  # counted as for direct convolution, with no saving from Winograd's algorithm
+    padding_ops: Count = 0  # the part of `ops` that multiplies a convolution's padding, which may be skipped
     executed_ops: Count = 0
     roof_ops_per_second: Positive | None = None
     moved_bytes: Count = 0

@@ -104,10 +104,9 @@ class _NetworkRun:
                 fastest[problem] = min(seconds, fastest.get(problem, seconds))
         return fastest
 
-    def tile_fields(self, layer: Record) -> dict[str, Any]:
+    def _problems(self, layer: Record) -> list[Problem]:
         keys = [kernel.key for step in self.planned_steps[layer.key] for kernel in step.kernels]
-        problems = [problem_from_dict(self._kernels[key].problem) for key in keys if key in self._kernels]
-        return tile_evidence(problems, self._best_kernel_seconds.get)
+        return [problem_from_dict(self._kernels[key].problem) for key in keys if key in self._kernels]
 
     def step(self, layer: Record, one_thread: "_NetworkRun | None") -> Step:
         kind = str(layer.problem.get("kind", ""))
@@ -120,14 +119,16 @@ class _NetworkRun:
         foreign_share = 0.0 if self.whole.accelerator else self.results.foreign_share or 0.0
         all_weight_bytes = self.whole.weight_bytes or 0
         memory = causes.traffic(layer.weight_bytes or 0, activation_bytes, all_weight_bytes, self.ceilings)
+        problems = self._problems(layer)
         evidence = Evidence(
             ops=layer.ops,
+            padding_ops=2 * sum(problem.padding_macs for problem in problems),
             executed_ops=layer.executed_ops or 0,
             roof_ops_per_second=roof,
             foreign_share=foreign_share if foreign_share > BUSY_SHARE else 0.0,
             overhead_seconds=self.overhead_seconds(kind),
             **memory,
-            **self.tile_fields(layer),
+            **tile_evidence(problems, self._best_kernel_seconds.get),
             **(one_thread.thread_fields(layer, self.whole.threads) if one_thread else {}),
         )
         bound = Bound(layer.bound_seconds, layer.limit) if layer.bound_seconds and layer.limit else None

@@ -21,7 +21,7 @@ from tierbench.graph import Graph
 from tierbench.results import Basis
 from tierbench.results.predictions import Generation, Phase, PredictedLayer, Prediction
 from tierbench.results.schema import UncountedNode
-from tierbench.roofline.bound import Bound, Ceilings
+from tierbench.roofline.bound import Bound, Ceilings, padding_macs_by_layer
 from tierbench.roofline.device import Device
 from tierbench.roofline.language import LanguageModel, generation_of
 from tierbench.roofline.overlay import Call, OverlayDevice, shared_engine, workload
@@ -53,16 +53,18 @@ def diagnose_prediction(
             on_one_thread = {layer.name: layer for layer in peer.layers}
     weight_bytes = sum(layer.weight_bytes for layer in prediction.layers) - graph.repeated_weight_bytes
     evidence_of, steps = _evidence_estimator(graph, device), []
+    padding_macs = padding_macs_by_layer(graph)
     for layer in prediction.layers:
         if seconds := layer.estimate_seconds if estimated else layer.bound_seconds:
             bound = Bound(layer.bound_seconds, layer.limit) if layer.bound_seconds and layer.limit else None
-            facts = _roof_evidence(layer, weight_bytes, device.ceilings)
+            padding_ops = min(layer.ops, 2 * sum(padding_macs.get(name, 0) for name in layer.layers))
+            facts = _roof_evidence(layer, layer.ops - padding_ops, weight_bytes, device.ceilings)
             if estimated:
                 facts |= evidence_of(layer)
             if (serial := on_one_thread.get(layer.name)) and serial.estimate_seconds:
                 bounds = serial.bound_seconds, layer.bound_seconds
                 facts |= causes.thread_evidence(serial.estimate_seconds, *bounds, prediction.threads or 1)
-            evidence = Evidence(ops=layer.ops, **facts)
+            evidence = Evidence(ops=layer.ops, padding_ops=padding_ops, **facts)
             steps.append(Step(layer.name, layer.kind, layer.shape, seconds, bound, evidence))
     diagnosis = causes.diagnosis_of(
         prediction,
@@ -90,13 +92,15 @@ def _is_estimated(prediction: Prediction) -> bool:
     return any(layer.estimate_seconds for layer in prediction.layers)
 
 
-def _roof_evidence(layer: PredictedLayer, all_weight_bytes: int, ceilings: Ceilings) -> dict[str, Any]:
-    """Returns the compute and memory fields of a layer's `Evidence`."""
+def _roof_evidence(
+    layer: PredictedLayer, direct_ops: int, all_weight_bytes: int, ceilings: Ceilings
+) -> dict[str, Any]:
+    """Returns the compute and memory fields of a layer's `Evidence`. `direct_ops` leaves out the padding."""
     if layer.compute_seconds is not None and layer.memory_seconds is not None:
         level = next((each for each in ceilings.levels if math.isfinite(each.bytes_per_second)), None)
         # In fp32, the bound may assume Winograd's algorithm, which executes fewer operations.
         fp32_ops = round(ceilings.ops_per_second.get("fp32", 0) * layer.compute_seconds)
-        executed_ops = (layer.precision == "fp32" and min(fp32_ops, layer.ops)) or layer.ops
+        executed_ops = (layer.precision == "fp32" and min(fp32_ops, direct_ops)) or direct_ops
         return {
             "executed_ops": executed_ops,
             "roof_ops_per_second": executed_ops / layer.compute_seconds if layer.compute_seconds else None,
@@ -107,13 +111,13 @@ def _roof_evidence(layer: PredictedLayer, all_weight_bytes: int, ceilings: Ceili
         }
     roof = ceilings.ops_per_second.get(layer.precision)
     # The bound may assume Winograd's algorithm, so cap the operations at what the roof allows in that time.
-    max_ops = round(roof * layer.bound_seconds) if roof and layer.bound_seconds else layer.ops
+    max_ops = round(roof * layer.bound_seconds) if roof and layer.bound_seconds else direct_ops
     moved = causes.traffic(layer.weight_bytes, layer.activation_bytes, all_weight_bytes, ceilings)
     if layer.estimate_seconds is None and layer.bound_seconds:  # the bound may assume more cache hits
         moved["memory_seconds"] = min(moved.get("memory_seconds", 0.0), layer.bound_seconds)
         if level := next((each for each in ceilings.levels if each.name == layer.limit), None):
             moved |= {"level": level.name, "roof_bytes_per_second": level.bytes_per_second}
-    return {"executed_ops": min(layer.ops, max_ops), "roof_ops_per_second": roof, **moved}
+    return {"executed_ops": min(direct_ops, max_ops), "roof_ops_per_second": roof, **moved}
 
 
 def _evidence_estimator(graph: Graph, device: Device) -> Callable[[PredictedLayer], dict[str, Any]]:

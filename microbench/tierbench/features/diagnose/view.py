@@ -198,9 +198,13 @@ def _rate_evidence(layer: DiagnosedLayer) -> Iterator[str]:
     facts = layer.evidence
     if layer.cause != "memory" and facts.executed_ops and facts.roof_ops_per_second:
         speed, roof = facts.ops / layer.seconds, f"the {count(facts.roof_ops_per_second)}OP/s roof"
-        if (saving := facts.ops / facts.executed_ops) > 1.1:
+        saving = facts.ops / facts.executed_ops
+        if facts.ops - facts.padding_ops > 1.1 * facts.executed_ops:
             bound = f"its algorithm needs {_factor_text(saving)} fewer operations, at {roof}"
             yield f"{count(speed)}OP/s, counted as direct convolution; {bound}"
+        elif saving > 1 and facts.padding_ops:
+            share = percent(speed / saving / facts.roof_ops_per_second)
+            yield f"{count(speed / saving)}OP/s, leaving out the padding, is {share} of {roof}"
         else:
             yield f"{count(speed)}OP/s is {percent(speed / facts.roof_ops_per_second)} of {roof}"
     if layer.cause != "compute" and facts.moved_bytes and facts.roof_bytes_per_second:

@@ -41,7 +41,7 @@ def kernel_record(
             flags = {
                 "above-roof": roofline and above_roof(seconds, roofline.seconds),
                 "overhead-bound": (overhead_seconds or 0) >= _OVERHEAD_BOUND_SHARE * seconds,
-                "direct-ops": prepared.executed_ops < problem.ops,
+                "direct-ops": prepared.executed_ops < 2 * (problem.macs - problem.padding_macs),
                 "library-roof": roofline
                 and roofline.limit == "compute"
                 and case.arithmetic in ceilings.libraries,

@@ -17,7 +17,7 @@ from tierbench.measure.worker.sampling import mean_shares
 from tierbench.plan import PlanStep
 from tierbench.results import Cache, Network, Record
 from tierbench.results.schema import NetworkStep, Scope, StepKernel, UncountedNode
-from tierbench.roofline.bound import Ceilings, Demand, bound
+from tierbench.roofline.bound import Ceilings, Demand, bound, fewest_ops
 from tierbench.runtimes import StepFacts
 from tierbench_kernels.backend import TF32
 
@@ -313,7 +313,7 @@ def _demand(step: PlanStep, cache: Cache) -> Demand:
     cold_bytes = step.weight_bytes if cache == "cold" else 0
     written_bytes = min(sum(value.dense_bytes for value in step.outputs), step.activation_bytes)
     read_bytes = step.activation_bytes - written_bytes + step.weight_bytes - cold_bytes
-    return Demand(step.precision, 2 * step.macs, read_bytes, written_bytes, cold_bytes)
+    return Demand(step.precision, fewest_ops(step.work), read_bytes, written_bytes, cold_bytes)
 
 
 def _sum_if_known(terms: Iterable[float | None]) -> float | None:

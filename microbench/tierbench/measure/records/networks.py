@@ -70,7 +70,7 @@ def work_fields(
     roofline, executed_ops = total_bound(bounds), sum(work.executed_ops for work in works)
     flags = {
         "above-roof": roofline and seconds and above_roof(seconds, roofline.seconds),
-        "direct-ops": executed_ops < sum(work.ops for work in works),
+        "direct-ops": any(work.uses_fast_algorithm for work in works),
     }
     return {
         "executed_ops": executed_ops,
@@ -86,6 +86,7 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
     graph, job = run.model.graph, run.job
     ops, notes = 2 * graph.macs * job.streams, list(graph.notes)
     fields = outcome_fields(run.backend, outcome, quiet_seconds)
+    fields["system_samples"] = outcome.system_samples.seconds
     fields.update(threads=run.threads, variant=run.backend.facts.isa or "", precision=run.model.precision)
     if fields["status"] == "unsupported" and not (run.on_library or run.backend.is_simulated):
         library = "openvino" if run.model.precision == "bf16" else "onnxruntime"
@@ -105,7 +106,7 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
                 system = summarize(samples.seconds, samples.canaries, quiet_seconds)
                 fields["system_seconds"] = system.seconds
                 fields["system_interval_seconds"] = system.interval_seconds
-            fields |= _capped_at_median(fields)
+            fields |= _capped_latencies(fields)
         notes += [*outcome.notes, *(outcome.score.notes if outcome.score else ())]
         if run.is_extra and not run.backend.facts.accelerator:
             notes.append("`tierbench network` gives its peak memory.")
@@ -156,24 +157,22 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
         cache=run.cache,
         command=run.command("network"),
         ops=ops,
-        system_samples=outcome.system_samples.seconds,
         notes=list(dict.fromkeys(notes)),
         **fields,
     )
 
 
-def _capped_at_median(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Caps the latencies at the sustained run's median.
+def _capped_latencies(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Caps both latencies at the sustained run's median, and the compute latency at the system latency.
 
     Noise only adds time, so the lower is more accurate.
     """
-    median_seconds = Record.model_construct(**fields).sustained_median_seconds
+    record = Record.model_construct(**fields)
     lowered: dict[str, Any] = {}
-    for prefix in ("", "system_"):
-        if median_seconds and median_seconds < fields.get(f"{prefix}seconds", 0):
+    for prefix, cap in (("", record.latency_cap_seconds), ("system_", record.sustained_median_seconds)):
+        if cap and cap < fields.get(f"{prefix}seconds", 0):
             low, high = fields[f"{prefix}interval_seconds"]
-            interval = min(low, median_seconds), high
-            lowered |= {f"{prefix}seconds": median_seconds, f"{prefix}interval_seconds": interval}
+            lowered |= {f"{prefix}seconds": cap, f"{prefix}interval_seconds": (min(low, cap), high)}
     return lowered
 
 

@@ -18,6 +18,7 @@ from tierbench.roofline.bound import (
     Bound,
     Ceilings,
     Level,
+    StepWork,
     fewest_ops,
     step_bounds,
     step_works,
@@ -26,7 +27,7 @@ from tierbench.roofline.bound import (
 from tierbench.roofline.costs.features import Features, sizes, term_of, with_features
 from tierbench.roofline.costs.kernels import WINOGRAD_CONVOLUTION, ClassKey, Kernel, executor_kernels
 from tierbench.roofline.costs.library import library_kernels
-from tierbench.roofline.device import RUN_OVERHEAD, bound_fields, extra_layer, prediction_of
+from tierbench.roofline.device import RUN_OVERHEAD, bound_fields, extra_layer, prediction_of, winograd_notes
 from tierbench.runtimes import StepFacts
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import precision_named
@@ -72,7 +73,8 @@ def estimate(
         return prediction_of(graph, model.device, status="unsupported", reason=plan.refusal)
 
     prices = list(starmap(_Pricer(model, ceilings.as_probed()).price, with_features(kernels, calibrated)))
-    bounds = _bounds(graph, kernels, model, ceilings)
+    works = _least_works(graph, kernels, model)
+    bounds = step_bounds(works, ceilings, may_widen=model.capabilities is None)[: len(kernels)]
     thread_widening = _OTHER_THREADS_WIDENING ** abs(math.log2(thread_ratio))
     disturbance = model.disturbance or Disturbance()
     by_name = {layer.name: layer for layer in graph.layers}
@@ -122,6 +124,7 @@ def estimate(
     return prediction_of(
         graph,
         model.device,
+        winograd_notes(works),
         estimate_seconds=seconds,
         interval_seconds=_interval(seconds, model.spread * thread_widening * widening, disturbance, total),
         estimate_basis="estimated",
@@ -163,10 +166,8 @@ def disturbances(disturbance: Disturbance) -> Iterator[str]:
         yield f"{disturbance.sample_share:.0%} of the calibration's samples lost the CPU"
 
 
-def _bounds(
-    graph: Graph, kernels: Sequence[Kernel], model: CostModel, ceilings: Ceilings
-) -> list[Bound | None]:
-    """Returns each kernel's bound. Its algorithm is only predicted, so the bound assumes the cheapest one."""
+def _least_works(graph: Graph, kernels: Sequence[Kernel], model: CostModel) -> list[StepWork]:
+    """Returns each kernel's work. Its algorithm is only predicted, so the bound assumes the cheapest one."""
     saw_3x3 = any((cost.name, cost.precision) == (WINOGRAD_CONVOLUTION, "fp32") for cost in model.classes)
     sides = set(model.rules.winograd.values()) if saw_3x3 and model.rules.paths else WINOGRAD_SIDES
 
@@ -178,8 +179,7 @@ def _bounds(
         moved = weight_bytes, kernel.read_bytes, kernel.written_bytes
         return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path, ops, *moved)
 
-    works = step_works(graph, list(map(facts, kernels)), streams=1)
-    return step_bounds(works, ceilings, may_widen=model.capabilities is None)[: len(kernels)]
+    return step_works(graph, list(map(facts, kernels)), streams=1)
 
 
 def _interval(

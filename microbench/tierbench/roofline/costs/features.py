@@ -17,6 +17,8 @@ Features = dict[str, float]
 Counts = Iterator[tuple[str, float]]
 
 MACS = "compute: MACs"
+# No price is negative, so a kernel that skips the padding pays for these instead of for all its MACs.
+_UNPADDED_MACS = "compute: MACs outside the padding"
 ALL_WEIGHTS = "all weights"  # including those that a kernel loads while it computes
 _UNHIDDEN_WEIGHTS = "weights that no arithmetic hides"
 _CROWDED = ", crowded"  # marks bytes that the last cache serves only while no other program uses it
@@ -25,7 +27,7 @@ _COLUMN_TILES = (8, 16, 32, 64)
 _CHANNEL_TILES = (4, 8, 32, 64)
 _ROW_TILES = (4, 6, 16)
 LIKE_MACS = frozenset(  # features that count MACs too, so their prices are near a MAC's
-    {"staging: edge taps", "staging: strided taps", "staging: aliased rows"}
+    {_UNPADDED_MACS, "staging: edge taps", "staging: strided taps", "staging: aliased rows"}
     | {f"padding: columns to {tile}" for tile in _COLUMN_TILES}
     | {f"padding: channels to {tile}" for tile in _CHANNEL_TILES}
     | {f"padding: rows to {tile}" for tile in _ROW_TILES}
@@ -136,7 +138,9 @@ def _product_counts(problem: ConvProblem | GemmProblem, winograd: int) -> Counts
         else:
             yield from _window_counts(problem, channels * columns * matrices)
     depth = taps * channels
-    yield MACS, matrices * rows * depth * columns
+    macs = matrices * rows * depth * columns
+    yield MACS, macs
+    yield _UNPADDED_MACS, macs if winograd else macs - problem.padding_macs
     for tile in _COLUMN_TILES:
         yield f"padding: columns to {tile}", matrices * rows * depth * _padding(columns, tile)
     padded_columns = columns + _padding(columns, 8)

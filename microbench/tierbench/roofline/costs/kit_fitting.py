@@ -14,7 +14,7 @@ import numpy as np
 from tierbench.graph import Graph
 from tierbench.plan.patterns import find_functions
 from tierbench.results.costs import CostModel, Decision, Rules
-from tierbench.roofline.bound import BackendKey, Ceilings, Level
+from tierbench.roofline.bound import BackendKey, Ceilings, Level, fewest_ops
 from tierbench.roofline.costs.features import with_features
 from tierbench.roofline.costs.fitting import Vector, cost_model, require_times, solve
 from tierbench.roofline.costs.kernels import FIRST_CONVOLUTION, Kernel
@@ -162,8 +162,8 @@ def _ceilings(runs: Sequence[tuple[Sequence[Kernel], float]], caches: Caches) ->
     reached: dict[str, list[float]] = defaultdict(list)
     for kernels, seconds in runs:
         for precision in {kernel.precision for kernel in kernels if kernel.macs}:
-            macs = sum(kernel.macs for kernel in kernels if kernel.precision == precision)
-            reached[precision].append(2 * macs / seconds)
+            works = (work for kernel in kernels if kernel.precision == precision for work in kernel.work)
+            reached[precision].append(fewest_ops(works) / seconds)
     rates = {precision: _HEADROOM * _best_rate(each) for precision, each in sorted(reached.items())}
 
     def moved(kernels: Sequence[Kernel]) -> int:

@@ -162,7 +162,8 @@ def _executor_rules(observations: Sequence[Observation], programs: Sequence[Prog
                     matching_sides = {
                         side for side in (2, 4, 6) if step.executed_ops == 2 * winograd_macs(problem, side)
                     }
-                    if step.executed_ops != problem.ops:
+                    direct_ops = range(2 * (problem.macs - problem.padding_macs), problem.ops + 1)
+                    if step.executed_ops and step.executed_ops not in direct_ops:
                         sides[step.variant] = sides.get(step.variant, matching_sides) & matching_sides
     winograd = {path: min(matching_sides) for path, matching_sides in sides.items() if matching_sides}
     transfers = any(step.kind == "transfer" for each in observations for step in each.steps)
