@@ -188,9 +188,10 @@ def test_a_plain_run_measures_the_card_at_every_tier_with_its_own_energy(monkeyp
     whole = wholes["card"]
     layers = [r for r in results.records if r.network_key == whole.key and r.scope == "layer"]
     assert (whole.status, whole.peak_memory_bytes) == ("ok", None)
-    assert sum(layer.seconds for layer in layers) == pytest.approx(whole.seconds - CLOCK_SECONDS)
+    # A fast host outruns the card's invented clock, and its sustained median then caps `seconds`.
+    assert sum(layer.seconds for layer in layers) == pytest.approx(whole.median_seconds - CLOCK_SECONDS)
     assert min(layer.seconds for layer in layers) == pytest.approx(LAUNCH_SECONDS, abs=CLOCK_SECONDS / 2)
-    assert whole.system_seconds != pytest.approx(whole.seconds)
+    assert whole.system_seconds != pytest.approx(whole.median_seconds)
     assert whole.power.loaded_watts == pytest.approx(WATTS[0], rel=0.2)
     on_cpu = [record.power for record in results.records if record.power and not record.accelerator]
     assert {power.reason for power in on_cpu} == {results.power_source.reason} or results.power_source.name
