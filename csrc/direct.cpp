@@ -142,12 +142,14 @@ class Direct final : public Driver {
 
   void plan_pieces() {
     const Index tiles = divide_up(staging_.most_pixels(), kernel_.rows);
-    const Index piece_bytes = std::min(machine_.l2_bytes / 4, tiles * kPieceBytesPerTile);
+    // Weights that can stay in L2 are one piece, so that the rows are prefetched in their place.
+    const bool stay = panels_.bytes() <= std::min(machine_.l2_bytes / 2, 2 * tiles * kPieceBytesPerTile);
+    const Index piece_bytes = std::min(machine_.l2_bytes / 4, tiles * kPieceBytesPerTile) * (stay ? 2 : 1);
     const Index panel_bytes = panels_.steps() * panels_[0].step_bytes;
     const Index slices = std::max(tiles == 1 ? 1 : divide_up(panel_bytes, piece_bytes),
                                   divide_up(panels_.steps(), kMostChainSteps));
     slice_steps_ = divide_up(panels_.steps(), slices);
-    piece_panels_ = slices > 1 ? 1 : std::max<Index>(piece_bytes / panel_bytes, 1);
+    piece_panels_ = slices > 1 ? 1 : (stay ? panels_.count() : std::max<Index>(piece_bytes / panel_bytes, 1));
     const Index batch_rows = std::min<Index>(kBatchSumsBytes / sums_stride_, kMostFinishRows);
     batch_tiles_ = std::max<Index>(std::min(kBatchSteps / slice_steps_, batch_rows / kernel_.rows), 1);
     for (const Zone& zone : borders_.zones()) {

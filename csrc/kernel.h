@@ -50,6 +50,7 @@ struct Prefetch {
   std::uintptr_t start;  // an integer, because it may lie past the end of an array
   Index stride;          // from one step to the next
   Index gap;             // left between the two halves of a step's cache lines
+  bool sparse = false;   // a step's first line would be enough
 };
 
 // One call of a micro-kernel: tiles of a few rows of input, times one panel of packed weights, as 32-bit

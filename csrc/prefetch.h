@@ -20,7 +20,8 @@ class Sweep {
   // streams a fifth faster than one.
   Sweep(const void* start, Index bytes, Index steps, Index step_bytes)
       : start_(reinterpret_cast<std::uintptr_t>(start)) {
-    const bool halves = step_bytes % (2 * kCacheLine) == 0;
+    sparse_ = bytes <= steps * kCacheLine;
+    const bool halves = !sparse_ && step_bytes % (2 * kCacheLine) == 0;
     length_ = std::max<Index>(bytes - step_bytes, 0) / (halves ? 2 : 1);
     gap_ = halves ? length_ : 0;
     stride_ = divide_up(length_, steps);
@@ -30,12 +31,13 @@ class Sweep {
   Prefetch next(Index steps) {
     const Index at = std::min(done_, length_ - (steps - 1) * stride_);
     done_ += steps * stride_;
-    return {start_ + at, stride_, gap_};
+    return {start_ + at, stride_, gap_, sparse_};
   }
 
  private:
   std::uintptr_t start_;
   Index length_, gap_, stride_;
+  bool sparse_;
   Index done_ = 0;
 };
 

@@ -163,9 +163,8 @@ TIERBENCH_INLINE void multiply_paired_rows(const Tile& tile, Cursor& cursor) {
     const auto advance = [&](auto steps) __attribute__((always_inline)) {
       constexpr int kBytes = steps * kStepBytes;
       TIERBENCH_UNROLL
-      for (int offset = 0; offset < kBytes; offset += kCacheLine) {
-        prefetch_line<kStepBytes>(prefetch.start + offset / kStepBytes * prefetch.stride, offset % kStepBytes,
-                                  prefetch.gap);
+      for (int step = 0; step < steps; ++step) {
+        prefetch_step<kStepBytes>(prefetch.start + step * prefetch.stride, prefetch.gap);
       }
       multiply_steps<Op, kRows, kVectors, steps>(sums, rows, at, weights);
       prefetch.start = hidden(prefetch.start + steps * prefetch.stride);

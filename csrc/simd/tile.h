@@ -130,14 +130,17 @@ TIERBENCH_INLINE void find_rows(const Tile& tile, const Cursor& cursor, const By
   }
 }
 
-// Prefetches the cache line at this offset of a step. The step's second half lies `gap` bytes further on.
-template <int kStepBytes>
-TIERBENCH_INLINE void prefetch_line(std::uintptr_t step, int offset, Index gap) {
-  prefetch_to_l2(step + offset + (2 * offset < kStepBytes ? 0 : gap));
+// The second half of the bytes lies `gap` further on.
+template <int kBytes>
+TIERBENCH_INLINE void prefetch_step(std::uintptr_t step, Index gap) {
+  TIERBENCH_UNROLL
+  for (int line = 0; line < kBytes; line += kCacheLine) {
+    prefetch_to_l2(step + line + (2 * line < kBytes ? 0 : gap));
+  }
 }
 
-template <class Op, int kRows, int kVectors>
-TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], const Tile& tile,
+template <class Op, int kPrefetchBytes, int kRows, int kVectors>
+TIERBENCH_INLINE void multiply_loop(typename Op::Sum (&sums)[kRows][kVectors], const Tile& tile,
                                     const Run* run, const Run* runs_end, Cursor& cursor) {
   constexpr int kStepBytes = kVectors * Op::kWeightBytes;
   const Byte* rows[kRows];
@@ -150,11 +153,7 @@ TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], c
     const Byte* weights = tile.weights + run->first_step * kStepBytes;
     const Byte* end = weights + run->steps * kStepBytes;
     const auto step = [&]() __attribute__((always_inline)) {
-      // One row leaves no time for more than a nudge, and the hardware follows its single stream anyway.
-      TIERBENCH_UNROLL
-      for (int line = 0; line < (kRows == 1 ? 1 : kStepBytes); line += kCacheLine) {
-        prefetch_line<kStepBytes>(prefetch, line, prefetch_gap);
-      }
+      prefetch_step<kPrefetchBytes>(prefetch, prefetch_gap);
       multiply_step<Op>(sums, rows, at, weights);
       prefetch += prefetch_stride;
       at += kInputBytes<Op>;
@@ -178,6 +177,22 @@ TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], c
     } while (weights != end);
   } while (++run != runs_end);
   cursor.prefetch = prefetch;
+}
+
+// A test inside the loop would cost what it saves, so the tiles that do most of the work have two loops.
+template <class Op, int kRows, int kVectors>
+TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], const Tile& tile,
+                                    const Run* run, const Run* runs_end, Cursor& cursor) {
+  // One row leaves no time for more than a nudge, and the hardware follows its single stream anyway.
+  constexpr int kBytes = kRows == 1 ? kCacheLine : kVectors * Op::kWeightBytes;
+  if constexpr (kRows >= kTileRows - 1 && kBytes > 2 * kCacheLine) {
+    if (tile.prefetch.sparse) {
+      multiply_loop<Op, kCacheLine>(sums, tile, run, runs_end, cursor);
+      return hand_over(sums);
+    }
+  }
+  multiply_loop<Op, kBytes>(sums, tile, run, runs_end, cursor);
+  hand_over(sums);
 }
 
 // Empties sums into `results`, widening them if they are narrow.
@@ -210,7 +225,6 @@ __attribute__((noinline)) void multiply_burst(U32* results, const Tile& tile, co
                                               const Run* runs_end, Cursor& cursor) {
   typename Op::Sum sums[kRows][kVectors] = {};
   multiply_runs<Op>(sums, tile, runs, runs_end, cursor);
-  hand_over(sums);
   add_sums<Op, kFirst>(sums, results);
 }
 
@@ -236,10 +250,7 @@ __attribute__((noinline)) void multiply_short_bursts(U32* results, const Tile& t
     typename Op::Sum sums[kRows][kVectors];
     TIERBENCH_UNROLL
     for (int step = 0; step < steps; ++step) {
-      TIERBENCH_UNROLL
-      for (int line = 0; line < kStepBytes; line += kCacheLine) {
-        prefetch_line<kStepBytes>(prefetch, line, prefetch_gap);
-      }
+      prefetch_step<kStepBytes>(prefetch, prefetch_gap);
       if (step == 0) {
         multiply_step<Op, true>(sums, rows, at, weights);
       } else {
@@ -292,7 +303,6 @@ void multiply_tile(const Tile& tile) {
     if constexpr (Op::kFlushSteps == 0) {
       typename Op::Sum sums[kRows][kVectors] = {};
       multiply_runs<Op>(sums, tile, tile.runs, tile.runs_end, cursor);
-      hand_over(sums);
       store_results<Op>(tile, sums, cursor.row);
     } else if constexpr (kFlushesInLoop<Op>) {
       U32 results[kRows][kVectors];
