@@ -53,7 +53,8 @@ CHOSEN_BY: dict[str, dict[str, tuple[str, ...]]] = {
     "neon/fmlal.cpp": {"": _WITH_I8MM},
     "neon/fp16.cpp": {"": _WITH_SDOT},
 }
-UNCHECKED = "portable/kernels.cpp"  # plain C++ for processors whose registers are unknown
+# Plain C++ for processors whose registers are unknown, and the files that hold no products.
+UNCHECKED = ("portable/kernels.cpp", "passes.cpp")
 
 _HOT = re.compile(r"(multiply_\w+|Strips|depthwise_row|(matrix_)?peak)<")
 _MULTIPLIES = re.compile(
@@ -139,7 +140,7 @@ def build(source: Path, folder: Path, settings: Sequence[str]) -> Iterator[tuple
     for command in (configure, compile_core):
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
     for path in sorted(folder.glob("CMakeFiles/core.dir/csrc/*/*.o")):
-        if (file := f"{path.parent.name}/{path.stem}") != UNCHECKED:
+        if not (file := f"{path.parent.name}/{path.stem}").endswith(UNCHECKED):
             yield file, path
 
 

@@ -1,7 +1,7 @@
 // Aligned memory for packed weights and scratch.
 #pragma once
 
-#include "kernel.h"
+#include "types.h"
 
 namespace tierbench {
 

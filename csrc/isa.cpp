@@ -12,9 +12,10 @@ namespace {
 // Where an extension's kernels have passed their tests.
 enum class Tested { kOnHardware, kOnlyEmulated };
 
-// One translation unit's kernels. They replace those of the extensions before them in a set.
+// The kernels of some CPU features. They replace those of the extensions before them in a set.
 struct Extension {
-  void (*add)(KernelSet&);
+  void (*add)(ProductKernels&);
+  void (*add_passes)(PassKernels&);  // may be null
   Features needs;
   Tested tested = Tested::kOnHardware;
 
@@ -41,15 +42,16 @@ struct InstructionSet {
 
 // Slowest first.
 std::vector<InstructionSet> sets_of_this_build() {
-  const InstructionSet portable{"portable", {{add_portable, {}}}};
+  const InstructionSet portable{"portable", {{add_portable, add_portable_passes, {}}}};
 #if defined(__x86_64__) || defined(TIERBENCH_SIMDE)
-  const Extension avx2{add_avx2, {"avx2", "fma", "f16c"}};
-  const Extension avx_vnni{add_avx_vnni, {"avx_vnni"}};
-  const Extension avx512{add_avx512, {"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"}};
-  const Extension vnni{add_avx512_vnni, {"avx512_vnni"}};
-  const Extension popcount{add_avx512_popcount, {"avx512_vpopcntdq"}};
-  const Extension bf16{add_avx512_bf16, {"avx512_bf16"}};
-  const Extension amx{add_amx, {"amx_int8", "amx_bf16"}, Tested::kOnlyEmulated};
+  const Extension avx2{add_avx2, add_avx2_passes, {"avx2", "fma", "f16c"}};
+  const Extension avx_vnni{add_avx_vnni, nullptr, {"avx_vnni"}};
+  const Extension avx512{
+      add_avx512, add_avx512_passes, {"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"}};
+  const Extension vnni{add_avx512_vnni, nullptr, {"avx512_vnni"}};
+  const Extension popcount{add_avx512_popcount, nullptr, {"avx512_vpopcntdq"}};
+  const Extension bf16{add_avx512_bf16, add_avx512_bf16_passes, {"avx512_bf16"}};
+  const Extension amx{add_amx, nullptr, {"amx_int8", "amx_bf16"}, Tested::kOnlyEmulated};
   return {portable,
           {"avx2", {avx2}},
           {"avx2-vnni", {avx2, avx_vnni}},
@@ -58,12 +60,12 @@ std::vector<InstructionSet> sets_of_this_build() {
           {"avx512", {avx512}, {vnni, popcount, bf16}},
           {"amx", {avx512, amx}, {vnni, popcount, bf16}}};
 #elif defined(__aarch64__)
-  const Extension neon{add_neon, {}, Tested::kOnlyEmulated};
-  const Extension dot{add_neon_dot, {"asimddp"}, Tested::kOnlyEmulated};
-  const Extension fp16{add_neon_fp16, {"asimdhp"}, Tested::kOnlyEmulated};
-  const Extension fmlal{add_neon_fmlal, {"asimdhp", "asimdfhm"}, Tested::kOnlyEmulated};
-  const Extension i8mm{add_neon_i8mm, {"asimddp", "i8mm"}, Tested::kOnlyEmulated};
-  const Extension bf16{add_neon_bf16, {"bf16"}, Tested::kOnlyEmulated};
+  const Extension neon{add_neon, add_neon_passes, {}, Tested::kOnlyEmulated};
+  const Extension dot{add_neon_dot, nullptr, {"asimddp"}, Tested::kOnlyEmulated};
+  const Extension fp16{add_neon_fp16, nullptr, {"asimdhp"}, Tested::kOnlyEmulated};
+  const Extension fmlal{add_neon_fmlal, nullptr, {"asimdhp", "asimdfhm"}, Tested::kOnlyEmulated};
+  const Extension i8mm{add_neon_i8mm, nullptr, {"asimddp", "i8mm"}, Tested::kOnlyEmulated};
+  const Extension bf16{add_neon_bf16, nullptr, {"bf16"}, Tested::kOnlyEmulated};
   // Some cores have an instruction and are faster without it. By cpufp's published peaks, smmla is no faster
   // than sdot on Apple's M2 and M4 or Qualcomm's Oryon, and Apple's bfmmla and bfdot are slower than fp32.
   const ArmDesigner designer = arm_designer();
@@ -92,6 +94,7 @@ const std::vector<SupportedSet>& supported_sets() {
       if (!found.empty() && found.back().extensions == supported.extensions) found.pop_back();
       for (const Extension& extension : supported.extensions) {
         extension.add(supported.kernels);
+        if (extension.add_passes) extension.add_passes(supported.kernels);
       }
       found.push_back(supported);
     }

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "kernel.h"
+#include "kernel_set.h"
 
 namespace tierbench {
 

@@ -1,17 +1,13 @@
-// The records through which the drivers call an instruction set's code.
+// The records through which the drivers call an instruction set's products.
 //
 // Each instruction set is compiled with its own flags and fills in these function pointers; the drivers
 // never ask which one they have. Only plain data lives here: an inline function would be compiled once per
 // set of flags, and the linker could pick a copy that the processor cannot run.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "types.h"
 
 namespace tierbench {
-
-using Byte = std::uint8_t;
-using Index = std::ptrdiff_t;
 
 // The floats come first. precision_named() finds one by its name in FORMATS, in precision.py.
 enum Precision { kFp32, kFp16, kBf16, kInt8, kInt4Int8, kTernaryInt8, kTernary, kBinary, kPrecisions };
@@ -19,7 +15,6 @@ enum Precision { kFp32, kFp16, kBf16, kInt8, kInt4Int8, kTernaryInt8, kTernary, 
 constexpr int kMaxTileRows = 6;
 constexpr int kMaxTileVectors = 4;
 constexpr int kMaxPanelColumns = 256;
-constexpr int kCacheLine = 64;
 constexpr int kStreams = 4;              // panels that a lone row reads side by side
 constexpr Index kMostChainSteps = 2048;  // one longer chain of float additions would gather rounding error
 
@@ -29,11 +24,6 @@ struct Run {
   Index steps;
   Index first_step;  // in the panel
 };
-
-// In the order of _OUTPUTS in fields.py. The residual of an fp16 or bf16 output has that type, and any other
-// is fp32.
-enum class Output { kSums, kFloat, kFp16, kBf16, kInt8, kTernary, kBinary };
-constexpr int kOutputs = 7;
 
 // An epilogue from floats to floats, which a kernel applies to its sums while they are in registers.
 struct Fused {
@@ -155,12 +145,6 @@ struct MatrixKernel : Layouts {
   MatrixTile tile[2][2];  // [registers of rows - 1][vectors - 1]
 };
 
-// A window's taps along one axis.
-struct Taps {
-  Index count;
-  Index bytes;  // of input, from one to the next
-};
-
 // One call of a lanewise kernel: a few pixels of an output row, over one panel of channels.
 struct Strip {
   const Byte* input;    // the first pixel's first tap that is not padding
@@ -222,94 +206,6 @@ struct LanewiseKernel : Layouts {
   void (*strip[kMaxTileRows][kMaxTileVectors])(const Strip&);  // [pixels - 1][vectors - 1]
 };
 
-// Gives one output of a tile in double precision, before the clip.
-struct Exact {
-  double (*value)(const void* context, int row, int column);
-  const void* context;
-};
-
-constexpr int kMostFinishRows = 96;
-
-// Moves a tile of sums to the output, through the epilogue unless the output is kSums.
-struct Finish {
-  bool integer_sums;
-  const Byte* sums;  // readable in whole vectors
-  Index sums_stride;
-  int rows;
-  int columns;
-  const float* scale;  // these three may be null
-  const float* bias;
-  const Byte* residual;
-  float low;
-  float high;
-  Byte* out;
-  const Index* out_rows;  // the row of `out` and `residual` that goes with each row of sums
-  Index row_length;       // of those two, in values
-  Exact exact;            // if set, it settles the int8 outputs that are too near a tie for fp32 to round
-};
-
-// Moves a tile of integer sums to the output as binary (one level) or ternary (two) values.
-//
-// Packed, each 32 values take a word per level, whose bits say which sums are below that level's threshold.
-struct Compare {
-  int levels;
-  bool packed;
-  const Byte* sums;  // readable in whole vectors
-  Index sums_stride;
-  int rows;
-  int columns;                     // if packed, a multiple of 8 that fills whole vectors
-  const std::int32_t* thresholds;  // of the first column; the second level's are `row_length` further on
-  Byte* out;                       // the whole output
-  Index first;                     // the value in it from which `out_rows` count
-  const Index* out_rows;
-  Index row_length;
-};
-
-// In the order of OPERATIONS in passes.py.
-enum class Operation {
-  kIdentity,
-  kAdd,
-  kSub,
-  kMul,
-  kDiv,
-  kMax,
-  kMin,
-  kSigmoid,
-  kTanh,
-  kSoftmax,
-  kLrn,
-  kMaxPool,
-  kAveragePool,
-  kCopy,
-  kConcat
-};
-
-enum class Storage { kFloat, kFp16, kBf16, kInt8, kPackedWords, kInt32 };
-
-struct Lrn {
-  Index size;
-  float alpha, beta, offset;
-};
-
-// The input under one pixel of a pool.
-struct Patch {
-  const Byte* input;
-  Taps down, across;
-  float share;  // of a tap in the mean
-};
-
-// Float targets are written in whole vectors, and need room for that. A pool's target needs none.
-struct RowKernels {
-  // By Storage, from kFp16 on. Only kInt8 has a zero and a step.
-  void (*widen[4])(const Byte* source, Index values, int zero, float step, float* target);
-  void (*combine)(Operation, const float* left, const float* right, Index values, float* target);
-  void (*softmax)(const float* source, Index values, float* target);
-  void (*lrn)(const float* source, Index values, Lrn, float* squares, float* target);
-  // By Storage. A maximum is stored as its input is, and a mean as floats.
-  void (*maximum[5])(const Patch&, Index values, Byte* target);
-  void (*mean[4])(const Patch&, Index values, Byte* target);
-};
-
 // Winograd's F(size x size, 3x3) for one patch. Its (size + 2)^2 planes lie `stride` floats apart.
 struct Transforms {
   void (*input)(const float* const* pixels, Index channels, float* planes, Index stride);
@@ -331,15 +227,12 @@ struct SecondProbe {
   std::int64_t (*peak)(Index repeats);
 };
 
-struct KernelSet {
+struct ProductKernels {
   MicroKernel product[kPrecisions];
   MatrixKernel matrix[kPrecisions];  // unnamed where the processor has no matrix unit for a precision
   SecondProbe second_probe[kPrecisions];
   LanewiseKernel lanewise[kInt8 + 1][kLanewiseSizes];  // kInt8 serves all integers; unnamed where too wide
   Transforms winograd[2];                              // F(2x2), F(4x4)
-  void (*finish[kOutputs])(const Finish&);             // by Output
-  void (*compare)(const Compare&);
-  RowKernels rows;
   // One stream, four streams, and one with software prefetch. `bytes` is a multiple of kReadBlock.
   void (*read[kReadStyles])(const Byte* data, Index bytes, Index repeats);
 };
@@ -347,19 +240,19 @@ struct KernelSet {
 constexpr Index kReadBlock = 4096;
 
 // Each overwrites the entries that it has better code for.
-void add_portable(KernelSet&);
-void add_avx2(KernelSet&);
-void add_avx_vnni(KernelSet&);
-void add_avx512(KernelSet&);
-void add_avx512_vnni(KernelSet&);
-void add_avx512_popcount(KernelSet&);
-void add_avx512_bf16(KernelSet&);
-void add_amx(KernelSet&);
-void add_neon(KernelSet&);
-void add_neon_dot(KernelSet&);
-void add_neon_i8mm(KernelSet&);
-void add_neon_bf16(KernelSet&);
-void add_neon_fmlal(KernelSet&);
-void add_neon_fp16(KernelSet&);
+void add_portable(ProductKernels&);
+void add_avx2(ProductKernels&);
+void add_avx_vnni(ProductKernels&);
+void add_avx512(ProductKernels&);
+void add_avx512_vnni(ProductKernels&);
+void add_avx512_popcount(ProductKernels&);
+void add_avx512_bf16(ProductKernels&);
+void add_amx(ProductKernels&);
+void add_neon(ProductKernels&);
+void add_neon_dot(ProductKernels&);
+void add_neon_i8mm(ProductKernels&);
+void add_neon_bf16(ProductKernels&);
+void add_neon_fmlal(ProductKernels&);
+void add_neon_fp16(ProductKernels&);
 
 }  // namespace tierbench

@@ -5,7 +5,7 @@
 #include <array>
 #include <memory>
 
-#include "kernel.h"
+#include "kernel_set.h"
 #include "thread_pool.h"
 
 namespace tierbench {

@@ -4,7 +4,7 @@
 // only ever been emulated are checked before their first use. Each precision takes a few milliseconds.
 #pragma once
 
-#include "kernel.h"
+#include "kernel_set.h"
 
 namespace tierbench {
 

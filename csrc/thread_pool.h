@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "kernel.h"
+#include "types.h"
 
 namespace tierbench {
 

@@ -144,7 +144,7 @@ MatrixKernel describe_matrix(const char* name, int speedup) {
 
 }  // namespace
 
-void add_amx(KernelSet& set) {
+void add_amx(ProductKernels& set) {
   constexpr const char* kWidened = "amx tdpbssd, widened to int8";
   set.matrix[kBf16] = describe_matrix<Bf16Product, WholeWeights<std::uint16_t>>("amx tdpbf16ps", 16);
   set.matrix[kInt8] = describe_matrix<Int8Product, WholeWeights<std::int8_t>>("amx tdpbssd", 8);

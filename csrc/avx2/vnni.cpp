@@ -3,6 +3,6 @@
 
 namespace tierbench {
 
-void add_avx_vnni(KernelSet& set) { add_vnni(set); }
+void add_avx_vnni(ProductKernels& set) { add_vnni(set); }
 
 }  // namespace tierbench

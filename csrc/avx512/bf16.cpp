@@ -1,30 +1,10 @@
 // AVX-512 BF16: Cooper Lake, Sapphire Rapids, Zen 4 and later. vdpbf16ps adds two products to each fp32 sum.
+#include "avx512/bf16.h"
+
 #include "simd/describe.h"
-#include "x86/intrinsics.h"
 
 namespace tierbench {
 namespace {
-
-#ifdef TIERBENCH_SIMDE  // which lacks these conversions
-struct Extend {
-  static F32 bf16(const Byte* source) {
-    return F32(__builtin_convertvector(load<Halves>(source), U32) << 16);
-  }
-  static Halves low_halves(U32 value) { return __builtin_convertvector(value, Halves); }
-};
-using ConvertToBf16 = ToBf16<Extend>;
-#else
-struct Extend {
-  static TIERBENCH_INLINE F32 bf16(const Byte* source) {
-    return F32(U32(_mm512_cvtepu16_epi32(load<__m256i>(source))) << 16);
-  }
-};
-
-// The instruction rounds half to even and keeps a NaN. Like vdpbf16ps, it flushes subnormals to zero.
-struct ConvertToBf16 : ToBf16<Extend> {
-  static TIERBENCH_INLINE Halves narrow(F32 value) { return Halves(_mm512_cvtneps_pbh(__m512(value))); }
-};
-#endif
 
 // A pair is the unit of staging, so an odd last channel is paired with zero and never with a neighbour's NaN.
 struct Bf16PairsOp : OpDefaults {
@@ -63,12 +43,11 @@ struct Bf16PairsOp : OpDefaults {
 
 }  // namespace
 
-void add_avx512_bf16(KernelSet& set) {
+void add_avx512_bf16(ProductKernels& set) {
   // On Intel's cores vdpbf16ps is no faster than widening to fp32, so that is probed too, unless AMX is.
   const MicroKernel& widened = set.product[kBf16];
   if (!set.second_probe[kBf16].name) set.second_probe[kBf16] = {widened.name, widened.peak};
   set.product[kBf16] = describe<Bf16PairsOp>();
-  add_finishes<ConvertToBf16>(set);
 }
 
 }  // namespace tierbench

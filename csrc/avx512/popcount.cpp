@@ -25,6 +25,6 @@ struct Vpopcnt {
 
 }  // namespace
 
-void add_avx512_popcount(KernelSet& set) { add_bit_products<Vpopcnt>(set); }
+void add_avx512_popcount(ProductKernels& set) { add_bit_products<Vpopcnt>(set); }
 
 }  // namespace tierbench

@@ -25,6 +25,6 @@ struct BfmmlaOp : PairsOp<std::uint16_t> {
 
 }  // namespace
 
-void add_neon_bf16(KernelSet& set) { add_pairs<BfmmlaOp>(set, kBf16); }
+void add_neon_bf16(ProductKernels& set) { add_pairs<BfmmlaOp>(set, kBf16); }
 
 }  // namespace tierbench

@@ -27,7 +27,7 @@ struct Sdot {
 
 }  // namespace
 
-void add_neon_dot(KernelSet& set) {
+void add_neon_dot(ProductKernels& set) {
   set.product[kInt8] = describe<Int8Op<Sdot>>();
   add_narrow_products<Sdot>(set);
 }

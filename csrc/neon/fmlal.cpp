@@ -43,6 +43,6 @@ struct FmlalOp : OpDefaults {
 
 }  // namespace
 
-void add_neon_fmlal(KernelSet& set) { set.product[kFp16] = describe<FmlalOp>(); }
+void add_neon_fmlal(ProductKernels& set) { set.product[kFp16] = describe<FmlalOp>(); }
 
 }  // namespace tierbench

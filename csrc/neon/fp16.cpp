@@ -23,7 +23,7 @@ struct Fp16SumsProbe : OpDefaults {
 
 }  // namespace
 
-void add_neon_fp16(KernelSet& set) {
+void add_neon_fp16(ProductKernels& set) {
   set.second_probe[kFp16] = {"neon fmla, fp16 sums", peak<Fp16SumsProbe>};
 }
 

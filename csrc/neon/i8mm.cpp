@@ -50,7 +50,7 @@ struct UsmmlaOp : PairsOp<std::int8_t, kBits, kBias> {
 
 }  // namespace
 
-void add_neon_i8mm(KernelSet& set) {
+void add_neon_i8mm(ProductKernels& set) {
   add_pairs<SmmlaOp>(set, kInt8);
   add_pairs<UsmmlaOp<4, 8>>(set, kInt4Int8);
   add_pairs<UsmmlaOp<2, 1>>(set, kTernaryInt8);

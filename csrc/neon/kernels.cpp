@@ -35,7 +35,7 @@ struct Cnt {
 
 }  // namespace
 
-void add_neon(KernelSet& set) {
+void add_neon(ProductKernels& set) {
   add_base<Extend>(set);
   add_products_through_float<Extend>(set);
   add_bit_products<Cnt>(set);

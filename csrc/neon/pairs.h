@@ -306,7 +306,7 @@ struct PairTiles {
 
 // On some cores the dot product has the higher peak, as bfdot has on a Cortex-A520, so it is probed too.
 template <class Op>
-void add_pairs(KernelSet& set, Precision precision) {
+void add_pairs(ProductKernels& set, Precision precision) {
   MicroKernel kernel{};
   describe_layouts<Op>(kernel);
   add_tiles<PairTiles<Op>, Op::kVectors>(kernel.tile);

@@ -1,10 +1,7 @@
-// Everything that an instruction set gets from its vector width and a few conversions alone.
+// The products that an instruction set gets from its vector width and a few conversions alone.
 #pragma once
 
-#include "simd/compare.h"
-#include "simd/finish.h"
 #include "simd/lanewise.h"
-#include "simd/rows.h"
 #include "simd/transforms.h"
 
 namespace tierbench {
@@ -45,7 +42,7 @@ struct FromFp16 {
 };
 
 template <class Extend>
-void add_base(KernelSet& set) {
+void add_base(ProductKernels& set) {
   set.product[kFp32] = describe<FloatOp<FromFp32>>();
   set.product[kFp16] = describe<FloatOp<FromFp16<Extend>>>();
   set.product[kBf16] = describe<FloatOp<FromBf16<Extend>>>();
@@ -55,11 +52,6 @@ void add_base(KernelSet& set) {
   add_lanewise<FromInt8<Extend>>(set.lanewise[kInt8]);
   set.winograd[0] = {transform_input<TwoByThree>, transform_output<TwoByThree>};
   set.winograd[1] = {transform_input<FourByThree>, transform_output<FourByThree>};
-  set.finish[static_cast<int>(Output::kSums)] = copy_sums;
-  add_finishes<ToFp32, ToFp16<Extend>, ToBf16<Extend>, ToBytes<Output::kInt8, Extend>,
-               ToBytes<Output::kTernary, Extend>, ToBytes<Output::kBinary, Extend>>(set);
-  set.compare = compare<Extend>;
-  set.rows = row_kernels<Extend>();
   set.read[0] = read_memory<1, 0>;
   set.read[1] = read_memory<4, 0>;
   set.read[2] = read_memory<1, 1024>;

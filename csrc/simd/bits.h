@@ -106,7 +106,7 @@ struct TernaryOp : BitOp<Count, 2> {
 };
 
 template <class Count>
-void add_bit_products(KernelSet& set) {
+void add_bit_products(ProductKernels& set) {
   set.product[kBinary] = describe<BinaryOp<Count>>();
   // A ternary product takes two counts. A probe of its own would also pay for register copies, which a kernel
   // can avoid.

@@ -122,14 +122,14 @@ struct TernaryRowOp : NarrowOp<Dot, 2> {
 };
 
 template <class Dot>
-void add_ternary_row(KernelSet& set) {
+void add_ternary_row(ProductKernels& set) {
   using Op = TernaryRowOp<Dot>;
   add_tiles<ProductTiles<Op>, Op::kVectors, 1>(set.product[kTernaryInt8].tile);
   set.product[kTernaryInt8].longest_run = Op::kFlushSteps;
 }
 
 template <class Dot>
-void add_narrow_products(KernelSet& set) {
+void add_narrow_products(ProductKernels& set) {
   set.product[kInt4Int8] = describe<NarrowOp<Dot, 4>>();
   set.product[kTernaryInt8] = describe<NarrowOp<Dot, 2>>();
 }

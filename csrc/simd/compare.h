@@ -1,6 +1,7 @@
 // Integer thresholds: a norm and a binary or ternary quantizer in one comparison per level.
 #pragma once
 
+#include "pass_kernels.h"
 #include "simd/vector.h"
 
 namespace tierbench {

@@ -1,61 +1,11 @@
 // The epilogue, applied to a tile of sums while it is still in L1.
 #pragma once
 
-#include "simd/registers.h"
+#include "pass_kernels.h"
 #include "simd/targets.h"
 
 namespace tierbench {
 namespace {
-
-TIERBENCH_INLINE F32 magnitude(F32 value) { return F32(U32(value) & 0x7fffffff); }
-
-// A NaN fails both comparisons, and so stays a NaN.
-TIERBENCH_INLINE F32 clip(F32 value, F32 low, F32 high) {
-  value = low > value ? low : value;
-  return high < value ? high : value;
-}
-
-// What stands in for a scale or a bias that an epilogue lacks.
-constexpr F32 kOneVectors[kMaxTileVectors] = {1 + F32{}, 1 + F32{}, 1 + F32{}, 1 + F32{}};
-constexpr F32 kZeroVectors[kMaxTileVectors] = {};
-
-// Stores a block of float sums, `column` outputs from where `fused` starts. Row r lies start(r) bytes into
-// the output and the residual. Left to itself, GCC would work out every address ahead, and spill the sums for
-// room.
-template <class Target = ToFp32, int kRows, int kVectors, class Start>
-TIERBENCH_INLINE void store_fused(const Fused& fused, F32 (&sums)[kRows][kVectors], Byte* out, Start start,
-                                  int column = 0) {
-  const auto write = [&](auto addend) __attribute__((always_inline)) {
-    hand_over(sums);
-    Byte* rows[kRows];
-    TIERBENCH_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      rows[r] = hidden(out + start(r) + Target::kBytes * column);
-    }
-    const F32 low = splat(fused.low);
-    const F32 high = splat(fused.high);
-    const auto* scales =
-        hidden(fused.scale ? fused.scale + column : reinterpret_cast<const float*>(kOneVectors));
-    const auto* biases =
-        hidden(fused.bias ? fused.bias + column : reinterpret_cast<const float*>(kZeroVectors));
-    TIERBENCH_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const F32 scale = load<F32>(scales + v * kLanes);
-      const F32 bias = load<F32>(biases + v * kLanes);
-      TIERBENCH_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        Byte* target = rows[r] + Target::kBytes * v * kLanes;
-        store(target, Target::narrow(clip(sums[r][v] * scale + bias + addend(target), low, high)));
-        order_loads();
-      }
-    }
-  };
-  if (!fused.residual) return write([](Byte*) { return -F32{}; });  // adding -0.0 compiles to nothing
-  const std::uintptr_t apart = std::uintptr_t(fused.residual) - std::uintptr_t(out);
-  write([&](Byte* target) {
-    return Target::read(reinterpret_cast<const Byte*>(std::uintptr_t(target) + apart));
-  });
-}
 
 // Saturating the limits beforehand saves clipping each value twice.
 template <Output kOutput>
@@ -179,7 +129,7 @@ __attribute__((unused)) void copy_sums(const Finish& original) {
 }
 
 template <class... Targets>
-void add_finishes(KernelSet& set) {
+void add_finishes(PassKernels& set) {
   ((set.finish[static_cast<int>(Targets::kOutput)] = finish<Targets>), ...);
 }
 

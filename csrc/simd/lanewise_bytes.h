@@ -53,7 +53,7 @@ struct LanewiseBytesOp : Int8Op<Dot> {
 
 // `Dot` also gives quarter(source): a quarter of a vector's bytes, four times over.
 template <class Dot, int kSize = 0>
-void add_lanewise_bytes(KernelSet& set) {
+void add_lanewise_bytes(ProductKernels& set) {
   if constexpr (kSize < kLanewiseSizes) {
     set.lanewise[kInt8][kSize] = describe_lanewise<LanewiseBytesOp<Dot, 1 << kSize>, DotLanes<Dot>>();
     add_lanewise_bytes<Dot, kSize + 1>(set);

@@ -33,7 +33,7 @@ struct ThroughFloatOp : FloatInputs<FromInt8<Extend>> {
 };
 
 template <class Extend>
-void add_products_through_float(KernelSet& set) {
+void add_products_through_float(ProductKernels& set) {
   set.product[kInt8] = describe<ThroughFloatOp<Extend, 8>>();
   set.product[kInt4Int8] = describe<ThroughFloatOp<Extend, 4>>();
   set.product[kTernaryInt8] = describe<ThroughFloatOp<Extend, 2>>();

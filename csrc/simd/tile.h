@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "simd/finish.h"
+#include "simd/fused.h"
 #include "simd/registers.h"
 
 namespace tierbench {

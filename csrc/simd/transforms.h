@@ -1,6 +1,7 @@
 // Winograd's input and output transforms, a vector of channels at a time. winograd.cpp has the weights'.
 #pragma once
 
+#include "kernel.h"
 #include "simd/vector.h"
 
 namespace tierbench {

@@ -4,7 +4,7 @@
 // functions, so that no code compiled for one instruction set can be linked into another's path.
 #pragma once
 
-#include "kernel.h"
+#include "types.h"
 
 // Unrolled and inlined, emulated vectors or a sanitizer's checks take many minutes to compile.
 #if defined(TIERBENCH_SIMDE) || defined(__SANITIZE_ADDRESS__)
@@ -95,6 +95,14 @@ TIERBENCH_INLINE void store_first(void* target, V value, Index bytes) {
 // Subtracting zero, unlike adding it, changes no float, so the compiler drops it.
 TIERBENCH_INLINE F32 splat(float value) { return value - F32{}; }
 TIERBENCH_INLINE U32 splat_word(const Byte* source) { return load<std::uint32_t>(source) + U32{}; }
+
+TIERBENCH_INLINE F32 magnitude(F32 value) { return F32(U32(value) & 0x7fffffff); }
+
+// A NaN fails both comparisons, and so stays a NaN.
+TIERBENCH_INLINE F32 clip(F32 value, F32 low, F32 high) {
+  value = low > value ? low : value;
+  return high < value ? high : value;
+}
 
 // The address is an integer because it may lie past the end of an array.
 TIERBENCH_INLINE void prefetch_to_l2(std::uintptr_t address) {

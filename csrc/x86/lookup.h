@@ -124,7 +124,7 @@ struct LookupOp : OpDefaults {
 };
 
 template <class Wide>
-void add_lookup_products(KernelSet& set) {
+void add_lookup_products(ProductKernels& set) {
   set.product[kBinary] = describe<LookupOp<Wide, true>>();
   set.product[kTernary] = describe<LookupOp<Wide, false>>();
 }

@@ -91,7 +91,7 @@ struct TernaryPairsRowOp : NarrowOp<BytePairs<Wide>, 2> {
 };
 
 template <class Wide>
-void add_pair_products(KernelSet& set) {
+void add_pair_products(ProductKernels& set) {
   set.product[kInt8] = describe<WordPairsOp<Wide>>();
   add_narrow_products<BytePairs<Wide>>(set);
   set.product[kTernaryInt8].streams = multiply_streams<TernaryPairsRowOp<Wide>>;

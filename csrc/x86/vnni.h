@@ -49,7 +49,7 @@ struct Vnni {
   }
 };
 
-void add_vnni(KernelSet& set) {
+void add_vnni(ProductKernels& set) {
   set.product[kInt8] = describe<Int8Op<Vnni>>();
   add_narrow_products<Vnni>(set);
   add_ternary_row<Vnni>(set);

@@ -4,7 +4,7 @@ import math
 
 from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem, Problem, Shape, WindowProblem
 
-# In the order of Output in csrc/kernel.h.
+# In the order of Output in csrc/types.h.
 _OUTPUTS = ("sums", "fp32", "fp16", "bf16", "int8", "ternary", "binary")
 
 

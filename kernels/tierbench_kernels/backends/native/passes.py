@@ -26,7 +26,7 @@ from tierbench_kernels.problem import (
 
 ELEMENTWISE = tuple(ARITY)
 OPERATIONS = (*ELEMENTWISE, "softmax", "lrn", "max pool", "average pool", "copy", "concat")
-_FP32, _FP16, _BF16, _INT8, _PACKED_WORDS, _INT32 = range(6)  # Storage in csrc/kernel.h
+_FP32, _FP16, _BF16, _INT8, _PACKED_WORDS, _INT32 = range(6)  # Storage in csrc/pass_kernels.h
 _LONG_ROW = 1024  # values; shorter rows are joined, since each costs a few calls
 _NO_AXIS = (1, 1, 1, 1, 0, 1)
 

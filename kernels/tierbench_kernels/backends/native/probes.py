@@ -11,7 +11,7 @@ from tierbench_kernels.backends.native.machine import choose_isa, cpus_in_use, m
 from tierbench_kernels.caches import LEAST_DRAM_BYTES, cache_bytes, cache_levels, dram_buffer_bytes
 from tierbench_kernels.precision import NETWORK_PRECISIONS, Array
 
-_READ_STYLES = ("read", "read, four streams", "read, prefetched")  # the order of KernelSet::read
+_READ_STYLES = ("read", "read, four streams", "read, prefetched")  # the order of ProductKernels::read
 _COMPUTE_REPEATS = 1 << 16  # of a tile's 12 or 24 multiplications: about half a millisecond
 _CANARY_REPEATS = 1 << 13
 _CACHE_READ_BYTES = 64 << 20  # per thread and call

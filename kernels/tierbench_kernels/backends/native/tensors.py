@@ -1,4 +1,4 @@
-"""Tensors as NumPy arrays. A packed one is a uint32 array of (words, levels), as Compare in csrc/kernel.h."""
+"""Tensors as NumPy arrays. A packed one is uint32 of (words, levels): see Compare in csrc/pass_kernels.h."""
 
 from tierbench_kernels.backend import PACKED, Format
 from tierbench_kernels.backends.host import HostBackend, aligned_empty
