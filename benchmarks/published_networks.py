@@ -31,7 +31,7 @@ class Published(NamedTuple):
 def _transformer(repository: str) -> Any:
     import transformers
 
-    model = transformers.AutoModel.from_pretrained(repository, return_dict=False)
+    model = transformers.AutoModel.from_pretrained(repository)
     return model.encoder if model.config.is_encoder_decoder else model
 
 
