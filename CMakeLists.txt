@@ -14,9 +14,10 @@ endif()
 find_package(Threads REQUIRED)
 
 add_library(core STATIC csrc/blocks.cpp csrc/borders.cpp csrc/buffer.cpp csrc/cpu_features.cpp
-            csrc/depthwise.cpp csrc/direct.cpp csrc/driver.cpp csrc/isa.cpp csrc/lanewise.cpp csrc/matrix.cpp
-            csrc/panels.cpp csrc/pass.cpp csrc/planes.cpp csrc/probes.cpp csrc/processor_probes.cpp
-            csrc/self_check.cpp csrc/staging.cpp csrc/thread_pool.cpp csrc/winograd.cpp)
+            csrc/depthwise.cpp csrc/direct.cpp csrc/driver.cpp csrc/dynamic.cpp csrc/isa.cpp csrc/lanewise.cpp
+            csrc/matrix.cpp csrc/panels.cpp csrc/pass.cpp csrc/planes.cpp csrc/probes.cpp
+            csrc/processor_probes.cpp csrc/self_check.cpp csrc/staging.cpp csrc/thread_pool.cpp
+            csrc/winograd.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PUBLIC -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -69,7 +70,7 @@ if(TIERBENCH_HARNESS)
 else()
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_native NO_EXTRAS csrc/binding.cpp)
+  pybind11_add_module(_native NO_EXTRAS csrc/binding.cpp csrc/binding_passes.cpp)
   target_compile_definitions(_native PRIVATE
                              TIERBENCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
   target_link_libraries(_native PRIVATE core)

@@ -1,36 +1,15 @@
-// The Python module. It checks that every array is as large as the problem says, and releases the GIL.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <array>
-#include <optional>
+// The Python module: the machine, its probes and the products.
+#include "binding.h"
 
 #include "cpu_features.h"
 #include "driver.h"
 #include "isa.h"
-#include "pass.h"
 #include "probes.h"
 #include "processor_probes.h"
 #include "self_check.h"
 
-namespace py = pybind11;
-
 namespace tierbench {
 namespace {
-
-using OptionalArray = std::optional<py::array>;
-using Unlocked = py::call_guard<py::gil_scoped_release>;
-
-template <class T = Byte>
-const T* memory_of(const OptionalArray& array, Index bytes, const char* role) {
-  if (!array) return nullptr;
-  if (!(array->flags() & py::array::c_style) || array->nbytes() != bytes) {
-    throw py::value_error(std::string(role) + " must be contiguous and of " + std::to_string(bytes) +
-                          " bytes");
-  }
-  return static_cast<const T*>(array->data());
-}
 
 struct Step {
   Problem problem;
@@ -52,19 +31,18 @@ struct Step {
 
   // A call of no arguments. Weights that come as an array are packed anew each time.
   py::cpp_function bind(const py::object& weights, const py::array& input, py::array output,
-                        const OptionalArray& scale, const OptionalArray& bias, const OptionalArray& residual,
-                        const OptionalArray& thresholds, const OptionalArray& exact) const {
+                        const StageArrays& stages, const OptionalArray& thresholds,
+                        const OptionalArray& weight_zeros) const {
     const Index inputs = problem.images * problem.y.size * problem.x.size * problem.channels;
     const Index outputs = problem.pixels() * problem.filters;
     memory_of(output, problem.output_bytes(outputs), "output");
     const Operands operands{
-        memory_of(input, problem.input_bytes(inputs), "input"),
-        memory_of<float>(scale, 4 * problem.filters, "scale"),
-        memory_of<float>(bias, 4 * problem.filters, "bias"),
-        memory_of(residual, problem.residual_bytes(outputs), "residual"),
+        stages_in(stages, problem.filters, problem.residual_bytes(outputs)),
+        memory_of(input, problem.input_bytes(inputs), "input"), static_cast<Byte*>(output.mutable_data()),
         memory_of<std::int32_t>(thresholds, 4 * problem.levels() * problem.filters, "thresholds"),
-        memory_of<double>(exact, 16 * problem.filters, "exact"),
-        static_cast<Byte*>(output.mutable_data())};
+        memory_of<float>(weight_zeros, 4 * problem.filters, "weight_zeros")};
+    if (weight_zeros && !(problem.quantizes_input && problem.pointwise() && problem.groups == 1))
+      throw py::value_error("only a GEMM that quantizes its input takes weights with zero points");
     if (problem.packed_output && !thresholds) throw py::value_error("a packed output needs thresholds");
     const bool constant = py::isinstance<PackedWeights>(weights);
     const Byte* unpacked = constant ? nullptr : weights_in(py::reinterpret_borrow<py::array>(weights));
@@ -73,7 +51,7 @@ struct Step {
     if (constant && packed->layout != driver->layout())
       throw py::value_error("weights were packed for another step");
 
-    const py::tuple owners = py::make_tuple(weights, input, output, scale, bias, residual, thresholds, exact);
+    const py::tuple owners = py::make_tuple(weights, input, output, stages, thresholds, weight_zeros);
     return py::cpp_function(
         [driver = driver, operands, unpacked, packed, owners] {
           if (unpacked) driver->pack(unpacked, *packed);
@@ -82,28 +60,6 @@ struct Step {
         Unlocked());
   }
 };
-
-Axis axis_from(const std::array<Index, 6>& a) { return {a[0], a[1], a[2], a[3], a[4], a[5]}; }
-
-// The caller has checked the arrays' sizes, which only it can work out from a pass's strides.
-py::cpp_function bind_pass(const Machine& machine, const Pass& pass, const std::vector<py::array>& inputs,
-                           py::array output, const OptionalArray& scale, const OptionalArray& bias,
-                           const OptionalArray& residual, const OptionalArray& exact) {
-  const Index row_bytes = 4 * pass.shape.back();
-  PassOperands operands{{},
-                        memory_of<float>(scale, row_bytes, "scale"),
-                        memory_of<float>(bias, row_bytes, "bias"),
-                        memory_of(residual, residual_bytes(pass.output) * output.size(), "residual"),
-                        memory_of<double>(exact, 4 * row_bytes, "exact"),
-                        static_cast<Byte*>(output.mutable_data())};
-  memory_of(output, output.nbytes(), "output");
-  for (const py::array& input : inputs) {
-    operands.inputs.push_back(memory_of(input, input.nbytes(), "input"));
-  }
-  const py::tuple owners = py::make_tuple(inputs, output, scale, bias, residual, exact);
-  return py::cpp_function([machine, pass, operands, owners] { run_pass(machine, pass, operands); },
-                          Unlocked());
-}
 
 // Each thread's buffer, as an array that keeps the probe alive.
 std::vector<py::array> buffers_of(const py::object& probe) {
@@ -203,7 +159,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init([](const Machine& machine, const std::string& precision, Index images,
                        std::array<Index, 6> y, std::array<Index, 6> x, Index channels, Index filters,
                        Index groups, int pad_value, bool weights_per_image, int output, float low, float high,
-                       bool packed_input, bool packed_output) {
+                       int activation, bool quantizes_input, bool packed_input, bool packed_output) {
         const Problem problem{precision_named(precision),
                               images,
                               axis_from(y),
@@ -216,6 +172,8 @@ PYBIND11_MODULE(_native, module) {
                               Output(output),
                               low,
                               high,
+                              Activation(activation),
+                              quantizes_input,
                               packed_input,
                               packed_output};
         return Step{problem, make_driver(machine, problem)};
@@ -227,18 +185,5 @@ PYBIND11_MODULE(_native, module) {
       .def("pack", &Step::pack)
       .def("bind", &Step::bind);
 
-  using SourceFields = std::tuple<int, std::vector<Index>, int, double>;
-  py::class_<Pass>(module, "Pass")
-      .def(py::init([](int operation, std::vector<Index> shape, const std::vector<SourceFields>& fields,
-                       std::array<Index, 6> y, std::array<Index, 6> x, bool counts_padding, Index size,
-                       float alpha, float beta, float offset, int output, float low, float high) {
-        std::vector<Source> sources;
-        for (const auto& [storage, strides, zero, step] : fields) {
-          sources.push_back({Storage(storage), strides, zero, step});
-        }
-        return Pass{
-            Operation(operation),        shape,          sources, axis_from(y), axis_from(x), counts_padding,
-            {size, alpha, beta, offset}, Output(output), low,     high};
-      }));
-  module.def("bind_pass", bind_pass);
+  define_passes(module);
 }

@@ -50,6 +50,7 @@ int winograd_size(const Problem& problem, int lanes) {
 }  // namespace
 
 std::unique_ptr<Driver> make_driver(const Machine& machine, const Problem& problem) {
+  if (problem.quantizes_input) return make_dynamic(machine, problem);
   if (const int size = winograd_size(problem, machine.kernels.product[kFp32].vector_columns))
     return make_winograd(machine, problem, size);
   if (const auto* kernel = lanewise_kernel(machine.kernels, problem)) {

@@ -14,6 +14,7 @@ struct PackedWeights {
   std::string layout;
   Buffer panels;
   std::vector<std::int32_t> column_offsets;
+  std::vector<std::int32_t> column_sums;  // where the input's zero point is found at run time
 };
 
 class Driver {
@@ -42,6 +43,7 @@ std::unique_ptr<Driver> make_lanewise(const Machine& machine, const Problem& pro
 // Null unless the problem is depthwise, with one of the usual windows.
 std::unique_ptr<Driver> make_depthwise(const Machine& machine, const Problem& problem,
                                        const LanewiseKernel& kernel);
+std::unique_ptr<Driver> make_dynamic(const Machine& machine, const Problem& problem);
 std::unique_ptr<Driver> make_winograd(const Machine& machine, const Problem& problem, int size);
 // Null if the problem would leave so much of the unit idle that the vector kernel is faster.
 std::unique_ptr<Driver> make_matrix(const Machine& machine, const Problem& problem,

@@ -231,7 +231,8 @@ class Runner {
          static_cast<int>(count), advanced(operands_.scale, column), advanced(operands_.bias, column),
          advanced(operands_.residual, at * residual_bytes(pass_.output)), pass_.low, pass_.high,
          operands_.output + at * output_bytes(pass_.output), kInOrder.data(), columns_,
-         operands_.exact ? exact_from(exact) : Exact{}});
+         operands_.exact ? exact_from(exact) : Exact{}, pass_.activation, operands_.coefficients,
+         advanced(operands_.slopes, column), operands_.table});
   }
 
   const Machine& machine_;

@@ -28,14 +28,11 @@ struct Pass {
   Lrn lrn;
   Output output;  // kSums stores values as they come
   float low, high;
+  Activation activation;
 };
 
-struct PassOperands {
+struct PassOperands : Stages {
   std::vector<const Byte*> inputs;
-  const float* scale;  // these four may be null
-  const float* bias;
-  const Byte* residual;
-  const double* exact;  // as in Operands
   Byte* output;
 };
 

@@ -14,6 +14,24 @@ struct Exact {
 
 constexpr int kMostFinishRows = 96;
 
+// In the order of ACTIVATIONS in problem/base.py, after kNone.
+enum class Activation {
+  kNone,
+  kGelu,
+  kGeluByTanh,
+  kSwish,
+  kHardSwish,
+  kHardSigmoid,
+  kLeakyRelu,
+  kPrelu,
+  kSigmoid,
+  kTanh
+};
+
+// An activation's result is multiplied by its gain, and then its offset is added.
+enum Coefficient { kAlpha, kBeta, kGain, kOffset, kCoefficients };
+constexpr int kTableBytes = 256;
+
 // Moves a tile of sums to the output, through the epilogue unless the output is kSums.
 struct Finish {
   bool integer_sums;
@@ -30,6 +48,20 @@ struct Finish {
   const Index* out_rows;  // the row of `out` and `residual` that goes with each row of sums
   Index row_length;       // of those two, in values
   Exact exact;            // if set, it settles the int8 outputs that are too near a tie for fp32 to round
+  Activation activation;
+  const float* coefficients;  // these may be null too
+  const float* slopes;        // of kPrelu
+  const Byte* table;          // replaces each int8 output by the entry at its unsigned byte
+  // Where the weights have zero points, a sum first loses its column's times the input_sums of its row of
+  // `out`.
+  const float* weight_zeros = nullptr;
+  const float* input_sums = nullptr;
+};
+
+// Zero is always inside.
+struct Range {
+  float low, high;
+  bool finite;
 };
 
 // Moves a tile of integer sums to the output as binary (one level) or ternary (two) values.
@@ -97,6 +129,9 @@ struct RowKernels {
 struct PassKernels {
   void (*finish[kOutputs])(const Finish&);  // by Output
   void (*compare)(const Compare&);
+  Range (*range)(const float* source, Index values);
+  // Stores round(value / step) + zero as int8. Returns the sum of those codes less their zero.
+  std::int32_t (*quantize)(const float* source, Index values, float step, int zero, Byte* target);
   RowKernels rows;
 };
 

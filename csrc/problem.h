@@ -66,8 +66,10 @@ struct Problem {
   Output output;
   float low;
   float high;
-  bool packed_input;   // see Compare for the layout
-  bool packed_output;  // only with thresholds
+  Activation activation;
+  bool quantizes_input;  // which is then fp32; see dynamic.cpp
+  bool packed_input;     // see Compare for the layout
+  bool packed_output;    // only with thresholds
 
   Index taps() const { return y.kernel * x.kernel; }
   Index group_channels() const { return channels / groups; }
@@ -77,6 +79,7 @@ struct Problem {
   Index value_bytes() const { return precision == kFp32 ? 4 : (integer() ? 1 : 2); }  // of a host operand
   int levels() const { return output == Output::kBinary ? 1 : 2; }
   Index input_bytes(Index values) const {
+    if (quantizes_input) return 4 * values;
     return packed_input ? values / (precision == kBinary ? 8 : 4) : values * value_bytes();
   }
   Index output_bytes(Index values) const {
@@ -93,20 +96,30 @@ struct Problem {
   bool pointwise() const { return taps() == 1 && y.stride == 1 && x.stride == 1 && !padded(); }
 };
 
-// Host arrays, contiguous. Those of the epilogue may be null.
-struct Operands {
-  const Byte* input;
+// The arrays of an epilogue, which Finish describes. Any may be null.
+struct Stages {
   const float* scale;
   const float* bias;
   const Byte* residual;
-  const std::int32_t* thresholds;
   const double* exact;  // the scale and then the bias, before they were rounded to fp32
+  const float* coefficients;
+  const float* slopes;
+  const Byte* table;
+};
+
+// Host arrays, contiguous.
+struct Operands : Stages {
+  const Byte* input;
   Byte* output;
+  const std::int32_t* thresholds;  // these may be null
+  const float* weight_zeros;
+  const float* input_sums = nullptr;
 };
 
 // Whether a kernel that has whole sums can store them itself, epilogue and all.
 inline bool fusable(const Problem& problem, const Layouts& kernel) {
-  return problem.output == kernel.fused_output && !problem.integer();
+  return problem.output == kernel.fused_output && !problem.integer() &&
+         problem.activation == Activation::kNone;
 }
 
 inline Fused fused_at(const Problem& problem, const Operands& operands, Index pixel, Index filter) {
@@ -162,10 +175,26 @@ struct Machine {
              (residual ? residual[at + pixels[row] * problem.filters + column] : 0);
     };
     kernels.finish[static_cast<int>(problem.output)](
-        {problem.integer(), sums, sums_stride, rows, columns, advanced(operands.scale, filter),
-         advanced(operands.bias, filter), advanced(operands.residual, problem.residual_bytes(at)),
-         problem.low, problem.high, operands.output + problem.output_bytes(at), pixels, problem.filters,
-         operands.exact && problem.integer() ? exact_from(exact) : Exact{}});
+        {problem.integer(),
+         sums,
+         sums_stride,
+         rows,
+         columns,
+         advanced(operands.scale, filter),
+         advanced(operands.bias, filter),
+         advanced(operands.residual, problem.residual_bytes(at)),
+         problem.low,
+         problem.high,
+         operands.output + problem.output_bytes(at),
+         pixels,
+         problem.filters,
+         operands.exact && problem.integer() ? exact_from(exact) : Exact{},
+         problem.activation,
+         operands.coefficients,
+         advanced(operands.slopes, filter),
+         operands.table,
+         advanced(operands.weight_zeros, filter),
+         operands.weight_zeros ? operands.input_sums + pixel : nullptr});
   }
 };
 

@@ -53,6 +53,20 @@ struct Avx2 {
   static TIERBENCH_INLINE U8 look_up(U8 table, U8 at) {
     return U8(_mm256_shuffle_epi8(__m256i(table), __m256i(at)));
   }
+
+  // Gives a function that replaces each byte of a vector by that entry of a table of 256.
+  // vpshufb gives zero where an index has its top bit set, as all but those of one sixteenth then have.
+  static TIERBENCH_INLINE auto translator(const Byte* entries) {
+    return [=](U8 bytes) __attribute__((always_inline)) {
+      U8 found{};
+      TIERBENCH_UNROLL
+      for (int first = 0; first < 256; first += 16, bytes -= 16) {
+        found |=
+            look_up(table(entries + first), U8(_mm256_adds_epu8(__m256i(bytes), _mm256_set1_epi8(0x70))));
+      }
+      return found;
+    };
+  }
 };
 
 }  // namespace

@@ -45,6 +45,21 @@ struct Avx512 {
     return _mm512_cmpgt_epi32_mask(__m512i(b), __m512i(a));
   }
 
+  // Gives a function that replaces each byte of a vector by that entry of a table of 256.
+  // Without VBMI the smallest unit to permute is two bytes, so each look-up fetches a pair of entries.
+  static TIERBENCH_INLINE auto translator(const Byte* table) {
+    return [=](U8 bytes) __attribute__((always_inline)) {
+      const auto entry = [&](U16 index) __attribute__((always_inline)) {
+        const auto pair = [&](const Byte* half) __attribute__((always_inline)) {
+          return U16(
+              _mm512_permutex2var_epi16(load<__m512i>(half), __m512i(index >> 1), load<__m512i>(half + 64)));
+        };
+        return (index < 128 ? pair(table) : pair(table + 128)) >> (index << 3 & 8);
+      };
+      return U8((entry(U16(bytes) & 0xff) & 0xff) | entry(U16(bytes) >> 8) << 8);
+    };
+  }
+
   static TIERBENCH_INLINE U32 bytes_to_words(const Byte* source) {
     return U32(_mm512_cvtepi8_epi16(load<__m256i>(source)));
   }

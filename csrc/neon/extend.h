@@ -27,6 +27,18 @@ struct Extend {
   static TIERBENCH_INLINE unsigned below(I32 a, I32 b) {
     return vaddvq_u32(uint32x4_t((a < b) & I32{1, 2, 4, 8}));
   }
+
+  // Gives a function that replaces each byte of a vector by that entry of a table of 256.
+  static TIERBENCH_INLINE auto translator(const Byte* table) {
+    return [=](U8 bytes) __attribute__((always_inline)) {
+      uint8x16_t found{};
+      TIERBENCH_UNROLL
+      for (int first = 0; first < 256; first += 64, bytes -= 64) {
+        found = vqtbx4q_u8(found, vld1q_u8_x4(table + first), uint8x16_t(bytes));
+      }
+      return U8(found);
+    };
+  }
 };
 
 }  // namespace

@@ -33,6 +33,16 @@ struct Extend {
     const I32 bits = magnitude < 0x0400 ? subnormal : (magnitude < 0x7c00 ? normal : special);
     return F32(U32(bits) | (half & 0x8000) << 16);
   }
+
+  // Gives a function that replaces each byte of a vector by that entry of a table of 256.
+  static TIERBENCH_INLINE auto translator(const Byte* table) {
+    return [=](U8 bytes) {
+      for (int i = 0; i < kVectorBytes; ++i) {
+        bytes[i] = table[bytes[i]];
+      }
+      return bytes;
+    };
+  }
 };
 
 }  // namespace

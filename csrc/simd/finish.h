@@ -2,7 +2,7 @@
 #pragma once
 
 #include "pass_kernels.h"
-#include "simd/targets.h"
+#include "simd/activate.h"
 
 namespace tierbench {
 namespace {
@@ -97,9 +97,9 @@ TIERBENCH_INLINE void finish_columns(const Finish& job, F32 low, F32 high, int f
 // Goes through the columns a full tile's vectors at a time, then two, which is a matrix unit's tile, then
 // one.
 template <class Target, bool kExact = false>
-void finish(const Finish& job) {
+void finish_plain(const Finish& job) {
   if constexpr (Target::kOutput == Output::kInt8 && !kExact) {
-    if (job.exact.value) return finish<Target, true>(job);
+    if (job.exact.value) return finish_plain<Target, true>(job);
   }
   const F32 low = saturated<Target::kOutput>(job.low);
   const F32 high = saturated<Target::kOutput>(job.high);
@@ -116,6 +116,62 @@ void finish(const Finish& job) {
     first += kLanes;
   }
   if (first < columns) finish_columns<Target, kExact, 1>(job, low, high, first, columns % kLanes);
+}
+
+// Activates a few rows at a time into scratch, from where the rest of the epilogue takes them.
+template <class Target>
+void finish_activated(const Finish& job) {
+  const bool clips = job.low > -__builtin_inff() || job.high < __builtin_inff();
+  if (Target::kOutput == Output::kFloat && !job.residual && !clips) {
+    return activate(job, {reinterpret_cast<float*>(job.out), job.out_rows, job.row_length});
+  }
+  constexpr int kScratchValues = 2048;
+  alignas(kCacheLine) float scratch[kScratchValues];
+  for (int column = 0; column < job.columns; column += kScratchValues) {
+    const auto from_column = [&](const float* values) { return values ? values + column : nullptr; };
+    Finish part = job;
+    part.columns = least(job.columns - column, kScratchValues);
+    part.scale = from_column(job.scale);
+    part.bias = from_column(job.bias);
+    part.slopes = from_column(job.slopes);
+    part.weight_zeros = from_column(job.weight_zeros);
+    const int width = (part.columns + kLanes - 1) / kLanes * kLanes;
+    for (int row = 0; row < job.rows; row += part.rows) {
+      part.rows = least(job.rows - row, kScratchValues / width);
+      part.sums = job.sums + row * job.sums_stride + 4 * column;
+      part.out_rows = job.out_rows + row;
+      activate(part, {scratch, nullptr, width});
+      Finish rest = part;
+      rest.integer_sums = false;
+      rest.sums = reinterpret_cast<const Byte*>(scratch);
+      rest.sums_stride = 4 * width;
+      rest.scale = rest.bias = nullptr;
+      rest.residual = job.residual ? job.residual + column * Target::kFloatBytes : nullptr;
+      rest.out = job.out + column * Target::kBytes;
+      rest.exact = {};
+      finish_plain<Target>(rest);
+    }
+  }
+}
+
+template <class Extend>
+void translate_outputs(const Finish job) {
+  const auto translate = Extend::translator(job.table);
+  for (int r = 0; r < job.rows; ++r) {
+    Byte* row = job.out + job.out_rows[r] * job.row_length;
+    for (int at = 0; at < job.columns; at += kVectorBytes) {
+      store_first(row + at, translate(load_first<U8>(row + at, job.columns - at)), job.columns - at);
+    }
+  }
+}
+
+template <class Target>
+void finish(const Finish& job) {
+  const bool activates = job.activation != Activation::kNone || job.weight_zeros;
+  activates ? finish_activated<Target>(job) : finish_plain<Target>(job);
+  if constexpr (Target::kOutput == Output::kInt8) {
+    if (job.table) translate_outputs<typename Target::Intrinsics>(job);
+  }
 }
 
 __attribute__((unused)) void copy_sums(const Finish& original) {

@@ -3,6 +3,7 @@
 
 #include "simd/compare.h"
 #include "simd/finish.h"
+#include "simd/quantize.h"
 #include "simd/rows.h"
 
 namespace tierbench {
@@ -14,6 +15,8 @@ void add_passes(PassKernels& set) {
   add_finishes<ToFp32, ToFp16<Extend>, ToBf16<Extend>, ToBytes<Output::kInt8, Extend>,
                ToBytes<Output::kTernary, Extend>, ToBytes<Output::kBinary, Extend>>(set);
   set.compare = compare<Extend>;
+  set.range = range_of;
+  set.quantize = quantize_row<Extend>;
   set.rows = row_kernels<Extend>();
 }
 

@@ -63,6 +63,7 @@ template <Output kInteger, class Extend>
 struct ToBytes : ToFp32 {
   static constexpr Output kOutput = kInteger;
   static constexpr int kBytes = 1;
+  using Intrinsics = Extend;
   static constexpr auto below = Extend::below;
   static TIERBENCH_INLINE auto narrow(F32 value) {
     return Extend::low_bytes(kOutput == Output::kBinary ? (value < 0) | 1 : I32(value + kRounder));

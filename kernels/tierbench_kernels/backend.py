@@ -17,6 +17,7 @@ from tierbench_kernels.problem import (
     Operand,
     PoolProblem,
     Problem,
+    Product,
     Shape,
 )
 
@@ -66,6 +67,7 @@ class Capabilities:
     precisions: Mapping[str, tuple[str, ...]]  # by problem kind
     # A subset of scale, bias, residual, clip, quantize and thresholds, and of fp16 and bf16, the 16-bit types
     # that an epilogue can store. A network in either of those runs only on a backend that lists it.
+    # It may also list ACTIVATIONS, table, and dynamic, for products that quantize their own input.
     fusions: tuple[str, ...] = ()
     # Each precision's alternative algorithms. Each is measured as its own case; the first is the default.
     algorithms: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -103,6 +105,8 @@ class Capabilities:
         if problem.epilogue and not (self.fusions and problem.epilogue.features <= set(self.fusions)):
             missing = sorted(problem.epilogue.features - set(self.fusions))
             return f"cannot fuse {', '.join(missing) or 'an epilogue'}"
+        if isinstance(problem, Product) and problem.quantizes_input and "dynamic" not in self.fusions:
+            return "cannot quantize its input"
         limit = problem.types.max_depth
         if limit is not None and problem.depth > limit:
             return f"a sum of {problem.depth} {problem.precision} products may overflow int32; {limit} fit"
@@ -130,6 +134,13 @@ class Constants:
     # float64, (2, channels): the scale and bias before rounding. With them a backend may round an int8 output
     # as exact arithmetic would, where fp32 leaves it too near a tie to tell.
     exact: Array | None = None
+    slopes: Array | None = None  # of a prelu, for each channel
+    rescale: tuple[float, float] = (
+        1.0,
+        0.0,
+    )  # an activation's result x becomes x times the first, plus the second
+    table: Array | None = None  # int8, (256,): what replaces each output from -128 to 127
+    weight_zeros: Array | None = None  # fp32, each channel's zero point, for a GEMM that quantizes its input
     _packed: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def packed(self, key: Hashable, pack: Callable[[], _Packed]) -> _Packed:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierbench_kernels import blocks
+from tierbench_kernels.activations import activated, roundoffs_after
 from tierbench_kernels.backend import FP16_SUMS, TF32, Constants
 from tierbench_kernels.backends.host import aligned_copy, aligned_empty
 from tierbench_kernels.precision import ELEMENTS, Array, Element
-from tierbench_kernels.problem import THRESHOLD_LEVELS, ConvProblem, Epilogue, Operand, Problem
+from tierbench_kernels.problem import THRESHOLD_LEVELS, ConvProblem, Epilogue, Operand, Problem, Product
 from tierbench_kernels.weightless import values_of
 
 # Recorded with every result: zeros or sparse data would run faster than a real network's.
@@ -52,14 +53,27 @@ def random_operands(problem: Problem, seed: int) -> tuple[list[Array], Constants
     # Scaled sums should straddle the output's range, or saturation would hide wrong ones.
     types = problem.types
     spans = [(e.limits or (-1, 1))[0] for e in (types.weights, types.activations) if types.result.limits]
-    unit = (100 if epilogue.output == "int8" else 3) / (math.prod(spans) * math.sqrt(max(problem.depth, 1)))
+    if isinstance(problem, Product) and problem.quantizes_input:
+        spans.pop()
+    unit = (100 if epilogue.output == "int8" and not epilogue.activation else 3) / (
+        math.prod(spans) * math.sqrt(max(problem.depth, 1))
+    )
     scale = random_values(per_channel, rng) * np.float32(unit) if epilogue.scale else None
     bias = random_values(per_channel, rng) if epilogue.bias else None
     thresholds = None
     if epilogue.thresholds:
         shape, spread = (THRESHOLD_LEVELS[epilogue.output], per_channel.size), math.ceil(1 / unit)
         thresholds = np.sort(rng.integers(-spread, spread + 1, shape, np.int32), axis=0)
-    return inputs, Constants(weights, scale, bias, thresholds)
+    prelu = epilogue.activation and epilogue.activation.name == "prelu"
+    return inputs, Constants(
+        weights,
+        scale,
+        bias,
+        thresholds,
+        slopes=random_values(per_channel, rng) if prelu else None,
+        rescale=(40.0, -20.0) if epilogue.activation and epilogue.output == "int8" else (1.0, 0.0),
+        table=rng.permutation(256).astype(np.int8) if epilogue.table else None,
+    )
 
 
 def padded(problem: ConvProblem, images: Array) -> Array:
@@ -138,6 +152,8 @@ def answer(
     roundoffs: Array | float
     if problem.types.activation_block:
         sums, roundoffs = _block_sums(problem, inputs[0], constants)
+    elif isinstance(problem, Product) and problem.quantizes_input:
+        sums, roundoffs = _quantized_sums(problem, inputs[0], constants)
     elif problem.depth:
         sums, roundoffs = _sums(problem, inputs, constants, algorithm)
     else:
@@ -156,11 +172,43 @@ def answer(
     scale = 1.0 if constants.scale is None else constants.scale
     bias = 0.0 if constants.bias is None else constants.bias
     residual = inputs[-1].astype(np.float32, copy=False) if problem.epilogue.residual else 0.0
-    values = sums * scale + bias + residual
-    slack = slack * np.abs(scale) + 4 * _ROUNDOFF * (np.abs(sums * scale) + np.abs(bias) + np.abs(residual))
+    values = sums * scale + bias
+    roundoffs = roundoffs * np.abs(scale) + 4 * (np.abs(sums * scale) + np.abs(bias))
+    if activation := problem.epilogue.activation:
+        gain, offset = constants.rescale
+        roundoffs = abs(gain) * roundoffs_after(activation, values, roundoffs, constants.slopes)
+        values = activated(activation, values, constants.slopes) * gain + offset
+        roundoffs += 4 * (np.abs(values) + abs(offset))
+    values, slack = values + residual, (roundoffs + 4 * np.abs(residual)) * _ROUNDOFF
     least = -np.inf if problem.epilogue.low is None else problem.epilogue.low
     most = np.inf if problem.epilogue.high is None else problem.epilogue.high
-    return Answer(*(_store(element, np.clip(each, least, most)) for each in (values - slack, values + slack)))
+    low, high = (_store(element, np.clip(each, least, most)) for each in (values - slack, values + slack))
+    return Answer(low, high) if constants.table is None else _translated(low, high, constants.table)
+
+
+def _translated(low: Array, high: Array, table: Array) -> Answer:
+    """Returns the least and the greatest of a table's entries for the codes from `low` to `high`."""
+    first, last = low.astype(np.int16) + 128, high.astype(np.int16) + 128
+    least = most = table[first]
+    for step in range(1, int((last - first).max()) + 1):
+        entries = table[np.minimum(first + step, last)]
+        least, most = np.minimum(least, entries), np.maximum(most, entries)
+    return Answer(least, most)
+
+
+def _quantized_sums(problem: Product, floats: Array, constants: Constants) -> tuple[Array, Array]:
+    """Rounds the input as ONNX's DynamicQuantizeLinear does, in fp32, so that ties go the same way."""
+    assert constants.weights is not None
+    low, high = floats.min(initial=0), floats.max(initial=0)
+    step = (high - low) / np.float32(255) if high > low else np.float32(1)
+    zero = np.minimum(np.rint(-low / step), 255)
+    codes = np.clip(np.rint(floats / step) + zero, 0, 255) - zero
+    sums, _ = _sums(problem, [codes], constants, None)
+    sizes = np.abs(constants.weights, dtype=np.int16).reshape(problem.depth, -1).sum(axis=0, dtype=np.float64)
+    if (zeros := constants.weight_zeros) is not None:
+        sums -= codes.sum(axis=-1, keepdims=True, dtype=np.float64) * zeros
+        sizes += problem.depth * np.abs(zeros)
+    return sums * float(step), 4 * 128 * sizes * float(step)
 
 
 def _sums(

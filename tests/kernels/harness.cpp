@@ -89,6 +89,14 @@ std::deque<Guarded> receive(bool guard_end) {
   return arrays;
 }
 
+// A request's first arrays are those of its epilogue.
+constexpr int kStageArrays = 7;
+
+Stages stages_in(const std::deque<Guarded>& arrays) {
+  return {arrays[0].data<float>(), arrays[1].data<float>(), arrays[2].data(), arrays[3].data<double>(),
+          arrays[4].data<float>(), arrays[5].data<float>(), arrays[6].data()};
+}
+
 void serve_product(const Machine& machine, bool guard_end) {
   const Problem problem{precision_named(word()),
                         field(),
@@ -102,14 +110,17 @@ void serve_product(const Machine& machine, bool guard_end) {
                         field<Output>(),
                         real(),
                         real(),
+                        field<Activation>(),
+                        field<bool>(),
                         field<bool>(),
                         field<bool>()};
   const auto arrays = receive(guard_end);
   const auto driver = make_driver(machine, problem);
   PackedWeights packed;
-  driver->pack(arrays[4].data(), packed);
-  driver->run(packed, {arrays[5].data(), arrays[0].data<float>(), arrays[1].data<float>(), arrays[2].data(),
-                       arrays[3].data<std::int32_t>(), arrays[6].data<double>(), arrays.back().data()});
+  const auto own = arrays.begin() + kStageArrays;
+  driver->pack(own[0].data(), packed);
+  driver->run(packed, {stages_in(arrays), own[1].data(), arrays.back().data(), own[2].data<std::int32_t>(),
+                       own[3].data<float>()});
   arrays.back().send();
 }
 
@@ -132,16 +143,12 @@ void serve_pass(const Machine& machine, bool guard_end) {
                   {field(), real(), real(), real()},
                   field<Output>(),
                   real(),
-                  real()};
+                  real(),
+                  field<Activation>()};
   const auto arrays = receive(guard_end);
-  PassOperands operands{{},
-                        arrays[0].data<float>(),
-                        arrays[1].data<float>(),
-                        arrays[2].data(),
-                        arrays[3].data<double>(),
-                        arrays.back().data()};
+  PassOperands operands{stages_in(arrays), {}, arrays.back().data()};
   for (std::size_t i = 0; i < pass.sources.size(); ++i) {
-    operands.inputs.push_back(arrays[4 + i].data());
+    operands.inputs.push_back(arrays[kStageArrays + i].data());
   }
   run_pass(machine, pass, operands);
   arrays.back().send();

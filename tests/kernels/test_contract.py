@@ -25,7 +25,7 @@ from tierbench_kernels.registry import open_backend
 from tierbench_kernels.testing import Contract
 from tierbench_kernels.testing.checks import check, run
 from tierbench_kernels.testing.contract import Case
-from tierbench_kernels.testing.problems import conv
+from tierbench_kernels.testing.problems import conv, every_activation
 
 every_native = pytest.mark.parametrize("name", [name for name in target_names() if name.startswith("native")])
 
@@ -230,6 +230,32 @@ def test_quantized_inputs_are_read_with_their_own_scales(name):
     left, right = np.array([[-128, 0, 127], [5, 6, 7]], np.int8), np.array([[1, 2, 3]], np.int8)
     result = run(open_target(name, 1), problem, [left, right], Constants(grids=((0.5, -128), (2.0, 2))))
     np.testing.assert_array_equal(result, [[-2, 64, 129.5], [64.5, 67, 69.5]])
+
+
+@every_native
+def test_activations_are_right_over_the_whole_range_and_keep_a_nan(name):
+    sizes = np.concatenate([np.linspace(0, 12, 3000), np.geomspace(1e-30, 1e30, 500)]).astype(np.float32)
+    x = np.concatenate([sizes, -sizes, np.float32([np.nan])])[:, None]
+    for epilogue in list(every_activation(["fp32"]))[::2]:
+        epilogue = replace(epilogue, scale=False, bias=False)
+        problem = ConversionProblem(shape=x.shape, source="fp32", target="fp32", epilogue=epilogue)
+        constants = Constants(slopes=np.float32([-2.5]) if epilogue.activation.name == "prelu" else None)
+        result = run(open_target(name, 1), problem, [x], constants)
+        assert np.isnan(result[-1, 0]), epilogue
+        assert not answer(problem, [np.nan_to_num(x)], constants).mismatch(
+            np.vstack([result[:-1], result[:1]])
+        )
+
+
+@every_native
+def test_a_quantizing_gemm_takes_zero_points_and_hides_no_nan(name):
+    problem = GemmProblem(m=50, n=70, k=33, precision="int8", quantizes_input=True)
+    (x,), constants = random_operands(problem, seed=0)
+    constants = replace(constants, weight_zeros=np.arange(-35, 35, dtype=np.float32))
+    for values in (x, np.abs(x), -np.abs(x), 0 * x):
+        check(open_target(name, 3), problem, ([values], constants))
+    x[7, 3] = np.nan
+    assert np.isnan(run(open_target(name, 1), problem, [x], constants)).all()
 
 
 @every_native

@@ -11,7 +11,7 @@ import numpy as np
 from tierbench_kernels.backend import Backend, Options
 from tierbench_kernels.backends.host import host_step
 from tierbench_kernels.backends.native.backend import NativeBackend
-from tierbench_kernels.backends.native.fields import product_fields
+from tierbench_kernels.backends.native.fields import product_fields, stage_arrays, with_residual
 
 
 @cache
@@ -58,15 +58,15 @@ class HarnessBackend(NativeBackend):
 
         def bind(inputs, output):
             weights = inputs[1] if constants.weights is None else constants.weights
-            residual = inputs[-1] if problem.epilogue and problem.epilogue.residual else None
-            arrays = [constants.scale, constants.bias, residual, constants.thresholds, weights, inputs[0]]
-            return lambda: self._run("product", fields, [*arrays, constants.exact], output)
+            stages = with_residual(stage_arrays(problem, constants), problem, inputs)
+            arrays = [*stages, weights, inputs[0], constants.thresholds, constants.weight_zeros]
+            return lambda: self._run("product", fields, arrays, output)
 
         return host_step(problem, bind, self.isa, problem.weight_bytes)
 
     def _pass_binder(self, described):
-        def bind(inputs, output, *epilogue):
-            return lambda: self._run("pass", described.fields(), [*epilogue, *inputs], output)
+        def bind(inputs, output, stages):
+            return lambda: self._run("pass", described.fields(), [*stages, *inputs], output)
 
         return bind
 

@@ -3,8 +3,10 @@
 from typing import Any
 
 from tierbench_kernels.problem.base import (
+    ACTIVATIONS,
     MAX_WINDOW_STEP,
     THRESHOLD_LEVELS,
+    Activation,
     Epilogue,
     Operand,
     Problem,
@@ -19,11 +21,13 @@ from tierbench_kernels.problem.passes import (
     PoolProblem,
     TransposeProblem,
 )
-from tierbench_kernels.problem.products import ConvProblem, GemmProblem, as_convolution
+from tierbench_kernels.problem.products import ConvProblem, GemmProblem, Product, as_convolution
 
 __all__ = [
+    "ACTIVATIONS",
     "MAX_WINDOW_STEP",
     "THRESHOLD_LEVELS",
+    "Activation",
     "ConcatProblem",
     "ConvProblem",
     "ConversionProblem",
@@ -34,6 +38,7 @@ __all__ = [
     "Operand",
     "PoolProblem",
     "Problem",
+    "Product",
     "Shape",
     "TransposeProblem",
     "WindowProblem",
@@ -53,8 +58,9 @@ _CLASSES_BY_KIND: dict[str, type[Problem]] = {
 def problem_from_dict(data: dict[str, Any]) -> Problem:
     """Rebuilds a problem from `Problem.to_dict`, even after JSON has turned its tuples into lists."""
     fields = {name: _lists_to_tuples(value) for name, value in data.items()}
-    if fields.get("epilogue") is not None:
-        fields["epilogue"] = Epilogue(**fields["epilogue"])
+    if (stages := fields.get("epilogue")) is not None:
+        activation = stages.get("activation") and Activation(**stages["activation"])
+        fields["epilogue"] = Epilogue(**{**stages, "activation": activation})
     return _CLASSES_BY_KIND[fields.pop("kind")](**fields)
 
 

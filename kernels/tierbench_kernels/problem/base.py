@@ -37,13 +37,51 @@ class Operand(NamedTuple):
         return self.element.dense_bytes(self.size)
 
 
+ACTIVATIONS = (
+    "gelu",
+    "gelu-tanh",
+    "swish",
+    "hard-swish",
+    "hard-sigmoid",
+    "leaky-relu",
+    "prelu",
+    "sigmoid",
+    "tanh",
+)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A function that a clip cannot express.
+
+    swish         x sigmoid(alpha x), which is SiLU if alpha is 1
+    hard-sigmoid  clip(alpha x + beta, 0, 1)
+    hard-swish    x times that, usually with 1/6 and 1/2
+    leaky-relu    alpha x below zero; for prelu, `Constants.slopes` gives each channel's
+    """
+
+    name: str
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.name not in ACTIVATIONS:
+            raise ValueError(
+                f"epilogue: the activation must be one of {', '.join(ACTIVATIONS)}, not {self.name!r}"
+            )
+
+
 @dataclass(frozen=True)
 class Epilogue:
-    """Computes clip(sums x scale + bias + residual, low, high) in fp32, and stores it as `output`.
+    """Computes clip(activation(sums x scale + bias) + residual, low, high) in fp32, stored as `output`.
 
     Scale and bias hold one value per output channel. The residual is one more input, shaped like the
     output, and of `residual_element`. fp16 and bf16 outputs round half to even, and a bf16 subnormal may
     become zero. int8 and ternary outputs round so too, and saturate; binary is 1 from zero up, else -1.
+
+    An activation's result is also rescaled by `Constants.rescale`, such as to an int8 output's scale and zero
+    point. With `table`, each int8 output is replaced by its entry of `Constants.table`, which does the work
+    of any chain of quantized layers that treat all values alike.
 
     With `thresholds`, integer sums are compared instead, and nothing else applies. A binary output is 1 from
     its channel's threshold up. A ternary one has two, in rising order: 0 from the first, 1 from the second.
@@ -56,8 +94,12 @@ class Epilogue:
     high: float | None = None
     output: Literal["fp32", "fp16", "bf16", "int8", "ternary", "binary"] = "fp32"
     thresholds: bool = False
+    activation: Activation | None = None
+    table: bool = False
 
     def __post_init__(self) -> None:
+        if self.table and self.output != "int8":
+            raise ValueError("epilogue: a table needs an int8 output")
         if self.thresholds and (self.output not in THRESHOLD_LEVELS or len(self.features) > 2):
             raise ValueError("epilogue: thresholds give a binary or ternary output, and stand alone")
         if self.low is not None and self.high is not None and not self.low <= self.high:
@@ -79,7 +121,10 @@ class Epilogue:
             "quantize": self.output not in FLOATS,
             self.output: self.output in HALF_FLOATS,
             "thresholds": self.thresholds,
+            "table": self.table,
         }
+        if self.activation:
+            used[self.activation.name] = True
         return frozenset(name for name, present in used.items() if present)
 
 
@@ -148,7 +193,12 @@ class Problem:
         return sum(operand.dense_bytes for operand in (*self.inputs, self.output))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"kind": self.kind, **dataclasses.asdict(self)}
+        fields = dataclasses.asdict(self)
+        # Saved keys are digests of these fields, so the stages that format 1 lacks appear only where used.
+        for stage in ("activation", "table") if self.epilogue else ():
+            if not fields["epilogue"][stage]:
+                del fields["epilogue"][stage]
+        return {"kind": self.kind, **fields}
 
     def _sources(self) -> tuple[Operand, ...]:
         raise NotImplementedError

@@ -1,16 +1,48 @@
 """Work that multiplies and accumulates: GEMM and convolution."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
-from tierbench_kernels.precision import BYTE, Element
+from tierbench_kernels.precision import BYTE, ELEMENTS, Element
 from tierbench_kernels.problem.base import Operand, Problem, WindowProblem
 
 
 @dataclass(frozen=True, kw_only=True)
-class GemmProblem(Problem):
+class Product(Problem):
+    """With `quantizes_input`, an int8 product takes fp32 and gives fp32.
+
+    Each call rounds the whole input to 256 steps that span its values and zero, as ONNX's
+    DynamicQuantizeLinear does, and the sums are those of the rounded values.
+    """
+
+    quantizes_input: bool = field(default=False, repr=False)  # a checkpoint's digest is of the repr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.quantizes_input:
+            return
+        if self.types.activations.name != "int8" or self.types.activation_block or not self.weights:
+            raise ValueError(f"{self.kind}: only products of int8 by constant weights quantize their input")
+        if self.epilogue and self.epilogue.thresholds:
+            raise ValueError(
+                f"{self.kind}: the sums of an input that is quantized are floats, with no thresholds"
+            )
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        first, *others = super().inputs
+        return (first._replace(element=ELEMENTS["fp32"]) if self.quantizes_input else first, *others)
+
+    @property
+    def output(self) -> Operand:
+        floats = self.quantizes_input and not self.epilogue
+        return super().output._replace(element=ELEMENTS["fp32"]) if floats else super().output
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmProblem(Product):
     """Multiplies (m, k) by (k, n), `batch` times, each time with its own two operands.
 
     The batch axis leads every shape, and is absent when it is 1. A right operand that is not `constant`,
@@ -29,6 +61,8 @@ class GemmProblem(Problem):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_at_least(1, "m", "n", "k", "batch")
+        if self.quantizes_input and self.batch > 1:
+            raise ValueError("gemm: only one matrix of weights can go with an input that is quantized")
         if self.types.activation_block and (self.batch > 1 or not self.constant):
             raise ValueError(f"gemm: {self.precision} is a format for one matrix of constant weights")
         if self.k % (multiple := self.types.depth_multiple):
@@ -62,7 +96,7 @@ class GemmProblem(Problem):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvProblem(WindowProblem):
+class ConvProblem(WindowProblem, Product):
     """A 2D convolution with weights of (H, W, channels / groups, filters).
 
     The padding is filled with `pad_value`, such as a zero point.
@@ -81,7 +115,7 @@ class ConvProblem(WindowProblem):
                 f"conv: {self.groups} groups must divide both {self.channels} input channels "
                 f"and {self.filters} output channels"
             )
-        low, high = self.types.activations.limits or (0, 0)
+        low, high = (not self.quantizes_input and self.types.activations.limits) or (0, 0)
         if not low <= self.pad_value <= high:
             raise ValueError(f"conv: {self.precision} cannot be padded with {self.pad_value}")
 

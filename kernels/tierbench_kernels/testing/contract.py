@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tierbench_kernels.backend import PACKED, Backend, Capabilities, Constants, Format
 from tierbench_kernels.blocks import LAYOUTS, blocks_of
 from tierbench_kernels.precision import BLOCK_PRECISIONS, HALF_FLOATS, PRECISIONS
-from tierbench_kernels.problem import Epilogue, GemmProblem, Problem
+from tierbench_kernels.problem import ACTIVATIONS, ConversionProblem, Epilogue, GemmProblem, Problem
 from tierbench_kernels.reference import random_operands
 from tierbench_kernels.registry import open_backend
 from tierbench_kernels.testing.checks import check, run
@@ -24,6 +24,7 @@ from tierbench_kernels.testing.problems import (
     convs,
     epilogues,
     epilogues_to,
+    every_activation,
     gemm,
     gemms,
     packable,
@@ -65,6 +66,22 @@ def _has_thresholds(offered: Capabilities, precision: str) -> bool:
 
 def _is_block_format(offered: Capabilities, precision: str) -> bool:
     return precision in BLOCK_PRECISIONS
+
+
+def _fusing_problems(precision: str, epilogue: Epilogue) -> list[Problem]:
+    """Returns a problem for each kind of kernel that ends in an epilogue."""
+    padding = (1, 1, 1, 1)
+    return [
+        gemm(precision, 7, 37, 20, epilogue=epilogue),
+        gemm(precision, 1, 300, 70, epilogue=epilogue),
+        gemm(precision, 101, 80, 9, epilogue=epilogue),
+        conv(precision, 9, 16, 35, padding=padding, epilogue=epilogue),
+        conv(precision, 9, 40, 40, groups=40, padding=padding, epilogue=epilogue),
+        conv(precision, 5, 24, 24, groups=12, epilogue=epilogue),
+        ConversionProblem(
+            precision=precision, shape=(5, 2100), source=precision, target=epilogue.output, epilogue=epilogue
+        ),
+    ]
 
 
 class Contract:
@@ -151,6 +168,34 @@ class Contract:
         deep = gemm(case.precision, 13, 70, 20011, epilogue=every)
         for threads in () if offered.lacks(deep) else (1, 3):
             self._check(case, deep, threads)
+
+    @_where(
+        lambda offered, precision: (
+            precision in ("fp32", "bf16", "int8") and {*ACTIVATIONS} & {*offered.fusions}
+        )
+    )
+    def test_activations(self, case: Case) -> None:
+        for index, epilogue in enumerate(every_activation(list(dict.fromkeys(["fp32", case.precision])))):
+            self._check_where_offered(case, epilogue, index)
+
+    @_where(lambda offered, precision: precision == "int8" and "table" in offered.fusions)
+    def test_tables(self, case: Case) -> None:
+        for index in range(len(_fusing_problems("int8", Epilogue()))):
+            self._check_where_offered(case, Epilogue(scale=True, output="int8", table=True), index)
+
+    def _check_where_offered(self, case: Case, epilogue: Epilogue, turn: int) -> None:
+        """Checks an epilogue on a small GEMM, and on the problems of every other kind in turn."""
+        problems = _fusing_problems(case.precision, epilogue)
+        for problem in (problems[0], problems[turn % len(problems)]):
+            if not self._offered(case).lacks(problem):
+                self._check(case, problem, 1)
+
+    @_where(lambda offered, precision: precision in ("int8", "int4-int8") and "dynamic" in offered.fusions)
+    def test_a_product_that_quantizes_its_input(self, case: Case) -> None:
+        constant = gemms(case.precision).filter(lambda problem: problem.constant and problem.batch == 1)
+        padded = convs(case.precision).map(lambda problem: dataclasses.replace(problem, pad_value=0))
+        quantizing = partial(dataclasses.replace, quantizes_input=True)
+        self._check_many(case, st.builds(quantizing, constant | padded, epilogue=st.none() | epilogues))
 
     @_where(_has("pool"))
     def test_pooling(self, case: Case) -> None:

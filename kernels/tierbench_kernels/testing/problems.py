@@ -1,12 +1,22 @@
 """Hypothesis strategies for GEMMs and convolutions whose sizes do not fill whole tiles."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from hypothesis import strategies as st
 
 from tierbench_kernels.precision import PRECISIONS
-from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem, PoolProblem, Problem
+from tierbench_kernels.problem import (
+    ACTIVATIONS,
+    Activation,
+    ConvProblem,
+    Epilogue,
+    GemmProblem,
+    PoolProblem,
+    Problem,
+)
 
 # These sizes lie below, at and above every tile, vector, step and panel size of every instruction set.
 EDGES = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 31, 32, 33, 47, 48, 63, 64, 65, 127, 128, 129]
@@ -22,6 +32,14 @@ epilogues = st.builds(
     output=st.sampled_from(["fp32", "int8", "ternary", "binary"]),
 )
 thresholds = st.builds(Epilogue, thresholds=st.just(True), output=st.sampled_from(["ternary", "binary"]))
+
+
+def every_activation(outputs: Sequence[str]) -> Iterator[Epilogue]:
+    """Yields each activation before each type of output, with and without a residual and a clip."""
+    for name, output in product(ACTIVATIONS, outputs):
+        activation = Activation(name, 1.702) if name == "swish" else Activation(name, 1 / 6, 0.5)
+        plain = Epilogue(scale=True, bias=True, output=output, activation=activation)  # type: ignore[arg-type]
+        yield from (plain, replace(plain, residual=True, low=-0.75))
 
 
 def epilogues_to(output: str) -> st.SearchStrategy[Epilogue]:

@@ -39,11 +39,9 @@ class Step:
         weights: PackedWeights | Array,
         input: Array,
         output: Array,
-        scale: Array | None,
-        bias: Array | None,
-        residual: Array | None,
+        stages: Sequence[Array | None],
         thresholds: Array | None,
-        exact: Array | None,
+        weight_zeros: Array | None,
         /,
     ) -> Callable[[], None]: ...
 
@@ -55,9 +53,6 @@ def bind_pass(
     described: Pass,
     inputs: Sequence[Array],
     output: Array,
-    scale: Array | None,
-    bias: Array | None,
-    residual: Array | None,
-    exact: Array | None,
+    stages: Sequence[Array | None],
     /,
 ) -> Callable[[], None]: ...

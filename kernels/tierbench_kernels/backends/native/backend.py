@@ -6,23 +6,32 @@ from functools import partial
 from tierbench_kernels.backend import Call, Capabilities, Options, Probe, Request, Step
 from tierbench_kernels.backends.host import checked_weights, host_step
 from tierbench_kernels.backends.native import _native, passes
-from tierbench_kernels.backends.native.fields import product_fields
+from tierbench_kernels.backends.native.fields import product_fields, stage_arrays, with_residual
 from tierbench_kernels.backends.native.machine import check_isa, choose_isa, machine
 from tierbench_kernels.backends.native.probes import roof_probes
 from tierbench_kernels.backends.native.tensors import PackingBackend
 from tierbench_kernels.backends.packing import packed_sides, stored_bytes, with_packing
-from tierbench_kernels.precision import FLOATS, HALF_FLOATS, NETWORK_PRECISIONS, Array
-from tierbench_kernels.problem import Problem
-
-_KINDS = ("gemm", "conv", "pool", "elementwise", "conversion", "transpose", "concat")
+from tierbench_kernels.precision import HALF_FLOATS, NETWORK_PRECISIONS, Array
+from tierbench_kernels.problem import ACTIVATIONS
 
 
 class NativeBackend(PackingBackend):
     name = "native"
     isa: str
     capabilities = Capabilities(
-        precisions={**dict.fromkeys(_KINDS, tuple(NETWORK_PRECISIONS)), "norm": FLOATS},
-        fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds", *HALF_FLOATS),
+        precisions={**dict.fromkeys(("gemm", "conv"), tuple(NETWORK_PRECISIONS)), **passes.PRECISIONS},
+        fusions=(
+            "scale",
+            "bias",
+            "residual",
+            "clip",
+            "quantize",
+            "thresholds",
+            "table",
+            "dynamic",
+            *HALF_FLOATS,
+            *ACTIVATIONS,
+        ),
         always_exact=True,
         operations=passes.ELEMENTWISE,
         packs=True,
@@ -47,17 +56,16 @@ class NativeBackend(PackingBackend):
         if (values := checked_weights(problem, constants)) is not None:
             packed = constants.packed((self.name, step.layout), partial(step.pack, values))
         # `bind` must not refer to `constants`, or the unpacked weights would live as long as the step.
-        scale, bias, thresholds, exact = (
-            constants.scale,
-            constants.bias,
+        stages, thresholds, zeros = (
+            stage_arrays(problem, constants),
             constants.thresholds,
-            constants.exact,
+            constants.weight_zeros,
         )
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
             weights = inputs[1] if packed is None else packed
             return step.bind(
-                weights, inputs[0], output, scale, bias, _residual(problem, inputs), thresholds, exact
+                weights, inputs[0], output, with_residual(stages, problem, inputs), thresholds, zeros
             )
 
         weight_bytes = 0 if packed is None else step.packed_bytes
@@ -66,16 +74,14 @@ class NativeBackend(PackingBackend):
     def _pass(self, request: Request, packed: bool) -> Step:
         problem, constants = request.problem, request.constants
         described = passes.describe(problem, constants, packed)
-        scale, bias, exact = map(described.along_row, (constants.scale, constants.bias, constants.exact))
+        stages = stage_arrays(problem, constants, described.along_row)
         run = self._pass_binder(described)
 
         def bind(inputs: Sequence[Array], output: Array) -> Call:
             for array, operand in zip((*inputs, output), (*problem.inputs, problem.output), strict=True):
                 if array.nbytes != stored_bytes(operand, packed):
                     raise ValueError(f"{problem} takes {operand.element.name} of shape {operand.shape}")
-            return run(
-                inputs[: len(described.sources)], output, scale, bias, _residual(problem, inputs), exact
-            )
+            return run(inputs[: len(described.sources)], output, with_residual(stages, problem, inputs))
 
         return host_step(problem, bind, f"{self.isa} {described.operation}", 0)
 
@@ -87,7 +93,3 @@ class NativeBackend(PackingBackend):
 
     def versions(self) -> dict[str, str]:
         return {"compiler": _native.compiler}
-
-
-def _residual(problem: Problem, inputs: Sequence[Array]) -> Array | None:
-    return inputs[-1] if problem.epilogue and problem.epilogue.residual else None

@@ -9,7 +9,7 @@ from tierbench_kernels.backend import PACKED_CHANNELS, Constants
 from tierbench_kernels.backends.native.fields import axes, epilogue_fields
 from tierbench_kernels.backends.walks import ARITY, broadcast_strides, join_axes
 from tierbench_kernels.backends.windows import has_empty_window
-from tierbench_kernels.precision import FLOATS, HALF_FLOATS, Array
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS, NETWORK_PRECISIONS, Array
 from tierbench_kernels.problem import (
     THRESHOLD_LEVELS,
     ConcatProblem,
@@ -24,6 +24,8 @@ from tierbench_kernels.problem import (
     TransposeProblem,
 )
 
+_ANY_TYPE = ("pool", "elementwise", "conversion", "transpose", "concat")
+PRECISIONS = {**dict.fromkeys(_ANY_TYPE, tuple(NETWORK_PRECISIONS)), "norm": FLOATS}  # by kind of problem
 ELEMENTWISE = tuple(ARITY)
 OPERATIONS = (*ELEMENTWISE, "softmax", "lrn", "max pool", "average pool", "copy", "concat")
 _FP32, _FP16, _BF16, _INT8, _PACKED_WORDS, _INT32 = range(6)  # Storage in csrc/pass_kernels.h
