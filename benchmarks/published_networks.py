@@ -1,6 +1,6 @@
-"""Published networks as PyTorch exports them and ONNX Runtime quantizes them. tierbench has no part in the files.
+"""Published networks as PyTorch exports them and ONNX Runtime quantizes them.
 
-They are downloaded from Hugging Face. The convolutional ones need `pip install timm`.
+tierbench has no part in the files. They come from Hugging Face, and the CNNs need `pip install timm`.
 """
 
 import shutil
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import tierbench  # noqa: F401 - it turns ONNX Runtime's telemetry off
+from tierbench.models.spec import ModelSpec
 from tierbench_kernels.problem import Shape
 
 _IMAGE = (1, 3, 224, 224)
@@ -48,6 +48,17 @@ NETWORKS = {
     "mobilenet-v3": Published("timm/mobilenetv3_large_100.ra_in1k", _timm, _IMAGE, convolutional=True),
     "efficientnet-b0": Published("timm/efficientnet_b0.ra_in1k", _timm, _IMAGE, convolutional=True),
 }
+_DETECTOR = "yolo-n"  # built in, so its int8 copy is a retyped one
+NAMES = ("minilm", *NETWORKS, _DETECTOR)
+
+
+def spec_of(name: str, precision: str, folder: Path) -> ModelSpec:
+    """Returns one of NAMES in fp32 or int8, and makes its file unless the folder holds it."""
+    if name == _DETECTOR:
+        return ModelSpec(name, retyped=None if precision == "fp32" else precision)
+    if name == "minilm":
+        return ModelSpec.of(minilm(folder, precision), dims=MINILM_DIMS)
+    return ModelSpec.of(exported(name, folder) if precision == "fp32" else quantized(name, folder))
 
 
 def minilm(folder: Path, precision: str) -> Path:
@@ -84,7 +95,7 @@ def exported(name: str, folder: Path, dynamo: bool = True) -> Path:
 
 
 def quantized(name: str, folder: Path) -> Path:
-    """Returns the int8 file that ONNX Runtime's guide advises: static for a CNN, dynamic for a transformer."""
+    """Returns an int8 file as ONNX Runtime advises: static for a CNN, dynamic for a transformer."""
     path, network = folder / f"{name}.int8.onnx", NETWORKS[name]
     if not path.exists():
         from onnxruntime import quantization
