@@ -1,4 +1,4 @@
-"""Races transformers, efficient CNNs and a detector on `native` against the libraries, and prints Markdown."""
+"""Races transformers, efficient CNNs and a detector on `native` against the libraries, in Markdown."""
 
 import argparse
 import statistics
