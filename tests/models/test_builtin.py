@@ -34,6 +34,8 @@ def parameters(name):
         ("vgg16", 138_357_544, 15.47),
         ("alexnet", 60_965_224, 0.724),
         ("bert-base", 109_482_240, 11.17),
+        ("vit-base", 86_567_656, 17.56),
+        ("yolo-n", 3_151_888, 4.372),
     ],
 )
 def test_published_sizes(name, count, gmacs):

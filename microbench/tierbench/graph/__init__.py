@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from tierbench.graph.operators import Attributes, Kind
+from tierbench.graph.operators import QParams as QParams
 from tierbench_kernels.precision import LAYER_PRECISIONS, Array
 from tierbench_kernels.problem import Epilogue, Problem, Shape
 
@@ -18,13 +19,6 @@ PRODUCT_KINDS: frozenset[Kind] = frozenset({"conv", "gemm", "attention", "recurr
 
 # The contents of a model input: one number that fills the tensor, or all of its elements.
 Numbers: TypeAlias = int | float | tuple[int | float, ...]
-
-
-class QParams(NamedTuple):
-    """Quantization parameters: a signed integer `code` stands for (code - zero_point) x scale."""
-
-    scale: float
-    zero_point: int
 
 
 UNIT_QPARAMS = QParams(1.0, 0)
@@ -41,6 +35,13 @@ class Value:
     qparams: QParams | None = field(default=None, compare=False)  # set if the tensor is quantized per tensor
     integer: bool = field(default=False, compare=False)  # the model gives it an integer type, not a float one
     scale_bits: float = 0  # each value's share of the scales and zero points of a block-scaled tensor
+    dtype: str = field(default="float32", compare=False)  # its type in the model, as NumPy names it
+    data: Array | None = field(default=None, compare=False, repr=False)  # the values of a small constant
+
+    @property
+    def number(self) -> float | None:
+        """The value of a constant with one element, or None for any other tensor."""
+        return float(self.data.item()) if self.data is not None and self.data.size == 1 else None
 
     @property
     def size(self) -> int:
@@ -91,6 +92,12 @@ class Layer:
     attributes: Attributes | None = field(default=None, compare=False)
     # How many elements a run reads of each table that it reads only in part, keyed by the table's name.
     picked: Mapping[str, int] = field(default_factory=dict, compare=False)
+    made_from: tuple[str, ...] = field(default=(), compare=False)  # see `originals`
+
+    @property
+    def originals(self) -> tuple[str, ...]:
+        """The names of the model's layers that this one stands for, wholly or in part."""
+        return self.made_from or (self.name,)
 
     @cached_property
     def macs(self) -> int:
@@ -183,6 +190,9 @@ class Graph:
     values: tuple[tuple[str, Numbers], ...] = ()  # by name, inputs that were given a value or affect the work
     # Its argument is the seed for generated weights. It is None if the graph has no weights to run with.
     open_weights: Callable[[int], Weights] | None = field(default=None, compare=False, repr=False)
+    # Given the graph, it reads the model again with its fused and integer operators written as plain ones.
+    # It is None if the model has none.
+    decompose: "Callable[[Graph], Graph] | None" = field(default=None, compare=False, repr=False)
 
     @property
     def macs(self) -> int:

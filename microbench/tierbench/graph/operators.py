@@ -4,8 +4,9 @@ A model's reader fills in its format's defaults and resolves differences between
 after it needs to know the format. To add an operator, list it under its kind in `_OPERATORS`.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 Kind: TypeAlias = Literal[
     "conv", "gemm", "attention", "recurrent", "pool", "norm", "elementwise", "conversion", "movement", "view"
@@ -39,6 +40,13 @@ _OPERATORS: dict[Kind, str] = {
 KINDS = {operator: kind for kind, operators in _OPERATORS.items() for operator in operators.split()}
 
 
+class QParams(NamedTuple):
+    """Quantization parameters: a signed integer `code` stands for (code - zero_point) x scale."""
+
+    scale: float
+    zero_point: int
+
+
 class Attributes:
     """The base of a layer's attributes. Axes count from 0, in the model's own order."""
 
@@ -64,6 +72,8 @@ class Window(Attributes):
     groups: int = 1
     channels_last: bool = False
     counts_padding: bool = False  # an average counts `pads`, but not a window's overhang beyond them
+    output_padding: tuple[int, ...] = ()  # what a transposed convolution adds after each axis
+    quantizes_input: bool = False  # it rounds its float activations to int8 itself
 
 
 @dataclass(frozen=True)
@@ -88,9 +98,69 @@ class LocalResponseNorm(Attributes):
 
 
 @dataclass(frozen=True)
+class Heads:
+    """Where an attention's (batch, heads, tokens, size) lie in a row-major tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements; 0 for an axis of length 1
+    offset: int = 0
+    qparams: QParams | None = None
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], qparams: QParams | None = None) -> "Heads":
+        strides = (math.prod(shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(shape))
+        return cls(shape, tuple(strides), 0, qparams)
+
+
+@dataclass(frozen=True)
 class Attention(Attributes):
     scaled: bool = True
     masked: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DotProductAttention(Attention):
+    """Attributes of softmax(scale x Q K^T + mask) V, whose operands are Q, K, V and the mask or None.
+
+    Query head h reads key and value head h // (heads / kv_heads). The mask broadcasts to (batch, heads,
+    queries, keys).
+    """
+
+    query: Heads
+    key: Heads
+    value: Heads
+    output: Heads
+    scale: float
+    # A boolean mask replaces scores by `fill`: where it is false for "keep", and where it is true for "drop".
+    mask: Literal["add", "keep", "drop"] | None = None
+    fill: float = float("-inf")
+    # Query i sees key j only if earliest <= j - i <= latest. Causal attention has `latest` = keys - queries.
+    earliest: int | None = None
+    latest: int | None = None
+    zeroes_nans: bool = False  # a query whose scores are all -inf gives zeros
+    products: QParams | None = None  # how Q K^T is quantized, before the scale and the mask
+    scores: QParams | None = None  # how the softmax's input is quantized
+    probabilities: QParams | None = None
+
+    @property
+    def heads(self) -> int:
+        return self.query.shape[1]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.key.shape[1]
+
+
+@dataclass(frozen=True)
+class Rotary(Attributes):
+    """Attributes of x cos + rotated(x) sin, on the first `width` values of the last axis. The rest stay.
+
+    The operands are x, cos and sin, and both tables broadcast to x[..., :width]. `rotated` turns each pair
+    (a, b) into (-b, a). A pair is two neighbours if `interleaved`, and otherwise lies half of `width` apart.
+    """
+
+    width: int = 0
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,10 +194,28 @@ class Axes(Attributes):
 
 @dataclass(frozen=True)
 class Activation(Attributes):
-    """The coefficients of LeakyRelu, Elu and HardSigmoid."""
+    """The coefficients of LeakyRelu, Elu, HardSigmoid, HardSwish and Swish.
+
+    HardSwish is x clip(alpha x + beta, 0, 1), and Swish is x sigmoid(alpha x).
+    """
 
     alpha: float = 1.0
     beta: float = 0.0
+    gate: QParams | None = None  # how the factor that multiplies x is rounded to int8 first, if it is
+
+
+@dataclass(frozen=True)
+class Split(Axes):
+    sizes: tuple[int, ...] = ()
+    parts: tuple[str, ...] = ()  # the name of each part; the layer's outputs omit those that nothing reads
+
+
+@dataclass(frozen=True)
+class Slice(Attributes):
+    """The first index and the step on every axis. Both are empty if they are computed at run time."""
+
+    starts: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -152,3 +240,6 @@ class Resize(Attributes):
     coordinates: str = "half_pixel"
     rounding: str = "round_prefer_floor"
     antialias: bool = False
+    scales: tuple[float, ...] = ()  # for every axis; empty if they are computed at run time
+    cubic_coefficient: float = -0.75
+    excludes_outside: bool = False

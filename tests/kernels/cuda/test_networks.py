@@ -62,7 +62,9 @@ def test_a_retyped_network_matches_native(tmp_path, precision):
     np.testing.assert_allclose(on_card(spec), expected, rtol=1e-4, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", sorted({*BUILTIN_NAMES} - {"bert-base", "bitnet-decode", "lstm"}))
+@pytest.mark.parametrize(
+    "name", sorted({*BUILTIN_NAMES} - {"bert-base", "bitnet-decode", "lstm", "vit-base", "yolo-n"})
+)
 @pytest.mark.parametrize("precision", [None, "binary"])
 def test_no_built_in_cnn_needs_a_fallback(name, precision):
     plan = make_plan(ModelSpec(name, retyped=precision).graph(), CAPABILITIES)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 # Each name, with underscores for its dashes, is a function in networks.py.
 BUILTIN_NAMES = (
     *("resnet18", "resnet50", "mobilenet-v1", "mobilenet-v2", "googlenet", "vgg16", "alexnet", "cnv", "mlp"),
-    *("bert-base", "lstm", "bitnet-decode"),
+    *("bert-base", "lstm", "bitnet-decode", "vit-base", "yolo-n"),
 )
 
 

@@ -1,4 +1,4 @@
-"""Defines the built-in networks: image classifiers, which output logits, and language models."""
+"""Defines the built-in networks: image classifiers, which output logits, a detector, and language models."""
 
 import math
 from typing import Literal
@@ -18,7 +18,7 @@ def conv_block(
     groups: int = 1,
     pad: int | None = None,
     norm: bool = True,
-    activation: Literal["relu", "relu6"] | None = "relu",
+    activation: Literal["relu", "relu6", "silu"] | None = "relu",
     gain: float = 1.0,
 ) -> Tensor:
     """Adds a convolution, then a batch norm (or a bias, without `norm`), then the activation."""
@@ -28,6 +28,8 @@ def conv_block(
         x, filters, (kernel, kernel), groups, bias=not norm, gain=gain, strides=[stride] * 2, pads=pads
     )
     y = net.batch_norm(y) if norm else y
+    if activation == "silu":
+        return net.swish(y)
     if activation == "relu6":
         return net.relu6(y)
     return net.node("Relu", y) if activation else y
@@ -236,6 +238,100 @@ def bert_base() -> NetworkBuilder:
     first = net.node("Gather", x, net.constant(0, np.int64), axis=1)
     pooled = net.node("Tanh", net.linear(first, hidden, hidden, "dense"))
     return net.output(x, "sequence", hidden).output(pooled, hidden)
+
+
+def vit_base() -> NetworkBuilder:
+    """Builds ViT-B/16 (Dosovitskiy et al. 2020) for images of 224 x 224, with its classifier."""
+    net, x = _image_input("embeddings")
+    hidden, heads, tokens = 768, 12, 1 + 14 * 14
+
+    def norm(x: str) -> Tensor:
+        return net.layer_norm(x, hidden, name="norm", epsilon=1e-6)
+
+    def project(x: str, name: str, *order: int) -> Tensor:
+        return net.transpose(net.reshape(net.linear(x, hidden, hidden, name), 0, 0, heads, -1), *order)
+
+    patches = conv_block(x, hidden, 16, 16, pad=0, norm=False, activation=None)
+    for_each_image = net.concat(net.node("Shape", x, end=1), net.indices(1, 1), axis=0)
+    class_token = net.node("Expand", net.random(1, 1, hidden), for_each_image)
+    x = net.concat(class_token, net.transpose(net.reshape(patches, 0, hidden, -1), 0, 2, 1))
+    x = net.node("Add", x, net.random(tokens, hidden), name="positions")
+    for layer in range(12):
+        net.scope = f"layer{layer}"
+        y = norm(x)
+        query, key = project(y, "query", 0, 2, 1, 3), project(y, "key", 0, 2, 3, 1)
+        probabilities = net.softmax(net.node("MatMul", query, key, name="scores"), (hidden // heads) ** -0.5)
+        context = net.node("MatMul", probabilities, project(y, "value", 0, 2, 1, 3), name="context")
+        x = net.node("Add", net.linear(net.merge_heads(context, 0, 0, hidden), hidden, hidden, "output"), x)
+        expanded = net.node("Gelu", net.linear(norm(x), hidden, 4 * hidden, "up"))
+        x = net.node("Add", net.linear(expanded, 4 * hidden, hidden, "down"), x)
+    net.scope = "head"
+    first = net.node("Gather", norm(x), net.constant(0, np.int64), axis=1)
+    return net.output(net.linear(first, hidden, 1000, "dense"), 1000)
+
+
+def yolo_n() -> NetworkBuilder:
+    """Builds an anchor-free detector with the sizes of YOLOv8n, for images of 640 x 640 and 80 classes.
+
+    For each of 8,400 cells it outputs a box's centre and size, as fractions of the image, and class scores.
+    """
+    side, classes, bins = 640, 80, 16
+    net, x = _image_input(side=side)
+
+    def conv(x: Tensor, filters: int, kernel: int = 1, stride: int = 1, gain: float = 1.15) -> Tensor:
+        return conv_block(x, filters, kernel, stride, norm=False, activation="silu", gain=gain)
+
+    def split_block(x: Tensor, filters: int, depth: int = 1, residual: bool = False) -> Tensor:
+        half = filters // 2
+        parts = net.nodes("Split", 2, conv(x, filters), net.indices(half, half), axis=1)
+        for _ in range(depth):
+            y = conv(conv(parts[-1], half, 3), half, 3, gain=0.3 if residual else 1.15)
+            parts.append(net.node("Add", parts[-1], y) if residual else y)
+        return conv(net.concat(*parts), filters)
+
+    def upsampled(x: Tensor) -> Tensor:
+        scales = net.constant([1, 1, 2, 2])
+        return net.node(
+            "Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        )
+
+    def head(x: Tensor, hidden: int, width: int) -> Tensor:
+        y = conv_block(conv(conv(x, hidden, 3), hidden, 3), width, 1, norm=False, activation=None)
+        return net.reshape(y, 0, width, -1)
+
+    x, stages = conv(x, 16, 3, 2), []
+    for stage, depth in enumerate((1, 2, 2, 1), 1):
+        net.scope = f"stage{stage}"
+        x = split_block(conv(x, 16 << stage, 3, 2), 16 << stage, depth, residual=True)
+        stages.append(x)
+    net.scope = "pyramid"
+    pooled = [conv(x, 128)]
+    for _ in range(3):
+        pooled.append(net.pool("MaxPool", pooled[-1], 5, 1, pad=2))
+    coarse = conv(net.concat(*pooled), 256, gain=0.3)
+    net.scope = "neck"
+    middle = split_block(net.concat(upsampled(coarse), stages[2]), 128)
+    fine = split_block(net.concat(upsampled(middle), stages[1]), 64)
+    middle = split_block(net.concat(conv(fine, 64, 3, 2), middle), 128)
+    levels = fine, middle, split_block(net.concat(conv(middle, 128, 3, 2), coarse), 256)
+
+    net.scope = "boxes"
+    logits = net.concat(*(head(level, 64, 4 * bins) for level in levels), axis=2)
+    net.scope = "classes"
+    scores = net.node("Sigmoid", net.concat(*(head(level, classes, classes) for level in levels), axis=2))
+    # The distance from a cell's centre to each side of its box is the mean of a distribution over `bins`.
+    net.scope = "decode"
+    shares = net.node("Softmax", net.transpose(net.reshape(logits, 0, 4, bins, -1), 0, 2, 1, 3), axis=1)
+    distances = net.node("Conv", shares, net.constant(np.arange(bins).reshape(1, bins, 1, 1)))
+    before, after = net.nodes("Split", 2, net.reshape(distances, 0, 4, -1), net.indices(2, 2), axis=1)
+    sides = [level.side for level in levels]
+    centres = net.constant(np.hstack([np.indices((n, n))[::-1].reshape(2, -1) + 0.5 for n in sides]))
+    low, high = net.node("Sub", centres, before), net.node("Add", centres, after)
+    boxes = net.concat(
+        net.node("Mul", net.node("Add", low, high), net.constant(0.5)), net.node("Sub", high, low)
+    )
+    boxes = net.node("Mul", boxes, net.constant(np.hstack([np.full(n * n, 1 / n) for n in sides])))
+    return net.output(net.concat(boxes, scores), 4 + classes, sum(n * n for n in sides))
 
 
 def lstm() -> NetworkBuilder:

@@ -2,7 +2,8 @@
 
 `source` opens a file, `inputs` gives its inputs their sizes, `inference` finds every tensor's shape and type,
 `batching` finds the batch axis, and `layers` turns the nodes into layers. `dynamic_shapes` adds the models
-whose work depends on values, and `feeds` generates valid inputs.
+whose work depends on values, and `feeds` generates valid inputs. `decomposing` replaces fused and integer
+operators by their `definitions`, for a runtime that has only plain ones.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from tierbench.errors import InputError
 from tierbench.graph import Graph, Numbers
 from tierbench.models.onnx.batching import check_rebatched, find_batch_axes, is_ambiguous, rebatched_binding
+from tierbench.models.onnx.definitions import is_compound
 from tierbench.models.onnx.inference import Trace, trace
 from tierbench.models.onnx.inputs import Binding, bind_inputs
 from tierbench.models.onnx.layers import make_layers
@@ -48,7 +50,14 @@ class Outline(NamedTuple):
             batch=binding.batch,
             family=_digest(source, binding, _unbatched_shapes(binding)),
             values=tuple((name, numbers_of(value)) for name, value in binding.values.items()),
+            decompose=_decompose if any(map(is_compound, traced.nodes)) else None,
         )
+
+
+def _decompose(graph: Graph) -> Graph:
+    from tierbench.models.onnx.decomposing import decompose  # it imports this module
+
+    return decompose(graph)
 
 
 def read_trace(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tierbench.graph import Work, shape_text
+from tierbench.graph import Work, operators, shape_text
 from tierbench.models.onnx.products import Products, check_depth, gemm
 from tierbench.models.onnx.tensors import ConflictError, Node
 from tierbench_kernels.precision import precision_for
@@ -39,6 +39,27 @@ def attention(node: Node) -> Products:
     precision, element = node.precision(node[0], weights), node.outputs[0].element
     projection = gemm(precision, m=batch * tokens, n=weights.shape[1], k=width, constant=weights.constant)
     return Products(precision, projection + sizes.work(precision_for(element, element)), (weights,))
+
+
+def dot_product_attributes(node: Node) -> operators.DotProductAttention:
+    """Describes an Attention that `decomposing` wrote, whose tensors are (batch, heads, tokens, size)."""
+    query, key, value, output = (
+        operators.Heads.dense(each.shape, each.qparams)
+        for each in (node[0], node[1], node[2], node.outputs[0])
+    )
+    mask, get = node.optional(3), node.attributes.get
+    return operators.DotProductAttention(
+        masked=mask is not None,
+        query=query,
+        key=key,
+        value=value,
+        output=output,
+        scale=get("scale"),
+        mask=None if mask is None else "keep" if mask.element == "index" else "add",
+        earliest=get("earliest"),
+        latest=get("latest"),
+        zeroes_nans=bool(get("zeroes_nans")),
+    )
 
 
 def attention_shapes(node: Node) -> list[Shape]:

@@ -117,12 +117,33 @@ def window_attributes(node: Node) -> operators.Window:
         groups=get("group", 1),
         channels_last=bool(get("channels_last")),
         counts_padding=bool(get("count_include_pad")),
+        quantizes_input=node.quantizes_input,
     )
+    if node.op == "ConvTranspose":
+        return _transposed_window(channels_first(node), window)
     if get("auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER") or node.op not in _SLIDING_WINDOW_OPS:
         return window
     totals = [max(total, 0) for total in _needed_padding(channels_first(node), window)]
     before = [(total + (get("auto_pad") == b"SAME_LOWER")) // 2 for total in totals]
     return replace(window, pads=(*before, *map(operator.sub, totals, before)))
+
+
+def _transposed_window(node: Node, window: operators.Window) -> operators.Window:
+    """Adds a ConvTranspose's output padding, and the pads that `auto_pad` or `output_shape` implies."""
+    get = node.attributes.get
+    extra = tuple(get("output_padding") or [0] * len(window.strides))
+    if not get("output_shape") and get("auto_pad") not in (b"SAME_UPPER", b"SAME_LOWER"):
+        return replace(window, output_padding=extra)
+    totals = [
+        (node[0].shape[2 + axis] - 1) * window.strides[axis]
+        + (node[1].shape[2 + axis] - 1) * window.dilations[axis]
+        + (1 + extra[axis] - size)
+        for axis, size in enumerate(node.outputs[0].shape[2:])
+    ]
+    extra = tuple(added - min(total, 0) for added, total in zip(extra, totals, strict=True))
+    totals = [max(total, 0) for total in totals]
+    before = [(total + (get("auto_pad") != b"SAME_UPPER")) // 2 for total in totals]
+    return replace(window, pads=(*before, *map(operator.sub, totals, before)), output_padding=extra)
 
 
 def _needed_padding(node: Node, window: operators.Window) -> list[int]:

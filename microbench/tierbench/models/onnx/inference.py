@@ -31,8 +31,11 @@ from tierbench.models.onnx.nodes import attributes_of, claim_name, nested_graphs
 from tierbench.models.onnx.operators import (
     FOLDABLE_OPS,
     LAYOUT_DOMAINS,
+    NEWEST_DOMAIN,
+    NEWEST_OPSET,
     RANDOM_OPS,
     SIZED_BY_DATA,
+    as_standard,
     equivalent_of,
 )
 from tierbench.models.onnx.outputs import infer_outputs
@@ -166,6 +169,7 @@ class _Tracer:
         constant = constant and self.loop_states.isdisjoint(proto.output)
         try:
             node = self._node(name, proto)
+            proto = as_standard(proto) if proto.domain == NEWEST_DOMAIN else proto
             node = replace(node, outputs=self._outputs(node, proto, read, constant))
             self.tensors |= {tensor.name: tensor for tensor in node.outputs if tensor.name}
             if all(tensor.constant for tensor in node.outputs):
@@ -185,7 +189,8 @@ class _Tracer:
         return Uncounted(name, proto.op_type, reason, activations, _constants_of(name, proto, read))
 
     def _node(self, name: str, proto: onnx.NodeProto) -> Node:
-        domain = "" if proto.domain == "ai.onnx" else proto.domain
+        domain = "" if proto.domain in ("ai.onnx", NEWEST_DOMAIN) else proto.domain
+        opset = NEWEST_OPSET if proto.domain == NEWEST_DOMAIN else self.opset
         equivalent = equivalent_of(domain, proto)
         if equivalent is None and (domain or not onnx.defs.has(proto.op_type)):
             raise UncountableError(_no_rule_reason(proto))
@@ -202,7 +207,7 @@ class _Tracer:
         attributes |= equivalent.attributes if equivalent else {}
         with malformed_is_uncountable():
             return with_unpacked_weights(
-                Node(name, operator, op, attributes, inputs, operands, equivalent, self.opset)
+                Node(name, operator, op, attributes, inputs, operands, equivalent, opset)
             )
 
     def _outputs(
@@ -223,7 +228,7 @@ class _Tracer:
         missing = next((t.missing_reason for t in read if t.missing_reason), None) if constant else None
         outputs = [replace(tensor, constant=constant, missing_reason=missing) for tensor in outputs]
         if constant and _worth_evaluating(node, outputs, read):
-            outputs = _try_evaluate(proto, read, self.opset) or outputs
+            outputs = _try_evaluate(proto, read, node.opset) or outputs
             self.folded_bytes += sum(tensor.data.nbytes for tensor in outputs if tensor.data is not None)
             check_constant_bytes(self.folded_bytes)
         outputs = [t if t.known or not t.name else self._fallback_tensor(t.name, constant) for t in outputs]

@@ -48,7 +48,13 @@ _ELEMENTS_READ: dict[str, Callable[[Node], dict[str, int]]] = {
     "GatherBlockQuantized": gathered_elements,
     **dict.fromkeys(("RotaryEmbedding", "GroupQueryAttention"), attention.rotary_elements),
 }
-_DEFAULT_ALPHA_BETA = {"LeakyRelu": (0.01, 0.0), "Elu": (1.0, 0.0), "HardSigmoid": (0.2, 0.5)}
+_DEFAULT_ALPHA_BETA = {
+    "LeakyRelu": (0.01, 0.0),
+    "Elu": (1.0, 0.0),
+    "HardSigmoid": (0.2, 0.5),
+    "HardSwish": (1 / 6, 0.5),
+    "Swish": (1.0, 0.0),
+}
 _FLOAT_MAX = 3.4e38  # what older opsets write for a Clip with no bound
 # Only these can take an epilogue. Other products scale each block of a sum, or process their sums further.
 _FUSIBLE_PRODUCTS = frozenset(
@@ -134,6 +140,8 @@ def _attributes(node: Node) -> operators.Attributes | None:
     if kind == "gemm":
         transposes = bool(get("transA")), bool(get("transB"))
         return operators.MatMul(*transposes, get("alpha", 1.0), get("beta", 1.0), node.quantizes_input)
+    if get("is_decomposed"):
+        return attention.dot_product_attributes(node)
     if kind == "attention":
         return operators.Attention(masked=any(node.inputs[3:5]))
     if op in ("Softmax", "LogSoftmax") and (rank := len(node[0].shape)):
@@ -154,7 +162,13 @@ def _attributes(node: Node) -> operators.Attributes | None:
     if op in _DEFAULT_ALPHA_BETA:
         alpha, beta = _DEFAULT_ALPHA_BETA[op]
         return operators.Activation(get("alpha", alpha), get("beta", beta))
-    if op in ("Gather", "GatherElements", "Split"):
+    if op == "Split":
+        axis = get("axis", 0) % len(node[0].shape)
+        sizes = tuple(part.shape[axis] if part.known else 0 for part in node.outputs)
+        return operators.Split((axis,), sizes, tuple(part.name for part in node.outputs))
+    if op == "Slice":
+        return _slice(node)
+    if op in ("Gather", "GatherElements"):
         return operators.Axes((get("axis", 0) % max(len(node[0].shape), 1),))
     if op.startswith("Reduce"):
         return operators.Axes(_reduced_axes(node))
@@ -189,13 +203,57 @@ def _resize(node: Node) -> operators.Resize:
         return str(node.attributes.get(name, default.encode()).decode(errors="replace"))
 
     if node.op == "Upsample" or node.opset < 11:
-        return operators.Resize(text("mode", "nearest"), "asymmetric", "floor")
+        return operators.Resize(text("mode", "nearest"), "asymmetric", "floor", scales=_resize_scales(node))
     return operators.Resize(
         text("mode", "nearest"),
         text("coordinate_transformation_mode", "half_pixel"),
         text("nearest_mode", "round_prefer_floor"),
         bool(node.attributes.get("antialias")),
+        _resize_scales(node),
+        node.attributes.get("cubic_coeff_a", -0.75),
+        bool(node.attributes.get("exclude_outside")),
     )
+
+
+def _resize_scales(node: Node) -> tuple[float, ...]:
+    """Returns the scales that map coordinates, which differ from the sizes' ratios if those were rounded."""
+    source, result = node[0].shape, node.outputs[0].shape
+    given = node.optional(1 if node.op == "Upsample" or node.opset < 11 else 2)
+    if given and given.size:
+        if not given.constant or given.data is None:
+            return ()
+        stated = dict(
+            zip(
+                (a % len(source) for a in node.attributes.get("axes", range(given.size))),
+                given.data.tolist(),
+                strict=True,
+            )
+        )
+        return tuple(stated.get(axis, 1.0) for axis in range(len(source)))
+    if node.attributes.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+        return ()
+    ratios = (after / max(before, 1) for before, after in zip(source, result, strict=True))
+    return tuple(node.attributes.get("scales", ratios))
+
+
+def _slice(node: Node) -> operators.Slice:
+    if any(not each.constant or each.data is None for each in node.present_operands[1:]):
+        return operators.Slice()
+
+    def numbers(index: int, name: str, default: Iterable[int]) -> list[int]:
+        given = node.optional(index)
+        return list(
+            given.data.ravel().tolist()
+            if given and given.data is not None
+            else node.attributes.get(name, default)
+        )
+
+    shape, firsts = node[0].shape, numbers(1, "starts", ())
+    axes, strides = numbers(3, "axes", range(len(firsts))), numbers(4, "steps", [1] * len(firsts))
+    starts, steps = [0] * len(shape), [1] * len(shape)
+    for axis, first, step in zip(axes, firsts, strides, strict=True):
+        starts[axis], steps[axis] = max(slice(first, None, step).indices(shape[axis])[0], 0), step
+    return operators.Slice(tuple(starts), tuple(steps))
 
 
 def _kind(node: Node) -> Kind:

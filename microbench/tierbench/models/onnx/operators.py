@@ -4,12 +4,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, defs
 
 from tierbench.graph.operators import KINDS
 
 QONNX_DOMAINS = ("onnx.brevitas", "finn.custom_op.general", "qonnx.custom_op.general")
 NCHWC_DOMAIN, _NHWC_DOMAIN = LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
+# The nodes that `decomposing` writes are standard ones of the newest opset, whatever the model's opset is.
+# They may have attributes of tierbench's own.
+NEWEST_DOMAIN, NEWEST_OPSET = "tierbench.newest", defs.onnx_opset_version()
+_OWN_ATTRIBUTES = ("quantizes_input", "is_decomposed", "earliest", "latest", "zeroes_nans")
 
 # These pick values from a table, and read no more of it than they write.
 SELECTING_OPS = frozenset(
@@ -26,6 +30,14 @@ FOLDABLE_OPS = frozenset(
     | {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
 )
 SIZED_BY_DATA = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression"})
+
+
+def as_standard(node: NodeProto) -> NodeProto:
+    """Returns a node of NEWEST_DOMAIN as onnx knows it."""
+    attributes = [each for each in node.attribute if each.name not in _OWN_ATTRIBUTES]
+    return NodeProto(
+        op_type=node.op_type, name=node.name, input=node.input, output=node.output, attribute=attributes
+    )
 
 
 def is_random(node: NodeProto) -> bool:

@@ -116,7 +116,11 @@ class Tensor:
         # uint8 is stored as int8, minus 128. An integer has a scale of 1 until it is dequantized.
         qparams = QParams(1.0, -128 if self.dtype == TensorProto.UINT8 else 0) if integer else self.qparams
         name = self.origin or self.name
-        return Value(name, self.shape, self.bits, self.element, qparams, integer, self.scale_bits)
+        dtype = self.numpy_dtype.name if self.known else "float32"
+        data = self.data if self.constant else None
+        return Value(
+            name, self.shape, self.bits, self.element, qparams, integer, self.scale_bits, dtype, data
+        )
 
 
 @dataclass(frozen=True)
@@ -162,7 +166,7 @@ class Node:
     def quantizes_input(self) -> bool:
         if self.operator.startswith("MatMulNBits"):
             return self.attributes.get("accuracy_level") == _INT8_ACCURACY_LEVEL
-        return self.operator.startswith("DynamicQuantize")
+        return self.operator.startswith("DynamicQuantize") or bool(self.attributes.get("quantizes_input"))
 
     def precision(self, activations: Tensor, weights: Tensor) -> str:
         """Returns the precision in which the node multiplies these two operands."""

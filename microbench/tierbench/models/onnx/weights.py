@@ -16,6 +16,7 @@ from tierbench.models.onnx.convolution import PADDING_ATTRIBUTE
 from tierbench.models.onnx.editing import Editor, LazyModel
 from tierbench.models.onnx.inference import Trace, evaluate
 from tierbench.models.onnx.nodes import attributes_of, claim_name, nested_nodes, reads
+from tierbench.models.onnx.operators import NEWEST_DOMAIN, NEWEST_OPSET, as_standard
 from tierbench.models.onnx.quantization import quant_limits
 from tierbench.models.onnx.tensors import Node
 from tierbench_kernels.precision import Array
@@ -82,6 +83,7 @@ class OnnxWeights(Weights):
     """Loads the constants that a model stores, and evaluates those that its nodes compute from them."""
 
     def __init__(self, outline: Outline, seed: int) -> None:
+        self.outline = outline
         self._model = model = runnable_model(outline, seed)
         self._stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
         self._producers = {name: node for node in model.proto.graph.node for name in node.output}
@@ -93,7 +95,7 @@ class OnnxWeights(Weights):
         if name not in self._producers:
             raise NotImplementedError(f"the value of {name!r} is not stored in the model")
         node, traced = self._producers[name], self._traced.get(name)
-        if node.op_type in ("Shape", "Size") and traced and traced.data is not None:
+        if traced and traced.constant and traced.data is not None:
             return traced.data
         if quantized := self._codes_and_scale(node):
             return np.asarray(quantized.codes.astype(np.float32) * quantized.scale)
@@ -151,6 +153,8 @@ class OnnxWeights(Weights):
                 limits = np.iinfo(zero.dtype)
                 return np.asarray(np.clip(np.rint(values / scale) + zero, limits.min, limits.max), zero.dtype)
         try:
+            if node.domain == NEWEST_DOMAIN:
+                return evaluate(as_standard(node), feeds, [helper.make_opsetid("", NEWEST_OPSET)])[output]
             return evaluate(node, feeds, self._model.proto.opset_import)[output]
         except Exception as error:  # the evaluator may raise any error that NumPy does
             raise NotImplementedError(f"its constant {node.op_type} {node.name!r} has no value") from error

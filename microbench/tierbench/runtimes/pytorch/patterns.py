@@ -3,25 +3,27 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
 from torch.nn import functional
 
 from tierbench.graph import Graph, Layer, Value, operators
 from tierbench.plan.patterns import Dataflow, Pattern, find_functions
-from tierbench.runtimes.pytorch.operators import Constants, Function, Tensor, function_for
+from tierbench.runtimes.pytorch.operators import Constants, Function, Tensor
 
-_ACTIVATIONS = {"Gelu": functional.gelu, "Swish": functional.silu, "HardSwish": functional.hardswish}
+_ACTIVATIONS = {  # by operator, alpha and beta
+    ("Swish", 1.0, 0.0): functional.silu,
+    ("HardSwish", 0.16667, 0.5): functional.hardswish,
+    ("HardSigmoid", 0.16667, 0.5): functional.hardsigmoid,
+}
 
 
 def find_patterns(graph: Graph, constants: Constants) -> Iterator[tuple[Pattern, Function]]:
     """Yields each pattern, with a function that computes it from its merged layer's operands."""
-    on_host = Constants(constants.array, torch.device("cpu"), "fp32")
     for pattern in find_functions(graph):
         try:
-            if _matches_parts(pattern, _fused_function(pattern, on_host), on_host):
-                yield pattern, _fused_function(pattern, constants)
-        except (NotImplementedError, RuntimeError, ValueError):  # its parts then run one by one
+            function = _fused_function(pattern.merged, constants)
+        except NotImplementedError:  # its parts then run one by one
             continue
+        yield replace(pattern, merged=replace(pattern.merged, operands=pattern.merged.inputs)), function
     flow = Dataflow(graph)
     for layer in graph.layers:
         if layer.operator == "Softmax" and (found := _match_attention(layer, flow, constants)):
@@ -32,38 +34,27 @@ def _constant_of(layer: Layer) -> Value | None:
     return next((value for value in layer.operands if value and value not in layer.inputs), None)
 
 
-def _fused_function(pattern: Pattern, constants: Constants) -> Function:
-    if pattern.merged.operator in _ACTIVATIONS:
-        activation: Function = _ACTIVATIONS[pattern.merged.operator]
+def _fused_function(merged: Layer, constants: Constants) -> Function:
+    """Returns PyTorch's function for a merged layer. Raises NotImplementedError if it has none."""
+    if merged.operator == "Gelu":
+        approximate = "tanh" if merged.attributes_of(operators.Gelu).by_tanh else "none"
+        return lambda x: functional.gelu(x, approximate=approximate)
+    if merged.kind != "norm":
+        form = merged.attributes_of(operators.Activation)
+        activation: Function | None = _ACTIVATIONS.get(
+            (merged.operator, round(form.alpha, 5), round(form.beta, 5))
+        )
+        if activation is None:
+            raise NotImplementedError("PyTorch's function has other coefficients")
         return activation
-    names, row = [part.operator for part in pattern.parts], pattern.merged.inputs[0].shape[-1:]
-    tail = pattern.parts[names.index("Div") + 1 :] if "Sub" in names else ()
-    added, *affine = map(_constant_of, (pattern.parts[names.index("Add")], *tail))
-    if added is None or None in affine:
-        raise NotImplementedError("it has no constant epsilon, gain or bias")
-    epsilon = constants.array(added.name).item()
-    if pattern.merged.operator == "RMSNormalization":
-        gain = _constant_of(pattern.parts[-1])
-        scale = constants.tensor(gain).reshape(row) if gain else None
-        return lambda x: functional.rms_norm(x, row, scale, epsilon)
-    vectors = [constants.tensor(value).reshape(row) for value in affine if value]
-    return lambda x: functional.layer_norm(x, row, *vectors, eps=epsilon)
-
-
-def _matches_parts(pattern: Pattern, function: Function, constants: Constants) -> bool:
-    """Whether `function` gives the same result as the pattern's layers on random data.
-
-    A pattern is matched by its operators alone, so this is what checks its constants and axes.
-    """
-    (source,) = pattern.merged.inputs
-    x = 2 * torch.randn(source.shape, generator=torch.Generator().manual_seed(0)) + 1
-    tensors = {source.name: x}
-    for part in pattern.parts:
-        operands = [
-            v and (tensors[v.name] if v.name in tensors else constants.tensor(v)) for v in part.operands
-        ]
-        result = tensors[part.outputs[0].name] = function_for(part, constants)(*operands)
-    return bool(result.shape == x.shape and torch.allclose(function(x), result, rtol=2e-3, atol=2e-3))
+    if merged.inputs[0].dtype != merged.outputs[0].dtype:
+        raise NotImplementedError("it changes the type")
+    norm = merged.attributes_of(operators.Normalization)
+    row = merged.inputs[0].shape[norm.axis :]
+    gain, shift = (value and constants.tensor(value).reshape(row) for value in merged.operands[1:])
+    if merged.operator == "RMSNormalization":
+        return lambda x: functional.rms_norm(x, row, gain, norm.epsilon)
+    return lambda x: functional.layer_norm(x, row, gain, shift, norm.epsilon)
 
 
 def _match_attention(softmax: Layer, flow: Dataflow, constants: Constants) -> tuple[Pattern, Function] | None:
