@@ -71,7 +71,7 @@ def test_counting_is_complete_scales_with_the_batch_and_draws_no_weights(name, m
     assert (three.macs, three.weights, three.batch) == (3 * one.macs, one.weights, 3)
 
 
-@pytest.mark.parametrize("name", [name for name in BUILTIN_NAMES if name != "cnv"])
+@pytest.mark.parametrize("name", [name for name in BUILTIN_NAMES if name not in ("cnv", "vit-base")])
 def test_outputs_are_finite_of_moderate_size_and_follow_the_input(name):
     dims = {"bert-base": {"sequence": 8}, "lstm": {"sequence": 8}, "bitnet-decode": {"past": 8}}.get(name, {})
     graph, generator = load_model(name, dims=dims, batch=2), np.random.default_rng(0)

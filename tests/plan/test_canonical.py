@@ -378,8 +378,8 @@ def test_qoperators_give_the_layers_of_qdq(tmp_path):
 
 
 def test_quantized_attention_keeps_its_parameters(tmp_path):
-    body = """a = Transpose<perm=[0,2,1,3]>(q) b = Transpose<perm=[0,2,3,1]>(k) s = MatMul(a, "
-    "b) d = Mul(s, half)
+    body = """a = Transpose<perm=[0,2,1,3]>(q) b = Transpose<perm=[0,2,3,1]>(k) s = MatMul(a, b)
+        d = Mul(s, half)
         p = Softmax(d) c = MatMul(p, a) t = Transpose<perm=[0,2,1,3]>(c) y = Mul(t, t)"""
     proto = model(f"(float[1,5,2,8] q, float[1,5,2,8] k) => (float[1,5,2,8] y) {{ {body} }}", half=F(0.5))
     feeds = {"q": normal(1, 5, 2, 8), "k": 2 * normal(1, 5, 2, 8)}

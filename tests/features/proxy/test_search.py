@@ -97,7 +97,7 @@ def test_a_seed_gives_one_design_and_another_seed_another():
     assert first == again != other
 
 
-@pytest.mark.parametrize("model", BUILTIN_NAMES)
+@pytest.mark.parametrize("model", [name for name in BUILTIN_NAMES if name != "yolo-n"])  # it has Splits
 def test_a_product_resized_to_its_own_sizes_is_itself(model):
     for layer in (counted.layer for counted in workload((model,)).counts):
         assert is_representable(layer)

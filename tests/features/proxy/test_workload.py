@@ -55,8 +55,9 @@ def test_an_attention_core_is_one_layer_with_its_transposes():
 def test_spelled_out_functions_count_as_one(tmp_path):
     body = """q, step, zero = DynamicQuantizeLinear(x)  sums = MatMulInteger(q, w, zero)
         real = Cast<to = 1>(sums)  both = Mul(step, half)  scaled = Mul(real, both)  h = Add(scaled, b)
-        d = Div(h, half)  e = Erf(d)  f = Add(e, half)  g = Mul(h, f)  y = Mul(g, half)"""
+        d = Div(h, root)  e = Erf(d)  f = Add(e, one)  g = Mul(h, f)  y = Mul(g, half)"""
     weights = {"w": np.ones((16, 32), np.int8), "b": (32,), "half": np.float32(0.5)}
+    weights |= {"root": np.float32(2**0.5), "one": np.float32(1)}
     path = write_model(tmp_path / "m.onnx", "(float[1,4,16] x) => (float[1,4,32] y)", body, **weights)
     assert sorted(
         (layer.operator, layer.precision, layer.epilogue) for layer in layers(load_model(path))

@@ -54,7 +54,7 @@ def dot_product_attributes(node: Node) -> operators.DotProductAttention:
         key=key,
         value=value,
         output=output,
-        scale=get("scale"),
+        scale=node.attributes["scale"],
         mask=None if mask is None else "keep" if mask.element == "index" else "add",
         earliest=get("earliest"),
         latest=get("latest"),

@@ -59,7 +59,7 @@ def _standard(write: Writer, node: Node) -> None:
         query,
         key,
         value,
-        mask and mask.name,
+        mask.name if mask else None,
         latest=past if get("is_causal") else None,
         zeroes_nans=1,
     )
@@ -75,7 +75,7 @@ def _projected(write: Writer, node: Node) -> None:
     if is_quantized:
         scale = node.input(3)
         weights = write.dequantize(node[1], node.input(4), node.input(7), 1)
-        if source := write.float_source(node[0], scale and scale.name, node.input(6)):
+        if source := write.float_source(node[0], scale.name if scale else None, node.input(6)):
             packed = write("MatMul", source.input[0], weights, quantizes_input=1)
         else:
             packed = write("MatMul", write.dequantize(node[0], scale, node.input(6)), weights)
