@@ -10,7 +10,7 @@ CYTHON_FILES := $(wildcard $(addprefix kernels/tierbench_kernels/backends/cython
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) $(CYTHON_FILES)
 EXTRAS ?= test,lint
 DEV := $(VENV)/.with-$(EXTRAS)
-EVERY_EXTRA := test,lint,cuda13,fleet,mlperf,openvino,torch,transformers,tvm
+EVERY_EXTRA := test,lint,cuda13,fleet,litert,mlperf,openvino,torch,transformers,tvm
 # One release of PyTorch is tested, so that no upgrade starts a download of several GB.
 PINS ?= $(if $(findstring torch,$*),torch==2.13.0)
 PYTHON310 ?= python3.10
@@ -111,11 +111,11 @@ test-packages: $(DEV)
 NO_TORCH := not torch and not transformers
 NO_TORCH_FILES := --ignore tests/features/test_modules.py --ignore-glob '*/test_torch_*.py'
 test-py310:
-	$(MAKE) test PYTHON=$(PYTHON310) VENV=build/py310 EXTRAS=test,fleet,mlperf,openvino,tvm PINS="'numpy==1.26.*'" \
+	$(MAKE) test PYTHON=$(PYTHON310) VENV=build/py310 EXTRAS=test,fleet,litert,mlperf,openvino,tvm PINS="'numpy==1.26.*'" \
 		SELECT="$(NO_TORCH_FILES) -k '$(NO_TORCH) and not cupy'"
 
 test-py313:
-	$(MAKE) test PYTHON=$(PYTHON313) VENV=build/py313 EXTRAS=test,cuda13,fleet,mlperf,openvino,tvm PINS="'numpy>=2'" \
+	$(MAKE) test PYTHON=$(PYTHON313) VENV=build/py313 EXTRAS=test,cuda13,fleet,litert,mlperf,openvino,tvm PINS="'numpy>=2'" \
 		SELECT="$(NO_TORCH_FILES) -k '$(NO_TORCH)'"
 
 # The contract tests on builds that Python cannot load. docs/develop/development.md lists the system packages.

@@ -144,7 +144,7 @@ def sweep(
 
 def synth(
     ctx: Context,
-    models: list[str] = Argument(metavar="MODEL", help="An ONNX file, a built-in name, or saved statistics."),
+    models: list[str] = Argument(metavar="MODEL", help="A model file, a built-in name, or saved statistics."),
     output: str | None = options.output("ONNX", "The proxy to write. By default proxy.onnx."),
     weights: StrList = list_option("--weight", "How often each MODEL runs. By default 1.", parsing.numbers),
     fraction: float | None = Option(

@@ -64,7 +64,7 @@ def output(metavar: str, help: str, default: str | None = None) -> Any:
     return Option(default, "-o", "--output", metavar=metavar, help=help)
 
 
-_MODEL_HELP = "An ONNX file, a language model's config.json, or a built-in name such as resnet50."
+_MODEL_HELP = "An ONNX or TFLite file, a language model's config.json, or a built-in name such as resnet50."
 MODEL = Argument(metavar="MODEL", help=_MODEL_HELP)
 OPTIONAL_MODEL = Argument(None, metavar="MODEL", help=_MODEL_HELP)
 

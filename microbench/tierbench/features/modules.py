@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 from tierbench.errors import FixedBatchError, InputError
 from tierbench.measure.models import Model
 from tierbench.models.pytorch import BACKEND, is_module
+from tierbench.models.spec import TfliteModel
 from tierbench.scratch import scratch_folder
 from tierbench_kernels.precision import FLOATS
 
@@ -67,10 +68,12 @@ def takes_modules(function: Callable[_Arguments, _Result]) -> Callable[_Argument
     return wrapper
 
 
-def with_pytorch(backends: Sequence[str], models: Iterable[Model]) -> list[str]:
-    """Returns a command's default backends, plus PyTorch if there is a module for it to run."""
+def with_own_runtimes(backends: Sequence[str], models: Sequence[Model]) -> list[str]:
+    """Returns a command's default backends, plus PyTorch for a module and LiteRT for a TFLite file."""
     return [
         *backends,
+        *["litert"]
+        * any(isinstance(model.spec.format, TfliteModel) and not model.retyped for model in models),
         *[BACKEND] * any(model.spec.module and model.retyped in (None, *FLOATS) for model in models),
     ]
 
@@ -84,7 +87,7 @@ def _check_models(models: Sequence[object], modules: Sequence[object], examples:
     for model in models:
         if not (model is None or isinstance(model, str | os.PathLike) or is_module(model)):
             raise InputError(
-                f"a {type(model).__name__} is not a model; give an ONNX file, a built-in name, "
+                f"a {type(model).__name__} is not a model; give an ONNX or TFLite file, a built-in name, "
                 "or a torch.nn.Module with example_inputs="
             )
     if examples is not None and not modules:

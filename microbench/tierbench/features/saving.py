@@ -20,7 +20,19 @@ from tierbench.results.paths import without_paths
 
 JSON = (".json",)
 JSON_OR_PAGE = (".json", ".html")
-_KNOWN_SUFFIXES = {*JSON_OR_PAGE, ".png", ".svg", ".jpg", ".pdf", ".csv", ".md", ".xlsx", ".toml", ".onnx"}
+_KNOWN_SUFFIXES = {
+    *JSON_OR_PAGE,
+    ".png",
+    ".svg",
+    ".jpg",
+    ".pdf",
+    ".csv",
+    ".md",
+    ".xlsx",
+    ".toml",
+    ".onnx",
+    ".tflite",
+}
 _Document = TypeVar("_Document", bound=BaseModel)
 
 

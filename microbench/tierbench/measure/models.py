@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tierbench.errors import InputError
 from tierbench.graph import Graph, Numbers, numbers_text
 from tierbench.graph.retyping import retype
+from tierbench.measure.feeding import data_feeds
 from tierbench.measure.jobs import DataSpec
 from tierbench.models.feeds import feeds
 from tierbench.models.spec import ModelSpec
@@ -236,10 +237,11 @@ def _save_quantized(quantized: Path, path: Path) -> None:
 def _scoring(model: Model, data: DataSpec, dataset: "Dataset") -> Scoring:
     from tierbench.models.datasets.images import PREPROCESS_ADVICE
 
-    dataset.check(feeds(model.spec), model.graph.outputs[0].shape)
+    inputs = data_feeds(model.spec, dataset)
+    dataset.check(inputs, model.graph.outputs[0].shape)
     # The shipped models take pixel / 255, and the scale does not matter for random weights.
     is_built_in = (model.quantized_from or model).spec.format.built_in
-    if dataset.needs_preprocessing(feeds(model.spec)) and not is_built_in:
+    if dataset.needs_preprocessing(inputs) and not is_built_in:
         raise InputError(
             f"{model.graph.name}: no file says how to scale the images of {data.data} for it; put its "
             f"preprocessor_config.json or timm's config.json beside it, or {PREPROCESS_ADVICE}"
@@ -249,7 +251,7 @@ def _scoring(model: Model, data: DataSpec, dataset: "Dataset") -> Scoring:
     try:
         spec = replace(model.spec, batch=batch)
         graph = spec.graph()
-        dataset.check(feeds(spec), graph.outputs[0].shape)
+        dataset.check(data_feeds(spec, dataset), graph.outputs[0].shape)
     except InputError:  # the model runs at no batch size but its own
         spec, graph = model.spec, model.graph
-    return Scoring(data, dataset, dataset.preprocessing(feeds(spec)), spec, graph)
+    return Scoring(data, dataset, dataset.preprocessing(data_feeds(spec, dataset)), spec, graph)

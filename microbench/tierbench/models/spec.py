@@ -122,6 +122,10 @@ class ModelFormat(ABC):
         """Returns the names that --input accepts, and the names that --dim accepts."""
         return {value.name for value in self.graph().inputs}, set()
 
+    def input_quantization(self) -> dict[str, tuple[float, int]]:
+        """Returns the scale and zero point of each integer input that the format says holds real values."""
+        return {}
+
 
 class _OnnxBased(ModelFormat):
     has_onnx = True
@@ -189,6 +193,29 @@ class PyTorchExport(OnnxFile):
 
     def user_file(self) -> None:
         return None
+
+
+class TfliteModel(_OnnxBased):
+    """A TFLite file, which is translated to ONNX as it is read."""
+
+    description = "a .tflite file"
+
+    def recognizes(self) -> bool:
+        return self.spec.model.lower().endswith((".tflite", ".lite"))
+
+    def source(self) -> "Source":
+        from tierbench.models.tflite import read_tflite
+
+        return read_tflite(Path(self.spec.model))
+
+    def input_quantization(self) -> dict[str, tuple[float, int]]:
+        from tierbench.models.tflite.file import read_file
+
+        return {
+            tensor.name: (float(found.scales[0]), int(found.zero_points[0]))
+            for tensor in read_file(Path(self.spec.model)).inputs
+            if (found := tensor.quantization)
+        }
 
 
 class TrainedModel(OnnxFile):
@@ -275,4 +302,11 @@ class DecoderConfig(_OnnxBased):
 
 
 # The first entry that recognizes a model reads it.
-FORMATS: list[type[ModelFormat]] = [PyTorchExport, BuiltInNetwork, TrainedModel, DecoderConfig, OnnxFile]
+FORMATS: list[type[ModelFormat]] = [
+    PyTorchExport,
+    BuiltInNetwork,
+    TrainedModel,
+    DecoderConfig,
+    TfliteModel,
+    OnnxFile,
+]

@@ -10,11 +10,15 @@ those values nudged up and down, and a session's error may be a few times the re
 A network whose tensors are stored in 16 bits is treated alike. Its reference computes in fp32, and is run
 again with each stored tensor rounded, to see how far that moves the outputs of this network on these inputs.
 
+A TFLite file's reference is LiteRT, so a fault in its translation to ONNX shows as a wrong result. The
+translation gives the tolerance, to which is added how far LiteRT's own two sets of kernels disagree.
+
 An output is checked only for its rank and for finite values if it depends on random numbers, or if a loop
 magnifies its rounding errors without limit.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,10 +30,10 @@ from tierbench.graph.precisions import is_weight_only
 from tierbench.models.onnx.editing import Editor, LazyModel, errors_as_unsupported, plain_session
 from tierbench.models.onnx.nodes import dependents, nested_nodes
 from tierbench.models.onnx.operators import is_random
-from tierbench.models.spec import ModelSpec
+from tierbench.models.spec import ModelSpec, TfliteModel
 from tierbench.runtimes.half_floats import DITHERS, add_rounding, roundoff, widen_floats
 from tierbench.runtimes.onnx_models import make_weights_unsigned, saturates, standard_model, unconverted_spec
-from tierbench.runtimes.rounding import add_nudge, keep_activations, round_activations
+from tierbench.runtimes.rounding import add_nudge, keep_activations, round_activations, widen_dynamic_ranges
 from tierbench_kernels.precision import HALF_FLOATS, Array
 
 FP32_ERROR = 3e-4  # relative to an output's largest value; it admits Winograd and folded norms, not bf16
@@ -102,6 +106,15 @@ class Reference:
             expected.append(Expected(name, values, allowed, rounded_errors[index], random))
         return tuple(expected)
 
+    def dynamic_errors(self, inputs: Sequence[Array]) -> list[float]:
+        """Returns each output's tolerance for dynamic quantizers that choose their scales in another way."""
+        model = self._model()
+        if not widen_dynamic_ranges(model.proto):
+            return [0.0] * len(self._scales)
+        with errors_as_unsupported("the reference"):
+            moved = plain_session(model).run(None, self._feed(inputs))
+        return list(map(_tolerance_for, moved, self.outputs(inputs)))
+
     def _model(self) -> LazyModel:
         return self._as_reference(standard_model(self._spec, self._seed))
 
@@ -163,6 +176,47 @@ class Reference:
             feed[self._nudge] = np.array(nudge, np.float32)
         with errors_as_unsupported("the reference"):
             return list(self._session.run(None, feed))
+
+
+class TfliteReference:
+    def __init__(self, spec: ModelSpec) -> None:
+        from tierbench.runtimes.litert import LiteRtSession
+
+        self._spec, self._open = spec, LiteRtSession
+        self._session = LiteRtSession(spec)
+
+    def outputs(self, inputs: Sequence[Array]) -> list[Array]:
+        with errors_as_unsupported("the reference"):
+            return self._session.run(inputs)
+
+    def expected(self, inputs: Sequence[Array]) -> tuple[Expected, ...]:
+        outputs = others = self.outputs(inputs)
+        with suppress(NotImplementedError), errors_as_unsupported("the reference"):  # some need XNNPACK
+            others = self._open(self._spec, xnnpack=False).run(inputs)
+        try:
+            translated = Reference(self._spec)
+            errors = zip(translated.expected(inputs), translated.dynamic_errors(inputs), strict=True)
+            expected = [replace(each, allowed=each.allowed + error) for each, error in errors]
+        except NotImplementedError:  # only LiteRT runs one of its operators
+            names = [value.name for value in self._spec.format.outline().source.model.graph.output]
+            expected = [
+                Expected(name, values, np.array(FP32_ERROR * _max_abs(values)))
+                for name, values in zip(names, outputs, strict=True)
+            ]
+        return tuple(
+            replace(each, values=values, allowed=each.allowed + _tolerance_for(other, values))
+            for each, values, other in zip(expected, outputs, others, strict=True)
+        )
+
+
+def open_reference(
+    spec: ModelSpec, seed: int = 0, half_floats: str | None = None
+) -> Reference | TfliteReference:
+    """Returns a model's reference. That of a TFLite file is LiteRT, wherever LiteRT can run it as asked."""
+    if isinstance(spec.format, TfliteModel) and not (spec.retyped or half_floats):
+        with suppress(NotImplementedError):
+            return TfliteReference(spec)
+    return Reference(spec, seed, half_floats)
 
 
 def mismatch(

@@ -25,9 +25,11 @@ if TYPE_CHECKING:
 class _Entry(NamedTuple):
     module: str
     floats_only: bool = False  # on the CPU it leaves quantized models to the executor; see `runs_in_pytorch`
+    extra: str = ""  # the extra to install, for a runtime without a kernel backend to say so
 
 
 _BUILT_IN = {
+    "litert": _Entry("tierbench.runtimes.litert", extra="litert"),
     "onnxruntime": _Entry("tierbench.runtimes.onnxruntime"),
     "openvino": _Entry("tierbench.runtimes.openvino"),
     "torch": _Entry("tierbench.runtimes.pytorch", floats_only=True),
@@ -93,7 +95,8 @@ def _create(name: str, options: Options) -> Runtime:
     try:
         runtime: Runtime = importlib.import_module(_entries()[name].module).create(options)
     except ImportError as error:
-        raise UnavailableError(f"{name} cannot be loaded: {error}") from error
+        advice = f'; pip install "tierbench[{extra}]"' if (extra := _entries()[name].extra) else ""
+        raise UnavailableError(f"{name} cannot be loaded: {error}{advice}") from error
     return runtime
 
 

@@ -24,6 +24,7 @@ _TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": Tensor
 # network tolerates. A binary one does not, so QONNX is shifted only by fp32's rounding error.
 _INT8_RELATIVE_SHIFT = 1e-4
 _QONNX_RELATIVE_SHIFT = 5e-7
+_WIDER_RANGE = 1.1
 _INT8_ROUNDING = ("QuantizeLinear", "DynamicQuantizeLinear")
 _QONNX_ROUNDING = ("Round", "Floor", "Ceil", "Less", "GreaterOrEqual")
 
@@ -93,6 +94,27 @@ class _Nudger:
 def _is_product(node: onnx.NodeProto) -> bool:
     equivalent = EQUIVALENTS.get((node.domain, node.op_type))
     return KINDS.get(equivalent.op if equivalent else node.op_type) in PRODUCT_KINDS
+
+
+def widen_dynamic_ranges(model: onnx.ModelProto) -> bool:
+    """Edits the model in place, so that each dynamic quantizer rounds to other levels, as LiteRT's do.
+
+    Returns whether it has any.
+    """
+    editor = Editor(model)
+    quantizers = {
+        node.output[0]: node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"
+    }
+    operands = {name: (node.input[0], *node.output[1:]) for name, node in quantizers.items()}
+
+    def visit(node: onnx.NodeProto) -> None:
+        if node.op_type == "DynamicQuantizeLinear":
+            node.input[0] = editor.node("Mul", node.input[0], editor.constant(_WIDER_RANGE))
+        elif node.input and node.input[0] in operands:
+            node.input[0] = editor.node("QuantizeLinear", *operands[node.input[0]])
+
+    editor.rewrite(visit)
+    return bool(operands)
 
 
 def keep_activations(model: onnx.ModelProto) -> None:

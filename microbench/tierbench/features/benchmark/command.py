@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from tierbench.errors import InputError
 from tierbench.features.benchmark.view import run_view
-from tierbench.features.modules import Module, takes_modules, with_pytorch
+from tierbench.features.modules import Module, takes_modules, with_own_runtimes
 from tierbench.features.predict.language import decode_passes, language_model_configs, phase_problems
 from tierbench.features.recording import ResultsWriter, measure
 from tierbench.features.settings import OnProgress, Settings, budget, checked
@@ -210,7 +210,7 @@ def layers(
     require_some(models)
     loaded = load_models(models, inputs, dims, precisions, batches, values)
     request = Request(
-        backends=backends or with_pytorch(default_runtimes(), loaded),
+        backends=backends or with_own_runtimes(default_runtimes(), loaded),
         models=loaded,  # their kernels are timed alone
         runs=loaded,  # and they are run whole
         provider=provider,
@@ -278,7 +278,7 @@ def network(
         if save_quantized:
             note_input(save_quantized)  # the workers read it, so `output` must not overwrite it
         request = dataclasses.replace(
-            request, runs=loaded, backends=backends or with_pytorch(default_runtimes(), loaded)
+            request, runs=loaded, backends=backends or with_own_runtimes(default_runtimes(), loaded)
         )
         return measure("network", request, progress, ResultsWriter(output, resume=resume))
 
@@ -314,7 +314,7 @@ def run(
     loaded = load_models(models or ["resnet50"], inputs, dims, precisions, batches, values)
     loaded = _with_accuracy_data(loaded, data, labels, preprocessing, limit)
     request = Request(
-        backends=backends or with_pytorch(_RUN_BACKENDS, loaded),
+        backends=backends or with_own_runtimes(_RUN_BACKENDS, loaded),
         gemm_only=[] if backends else _optional_backends(),
         models=loaded,
         runs=loaded,

@@ -16,7 +16,7 @@ from tierbench.features.diagnose.measured import case_of, diagnose_results
 from tierbench.features.diagnose.predicted import diagnose_generation, diagnose_prediction
 from tierbench.features.diagnose.probes import CHAIN_NAMES, aligned, overhead_chain
 from tierbench.features.diagnose.view import diagnoses_view
-from tierbench.features.modules import Module, takes_modules, with_pytorch
+from tierbench.features.modules import Module, takes_modules, with_own_runtimes
 from tierbench.features.predict.command import DeviceChoice, device_files, read_devices
 from tierbench.features.predict.language import (
     DIAGNOSE_CONTEXTS,
@@ -96,7 +96,7 @@ def diagnose(
             found.generations.append(diagnose_generation(llm, each, case, _other_backends(each, all_devices)))
     else:
         request = Request(
-            backends=backends or with_pytorch(_BACKENDS, models),
+            backends=backends or with_own_runtimes(_BACKENDS, models),
             **budget(budget_seconds, _BUDGET_SECONDS, _ROUNDS),
             **checked(settings),
         )

@@ -132,7 +132,9 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
         if opened.random_outputs:
             fields |= {"flags": [*fields["flags"], "not-checkable"], "checked_after_timing": False}
         notes += facts.notes
-        if job.profiled and not (job.brief or facts.steps):
+        # A card's runtime says for itself why it has no step times.
+        has_step_times = facts.steps and (facts.times_steps or run.backend.is_gpu_library)
+        if job.profiled and not (job.brief or has_step_times):
             notes.append(f"{run.backend.facts.name} gives no step times, so only the whole network is timed.")
     if graph.uncounted:
         nodes = plural(len(graph.uncounted), "uncounted node")

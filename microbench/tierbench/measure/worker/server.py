@@ -147,26 +147,28 @@ class Server:
 
     def evaluate(self, job: NetworkJob, seed: int, data: jobs.DataSpec) -> Array:
         """Returns the model's first output for each input of the data."""
-        from tierbench.models.feeds import feeds
+        from tierbench.measure.feeding import outputs_on
 
         session = open_session(self._backend, job.spec, seed, job.provider)
-        outputs = data.load().outputs(feeds(job.spec), session.run)
+        outputs = outputs_on(data.load(), job.spec, session.run)
         del session
         self.release()
         return outputs
 
     def evaluate_reference(self, job: NetworkJob, seed: int, data: jobs.DataSpec) -> Array:
-        from tierbench.models.feeds import feeds
-        from tierbench.runtimes.reference import Reference
+        from tierbench.measure.feeding import outputs_on
+        from tierbench.runtimes.reference import open_reference
 
-        return data.load().outputs(feeds(job.spec), Reference(job.spec, seed).outputs)
+        return outputs_on(data.load(), job.spec, open_reference(job.spec, seed).outputs)
 
     def make_vectors(self, job: NetworkJob, seed: int) -> jobs.TestVectors:
         from tierbench.models.feeds import generated_inputs, other_inputs
-        from tierbench.runtimes.reference import Reference
+        from tierbench.runtimes.reference import open_reference
 
         inputs = generated_inputs(job.spec, seed)
-        expected = Reference(job.spec, seed, job.half_floats).expected(inputs) if job.has_reference else None
+        expected = (
+            open_reference(job.spec, seed, job.half_floats).expected(inputs) if job.has_reference else None
+        )
         return jobs.TestVectors(inputs, expected, other_inputs(job.spec, inputs))
 
     def unload(self) -> None:
