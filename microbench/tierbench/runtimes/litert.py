@@ -38,12 +38,12 @@ class LiteRt(Runtime):
         compile_seconds = time.perf_counter() - start
         with errors_as_unsupported("litert"):
             session.run(generated_inputs(spec, model.seed))
+            delegated, others = session.placement()
         steps = tuple(
             StepFacts(layer.name, layer.kind, (layer.name,), "", precision=_precision(layer))
             for layer in model.graph.layers
             if layer.macs
         )
-        delegated, others = session.placement()
         notes = precision_notes(model.graph, steps)
         if delegated and others:
             notes += (f"XNNPACK left {', '.join(others)} to LiteRT's own kernels",)
