@@ -436,7 +436,8 @@ def _add_runs(cases: Cases, specs: Sequence[str]) -> None:
             backends = cases.backends.open_all(specs, [cpu_set(host, threads * streams)])
             for backend in cases.on_default_threads(backends, model.precision) if streams == 1 else backends:
                 run = plan_run(model, backend, request, streams, profiled)
-                if not (run.is_extra and (run.is_eager or backend.is_gpu_library)):
+                skips_extras = run.is_eager or backend.is_gpu_library or backend.facts.name == "litert"
+                if not (run.is_extra and skips_extras):
                     runs.setdefault(run.key(3, model.graph.digest), run)
     cases.runs = {run.task: run for run in runs.values()}
 
