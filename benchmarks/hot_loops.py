@@ -54,7 +54,7 @@ CHOSEN_BY: dict[str, dict[str, tuple[str, ...]]] = {
     "neon/fp16.cpp": {"": _WITH_SDOT},
 }
 # Plain C++ for processors whose registers are unknown, and the files that hold no products.
-UNCHECKED = ("portable/kernels.cpp", "passes.cpp")
+UNCHECKED = ("portable/kernels.cpp", "passes.cpp", "attention.cpp")
 
 _HOT = re.compile(r"(multiply_\w+|Strips|depthwise_row|(matrix_)?peak)<")
 _MULTIPLIES = re.compile(

@@ -186,4 +186,5 @@ PYBIND11_MODULE(_native, module) {
       .def("bind", &Step::bind);
 
   define_passes(module);
+  define_attention(module);
 }

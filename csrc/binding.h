@@ -44,5 +44,6 @@ inline Stages stages_in(const StageArrays& arrays, Index columns, Index residual
 inline Axis axis_from(const std::array<Index, 6>& a) { return {a[0], a[1], a[2], a[3], a[4], a[5]}; }
 
 void define_passes(py::module_& module);
+void define_attention(py::module_& module);
 
 }  // namespace tierbench

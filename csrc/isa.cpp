@@ -18,6 +18,7 @@ struct Extension {
   void (*add_passes)(PassKernels&);  // may be null
   Features needs;
   Tested tested = Tested::kOnHardware;
+  void (*add_attention)(AttentionKernels&) = nullptr;
 
   bool supported() const {
     return std::includes(cpu_features().begin(), cpu_features().end(), needs.begin(), needs.end());
@@ -42,12 +43,17 @@ struct InstructionSet {
 
 // Slowest first.
 std::vector<InstructionSet> sets_of_this_build() {
-  const InstructionSet portable{"portable", {{add_portable, add_portable_passes, {}}}};
+  const InstructionSet portable{
+      "portable", {{add_portable, add_portable_passes, {}, Tested::kOnHardware, add_portable_attention}}};
 #if defined(__x86_64__) || defined(TIERBENCH_SIMDE)
-  const Extension avx2{add_avx2, add_avx2_passes, {"avx2", "fma", "f16c"}};
+  const Extension avx2{
+      add_avx2, add_avx2_passes, {"avx2", "fma", "f16c"}, Tested::kOnHardware, add_avx2_attention};
   const Extension avx_vnni{add_avx_vnni, nullptr, {"avx_vnni"}};
-  const Extension avx512{
-      add_avx512, add_avx512_passes, {"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"}};
+  const Extension avx512{add_avx512,
+                         add_avx512_passes,
+                         {"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"},
+                         Tested::kOnHardware,
+                         add_avx512_attention};
   const Extension vnni{add_avx512_vnni, nullptr, {"avx512_vnni"}};
   const Extension popcount{add_avx512_popcount, nullptr, {"avx512_vpopcntdq"}};
   const Extension bf16{add_avx512_bf16, add_avx512_bf16_passes, {"avx512_bf16"}};
@@ -60,7 +66,7 @@ std::vector<InstructionSet> sets_of_this_build() {
           {"avx512", {avx512}, {vnni, popcount, bf16}},
           {"amx", {avx512, amx}, {vnni, popcount, bf16}}};
 #elif defined(__aarch64__)
-  const Extension neon{add_neon, add_neon_passes, {}, Tested::kOnlyEmulated};
+  const Extension neon{add_neon, add_neon_passes, {}, Tested::kOnlyEmulated, add_neon_attention};
   const Extension dot{add_neon_dot, nullptr, {"asimddp"}, Tested::kOnlyEmulated};
   const Extension fp16{add_neon_fp16, nullptr, {"asimdhp"}, Tested::kOnlyEmulated};
   const Extension fmlal{add_neon_fmlal, nullptr, {"asimdhp", "asimdfhm"}, Tested::kOnlyEmulated};
@@ -95,6 +101,7 @@ const std::vector<SupportedSet>& supported_sets() {
       for (const Extension& extension : supported.extensions) {
         extension.add(supported.kernels);
         if (extension.add_passes) extension.add_passes(supported.kernels);
+        if (extension.add_attention) extension.add_attention(supported.kernels.attention);
       }
       found.push_back(supported);
     }

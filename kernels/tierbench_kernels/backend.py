@@ -130,6 +130,7 @@ class Constants:
     bias: Array | None = None
     thresholds: Array | None = None  # int32, (levels, channels)
     # Each elementwise input's quantization as (scale, zero point): real = (value - zero) x scale.
+    # AttentionProblem says what they are in int8 attention.
     grids: tuple[tuple[float, int], ...] = ()
     # float64, (2, channels): the scale and bias before rounding. With them a backend may round an int8 output
     # as exact arithmetic would, where fp32 leaves it too near a tie to tell.

@@ -8,10 +8,19 @@ import numpy as np
 
 from tierbench_kernels import blocks
 from tierbench_kernels.activations import activated, roundoffs_after
+from tierbench_kernels.attention import attended, random_grids
 from tierbench_kernels.backend import FP16_SUMS, TF32, Constants
 from tierbench_kernels.backends.host import aligned_copy, aligned_empty
 from tierbench_kernels.precision import ELEMENTS, Array, Element
-from tierbench_kernels.problem import THRESHOLD_LEVELS, ConvProblem, Epilogue, Operand, Problem, Product
+from tierbench_kernels.problem import (
+    THRESHOLD_LEVELS,
+    AttentionProblem,
+    ConvProblem,
+    Epilogue,
+    Operand,
+    Problem,
+    Product,
+)
 from tierbench_kernels.weightless import values_of
 
 # Recorded with every result: zeros or sparse data would run faster than a real network's.
@@ -55,6 +64,9 @@ def random_operands(problem: Problem, seed: int) -> tuple[list[Array], Constants
     spans = [(e.limits or (-1, 1))[0] for e in (types.weights, types.activations) if types.result.limits]
     if isinstance(problem, Product) and problem.quantizes_input:
         spans.pop()
+    grids: tuple[tuple[float, int], ...] = ()
+    if isinstance(problem, AttentionProblem):
+        spans, grids = [], random_grids(problem)
     unit = (100 if epilogue.output == "int8" and not epilogue.activation else 3) / (
         math.prod(spans) * math.sqrt(max(problem.depth, 1))
     )
@@ -70,6 +82,7 @@ def random_operands(problem: Problem, seed: int) -> tuple[list[Array], Constants
         scale,
         bias,
         thresholds,
+        grids,
         slopes=random_values(per_channel, rng) if prelu else None,
         rescale=(40.0, -20.0) if epilogue.activation and epilogue.output == "int8" else (1.0, 0.0),
         table=rng.permutation(256).astype(np.int8) if epilogue.table else None,
@@ -154,6 +167,8 @@ def answer(
         sums, roundoffs = _block_sums(problem, inputs[0], constants)
     elif isinstance(problem, Product) and problem.quantizes_input:
         sums, roundoffs = _quantized_sums(problem, inputs[0], constants)
+    elif isinstance(problem, AttentionProblem):
+        sums, roundoffs = attended(problem, inputs, constants)
     elif problem.depth:
         sums, roundoffs = _sums(problem, inputs, constants, algorithm)
     else:

@@ -10,6 +10,7 @@
 #include <iostream>
 #include <map>
 
+#include "attention.h"
 #include "driver.h"
 #include "isa.h"
 #include "pass.h"
@@ -124,6 +125,20 @@ void serve_product(const Machine& machine, bool guard_end) {
   arrays.back().send();
 }
 
+void serve_attention(const Machine& machine, bool guard_end) {
+  const std::string precision = word();
+  std::vector<double> fields(field());
+  for (double& each : fields) {
+    each = real<double>();
+  }
+  const auto arrays = receive(guard_end);
+  const auto own = arrays.begin() + kStageArrays;
+  AttentionDriver(machine, attention_from(precision, fields))
+      .run({stages_in(arrays), own[0].data(), own[1].data(), own[2].data(), own[3].data<float>(),
+            arrays.back().data()});
+  arrays.back().send();
+}
+
 std::vector<Source> sources() {
   std::vector<Source> all(field());
   for (Source& source : all) {
@@ -197,6 +212,8 @@ int main() {
     const std::string kind = word();
     if (kind == "facts") {
       serve_facts(chosen, isa);
+    } else if (kind == "attention") {
+      serve_attention(chosen, guard_end);
     } else {
       (kind == "pass" ? serve_pass : serve_product)(chosen, guard_end);
     }

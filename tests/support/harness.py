@@ -10,6 +10,7 @@ import numpy as np
 
 from tierbench_kernels.backend import Backend, Options
 from tierbench_kernels.backends.host import host_step
+from tierbench_kernels.backends.native import attention
 from tierbench_kernels.backends.native.backend import NativeBackend
 from tierbench_kernels.backends.native.fields import product_fields, stage_arrays, with_residual
 
@@ -63,6 +64,17 @@ class HarnessBackend(NativeBackend):
             return lambda: self._run("product", fields, arrays, output)
 
         return host_step(problem, bind, self.isa, problem.weight_bytes)
+
+    def _attention(self, problem, constants):
+        fields = (problem.precision, attention.fields(problem, constants))
+
+        def bind(inputs, output):
+            stages = with_residual(stage_arrays(problem, constants), problem, inputs)
+            return lambda: self._run(
+                "attention", fields, [*stages, *attention.arrays(problem, inputs)], output
+            )
+
+        return host_step(problem, bind, self.isa, 0)
 
     def _pass_binder(self, described):
         def bind(inputs, output, stages):

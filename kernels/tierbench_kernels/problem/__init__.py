@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tierbench_kernels.problem.attention import AttentionProblem
 from tierbench_kernels.problem.base import (
     ACTIVATIONS,
     MAX_WINDOW_STEP,
@@ -28,6 +29,7 @@ __all__ = [
     "MAX_WINDOW_STEP",
     "THRESHOLD_LEVELS",
     "Activation",
+    "AttentionProblem",
     "ConcatProblem",
     "ConvProblem",
     "ConversionProblem",
@@ -49,7 +51,7 @@ __all__ = [
 _CLASSES_BY_KIND: dict[str, type[Problem]] = {
     cls.kind: cls
     for cls in (
-        *(GemmProblem, ConvProblem, PoolProblem, ElementwiseProblem),
+        *(GemmProblem, ConvProblem, PoolProblem, ElementwiseProblem, AttentionProblem),
         *(ConversionProblem, NormProblem, TransposeProblem, ConcatProblem),
     )
 }

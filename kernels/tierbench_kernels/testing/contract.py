@@ -17,6 +17,7 @@ from tierbench_kernels.precision import BLOCK_PRECISIONS, HALF_FLOATS, PRECISION
 from tierbench_kernels.problem import ACTIVATIONS, ConversionProblem, Epilogue, GemmProblem, Problem
 from tierbench_kernels.reference import random_operands
 from tierbench_kernels.registry import open_backend
+from tierbench_kernels.testing.attention import attention, attentions, hard_operands
 from tierbench_kernels.testing.checks import check, run
 from tierbench_kernels.testing.passes import concats, conversions, elementwise, norms, pools, transposes
 from tierbench_kernels.testing.problems import (
@@ -126,7 +127,8 @@ class Contract:
 
     def _check(self, case: Case, problem: Problem, threads: int) -> None:
         with self._unless_declined(case, problem):
-            check(self.open(case.spec, threads), problem)
+            operands = hard_operands(problem) if problem.kind == "attention" else None
+            check(self.open(case.spec, threads), problem, operands)
 
     def _check_many(self, case: Case, problems: st.SearchStrategy[Problem]) -> None:
         @settings(
@@ -196,6 +198,27 @@ class Contract:
         padded = convs(case.precision).map(lambda problem: dataclasses.replace(problem, pad_value=0))
         quantizing = partial(dataclasses.replace, quantizes_input=True)
         self._check_many(case, st.builds(quantizing, constant | padded, epilogue=st.none() | epilogues))
+
+    @_where(_has("attention"))
+    def test_attention(self, case: Case) -> None:
+        offered = self._offered(case)
+        self._check_many(case, attentions(case.precision).filter(lambda problem: not offered.lacks(problem)))
+
+    @_where(_has("attention"))
+    def test_attention_that_spans_several_blocks(self, case: Case) -> None:
+        sized = partial(attention, case.precision)
+        self._check(case, sized(1, 70, 4700, 24, causal=True, offset=4600, mask=(1, 1, 1, 4700)), 1)
+        self._check(case, sized(2, 1, 5001, 64, key_heads=1), 1)
+        self._check(case, sized(1, 150, 1300, 128, window=500, offset=700), 3)
+        self._check(case, sized(1, 300, 300, 32, causal=True, packed=True), 3)
+
+    @_where(lambda offered, precision: precision != "int8" and _has("attention")(offered, precision))
+    def test_a_nan_stays_with_its_own_query(self, case: Case) -> None:
+        problem = attention(case.precision, 1, 9, 200, 5)
+        inputs, constants = random_operands(problem, seed=1)
+        inputs[0][0, 4, 0, 0] = np.nan
+        result = run(self.open(case.spec, 1), problem, inputs, constants)
+        assert np.isnan(result).sum(axis=(0, 2, 3)).tolist() == [0, 0, 0, 0, 5, 0, 0, 0, 0]
 
     @_where(_has("pool"))
     def test_pooling(self, case: Case) -> None:

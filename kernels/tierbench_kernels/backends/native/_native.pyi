@@ -45,6 +45,22 @@ class Step:
         /,
     ) -> Callable[[], None]: ...
 
+class Attention:
+    variant: str
+    executed_macs: int
+    scratch_bytes: int
+    def __init__(self, machine: Machine, precision: str, fields: Sequence[float], /) -> None: ...
+    def bind(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        mask: Array | None,
+        output: Array,
+        stages: Sequence[Array | None],
+        /,
+    ) -> Callable[[], None]: ...
+
 class Pass:
     def __init__(self, *fields: object) -> None: ...
 

@@ -3,23 +3,27 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tierbench_kernels.backend import Call, Capabilities, Options, Probe, Request, Step
+from tierbench_kernels.backend import Call, Capabilities, Constants, Options, Probe, Request, Step
 from tierbench_kernels.backends.host import checked_weights, host_step
-from tierbench_kernels.backends.native import _native, passes
+from tierbench_kernels.backends.native import _native, attention, passes
 from tierbench_kernels.backends.native.fields import product_fields, stage_arrays, with_residual
 from tierbench_kernels.backends.native.machine import check_isa, choose_isa, machine
 from tierbench_kernels.backends.native.probes import roof_probes
 from tierbench_kernels.backends.native.tensors import PackingBackend
 from tierbench_kernels.backends.packing import packed_sides, stored_bytes, with_packing
 from tierbench_kernels.precision import HALF_FLOATS, NETWORK_PRECISIONS, Array
-from tierbench_kernels.problem import ACTIVATIONS
+from tierbench_kernels.problem import ACTIVATIONS, AttentionProblem
 
 
 class NativeBackend(PackingBackend):
     name = "native"
     isa: str
     capabilities = Capabilities(
-        precisions={**dict.fromkeys(("gemm", "conv"), tuple(NETWORK_PRECISIONS)), **passes.PRECISIONS},
+        precisions={
+            **dict.fromkeys(("gemm", "conv"), tuple(NETWORK_PRECISIONS)),
+            **passes.PRECISIONS,
+            "attention": attention.PRECISIONS,
+        },
         fusions=(
             "scale",
             "bias",
@@ -45,6 +49,8 @@ class NativeBackend(PackingBackend):
 
     def _prepare(self, request: Request) -> Step:
         problem = request.problem
+        if isinstance(problem, AttentionProblem):
+            return self._attention(problem, request.constants)
         reads, writes = packed_sides(request)
         step = self._product(request, reads, writes) if problem.depth else self._pass(request, reads)
         return with_packing(step, problem, reads, writes)
@@ -70,6 +76,17 @@ class NativeBackend(PackingBackend):
 
         weight_bytes = 0 if packed is None else step.packed_bytes
         return host_step(problem, bind, step.variant, weight_bytes, 2 * step.executed_macs)
+
+    def _attention(self, problem: AttentionProblem, constants: Constants) -> Step:
+        step = _native.Attention(self._machine, problem.precision, attention.fields(problem, constants))
+        stages = stage_arrays(problem, constants)
+
+        def bind(inputs: Sequence[Array], output: Array) -> Call:
+            return step.bind(
+                *attention.arrays(problem, inputs), output, with_residual(stages, problem, inputs)
+            )
+
+        return host_step(problem, bind, step.variant, 0, 2 * step.executed_macs)
 
     def _pass(self, request: Request, packed: bool) -> Step:
         problem, constants = request.problem, request.constants
