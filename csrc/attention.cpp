@@ -11,7 +11,8 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
-#include <stdexcept>
+#include <numeric>
+#include <utility>
 
 #include "driver.h"
 #include "isa.h"
@@ -22,7 +23,9 @@ namespace {
 constexpr Index kMostColumns = 64;     // of a panel
 constexpr Index kBlockRowBytes = 384;  // a full panel's weights for a block then take half of L1
 constexpr Index kMostIntegerKeys = 12 * kBlockRowBytes;  // of a chunk
-constexpr Index kMostPanelsBytes = 4 << 20;              // of a task
+constexpr Index kMostChunkBytes = 4 << 20;
+constexpr Index kMostPanelsBytes = 4 << 20;  // of a task
+constexpr float kLeeway = 8;                 // weights may reach 2^8, so that the outputs are seldom rescaled
 constexpr std::int32_t kNoOffsets[kMostColumns] = {};
 
 // fp16, and bf16 where no instruction multiplies it, are widened once as they are staged.
@@ -42,6 +45,7 @@ struct alignas(kCacheLine) PanelState {
   float code_totals[kMostColumns];
   std::int32_t offsets[kMostColumns];
   std::int32_t firsts[kMostColumns], ends[kMostColumns];  // of the keys that each column sees
+  bool started;                                           // the outputs hold sums
 };
 
 }  // namespace
@@ -94,10 +98,13 @@ AttentionDriver::AttentionDriver(const Machine& machine, const Attention& proble
       key_bytes_(round_up(problem.key_depth * read_bytes_, kStepPadding)),
       block_(kBlockRowBytes / (dots_ ? 4 : read_bytes_)) {
   const Index staged_bytes = key_bytes_ + problem.value_depth * read_bytes_;
-  const Index most = integer_ ? kMostIntegerKeys : round_up(machine.l2_bytes / 2 / staged_bytes + 1, block_);
+  const Index chunk_bytes = std::min(machine.l2_bytes * 3 / 4, kMostChunkBytes);
+  const Index most = integer_ ? kMostIntegerKeys : round_up(chunk_bytes / staged_bytes + 1, block_);
   chunk_ = round_up(divide_up(problem.keys, divide_up(problem.keys, most)), block_);
   panel_bytes_ = sizeof(PanelState) + width_ * 4 * problem.value_depth +
                  std::max(width_ * key_bytes_, kMostDotColumns * round_up(4 * problem.key_depth, kCacheLine));
+  in_order_.resize(std::max(problem.value_depth, block_));
+  std::iota(in_order_.begin(), in_order_.end(), 0);
   divide_work();
   lay_out_scratch();
 }
@@ -131,7 +138,7 @@ void AttentionDriver::lay_out_scratch() {
               take(4 * (integer_ ? chunk_ : block_) * width_),
               take(read_bytes_ * block_ * width_),
               take(4 * problem_.value_depth * width_),
-              take(2 * sizeof(Index) * std::max(depth, block_)),
+              take(sizeof(Byte*) * in_order_.size()),
               take(chunk_ / block_),
               take((chunk_ < problem_.keys ? divide_up(panels_, splits_) : 1) * panel_bytes_)};
 }
@@ -247,7 +254,9 @@ class AttentionDriver::Task {
   void start_panel() {
     *state_ = {};
     std::fill_n(state_->maxima, width_, -FLT_MAX);  // finite, so that a score of -inf has no weight
-    std::fill_n(outputs_.data, outputs_.rows * width_, 0.0f);
+    if (plan_.integer_ || plan_.dots_ || plan_.keys_of(columns_).count() == 0) {
+      std::fill_n(outputs_.data, outputs_.rows * width_, 0.0f);  // otherwise the first product stores them
+    }
     for_each_column({0, 0, 0, 1, 0}, [&](Index i, Index query) {
       state_->firsts[i] = query + problem_.first_seen;
       state_->ends[i] = query + problem_.end_seen;
@@ -256,6 +265,11 @@ class AttentionDriver::Task {
   }
 
   void read_queries(Byte* target, Index stride) const {
+    if (plan_.group_ == 1) {
+      return code_.copy[reading_](
+          {operands_.query + problem_.query.at(batch_, head_, columns_.first) * plan_.host_bytes_,
+           problem_.query.token * plan_.host_bytes_, columns_.count(), problem_.key_depth, target, stride});
+    }
     for_each_column(problem_.query, [&](Index i, Index place) {
       const Byte* query = operands_.query + place * plan_.host_bytes_;
       code_.copy[reading_]({query, 0, 1, problem_.key_depth, target + i * stride, 0});
@@ -322,7 +336,7 @@ class AttentionDriver::Task {
     }
     if (plan_.integer_) {
       std::int32_t* offsets = at<std::int32_t>(places_.key_offsets) + first - chunk_first_;
-      code_.sum_rows(keys, plan_.key_bytes_, count, depth, offsets);
+      if (problem_.query_grid.zero != 0) code_.sum_rows(keys, plan_.key_bytes_, count, depth, offsets);
       for (Index i = 0; i < count; ++i) {
         offsets[i] = -problem_.query_grid.zero * (offsets[i] - depth * problem_.key_grid.zero);
       }
@@ -338,10 +352,9 @@ class AttentionDriver::Task {
   void multiply(const Byte* first, Index stride, Index rows, Index depth, const void* weights, void* sums,
                 bool accumulate) const {
     const Byte** starts = at<const Byte*>(places_.rows);
-    Index* order = reinterpret_cast<Index*>(starts + rows);
+    const Index* order = plan_.in_order_.data();
     for (Index r = 0; r < rows; ++r) {
       starts[r] = first + r * stride;
-      order[r] = r;
     }
     const Run run{0, divide_up(depth, kernel_.depth), 0};
     Tile tile{};
@@ -430,14 +443,16 @@ class AttentionDriver::Task {
       float before[kMostColumns];
       std::copy_n(state_->maxima, kMostColumns, before);
       score(keys, weights);
-      code_.rebase(outputs_, softmax_scale_, before, state_->maxima, state_->totals);
+      const bool started = std::exchange(state_->started, true);
+      code_.rebase({outputs_.data, started ? outputs_.rows : 0, vectors_}, softmax_scale_, kLeeway, before,
+                   state_->maxima, state_->totals);
       code_.exponentiate({weights, keys.count(), vectors_}, softmax_scale_, state_->maxima, state_->totals);
       if (plan_.dots_) return add_values(keys, weights);
-      if (plan_.read_bytes_ == 4) return multiply_values(keys, weights, outputs_.data, true);
+      if (plan_.read_bytes_ == 4) return multiply_values(keys, weights, outputs_.data, started);
       const Columns whole = padded(weights, keys.count());
       code_.to_bf16(whole, at(places_.words));
       reorder({at<float>(places_.words), whole.rows / 2, vectors_});
-      multiply_values(keys, at(places_.words), outputs_.data, true);
+      multiply_values(keys, at(places_.words), outputs_.data, started);
     });
   }
 
@@ -448,7 +463,7 @@ class AttentionDriver::Task {
     float before[kMostColumns], ignored[kMostColumns] = {};
     std::copy_n(state_->maxima, kMostColumns, before);
     for_each_block(seen, [&](Span keys) { score(keys, weights_of(keys)); });
-    code_.rebase({nullptr, 0, vectors_}, softmax_scale_, before, state_->maxima, state_->totals);
+    code_.rebase({nullptr, 0, vectors_}, softmax_scale_, 0, before, state_->maxima, state_->totals);
     for_each_block(seen, [&](Span keys) {
       code_.exponentiate({weights_of(keys), keys.count(), vectors_}, softmax_scale_, state_->maxima,
                          adds_totals ? state_->totals : ignored);

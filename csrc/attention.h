@@ -80,6 +80,7 @@ class AttentionDriver {
   Index block_, chunk_;            // in keys
   Index panels_, splits_;
   int threads_;
+  std::vector<Index> in_order_;  // the rows of a product
   Scratch scratch_;
   Index panel_bytes_, scratch_bytes_;
 };

@@ -6,7 +6,7 @@
 
 namespace tierbench {
 
-constexpr int kStepPadding = 8;    // no product kernel's step has more bytes of a host row, or more keys
+constexpr int kStepPadding = 8;  // no product kernel's step has more bytes of a host row, or more keys
 constexpr int kMostDotColumns = 4;
 
 // How host values reach a product kernel: as they are, by their size, or widened to fp32.
@@ -69,8 +69,10 @@ struct AttentionKernels {
   // Row r is key `first_key` + r, and becomes -inf in each column that sees only other keys.
   void (*hide)(Columns scores, int first_key, const std::int32_t* firsts, const std::int32_t* ends);
   void (*raise_maxima)(Columns scores, float* maxima);
-  // Brings totals and outputs that were taken against `before` to `maxima`.
-  void (*rebase)(Columns outputs, float scale, const float* before, const float* maxima, float* totals);
+  // Brings totals and outputs that were taken against `before` to `maxima`. A maximum that would change
+  // them by less than 2^leeway is put back instead.
+  void (*rebase)(Columns outputs, float scale, float leeway, const float* before, float* maxima,
+                 float* totals);
   // Replaces each score by exp((score - maximum) x scale), and adds those to the totals.
   void (*exponentiate)(Columns scores, float scale, const float* maxima, float* totals);
   void (*to_bf16)(Columns weights, Byte* words);

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <random>
 
+#include "attention.h"
 #include "driver.h"
 #include "isa.h"
 
@@ -146,10 +147,45 @@ bool matrix_kernel_agrees(KernelSet kernels, Precision precision) {
          agrees(kernels, kLargeL2Bytes, {product});
 }
 
+// One causal head, whose query, key and value are the same array. A lone query takes other code.
+bool attention_agrees(const KernelSet& kernels, Precision precision, Index queries) {
+  constexpr Index kKeys = 101, kDepth = 19;
+  constexpr float kWeightRounding = 0.01f;  // to bf16, or of a tie to int8
+  Attention problem{};
+  problem.precision = precision;
+  problem.batch = problem.heads = problem.key_heads = 1;
+  problem.queries = queries;
+  problem.keys = kKeys;
+  problem.key_depth = problem.value_depth = kDepth;
+  problem.first_seen = -queries;
+  problem.end_seen = kKeys - queries + 1;
+  problem.scale = 0.5f;
+  problem.query = problem.key = problem.value = problem.result = {0, 0, 0, kDepth, 1};
+  problem.query_grid = problem.key_grid = problem.value_grid =
+      precision == kInt8 ? Quantization{0x1p-7f, 3} : Quantization{1, 0};
+  problem.output = Output::kFloat;
+  problem.low = -INFINITY;
+  problem.high = INFINITY;
+  std::minstd_rand random;
+  const auto input = random_values(gemm(precision, 1, 1, 1), kKeys * kDepth, false, random);
+  const auto output_with = [&](const KernelSet& set) {
+    std::vector<float> output(queries * kDepth);
+    const Machine machine{set, std::make_shared<ThreadPool>(1, std::vector<int>()), kSmallL2Bytes};
+    AttentionDriver(machine, problem)
+        .run({{}, input.data(), input.data(), input.data(), nullptr, reinterpret_cast<Byte*>(output.data())});
+    return output;
+  };
+  const auto checked = output_with(kernels), right = output_with(kernels_for("portable"));
+  return std::equal(checked.begin(), checked.end(), right.begin(),
+                    [](float a, float b) { return std::abs(a - b) <= kWeightRounding; });
+}
+
 }  // namespace
 
 bool agrees_with_portable(const KernelSet& kernels, Precision precision) {
-  return vector_kernels_agree(kernels, precision) && matrix_kernel_agrees(kernels, precision);
+  return vector_kernels_agree(kernels, precision) && matrix_kernel_agrees(kernels, precision) &&
+         (precision > kInt8 ||
+          (attention_agrees(kernels, precision, 1) && attention_agrees(kernels, precision, 29)));
 }
 
 }  // namespace tierbench

@@ -6,6 +6,10 @@
 
 #include "attention_kernels.h"
 #include "simd/functions.h"
+#include "simd/registers.h"
+#ifdef TIERBENCH_AVX512
+#include "x86/intrinsics.h"
+#endif
 
 namespace tierbench {
 namespace {
@@ -22,19 +26,29 @@ TIERBENCH_INLINE void with_constant(int count, Work work) {
   work(Constant<4>{});
 }
 
+// Picks lanes of `a`, and from kLanes on of `b`. GCC 11 lacks Clang's form.
+template <int... kPicks, class V>
+TIERBENCH_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kPicks...);
+#else
+  return __builtin_shuffle(a, b, I32{kPicks...});
+#endif
+}
+
 template <int kFirst, int... kLane>
 TIERBENCH_INLINE U32 zip(U32 a, U32 b, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+  return shuffle<(kFirst + kLane / 2 + kLane % 2 * kLanes)...>(a, b);
 }
 
 template <int kParity, int... kLane>
 TIERBENCH_INLINE U32 alternate(U32 a, U32 b, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, b, (kLane / 2 * 2 + kParity + kLane % 2 * kLanes)...);
+  return shuffle<(kLane / 2 * 2 + kParity + kLane % 2 * kLanes)...>(a, b);
 }
 
 template <int kDistance, int... kLane>
 TIERBENCH_INLINE F32 swapped(F32 a, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, a, (kLane ^ kDistance)...);
+  return shuffle<(kLane ^ kDistance)...>(a, a);
 }
 
 constexpr std::make_integer_sequence<int, kLanes> kEachLane;
@@ -256,10 +270,39 @@ void raise_maxima(Columns scores, float* maxima) {
   });
 }
 
-// A weight under 2^-50 of the largest is zero, so that neither it nor its products are ever subnormal.
-TIERBENCH_INLINE F32 weight_of(F32 exponent) {
-  const I32 negligible = exponent < -50;
-  return negligible ? F32{} : power_of_two(negligible ? F32{} : exponent);
+// Replaces each x by 2^x. Under 2^-50 it gives zero, so that no weight or product of one is ever subnormal.
+// The vectors advance side by side, since a processor cannot look far enough ahead to overlap such long
+// chains.
+template <int kCount>
+TIERBENCH_INLINE void to_weights(F32 (&x)[kCount]) {
+  constexpr float kLeast = -50;
+#if defined(TIERBENCH_AVX512) && !defined(TIERBENCH_SIMDE)
+  // A fit of 2^r from 0 to 1, which is off by 1e-7, and exact at 0.
+  constexpr float kTerms[] = {0.001867182f, 0.009016687f, 0.055800447f, 0.240164153f, 0.693151363f, 1};
+  F32 fractions[kCount], sums[kCount];
+  TIERBENCH_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    fractions[i] = pinned(F32(_mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)));
+    sums[i] = splat(kTerms[0]);
+  }
+  TIERBENCH_UNROLL
+  for (int term = 1; term < 6; ++term) {
+    TIERBENCH_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] = pinned(sums[i] * fractions[i] + kTerms[term]);
+    }
+  }
+  TIERBENCH_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x[i], splat(kLeast), _CMP_NLT_UQ), sums[i], x[i]);
+  }
+#else
+  TIERBENCH_UNROLL
+  for (F32& each : x) {
+    const I32 negligible = each < kLeast;
+    each = negligible ? F32{} : power_of_two(negligible ? F32{} : each);
+  }
+#endif
 }
 
 void scale_columns(Columns outputs, const float* factors) {
@@ -267,14 +310,18 @@ void scale_columns(Columns outputs, const float* factors) {
 }
 
 template <class Extend>
-void rebase(Columns outputs, float scale, const float* before, const float* maxima, float* totals) {
+void rebase(Columns outputs, float scale, float leeway, const float* before, float* maxima, float* totals) {
   float factors[4 * kLanes];
   unsigned changed = 0;
   for (int c = 0; c < outputs.vectors * kLanes; c += kLanes) {
-    const F32 factor = weight_of((load<F32>(before + c) - load<F32>(maxima + c)) * (scale * kLog2E));
-    changed |= Extend::below(I32(factor), I32(splat(1)));
-    store(factors + c, factor);
-    store(totals + c, load<F32>(totals + c) * factor);
+    const F32 exponent = (load<F32>(before + c) - load<F32>(maxima + c)) * (scale * kLog2E);
+    const I32 stays = exponent > -leeway;
+    F32 factor[] = {stays ? F32{} : exponent};
+    to_weights(factor);
+    changed |= Extend::below(I32(factor[0]), I32(splat(1)));
+    store(factors + c, factor[0]);
+    store(maxima + c, stays ? load<F32>(before + c) : load<F32>(maxima + c));
+    store(totals + c, load<F32>(totals + c) * factor[0]);
   }
   if (changed) scale_columns(outputs, factors);
 }
@@ -285,13 +332,29 @@ void exponentiate(Columns scores, float scale, const float* maxima, float* total
     const float factor = scale * kLog2E;
     F32 most[kVectors], sums[kVectors] = {};
     __builtin_memcpy(most, maxima, sizeof most);
-    for (float *at = scores.data, *end = at + scores.rows * kVectors * kLanes; at != end;) {
+    float* at = scores.data;
+    const auto take = [&](auto rows) __attribute__((always_inline)) {
+      constexpr int kCount = decltype(rows)::value * kVectors;
+      F32 x[kCount];
       TIERBENCH_UNROLL
-      for (int v = 0; v < kVectors; ++v, at += kLanes) {
-        const F32 weight = weight_of((load<F32>(at) - most[v]) * factor);
-        sums[v] += weight;
-        store(at, weight);
+      for (int i = 0; i < kCount; ++i) {
+        x[i] = pinned((load<F32>(at + i * kLanes) - most[i % kVectors]) * factor);
       }
+      to_weights(x);
+      TIERBENCH_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        sums[i % kVectors] += x[i];
+        store(at + i * kLanes, x[i]);
+      }
+      at += kCount * kLanes;
+    };
+    constexpr int kRows = kRegisters == 32 && kVectors < 4 ? 6 / kVectors : 1;
+    Index left = scores.rows;
+    for (; left >= kRows; left -= kRows) {
+      take(Constant<kRows>{});
+    }
+    for (; left > 0; --left) {
+      take(Constant<1>{});
     }
     TIERBENCH_UNROLL
     for (int v = 0; v < kVectors; ++v) {

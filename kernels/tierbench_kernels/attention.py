@@ -73,7 +73,7 @@ def _by_head(problem: AttentionProblem, inputs: Sequence[Array]) -> list[Array]:
 
 
 def _rounded(steps: Array, slack: Array, zero: int) -> tuple[Array, Array]:
-    """Returns the middle of the int8 codes that a value may round to, less their zero, and half their range."""
+    """Returns the middle of the codes that a value may round to, less their zero, and half their range."""
     low, high = (np.clip(np.rint(each), -128 - zero, 127 - zero) for each in (steps - slack, steps + slack))
     return (low + high) / 2, (high - low) / 2
 
