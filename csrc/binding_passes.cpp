@@ -28,7 +28,7 @@ void define_passes(py::module_& module) {
       .def(py::init([](int operation, std::vector<Index> shape, const std::vector<SourceFields>& fields,
                        std::array<Index, 6> y, std::array<Index, 6> x, bool counts_padding, Index size,
                        float alpha, float beta, float offset, int output, float low, float high,
-                       int activation) {
+                       int activation, std::vector<Index> details) {
         std::vector<Source> sources;
         for (const auto& [storage, strides, zero, step] : fields) {
           sources.push_back({Storage(storage), strides, zero, step});
@@ -43,7 +43,8 @@ void define_passes(py::module_& module) {
                     Output(output),
                     low,
                     high,
-                    Activation(activation)};
+                    Activation(activation),
+                    details};
       }));
   module.def("bind_pass", bind_pass);
 }

@@ -14,11 +14,25 @@ struct Source {
   double step;
 };
 
-// What `shape` and a source's strides mean depends on the operation:
+// What `shape`, the sources and the details mean depends on the operation:
 //   a pool          (images, channels), with the window in `y` and `x`; no strides
-//   softmax, LRN    (rows, channels); no strides
+//   resize          the same. After the image come the arrays of a Blend for `y`, and of one for `x`.
+//   overlap-add     the same, but `y` and `x` are of a transposed convolution. Each pixel of the source holds
+//                   sums of (groups, taps, a group's filters). A second source, if any, is one such pixel of
+//                   what they are too large by. The detail is the groups.
+//   a norm          (rows, channels). An epsilon is the offset in `lrn`.
+//   a reduction     (rows, 1); the source's first stride is its width
+//   a rotation      the output's. The details are how many values of a row turn, and how many angles it has.
 //   concat          (rows, all widths together); one stride, which is the source's width
-//   any other       the output's. Only kCopy may have a last stride above 1, and it has no epilogue.
+//   gather          (tables, indices, values of an entry). The sources are the tables and the indices, and
+//   the
+//                   detail is the entries of a table.
+//   select          the output's. The second source gives an index into the first for each position of each
+//   axis
+//                   but the last, or -1 for the value that the third holds.
+//   copy            the output's. Strides may be anything, and the detail is where the source starts.
+//   any other       the output's, with last strides of 0 or 1
+// Concat, select and copy have no epilogue.
 struct Pass {
   Operation operation;
   std::vector<Index> shape;
@@ -29,6 +43,7 @@ struct Pass {
   Output output;  // kSums stores values as they come
   float low, high;
   Activation activation;
+  std::vector<Index> details;
 };
 
 struct PassOperands : Stages {

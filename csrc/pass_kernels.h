@@ -92,12 +92,38 @@ enum class Operation {
   kMin,
   kSigmoid,
   kTanh,
+  kNeg,
+  kAbs,
+  kSqrt,
+  kReciprocal,
+  kExp,
+  kLog,
+  kErf,
+  kPow,
+  kWhere,
+  kEqual,
+  kLess,
+  kLessOrEqual,
+  kGreater,
+  kGreaterOrEqual,
   kSoftmax,
   kLrn,
+  kLogSoftmax,
+  kLayerNorm,
+  kRmsNorm,
+  kRowMean,
+  kRowSum,
+  kRowMax,
+  kRotateHalves,
+  kRotatePairs,
   kMaxPool,
   kAveragePool,
+  kResize,
+  kOverlapAdd,
   kCopy,
-  kConcat
+  kConcat,
+  kGather,
+  kSelect
 };
 
 enum class Storage { kFloat, kFp16, kBf16, kInt8, kPackedWords, kInt32 };
@@ -107,23 +133,66 @@ struct Lrn {
   float alpha, beta, offset;
 };
 
-// The input under one pixel of a pool.
+// The input under a run of a pool's pixels, which all have the same taps.
 struct Patch {
   const Byte* input;
   Taps down, across;
+  Taps pixels;
   float share;  // of a tap in the mean
 };
 
-// Float targets are written in whole vectors, and need room for that. A pool's target needs none.
+struct RowSource {
+  const Byte* data;
+  Index stride;  // in bytes
+  int zero = 0;  // an int8 reads as (value - zero) x step
+  float step = 1;
+};
+
+// A kernel clips its results, and writes nothing between the rows.
+struct RowTarget {
+  float* data;
+  Index stride;  // in values
+  Index rows, columns;
+  float low = -__builtin_inff(), high = __builtin_inff();
+};
+
+// Row r of a resized axis is the sum of `taps` rows of the source. Both arrays are (rows, taps).
+struct Blend {
+  Index taps;
+  const std::int32_t* indices;
+  const float* weights;
+};
+
+// The arrays of four or five are by Storage. Any other kernel's sources are floats, unless it only moves
+// bytes.
 struct RowKernels {
-  // By Storage, from kFp16 on. Only kInt8 has a zero and a step.
-  void (*widen[4])(const Byte* source, Index values, int zero, float step, float* target);
-  void (*combine)(Operation, const float* left, const float* right, Index values, float* target);
-  void (*softmax)(const float* source, Index values, float* target);
-  void (*lrn)(const float* source, Index values, Lrn, float* squares, float* target);
-  // By Storage. A maximum is stored as its input is, and a mean as floats.
-  void (*maximum[5])(const Patch&, Index values, Byte* target);
-  void (*mean[4])(const Patch&, Index values, Byte* target);
+  // Only floats have the operations after kMul.
+  void (*combine[4])(Operation, const RowSource* sources, const RowTarget&);
+  void (*softmax)(bool logarithm, RowSource, const RowTarget&);
+  // `squares` has room for a row, its window and a vector. The target's rows are written in whole vectors.
+  void (*lrn)(RowSource, Lrn, float* squares, const RowTarget&);
+  // Takes at most kMostFinishRows. The gain and the shift may be null.
+  void (*standardize)(bool centres, RowSource, float epsilon, const float* gain, const float* shift,
+                      const RowTarget&);
+  void (*reduce)(Operation, RowSource, Index values, const RowTarget&);
+  // The sources are the values, and `angles` cosines and sines for each row.
+  void (*rotate)(bool pairs, const RowSource* sources, Index rotated, Index angles, const RowTarget&);
+
+  // A maximum is stored as its input is, and a mean as floats. `stride` is the target's, in bytes.
+  void (*maximum[5])(const Patch&, Index values, Byte* target, Index stride);
+  void (*mean[4])(const Patch&, Index values, Byte* target, Index stride);
+  // Adds all of the contiguous rows to one row of floats, or for int8 of int32.
+  void (*add_up[4])(const Byte* source, Index rows, Index values, Byte* sums);
+  void (*blend[4])(RowSource, Blend, const RowTarget&);
+  // Adds each row to the target's, without a clip: floats, or else int32 less `excess`, which may be null.
+  void (*add_to[2])(RowSource, const std::int32_t* excess, const RowTarget&);
+
+  void (*copy)(RowSource, Index rows, Index bytes, Byte* target, Index stride);
+  // Copies the rows that `indices` name, of `bytes` each. A negative index counts back from `size`.
+  void (*take)(const Byte* source, Index size, const std::int32_t* indices, Index count, Index bytes,
+               Byte* target);
+  // Turns 2 to 4 planes, which are the source's rows, into `pixels` with that many values of `bytes`.
+  void (*interleave)(RowSource, Index planes, Index pixels, Index bytes, Byte* target);
 };
 
 struct PassKernels {

@@ -3,8 +3,11 @@
 
 #include "simd/compare.h"
 #include "simd/finish.h"
+#include "simd/maps.h"
+#include "simd/moves.h"
+#include "simd/norms.h"
 #include "simd/quantize.h"
-#include "simd/rows.h"
+#include "simd/windows.h"
 
 namespace tierbench {
 namespace {
@@ -17,7 +20,10 @@ void add_passes(PassKernels& set) {
   set.compare = compare<Extend>;
   set.range = range_of;
   set.quantize = quantize_row<Extend>;
-  set.rows = row_kernels<Extend>();
+  add_maps<Extend>(set.rows);
+  add_norms(set.rows);
+  add_windows<Extend>(set.rows);
+  add_moves(set.rows);
 }
 
 }  // namespace

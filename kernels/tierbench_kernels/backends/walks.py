@@ -7,6 +7,7 @@ import numpy as np
 
 from tierbench_kernels.problem import Shape
 
+# The elementwise operations that CUDA has too. ARITY in problem/passes.py lists them all.
 ARITY = {"identity": 1, "add": 2, "sub": 2, "mul": 2, "div": 2, "max": 2, "min": 2, "sigmoid": 1, "tanh": 1}
 
 
