@@ -19,6 +19,7 @@ add_library(core STATIC csrc/blocks.cpp csrc/borders.cpp csrc/buffer.cpp csrc/cp
             csrc/processor_probes.cpp csrc/self_check.cpp csrc/staging.cpp csrc/thread_pool.cpp
             csrc/winograd.cpp)
 target_include_directories(core PUBLIC csrc)
+target_sources(core PRIVATE csrc/pass_moves.cpp csrc/pass_rows.cpp csrc/pass_windows.cpp)
 target_compile_options(core PUBLIC -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 target_link_libraries(core PUBLIC Threads::Threads)
 

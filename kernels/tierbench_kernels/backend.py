@@ -20,6 +20,7 @@ from tierbench_kernels.problem import (
     Product,
     Shape,
 )
+from tierbench_kernels.problem.passes import OPTIONAL_NORMS
 
 Tensor: TypeAlias = Any  # opaque: only the backend that made it may look inside
 Call: TypeAlias = Callable[[], object]
@@ -74,7 +75,7 @@ class Capabilities:
     tunable: bool = False
     # If set, a wrong output is a fault; otherwise it is only reported as `inexact`.
     always_exact: bool = False
-    operations: tuple[str, ...] = ()  # the elementwise operations that it supports
+    operations: tuple[str, ...] = ()  # the elementwise operations and OPTIONAL_NORMS that it supports
     packs: bool = False  # it offers the PACKED layout wherever `reads_packed` and `writes_packed` say
 
     def reads_packed(self, problem: Problem) -> bool:
@@ -102,6 +103,8 @@ class Capabilities:
             return f"no {problem.precision} {problem.kind} kernel"
         if isinstance(problem, ElementwiseProblem) and problem.operation not in self.operations:
             return f"no {problem.operation} kernel"
+        if (norm := getattr(problem, "operation", None)) in OPTIONAL_NORMS and norm not in self.operations:
+            return f"no {norm} kernel"
         if problem.epilogue and not (self.fusions and problem.epilogue.features <= set(self.fusions)):
             missing = sorted(problem.epilogue.features - set(self.fusions))
             return f"cannot fuse {', '.join(missing) or 'an epilogue'}"

@@ -12,7 +12,8 @@ from tierbench_kernels.backend import FP16_SUMS, TF32, Constants
 from tierbench_kernels.backends.host import aligned_copy, aligned_empty
 from tierbench_kernels.precision import ELEMENTS, Array, Element
 from tierbench_kernels.problem import THRESHOLD_LEVELS, ConvProblem, Epilogue, Operand, Problem, Product
-from tierbench_kernels.weightless import values_of
+from tierbench_kernels.problem.upsampling import TransposedConvProblem
+from tierbench_kernels.weightless import fit_to_domain, transposed_sums, values_of
 
 # Recorded with every result: zeros or sparse data would run faster than a real network's.
 DISTRIBUTION = "dense uniform: floats in [-1, 1), integers over their whole set"
@@ -43,6 +44,7 @@ def random_operands(problem: Problem, seed: int) -> tuple[list[Array], Constants
     """Returns seeded random inputs and constants for a problem, which are the same for every backend."""
     rng = np.random.default_rng(seed)
     inputs = [random_values(operand, rng) for operand in problem.inputs]
+    fit_to_domain(problem, inputs)
     weights = None
     if problem.weights and problem.types.activation_block:
         weights = blocks.random_matrix(problem.weights.shape, problem.precision, rng)
@@ -219,6 +221,8 @@ def _sums(
     right = inputs[1] if constants.weights is None else constants.weights
     if isinstance(problem, ConvProblem):
         sums, right = _convolve(problem, left, right.astype(np.float64)), right.reshape(-1, problem.filters)
+    elif isinstance(problem, TransposedConvProblem):
+        sums, right = transposed_sums(problem, left, right), right.reshape(-1, problem.filters)
     else:
         sums = _by_columns(lambda part: left @ part, right)
     if problem.types.result.limits is not None:

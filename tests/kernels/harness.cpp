@@ -144,7 +144,8 @@ void serve_pass(const Machine& machine, bool guard_end) {
                   field<Output>(),
                   real(),
                   real(),
-                  field<Activation>()};
+                  field<Activation>(),
+                  sizes()};
   const auto arrays = receive(guard_end);
   PassOperands operands{stages_in(arrays), {}, arrays.back().data()};
   for (std::size_t i = 0; i < pass.sources.size(); ++i) {

@@ -13,15 +13,19 @@ from tierbench_kernels.problem.base import (
     Shape,
     WindowProblem,
 )
+from tierbench_kernels.problem.moves import CopyProblem, GatherProblem, PadProblem
 from tierbench_kernels.problem.passes import (
     ConcatProblem,
     ConversionProblem,
     ElementwiseProblem,
     NormProblem,
     PoolProblem,
+    ReduceProblem,
+    RotaryProblem,
     TransposeProblem,
 )
 from tierbench_kernels.problem.products import ConvProblem, GemmProblem, Product, as_convolution
+from tierbench_kernels.problem.upsampling import ResizeProblem, TransposedConvProblem
 
 __all__ = [
     "ACTIVATIONS",
@@ -51,6 +55,8 @@ _CLASSES_BY_KIND: dict[str, type[Problem]] = {
     for cls in (
         *(GemmProblem, ConvProblem, PoolProblem, ElementwiseProblem),
         *(ConversionProblem, NormProblem, TransposeProblem, ConcatProblem),
+        *(ReduceProblem, RotaryProblem, CopyProblem, PadProblem, GatherProblem),
+        *(ResizeProblem, TransposedConvProblem),
     )
 }
 

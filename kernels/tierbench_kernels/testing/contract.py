@@ -17,6 +17,7 @@ from tierbench_kernels.precision import BLOCK_PRECISIONS, HALF_FLOATS, PRECISION
 from tierbench_kernels.problem import ACTIVATIONS, ConversionProblem, Epilogue, GemmProblem, Problem
 from tierbench_kernels.reference import random_operands
 from tierbench_kernels.registry import open_backend
+from tierbench_kernels.testing import passes
 from tierbench_kernels.testing.checks import check, run
 from tierbench_kernels.testing.passes import concats, conversions, elementwise, norms, pools, transposes
 from tierbench_kernels.testing.problems import (
@@ -212,7 +213,17 @@ class Contract:
 
     @_where(_has("norm"))
     def test_norms(self, case: Case) -> None:
-        self._check_many(case, norms(case.precision, self._offered(case).fusions))
+        offered = self._offered(case)
+        self._check_many(case, norms(case.precision, offered.fusions, offered.operations))
+
+    @_where(lambda offered, precision: any(_has(kind)(offered, precision) for kind in passes.STRATEGIES))
+    def test_other_passes(self, case: Case) -> None:
+        offered = self._offered(case)
+        for kind, problems in passes.STRATEGIES.items():
+            # The narrower integers are moved by the same code as int8.
+            distinct = kind == "transposed-conv" or case.precision in ("fp32", *HALF_FLOATS, "int8")
+            if distinct and _has(kind)(offered, case.precision):
+                self._check_many(case, problems(case.precision, offered.fusions))
 
     @_where(_has("transpose"))
     def test_transposition(self, case: Case) -> None:

@@ -10,6 +10,7 @@ from tierbench_kernels.backends.native.fields import product_fields, stage_array
 from tierbench_kernels.backends.native.machine import check_isa, choose_isa, machine
 from tierbench_kernels.backends.native.probes import roof_probes
 from tierbench_kernels.backends.native.tensors import PackingBackend
+from tierbench_kernels.backends.native.transposed import transposed_step
 from tierbench_kernels.backends.packing import packed_sides, stored_bytes, with_packing
 from tierbench_kernels.precision import HALF_FLOATS, NETWORK_PRECISIONS, Array
 from tierbench_kernels.problem import ACTIVATIONS
@@ -33,7 +34,7 @@ class NativeBackend(PackingBackend):
             *ACTIVATIONS,
         ),
         always_exact=True,
-        operations=passes.ELEMENTWISE,
+        operations=passes.OFFERED,
         packs=True,
     )
 
@@ -46,6 +47,9 @@ class NativeBackend(PackingBackend):
     def _prepare(self, request: Request) -> Step:
         problem = request.problem
         reads, writes = packed_sides(request)
+        if problem.kind == "transposed-conv":
+            step = transposed_step(request, reads, self._product, self._pass_binder)
+            return with_packing(step, problem, reads, writes)
         step = self._product(request, reads, writes) if problem.depth else self._pass(request, reads)
         return with_packing(step, problem, reads, writes)
 
@@ -81,7 +85,7 @@ class NativeBackend(PackingBackend):
             for array, operand in zip((*inputs, output), (*problem.inputs, problem.output), strict=True):
                 if array.nbytes != stored_bytes(operand, packed):
                     raise ValueError(f"{problem} takes {operand.element.name} of shape {operand.shape}")
-            return run(inputs[: len(described.sources)], output, with_residual(stages, problem, inputs))
+            return run(described.arrays(inputs), output, with_residual(stages, problem, inputs))
 
         return host_step(problem, bind, f"{self.isa} {described.operation}", 0)
 
