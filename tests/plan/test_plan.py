@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnx_text import QONNX, graph
+from onnx_text import QONNX, graph, model
 from support import shared_file
 from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES
@@ -145,14 +145,16 @@ def test_a_qdq_graph_moves_no_floats_between_its_ends():
     ]
 
 
-def test_dynamic_int8_dequantizes_in_the_gemm():
+def test_dynamic_int8_quantizes_and_dequantizes_in_the_gemm(tmp_path):
     text = """(float[4,8] x) => (float[] y) {
         q, s, z = DynamicQuantizeLinear(x) a = MatMulInteger(q, w, z) b = Cast<to=1>(a)
         both = Mul(s, scales) c = Mul(b, both) y = Add(c, bias)
     }"""
-    planned = make_plan(graph(text, w=np.ones((8, 3), np.int8), scales=(3,), bias=(3,)), FULL)
-    assert operators(planned) == "DynamicQuantizeLinear, MatMulInteger Cast Mul Add"
-    assert planned.steps[1].activation_bytes == 32 + 4 * 12
+    path = tmp_path / "dynamic.onnx"
+    path.write_bytes(model(text, w=np.ones((8, 3), np.int8), scales=(3,), bias=(3,)).SerializeToString())
+    planned = make_plan(load_model(path), replace(FULL, fusions=(*FUSIONS, "dynamic")))
+    assert operators(planned) == "MatMulInteger Cast Mul Add"
+    assert planned.steps[0].activation_bytes == 4 * (32 + 12)
 
 
 @pytest.mark.parametrize("name", ["pretrainedResnet_quant", "vww_96_int8", "kws_ref_model", "ad01_int8"])

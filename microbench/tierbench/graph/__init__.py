@@ -220,6 +220,15 @@ class Graph:
         )
 
 
+def original_names(layers: Iterable[Layer]) -> tuple[str, ...]:
+    """Returns the names of the model's layers whose work these layers do.
+
+    A view that is only a part of one, such as a QLinearConv's DequantizeLinear, does none of its work.
+    """
+    working = (layer for layer in layers if layer.kind != "view" or layer.name in layer.originals)
+    return tuple(dict.fromkeys(name for layer in working for name in layer.originals))
+
+
 def without_subnormals(weights: Array) -> Array:
     """Flushes subnormal fp32 or bf16 weights to zero. Returns the same array if there are none.
 

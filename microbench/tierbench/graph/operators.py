@@ -205,6 +205,13 @@ class Activation(Attributes):
 
 
 @dataclass(frozen=True)
+class Lookup(Attributes):
+    """Attributes of a layer that the planner makes from a chain of quantized ones."""
+
+    table: bytes = b""  # the int8 result for each code from -128 to 127
+
+
+@dataclass(frozen=True)
 class Split(Axes):
     sizes: tuple[int, ...] = ()
     parts: tuple[str, ...] = ()  # the name of each part; the layer's outputs omit those that nothing reads

@@ -4,6 +4,7 @@ A float graph that is retyped to other floats must still compute the same functi
 against its original.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -73,6 +74,65 @@ def widen_weights(graph: Graph, elements: Mapping[str, str]) -> Graph:
 
     layers = tuple(widened(layer) if layer.name in elements else layer for layer in graph.layers)
     return replace(graph, layers=layers)
+
+
+def with_float_norms(graph: Graph) -> Graph:
+    """Returns a canonical graph that was retyped to integers, with its layer norms back in fp32.
+
+    So is all that they reach without crossing a product, such as residual sums, and so are attention's masks.
+    Deployed transformers are quantized like this. A product reads a quantized copy of such a tensor.
+    """
+    if not graph.retyped or graph.weights_only or FORMATS[graph.retyped].activations.name not in QUANTIZED:
+        return graph
+    if not (floats := _around_norms(graph)):
+        return graph
+
+    def widened(value: Value) -> Value:
+        return _with_element(value, ELEMENTS["fp32"]) if value.name in floats else value
+
+    layers, quantized = list[Layer](), set[str]()
+    for layer in graph.layers:
+        inputs = {value.name: widened(value) for value in layer.inputs}
+        if layer.kind in PRODUCT_KINDS:
+            for value in layer.inputs:
+                if value.name in floats and value.name not in _masks(layer):
+                    codes = inputs[value.name] = replace(value, name=f"{value.name}/quantize")
+                    if value.name not in quantized:
+                        quantized.add(value.name)
+                        layers.append(_quantizer(widened(value), codes))
+        elif not floats.isdisjoint(inputs):
+            layer = _layer_in_precision(layer, "fp32")
+        operands = tuple(value and inputs.get(value.name, value) for value in layer.operands)
+        outputs = tuple(map(widened, layer.outputs))
+        layers.append(replace(layer, inputs=tuple(inputs.values()), operands=operands, outputs=outputs))
+    given, results = (tuple(map(widened, values)) for values in (graph.inputs, graph.outputs))
+    return replace(graph, inputs=given, outputs=results, layers=tuple(layers))
+
+
+def _around_norms(graph: Graph) -> set[str]:
+    """Returns the tensors that layers other than products connect to a layer norm or to a mask."""
+    neighbours: dict[str, list[str]] = defaultdict(list)
+    waiting: list[str] = []
+    for layer in graph.layers:
+        names = [value.name for value in (*layer.inputs, *layer.outputs) if value.element != "index"]
+        if layer.kind in PRODUCT_KINDS:
+            waiting += _masks(layer)
+            continue
+        for name in names:
+            neighbours[name] += names
+        if layer.operator in ("LayerNormalization", "RMSNormalization"):
+            waiting += names
+    reached: set[str] = set()
+    while waiting:
+        if (name := waiting.pop()) not in reached:
+            reached.add(name)
+            waiting += neighbours[name]
+    return reached
+
+
+def _masks(layer: Layer) -> list[str]:
+    operands = layer.operands[3:] if isinstance(layer.attributes, operators.DotProductAttention) else ()
+    return [value.name for value in operands if value and value.element != "index"]
 
 
 def widen_small_floats(graph: Graph) -> Graph:
@@ -178,7 +238,10 @@ class _Retyper:
             layer.effect, epilogue=replace(layer.effect.epilogue, scale=scales, output="fp32"), qparams=None
         )
         matrices = tuple(_with_element(value, self.target.weights) for value in layer.matrices)
-        return replace(layer, effect=effect, matrices=matrices)
+        attributes = layer.attributes
+        if isinstance(attributes, operators.MatMul | operators.Window):
+            attributes = replace(attributes, quantizes_input=False)
+        return replace(layer, effect=effect, matrices=matrices, attributes=attributes)
 
     def _without_redundant_clip(self, effect: Effect) -> Effect:
         """Drops a clip, since quantizing saturates anyway. A ReLU is kept only for int8 activations."""

@@ -13,11 +13,10 @@ from tierbench.graph import PRODUCT_KINDS, Effect, Graph, Layer, Value
 from tierbench.plan.patterns import Dataflow, find_functions, merge
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import FLOATS, HALF_FLOATS
-from tierbench_kernels.problem import Epilogue
+from tierbench_kernels.problem import ACTIVATIONS, Epilogue
 
-IDEAL = Capabilities(
-    {}, fusions=("scale", "bias", "residual", "clip", "quantize", "thresholds", *HALF_FLOATS)
-)
+_STAGES = ("scale", "bias", "residual", "clip", "quantize", "thresholds", "table", "dynamic")
+IDEAL = Capabilities({}, fusions=(*_STAGES, *HALF_FLOATS, *ACTIVATIONS))
 
 
 @dataclass(eq=False)
@@ -103,9 +102,9 @@ class EpilogueRules:
             return None
         if lead.kind not in PRODUCT_KINDS and not is_pointwise(lead):
             return Epilogue()
-        return (
-            lead.effect.epilogue if lead.effect and lead.effect.epilogue.features <= self._fusions else None
-        )
+        # An activation that the backend lacks runs on `native`, and can still take the layers after it.
+        available = self._fusions.union(ACTIVATIONS)
+        return lead.effect.epilogue if lead.effect and lead.effect.epilogue.features <= available else None
 
     def _fuse_into_writer(self, layer: Layer, state: FusionState[Group]) -> Group | None:
         """Adds the layer to the epilogue of a group that writes one of its inputs, trying the latest first.
@@ -119,7 +118,7 @@ class EpilogueRules:
             if group.epilogue is None or not _shapes_allow_fusion(group, layer, layer.effect, value):
                 continue
             epilogue = compose(group.epilogue, layer.effect)
-            if epilogue and epilogue.features <= self._fusions:
+            if epilogue and epilogue.features - group.epilogue.features <= self._fusions:
                 group.epilogue, group.outputs = epilogue, layer.outputs
                 group.axis = group.axis if layer.effect.axis is None else layer.effect.axis
                 return group
@@ -134,8 +133,8 @@ def is_pointwise(layer: Layer) -> bool:
 def _shapes_allow_fusion(group: Group, layer: Layer, effect: Effect, value: Value) -> bool:
     """Whether `layer`, which reads the result of `group` as `value`, matches the group's shape and axis."""
     lead, added = group.lead, effect.epilogue
-    if added.output != "fp32" or not (added.scale or added.bias or added.residual):
-        return True  # clips and quantizers treat all values alike
+    if added.output != "fp32" or not (added.scale or added.bias or added.residual or effect.axis is not None):
+        return True  # clips, quantizers and most activations treat all values alike
     product = lead.kind in PRODUCT_KINDS
     if not product and (added.residual or not (is_pointwise(lead) or (lead.kind == "pool" and lead.work))):
         return False
@@ -157,6 +156,14 @@ def compose(first: Epilogue, effect: Effect) -> Epilogue | None:
     """
     then = effect.epilogue
     low, high = first.low, first.high
+    if then.table:
+        if first.output == "int8" and not first.table:
+            return replace(first, table=True)
+        return None if first.features else then
+    if then.activation and first.features - {"scale", "bias"}:
+        return None
+    if first.activation and effect.axis is not None:  # its result has one scale and bias for all channels
+        return None
     if first.output != "fp32" or (first.residual and (then.residual or then.scale)):
         return None
     if "clip" in first.features and (then.scale or then.bias or then.residual):
@@ -171,8 +178,9 @@ def compose(first: Epilogue, effect: Effect) -> Epilogue | None:
         return None
     return replace(
         then,
-        scale=first.scale or then.scale,
-        bias=first.bias or then.bias,
+        scale=first.scale or (then.scale and not first.activation),
+        bias=first.bias or (then.bias and not first.activation),
+        activation=first.activation or then.activation,
         residual=first.residual or then.residual,
         low=low,
         high=high,

@@ -1,18 +1,19 @@
 """Builds a plan: each fused step with its work, its memory traffic, and whether the backend can run it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value, Work
+from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value, Work, original_names
 from tierbench.graph.operators import Kind
 from tierbench.plan.fusion import IDEAL, EpilogueRules, Group, fuse
 from tierbench.plan.launches import Launch, Program
 from tierbench.plan.lowering import lower
 from tierbench.plan.memory import peak_activation_bytes
-from tierbench.plan.patterns import fold_padding
+from tierbench.plan.preparing import prepare
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import HALF_FLOATS
-from tierbench_kernels.problem import THRESHOLD_LEVELS, Epilogue, WindowProblem
+from tierbench_kernels.problem import THRESHOLD_LEVELS, Epilogue, Product, WindowProblem
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class PlanStep:
     name: str
     kind: Kind
     precision: str
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...]  # the model's own; one that is decomposed may be in several steps
     work: tuple[Work, ...]  # the problem carries the epilogue that was fused
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -44,35 +45,50 @@ class Plan:
     footprint_bytes: int  # all weights, and the activations that are live at the peak
     program: Program | None  # every kernel call, in running order; None if there is a `refusal`
     refusal: str | None  # the first node that neither the backend nor `native` can run, and why
+    prepared: Graph  # the canonical graph that the launches compute, whose `open_weights` they need
 
 
-def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
-    folded = fold_padding(graph)
-    groups, steps = _fused_steps(folded, capabilities)
-    footprint_bytes = _footprint_bytes(folded, steps)
+def make_plan(
+    graph: Graph, capabilities: Capabilities, wider_weights: Mapping[str, str] | None = None
+) -> Plan:
+    """`wider_weights` gives a new element type to the weights of layers of the prepared graph, by name."""
+    prepared = prepare(graph, capabilities, wider_weights or {})
+    groups, steps = _fused_steps(graph, prepared, capabilities)
+    footprint_bytes = _footprint_bytes(prepared, steps)
     try:
-        program = lower(folded, groups, capabilities)
+        program = lower(prepared, groups, capabilities)
     except NotImplementedError as error:
-        return Plan(graph, steps, footprint_bytes, None, str(error))
+        return Plan(graph, steps, footprint_bytes, None, str(error), prepared)
     launches: dict[str | None, list[Launch]] = {}
     for launch in program.launches:
         launches.setdefault(launch.step, []).append(launch)
     steps = tuple(_with_launches(step, tuple(launches.get(step.name, ()))) for step in steps)
-    return Plan(graph, steps, footprint_bytes, program, None)
+    return Plan(graph, steps, footprint_bytes, program, None, prepared)
 
 
 def ideal_footprint_bytes(graph: Graph) -> int:
     """Returns the memory footprint with every fusion applied, without lowering to kernel calls."""
-    folded = fold_padding(graph)
-    _, steps = _fused_steps(folded, IDEAL)
-    return _footprint_bytes(folded, steps)
+    prepared = prepare(graph, IDEAL, {})
+    _, steps = _fused_steps(graph, prepared, IDEAL)
+    return _footprint_bytes(prepared, steps)
 
 
-def _fused_steps(graph: Graph, capabilities: Capabilities) -> tuple[list[Group], tuple[PlanStep, ...]]:
-    groups = fuse(graph, EpilogueRules(capabilities))
+def _fused_steps(
+    graph: Graph, prepared: Graph, capabilities: Capabilities
+) -> tuple[list[Group], tuple[PlanStep, ...]]:
+    groups = fuse(prepared, EpilogueRules(capabilities))
     for group in groups:
         group.epilogue = _epilogue(group, capabilities)
-    return groups, tuple(_step(group, capabilities) for group in groups)
+    # A layer that stands only for itself is taken as it was prepared, with any padding folded in.
+    layers = {layer.name: layer for layer in graph.layers}
+    layers |= {layer.name: layer for layer in prepared.layers if layer.name in layers and not layer.made_from}
+    return groups, tuple(_step(group, _originals(group, layers), capabilities) for group in groups)
+
+
+def _originals(group: Group, layers: Mapping[str, Layer]) -> tuple[Layer, ...]:
+    """Returns the model's layers that a group computes, with its products first."""
+    found = [layers[name] for name in original_names(group.layers) or group.lead.originals if name in layers]
+    return tuple(sorted(found or group.layers, key=lambda layer: layer.kind not in PRODUCT_KINDS))
 
 
 def _footprint_bytes(graph: Graph, steps: tuple[PlanStep, ...]) -> int:
@@ -92,7 +108,7 @@ def _with_launches(step: PlanStep, launches: tuple[Launch, ...]) -> PlanStep:
     return replace(step, work=work, fallback=(own or launches)[0].fallback, launches=launches)
 
 
-def _step(group: Group, capabilities: Capabilities) -> PlanStep:
+def _step(group: Group, originals: tuple[Layer, ...], capabilities: Capabilities) -> PlanStep:
     lead, epilogue = group.lead, group.epilogue
     work = tuple(Work(replace(item.problem, epilogue=epilogue), item.calls) for item in lead.work)
 
@@ -116,6 +132,7 @@ def _step(group: Group, capabilities: Capabilities) -> PlanStep:
         )
         constants = (
             *lead.matrices,
+            *(value for layer in group.layers[1:] if _keeps_constants(layer) for value in layer.constants),
             *(Value(f"{sources or lead.name}:{name}", channels, 32) for name in vectors),
         )
         weight_bytes = sum(value.dense_bytes for value in constants)
@@ -127,7 +144,7 @@ def _step(group: Group, capabilities: Capabilities) -> PlanStep:
         name=lead.name,
         kind=lead.kind,
         precision=lead.precision,
-        layers=tuple(group.layers),
+        layers=originals,
         work=work,
         inputs=tuple(read_bytes),
         outputs=group.outputs,
@@ -136,6 +153,11 @@ def _step(group: Group, capabilities: Capabilities) -> PlanStep:
         activation_bytes=sum(read_bytes.values()) + written_bytes,
         fallback=_fallback_reason(lead, work, capabilities),
     )
+
+
+def _keeps_constants(layer: Layer) -> bool:
+    """Whether a fused layer's constants are read as they are, and not folded into the scale and bias."""
+    return bool(layer.effect and {"residual", "prelu"} & layer.effect.epilogue.features)
 
 
 def reached_pixels(window: WindowProblem) -> int:
@@ -168,6 +190,8 @@ def _suits_thresholds(lead: Layer, epilogue: Epilogue) -> bool:
     if lead.kind not in PRODUCT_KINDS or epilogue.residual or epilogue.output not in THRESHOLD_LEVELS:
         return False
     problem = lead.work[0].problem
+    if epilogue.activation or (isinstance(problem, Product) and problem.quantizes_input):
+        return False
     return problem.weights is not None and problem.types.result.limits is not None
 
 

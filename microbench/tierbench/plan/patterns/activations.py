@@ -13,7 +13,16 @@ from typing import TypeAlias
 
 from tierbench.graph import Layer, Value, operators
 from tierbench.plan.patterns.dataflow import Dataflow, Match, is_float, operands_of
+from tierbench_kernels.problem import Activation
 
+_EPILOGUE_NAMES = {
+    "Swish": "swish",
+    "HardSwish": "hard-swish",
+    "HardSigmoid": "hard-sigmoid",
+    "LeakyRelu": "leaky-relu",
+    "Sigmoid": "sigmoid",
+    "Tanh": "tanh",
+}
 GATES = frozenset({"Erf", "Tanh", "Sigmoid", "HardSigmoid", "Clip"})
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 _MAX_DEPTH = 6  # of the arithmetic on either side of a gate; it keeps the search linear in the layers
@@ -23,6 +32,18 @@ Polynomial: TypeAlias = dict[tuple[int, int], float]
 _ONE, _X, _CUBE, _GATE, _X_GATE = (0, 0), (1, 0), (3, 0), (0, 1), (1, 1)
 _TANH_SLOPE = math.sqrt(2 / math.pi)
 _GELU_ARGUMENTS = {"Erf": {_X: math.sqrt(0.5)}, "Tanh": {_X: _TANH_SLOPE, _CUBE: 0.044715 * _TANH_SLOPE}}
+
+
+def activation_of(layer: Layer) -> Activation | None:
+    """Returns the layer's function as an epilogue names it, or None if it is not an activation."""
+    own = layer.attributes_of(operators.Activation)
+    if layer.operator == "Gelu":
+        by_tanh = layer.attributes_of(operators.Gelu).by_tanh
+        return Activation("gelu-tanh" if by_tanh else "gelu") if len(layer.operands) == 1 else None
+    if layer.operator == "PRelu" and (slopes := layer.operands[1]) and slopes not in layer.inputs:
+        return Activation("prelu") if slopes.number is None else Activation("leaky-relu", slopes.number)
+    name = _EPILOGUE_NAMES.get(layer.operator)
+    return Activation(name, own.alpha, own.beta) if name and not own.gate else None
 
 
 def match_activation(gate: Layer, flow: Dataflow, quantized_gates: bool) -> Match | None:

@@ -1,36 +1,38 @@
 """Rewrites a graph in few operators, each with all that a kernel needs to know."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tierbench.graph import Graph, Layer, operators
 from tierbench.graph.retyping import retype
 from tierbench.plan.patterns.attention import describe_attention
-from tierbench.plan.patterns.dataflow import Dataflow, substitute, with_operands
+from tierbench.plan.patterns.dataflow import Dataflow, Pattern, substitute, with_operands
 from tierbench.plan.patterns.functions import find_functions
 from tierbench.plan.patterns.norms import NORMS, affine_tail
 from tierbench.plan.patterns.rotary import find_rotary
 
 
-def canonical(graph: Graph) -> Graph:
+def canonical(graph: Graph, merges: Callable[[Pattern], bool] = lambda _: True) -> Graph:
     """Returns a graph that computes the same outputs, with each pattern as one layer.
 
     Fused and integer operators are first decomposed, so that each function has one form. What cannot be
     described exactly is left as it is. Each layer's `originals` name the layers of `graph` that it stands
-    for, and its constants come from the result's `open_weights`.
+    for, and its constants come from the result's `open_weights`. `merges` chooses which norms and
+    activations become one layer.
 
     Give it the graph as it was loaded or retyped: decomposing reads the model again, and loses other edits.
     """
     if graph.decompose:
         plain = graph.decompose(graph)
         graph = replace(retype(plain, graph.retyped) if graph.retyped else plain, notes=graph.notes)
-    for find in (_functions, _whole_norms, find_rotary, describe_attention, _global_pools):
+    graph = substitute(graph, _functions(graph, merges))
+    for find in (_whole_norms, find_rotary, describe_attention, _global_pools):
         graph = substitute(graph, find(graph))
     return graph
 
 
-def _functions(graph: Graph) -> Iterator[tuple[Layer, Layer]]:
-    for pattern in find_functions(graph, quantized_gates=True):
+def _functions(graph: Graph, merges: Callable[[Pattern], bool]) -> Iterator[tuple[Layer, Layer]]:
+    for pattern in filter(merges, find_functions(graph, quantized_gates=True)):
         merged = pattern.merged
         yield pattern.parts[-1], with_operands(merged, merged.operands, merged.inputs)
 

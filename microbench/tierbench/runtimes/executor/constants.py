@@ -1,32 +1,33 @@
 """Gives a plan's launches their weights, scales, biases and thresholds.
 
 The constants of a launch's fused layers are folded into its scale and bias, or into its thresholds.
-A network that was retyped to integers gets seeded random constants instead. Data can change a kernel's speed,
-so the seeded scales are chosen to keep each tensor's values varied.
+A network that was retyped to integers gets seeded random constants instead.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import NamedTuple
 
 import numpy as np
 
-from tierbench.graph import PRODUCT_KINDS, Graph, Layer, QParams, Weights, operators, without_subnormals
-from tierbench.graph.retyping import widen_weights
+from tierbench.graph import (
+    PRODUCT_KINDS,
+    UNIT_QPARAMS,
+    Graph,
+    Layer,
+    QParams,
+    Weights,
+    operators,
+    without_subnormals,
+)
 from tierbench.plan import Launch, Stored, make_plan
+from tierbench.runtimes.executor.seeding import seeded_constants
 from tierbench_kernels.backend import Capabilities, Constants
 from tierbench_kernels.precision import ELEMENTS, PRECISIONS, QUANTIZED, Array
-from tierbench_kernels.problem import ElementwiseProblem, GemmProblem
-from tierbench_kernels.reference import random_values
+from tierbench_kernels.problem import ElementwiseProblem, GemmProblem, Product
 
-# The root mean square (RMS) of each type's activations, and the target RMS before clipping and rounding.
-# The target errs high, because saturation limits a gain above 1, but nothing restores a faded signal.
-_ACTIVATION_RMS = {"int8": 32.0, "ternary": 0.8, "binary": 1.0}
-_TARGET_RMS = {"int8": 48.0, "ternary": 1.5, "binary": 1.0, "fp32": 1.0}
-_WEIGHT_RMS = {"int8": 73.9, "int4": 4.6, "ternary": 0.82, "binary": 1.0}
-_TERNARY_THRESHOLD = 0.35  # in standard deviations of the sums; about a quarter of the outputs are then zero
 _ARITHMETIC = {"Add": np.add, "Sum": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 _SLOPE_SAMPLE_POINT = 2.0**20  # far from 0, so that an affine map's offset costs its slope no precision
 
@@ -42,15 +43,15 @@ class PlanConstants:
         self._weights: Weights | None = None
         self._folded: dict[int, Constants] = {}
         self.notes: tuple[str, ...] = ()
-        self._make_plan(graph)
+        self._make_plan(graph, {})
         if graph.retyped and PRECISIONS[graph.retyped].result.limits:
             return
-        if graph.open_weights is None:
+        if (open_weights := self.plan.prepared.open_weights) is None:
             raise NotImplementedError(f"{graph.name} has no weights to run with")
-        self._weights, widened = graph.open_weights(seed), dict[str, str]()
+        self._weights, widened = open_weights(seed), dict[str, str]()
         while too_narrow := self._fold_quantized():
             widened |= too_narrow
-            self._make_plan(widen_weights(self.plan.graph, too_narrow))
+            self._make_plan(graph, widened)
             self.notes = (
                 f"the weights of {len(widened)} layers, first {next(iter(widened))!r}, run in a wider type: "
                 "their own cannot hold them once their zero points, scales and signs are folded in",
@@ -79,8 +80,8 @@ class PlanConstants:
             return np.random.default_rng(size).random(size, np.float32)
         return stored.layout.arranged(self._weights[stored.name])
 
-    def _make_plan(self, graph: Graph) -> None:
-        self.plan = make_plan(graph, self._capabilities)
+    def _make_plan(self, graph: Graph, wider_weights: Mapping[str, str]) -> None:
+        self.plan = make_plan(graph, self._capabilities, wider_weights)
         if self.plan.program is None:
             raise NotImplementedError(self.plan.refusal)
         self.program = self.plan.program
@@ -104,7 +105,7 @@ class PlanConstants:
             return (
                 _folded_constants(launch, self._weights)
                 if self._weights
-                else _seeded_constants(launch, self._generator)
+                else seeded_constants(launch, self._generator)
             )
         except NotImplementedError as error:
             raise NotImplementedError(
@@ -115,38 +116,6 @@ class PlanConstants:
 def _are_equal(first: Constants, second: Constants) -> bool:
     parts = (each.name for each in fields(Constants) if each.init)
     return first is second or all(np.array_equal(getattr(first, p), getattr(second, p)) for p in parts)
-
-
-def _seeded_constants(launch: Launch, rng: np.random.Generator) -> Constants:
-    problem, epilogue = launch.problem, launch.problem.epilogue
-    weights = random_values(problem.weights, rng) if problem.weights else None
-    if weights is not None and problem.types.weights.name == "int4":
-        weights[weights == -8] = 0  # else their mean is -1/2, and all sums after a ReLU are negative
-    qparams: tuple[QParams, ...] = ()
-    if isinstance(problem, ElementwiseProblem):
-        scale = len(launch.inputs) ** -0.5
-        qparams = tuple(QParams(1.0 if stored.element == "fp32" else scale, 0) for stored in launch.inputs)
-    if epilogue is None:
-        return Constants(weights, grids=qparams)
-
-    channels, gain = problem.output.shape[-1], 1.0
-    product = (launch.product or launch).problem
-    if product.weights:
-        sizes = _ACTIVATION_RMS[product.types.activations.name] * _WEIGHT_RMS[product.types.weights.name]
-        deviation = sizes * math.sqrt(product.depth)
-        gain = _TARGET_RMS[epilogue.output] / deviation
-        if epilogue.thresholds:
-            edge = _TERNARY_THRESHOLD * deviation
-            edges = [0] if epilogue.output == "binary" else [-int(edge), int(edge) + 1]
-            return Constants(weights, thresholds=np.repeat(np.array(edges, np.int32)[:, None], channels, 1))
-    elif launch.loading:
-        gain = _TARGET_RMS[epilogue.output]
-    return Constants(
-        weights,
-        scale=np.full(channels, gain, np.float32) if epilogue.scale else None,
-        bias=rng.uniform(-0.25, 0.25, channels).astype(np.float32) if epilogue.bias else None,
-        grids=qparams,
-    )
 
 
 class _TooNarrowError(Exception):
@@ -166,51 +135,73 @@ class _Affine(NamedTuple):
 
 def _folded_constants(launch: Launch, values: Weights) -> Constants:
     problem, epilogue = launch.problem, launch.problem.epilogue
-    weights = None
+    weights = zeros = None
     qparams: tuple[QParams, ...] = ()
-    if launch.product or launch.kind in PRODUCT_KINDS:
-        weights, affine = _product_weights(launch.product or launch, values)
+    if (product := launch.product or launch).problem.weights:
+        weights, zeros, affine = _product_weights(product, values)
+    elif isinstance(product.problem, GemmProblem):
+        scale = math.prod(stored.qparams.scale for stored in product.inputs[:2])
+        affine = _product_affine(product.layers[0], values, 0, scale)
     elif isinstance(problem, ElementwiseProblem):
         qparams, affine = tuple(stored.qparams for stored in launch.inputs), _affine(0, 1, 0)
     else:
         scale, zero = launch.inputs[0].qparams
         affine = _affine(zero, scale, 0)
     if epilogue is None:
-        return Constants(weights, grids=qparams)
+        return Constants(weights, grids=qparams, weight_zeros=zeros)
 
     layers = [layer for layer in launch.layers if layer.effect and layer.kind not in PRODUCT_KINDS]
     if epilogue.thresholds:
         assert weights is not None
         return _thresholds(launch, weights, affine, [_layer_function(layer, values) for layer in layers])
 
-    mapped_points = (np.array([[0.0], [_SLOPE_SAMPLE_POINT]]) - affine.zero) * affine.scale + affine.bias
-    for layer in layers:
-        if (
-            layer.effect
-            and layer.effect.qparams is None
-            and {"scale", "bias"} & layer.effect.epilogue.features
-        ):
-            mapped_points = _layer_function(layer, values)(mapped_points)
-    scale, zero = launch.output.qparams
-    mapped_points = np.broadcast_to(mapped_points / scale + zero, (2, problem.output.shape[-1]))
-    exact = np.stack([(mapped_points[1] - mapped_points[0]) / _SLOPE_SAMPLE_POINT, mapped_points[0]])
+    table, target = None, launch.output.qparams
+    if epilogue.table:  # the other stages give the table's input
+        lookup = layers.pop()
+        table = np.frombuffer(lookup.attributes_of(operators.Lookup).table, np.int8)
+        quantizers = [layer.effect.qparams for layer in layers if layer.effect and layer.effect.qparams]
+        target = quantizers[-1] if quantizers else lookup.inputs[0].qparams or UNIT_QPARAMS
+    channels, slopes, rescale = problem.output.shape[-1], None, np.array([1.0, 0.0])
+    if activation := epilogue.activation:
+        at = next(at for at, layer in enumerate(layers) if layer.effect and layer.effect.epilogue.activation)
+        if activation.name == "prelu" and (operand := layers[at].operands[1]):
+            slopes = np.broadcast_to(values[operand.name].ravel(), channels).astype(np.float32)
+        rescale = _scale_and_bias(_affine(0, 1, 0), layers[at + 1 :], values, target).ravel()
+        layers, target = layers[:at], UNIT_QPARAMS
+    exact = np.broadcast_to(_scale_and_bias(affine, layers, values, target), (2, channels)).copy()
+    is_dynamic = isinstance(problem, Product) and problem.quantizes_input
     return Constants(
         None if launch.product else weights,
         scale=exact[0].astype(np.float32) if epilogue.scale else None,
         bias=exact[1].astype(np.float32) if epilogue.bias else None,
         grids=qparams,
-        exact=exact if epilogue.output == "int8" else None,
+        exact=exact if epilogue.output == "int8" and not (activation or is_dynamic) else None,
+        slopes=slopes,
+        rescale=(float(rescale[0]), float(rescale[1])),
+        table=table,
+        weight_zeros=None if launch.product else zeros,
     )
+
+
+def _scale_and_bias(affine: _Affine, layers: Sequence[Layer], values: Weights, target: QParams) -> Array:
+    """Returns the one map that does `affine`, then the affine ones of `layers`, then quantizes to `target`."""
+    points = (np.array([[0.0], [_SLOPE_SAMPLE_POINT]]) - affine.zero) * affine.scale + affine.bias
+    for layer in layers:
+        effect = layer.effect
+        if effect and effect.qparams is None and {"scale", "bias"} & effect.epilogue.features:
+            points = _layer_function(layer, values)(points)
+    points = points / target.scale + target.zero_point
+    return np.stack([(points[1] - points[0]) / _SLOPE_SAMPLE_POINT, points[0]])
 
 
 def _affine(*parts: Array | float) -> _Affine:
     return _Affine(*(np.asarray(part, np.float64).ravel() for part in parts))
 
 
-def _product_weights(launch: Launch, values: Weights) -> tuple[Array, _Affine]:
-    """Returns the weights as the kernel takes them, and the affine map from its sums to real values."""
+def _product_weights(launch: Launch, values: Weights) -> tuple[Array, Array | None, _Affine]:
+    """Returns the weights as the kernel takes them, any zero points, and the map from sums to real values."""
     layer, operand = launch.layers[0], launch.problem.weights
-    matrix, addend = (*layer.operands, None)[1:3]
+    problem, matrix, zeros = launch.problem, layer.operands[1], None
     assert operand and matrix
     product = layer.attributes_of(operators.MatMul)
 
@@ -230,21 +221,39 @@ def _product_weights(launch: Launch, values: Weights) -> tuple[Array, _Affine]:
         scale = scales[(0,) * (scales.ndim - 1)].astype(np.float64)
         if not (scales == scale.astype(scales.dtype)).all():
             raise _TooNarrowError("fp32")
+        if isinstance(problem, GemmProblem) and problem.quantizes_input and operand.element.name == "int8":
+            weights, zeros = _with_zero_points(weights)
         weights = _narrowed(weights, operand.element.name)
         if zero:
             offset = zero * weights.sum(axis=tuple(range(weights.ndim - 1)), dtype=np.int64)
-    if isinstance(problem := launch.problem, GemmProblem):
+    if isinstance(problem, GemmProblem):
         columns = launch.inputs[0].layout.of_rows(problem.m)
         assert columns is not None
         weights = columns.arranged(weights, problem.n)
-    bias: Array | float = 0
-    if addend and addend.name not in (value.name for value in layer.inputs):
-        bias = values[addend.name].astype(np.float32, copy=False) * product.beta
     return (
         # Always a copy, so that no backend is timed on the pages of a mapped file.
         np.array(weights, operand.element.dtype, order="C").reshape(operand.shape),
-        _affine(offset, input_scale * scale * product.alpha, bias),
+        zeros,
+        _product_affine(layer, values, offset, input_scale * scale),
     )
+
+
+def _product_affine(layer: Layer, values: Weights, offset: Array | float, scale: Array | float) -> _Affine:
+    """Returns the map from a product's sums to real values, given those of its two operands."""
+    form, addend = layer.attributes_of(operators.MatMul), (*layer.operands, None)[2]
+    bias: Array | float = 0
+    if addend and addend.name not in (value.name for value in layer.inputs):
+        bias = values[addend.name].astype(np.float32, copy=False) * form.beta
+    return _affine(offset, scale * form.alpha, bias)
+
+
+def _with_zero_points(codes: Array) -> tuple[Array, Array | None]:
+    """Shifts each column of a matrix into the range of int8. Returns it, and the shifts if any is needed."""
+    if codes.dtype == np.int8:
+        return codes, None
+    low, high = (extreme.astype(np.int32) for extreme in (codes.min(axis=0), codes.max(axis=0)))
+    zeros = np.clip(0, -128 - low, 127 - high)
+    return (codes + zeros, zeros.astype(np.float32)) if zeros.any() else (codes, None)
 
 
 def _narrowed(codes: Array, element: str) -> Array:
