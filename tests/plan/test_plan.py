@@ -153,7 +153,7 @@ def test_dynamic_int8_quantizes_and_dequantizes_in_the_gemm(tmp_path):
     path = tmp_path / "dynamic.onnx"
     path.write_bytes(model(text, w=np.ones((8, 3), np.int8), scales=(3,), bias=(3,)).SerializeToString())
     planned = make_plan(load_model(path), replace(FULL, fusions=(*FUSIONS, "dynamic")))
-    assert operators(planned) == "MatMulInteger Cast Mul Add"
+    assert operators(planned) == "MatMulInteger DynamicQuantizeLinear Cast Mul Add"
     assert planned.steps[0].activation_bytes == 4 * (32 + 12)
 
 
@@ -201,12 +201,13 @@ def test_a_retyped_problem_stores_what_its_step_is_counted_for(precision):
 
 def check_invariants(planned):
     source = planned.graph
-    assert sorted(layer.name for step in planned.steps for layer in step.layers) == sorted(
-        layer.name for layer in source.layers
-    )
+    names = (layer.name for step in planned.steps for layer in step.layers)
+    added = {layer.name for layer in planned.prepared.layers if layer.name.endswith("/quantize")}
+    own = [layer.name for layer in source.layers]
+    assert sorted(name for name in names if name not in added.difference(own)) == sorted(own)
     assert sum(step.macs for step in planned.steps) == source.macs
     assert sum(s.activation_bytes for s in planned.steps) <= sum(
-        one.activation_bytes for one in source.layers
+        one.activation_bytes for one in planned.prepared.layers
     )
     stored = {value.name for value in source.inputs}
     for step in planned.steps:

@@ -18,6 +18,7 @@ from tierbench_kernels.problem import ACTIVATIONS
 
 F, MS = np.float32, "com.microsoft"
 NATIVE = NativeBackend.capabilities
+ROWS = "(float[6,8] x) => (float[] y)"
 IMAGE = "(float[2,8,5,5] x) => (float[] y)"
 
 
@@ -86,7 +87,8 @@ def launches(text, atol=2e-5):
 
 
 def rounded(name, scale="s", zero="z"):
-    return f"{name}q = QuantizeLinear({name}, {scale}, {zero}) {name}d = DequantizeLinear({name}q, {scale}, {zero})"
+    form = f"{scale}, {zero}"
+    return f"{name}q = QuantizeLinear({name}, {form}) {name}d = DequantizeLinear({name}q, {form})"
 
 
 FUNCTIONS = [
@@ -145,12 +147,14 @@ def test_squeeze_excite_in_int8_needs_no_conversion():
 
 
 def test_an_activation_before_a_quantizer_is_rescaled():
-    text = f"{IMAGE} {{ a = Conv(x, w, b) f = HardSwish(a) r = QuantizeLinear(f, t, u) y = DequantizeLinear(r, t, u) }}"
+    text = f"""{IMAGE} {{ a = Conv(x, w, b) f = HardSwish(a)
+        r = QuantizeLinear(f, t, u) y = DequantizeLinear(r, t, u) }}"""
     assert len(launches(text)) == 2
 
 
 def test_qoperators_keep_their_names():
-    found = launches(f"""{IMAGE} {{ q = QuantizeLinear(x, s, z) a = QLinearConv(q, s, z, wq, fine, i0, s, z, bq)
+    found = launches(f"""{IMAGE} {{ q = QuantizeLinear(x, s, z)
+        a = QLinearConv(q, s, z, wq, fine, i0, s, z, bq)
         g = {MS}.QLinearSigmoid(a, s, z, fine, u0) f = {MS}.QLinearMul(a, s, z, g, fine, u0, t, u)
         c = QLinearConv(f, t, u, wq, fine, i0, s, z) y = DequantizeLinear(c, s, z) }}""")
     assert [len(original_names(each.layers)) for each in found] == [1, 3, 1, 1]
@@ -168,7 +172,8 @@ def test_qoperators_keep_their_names():
 )
 def test_qoperators(node):
     share = "share = Constant<value=float {0.00390625}>()"
-    text = f"(float[6,8] x) => (float[] y) {{ {share} q = QuantizeLinear(x, s, z) {node} y = DequantizeLinear(c, t, z) }}"
+    text = f"""(float[6,8] x) => (float[] y) {{ {share}
+        q = QuantizeLinear(x, s, z) {node} y = DequantizeLinear(c, t, z) }}"""
     launches(text, atol=0.022 if "Softmax" in node else 1e-6)
 
 
@@ -177,8 +182,9 @@ def test_qoperators(node):
     [
         f'{IMAGE} {{ y = {MS}.FusedConv<activation="HardSigmoid", activation_params=[0.3, 0.4]>(x, w, b) }}',
         f'{IMAGE} {{ y = {MS}.FusedConv<activation="Relu">(x, w, b, x) }}',
-        f'(float[6,8] x) => (float[] y) {{ y = {MS}.FusedGemm<activation="LeakyRelu", activation_alpha=0.1>(x, m, b) }}',
-        "(float[1,6,8] x) => (float[] y) { a = MatMul(x, m) c = Add(a, b) d = Mul(c, b) y = Add(d, positions) }",
+        f'{ROWS} {{ y = {MS}.FusedGemm<activation="LeakyRelu", activation_alpha=0.1>(x, m, b) }}',
+        "(float[1,6,8] x) => (float[] y) "
+        "{ a = MatMul(x, m) c = Add(a, b) d = Mul(c, b) y = Add(d, positions) }",
         "(float[2,8,9] x) => (float[] y) { a = Conv<pads=[1,1], strides=[2]>(x, w1d, b) y = Gelu(a) }",
     ],
 )
@@ -220,8 +226,9 @@ def test_products_of_two_activations(left, right, zero, precision):
     assert [each.problem.precision for each in found if each.problem.macs] == [precision]
 
 
-MOBILE = f"""{IMAGE} {{ a = Conv(x, w, b) f = HardSwish(a) p = GlobalAveragePool(f) c = Conv(p, w) g = Sigmoid(c)
-    e = Mul(f, g) d = Conv(e, w) h = PRelu(d, slopes) i = Sigmoid(h) j = Mul(h, i) y = Conv(j, w) }}"""
+MOBILE = f"""{IMAGE} {{ a = Conv(x, w, b) f = HardSwish(a) p = GlobalAveragePool(f) c = Conv(p, w)
+    g = Sigmoid(c) e = Mul(f, g) d = Conv(e, w) h = PRelu(d, slopes)
+    i = Sigmoid(h) j = Mul(h, i) y = Conv(j, w) }}"""
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "int8", "int4-int8", "ternary", "binary"])

@@ -29,6 +29,8 @@ def lower_pool(builder: Builder, group: Group) -> Stored:
     if unchanged and (problem.operation == "max" or operand.element in FLOATS):
         return launch_group(builder, group, problem, [operand], layout, operand.qparams)
     epilogue, qparams = epilogue_of(group)
+    if problem.operation == "average" and epilogue.output == "ternary":
+        epilogue = replace(epilogue, scale=True)  # a retyped network's averages would all round to zero
     problem = replace(problem, epilogue=dequantizing(epilogue, operand.qparams))
     return launch_group(builder, group, problem, [operand], layout, qparams)
 

@@ -97,7 +97,7 @@ def _evaluate(layer: Layer, known: Mapping[str, Array]) -> Array | None:
         return activated(activation, x if activation.name in _PIECEWISE else x.astype(np.float64))
     if layer.operator in ("Relu", "Clip") and layer.effect:
         low, high = layer.effect.epilogue.low, layer.effect.epilogue.high
-        return np.clip(x, -math.inf if low is None else low, high)
+        return np.asarray(np.clip(x, -math.inf if low is None else low, high))
     if layer.operator in _UNARY:
         return _UNARY[layer.operator](x)
     operands = [known.get(value.name, value.number) for value in operands_of(layer)]

@@ -184,7 +184,7 @@ def _folded_constants(launch: Launch, values: Weights) -> Constants:
 
 
 def _scale_and_bias(affine: _Affine, layers: Sequence[Layer], values: Weights, target: QParams) -> Array:
-    """Returns the one map that does `affine`, then the affine ones of `layers`, then quantizes to `target`."""
+    """Returns one map for `affine`, then the affine ones of `layers`, then quantizing to `target`."""
     points = (np.array([[0.0], [_SLOPE_SAMPLE_POINT]]) - affine.zero) * affine.scale + affine.bias
     for layer in layers:
         effect = layer.effect

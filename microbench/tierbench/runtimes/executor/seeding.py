@@ -13,7 +13,7 @@ from tierbench.plan import Launch
 from tierbench_kernels.activations import activated
 from tierbench_kernels.backend import Constants
 from tierbench_kernels.precision import FLOATS, Array
-from tierbench_kernels.problem import Activation, ElementwiseProblem
+from tierbench_kernels.problem import Activation, ElementwiseProblem, PoolProblem
 from tierbench_kernels.reference import random_values
 
 # The root mean square (RMS) of each type's activations, and the target RMS before clipping and rounding.
@@ -45,6 +45,8 @@ def seeded_constants(launch: Launch, rng: np.random.Generator) -> Constants:
     target, activation = _TARGET_RMS[epilogue.output], epilogue.activation
     quantizes = launch.inputs[0].element in FLOATS and epilogue.output not in FLOATS
     gain = target / deviation if (launch.product or launch).problem.depth or quantizes else 1.0
+    if isinstance(problem, PoolProblem) and problem.operation == "average" and epilogue.output == "ternary":
+        gain = target / deviation * math.sqrt(math.prod(problem.kernel))
     slopes, rescale = None, (1.0, 0.0)
     if activation:
         gain = _ARGUMENT_RMS / deviation
@@ -65,8 +67,8 @@ def _input_qparams(launch: Launch) -> tuple[QParams, ...]:
     assert isinstance(launch.problem, ElementwiseProblem)
     elements = [stored.element for stored in launch.inputs]
     scale = len(elements) ** -0.5
-    if launch.problem.operation == "mul" and elements == ["int8", "int8"]:
-        scale = _ACTIVATION_RMS["int8"] ** -0.5
+    if launch.problem.operation == "mul":
+        scale = _ACTIVATION_RMS["int8"] ** -0.5 if elements == ["int8", "int8"] else 1.0
     return tuple(QParams(1.0 if element == "fp32" else scale, 0) for element in elements)
 
 
