@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnx_text import QONNX, graph
+from onnx_text import QONNX, graph, model
 from support import shared_file
 from tierbench.graph.retyping import retype
 from tierbench.models.builtin import BUILTIN_NAMES
@@ -145,14 +145,16 @@ def test_a_qdq_graph_moves_no_floats_between_its_ends():
     ]
 
 
-def test_dynamic_int8_dequantizes_in_the_gemm():
+def test_dynamic_int8_quantizes_and_dequantizes_in_the_gemm(tmp_path):
     text = """(float[4,8] x) => (float[] y) {
         q, s, z = DynamicQuantizeLinear(x) a = MatMulInteger(q, w, z) b = Cast<to=1>(a)
         both = Mul(s, scales) c = Mul(b, both) y = Add(c, bias)
     }"""
-    planned = make_plan(graph(text, w=np.ones((8, 3), np.int8), scales=(3,), bias=(3,)), FULL)
-    assert operators(planned) == "DynamicQuantizeLinear, MatMulInteger Cast Mul Add"
-    assert planned.steps[1].activation_bytes == 32 + 4 * 12
+    path = tmp_path / "dynamic.onnx"
+    path.write_bytes(model(text, w=np.ones((8, 3), np.int8), scales=(3,), bias=(3,)).SerializeToString())
+    planned = make_plan(load_model(path), replace(FULL, fusions=(*FUSIONS, "dynamic")))
+    assert operators(planned) == "MatMulInteger DynamicQuantizeLinear Cast Mul Add"
+    assert planned.steps[0].activation_bytes == 4 * (32 + 12)
 
 
 @pytest.mark.parametrize("name", ["pretrainedResnet_quant", "vww_96_int8", "kws_ref_model", "ad01_int8"])
@@ -199,12 +201,13 @@ def test_a_retyped_problem_stores_what_its_step_is_counted_for(precision):
 
 def check_invariants(planned):
     source = planned.graph
-    assert sorted(layer.name for step in planned.steps for layer in step.layers) == sorted(
-        layer.name for layer in source.layers
-    )
+    names = (layer.name for step in planned.steps for layer in step.layers)
+    added = {layer.name for layer in planned.prepared.layers if layer.name.endswith("/quantize")}
+    own = [layer.name for layer in source.layers]
+    assert sorted(name for name in names if name not in added.difference(own)) == sorted(own)
     assert sum(step.macs for step in planned.steps) == source.macs
     assert sum(s.activation_bytes for s in planned.steps) <= sum(
-        one.activation_bytes for one in source.layers
+        one.activation_bytes for one in planned.prepared.layers
     )
     stored = {value.name for value in source.inputs}
     for step in planned.steps:
