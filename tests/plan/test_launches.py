@@ -58,8 +58,8 @@ def test_each_step_of_a_built_in_is_one_launch_and_only_the_input_is_laid_out(na
 
 
 def test_a_refused_network_still_has_steps_to_bound():
-    planned = make_plan(load_model("lstm"), NATIVE)
-    assert planned.refusal == "cannot run Gather 'embedding/gather': no Gather kernel"
+    planned = make_plan(replace(load_model("lstm"), subgraphs=None), NATIVE)
+    assert planned.refusal.startswith("cannot run ")
     assert (planned.program, sum(step.macs for step in planned.steps)) == (None, planned.graph.macs)
 
 

@@ -15,7 +15,6 @@ from small_models import BACKENDS, backend, normal, reference_outputs, saved
 from support import shared_file
 from tierbench.models.feeds import generated_inputs
 from tierbench.models.spec import ModelSpec
-from tierbench.plan import make_plan
 from tierbench.runtimes.executor.session import Executor
 from tierbench.runtimes.reference import Reference, mismatch
 
@@ -261,25 +260,18 @@ def test_check_steps_names_the_step_that_is_wrong(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "message"),
+    ("body", "reason"),
     [
-        ("y = Erf(a)", "cannot run Erf 'y': no erf kernel"),
-        ("y = custom.Mystery(a)", "cannot run Mystery 'y': no counting rule for custom.Mystery"),
-        ("y = ConvTranspose(a, w)", "cannot run ConvTranspose 'y': no ConvTranspose kernel"),
-        (
-            'b = Pad<mode="edge">(a, sides) y = Conv(b, w)',
-            "cannot run Pad 'b': no kernel for this form of Pad",
-        ),
-        ("b = Pad(a, sides, two) y = Conv(b, w)", "cannot run Pad 'b': no kernel for this form of Pad"),
-        ("y = Conv(a, x)", "cannot run Conv 'y': its weights are not constant"),
+        ("y = Sin(a)", "no sin kernel"),
+        ('b = Pad<mode="edge">(a, sides) y = Conv(b, w)', "no kernel for this form of Pad"),
+        ("b = Pad(a, sides, two) y = Conv(b, w)", "no kernel for this form of Pad"),
+        ("y = Conv(a, x)", "its weights are not constant"),
     ],
 )
-def test_what_no_backend_has_is_refused_by_name(tmp_path, body, message):
-    spec, native = small(tmp_path, f"{CONV} {body}"), backend("native")
-    assert make_plan(spec.graph(), native.capabilities).refusal == message
-    with pytest.raises(NotImplementedError) as raised:
-        Executor(native, spec.graph())
-    assert str(raised.value) == message
+def test_what_no_backend_has_runs_in_onnx_runtime(tmp_path, body, reason):
+    session = check("native", small(tmp_path, f"{CONV} {body}"))
+    (fallback,) = (step.fallback for step in session.facts.steps if step.fallback)
+    assert fallback.endswith(reason)
 
 
 def test_an_input_of_another_shape_is_not_broadcast(tmp_path):

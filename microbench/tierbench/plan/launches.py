@@ -5,11 +5,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
-from tierbench.graph import UNIT_QPARAMS, Layer, QParams, Value
+from tierbench.graph import UNIT_QPARAMS, Graph, Layer, QParams, Value
 from tierbench.graph.operators import Kind
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import FLOATS, Array
@@ -118,12 +120,48 @@ class Launch:
     loading: bool = False  # it prepares an input, and so runs in Session.load, not in Session.compute
 
 
+class Crossing(NamedTuple):
+    """A tensor that passes to or from ONNX Runtime, always in the model's own layout."""
+
+    value: Value
+    stored: Stored
+
+
+@dataclass(frozen=True)
+class Delegated:
+    """A step that ONNX Runtime runs, since no kernel takes its layers."""
+
+    lead: Layer  # the layer that names the step
+    layers: tuple[Layer, ...]
+    reasons: Mapping[str, str]  # why no kernel takes a layer, by its name; fused layers and views have none
+    position: int  # how many launches run before it
+    inputs: tuple[Crossing, ...]
+    outputs: tuple[Crossing, ...]
+    unsized: tuple[str, ...]  # outputs of the model that it also writes, in the shapes that each run gives
+
+    @property
+    def originals(self) -> tuple[str, ...]:
+        return originals_of(self.layers)
+
+
+def originals_of(layers: Sequence[Layer]) -> tuple[str, ...]:
+    """Returns the names of the model's layers that these stand for."""
+    return tuple(dict.fromkeys(name for layer in layers for name in layer.originals))
+
+
 @dataclass(frozen=True)
 class Program:
+    graph: Graph  # the graph that was lowered, whose tensors the steps name
     launches: tuple[Launch, ...]
     inputs: tuple[Stored, ...]  # the graph's inputs, in the model's own layout
-    outputs: tuple[Stored, ...]
+    outputs: Mapping[str, Stored | None]  # the model's outputs by name; None for one that is unsized
     packed: frozenset[str]  # the tensors that are stored at one or two bits a value
+    delegated: tuple[Delegated, ...]
+
+    @property
+    def delegated_layers(self) -> dict[str, str]:
+        """Maps each layer that ONNX Runtime runs to the reason, which is empty if it was only fused."""
+        return {each.name: step.reasons.get(each.name, "") for step in self.delegated for each in step.layers}
 
 
 def packed_tensors(
@@ -179,10 +217,27 @@ class Builder:
     def __init__(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
         self.launches: list[Launch] = []
+        self.delegated: list[Delegated] = []
         self.stored: dict[str, Stored] = {}  # by the name of the graph's value
+        self.index_inputs: set[str] = set()  # the graph's inputs that are indices or masks
         self.step: str | None = None  # the step that new launches belong to
         self.loading = False  # whether new launches prepare an input
         self._copies: dict[tuple[object, ...], str] = {}  # the name of each conversion's output
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Takes back all that was added, if an error is raised."""
+        launches, delegated = len(self.launches), len(self.delegated)
+        stored, copies = len(self.stored), len(self._copies)
+        try:
+            yield
+        except Exception:
+            del self.launches[launches:], self.delegated[delegated:]
+            while len(self.stored) > stored:
+                self.stored.popitem()
+            while len(self._copies) > copies:
+                self._copies.popitem()
+            raise
 
     def launch(
         self,
@@ -212,7 +267,7 @@ class Builder:
         if value.name not in self.stored:
             raise NotImplementedError(f"its input {value.name!r} is a constant, which its kernel cannot take")
         stored = self.stored[value.name]
-        if stored.element in FLOATS:
+        if stored.element in FLOATS or value.element == "index":
             return stored
         if value.qparams is None:
             raise NotImplementedError(f"{value.name!r} has more than one scale or zero point")
@@ -223,8 +278,13 @@ class Builder:
         return self.find(value).layout.axis_order(value.shape) or tuple(range(len(value.shape)))
 
     def read(self, value: Value, layout: Layout | None = None, floats: str | None = None) -> Stored:
-        """Returns the value in `layout` and the float type `floats`. Readers share each converted copy."""
+        """Returns the value in `layout` and the float type `floats`. Readers share each converted copy.
+
+        Indices and masks are int32, unless `floats` is given.
+        """
         stored = self.find(value)
+        if value.element == "index" and floats:
+            stored = self._index_as_floats(value, stored)
         if layout is not None and layout != stored.layout:
             stored = self._change_layout(value, stored, layout)
         if floats and stored.element != floats:
@@ -234,7 +294,19 @@ class Builder:
             stored = self._copy(f"{value.name}:{verb}", problem, stored, stored.layout)
         return stored
 
+    def _index_as_floats(self, value: Value, stored: Stored) -> Stored:
+        step, loading = self.step, self.loading
+        if stored.name in self.index_inputs:
+            self.step, self.loading = None, True
+        try:
+            problem = conversion((value.size,), "int32", Epilogue())
+            return self._copy(f"{value.name}:convert", problem, stored, stored.layout)
+        finally:
+            self.step, self.loading = step, loading
+
     def _change_layout(self, value: Value, stored: Stored, layout: Layout) -> Stored:
+        if stored.element == "int32":
+            raise NotImplementedError(f"no kernel changes the layout of indices, such as {value.name!r}")
         current = stored.layout
         for shape in (value.shape, layout.shape, current.shape):
             before, after = current.axis_order(shape), layout.axis_order(shape)

@@ -74,7 +74,7 @@ class Workload:
     steps: tuple[PlanStep, ...]  # all but the views, in running order
     products: tuple[Product, ...]
     refusal: str | None  # why there is no prediction: the engine would do too little of the network
-    executor_refusal: str | None  # why the executor could not run the whole network
+    executor_refusal: str | None  # what the executor cannot run, or leaves to ONNX Runtime
 
     @property
     def mac_share(self) -> float:
@@ -96,7 +96,11 @@ def workload(graph: Graph, design: Design) -> Workload:
         for work in [Work(launch.problem) for launch in step.launches] or step.work
         if work.problem.macs and not supported.lacks(work.problem)
     )
-    return Workload(graph, steps, products, _refusal(graph, steps, products, design), plan.refusal)
+    lack = plan.refusal
+    if plan.program and plan.program.delegated:
+        lead = plan.program.delegated[0].lead
+        lack = f"runs {lead.operator} {lead.name!r} in ONNX Runtime"
+    return Workload(graph, steps, products, _refusal(graph, steps, products, design), lack)
 
 
 def _product(step: PlanStep, work: Work, design: Design) -> Product:

@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tierbench.wording import listing
+
+# How the `fallback` of a step starts, if the executor left it to ONNX Runtime.
+DELEGATED = "timed in ONNX Runtime, not on this backend's kernels"
+
 
 @dataclass(frozen=True)
 class StepFacts:
@@ -17,10 +22,26 @@ class StepFacts:
     weight_bytes: int | None = None
     read_bytes: int | None = None
     written_bytes: int | None = None
-    fallback: str | None = None  # why it runs on the CPU, and not where it was asked to
+    fallback: str | None = None  # why it runs on the CPU or in ONNX Runtime, and not where it was asked to
     layout: str | None = None  # a library's name for the layout that it works in, if not the model's own
     unsimulated: bool = False  # in a simulated run it ran on the host, and so has no time
     precision: str | None = None  # what a library really computes it in, if known
+
+    @property
+    def is_delegated(self) -> bool:
+        return (self.fallback or "").startswith(DELEGATED)
+
+
+def delegated_notes(steps: Sequence[StepFacts], seconds: Sequence[float]) -> list[str]:
+    """Returns a note on how much of a profiled run was ONNX Runtime's, if any was."""
+    spent = [(each, step.name) for step, each in zip(steps, seconds, strict=True) if step.is_delegated]
+    if not (spent and sum(seconds)):
+        return []
+    percent = 100 * sum(each for each, _ in spent) / sum(seconds)
+    names = listing((name for _, name in sorted(spent, reverse=True)), most=3)
+    return [
+        f"ONNX Runtime ran {len(spent)} of its {len(steps)} steps, in {percent:.3g}% of its time: {names}."
+    ]
 
 
 @dataclass(frozen=True)

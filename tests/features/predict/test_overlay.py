@@ -118,7 +118,7 @@ def test_a_diagnosis_names_the_cause_and_adds_up_to_the_estimate(model, device, 
 def test_a_recurrent_layers_products_are_each_counted_once():
     shared = both("lstm", precisions=["int8"])[0]
     assert sum(layer.ops for layer in shared.layers) == shared.ops
-    assert shared.warnings[0].startswith("`tierbench network` cannot run")
+    assert shared.warnings[0].startswith("`tierbench network` runs ")
 
 
 def test_depthwise_layers_leave_lanes_idle():

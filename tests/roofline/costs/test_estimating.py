@@ -66,9 +66,18 @@ def test_an_uncounted_node_is_listed_or_refused(resnet):
     whole = estimate(graph, devices.library_model())
     assert [each.name for each in whole.uncovered] == ["mystery"]
     assert 0.9 < whole.coverage < 1
-    refused = estimate(graph, devices.executor_model())
+    assert [each.name for each in estimate(graph, devices.executor_model()).uncovered] == ["mystery"]
+    refused = estimate(dataclasses.replace(graph, subgraphs=None), devices.executor_model())
     assert refused.estimate_seconds is None
     assert "mystery" in refused.reason
+
+
+def test_a_step_in_onnx_runtime_is_listed_and_has_no_price():
+    whole = estimate(load_model("lstm"), devices.executor_model())
+    reasons = {each.operator: each.reason for each in whole.uncovered}
+    assert reasons["LSTM"] == "no kernel takes it, so it runs in ONNX Runtime"
+    assert whole.coverage < 1
+    assert {step.estimate_seconds for step in whole.layers if step.cost_class == "in ONNX Runtime"} == {None}
 
 
 def widening(whole):

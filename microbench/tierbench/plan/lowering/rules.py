@@ -1,6 +1,7 @@
 """Chooses the rule that lowers a group.
 
-To support an operator, write a function like `lower_concat` and list it in `_RULES`.
+To support an operator, write a function like `lower_concat` and list it in `_RULES`. A rule raises
+NotImplementedError for a form that it cannot lower, which then runs in ONNX Runtime.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,8 @@ def lower_group(builder: Builder, group: Group) -> Stored:
     lead = group.lead
     rule = _RULES.get(lead.operator)
     only_floats = all(value.element in FLOATS for value in (*lead.inputs, *lead.outputs))
-    if is_pointwise(lead) or (lead.operator == "Cast" and only_floats):
+    from_index = lead.operator == "Cast" and lead.inputs[0].element == "index" and not lead.outputs[0].integer
+    if is_pointwise(lead) or (lead.operator == "Cast" and only_floats) or from_index:
         rule = lower_pointwise
     elif rule is None and lead.kind == "elementwise":
         rule = lower_elementwise
@@ -37,7 +39,7 @@ def lower_group(builder: Builder, group: Group) -> Stored:
     if rule is None or len(lead.outputs) != 1:
         known = rule or lead.operator in ("Pad", "Cast", "Quant", "QuantizeLinear", "DequantizeLinear")
         raise unsupported_form(lead) if known else NotImplementedError(f"no {lead.operator} kernel")
-    for value in (*lead.inputs, *group.outputs):
+    for value in group.outputs if from_index else (*lead.inputs, *group.outputs):
         require_storage(builder, value)
     if any(layer.operator in _ARITHMETIC and layer.outputs[0].integer for layer in group.layers):
         raise NotImplementedError("no kernel for arithmetic on integer types, which wraps and truncates")

@@ -25,7 +25,14 @@ from tierbench.roofline.bound import (
     total_bound,
 )
 from tierbench.roofline.costs.features import Features, sizes, term_of, with_features
-from tierbench.roofline.costs.kernels import WINOGRAD_CONVOLUTION, ClassKey, Kernel, executor_kernels
+from tierbench.roofline.costs.kernels import (
+    DELEGATED_CLASS,
+    WINOGRAD_CONVOLUTION,
+    ClassKey,
+    Kernel,
+    delegated_kernels,
+    executor_kernels,
+)
 from tierbench.roofline.costs.library import library_kernels
 from tierbench.roofline.device import RUN_OVERHEAD, bound_fields, extra_layer, prediction_of, winograd_notes
 from tierbench.runtimes import StepFacts
@@ -65,14 +72,17 @@ def estimate(
     """
     calibrated, thread_ratio = ceilings_of(model), (threads or model.threads) / model.threads
     ceilings = ceilings or calibrated.scaled(thread_ratio)
+    unpriced: list[Kernel] = []
     if model.capabilities is None:
         kernels = list(library_kernels(graph, model.rules))
     elif (plan := make_plan(graph, Capabilities(**dict(model.capabilities)))).program:
         kernels = list(executor_kernels(plan.program, model.rules, {}))
+        unpriced += delegated_kernels(plan.program)
     else:
         return prediction_of(graph, model.device, status="unsupported", reason=plan.refusal)
 
     prices = list(starmap(_Pricer(model, ceilings.as_probed()).price, with_features(kernels, calibrated)))
+    kernels, prices = [*kernels, *unpriced], [*prices, *[None] * len(unpriced)]
     works = _least_works(graph, kernels, model)
     bounds = step_bounds(works, ceilings, may_widen=model.capabilities is None)[: len(kernels)]
     thread_widening = _OTHER_THREADS_WIDENING ** abs(math.log2(thread_ratio))
@@ -203,6 +213,8 @@ def _uncovered(graph: Graph, steps: Sequence[PredictedLayer]) -> Iterator[Uncoun
         reason = (
             f"the calibration had nothing like {step.cost_class}{f' in {step.precision}' if step.ops else ''}"
         )
+        if step.cost_class == DELEGATED_CLASS:
+            reason = "no kernel takes it, so it runs in ONNX Runtime"
         for name in filter(operators.__contains__, step.layers):
             yield UncountedNode(name=name, operator=operators[name], reason=reason)
 

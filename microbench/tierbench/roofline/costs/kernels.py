@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tierbench.graph import Layer, Work
 from tierbench.plan import Launch, Program
+from tierbench.plan.launches import originals_of
 from tierbench.plan.steps import reached_pixels
 from tierbench.results.costs import Rules
 from tierbench.roofline.bound import suits_winograd, winograd_patches
@@ -31,6 +32,7 @@ from tierbench_kernels.problem import (
 )
 
 FIRST_CONVOLUTION = "first convolution"
+DELEGATED_CLASS = "in ONNX Runtime"
 WINOGRAD_CONVOLUTION = "3x3 convolution"
 _MAX_IMAGE_CHANNELS = 7  # a network's first convolution has too few channels to fill a vector
 _OPERATORS_BY_CLASS = {
@@ -217,6 +219,25 @@ def executor_kernels(program: Program, rules: Rules, seen_paths: Mapping[str, st
         yield _kernel(launch, program, rules, _path(launch.problem, rules, seen_paths.get(launch.name)))
 
 
+def delegated_kernels(program: Program) -> Iterator[Kernel]:
+    """Yields the steps that ONNX Runtime runs for the executor. No calibration has prices for them."""
+    for step in program.delegated:
+        read, written = ([each.value for each in side] for side in (step.inputs, step.outputs))
+        yield Kernel(
+            name=step.lead.name,
+            kind=step.lead.kind,
+            cost_class=DELEGATED_CLASS,
+            precision="fp32" if program.graph.retyped else step.lead.precision,
+            path="",
+            layers=step.originals,
+            work=tuple(work for layer in step.layers if layer.macs for work in layer.work),
+            inputs=sum(value.size for value in read),
+            outputs=sum(value.size for value in written),
+            read_bytes=sum(value.dense_bytes for value in read),
+            written_bytes=sum(value.dense_bytes for value in written),
+        )
+
+
 def _path(problem: Problem, rules: Rules, seen_path: str | None) -> str:
     if not problem.depth:  # other kernels than products have code for each operation and type
         operation = problem.operation if isinstance(problem, ElementwiseProblem) else ""
@@ -247,7 +268,7 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
         cost_class="layout" if changes_layout else _problem_class(problem),
         precision=problem.precision if problem.depth else "fp32",
         path=", ".join([path, *marks]),
-        layers=tuple(layer.name for layer in launch.layers),
+        layers=originals_of(launch.layers),
         work=(Work(problem),),
         inputs=int(first.size * read_share),
         outputs=problem.output.size,

@@ -79,6 +79,8 @@ def rules_and_samples(
         return rules, samples
 
     programs = [make_plan(each.graph, capabilities).program for each in observations]
+    # ONNX Runtime's time must not be fitted to our kernels.
+    programs = [None if program and program.delegated else program for program in programs]
     rules = _executor_rules(observations, programs)
     for number, (each, program) in enumerate(zip(observations, programs, strict=True)):
         if program:

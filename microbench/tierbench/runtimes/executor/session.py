@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice, starmap
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tierbench.graph import Graph, Value
+from tierbench.graph import Graph, Value, Weights
 from tierbench.plan import Launch, Stored
+from tierbench.plan.launches import Delegated, originals_of
 from tierbench.runtimes.executor.constants import PlanConstants
+from tierbench.runtimes.executor.model_types import copy_as
 from tierbench.runtimes.executor.wiring import Action, Phase, Slot, Wiring
 from tierbench.runtimes.session import Session, SessionFacts
-from tierbench.runtimes.steps import StepFacts
+from tierbench.runtimes.steps import DELEGATED, StepFacts
 from tierbench_kernels import reference
 from tierbench_kernels.backend import PACKED, Backend, Call, Constants, Format, Step
 from tierbench_kernels.backends.host import HostBackend
@@ -20,7 +23,10 @@ from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Operand
 from tierbench_kernels.registry import open_backend
 
-_SIGN_BIT = np.uint8(0x80)  # flipping it converts a uint8 x to the int8 x - 128, and back
+if TYPE_CHECKING:
+    from tierbench.runtimes.executor.delegate import Delegate
+
+_MAX_REASONS = 3  # for one step
 _PHASES: tuple[Phase, ...] = ("load", "compute", "fetch")
 _LEAST_STEP_SHARE = 0.1  # subtracting the clock's overhead leaves a step at least this share of its time
 _MIXED_NOTE = (
@@ -28,11 +34,37 @@ _MIXED_NOTE = (
 )
 
 
+class _RefusedError(NotImplementedError):
+    """A kernel refused a launch that its capabilities allowed."""
+
+    def __init__(self, launch: Launch, reason: str) -> None:
+        operator = launch.layers[0].operator if launch.layers else launch.problem.kind
+        super().__init__(f"cannot run {operator} {launch.name!r}: {reason}")
+        self.step, self.reason = launch.step, reason
+
+
 class Executor(Session):
-    """Runs a network on a kernel backend. Kernels that the backend lacks run on `native`."""
+    """Runs a network on a kernel backend.
+
+    Kernels that the backend lacks run on `native`, and nodes that `native` lacks too run in ONNX Runtime.
+    """
 
     def __init__(self, backend: Backend, graph: Graph, seed: int = 0) -> None:
         self._backend, self._native = backend, backend if backend.name == "native" else None
+        refused: dict[str, str] = {}
+        while True:
+            try:
+                self._build(graph, seed)
+                return
+            except _RefusedError as error:
+                graph = self.plan.graph
+                if graph.subgraphs is None or error.step is None or error.step in refused:
+                    raise NotImplementedError(str(error)) from None
+                refused[error.step] = error.reason
+                graph = replace(graph, subgraphs=replace(graph.subgraphs, refused=tuple(refused.items())))
+
+    def _build(self, graph: Graph, seed: int) -> None:
+        backend = self._backend
         self._constants = partial(PlanConstants, graph, seed, backend.capabilities)
         source = self._constants()
         self.plan, self._program = source.plan, source.program
@@ -45,11 +77,11 @@ class Executor(Session):
             for value, stored in zip(graph.inputs, self._program.inputs, strict=True)
         }
         self._constant_inputs: list[tuple[Slot, Stored]] = []
-        # The steps are not kept, since one may refer to its unpacked weights.
-        steps = dict(map(self._add_launch, self._program.launches, source))
+        self._delegates: dict[Action, Delegate] = {}
+        steps = self._add_steps(source, seed)  # not kept, since one may refer to its unpacked weights
+        sized = [(value, stored) for value in graph.outputs if (stored := self._program.outputs[value.name])]
         results = [
-            wiring.result(value.name, self._slots[stored.name], value.shape)
-            for value, stored in zip(graph.outputs, self._program.outputs, strict=True)
+            wiring.result(value.name, self._slots[stored.name], value.shape) for value, stored in sized
         ]
         wiring.finish(results)
         for slot, stored in self._constant_inputs:
@@ -57,7 +89,7 @@ class Executor(Session):
         for call in wiring.calls["constant"]:
             call()
         self._inputs: list[Array] = [self._slots[stored.name].tensor for stored in self._program.inputs]
-        self._outputs: list[Array] = [slot.tensor for slot in results]
+        self._outputs = [(value, slot.tensor) for (value, _), slot in zip(sized, results, strict=True)]
         self._calls = wiring.calls["compute"]
         self._actions = [action for action in wiring.actions if action.output.phase == "compute"]
         self._asynchronous = backend.accelerator is not None and backend.basis == "measured"
@@ -67,12 +99,14 @@ class Executor(Session):
         whole = [call for phase in _PHASES for call in wiring.calls[phase]]
         if wiring.queued and (replay := backend.record(whole)):  # one launch, with the copies in it
             self._run_calls = [[replay]]
+        delegated_macs = sum(layer.macs for step in self._program.delegated for layer in step.layers)
+        share = delegated_macs / max(self._program.graph.macs, 1)
         self.facts = SessionFacts(
-            variant=backend.isa or backend.name,
+            variant="mostly onnxruntime" if share > 0.5 else backend.isa or backend.name,
             device=backend.device,
             steps=tuple(self._step_facts(action, steps) for action in self._actions),
             compile_seconds=sum(step.compile_seconds for step in steps.values()),
-            notes=(*source.notes, *[_MIXED_NOTE] * self._mixed),
+            notes=(*source.notes, *[_MIXED_NOTE] * self._mixed, *_delegated_macs_notes(share, backend.name)),
         )
 
     def load(self, inputs: Sequence[Array]) -> None:
@@ -104,17 +138,15 @@ class Executor(Session):
                 raise ValueError(
                     f"input {value.name!r} must have the shape {memory.shape}, not {given.shape}"
                 )
-            if _is_unsigned(value):
-                np.bitwise_xor(given, _SIGN_BIT, out=memory.view(np.uint8))
-            else:
-                np.copyto(memory, given)
+            copy_as(value.name, given, memory)
 
     def _results(self) -> list[Array]:
         self._backend.wait()
-        return [
-            memory.view(np.uint8) ^ _SIGN_BIT if _is_unsigned(value) else memory
-            for value, memory in zip(self.plan.graph.outputs, self._outputs, strict=True)
-        ]
+        results = {value.name: _in_model_type(value, memory) for value, memory in self._outputs}
+        for delegate in self._delegates.values():
+            if delegate.step.unsized:
+                results |= delegate.unsized_outputs()
+        return [results[name] for name in self._program.outputs]
 
     def time(self, runs: int) -> float:
         if self._mixed:
@@ -151,7 +183,7 @@ class Executor(Session):
                 yield 0.0
 
     def _on_device(self, action: Action) -> bool:
-        return action.clock is self._backend and action.transfer is None
+        return action.clock is self._backend and action.transfer is None and action not in self._delegates
 
     def _recorded_calls(self, phase: Phase) -> list[Call]:
         """Returns a phase's calls, with one replay in place of each sequence that the device can record."""
@@ -183,13 +215,15 @@ class Executor(Session):
         written_bytes = action.output.plain_bytes
         if action.transfer:
             return StepFacts(action.name, "transfer", (), action.transfer, 0, 0, written_bytes, written_bytes)
+        if action in self._delegates:
+            return _delegated_facts(self._delegates[action].step, action, self.plan.graph.retyped is not None)
         launch, step = self._launches[action], steps[action]
         if step.output.layout == PACKED:
             written_bytes = launch.problem.output.dense_bytes
         return StepFacts(
             name=launch.name,
             kind=launch.kind,
-            layers=tuple(layer.name for layer in launch.layers),
+            layers=originals_of(launch.layers),
             variant=step.variant,
             executed_ops=step.executed_ops,
             weight_bytes=step.weight_bytes,
@@ -203,6 +237,32 @@ class Executor(Session):
             self._native = open_backend("native", self._backend.options.threads, self._backend.options.cpus)
         return self._native
 
+    def _add_steps(self, source: PlanConstants, seed: int) -> dict[Action, Step]:
+        """Adds the launches and the delegated steps in running order, and returns the launches' steps."""
+        program, steps = self._program, dict[Action, Step]()
+        launches = zip(program.launches, source, strict=True)
+        if program.delegated:
+            assert program.graph.open_weights
+            weights = program.graph.open_weights(seed)
+            for delegated in program.delegated:
+                steps.update(starmap(self._add_launch, islice(launches, delegated.position - len(steps))))
+                self._add_delegated(delegated, weights)
+        steps.update(starmap(self._add_launch, launches))
+        return steps
+
+    def _add_delegated(self, step: Delegated, weights: Weights) -> None:
+        from tierbench.runtimes.executor.delegate import Delegate  # ONNX Runtime is slow to import
+
+        delegate = Delegate(step, self._program.graph, weights, self._backend.options)
+        inputs = [(self._slots[stored.name], value.shape) for value, stored in step.inputs]
+        outputs = {
+            stored.name: self._wiring.given(value.shape, stored.element, "compute")
+            for value, stored in step.outputs
+        }
+        self._slots |= outputs
+        action = self._wiring.host_step(step.lead.name, inputs, list(outputs.values()), delegate.bind)
+        self._delegates[action] = delegate
+
     def _add_launch(self, launch: Launch, constants: Constants) -> tuple[Action, Step]:
         """Prepares a launch on its backend, and wires it to its inputs."""
         backend = self._native_backend() if launch.fallback else self._backend
@@ -210,8 +270,7 @@ class Executor(Session):
             step = self._prepare(backend, launch, constants)
         except NotImplementedError as error:  # capabilities do not cover every refused shape
             if backend is self._native or self._touches_packed(launch):
-                operator = launch.layers[0].operator if launch.layers else launch.problem.kind
-                raise NotImplementedError(f"cannot run {operator} {launch.name!r}: {error}") from None
+                raise _RefusedError(launch, str(error)) from None
             return self._add_launch(replace(launch, fallback=str(error)), constants)
         inputs = []
         for stored, operand in zip(launch.inputs, launch.problem.inputs, strict=True):
@@ -254,5 +313,31 @@ def _downloaded(slot: Slot, operand: Operand) -> Array:
     return values
 
 
-def _is_unsigned(value: Value) -> bool:
-    return value.integer and value.qparams == (1, -128)
+def _in_model_type(value: Value, memory: Array) -> Array:
+    if not (value.integer or value.element == "index") or memory.dtype.name == value.dtype:
+        return memory
+    result = np.empty(memory.shape, value.dtype)
+    copy_as(value.name, memory, result)
+    return result
+
+
+def _delegated_facts(step: Delegated, action: Action, retyped: bool) -> StepFacts:
+    reasons = list(dict.fromkeys(step.reasons.values()))
+    shown = [*reasons[:_MAX_REASONS], *["and more"] * (len(reasons) > _MAX_REASONS)]
+    return StepFacts(
+        name=step.lead.name,
+        kind=step.lead.kind,
+        layers=step.originals,
+        variant="onnxruntime",
+        read_bytes=sum(slot.plain_bytes for slot in action.inputs),
+        written_bytes=sum(slot.plain_bytes for slot in (action.output, *action.other_outputs)),
+        fallback=f"{DELEGATED}: {'; '.join(shown)}",
+        precision="fp32" if retyped else None,
+    )
+
+
+def _delegated_macs_notes(share: float, backend: str) -> list[str]:
+    if not share:
+        return []
+    verdict = f", so its time says little about {backend}" if share > 0.5 else ""
+    return [f"ONNX Runtime computes {100 * share:.3g}% of its MACs{verdict}."]

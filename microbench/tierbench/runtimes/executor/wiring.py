@@ -52,6 +52,7 @@ class Action:
     transfer: Literal["upload", "download"] | None = None
     position: int = 0  # its index among the calls of its phase
     is_pinned_copy: bool = False  # an asynchronous transfer between two fixed buffers
+    other_outputs: Sequence[Slot] = ()
 
 
 class Wiring:
@@ -90,6 +91,22 @@ class Wiring:
         ]
         result = self._add_slot(Slot(owner, output.shape, step.output, output.element.name, phase))
         return self._add_action(Action(name, backend, slots, result, step.bind))
+
+    def host_step(
+        self,
+        name: str,
+        inputs: Sequence[tuple[Slot, Shape]],
+        outputs: Sequence[Slot],
+        bind: Callable[[Sequence[Tensor], Sequence[Tensor]], Call],
+    ) -> Action:
+        """Adds a step that reads plain host arrays, and fills any number of `given` slots."""
+        slots = [self._read(name, slot, self.host, shape, Format(slot.element)) for slot, shape in inputs]
+        first, *others = outputs or [self.given((0,), "int8", "compute")]  # an action's phase is its output's
+
+        def bind_all(tensors: Sequence[Tensor], _: Tensor) -> Call:
+            return bind(tensors, [slot.tensor for slot in outputs])
+
+        return self._add_action(Action(name, self.host, slots, first, bind_all, other_outputs=others))
 
     def result(self, name: str, slot: Slot, shape: Shape) -> Slot:
         """Returns a slot that holds these values as a host array once the fetch calls have run."""
@@ -171,7 +188,7 @@ class Wiring:
         lifetimes: dict[Slot, list[int]] = {}
         for moment, action in enumerate(self.actions):
             if action.output.phase == "compute" and action.output.source is None:
-                lifetimes[action.output] = [moment, moment]
+                lifetimes |= {slot: [moment, moment] for slot in (action.output, *action.other_outputs)}
             for slot in action.inputs:
                 if slot.root in lifetimes:
                     lifetimes[slot.root][1] = (
