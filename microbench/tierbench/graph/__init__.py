@@ -11,6 +11,7 @@ import numpy as np
 
 from tierbench.graph.operators import Attributes, Kind
 from tierbench.graph.operators import QParams as QParams
+from tierbench.graph.subgraphs import Subgraphs
 from tierbench_kernels.precision import LAYER_PRECISIONS, Array
 from tierbench_kernels.problem import Epilogue, Problem, Shape
 
@@ -148,6 +149,7 @@ class Uncounted:
     reason: str
     inputs: tuple[str, ...] = ()  # the tensors that it reads, which a plan must not fuse away
     constants: tuple[Value, ...] = ()  # its weights, which still count towards the memory footprint
+    outputs: tuple[Value, ...] = field(default=(), compare=False)  # a scalar stands for an unknown shape
 
 
 class Quantized(NamedTuple):
@@ -193,6 +195,8 @@ class Graph:
     # Given the graph, it reads the model again with its fused and integer operators written as plain ones.
     # It is None if the model has none.
     decompose: "Callable[[Graph], Graph] | None" = field(default=None, compare=False, repr=False)
+    # It is None if the executor cannot leave any of the graph's nodes to ONNX Runtime.
+    subgraphs: Subgraphs | None = field(default=None, compare=False, repr=False)
 
     @property
     def macs(self) -> int:

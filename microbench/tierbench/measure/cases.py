@@ -458,6 +458,9 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
         and model.spec.format.has_onnx
         and is_unquantized(replace(model.spec, retyped=None).graph())
     )
+    plan = make_plan(graph, backend.facts.capabilities)
+    # Its record must say how much of the time is ONNX Runtime's.
+    profiled |= bool(not on_library and plan.program and plan.program.delegated)
     job = NetworkJob(
         spec=model.spec,
         ops=2 * graph.macs,
@@ -471,7 +474,6 @@ def plan_run(model: Model, backend: OpenBackend, request: Request, streams: int,
         compile_seconds=_TUNING_SECONDS * backend.is_gpu_library,
         identity=f"{graph.name} {graph.digest} {model.retyped} {streams}",
     )
-    plan = make_plan(graph, backend.facts.capabilities)
     threads = 1 if backend.facts.accelerator else backend.target.threads // streams
     return Run(
         model,

@@ -74,7 +74,9 @@ def fuse(graph: Graph, rules: FusionRules[G]) -> list[G]:
             state.positions[group] = position
         # A view shares its source's memory. One that changes the scale or zero point ends the fusion too.
         owns_memory = layer.kind != "view" or (
-            layer.inputs[0].name in state.private and layer.inputs[0].qparams == layer.outputs[0].qparams
+            len(layer.outputs) == 1
+            and layer.inputs[0].name in state.private
+            and layer.inputs[0].qparams == layer.outputs[0].qparams
         )
         for value in layer.outputs:
             state.writers[value.name] = group

@@ -57,7 +57,13 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     launches: dict[str | None, list[Launch]] = {}
     for launch in program.launches:
         launches.setdefault(launch.step, []).append(launch)
-    steps = tuple(_with_launches(step, tuple(launches.get(step.name, ()))) for step in steps)
+    delegated = program.delegated_layers
+    steps = tuple(
+        replace(step, fallback=delegated[step.name] or None)
+        if step.name in delegated
+        else _with_launches(step, tuple(launches.get(step.name, ())))
+        for step in steps
+    )
     return Plan(graph, steps, footprint_bytes, program, None)
 
 

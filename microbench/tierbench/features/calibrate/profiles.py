@@ -250,6 +250,8 @@ def _load_within_budget(loop: Loop, target: CostModelTarget) -> tuple[list[Run],
         try:
             if refusal := run.refusal:
                 raise refusal
+            if not run.on_library and run.plan.program and run.plan.program.delegated:
+                raise JobError("unsupported", "some of its layers have no kernel")
             start, opened = loop.clock(), pool.load(run.task)
             if run.job.checks_steps:  # each check then recomputes every step in NumPy
                 checking_seconds += max(loop.clock() - start - (opened.prepare_seconds or 0), 0)

@@ -28,6 +28,7 @@ from tierbench.roofline.bound import (
     total_bound,
 )
 from tierbench.runtimes import StepFacts
+from tierbench.runtimes.steps import delegated_notes
 from tierbench.wording import listing, plural
 
 _BURST_SHARE = 0.1  # the first part of a sustained run, in which its burst speed is taken
@@ -132,6 +133,8 @@ def network_record(run: Run, outcome: Outcome, ceilings: Ceilings, quiet_seconds
         if opened.random_outputs:
             fields |= {"flags": [*fields["flags"], "not-checkable"], "checked_after_timing": False}
         notes += facts.notes
+        if times := _step_times(outcome):
+            notes += delegated_notes(facts.steps, [step.seconds for step in times])
         if job.profiled and not (job.brief or facts.steps):
             notes.append(f"{run.backend.facts.name} gives no step times, so only the whole network is timed.")
     if graph.uncounted:

@@ -19,6 +19,7 @@ from tierbench.models.onnx.inference import Trace, trace
 from tierbench.models.onnx.inputs import Binding, bind_inputs
 from tierbench.models.onnx.layers import make_layers
 from tierbench.models.onnx.source import Source, flatten
+from tierbench.models.onnx.subgraphs import subgraphs_of
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import Shape
 
@@ -51,6 +52,7 @@ class Outline(NamedTuple):
             family=_digest(source, binding, _unbatched_shapes(binding)),
             values=tuple((name, numbers_of(value)) for name, value in binding.values.items()),
             decompose=_decompose if any(map(is_compound, traced.nodes)) else None,
+            subgraphs=subgraphs_of(*self),
         )
 
 

@@ -186,7 +186,8 @@ class _Tracer:
             if constant and all(tensor.known for tensor in outputs):
                 return None
         activations = tuple(tensor.name for tensor in read if not tensor.constant)
-        return Uncounted(name, proto.op_type, reason, activations, _constants_of(name, proto, read))
+        written = tuple(self.tensors[output].value for output in proto.output if output in self.tensors)
+        return Uncounted(name, proto.op_type, reason, activations, _constants_of(name, proto, read), written)
 
     def _node(self, name: str, proto: onnx.NodeProto) -> Node:
         domain = "" if proto.domain in ("ai.onnx", NEWEST_DOMAIN) else proto.domain

@@ -81,7 +81,8 @@ def make_layers(trace: Trace) -> tuple[tuple[Layer, ...], tuple[Uncounted, ...],
                 layer = _layer(node, used)
         except UncountableError as error:
             constants = _values(tensor for tensor in node.inputs if tensor and tensor.constant)
-            uncounted.append(Uncounted(node.name, node.operator, str(error), _input_names(node), constants))
+            read, written = _input_names(node), _values(tensor for tensor in node.outputs if tensor.name)
+            uncounted.append(Uncounted(node.name, node.operator, str(error), read, constants, written))
             continue
         weights = sum(value.size for value in layer.matrices if value.name not in counted_weights)
         counted_weights.update(value.name for value in layer.matrices)

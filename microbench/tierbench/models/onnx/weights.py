@@ -84,14 +84,14 @@ class OnnxWeights(Weights):
 
     def __init__(self, outline: Outline, seed: int) -> None:
         self.outline = outline
-        self._model = model = runnable_model(outline, seed)
+        self.model = model = runnable_model(outline, seed)
         self._stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
         self._producers = {name: node for node in model.proto.graph.node for name in node.output}
         self._traced = outline.trace.tensors
 
     def __getitem__(self, name: str) -> Array:
         if name in self._stored:
-            return self._model.values(self._stored[name])
+            return self.model.values(self._stored[name])
         if name not in self._producers:
             raise NotImplementedError(f"the value of {name!r} is not stored in the model")
         node, traced = self._producers[name], self._traced.get(name)
@@ -146,7 +146,7 @@ class OnnxWeights(Weights):
         if node.op_type == "Cast":
             return feeds[node.input[0]].astype(helper.tensor_dtype_to_np_dtype(attributes["to"]))
         if node.op_type == "Constant" and "value" in attributes:
-            return self._model.values(attributes["value"])
+            return self.model.values(attributes["value"])
         if node.op_type == "QuantizeLinear" and "output_dtype" not in attributes:
             values, scale, zero = self._linear_operands(node)
             if zero.dtype.kind in "iu":
@@ -155,7 +155,7 @@ class OnnxWeights(Weights):
         try:
             if node.domain == NEWEST_DOMAIN:
                 return evaluate(as_standard(node), feeds, [helper.make_opsetid("", NEWEST_OPSET)])[output]
-            return evaluate(node, feeds, self._model.proto.opset_import)[output]
+            return evaluate(node, feeds, self.model.proto.opset_import)[output]
         except Exception as error:  # the evaluator may raise any error that NumPy does
             raise NotImplementedError(f"its constant {node.op_type} {node.name!r} has no value") from error
 

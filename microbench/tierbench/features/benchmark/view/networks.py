@@ -22,6 +22,7 @@ from tierbench.render.text import duration, energy, figure, percent, rate, score
 from tierbench.results import Record
 from tierbench.results.schema import Evaluation, Sustained
 from tierbench.results.statistics import pareto_front
+from tierbench.runtimes.steps import DELEGATED
 from tierbench.wording import listing, plural
 
 # Each setting has two formatters: the first for a table cell, and the second for a title.
@@ -234,7 +235,8 @@ def _fallback_notes(record: Record) -> Iterator[str]:
     target = "the CPU" if record.provider or record.device != "cpu" else "native"
     for reason, steps in grouped(record.fallbacks, lambda step: step.reason).items():
         names = listing((step.name for step in steps), most=3)
-        yield f"{plural(len(steps), 'step')} fell back to {target} ({names}): {reason}"
+        where = "" if reason.startswith(DELEGATED) else f" to {target}"
+        yield f"{plural(len(steps), 'step')} fell back{where} ({names}): {reason}"
 
 
 def sustained_table(records: Sequence[Record]) -> Table[Record]:
