@@ -17,11 +17,12 @@ from tierbench.plan.launches import Layout
 from tierbench.plan.memory import share_buffers
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.backends.native.backend import NativeBackend
+from tierbench_kernels.precision import NETWORK_PRECISIONS
 from tierbench_kernels.problem import Epilogue
 
 NATIVE = NativeBackend.capabilities
 PLAIN = Capabilities(dict.fromkeys(("gemm", "conv"), ("fp32", "int8")))
-NOT_LOWERED = ("bert-base", "lstm", "bitnet-decode", "vit-base", "yolo-n")
+NOT_CNNS = ("bert-base", "lstm", "bitnet-decode", "vit-base", "yolo-n")
 
 
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=5), st.randoms())
@@ -45,7 +46,7 @@ def test_tensors_that_are_alive_together_never_share_a_buffer(tensors):
     assert len(sizes) <= 6
 
 
-@pytest.mark.parametrize("name", [name for name in BUILTIN_NAMES if name not in NOT_LOWERED])
+@pytest.mark.parametrize("name", [name for name in BUILTIN_NAMES if name not in NOT_CNNS])
 def test_each_step_of_a_built_in_is_one_launch_and_only_the_input_is_laid_out(name):
     planned = make_plan(load_model(name), NATIVE)
     assert [len(step.launches) for step in planned.steps] == [1] * len(planned.steps)
@@ -55,6 +56,18 @@ def test_each_step_of_a_built_in_is_one_launch_and_only_the_input_is_laid_out(na
     for precision in ("int8", "ternary", "binary"):
         for capabilities in (NATIVE, PLAIN):
             assert make_plan(retype(planned.graph, precision), capabilities).refusal is None
+
+
+@pytest.mark.parametrize("name", ["bert-base", "vit-base", "yolo-n"])
+def test_transformers_and_detectors_need_no_fallback_in_any_precision(name):
+    source = load_model(name)
+    for each in (source, *(retype(source, precision) for precision in NETWORK_PRECISIONS)):
+        planned = make_plan(each, NATIVE)
+        assert planned.refusal is None
+        assert not planned.program.delegated
+        assert not any(step.fallback for step in planned.steps)
+        assert sum(step.macs for step in planned.steps) == source.macs
+        assert all(x.problem.packed for x in planned.program.launches if x.kind == "attention")
 
 
 def test_a_refused_network_still_has_steps_to_bound():

@@ -7,7 +7,7 @@ import numpy as np
 
 from tierbench_kernels.backend import Backend, Call, Constants, Format, Step
 from tierbench_kernels.precision import ELEMENTS, Array
-from tierbench_kernels.problem import Operand, Problem, Shape, WindowProblem
+from tierbench_kernels.problem import CopyProblem, GatherProblem, Operand, Problem, Shape, WindowProblem
 
 _CACHE_LINE_BYTES = 64
 
@@ -67,11 +67,13 @@ def _positions_read(problem: WindowProblem, axis: int, extent: int) -> int:
 
 
 def host_activation_bytes(problem: Problem) -> int:
-    """Returns the bytes of host arrays that any kernel must touch, without the pixels that a stride skips."""
+    """Returns the bytes of host arrays that any kernel must touch, without what a stride or a slice skips."""
     sizes = [operand.size * operand.element.dtype.itemsize for operand in (*problem.inputs, problem.output)]
     if isinstance(problem, WindowProblem):
         for axis, extent in enumerate((problem.height, problem.width)):
             sizes[0] = sizes[0] // extent * _positions_read(problem, axis, extent)
+    elif isinstance(problem, CopyProblem) or (isinstance(problem, GatherProblem) and not problem.constant):
+        sizes[0] = min(sizes[0], problem.output.size * problem.inputs[0].element.dtype.itemsize)
     return sum(sizes)
 
 

@@ -142,6 +142,20 @@ class GatherProblem(Problem):
     def weights(self) -> Operand | None:
         return self.table if self.constant else None
 
+    @property
+    def picked(self) -> Operand:
+        """As much of the table as a call can read."""
+        return self.table._replace(shape=(min(self.table.size, self.output.size),))
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.picked.dense_bytes if self.constant else 0
+
+    @property
+    def activation_bytes(self) -> int:
+        skipped_bytes = 0 if self.constant else self.table.dense_bytes - self.picked.dense_bytes
+        return super().activation_bytes - skipped_bytes
+
     def _sources(self) -> tuple[Operand, ...]:
         indices = Operand(self.index_shape, ELEMENTS["int32"])
         return (indices,) if self.constant else (self.table, indices)

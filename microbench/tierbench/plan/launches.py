@@ -102,6 +102,13 @@ class Stored:
     layout: Layout = field(default_factory=Layout)
     qparams: QParams = UNIT_QPARAMS
     constant: bool = False  # it is a constant of the model, and is uploaded once
+    numbers: tuple[float, ...] = ()  # the values of a constant that is the plan's own, and not the model's
+
+
+def literal(*numbers: float) -> Stored:
+    """Returns a constant of the plan's own, which is int32 if the numbers are integers."""
+    element = "int32" if all(isinstance(each, int) for each in numbers) else "fp32"
+    return Stored("literal", element, constant=True, numbers=numbers)
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,8 @@ class Launch:
     fallback: str | None  # why it falls back to `native`; None if it does not
     product: "Launch | None" = None  # if this is an unfused epilogue, the launch of its product
     loading: bool = False  # it prepares an input, and so runs in Session.load, not in Session.compute
+    parts: tuple["Launch", ...] = ()  # if this joins several GEMMs, the launch for each range of its columns
+    heads: tuple[Stored, ...] = ()  # if attention reads joined GEMMs, its query, key and value as they were
 
 
 class Crossing(NamedTuple):
@@ -214,12 +223,14 @@ def _native_capabilities() -> Capabilities:
 
 
 class Builder:
-    def __init__(self, capabilities: Capabilities) -> None:
+    def __init__(self, capabilities: Capabilities, retyped: bool = False) -> None:
         self.capabilities = capabilities
+        self.retyped = retyped  # if so, integer tensors have no scales of their own
         self.launches: list[Launch] = []
         self.delegated: list[Delegated] = []
         self.stored: dict[str, Stored] = {}  # by the name of the graph's value
         self.index_inputs: set[str] = set()  # the graph's inputs that are indices or masks
+        self.only_cast: set[str] = set()  # integer tensors that may be held as floats, since they become them
         self.step: str | None = None  # the step that new launches belong to
         self.loading = False  # whether new launches prepare an input
         self._copies: dict[tuple[object, ...], str] = {}  # the name of each conversion's output
@@ -280,10 +291,10 @@ class Builder:
     def read(self, value: Value, layout: Layout | None = None, floats: str | None = None) -> Stored:
         """Returns the value in `layout` and the float type `floats`. Readers share each converted copy.
 
-        Indices and masks are int32, unless `floats` is given.
+        Indices and masks are int32 or fp32, as their writer left them, unless `floats` is given.
         """
         stored = self.find(value)
-        if value.element == "index" and floats:
+        if value.element == "index" and stored.element == "int32" and floats:
             stored = self._index_as_floats(value, stored)
         if layout is not None and layout != stored.layout:
             stored = self._change_layout(value, stored, layout)
@@ -291,7 +302,7 @@ class Builder:
             epilogue = dequantizing(Epilogue(output=floats), stored.qparams)  # type: ignore[arg-type]
             problem = conversion((value.size,), stored.element, epilogue)
             verb = "convert" if stored.element in FLOATS else "dequantize"
-            stored = self._copy(f"{value.name}:{verb}", problem, stored, stored.layout)
+            stored = self.copy(f"{value.name}:{verb}", problem, [stored], stored.layout)
         return stored
 
     def _index_as_floats(self, value: Value, stored: Stored) -> Stored:
@@ -300,7 +311,7 @@ class Builder:
             self.step, self.loading = None, True
         try:
             problem = conversion((value.size,), "int32", Epilogue())
-            return self._copy(f"{value.name}:convert", problem, stored, stored.layout)
+            return self.copy(f"{value.name}:convert", problem, [stored], stored.layout)
         finally:
             self.step, self.loading = step, loading
 
@@ -314,12 +325,13 @@ class Builder:
                 moved = Layout.of(permuted(shape, before), tuple(map(before.index, after)))
                 problem = TransposeProblem(precision=stored.element, shape=moved.shape, order=moved.order)
                 return replace(
-                    self._copy(f"{value.name}:layout", problem, stored, layout), qparams=stored.qparams
+                    self.copy(f"{value.name}:layout", problem, [stored], layout), qparams=stored.qparams
                 )
         return self._change_layout(value, self._change_layout(value, stored, Layout()), layout)
 
-    def _copy(self, name: str, problem: Problem, source: Stored, layout: Layout) -> Stored:
-        key = (source.name, source.qparams, problem)
+    def copy(self, name: str, problem: Problem, sources: list[Stored], layout: Layout) -> Stored:
+        """Returns a converted tensor. Only its first reader adds the launch."""
+        key = (problem, *((each.name, each.qparams, each.numbers) for each in sources))
         if key not in self._copies:
-            self._copies[key] = self.launch(name, "conversion", problem, [source], layout).name
+            self._copies[key] = self.launch(name, "conversion", problem, sources, layout).name
         return Stored(self._copies[key], problem.output.element.name, layout)

@@ -19,6 +19,7 @@ from tierbench_kernels.problem import (
     GemmProblem,
     Problem,
     Product,
+    TransposedConvProblem,
 )
 
 
@@ -54,6 +55,8 @@ def _is_better_merged(capabilities: Capabilities, pattern: Pattern) -> bool:
 def _prepared(layer: Layer, graph: Graph, capabilities: Capabilities) -> Layer:
     if layer.operator in ("Conv", "MatMul") and layer.effect and "dynamic" in capabilities.fusions:
         return replace(layer, work=(Work(product_problem(layer)),))
+    if layer.operator == "ConvTranspose":
+        return _transposed_convolution(layer)
     if layer.effect or layer.kind != "elementwise" or len(layer.inputs) != 1:
         return layer
     source, result = layer.inputs[0], layer.outputs[0]
@@ -73,6 +76,38 @@ def _prepared(layer: Layer, graph: Graph, capabilities: Capabilities) -> Layer:
         precision=layer.precision, shape=source.shape, source=source.element, target=result.element
     )
     return replace(layer, effect=effect, work=(Work(problem),))
+
+
+def _transposed_convolution(layer: Layer) -> Layer:
+    """Gives a ConvTranspose of one or two dimensions its own problem, in place of the GEMM that counts it."""
+    (image, weights, bias), window = (*layer.operands, None)[:3], layer.attributes_of(operators.Window)
+    if not (image and weights and layer.work) or layer.inputs != (image,) or window.channels_last:
+        return layer
+    if (rank := len(image.shape) - 2) not in (1, 2) or min(window.pads) < 0 or not layer.outputs[0].size:
+        return layer
+
+    def pair(sizes: tuple[int, ...], first: int = 1) -> tuple[int, int]:
+        return (first, *sizes)[-2], sizes[-1]
+
+    height, width = pair(image.shape[2:])
+    problem = TransposedConvProblem(
+        precision=layer.precision,
+        batch=image.shape[0],
+        height=height,
+        width=width,
+        channels=image.shape[1],
+        filters=layer.outputs[0].shape[1],
+        kernel=pair(weights.shape[2:]),
+        stride=pair(window.strides),
+        dilation=pair(window.dilations),
+        padding=(*pair(window.pads[:rank], 0), *pair(window.pads[rank:], 0)),
+        output_padding=pair(window.output_padding, 0),
+        groups=window.groups,
+    )
+    if problem.out_size != pair(layer.outputs[0].shape[2:]):
+        return layer
+    epilogue = Epilogue(scale=layer.precision not in FLOATS, bias=bias is not None)
+    return replace(layer, work=(Work(problem),), effect=Effect(epilogue, axis=1))
 
 
 def _activation_effect(layer: Layer, capabilities: Capabilities) -> Effect | None:

@@ -63,6 +63,7 @@ def make_plan(
     for launch in program.launches:
         launches.setdefault(launch.step, []).append(launch)
     delegated = program.delegated_layers
+    steps = _joined_steps(steps, [launch for launch in program.launches if launch.parts])
     steps = tuple(
         replace(step, fallback=delegated[step.name] or None)
         if step.name in delegated
@@ -106,11 +107,36 @@ def _footprint_bytes(graph: Graph, steps: tuple[PlanStep, ...]) -> int:
     return sum(stored.values()) + peak_bytes
 
 
+def _joined_steps(steps: tuple[PlanStep, ...], launches: list[Launch]) -> tuple[PlanStep, ...]:
+    """Returns the steps with one for each launch that joins several GEMMs."""
+    by_name: dict[str | None, PlanStep] = {step.name: step for step in steps}
+    changes: dict[str | None, PlanStep | None] = {}
+    for launch in launches:
+        first, parts = by_name[launch.step], [by_name[part.step] for part in launch.parts]
+        others = [value for part in parts if part is not first for value in part.outputs]
+        changes |= dict.fromkeys(part.name for part in parts)
+        changes[first.name] = replace(
+            first,
+            layers=tuple(sorted((x for part in parts for x in part.layers), key=lambda x: not x.macs)),
+            work=(Work(launch.problem),),
+            outputs=(*first.outputs, *others),
+            constants=tuple(value for part in parts for value in part.constants),
+            weight_bytes=sum(part.weight_bytes for part in parts),
+            activation_bytes=first.activation_bytes + sum(value.dense_bytes for value in others),
+        )
+    return tuple(filter(None, (changes.get(step.name, step) for step in steps)))
+
+
 def _with_launches(step: PlanStep, launches: tuple[Launch, ...]) -> PlanStep:
     if not launches:  # such as a Transpose that a layout has absorbed
         return replace(step, kind="view", work=(), activation_bytes=0, fallback=None)
     own = [launch for launch in launches if launch.layers]
-    work = step.work if step.kind in PRODUCT_KINDS else tuple(Work(launch.problem) for launch in own)
+    is_fused_attention = step.kind == "attention" and not own[0].fallback
+    work = (
+        step.work
+        if step.kind in PRODUCT_KINDS and not is_fused_attention
+        else tuple(Work(launch.problem) for launch in own)
+    )
     return replace(step, work=work, fallback=(own or launches)[0].fallback, launches=launches)
 
 
@@ -196,7 +222,7 @@ def _suits_thresholds(lead: Layer, epilogue: Epilogue) -> bool:
     if lead.kind not in PRODUCT_KINDS or epilogue.residual or epilogue.output not in THRESHOLD_LEVELS:
         return False
     problem = lead.work[0].problem
-    if epilogue.activation or (isinstance(problem, Product) and problem.quantizes_input):
+    if epilogue.activation or not isinstance(problem, Product) or problem.quantizes_input:
         return False
     return problem.weights is not None and problem.types.result.limits is not None
 

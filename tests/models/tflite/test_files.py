@@ -72,6 +72,7 @@ def test_native_moves_no_image_and_keeps_integers(tmp_path, kind, ends):
     [
         *((backend, *form) for backend in ("native", "onnxruntime", "litert") for form in FORMS),
         *((backend, kind, None) for backend in ("onnxruntime", "litert") for kind in ("dynamic", "uint8")),
+        ("native", "dynamic", None),
     ],
 )
 def test_runtimes_pass_the_reference(tmp_path, backend, kind, ends, batch):

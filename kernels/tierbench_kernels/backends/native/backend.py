@@ -13,7 +13,7 @@ from tierbench_kernels.backends.native.tensors import PackingBackend
 from tierbench_kernels.backends.native.transposed import transposed_step
 from tierbench_kernels.backends.packing import packed_sides, stored_bytes, with_packing
 from tierbench_kernels.precision import HALF_FLOATS, NETWORK_PRECISIONS, Array
-from tierbench_kernels.problem import ACTIVATIONS, AttentionProblem
+from tierbench_kernels.problem import ACTIVATIONS, AttentionProblem, GatherProblem
 
 
 class NativeBackend(PackingBackend):
@@ -104,7 +104,10 @@ class NativeBackend(PackingBackend):
                     raise ValueError(f"{problem} takes {operand.element.name} of shape {operand.shape}")
             return run(described.arrays(inputs), output, with_residual(stages, problem, inputs))
 
-        return host_step(problem, bind, f"{self.isa} {described.operation}", 0)
+        weight_bytes = 0
+        if isinstance(problem, GatherProblem) and problem.constant:
+            weight_bytes = problem.picked.size * problem.picked.element.dtype.itemsize
+        return host_step(problem, bind, f"{self.isa} {described.operation}", weight_bytes)
 
     def _pass_binder(self, described: passes.Pass) -> Callable[..., Call]:
         return partial(_native.bind_pass, self._machine, _native.Pass(*described.fields()))

@@ -168,7 +168,12 @@ def _embed_norm(write: Writer, node: Node) -> None:
     epsilon = node.attributes.get("epsilon", 1e-12)
     write("LayerNormalization", total, node[5], node.input(6), to=node.outputs[0], epsilon=epsilon)
     if (lengths := write.output(node, 1)) and mask:
-        write("ReduceSum", mask, write.constant([1]), to=lengths, keepdims=0)
+        ones = write(
+            "Where",
+            write("Equal", mask, write.constant(1, "int32")),
+            *(write.constant(x, "int32") for x in (1, 0)),
+        )
+        write("ReduceSum", ones, write.constant([1]), to=lengths, keepdims=0)
     elif lengths:
         write("Identity", write.constant([0] * batch, "int32"), to=lengths)
 

@@ -27,6 +27,22 @@ def float_type(value: Value) -> str:
     return value.element if value.element in FLOATS else "fp32"
 
 
+def is_index(value: Value) -> bool:
+    return value.element == "index"
+
+
+def read_operand(builder: Builder, layer: Layer, value: Value, layout: Layout, floats: str | None) -> Stored:
+    """Like `Builder.read`, for an operand that may be a constant."""
+    if activation := next((each for each in layer.inputs if each.name == value.name), None):
+        return builder.read(activation, layout, floats)
+    return Stored(value.name, floats or ("int32" if is_index(value) else "fp32"), layout, constant=True)
+
+
+def storing(epilogue: Epilogue, element: str) -> Epilogue | None:
+    """Returns the epilogue, or None if a pass over floats of this type does the same without it."""
+    return epilogue if epilogue.features or element != "fp32" else None
+
+
 def float_types(builder: Builder) -> tuple[str, ...]:
     """Returns the float types that the backend stores tensors in."""
     return "fp32", *(name for name in HALF_FLOATS if name in builder.capabilities.fusions)
@@ -66,7 +82,7 @@ def epilogue_of(group: Group) -> tuple[Epilogue, QParams]:
     if epilogue.output not in FLOATS:
         found = [layer.effect.qparams for layer in group.layers if layer.effect and layer.effect.qparams]
         return epilogue, found[-1] if found else UNIT_QPARAMS
-    if result.element in FLOATS or result.qparams is None:
+    if result.element in FLOATS or result.qparams is None or is_index(result):
         return replace(epilogue, output=float_type(result)), UNIT_QPARAMS  # type: ignore[arg-type]
     quantizer = dequantizing(Epilogue(output=stored_element(result)), result.qparams)  # type: ignore[arg-type]
     if (quantized := compose(epilogue, Effect(quantizer, qparams=result.qparams))) is None:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from tierbench.graph import Layer, Value, operators
 from tierbench.plan.fusion import Group
-from tierbench.plan.launches import Builder, Layout, Stored, conversion
+from tierbench.plan.launches import Builder, Layout, Stored, channels_last, conversion
 from tierbench.plan.lowering.common import epilogue_of, image_layouts, launch_group, unsupported_form
 from tierbench.plan.preparing import product_problem
 from tierbench_kernels.precision import FLOATS, common_element
-from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
+from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, TransposedConvProblem
 
 
 def lower_product(builder: Builder, group: Group) -> Stored:
@@ -33,6 +33,9 @@ def _by_weights(builder: Builder, lead: Layer, source: Value) -> tuple[Problem, 
     transposes = lead.attributes_of(operators.MatMul).transpose_a
     if isinstance(problem, ConvProblem):
         input_layout, layout = image_layouts(problem)
+    elif isinstance(problem, TransposedConvProblem):
+        order = channels_last(len(source.shape))
+        input_layout, layout = (Layout.of(each.shape, order) for each in (source, lead.outputs[0]))
     elif isinstance(problem, GemmProblem) and weights and len(weights.shape) == 2:
         input_layout, layout = builder.find(source).layout, Layout()
         if transposes:
@@ -50,6 +53,8 @@ def _by_weights(builder: Builder, lead: Layer, source: Value) -> tuple[Problem, 
         operand = replace(operand, layout=Layout())
     if isinstance(problem, ConvProblem) and any(problem.padding):
         problem = replace(problem, pad_value=operand.qparams.zero_point)
+    if isinstance(problem, TransposedConvProblem):
+        problem = replace(problem, zero_point=operand.qparams.zero_point)
     return problem, [operand], layout
 
 

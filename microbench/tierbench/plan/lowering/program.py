@@ -27,6 +27,8 @@ from tierbench.plan.lowering.common import (
     unsupported_form,
 )
 from tierbench.plan.lowering.delegating import Delegator, is_plain_view
+from tierbench.plan.lowering.indices import only_cast
+from tierbench.plan.lowering.joining import join_projections
 from tierbench.plan.lowering.rules import lower_group
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import HALF_FLOATS
@@ -44,7 +46,8 @@ def lower(graph: Graph, groups: Sequence[Group], capabilities: Capabilities) -> 
     if subgraphs is None:
         for node in graph.uncounted:
             raise NotImplementedError(f"cannot run {node.operator} {node.name!r}: {node.reason}")
-    builder = Builder(capabilities)
+    builder = Builder(capabilities, graph.retyped is not None)
+    builder.only_cast = only_cast(graph)
     builder.loading = True
     images = _input_images(graph)
     inputs = tuple(_load_input(builder, graph, value, images.get(value.name)) for value in graph.inputs)
@@ -64,7 +67,9 @@ def lower(graph: Graph, groups: Sequence[Group], capabilities: Capabilities) -> 
             with _errors_about(f"the output {value.name!r}"):
                 outputs[value.name] = _read_output(builder, value)
     plain = [each.stored for step in builder.delegated for each in step.inputs]
-    packed = packed_tensors(builder.launches, [*filter(None, outputs.values()), *plain], capabilities)
+    plain += filter(None, outputs.values())
+    join_projections(builder, plain)
+    packed = packed_tensors(builder.launches, plain, capabilities)
     return Program(graph, tuple(builder.launches), inputs, outputs, packed, tuple(builder.delegated))
 
 

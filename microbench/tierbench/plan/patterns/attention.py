@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from tierbench.graph import Graph, Layer, Value, operators
-from tierbench.graph.operators import DotProductAttention, Heads
+from tierbench.graph.operators import DotProductAttention, Heads, QParams
 from tierbench.plan.patterns.dataflow import (
     Dataflow,
     Pattern,
@@ -183,7 +183,12 @@ def _described(core: _Core, masks: ConstantMasks) -> Layer | None:
     queries, keys, values, output = map(heads, (query, key, value, context.outputs[0]))
     if not (queries and keys and values and output) or keys.shape[1] != values.shape[1]:
         return None
-    first_quantizer = next((each.effect.qparams for each in before[:1] if each.effect), None)
+    if (rounding := _rounding(before, scale)) is None or len(set(_quantizers(after))) > 1:
+        return None
+    products, scale = rounding
+    is_int8 = all(each.qparams for each in (query, key, value, probabilities))
+    if (products or _quantizers(after)) and not is_int8:
+        return None
     form = DotProductAttention(
         query=queries,
         key=replace(keys, shape=_swapped(keys.shape), strides=_swapped(keys.strides)),
@@ -191,7 +196,7 @@ def _described(core: _Core, masks: ConstantMasks) -> Layer | None:
         output=output,
         scale=scale,
         zeroes_nans=any(layer.operator == "IsNaN" for layer in after),
-        products=first_quantizer,
+        products=products,
         scores=softmax.inputs[0].qparams,
         probabilities=probabilities.qparams,
     )
@@ -225,6 +230,29 @@ def _scale_and_masks(value: Value, layers: list[Layer]) -> tuple[float, list[_Ma
             return None
         value = layer.outputs[0]
     return scale, masks, shape
+
+
+def _quantizers(layers: list[Layer]) -> list[QParams]:
+    return [each.effect.qparams for each in layers if each.effect and each.effect.qparams]
+
+
+def _rounding(layers: list[Layer], scale: float) -> tuple[QParams | None, float] | None:
+    """Returns how `layers` round the scores before scaling them, and the scale that then applies.
+
+    Returns None unless one rounding does it all. A later quantizer must keep every code, so its step may
+    differ from the scaled one by under half in 255, and no mask may come before it.
+    """
+    grid, factor, is_masked = None, 1.0, False
+    for layer in layers:
+        factor *= scaling(layer) or 1.0
+        is_masked |= layer.operator in _MASKS
+        for step, zero in _quantizers([layer]):
+            grid = grid or QParams(step / factor, zero)
+            ratio = step / (grid.scale * factor)
+            if is_masked or factor < 0 or zero != grid.zero_point or abs(ratio - 1) > 1 / 512:
+                return None
+            factor, scale = factor * ratio, scale * ratio
+    return grid, scale
 
 
 def _mask(layer: Layer, scores: Value) -> _Mask | None:

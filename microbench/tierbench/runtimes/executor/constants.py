@@ -23,10 +23,17 @@ from tierbench.graph import (
     without_subnormals,
 )
 from tierbench.plan import Launch, Stored, make_plan
-from tierbench.runtimes.executor.seeding import seeded_constants
+from tierbench.runtimes.executor.seeding import seeded_constants, seeded_input
 from tierbench_kernels.backend import Capabilities, Constants
 from tierbench_kernels.precision import ELEMENTS, PRECISIONS, QUANTIZED, Array
-from tierbench_kernels.problem import ElementwiseProblem, GemmProblem, Product
+from tierbench_kernels.problem import (
+    AttentionProblem,
+    ElementwiseProblem,
+    GatherProblem,
+    GemmProblem,
+    Product,
+    TransposedConvProblem,
+)
 
 _ARITHMETIC = {"Add": np.add, "Sum": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 _SLOPE_SAMPLE_POINT = 2.0**20  # far from 0, so that an affine map's offset costs its slope no precision
@@ -76,9 +83,11 @@ class PlanConstants:
 
     def input_values(self, stored: Stored, size: int) -> Array:
         """Returns the values of a constant that a launch takes as an input."""
+        if stored.numbers:
+            return np.array(stored.numbers)
         if self._weights is None:
-            return np.random.default_rng(size).random(size, np.float32)
-        return stored.layout.arranged(self._weights[stored.name])
+            return seeded_input(stored.element, size)
+        return stored.layout.arranged(_as_stored(self._weights[stored.name], stored))
 
     def _make_plan(self, graph: Graph, wider_weights: Mapping[str, str]) -> None:
         self.plan = make_plan(graph, self._capabilities, wider_weights)
@@ -97,7 +106,7 @@ class PlanConstants:
                 try:
                     self._folded[index] = self._constants(launch)
                 except _TooNarrowError as error:
-                    too_narrow[launch.layers[0].name] = error.element
+                    too_narrow |= {part.layers[0].name: error.element for part in launch.parts or [launch]}
         return too_narrow
 
     def _constants(self, launch: Launch) -> Constants:
@@ -133,8 +142,61 @@ class _Affine(NamedTuple):
     bias: Array
 
 
+def _as_stored(values: Array, stored: Stored) -> Array:
+    """Returns a constant's values, or its codes if it is stored as integers."""
+    if stored.element == "int32":  # an index that is out of range stays so
+        return np.clip(values, np.iinfo(np.int32).min, np.iinfo(np.int32).max)
+    if stored.element not in QUANTIZED:
+        return values
+    if values.dtype.kind in "iu":
+        return (values ^ np.uint8(0x80)).view(np.int8) if values.dtype == np.uint8 else values
+    return np.asarray(np.rint(values.astype(np.float32) / stored.qparams.scale) + stored.qparams.zero_point)
+
+
+def _side_by_side(parts: Sequence[Constants]) -> Constants:
+    """Returns the constants of a GEMM whose columns are those of several."""
+
+    def joined(name: str) -> Array | None:
+        arrays = [getattr(part, name) for part in parts]
+        if all(each is None for each in arrays):
+            return None
+        widths = (part.weights.shape[-1] for part in parts if part.weights is not None)
+        filled = (np.zeros(n, np.float32) if a is None else a for a, n in zip(arrays, widths, strict=True))
+        return np.concatenate(list(filled), axis=-1)
+
+    weights, scale, bias, thresholds = map(joined, ("weights", "scale", "bias", "thresholds"))
+    return Constants(
+        weights, scale, bias, thresholds, exact=joined("exact"), weight_zeros=joined("weight_zeros")
+    )
+
+
+def _attention_grids(launch: Launch, problem: AttentionProblem) -> tuple[QParams, ...]:
+    form = launch.layers[0].attributes
+    assert isinstance(form, operators.DotProductAttention)
+    if problem.precision != "int8":
+        return ()
+    heads = launch.heads or (launch.inputs[:1] * 3 if problem.packed else launch.inputs[:3])
+    unrounded = QParams(0.0, 0)
+    return (*(each.qparams for each in heads), form.probabilities or unrounded, form.products or unrounded)
+
+
+def _norm_affine(norm: Layer, values: Weights) -> _Affine:
+    """Returns a layer norm's gain and shift, for each value of a row."""
+    row = norm.inputs[0].shape[norm.attributes_of(operators.Normalization).axis :]
+    gain, shift = (
+        np.broadcast_to(values[each.name].reshape(each.shape[-len(row) :]), row) if each else default
+        for each, default in zip(norm.operands[1:], (1.0, 0.0), strict=True)
+    )
+    return _affine(0, gain, shift)
+
+
 def _folded_constants(launch: Launch, values: Weights) -> Constants:
+    if launch.parts:
+        return _side_by_side([_folded_constants(part, values) for part in launch.parts])
     problem, epilogue = launch.problem, launch.problem.epilogue
+    if isinstance(problem, GatherProblem) and problem.weights and (rows := launch.layers[0].operands[0]):
+        codes = _as_stored(values[rows.name], launch.output)
+        return Constants(np.array(codes, problem.weights.element.dtype, order="C"))
     weights = zeros = None
     qparams: tuple[QParams, ...] = ()
     if (product := launch.product or launch).problem.weights:
@@ -142,6 +204,10 @@ def _folded_constants(launch: Launch, values: Weights) -> Constants:
     elif isinstance(product.problem, GemmProblem):
         scale = math.prod(stored.qparams.scale for stored in product.inputs[:2])
         affine = _product_affine(product.layers[0], values, 0, scale)
+    elif isinstance(problem, AttentionProblem):
+        qparams, affine = _attention_grids(launch, problem), _affine(0, 1, 0)
+    elif getattr(problem, "operation", None) in ("layer-norm", "rms-norm"):
+        affine = _norm_affine(launch.layers[0], values)
     elif isinstance(problem, ElementwiseProblem):
         qparams, affine = tuple(stored.qparams for stored in launch.inputs), _affine(0, 1, 0)
     else:
@@ -207,6 +273,9 @@ def _product_weights(launch: Launch, values: Weights) -> tuple[Array, Array | No
 
     def arranged(array: Array) -> Array:
         """Moves the output channels last."""
+        if isinstance(problem, TransposedConvProblem):  # from (channels, filters / groups, *kernel)
+            groups = array.reshape(problem.groups, -1, array.shape[1], math.prod(problem.kernel))
+            return groups.transpose(3, 1, 0, 2).reshape(*problem.kernel, -1, problem.filters)
         if layer.kind == "conv":
             return array.transpose(*range(2, array.ndim), 1, 0)
         return array.T if product.transpose_b else array
@@ -224,7 +293,7 @@ def _product_weights(launch: Launch, values: Weights) -> tuple[Array, Array | No
         if isinstance(problem, GemmProblem) and problem.quantizes_input and operand.element.name == "int8":
             weights, zeros = _with_zero_points(weights)
         weights = _narrowed(weights, operand.element.name)
-        if zero:
+        if zero and not isinstance(problem, TransposedConvProblem):  # which subtracts its own
             offset = zero * weights.sum(axis=tuple(range(weights.ndim - 1)), dtype=np.int64)
     if isinstance(problem, GemmProblem):
         columns = launch.inputs[0].layout.of_rows(problem.m)

@@ -12,13 +12,20 @@ from tierbench.graph import QParams
 from tierbench.plan import Launch
 from tierbench_kernels.activations import activated
 from tierbench_kernels.backend import Constants
-from tierbench_kernels.precision import FLOATS, Array
-from tierbench_kernels.problem import Activation, ElementwiseProblem, PoolProblem
+from tierbench_kernels.precision import ELEMENTS, FLOATS, QUANTIZED, Array
+from tierbench_kernels.problem import (
+    Activation,
+    AttentionProblem,
+    ElementwiseProblem,
+    GatherProblem,
+    Operand,
+    PoolProblem,
+)
 from tierbench_kernels.reference import random_values
 
 # The root mean square (RMS) of each type's activations, and the target RMS before clipping and rounding.
 # The target errs high, because saturation limits a gain above 1, but nothing restores a faded signal.
-_ACTIVATION_RMS = {"int8": 32.0, "ternary": 0.8, "binary": 1.0, "fp32": 1.0}
+_ACTIVATION_RMS = {"int8": 32.0, "ternary": 0.8, "binary": 1.0, "fp32": 1.0, "int32": 1.0}
 _TARGET_RMS = {"int8": 48.0, "ternary": 1.5, "binary": 1.0, "fp32": 1.0}
 _WEIGHT_RMS = {"int8": 73.9, "int4": 4.6, "ternary": 0.82, "binary": 1.0}
 _TERNARY_THRESHOLD = 0.35  # in standard deviations of the sums; about a quarter of the outputs are then zero
@@ -27,12 +34,22 @@ _NORMAL_SAMPLE = np.array([NormalDist().inv_cdf((index + 0.5) / 64) for index in
 _SLOPES = (0.1, 0.4)
 
 
+def seeded_input(element: str, size: int) -> Array:
+    """Returns a constant that a launch takes as an input. Indices are 0, which every table has."""
+    rng = np.random.default_rng(size)
+    if element in QUANTIZED:
+        return random_values(Operand((size,), ELEMENTS[element]), rng)
+    return np.zeros(size, np.int32) if element == "int32" else rng.random(size, np.float32)
+
+
 def seeded_constants(launch: Launch, rng: np.random.Generator) -> Constants:
     problem, epilogue = launch.problem, launch.problem.epilogue
     weights = random_values(problem.weights, rng) if problem.weights else None
     if weights is not None and problem.types.weights.name == "int4":
         weights[weights == -8] = 0  # else their mean is -1/2, and all sums after a ReLU are negative
     qparams = _input_qparams(launch) if isinstance(problem, ElementwiseProblem) else ()
+    if isinstance(problem, AttentionProblem) and problem.precision == "int8":
+        qparams = _attention_qparams(launch, problem)
     if epilogue is None:
         return Constants(weights, grids=qparams)
 
@@ -44,7 +61,8 @@ def seeded_constants(launch: Launch, rng: np.random.Generator) -> Constants:
 
     target, activation = _TARGET_RMS[epilogue.output], epilogue.activation
     quantizes = launch.inputs[0].element in FLOATS and epilogue.output not in FLOATS
-    gain = target / deviation if (launch.product or launch).problem.depth or quantizes else 1.0
+    rescales = quantizes or isinstance(problem, AttentionProblem | GatherProblem)
+    gain = target / deviation if (launch.product or launch).problem.depth or rescales else 1.0
     if isinstance(problem, PoolProblem) and problem.operation == "average" and epilogue.output == "ternary":
         gain = target / deviation * math.sqrt(math.prod(problem.kernel))
     slopes, rescale = None, (1.0, 0.0)
@@ -72,10 +90,21 @@ def _input_qparams(launch: Launch) -> tuple[QParams, ...]:
     return tuple(QParams(1.0 if element == "fp32" else scale, 0) for element in elements)
 
 
+def _attention_qparams(launch: Launch, problem: AttentionProblem) -> tuple[QParams, ...]:
+    """Returns scales that give the scores and the values an RMS of 1."""
+    unit = 1 / _ACTIVATION_RMS[launch.inputs[0].element]
+    scores = QParams(unit / math.sqrt(problem.scale * math.sqrt(problem.key_depth)), 0)
+    return scores, scores, QParams(unit, 0)
+
+
 def _deviation(launch: Launch) -> float:
     """Returns the RMS of the values that enter a launch's epilogue."""
     launch = launch.product or launch
     problem = launch.problem
+    if isinstance(problem, AttentionProblem):  # such scores average about keys / e values
+        return math.sqrt(min(math.e / problem.keys, 1))
+    if isinstance(problem, GatherProblem):
+        return _WEIGHT_RMS[problem.table.element.name]
     if not problem.depth:
         return _ACTIVATION_RMS[launch.inputs[0].element]
     if problem.weights:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tierbench.graph import Graph, Value, original_names, Weights
+from tierbench.graph import Graph, Value, Weights
 from tierbench.plan import Launch, Stored
 from tierbench.plan.launches import Delegated, originals_of
 from tierbench.runtimes.executor.constants import PlanConstants
@@ -76,7 +76,7 @@ class Executor(Session):
             stored.name: wiring.given(value.shape, stored.element, "load")
             for value, stored in zip(graph.inputs, self._program.inputs, strict=True)
         }
-        self._constant_inputs: list[tuple[Slot, Stored]] = []
+        self._constant_inputs: dict[Stored, Slot] = {}
         self._delegates: dict[Action, Delegate] = {}
         steps = self._add_steps(source, seed)  # not kept, since one may refer to its unpacked weights
         sized = [(value, stored) for value in graph.outputs if (stored := self._program.outputs[value.name])]
@@ -84,7 +84,7 @@ class Executor(Session):
             wiring.result(value.name, self._slots[stored.name], value.shape) for value, stored in sized
         ]
         wiring.finish(results)
-        for slot, stored in self._constant_inputs:
+        for stored, slot in self._constant_inputs.items():
             slot.tensor[...] = source.input_values(stored, slot.tensor.size).reshape(slot.shape)
         for call in wiring.calls["constant"]:
             call()
@@ -275,8 +275,11 @@ class Executor(Session):
         inputs = []
         for stored, operand in zip(launch.inputs, launch.problem.inputs, strict=True):
             if stored.constant:
-                slot = self._wiring.given(operand.shape, stored.element, "constant")
-                self._constant_inputs.append((slot, stored))
+                if stored not in self._constant_inputs:
+                    self._constant_inputs[stored] = self._wiring.given(
+                        operand.shape, stored.element, "constant"
+                    )
+                slot = self._constant_inputs[stored]
             else:
                 slot = self._slots[stored.name]
             inputs.append((slot, operand.shape))
