@@ -176,6 +176,8 @@ def answer(
     else:
         sums, roundoffs = values_of(problem, inputs, constants)
     slack, element = roundoffs * _ROUNDOFF, problem.output.element
+    if not problem.depth:
+        slack = np.where(np.isinf(sums), 0, slack)  # as in a mask
     if problem.epilogue is None:
         if element.limits is None:
             return Answer(_store(element, sums - slack), _store(element, sums + slack))

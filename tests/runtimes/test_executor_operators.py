@@ -50,7 +50,8 @@ TEXT = {"ids": np.arange(18).reshape(2, 9) * 7 % 20, "seen": np.int64([[1] * 6 +
 
 def check(spec, feeds, name="native", tolerance=1e-4, delegates=False):
     session = Executor(backend(name), spec.graph())
-    (found,), (wanted,) = session.run(list(feeds.values())), run(onnx.load(spec.model), **feeds)
+    (found,) = session.run([feeds[value.name] for value in session.plan.graph.inputs])
+    (wanted,) = run(onnx.load(spec.model), **feeds)
     assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
     np.testing.assert_allclose(1.0 * found, wanted, atol=tolerance * np.abs(1.0 * wanted).max())
     assert session.check_steps() is None
@@ -103,7 +104,8 @@ MOVES = [
         "y = ReduceMean(a)",
         "y = LogSoftmax<axis=1>(a)",
         "y = LayerNormalization<axis=2>(a, plane, row)",
-        "n = LayerNormalization(a, row) q = QuantizeLinear(n, step, point) y = DequantizeLinear(q, step, point)",
+        "n = LayerNormalization(a, row) q = QuantizeLinear(n, step, point) "
+        "y = DequantizeLinear(q, step, point)",
         "g = Greater(a, half) l = LessOrEqual(x, row) n = Not(l) b = And(g, n) y = Where(b, a, row)",
         "b = Abs(a) s = Sqrt(b) y = Pow(s, half)",
         "y = Less(a, x)",
@@ -140,7 +142,8 @@ PADDING = """l = Reshape(seen, lifted) h = Expand(l, square) r = Cast<to=1>(h) u
 def transformer(folder, mask=PADDING, projections=PROJECTIONS):
     text = f"""(int64[2,9] ids, int64[2,9] seen) => (float[2,9,32] y) {{
         e = Gather(table, ids) x = LayerNormalization(e, gain, shift) {projections}
-        qt = Transpose<perm=[0,2,1,3]>(q4) kt = Transpose<perm=[0,2,3,1]>(k4) vt = Transpose<perm=[0,2,1,3]>(v4)
+        qt = Transpose<perm=[0,2,1,3]>(q4) kt = Transpose<perm=[0,2,3,1]>(k4)
+        vt = Transpose<perm=[0,2,1,3]>(v4)
         s = MatMul(qt, kt) d = Mul(s, half) {mask} p = Softmax(m) c = MatMul(p, vt)
         ct = Transpose<perm=[0,2,1,3]>(c) cr = Reshape(ct, merged) o = MatMul(cr, wo) t = Add(o, x)
         y = LayerNormalization(t, gain) }}"""
@@ -204,3 +207,23 @@ def test_a_retyped_transformer_keeps_its_values_varied(tmp_path, precision):
     assert session.check_steps() is None
     assert not any(step.fallback for step in session.facts.steps)
     assert 0.3 < output.astype(F).std() < 3
+
+
+def test_a_fused_operator_with_a_part_that_no_kernel_runs_is_delegated_whole(tmp_path):
+    text = """(float[2,32] x, float[32] g) => (float[2,32] y) {
+        a = MatMul(x, wq) y = SimplifiedLayerNormalization(a, g) }"""
+    feeds = {"x": normal(2, 32), "g": normal(32)}
+    session = check(saved(tmp_path, text, **CONSTANTS), feeds, delegates=True)
+    assert [step.layers for step in session.facts.steps if step.is_delegated] == [("y",)]
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_onnx_runtimes_fused_embeddings_and_attention(tmp_path, quantized):
+    text = """(int32[2,9] ids, int32[2,9] seen) => (float[2,9,32] y) {
+        e, n = com.microsoft.EmbedLayerNormalization(ids, seen, table, wq, wk, gain, shift, seen)
+        y = com.microsoft.Attention<num_heads=4>(e, wide3, offsets, n) }"""
+    spec = saved(tmp_path, text, offsets=(96,), **CONSTANTS)
+    if quantized:
+        quantization.quantize_dynamic(spec.model, spec.model, extra_options={"DefaultTensorType": 1})
+    feeds = {"ids": np.int32(TEXT["ids"]), "seen": np.int32(np.arange(9) < [[6], [9]])}
+    check(spec, feeds, tolerance=0.01 if quantized else 1e-4)

@@ -59,6 +59,9 @@ def make_plan(
         program = lower(prepared, groups, capabilities)
     except NotImplementedError as error:
         return Plan(graph, steps, footprint_bytes, None, str(error), prepared)
+    if graph.subgraphs and (whole := _nodes_to_keep_whole(graph, program)):
+        subgraphs = replace(graph.subgraphs, refused=(*graph.subgraphs.refused, *whole.items()))
+        return make_plan(replace(graph, subgraphs=subgraphs), capabilities, wider_weights)
     launches: dict[str | None, list[Launch]] = {}
     for launch in program.launches:
         launches.setdefault(launch.step, []).append(launch)
@@ -71,6 +74,21 @@ def make_plan(
         for step in steps
     )
     return Plan(graph, steps, footprint_bytes, program, None, prepared)
+
+
+def _nodes_to_keep_whole(graph: Graph, program: Program) -> dict[str, str]:
+    """Returns the decomposed nodes that have a delegated part, and why. ONNX Runtime runs only whole ones."""
+    if not (graph.decompose and graph.subgraphs):
+        return {}
+    own, refused = {layer.name for layer in graph.layers}, dict(graph.subgraphs.refused)
+    return {
+        name: step.reasons.get(layer.name) or "it is fused with a node that no kernel runs"
+        for step in program.delegated
+        for layer in step.layers
+        if layer.name not in own
+        for name in layer.made_from
+        if name not in refused
+    }
 
 
 def ideal_footprint_bytes(graph: Graph) -> int:

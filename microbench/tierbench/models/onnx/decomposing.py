@@ -23,21 +23,29 @@ from tierbench.models.onnx.writing import Writer
 
 
 def decompose(graph: Graph) -> Graph:
-    """Returns the graph in plain operators. Like `graph`, it can be pickled, and holds no outline."""
+    """Returns the graph in plain operators. Like `graph`, it can be pickled, and holds no outline.
+
+    A node that is left to ONNX Runtime stays as it is.
+    """
     if graph.open_weights is None:
         return graph
-    outline, originals = _plain_outline(graph.open_weights)
+    refused = graph.subgraphs.refused if graph.subgraphs else ()
+    kept = frozenset(name for name, _ in refused)
+    outline, originals = _plain_outline(graph.open_weights, kept)
     plain = outline.graph()
     layers = tuple(replace(layer, made_from=originals.get(layer.name, ())) for layer in plain.layers)
-    open_weights = partial(_plain_weights, graph.open_weights)
-    return replace(plain, layers=layers, open_weights=open_weights, decompose=None)
+    open_weights = partial(_plain_weights, graph.open_weights, kept)
+    subgraphs = graph.subgraphs and plain.subgraphs and replace(plain.subgraphs, refused=refused)
+    return replace(plain, layers=layers, open_weights=open_weights, decompose=None, subgraphs=subgraphs)
 
 
-def _plain_weights(open_weights: Callable[[int], Weights], seed: int) -> Weights:
-    return OnnxWeights(_plain_outline(open_weights)[0], seed)
+def _plain_weights(open_weights: Callable[[int], Weights], kept: frozenset[str], seed: int) -> Weights:
+    return OnnxWeights(_plain_outline(open_weights, kept)[0], seed)
 
 
-def _plain_outline(open_weights: Callable[[int], Weights]) -> tuple[Outline, dict[str, tuple[str, ...]]]:
+def _plain_outline(
+    open_weights: Callable[[int], Weights], kept: frozenset[str]
+) -> tuple[Outline, dict[str, tuple[str, ...]]]:
     """Returns the decomposed model that some weights belong to, and the originals of each new node."""
     weights = open_weights(0)
     assert isinstance(weights, OnnxWeights)
@@ -56,7 +64,7 @@ def _plain_outline(open_weights: Callable[[int], Weights]) -> tuple[Outline, dic
     }
     write, replaced = Writer(graph, outline.trace.tensors, outputs | readers.keys()), set[str]()
     for proto in graph.node:
-        if node := compound.get(proto.name):
+        if proto.name not in kept and (node := compound.get(proto.name)):
             write.replacing = (node.name,)
             with suppress(NotImplementedError):
                 if node.operator in INTEGER_PRODUCTS:

@@ -162,11 +162,22 @@ def _skip_norm(write: Writer, node: Node) -> None:
 
 def _embed_norm(write: Writer, node: Node) -> None:
     (batch, tokens), given, mask = node[0].shape, node.input(8), node.input(7)
-    positions = write("Gather", node[3], given) if given else write.slice(node[3], 0, tokens, axis=0)
-    words = write.plus(write("Gather", node[2], node[0]), node.input(1) and write("Gather", node[4], node[1]))
+    constants: list[Tensor | str | None] = [node.input(index) for index in range(2, 7)]
+    if node.operator == "QEmbedLayerNormalization":  # five scales follow the mask, and then five zero points
+        tables = (node.input(index) for index in range(2, 7))
+        constants = [
+            t and write.dequantize(t, node.input(8 + i), node.input(13 + i)) for i, t in enumerate(tables)
+        ]
+        given = None
+    vocabulary, places, segments, gain, shift = constants
+    assert places
+    positions = write("Gather", places, given) if given else write.slice(places, 0, tokens, axis=0)
+    words = write.plus(
+        write("Gather", vocabulary, node[0]), node.input(1) and write("Gather", segments, node[1])
+    )
     total = write("Add", words, positions, to=write.output(node, 2))
     epsilon = node.attributes.get("epsilon", 1e-12)
-    write("LayerNormalization", total, node[5], node.input(6), to=node.outputs[0], epsilon=epsilon)
+    write("LayerNormalization", total, gain, shift, to=node.outputs[0], epsilon=epsilon)
     if (lengths := write.output(node, 1)) and mask:
         ones = write(
             "Where",
@@ -190,7 +201,7 @@ DEFINITIONS: dict[str, Callable[[Writer, Node], None]] = {
     "QuickGelu": _quick_gelu,
     "SimplifiedLayerNormalization": _simplified_norm,
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_norm),
-    "EmbedLayerNormalization": _embed_norm,
+    **dict.fromkeys(("EmbedLayerNormalization", "QEmbedLayerNormalization"), _embed_norm),
     **dict.fromkeys(("Attention", "QAttention"), attention_definitions.attention),
     "MultiHeadAttention": attention_definitions.multi_head_attention,
     "GroupQueryAttention": attention_definitions.group_query_attention,

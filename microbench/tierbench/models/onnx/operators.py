@@ -114,6 +114,7 @@ _MICROSOFT = {
     },
     **{op: Equivalent("Gelu", (0,)) for op in ("Gelu", "BiasGelu", "FastGelu", "QuickGelu")},
     **{op: Equivalent(op) for op in ("SkipLayerNormalization", "EmbedLayerNormalization")},
+    "QEmbedLayerNormalization": Equivalent("EmbedLayerNormalization", slice(8), TensorProto.FLOAT),
     "SkipSimplifiedLayerNormalization": Equivalent("SkipLayerNormalization"),
     "QuantizeLinear": Equivalent("QuantizeLinear", dtype=TensorProto.UINT8, output_scale=1),
     "DequantizeLinear": Equivalent("DequantizeLinear", dtype=TensorProto.FLOAT),

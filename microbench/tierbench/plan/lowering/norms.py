@@ -58,7 +58,7 @@ def lower_norm(builder: Builder, group: Group) -> Stored:
 def lower_reduction(builder: Builder, group: Group) -> Stored:
     lead, value, axes = group.lead, group.lead.inputs[0], group.lead.attributes_of(operators.Axes).axes
     counts = lead.operator != "ReduceMean" and fits_floats(builder, lead, value)
-    if axes is None or len(lead.inputs) > 1 or value.integer or (is_index(value) and not counts):
+    if axes is None or len(lead.inputs) > 1 or (not counts if is_index(value) else value.integer):
         raise unsupported_form(lead)
     rows, shape = _read_rows(builder, value, sorted(axes, key=builder.order(value).index))
     epilogue, qparams = epilogue_of(group)

@@ -51,17 +51,24 @@ class Executor(Session):
 
     def __init__(self, backend: Backend, graph: Graph, seed: int = 0) -> None:
         self._backend, self._native = backend, backend if backend.name == "native" else None
-        refused: dict[str, str] = {}
         while True:
             try:
                 self._build(graph, seed)
                 return
             except _RefusedError as error:
                 graph = self.plan.graph
-                if graph.subgraphs is None or error.step is None or error.step in refused:
+                if (
+                    graph.subgraphs is None
+                    or error.step is None
+                    or error.step in dict(graph.subgraphs.refused)
+                ):
                     raise NotImplementedError(str(error)) from None
-                refused[error.step] = error.reason
-                graph = replace(graph, subgraphs=replace(graph.subgraphs, refused=tuple(refused.items())))
+                graph = replace(
+                    graph,
+                    subgraphs=replace(
+                        graph.subgraphs, refused=(*graph.subgraphs.refused, (error.step, error.reason))
+                    ),
+                )
 
     def _build(self, graph: Graph, seed: int) -> None:
         backend = self._backend
