@@ -218,7 +218,7 @@ def lower_gather_nd(builder: Builder, group: Group) -> Stored:
         precision=source.element, shape=(table.size,), index_shape=places.shape, constant=False
     )
     return launch_group(
-        builder, group, problem, [source, literal(*places.tolist())], Layout(), source.qparams
+        builder, group, problem, [source, literal(*map(int, np.ravel(places)))], Layout(), source.qparams
     )
 
 

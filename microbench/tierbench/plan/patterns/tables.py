@@ -88,7 +88,8 @@ def _evaluate(layer: Layer, known: Mapping[str, Array]) -> Array | None:
         scale, zero = np.float32(qparams.scale), qparams.zero_point
         if layer.operator == "DequantizeLinear":
             return (x - zero) * scale
-        return np.clip(np.rint(np.nan_to_num(x / scale)) + zero, -128, 127) if _holds_codes(result) else None
+        codes: Array = np.clip(np.rint(np.nan_to_num(x / scale)) + zero, -128, 127)
+        return codes if _holds_codes(result) else None
     if layer.kind == "view":
         return x if len(layer.inputs) == 1 else None
     if result.dtype != "float32" or any(value.shape != result.shape for value in layer.inputs):

@@ -100,7 +100,7 @@ class PlanConstants:
 
         Returns the wider element type of each layer whose weights no longer fit their own.
         """
-        self._folded, too_narrow = {}, {}
+        self._folded, too_narrow = {}, dict[str, str]()
         for index, launch in enumerate(self.program.launches):
             if (operand := (launch.product or launch).problem.weights) and operand.element.limits:
                 try:
