@@ -263,8 +263,7 @@ def test_check_steps_names_the_step_that_is_wrong(tmp_path):
     ("body", "reason"),
     [
         ("y = Sin(a)", "no sin kernel"),
-        ('b = Pad<mode="edge">(a, sides) y = Conv(b, w)', "no kernel for this form of Pad"),
-        ("b = Pad(a, sides, two) y = Conv(b, w)", "no kernel for this form of Pad"),
+        ("m = ReduceMax<keepdims=0>(x) y = Pad(a, sides, m)", "no kernel for this form of Pad"),
         ("y = Conv(a, x)", "its weights are not constant"),
     ],
 )
