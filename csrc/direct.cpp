@@ -360,35 +360,40 @@ class Direct final : public Driver {
     return rows;
   }
 
-  // Takes a lone row through as many of its panels as make equal streams. Returns the first that is left.
+  // Takes a lone row through its full panels, several at a time. Returns the first panel that is left.
   Index run_streams(const Byte* packed, const std::int32_t* column_offsets, const Operands& operands,
                     Index pixel, const Byte* const* row, Index first_panel, Index end_panel) const {
     if (!kernel_.streams || problem_.groups > 1 || sums_[0].runs.size() > 1) return first_panel;
-    const Index length =
-        std::max<Index>(std::min(end_panel, panels_.full_count()) - first_panel, 0) / kStreams;
-    if (length == 0) return first_panel;
+    const Index end = std::min(end_panel, panels_.full_count());
+    if (end - first_panel < kStreams) return first_panel;
     const Run* run = sums_[0].runs.data();
     const std::int32_t row_offset = kernel_.row_offset ? kernel_.row_offset(*row, run, run + 1) : 0;
+    // The panels' records are as cold as their weights, so the streams do without them.
+    const Index columns = panels_[0].columns, bytes = panels_.steps() * panels_[0].step_bytes;
     alignas(kCacheLine) Byte sums[kStreams][4 * kMaxPanelColumns];
     Tile tiles[kStreams] = {};
-    for (Index p = first_panel; p < first_panel + length; ++p) {
+    const auto multiply = [&](Index first, Index apart, Index finished) {
       for (int s = 0; s < kStreams; ++s) {
-        const Panel& panel = panels_[p + s * length];
         tiles[s].rows = row;
         tiles[s].runs = run;
-        tiles[s].weights = packed + panel.start;
+        tiles[s].weights = packed + (first + s * apart) * bytes;
         tiles[s].out = sums[s];
         tiles[s].out_rows = kInOrder.data();
-        tiles[s].column_offsets = column_offsets + panel.column;
+        tiles[s].column_offsets = column_offsets + (first + s * apart) * columns;
         tiles[s].row_offsets = &row_offset;
       }
       kernel_.streams(tiles);
-      for (int s = 0; s < kStreams; ++s) {
-        const Panel& panel = panels_[p + s * length];
-        machine_.finish(problem_, operands, sums[s], 0, pixel, 1, panel.filter, panel.columns);
+      for (Index s = finished; s < kStreams; ++s) {
+        machine_.finish(problem_, operands, sums[s], 0, pixel, 1, (first + s * apart) * columns, columns);
       }
+    };
+    const Index length = (end - first_panel) / kStreams, left = (end - first_panel) % kStreams;
+    for (Index panel = first_panel; panel < first_panel + length; ++panel) {
+      multiply(panel, length, 0);
     }
-    return first_panel + kStreams * length;
+    if (left < 2) return end - left;
+    multiply(end - kStreams, 1, kStreams - left);  // those that it repeats are still in the cache
+    return end;
   }
 
   Machine machine_;

@@ -168,8 +168,14 @@ def test_staging_reads_nothing_past_the_input(name, precision):
 @pytest.mark.parametrize("precision", NETWORK_PRECISIONS)
 def test_a_lone_row_goes_through_the_epilogue_in_every_stream(name, precision):
     epilogue = Epilogue(scale=True, bias=True, residual=True, low=-1.0)
-    for batch, threads in [(1, 1), (1, 3), (2, 1)]:
-        problem = GemmProblem(m=1, n=1601, k=333, batch=batch, precision=precision, epilogue=epilogue)
+    for batch, threads, n in [
+        (1, 1, 1601),
+        (1, 3, 1601),
+        (2, 1, 1601),
+        (1, 1, 1536 + 240),
+        (1, 1, 1536 + 48),
+    ]:
+        problem = GemmProblem(m=1, n=n, k=333, batch=batch, precision=precision, epilogue=epilogue)
         check(open_target(name, threads), problem)
 
 
