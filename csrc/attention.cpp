@@ -101,8 +101,9 @@ AttentionDriver::AttentionDriver(const Machine& machine, const Attention& proble
   const Index chunk_bytes = std::min(machine.l2_bytes * 3 / 4, kMostChunkBytes);
   const Index most = integer_ ? kMostIntegerKeys : round_up(chunk_bytes / staged_bytes + 1, block_);
   chunk_ = round_up(divide_up(problem.keys, divide_up(problem.keys, most)), block_);
-  panel_bytes_ = sizeof(PanelState) + width_ * 4 * problem.value_depth +
-                 std::max(width_ * key_bytes_, kMostDotColumns * round_up(4 * problem.key_depth, kCacheLine));
+  panel_bytes_ = sizeof(PanelState) + round_up(width_ * 4 * problem.value_depth, kCacheLine) +
+                 std::max(round_up(width_ * key_bytes_, kCacheLine),
+                          kMostDotColumns * round_up(4 * problem.key_depth, kCacheLine));
   in_order_.resize(std::max(problem.value_depth, block_));
   std::iota(in_order_.begin(), in_order_.end(), 0);
   divide_work();
