@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from architectures import architectures
+from published_networks import NAMES, spec_of
 from tierbench.measure.models import Model
 from tierbench.models.spec import ModelSpec
 from tierbench.runtimes.registry import runtime_names
@@ -37,7 +38,7 @@ class Sets:
 def judged(backend: str, precision: str, folder: Path, seed: int, fresh: int) -> Sets:
     """The fresh architectures are written into the folder."""
     sets, on_library = Sets(), backend in runtime_names()
-    if on_library:
+    if on_library and precision == "fp32":
         packaged = [_model(ModelSpec(str(path)), "fp32") for path in PACKAGED]
         sets.models["outside networks"] = [*packaged, *filter(_is_float, _listed(sets.skipped))]
     else:
@@ -48,6 +49,15 @@ def judged(backend: str, precision: str, folder: Path, seed: int, fresh: int) ->
         onnx.save(network.model(seed), path := folder / f"{name}.onnx")
         drawn.append(_model(ModelSpec(str(path)), precision))
     return sets
+
+
+def published(precision: str, folder: Path) -> Sets:
+    """The folder holds the networks' files, or gets those that it lacks."""
+    if precision not in ("fp32", "int8"):
+        return Sets(skipped=[f"the published networks in {precision}, as they come in fp32 and int8"])
+    specs = {name: spec_of(name, precision, folder) for name in NAMES}
+    models = [Model(replace(spec.graph(), name=name), spec) for name, spec in specs.items()]
+    return Sets({"published networks": models})
 
 
 def _model(spec: ModelSpec, precision: str) -> Model:

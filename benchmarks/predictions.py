@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from prediction_sets import judged
+from prediction_sets import judged, published
 from refitting import refit
 from tables import table
 from tierbench.errors import InputError
@@ -27,7 +27,7 @@ from tierbench.results.predictions import Prediction
 from tierbench.roofline.bound import Ceilings, above_roof
 from tierbench.roofline.costs import ceilings_of, estimate
 
-SITTINGS = ("onnxruntime-fp32", "native-fp32", "native-int8", "native-binary")
+SITTINGS = ("onnxruntime-fp32", "onnxruntime-int8", "native-fp32", "native-int8", "native-binary")
 MEDIAN_ERROR, CLOSE_ERROR, CLOSE_SHARE = 0.05, 0.10, 0.85
 Show = Callable[[Progress], None] | None
 
@@ -151,9 +151,15 @@ def judge(
     """The rows of each set, and notes."""
     backend, precision = name.split("-", 1)
     folder, threads = arguments.folder or scratch, [arguments.threads]
-    sets = judged(backend, precision, scratch, arguments.seed, arguments.fresh)
+    if arguments.published:
+        sets, judged_on = published(precision, arguments.published), "published"
+    else:
+        sets, judged_on = judged(backend, precision, scratch, arguments.seed, arguments.fresh), arguments.seed
+    if not sets.models:
+        return {}, [f"Skipped {text}" for text in sets.skipped]
+    stem = f"{name}-{arguments.threads}t"
     profile = _kept(
-        folder / f"{name}.profile.json",
+        folder / f"{stem}.profile.json",
         lambda: calibrate(backends=[backend], precisions=[precision], threads=threads, progress=show),
     )
     if not profile.cost_models:
@@ -161,7 +167,7 @@ def judge(
     request = Request(backends=[backend], threads=threads, budget_seconds=arguments.budget)
     models = [model for each in sets.models.values() for model in each]
     measured = _kept(
-        folder / f"{name}.measured-{arguments.seed}.json", lambda: _measure(request, precision, models, show)
+        folder / f"{stem}.measured-{judged_on}.json", lambda: _measure(request, precision, models, show)
     )
     costs = refit(profile, profile.cost_models[0]) if arguments.refit else profile.cost_models[0]
     graphs = [model.graph for model in models]
@@ -192,12 +198,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--folder",
         type=Path,
-        help="keeps each NAME.profile.json and NAME.measured-SEED.json, and reuses those that are there",
+        help="keeps each profile and its measurements, as in native-fp32-1t.profile.json, and reuses those there",
     )
     parser.add_argument(
         "--budget", type=float, default=60, metavar="SECONDS", help="to measure each sitting's networks"
     )
     parser.add_argument("--refit", action="store_true", help="fit each kept profile again, with today's code")
+    parser.add_argument(
+        "--published",
+        type=Path,
+        metavar="FOLDER",
+        help="judge only the published networks, whose files go here",
+    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0, help="of the fresh architectures")
     parser.add_argument("--fresh", type=int, default=14, metavar="COUNT", help="how many of those")

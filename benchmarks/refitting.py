@@ -37,5 +37,5 @@ def _observations(profile: Results, model: CostModel) -> list[Observation]:
 
 def _belongs(record: Record, model: CostModel) -> bool:
     family = family_of(record.name)
-    precision = family if family in QUANTIZED_FAMILIES else record.retyped or "fp32"
+    precision = QUANTIZED_FAMILIES.get(family or "", record.retyped or "fp32")
     return family is not None and precision == model.precision and backend_key(record) == backend_key(model)

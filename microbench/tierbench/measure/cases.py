@@ -1,7 +1,6 @@
 """The cases of a run: kernels, whole networks and roof probes, each on one backend and set of CPUs."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import shlex
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tierbench.errors import InputError
-from tierbench.graph import Graph
+from tierbench.graph import Graph, Work
 from tierbench.graph.precisions import deployed_floats, half_floats, is_unquantized, is_weight_only
 from tierbench.graph.retyping import retype, widen_small_floats
 from tierbench.host.sensors import open_meter
@@ -22,7 +21,7 @@ from tierbench.measure.backends import OpenBackend, OpenBackends, can_pin, chose
 from tierbench.measure.jobs import JobError, KernelJob, NetworkJob, Target, Task
 from tierbench.measure.library_threads import default_threads
 from tierbench.measure.models import Model, binding_flags
-from tierbench.measure.request import ProblemToTime, Progress, Request, has_kernel
+from tierbench.measure.request import ProblemToTime, Progress, Request, is_product
 from tierbench.measure.worker.pool import WorkerPool
 from tierbench.models.pytorch import BACKEND
 from tierbench.plan import Plan, PlanStep, make_plan
@@ -33,7 +32,7 @@ from tierbench.runtimes.onnxruntime import providers
 from tierbench.runtimes.registry import runs_in_pytorch
 from tierbench_kernels.backend import TF32
 from tierbench_kernels.precision import FLOATS, HALF_FLOATS
-from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem
+from tierbench_kernels.problem import AttentionProblem, ConvProblem, GemmProblem, NormProblem, Problem
 
 _TUNING_SECONDS = 900.0  # the time allowed for cuDNN's search or TensorRT's build, per network
 _LIVE_TENSORS = 6  # copies of the largest tensor: enough for a residual block and its conversions
@@ -226,6 +225,8 @@ def overhead_task(task: Task) -> Task:
     assert isinstance(task.job, KernelJob)
     problem = task.job.problem
     smallest: Problem = GemmProblem(m=1, n=1, k=problem.types.depth_multiple, precision=problem.precision)
+    if not problem.macs:  # a pass may be in a type that no product takes
+        smallest = GemmProblem(m=1, n=1, k=1)
     if isinstance(problem, ConvProblem):
         smallest = ConvProblem(
             height=1, width=1, channels=1, filters=1, kernel=(1, 1), precision=problem.precision
@@ -320,21 +321,36 @@ class Cases:
         """Plans the model for each cache state, and adds the kernels of its steps."""
         graph = as_computed(model.graph, _vendor_float_type(model, backend, self.request))
         plan = make_plan(widen_small_floats(graph), backend.facts.capabilities)
+        with_passes = bool(self.request.runs) and not (backend.is_simulated or backend.is_library)
 
         def terms(step: PlanStep, cache: Cache) -> Iterator[KernelTerm]:
             # Only a recurrent layer's first time step finds its weights cold.
             reused = step.kind == "recurrent" and cache == "cold" and not self.request.caches
-            for work in step.work:
-                if with_kernels and has_kernel(work.problem):
-                    bare = dataclasses.replace(work.problem, epilogue=None)
-                    subject = ProblemToTime(step.name, bare, model.graph.batch)
-                    yield KernelTerm(self.add_kernel(subject, backend, cache), 1 if reused else work.calls)
-                    if reused and work.calls > 1:
-                        yield KernelTerm(self.add_kernel(subject, backend, "warm"), work.calls - 1)
+            for work in _timed_alone(step, with_passes) if with_kernels else ():
+                subject = ProblemToTime(step.name, work.problem, model.graph.batch)
+                own_cache = cache if work.problem.macs else "warm"  # a gather reads little of its table
+                yield KernelTerm(self.add_kernel(subject, backend, own_cache), 1 if reused else work.calls)
+                if reused and work.calls > 1:
+                    yield KernelTerm(self.add_kernel(subject, backend, "warm"), work.calls - 1)
 
         for cache in self.request.caches or [_cache_for_footprint(plan, backend.cache_bytes)]:
             by_step = [list(terms(step, cache)) for step in plan.steps]
             self.networks.append(PlannedNetwork(model, backend, cache, plan, by_step))
+
+
+def _timed_alone(step: PlanStep, with_passes: bool) -> list[Work]:
+    """Returns the kernels of a step that tier 1 times.
+
+    Products are timed without their epilogues. Fused attention and norms are timed where the backend has
+    them, and `with_passes` so is every other kernel, so that each layer of tier 2 has a time to compare with.
+    """
+    own = [launch.problem for launch in step.launches if launch.layers and not launch.fallback]
+    products = [each for each in step.work if is_product(each.problem)]
+    if products and not any(isinstance(problem, AttentionProblem) for problem in own):
+        return [Work(replace(each.problem, epilogue=None), each.calls) for each in products]
+    return [
+        Work(problem) for problem in own if with_passes or problem.macs or isinstance(problem, NormProblem)
+    ]
 
 
 @contextlib.contextmanager
@@ -411,7 +427,7 @@ def _add_probes(cases: Cases, used: Sequence[OpenBackend]) -> None:
         for count in cases.request.roof_threads
     ]
     probers.sort(key=lambda prober: prober.target.threads)
-    precisions = {case.arithmetic for case in cases.kernels.values()}
+    precisions = {case.arithmetic for case in cases.kernels.values() if case.job.problem.macs}
     for run in cases.runs.values():
         layer_precisions = {layer.precision for layer in run.model.graph.layers if layer.macs}
         precisions |= (

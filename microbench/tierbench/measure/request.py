@@ -16,10 +16,9 @@ from tierbench.models.shapes import NamedProblem
 from tierbench.results import Cache
 from tierbench.runtimes.loadgen import SCENARIOS, require_loadgen
 from tierbench_kernels.precision import LAYER_PRECISIONS, PRECISIONS
-from tierbench_kernels.problem import ConvProblem, GemmProblem, Problem, problem_from_dict
+from tierbench_kernels.problem import AttentionProblem, ConvProblem, GemmProblem, Problem, problem_from_dict
 from tierbench_kernels.registry import MAX_THREADS
 
-_TIMED_KINDS = {"gemm": GemmProblem, "conv": ConvProblem}
 _MAX_SUSTAIN_SECONDS = 86_400
 
 ThreadCount: TypeAlias = int | Literal["all"]
@@ -129,9 +128,17 @@ class Request:
         return bool(self.roof_precisions)
 
 
-def has_kernel(problem: Problem) -> bool:
-    """Whether tier 1 times problems of this kind."""
-    return problem.kind in _TIMED_KINDS
+def is_product(problem: Problem) -> bool:
+    """Whether it is a GEMM or a convolution, which tier 1 times on every backend."""
+    return isinstance(problem, GemmProblem | ConvProblem)
+
+
+def _problem_classes(base: type[Problem] = Problem) -> dict[str, type[Problem]]:
+    """Returns the class of each kind of problem."""
+    found = {base.kind: base} if "kind" in vars(base) else {}
+    for each in base.__subclasses__():
+        found = _problem_classes(each) | found
+    return found
 
 
 def subjects(
@@ -141,9 +148,7 @@ def subjects(
     check_sweep(precisions, batches, PRECISIONS)
     found = []
     for name, problem in ((each.name, each.problem) for each in named):
-        if not has_kernel(problem):
-            raise InputError(f"{name}: only gemm and conv problems are timed, not {problem.kind}")
-        own_batch = problem.batch if isinstance(problem, ConvProblem) else 1
+        own_batch = problem.batch if isinstance(problem, ConvProblem | AttentionProblem) else 1
         for batch, precision in itertools.product(batches or [1], precisions or [problem.precision]):
             try:
                 changed = dataclasses.replace(_with_batch_multiplied(problem, batch), precision=precision)
@@ -157,17 +162,20 @@ def _with_batch_multiplied(problem: Problem, batch: int) -> Problem:
     """Multiplies the batch: more rows for a dense layer, more images for a convolution."""
     if isinstance(problem, GemmProblem) and problem.constant and problem.batch == 1:
         return dataclasses.replace(problem, m=problem.m * batch)
-    assert isinstance(problem, GemmProblem | ConvProblem)
-    return dataclasses.replace(problem, batch=problem.batch * batch)
+    if isinstance(problem, GemmProblem | ConvProblem | AttentionProblem):
+        return dataclasses.replace(problem, batch=problem.batch * batch)
+    if batch > 1:
+        raise ValueError(f"--batch does not apply to a {problem.kind} problem; put the batch in its shape")
+    return problem
 
 
 def parse_problem(text: str) -> Problem:
     """Parses JSON, as in a record's `problem`. Fields with defaults may be left out."""
     try:
-        fields = json.loads(text)
-        if not isinstance(fields, dict) or fields.get("kind") not in list(_TIMED_KINDS):
-            raise ValueError('it needs a "kind" of "gemm" or "conv"')
-        TypeAdapter(_TIMED_KINDS[fields["kind"]]).validate_json(text, strict=True)
+        fields, classes = json.loads(text), _problem_classes()
+        if not isinstance(fields, dict) or fields.get("kind") not in list(classes):
+            raise ValueError(f'it needs a "kind", which is one of {", ".join(sorted(classes))}')
+        TypeAdapter(classes[fields["kind"]]).validate_json(text, strict=True)
         return problem_from_dict(fields)
     except ValidationError as error:
         first = error.errors()[0]

@@ -40,6 +40,8 @@ class Rules(Model):
     layouts: dict[str, str] = {}  # each path's tensor layout, if it differs from the model's
     indifferent: list[str] = []  # the categories of layer that accept any layout
     winograd: dict[str, Literal[2, 4, 6]] = {}  # the side of each Winograd path's output tile
+    # The paths that read and write 8-bit codes, if the library converts tensors for them in steps of its own.
+    integer_paths: list[str] = []
     transfers: bool = False  # tensors are copied to and from the steps that fall back to the CPU
 
 

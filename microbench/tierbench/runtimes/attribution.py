@@ -14,6 +14,8 @@ from tierbench.models.onnx.editing import LAYER_NUMBER_TAG
 from tierbench.runtimes.steps import Attribution, Executed, StepFacts
 from tierbench_kernels.precision import FLOATS, QUANTIZED, precision_for
 
+_HARD_SWISH_PARTS = ("HardSigmoid", "Mul")  # ONNX Runtime expands it to these, without its name
+
 
 def attribute(graph: Graph, nodes: Sequence[Executed], floats: str | None = None) -> Attribution:
     """Groups the nodes into steps. Each layer is in one step, with all the nodes that compute part of it.
@@ -53,6 +55,12 @@ def attribute(graph: Graph, nodes: Sequence[Executed], floats: str | None = None
     )
 
 
+def prominence(layer: Layer) -> tuple[int, bool, bool, bool]:
+    """Ranks the layers of one step. The highest is the one that the others were fused into."""
+    is_quantizer = layer.operator.endswith(("QuantizeLinear", "DequantizeLinear"))
+    return layer.macs, layer.kind in ("pool", "norm"), not is_quantizer, layer.kind != "view"
+
+
 def precision_notes(graph: Graph, steps: Sequence[StepFacts]) -> tuple[str, ...]:
     """Returns notes on the products that ran in a precision other than the model's."""
     ran = {name: step.precision for step in steps for name in step.layers}
@@ -86,6 +94,9 @@ def _claim_by_operator(
         for index, layer in enumerate(layers)
         if index not in ends
     }
+    claims_left |= {
+        index: len(_HARD_SWISH_PARTS) for index in claims_left if layers[index].operator == "HardSwish"
+    }
     for position, (node, indices) in enumerate(zip(nodes, claims, strict=True)):
         if not indices and not node.opaque:
             free = (index for index, left in claims_left.items() if left and deadlines[index] >= position)
@@ -101,6 +112,8 @@ def _could_be(node: Executed, layer: Layer) -> bool:
         return bool(re.search(words.get(layer.kind, re.escape(layer.operator)), node.operator))
     if layer.kind in ("view", "movement", "conversion"):
         return False
+    if layer.operator == "HardSwish" and node.operator in _HARD_SWISH_PARTS:
+        return True
     return {"Erf": "Gelu"}.get(layer.operator, layer.operator) in node.operator
 
 
@@ -147,7 +160,7 @@ def _step(number: int, nodes: Sequence[Executed], layers: Sequence[Layer], float
         kind = "transfer" if operator.startswith("Memcpy") else KINDS.get(operator, "conversion")
         added = "conversion" if kind == "movement" else kind
         return StepFacts(f"{operator}#{number}", added, (), variant, fallback=fallback)
-    main = max(layers, key=lambda layer: (layer.macs, layer.kind in ("pool", "norm"), layer.kind != "view"))
+    main = max(layers, key=prominence)
     names = tuple(layer.name for layer in layers)
     return StepFacts(
         main.name,

@@ -29,7 +29,7 @@ from tierbench.features.saving import JSON_OR_PAGE, open_output, save_document, 
 from tierbench.features.settings import OnProgress, Settings, budget, checked
 from tierbench.measure.backends import chosen_host
 from tierbench.measure.models import Model, PathLike, Values, load_models, require_one
-from tierbench.measure.request import ProblemToTime, Request, has_kernel
+from tierbench.measure.request import ProblemToTime, Request, is_product
 from tierbench.plan.steps import ideal_footprint_bytes
 from tierbench.results import Record, Results
 from tierbench.results.predictions import Case, Generation
@@ -164,7 +164,7 @@ def _alignment_pairs(model: Model) -> Iterator[ProblemToTime]:
     for layer in model.graph.layers:
         for work in layer.work:
             problem = dataclasses.replace(work.problem, epilogue=None)
-            if has_kernel(problem) and (padded := aligned(problem)) != problem:
+            if is_product(problem) and (padded := aligned(problem)) != problem:
                 yield ProblemToTime(layer.name, problem, model.graph.batch)
                 yield ProblemToTime(f"{layer.name}, aligned", padded, model.graph.batch)
 

@@ -11,7 +11,7 @@ from tierbench.errors import InputError
 from tierbench.graph import Graph
 from tierbench.host.facts import free_bytes, read_host
 from tierbench.measure.models import Model, ModelChoice, PathLike, check_sweep, load_models
-from tierbench.measure.request import DecodePass, ProblemToTime, has_kernel
+from tierbench.measure.request import DecodePass, ProblemToTime, is_product
 from tierbench.models.decoders.architecture import Architecture, half_type
 from tierbench.models.spec import ModelSpec
 from tierbench.results.predictions import Generation
@@ -122,7 +122,7 @@ def phase_problems(
         for phase, model in models
         for layer in model.graph.layers
         for work in layer.work
-        if has_kernel(work.problem)
+        if is_product(work.problem)
     ]
     lengths = _context_lengths(contexts, MEASURED_CONTEXTS, arch.longest_context)
     for precision, batch in itertools.product(precisions, batches or [1]):

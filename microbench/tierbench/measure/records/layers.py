@@ -186,7 +186,9 @@ def layer_records(
             fields["power"] = power_of(run.backend, outcome, ops, whole.batch, fields["seconds"])
         fields |= share_fields(_mean_step_shares(outcome.profiles, indices)) | {"host_steps": host_steps}
         fields |= work_fields(part_works, [bounds[index] for index in indices], fields.get("seconds"))
-        fields |= kernel_fields([planned[name] for name in layers if name in planned], problem["kind"])
+        # Our executor's steps have the plan's names. A library's may each hold several of the plan's.
+        own = layers if run.on_library else [steps[index].name for index in indices]
+        fields |= kernel_fields([planned[name] for name in own if name in planned], problem["kind"])
         records.append(
             Record(
                 key=run.key(2, problem),

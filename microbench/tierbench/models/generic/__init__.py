@@ -14,13 +14,22 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tierbench.models.builder import NetworkBuilder
 
-# These are built in their own precision; the rest are fp32.
-QUANTIZED_FAMILIES = ("int8", "ternary", "binary")
-# Each family is built by the function of the same name in `images`, `operators` or `sequences`.
+# Each of these is another family as a quantizer would leave it, and is named after the two.
+_INT8_FORMS = {
+    f"{form}{family}": (form, family)
+    for form, families in (("dynamic", "encoder long stack"), ("static", "encoder mobile detector"))
+    for family in families.split()
+}
+# The precisions of the families that are built in their own; the rest are fp32.
+QUANTIZED_FAMILIES = {name: name for name in ("int8", "ternary", "binary")} | dict.fromkeys(
+    _INT8_FORMS, "int8"
+)
+# Each family is built by the function of the same name in a module of this folder.
 FAMILIES = (
     *("stem", "spatial", "pointwise", "separable", "grouped", "residual", "branches", "pools", "tiny"),
     *("large", "deep", "signal", "tower", "medley", "pairs", "rarepairs", "elementwise", "movement"),
-    *("dense", "wide", "transformer", "cached", "recurrent", "phrases", *QUANTIZED_FAMILIES),
+    *("dense", "wide", "transformer", "cached", "recurrent", "phrases"),
+    *("encoder", "long", "stack", "mobile", "detector", *QUANTIZED_FAMILIES),
 )
 
 # Calibration repeats this cycle. Families that take most of real networks' time appear more often.
@@ -29,6 +38,14 @@ _CYCLE = """
     recurrent elementwise movement signal rarepairs deep spatial separable transformer stem branches
     residual tiny dense wide large cached medley medley medley medley phrases
 """.split()  # noqa: SIM905
+# These are spread through the cycle, by precision. Those that a slash joins take turns.
+_FLOAT_ADDITIONS = "mobile encoder detector long mobile encoder stack mobile"
+_ADDITIONS = {
+    "int8": "staticmobile dynamicencoder detector dynamiclong staticmobile dynamicencoder "
+    "mobile/staticdetector dynamicstack staticmobile encoder/staticencoder",
+    **dict.fromkeys(("fp32", "bf16", "fp16"), _FLOAT_ADDITIONS),
+}
+_NARROW_ADDITIONS = "mobile encoder detector"
 # Kits use this cycle, since they have no profiler to show fusions, and each network is a file to send.
 _KIT_CYCLE = """
     tower stem spatial tower pointwise separable tower dense transformer residual tower grouped branches
@@ -45,9 +62,13 @@ _NAME = re.compile(r"generic-([a-z0-9]+)-([0-9]{1,24})")
 
 def generic_names(seed: int = 0, precision: str = "fp32") -> Iterator[str]:
     """Yields the names to calibrate on. Families are interleaved, so that a slow device can stop early."""
-    cycle = [*_CYCLE, *[precision] * _QUANTIZED_PER_CYCLE] if precision in QUANTIZED_FAMILIES else _CYCLE
-    numbers = {family: itertools.count(seed * _NUMBERS_PER_SEED) for family in cycle}
-    for family in itertools.islice(itertools.cycle(cycle), _NUMBERS_PER_SEED):
+    cycle = [*_CYCLE, *[precision] * _QUANTIZED_PER_CYCLE] if precision in QUANTIZED_FAMILIES else [*_CYCLE]
+    additions = _ADDITIONS.get(precision, _NARROW_ADDITIONS).split()
+    for index, addition in reversed(list(enumerate(additions, 1))):
+        cycle.insert(index * len(_CYCLE) // len(additions), addition)
+    turns = [itertools.cycle(entry.split("/")) for entry in cycle]
+    numbers = {family: itertools.count(seed * _NUMBERS_PER_SEED) for family in FAMILIES}
+    for family in map(next, itertools.islice(itertools.cycle(turns), _NUMBERS_PER_SEED)):
         yield f"generic-{family}-{next(numbers[family])}"
 
 
@@ -59,11 +80,17 @@ def family_of(name: str) -> str | None:
 
 @lru_cache(maxsize=1)
 def generic_network(name: str) -> "NetworkBuilder":
-    from tierbench.models.generic import images, operators, sampling, sequences  # they import onnx
+    # These import onnx.
+    from tierbench.models.generic import encoders, gated, images, operators, quantized, sampling, sequences
 
     _, family, number = name.split("-")
-    module = next(each for each in (images, operators, sequences) if hasattr(each, family))
-    net = sampling.RandomNetwork(name, int(number))
+    form, family = _INT8_FORMS.get(family, ("", family))
+    module = next(each for each in (images, operators, sequences, encoders, gated) if hasattr(each, family))
+    net: sampling.RandomNetwork
+    if form == "static":
+        net = quantized.StaticNetwork(name, int(number), products_only=module is encoders)
+    else:
+        net = (quantized.DynamicNetwork if form else sampling.RandomNetwork)(name, int(number))
     output = getattr(module, family)(net)
     return net.output(output, *output.shape[1:])
 

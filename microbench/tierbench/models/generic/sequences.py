@@ -39,7 +39,7 @@ def wide(net: RandomNetwork) -> Tensor:
     return x
 
 
-def _layer_norm(net: RandomNetwork, x: Tensor, decomposed: bool = False) -> Tensor:
+def layer_norm(net: RandomNetwork, x: Tensor, decomposed: bool = False) -> Tensor:
     if not decomposed:
         return net.layer_norm(x, x.shape[-1])
     gain, bias = net.gain_and_bias(x.shape[-1])
@@ -99,20 +99,20 @@ def transformer(net: RandomNetwork) -> Tensor:
     mask = None
     if rng.chance(0.5):
         x = net.node("Add", _embedded(net, batch, length, hidden), net.random(length, hidden))
-        x = _layer_norm(net, x, decomposed)
+        x = layer_norm(net, x, decomposed)
         visible = net.node("Cast", net.input("mask", length, dtype=TensorProto.INT64), to=TensorProto.FLOAT)
         masked = net.node("Sub", net.constant(1), net.node("Unsqueeze", visible, net.indices(1, 2)))
         mask = net.node("Mul", masked, net.constant(-10000))
     else:
         x = net.start(batch, length, hidden)
-        x = _layer_norm(net, net.dense(x, hidden), decomposed) if rng.chance(0.3) else x
+        x = layer_norm(net, net.dense(x, hidden), decomposed) if rng.chance(0.3) else x
 
     def pre_norm(x: Tensor) -> Tensor:
-        return _layer_norm(net, x, decomposed) if norm_first else x
+        return layer_norm(net, x, decomposed) if norm_first else x
 
     def add_and_post_norm(y: Tensor, x: Tensor) -> Tensor:
         total = net.node("Add", y, x)
-        return total if norm_first else _layer_norm(net, total, decomposed)
+        return total if norm_first else layer_norm(net, total, decomposed)
 
     x = add_and_post_norm(_attention(net, pre_norm(x), heads, mask), x)
     expanded = _activation(net, net.dense(pre_norm(x), rng.pick((2, 3, 4, 4)) * hidden))
@@ -196,5 +196,5 @@ def phrases(net: RandomNetwork) -> Tensor:
             y = _gelu(net, y) if rng.chance(0.7) else net.node("Relu", y)
         x = net.node("Add", y, x) if rng.chance(0.6) else y
         if rng.chance(0.6):
-            x = _layer_norm(net, x)
+            x = layer_norm(net, x)
     return x

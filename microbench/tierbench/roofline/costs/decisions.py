@@ -65,6 +65,8 @@ def shape_facts(problem: Problem) -> dict[str, int | str]:
             "narrowest side": min(channels, filters),
             "keeps channels": int(channels == filters),
             "pixels": problem.batch * math.prod(problem.out_size),
+            "taps": math.prod(problem.kernel),
+            "stride": max(problem.stride),
         }
     return facts
 

@@ -32,6 +32,7 @@ from tierbench.roofline.costs.kernels import (
     Kernel,
     delegated_kernels,
     executor_kernels,
+    read_weight_bytes,
 )
 from tierbench.roofline.costs.library import library_kernels
 from tierbench.roofline.device import RUN_OVERHEAD, bound_fields, extra_layer, prediction_of, winograd_notes
@@ -81,7 +82,9 @@ def estimate(
     else:
         return prediction_of(graph, model.device, status="unsupported", reason=plan.refusal)
 
-    prices = list(starmap(_Pricer(model, ceilings.as_probed()).price, with_features(kernels, calibrated)))
+    prices = list(
+        starmap(_Pricer(model, ceilings.as_probed()).price, with_features(kernels, calibrated, model.threads))
+    )
     kernels, prices = [*kernels, *unpriced], [*prices, *[None] * len(unpriced)]
     works = _least_works(graph, kernels, model)
     bounds = step_bounds(works, ceilings, may_widen=model.capabilities is None)[: len(kernels)]
@@ -185,7 +188,7 @@ def _least_works(graph: Graph, kernels: Sequence[Kernel], model: CostModel) -> l
         if model.capabilities is None:
             return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path)
         ops = fewest_ops(kernel.work, ("fp32",), sides if kernel.cost_class == WINOGRAD_CONVOLUTION else ())
-        weight_bytes = sum(work.problem.weight_bytes for work in kernel.work)
+        weight_bytes = sum(read_weight_bytes(work.problem) for work in kernel.work)
         moved = weight_bytes, kernel.read_bytes, kernel.written_bytes
         return StepFacts(kernel.name, kernel.kind, kernel.layers, kernel.path, ops, *moved)
 

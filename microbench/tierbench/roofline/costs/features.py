@@ -11,7 +11,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from tierbench.results.costs import CostModel
 from tierbench.roofline.bound import Ceilings, Level, winograd_patches
 from tierbench.roofline.costs.kernels import Kernel
-from tierbench_kernels.problem import ConvProblem, GemmProblem, PoolProblem, WindowProblem
+from tierbench_kernels.problem import (
+    AttentionProblem,
+    ConvProblem,
+    GemmProblem,
+    PoolProblem,
+    Problem,
+    WindowProblem,
+)
 
 Features = dict[str, float]
 Counts = Iterator[tuple[str, float]]
@@ -26,19 +33,29 @@ _CROWDED = ", crowded"  # marks bytes that the last cache serves only while no o
 _COLUMN_TILES = (8, 16, 32, 64)
 _CHANNEL_TILES = (4, 8, 32, 64)
 _ROW_TILES = (4, 6, 16)
+_QUERY_TILES = (16, 32, 48, 64)
+# Candidate sizes under which a step is not worth splitting among threads, or is slowed by waking them.
+_UNSPLIT = {"MACs": (2**17, 2**20, 2**23), "values": (2**12, 2**15, 2**18)}
+_UNEVEN_SHARES = ("padding: uneven matrices", "padding: uneven columns")
+_SHARED_COLUMNS = 64  # threads that divide a product's columns take about this many at a time
 LIKE_MACS = frozenset(  # features that count MACs too, so their prices are near a MAC's
     {_UNPADDED_MACS, "staging: edge taps", "staging: strided taps", "staging: aliased rows"}
     | {f"padding: columns to {tile}" for tile in _COLUMN_TILES}
     | {f"padding: channels to {tile}" for tile in _CHANNEL_TILES}
     | {f"padding: rows to {tile}" for tile in _ROW_TILES}
+    | {f"padding: queries to {tile}" for tile in _QUERY_TILES}
+    | set(_UNEVEN_SHARES)
 )
 _VECTOR_LANES = 16
 _CACHE_SHARING_FACTOR = 2  # other programs may shrink the usable last cache by this factor
 # Rows a multiple of 4 KiB apart map to the same L1 sets, and evict each other if they outnumber its ways.
 _ALIASING_DEPTH, _MAX_L1_WAYS = 1024, 12
 _OTHER_FEATURES = {  # by term
-    "overhead": ("calls", "inner calls", "added views", "matrices"),
-    "compute": ("values", "taps"),
+    "overhead": (
+        *("calls", "inner calls", "added views", "matrices"),
+        *(f"the first {size} {unit}" for unit, listed in _UNSPLIT.items() for size in listed),
+    ),
+    "compute": ("values", "taps", "scores", "masked scores"),
     "layout": ("values",),
     "transfer": ("values",),
     "padding": (
@@ -48,7 +65,7 @@ _OTHER_FEATURES = {  # by term
     "staging": (
         *("rows", "gathered values", "right operand", "taps", "lines", "taps of lines"),
         *("inputs", "input pixels", "padded inputs", "unfolded values"),
-        *("runs", "scattered values", "taps in one dimension", "pixel taps"),
+        *("runs", "scattered values", "taps in one dimension", "pixel taps", "quantized inputs"),
         *(f"pixels that fill no vector of {tile}" for tile in (4, 8, 32)),
     ),
 }
@@ -82,14 +99,16 @@ def unknown_features(model: CostModel) -> list[str]:
     return sorted(priced - known)
 
 
-def with_features(kernels: Iterable[Kernel], ceilings: Ceilings) -> list[tuple[Kernel, Features]]:
+def with_features(
+    kernels: Iterable[Kernel], ceilings: Ceilings, threads: int = 1
+) -> list[tuple[Kernel, Features]]:
     """Pairs each of a network's kernels with its features."""
     kernels = list(kernels)
     # The footprint is what passes through the caches between two uses of a weight.
     peak_activation_bytes = max((kernel.read_bytes + kernel.written_bytes for kernel in kernels), default=0)
     stored = {kernel.matrices or index: kernel.weight_bytes for index, kernel in enumerate(kernels)}
     footprint_bytes = sum(stored.values()) + peak_activation_bytes
-    return [(kernel, _features(kernel, footprint_bytes, ceilings)) for kernel in kernels]
+    return [(kernel, _features(kernel, footprint_bytes, ceilings, threads)) for kernel in kernels]
 
 
 def sizes(kernel: Kernel) -> dict[str, float]:
@@ -101,24 +120,65 @@ def sizes(kernel: Kernel) -> dict[str, float]:
     }
 
 
-def _features(kernel: Kernel, footprint_bytes: int, ceilings: Ceilings) -> Features:
+def _features(kernel: Kernel, footprint_bytes: int, ceilings: Ceilings, threads: int) -> Features:
     counts: Features = defaultdict(float, {"overhead: calls": 1})
     if kernel.cost_class == "view":
         return counts
     for work in kernel.work if kernel.macs else ():
-        if isinstance(work.problem, ConvProblem | GemmProblem):
-            for name, count in _product_counts(work.problem, kernel.winograd):
-                counts[name] += count * work.calls
-            counts["overhead: inner calls"] += work.calls - 1
+        for name, count in _arithmetic_counts(work.problem, kernel.winograd, threads):
+            counts[name] += count * work.calls
+        counts["overhead: inner calls"] += work.calls - 1
+    if threads > 1:
+        unit, size = ("MACs", kernel.macs) if kernel.macs else ("values", max(kernel.inputs, kernel.outputs))
+        counts.update({f"overhead: the first {most} {unit}": min(size, most) for most in _UNSPLIT[unit]})
     counts["overhead: added views"] = kernel.views
     counts.update(_input_output_counts(kernel) if kernel.macs else _non_product_counts(kernel))
-    counts.update({f"epilogue: {part}": kernel.outputs for part in kernel.epilogue})
+    counts.update({f"epilogue: {part}": kernel.outputs for part in kernel.epilogue - {"dynamic"}})
     counts.update(_memory_counts(kernel, footprint_bytes, ceilings, counts[MACS]))
     return {name: count for name, count in counts.items() if count > 0}
 
 
 def _padding(size: int, tile: int) -> int:
     return -size % tile
+
+
+def _arithmetic_counts(problem: Problem, winograd: int, threads: int) -> Counts:
+    if isinstance(problem, AttentionProblem):
+        yield from _attention_counts(problem)
+        yield _UNEVEN_SHARES[0], problem.macs * _idle_share(problem.batch * problem.heads, threads)
+    elif isinstance(problem, ConvProblem | GemmProblem):
+        yield from _product_counts(problem, winograd)
+        if isinstance(problem, GemmProblem) and problem.batch > 1:
+            yield _UNEVEN_SHARES[0], problem.macs * _idle_share(problem.batch, threads)
+        else:
+            panels = -(-problem.output.shape[-1] // _SHARED_COLUMNS)
+            yield _UNEVEN_SHARES[1], problem.macs * _idle_share(panels, threads)
+    else:
+        yield from ((MACS, problem.macs), (_UNPADDED_MACS, problem.macs))
+
+
+def _idle_share(parts: int, threads: int) -> float:
+    """Returns the time that threads wait when they divide equal parts, as a share of their work."""
+    return _padding(parts, threads) / parts
+
+
+def _attention_counts(problem: AttentionProblem) -> Counts:
+    """Yields the features of fused attention, which packs each head's keys and values, and stores no scores."""
+    heads, depth = problem.batch * problem.heads, problem.key_depth + problem.value_depth
+    scores = problem.macs / depth
+    yield MACS, problem.macs
+    yield _UNPADDED_MACS, problem.macs
+    yield "compute: scores", scores
+    yield "compute: masked scores", scores * (problem.mask is not None)
+    for tile in _QUERY_TILES:
+        yield f"padding: queries to {tile}", problem.macs * _padding(problem.queries, tile) / problem.queries
+    for tile in _COLUMN_TILES:
+        yield f"padding: columns to {tile}", problem.macs * _padding(problem.keys, tile) / problem.keys
+    for tile in _CHANNEL_TILES:
+        yield f"padding: channels to {tile}", scores * _padding(problem.value_depth, tile)
+    yield "overhead: matrices", heads
+    yield "staging: rows", heads * problem.queries
+    yield "staging: right operand", problem.batch * problem.key_heads * problem.keys * depth
 
 
 def _product_counts(problem: ConvProblem | GemmProblem, winograd: int) -> Counts:
@@ -179,6 +239,7 @@ def _window_counts(problem: WindowProblem, lanes: int) -> Counts:
 def _input_output_counts(kernel: Kernel) -> Counts:
     problem = kernel.work[0].problem
     yield "staging: inputs", kernel.inputs
+    yield "staging: quantized inputs", kernel.inputs * ("dynamic" in kernel.epilogue)
     if isinstance(problem, ConvProblem):
         pixels, is_depthwise = kernel.inputs / problem.channels, 1 < problem.groups == problem.channels
         yield "staging: input pixels", pixels

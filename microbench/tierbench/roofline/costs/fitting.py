@@ -118,7 +118,7 @@ def fit(
 
     `capabilities` are a kernel backend's, or None for a library with its own runtime.
     """
-    rules, samples = rules_and_samples(observations, capabilities, ceilings)
+    rules, samples = rules_and_samples(observations, capabilities, ceilings, key.threads)
     require_times(samples, key, precision)
     model = cost_model(rules, samples, ceilings, _PRIOR_WEIGHTS, key, precision)
     stored = KernelCapabilities(**asdict(capabilities)) if capabilities else None

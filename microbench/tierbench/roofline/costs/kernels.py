@@ -17,16 +17,23 @@ from tierbench.results.costs import Rules
 from tierbench.roofline.bound import suits_winograd, winograd_patches
 from tierbench.roofline.costs.decisions import Facts, decide, shape_facts
 from tierbench_kernels.problem import (
+    AttentionProblem,
     ConcatProblem,
     ConversionProblem,
     ConvProblem,
+    CopyProblem,
     ElementwiseProblem,
+    GatherProblem,
     GemmProblem,
     NormProblem,
     Operand,
     PoolProblem,
     Problem,
+    Product,
+    ReduceProblem,
+    ResizeProblem,
     Shape,
+    TransposedConvProblem,
     TransposeProblem,
     WindowProblem,
 )
@@ -34,28 +41,30 @@ from tierbench_kernels.problem import (
 FIRST_CONVOLUTION = "first convolution"
 DELEGATED_CLASS = "in ONNX Runtime"
 WINOGRAD_CONVOLUTION = "3x3 convolution"
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _MAX_IMAGE_CHANNELS = 7  # a network's first convolution has too few channels to fill a vector
 _OPERATORS_BY_CLASS = {
     "arithmetic": "Add Sub Mul Div Sum Mean Max Min PRelu Where And Or Xor Equal Greater Less "
-    "GreaterOrEqual LessOrEqual RotaryEmbedding",
+    "GreaterOrEqual LessOrEqual RotaryEmbedding rotary",
     "activation": "Relu Clip LeakyRelu HardSigmoid HardSwish ThresholdedRelu Abs Neg Not Sign Floor Ceil "
-    "Round Sqrt Reciprocal Identity",
+    "Round Sqrt Reciprocal Identity IsNaN IsInf",
     "transcendental": "Sigmoid Tanh Erf Exp Log Pow Gelu Swish Elu Selu Celu Mish Softplus Softsign Sin Cos",
     "scaling": "BatchNormalization",
-    "softmax": "Softmax LogSoftmax",
+    "softmax": "Softmax LogSoftmax log-softmax",
     "norm": "LayerNormalization SkipLayerNormalization EmbedLayerNormalization RMSNormalization "
     "InstanceNormalization GroupNormalization LpNormalization MeanVarianceNormalization "
-    "SimplifiedLayerNormalization SkipSimplifiedLayerNormalization",
+    "SimplifiedLayerNormalization SkipSimplifiedLayerNormalization layer-norm rms-norm",
     "LRN": "LRN",
     "reduction": "ReduceMean ReduceSum ReduceMax ReduceMin ReduceL1 ReduceL2 ReduceSumSquare ArgMax ArgMin",
     "concat": "Concat",
     "transpose": "Transpose DepthToSpace SpaceToDepth",
-    "copy": "Gather GatherBlockQuantized Slice Split Pad Expand Tile",
+    "copy": "Gather GatherBlockQuantized Slice Split Pad Expand Tile copy",
     "resize": "Resize Upsample",
 }
 _CLASS_OF = {
     operator.lower(): name for name, listed in _OPERATORS_BY_CLASS.items() for operator in listed.split()
 }
+_SOLE_PASSES = (ConcatProblem, TransposeProblem)  # each is the only pass of its class
 _FAMILIES = {
     "product": (
         *(FIRST_CONVOLUTION, WINOGRAD_CONVOLUTION, "1x1 convolution", "convolution", "grouped convolution"),
@@ -65,7 +74,7 @@ _FAMILIES = {
     "GEMV": ("GEMV",),
     "recurrent": ("recurrent",),
     "pool": ("max pool", "average pool", "global pool", "reduction"),
-    "elementwise": ("arithmetic", "activation", "scaling", "conversion"),
+    "elementwise": ("arithmetic", "activation", "scaling", "conversion", "quantization"),
     "function": ("transcendental", "softmax", "norm"),
     "movement": ("concat", "transpose", "copy", "resize", "layout"),
     "view": ("view",),
@@ -87,7 +96,11 @@ def layer_class(layer: Layer) -> str:
 def _problem_class(problem: Problem) -> str:
     if isinstance(problem, ElementwiseProblem | NormProblem):
         return _CLASS_OF.get(problem.operation, problem.operation)
-    return _class_by_shape(problem) or problem.kind
+    if isinstance(problem, ReduceProblem):
+        return "reduction"
+    if isinstance(problem, TransposedConvProblem):
+        return "transposed convolution"
+    return _class_by_shape(problem) or _CLASS_OF.get(problem.kind, problem.kind)
 
 
 def _class_by_shape(problem: Problem) -> str | None:
@@ -165,6 +178,22 @@ def copy_kernel(name: str, values: int, size_bytes: int, transfer: bool, path: s
     )
 
 
+def quantizing_kernel(name: str, values: int, path: str) -> Kernel:
+    """Returns a conversion between floats and 8-bit codes that a library adds."""
+    sizes = (4 * values, values) if path == QUANTIZE else (values, 4 * values)
+    return Kernel(
+        name=name,
+        kind="conversion",
+        cost_class="quantization",
+        precision="fp32",
+        path=path,
+        inputs=values,
+        outputs=values,
+        read_bytes=sizes[0],
+        written_bytes=sizes[1],
+    )
+
+
 def transposed_span(shape: Shape, order: Sequence[int]) -> int:
     """Returns how many values stay contiguous in a transpose: the size of the unmoved trailing axes."""
     moved = [axis for axis in order if shape[axis] > 1]
@@ -239,11 +268,25 @@ def delegated_kernels(program: Program) -> Iterator[Kernel]:
 
 
 def _path(problem: Problem, rules: Rules, seen_path: str | None) -> str:
+    if isinstance(problem, AttentionProblem):
+        return "attention"
     if not problem.depth:  # other kernels than products have code for each operation and type
-        operation = problem.operation if isinstance(problem, ElementwiseProblem) else ""
-        return f"{operation} {problem.inputs[0].element.name} to {problem.output.element.name}".strip()
+        return (
+            f"{_operation(problem)} {problem.inputs[0].element.name} to {problem.output.element.name}".strip()
+        )
     name, facts = path_facts(problem)
     return seen_path or (decide(rules.paths[name], facts) if name in rules.paths else "")
+
+
+def _operation(problem: Problem) -> str:
+    """Returns what tells a pass from the others of its class."""
+    if isinstance(problem, NormProblem):
+        return "" if problem.operation in ("softmax", "lrn") else problem.operation
+    if isinstance(problem, ElementwiseProblem | ReduceProblem):
+        return problem.operation
+    if isinstance(problem, ResizeProblem):
+        return problem.mode
+    return problem.kind if problem.kind in _CLASS_OF and not isinstance(problem, _SOLE_PASSES) else ""
 
 
 def _stored_bytes(operand: Operand, packed: bool = False) -> int:
@@ -257,16 +300,20 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
     read_share = 1.0
     if isinstance(problem, WindowProblem):
         read_share = reached_pixels(problem) / (problem.height * problem.width)
+    elif isinstance(problem, CopyProblem | GatherProblem):
+        read_share = min(problem.output.size / first.size, 1.0)
     can_use_winograd = isinstance(problem, ConvProblem) and suits_winograd(problem)
     winograd = rules.winograd.get(path, 0) if can_use_winograd else 0
     parts = set(problem.epilogue.features if problem.epilogue else ()) - {"scale", "bias", "clip"}
+    parts |= {"dynamic"} if isinstance(problem, Product) and problem.quantizes_input else set()
+    weight_bytes = read_weight_bytes(problem)
     marks = ["packed"] * reads_packed + ["fallback"] * bool(launch.fallback)
     changes_layout = isinstance(problem, TransposeProblem) and not launch.layers
     return Kernel(
         name=launch.name,
         kind=launch.kind,
         cost_class="layout" if changes_layout else _problem_class(problem),
-        precision=problem.precision if problem.depth else "fp32",
+        precision=problem.precision if problem.macs else "fp32",
         path=", ".join([path, *marks]),
         layers=originals_of(launch.layers),
         work=(Work(problem),),
@@ -274,12 +321,19 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
         outputs=problem.output.size,
         read_bytes=int(_stored_bytes(first, reads_packed) * read_share) + sum(map(_stored_bytes, others)),
         written_bytes=_stored_bytes(problem.output, writes_packed),
-        weight_bytes=problem.weight_bytes * (winograd + 2) ** 2 // 9 if winograd else problem.weight_bytes,
+        weight_bytes=weight_bytes * (winograd + 2) ** 2 // 9 if winograd else weight_bytes,
         matrices=tuple(each.name for layer in launch.layers[:1] for each in layer.matrices if problem.macs),
         span=_span(problem),
         epilogue=frozenset(parts | ({"packing"} if writes_packed else set())),
         winograd=winograd,
     )
+
+
+def read_weight_bytes(problem: Problem) -> int:
+    """Returns the bytes of weights that one call reads. A gather reads only some rows of its table."""
+    if isinstance(problem, GatherProblem) and problem.weights:
+        return min(problem.weight_bytes, problem.weights.element.dense_bytes(problem.output.size))
+    return problem.weight_bytes
 
 
 def _span(problem: Problem) -> int:
@@ -289,6 +343,6 @@ def _span(problem: Problem) -> int:
         return broadcast_span(problem.shape, problem.input_shapes)
     if isinstance(problem, ConcatProblem):
         return sum(problem.widths) // len(problem.widths)
-    if isinstance(problem, ConversionProblem):
+    if isinstance(problem, ConversionProblem) or not problem.output.shape:
         return 0
     return problem.output.shape[-1]

@@ -5,7 +5,7 @@ The names and values of the facts below are stored in profiles, so they must not
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tierbench.graph import PRODUCT_KINDS, Graph, Layer, Value, operators
 from tierbench.graph.precisions import unpacks_to_int8
@@ -13,11 +13,14 @@ from tierbench.plan.fusion import FusionState, Group, fuse
 from tierbench.results.costs import Rules
 from tierbench.roofline.costs.decisions import Facts, alignment, decide, shape_facts
 from tierbench.roofline.costs.kernels import (
+    DEQUANTIZE,
     FIRST_CONVOLUTION,
+    QUANTIZE,
     Kernel,
     broadcast_span,
     copy_kernel,
     layer_class,
+    quantizing_kernel,
     transposed_span,
 )
 
@@ -32,6 +35,7 @@ class LibraryStep(Group):
     layout: str = ""  # empty for the model's own layout
     has_activation: bool = False  # once it has one, nothing linear can be fused
     has_residual: bool = False
+    on_codes: bool = False  # it reads and writes 8-bit codes
 
 
 class LibraryRules:
@@ -47,7 +51,10 @@ class LibraryRules:
         path = self.path(layer, target, state)
         if path != ABSORBED:
             layout, _ = _layout(layer, path, _input_layouts(layer, state), self.rules)
-            return LibraryStep([layer], path=path, layout=layout)
+            on_codes = (
+                _reads_codes(layer, state) if layer.kind == "view" else path in self.rules.integer_paths
+            )
+            return LibraryStep([layer], path=path, layout=layout, on_codes=on_codes)
         if target is None:
             return LibraryStep([layer], path=ABSORBED)
         target.has_activation |= layer_class(layer) in ("activation", "transcendental")
@@ -59,13 +66,13 @@ class LibraryRules:
 
         An operator that was never calibrated fuses as it does in most runtimes.
         """
+        if self.rules.integer_paths and layer.operator in (QUANTIZE, DEQUANTIZE):
+            return ABSORBED  # `library_kernels` adds those that the steps around them need
         if seen := self.seen_paths.get(layer.name):
             return seen
         if tree := self.rules.paths.get(layer.operator):
             return decide(tree, layer_facts(layer, target, state))
-        if layer.kind == "view" or (
-            layer.operator in ("QuantizeLinear", "DequantizeLinear") and layer.inputs
-        ):
+        if layer.kind == "view" or (layer.operator in (QUANTIZE, DEQUANTIZE) and layer.inputs):
             return ABSORBED
         may_fuse = layer.effect and layer.kind not in PRODUCT_KINDS
         return ABSORBED if may_fuse and layer_facts(layer, target, state).get("could be an epilogue") else ""
@@ -86,6 +93,10 @@ def _absorbing_step(layer: Layer, state: FusionState[LibraryStep]) -> LibrarySte
 
 def _input_layouts(layer: Layer, state: FusionState[LibraryStep]) -> set[str]:
     return {state.writers[each.name].layout if each.name in state.writers else "" for each in layer.inputs}
+
+
+def _reads_codes(layer: Layer, state: FusionState[LibraryStep]) -> bool:
+    return any(state.writers[each.name].on_codes for each in layer.inputs if each.name in state.writers)
 
 
 def layer_facts(layer: Layer, target: LibraryStep | None, state: FusionState[LibraryStep]) -> Facts:
@@ -120,6 +131,11 @@ def layer_facts(layer: Layer, target: LibraryStep | None, state: FusionState[Lib
     if layer.kind != "conv":
         following = {each.operator if each else "output" for each in readers[layer.outputs[0].name]}
         facts["precedes"] = " and ".join(sorted(following))
+    facts["precision"] = layer.precision
+    if layer.kind != "conv":
+        facts["reads codes"] = int(_reads_codes(layer, state))
+        facts["readers"] = min(len(readers[layer.outputs[0].name]), 2)
+        facts["shares its input"] = int(any(len(readers[each.name]) > 1 for each in layer.inputs[:1]))
     return facts
 
 
@@ -181,6 +197,7 @@ def library_kernels(
     graph: Graph, rules: Rules, seen_paths: Mapping[str, str] | None = None
 ) -> Iterator[Kernel]:
     pending: list[str] = []  # layers that were absorbed with no step before them; the next step lists them
+    codes: set[str] = set()  # the tensors that the library holds in 8 bits
     for step in with_reorders(graph, fuse(graph, LibraryRules(rules, seen_paths)), rules):
         if isinstance(step, tuple):
             value, source, target = step
@@ -189,8 +206,52 @@ def library_kernels(
         elif step.path == ABSORBED:
             pending += step.names
         else:
-            yield _kernel(step, (*pending, *step.names))
+            kernel = _kernel(step, (*pending, *step.names))
+            yield from _with_conversions(kernel, step, codes) if rules.integer_paths else [kernel]
             pending = []
+    for value in graph.outputs:
+        if value.name in codes and (graph.retyped or value.bits > 8):
+            yield quantizing_kernel(f"{value.name}:dequantize", value.size, DEQUANTIZE)
+
+
+def _with_conversions(kernel: Kernel, step: LibraryStep, codes: set[str]) -> Iterator[Kernel]:
+    """Yields a step's kernel, with the conversions between floats and codes around it, and updates `codes`.
+
+    The path decides a step's types, so a QDQ file and a retyped model are priced alike. A tensor is quantized
+    once, but dequantized for each of its readers.
+    """
+    lead, written = step.lead, [value.name for layer in step.layers for value in layer.outputs]
+    if lead.kind == "view":
+        codes.update(written if any(value.name in codes for value in lead.inputs) else ())
+        yield kernel
+        return
+    read = [value for value in lead.inputs if value.element != "index"]
+    for value in read:
+        if step.on_codes and value.name not in codes:
+            codes.add(value.name)
+            yield quantizing_kernel(f"{value.name}:quantize", value.size, QUANTIZE)
+        elif not step.on_codes and value.name in codes:
+            yield quantizing_kernel(f"{lead.name}:{value.name}:dequantize", value.size, DEQUANTIZE)
+
+    def resized(size_bytes: int, values: Sequence[Value]) -> int:
+        own_bytes = sum(map(_stored_bytes, values))
+        width = 1 if step.on_codes else 4
+        return (
+            size_bytes * width * sum(value.size for value in values) // own_bytes if own_bytes else size_bytes
+        )
+
+    yield replace(
+        kernel,
+        path=kernel.path if step.layout in kernel.path else f"{kernel.path}, {step.layout}",
+        read_bytes=resized(kernel.read_bytes, read),
+        written_bytes=resized(kernel.written_bytes, lead.outputs),
+        epilogue=kernel.epilogue - {"quantize"},
+    )
+    quantized = [layer.outputs[0] for layer in step.layers if layer.operator == QUANTIZE]
+    if step.on_codes or quantized:
+        codes.update(written)
+    for value in () if step.on_codes else quantized:
+        yield quantizing_kernel(f"{value.name}:quantize", value.size, QUANTIZE)
 
 
 def _stored_bytes(value: Value) -> int:
@@ -206,6 +267,8 @@ def _kernel(step: LibraryStep, names: tuple[str, ...]) -> Kernel:
     written_bytes = sum(map(_stored_bytes, results))
     precision = "int8" if unpacks_to_int8(lead) else lead.precision
     widened = lead.macs and precision not in ("fp32", "fp16", "int8")
+    parts = set(filter(None, map(_epilogue_part, absorbed if lead.macs else ())))
+    parts |= {"hard-swish" for layer in absorbed if lead.macs and layer.operator == "HardSwish"}
     return Kernel(
         name=lead.name,
         kind=lead.kind,
@@ -221,7 +284,7 @@ def _kernel(step: LibraryStep, names: tuple[str, ...]) -> Kernel:
         weight_bytes=sum(4 * each.size for each in lead.matrices) if widened else lead.weight_bytes,
         matrices=tuple(each.name for each in lead.matrices),
         span=_span(lead),
-        epilogue=frozenset(filter(None, map(_epilogue_part, absorbed if lead.macs else ()))),
+        epilogue=frozenset(parts),
         views=2 if lead.kind == "gemm" and lead.matrices and len(lead.outputs[0].shape) > 2 else 0,
     )
 
@@ -231,6 +294,8 @@ def _epilogue_part(layer: Layer) -> str | None:
         return "residual"
     if layer.operator == "Relu":  # done in registers, whereas other activations may need another pass
         return "ReLU"
+    if layer.operator == "DynamicQuantizeLinear":  # the next product does it
+        return None
     parts = {"transcendental": "function", "activation": "activation", "conversion": "quantize"}
     return parts.get(layer_class(layer))
 

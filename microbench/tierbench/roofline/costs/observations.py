@@ -15,7 +15,14 @@ from tierbench.results.costs import Decision, Rules
 from tierbench.roofline.bound import Ceilings, suits_winograd, winograd_macs
 from tierbench.roofline.costs.decisions import Example, learn
 from tierbench.roofline.costs.features import Features, with_features
-from tierbench.roofline.costs.kernels import Kernel, executor_kernels, path_facts, timed_launches
+from tierbench.roofline.costs.kernels import (
+    DEQUANTIZE,
+    QUANTIZE,
+    Kernel,
+    executor_kernels,
+    path_facts,
+    timed_launches,
+)
 from tierbench.roofline.costs.library import (
     ABSORBED,
     HOST,
@@ -27,11 +34,15 @@ from tierbench.roofline.costs.library import (
     with_reorders,
 )
 from tierbench.runtimes import StepFacts
+from tierbench.runtimes.attribution import prominence
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.problem import ConvProblem
 
 _COPY_KINDS = ("conversion", "transfer")
 _ADDED_COPIES_STEP = -1  # the step number that stands for all copies that a runtime added
+_CONVERSION_STEPS = {QUANTIZE: -2, DEQUANTIZE: -3}  # and those for all of its conversions of each kind
+_MISCOUNTED_SHARE = 0.1  # of the conversions, which may be unexplained before their time is left out
+_ON_CODES = re.compile(r"^QLinear|^QGemm|^(?!\w*Integer)\w+ u?int8\b")
 _MAX_NETWORKS_PER_CATEGORY = 40  # when testing whether a category of layers accepts any layout
 
 
@@ -63,7 +74,10 @@ class Assignment(NamedTuple):
 
 
 def rules_and_samples(
-    observations: Sequence[Observation], capabilities: Capabilities | None, ceilings: Ceilings
+    observations: Sequence[Observation],
+    capabilities: Capabilities | None,
+    ceilings: Ceilings,
+    threads: int = 1,
 ) -> tuple[Rules, list[Sample]]:
     """Returns the backend's learnt rules, and the samples for the regression.
 
@@ -75,7 +89,7 @@ def rules_and_samples(
         rules, assignments = library_rules(observations)
         for number, (each, seen) in enumerate(zip(observations, assignments, strict=True)):
             kernels = library_kernels(each.graph, rules, seen.paths)
-            samples += _samples(number, each, kernels, seen.step_numbers, ceilings)
+            samples += _samples(number, each, with_features(kernels, ceilings, threads), seen.step_numbers)
         return rules, samples
 
     programs = [make_plan(each.graph, capabilities).program for each in observations]
@@ -86,7 +100,7 @@ def rules_and_samples(
         if program:
             kernels = executor_kernels(program, rules, {step.name: step.variant for step in each.steps})
             numbers = {step.name: index for index, step in enumerate(each.steps) if step.kind != "transfer"}
-            samples += _samples(number, each, kernels, numbers, ceilings)
+            samples += _samples(number, each, with_features(kernels, ceilings, threads), numbers)
     return rules, samples
 
 
@@ -114,25 +128,26 @@ def _scale_step_times(observations: Sequence[Observation]) -> list[Observation]:
 def _samples(
     number: int,
     observation: Observation,
-    kernels: Iterable[Kernel],
+    with_counts: Sequence[tuple[Kernel, Features]],
     step_numbers: Mapping[str, int],
-    ceilings: Ceilings,
 ) -> list[Sample]:
     """Returns one sample for the whole run, and one for each step that a profiler timed."""
     if not observation.seconds:
         return []
-    with_counts = with_features(kernels, ceilings)
     samples = [Sample(number, with_counts, observation.seconds, 0)]
     if not observation.step_seconds:
         return samples
 
     kernels_by_step: dict[int, list[tuple[Kernel, Features]]] = defaultdict(list)
     for kernel, features in with_counts:
-        kernels_by_step[step_numbers.get(kernel.name, _ADDED_COPIES_STEP)].append((kernel, features))
+        added = _CONVERSION_STEPS[kernel.path] if kernel.cost_class == "quantization" else _ADDED_COPIES_STEP
+        kernels_by_step[step_numbers.get(kernel.name, added)].append((kernel, features))
     times: dict[int, list[float]] = defaultdict(list)
     for index, (step, seconds) in enumerate(zip(observation.steps, observation.step_seconds, strict=True)):
         if index in kernels_by_step:
             times[index].append(seconds)
+        elif conversion := _conversion(step):
+            times[_CONVERSION_STEPS[conversion]].append(seconds)
         elif step.kind in _COPY_KINDS and not step.layers:
             times[_ADDED_COPIES_STEP].append(seconds)
         elif step.kind == "view" and not step.layers:  # a reshape that the library put beside a GEMM
@@ -146,6 +161,9 @@ def _samples(
     # The copies cannot be matched.
     if len(times[_ADDED_COPIES_STEP]) != len(kernels_by_step[_ADDED_COPIES_STEP]):
         times[_ADDED_COPIES_STEP].clear()
+    for index in _CONVERSION_STEPS.values():
+        if abs(len(times[index]) - len(kernels_by_step[index])) > _MISCOUNTED_SHARE * len(times[index]):
+            times[index].clear()
     return samples + [
         Sample(number, kernels_by_step[i], sum(spent), len(spent)) for i, spent in times.items() if spent
     ]
@@ -180,6 +198,8 @@ class _ExampleRecorder(LibraryRules):
         self.examples: dict[str, list[Example]] = defaultdict(list)
 
     def path(self, layer: Layer, target: LibraryStep | None, state: FusionState[LibraryStep]) -> str:
+        if self.rules.integer_paths and layer.operator in _CONVERSION_STEPS:
+            return ABSORBED
         if path := self.seen_paths.get(layer.name, ""):
             self.examples[layer.operator].append((layer_facts(layer, target, state), path))
         return path
@@ -187,9 +207,13 @@ class _ExampleRecorder(LibraryRules):
 
 def library_rules(observations: Sequence[Observation]) -> tuple[Rules, list[Assignment]]:
     """Learns a library's rules: the patterns that it merges, its layouts, and the trees that choose paths."""
-    steps = (step for each in observations for step in each.steps if step.layers)
+    steps = [step for each in observations for step in each.steps if step.layers and not _conversion(step)]
     layouts = {_path(step): layout for step in steps if (layout := HOST if step.fallback else step.layout)}
     rules = Rules(idioms=_merged_patterns(observations), layouts=layouts)
+    if any(_conversion(step) for each in observations for step in each.steps):
+        rules = rules.model_copy(
+            update={"integer_paths": sorted(filter(_ON_CODES.search, set(map(_path, steps))))}
+        )
     assignments = [_assignment(each, rules.idioms) for each in observations]
     seen = [pair for pair in zip(observations, assignments, strict=True) if pair[0].steps]
     recorder = _ExampleRecorder(_learn_layout_agnostic_layers(rules, seen))
@@ -208,9 +232,17 @@ def _path(step: StepFacts) -> str:
 
     A "Fused" prefix is dropped, because the epilogue is a feature of the regression and not part of the path.
     """
-    path = re.sub(r"^Fused", "", step.variant.rpartition(" + ")[2]) or "unnamed"
+    nodes = step.variant.split(" + ")
+    main = [node for node in nodes if not node.startswith(tuple(_CONVERSION_STEPS))] or nodes
+    path = re.sub(r"^Fused", "", main[-1]) or "unnamed"
     marks = [mark for mark in (step.layout, step.fallback and HOST) if mark and mark not in path]
     return " ".join([path, *marks])
+
+
+def _conversion(step: StepFacts) -> str | None:
+    """Returns QUANTIZE or DEQUANTIZE if that is all that a library's step does."""
+    operators = {node.partition(" ")[0] for node in step.variant.split(" + ")}
+    return min(operators) if operators <= _CONVERSION_STEPS.keys() else None
 
 
 def _merged_patterns(observations: Iterable[Observation]) -> list[str]:
@@ -240,10 +272,13 @@ def _assignment(observation: Observation, spellings: Sequence[str]) -> Assignmen
 
     paths: dict[str, str] = {}
     for number, layers in members.items():
-        lead = max(layers, key=lambda each: (each.macs, each.kind in ("pool", "norm"), each.kind != "view"))
-        if sum(map(_needs_own_step, layers)) < 2:
+        lead = max(layers, key=prominence)
+        if _conversion(steps[number]):  # any other layer is here only because its name was lost
+            paths |= {layer.name: ABSORBED for layer in layers if layer.operator in _CONVERSION_STEPS}
+        elif sum(map(_needs_own_step, layers)) < 2:
             paths |= {layer.name: _path(steps[number]) if layer is lead else ABSORBED for layer in layers}
-    return Assignment({layer.name: number for number, layers in members.items() for layer in layers}, paths)
+    own = {number: layers for number, layers in members.items() if not _conversion(steps[number])}
+    return Assignment({layer.name: number for number, layers in own.items() for layer in layers}, paths)
 
 
 def _needs_own_step(layer: Layer) -> bool:
@@ -275,7 +310,10 @@ def _learn_layout_agnostic_layers(rules: Rules, seen: Sequence[tuple[Observation
     for observation, (_, paths) in seen:
         if not rules.layouts.keys().isdisjoint(paths.values()):
             steps = fuse(observation.graph, LibraryRules(rules, paths))
-            copies = sum(not step.layers and step.kind in _COPY_KINDS for step in observation.steps)
+            copies = sum(
+                not step.layers and step.kind in _COPY_KINDS and not _conversion(step)
+                for step in observation.steps
+            )
             leads = (step.lead for step in steps if step.path != ABSORBED and step.lead.name in paths)
             for category in set(filter(None, map(layout_category, leads))):
                 networks[category].append((observation.graph, steps, copies))

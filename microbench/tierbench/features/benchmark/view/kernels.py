@@ -33,7 +33,8 @@ def _commonest_shapes(records: Sequence[Record]) -> Iterator[list[Record]]:
     def coverage(same_shape: list[Record]) -> tuple[int, int]:
         return len({(r.backend, r.precision) for r in same_shape if r.seconds}), same_shape[0].ops
 
-    for members in grouped(records, lambda record: record.accelerator and record.device).values():
+    with_ops = [record for record in records if record.ops]
+    for members in grouped(with_ops, lambda record: record.accelerator and record.device).values():
         if any(record.seconds for record in members):
             shapes = grouped(members, lambda record: repr({**record.problem, "precision": None}))
             yield max(shapes.values(), key=coverage)

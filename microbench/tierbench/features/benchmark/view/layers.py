@@ -25,9 +25,9 @@ from tierbench.wording import plural
 EXTRA_TIME_NOTE = (
     "A layer's extra time, beyond its kernels alone, goes on moving data and on its fused bias and "
     "activation. It is negative where fusing, a kept layout or a warm cache saves time. A block's or "
-    "a stage's also includes its layers that have no kernel time, such as pools."
+    "a stage's also includes its layers that have no kernel time."
 )
-_KERNEL_SUM_NOTE = "Each GEMM or convolution was timed alone, so their sum is not the network's latency."
+_KERNEL_SUM_NOTE = "Each kernel was timed alone, so their sum is not the network's latency."
 # Timer overhead is reported if the layers' sum exceeds a whole run by more than this share of the sum.
 _NOTABLE_TIMER_SHARE = 0.2
 _PALE_GREEN = "#cdebd8"
@@ -80,6 +80,9 @@ def layers_table(times: LayerTimes, scope: str, max_rows: int | None = None) -> 
     table = Table(f"{title} of {times.title}", ordered, notes, max_rows=max_rows, more_in="the report")
     has_total, rows = scope == "layer", [_time_cells([record]) for record in table.items]
     table.add(scope, lambda record: record.name, "name", total=f"sum of {len(records)}" if has_total else "")
+    if has_total and times.whole and times.whole.basis != "simulated":
+        fell_back = {step.name for step in times.whole.fallbacks}
+        table.add("fell back", lambda record: "yes" if record.name in fell_back else None, "word", keep=True)
     table.add("kind", lambda record: record.problem.get("kind") if has_total else None, "word", wide=True)
     table.add("precision", lambda record: record.precision, "word", wide=True)
     for heading, total in _time_cells(records).items():
