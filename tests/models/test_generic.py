@@ -25,7 +25,8 @@ def graphs():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_valid_onnx_with_finite_varied_outputs(family):
-    spec = ModelSpec(f"generic-{family}-0")
+    number = int(family.endswith(("long", "stack")))  # the smallest of their sizes
+    spec = ModelSpec(f"generic-{family}-{number}")
     if family not in ("binary", "ternary"):  # which are QONNX
         onnx.checker.check_model(builtin_network(spec.model).model(0))
     (output,) = Reference(spec).outputs(generated_inputs(spec))
@@ -42,6 +43,8 @@ def test_a_name_always_gives_the_same_network():
 def test_seeds_share_no_network_and_an_early_stop_misses_no_family():
     assert set(names(500, 0)).isdisjoint(names(500, 1))
     assert set(map(family_of, names(45))) == set(FAMILIES) - {*QUANTIZED_FAMILIES, "tower"}
+    in_int8 = {family for family, precision in QUANTIZED_FAMILIES.items() if precision == "int8"}
+    assert set(map(family_of, names(100, 0, "int8"))) & set(QUANTIZED_FAMILIES) == in_int8
     assert set(map(family_of, names(45, 0, "binary"))) & set(QUANTIZED_FAMILIES) == {"binary"}
 
 

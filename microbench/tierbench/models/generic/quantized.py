@@ -32,7 +32,9 @@ class DynamicNetwork(RandomNetwork):
             self._quantized[x] = self.nodes("DynamicQuantizeLinear", 3, x)
         codes, scale, zero_point = self._quantized[x]
         weights = self.integers(features, width, largest=_LARGEST_WEIGHT)
-        scale = self.node("Mul", scale, self.constant(_weight_scale(features, 1)))
+        # A library would merge equal scales, and then not fuse the products that shared one.
+        gain = self.rng.between(800_000, 1_200_000) / 1e6
+        scale = self.node("Mul", scale, self.constant(_weight_scale(features, gain)))
         sums = self.node("MatMulInteger", codes, weights, zero_point, self.constant(0, np.int8), name=name)
         y = self.node("Mul", self.node("Cast", sums, to=TensorProto.FLOAT), scale)
         return self.node("Add", y, self.random(width)) if bias else y

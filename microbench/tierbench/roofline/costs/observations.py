@@ -324,9 +324,14 @@ def _learn_layout_agnostic_layers(rules: Rules, seen: Sequence[tuple[Observation
             for graph, steps, copies in networks[category][:_MAX_NETWORKS_PER_CATEGORY]
         )
 
-    for _ in range(2):  # twice, as one category's result may depend on a neighbouring layer's
-        for category in sorted(networks, key=lambda name: (-len(networks[name]), name)):
-            toggled = rules.model_copy(update={"indifferent": sorted({*rules.indifferent} ^ {category})})
-            if mistakes(category, toggled) < mistakes(category, rules):
-                rules = toggled
-    return rules
+    def improved(start: Iterable[str]) -> Rules:
+        best = rules.model_copy(update={"indifferent": sorted(start)})
+        for _ in range(2):  # twice, as one category's result may depend on a neighbouring layer's
+            for category in sorted(networks, key=lambda name: (-len(networks[name]), name)):
+                toggled = best.model_copy(update={"indifferent": sorted({*best.indifferent} ^ {category})})
+                if mistakes(category, toggled) < mistakes(category, best):
+                    best = toggled
+        return best
+
+    # Some categories help only together, such as the two halves of a SiLU, so the search starts at both ends.
+    return min(map(improved, ((), networks)), key=lambda tried: sum(mistakes(each, tried) for each in networks))

@@ -128,7 +128,7 @@ def _draw_precisions(rows: Sequence[Sequence[Record]], plot: Figure) -> None:
 
 def share_plots(records: Sequence[Record]) -> Iterator[Plot]:
     """Yields a plot of verified cases' shares of the roof, per precision, kind of problem and set of CPUs."""
-    ranked = [record for record in records if record.status == "ok" and record.roof_share]
+    ranked = [record for record in records if record.status == "ok" and record.roof_share and record.ops]
     backend = backend_labels(ranked)
     backends = list(dict.fromkeys(map(backend, ranked)))  # so that each keeps its colour from plot to plot
     ranked.sort(key=lambda record: (record.problem["kind"] != "gemm", arithmetic_order(record.arithmetic)))
@@ -206,7 +206,7 @@ def kernel_tables(records: Sequence[Record], folded: bool | None = None) -> Iter
             table.notes.append("Times are by the device's clock, and leave out the transfers.")
         elif measured:
             table.add("median time", lambda record: duration(record.median_seconds), wide=True)
-        table.add("GOP/s", lambda record: figure(record.gops))
+        table.add("GOP/s", lambda record: figure(record.gops or None))
         table.add("share of roof", lambda r: "inexact" if r.status == "inexact" else percent(r.roof_share))
         table.add("limited by", lambda record: record.limit, "word")
         add_fpga_counter_columns(table)
