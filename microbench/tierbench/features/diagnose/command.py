@@ -70,8 +70,8 @@ def diagnose(
     """Rank a network's layers by time lost, name each one's cause, and say what would help.
 
     It measures here for 30 seconds or 10 rounds, unless `device` is given as for `predict`. Every combination
-    of the lists is diagnosed. Without `backends`, the first that can run the model is diagnosed, and the rest
-    appear as remedies. A language model's prefill and decode are diagnosed separately, at `contexts`.
+    of the lists is diagnosed. Without `backends`, the first that runs most of the model itself is diagnosed,
+    and the rest appear as remedies. A language model's prefill and decode are diagnosed separately, at `contexts`.
     """
     budgets = [] if budget_seconds is None else ["budget"]
     if device and (given := [*checked(settings).keys() - {"threads"}, *budgets]):
@@ -217,14 +217,26 @@ def _other_backends(device: Device, all_devices: Sequence[Device]) -> list[Devic
     ]
 
 
+def _mostly_falls_back(whole: Record) -> bool:
+    """Whether most of a network's time goes on steps that its backend handed to another."""
+    return 2 * sum(step.seconds for step in whole.steps if step.fallback) > sum(s.seconds for s in whole.steps)
+
+
 def _keep_first_backend(found: Diagnoses) -> Diagnoses:
     """Keeps one backend's diagnosis of each case, and drops "unsupported" if another backend ran it."""
 
     def case_key(each: Case) -> tuple[object, ...]:
         return each.device, each.digest, each.retyped, each.threads
 
+    results = found.measurements
+    records = [each for each in results.records if _mostly_falls_back(each)] if results else []
+    delegating = {(*case_key(case_of(each, results)), each.backend) for each in records if results}
+
+    def preference(each: Diagnosis) -> tuple[bool, bool]:
+        return each.bound_only, (*case_key(each), each.backend) in delegating
+
     first: dict[tuple[object, ...], Diagnosis] = {}
-    for diagnosis in sorted(found.diagnoses, key=lambda each: each.bound_only):
+    for diagnosis in sorted(found.diagnoses, key=preference):
         first.setdefault(case_key(diagnosis), diagnosis)
     undiagnosed = [
         each for each in found.undiagnosed if each.status != "unsupported" or case_key(each) not in first

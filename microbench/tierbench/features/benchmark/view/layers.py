@@ -82,7 +82,7 @@ def layers_table(times: LayerTimes, scope: str, max_rows: int | None = None) -> 
     table.add(scope, lambda record: record.name, "name", total=f"sum of {len(records)}" if has_total else "")
     if has_total and times.whole and times.whole.basis != "simulated":
         fell_back = {step.name for step in times.whole.fallbacks}
-        table.add("fell back", lambda record: "yes" if record.name in fell_back else None, "word", keep=True)
+        table.add("fell back", lambda record: "yes" if record.name in fell_back else "", "word")
     table.add("kind", lambda record: record.problem.get("kind") if has_total else None, "word", wide=True)
     table.add("precision", lambda record: record.precision, "word", wide=True)
     for heading, total in _time_cells(records).items():
