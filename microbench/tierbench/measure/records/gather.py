@@ -47,7 +47,7 @@ def gather(cases: Cases, log: Log, complete: bool, large_gemms: Sequence[Record]
     networks = [
         layers.network_of(each, records, ceilings_for(roofs, each.backend.key)) for each in cases.networks
     ]
-    run_records = _run_records(cases, log, roofs, quiet_seconds, networks)
+    run_records = _run_records(cases, log, roofs, quiet_seconds, networks, list(records.values()))
     results = Results(
         format=FORMAT,
         version=version(),
@@ -133,7 +133,12 @@ def _kernel_records(
 
 
 def _run_records(
-    cases: Cases, log: Log, roofs: list[Roof], quiet_seconds: dict[Target, float], networks: list[Network]
+    cases: Cases,
+    log: Log,
+    roofs: list[Roof],
+    quiet_seconds: dict[Target, float],
+    networks: list[Network],
+    kernels: Sequence[Record],
 ) -> list[Record]:
     """Returns the tier-2 records and then the tier-3 ones. It also adds the tier-2 times to `networks`."""
     layer_records, network_records = [], []
@@ -150,7 +155,7 @@ def _run_records(
         }
         if run.job.profiled and planned:
             index = planned.get(run.cache, min(planned.values()))
-            parts = layers.layer_records(run, log[task], whole, networks[index], ceilings)
+            parts = layers.layer_records(run, log[task], whole, networks[index], ceilings, kernels)
             networks[index] = layers.with_layer_times(networks[index], whole, parts)
             whole = whole.model_copy(
                 update=layers.kernel_fields(networks[index].steps, "layer of this network")

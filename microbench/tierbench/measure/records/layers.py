@@ -146,9 +146,9 @@ def parts_of(graph: Graph, steps: Sequence[StepFacts]) -> Iterator[Part]:
 
 
 def layer_records(
-    run: Run, outcome: Outcome, whole: Record, network: Network, ceilings: Ceilings
+    run: Run, outcome: Outcome, whole: Record, network: Network, ceilings: Ceilings, kernels: Sequence[Record]
 ) -> list[Record]:
-    """Returns a run's tier-2 records. `whole` is its tier-3 record, and `network` has its kernel times."""
+    """Returns a run's tier-2 records. `whole` is its tier-3 record, and `network` lists its `kernels`."""
     opened, quiet_seconds = outcome.prepared, whole.quiet_canary_seconds
     if whole.seconds is None or not isinstance(opened, Opened) or not quiet_seconds:
         return []
@@ -156,6 +156,8 @@ def layer_records(
         return []
     steps, (works, bounds) = opened.facts.steps, works_and_bounds(run, opened, ceilings)
     planned = {step.name: step for step in network.steps}
+    if not run.on_library:
+        planned |= _steps_by_launch(run.plan.steps, planned, kernels)
     inherited: dict[str, Any] = whole.model_dump(include=_INHERITED_FIELDS) | {
         "command": run.command("layers")
     }
@@ -208,6 +210,20 @@ def layer_records(
             )
         )
     return records
+
+
+def _steps_by_launch(
+    steps: Sequence[PlanStep], planned: Mapping[str, NetworkStep], kernels: Sequence[Record]
+) -> dict[str, NetworkStep]:
+    """Divides each step of several launches, such as a Split, among them, as each has its own row."""
+    seconds, found = {record.key: record.seconds for record in kernels}, {}
+    for step in steps:
+        names, whole = [launch.name for launch in step.launches if launch.layers], planned.get(step.name)
+        if whole and not whole.not_timed and len(names) == len(whole.kernels) > 1:
+            for name, kernel in zip(names, whole.kernels, strict=True):
+                own_seconds = kernel.calls * (seconds[kernel.key] or 0)
+                found[name] = whole.model_copy(update={"kernels": [kernel], "kernel_seconds": own_seconds})
+    return found
 
 
 def _mean_step_shares(profiles: Sequence[Profile], indices: Sequence[int]) -> Shares | None:

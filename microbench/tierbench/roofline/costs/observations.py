@@ -334,4 +334,6 @@ def _learn_layout_agnostic_layers(rules: Rules, seen: Sequence[tuple[Observation
         return best
 
     # Some categories help only together, such as the two halves of a SiLU, so the search starts at both ends.
-    return min(map(improved, ((), networks)), key=lambda tried: sum(mistakes(each, tried) for each in networks))
+    return min(
+        map(improved, ((), networks)), key=lambda tried: sum(mistakes(each, tried) for each in networks)
+    )
