@@ -198,7 +198,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--folder",
         type=Path,
-        help="keeps each profile and its measurements, as in native-fp32-1t.profile.json, and reuses those there",
+        help="keeps and reuses each profile and its measurements, such as native-fp32-1t.profile.json",
     )
     parser.add_argument(
         "--budget", type=float, default=60, metavar="SECONDS", help="to measure each sitting's networks"
@@ -208,7 +208,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--published",
         type=Path,
         metavar="FOLDER",
-        help="judge only the published networks, whose files go here",
+        help="judge only the published networks, kept here",
     )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0, help="of the fresh architectures")

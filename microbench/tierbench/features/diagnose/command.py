@@ -70,7 +70,7 @@ def diagnose(
     """Rank a network's layers by time lost, name each one's cause, and say what would help.
 
     It measures here for 30 seconds or 10 rounds, unless `device` is given as for `predict`. Every combination
-    of the lists is diagnosed. Without `backends`, the first that runs most of the model itself is diagnosed,
+    of the lists is diagnosed. Without `backends`, the first that runs most of the model is diagnosed,
     and the rest appear as remedies. A language model's prefill and decode are diagnosed separately, at `contexts`.
     """
     budgets = [] if budget_seconds is None else ["budget"]

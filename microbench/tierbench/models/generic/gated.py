@@ -1,4 +1,4 @@
-"""Builds the generic families of convolutional networks with gated activations: mobile ones, and detectors."""
+"""Builds the generic families of convolutional networks with gated activations: mobile ones and detectors."""
 
 from typing import Any
 

@@ -163,7 +163,7 @@ def _idle_share(parts: int, threads: int) -> float:
 
 
 def _attention_counts(problem: AttentionProblem) -> Counts:
-    """Yields the features of fused attention, which packs each head's keys and values, and stores no scores."""
+    """Yields the features of fused attention, which packs the keys and values, and stores no scores."""
     heads, depth = problem.batch * problem.heads, problem.key_depth + problem.value_depth
     scores = problem.macs / depth
     yield MACS, problem.macs
