@@ -12,7 +12,7 @@ from tierbench.measure.request import parse_problem
 def test_every_layer_has_its_own_kernel_time_and_passes_the_audit():
     models = "generic-encoder-7", "generic-detector-5"
     results = tierbench.layers(*models, backends=["native"], threads=[1], budget_seconds=0.5)
-    layers = [each for each in results.records if each.scope == "layer" and each.problem["layers"]]
+    layers = [each for each in results.records if each.scope == "layer" and ":layout" not in each.name]
     assert {"attention", "norm", "movement"} <= {each.problem["kind"] for each in layers}
     assert [each.name for each in layers if not each.kernel_seconds] == []
     total = sum(network.kernel_seconds for network in results.networks)

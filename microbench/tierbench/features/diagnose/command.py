@@ -71,7 +71,8 @@ def diagnose(
 
     It measures here for 30 seconds or 10 rounds, unless `device` is given as for `predict`. Every combination
     of the lists is diagnosed. Without `backends`, the first that runs most of the model is diagnosed,
-    and the rest appear as remedies. A language model's prefill and decode are diagnosed separately, at `contexts`.
+    and the rest appear as remedies. A language model's prefill and decode are diagnosed separately, at
+    `contexts`.
     """
     budgets = [] if budget_seconds is None else ["budget"]
     if device and (given := [*checked(settings).keys() - {"threads"}, *budgets]):
