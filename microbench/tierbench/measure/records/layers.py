@@ -146,9 +146,9 @@ def parts_of(graph: Graph, steps: Sequence[StepFacts]) -> Iterator[Part]:
 
 
 def layer_records(
-    run: Run, outcome: Outcome, whole: Record, network: Network, ceilings: Ceilings
+    run: Run, outcome: Outcome, whole: Record, network: Network, ceilings: Ceilings, kernels: Sequence[Record]
 ) -> list[Record]:
-    """Returns a run's tier-2 records. `whole` is its tier-3 record, and `network` has its kernel times."""
+    """Returns a run's tier-2 records. `whole` is its tier-3 record, and `network` lists its `kernels`."""
     opened, quiet_seconds = outcome.prepared, whole.quiet_canary_seconds
     if whole.seconds is None or not isinstance(opened, Opened) or not quiet_seconds:
         return []
@@ -156,6 +156,8 @@ def layer_records(
         return []
     steps, (works, bounds) = opened.facts.steps, works_and_bounds(run, opened, ceilings)
     planned = {step.name: step for step in network.steps}
+    if not run.on_library:
+        planned |= _steps_by_launch(run.plan.steps, planned, kernels)
     inherited: dict[str, Any] = whole.model_dump(include=_INHERITED_FIELDS) | {
         "command": run.command("layers")
     }
@@ -186,7 +188,9 @@ def layer_records(
             fields["power"] = power_of(run.backend, outcome, ops, whole.batch, fields["seconds"])
         fields |= share_fields(_mean_step_shares(outcome.profiles, indices)) | {"host_steps": host_steps}
         fields |= work_fields(part_works, [bounds[index] for index in indices], fields.get("seconds"))
-        fields |= kernel_fields([planned[name] for name in layers if name in planned], problem["kind"])
+        # Our executor's steps have the plan's names. A library's may each hold several of the plan's.
+        own = layers if run.on_library else [steps[index].name for index in indices]
+        fields |= kernel_fields([planned[name] for name in own if name in planned], problem["kind"])
         records.append(
             Record(
                 key=run.key(2, problem),
@@ -206,6 +210,20 @@ def layer_records(
             )
         )
     return records
+
+
+def _steps_by_launch(
+    steps: Sequence[PlanStep], planned: Mapping[str, NetworkStep], kernels: Sequence[Record]
+) -> dict[str, NetworkStep]:
+    """Divides each step of several launches, such as a Split, among them, as each has its own row."""
+    seconds, found = {record.key: record.seconds for record in kernels}, {}
+    for step in steps:
+        names, whole = [launch.name for launch in step.launches if launch.layers], planned.get(step.name)
+        if whole and not whole.not_timed and len(names) == len(whole.kernels) > 1:
+            for name, kernel in zip(names, whole.kernels, strict=True):
+                own_seconds = kernel.calls * (seconds[kernel.key] or 0)
+                found[name] = whole.model_copy(update={"kernels": [kernel], "kernel_seconds": own_seconds})
+    return found
 
 
 def _mean_step_shares(profiles: Sequence[Profile], indices: Sequence[int]) -> Shares | None:
