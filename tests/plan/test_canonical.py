@@ -240,7 +240,7 @@ def test_grouped_attention_is_one_layer(check, step, mask, described):
     (layer,) = check(GROUPED.replace("MASK", step), QKV, mask=mask, low=-1e9, **SHAPES, **NUMBERS)
     form = layer.attributes
     assert [value.name for value in layer.inputs] == ["q", "k", "v"]
-    assert (form.heads, form.kv_heads, form.zeroes_nans) == (4, 2, True)
+    assert (form.heads, form.kv_heads) == (4, 2)
     assert (form.mask, form.earliest, form.latest) == described
 
 
@@ -368,7 +368,6 @@ def test_qoperators_give_the_layers_of_qdq(tmp_path):
     graphs = [quantized(tmp_path / f"{form}.onnx", proto, {"x": normal(1, 4, 6, 6)}, form) for form in forms]
     first, second = ([(x.operator, x.work, x.effect, x.attributes) for x in each.layers] for each in graphs)
     assert first == second
-    assert next(form for operator, *_, form in first if operator == "Swish").gate
     for index in (1, 2):
         arrays = [
             each.open_weights(0)[next(x for x in each.layers if x.macs).operands[index].name]
@@ -386,7 +385,7 @@ def test_quantized_attention_keeps_its_parameters(tmp_path):
     layers = quantized(tmp_path / "model.onnx", proto, feeds, quantization.QuantFormat.QDQ).layers
     (form,) = (layer.attributes for layer in layers if layer.operator == "Attention")
     assert form.key.qparams.scale == pytest.approx(2 * form.query.qparams.scale)
-    assert form.scores.scale == pytest.approx(form.products.scale / 2, rel=0.01)
+    assert form.products and form.scale == pytest.approx(0.5, rel=0.01)
     assert form.probabilities and form.output.qparams and form.output.strides == (0, 8, 16, 1)
 
 

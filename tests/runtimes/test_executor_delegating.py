@@ -66,6 +66,7 @@ def delegated(session):
         (f"{CONV} b, i = TopK(a, three) y = Conv(b, w)", "int64[] i, float[] y"),
         (f"{CONV} s = Shape(x) b = Hardmax(a) c = Expand(b, s) y = Greater(c, a)", "bool[] y"),
         (f"{CONV} b, m = Dropout(a) y = Relu(b)", "float[] y, bool[] m"),
+        (f"{CONV} b, m = Dropout(a) y = Cast<to=1>(m)", "float[] y"),
         (f"{CONV} b = Cast<to=11>(a) c = Neg(b) d = Cast<to=1>(c) y = Conv(d, w)", "float[] y"),
         (
             f"{CONV} m = ReduceMean<keepdims=0>(a) c = Greater(m, step) b = If(c) <"
@@ -190,3 +191,29 @@ def test_what_onnx_runtime_lacks_too_is_refused_in_one_line(tmp_path):
 def test_a_format_without_subgraphs_is_refused(tmp_path):
     graph = replace(small(tmp_path, RARE).graph(), subgraphs=None)
     assert make_plan(graph, backend("native").capabilities).refusal.startswith("cannot run Hardmax 'b': ")
+
+
+def test_qoperators_after_a_rare_node_stay_on_the_kernels(tmp_path):
+    def conv(source):
+        return f"QLinearConv<pads=[1,1,1,1]>({source}, step, zero, codes, fine, nought, step, zero)"
+
+    text = f"""(float[1,4,5,6] x) => (float[] y) {{ a = Mish(x) b = QuantizeLinear(a, step, zero)
+        c = {conv("b")} d = {conv("c")} y = DequantizeLinear(d, step, zero) }}"""
+    spec = saved(tmp_path, text, fine=0.002, nought=np.int8(0), **CONSTANTS)
+    session = Executor(backend("native"), spec.graph())
+    check(session, spec, tolerance=0.03)
+    assert [step.layers for step in session.facts.steps if step.layers] == [
+        ("a", "b"),
+        ("c",),
+        ("d",),
+        ("y",),
+    ]
+
+
+def test_a_retyped_transformer_delegates_beside_its_added_quantizers(tmp_path):
+    text = """(float[9,4] x) => (float[] y) { a = LayerNormalization(x, gain) b = Mish(a) c = MatMul(b, m)
+        d = LayerNormalization(c, gain) y = Einsum<equation="ij,jk->ki">(d, m) }"""
+    session = Executor(backend("native"), retype(saved(tmp_path, text, gain=(4,), m=(4, 4)).graph(), "int8"))
+    (output,) = session.run([normal(9, 4)])
+    assert output.std() > 0
+    assert [layers[0] for layers in delegated(session)] == ["b", "y"]

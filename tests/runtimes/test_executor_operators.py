@@ -227,3 +227,45 @@ def test_onnx_runtimes_fused_embeddings_and_attention(tmp_path, quantized):
         quantization.quantize_dynamic(spec.model, spec.model, extra_options={"DefaultTensorType": 1})
     feeds = {"ids": np.int32(TEXT["ids"]), "seen": np.int32(np.arange(9) < [[6], [9]])}
     check(spec, feeds, tolerance=0.01 if quantized else 1e-4)
+
+
+def test_attention_that_reads_another_directly(tmp_path):
+    attend = "Attention<q_num_heads=4, kv_num_heads=4>"
+    text = f"(float[2,9,32] x) => (float[] y) {{ a = {attend}(x, x, x) y = {attend}(a, x, x) }}"
+    check(saved(tmp_path, text, opset=23), {"x": normal(2, 9, 32)})
+
+
+@pytest.mark.parametrize("rounded", ["s", "p"])
+def test_attention_keeps_a_dequantizer_that_rescales(tmp_path, rounded):
+    def requantized(name):
+        scale = "half" if name == rounded else "step"
+        codes = f"{name}q = QuantizeLinear({name}, step, point)"
+        return f"{codes} {name}d = DequantizeLinear({name}q, {scale}, point)"
+
+    text = f"""(float[2,9,8] q, float[2,8,9] k, float[2,9,8] v) => (float[] y) {{
+        {" ".join(map(requantized, "qkv"))} s = MatMul(qd, kd) {requantized("s")}
+        p = Softmax(sd) {requantized("p")} y = MatMul(pd, vd) }}"""
+    feeds = {"q": normal(2, 9, 8) / 4, "k": normal(2, 8, 9), "v": normal(2, 9, 8, seed=1)}
+    check(saved(tmp_path, text, **CONSTANTS), feeds, tolerance=0.1)  # a tie may round either way
+
+
+@pytest.mark.parametrize("scales", [(0.6, 0.6), (1.5, 1.5), (0.6, 1.5)])
+def test_an_old_resize_rounds_up_where_it_shrinks(tmp_path, scales):
+    text = "(float[1,4,5,6] x) => (float[] y) { y = Resize(x, scales) }"
+    check(saved(tmp_path, text, opset=10, scales=F([1, 1, *scales])), IMAGE, delegates=scales == (0.6, 1.5))
+
+
+def test_a_norm_of_which_only_the_mean_is_read(tmp_path):
+    check(image_model(tmp_path, "n, y = LayerNormalization(a, row, six)"), IMAGE, delegates=True)
+
+
+def test_dynamic_int8_products_of_two_activations(tmp_path):
+    spec = transformer(tmp_path, UNMASKED)
+    quantization.quantize_dynamic(spec.model, spec.model, extra_options={"MatMulConstBOnly": False})
+    check(spec, TEXT, tolerance=0.02, delegates=True)
+
+
+def test_a_fused_product_in_delegated_attention(tmp_path):
+    text = """(float[2,9,8] q, float[2,9,8] k) => (float[] y) {
+        s = com.microsoft.FusedMatMul<alpha=-0.5, transB=1>(q, k) p = Softmax(s) y = MatMul(p, k) }"""
+    check(saved(tmp_path, text), {"q": normal(2, 9, 8), "k": normal(2, 9, 8, seed=1)}, delegates=True)

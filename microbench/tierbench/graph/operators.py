@@ -123,7 +123,7 @@ class DotProductAttention(Attention):
     """Attributes of softmax(scale x Q K^T + mask) V, whose operands are Q, K, V and the mask or None.
 
     Query head h reads key and value head h // (heads / kv_heads). The mask broadcasts to (batch, heads,
-    queries, keys).
+    queries, keys). A query whose scores are all -inf gives zeros.
     """
 
     query: Heads
@@ -137,9 +137,7 @@ class DotProductAttention(Attention):
     # Query i sees key j only if earliest <= j - i <= latest. Causal attention has `latest` = keys - queries.
     earliest: int | None = None
     latest: int | None = None
-    zeroes_nans: bool = False  # a query whose scores are all -inf gives zeros
     products: QParams | None = None  # how Q K^T is quantized, before the scale and the mask
-    scores: QParams | None = None  # how the softmax's input is quantized
     probabilities: QParams | None = None
 
     @property
@@ -201,7 +199,6 @@ class Activation(Attributes):
 
     alpha: float = 1.0
     beta: float = 0.0
-    gate: QParams | None = None  # how the factor that multiplies x is rounded to int8 first, if it is
 
 
 @dataclass(frozen=True)
@@ -247,6 +244,6 @@ class Resize(Attributes):
     coordinates: str = "half_pixel"
     rounding: str = "round_prefer_floor"
     antialias: bool = False
-    scales: tuple[float, ...] = ()  # for every axis; empty if they are computed at run time
+    scales: tuple[float, ...] = ()  # for every axis; empty if they are unknown, or axes round differently
     cubic_coefficient: float = -0.75
     excludes_outside: bool = False

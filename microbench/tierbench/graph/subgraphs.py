@@ -1,8 +1,8 @@
 """What a model format offers so that part of its graph can run in ONNX Runtime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -14,3 +14,7 @@ class Subgraphs:
     outputs: tuple[str, ...]  # the model's outputs, with those of unknown shape that `Graph.outputs` omits
     unsized: frozenset[str]  # the tensors whose shape only a run tells, and all that are computed from them
     refused: tuple[tuple[str, str], ...] = ()  # layers that a kernel refused once it was prepared, and why
+
+    def refusing(self, reasons: Mapping[str, str]) -> "Subgraphs":
+        """Returns a copy in which these layers are refused too."""
+        return replace(self, refused=(*self.refused, *reasons.items()))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
-from tierbench.graph import UNIT_QPARAMS, Graph, Layer, QParams, Value
+from tierbench.graph import UNIT_QPARAMS, Graph, Layer, QParams, Value, original_names
 from tierbench.graph.operators import Kind
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import FLOATS, Array
@@ -150,12 +150,20 @@ class Delegated:
 
     @property
     def originals(self) -> tuple[str, ...]:
-        return originals_of(self.layers)
+        return original_names(self.layers)
+
+    @property
+    def computed(self) -> list[Layer]:
+        """The layers that ONNX Runtime runs, without the views that only later steps read."""
+        needed, found = {*(each.value.name for each in self.outputs), *self.unsized}, []
+        for layer in reversed(self.layers):
+            if layer.kind != "view" or any(value.name in needed for value in layer.outputs):
+                needed.update(value.name for value in layer.inputs)
+                found.append(layer)
+        return found[::-1]
 
 
-def originals_of(layers: Sequence[Layer]) -> tuple[str, ...]:
-    """Returns the names of the model's layers that these stand for."""
-    return tuple(dict.fromkeys(name for layer in layers for name in layer.originals))
+originals_of = original_names
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,6 @@ def product_problem(layer: Layer) -> Problem:
 
 def _is_better_merged(capabilities: Capabilities, pattern: Pattern) -> bool:
     """Whether a function should be one layer. It should not if the backend has only its parts."""
-    if pattern.merged.attributes_of(operators.Activation).gate:
-        return False  # no epilogue rounds a gate, but a table does the work of the parts
     activation, operations = activation_of(pattern.merged), capabilities.operations
     if activation is None or activation.name in capabilities.fusions or not operations:
         return True

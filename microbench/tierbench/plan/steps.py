@@ -60,8 +60,9 @@ def make_plan(
     except NotImplementedError as error:
         return Plan(graph, steps, footprint_bytes, None, str(error), prepared)
     if graph.subgraphs and (whole := _nodes_to_keep_whole(graph, program)):
-        subgraphs = replace(graph.subgraphs, refused=(*graph.subgraphs.refused, *whole.items()))
-        return make_plan(replace(graph, subgraphs=subgraphs), capabilities, wider_weights)
+        return make_plan(
+            replace(graph, subgraphs=graph.subgraphs.refusing(whole)), capabilities, wider_weights
+        )
     launches: dict[str | None, list[Launch]] = {}
     for launch in program.launches:
         launches.setdefault(launch.step, []).append(launch)
@@ -77,15 +78,14 @@ def make_plan(
 
 
 def _nodes_to_keep_whole(graph: Graph, program: Program) -> dict[str, str]:
-    """Returns the decomposed nodes that have a delegated part, and why. ONNX Runtime runs only whole ones."""
+    """Returns the nodes that delegated layers come from, and why. ONNX Runtime runs only whole ones."""
     if not (graph.decompose and graph.subgraphs):
         return {}
-    own, refused = {layer.name for layer in graph.layers}, dict(graph.subgraphs.refused)
+    refused = dict(graph.subgraphs.refused)
     return {
         name: step.reasons.get(layer.name) or "it is fused with a node that no kernel runs"
         for step in program.delegated
-        for layer in step.layers
-        if layer.name not in own
+        for layer in step.computed
         for name in layer.made_from
         if name not in refused
     }

@@ -58,7 +58,6 @@ def dot_product_attributes(node: Node) -> operators.DotProductAttention:
         mask=None if mask is None else "keep" if mask.element == "index" else "add",
         earliest=get("earliest"),
         latest=get("latest"),
-        zeroes_nans=bool(get("zeroes_nans")),
     )
 
 

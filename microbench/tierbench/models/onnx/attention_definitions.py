@@ -61,7 +61,6 @@ def _standard(write: Writer, node: Node) -> None:
         value,
         mask.name if mask else None,
         latest=past if get("is_causal") else None,
-        zeroes_nans=1,
     )
 
 

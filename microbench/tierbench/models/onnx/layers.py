@@ -96,7 +96,10 @@ def _layer(node: Node, used: set[str]) -> Layer:
     read = [tensor for tensor in node.inputs[: 1 if node.op == "CastLike" else None] if tensor]
     written = [tensor for tensor in node.outputs if tensor.name and not tensor.constant]
     inputs = _values(tensor for tensor in read if not tensor.constant)
-    outputs = _values([tensor for tensor in written if tensor.name in used] or written[:1])
+    kept = [tensor for tensor in written if tensor.name in used] or written[:1]
+    if node.op == "Dropout":  # its mask alone would pass for a view of its input
+        kept = written[:1] + kept
+    outputs = _values(kept)
     if not outputs:
         raise UncountableError("it has no outputs")
     products = _PRODUCTS[node.op](node) if node.op in _PRODUCTS else None
@@ -204,7 +207,10 @@ def _resize(node: Node) -> operators.Resize:
         return str(node.attributes.get(name, default.encode()).decode(errors="replace"))
 
     if node.op == "Upsample" or node.opset < 11:
-        return operators.Resize(text("mode", "nearest"), "asymmetric", "floor", scales=_resize_scales(node))
+        mode, scales = text("mode", "nearest"), _resize_scales(node)
+        shrinks = mode == "nearest" and min(scales, default=1) < 1  # an axis that shrinks rounds up
+        scales = () if shrinks and max(scales) > 1 else scales
+        return operators.Resize(mode, "asymmetric", "ceil" if shrinks else "floor", scales=scales)
     return operators.Resize(
         text("mode", "nearest"),
         text("coordinate_transformation_mode", "half_pixel"),

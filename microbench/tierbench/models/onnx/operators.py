@@ -13,7 +13,7 @@ NCHWC_DOMAIN, _NHWC_DOMAIN = LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.in
 # The nodes that `decomposing` writes are standard ones of the newest opset, whatever the model's opset is.
 # They may have attributes of tierbench's own.
 NEWEST_DOMAIN, NEWEST_OPSET = "tierbench.newest", defs.onnx_opset_version()
-_OWN_ATTRIBUTES = ("quantizes_input", "is_decomposed", "earliest", "latest", "zeroes_nans")
+_OWN_ATTRIBUTES = ("quantizes_input", "is_decomposed", "earliest", "latest")
 
 # These pick values from a table, and read no more of it than they write.
 SELECTING_OPS = frozenset(

@@ -37,7 +37,7 @@ def lower_attention(builder: Builder, group: Group) -> Stored:
             stored, layout = _read_heads(builder, lead, tensor, getattr(form, name), choices, floats)
             inputs.append(stored)
             fields[f"{name}_layout"] = layout
-    if mask := lead.operands[3]:
+    if mask := (*lead.operands, None)[3]:
         fields["mask"] = (*(1, 1, 1, 1, *mask.shape)[-4:-1], keys)
         masks = [_additive_mask(builder, lead, form, mask, fields["mask"])]
 

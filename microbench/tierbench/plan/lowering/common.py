@@ -4,20 +4,9 @@ from dataclasses import replace
 
 from tierbench.graph import UNIT_QPARAMS, Effect, Layer, QParams, Value
 from tierbench.plan.fusion import Group, compose
-from tierbench.plan.launches import (
-    AxisOrder,
-    Builder,
-    Layout,
-    Stored,
-    channels_last,
-    dequantizing,
-)
+from tierbench.plan.launches import AxisOrder, Builder, Layout, Stored, channels_last, dequantizing
 from tierbench_kernels.precision import FLOATS, HALF_FLOATS, QUANTIZED
-from tierbench_kernels.problem import (
-    Epilogue,
-    Problem,
-    WindowProblem,
-)
+from tierbench_kernels.problem import Epilogue, Problem, WindowProblem
 
 _NHWC = channels_last(4)
 

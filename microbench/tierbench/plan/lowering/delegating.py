@@ -5,6 +5,7 @@ Such nodes wait until a kernel needs one of their results, and then all that are
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tierbench.graph import UNIT_QPARAMS, Graph, Layer, Uncounted, Value
@@ -38,6 +39,10 @@ class Delegator:
 
         # Where a view's result is not the model's tensor, or cannot be dequantized, a step reads its source.
         self._sources: dict[str, Value] = {}
+        for layer in graph.layers:
+            if layer.operator == "DynamicQuantizeLinear" and layer.kind != "view" and layer.inputs:
+                # Its scale and zero point cannot pass between steps, so each step computes them again.
+                self._sources[layer.outputs[0].name] = layer.inputs[0]
         padded = set[str]()
         for view in filter(is_plain_view, graph.layers):
             source, result = view.inputs[0], view.outputs[0]
@@ -45,6 +50,13 @@ class Delegator:
                 padded.add(result.name)
             if result.name in padded or (result.element in QUANTIZED and result.qparams is None):
                 self._sources[result.name] = self._sources.get(source.name, source)
+
+        # Retyping makes views of the model's quantizers, so any other writes a tensor that the model lacks.
+        self._model_names = {
+            layer.outputs[0].name: layer.inputs[0].name
+            for layer in graph.layers
+            if graph.retyped and layer.operator == "QuantizeLinear" and layer.kind != "view" and layer.inputs
+        }
 
     def as_layer(self, node: Uncounted) -> Layer:
         inputs = tuple(self._values[name] for name in self._activations(node))
@@ -77,14 +89,15 @@ class Delegator:
                 views.append(layer)
         read = (value for layer in layers for value in layer.inputs if value.name not in self._promised)
         sources = {each.name: each for each in (self._sources.get(value.name, value) for value in read)}
-        inputs = tuple(map(self._input, sources.values()))
-        outputs = tuple(self._output(v) for layer in layers for v in layer.outputs if v.name in wanted)
+        inputs = tuple({each.value.name: each for each in map(self._input, sources.values())}.values())
+        written = [value for layer in layers for value in layer.outputs if value.name in wanted]
+        outputs = tuple(map(self._output, written))
         if outputs or unsized:
             position = len(builder.launches)
             step = Delegated(lead, tuple(layers), reasons, position, inputs, outputs, tuple(unsized))
             builder.delegated.append(step)
-        for output in outputs:
-            self._store(output)
+        for value, output in zip(written, outputs, strict=True):
+            self._store(value, output.stored)
         for view in reversed(views):
             builder.stored[view.outputs[0].name] = builder.stored[view.inputs[0].name]
 
@@ -102,16 +115,20 @@ class Delegator:
             raise NotImplementedError(f"{value.name!r} is a {value.dtype} tensor, which no step can pass on")
         return stored_element(value)
 
+    def _in_model(self, value: Value) -> Value:
+        return replace(value, name=self._model_names.get(value.name, value.name))
+
     def _input(self, value: Value) -> Crossing:
         element = self._element(value)
-        return Crossing(value, self._builder.read(value, Layout(), element if element in FLOATS else None))
+        stored = self._builder.read(value, Layout(), element if element in FLOATS else None)
+        return Crossing(self._in_model(value), stored)
 
     def _output(self, value: Value) -> Crossing:
-        return Crossing(value, Stored(f"{value.name}#delegated", self._element(value)))
+        return Crossing(self._in_model(value), Stored(f"{value.name}#delegated", self._element(value)))
 
-    def _store(self, output: Crossing) -> None:
+    def _store(self, value: Value, stored: Stored) -> None:
         """Gives an output the type that its readers expect, which may be narrower than the model's floats."""
-        builder, (value, stored) = self._builder, output
+        builder = self._builder
         builder.stored[value.name] = stored
         if stored.element not in FLOATS:
             return

@@ -2,14 +2,7 @@
 
 from tierbench.graph import operators
 from tierbench.plan.fusion import Group
-from tierbench.plan.launches import (
-    Builder,
-    Layout,
-    Stored,
-    conversion,
-    dequantizing,
-    permuted,
-)
+from tierbench.plan.launches import Builder, Layout, Stored, conversion, dequantizing, permuted
 from tierbench.plan.lowering.common import (
     epilogue_of,
     float_type,
@@ -22,10 +15,7 @@ from tierbench.plan.lowering.common import (
     unsupported_form,
 )
 from tierbench.plan.lowering.indices import fits_floats
-from tierbench_kernels.problem import (
-    ElementwiseProblem,
-    RotaryProblem,
-)
+from tierbench_kernels.problem import ElementwiseProblem, RotaryProblem
 
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _OPERATIONS = {"Sum": "add", "And": "min", "Or": "max"}  # any other has its operator's name

@@ -37,9 +37,10 @@ def lower_norm(builder: Builder, group: Group) -> Stored:
         axes, fields = (1,), {"size": form.size, "alpha": form.alpha, "beta": form.beta, "offset": form.bias}
     elif isinstance(form, operators.Normalization):
         axes, fields = range(form.axis, len(value.shape)), {"epsilon": form.epsilon}
-        _, gain, shift = lead.operands
+        gain, shift = (*lead.operands, None)[1:3]
         varies_by_row = any(math.prod(each.shape[: -len(axes)]) > 1 for each in (gain, shift) if each)
-        if lead.inputs != lead.operands[:1] or varies_by_row:
+        is_statistic = lead.outputs[0].shape != value.shape  # only its mean or its deviation is read
+        if lead.inputs != lead.operands[:1] or varies_by_row or is_statistic:
             raise unsupported_form(lead)
         epilogue = replace(epilogue, scale=epilogue.scale or bool(gain), bias=epilogue.bias or bool(shift))
     else:

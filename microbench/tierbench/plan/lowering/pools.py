@@ -4,16 +4,10 @@ from dataclasses import replace
 
 from tierbench.graph import Layer, operators
 from tierbench.plan.fusion import Group
-from tierbench.plan.launches import (
-    Builder,
-    Stored,
-    dequantizing,
-)
+from tierbench.plan.launches import Builder, Stored, dequantizing
 from tierbench.plan.lowering.common import epilogue_of, image_layouts, launch_group, stored_element
 from tierbench_kernels.precision import FLOATS
-from tierbench_kernels.problem import (
-    PoolProblem,
-)
+from tierbench_kernels.problem import PoolProblem
 
 
 def lower_pool(builder: Builder, group: Group) -> Stored:

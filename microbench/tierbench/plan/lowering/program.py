@@ -32,10 +32,7 @@ from tierbench.plan.lowering.joining import join_projections
 from tierbench.plan.lowering.rules import lower_group
 from tierbench_kernels.backend import Capabilities
 from tierbench_kernels.precision import HALF_FLOATS
-from tierbench_kernels.problem import (
-    Epilogue,
-    WindowProblem,
-)
+from tierbench_kernels.problem import Epilogue, WindowProblem
 
 _REFUSALS = (NotImplementedError, ValueError)  # a problem raises ValueError if it is, say, empty
 _UNSIZED = "its shapes are known only in a run"

@@ -7,7 +7,6 @@ a gate are multiplied out, and the coefficients are compared with the function's
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import product
 from typing import TypeAlias
 
@@ -43,15 +42,15 @@ def activation_of(layer: Layer) -> Activation | None:
     if layer.operator == "PRelu" and (slopes := layer.operands[1]) and slopes not in layer.inputs:
         return Activation("prelu") if slopes.number is None else Activation("leaky-relu", slopes.number)
     name = _EPILOGUE_NAMES.get(layer.operator)
-    return Activation(name, own.alpha, own.beta) if name and not own.gate else None
+    return Activation(name, own.alpha, own.beta) if name else None
 
 
-def match_activation(gate: Layer, flow: Dataflow, quantized_gates: bool) -> Match | None:
+def match_activation(gate: Layer, flow: Dataflow) -> Match | None:
     if len(gate.inputs) != 1 or not is_float(gate.inputs[0]):
         return None
     x = gate.inputs[0]
     for _ in range(_MAX_DEPTH):
-        if match := _match_from(x, gate, flow, quantized_gates):
+        if match := _match_from(x, gate, flow):
             return match
         writer = flow.writer(x, *_ARITHMETIC)
         if not (writer and writer.inputs):
@@ -60,19 +59,16 @@ def match_activation(gate: Layer, flow: Dataflow, quantized_gates: bool) -> Matc
     return None
 
 
-def _match_from(x: Value, gate: Layer, flow: Dataflow, quantized_gates: bool) -> Match | None:
+def _match_from(x: Value, gate: Layer, flow: Dataflow) -> Match | None:
     before = [gate]
     argument = _expand(gate.inputs[0], {x.name: _X}, flow, before)
     if argument is None:
         return None
-    rounding = _rounding(gate, flow) if quantized_gates and gate.operator.endswith("Sigmoid") else []
-    gated = (rounding or [gate])[-1].outputs[0]
+    gated = gate.outputs[0]
     for operator, attributes, wanted in _candidates(gate, argument, x):
-        if rounding and isinstance(attributes, operators.Activation):
-            attributes = replace(attributes, gate=gated.qparams)
         value = gated
         for _ in range(_MAX_DEPTH):
-            last, parts = flow.sole_reader(value), before + rounding
+            last, parts = flow.sole_reader(value), list(before)
             if last is None or last.outputs[0].shape != x.shape:
                 break
             value = last.outputs[0]
@@ -109,17 +105,6 @@ def _candidates(
             coefficients = operators.Activation(slope / high, shift / high)
             yield "HardSwish", coefficients, {_X_GATE: 1 / high}
             yield "HardSigmoid", coefficients, {_GATE: 1 / high}
-
-
-def _rounding(gate: Layer, flow: Dataflow) -> list[Layer]:
-    """Returns the two layers that round the gate to int8 and back, or none."""
-    first = flow.sole_reader(gate.outputs[0])
-    if not (first and first.operator == "QuantizeLinear" and first.effect and first.outputs[0].bits == 8):
-        return []
-    second = flow.sole_reader(first.outputs[0])
-    if second and second.operator == "DequantizeLinear" and second.outputs[0].qparams == first.effect.qparams:
-        return [first, second]
-    return []
 
 
 def _expand(

@@ -159,6 +159,8 @@ def _described(core: _Core, masks: ConstantMasks) -> Layer | None:
         return None
     if not all(_keeps_values(layer) or layer.operator in ("IsNaN", "Where") for layer in after):
         return None
+    if _rescales(before) or _rescales(after):
+        return None
     if (steps := _scale_and_masks(scores.outputs[0], before)) is None:
         return None
     scale, applied, masked_shape = steps
@@ -195,9 +197,7 @@ def _described(core: _Core, masks: ConstantMasks) -> Layer | None:
         value=values,
         output=output,
         scale=scale,
-        zeroes_nans=any(layer.operator == "IsNaN" for layer in after),
         products=products,
-        scores=softmax.inputs[0].qparams,
         probabilities=probabilities.qparams,
     )
     remaining = []
@@ -234,6 +234,17 @@ def _scale_and_masks(value: Value, layers: list[Layer]) -> tuple[float, list[_Ma
 
 def _quantizers(layers: list[Layer]) -> list[QParams]:
     return [each.effect.qparams for each in layers if each.effect and each.effect.qparams]
+
+
+def _rescales(layers: list[Layer]) -> bool:
+    """Whether `layers` dequantize with another scale or zero point than they quantized with."""
+    qparams = None
+    for layer in layers:
+        if layer.effect and layer.effect.qparams:
+            qparams = layer.effect.qparams
+        elif qparams and layer.operator == "DequantizeLinear" and layer.outputs[0].qparams != qparams:
+            return True
+    return False
 
 
 def _rounding(layers: list[Layer], scale: float) -> tuple[QParams | None, float] | None:

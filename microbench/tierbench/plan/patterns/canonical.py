@@ -32,7 +32,7 @@ def canonical(graph: Graph, merges: Callable[[Pattern], bool] = lambda _: True) 
 
 
 def _functions(graph: Graph, merges: Callable[[Pattern], bool]) -> Iterator[tuple[Layer, Layer]]:
-    for pattern in filter(merges, find_functions(graph, quantized_gates=True)):
+    for pattern in filter(merges, find_functions(graph)):
         merged = pattern.merged
         yield pattern.parts[-1], with_operands(merged, merged.operands, merged.inputs)
 

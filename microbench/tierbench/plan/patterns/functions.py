@@ -10,17 +10,12 @@ from tierbench.plan.patterns.dataflow import Dataflow, Match, Pattern
 from tierbench.plan.patterns.norms import match_norm
 
 
-def find_functions(
-    graph: Graph, spellings: Collection[str] | None = None, *, quantized_gates: bool = False
-) -> Iterator[Pattern]:
-    """Yields the norms and activations, or only those that have one of `spellings`.
-
-    With `quantized_gates`, it also yields a Swish or a HardSwish whose gate is quantized.
-    """
+def find_functions(graph: Graph, spellings: Collection[str] | None = None) -> Iterator[Pattern]:
+    """Yields the norms and activations, or only those that have one of `spellings`."""
     flow, taken = Dataflow(graph), set[int]()
     for layer in graph.layers:
         if layer.operator in GATES:
-            match = match_activation(layer, flow, quantized_gates)
+            match = match_activation(layer, flow)
         else:
             match = match_norm(layer, flow) if layer.operator == "Sqrt" else None
         if match and taken.isdisjoint(map(id, match.parts)):

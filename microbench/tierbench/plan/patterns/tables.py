@@ -87,7 +87,7 @@ def _evaluate(layer: Layer, known: Mapping[str, Array]) -> Array | None:
             return None
         scale, zero = np.float32(qparams.scale), qparams.zero_point
         if layer.operator == "DequantizeLinear":
-            return (x - zero) * scale
+            return np.asarray((x - zero) * scale)
         codes: Array = np.clip(np.rint(np.nan_to_num(x / scale)) + zero, -128, 127)
         return codes if _holds_codes(result) else None
     if layer.kind == "view":

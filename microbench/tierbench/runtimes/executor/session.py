@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tierbench.graph import Graph, Value, Weights
+from tierbench.graph import Graph, Value, Weights, original_names
 from tierbench.plan import Launch, Stored
-from tierbench.plan.launches import Delegated, originals_of
+from tierbench.plan.launches import Delegated
 from tierbench.runtimes.executor.constants import PlanConstants
 from tierbench.runtimes.executor.model_types import copy_as
 from tierbench.runtimes.executor.wiring import Action, Phase, Slot, Wiring
@@ -56,19 +56,10 @@ class Executor(Session):
                 self._build(graph, seed)
                 return
             except _RefusedError as error:
-                graph = self.plan.graph
-                if (
-                    graph.subgraphs is None
-                    or error.step is None
-                    or error.step in dict(graph.subgraphs.refused)
-                ):
+                graph, subgraphs = self.plan.graph, self.plan.graph.subgraphs
+                if subgraphs is None or error.step is None or error.step in dict(subgraphs.refused):
                     raise NotImplementedError(str(error)) from None
-                graph = replace(
-                    graph,
-                    subgraphs=replace(
-                        graph.subgraphs, refused=(*graph.subgraphs.refused, (error.step, error.reason))
-                    ),
-                )
+                graph = replace(graph, subgraphs=subgraphs.refusing({error.step: error.reason}))
 
     def _build(self, graph: Graph, seed: int) -> None:
         backend = self._backend
@@ -230,7 +221,7 @@ class Executor(Session):
         return StepFacts(
             name=launch.name,
             kind=launch.kind,
-            layers=originals_of(launch.layers),
+            layers=original_names(launch.layers),
             variant=step.variant,
             executed_ops=step.executed_ops,
             weight_bytes=step.weight_bytes,
