@@ -123,10 +123,11 @@ define harness
 	$(BIN)/cmake -S . -B build/$(1) -DTIERBENCH_HARNESS=ON $(2)
 	$(BIN)/cmake --build build/$(1) --parallel 2 -- --no-print-directory
 endef
-CONTRACT := $(BIN)/pytest -q tests/kernels/test_contract.py tests/kernels/test_matrix_units.py \
+CONTRACT := $(BIN)/pytest -q $(addprefix tests/kernels/test_,contract.py matrix_units.py passes.py) \
 	tests/kernels/test_self_check.py::test_right_kernels_pass \
 	--deselect tests/kernels/test_contract.py::test_an_installed_backend
-PASSES := pooling or elementwise or conversion or norms or transposition or concatenation
+# The tests that multiply nothing. `passes` matches both test_other_passes and test_passes.py.
+PASSES := pooling or elementwise or conversion or norms or transposition or concatenation or passes or whole_range
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 

@@ -139,10 +139,7 @@ class Constants:
     # as exact arithmetic would, where fp32 leaves it too near a tie to tell.
     exact: Array | None = None
     slopes: Array | None = None  # of a prelu, for each channel
-    rescale: tuple[float, float] = (
-        1.0,
-        0.0,
-    )  # an activation's result x becomes x times the first, plus the second
+    rescale: tuple[float, float] = (1.0, 0.0)  # the gain and the offset of an activation's result
     table: Array | None = None  # int8, (256,): what replaces each output from -128 to 127
     weight_zeros: Array | None = None  # fp32, each channel's zero point, for a GEMM that quantizes its input
     _packed: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)

@@ -198,7 +198,8 @@ def answer(
         roundoffs = abs(gain) * roundoffs_after(activation, values, roundoffs, constants.slopes)
         values = activated(activation, values, constants.slopes) * gain + offset
         roundoffs += 4 * (np.abs(values) + abs(offset))
-    values, slack = values + residual, (roundoffs + 4 * np.abs(residual)) * _ROUNDOFF
+    values = values + residual
+    slack = np.where(np.isinf(values), 0, (roundoffs + 4 * np.abs(residual)) * _ROUNDOFF)
     least = -np.inf if problem.epilogue.low is None else problem.epilogue.low
     most = np.inf if problem.epilogue.high is None else problem.epilogue.high
     low, high = (_store(element, np.clip(each, least, most)) for each in (values - slack, values + slack))

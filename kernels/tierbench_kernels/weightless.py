@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tierbench_kernels.activations import sigmoid
 from tierbench_kernels.backend import Constants
 from tierbench_kernels.precision import Array
 from tierbench_kernels.problem import (
@@ -29,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "div": np.divide,
     "max": np.maximum,
     "min": np.minimum,
-    "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(x / 2),
+    "sigmoid": sigmoid,
     "tanh": np.tanh,
     "neg": np.negative,
     "abs": np.abs,

@@ -36,6 +36,8 @@ NAMES = {
     "tierbench_kernels.precision": ["Array", "Element", "Precision"],
     "tierbench_kernels.problem": [
         *("ConcatProblem", "ConvProblem", "ConversionProblem", "ElementwiseProblem", "Epilogue"),
+        *("Activation", "AttentionProblem", "CopyProblem", "GatherProblem", "PadProblem", "ReduceProblem"),
+        *("ResizeProblem", "RotaryProblem", "TransposedConvProblem"),
         *("GemmProblem", "NormProblem", "Operand", "PoolProblem", "Problem", "Shape", "TransposeProblem"),
     ],
     "tierbench_kernels.testing": ["Contract"],

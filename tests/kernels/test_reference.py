@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 
 from tierbench_kernels.backends.host import host_activation_bytes
-from tierbench_kernels.problem import ConvProblem, GemmProblem, problem_from_dict
+from tierbench_kernels.problem import ConvProblem, Epilogue, GemmProblem, problem_from_dict
 from tierbench_kernels.reference import answer, padded, random_operands, taps
 from tierbench_kernels.testing import problems
 
@@ -116,3 +116,12 @@ def test_a_matrix_taken_in_parts_has_the_values_and_the_answer_of_the_whole(batc
     slack = (64 + 67**0.5) * 2.0**-24 * np.abs(left).max() * np.abs(right).sum(axis=-2, keepdims=True)
     assert found.low == pytest.approx(left @ right - slack, abs=2e-6)
     assert found.high == pytest.approx(left @ right + slack, abs=2e-6)
+
+
+def test_a_mask_of_minus_infinity_may_be_an_epilogues_residual():
+    problem = GemmProblem(m=2, n=3, k=4, epilogue=Epilogue(residual=True))
+    (x, mask), constants = random_operands(problem, seed=0)
+    mask[0, 1] = -np.inf
+    right = answer(problem, [x, mask], constants)
+    assert right.mismatch(x @ constants.weights + mask) is None
+    assert right.mismatch(np.nan_to_num(x @ constants.weights + mask))

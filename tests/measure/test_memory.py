@@ -7,7 +7,7 @@ from tierbench.measure.jobs import KernelJob, NetworkJob, Target, Task
 from tierbench.measure.memory import need, split
 from tierbench.measure.worker.kernel import Kernel, Operands
 from tierbench.models.spec import ModelSpec
-from tierbench_kernels.problem import ConvProblem, GemmProblem
+from tierbench_kernels.problem import AttentionProblem, ConvProblem, GemmProblem
 from tierbench_kernels.registry import open_backend
 
 
@@ -59,3 +59,9 @@ def test_a_large_network_on_our_executor_needs_under_three_copies_of_its_weights
     job = NetworkJob(ModelSpec("large.onnx"), ops=1, weight_bytes=3 * 10**9, activation_bytes=0)
     native, library = (need([Task(Target(name), job)]).peak_bytes for name in ("native", "onnxruntime"))
     assert 2 * job.weight_bytes < native < 3 * job.weight_bytes < library
+
+
+def test_attention_is_not_charged_for_scores_that_nothing_stores():
+    sizes = {"queries": 8192, "keys": 8192, "key_depth": 64, "value_depth": 64}
+    problem = AttentionProblem(heads=8, key_heads=8, scale=1, **sizes)
+    assert need([Task(Target("native"), KernelJob(problem))]).peak_bytes < 10**9

@@ -183,3 +183,11 @@ def test_a_separate_pad_may_be_skipped_too(tmp_path):
     (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString())
     (work,) = step_works(load_model(path), [], 1)
     assert (work.ops, work.executed_ops, work.uses_fast_algorithm) == (2 * 64 * 81, 2 * 64 * 49, False)
+
+
+def test_attention_that_skips_hidden_keys_is_not_taken_for_winograd(graph):
+    layer = replace(graph.layers[0], kind="attention")
+    (work,) = step_works(
+        replace(graph, layers=(layer,)), [StepFacts("", "attention", (layer.name,), "", 2)], 1
+    )
+    assert (work.saves_ops, work.uses_fast_algorithm) == (True, False)

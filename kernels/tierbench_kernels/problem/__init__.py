@@ -59,7 +59,7 @@ __all__ = [
     "problem_from_dict",
 ]
 
-_CLASSES_BY_KIND: dict[str, type[Problem]] = {
+CLASSES_BY_KIND: dict[str, type[Problem]] = {
     cls.kind: cls
     for cls in (
         *(GemmProblem, ConvProblem, PoolProblem, ElementwiseProblem, AttentionProblem),
@@ -76,7 +76,7 @@ def problem_from_dict(data: dict[str, Any]) -> Problem:
     if (stages := fields.get("epilogue")) is not None:
         activation = stages.get("activation") and Activation(**stages["activation"])
         fields["epilogue"] = Epilogue(**{**stages, "activation": activation})
-    return _CLASSES_BY_KIND[fields.pop("kind")](**fields)
+    return CLASSES_BY_KIND[fields.pop("kind")](**fields)
 
 
 def _lists_to_tuples(value: Any) -> Any:

@@ -194,7 +194,9 @@ class Problem:
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        # Saved keys are digests of these fields, so the stages that format 1 lacks appear only where used.
+        # Saved cases are matched by these fields, so those that older files lack appear only where used.
+        if fields.get("quantizes_input") is False:
+            del fields["quantizes_input"]
         for stage in ("activation", "table") if self.epilogue else ():
             if not fields["epilogue"][stage]:
                 del fields["epilogue"][stage]

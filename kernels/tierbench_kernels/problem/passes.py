@@ -1,6 +1,6 @@
 """Work without weights, which takes one pass over its inputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from tierbench_kernels.precision import ELEMENTS
@@ -103,7 +103,7 @@ class NormProblem(Problem):
     alpha: float = 1e-4
     beta: float = 0.75
     offset: float = 1.0
-    epsilon: float = field(default=1e-5, repr=False)  # a checkpoint's digest is of the repr
+    epsilon: float = 1e-5
 
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()

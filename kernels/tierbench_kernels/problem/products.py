@@ -1,7 +1,7 @@
 """Work that multiplies and accumulates: GEMM and convolution."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
@@ -17,7 +17,7 @@ class Product(Problem):
     DynamicQuantizeLinear does, and the sums are those of the rounded values.
     """
 
-    quantizes_input: bool = field(default=False, repr=False)  # a checkpoint's digest is of the repr
+    quantizes_input: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -70,12 +70,9 @@ def takes_modules(function: Callable[_Arguments, _Result]) -> Callable[_Argument
 
 def with_own_runtimes(backends: Sequence[str], models: Sequence[Model]) -> list[str]:
     """Returns a command's default backends, plus PyTorch for a module and LiteRT for a TFLite file."""
-    return [
-        *backends,
-        *["litert"]
-        * any(isinstance(model.spec.format, TfliteModel) and not model.retyped for model in models),
-        *[BACKEND] * any(model.spec.module and model.retyped in (None, *FLOATS) for model in models),
-    ]
+    has_tflite = any(isinstance(model.spec.format, TfliteModel) and not model.retyped for model in models)
+    has_module = any(model.spec.module and model.retyped in (None, *FLOATS) for model in models)
+    return [*backends, *["litert"] * has_tflite, *[BACKEND] * has_module]
 
 
 def _check_models(models: Sequence[object], modules: Sequence[object], examples: object) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tierbench.measure.jobs import Job, KernelJob, NetworkJob, Target, Task
 from tierbench.runtimes.registry import runtime_names
-from tierbench_kernels.problem import AttentionProblem, ConvProblem, Operand, Problem
+from tierbench_kernels.problem import ConvProblem, Operand, Problem
 
 # A cold sample runs a kernel once on each of several copies of its weights, so that none is in a cache.
 _MAX_COLD_COPIES = 8
@@ -159,8 +159,6 @@ def _scratch_bytes(problem: Problem) -> int:
     input_size = sum(operand.size for operand in problem.inputs)
     weight_size = problem.weights.size if problem.weights else 0
     im2col_bytes = 0
-    if isinstance(problem, AttentionProblem):  # the reference stores the scores
-        input_size += problem.batch * problem.heads * problem.queries * problem.keys
     if isinstance(problem, ConvProblem):
         top, left, bottom, right = problem.padding
         padded_pixels = (problem.height + top + bottom) * (problem.width + left + right)

@@ -15,8 +15,20 @@ from tierbench.measure.models import Model, PathLike, check_sweep
 from tierbench.models.shapes import NamedProblem
 from tierbench.results import Cache
 from tierbench.runtimes.loadgen import SCENARIOS, require_loadgen
-from tierbench_kernels.precision import LAYER_PRECISIONS, PRECISIONS
-from tierbench_kernels.problem import AttentionProblem, ConvProblem, GemmProblem, Problem, problem_from_dict
+from tierbench.wording import plural
+from tierbench_kernels.backends.walks import broadcast_strides
+from tierbench_kernels.precision import ELEMENTS, LAYER_PRECISIONS, PRECISIONS
+from tierbench_kernels.problem import (
+    CLASSES_BY_KIND,
+    AttentionProblem,
+    ConvProblem,
+    ElementwiseProblem,
+    GemmProblem,
+    NormProblem,
+    Problem,
+    problem_from_dict,
+)
+from tierbench_kernels.problem.passes import ARITY
 from tierbench_kernels.registry import MAX_THREADS
 
 _MAX_SUSTAIN_SECONDS = 86_400
@@ -133,14 +145,6 @@ def is_product(problem: Problem) -> bool:
     return isinstance(problem, GemmProblem | ConvProblem)
 
 
-def _problem_classes(base: type[Problem] = Problem) -> dict[str, type[Problem]]:
-    """Returns the class of each kind of problem."""
-    found = {base.kind: base} if "kind" in vars(base) else {}
-    for each in base.__subclasses__():
-        found = _problem_classes(each) | found
-    return found
-
-
 def subjects(
     named: Iterable[NamedProblem], precisions: Sequence[str], batches: Sequence[int]
 ) -> list[ProblemToTime]:
@@ -152,10 +156,29 @@ def subjects(
         for batch, precision in itertools.product(batches or [1], precisions or [problem.precision]):
             try:
                 changed = dataclasses.replace(_with_batch_multiplied(problem, batch), precision=precision)
+                _check_operands(changed)
             except ValueError as error:
                 raise InputError(f"{name}: {error}") from error
             found.append(ProblemToTime(name, changed, own_batch * batch))
     return found
+
+
+def _check_operands(problem: Problem) -> None:
+    """Raises ValueError for a pass that can be counted, as a model's empty layers are, but cannot be run."""
+    try:
+        *inputs, output = (*problem.inputs, problem.output)
+    except KeyError as error:
+        raise ValueError(f"{error} is not a type; choose from {', '.join(ELEMENTS)}") from None
+    if any(size < 1 for operand in (*inputs, output) for size in operand.shape):
+        raise ValueError("every size must be at least 1")
+    if isinstance(problem, NormProblem) and not (problem.shape and problem.size > 0):
+        raise ValueError("a norm needs an axis, and a size of at least 1")
+    if isinstance(problem, ElementwiseProblem):
+        shapes = problem.input_shapes
+        if len(shapes) != (count := ARITY.get(problem.operation, len(shapes))):
+            raise ValueError(f"{problem.operation} takes {plural(count, 'input')}, not {len(shapes)}")
+        for shape in shapes:
+            broadcast_strides(shape, problem.shape)
 
 
 def _with_batch_multiplied(problem: Problem, batch: int) -> Problem:
@@ -165,21 +188,21 @@ def _with_batch_multiplied(problem: Problem, batch: int) -> Problem:
     if isinstance(problem, GemmProblem | ConvProblem | AttentionProblem):
         return dataclasses.replace(problem, batch=problem.batch * batch)
     if batch > 1:
-        raise ValueError(f"--batch does not apply to a {problem.kind} problem; put the batch in its shape")
+        raise ValueError(f"--batch does not apply to a {problem.kind} problem; put the batch in --problem")
     return problem
 
 
 def parse_problem(text: str) -> Problem:
     """Parses JSON, as in a record's `problem`. Fields with defaults may be left out."""
     try:
-        fields, classes = json.loads(text), _problem_classes()
-        if not isinstance(fields, dict) or fields.get("kind") not in list(classes):
-            raise ValueError(f'it needs a "kind", which is one of {", ".join(sorted(classes))}')
-        TypeAdapter(classes[fields["kind"]]).validate_json(text, strict=True)
+        fields = json.loads(text)
+        if not isinstance(fields, dict) or fields.get("kind") not in list(CLASSES_BY_KIND):
+            raise ValueError(f'it needs a "kind", which is one of {", ".join(sorted(CLASSES_BY_KIND))}')
+        TypeAdapter(CLASSES_BY_KIND[fields["kind"]]).validate_json(text, strict=True)
         return problem_from_dict(fields)
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join([*map(str, first["loc"]), first["msg"]])
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         cause = str(error)
     raise InputError(f'--problem: {cause}; give JSON such as {{"kind":"gemm","m":8,"n":64,"k":64}}')

@@ -186,9 +186,14 @@ class StepWork:
     padding_ops: int = 0  # the part of `ops` that multiplies padding
 
     @property
-    def uses_fast_algorithm(self) -> bool:
-        """Whether it saves more operations than skipping the padding would, as Winograd's algorithm does."""
+    def saves_ops(self) -> bool:
+        """Whether it saves more operations than skipping the padding would, as causal attention does."""
         return self.executed_ops < self.ops - self.padding_ops
+
+    @property
+    def uses_fast_algorithm(self) -> bool:
+        """Whether a convolution does so, as by Winograd's algorithm."""
+        return self.saves_ops and any(layer.kind == "conv" for layer in self.layers)
 
 
 def step_works(graph: Graph, steps: Sequence[StepFacts], streams: int) -> list[StepWork]:

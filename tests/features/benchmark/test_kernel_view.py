@@ -25,7 +25,7 @@ def test_long_names_give_way_to_figures_at_80_columns(printed):
     kernel, step = (line for line in lines if "/MatMul" in line)
     assert all(word in kernel for word in ("ternary-int8", "40.0 us", "50.0", "50%", "compute"))
     assert "20.0 us" in step
-    assert any("direct convolution's operations" in line for line in lines)
+    assert any("the direct method's operations" in line for line in lines)
 
 
 def test_no_digit_is_cut_off_a_table_that_cannot_fit(printed):

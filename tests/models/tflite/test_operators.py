@@ -180,3 +180,10 @@ def test_an_average_rounds_its_ties_as_litert_does(tmp_path, zero_point, low, hi
     )
     inputs = [net.random.integers(low, high, (1, 2, 2, 256), np.int8)]
     assert np.array_equal(Reference(ModelSpec.of(path)).outputs(inputs)[0], litert_outputs(path, inputs)[0])
+
+
+def test_a_cast_reads_codes_and_not_their_real_values(tmp_path):
+    net = Net("uint8")
+    path = net.save(tmp_path, net.op("CAST", [net.input(*IMAGE)], IMAGE, output={"dtype": "float32"}))
+    inputs = generated_inputs(spec := ModelSpec.of(path))
+    assert np.array_equal(Reference(spec).outputs(inputs)[0], litert_outputs(path, inputs)[0])

@@ -187,8 +187,6 @@ def _work_ids(records: Sequence[Record]) -> list[str]:
         problem = record.problem
         if record.tier == 1:
             stated = {name: value for name, value in problem.items() if value is not None}
-            if not stated.get("quantizes_input"):  # files of 0.1.0 lack the field
-                stated.pop("quantizes_input", None)
             work = json.dumps(stated, sort_keys=True)
         elif "digest" not in problem:  # an imported row is identified by its counts alone
             work = f"{record.ops / max(record.batch * record.threads, 1):.4g} {problem.get('weights')}"

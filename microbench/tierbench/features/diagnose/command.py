@@ -220,9 +220,8 @@ def _other_backends(device: Device, all_devices: Sequence[Device]) -> list[Devic
 
 def _mostly_falls_back(whole: Record) -> bool:
     """Whether most of a network's time goes on steps that its backend handed to another."""
-    return 2 * sum(step.seconds for step in whole.steps if step.fallback) > sum(
-        s.seconds for s in whole.steps
-    )
+    handed_seconds = sum(step.seconds for step in whole.steps if step.fallback)
+    return 2 * handed_seconds > sum(step.seconds for step in whole.steps)
 
 
 def _keep_first_backend(found: Diagnoses) -> Diagnoses:

@@ -201,7 +201,7 @@ def _rate_evidence(layer: DiagnosedLayer) -> Iterator[str]:
         saving = facts.ops / facts.executed_ops
         if facts.ops - facts.padding_ops > 1.1 * facts.executed_ops:
             bound = f"its algorithm needs {_factor_text(saving)} fewer operations, at {roof}"
-            yield f"{count(speed)}OP/s, counted as direct convolution; {bound}"
+            yield f"{count(speed)}OP/s, counted by the direct method; {bound}"
         elif saving > 1 and facts.padding_ops:
             share = percent(speed / saving / facts.roof_ops_per_second)
             yield f"{count(speed / saving)}OP/s, leaving out the padding, is {share} of {roof}"

@@ -71,7 +71,7 @@ def work_fields(
     roofline, executed_ops = total_bound(bounds), sum(work.executed_ops for work in works)
     flags = {
         "above-roof": roofline and seconds and above_roof(seconds, roofline.seconds),
-        "direct-ops": any(work.uses_fast_algorithm for work in works),
+        "direct-ops": any(work.saves_ops for work in works),
     }
     return {
         "executed_ops": executed_ops,

@@ -80,6 +80,14 @@ def _elementwise(b: Builder, op: Operator) -> None:
     _finish(b, op, _function(b, op, op.name, *(b.real(each, order) for each in tensors)), order)
 
 
+def _cast(b: Builder, op: Operator) -> None:
+    """LiteRT converts the stored values, whatever scale they have."""
+    if any(each.quantization for each in op.outputs):
+        raise NotImplementedError("a cast to codes")
+    order = b.order(op[0])
+    _finish(b, op, _function(b, op, "CAST", b.codes(op[0], order)), order)
+
+
 def _select(b: Builder, op: Operator) -> None:
     if op[0].rank not in (0, op[1].rank):
         raise NotImplementedError("a condition for each row")
@@ -438,7 +446,7 @@ def _shape(b: Builder, op: Operator) -> None:
     _finish(b, op, _function(b, op, "CAST", shape))
 
 
-_OTHER_FUNCTIONS = ("LEAKY_RELU", "GELU", "RSQRT", "SQUARE", "SQUARED_DIFFERENCE", "NOT_EQUAL", "CAST")
+_OTHER_FUNCTIONS = ("LEAKY_RELU", "GELU", "RSQRT", "SQUARE", "SQUARED_DIFFERENCE", "NOT_EQUAL")
 _RULES: dict[str, Callable[[Builder, Operator], None]] = {
     **dict.fromkeys((*_ELEMENTWISE, *_CLIPS, *_OTHER_FUNCTIONS), _elementwise),
     **dict.fromkeys(("QUANTIZE", "DEQUANTIZE"), _convert),
@@ -475,6 +483,7 @@ _RULES: dict[str, Callable[[Builder, Operator], None]] = {
     "STRIDED_SLICE": _strided_slice,
     "DEPTH_TO_SPACE": partial(_rearrange_blocks, "DepthToSpace"),
     "SPACE_TO_DEPTH": partial(_rearrange_blocks, "SpaceToDepth"),
+    "CAST": _cast,
     "SELECT": _select,
     "SHAPE": _shape,
     "TILE": lambda b, op: _finish(b, op, b.node("Tile", b.real(op[0]), b.indices(op[1]))),

@@ -17,7 +17,7 @@ _FLAG_TEXTS = {
     "overhead-bound": ("call overhead", "the call itself takes a quarter or more of the time"),
     "direct-ops": (
         "fewer operations",
-        "GOP/s counts direct convolution's operations, and the bound the fewer that were executed",
+        "GOP/s counts the direct method's operations, and the bound the fewer that were executed",
     ),
     "library-roof": ("library's roof", "the roof is the rate of a library that beat tierbench's own probe"),
     "not-checkable": ("not checked", "not checked, as the outputs are random or a loop magnifies rounding"),
