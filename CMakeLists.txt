@@ -15,11 +15,10 @@ find_package(Threads REQUIRED)
 
 add_library(core STATIC csrc/attention.cpp csrc/blocks.cpp csrc/borders.cpp csrc/buffer.cpp csrc/cpu_features.cpp
             csrc/depthwise.cpp csrc/direct.cpp csrc/driver.cpp csrc/dynamic.cpp csrc/isa.cpp csrc/lanewise.cpp
-            csrc/matrix.cpp csrc/panels.cpp csrc/pass.cpp csrc/planes.cpp csrc/probes.cpp
-            csrc/processor_probes.cpp csrc/self_check.cpp csrc/staging.cpp csrc/thread_pool.cpp
-            csrc/winograd.cpp)
+            csrc/matrix.cpp csrc/panels.cpp csrc/pass.cpp csrc/pass_moves.cpp csrc/pass_rows.cpp
+            csrc/pass_windows.cpp csrc/planes.cpp csrc/probes.cpp csrc/processor_probes.cpp
+            csrc/self_check.cpp csrc/staging.cpp csrc/thread_pool.cpp csrc/winograd.cpp)
 target_include_directories(core PUBLIC csrc)
-target_sources(core PRIVATE csrc/pass_moves.cpp csrc/pass_rows.cpp csrc/pass_windows.cpp)
 target_compile_options(core PUBLIC -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
 target_link_libraries(core PUBLIC Threads::Threads)
 

@@ -55,7 +55,7 @@ Attention attention_from(const std::string& precision, const std::vector<double>
   const auto real = [&] { return static_cast<float>(fields.at(used++)); };
   const auto whole = [&] { return static_cast<Index>(fields.at(used++)); };
   const auto strides = [&] { return Strides{whole(), whole(), whole(), whole(), whole()}; };
-  const auto grid = [&] { return Quantization{real(), static_cast<int>(whole())}; };
+  const auto qparams = [&] { return Quantization{real(), static_cast<int>(whole())}; };
   return {precision_named(precision),
           whole(),
           whole(),
@@ -72,11 +72,11 @@ Attention attention_from(const std::string& precision, const std::vector<double>
           strides(),
           strides(),
           strides(),
-          grid(),
-          grid(),
-          grid(),
-          grid(),
-          grid(),
+          qparams(),
+          qparams(),
+          qparams(),
+          qparams(),
+          qparams(),
           Output(whole()),
           real(),
           real(),
@@ -92,7 +92,7 @@ AttentionDriver::AttentionDriver(const Machine& machine, const Attention& proble
       columns_(problem.queries * group_),
       dots_(columns_ <= kMostDotColumns && problem.key.depth == 1),
       reading_(reading_of(problem.precision, dots_ || kernel_.depth == 1)),
-      host_bytes_(problem.precision == kFp32 ? 4 : (integer_ ? 1 : 2)),
+      host_bytes_(value_bytes(problem.precision)),
       read_bytes_(reading_ >= Reading::kWidenFp16 ? 4 : host_bytes_),
       width_(kernel_.vectors * kernel_.vector_columns),
       key_bytes_(round_up(problem.key_depth * read_bytes_, kStepPadding)),
@@ -187,8 +187,8 @@ class AttentionDriver::Task {
         reading_(static_cast<int>(plan.reading_)),
         widening_(plan.integer_ ? kernel_.unit_bytes : 1),
         unsigned_shift_(kernel_.has_column_offsets ? 128 : 0) {
-    unit_ = problem_.query_grid.scale * problem_.key_grid.scale;
-    score_scale_ = problem_.scale * (problem_.score_grid.scale ? problem_.score_grid.scale : unit_);
+    unit_ = problem_.query_qparams.scale * problem_.key_qparams.scale;
+    score_scale_ = problem_.scale * (problem_.score_qparams.scale ? problem_.score_qparams.scale : unit_);
     softmax_scale_ = operands.mask ? 1 : score_scale_;
   }
 
@@ -284,7 +284,7 @@ class AttentionDriver::Task {
     for_each_column(problem_.query, [&](Index i, Index place) {
       for (Index d = 0; d < problem_.key_depth; ++d) {
         queries_[i * pitch + d] =
-            static_cast<std::int8_t>(operands_.query[place + d]) - problem_.query_grid.zero;
+            static_cast<std::int8_t>(operands_.query[place + d]) - problem_.query_qparams.zero;
       }
     });
   }
@@ -299,7 +299,7 @@ class AttentionDriver::Task {
     if (!plan_.integer_) return;
     code_.sum_rows(rows, bytes, width_, problem_.key_depth, state_->offsets);
     for (Index i = 0; i < width_; ++i) {
-      state_->offsets[i] *= -(problem_.key_grid.zero + unsigned_shift_);
+      state_->offsets[i] *= -(problem_.key_qparams.zero + unsigned_shift_);
     }
   }
 
@@ -337,9 +337,9 @@ class AttentionDriver::Task {
     }
     if (plan_.integer_) {
       std::int32_t* offsets = at<std::int32_t>(places_.key_offsets) + first - chunk_first_;
-      if (problem_.query_grid.zero != 0) code_.sum_rows(keys, plan_.key_bytes_, count, depth, offsets);
+      if (problem_.query_qparams.zero != 0) code_.sum_rows(keys, plan_.key_bytes_, count, depth, offsets);
       for (Index i = 0; i < count; ++i) {
-        offsets[i] = -problem_.query_grid.zero * (offsets[i] - depth * problem_.key_grid.zero);
+        offsets[i] = -problem_.query_qparams.zero * (offsets[i] - depth * problem_.key_qparams.zero);
       }
     }
     if (!kernel_.stage_copies) kernel_.stage(host, 1, count * plan_.key_bytes_, staged_key(first));
@@ -388,7 +388,7 @@ class AttentionDriver::Task {
     if (plan_.dots_) {
       code_.dot_keys[reading_](
           {key_at(keys.first), problem_.key.token * plan_.host_bytes_, problem_.key_depth,
-           problem_.key_grid.zero, static_cast<int>(columns_.count())},
+           problem_.key_qparams.zero, static_cast<int>(columns_.count())},
           queries_, scores);
     } else {
       stage(keys.first);
@@ -396,7 +396,7 @@ class AttentionDriver::Task {
                queries_, target, false);
       offsets = {at<std::int32_t>(places_.key_offsets) + keys.first - chunk_first_, state_->offsets};
     }
-    if (plan_.integer_) code_.dequantize(scores, offsets, unit_, problem_.score_grid);
+    if (plan_.integer_) code_.dequantize(scores, offsets, unit_, problem_.score_qparams);
     if (operands_.mask) add_mask(keys, scores);
     if (keys.first < state_->firsts[columns_.count() - 1] || keys.end > state_->ends[0]) {
       code_.hide(scores, keys.first, state_->firsts, state_->ends);
@@ -429,7 +429,7 @@ class AttentionDriver::Task {
   void add_values(Span keys, float* weights) const {
     code_.add_values[reading_](
         {value_at(keys.first), problem_.value.token * plan_.host_bytes_, problem_.value_depth,
-         problem_.value_grid.zero, static_cast<int>(columns_.count())},
+         problem_.value_qparams.zero, static_cast<int>(columns_.count())},
         {weights, keys.count(), vectors_}, outputs_.data);
   }
 
@@ -471,11 +471,11 @@ class AttentionDriver::Task {
     });
     if (!adds_outputs) return;
 
-    const Quantization grid = problem_.probability_grid;
-    const int zero = grid.scale ? grid.zero : -128;
+    const Quantization qparams = problem_.probability_qparams;
+    const int zero = qparams.scale ? qparams.zero : -128;
     float factors[kMostColumns], code_totals[kMostColumns] = {};
     for (Index i = 0; i < width_; ++i) {
-      factors[i] = grid.scale ? 1 / (grid.scale * std::max(state_->totals[i], 1.0f)) : 255;
+      factors[i] = qparams.scale ? 1 / (qparams.scale * std::max(state_->totals[i], 1.0f)) : 255;
     }
     for_each_block(seen, [&](Span keys) {
       const Columns whole = padded(weights_of(keys), keys.count());
@@ -493,7 +493,7 @@ class AttentionDriver::Task {
   // The kernel has summed p (v + shift) over whole steps of keys, and (p - zero) (v - value zero) is wanted.
   void add_integer_sums(Span seen, int zero, const float* code_totals) {
     const Span keys{seen.first, round_up(seen.end, kernel_.depth)};
-    const int value_zero = problem_.value_grid.zero;
+    const int value_zero = problem_.value_qparams.zero;
     std::int32_t* of_rows = at<std::int32_t>(places_.value_offsets);
     if (keys.first != summed_.first || keys.end != summed_.end) {
       summed_ = keys;
@@ -512,7 +512,8 @@ class AttentionDriver::Task {
 
   void finish_panel() const {
     const float* totals = plan_.integer_ ? state_->code_totals : state_->totals;
-    const float value_scale = problem_.value_grid.scale, probability_scale = problem_.probability_grid.scale;
+    const float value_scale = problem_.value_qparams.scale,
+                probability_scale = problem_.probability_qparams.scale;
     float factors[kMostColumns];
     for (Index i = 0; i < width_; ++i) {
       // A query that sees no key has a total of zero, and outputs of zero. Any other total is at least 1.
@@ -548,8 +549,8 @@ class AttentionDriver::Task {
   const Index widening_;      // of int8 values, as the kernel stages them
   const int unsigned_shift_;  // which it adds to them
   float unit_;                // of a product of a query and a key
-  float score_scale_,
-      softmax_scale_;  // a mask is added to scaled scores, and the softmax then scales no more
+  float score_scale_;
+  float softmax_scale_;  // 1 with a mask, which is added to scores that are scaled already
   Index chunk_first_ = 0;
   Span summed_{};  // the keys of the value offsets
 

@@ -23,7 +23,7 @@ struct Attention {
   Index first_seen, end_seen;
   float scale;
   Strides query, key, value, mask, result;  // only a key's depth may have gaps
-  Quantization query_grid, key_grid, value_grid, probability_grid, score_grid;
+  Quantization query_qparams, key_qparams, value_qparams, probability_qparams, score_qparams;
   Output output;
   float low, high;
   Activation activation;

@@ -61,8 +61,8 @@ struct AttentionKernels {
   void (*split_words)(Columns);
   void (*pair_words)(Columns);
 
-  // Makes integer sums floats, in units of `grid`'s scale if it has one. `unit` is the value of a sum of 1.
-  void (*dequantize)(Columns scores, Offsets, float unit, Quantization grid);
+  // Makes integer sums floats, in units of `qparams.scale` if that is set. `unit` is the value of a sum of 1.
+  void (*dequantize)(Columns scores, Offsets, float unit, Quantization qparams);
   // These give scores x scale + mask, for a mask of one value a row and for one laid out as the scores are.
   void (*add_key_mask)(Columns scores, float scale, const float* mask);
   void (*add_mask)(Columns scores, float scale, const float* mask);

@@ -11,15 +11,15 @@ struct AttentionStep {
 
   // The inputs may be parts of one array, so each need only reach as far as its strides do.
   const Byte* memory_in(const py::array& array, const Strides& strides, Index heads, Index tokens,
-                        Index depth, Index value_bytes, const char* role) const {
+                        Index depth, Index bytes, const char* role) const {
     const Index last = strides.at(problem.batch - 1, heads - 1, tokens - 1) + (depth - 1) * strides.depth;
-    return memory_of(array, std::max<Index>(array.nbytes(), (last + 1) * value_bytes), role);
+    return memory_of(array, std::max<Index>(array.nbytes(), (last + 1) * bytes), role);
   }
 
   py::cpp_function bind(const py::array& query, const py::array& key, const py::array& value,
                         const OptionalArray& mask, py::array output, const StageArrays& stages) const {
     const Attention& p = problem;
-    const Index bytes = p.precision == kFp32 ? 4 : (p.precision == kInt8 ? 1 : 2);
+    const Index bytes = value_bytes(p.precision);
     const Index outputs = p.batch * p.heads * p.queries * p.value_depth;
     memory_of(output, outputs * output_bytes(p.output), "output");
     const AttentionOperands operands{

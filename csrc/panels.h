@@ -28,11 +28,9 @@ class Panels {
   Index full_count() const { return full_count_; }
   const Panel& operator[](Index index) const { return panels_[index]; }
   Index steps() const { return steps_; }
-  // Consecutive taps whose inputs are contiguous too, and the steps that they take together.
+  // Consecutive taps whose inputs are contiguous too, which the sum takes as one run.
   Index run_taps() const { return run_taps_; }
-  Index run_steps() const { return run_steps_; }
-  // Otherwise a step may hold the end of one tap and the start of the next, and only whole runs can be
-  // counted.
+  // If not, a step may hold the end of one tap and the start of the next, and steps_of takes only whole runs.
   bool taps_are_whole_steps() const { return run_taps_ == 1 || tap_values_ % kernel_.depth == 0; }
   Index steps_of(Index taps) const { return taps * run_steps_ / run_taps_; }
   // Of vectors, in the whole problem.

@@ -24,12 +24,10 @@ struct Source {
 //   a reduction     (rows, 1); the source's first stride is its width
 //   a rotation      the output's. The details are how many values of a row turn, and how many angles it has.
 //   concat          (rows, all widths together); one stride, which is the source's width
-//   gather          (tables, indices, values of an entry). The sources are the tables and the indices, and
-//   the
-//                   detail is the entries of a table.
-//   select          the output's. The second source gives an index into the first for each position of each
-//   axis
-//                   but the last, or -1 for the value that the third holds.
+//   gather          (tables, indices, values of an entry). The sources are the tables and the indices,
+//                   and the detail is the entries of a table.
+//   select          the output's. For each position of each axis but the last, the second source gives
+//                   an index into the first, or -1 for the value that the third holds.
 //   copy            the output's. Strides may be anything, and the detail is where the source starts.
 //   any other       the output's, with last strides of 0 or 1
 // Concat, select and copy have no epilogue.

@@ -108,7 +108,7 @@ void run_gather(const PassRunner& run) {
                                 std::to_string(size) + " entries");
   }
   const bool converts = run.pass.output != Output::kSums;
-  const Index room = converts ? run.block_rows(run.columns) * round_up(run.columns, kSpareValues) : 0;
+  const Index room = converts ? run.block_room(run.columns) : 0;
   run.each_block(run.columns, run.rows * run.columns, 2 * room,
                  [&](const OutputBlock& block, float* scratch) {
                    Byte* taken = converts ? reinterpret_cast<Byte*>(scratch + room)
@@ -123,7 +123,8 @@ void run_gather(const PassRunner& run) {
 
 // Writes a line at a time, which is the last two axes.
 void run_select(const PassRunner& run) {
-  const std::vector<Index>&shape = run.pass.shape, &strides = run.pass.sources[0].strides;
+  const std::vector<Index>& shape = run.pass.shape;
+  const std::vector<Index>& strides = run.pass.sources[0].strides;
   const Index axes = shape.size() - 2, count = shape[axes], entry_bytes = run.columns * run.bytes;
   std::vector<const std::int32_t*> indices{reinterpret_cast<const std::int32_t*>(run.operands.inputs[1])};
   for (Index axis = 0; axis < axes; ++axis) {

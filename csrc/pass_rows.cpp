@@ -4,9 +4,6 @@
 namespace tierbench {
 namespace {
 
-// The scratch that one block of floats takes.
-Index block_room(Index width) { return PassRunner::block_rows(width) * round_up(width, kSpareValues); }
-
 // What fp32 gave as `rounded`, worked out again where the operation is one that quantized networks use.
 double exact_map(const PassRunner& run, float rounded, Index row, Index column) {
   const auto operand = [&](int index) -> double {
@@ -37,7 +34,7 @@ double exact_map(const PassRunner& run, float rounded, Index row, Index column) 
 
 void run_map(const PassRunner& run) {
   const Pass& pass = run.pass;
-  const Index width = std::min(run.columns, kBlockValues), room = block_room(width);
+  const Index width = std::min(run.columns, kBlockValues), room = run.block_room(width);
   const int count = pass.sources.size();
   // Whether one loop can widen the sources and combine them.
   const bool fused =
@@ -70,7 +67,7 @@ void run_map(const PassRunner& run) {
 void run_norm(const PassRunner& run) {
   const Operation operation = run.pass.operation;
   const Lrn lrn = run.pass.lrn;
-  const Index room = block_room(run.columns);
+  const Index room = run.block_room(run.columns);
   run.each_block(run.columns, 4 * run.rows * run.columns, 3 * room + lrn.size,
                  [&](const OutputBlock& block, float* scratch) {
                    const RowSource source = run.floats(0, block, scratch + room);
@@ -96,7 +93,7 @@ void run_norm(const PassRunner& run) {
 }
 
 void run_reduction(const PassRunner& run) {
-  const Index values = run.pass.sources[0].strides[0], room = block_room(values);
+  const Index values = run.pass.sources[0].strides[0], room = run.block_room(values);
   run.each_block(values, run.rows * values, 2 * room, [&](const OutputBlock& block, float* scratch) {
     const RowSource source = run.floats(0, {block.row, block.rows, 0, values}, scratch + room);
     run.produce(block, scratch, [&](const RowTarget& target) {
@@ -106,7 +103,7 @@ void run_reduction(const PassRunner& run) {
 }
 
 void run_rotation(const PassRunner& run) {
-  const Index rotated = run.pass.details[0], angles = run.pass.details[1], room = block_room(run.columns);
+  const Index rotated = run.pass.details[0], angles = run.pass.details[1], room = run.block_room(run.columns);
   run.each_block(
       run.columns, 2 * run.rows * run.columns, 4 * room, [&](const OutputBlock& block, float* scratch) {
         const OutputBlock of_angles{block.row, block.rows, 0, angles};

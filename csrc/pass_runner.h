@@ -30,6 +30,8 @@ struct PassRunner {
   static Index block_rows(Index width) {
     return std::clamp<Index>(kBlockValues / round_up(width, kSpareValues), 1, kMostFinishRows);
   }
+  // The values of scratch that such a block takes.
+  static Index block_room(Index width) { return block_rows(width) * round_up(width, kSpareValues); }
 
   // `values` measures the work, in floats that are read and written once.
   Index threads_for(Index values) const { return machine.useful_threads(values / 4.0); }

@@ -123,7 +123,7 @@ void run_pool(const PassRunner& run) {
 void run_resize(const PassRunner& run) {
   const Axis &y = run.pass.y, &x = run.pass.x;
   const Index line = x.size * run.columns, most = run.block_rows(run.columns);
-  const Index room = most * round_up(run.columns, kSpareValues);
+  const Index room = run.block_room(run.columns);
   run.share(run.rows * y.outputs, 2 * run.rows * y.outputs * x.outputs * run.columns,
             [&](Index first, Index end) {
               float* const scratch = run.scratch(room + line);

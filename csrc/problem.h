@@ -40,7 +40,11 @@ inline TapRange taps_inside(const Axis& axis, Index output) {
   return taps;
 }
 
-// These two are of one value.
+// These three are of one value. The first is of a host operand.
+inline Index value_bytes(Precision precision) {
+  return precision == kFp32 ? 4 : (precision >= kInt8 ? 1 : 2);
+}
+
 inline Index output_bytes(Output output) {
   return output <= Output::kFloat ? 4 : (output <= Output::kBf16 ? 2 : 1);
 }
@@ -76,7 +80,7 @@ struct Problem {
   Index pixels() const { return images * y.outputs * x.outputs; }
   std::int64_t macs() const { return pixels() * filters * taps() * group_channels(); }
   bool integer() const { return precision >= kInt8; }
-  Index value_bytes() const { return precision == kFp32 ? 4 : (integer() ? 1 : 2); }  // of a host operand
+  Index value_bytes() const { return tierbench::value_bytes(precision); }
   int levels() const { return output == Output::kBinary ? 1 : 2; }
   Index input_bytes(Index values) const {
     if (quantizes_input) return 4 * values;

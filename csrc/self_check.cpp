@@ -8,13 +8,14 @@
 #include "attention.h"
 #include "driver.h"
 #include "isa.h"
+#include "pass.h"
 
 namespace tierbench {
 namespace {
 
 constexpr Index kSmallL2Bytes = 4 << 10;  // a sum of a few dozen steps is cut into slices
 constexpr Index kLargeL2Bytes = 1 << 20;  // a matrix unit takes several whole panels at a time
-constexpr float kTolerance = 1e-3f;       // for Winograd's roundings; every other sum here is exact
+constexpr float kTolerance = 1e-3f;       // for Winograd and the functions; every other sum here is exact
 
 Problem gemm(Precision precision, Index m, Index n, Index k) {
   Problem problem{};
@@ -38,19 +39,52 @@ Problem convolution(Precision precision, Index size, Index channels, Index filte
   return problem;
 }
 
-std::vector<Problem> problems_for(const Layouts& kernel, Precision precision) {
+// Every depthwise kernel, and then each size of group with a dilation, which only the lanewise kernels take.
+void add_narrow_groups(const DepthwiseKernel& kernel, Precision precision, std::vector<Problem>& problems) {
+  for (Index taps = 3; taps <= kMaxDepthwiseTaps; taps += 2) {
+    for (Index stride : {1, 2}) {
+      for (Index pixels : kernel.pixels) {
+        problems.push_back(convolution(precision, 2, 17, 17, 17));
+        problems.back().x = {pixels * stride, taps, stride, 1, taps / 2, pixels};
+      }
+    }
+  }
+  for (int size = 0; size < kLanewiseSizes; ++size) {
+    problems.push_back(convolution(precision, 2, 24, 24, 24 >> size));
+    problems.back().x = {7, 3, 1, 2, 2, 7};
+  }
+}
+
+// The epilogues that networks of this precision use.
+void add_epilogues(Precision precision, Index filters, std::vector<Problem>& problems) {
+  const auto add = [&](Output output) -> Problem& {
+    problems.push_back(convolution(precision, 3, 3, filters, 1));
+    problems.back().output = output;
+    problems.back().low = -INFINITY;
+    return problems.back();
+  };
+  if (precision == kFp32) add(Output::kFloat).activation = Activation::kGelu;
+  if (precision == kFp16) add(Output::kFp16);
+  if (precision == kBf16) add(Output::kBf16);
+  if (precision == kInt8) {
+    add(Output::kInt8);
+    add(Output::kTernary).packed_output = true;
+    problems.back().filters = 32;  // a whole word
+    add(Output::kFloat).quantizes_input = true;
+  }
+}
+
+std::vector<Problem> problems_for(const KernelSet& kernels, Precision precision) {
+  const Layouts& kernel = kernels.product[precision];
   const Index panel = kernel.vectors * kernel.vector_columns;
   const Index depth = 4 * kernel.depth + 1;  // an odd number of steps, of which the last is ragged
   std::vector<Problem> problems{gemm(precision, 1, kStreams * panel + 1, depth),
                                 gemm(precision, 2 * kernel.rows, panel + 1, 40 * kernel.depth),
                                 convolution(precision, 3, 3, panel + 1, 1),
-                                convolution(precision, 7, kernel.depth, 1, 1),  // leaves out its padding
-                                convolution(precision, 7, 17, 17, 17)};
+                                convolution(precision, 7, kernel.depth, 1, 1)};  // leaves out its padding
+  if (precision <= kInt8) add_narrow_groups(kernels.lanewise[precision][0].depthwise, precision, problems);
+  add_epilogues(precision, panel + 1, problems);
   if (precision == kFp32) problems.push_back(convolution(precision, 12, 16, 16, 1));  // by Winograd
-  if (precision == kFp16 || precision == kBf16) {  // a network keeps its tensors in that type
-    problems.push_back(convolution(precision, 3, 3, panel + 1, 1));
-    problems.back().output = precision == kFp16 ? Output::kFp16 : Output::kBf16;
-  }
   for (int rows = 1; rows <= kernel.rows; ++rows) {
     for (int vectors = 1; vectors <= kernel.vectors; ++vectors) {
       problems.push_back(gemm(precision, rows, vectors * kernel.vector_columns, depth));
@@ -75,64 +109,87 @@ std::uint32_t random_bits(Precision precision, bool is_weight, std::minstd_rand&
   return (bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10));  // the bias goes from 127 to 15
 }
 
-std::vector<Byte> random_values(const Problem& problem, Index count, bool is_weight,
-                                std::minstd_rand& random) {
+std::vector<Byte> random_values(Precision precision, Index count, bool is_weight, std::minstd_rand& random) {
   std::vector<Byte> values;
-  values.reserve(count * problem.value_bytes());
+  values.reserve(count * value_bytes(precision));
   for (Index i = 0; i < count; ++i) {
-    const std::uint32_t bits = random_bits(problem.precision, is_weight, random);
-    for (Index byte = 0; byte < problem.value_bytes(); ++byte) {
+    const std::uint32_t bits = random_bits(precision, is_weight, random);
+    for (Index byte = 0; byte < value_bytes(precision); ++byte) {
       values.push_back(bits >> 8 * byte);
     }
   }
   return values;
 }
 
-// The output has room for floats, whatever type it holds.
-std::vector<float> output_of(const Machine& machine, const Problem& problem, const Byte* input,
-                             const Byte* weights) {
-  std::vector<float> output(problem.pixels() * problem.filters), scale, bias;
+// Whether run(machine, output) fills room for `values` floats alike with these kernels and the portable ones.
+// With no tolerance the bytes must be equal, whatever type they hold. The portable kernels go last, or the
+// scratch that they left could pass for the work of the others.
+template <class Run>
+bool same_outputs(const KernelSet& kernels, Index l2_bytes, Index values, float tolerance, const Run& run) {
+  const auto output_with = [&](const KernelSet& set) {
+    std::vector<float> output(values);
+    run(Machine{set, std::make_shared<ThreadPool>(1, std::vector<int>()), l2_bytes},
+        reinterpret_cast<Byte*>(output.data()));
+    return output;
+  };
+  const std::vector<float> checked = output_with(kernels);
+  const std::vector<float> right = output_with(kernels_for("portable"));
+  if (tolerance == 0) return std::memcmp(checked.data(), right.data(), values * sizeof(float)) == 0;
+  return std::equal(checked.begin(), checked.end(), right.begin(),
+                    [=](float a, float b) { return std::abs(a - b) <= tolerance; });
+}
+
+// An int8 output goes through a table, and a packed one comes from thresholds.
+void run_product(const Machine& machine, const Problem& problem, const Byte* input, const Byte* weights,
+                 Byte* output) {
+  const bool to_int8 = problem.output == Output::kInt8;
+  std::vector<float> scale, bias;
+  for (Index i = 0; i < problem.filters; ++i) {
+    scale.push_back((i % 3 == 0 ? 0.5f : -1.0f) / (to_int8 ? 256 : 1));
+    bias.push_back(i / 4.0f);
+  }
+  std::vector<std::int32_t> thresholds;
+  for (Index i = -problem.filters; i < problem.filters; ++i) {
+    thresholds.push_back(512 * i);
+  }
+  std::array<Byte, kTableBytes> table;
+  for (int i = 0; i < kTableBytes; ++i) {
+    table[i] = 7 * i + 1;
+  }
   Operands operands{};
   operands.input = input;
-  operands.output = reinterpret_cast<Byte*>(output.data());
-  if (problem.output != Output::kSums) {
-    for (Index i = 0; i < problem.filters; ++i) {
-      scale.push_back(i % 3 == 0 ? 0.5f : -1.0f);
-      bias.push_back(i / 4.0f);
-    }
+  operands.output = output;
+  if (problem.packed_output) {
+    operands.thresholds = thresholds.data();
+  } else if (problem.output != Output::kSums) {
     operands.scale = scale.data();
     operands.bias = bias.data();
+    operands.table = to_int8 ? table.data() : nullptr;
   }
   const auto driver = make_driver(machine, problem);
   PackedWeights packed;
   driver->pack(weights, packed);
   driver->run(packed, operands);
-  return output;
-}
-
-bool same(const Problem& problem, const std::vector<float>& left, const std::vector<float>& right) {
-  const bool floats = problem.output == Output::kSums ? !problem.integer() : problem.output == Output::kFloat;
-  if (!floats) return std::memcmp(left.data(), right.data(), left.size() * sizeof(float)) == 0;
-  return std::equal(left.begin(), left.end(), right.begin(),
-                    [](float a, float b) { return std::abs(a - b) <= kTolerance; });
 }
 
 bool agrees(const KernelSet& kernels, Index l2_bytes, const std::vector<Problem>& problems) {
-  const auto pool = std::make_shared<ThreadPool>(1, std::vector<int>());
-  const Machine checked{kernels, pool, l2_bytes};
-  const Machine portable{kernels_for("portable"), pool, l2_bytes};
   std::minstd_rand random;
   return std::all_of(problems.begin(), problems.end(), [&](const Problem& problem) {
-    const auto input = random_values(problem, problem.pixels() * problem.channels, false, random);
-    const auto weights = random_values(problem, problem.macs() / problem.pixels(), true, random);
-    return same(problem, output_of(checked, problem, input.data(), weights.data()),
-                output_of(portable, problem, input.data(), weights.data()));
+    const auto input = random_values(problem.quantizes_input ? kFp32 : problem.precision,
+                                     problem.y.size * problem.x.size * problem.channels, false, random);
+    const auto weights = random_values(problem.precision, problem.macs() / problem.pixels(), true, random);
+    const bool floats =
+        problem.output == Output::kSums ? !problem.integer() : problem.output == Output::kFloat;
+    return same_outputs(kernels, l2_bytes, problem.pixels() * problem.filters, floats ? kTolerance : 0,
+                        [&](const Machine& machine, Byte* output) {
+                          run_product(machine, problem, input.data(), weights.data(), output);
+                        });
   });
 }
 
 bool vector_kernels_agree(KernelSet kernels, Precision precision) {
   kernels.matrix[precision] = {};  // or it would take some of the problems
-  return agrees(kernels, kSmallL2Bytes, problems_for(kernels.product[precision], precision));
+  return agrees(kernels, kSmallL2Bytes, problems_for(kernels, precision));
 }
 
 // The GEMM has tiles of one and of two registers each way. In slices it streams its inputs, and whole it has
@@ -161,31 +218,52 @@ bool attention_agrees(const KernelSet& kernels, Precision precision, Index queri
   problem.end_seen = kKeys - queries + 1;
   problem.scale = 0.5f;
   problem.query = problem.key = problem.value = problem.result = {0, 0, 0, kDepth, 1};
-  problem.query_grid = problem.key_grid = problem.value_grid =
+  problem.query_qparams = problem.key_qparams = problem.value_qparams =
       precision == kInt8 ? Quantization{0x1p-7f, 3} : Quantization{1, 0};
   problem.output = Output::kFloat;
   problem.low = -INFINITY;
   problem.high = INFINITY;
   std::minstd_rand random;
-  const auto input = random_values(gemm(precision, 1, 1, 1), kKeys * kDepth, false, random);
-  const auto output_with = [&](const KernelSet& set) {
-    std::vector<float> output(queries * kDepth);
-    const Machine machine{set, std::make_shared<ThreadPool>(1, std::vector<int>()), kSmallL2Bytes};
-    AttentionDriver(machine, problem)
-        .run({{}, input.data(), input.data(), input.data(), nullptr, reinterpret_cast<Byte*>(output.data())});
-    return output;
-  };
-  const auto checked = output_with(kernels), right = output_with(kernels_for("portable"));
-  return std::equal(checked.begin(), checked.end(), right.begin(),
-                    [](float a, float b) { return std::abs(a - b) <= kWeightRounding; });
+  const auto input = random_values(precision, kKeys * kDepth, false, random);
+  return same_outputs(kernels, kSmallL2Bytes, queries * kDepth, kWeightRounding,
+                      [&](const Machine& machine, Byte* output) {
+                        AttentionDriver(machine, problem)
+                            .run({{}, input.data(), input.data(), input.data(), nullptr, output});
+                      });
+}
+
+// From this precision's values to fp32. A pool takes each row for an image, three pixels wide.
+bool passes_agree(const KernelSet& kernels, Precision precision) {
+  constexpr Index kRows = 3, kChannels = 21;
+  constexpr Storage kStorages[] = {Storage::kFloat, Storage::kFp16, Storage::kBf16, Storage::kInt8};
+  constexpr Operation kOperations[] = {Operation::kMul,       Operation::kErf,     Operation::kSoftmax,
+                                       Operation::kLayerNorm, Operation::kMaxPool, Operation::kAveragePool};
+  Pass pass{};
+  pass.shape = {kRows, kChannels};
+  pass.sources.assign(2, {kStorages[precision], {kChannels, 1}, 3, 0x1p-7});
+  pass.y = {1, 1, 1, 1, 0, 1};
+  pass.x = {3, 2, 1, 1, 0, 2};
+  pass.output = Output::kFloat;
+  pass.low = -INFINITY;
+  pass.high = INFINITY;
+  std::minstd_rand random;
+  const auto input = random_values(precision, kRows * pass.x.size * kChannels, false, random);
+  return std::all_of(std::begin(kOperations), std::end(kOperations), [&](Operation operation) {
+    pass.operation = operation;
+    return same_outputs(kernels, kSmallL2Bytes, kRows * pass.x.outputs * kChannels, kTolerance,
+                        [&](const Machine& machine, Byte* output) {
+                          run_pass(machine, pass, {{}, {input.data(), input.data()}, output});
+                        });
+  });
 }
 
 }  // namespace
 
 bool agrees_with_portable(const KernelSet& kernels, Precision precision) {
-  return vector_kernels_agree(kernels, precision) && matrix_kernel_agrees(kernels, precision) &&
-         (precision > kInt8 ||
-          (attention_agrees(kernels, precision, 1) && attention_agrees(kernels, precision, 29)));
+  if (!vector_kernels_agree(kernels, precision) || !matrix_kernel_agrees(kernels, precision)) return false;
+  if (precision > kInt8) return true;  // the narrower integers use int8's passes and attention
+  return passes_agree(kernels, precision) && attention_agrees(kernels, precision, 1) &&
+         attention_agrees(kernels, precision, 29);
 }
 
 }  // namespace tierbench

@@ -8,7 +8,9 @@
 
 namespace tierbench {
 
-// Runs small problems through the drivers, which reach every size of tile and every algorithm.
+// Runs small problems through the drivers. They reach every size of tile and of depthwise block, every
+// algorithm of a product, and each kind of epilogue. Passes and attention share their code with the portable
+// set, but for its conversions, so a few of each stand for all.
 bool agrees_with_portable(const KernelSet& kernels, Precision precision);
 
 }  // namespace tierbench

@@ -215,15 +215,15 @@ TIERBENCH_INLINE F32 corrected(I32 sums, Offsets offsets, Index row, int column)
   return __builtin_convertvector(sums + offsets.of_rows[row] + load<I32>(offsets.of_columns + column), F32);
 }
 
-void dequantize(Columns scores, Offsets offsets, float unit, Quantization grid) {
+void dequantize(Columns scores, Offsets offsets, float unit, Quantization qparams) {
   const auto convert = [=](auto finish) {
     if (!offsets.of_rows) return change_each(scores, [=](F32 sums, Index, int) { return finish(sums); });
     change_each(scores,
                 [=](F32 sums, Index r, int c) { return finish(corrected(I32(sums), offsets, r, c)); });
   };
-  if (grid.scale == 0) return convert([](F32 sums) { return sums; });
-  const float factor = unit / grid.scale;
-  const F32 low = splat(kRounder - 128 - grid.zero), high = splat(kRounder + 127 - grid.zero);
+  if (qparams.scale == 0) return convert([](F32 sums) { return sums; });
+  const float factor = unit / qparams.scale;
+  const F32 low = splat(kRounder - 128 - qparams.zero), high = splat(kRounder + 127 - qparams.zero);
   convert([=](F32 sums) { return clip(sums * factor + kRounder, low, high) - kRounder; });
 }
 

@@ -68,20 +68,31 @@ def test_every_precision_of_an_arm_set_is_checked_and_passes(isa):
     assert wrong_precisions(on("max"), isa) == []
 
 
-def with_wrong_instruction(folder, opcode, operands, flipped):
-    """Copies the program, and flips some bits wherever its code has this instruction."""
+def program_and_code():
+    """Returns a copy of the program, its instructions as a view of that, and the address of the first."""
     headers = subprocess.check_output(["aarch64-linux-gnu-objdump", "-h", PROGRAM], text=True)
-    size, offset = (int(each, 16) for each in re.search(r"\.text +(\w+) +\w+ +\w+ +(\w+)", headers).groups())
+    fields = re.search(r"\.text +(\w+) +(\w+) +\w+ +(\w+)", headers).groups()
+    size, start, offset = (int(each, 16) for each in fields)
     program = bytearray(PROGRAM.read_bytes())
-    code = np.frombuffer(program, "<u4", size // 4, offset)
-    code[code & ~np.uint32(operands) == opcode] ^= flipped
+    return program, np.frombuffer(program, "<u4", size // 4, offset), start
+
+
+def saved(folder, program):
     path = folder / "harness"
     path.write_bytes(program)
     path.chmod(0o755)
     return path
 
 
+def with_wrong_instruction(folder, opcode, operands, flipped):
+    """Copies the program, and flips some bits wherever its code has this instruction."""
+    program, code, _ = program_and_code()
+    code[code & ~np.uint32(operands) == opcode] ^= flipped
+    return saved(folder, program)
+
+
 REGISTERS = 0x001F03FF  # the three fields that name them
+RETURN = 0xD65F03C0
 
 
 @pytest.mark.parametrize(
@@ -98,3 +109,32 @@ def test_the_self_check_catches_a_wrong_instruction(tmp_path, opcode, flipped, w
     command = on("max", with_wrong_instruction(tmp_path, opcode, REGISTERS, flipped))
     assert wrong_precisions(command, "neon") == wrong
     assert wrong_precisions(command, "neon-sdot") == []
+
+
+def with_empty_functions(folder, pattern):
+    """Copies the program, and has the functions that match return at once. NEON's come before portable's."""
+    symbols = subprocess.check_output(["aarch64-linux-gnu-nm", "-Cn", PROGRAM], text=True)
+    matches = re.findall(rf"^(\w+) t (.*{pattern}.*)", symbols, re.MULTILINE)
+    addresses = {name: int(address, 16) for address, name in reversed(matches)}
+    assert addresses
+    program, code, start = program_and_code()
+    code[[(address - start) // 4 for address in addresses.values()]] = RETURN
+    return saved(folder, program)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "wrong"),
+    [
+        ("::Strips<", ["fp32", "fp16", "bf16", "int8"]),
+        ("::depthwise_row<.*, 7, 2, 14>", ["fp32", "fp16", "bf16", "int8"]),
+        ("::activate_with<", ["fp32"]),
+        ("::finish<.*ToBytes<", ["int8"]),
+        ("::compare<", ["int8"]),
+        ("::quantize_row<", ["int8"]),
+        ("::pool_pixels<", ["fp32", "fp16", "bf16", "int8"]),
+        ("::softmax_rows", ["fp32", "fp16", "bf16", "int8"]),
+        ("::exponentiate", ["fp32", "fp16", "bf16", "int8"]),
+    ],
+)
+def test_the_self_check_reaches_each_kind_of_kernel(tmp_path, pattern, wrong):
+    assert wrong_precisions(on("max", with_empty_functions(tmp_path, pattern)), "neon") == wrong
