@@ -34,3 +34,10 @@ def test_onnx_runtimes_steps_are_foreseen_for_an_unseen_network():
     assert len(made) < len(real.graph.layers)
     assert sum(layers in foreseen for layers in made) >= 0.8 * len(made)
     assert len(steps) == pytest.approx(len(real.steps), rel=0.15)
+
+
+@pytest.mark.parametrize(("axis", "strided"), [(1, True), (-3, True), (2, False), (-1, False)])
+def test_a_softmax_across_strided_values_has_its_own_path(axis, strided):
+    network = graph(f"(float[2,8,8,1] x) => (float[] y) {{ y = Softmax<axis={axis}>(x) }}")
+    (kernel,) = library_kernels(network, Rules())
+    assert kernel.path.endswith("strided") == strided

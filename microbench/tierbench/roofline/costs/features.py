@@ -7,12 +7,14 @@ Profiles store these names. A release that drops a feature, or changes what one 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from tierbench.results.costs import CostModel
 from tierbench.roofline.bound import Ceilings, Level, winograd_patches
 from tierbench.roofline.costs.kernels import Kernel
 from tierbench_kernels.problem import (
     AttentionProblem,
+    ConversionProblem,
     ConvProblem,
     GemmProblem,
     PoolProblem,
@@ -26,9 +28,18 @@ Counts = Iterator[tuple[str, float]]
 MACS = "compute: MACs"
 # No price is negative, so a kernel that skips the padding pays for these instead of for all its MACs.
 _UNPADDED_MACS = "compute: MACs outside the padding"
+# If a layer's channels do not fill whole vectors, a library may give the whole layer to a slower kernel.
+_RAGGED_MACS = "padding: MACs of ragged columns"
 ALL_WEIGHTS = "all weights"  # including those that a kernel loads while it computes
 _UNHIDDEN_WEIGHTS = "weights that no arithmetic hides"
+_WEIGHTS = (ALL_WEIGHTS, _UNHIDDEN_WEIGHTS)
 _CROWDED = ", crowded"  # marks bytes that the last cache serves only while no other program uses it
+# Marks bytes that the last cache loses over a long run, if other programs keep filling it. They are
+# counted among that cache's bytes as well, so their price is a surcharge.
+_STALE = ", stale"
+# How long it keeps a line that is not read, with runs timed at the roofs. Calibration must have runs that
+# outlast this, or the prices would be extrapolated.
+_CACHE_LIFETIME_SECONDS = 5e-4
 # Candidate tile sizes. The fit finds the backend's own by giving the others a price of zero.
 _COLUMN_TILES = (8, 16, 32, 64)
 _CHANNEL_TILES = (4, 8, 32, 64)
@@ -39,20 +50,20 @@ _UNSPLIT = {"MACs": (2**17, 2**20, 2**23), "values": (2**12, 2**15, 2**18)}
 _UNEVEN_SHARES = ("padding: uneven matrices", "padding: uneven columns")
 _SHARED_COLUMNS = 64  # threads that divide a product's columns take about this many at a time
 LIKE_MACS = frozenset(  # features that count MACs too, so their prices are near a MAC's
-    {_UNPADDED_MACS, "staging: edge taps", "staging: strided taps", "staging: aliased rows"}
+    {_UNPADDED_MACS, _RAGGED_MACS, "staging: edge taps", "staging: strided taps", "staging: aliased rows"}
     | {f"padding: columns to {tile}" for tile in _COLUMN_TILES}
     | {f"padding: channels to {tile}" for tile in _CHANNEL_TILES}
     | {f"padding: rows to {tile}" for tile in _ROW_TILES}
     | {f"padding: queries to {tile}" for tile in _QUERY_TILES}
     | set(_UNEVEN_SHARES)
 )
-_VECTOR_LANES = 16
+_VECTOR_LANES, _LINE_BYTES = 16, 64
 _CACHE_SHARING_FACTOR = 2  # other programs may shrink the usable last cache by this factor
 # Rows a multiple of 4 KiB apart map to the same L1 sets, and evict each other if they outnumber its ways.
 _ALIASING_DEPTH, _MAX_L1_WAYS = 1024, 12
 _OTHER_FEATURES = {  # by term
     "overhead": (
-        *("calls", "inner calls", "added views", "matrices"),
+        *("calls", "stale calls", "inner calls", "added views", "matrices"),
         *(f"the first {size} {unit}" for unit, listed in _UNSPLIT.items() for size in listed),
     ),
     "compute": ("values", "taps", "scores", "masked scores"),
@@ -64,7 +75,7 @@ _OTHER_FEATURES = {  # by term
     ),
     "staging": (
         *("rows", "gathered values", "right operand", "taps", "lines", "taps of lines"),
-        *("inputs", "input pixels", "padded inputs", "unfolded values"),
+        *("stale outputs", "inputs", "input pixels", "padded inputs", "unfolded values"),
         *("runs", "scattered values", "taps in one dimension", "pixel taps", "quantized inputs"),
         *(f"pixels that fill no vector of {tile}" for tile in (4, 8, 32)),
     ),
@@ -82,9 +93,7 @@ def memory_features(levels: Sequence[str]) -> list[list[str]]:
     """
     states = [(level, "") for level in levels]
     states[-1:-1] = [(name, _CROWDED) for name, _ in states[-2:-1]]
-    weights = [
-        [f"{name}: {what}{state}" for name, state in states] for what in (ALL_WEIGHTS, _UNHIDDEN_WEIGHTS)
-    ]
+    weights = [[f"{name}: {what}{state}" for name, state in states] for what in _WEIGHTS]
     return [*weights, [f"{level}: activations" for level in levels]]
 
 
@@ -95,6 +104,7 @@ def unknown_features(model: CostModel) -> list[str]:
     """
     known = {f"{term}: {what}" for term, counted in _OTHER_FEATURES.items() for what in counted}
     known = known.union([MACS], LIKE_MACS, *memory_features([level.name for level in model.levels]))
+    known.update(f"{level.name}: {what}{_STALE}" for level in model.levels for what in _WEIGHTS)
     priced = {name for cost in model.classes for name in cost.seconds_per if term_of(name) != "epilogue"}
     return sorted(priced - known)
 
@@ -104,11 +114,8 @@ def with_features(
 ) -> list[tuple[Kernel, Features]]:
     """Pairs each of a network's kernels with its features."""
     kernels = list(kernels)
-    # The footprint is what passes through the caches between two uses of a weight.
-    peak_activation_bytes = max((kernel.read_bytes + kernel.written_bytes for kernel in kernels), default=0)
-    stored = {kernel.matrices or index: kernel.weight_bytes for index, kernel in enumerate(kernels)}
-    footprint_bytes = sum(stored.values()) + peak_activation_bytes
-    return [(kernel, _features(kernel, footprint_bytes, ceilings, threads)) for kernel in kernels]
+    reuse = _reuse(kernels, ceilings)
+    return [(kernel, _features(kernel, reuse, ceilings, threads)) for kernel in kernels]
 
 
 def sizes(kernel: Kernel) -> dict[str, float]:
@@ -120,7 +127,29 @@ def sizes(kernel: Kernel) -> dict[str, float]:
     }
 
 
-def _features(kernel: Kernel, footprint_bytes: int, ceilings: Ceilings, threads: int) -> Features:
+class _Reuse(NamedTuple):
+    """What happens to the caches between two uses of a weight, which are one run apart."""
+
+    footprint_bytes: int  # what passes through them
+    stale_share: float  # of the last cache's lines, those that other programs may evict meanwhile
+
+
+def _reuse(kernels: Sequence[Kernel], ceilings: Ceilings) -> _Reuse:
+    activation_bytes = [kernel.read_bytes + kernel.written_bytes for kernel in kernels]
+    stored = {kernel.matrices or index: kernel.weight_bytes for index, kernel in enumerate(kernels)}
+    weight_bytes = sum(stored.values())
+    seconds = sum(_busy_seconds(kernel, kernel.macs, ceilings) for kernel in kernels)
+    for last_cache in ceilings.levels[-2:-1]:
+        seconds += (weight_bytes + sum(activation_bytes)) / last_cache.bytes_per_second
+    stale_share = 1 - math.exp(-seconds / _CACHE_LIFETIME_SECONDS)
+    return _Reuse(weight_bytes + max(activation_bytes, default=0), stale_share)
+
+
+def _busy_seconds(kernel: Kernel, macs: float, ceilings: Ceilings) -> float:
+    return 2 * macs / ceilings.ops_per_second.get(kernel.precision, math.inf)
+
+
+def _features(kernel: Kernel, reuse: _Reuse, ceilings: Ceilings, threads: int) -> Features:
     counts: Features = defaultdict(float, {"overhead: calls": 1})
     if kernel.cost_class == "view":
         return counts
@@ -134,7 +163,9 @@ def _features(kernel: Kernel, footprint_bytes: int, ceilings: Ceilings, threads:
     counts["overhead: added views"] = kernel.views
     counts.update(_input_output_counts(kernel) if kernel.macs else _non_product_counts(kernel))
     counts.update({f"epilogue: {part}": kernel.outputs for part in kernel.epilogue - {"dynamic"}})
-    counts.update(_memory_counts(kernel, footprint_bytes, ceilings, counts[MACS]))
+    counts.update(_table_counts(kernel))
+    counts.update(_stale_counts(kernel, reuse, ceilings.levels))
+    counts.update(_memory_counts(kernel, reuse, ceilings, counts[MACS]))
     return {name: count for name, count in counts.items() if count > 0}
 
 
@@ -211,6 +242,7 @@ def _product_counts(problem: ConvProblem | GemmProblem, winograd: int) -> Counts
         )
     for tile in _ROW_TILES if rows > 1 else ():  # a lone row has a kernel of its own
         yield f"padding: rows to {tile}", matrices * _padding(rows, tile) * depth * padded_columns
+    yield _RAGGED_MACS, macs * bool(columns % _VECTOR_LANES)
     yield "padding: ragged rows", matrices * rows * bool(columns % 8)
     yield "padding: ragged taps", matrices * rows * taps * bool(channels % 8)
     yield "overhead: matrices", matrices
@@ -252,6 +284,16 @@ def _input_output_counts(kernel: Kernel) -> Counts:
     yield "epilogue: outputs", kernel.outputs
 
 
+def _table_counts(kernel: Kernel) -> Counts:
+    """Yields the features of a table lookup, which reads back each row of codes a cache line at a time.
+
+    A row that ends within a line costs a whole one, and waits for the narrower stores that wrote it.
+    """
+    if "table" in kernel.epilogue:
+        columns = (kernel.work[0].problem.output.shape or (1,))[-1]
+        yield "epilogue: table, ragged rows", kernel.outputs / columns * bool(columns % _LINE_BYTES)
+
+
 def _non_product_counts(kernel: Kernel) -> Counts:
     term = kernel.cost_class if kernel.cost_class in ("layout", "transfer") else "compute"
     values = max(kernel.inputs, kernel.outputs) if kernel.kind == "pool" else kernel.outputs
@@ -261,7 +303,10 @@ def _non_product_counts(kernel: Kernel) -> Counts:
         yield "staging: runs", runs
         yield "staging: scattered values", values * (kernel.span == 1)
         yield "padding: ragged values", runs * (kernel.span % 8)
-    if kernel.work and isinstance(problem := kernel.work[0].problem, PoolProblem):
+    problem = kernel.work[0].problem if kernel.work else None
+    if isinstance(problem, ConversionProblem) and problem.epilogue:  # an epilogue takes a row at a time
+        yield "staging: rows", math.prod(problem.shape[:-1])
+    if isinstance(problem, PoolProblem):
         taps = math.prod(problem.kernel)
         yield "compute: taps", kernel.outputs * taps
         yield "staging: taps in one dimension", kernel.outputs * taps * (problem.height == 1)
@@ -273,7 +318,18 @@ def _non_product_counts(kernel: Kernel) -> Counts:
         yield from _window_counts(problem, problem.channels)
 
 
-def _memory_counts(kernel: Kernel, footprint_bytes: int, ceilings: Ceilings, macs: float) -> Counts:
+def _stale_counts(kernel: Kernel, reuse: _Reuse, levels: Sequence[Level]) -> Counts:
+    """Yields what a step must fetch again, however small it is, in a long run.
+
+    Its code, its constants and the memory that it writes to leave the core's own caches if the network
+    overflows them, and then the last cache may lose them too.
+    """
+    evicted = _miss_rate(reuse.footprint_bytes, levels[-3].capacity_bytes) if len(levels) > 2 else 0.0
+    yield "overhead: stale calls", evicted * reuse.stale_share
+    yield "staging: stale outputs", evicted * reuse.stale_share * kernel.written_bytes
+
+
+def _memory_counts(kernel: Kernel, reuse: _Reuse, ceilings: Ceilings, macs: float) -> Counts:
     """Yields the bytes that each memory level serves.
 
     Weights come from the level that holds the whole network, and activations from one that holds this kernel.
@@ -283,12 +339,17 @@ def _memory_counts(kernel: Kernel, footprint_bytes: int, ceilings: Ceilings, mac
         yield f"{level.name}: activations", share * (own_bytes - kernel.weight_bytes * bool(macs))
     if not macs:
         return
-    busy_seconds = 2 * macs / ceilings.ops_per_second.get(kernel.precision, math.inf)
-    for level, crowded, share in _level_shares(footprint_bytes, ceilings.levels):
+    busy_seconds = _busy_seconds(kernel, macs, ceilings)
+    for level, crowded, share in _level_shares(reuse.footprint_bytes, ceilings.levels):
         exposed_bytes = kernel.weight_bytes - busy_seconds * level.bytes_per_second
         for state, part in (("", share - crowded), (_CROWDED, crowded)):
             yield f"{level.name}: {ALL_WEIGHTS}{state}", part * kernel.weight_bytes
             yield f"{level.name}: {_UNHIDDEN_WEIGHTS}{state}", part * exposed_bytes
+        if level in ceilings.levels[-2:-1]:
+            stale = (share - crowded) * reuse.stale_share
+            exposed_bytes = kernel.weight_bytes - busy_seconds * ceilings.levels[-1].bytes_per_second
+            yield f"{level.name}: {ALL_WEIGHTS}{_STALE}", stale * kernel.weight_bytes
+            yield f"{level.name}: {_UNHIDDEN_WEIGHTS}{_STALE}", stale * exposed_bytes
 
 
 def _level_shares(size_bytes: int, levels: Sequence[Level]) -> Iterator[tuple[Level, float, float]]:

@@ -226,6 +226,8 @@ def path_facts(problem: Problem) -> tuple[str, Facts]:
     facts = shape_facts(problem)
     if isinstance(problem, ConvProblem) and suits_winograd(problem):
         facts["patches"] = winograd_patches(problem, 4)
+    if isinstance(problem, Product):  # first, since a tie between facts goes to the earlier
+        facts = {"quantizes its input": int(problem.quantizes_input), **facts}
     return f"{problem.precision} {_problem_class(problem)}", facts
 
 
@@ -306,6 +308,7 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
     winograd = rules.winograd.get(path, 0) if can_use_winograd else 0
     parts = set(problem.epilogue.features if problem.epilogue else ()) - {"scale", "bias", "clip"}
     parts |= {"dynamic"} if isinstance(problem, Product) and problem.quantizes_input else set()
+    parts |= {"ties"} if _settles_ties(problem) and not program.graph.retyped else set()
     weight_bytes = read_weight_bytes(problem)
     marks = ["packed"] * reads_packed + ["fallback"] * bool(launch.fallback)
     changes_layout = isinstance(problem, TransposeProblem) and not launch.layers
@@ -327,6 +330,16 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
         epilogue=frozenset(parts | ({"packing"} if writes_packed else set())),
         winograd=winograd,
     )
+
+
+def _settles_ties(problem: Problem) -> bool:
+    """Whether the epilogue looks for results near a tie, to round them as a quantized model's own scales do.
+
+    A retyped network has no such scales, and so skips that work.
+    """
+    epilogue = problem.epilogue
+    is_dynamic = isinstance(problem, Product) and problem.quantizes_input
+    return bool(epilogue and epilogue.output == "int8" and not (epilogue.activation or is_dynamic))
 
 
 def read_weight_bytes(problem: Problem) -> int:

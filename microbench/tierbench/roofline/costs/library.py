@@ -274,7 +274,7 @@ def _kernel(step: LibraryStep, names: tuple[str, ...]) -> Kernel:
         kind=lead.kind,
         cost_class=layer_class(lead),
         precision=precision if lead.macs and not widened else "fp32",
-        path=step.path + ", by tanh" * lead.attributes_of(operators.Gelu).by_tanh,
+        path=step.path + _variant(lead),
         layers=names,
         work=lead.work,
         inputs=sum(value.size for value in read),
@@ -287,6 +287,15 @@ def _kernel(step: LibraryStep, names: tuple[str, ...]) -> Kernel:
         epilogue=frozenset(parts),
         views=2 if lead.kind == "gemm" and lead.matrices and len(lead.outputs[0].shape) > 2 else 0,
     )
+
+
+def _variant(layer: Layer) -> str:
+    """Returns a suffix for the path of a layer whose attributes choose other code under the same name."""
+    if layer_class(layer) == "softmax":
+        axes = layer.attributes_of(operators.Softmax).axes
+        is_strided = math.prod(layer.outputs[0].shape[max(axes, default=0) :][1:]) > 1
+        return ", strided" * is_strided  # a library transposes the axis to the end, and back
+    return ", by tanh" * layer.attributes_of(operators.Gelu).by_tanh
 
 
 def _epilogue_part(layer: Layer) -> str | None:
