@@ -118,6 +118,14 @@ def with_features(
     return [(kernel, _features(kernel, reuse, ceilings, threads)) for kernel in kernels]
 
 
+def without_stale(counted: Iterable[tuple[Kernel, Features]]) -> list[tuple[Kernel, Features]]:
+    """Drops the counts of stale data, which whole times alone cannot tell from a network's size."""
+    return [
+        (kernel, {name: count for name, count in features.items() if "stale" not in name})
+        for kernel, features in counted
+    ]
+
+
 def sizes(kernel: Kernel) -> dict[str, float]:
     """Returns the sizes that show whether a kernel is larger than any that the calibration saw."""
     return {

@@ -15,7 +15,7 @@ from tierbench.graph import Graph
 from tierbench.plan.patterns import find_functions
 from tierbench.results.costs import CostModel, Decision, Rules
 from tierbench.roofline.bound import BackendKey, Ceilings, Level, fewest_ops
-from tierbench.roofline.costs.features import with_features
+from tierbench.roofline.costs.features import with_features, without_stale
 from tierbench.roofline.costs.fitting import Vector, cost_model, require_times, solve
 from tierbench.roofline.costs.kernels import FIRST_CONVOLUTION, Kernel
 from tierbench.roofline.costs.library import ABSORBED, library_kernels
@@ -130,7 +130,7 @@ def fit_kit(observations: Sequence[Observation], *, key: BackendKey, precision: 
         runs = list(zip(planned(candidate)[1], times, strict=True))
         ceilings = _ceilings(runs, caches)
         return [
-            Sample(number, with_features(kernels, ceilings), seconds, 0)
+            Sample(number, without_stale(with_features(kernels, ceilings)), seconds, 0)
             for number, (kernels, seconds) in enumerate(runs)
         ], ceilings
 
