@@ -12,11 +12,12 @@ from typing import Generic, Protocol, TypeVar
 from tierbench.graph import PRODUCT_KINDS, Effect, Graph, Layer, Value
 from tierbench.plan.patterns import Dataflow, find_functions, merge
 from tierbench_kernels.backend import Capabilities
-from tierbench_kernels.precision import FLOATS, HALF_FLOATS
+from tierbench_kernels.precision import FLOATS, HALF_FLOATS, NETWORK_PRECISIONS
 from tierbench_kernels.problem import ACTIVATIONS, Epilogue
 
 _STAGES = ("scale", "bias", "residual", "clip", "quantize", "thresholds", "table", "dynamic")
-IDEAL = Capabilities({}, fusions=(*_STAGES, *HALF_FLOATS, *ACTIVATIONS))
+# Fused attention leaves out the scores that a causal mask hides.
+IDEAL = Capabilities({"attention": tuple(NETWORK_PRECISIONS)}, fusions=(*_STAGES, *HALF_FLOATS, *ACTIVATIONS))
 
 
 @dataclass(eq=False)

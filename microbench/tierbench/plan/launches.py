@@ -163,9 +163,6 @@ class Delegated:
         return found[::-1]
 
 
-originals_of = original_names
-
-
 @dataclass(frozen=True)
 class Program:
     graph: Graph  # the graph that was lowered, whose tensors the steps name

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tierbench.graph import Layer, Work
+from tierbench.graph import Layer, Work, original_names
 from tierbench.plan import Launch, Program
-from tierbench.plan.launches import originals_of
 from tierbench.plan.steps import reached_pixels
 from tierbench.results.costs import Rules
 from tierbench.roofline.bound import suits_winograd, winograd_patches
@@ -318,7 +317,7 @@ def _kernel(launch: Launch, program: Program, rules: Rules, path: str) -> Kernel
         cost_class="layout" if changes_layout else _problem_class(problem),
         precision=problem.precision if problem.macs else "fp32",
         path=", ".join([path, *marks]),
-        layers=originals_of(launch.layers),
+        layers=original_names(launch.layers),
         work=(Work(problem),),
         inputs=int(first.size * read_share),
         outputs=problem.output.size,
