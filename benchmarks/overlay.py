@@ -88,8 +88,10 @@ def random_problem(rng: random.Random, design: Design) -> Problem:
     epilogue = rng.choice(EPILOGUES)
     if rng.random() < 0.6:
         constant, batch = bool(epilogue) or rng.random() < 0.8, rng.choice([1, 1, 1, 3])
-        sizes = {"m": size(2000), "n": size(1500), "k": size(6000)}
-        return GemmProblem(**sizes, batch=batch, constant=constant, precision=precision, epilogue=epilogue)
+        m, n, k = size(2000), size(1500), size(6000)
+        return GemmProblem(
+            m=m, n=n, k=k, batch=batch, constant=constant, precision=precision, epilogue=epilogue
+        )
     kernel, groups, stride = rng.choice([1, 3, 3, 5]), rng.choice([1, 1, 1, 2, 24]), rng.choice([1, 1, 2])
     return ConvProblem(
         height=kernel + size(40),

@@ -286,7 +286,9 @@ class Builder:
         if stored.element in FLOATS or value.element == "index":
             return stored
         if value.qparams is None:
-            raise NotImplementedError(f"{value.name!r} has more than one scale or zero point")
+            raise NotImplementedError(
+                f"{value.name!r} has more than one scale or zero point, or an unusable one"
+            )
         return replace(stored, qparams=value.qparams)
 
     def order(self, value: Value) -> AxisOrder:

@@ -66,6 +66,16 @@ def table(document, title):
     return next(each for each in sections_of(document) if isinstance(each, Table) and title in each.title)
 
 
+def test_a_disturbed_working_set_does_not_stand_for_its_level():
+    latency = curve("latency")
+    spike = {"latency_seconds": 84e-9}
+    points = [
+        each.model_copy(update=spike if each.working_set_bytes == 4 * MIB else {}) for each in latency.points
+    ]
+    document = described(memory_curves=[latency.model_copy(update={"points": points})])
+    assert "12.0 ns from L3" in sections_of(document)[1].lines[-1]
+
+
 def test_the_answer_comes_before_any_table():
     terminal, page = sections_of(described()), sections_of(described(), page=True)
     assert terminal[1].lines == [

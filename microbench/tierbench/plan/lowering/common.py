@@ -49,8 +49,11 @@ def stored_element(value: Value) -> str:
     Activations of 2 to 4 bits take a byte each.
     """
     if value.element not in (*FLOATS, *QUANTIZED) or value.bits > 32:
-        names = {"index": "index or mask", "fp32": "fp64"}
-        element = names.get(value.element, value.element)
+        if value.element == "index":
+            raise NotImplementedError(
+                f"no kernel for this use of {value.name!r}, which holds indices or a mask"
+            )
+        element = "fp64" if value.element == "fp32" else value.element
         raise NotImplementedError(
             f"tierbench's executor has no {element} tensors yet, and {value.name!r} is one"
         )

@@ -17,6 +17,7 @@ from tierbench.wording import plural
 
 _HEADLINE_PRECISIONS = ("fp32", "bf16", "int8")
 _MOST_TICKS = 7
+_SPIKE = 1.25  # times the latency of a larger working set
 _CLOCK_NOTE = (
     "Wide vectors and matrix units can lower the clock, so each row has its own: the highest seen under that "
     "load. Operations are those of one core, and a MAC is two."
@@ -138,6 +139,12 @@ def _latency_curves(results: Results) -> list[MemoryCurve]:
     return [curve for curve in results.memory_curves if curve.kind == "latency" and curve.points]
 
 
+def _is_spike(point: MemoryPoint, curve: MemoryCurve) -> bool:
+    """Whether a larger working set was much quicker, which only a disturbed sample can explain."""
+    larger = (each for each in curve.points if each.working_set_bytes > point.working_set_bytes)
+    return any(_SPIKE * (each.latency_seconds or math.inf) < (point.latency_seconds or 0) for each in larger)
+
+
 def _levels(curve: MemoryCurve) -> Iterator[_Level]:
     """Yields each level with a working set that is well past the nearer levels, and well inside this one."""
     nearer_bytes = 0
@@ -146,7 +153,8 @@ def _levels(curve: MemoryCurve) -> Iterator[_Level]:
         if inside := [
             point for point in curve.points if nearer_bytes < point.working_set_bytes <= most_bytes
         ]:
-            yield _Level(cache.name, curve, inside[-1])
+            steady = [point for point in inside if not _is_spike(point, curve)]
+            yield _Level(cache.name, curve, (steady or inside)[-1])
         nearer_bytes += cache.capacity_bytes
     yield _Level("DRAM", curve, curve.points[-1])
 
