@@ -179,13 +179,14 @@ TIERBENCH_INLINE void multiply_loop(typename Op::Sum (&sums)[kRows][kVectors], c
   cursor.prefetch = prefetch;
 }
 
-// A test inside the loop would cost what it saves, so the tiles that do most of the work have two loops.
+// A test inside the loop would cost what it saves, so the tiles that do most of the work have two loops. A
+// step of several fields is long enough to hide its prefetches, and GCC would copy sums in a second loop.
 template <class Op, int kRows, int kVectors>
 TIERBENCH_INLINE void multiply_runs(typename Op::Sum (&sums)[kRows][kVectors], const Tile& tile,
                                     const Run* run, const Run* runs_end, Cursor& cursor) {
   // One row leaves no time for more than a nudge, and the hardware follows its single stream anyway.
   constexpr int kBytes = kRows == 1 ? kCacheLine : kVectors * Op::kWeightBytes;
-  if constexpr (kRows >= kTileRows - 1 && kBytes > 2 * kCacheLine) {
+  if constexpr (Op::kFields == 1 && kRows >= kTileRows - 1 && kBytes > 2 * kCacheLine) {
     if (tile.prefetch.sparse) {
       multiply_loop<Op, kCacheLine>(sums, tile, run, runs_end, cursor);
       return hand_over(sums);
