@@ -44,6 +44,9 @@ def backend_on(card):
 
 class TestEmulatedCuda(Contract):
     backends = tuple(f"sm_{architecture}" for architecture in ARCHITECTURES)
+    # These are of kernels that only `native` has.
+    test_activations = test_tables = test_a_product_that_quantizes_its_input = test_other_passes = None
+    test_attention = test_attention_that_spans_several_blocks = test_a_nan_stays_with_its_own_query = None
 
     def open(self, spec, threads):
         """A card ignores threads, so they pick one that any problem fills, or one that splits sums."""

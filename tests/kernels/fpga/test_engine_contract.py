@@ -51,6 +51,8 @@ class TestTheRtl(Contract):
     test_what_an_earlier_call_left_in_scratch_changes_nothing = None
     test_quantizing_hides_no_nan_or_infinity = None
     test_each_block_of_activations_has_its_own_scale = test_extreme_blocks_never_saturate = None
+    test_activations = test_tables = test_a_product_that_quantizes_its_input = test_other_passes = None
+    test_attention = test_attention_that_spans_several_blocks = test_a_nan_stays_with_its_own_query = None
 
     def pytest_generate_tests(self, metafunc):
         """Opens no backend, so that without Verilator the tests are still collected."""
