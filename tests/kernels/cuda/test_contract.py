@@ -108,4 +108,5 @@ def test_the_tests_above_launched_every_kernel(request):
     assert launched <= set(KERNELS), "a kernel that is not listed is not compiled by test_compiling.py"
 
 
-TESTS = [name for name in (*dir(Contract), *dir()) if name.startswith("test_")]
+OFFERED = [name for name in dir(Contract) if getattr(TestEmulatedCuda, name) is not None]
+TESTS = [name for name in (*OFFERED, *dir()) if name.startswith("test_")]

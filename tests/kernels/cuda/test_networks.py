@@ -1,6 +1,7 @@
 """Whole networks on the emulated card: right, and on the card from their first layer to their last."""
 
 import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -58,7 +59,10 @@ def test_a_residual_network_matches_the_reference(tmp_path):
 @pytest.mark.parametrize("precision", ["int8", "ternary", "binary"])
 def test_a_retyped_network_matches_native(tmp_path, precision):
     spec = ModelSpec(saved(tmp_path, RESIDUAL, **WEIGHTS).model, retyped=precision)
-    expected = Executor(open_backend("native"), spec.graph()).run(generated_inputs(spec))
+    native = open_backend("native")
+    # The seeded constants follow the plan, so both backends must fuse alike.
+    native.capabilities = replace(native.capabilities, fusions=CAPABILITIES.fusions)
+    expected = Executor(native, spec.graph()).run(generated_inputs(spec))
     np.testing.assert_allclose(on_card(spec), expected, rtol=1e-4, atol=1e-7)
 
 
