@@ -129,15 +129,15 @@ def test_streams_divide_the_cpus_and_too_many_are_skipped(records):
     assert (three["status"], "need 3 CPUs" in three["reason"]) == ("skipped", True)
 
 
-def test_layers_on_a_library_and_an_operator_that_the_executor_lacks(records, capfd):
+def test_layers_on_a_library_and_an_operator_that_the_executor_lacks(records):
     text = "(float[1,64] x) => (float[1,64] y) { a = MatMul(x, w) b = Atan(a) y = MatMul(b, w) }"
     onnx.save(onnx_text.model(text, w=np.eye(64, dtype=np.float32)), "odd.onnx")
     parts = records("layers", "odd.onnx", "--backend", "onnxruntime", *QUICK, tier=2)
     assert [each["ops"] for each in parts if each["kernel_seconds"]] == [2 * 64 * 64] * 2
-    assert main(["network", "odd.onnx", "--backend", "native", *QUICK]) == 2
-    error = capfd.readouterr().err
-    assert "Atan" in error
-    assert "onnxruntime" in error
+    (record,) = records("network", "odd.onnx", "--backend", "native", *QUICK)
+    (fallback,) = record["fallbacks"]
+    assert record["status"] == "ok"
+    assert "Atan" in fallback["reason"] and "ONNX Runtime" in fallback["reason"]
 
 
 def test_a_loop_whose_trips_are_an_input_asks_for_their_number(capfd):

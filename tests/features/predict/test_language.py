@@ -205,7 +205,11 @@ def profile_of(*backends):
     return profile(cost_models=models)
 
 
-def test_a_backend_that_refuses_the_model_displaces_no_estimate(config):
+def test_a_backend_that_refuses_the_model_displaces_no_estimate(config, monkeypatch):
+    def refuse(*_):
+        raise NotImplementedError("no kernel")
+
+    monkeypatch.setattr("tierbench.plan.steps.lower", refuse)
     device = profile_of(("native", "fp32", 1), ("onnxruntime", "fp32", 50))
     refused, priced = tierbench.predict(config(), device=device, contexts=[64]).generations
     assert (refused.backend, refused.decode.estimate_seconds) == ("native", None)
