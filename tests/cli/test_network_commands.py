@@ -137,7 +137,7 @@ def test_layers_on_a_library_and_an_operator_that_the_executor_lacks(records):
     (record,) = records("network", "odd.onnx", "--backend", "native", *QUICK)
     (fallback,) = record["fallbacks"]
     assert record["status"] == "ok"
-    assert "Atan" in fallback["reason"] and "ONNX Runtime" in fallback["reason"]
+    assert "atan" in fallback["reason"] and "ONNX Runtime" in fallback["reason"]
 
 
 def test_a_loop_whose_trips_are_an_input_asks_for_their_number(capfd):
