@@ -41,7 +41,8 @@ def lower_concat(builder: Builder, group: Group) -> Stored:
     found = list(map(builder.find, computed))
     element = common_element(*(stored.element for stored in found))
     grids = {stored.qparams for stored in found}
-    grids |= {part.qparams or UNIT_QPARAMS for part in parts if part not in computed and not builder.retyped}
+    if not builder.retyped:
+        grids |= {part.qparams or UNIT_QPARAMS for part in parts if part.name not in activations}
     if result.element in FLOATS or len(grids) > 1:
         element = float_type(result)
     elif len(computed) < len(parts) and element not in FLOATS:
@@ -52,7 +53,7 @@ def lower_concat(builder: Builder, group: Group) -> Stored:
     qparams = UNIT_QPARAMS if floats else found[0].qparams
     inputs = [
         builder.read(part, Layout.of(part.shape, order), floats)
-        if part in computed
+        if part.name in activations
         else Stored(part.name, element, Layout.of(part.shape, order), qparams, constant=True)
         for part in parts
     ]
