@@ -146,6 +146,8 @@ def _joined_steps(steps: tuple[PlanStep, ...], launches: list[Launch]) -> tuple[
 
 
 def _with_launches(step: PlanStep, launches: tuple[Launch, ...]) -> PlanStep:
+    if not launches and step.macs:  # nothing reads its result, but the model still counts its work
+        return step
     if not launches:  # such as a Transpose that a layout has absorbed
         return replace(step, kind="view", work=(), activation_bytes=0, fallback=None)
     own = [launch for launch in launches if launch.layers]

@@ -101,9 +101,7 @@ def qutibench_seconds(graph: Graph, ops_per_second: float, bytes_per_second: flo
 
 def ideal_steps(graph: Graph, winograd_precisions: Collection[str]) -> tuple[list[PlanStep], list[StepWork]]:
     """Returns the steps with every fusion applied, and for each the work that no runtime can avoid."""
-    # A product whose result nothing reads is planned as a view, and keeps its step with no work.
-    planned = make_plan(graph, IDEAL).steps
-    steps = [step for step in planned if step.kind != "view" or any(layer.macs for layer in step.layers)]
+    steps = [step for step in make_plan(graph, IDEAL).steps if step.kind != "view"]
     facts = []
     for step in steps:
         names = tuple(layer.name for layer in step.layers)
