@@ -21,7 +21,8 @@ import tierbench
 print("ran")
 results = tierbench.kernels(gemms=["32x32x32"], backends=["numpy"], precisions=["fp32"], budget_seconds=0.01)
 (record,) = results.records
-print(record.status, record.bound_seconds > 0, {roof.backend for roof in results.roofs if roof.source == "probe"})
+probed = {roof.backend for roof in results.roofs if roof.source == "probe"}
+print(record.status, record.bound_seconds > 0, probed)
 """
     assert python(tmp_path, source) == "ran\nok True {'native'}\n"
 
